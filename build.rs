@@ -1,0 +1,7 @@
+fn main() {
+    println!("cargo:rerun-if-changed=build.rs");
+    if std::env::var("CARGO_CFG_TARGET_OS").as_deref() == Ok("linux") {
+        // The ABI never breaks, so this number never changes.
+        println!("cargo:rustc-cdylib-link-arg=-Wl,-soname,librillet.so.1");
+    }
+}

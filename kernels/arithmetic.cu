@@ -1,0 +1,25 @@
+// Element-wise arithmetic on dense tensors. `plugins/nn/src/arithmetic.rs` has the CPU twins.
+// check: -DT=bf16
+// check: -DT=f32
+
+constexpr int MOST_TERMS = 4;
+
+// A term shorter than the output repeats.
+struct Terms {
+    struct { const f32* data; u64 length; f32 weight; } at[MOST_TERMS];
+};
+
+extern "C" __global__ void combine(T* out, u64 count, u32 term_count, Terms terms) {
+    u64 i = thread_index();
+    if (i >= count) return;
+    f32 sum = 0.0f;
+#pragma unroll
+    for (int term = 0; term < MOST_TERMS; term++)
+        if (term < term_count) sum += terms.at[term].weight * terms.at[term].data[i % terms.at[term].length];
+    out[i] = narrow<T>(sum);
+}
+
+extern "C" __global__ void multiply(T* x, const T* by, u64 count) {
+    u64 i = thread_index();
+    if (i < count) x[i] = narrow<T>(widen(x[i]) * widen(by[i]));
+}

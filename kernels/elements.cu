@@ -1,0 +1,39 @@
+// The core's element-wise kernels, over elements of type T.
+// check: -DT=bf16
+// check: -DT=f16
+// check: -DT=f32
+
+// `raised` is host memory. It keeps the first stage that failed, since later ones only inherit the fault.
+extern "C" __global__ void check_finite(const T* values, u64 count, volatile u32* raised, u32 stage) {
+    bool bad = false;
+    for (u64 i = thread_index(); i < count; i += (u64)gridDim.x * blockDim.x) bad |= !isfinite(widen(values[i]));
+    if (__syncthreads_or(bad) && threadIdx.x == 0 && *raised == 0) *raised = stage;
+}
+
+extern "C" __global__ void synthesize(T* out, u64 count, u64 first, u64 seed, f32 center, f32 spread) {
+    u64 i = thread_index();
+    if (i >= count) return;
+    u64 z = seed + (first + i + 1) * 0x9E3779B97F4A7C15ull;
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+    z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+    f32 unit = (f32)(u32)((z ^ z >> 31) >> 40) * 0x1p-23f - 1.0f;
+    out[i] = narrow<T>(widen(narrow<bf16>(center + unit * spread)));
+}
+
+enum Format { RGB8, RGBA8, BGRA8, RGB32F };
+
+extern "C" __global__ void write_pixels(const T* rgb, u8* out, u64 count, u32 width, i64 pitch, u32 format) {
+    u64 i = thread_index();
+    if (i >= count) return;
+    u8* row = out + i / width * pitch;
+    u32 x = i % width;
+#pragma unroll
+    for (int c = 0; c < 3; c++) {
+        f32 value = fminf(fmaxf(widen(rgb[3 * i + c]), -1.0f), 1.0f);
+        u8 byte = (u8)(255.0f * ((value + 1.0f) * 0.5f));
+        if (format == RGB32F) ((f32*)row)[3 * x + c] = value;
+        else if (format == RGB8) row[3 * x + c] = byte;
+        else row[4 * x + (format == BGRA8 ? 2 - c : c)] = byte;
+    }
+    if (format == RGBA8 || format == BGRA8) row[4 * x + 3] = 255;
+}

@@ -1,0 +1,93 @@
+// Types and loads for every kernel. NVRTC has no toolkit headers on a user's machine, so nothing is included.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int i32;
+typedef long long i64;
+typedef float f32;
+typedef double f64;
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+struct fp8 { u8 bits; };
+
+#define INLINE __device__ __forceinline__
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
+
+INLINE f32 widen(f32 x) { return x; }
+INLINE f32 widen(f64 x) { return (f32)x; }
+INLINE f32 widen(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
+INLINE f32 widen(f16 x) {
+    f32 y;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+    return y;
+}
+// Placed in an f32's fields, the bits read as the value times 2^-120. This needs no sm_89 instruction.
+INLINE f32 widen(fp8 x) { return __uint_as_float((x.bits & 0x80u) << 24 | (x.bits & 0x7fu) << 20) * 0x1p120f; }
+
+template <class T> INLINE T narrow(f32 x) { return (T)x; }
+template <> INLINE bf16 narrow<bf16>(f32 x) {
+    bf16 y;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+    return y;
+}
+template <> INLINE f16 narrow<f16>(f32 x) {
+    f16 y;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+    return y;
+}
+
+INLINE u32 pack_bf16(f32 low, f32 high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// N consecutive elements, aligned so that they move in the widest accesses. N is a power of two.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+
+template <class T, int N> INLINE void load(const T* from, f32 (&to)[N]) {
+    Pack<T, N> pack = *(const Pack<T, N>*)from;
+#pragma unroll
+    for (int i = 0; i < N; i++) to[i] = widen(pack.at[i]);
+}
+
+template <class T, int N> INLINE void store(const f32 (&from)[N], T* to) {
+    Pack<T, N> pack;
+#pragma unroll
+    for (int i = 0; i < N; i++) pack.at[i] = narrow<T>(from[i]);
+    *(Pack<T, N>*)to = pack;
+}
+
+// Eight bf16 values are the common case, and pairs convert in one instruction.
+INLINE void load(const bf16* from, f32 (&to)[8]) {
+    uint4 pack = *(const uint4*)from;
+    u32 pairs[4] = {pack.x, pack.y, pack.z, pack.w};
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        to[2 * i] = __uint_as_float(pairs[i] << 16);
+        to[2 * i + 1] = __uint_as_float(pairs[i] & 0xffff0000u);
+    }
+}
+
+INLINE void store(const f32 (&x)[8], bf16* to) {
+    *(uint4*)to = make_uint4(pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7]));
+}
+
+INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
+
+// Over aligned groups of LANES lanes; the whole warp must call it.
+template <int LANES> INLINE f32 lanes_sum(f32 x) {
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2) x += __shfl_xor_sync(~0u, x, distance);
+    return x;
+}
+
+template <int LANES> INLINE f32 lanes_max(f32 x) {
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2) x = fmaxf(x, __shfl_xor_sync(~0u, x, distance));
+    return x;
+}
+
+INLINE f32 silu(f32 x) { return __fdividef(x, 1.0f + __expf(-x)); }

@@ -1,0 +1,110 @@
+// Everything between two matrix products or convolutions, in one pass over each row:
+//
+//     sum = x + bias + gate * branch;    out = rotate(silu(normalize(sum) * scale + shift))
+//
+// STAGES says which parts there are. A row of WIDTH elements stays in the registers of LANES threads, VECTOR elements to
+// an access. `plugins/nn/src/rows` has the CPU twin.
+// check: -DX=bf16 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=478 -DHEAD_SIZE=2
+// check: -DX=bf16 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=1192 -DHEAD_SIZE=128
+// check: -DX=f32 -DBRANCH=bf16 -DOUT=f32 -DWIDTH=10 -DVECTOR=2 -DLANES=2 -DSTAGES=2031 -DHEAD_SIZE=2
+// check: -DX=bf16 -DBRANCH=bf16 -DOUT=f32 -DWIDTH=3 -DVECTOR=1 -DLANES=1 -DSTAGES=9 -DHEAD_SIZE=2
+
+enum Stage { BIAS, ADD, GATE, WRITE_OUT, LAYER_NORM, RMS_NORM, WRITE_SUM, SCALE, SHIFT, SILU, ROTATE };
+__device__ constexpr bool has(Stage stage) { return STAGES >> stage & 1; }
+
+constexpr int ROWS = LANES < 128 ? 128 / LANES : 1;
+constexpr int ITEMS = (WIDTH / VECTOR + LANES - 1) / LANES;
+
+// One f32 vector for each group of rows. A stride of 0 shares it among all.
+struct Table {
+    const f32* data;
+    i64 stride;
+};
+
+// Cosines and sines, [frames or places, HEAD_SIZE / 2, 2].
+struct Rotation {
+    const f32 *frames, *places;
+    i64 place_count, frame_channels, kept_channels;
+};
+
+INLINE f32 row_sum(f32 x) {
+    x = lanes_sum<(LANES < 32 ? LANES : 32)>(x);
+    if constexpr (LANES > 32) {
+        __shared__ f32 partial[ROWS][LANES / 32];
+        __syncthreads();
+        if (threadIdx.x % 32 == 0) partial[threadIdx.y][threadIdx.x / 32] = x;
+        __syncthreads();
+        x = 0.0f;
+#pragma unroll
+        for (int warp = 0; warp < LANES / 32; warp++) x += partial[threadIdx.y][warp];
+    }
+    return x;
+}
+
+#define EACH_ITEM \
+    _Pragma("unroll") for (int item = 0, column = threadIdx.x * VECTOR; item < ITEMS; item++, column += LANES * VECTOR) \
+        if (WIDTH % (LANES * VECTOR) == 0 || column < WIDTH)
+#define EACH_ELEMENT _Pragma("unroll") for (int i = 0; i < VECTOR; i++)
+
+extern "C" __global__ void __launch_bounds__(LANES * ROWS)
+rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 out_stride, u32 count, u32 group_rows,
+     Table bias, Table gate, Table scale, Table shift, Rotation rotation, f32 epsilon) {
+    // Threads beyond the last row repeat it without storing, so that every one reaches the barriers.
+    const u32 asked = blockIdx.x * ROWS + threadIdx.y, row = min(asked, count - 1), group = row / group_rows;
+    const bool real = asked < count;
+    f32 value[ITEMS][VECTOR] = {}, term[VECTOR], factor[VECTOR];
+
+    EACH_ITEM {
+        load(x + row * x_stride + column, value[item]);
+        if (has(BIAS)) {
+            load(bias.data + group * bias.stride + column, term);
+            EACH_ELEMENT value[item][i] += term[i];
+        }
+        if (has(ADD)) {
+            load(branch + row * branch_stride + column, term);
+            if (has(GATE)) load(gate.data + group * gate.stride + column, factor);
+            EACH_ELEMENT value[item][i] += has(GATE) ? factor[i] * term[i] : term[i];
+        }
+    }
+    if (has(WRITE_SUM) && real) EACH_ITEM store(value[item], x + row * x_stride + column);
+    if (!has(WRITE_OUT)) return;
+
+    if (has(LAYER_NORM)) {
+        f32 total = 0.0f;
+        EACH_ITEM EACH_ELEMENT total += value[item][i];
+        const f32 mean = row_sum(total) / WIDTH;
+        EACH_ITEM EACH_ELEMENT value[item][i] -= mean;
+    }
+    f32 inverse = 1.0f;
+    if (has(LAYER_NORM) || has(RMS_NORM)) {
+        f32 squares = 0.0f;
+        EACH_ITEM EACH_ELEMENT squares += value[item][i] * value[item][i];
+        inverse = rsqrtf(row_sum(squares) / WIDTH + epsilon);
+    }
+    if (!real) return;
+
+    EACH_ITEM {
+        f32(&y)[VECTOR] = value[item];
+        if (has(SCALE)) load(scale.data + group * scale.stride + column, factor);
+        if (has(SHIFT)) load(shift.data + group * shift.stride + column, term);
+        EACH_ELEMENT {
+            y[i] = y[i] * inverse * (has(SCALE) ? factor[i] : 1.0f) + (has(SHIFT) ? term[i] : 0.0f);
+            if (has(SILU)) y[i] = silu(y[i]);
+        }
+        if constexpr (has(ROTATE)) {
+            const u32 frame = row / (u32)rotation.place_count, place = row % (u32)rotation.place_count;
+            const int channel = column % HEAD_SIZE;
+            load(rotation.frames + (u64)frame * HEAD_SIZE + channel, factor);
+            load(rotation.places + (u64)place * HEAD_SIZE + channel, term);
+#pragma unroll
+            for (int i = 0; i + 1 < VECTOR; i += 2) {
+                const bool by_frame = channel + i < (int)rotation.frame_channels, kept = channel + i < (int)rotation.kept_channels;
+                const f32 cosine = by_frame ? factor[i] : term[i], sine = by_frame ? factor[i + 1] : term[i + 1];
+                const f32 a = kept ? y[i] : 0.0f, b = kept ? y[i + 1] : 0.0f;
+                y[i] = a * cosine - b * sine;
+                y[i + 1] = a * sine + b * cosine;
+            }
+        }
+        store(y, out + row * out_stride + column);
+    }
+}

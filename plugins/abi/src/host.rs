@@ -1,0 +1,206 @@
+//! What the core offers to plugins.
+
+use crate::{
+    Attention, Convolution, Device, Dtype, Error, KvAttention, KvLayout, Launch, Matmul, Span, Tensor, Value,
+    WeightInfo, WeightRequest,
+};
+use core::ffi::{c_char, c_void};
+
+/// Memory that lasts until it is released.
+pub const MEMORY_OWNED: u32 = 0;
+/// Memory from the context's arena, to be released before the call into the plugin returns. Once a step has run, the
+/// same step takes no new memory from the device.
+pub const MEMORY_SCRATCH: u32 = 1;
+
+/// Keeps memory alive.
+pub struct Buffer {
+    _opaque: [u8; 0],
+}
+
+/// Recorded device work.
+pub struct Graph {
+    _opaque: [u8; 0],
+}
+
+/// Numbered rows of keys and values, for every layer.
+pub struct Kv {
+    _opaque: [u8; 0],
+}
+
+/// A model's folder. It stays valid, on any thread, until the model is released.
+pub struct Source {
+    _opaque: [u8; 0],
+}
+
+/// An open weight file, or a set of shards. Any thread may read it.
+pub struct Weights {
+    _opaque: [u8; 0],
+}
+
+/// A `tokenizer.json`. Any thread may use it.
+pub struct Tokenizer {
+    _opaque: [u8; 0],
+}
+
+/// The stream and the arena of one call. Each sampler, decoder and cache keeps the same context for its whole life.
+/// Use it only during a call, on the calling thread; the CUDA context is current there.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Context {
+    pub size: usize,
+    pub host: *const Host,
+    pub device: Device,
+    /// The type of activations: f32 or bf16.
+    pub dtype: Dtype,
+    /// `10 * major + minor` on CUDA, else 0.
+    pub compute_capability: u32,
+    /// A borrowed `CUstream`; NULL on the CPU. All device work goes here.
+    pub stream: *mut c_void,
+}
+
+/// The host table. It lasts until the process ends. Entries that return an error return NULL on success, and write
+/// their outputs only then. Device work is queued on the context's stream and not waited for, unless stated.
+#[repr(C)]
+pub struct Host {
+    /// Call no entry that lies beyond this size.
+    pub size: usize,
+
+    /// Makes the error that a plugin returns. The message is copied.
+    pub error_create: unsafe extern "C" fn(code: i32, message: *const c_char) -> *mut Error,
+    pub error_code: unsafe extern "C" fn(error: *const Error) -> i32,
+    pub error_message: unsafe extern "C" fn(error: *const Error) -> *const c_char,
+    pub error_release: unsafe extern "C" fn(error: *mut Error),
+
+    /// Gives the map that the current call returns. It is copied; tensors go to the host, which waits for them.
+    pub set_result: unsafe extern "C" fn(context: *mut Context, map: *const Value) -> *mut Error,
+    pub log: unsafe extern "C" fn(context: *mut Context, level: i32, message: *const c_char),
+    /// Reports slow work. It fails when the caller has cancelled.
+    pub progress:
+        unsafe extern "C" fn(context: *mut Context, stage: *const c_char, done: u64, total: u64) -> *mut Error,
+    /// Fails when the caller has cancelled. Call it where the work can stop and be done again.
+    pub check_cancelled: unsafe extern "C" fn(context: *mut Context) -> *mut Error,
+    /// Opens a named range for profilers.
+    pub trace_push: unsafe extern "C" fn(context: *mut Context, name: *const c_char),
+    pub trace_pop: unsafe extern "C" fn(context: *mut Context),
+
+    /// Gives device memory with no set content, aligned to 256 bytes and counted against the budget. `lifetime` is a
+    /// `RILLET_MEMORY_*` value. Call `wait` before another context reads it.
+    pub allocate: unsafe extern "C" fn(
+        context: *mut Context,
+        bytes: usize,
+        lifetime: u32,
+        buffer: *mut *mut Buffer,
+        data: *mut *mut c_void,
+    ) -> *mut Error,
+    /// Frees memory once the work queued on the context that made it is done. Any thread may call it.
+    pub buffer_release: unsafe extern "C" fn(buffer: *mut Buffer),
+    /// Copies between tensors of one shape that do not overlap, with any strides, converting between float types. A host
+    /// source is free to change on return. A copy to the host waits.
+    pub copy: unsafe extern "C" fn(context: *mut Context, from: *const Tensor, to: *const Tensor) -> *mut Error,
+    /// Clears a dense tensor.
+    pub zero: unsafe extern "C" fn(context: *mut Context, tensor: *const Tensor) -> *mut Error,
+    /// Raises `RILLET_ERROR_NOT_FINITE`, naming `stage`, unless a dense tensor is finite: at once on the CPU, and on CUDA
+    /// from the first call or wait after the device has looked.
+    pub check_finite:
+        unsafe extern "C" fn(context: *mut Context, tensor: *const Tensor, stage: *const c_char) -> *mut Error,
+    /// Waits for the context's stream.
+    pub wait: unsafe extern "C" fn(context: *mut Context) -> *mut Error,
+
+    /// Calls `body` once for each index below `count` on the runtime's threads, and returns when all are done. `body`
+    /// must not use the context.
+    pub parallel_for: unsafe extern "C" fn(
+        context: *mut Context,
+        count: usize,
+        body: unsafe extern "C" fn(user: *mut c_void, index: usize),
+        user: *mut c_void,
+    ),
+    pub launch: unsafe extern "C" fn(context: *mut Context, launch: *const Launch) -> *mut Error,
+    /// Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn` or `nvrtc`.
+    pub library_symbol: unsafe extern "C" fn(
+        context: *mut Context,
+        library: *const c_char,
+        name: *const c_char,
+        symbol: *mut *mut c_void,
+    ) -> *mut Error,
+    /// Lends this context's handle for `cublasLt`, or for `cudnn`, whose stream is already set.
+    pub library_handle:
+        unsafe extern "C" fn(context: *mut Context, library: *const c_char, handle: *mut *mut c_void) -> *mut Error,
+
+    /// Calls `body` and records its device work without running it. No scratch memory may be held when a graph is
+    /// recorded or launched, and `body` may not wait, copy to or from the host, or take owned memory.
+    /// `RILLET_ERROR_UNSUPPORTED` means that this work cannot be recorded: run it directly.
+    pub graph_record: unsafe extern "C" fn(
+        context: *mut Context,
+        body: unsafe extern "C" fn(user: *mut c_void, context: *mut Context) -> *mut Error,
+        user: *mut c_void,
+        graph: *mut *mut Graph,
+    ) -> *mut Error,
+    /// Runs a graph on the context that recorded it.
+    pub graph_launch: unsafe extern "C" fn(context: *mut Context, graph: *mut Graph) -> *mut Error,
+    pub graph_release: unsafe extern "C" fn(graph: *mut Graph),
+
+    pub matmul: unsafe extern "C" fn(context: *mut Context, request: *const Matmul) -> *mut Error,
+    pub convolve: unsafe extern "C" fn(context: *mut Context, request: *const Convolution) -> *mut Error,
+    /// Runs the request on the backend that the user named, else on the one that scores it highest.
+    pub attend: unsafe extern "C" fn(context: *mut Context, request: *const Attention) -> *mut Error,
+
+    /// Makes a store with no rows.
+    pub kv_create: unsafe extern "C" fn(context: *mut Context, layout: *const KvLayout, kv: *mut *mut Kv) -> *mut Error,
+    /// Makes a store that shares every row with `kv` until one of the two reserves it. It waits for earlier writes.
+    pub kv_fork: unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, fork: *mut *mut Kv) -> *mut Error,
+    /// Makes rows writable: missing ones are added as one extent of zeros, and shared ones are copied. `generation`
+    /// changes whenever rows move, which outdates graphs.
+    pub kv_reserve:
+        unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, rows: Span, generation: *mut u64) -> *mut Error,
+    /// Gives the places where reserved rows of a layer are kept, as dense `[rows, heads, head size]` memory of the
+    /// context's type, so that kernels can write there directly. Both are NULL when the rows are not kept that way.
+    pub kv_target: unsafe extern "C" fn(
+        context: *mut Context,
+        kv: *mut Kv,
+        layer: usize,
+        rows: Span,
+        keys: *mut *mut c_void,
+        values: *mut *mut c_void,
+    ) -> *mut Error,
+    pub kv_attend: unsafe extern "C" fn(context: *mut Context, request: *const KvAttention) -> *mut Error,
+    pub kv_release: unsafe extern "C" fn(kv: *mut Kv),
+
+    /// The path of a file in the folder, relative to it; NULL past the last one. They are sorted.
+    pub source_file: unsafe extern "C" fn(source: *const Source, index: usize) -> *const c_char,
+    /// Reads a small file. Here and below, `path` is looked up in the folder and then taken as it stands. The bytes last
+    /// as long as the source.
+    pub source_read: unsafe extern "C" fn(
+        source: *const Source,
+        path: *const c_char,
+        bytes: *mut *const u8,
+        count: *mut usize,
+    ) -> *mut Error,
+    /// Opens safetensors, an index of shards, or a `torch.save` archive. Nothing in the file is run.
+    pub weights_open:
+        unsafe extern "C" fn(source: *const Source, path: *const c_char, weights: *mut *mut Weights) -> *mut Error,
+    /// Describes a tensor until the file is released; NULL past the last one.
+    pub weights_info: unsafe extern "C" fn(weights: *const Weights, index: usize) -> *const WeightInfo,
+    /// Gives read-only dense memory, its type, and the buffer that keeps it alive.
+    pub weights_read: unsafe extern "C" fn(
+        context: *mut Context,
+        weights: *const Weights,
+        request: *const WeightRequest,
+        buffer: *mut *mut Buffer,
+        data: *mut *mut c_void,
+        dtype: *mut Dtype,
+    ) -> *mut Error,
+    pub weights_release: unsafe extern "C" fn(weights: *mut Weights),
+
+    pub tokenizer_open:
+        unsafe extern "C" fn(source: *const Source, path: *const c_char, tokenizer: *mut *mut Tokenizer) -> *mut Error,
+    /// Writes up to `capacity` ids of UTF-8 text, adding no special token. `count` is how many there are in all.
+    pub tokenizer_encode: unsafe extern "C" fn(
+        tokenizer: *const Tokenizer,
+        text: *const u8,
+        text_bytes: usize,
+        ids: *mut u32,
+        capacity: usize,
+        count: *mut usize,
+    ) -> *mut Error,
+    pub tokenizer_release: unsafe extern "C" fn(tokenizer: *mut Tokenizer),
+}

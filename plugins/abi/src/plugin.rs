@@ -1,0 +1,223 @@
+//! What plugins offer to the core.
+
+use crate::{Attention, Context, Error, Host, Source, Step, Tensor};
+use core::ffi::{c_char, c_void};
+
+/// The revision of this ABI. Growth does not change it.
+pub const PLUGIN_ABI: u32 = 1;
+
+pub const VALUE_NULL: u32 = 0;
+/// `integer` is 0 or 1.
+pub const VALUE_BOOL: u32 = 1;
+pub const VALUE_INT: u32 = 2;
+pub const VALUE_FLOAT: u32 = 3;
+/// `data` is `count` bytes of UTF-8, followed by a NUL.
+pub const VALUE_STRING: u32 = 4;
+/// `data` is `count` bytes.
+pub const VALUE_BYTES: u32 = 5;
+/// `data` is `count` values.
+pub const VALUE_LIST: u32 = 6;
+/// `data` is `count` values with names.
+pub const VALUE_MAP: u32 = 7;
+/// `data` is a `rillet_tensor`, on the host or on the context's device.
+pub const VALUE_TENSOR: u32 = 8;
+/// `data` is a cache that this family made for this model.
+pub const VALUE_CACHE: u32 = 9;
+
+/// A typed value. All that it points to is borrowed for one call.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Value {
+    /// Its name within a map; else NULL.
+    pub name: *const c_char,
+    /// A `RILLET_VALUE_*` value.
+    pub kind: u32,
+    pub integer: i64,
+    pub number: f64,
+    pub data: *const c_void,
+    pub count: usize,
+}
+
+/// A model family. Options arrive as a map that the core has checked against the schema and filled with defaults.
+/// A model is used by many threads at once; any other object by one at a time, and it is released before its model.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Family {
+    pub size: usize,
+    pub name: *const c_char,
+    /// JSON: the family's load options and tasks. `docs/plugins.md` gives the format.
+    pub schema: *const c_char,
+    /// Optional: how sure the family is that a folder is its own, from 0 (it is not) to 100. The options are as the
+    /// caller gave them.
+    pub claim: Option<unsafe extern "C" fn(context: *mut Context, source: *const Source, options: *const Value) -> u32>,
+    /// Its result describes the model. There, `defaults` maps a task to values that replace the schema's defaults.
+    pub load: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            source: *const Source,
+            options: *const Value,
+            model: *mut *mut c_void,
+        ) -> *mut Error,
+    >,
+    pub model_release: Option<unsafe extern "C" fn(context: *mut Context, model: *mut c_void)>,
+    /// Optional: runs a task of the kind `run`, whose outputs are its result.
+    pub run: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            model: *const c_void,
+            task: *const c_char,
+            options: *const Value,
+        ) -> *mut Error,
+    >,
+    /// Optional: gives the table for a name such as `rillet.sampler/1`, or NULL.
+    pub extension: Option<unsafe extern "C" fn(name: *const c_char) -> *const c_void>,
+}
+
+/// The entries that every stateful object of a family has.
+///
+/// An entry that fails with `RILLET_ERROR_INVALID_ARGUMENT`, `NOT_FOUND`, `BAD_FILE`, `UNSUPPORTED`, `OUT_OF_MEMORY`,
+/// `CANCELLED` or `STATE` must leave the object fit for the same call again. After any other error the core calls only
+/// `describe`, `reset` and `release`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Lifecycle {
+    pub size: usize,
+    pub create: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            model: *const c_void,
+            task: *const c_char,
+            options: *const Value,
+            object: *mut *mut c_void,
+        ) -> *mut Error,
+    >,
+    pub release: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void)>,
+    /// Optional: its result is the object's present state.
+    pub describe: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void) -> *mut Error>,
+    /// Optional: goes back to the start.
+    pub reset: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void) -> *mut Error>,
+}
+
+/// The extension `rillet.sampler/1`, for tasks of the kind `sampler`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct SamplerTable {
+    pub size: usize,
+    pub lifecycle: *const Lifecycle,
+    pub step: Option<unsafe extern "C" fn(context: *mut Context, sampler: *mut c_void, step: *mut Step) -> *mut Error>,
+    /// Lends an output, on the host or the device, until the next call on the sampler.
+    pub read: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            sampler: *mut c_void,
+            name: *const c_char,
+            tensor: *mut Tensor,
+        ) -> *mut Error,
+    >,
+    /// Optional: applies the task's `updates`. Only those that the caller gave are present.
+    pub update:
+        Option<unsafe extern "C" fn(context: *mut Context, sampler: *mut c_void, options: *const Value) -> *mut Error>,
+    /// Optional: forks the sampler's cache of this name, as an object of `rillet.cache/1`.
+    pub fork_cache: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            sampler: *mut c_void,
+            name: *const c_char,
+            cache: *mut *mut c_void,
+        ) -> *mut Error,
+    >,
+}
+
+/// The extension `rillet.decoder/1`, for the task `decoder`. The core queues the pictures and converts them.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct DecoderTable {
+    pub size: usize,
+    pub lifecycle: *const Lifecycle,
+    /// Checks the latents' shape, and writes three numbers: the pictures that they will give, the height and the width.
+    pub measure: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            decoder: *mut c_void,
+            latents: *const Tensor,
+            shape: *mut usize,
+        ) -> *mut Error,
+    >,
+    /// Decodes dense f32 latents on the device into `pictures`: dense `[count, height, width, 3]` of the context's type,
+    /// RGB from -1 to 1. The core clamps them.
+    pub decode: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            decoder: *mut c_void,
+            latents: *const Tensor,
+            pictures: *const Tensor,
+        ) -> *mut Error,
+    >,
+}
+
+/// The extension `rillet.cache/1`, for the task `cache`. A fork goes on under another context, so it holds no scratch
+/// memory and no graph.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CacheTable {
+    pub size: usize,
+    pub lifecycle: *const Lifecycle,
+    /// Adds what the task's `updates` describe.
+    pub append:
+        Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void, options: *const Value) -> *mut Error>,
+    pub fork:
+        Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void, fork: *mut *mut c_void) -> *mut Error>,
+}
+
+/// How a backend will run requests of one form: the same shapes, strides, types, sequences and 16-byte alignment.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct AttentionPlan {
+    /// Set by the core.
+    pub size: usize,
+    pub state: *mut c_void,
+    pub workspace_bytes: usize,
+    /// 1 when a graph can hold its runs.
+    pub recordable: u32,
+}
+
+/// An attention backend. The core has checked every request that it passes.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct AttentionBackend {
+    pub size: usize,
+    pub name: *const c_char,
+    /// 0 when it cannot run the request on this context's device. The general backends score 10; the highest wins.
+    pub score: Option<unsafe extern "C" fn(context: *mut Context, request: *const Attention) -> u32>,
+    /// `RILLET_ERROR_UNSUPPORTED` passes the request to the next backend.
+    pub plan: Option<
+        unsafe extern "C" fn(context: *mut Context, request: *const Attention, plan: *mut AttentionPlan) -> *mut Error,
+    >,
+    /// Any context of the runtime may run a plan, one at a time.
+    pub run: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            state: *mut c_void,
+            request: *const Attention,
+            workspace: *mut c_void,
+        ) -> *mut Error,
+    >,
+    /// Optional.
+    pub plan_release: Option<unsafe extern "C" fn(state: *mut c_void)>,
+}
+
+/// What a shared library offers. It and all that it points to last until the process ends.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Plugin {
+    pub size: usize,
+    /// `RILLET_PLUGIN_ABI`.
+    pub abi: u32,
+    pub families: *const *const Family,
+    pub family_count: usize,
+    pub attention_backends: *const *const AttentionBackend,
+    pub attention_backend_count: usize,
+}
+
+/// The type of `rillet_plugin_entry`, a plugin's one export. It must be cheap, and may be called many times.
+pub type PluginEntryFn = unsafe extern "C" fn(host: *const Host) -> *const Plugin;

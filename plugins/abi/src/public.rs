@@ -1,0 +1,159 @@
+//! Types that callers of `rillet.h` see.
+
+use core::ffi::{c_char, c_void};
+
+/// An argument, option or input is wrong. Nothing was changed.
+pub const ERROR_INVALID_ARGUMENT: i32 = 1;
+/// A file, library, device, plugin or name does not exist.
+pub const ERROR_NOT_FOUND: i32 = 2;
+/// A file is damaged, or does not hold what the model needs.
+pub const ERROR_BAD_FILE: i32 = 3;
+/// The request is valid, but this family, device or version cannot do it.
+pub const ERROR_UNSUPPORTED: i32 = 4;
+/// The device, the host or the runtime's budget has too little memory.
+pub const ERROR_OUT_OF_MEMORY: i32 = 5;
+/// The CUDA driver or one of its libraries failed.
+pub const ERROR_DEVICE: i32 = 6;
+/// A result held NaN or an infinity.
+pub const ERROR_NOT_FINITE: i32 = 7;
+/// The call was cancelled, and can be made again.
+pub const ERROR_CANCELLED: i32 = 8;
+/// The object cannot do this now: it has finished, failed or filled up, or another thread is using it.
+pub const ERROR_STATE: i32 = 9;
+/// A fault in rillet or in a plugin.
+pub const ERROR_INTERNAL: i32 = 10;
+
+/// Something was ignored or changed, and the user should know.
+pub const LOG_WARNING: i32 = 1;
+/// A choice that the library made.
+pub const LOG_INFO: i32 = 2;
+/// Detail for diagnosis.
+pub const LOG_DEBUG: i32 = 3;
+
+/// Host memory (DLPack's `kDLCPU`).
+pub const DEVICE_CPU: i32 = 1;
+/// CUDA device memory (`kDLCUDA`).
+pub const DEVICE_CUDA: i32 = 2;
+
+/// Signed integers of 32 or 64 bits (`kDLInt`).
+pub const DTYPE_INT: u8 = 0;
+/// Unsigned integers of 8 bits (`kDLUInt`).
+pub const DTYPE_UINT: u8 = 1;
+/// IEEE floats of 16, 32 or 64 bits (`kDLFloat`).
+pub const DTYPE_FLOAT: u8 = 2;
+/// bfloat16 (`kDLBfloat`).
+pub const DTYPE_BFLOAT: u8 = 4;
+/// FP8 with four exponent bits (`kDLFloat8_e4m3fn`).
+pub const DTYPE_FLOAT8_E4M3: u8 = 10;
+
+/// Three bytes a pixel: red, green, blue.
+pub const FORMAT_RGB8: u32 = 0;
+/// Four bytes a pixel: red, green, blue, 255.
+pub const FORMAT_RGBA8: u32 = 1;
+/// Four bytes a pixel: blue, green, red, 255.
+pub const FORMAT_BGRA8: u32 = 2;
+/// Three floats a pixel, in [-1, 1]: red, green, blue.
+pub const FORMAT_RGB32F: u32 = 3;
+
+/// A code and a message. Whoever receives one releases it.
+pub struct Error {
+    _opaque: [u8; 0],
+}
+
+/// Where memory lives. Same layout as `DLDevice`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Device {
+    /// A `RILLET_DEVICE_*` value.
+    pub kind: i32,
+    /// The CUDA device's index; 0 for the host.
+    pub index: i32,
+}
+
+/// An element type. Same layout as `DLDataType`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Dtype {
+    /// A `RILLET_DTYPE_*` value.
+    pub code: u8,
+    pub bits: u8,
+    /// Always 1.
+    pub lanes: u16,
+}
+
+/// A view of memory that it does not own. Same layout as `DLTensor`, with at most 8 dimensions.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tensor {
+    pub data: *mut c_void,
+    pub device: Device,
+    pub ndim: i32,
+    pub dtype: Dtype,
+    pub shape: *const i64,
+    /// In elements. NULL means dense and row-major.
+    pub strides: *const i64,
+    pub byte_offset: u64,
+}
+
+/// What one step did.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Step {
+    /// The caller sets this to `sizeof(rillet_step)`.
+    pub size: usize,
+    /// The name of the output that became ready, or NULL. It stays valid until the process ends.
+    pub ready: *const c_char,
+    /// The index of the first ready item (a latent frame, a token), counted from the start of the request.
+    pub first: i64,
+    /// How many items became ready.
+    pub count: i64,
+    /// Steps still to take before the next output is ready.
+    pub steps_left: i32,
+    /// 1 when the request has finished.
+    pub done: i32,
+}
+
+/// Pictures taken from a decoder. Zero it, set `size` and any of the fields up to `capacity`; the decoder fills the
+/// rest, and leaves those as they are.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Frames {
+    /// `sizeof(rillet_frames)`.
+    pub size: usize,
+    /// A `RILLET_FORMAT_*` value.
+    pub format: u32,
+    /// `RILLET_DEVICE_CUDA` for device memory; 0 or `RILLET_DEVICE_CPU` for host memory.
+    pub device: i32,
+    /// The caller's buffer. With NULL the decoder lends its own, densely packed, until the next take.
+    pub buffer: *mut c_void,
+    /// Bytes in `buffer`.
+    pub buffer_size: usize,
+    /// Bytes from one row of `buffer` to the next; 0 means dense.
+    pub buffer_row_pitch: usize,
+    /// The most pictures to take; 0 means no limit. No more are taken than fit in `buffer`.
+    pub capacity: i64,
+    /// The first picture.
+    pub data: *mut c_void,
+    /// Bytes from one row to the next. Pictures are `height * row_pitch` bytes apart.
+    pub row_pitch: usize,
+    pub width: i32,
+    pub height: i32,
+    /// The index of the first picture, counted from the start of the video.
+    pub first: i64,
+    /// Pictures taken; 0 when none was waiting.
+    pub count: i64,
+}
+
+/// A runtime's callbacks. Either may be NULL. They run on whichever thread is inside a call on the runtime or one of
+/// its objects, and must not call that object.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Callbacks {
+    /// `sizeof(rillet_callbacks)`.
+    pub size: usize,
+    pub user: *mut c_void,
+    /// `level` is a `RILLET_LOG_*` value.
+    pub log: Option<unsafe extern "C" fn(user: *mut c_void, level: i32, message: *const c_char)>,
+    /// Reports slow work such as loading. A result other than 0 cancels the call.
+    pub progress: Option<unsafe extern "C" fn(user: *mut c_void, stage: *const c_char, done: u64, total: u64) -> i32>,
+}

@@ -1,0 +1,232 @@
+//! The requests that a plugin passes to the host table. An optional tensor is absent when it is all zeros.
+
+use crate::{Context, Dtype, Error, Kv, Tensor, Weights};
+use core::ffi::{c_char, c_void};
+
+pub const ACTIVATION_NONE: u32 = 0;
+/// GELU in its tanh form.
+pub const ACTIVATION_GELU_TANH: u32 = 1;
+
+/// `out = activation(a · bᵀ + bias)`, summed in f32.
+///
+/// The rows of `a` and `out` are dense; `b` has a stride of 1 along either axis. On CUDA `a` and `b` are both f32 or
+/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Matmul {
+    pub size: usize,
+    /// `[M, K]`
+    pub a: Tensor,
+    /// `[N, K]`
+    pub b: Tensor,
+    /// Optional: `[N]`, of the type of `out`.
+    pub bias: Tensor,
+    /// `[M, N]`
+    pub out: Tensor,
+    /// A `RILLET_ACTIVATION_*` value.
+    pub activation: u32,
+    /// 1 adds the result to `out`; there is then no activation.
+    pub accumulate: u32,
+}
+
+/// A cross-correlation over time, rows and columns, summed in f32. Tensors are dense, with channels last; on CUDA they
+/// share one type, f32 or bf16.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Convolution {
+    pub size: usize,
+    /// `[T, H, W, C]`
+    pub input: Tensor,
+    /// `[O, KT, KH, KW, C]`
+    pub weight: Tensor,
+    /// `[T', H', W', O]`
+    pub out: Tensor,
+    pub stride: [u32; 3],
+    /// Zeros before the input, on each axis.
+    pub pad_before: [u32; 3],
+    /// Zeros after it.
+    pub pad_after: [u32; 3],
+}
+
+/// A run of keys and their values. Every element is finite, seen or not.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
+    /// `[n, key heads, head size]`, each head dense.
+    pub keys: Tensor,
+    /// Shaped and typed as `keys`.
+    pub values: Tensor,
+    /// Optional, for FP8: f32 `[n, key heads]` with any strides, 0 included. It multiplies each key.
+    pub key_scales: Tensor,
+    /// The same, for values.
+    pub value_scales: Tensor,
+}
+
+/// A run of consecutive items.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Span {
+    pub start: usize,
+    pub count: usize,
+}
+
+/// Queries that share their keys. The keys are those of its extents, joined in order and numbered from 0.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Sequence {
+    pub queries: Span,
+    pub extents: Span,
+}
+
+/// Softmax attention over packed sequences. Query head `h` reads key head `h * key heads / heads`. A query that sees no
+/// key gives zeros, and a log-sum-exp of minus infinity.
+///
+/// The arrays are host memory, read during the call. Lengths and masks that change under a graph go in `ranges`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Attention {
+    pub size: usize,
+    /// `[queries, heads, head size]` in f32, bf16 or FP8, each head dense. The head size is at most 1024.
+    pub queries: Tensor,
+    /// Optional, for FP8: f32 `[queries, heads]` with any strides.
+    pub query_scales: Tensor,
+    /// Shaped as `queries`, in f32 or bf16, each head dense.
+    pub out: Tensor,
+    /// Optional output: dense f32 `[queries, heads]`, the natural log of the sum of `exp(score)`.
+    pub log_sum_exp: Tensor,
+    /// Optional: dense i32 `[queries, 2]` on the device. A query sees its sequence's keys from the first number up to
+    /// the second, which is excluded. Both are clamped to the keys that exist.
+    pub ranges: Tensor,
+    /// Optional: f32 `[queries, heads, keys of the longest sequence]` with any strides, zero and negative included. It
+    /// is added to the scaled scores; minus infinity hides a key.
+    pub bias: Tensor,
+    /// Multiplies each dot product.
+    pub scale: f32,
+    /// Their queries follow one another and cover `queries`.
+    pub sequences: *const Sequence,
+    pub sequence_count: usize,
+    /// All of one type. Sequences may share them.
+    pub extents: *const Extent,
+    pub extent_count: usize,
+}
+
+/// The shape of one token's keys in a KV store.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct KvLayout {
+    pub size: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub head_size: usize,
+}
+
+/// One context's share of a `rillet_kv_attention`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct KvSequence {
+    pub kv: *mut Kv,
+    /// How many of the packed tokens are this sequence's.
+    pub tokens: usize,
+    /// The reserved rows that take those tokens, in order. They add up to `tokens`.
+    pub writes: *const Span,
+    pub write_count: usize,
+    /// The rows that its queries then attend to, in key order.
+    pub reads: *const Span,
+    pub read_count: usize,
+}
+
+/// Stores the keys and values of new tokens in one layer, then attends.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct KvAttention {
+    pub size: usize,
+    pub layer: usize,
+    /// `[tokens, key heads, head size]`. Nothing is copied when it is the tensor that `kv_target` gave.
+    pub keys: Tensor,
+    pub values: Tensor,
+    /// As in `rillet_attention`. When absent, the call only stores.
+    pub queries: Tensor,
+    pub out: Tensor,
+    pub ranges: Tensor,
+    pub scale: f32,
+    pub sequences: *const KvSequence,
+    pub sequence_count: usize,
+    /// Optional: writes to `out` the keys to use in place of the `stored` ones, which start at `row` of a sequence's
+    /// store. It serves positions that change after a key is cached.
+    pub transform_keys: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            context: *mut Context,
+            sequence: usize,
+            row: usize,
+            stored: *const Tensor,
+            out: *const Tensor,
+        ) -> *mut Error,
+    >,
+    pub user: *mut c_void,
+}
+
+/// A CUDA kernel and one launch of it. The source is compiled on first use and cached on disk.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Launch {
+    pub size: usize,
+    /// CUDA C++ that includes nothing. Its address identifies it, so it must never move or change.
+    pub source: *const c_char,
+    /// The name of an `extern "C"` kernel in it.
+    pub entry: *const c_char,
+    /// NVRTC options, separated by spaces, such as `-DWIDTH=128`. May be NULL.
+    pub options: *const c_char,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// Bytes of dynamic shared memory.
+    pub shared_bytes: u32,
+    /// A pointer to each argument, as for `cuLaunchKernel`.
+    pub arguments: *mut *mut c_void,
+}
+
+/// A tensor in a weight file.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct WeightInfo {
+    /// The keys that lead to it, joined by `/`: `generator/blocks.0.ffn.0.weight`.
+    pub name: *const c_char,
+    /// Zero for a type that the host cannot read.
+    pub dtype: Dtype,
+    pub ndim: i32,
+    pub shape: *const i64,
+}
+
+/// A low-rank update: `weight += scale * up · down`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Adapter {
+    pub weights: *const Weights,
+    /// The name of a `[rank, in]` tensor.
+    pub down: *const c_char,
+    /// The name of an `[out, rank]` tensor.
+    pub up: *const c_char,
+    pub scale: f32,
+}
+
+/// Asks for one tensor of a weight file, dense and on the context's device.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct WeightRequest {
+    pub size: usize,
+    pub name: *const c_char,
+    /// The shape that it must have in the file.
+    pub shape: *const i64,
+    pub ndim: i32,
+    /// The type wanted. Zero asks for what suits `matmul` and `convolve`: the stored type on the CPU, with no copy where
+    /// possible, and the context's on CUDA.
+    pub dtype: Dtype,
+    /// Optional: `ndim` axes of the stored tensor, in the order wanted.
+    pub axes: *const i32,
+    /// Optional: the indices along the first axis to read, in place of all. Not with adapters.
+    pub rows: *const i64,
+    pub row_count: usize,
+    /// Merged in f32 before the conversion.
+    pub adapters: *const Adapter,
+    pub adapter_count: usize,
+}

@@ -1,0 +1,21 @@
+//! Rust forms of the ABI's errors, tensors, values and attention requests. The core and the SDK each link their own
+//! copy; none of these types crosses the boundary.
+
+mod attention;
+mod dtype;
+mod error;
+pub mod ffi;
+mod kernel;
+pub mod math;
+mod tensor;
+mod text;
+mod value;
+
+pub use attention::{Attention, Extent};
+pub use dtype::{Dtype, read_floats, write_floats};
+pub use error::{Error, ErrorKind, Result, catch_panic};
+pub use kernel::{Argument, Kernel};
+pub use rillet_abi::{Device, Sequence, Span};
+pub use tensor::{HOST, MAX_RANK, Owner, Tensor};
+pub use text::{decode_text, unknown_name};
+pub use value::{Handle, Map, Value};

@@ -1,0 +1,63 @@
+//! Element-wise arithmetic on dense tensors.
+
+use crate::{TASK_ELEMENTS, kernel_source};
+use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor};
+use std::ffi::CStr;
+
+static SOURCE: &CStr = kernel_source!("arithmetic.cu");
+const MOST_TERMS: usize = 4;
+
+fn flat(tensor: &Tensor) -> Tensor {
+    tensor.reshape(&[tensor.elements()])
+}
+
+/// `out = Σ weight · term`, over up to four f32 terms. A term shorter than `out` repeats, and one may be `out` itself.
+pub fn combine(context: &Context, terms: &[(f64, &Tensor)], out: &Tensor) -> Result<()> {
+    // A weight of 0 must not carry over what an unwritten term holds.
+    let terms: Vec<_> = terms.iter().filter(|(weight, _)| *weight != 0.0).map(|(weight, term)| (*weight as f32, flat(term))).collect();
+    let (out, count) = (flat(out), out.elements());
+    let fits = |term: &Tensor| term.dtype() == Dtype::F32 && term.device() == out.device() && count.is_multiple_of(term.elements());
+    assert!(terms.len() <= MOST_TERMS && terms.iter().all(|(_, term)| fits(term)), "cannot combine {terms:?} into {out:?}");
+    if context.is_cuda() {
+        let mut words: Vec<u64> =
+            terms.iter().flat_map(|(weight, term)| [term.data() as u64, term.elements() as u64, weight.to_bits().into()]).collect();
+        words.resize(3 * MOST_TERMS, 0);
+        let kernel = Kernel::new(SOURCE, c"combine").define("T", out.dtype()).threads(count);
+        // SAFETY: each thread writes its element, and reads each term modulo its length.
+        return unsafe { context.launch(kernel.arg(&out).arg(count).arg(terms.len() as u32).arg(words.as_slice())) };
+    }
+    context.parallel_runs(count, TASK_ELEMENTS, |run| {
+        let (mut sum, mut values) = (vec![0.0; run.len()], vec![0.0; run.len()]);
+        for (weight, term) in &terms {
+            let mut done = 0;
+            while done < run.len() {
+                let start = (run.start + done) % term.elements();
+                let length = (term.elements() - start).min(run.len() - done);
+                term.read(&[start], &mut values[done..done + length]);
+                done += length;
+            }
+            sum.iter_mut().zip(&values).for_each(|(sum, value)| *sum += weight * value);
+        }
+        // SAFETY: each thread has its own run.
+        unsafe { out.write(&[run.start], &sum) };
+    })
+}
+
+/// `x *= by`
+pub fn multiply(context: &Context, x: &Tensor, by: &Tensor) -> Result<()> {
+    assert!(x.shape() == by.shape() && x.dtype() == by.dtype() && x.device() == by.device(), "cannot multiply {x:?} by {by:?}");
+    let (x, by, count) = (flat(x), flat(by), x.elements());
+    if context.is_cuda() {
+        let kernel = Kernel::new(SOURCE, c"multiply").define("T", x.dtype()).threads(count);
+        // SAFETY: two dense tensors of `count` elements.
+        return unsafe { context.launch(kernel.arg(&x).arg(&by).arg(count)) };
+    }
+    context.parallel_runs(count, TASK_ELEMENTS, |run| {
+        let (mut values, mut factors) = (vec![0.0; run.len()], vec![0.0; run.len()]);
+        x.read(&[run.start], &mut values);
+        by.read(&[run.start], &mut factors);
+        values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+        // SAFETY: each thread has its own run.
+        unsafe { x.write(&[run.start], &values) };
+    })
+}

@@ -1,0 +1,43 @@
+//! Noise that depends only on the seed and the position. It is made on the host, so every device gets the same bits.
+
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::SeedableRng;
+use rand_distr::{Distribution, StandardNormal};
+use rillet_sdk::{Context, Dtype, Result, Tensor};
+
+fn normal_values(seed: i64, draw: usize, frame: usize, count: usize) -> Vec<f32> {
+    let mut key = [0; 32];
+    key.as_chunks_mut().0.copy_from_slice(&[seed as u64, draw as u64, frame as u64, 0].map(u64::to_le_bytes));
+    StandardNormal.sample_iter(ChaCha8Rng::from_seed(key)).take(count).collect()
+}
+
+/// Standard normal f32 on the host. The first axis is frames from `first_frame` on, and `draw` tells apart the noises
+/// that one frame needs.
+pub fn normal_frames(context: &Context, seed: i64, draw: usize, first_frame: usize, shape: &[usize]) -> Result<Tensor> {
+    let count = shape[1..].iter().product();
+    let noise = Tensor::host_zeros(Dtype::F32, &[shape[0], count])?;
+    context.parallel_runs(shape[0], crate::TASK_ELEMENTS / count, |frames| {
+        // SAFETY: each frame belongs to one thread.
+        frames.for_each(|frame| unsafe { noise.write(&[frame], &normal_values(seed, draw, first_frame + frame, count)) });
+    })?;
+    Ok(noise.reshape(shape))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::normal_values;
+
+    #[test]
+    fn is_standard_normal_and_independent() {
+        let (a, b) = (normal_values(1, 0, 0, 100_000), normal_values(1, 0, 1, 100_000));
+        let mean = |each: &dyn Fn(usize) -> f32| (0..a.len()).map(|i| f64::from(each(i))).sum::<f64>() / a.len() as f64;
+        assert!(mean(&|i| a[i]).abs() < 0.01 && (mean(&|i| a[i] * a[i]) - 1.0).abs() < 0.02);
+        assert!(mean(&|i| a[i] * b[i]).abs() < 0.01);
+    }
+
+    /// A new version of a dependency must not change what a user's seed gives.
+    #[test]
+    fn a_seed_keeps_its_values() {
+        assert_eq!(normal_values(7, 1, 2, 3), [0.0, 0.0, 0.0]);
+    }
+}

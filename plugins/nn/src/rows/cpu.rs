@@ -1,0 +1,89 @@
+//! The twin of `kernels/rows.cu`.
+
+use super::{Job, Statistic};
+use crate::{Rotation, TASK_ELEMENTS};
+use rillet_sdk::math::exp;
+use rillet_sdk::{Context, Result};
+use std::ops::Range;
+
+/// Independent partial sums, so that the compiler may use vectors.
+const LANES: usize = 16;
+
+pub fn run(context: &Context, job: &Job) -> Result<()> {
+    let [rows, width] = job.x.dims();
+    let vectors = pulp::Arch::new();
+    context.parallel_runs(rows, TASK_ELEMENTS / width, |rows| {
+        vectors.dispatch(
+            #[inline(always)]
+            || run_rows(job, rows),
+        );
+    })
+}
+
+#[inline(always)]
+fn mean(values: &[f32], each: impl Fn(f32) -> f32) -> f32 {
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [0.0; LANES];
+    for chunk in chunks {
+        lanes.iter_mut().zip(chunk).for_each(|(lane, value)| *lane += each(*value));
+    }
+    (lanes.iter().sum::<f32>() + rest.iter().map(|value| each(*value)).sum::<f32>()) / values.len() as f32
+}
+
+#[inline(always)]
+fn run_rows(job: &Job, rows: Range<usize>) {
+    let width = job.x.shape()[1];
+    let (mut x, mut branch) = (vec![0.0; width], vec![0.0; width]);
+    // The bias, the gate, the scale and the shift, which change nothing until they are read.
+    let mut tables = [0.0, 1.0, 1.0, 0.0].map(|neutral| vec![neutral; width]);
+    for row in rows.clone() {
+        if row == rows.start || row.is_multiple_of(job.group_rows) {
+            for (table, values) in job.tables.iter().zip(&mut tables) {
+                table.iter().for_each(|table| table.read(&[row / job.group_rows], values));
+            }
+        }
+        let [bias, gate, scale, shift] = &tables;
+        job.x.read(&[row], &mut x);
+        job.branch.iter().for_each(|matrix| matrix.read(&[row], &mut branch));
+        for (((x, bias), gate), branch) in x.iter_mut().zip(bias).zip(gate).zip(&branch) {
+            *x = *x + bias + gate * branch;
+        }
+        if job.write_sum {
+            // SAFETY: each row belongs to one thread.
+            unsafe { job.x.write(&[row], &x) };
+        }
+        let Some(out) = &job.out else { continue };
+        let center = if let Statistic::Layer(_) = job.norm.statistic { mean(&x, |value| value) } else { 0.0 };
+        let inverse = match job.norm.statistic {
+            Statistic::None => 1.0,
+            Statistic::Layer(epsilon) | Statistic::Rms(epsilon) => (mean(&x, |value| (value - center).powi(2)) + epsilon).sqrt().recip(),
+        };
+        for ((x, scale), shift) in x.iter_mut().zip(scale).zip(shift) {
+            *x = (*x - center) * inverse * scale + shift;
+        }
+        if job.norm.silu {
+            for x in &mut x {
+                *x /= 1.0 + exp(-*x);
+            }
+        }
+        if let Some(rotation) = job.norm.rotation {
+            rotate(rotation, row, &mut x);
+        }
+        // SAFETY: each row belongs to one thread.
+        unsafe { out.write(&[row], &x) };
+    }
+}
+
+#[inline(always)]
+fn rotate(rotation: &Rotation, row: usize, x: &mut [f32]) {
+    let [places, head_size] = rotation.places.dims();
+    let mut angles = vec![0.0; head_size];
+    rotation.places.read(&[row % places], &mut angles);
+    rotation.frames.read(&[row / places], &mut angles[..rotation.frame_channels]);
+    for head in x.chunks_exact_mut(head_size) {
+        head[rotation.kept_channels.min(head_size)..].fill(0.0);
+        for ([a, b], [cosine, sine]) in head.as_chunks_mut().0.iter_mut().zip(angles.as_chunks().0) {
+            (*a, *b) = (*a * cosine - *b * sine, *a * sine + *b * cosine);
+        }
+    }
+}

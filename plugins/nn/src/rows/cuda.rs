@@ -1,0 +1,60 @@
+//! The launch of `kernels/rows.cu`.
+
+use super::{Job, Statistic};
+use crate::kernel_source;
+use rillet_sdk::{Context, Kernel, Result, Tensor};
+use std::ffi::CStr;
+
+static SOURCE: &CStr = kernel_source!("rows.cu");
+
+/// Enough loads in flight to fill the memory bus, in few enough registers.
+const ACCESSES_PER_THREAD: usize = 4;
+const BLOCK_THREADS: usize = 128;
+
+pub fn run(context: &Context, job: &Job) -> Result<()> {
+    let Job { x, branch, out, tables, norm, .. } = job;
+    let [rows, width] = x.dims();
+    let head_size = norm.rotation.map(|rotation| rotation.frames.shape()[1]);
+    let suits = |vector: &usize| {
+        let aligned = |tensor: &Tensor| tensor.is_aligned((vector * tensor.dtype().size()).min(16));
+        width.is_multiple_of(*vector) && head_size.is_none_or(|size| size.is_multiple_of(*vector)) && job.matrices().chain(job.floats()).all(aligned)
+    };
+    let vector = [8, 4, 2].into_iter().find(suits).unwrap_or(1);
+    assert!(vector > 1 || head_size.is_none(), "rotated pairs must be aligned");
+    let lanes = (width / vector).div_ceil(ACCESSES_PER_THREAD).next_power_of_two().min(512);
+    let block_rows = (BLOCK_THREADS / lanes).max(1);
+
+    let [bias, gate, scale, shift] = tables.each_ref().map(Option::is_some);
+    let (layer, rms, epsilon) = match norm.statistic {
+        Statistic::None => (false, false, 0.0),
+        Statistic::Layer(epsilon) => (true, false, epsilon),
+        Statistic::Rms(epsilon) => (false, true, epsilon),
+    };
+    // In the order of the kernel's `Stage`.
+    let stages = [bias, branch.is_some(), gate, out.is_some(), layer, rms, job.write_sum, scale, shift, norm.silu, head_size.is_some()];
+    let mut kernel = Kernel::new(SOURCE, c"rows")
+        .define("X", x.dtype())
+        .define("BRANCH", branch.as_ref().unwrap_or(x).dtype())
+        .define("OUT", out.as_ref().unwrap_or(x).dtype())
+        .define("WIDTH", width)
+        .define("VECTOR", vector)
+        .define("LANES", lanes)
+        .define("STAGES", stages.iter().rev().fold(0, |bits, present| bits << 1 | u32::from(*present)))
+        .define("HEAD_SIZE", head_size.unwrap_or(2))
+        .shape([rows.div_ceil(block_rows), 1, 1], [lanes, block_rows, 1]);
+
+    let stride = |matrix: Option<&Tensor>| matrix.map_or(0, |matrix| matrix.strides()[0]);
+    for matrix in [Some(x), branch.as_ref(), out.as_ref()] {
+        kernel = kernel.arg(matrix).arg(stride(matrix));
+    }
+    kernel = kernel.arg(u32::try_from(rows).expect("too many rows")).arg(job.group_rows as u32);
+    for table in tables.each_ref().map(Option::as_ref) {
+        kernel = kernel.arg([table.map_or(0, |table| table.data() as isize), stride(table)].as_slice());
+    }
+    let rotation = norm.rotation.map_or([0; 5], |rotation| {
+        let [frames, places] = [&rotation.frames, &rotation.places].map(|table| table.data() as usize);
+        [frames, places, rotation.places.shape()[0], rotation.frame_channels, rotation.kept_channels]
+    });
+    // SAFETY: `Job::check` has shown that every tensor covers its rows, and `vector` suits their alignment.
+    unsafe { context.launch(kernel.arg(rotation.as_slice()).arg(epsilon)) }
+}

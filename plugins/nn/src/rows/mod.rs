@@ -1,0 +1,162 @@
+//! Residual sums, norms and rotary positions. Whatever lies between two products runs as one pass over each row.
+
+mod cpu;
+mod cuda;
+
+use crate::Rotation;
+use rillet_sdk::{Context, Dtype, Result, Tensor};
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Statistic {
+    #[default]
+    None,
+    /// Layer norm, with its epsilon.
+    Layer(f32),
+    /// RMS norm, with its epsilon.
+    Rms(f32),
+}
+
+/// `rotate(silu(normalize(x) · scale + shift))` over the last axis; each part is optional.
+///
+/// A scale, shift, bias or gate is f32: `[width]`, or `[groups, width]` for that many equal runs of rows.
+#[derive(Clone, Copy, Default)]
+pub struct Norm<'a> {
+    pub statistic: Statistic,
+    pub scale: Option<&'a Tensor>,
+    pub shift: Option<&'a Tensor>,
+    pub silu: bool,
+    pub rotation: Option<&'a Rotation>,
+}
+
+impl<'a> Norm<'a> {
+    pub fn layer(epsilon: f32, scale: &'a Tensor, shift: &'a Tensor) -> Self {
+        Self { statistic: Statistic::Layer(epsilon), scale: Some(scale), shift: Some(shift), ..Self::default() }
+    }
+
+    pub fn rms(epsilon: f32, scale: &'a Tensor) -> Self {
+        Self { statistic: Statistic::Rms(epsilon), scale: Some(scale), ..Self::default() }
+    }
+
+    #[must_use]
+    pub fn then_silu(self) -> Self {
+        Self { silu: true, ..self }
+    }
+
+    /// `out` may be `x`.
+    pub fn apply(self, context: &Context, x: &Tensor, out: &Tensor) -> Result<()> {
+        Sum::new(x.clone()).finish_into(context, self, out)
+    }
+}
+
+/// `base + bias + gate · branch`, left undone so that the norm that follows can do it in passing.
+pub struct Sum {
+    base: Tensor,
+    bias: Option<Tensor>,
+    branch: Option<Tensor>,
+    gate: Option<Tensor>,
+}
+
+/// One pass, with every tensor a matrix.
+struct Job<'a> {
+    x: Tensor,
+    branch: Option<Tensor>,
+    out: Option<Tensor>,
+    write_sum: bool,
+    /// The bias, the gate, the scale and the shift, each `[groups, width]`.
+    tables: [Option<Tensor>; 4],
+    group_rows: usize,
+    norm: Norm<'a>,
+}
+
+impl Sum {
+    /// The sum will be written over `base`.
+    pub fn new(base: Tensor) -> Self {
+        Self { base, bias: None, branch: None, gate: None }
+    }
+
+    pub fn with_bias(base: Tensor, bias: &Tensor) -> Self {
+        Self { bias: Some(bias.clone()), ..Self::new(base) }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        self.base.shape()
+    }
+
+    pub fn add(&mut self, context: &Context, branch: Tensor, gate: Option<&Tensor>) -> Result<()> {
+        if self.branch.is_some() {
+            self.value(context)?;
+        }
+        (self.branch, self.gate) = (Some(branch), gate.cloned());
+        Ok(())
+    }
+
+    /// Does the sum.
+    pub fn value(&mut self, context: &Context) -> Result<Tensor> {
+        self.run(context, true, Norm::default(), None)?;
+        Ok(self.base.clone())
+    }
+
+    /// Does the sum, and writes its norm.
+    pub fn normalize_into(&mut self, context: &Context, norm: Norm, out: &Tensor) -> Result<()> {
+        self.run(context, true, norm, Some(out))
+    }
+
+    /// Does the sum, and gives its norm as activations.
+    pub fn normalize(&mut self, context: &Context, norm: Norm) -> Result<Tensor> {
+        let out = context.activations(self.shape())?;
+        self.normalize_into(context, norm, &out).map(|()| out)
+    }
+
+    /// Writes the norm of a sum that nothing else needs.
+    pub fn finish_into(mut self, context: &Context, norm: Norm, out: &Tensor) -> Result<()> {
+        self.run(context, false, norm, Some(out))
+    }
+
+    fn run(&mut self, context: &Context, keep_sum: bool, norm: Norm, out: Option<&Tensor>) -> Result<()> {
+        let (bias, branch, gate) = (self.bias.take(), self.branch.take(), self.gate.take());
+        let write_sum = keep_sum && (bias.is_some() || branch.is_some());
+        if self.base.elements() == 0 || (!write_sum && out.is_none()) {
+            return Ok(());
+        }
+        let x = self.base.as_rows();
+        let [rows, width] = x.dims();
+        let tables = [bias.as_ref(), gate.as_ref(), norm.scale, norm.shift].map(|table| table.map(Tensor::as_rows));
+        let groups = tables.iter().flatten().map(|table| table.shape()[0]).max().unwrap_or(1);
+        let job = Job {
+            x,
+            branch: branch.as_ref().map(Tensor::as_rows),
+            out: out.map(Tensor::as_rows),
+            write_sum,
+            tables: tables.map(|table| table.map(|table| table.broadcast(&[groups, width]))),
+            group_rows: rows / groups,
+            norm,
+        };
+        job.check(context, groups);
+        if context.is_cuda() { cuda::run(context, &job) } else { cpu::run(context, &job) }
+    }
+}
+
+impl Job<'_> {
+    fn matrices(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.x].into_iter().chain(&self.branch).chain(&self.out)
+    }
+
+    fn floats(&self) -> impl Iterator<Item = &Tensor> {
+        let angles = self.norm.rotation.into_iter().flat_map(|rotation| [&rotation.frames, &rotation.places]);
+        self.tables.iter().flatten().chain(angles)
+    }
+
+    /// What both devices rely on to stay within the tensors.
+    fn check(&self, context: &Context, groups: usize) {
+        let [rows, width] = self.x.dims();
+        let usable = |tensor: &Tensor| tensor.is_dense_from(1) && tensor.on_host() != context.is_cuda();
+        assert!(rows.is_multiple_of(groups), "{rows} rows do not make {groups} groups");
+        assert!(self.matrices().all(|matrix| usable(matrix) && matrix.shape() == [rows, width]), "unlike rows beside {:?}", self.x);
+        assert!(self.floats().all(|table| usable(table) && table.dtype() == Dtype::F32), "tables must be f32 on the device");
+        if let Some(Rotation { frames, places, .. }) = self.norm.rotation {
+            let ([frame_count, head_size], [place_count, same]) = (frames.dims(), places.dims());
+            let fits = head_size == same && head_size.is_multiple_of(2) && width.is_multiple_of(head_size);
+            assert!(fits && frame_count * place_count >= rows && frames.is_dense() && places.is_dense(), "angles do not suit {:?}", self.x);
+        }
+    }
+}

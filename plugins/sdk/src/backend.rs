@@ -1,0 +1,81 @@
+//! Attention backends, and the C table that leads to one.
+
+use crate::Context;
+use rillet_abi as abi;
+use rillet_base::{Attention, Dtype, Result, Tensor, catch_panic};
+use std::ffi::{CStr, c_void};
+
+pub struct Plan<State> {
+    pub state: State,
+    pub workspace_bytes: usize,
+    /// Whether a graph can hold its runs.
+    pub recordable: bool,
+}
+
+/// A value of the type is the state of one plan. `rillet_attention_backend` documents the functions.
+pub trait AttentionBackend: Send + Sized + 'static {
+    const NAME: &'static CStr;
+
+    fn score(context: &Context, request: &Attention) -> u32;
+    fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>>;
+    /// `workspace` is the planned number of bytes.
+    fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()>;
+}
+
+#[doc(hidden)]
+pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
+    unsafe extern "C" fn score<B: AttentionBackend>(context: *mut abi::Context, request: *const abi::Attention) -> u32 {
+        // SAFETY: the core passes its context and a checked request.
+        unsafe { Context::guard_or(context, 0, |context| Ok(B::score(context, &Attention::from_abi(request)?))) }
+    }
+
+    unsafe extern "C" fn plan<B: AttentionBackend>(
+        context: *mut abi::Context,
+        request: *const abi::Attention,
+        out: *mut abi::AttentionPlan,
+    ) -> *mut abi::Error {
+        // SAFETY: as above, with a place for the plan.
+        unsafe {
+            Context::guard(context, |context| {
+                let plan = B::plan(context, &Attention::from_abi(request)?)?;
+                ((*out).workspace_bytes, (*out).recordable) = (plan.workspace_bytes, plan.recordable.into());
+                (*out).state = Box::into_raw(Box::new(plan)).cast();
+                Ok(())
+            })
+        }
+    }
+
+    unsafe extern "C" fn run<B: AttentionBackend>(
+        context: *mut abi::Context,
+        state: *mut c_void,
+        request: *const abi::Attention,
+        workspace: *mut c_void,
+    ) -> *mut abi::Error {
+        // SAFETY: `state` is what `plan` boxed, run by one thread at a time with the workspace that it asked for.
+        unsafe {
+            Context::guard(context, |context| {
+                let plan = &mut *state.cast::<Plan<B>>();
+                let workspace = context.tensor(std::ptr::null_mut(), workspace, Dtype::U8, &[plan.workspace_bytes]);
+                plan.state.run(context, &Attention::from_abi(request)?, &workspace)
+            })
+        }
+    }
+
+    unsafe extern "C" fn release<B: AttentionBackend>(state: *mut c_void) {
+        // SAFETY: what `plan` boxed, released once.
+        let plan = unsafe { Box::from_raw(state.cast::<Plan<B>>()) };
+        let _ = catch_panic(|| {
+            drop(plan);
+            Ok(())
+        });
+    }
+
+    abi::AttentionBackend {
+        size: size_of::<abi::AttentionBackend>(),
+        name: B::NAME.as_ptr(),
+        score: Some(score::<B>),
+        plan: Some(plan::<B>),
+        run: Some(run::<B>),
+        plan_release: Some(release::<B>),
+    }
+}

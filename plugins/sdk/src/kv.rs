@@ -1,0 +1,110 @@
+//! KV storage in the core.
+
+use crate::Context;
+use crate::context::{Held, host_call};
+use rillet_abi as abi;
+use rillet_base::{Extent, Result, Span, Tensor};
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+/// Numbered rows of keys and values, for every layer.
+pub struct Kv {
+    store: Held<abi::Kv>,
+    heads: usize,
+    head_size: usize,
+}
+
+/// Takes the first row, the keys stored from there on, and the place for their replacements.
+pub type KeyTransform<'a> = &'a dyn Fn(&Context, usize, &Tensor, &Tensor) -> Result<()>;
+
+/// One sequence's part in `rillet_kv_attention`.
+pub struct KvAttention<'a> {
+    pub layer: usize,
+    pub new: &'a Extent,
+    pub writes: &'a [Span],
+    pub reads: &'a [Span],
+    /// The queries and the output. With none, the call only stores.
+    pub attend: Option<(&'a Tensor, &'a Tensor)>,
+    pub transform_keys: Option<KeyTransform<'a>>,
+}
+
+impl Kv {
+    pub fn new(context: &Context, layers: usize, heads: usize, head_size: usize) -> Result<Self> {
+        let (layout, mut raw) = (abi::KvLayout { size: size_of::<abi::KvLayout>(), layers, heads, head_size }, null_mut());
+        // SAFETY: a layout and a place for the store.
+        unsafe { host_call!(context.host, kv_create(context.raw, &layout, &mut raw)) }?;
+        Ok(Self { store: Held { raw, release: context.host.0.kv_release }, heads, head_size })
+    }
+
+    pub fn fork(&self, context: &Context) -> Result<Self> {
+        let mut raw = null_mut();
+        // SAFETY: our store and a place for the fork.
+        unsafe { host_call!(context.host, kv_fork(context.raw, self.store.raw, &mut raw)) }?;
+        Ok(Self { store: Held { raw, release: self.store.release }, ..*self })
+    }
+
+    /// Makes rows writable. The result changes whenever rows move, so it belongs in a graph's key.
+    pub fn reserve(&mut self, context: &Context, rows: Span) -> Result<u64> {
+        let mut generation = 0;
+        // SAFETY: our store and a place for the number.
+        unsafe { host_call!(context.host, kv_reserve(context.raw, self.store.raw, rows, &mut generation)) }?;
+        Ok(generation)
+    }
+
+    /// Where to compute the keys and values that `writes` will take: the store itself if it can be, else scratch. Use
+    /// it before the next `reserve`.
+    pub fn target(&self, context: &Context, layer: usize, writes: &[Span]) -> Result<Extent> {
+        let shape = [writes.iter().map(|span| span.count).sum(), self.heads, self.head_size];
+        let (mut keys, mut values) = (null_mut(), null_mut());
+        if let [rows] = writes {
+            // SAFETY: our store and places for the addresses.
+            unsafe { host_call!(context.host, kv_target(context.raw, self.store.raw, layer, *rows, &mut keys, &mut values)) }?;
+        }
+        // SAFETY: the host gave dense memory of this shape, which the store keeps.
+        let place = |data: *mut c_void| if data.is_null() { context.activations(&shape) } else { Ok(unsafe { context.tensor(null_mut(), data, context.dtype(), &shape) }) };
+        Ok(Extent::new(place(keys)?, place(values)?))
+    }
+
+    /// Stores new keys and values, then attends with the scale `1 / sqrt(head size)`.
+    pub fn attend(&self, context: &Context, request: KvAttention) -> Result<()> {
+        unsafe extern "C" fn call(
+            user: *mut c_void,
+            context: *mut abi::Context,
+            _sequence: usize,
+            row: usize,
+            stored: *const abi::Tensor,
+            out: *const abi::Tensor,
+        ) -> *mut abi::Error {
+            // SAFETY: `user` is the transform, which outlives `kv_attend`; the tensors are the core's, for this call.
+            unsafe {
+                let transform = *user.cast::<KeyTransform>();
+                Context::guard(context, |context| transform(context, row, &Tensor::from_abi(&*stored)?, &Tensor::from_abi(&*out)?))
+            }
+        }
+        let KvAttention { layer, new, writes, reads, attend, transform_keys } = request;
+        let sequence = abi::KvSequence {
+            kv: self.store.raw,
+            tokens: new.rows(),
+            writes: writes.as_ptr(),
+            write_count: writes.len(),
+            reads: reads.as_ptr(),
+            read_count: reads.len(),
+        };
+        let raw = abi::KvAttention {
+            size: size_of::<abi::KvAttention>(),
+            layer,
+            keys: new.keys.to_abi(),
+            values: new.values.to_abi(),
+            queries: Tensor::optional_to_abi(attend.map(|(queries, _)| queries)),
+            out: Tensor::optional_to_abi(attend.map(|(_, out)| out)),
+            ranges: abi::Tensor::default(),
+            scale: (self.head_size as f32).sqrt().recip(),
+            sequences: &sequence,
+            sequence_count: 1,
+            transform_keys: transform_keys.map(|_| call as _),
+            user: transform_keys.as_ref().map_or(null_mut(), |transform| std::ptr::from_ref(transform).cast_mut().cast()),
+        };
+        // SAFETY: all that the request points to lives until the call returns.
+        unsafe { host_call!(context.host, kv_attend(context.raw, &raw)) }
+    }
+}

@@ -1,0 +1,46 @@
+//! Rust over rillet's plugin ABI. Implement [`Family`] or [`AttentionBackend`], and name it in [`export_plugin!`].
+//! `docs/plugins.md` is the guide.
+
+mod backend;
+mod context;
+mod family;
+mod files;
+mod graphs;
+mod kv;
+mod operations;
+
+pub use backend::{AttentionBackend, Plan, backend_table};
+pub use context::{Context, Trace};
+pub use family::{Cache, Decoder, Extension, Family, Object, Sampler, Step, cache_option, family_table};
+pub use files::{Adapter, Source, Tokenizer, WeightFile, WeightRequest};
+pub use graphs::Graphs;
+pub use kv::{KeyTransform, Kv, KvAttention};
+pub use operations::{Convolution, Matmul};
+pub use rillet_abi as abi;
+pub use rillet_base::*;
+
+/// Defines `rillet_plugin_entry`. Every entry that it leads to catches panics, which the core could not do for it.
+///
+/// ```ignore
+/// rillet_sdk::export_plugin!(families: [Mine], attention_backends: []);
+/// ```
+#[macro_export]
+macro_rules! export_plugin {
+    (families: [$($family:ty),*], attention_backends: [$($backend:ty),*]) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn rillet_plugin_entry(host: *const $crate::abi::Host) -> *const $crate::abi::Plugin {
+            const FAMILIES: &[*const $crate::abi::Family] = &[$(&$crate::family_table::<$family>()),*];
+            const BACKENDS: &[*const $crate::abi::AttentionBackend] = &[$(&$crate::backend_table::<$backend>()),*];
+            const PLUGIN: &$crate::abi::Plugin = &$crate::abi::Plugin {
+                size: size_of::<$crate::abi::Plugin>(),
+                abi: $crate::abi::PLUGIN_ABI,
+                families: FAMILIES.as_ptr(),
+                family_count: FAMILIES.len(),
+                attention_backends: BACKENDS.as_ptr(),
+                attention_backend_count: BACKENDS.len(),
+            };
+            // SAFETY: the core passes its table, which starts with its size. An older core lacks entries that we call.
+            if unsafe { *host.cast::<usize>() } < size_of::<$crate::abi::Host>() { std::ptr::null() } else { PLUGIN }
+        }
+    };
+}

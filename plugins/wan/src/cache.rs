@@ -1,0 +1,86 @@
+//! A stream's memory as an object of its own, which callers fill with frames, fork, and start samplers from.
+
+use crate::Wan;
+use crate::inputs::{self, POSITIVE, shaped};
+use crate::memory::{Layout, Memory};
+use crate::runner::{Runner, kept_channels};
+use crate::text::Conditioner;
+use crate::window::Rules;
+use rillet_sdk::{Context, Map, Object, Result, ensure, error};
+use std::sync::Arc;
+
+pub struct Cache {
+    model: Arc<Wan>,
+    pub memory: Memory,
+    /// Made by the first append, on this object's own context.
+    tools: Option<(Runner, Conditioner)>,
+}
+
+impl Cache {
+    pub fn holding(model: &Arc<Wan>, memory: Memory) -> Self {
+        Self { model: model.clone(), memory, tools: None }
+    }
+
+    /// A fork for a sampler with this layout.
+    pub fn continued_by(&self, context: &Context, layout: &Layout) -> Result<Memory> {
+        let own = &self.memory.layout;
+        ensure!(own == layout, InvalidArgument, "give the sampler the settings that it was made with, {own:?}, and not {layout:?}");
+        ensure!(!self.memory.open, State, "an append to it did not finish; repeat that append");
+        self.memory.fork(context)
+    }
+}
+
+impl Object for Cache {
+    type Model = Wan;
+
+    fn create(context: &Context, model: &Arc<Wan>, _task: &str, options: &Map) -> Result<Self> {
+        let config = model.network_config()?;
+        let layout = Layout {
+            grid: inputs::grid(model, options, None, model.size)?,
+            rules: Rules::from_options(options)?,
+            kept_channels: kept_channels(config.head_size(), options.float("qk_quant_ratio")),
+        };
+        Ok(Self::holding(model, Memory::new(context, config, layout)?))
+    }
+
+    fn describe(&self) -> Map {
+        self.memory.describe()
+    }
+}
+
+impl rillet_sdk::Cache for Cache {
+    fn append(&mut self, context: &Context, updates: &Map) -> Result<()> {
+        let (config, memory) = (self.model.network_config()?, &mut self.memory);
+        let Layout { grid, ref rules, kept_channels } = memory.layout;
+        let latents = shaped(updates, "latents", &grid.shape(0, config.out_channels))?;
+        let latents = latents.ok_or_else(|| error!(InvalidArgument, "`latents` is required"))?;
+        let frames = latents.shape()[0];
+        ensure!(frames <= rules.block, InvalidArgument, "`latents` has {frames} frames; append one block of at most {} at a time", rules.block);
+        let conditioning = inputs::conditioning(updates, config, grid, frames)?;
+        let prompt = inputs::prompt(context, updates, config, POSITIVE)?.or(memory.prompt.clone());
+        let prompt = prompt.ok_or_else(|| error!(InvalidArgument, "the first append needs a `prompt`"))?;
+        let cut = updates.flag("cut") && memory.window.frames > 0;
+        if cut {
+            rules.check_cut(memory.window.frames)?;
+        }
+        if self.tools.is_none() {
+            let runner = Runner::new(context, self.model.network(context)?, grid, memory.layout.longest_pass(), rules.capacity, kept_channels)?;
+            self.tools = Some((runner, Conditioner::new(context, config)?));
+        }
+        let (runner, text) = self.tools.as_mut().expect("just made");
+        text.set(context, &self.model, &runner.network, &prompt)?;
+        if memory.open {
+            let begun = memory.window.pass().frames.len();
+            ensure!(begun == frames, State, "an append of {begun} frames did not finish; repeat that one");
+        } else {
+            memory.follow_prompt(context, runner, &prompt, &text.text)?;
+            memory.open_block(frames, cut);
+        }
+        runner.set_input(context, latents, conditioning)?;
+        memory.close_block(context, runner, &text.text)
+    }
+
+    fn fork(&self, context: &Context) -> Result<Self> {
+        Ok(Self::holding(&self.model, self.memory.fork(context)?))
+    }
+}

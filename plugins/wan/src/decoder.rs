@@ -1,0 +1,57 @@
+//! The streaming decoder, as the API sees it.
+
+use crate::Wan;
+use crate::vae::{self, Stream, TIME_STRIDE};
+use rillet_sdk::{Context, Map, Object, Result, Tensor, ensure};
+use std::sync::Arc;
+
+pub struct Decoder {
+    network: Arc<vae::Decoder>,
+    stream: Stream,
+    /// The latents' height and width, from the first push on.
+    size: Option<[usize; 2]>,
+    /// Set while decoding, since stopping halfway leaves the layers at different frames.
+    torn: bool,
+}
+
+impl Object for Decoder {
+    type Model = Wan;
+
+    fn create(context: &Context, model: &Arc<Wan>, _task: &str, _options: &Map) -> Result<Self> {
+        Ok(Self { network: model.decoder(context)?, stream: Stream::default(), size: None, torn: false })
+    }
+
+    fn describe(&self) -> Map {
+        Map::new().with("latent_frames", self.stream.latent_frames)
+    }
+
+    fn reset(&mut self, _context: &Context) -> Result<()> {
+        (self.stream, self.size, self.torn) = (Stream::default(), None, false);
+        Ok(())
+    }
+}
+
+impl rillet_sdk::Decoder for Decoder {
+    fn measure(&self, latents: &Tensor) -> Result<[usize; 3]> {
+        ensure!(!self.torn, State, "an earlier push failed halfway, so the decoder must be reset");
+        let shape = self.network.shape;
+        let [height, width] = self.size.unwrap_or([0, 0]);
+        crate::inputs::check_shape("latents", latents, &[0, shape.channels, height, width])?;
+        let [frames, _, height, width] = latents.dims();
+        let short = if self.stream.latent_frames == 0 { TIME_STRIDE - 1 } else { 0 };
+        Ok([frames * TIME_STRIDE - short, height * shape.stride(), width * shape.stride()])
+    }
+
+    fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
+        let (_range, [frames, _, height, width]) = (context.trace(c"decode"), latents.dims());
+        (self.size, self.torn) = (Some([height, width]), true);
+        let mut done = 0;
+        for frame in 0..frames {
+            let count = if self.stream.latent_frames == 0 { 1 } else { TIME_STRIDE };
+            self.network.decode(context, &mut self.stream, &latents.slice(0, frame..frame + 1), &pictures.slice(0, done..done + count))?;
+            done += count;
+        }
+        self.torn = false;
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! Reading and checking what a request gives: its size, its tensors and its prompt.
+
+use crate::Wan;
+use crate::network::{Config, PATCH};
+use crate::runner::Grid;
+use crate::script::Prompt;
+use crate::vae::TIME_STRIDE;
+use rillet_sdk::{Context, Map, Result, Tensor, bail, ensure};
+
+/// The fewest latent frames that decode to this many pictures.
+pub fn latent_frames(pictures: usize) -> usize {
+    1 + (pictures - 1).div_ceil(TIME_STRIDE)
+}
+
+/// Refuses all but a float tensor whose shape matches `pattern`, where 0 stands for any length but 0.
+pub fn check_shape(name: &str, tensor: &Tensor, pattern: &[usize]) -> Result<()> {
+    let fits = tensor.rank() == pattern.len() && tensor.shape().iter().zip(pattern).all(|(side, wanted)| *side > 0 && (*wanted == 0 || side == wanted));
+    let wanted = || pattern.iter().map(|side| if *side == 0 { "any".into() } else { side.to_string() }).collect::<Vec<_>>().join(", ");
+    ensure!(fits && tensor.dtype().is_float(), InvalidArgument, "`{name}` is {tensor:?}; it must be floats of [{}]", wanted());
+    Ok(())
+}
+
+/// The tensor of this name, if there is one, after `check_shape`.
+pub fn shaped<'a>(options: &'a Map, name: &str, pattern: &[usize]) -> Result<Option<&'a Tensor>> {
+    options.tensor(name).map(|tensor| check_shape(name, tensor, pattern).map(|()| tensor)).transpose()
+}
+
+/// The channels that go with the latents, which a network either needs or refuses.
+pub fn conditioning<'a>(options: &'a Map, config: &Config, grid: Grid, frames: usize) -> Result<Option<&'a Tensor>> {
+    match (config.in_channels - config.out_channels, options.tensor("conditioning")) {
+        (0, None) => Ok(None),
+        (0, Some(_)) => bail!(InvalidArgument, "this network takes no `conditioning`"),
+        (extra, None) => bail!(InvalidArgument, "this network needs `conditioning` of {extra} channels"),
+        (extra, Some(_)) => shaped(options, "conditioning", &grid.shape(frames, extra)),
+    }
+}
+
+/// The prompt in `text_name`, or the encoder's output in `embeddings_name`, which wins.
+pub fn prompt(context: &Context, options: &Map, config: &Config, [text_name, embeddings_name]: [&str; 2]) -> Result<Option<Prompt>> {
+    let Some(embeddings) = shaped(options, embeddings_name, &[0, config.text_width])? else {
+        return Ok(options.text(text_name).map(|text| Prompt::Text(text.to_owned())));
+    };
+    ensure!(embeddings.shape()[0] <= config.text_len, InvalidArgument, "`{embeddings_name}` is {embeddings:?}; the most rows is {}", config.text_len);
+    Ok(Some(Prompt::Embeddings(context.keep(embeddings, context.dtype())?)))
+}
+
+pub const POSITIVE: [&str; 2] = ["prompt", "prompt_embeds"];
+pub const NEGATIVE: [&str; 2] = ["negative_prompt", "negative_embeds"];
+
+/// The grid of a `[frames, channels, H, W]` tensor.
+pub fn grid_of(name: &str, latents: &Tensor) -> Result<Grid> {
+    let [.., height, width] = latents.dims::<4>();
+    ensure!(height.is_multiple_of(PATCH) && width.is_multiple_of(PATCH), InvalidArgument, "`{name}` is {latents:?}; its height and width must be even");
+    Ok(Grid([height, width]))
+}
+
+/// The size that `width` and `height` ask for. Where they are silent it is `implied`, which they must not contradict,
+/// or else `usual` pixels.
+pub fn grid(model: &Wan, options: &Map, implied: Option<(&str, Grid)>, usual: [usize; 2]) -> Result<Grid> {
+    let (stride, unit) = (model.stride, model.stride * PATCH);
+    let fallback = implied.map_or(usual, |(_, grid)| grid.0.map(|side| side * stride));
+    let [height, width] = [("height", 0), ("width", 1)].map(|(name, axis)| options.count(name).unwrap_or(fallback[axis]));
+    // A tie goes down, so that 720 gives the released 704.
+    let [near_height, near_width] = [height, width].map(|side| ((side + (unit - 1) / 2) / unit).max(1) * unit);
+    ensure!(
+        [height, width] == [near_height, near_width],
+        InvalidArgument,
+        "the size {width}x{height} is off this model's grid of {unit} pixels; the nearest is {near_width}x{near_height}"
+    );
+    if let Some((name, _)) = implied.filter(|_| [height, width] != fallback) {
+        bail!(InvalidArgument, "the size is {width}x{height}, but `{name}` is for {}x{}", fallback[1], fallback[0]);
+    }
+    Ok(Grid([height / stride, width / stride]))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn pictures_round_up_to_latent_frames() {
+        assert_eq!([1, 2, 5, 6, 121, 147].map(super::latent_frames), [1, 2, 2, 3, 31, 38]);
+    }
+}

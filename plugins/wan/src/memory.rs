@@ -1,0 +1,117 @@
+//! What one guidance branch of a stream remembers: the window, its keys and values, and the passes that maintain them.
+//!
+//! Each method that runs the network changes the window only once that has succeeded, so it can be called again.
+
+use crate::network::{Config, Text};
+use crate::runner::{Grid, Keys, Runner};
+use crate::script::Prompt;
+use crate::window::{Pass, Recache, Rules, Window};
+use rillet_sdk::{Context, Dtype, Kv, Map, Result, Span, Tensor};
+
+/// What the stored keys depend on, besides the model.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    pub grid: Grid,
+    pub rules: Rules,
+    pub kept_channels: usize,
+}
+
+impl Layout {
+    /// The most frames that one pass can have.
+    pub fn longest_pass(&self) -> usize {
+        if self.rules.recache == Recache::None { self.rules.block } else { self.rules.window }
+    }
+}
+
+pub struct Memory {
+    pub layout: Layout,
+    pub window: Window,
+    kv: Kv,
+    /// The network's inputs for the latest frames, frame `f` at `f % window`, if a rebuild can need them.
+    recent: Option<Tensor>,
+    /// The prompt of the latest block.
+    pub prompt: Option<Prompt>,
+    /// Whether a change of prompt has yet to be followed by its rebuild.
+    stale: bool,
+    /// Whether the latest block has yet to get its clean pass.
+    pub open: bool,
+}
+
+impl Memory {
+    pub fn new(context: &Context, config: &Config, layout: Layout) -> Result<Self> {
+        let Layout { grid, rules, .. } = &layout;
+        let mut kv = Kv::new(context, config.layers, config.heads, config.head_size())?;
+        kv.reserve(context, Span { start: 0, count: rules.capacity * grid.tokens() })?;
+        let recent = (rules.recache != Recache::None).then(|| context.owned(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
+        Ok(Self { window: Window::new(rules.clone()), kv, recent: recent.transpose()?, layout, prompt: None, stale: false, open: false })
+    }
+
+    pub fn fork(&self, context: &Context) -> Result<Self> {
+        Ok(Self {
+            layout: self.layout.clone(),
+            window: self.window.clone(),
+            kv: self.kv.fork(context)?,
+            recent: self.recent.as_ref().map(|recent| context.keep(recent, Dtype::F32)).transpose()?,
+            prompt: self.prompt.clone(),
+            ..*self
+        })
+    }
+
+    pub fn clear(&mut self) {
+        (self.window, self.prompt, self.stale, self.open) = (Window::new(self.layout.rules.clone()), None, false, false);
+    }
+
+    /// Notes the next block's prompt, and rebuilds the cache under `text` if the rules ask for that.
+    pub fn follow_prompt(&mut self, context: &Context, runner: &mut Runner, prompt: &Prompt, text: &Text) -> Result<()> {
+        self.stale |= self.prompt.replace(prompt.clone()).is_some_and(|last| last != *prompt);
+        if let Some(recent) = self.recent.clone().filter(|_| self.stale && self.window.frames > 0) {
+            let (_range, mut window) = (context.trace(c"rebuild pass"), self.window.clone());
+            let pass = window.rebuild();
+            let input = runner.input(pass.frames.len());
+            for (index, frame) in pass.frames.clone().enumerate() {
+                context.copy(&recent.at(0, frame % window.rules.window), &input.at(0, index))?;
+            }
+            self.store(context, runner, text, &pass)?;
+            self.window = window;
+        }
+        self.stale = false;
+        Ok(())
+    }
+
+    pub fn open_block(&mut self, frames: usize, cut: bool) {
+        self.window.open_block(frames, cut);
+        self.open = true;
+    }
+
+    /// A denoising pass over the runner's input.
+    pub fn predict(&mut self, context: &Context, runner: &mut Runner, timesteps: &[f64], text: &Text, velocity: &Tensor) -> Result<()> {
+        let keys = Keys::Cached { kv: &mut self.kv, pass: &self.window.pass(), relative: self.layout.rules.relative };
+        runner.run(context, timesteps, text, keys, Some(velocity))
+    }
+
+    /// The clean pass, over the finished block in the runner's input.
+    pub fn close_block(&mut self, context: &Context, runner: &mut Runner, text: &Text) -> Result<()> {
+        let (_range, mut window) = (context.trace(c"clean pass"), self.window.clone());
+        let pass = window.close_block();
+        self.store(context, runner, text, &pass)?;
+        if let Some(recent) = &self.recent {
+            let input = runner.input(pass.frames.len());
+            for (index, frame) in pass.frames.enumerate() {
+                context.copy(&input.at(0, index), &recent.at(0, frame % window.rules.window))?;
+            }
+        }
+        (self.window, self.open) = (window, false);
+        Ok(())
+    }
+
+    fn store(&mut self, context: &Context, runner: &mut Runner, text: &Text, pass: &Pass) -> Result<()> {
+        let Rules { relative, context_noise, .. } = self.layout.rules;
+        runner.run(context, &vec![context_noise; pass.frames.len()], text, Keys::Cached { kv: &mut self.kv, pass, relative }, None)
+    }
+
+    pub fn describe(&self) -> Map {
+        let frames: Vec<usize> = self.window.list.iter().map(|entry| entry.frame).collect();
+        let pinned: Vec<usize> = self.window.pin.clone().into_iter().flatten().filter_map(|index| frames.get(index).copied()).collect();
+        Map::new().with("latent_frames", self.window.frames).with("cached_frames", frames).with("pinned_frames", pinned)
+    }
+}

@@ -1,0 +1,262 @@
+//! The diffusion transformer.
+
+use rillet_nn::{Linear, Loader, Norm, Rotation, Sum, combine};
+use rillet_sdk::{Attention, Context, Dtype, Extent, Result, Tensor};
+
+/// Latent rows and columns to a token.
+pub const PATCH: usize = 2;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub width: usize,
+    pub ffn_width: usize,
+    pub heads: usize,
+    pub layers: usize,
+    /// The latents' channels, and then any conditioning's.
+    pub in_channels: usize,
+    pub out_channels: usize,
+    pub freq_width: usize,
+    pub text_width: usize,
+    pub text_len: usize,
+    pub epsilon: f32,
+    pub qk_norm: bool,
+    pub cross_norm: bool,
+}
+
+impl Config {
+    pub fn head_size(&self) -> usize {
+        self.width / self.heads
+    }
+}
+
+pub struct Network {
+    pub config: Config,
+    patch_embedding: Linear,
+    text_embedding: [Linear; 2],
+    time_embedding: [Linear; 2],
+    time_projection: Linear,
+    blocks: Vec<Block>,
+    head_modulation: Tensor,
+    head: Linear,
+}
+
+struct Block {
+    modulation: Tensor,
+    self_attention: Projections,
+    norm3: Option<[Tensor; 2]>,
+    cross_attention: Projections,
+    ffn: [Linear; 2],
+}
+
+struct Projections {
+    q: Linear,
+    k: Linear,
+    v: Linear,
+    o: Linear,
+    norm_q: Option<Tensor>,
+    norm_k: Option<Tensor>,
+}
+
+/// A prompt as cross-attention sees it. The padding rows are all equal, so they are one key with a raised score.
+pub struct Text {
+    /// `[layers, keys then values, text_len, width]`
+    rows: Tensor,
+    /// `[text_len]`
+    bias: Tensor,
+    pub keys: usize,
+}
+
+/// Where self-attention's keys and values go, and what its queries see.
+pub trait SelfAttention {
+    /// The place for a layer's new keys and values. They are those of the last tokens.
+    fn target(&self, context: &Context, layer: usize) -> Result<Extent>;
+    /// Takes the new keys and values, and attends with the queries to the output if they are given.
+    fn attend(&self, context: &Context, layer: usize, new: &Extent, queries: Option<(&Tensor, &Tensor)>) -> Result<()>;
+}
+
+pub struct Inputs<'a> {
+    /// f32 `[frames, in channels, H, W]`
+    pub latents: &'a Tensor,
+    /// `[frames, freq width]`
+    pub time_features: &'a Tensor,
+    pub text: &'a Text,
+    pub query_rotation: &'a Rotation,
+    pub key_rotation: &'a Rotation,
+    pub attention: &'a dyn SelfAttention,
+}
+
+/// Reads `[1, count, width]`, with 1 added to the rows that scale, so that `1 + m` is never computed again.
+fn modulation(loader: &Loader, count: usize, width: usize, scaling_rows: &[usize]) -> Result<Tensor> {
+    loader.prepare(loader.floats("modulation", &[1, count, width])?, |stored| {
+        let ones = (0..count * width).map(|index| f32::from(scaling_rows.contains(&(index / width)))).collect();
+        let sum = loader.context.keep(&Tensor::from_f32(ones, &[count, width]), Dtype::F32)?;
+        combine(loader.context, &[(1.0, &sum), (1.0, &stored)], &sum).map(|()| sum)
+    })
+}
+
+impl Projections {
+    fn load(loader: &Loader, config: &Config) -> Result<Self> {
+        let linear = |name: &str| Linear::load(&loader.at(name), &[config.width; 2]);
+        let norm = |name: &str| config.qk_norm.then(|| loader.at(name).floats("weight", &[config.width])).transpose();
+        Ok(Self { q: linear("q")?, k: linear("k")?, v: linear("v")?, o: linear("o")?, norm_q: norm("norm_q")?, norm_k: norm("norm_k")? })
+    }
+}
+
+impl Block {
+    fn load(loader: &Loader, config: &Config) -> Result<Self> {
+        let Config { width, ffn_width, .. } = *config;
+        let norm3 = || Ok([loader.floats("norm3.weight", &[width])?, loader.floats("norm3.bias", &[width])?]);
+        Ok(Self {
+            modulation: modulation(loader, 6, width, &[1, 4])?,
+            self_attention: Projections::load(&loader.at("self_attn"), config)?,
+            norm3: config.cross_norm.then(norm3).transpose()?,
+            cross_attention: Projections::load(&loader.at("cross_attn"), config)?,
+            ffn: [Linear::load(&loader.at("ffn.0"), &[ffn_width, width])?, Linear::load(&loader.at("ffn.2"), &[width, ffn_width])?],
+        })
+    }
+}
+
+impl Text {
+    pub fn new(context: &Context, config: &Config) -> Result<Self> {
+        let rows = context.owned(context.dtype(), &[config.layers, 2, config.text_len, config.width])?;
+        Ok(Self { rows, bias: context.owned(Dtype::F32, &[config.text_len])?, keys: 0 })
+    }
+
+    /// Tells it from any other that is alive.
+    pub fn address(&self) -> usize {
+        self.rows.data().addr()
+    }
+
+    fn of_layer(&self, layer: usize) -> [Tensor; 2] {
+        [0, 1].map(|which| self.rows.at(0, layer).at(0, which).slice(0, 0..self.keys))
+    }
+}
+
+impl Network {
+    pub fn load(loader: &Loader, config: &Config) -> Result<Self> {
+        let Config { width, in_channels, out_channels, .. } = *config;
+        let linear = |name: &str, outputs, inputs| Linear::load(&loader.at(name), &[outputs, inputs]);
+        let giving_f32 = |name: &str, outputs| Linear::load_giving(&loader.at(name), &[outputs, width], Dtype::F32);
+        Ok(Self {
+            config: config.clone(),
+            patch_embedding: Linear::load(&loader.at("patch_embedding"), &[width, in_channels, 1, PATCH, PATCH])?,
+            text_embedding: [linear("text_embedding.0", width, config.text_width)?, linear("text_embedding.2", width, width)?],
+            time_embedding: [linear("time_embedding.0", width, config.freq_width)?, giving_f32("time_embedding.2", width)?],
+            time_projection: giving_f32("time_projection.1", 6 * width)?,
+            blocks: loader.layers("loading the network", "blocks", config.layers, |loader| Block::load(loader, config))?,
+            head_modulation: modulation(&loader.at("head"), 2, width, &[1])?,
+            head: giving_f32("head.head", PATCH * PATCH * out_channels)?,
+        })
+    }
+
+    /// Norms over all channels and rotates, in place.
+    fn finish_projection(&self, context: &Context, x: &Tensor, weight: &Option<Tensor>, rotation: Option<&Rotation>) -> Result<()> {
+        let norm = weight.as_ref().map(|weight| Norm::rms(self.config.epsilon, weight));
+        if norm.is_none() && rotation.is_none() { Ok(()) } else { Norm { rotation, ..norm.unwrap_or_default() }.apply(context, x, x) }
+    }
+
+    fn by_head(&self, x: &Tensor) -> Tensor {
+        x.split(1, self.config.head_size())
+    }
+
+    /// Makes the keys and values of the encoder's `[tokens, text width]`, for every layer.
+    pub fn set_text(&self, context: &Context, embeddings: &Tensor, text: &mut Text) -> Result<()> {
+        let (tokens, Config { text_len, text_width, .. }) = (embeddings.shape()[0], &self.config);
+        text.keys = (tokens + 1).min(*text_len);
+        let padded = context.activations(&[text.keys, *text_width])?;
+        context.zero(&padded)?;
+        context.copy(embeddings, &padded.slice(0, 0..tokens))?;
+        let bias = (0..*text_len).map(|key| if key == tokens { ((text_len - tokens) as f32).ln() } else { 0.0 });
+        context.copy(&Tensor::from_f32(bias.collect(), &[*text_len]), &text.bias)?;
+
+        let c = self.text_embedding[1].apply(context, &self.text_embedding[0].apply_with_gelu(context, &padded)?)?;
+        for (layer, Block { cross_attention, .. }) in self.blocks.iter().enumerate() {
+            let [keys, values] = text.of_layer(layer);
+            cross_attention.k.apply_into(context, &c, &keys)?;
+            self.finish_projection(context, &keys, &cross_attention.norm_k, None)?;
+            cross_attention.v.apply_into(context, &c, &values)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the f32 velocity. With no place for it, the pass is for the cache alone, and ends at the last keys.
+    pub fn forward(&self, context: &Context, inputs: &Inputs, velocity: Option<&Tensor>) -> Result<()> {
+        let Config { width, epsilon, out_channels, .. } = self.config;
+        let [frames, channels, height, columns] = inputs.latents.dims();
+        let (rows, columns) = (height / PATCH, columns / PATCH);
+        // Both as [frame, row, column, row in the patch, column in the patch, channel].
+        let by_patch = |latents: &Tensor| latents.split(3, PATCH).split(2, PATCH).permute(&[0, 2, 4, 3, 5, 1]);
+
+        let patches = context.stage(&by_patch(inputs.latents).permute(&[0, 1, 2, 5, 3, 4]), context.dtype())?;
+        let mut x = Sum::new(self.patch_embedding.apply(context, &patches.reshape(&[frames * rows * columns, channels * PATCH * PATCH]))?);
+
+        let silu = |x: Tensor| Sum::new(x).normalize(context, Norm::default().then_silu());
+        let e = self.time_embedding[1].apply(context, &silu(self.time_embedding[0].apply(context, inputs.time_features)?)?)?;
+        let time = self.time_projection.apply(context, &silu(e.clone())?)?;
+
+        for (layer, block) in self.blocks.iter().enumerate() {
+            context.check_cancelled()?;
+            let modulation = context.scratch(Dtype::F32, &[frames, 6, width])?;
+            combine(context, &[(1.0, &time), (1.0, &block.modulation)], &modulation)?;
+            let m = [0, 1, 2, 3, 4, 5].map(|index| modulation.at(1, index));
+
+            let h = x.normalize(context, Norm::layer(epsilon, &m[1], &m[0]))?;
+            let new = self.keys_and_values(context, layer, &h, inputs)?;
+            if velocity.is_none() && layer + 1 == self.blocks.len() {
+                return inputs.attention.attend(context, layer, &new, None);
+            }
+            x.add(context, self.attend_to_frames(context, layer, h, &new, inputs)?, Some(&m[2]))?;
+
+            let h = match &block.norm3 {
+                Some([weight, bias]) => x.normalize(context, Norm::layer(epsilon, weight, bias))?,
+                None => x.value(context)?,
+            };
+            let mixed = self.attend_to_text(context, layer, h, inputs.text)?;
+            block.cross_attention.o.add_into(context, &mixed, &x.value(context)?)?;
+            drop(mixed);
+
+            let hidden = block.ffn[0].apply_with_gelu(context, &x.normalize(context, Norm::layer(epsilon, &m[4], &m[3]))?)?;
+            x.add(context, block.ffn[1].apply(context, &hidden)?, Some(&m[5]))?;
+        }
+
+        let Some(velocity) = velocity else { return Ok(()) };
+        let [shift, scale] = [0, 1].map(|index| {
+            let sum = context.scratch(Dtype::F32, &[frames, width])?;
+            combine(context, &[(1.0, &e), (1.0, &self.head_modulation.at(0, index))], &sum).map(|()| sum)
+        });
+        let y = self.head.apply(context, &x.normalize(context, Norm::layer(epsilon, &scale?, &shift?))?)?;
+        context.copy(&y.reshape(&[frames, rows, columns, PATCH, PATCH, out_channels]), &by_patch(velocity))?;
+        context.check_finite(velocity, c"the network's output")
+    }
+
+    fn keys_and_values(&self, context: &Context, layer: usize, h: &Tensor, inputs: &Inputs) -> Result<Extent> {
+        let (weights, new) = (&self.blocks[layer].self_attention, inputs.attention.target(context, layer)?);
+        let tokens = h.shape()[0];
+        let h = h.slice(0, tokens - new.rows()..tokens);
+        let [keys, values] = [&new.keys, &new.values].map(|place| place.reshape(h.shape()));
+        weights.v.apply_into(context, &h, &values)?;
+        weights.k.apply_into(context, &h, &keys)?;
+        self.finish_projection(context, &keys, &weights.norm_k, Some(inputs.key_rotation))?;
+        Ok(new)
+    }
+
+    fn attend_to_frames(&self, context: &Context, layer: usize, h: Tensor, new: &Extent, inputs: &Inputs) -> Result<Tensor> {
+        let weights = &self.blocks[layer].self_attention;
+        let q = weights.q.apply(context, &h)?;
+        self.finish_projection(context, &q, &weights.norm_q, Some(inputs.query_rotation))?;
+        // `h` has been read for the last time, so it takes the result.
+        inputs.attention.attend(context, layer, new, Some((&self.by_head(&q), &self.by_head(&h))))?;
+        weights.o.apply_into(context, &h, &q).map(|()| q)
+    }
+
+    fn attend_to_text(&self, context: &Context, layer: usize, h: Tensor, text: &Text) -> Result<Tensor> {
+        let weights = &self.blocks[layer].cross_attention;
+        let q = weights.q.apply(context, &h)?;
+        drop(h);
+        self.finish_projection(context, &q, &weights.norm_q, None)?;
+        let (mixed, [keys, values]) = (context.activations(q.shape())?, text.of_layer(layer).map(|rows| self.by_head(&rows)));
+        let bias = text.bias.strided(0, &[q.shape()[0], self.config.heads, text.keys], &[0, 0, 1]);
+        let request = Attention::new(self.by_head(&q), vec![Extent::new(keys, values)], self.by_head(&mixed));
+        context.attend(&Attention { bias: Some(bias), ..request }).map(|()| mixed)
+    }
+}

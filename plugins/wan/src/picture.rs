@@ -1,0 +1,80 @@
+//! Preparing a first picture as the publishers do.
+
+use image::imageops::{self, FilterType};
+use image::{Rgb, RgbImage};
+use rillet_sdk::{Context, Dtype, Result, Tensor, bail, ensure};
+
+/// How a picture is brought to the video's size.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fit {
+    /// LongLive: stretched, bilinear and antialiased.
+    Stretch,
+    /// Wan: scaled with Lanczos until it covers, and cropped to the centre.
+    Cover,
+}
+
+/// The height and width of bytes `[H, W, 3 or 4]` or floats `[3, H, W]`.
+pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
+    match (image.dtype(), image.shape()) {
+        (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 3 | 4]) => Ok([*height, *width]),
+        (dtype, [3, height @ 1.., width @ 1..]) if dtype.is_float() => Ok([*height, *width]),
+        _ => bail!(InvalidArgument, "`image` is {image:?}; it must be bytes of [height, width, 3 or 4], or floats of [3, height, width]"),
+    }
+}
+
+/// The size in multiples of `unit` that has about this `area` and is closest to the picture's shape.
+pub fn size_like([height, width]: [usize; 2], area: usize, unit: usize) -> [usize; 2] {
+    let (ratio, area) = (width as f64 / height as f64, area as f64);
+    let snap = |side: f64| (side as usize / unit).max(1) * unit;
+    let (wide, tall) = (snap((area * ratio).sqrt()), snap((area / ratio).sqrt()));
+    let (width_first, height_first) = ([snap(area / wide as f64), wide], [tall, snap(area / tall as f64)]);
+    let distortion = |[height, width]: [usize; 2]| (ratio * height as f64 / width as f64).ln().abs();
+    if distortion(width_first) < distortion(height_first) { width_first } else { height_first }
+}
+
+/// Gives floats `[1, 3, height, width]` from -1 to 1. Floats are taken as they are; bytes are put over white and fitted.
+pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], fit: Fit) -> Result<Tensor> {
+    let [height, width] = size_of(image)?;
+    if image.dtype() != Dtype::U8 {
+        ensure!([height, width] == size, InvalidArgument, "`image` is {image:?}; as floats it must be {}x{}", size[1], size[0]);
+        return Ok(image.split(0, 3));
+    }
+    let (bytes, channels) = (context.to_host(image, Dtype::U8)?.to_vec::<u8>(), image.shape()[2]);
+    let picture = RgbImage::from_fn(width as u32, height as u32, |x, y| {
+        let pixel = &bytes[(y as usize * width + x as usize) * channels..][..channels];
+        let alpha = pixel.get(3).map_or(255, |alpha| u32::from(*alpha));
+        Rgb([0, 1, 2].map(|channel| ((u32::from(pixel[channel]) * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
+    });
+    let values = fitted(&picture, size.map(|side| side as u32), fit).iter().map(|byte| f32::from(*byte) / 127.5 - 1.0).collect();
+    Ok(Tensor::from_f32(values, &[1, size[0], size[1], 3]).permute(&[0, 3, 1, 2]))
+}
+
+fn fitted(picture: &RgbImage, [height, width]: [u32; 2], fit: Fit) -> RgbImage {
+    if fit == Fit::Stretch {
+        return imageops::resize(picture, width, height, FilterType::Triangle);
+    }
+    // Cropping first bounds the work for a picture of an extreme shape.
+    let scale = (f64::from(width) / f64::from(picture.width())).max(f64::from(height) / f64::from(picture.height()));
+    let [across, down] = [(width, picture.width()), (height, picture.height())].map(|(side, whole)| ((f64::from(side) / scale).round() as u32).clamp(1, whole));
+    let centre = imageops::crop_imm(picture, (picture.width() - across) / 2, (picture.height() - down) / 2, across, down);
+    imageops::resize(&*centre, width, height, FilterType::Lanczos3)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn picks_a_size_of_the_pictures_shape() {
+        let pick = |size| size_like(size, 704 * 1280, 32);
+        assert_eq!([pick([704, 1280]), pick([1000, 1000]), pick([1104, 832])], [[704, 1280], [960, 928], [1088, 800]]);
+    }
+
+    #[test]
+    fn covering_crops_the_sides_and_stretching_keeps_them() {
+        let picture = RgbImage::from_fn(300, 100, |x, _| Rgb([if (100..200).contains(&x) { 200 } else { 0 }; 3]));
+        assert_eq!(fitted(&picture, [32, 32], Fit::Cover).get_pixel(0, 0).0, [200; 3]);
+        let stretched = fitted(&picture, [32, 32], Fit::Stretch);
+        assert_eq!([stretched.get_pixel(0, 0).0[0], stretched.get_pixel(16, 0).0[0]], [0, 200]);
+    }
+}

@@ -1,0 +1,159 @@
+//! A sampler's options, checked against one another and with their tensors copied.
+
+use crate::Wan;
+use crate::cache::Cache;
+use crate::inputs::{self, NEGATIVE, POSITIVE, grid_of, latent_frames, shaped};
+use crate::memory::Layout;
+use crate::network::{Config, PATCH};
+use crate::picture::{self, Fit};
+use crate::runner::{Grid, kept_channels};
+use crate::script::{Prompt, Script};
+use crate::window::Rules;
+use rillet_nn::{Method, Schedule};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, Value, bail, cache_option, ensure};
+
+pub struct Request {
+    pub grid: Grid,
+    pub kept_channels: usize,
+    /// A stream has one; a whole clip does not.
+    pub layout: Option<Layout>,
+    /// The frames of a block, which for a whole clip is all of them.
+    pub block: usize,
+    /// Whether the first block is a single frame.
+    pub leading_frame: bool,
+    /// The video's length in latent frames, unless it is endless.
+    pub length: Option<usize>,
+    /// A whole clip's positions are `(frame + offset) · scale`.
+    pub offset_and_scale: (f64, f64),
+    pub script: Script,
+    pub cut_prefix: String,
+    /// The scale and the negative prompt, unless there is no guidance.
+    pub guidance: Option<(f64, Prompt)>,
+    pub seed: i64,
+    /// These two start at the first frame that is generated.
+    pub noise: Option<Tensor>,
+    pub renoise: Option<Tensor>,
+    /// These three start at frame 0.
+    pub given: Option<Tensor>,
+    pub first_latent: Option<Tensor>,
+    pub conditioning: Option<Tensor>,
+}
+
+pub fn schedule(options: &Map) -> Result<Schedule> {
+    let method = match options.need("sample_solver", Map::text)? {
+        "unipc" => Method::UniPc,
+        "dpm++" => Method::DpmPlusPlus,
+        _ => Method::Renoise,
+    };
+    let warped = method != Method::Renoise || options.flag("warp_denoising_step");
+    let shift = if warped { options.need("timestep_shift", Map::float)? } else { 1.0 };
+    let Some(list) = options.list("denoising_step_list") else {
+        return Ok(Schedule::even(method, options.need("sampling_steps", Map::count)?, shift));
+    };
+    ensure!(method == Method::Renoise, InvalidArgument, "`denoising_step_list` needs the `sample_solver` renoise");
+    ensure!(!list.is_empty(), InvalidArgument, "`denoising_step_list` is empty");
+    Ok(Schedule::listed(method, list.iter().filter_map(Value::as_float).map(|step| step / 1000.0), shift))
+}
+
+fn script(context: &Context, options: &Map, config: &Config, prefix: &str) -> Result<Script> {
+    let given: Vec<&str> = ["prompt", "prompts", "prompt_embeds"].into_iter().filter(|name| options.get(name).is_some()).collect();
+    ensure!(given.len() < 2, InvalidArgument, "give `{}`, not both", given[..2].join("` or `"));
+    Ok(match inputs::prompt(context, options, config, POSITIVE)? {
+        Some(Prompt::Text(text)) => Script::from_texts([text.as_str()].into_iter(), prefix),
+        Some(embeddings) => Script::holding(embeddings),
+        None if options.texts("prompts").next().is_some() => Script::from_texts(options.texts("prompts"), prefix),
+        None => bail!(InvalidArgument, "option `prompt` is required"),
+    })
+}
+
+fn grid(model: &Wan, options: &Map, config: &Config, fit: Fit) -> Result<Grid> {
+    let mut implied = cache_option::<Cache>(options, "cache").map(|cache| ("cache", cache.memory.layout.grid));
+    for name in ["noise", "initial_latents"] {
+        if let Some(latents) = shaped(options, name, &[0, config.out_channels, 0, 0])?.filter(|_| implied.is_none()) {
+            implied = Some((name, grid_of(name, latents)?));
+        }
+    }
+    let usual = match options.tensor("image") {
+        Some(image) if image.dtype() != Dtype::U8 => picture::size_of(image)?,
+        Some(image) if fit == Fit::Cover => picture::size_like(picture::size_of(image)?, model.size[0] * model.size[1], model.stride * PATCH),
+        _ => model.size,
+    };
+    inputs::grid(model, options, implied, usual)
+}
+
+impl Request {
+    /// `start` is how many frames the cache that it continues has seen.
+    pub fn read(context: &Context, model: &Wan, streaming: bool, options: &Map, schedule: &Schedule, start: usize) -> Result<Self> {
+        let config = model.network_config()?;
+        let fit = if streaming { Fit::Stretch } else { Fit::Cover };
+        let grid = grid(model, options, config, fit)?;
+        let kept_channels = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
+        let rules = streaming.then(|| Rules::from_options(options)).transpose()?;
+        let any_frames = grid.shape(0, config.out_channels);
+        let (noise, given) = (shaped(options, "noise", &any_frames)?, shaped(options, "initial_latents", &any_frames)?);
+        let (image, conditioning) = (options.tensor("image"), inputs::conditioning(options, config, grid, 0)?);
+        let frames_of = |tensor: Option<&Tensor>| tensor.map(|tensor| tensor.shape()[0]);
+
+        let starts = [("cache", start > 0), ("initial_latents", given.is_some()), ("image", image.is_some())];
+        let starts: Vec<&str> = starts.iter().filter(|(_, present)| *present).map(|(name, _)| *name).collect();
+        ensure!(starts.len() < 2, InvalidArgument, "a video starts from `{}`, not both", starts[..2].join("` or `"));
+        let leading_frame = options.flag("independent_first_frame") && starts.is_empty();
+        ensure!(!(options.flag("independent_first_frame") && given.is_some()), InvalidArgument, "`initial_latents` cannot have an `independent_first_frame`");
+
+        let first_generated = start + frames_of(given).unwrap_or(0);
+        let asked = frames_of(noise).map(|frames| first_generated + frames).or(options.count("pixel_frames").map(latent_frames));
+        let asked = asked.or(frames_of(conditioning));
+        let block = rules.as_ref().map(|rules| rules.block).or(asked).unwrap_or(1);
+        let whole_blocks = |frames: usize, lead: usize| lead + frames.saturating_sub(lead).next_multiple_of(block);
+        for (name, frames, lead) in [("initial_latents", frames_of(given), 0), ("noise", frames_of(noise), usize::from(leading_frame))] {
+            if let Some(frames) = frames.filter(|frames| whole_blocks(*frames, lead) != *frames) {
+                bail!(InvalidArgument, "`{name}` has {frames} latent frames, which do not fill blocks of {block}; the next that does is {}", whole_blocks(frames, lead));
+            }
+        }
+        let length = asked.map(|frames| whole_blocks(frames, first_generated + usize::from(leading_frame)));
+        ensure!(length.is_none_or(|length| length > start), InvalidArgument, "`pixel_frames` ends within the {start} latent frames of `cache`");
+        if let Some((have, need)) = frames_of(conditioning).zip(length).filter(|(have, need)| have < need) {
+            bail!(InvalidArgument, "`conditioning` has {have} latent frames, and the video has {need}");
+        }
+        let generated = length.map_or(0, |length| length - first_generated);
+        let renoise = options.tensor("renoise").filter(|_| schedule.steps() > 1);
+        if renoise.is_some() {
+            ensure!(schedule.method == Method::Renoise && generated > 0, InvalidArgument, "`renoise` needs that `sample_solver`, and a length");
+            shaped(options, "renoise", &[&[schedule.steps() - 1], &grid.shape(generated, config.out_channels)[..]].concat())?;
+        }
+
+        let cut_prefix = options.text("scene_cut_prefix").unwrap_or_default().to_owned();
+        let script = script(context, options, config, &cut_prefix)?;
+        let scale = options.need("guidance_scale", Map::float)?;
+        let negative = if scale == 1.0 { None } else { inputs::prompt(context, options, config, NEGATIVE)? };
+        let first_latent = image.map(|image| model.encode_first_picture(context, image, grid, fit)).transpose()?;
+        let keep = |tensor: Option<&Tensor>| tensor.map(|tensor| context.keep(tensor, Dtype::F32)).transpose();
+        Ok(Self {
+            layout: rules.map(|rules| Layout { grid, rules, kept_channels }),
+            offset_and_scale: (options.need("temporal_offset", Map::float)?, options.need("t_scale", Map::float)?),
+            guidance: negative.map(|negative| (scale, negative)),
+            seed: options.need("seed", Map::int)?,
+            noise: keep(noise)?,
+            renoise: keep(renoise)?,
+            given: keep(given)?,
+            conditioning: keep(conditioning)?,
+            grid,
+            kept_channels,
+            block,
+            leading_frame,
+            length,
+            script,
+            cut_prefix,
+            first_latent,
+        })
+    }
+
+    pub fn given_frames(&self) -> usize {
+        self.given.as_ref().map_or(0, |given| given.shape()[0])
+    }
+
+    /// The size of the block that starts with this frame.
+    pub fn block_at(&self, frame: usize) -> usize {
+        if self.leading_frame && frame == 0 { 1 } else { self.block }
+    }
+}

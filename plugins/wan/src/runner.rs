@@ -1,0 +1,219 @@
+//! Passes of the network at one size. Their inputs go through fixed buffers, so that a graph can replay them.
+
+use crate::network::{Inputs, Network, PATCH, SelfAttention, Text};
+use crate::window::Pass;
+use rillet_nn::{Norm, Rotation, angle_table, timestep_features};
+use rillet_sdk::{Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, Result, Span, Tensor};
+use std::sync::Arc;
+
+const ROPE_BASE: f64 = 10000.0;
+
+/// The latents' height and width.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Grid(pub [usize; 2]);
+
+impl Grid {
+    pub fn tokens(self) -> usize {
+        self.0[0] * self.0[1] / (PATCH * PATCH)
+    }
+
+    pub fn shape(self, frames: usize, channels: usize) -> [usize; 4] {
+        [frames, channels, self.0[0], self.0[1]]
+    }
+}
+
+/// The channels of each q and k head that QK truncation keeps.
+pub fn kept_channels(head_size: usize, ratio: Option<f64>) -> usize {
+    ratio.map_or(head_size, |ratio| ((head_size as f64 * ratio).round_ties_even() as usize).max(8).next_multiple_of(8))
+}
+
+/// What a pass's self-attention sees.
+pub enum Keys<'a> {
+    /// Its own tokens. With `ranges`, each sees only its part of them.
+    Own { positions: &'a [f64], ranges: Option<&'a Tensor> },
+    /// The cache, which it also writes. With `relative` positions, keys are stored unrotated.
+    Cached { kv: &'a mut Kv, pass: &'a Pass, relative: bool },
+}
+
+/// All that differs between two passes of one runner, other than the content of its buffers.
+#[derive(PartialEq)]
+struct GraphKey {
+    frames: usize,
+    /// The text's address, which also stands for its branch's cache, and its length.
+    text: (usize, usize),
+    velocity: Option<usize>,
+    generation: u64,
+    writes: Vec<Span>,
+    reads: Vec<Span>,
+}
+
+pub struct Runner {
+    pub network: Arc<Network>,
+    pub grid: Grid,
+    latents: Tensor,
+    time_features: Tensor,
+    /// Its `frames` are those of the pass.
+    rotation: Rotation,
+    /// The angles of each slot of the cache, for relative positions.
+    slot_angles: Tensor,
+    /// It turns nothing, and only truncates.
+    stillness: Rotation,
+    graphs: Graphs<GraphKey>,
+}
+
+impl Runner {
+    pub fn new(context: &Context, network: Arc<Network>, grid: Grid, most_frames: usize, slots: usize, kept_channels: usize) -> Result<Self> {
+        let (config, head_size) = (&network.config, network.config.head_size());
+        let latents = context.owned(Dtype::F32, &grid.shape(most_frames, config.in_channels))?;
+        let (side_pairs, columns) = (head_size / 6, grid.0[1] / PATCH);
+        let time_pairs = head_size / 2 - 2 * side_pairs;
+        let places = angle_table(grid.tokens(), head_size, |place, pair| {
+            let Some(pair) = pair.checked_sub(time_pairs) else { return 0.0 };
+            let position = if pair < side_pairs { place / columns } else { place % columns };
+            position as f64 * ROPE_BASE.powf(-((pair % side_pairs) as f64) / side_pairs as f64)
+        });
+        let rotation = Rotation {
+            frames: context.owned(Dtype::F32, &[most_frames, head_size])?,
+            places: context.keep(&places, Dtype::F32)?,
+            frame_channels: 2 * time_pairs,
+            kept_channels,
+        };
+        let still = context.keep(&angle_table(most_frames, head_size, |_, _| 0.0), Dtype::F32)?;
+        Ok(Self {
+            latents,
+            time_features: context.owned(context.dtype(), &[most_frames, config.freq_width])?,
+            slot_angles: context.owned(Dtype::F32, &[slots, head_size])?,
+            stillness: Rotation { frames: still, frame_channels: head_size, ..rotation.clone() },
+            rotation,
+            graphs: Graphs::default(),
+            network,
+            grid,
+        })
+    }
+
+    /// The input of the next pass, for the caller to fill: f32 `[frames, in channels, H, W]`.
+    pub fn input(&self, frames: usize) -> Tensor {
+        self.latents.slice(0, 0..frames)
+    }
+
+    /// Fills the input with latents and, if the network takes them, their conditioning channels.
+    pub fn set_input(&self, context: &Context, latents: &Tensor, conditioning: Option<&Tensor>) -> Result<()> {
+        let ([frames, channels, ..], all) = (latents.dims::<4>(), self.network.config.in_channels);
+        context.copy(latents, &self.input(frames).slice(1, 0..channels))?;
+        conditioning.map_or(Ok(()), |conditioning| context.copy(conditioning, &self.input(frames).slice(1, channels..all)))
+    }
+
+    pub fn graphs_recorded(&self) -> usize {
+        self.graphs.recorded()
+    }
+
+    fn upload_angles(&self, context: &Context, positions: &[f64], to: &Tensor) -> Result<()> {
+        let pairs = self.rotation.frame_channels / 2;
+        let angle = |frame: usize, pair: usize| positions[frame] * ROPE_BASE.powf(-(pair as f64) / pairs as f64);
+        context.copy(&angle_table(positions.len(), to.shape()[1], angle), &to.slice(0, 0..positions.len()))
+    }
+
+    /// The rows of these slots, with neighbours joined.
+    fn spans(&self, slots: &[usize]) -> Vec<Span> {
+        let tokens = self.grid.tokens();
+        slots.chunk_by(|a, b| a + 1 == *b).map(|run| Span { start: run[0] * tokens, count: run.len() * tokens }).collect()
+    }
+
+    /// Runs the network on the input, with a timestep for each frame.
+    pub fn run(&mut self, context: &Context, timesteps: &[f64], text: &Text, keys: Keys, velocity: Option<&Tensor>) -> Result<()> {
+        let frames = timesteps.len();
+        let (latents, time_features) = (self.input(frames), self.time_features.slice(0, 0..frames));
+        context.copy(&timestep_features(timesteps, self.network.config.freq_width), &time_features)?;
+        let velocity_address = velocity.map(|velocity| velocity.data().addr());
+        let mut key = GraphKey { frames, text: (text.address(), text.keys), velocity: velocity_address, generation: 0, writes: Vec::new(), reads: Vec::new() };
+
+        let (attention, key_rotation): (Box<dyn SelfAttention>, _) = match keys {
+            Keys::Own { positions, ranges } => {
+                self.upload_angles(context, positions, &self.rotation.frames)?;
+                let config = &self.network.config;
+                (Box::new(Own { shape: [frames * self.grid.tokens(), config.heads, config.head_size()], ranges }), self.rotation.clone())
+            }
+            Keys::Cached { kv, pass, relative } => {
+                self.upload_angles(context, &pass.positions, &self.rotation.frames)?;
+                let mut slots: Vec<usize> = pass.attends.iter().map(|entry| entry.slot).collect();
+                slots.sort_unstable();
+                (key.writes, key.reads) = (self.spans(&pass.writes), self.spans(&slots));
+                for span in &key.writes {
+                    key.generation = kv.reserve(context, *span)?;
+                }
+                let mut key_rotation = self.rotation.clone();
+                key_rotation.frames = key_rotation.frames.slice(0, frames - pass.writes.len()..frames);
+                if relative {
+                    let mut positions = vec![0.0; self.slot_angles.shape()[0]];
+                    pass.attends.iter().for_each(|entry| positions[entry.slot] = entry.position);
+                    self.upload_angles(context, &positions, &self.slot_angles)?;
+                    key_rotation = self.stillness.clone();
+                }
+                let stored_rotation = relative.then(|| Rotation { frames: self.slot_angles.clone(), ..self.rotation.clone() });
+                (Box::new(Cached { kv, writes: key.writes.clone(), reads: key.reads.clone(), stored_rotation }), key_rotation)
+            }
+        };
+        let inputs = Inputs {
+            latents: &latents,
+            time_features: &time_features,
+            text,
+            query_rotation: &self.rotation,
+            key_rotation: &key_rotation,
+            attention: &*attention,
+        };
+        self.graphs.run(context, key, &|context| self.network.forward(context, &inputs, velocity))
+    }
+}
+
+struct Own<'a> {
+    shape: [usize; 3],
+    ranges: Option<&'a Tensor>,
+}
+
+impl SelfAttention for Own<'_> {
+    fn target(&self, context: &Context, _layer: usize) -> Result<Extent> {
+        Ok(Extent::new(context.activations(&self.shape)?, context.activations(&self.shape)?))
+    }
+
+    fn attend(&self, context: &Context, _layer: usize, new: &Extent, queries: Option<(&Tensor, &Tensor)>) -> Result<()> {
+        let Some((queries, out)) = queries else { return Ok(()) };
+        context.attend(&Attention { ranges: self.ranges.cloned(), ..Attention::new(queries.clone(), vec![new.clone()], out.clone()) })
+    }
+}
+
+struct Cached<'a> {
+    kv: &'a Kv,
+    writes: Vec<Span>,
+    reads: Vec<Span>,
+    /// Turns stored keys as they are read; its frames are the slots.
+    stored_rotation: Option<Rotation>,
+}
+
+impl SelfAttention for Cached<'_> {
+    fn target(&self, context: &Context, layer: usize) -> Result<Extent> {
+        self.kv.target(context, layer, &self.writes)
+    }
+
+    fn attend(&self, context: &Context, layer: usize, new: &Extent, queries: Option<(&Tensor, &Tensor)>) -> Result<()> {
+        let rotate = self.stored_rotation.as_ref().map(|all| {
+            move |context: &Context, row: usize, stored: &Tensor, out: &Tensor| {
+                let frames = all.frames.slice(0, row / all.places.shape()[0]..all.frames.shape()[0]);
+                let [stored, out] = [stored, out].map(|keys| keys.reshape(&[keys.shape()[0], keys.shape()[1] * keys.shape()[2]]));
+                Norm { rotation: Some(&Rotation { frames, ..all.clone() }), ..Norm::default() }.apply(context, &stored, &out)
+            }
+        });
+        let transform_keys = rotate.as_ref().map(|rotate| rotate as KeyTransform);
+        self.kv.attend(context, KvAttention { layer, new, writes: &self.writes, reads: &self.reads, attend: queries, transform_keys })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::kept_channels;
+
+    #[test]
+    fn truncation_rounds_as_upstream() {
+        let kept = |ratio| kept_channels(128, Some(ratio));
+        assert_eq!([kept(0.28125), kept(0.01), kept(32.5 / 128.0), kept(1.0), kept_channels(128, None)], [40, 8, 32, 128, 128]);
+    }
+}

@@ -1,0 +1,84 @@
+//! The prompt of each block, and which blocks start a shot.
+
+use rillet_nn::umt5::Umt5;
+use rillet_sdk::{Result, Tensor};
+
+#[derive(Clone, Debug)]
+pub enum Prompt {
+    Text(String),
+    /// The encoder's output, on the device.
+    Embeddings(Tensor),
+}
+
+impl PartialEq for Prompt {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Text(one), Self::Text(other)) => one == other,
+            (Self::Embeddings(one), Self::Embeddings(other)) => one.data() == other.data(),
+            _ => false,
+        }
+    }
+}
+
+impl Prompt {
+    pub fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+#[derive(Clone)]
+pub struct Cue {
+    pub prompt: Prompt,
+    pub cut: bool,
+}
+
+/// Cues for consecutive blocks. The last one holds for ever, and is never a cut.
+#[derive(Clone)]
+pub struct Script {
+    first_block: usize,
+    cues: Vec<Cue>,
+}
+
+impl Script {
+    pub fn holding(prompt: Prompt) -> Self {
+        Self { first_block: 0, cues: vec![Cue { prompt, cut: false }] }
+    }
+
+    /// One text a block, at least one. A text that starts with `prefix` starts a shot, unless it is the very first.
+    pub fn from_texts<'a>(texts: impl Iterator<Item = &'a str>, prefix: &str) -> Self {
+        let rest_of = |text: &'a str| text.strip_prefix(prefix).filter(|_| !prefix.is_empty());
+        let mut texts: Vec<&str> = texts.collect();
+        if let Some(rest) = texts.last().copied().and_then(rest_of) {
+            texts.push(rest);
+        }
+        let cue = |(index, text): (usize, &&'a str)| Cue { prompt: Prompt::Text((*text).to_owned()), cut: index > 0 && index + 1 < texts.len() && rest_of(text).is_some() };
+        Self { first_block: 0, cues: texts.iter().enumerate().map(cue).collect() }
+    }
+
+    /// `prompt` from `block` on. At a cut the first block's text gets the prefix that the model was trained with.
+    pub fn steered(block: usize, prompt: Prompt, cut: bool, prefix: &str) -> Self {
+        let rest = prompt.text().and_then(|text| text.strip_prefix(prefix)).filter(|_| !prefix.is_empty());
+        let (cut, prompt) = (cut || rest.is_some(), rest.map_or(prompt.clone(), |rest| Prompt::Text(rest.to_owned())));
+        let opening = prompt.text().filter(|_| cut).map_or(prompt.clone(), |text| Prompt::Text(format!("{prefix}{text}")));
+        Self { first_block: block, cues: vec![Cue { prompt: opening, cut }, Cue { prompt, cut: false }] }
+    }
+
+    pub fn cue(&self, block: usize) -> &Cue {
+        &self.cues[block.saturating_sub(self.first_block).min(self.cues.len() - 1)]
+    }
+
+    pub fn last_prompt(&self) -> &Prompt {
+        &self.cue(usize::MAX).prompt
+    }
+
+    pub fn first_cut(&self) -> Option<usize> {
+        self.cues.iter().position(|cue| cue.cut).map(|index| self.first_block + index)
+    }
+
+    /// Whether any prompt is text. One that is too long is an error.
+    pub fn needs_encoder(&self) -> Result<bool> {
+        let mut texts = self.cues.iter().filter_map(|cue| cue.prompt.text()).peekable();
+        let any = texts.peek().is_some();
+        texts.try_for_each(Umt5::check_length).map(|()| any)
+    }
+}

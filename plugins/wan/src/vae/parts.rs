@@ -1,0 +1,110 @@
+//! The parts that the encoder and the decoder share.
+
+use rillet_nn::{Conv, History, Linear, Loader, Norm, Sum};
+use rillet_sdk::{Attention, Context, Extent, Result, Sequence, Span, Tensor};
+
+/// Frames before the present one that a causal convolution sees.
+pub const PAST: usize = 2;
+
+/// `gamma · sqrt(C) · x / max(‖x‖, 1e-12)`, which is RMS norm with next to no epsilon.
+pub struct ChannelNorm(Tensor);
+
+impl ChannelNorm {
+    fn load(loader: &Loader, shape: &[usize]) -> Result<Self> {
+        loader.prepare(loader.floats("gamma", shape)?, |gamma| Ok(gamma.reshape(&shape[..1]))).map(Self)
+    }
+
+    fn norm(&self) -> Norm<'_> {
+        Norm::rms(1e-24 / self.0.elements() as f32, &self.0)
+    }
+}
+
+/// Norm, SiLU and a causal 3×3×3 convolution.
+pub struct NormedConv {
+    norm: ChannelNorm,
+    conv: Conv,
+}
+
+impl NormedConv {
+    pub fn load(loader: &Loader, [norm, conv]: [usize; 2], inputs: usize, outputs: usize) -> Result<Self> {
+        Ok(Self { norm: ChannelNorm::load(&loader.at(norm), &[inputs, 1, 1, 1])?, conv: Conv::load(&loader.at(conv), &[outputs, inputs, 3, 3, 3])? })
+    }
+
+    /// Leaves the sum `x` done, for a shortcut to use.
+    fn apply_keeping(&self, context: &Context, history: &mut History, x: &mut Sum) -> Result<Sum> {
+        let shape = x.shape().to_vec();
+        self.conv.apply(context, &history.extend(context, PAST, &shape, |to| x.normalize_into(context, self.norm.norm().then_silu(), to))?)
+    }
+
+    pub fn apply(&self, context: &Context, history: &mut History, x: Sum) -> Result<Sum> {
+        let shape = x.shape().to_vec();
+        self.conv.apply(context, &history.extend(context, PAST, &shape, |to| x.finish_into(context, self.norm.norm().then_silu(), to))?)
+    }
+}
+
+pub struct Res {
+    first: NormedConv,
+    second: NormedConv,
+    shortcut: Option<Linear>,
+}
+
+impl Res {
+    pub fn load(loader: &Loader, inputs: usize, outputs: usize) -> Result<Self> {
+        Ok(Self {
+            first: NormedConv::load(&loader.at("residual"), [0, 2], inputs, outputs)?,
+            second: NormedConv::load(&loader.at("residual"), [3, 6], outputs, outputs)?,
+            shortcut: (inputs != outputs).then(|| Linear::load(&loader.at("shortcut"), &[outputs, inputs, 1, 1, 1])).transpose()?,
+        })
+    }
+
+    /// Gives the result, and `x` with its sum done.
+    pub fn apply(&self, context: &Context, history: &mut History, mut x: Sum) -> Result<(Sum, Tensor)> {
+        let h = self.first.apply_keeping(context, history, &mut x)?;
+        let (mut y, x) = (self.second.apply(context, history, h)?, x.value(context)?);
+        y.add(context, self.shortcut.as_ref().map_or(Ok(x.clone()), |shortcut| shortcut.apply(context, &x))?, None)?;
+        Ok((y, x))
+    }
+
+    /// Runs blocks in turn, and gives the result and the first one's input.
+    pub fn chain(blocks: &[Self], context: &Context, history: &mut History, x: Sum) -> Result<(Sum, Tensor)> {
+        let (y, input) = blocks[0].apply(context, history, x)?;
+        Ok((blocks[1..].iter().try_fold(y, |y, block| block.apply(context, history, y).map(|(y, _)| y))?, input))
+    }
+}
+
+/// Res, attention within each frame, Res.
+pub struct Middle {
+    before: Res,
+    norm: ChannelNorm,
+    to_qkv: Linear,
+    proj: Linear,
+    after: Res,
+}
+
+impl Middle {
+    pub fn load(loader: &Loader, width: usize) -> Result<Self> {
+        Ok(Self {
+            before: Res::load(&loader.at(0), width, width)?,
+            norm: ChannelNorm::load(&loader.at("1.norm"), &[width, 1, 1])?,
+            to_qkv: Linear::load(&loader.at("1.to_qkv"), &[3 * width, width, 1, 1])?,
+            proj: Linear::load(&loader.at("1.proj"), &[width, width, 1, 1])?,
+            after: Res::load(&loader.at(2), width, width)?,
+        })
+    }
+
+    pub fn apply(&self, context: &Context, history: &mut History, x: Sum) -> Result<Sum> {
+        let (mut x, _) = self.before.apply(context, history, x)?;
+        let h = x.normalize(context, self.norm.norm())?;
+        let [frames, rows, columns, width] = h.dims();
+        let points = rows * columns;
+        let qkv = self.to_qkv.apply(context, &h)?.reshape(&[frames * points, 3, width]);
+        let [q, k, v] = [0, 1, 2].map(|third| qkv.slice(1, third..third + 1));
+        let of_frame = |all: &Tensor, frame: usize| all.slice(0, frame * points..(frame + 1) * points);
+        let extents = (0..frames).map(|frame| Extent::new(of_frame(&k, frame), of_frame(&v, frame))).collect();
+        let sequence = |frame| Sequence { queries: Span { start: frame * points, count: points }, extents: Span { start: frame, count: 1 } };
+        let request = Attention::new(q, extents, h.reshape(&[frames * points, 1, width]));
+        context.attend(&Attention { sequences: (0..frames).map(sequence).collect(), ..request })?;
+        self.proj.add_into(context, &h, &x.value(context)?)?;
+        Ok(self.after.apply(context, history, x)?.0)
+    }
+}

@@ -1,0 +1,61 @@
+use super::error::guard;
+use super::handle::{self, Decoder, Model, Options};
+use super::options::given;
+use crate::objects;
+use rillet_abi as abi;
+use rillet_base::{Tensor, ffi};
+
+/// Makes a decoder at the start of a video. Its options are those of the schema's task `decoder`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_create(model: *const Model, options: *const Options, decoder: *mut *mut Decoder) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(decoder, || objects::Decoder::create(handle::object(model)?, given(options)?)) }
+}
+
+/// Decodes the next latents, from the host or from this runtime's device. On CUDA it queues the work and returns.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_push(decoder: *mut Decoder, latents: *const abi::Tensor) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { handle::object(decoder)?.push(&Tensor::from_abi(ffi::reference(latents, "the latents")?)?) })
+}
+
+/// Gives how many pictures can be taken to the host without waiting for the decoder.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_poll(decoder: *mut Decoder, ready: *mut i64) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe {
+        ffi::output(ready, "ready")?.write(handle::object(decoder)?.ready()? as i64);
+        Ok(())
+    })
+}
+
+/// Takes pictures of the oldest push that has any left. Taking to the host waits for that push alone; taking to the
+/// device does not wait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_take(decoder: *mut Decoder, frames: *mut abi::Frames) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header; `sized` has shown that a whole struct fits.
+    guard(|| unsafe {
+        frames.write(handle::object(decoder)?.take(ffi::sized(frames, "rillet_frames")?)?);
+        Ok(())
+    })
+}
+
+/// Drops the waiting pictures and starts a new video. It also mends a decoder that has failed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_reset(decoder: *mut Decoder) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { handle::object(decoder) }?.reset())
+}
+
+/// Gives the same entries as `rillet_sampler_describe`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_describe(decoder: *mut Decoder, description: *mut *mut Options) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(description, || Ok(handle::object(decoder)?.object.describe()?.into())) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_release(decoder: *mut Decoder) {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::release(decoder) }
+}

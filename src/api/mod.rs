@@ -1,0 +1,12 @@
+//! The exported C functions: checks and conversion, and no logic. Their doc comments become `rillet.h`.
+//!
+//! Every function's safety rests on the caller keeping to that header: its pointers are null or as documented there.
+
+mod cache;
+mod decoder;
+pub mod error;
+mod handle;
+mod model;
+mod options;
+mod runtime;
+mod sampler;

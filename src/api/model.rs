@@ -1,0 +1,45 @@
+use super::handle::{self, Model, Options, Runtime};
+use super::options::given;
+use crate::objects;
+use rillet_abi as abi;
+use rillet_base::ffi;
+use std::ffi::c_char;
+use std::path::Path;
+
+/// Loads a model from a folder, or from a weight file and the folder that it lies in. Its files must not be changed in
+/// place while it lives.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_model_load(
+    runtime: *const Runtime,
+    path: *const c_char,
+    options: *const Options,
+    model: *mut *mut Model,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(model, || objects::Model::load(handle::object(runtime)?, Path::new(ffi::text(path, "the path")?), given(options)?)) }
+}
+
+/// Gives `family`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the family adds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_model_describe(model: *const Model, description: *mut *mut Options) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(description, || Ok(handle::object(model)?.describe().into())) }
+}
+
+/// Runs a stateless task, such as encoding text, and waits for it. Tensors among the outputs are on the host.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_model_run(
+    model: *const Model,
+    task: *const c_char,
+    options: *const Options,
+    outputs: *mut *mut Options,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(outputs, || Ok(handle::object(model)?.run(ffi::text(task, "the task")?, given(options)?)?.into())) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_model_release(model: *mut Model) {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::release(model) }
+}

@@ -1,0 +1,50 @@
+use super::handle::{self, Options, Runtime};
+use super::options::given;
+use crate::objects;
+use rillet_abi as abi;
+use rillet_base::ffi;
+use std::ffi::c_char;
+
+/// The library's version, such as `0.1.0`.
+#[unsafe(no_mangle)]
+pub extern "C" fn rillet_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Reports this machine's GPUs, CUDA libraries and plugins, with the reason why any cannot be used, and the schemas of
+/// the runtime and of each family.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_probe(report: *mut *mut Options) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(report, || Ok(objects::probe()?.into())) }
+}
+
+/// Loads the plugins and opens a device. `callbacks` may be NULL; else they must work until the runtime and all its
+/// objects are released.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_runtime_create(
+    options: *const Options,
+    callbacks: *const abi::Callbacks,
+    runtime: *mut *mut Runtime,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        handle::create(runtime, || {
+            let callbacks = if callbacks.is_null() { Default::default() } else { ffi::sized(callbacks, "rillet_callbacks")? };
+            objects::Runtime::new(given(options)?, callbacks)
+        })
+    }
+}
+
+/// Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory` and `gpu`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_runtime_describe(runtime: *const Runtime, description: *mut *mut Options) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(description, || Ok(handle::object(runtime)?.describe()?.into())) }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_runtime_release(runtime: *mut Runtime) {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::release(runtime) }
+}

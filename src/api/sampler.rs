@@ -1,0 +1,115 @@
+use super::error::{guard, quietly};
+use super::handle::{self, Cache, Model, Options, Sampler};
+use super::options::given;
+use crate::objects;
+use rillet_abi as abi;
+use rillet_base::ffi;
+use std::ffi::c_char;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+/// Starts a request. A NULL task is the model's `default_task`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_create(
+    model: *const Model,
+    task: *const c_char,
+    options: *const Options,
+    sampler: *mut *mut Sampler,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        handle::create(sampler, || {
+            let task = (!task.is_null()).then(|| ffi::text(task, "the task")).transpose()?;
+            objects::Sampler::create(handle::object(model)?, task, given(options)?)
+        })
+    }
+}
+
+/// Takes one step: one denoising step, one token or one frame. On CUDA it queues the work and returns.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_step(sampler: *mut Sampler, step: *mut abi::Step) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header; `growable` has shown that a whole step fits.
+    guard(|| unsafe {
+        let size = ffi::growable(step, "rillet_step")?.size;
+        step.write(abi::Step { size, ..handle::object(sampler)?.step()? });
+        Ok(())
+    })
+}
+
+/// Steers the request, with the task's `updates`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_update(sampler: *mut Sampler, updates: *const Options) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { handle::object(sampler)?.update(given(updates)?) })
+}
+
+/// Lends an output until the next step, update, read, reset or release. With `device` 0 it stays where it is, with no
+/// copy and no wait. With `RILLET_DEVICE_CPU` it comes to the host.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_read(
+    sampler: *mut Sampler,
+    name: *const c_char,
+    device: i32,
+    tensor: *mut abi::Tensor,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe {
+        ffi::output(tensor, "the tensor")?.write(handle::object(sampler)?.read(ffi::text(name, "the name")?, device)?);
+        Ok(())
+    })
+}
+
+/// Sets `idle` to 1 when all queued steps are done, else to 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_poll(sampler: *mut Sampler, idle: *mut i32) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe {
+        let (idle, sampler) = (ffi::output(idle, "idle")?, handle::object(sampler)?);
+        idle.write(sampler.object.enter(|state| state.context.queue.is_idle())?.into());
+        Ok(())
+    })
+}
+
+/// Waits for all queued steps, and reports any fault in them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_wait(sampler: *mut Sampler) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { handle::object(sampler) }?.object.enter(|state| state.context.queue.wait()))
+}
+
+/// Makes the step in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. That step can be taken again.
+/// Any thread may call it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_cancel(sampler: *const Sampler) {
+    // SAFETY: the caller keeps to the header.
+    quietly(|| unsafe { handle::object(sampler) }.map(|sampler| sampler.object.cancel.store(true, Ordering::Relaxed)));
+}
+
+/// Starts the request again from its first step, as last steered. It also mends a sampler that has failed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_reset(sampler: *mut Sampler) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { handle::object(sampler) }?.reset())
+}
+
+/// Forks one of the sampler's caches. Each has the name of the option through which it could have been given.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_fork_cache(sampler: *mut Sampler, name: *const c_char, cache: *mut *mut Cache) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(cache, || handle::object(sampler)?.fork_cache(ffi::text(name, "the name")?).map(Arc::new)) }
+}
+
+/// Gives `task`, `options` (those in force at the start), `attention_backends` (those that have run), `failure`, and
+/// what the family adds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_describe(sampler: *mut Sampler, description: *mut *mut Options) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(description, || Ok(handle::object(sampler)?.object.describe()?.into())) }
+}
+
+/// Waits for the queued steps first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_release(sampler: *mut Sampler) {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::release(sampler) }
+}

@@ -1,0 +1,189 @@
+//! KV storage: numbered rows in counted extents. It knows nothing of windows; the family says which rows to write and
+//! to read.
+
+use crate::context::Context;
+use crate::device::cuda::Stream;
+use rillet_base::{Attention, Extent, Result, Sequence, Span, Tensor, ensure, error};
+use std::ops::Range;
+use std::sync::Arc;
+
+pub struct Kv {
+    layers: usize,
+    heads: usize,
+    head_size: usize,
+    /// Each `[layers, keys then values, rows, heads, head size]`. One that a fork shares is read-only.
+    extents: Vec<Arc<Tensor>>,
+    generation: u64,
+    /// The stream that last used the rows. They may have been allocated on another.
+    user: Option<Arc<Stream>>,
+}
+
+/// Part of one extent.
+struct Piece {
+    extent: usize,
+    rows: Range<usize>,
+    first_row: usize,
+}
+
+impl Kv {
+    pub fn new(layers: usize, heads: usize, head_size: usize) -> Result<Self> {
+        ensure!(layers > 0 && heads > 0 && head_size > 0, InvalidArgument, "a KV layout has a side of 0");
+        Ok(Self { layers, heads, head_size, extents: Vec::new(), generation: 0, user: None })
+    }
+
+    fn rows(&self) -> usize {
+        self.extents.iter().map(|extent| extent.shape()[2]).sum()
+    }
+
+    /// Lets the last user's work finish before another stream takes over.
+    fn use_from(&mut self, context: &Context) -> Result<()> {
+        let Some(cuda) = &context.queue.cuda else { return Ok(()) };
+        match self.user.replace(cuda.stream.clone()) {
+            Some(last) if !Arc::ptr_eq(&last, &cuda.stream) => last.wait(),
+            _ => Ok(()),
+        }
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.user.as_ref().map_or(Ok(()), |stream| stream.wait())
+    }
+
+    pub fn fork(&self) -> Result<Self> {
+        self.settle()?;
+        Ok(Self { extents: self.extents.clone(), user: None, ..*self })
+    }
+
+    fn pieces(&self, span: Span) -> Result<Vec<Piece>> {
+        let end = span.start.checked_add(span.count).filter(|end| *end <= self.rows());
+        let end = end.ok_or_else(|| error!(InvalidArgument, "{span:?} is not within the {} reserved rows", self.rows()))?;
+        let (mut pieces, mut base) = (Vec::new(), 0);
+        for (extent, tensor) in self.extents.iter().enumerate() {
+            let (first_row, last) = (span.start.max(base), end.min(base + tensor.shape()[2]));
+            if first_row < last {
+                pieces.push(Piece { extent, rows: first_row - base..last - base, first_row });
+            }
+            base += tensor.shape()[2];
+        }
+        Ok(pieces)
+    }
+
+    pub fn reserve(&mut self, context: &Context, span: Span) -> Result<u64> {
+        self.use_from(context)?;
+        let (queue, missing) = (&context.queue, span.start.saturating_add(span.count).saturating_sub(self.rows()));
+        if missing > 0 {
+            context.forbid_recording("new KV rows")?;
+            let extent = queue.owned(context.dtype, &[self.layers, 2, missing, self.heads, self.head_size]);
+            let extent = extent.map_err(|error| error.within("the KV cache"))?;
+            queue.zero(&extent)?;
+            self.extents.push(Arc::new(extent));
+        }
+        for Piece { extent, .. } in self.pieces(span)? {
+            let shared = &self.extents[extent];
+            if Arc::strong_count(shared) > 1 {
+                let own = queue.owned(shared.dtype(), shared.shape())?;
+                queue.copy(shared, &own)?;
+                // Once we let go, the other holder may write or free it.
+                queue.wait()?;
+                self.extents[extent] = Arc::new(own);
+                self.generation += 1;
+            }
+        }
+        Ok(self.generation)
+    }
+
+    fn view(&self, layer: usize, piece: &Piece) -> Result<Extent> {
+        ensure!(layer < self.layers, InvalidArgument, "there is no layer {layer} in a store of {}", self.layers);
+        let both = self.extents[piece.extent].at(0, layer).slice(1, piece.rows.clone());
+        Ok(Extent::new(both.at(0, 0), both.at(0, 1)))
+    }
+
+    fn writable(&self, layer: usize, piece: &Piece) -> Result<Extent> {
+        ensure!(Arc::strong_count(&self.extents[piece.extent]) == 1, State, "shared KV rows must be reserved first");
+        self.view(layer, piece)
+    }
+
+    /// The rows themselves, if they lie in one extent.
+    pub fn target(&self, layer: usize, span: Span) -> Result<Option<Extent>> {
+        match &self.pieces(span)?[..] {
+            [piece] => self.writable(layer, piece).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    fn store(&self, context: &Context, layer: usize, spans: &[Span], new: &Extent) -> Result<()> {
+        let tokens = spans.iter().fold(0usize, |sum, span| sum.saturating_add(span.count));
+        ensure!(tokens == new.rows(), InvalidArgument, "{} tokens cannot go into {tokens} rows", new.rows());
+        let mut done = 0;
+        for span in spans {
+            for piece in self.pieces(*span)? {
+                let (place, rows) = (self.writable(layer, &piece)?, done..done + piece.rows.len());
+                for (from, to) in [(&new.keys, &place.keys), (&new.values, &place.values)] {
+                    let from = from.slice(0, rows.clone());
+                    if from.data() != to.data() {
+                        context.queue.copy(&from, to)?;
+                    }
+                }
+                done = rows.end;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Kv {
+    fn drop(&mut self) {
+        let _ = self.settle();
+    }
+}
+
+pub struct KvSequence<'a> {
+    pub kv: &'a mut Kv,
+    pub tokens: usize,
+    pub writes: &'a [Span],
+    pub reads: &'a [Span],
+}
+
+/// Takes a sequence's number, a row, the keys stored from that row on, and the place for their replacements.
+pub type KeyTransform<'a> = &'a dyn Fn(usize, usize, &Tensor, &Tensor) -> Result<()>;
+
+/// Stores `new`, then runs `attention`, if any, after filling in its sequences and extents.
+pub fn store_and_attend(
+    context: &Context,
+    layer: usize,
+    new: &Extent,
+    sequences: &mut [KvSequence],
+    attention: Option<Attention>,
+    transform: Option<KeyTransform>,
+) -> Result<()> {
+    let tokens = sequences.iter().fold(0usize, |sum, sequence| sum.saturating_add(sequence.tokens));
+    let fits = new.keys.rank() == 3 && new.keys.shape() == new.values.shape() && new.rows() == tokens;
+    ensure!(fits, InvalidArgument, "keys {:?} and values {:?} are not those of {tokens} tokens", new.keys, new.values);
+    let mut start = 0;
+    for KvSequence { kv, tokens, writes, .. } in sequences.iter_mut() {
+        kv.use_from(context)?;
+        let rows = start..start + *tokens;
+        kv.store(context, layer, writes, &Extent::new(new.keys.slice(0, rows.clone()), new.values.slice(0, rows)))?;
+        start += *tokens;
+    }
+    let Some(mut attention) = attention else { return Ok(()) };
+    attention.sequences.clear();
+    let mut start = 0;
+    for (number, KvSequence { kv, tokens, reads, .. }) in sequences.iter().enumerate() {
+        let first = attention.extents.len();
+        for span in *reads {
+            for piece in kv.pieces(*span)? {
+                let mut extent = kv.view(layer, &piece)?;
+                if let Some(transform) = transform {
+                    let keys = context.queue.scratch(extent.keys.dtype(), extent.keys.shape())?;
+                    transform(number, piece.first_row, &extent.keys, &keys)?;
+                    extent.keys = keys;
+                }
+                attention.extents.push(extent);
+            }
+        }
+        let extents = Span { start: first, count: attention.extents.len() - first };
+        attention.sequences.push(Sequence { queries: Span { start, count: *tokens }, extents });
+        start += tokens;
+    }
+    context.attend(&attention)
+}

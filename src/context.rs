@@ -1,0 +1,107 @@
+//! What every call into a plugin receives: a queue, and the way back to the runtime.
+
+use crate::device::Queue;
+use crate::device::cuda;
+use crate::host;
+use crate::objects::Runtime;
+use rillet_abi as abi;
+use rillet_base::{Attention, Dtype, Error, Map, Owner, Result, bail, ensure};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// Plugins see only the first field.
+#[repr(C)]
+pub struct Context {
+    public: abi::Context,
+    pub queue: Queue,
+    pub runtime: Arc<Runtime>,
+    pub dtype: Dtype,
+    pub cancel: Arc<AtomicBool>,
+    pub result: RefCell<Map>,
+    /// The attention backends that have run here.
+    pub backends: RefCell<BTreeSet<&'static str>>,
+    /// What the graph being recorded refers to.
+    pub recorded: RefCell<Vec<Owner>>,
+}
+
+// SAFETY: the pointers in `public` are the static host table and the queue's own stream.
+unsafe impl Send for Context {}
+
+pub struct Graph {
+    graph: cuda::Graph,
+    _refers_to: Vec<Owner>,
+}
+
+impl Context {
+    /// Boxed, since plugins may keep its address.
+    pub fn new(runtime: &Arc<Runtime>, dtype: Dtype) -> Result<Box<Self>> {
+        let queue = Queue::new(&runtime.device)?;
+        let public = abi::Context {
+            size: size_of::<abi::Context>(),
+            host: &host::TABLE,
+            device: runtime.device.id(),
+            dtype: dtype.to_abi(),
+            compute_capability: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.compute_capability),
+            stream: queue.cuda.as_ref().map_or(std::ptr::null_mut(), |cuda| cuda.stream.raw.0.cast()),
+        };
+        let (cancel, result, backends, recorded) = Default::default();
+        Ok(Box::new(Self { public, queue, runtime: runtime.clone(), dtype, cancel, result, backends, recorded }))
+    }
+
+    pub fn as_abi(&self) -> *mut abi::Context {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+
+    /// Calls an entry of a plugin, and gives the result that it set.
+    pub fn call(&self, entry: impl FnOnce(*mut abi::Context) -> *mut abi::Error) -> Result<Map> {
+        // SAFETY: plugins return null or an error from the host table.
+        let outcome = unsafe { host::take_error(entry(self.as_abi())) };
+        let result = self.result.take();
+        outcome.map(|()| result)
+    }
+
+    /// One request to cancel stops one call.
+    pub fn check_cancelled(&self) -> Result<()> {
+        ensure!(!self.cancel.swap(false, Ordering::Relaxed), Cancelled, "the call was cancelled");
+        Ok(())
+    }
+
+    pub fn attend(&self, request: &Attention) -> Result<()> {
+        self.runtime.attention.run(self, request)
+    }
+
+    pub fn cuda(&self, needed_by: &str) -> Result<&cuda::Queue> {
+        let missing = || Error::new(rillet_base::ErrorKind::Unsupported, format!("{needed_by} needs a CUDA device"));
+        self.queue.cuda.as_ref().ok_or_else(missing)
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.queue.cuda.as_ref().is_some_and(cuda::Queue::is_capturing)
+    }
+
+    pub fn forbid_recording(&self, doing: &str) -> Result<()> {
+        self.queue.cuda.as_ref().map_or(Ok(()), |cuda| cuda.forbid_capture(doing))
+    }
+
+    fn graph_queue(&self) -> Result<&cuda::Queue> {
+        let cuda = self.cuda("a graph")?;
+        if !self.runtime.graphs {
+            bail!(Unsupported, "graphs are turned off");
+        }
+        // A graph reuses the places that were free when it was recorded.
+        ensure!(!self.queue.holds_scratch(), InvalidArgument, "scratch memory is held across a graph");
+        Ok(cuda)
+    }
+
+    pub fn record(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let graph = self.graph_queue()?.capture(body);
+        let refers_to = self.recorded.take();
+        Ok(Graph { graph: graph?, _refers_to: refers_to })
+    }
+
+    pub fn launch_graph(&self, graph: &Graph) -> Result<()> {
+        graph.graph.launch(&self.graph_queue()?.stream)
+    }
+}

@@ -1,0 +1,62 @@
+//! Element-wise work on the host. `kernels/elements.cu` has its twins.
+
+use super::{TASK_ELEMENTS, Threads};
+use crate::device::{PixelFormat, Recipe};
+use rillet_base::Tensor;
+
+const PIECE: usize = 4096;
+
+/// The index of the first NaN or infinity in a dense tensor.
+pub fn first_non_finite(tensor: &Tensor) -> Option<usize> {
+    let (flat, mut values) = (tensor.reshape(&[tensor.elements()]), [0.0; PIECE]);
+    (0..flat.elements()).step_by(PIECE).find_map(|start| {
+        let values = &mut values[..PIECE.min(flat.elements() - start)];
+        flat.read(&[start], values);
+        values.iter().position(|value| !value.is_finite()).map(|index| start + index)
+    })
+}
+
+fn recipe_value(recipe: Recipe, index: usize) -> f32 {
+    let mut z = recipe.seed.wrapping_add((index as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    z = (z ^ z >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    z = (z ^ z >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+    let unit = ((z ^ z >> 31) >> 40) as i32 as f32 / (1 << 23) as f32 - 1.0;
+    let bits = (recipe.center + unit * recipe.spread).to_bits();
+    f32::from_bits(bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000)
+}
+
+pub fn synthesize(threads: &Threads, recipe: Recipe, first: usize, out: &Tensor) {
+    let flat = out.reshape(&[out.elements()]);
+    threads.for_each_run(flat.elements(), TASK_ELEMENTS, |run| {
+        let mut values = [0.0; PIECE];
+        for start in run.clone().step_by(PIECE) {
+            let values = &mut values[..PIECE.min(run.end - start)];
+            values.iter_mut().zip(first + start..).for_each(|(value, index)| *value = recipe_value(recipe, index));
+            // SAFETY: the tensor is ours to fill, and each thread has its own run.
+            unsafe { flat.write(&[start], values) };
+        }
+    });
+}
+
+pub fn write_pixels(threads: &Threads, pictures: &Tensor, format: PixelFormat, rows: &Tensor) {
+    let [count, row_bytes] = rows.dims();
+    let source = pictures.reshape(&[count, pictures.shape()[2] * 3]);
+    threads.for_each_run(count, TASK_ELEMENTS / row_bytes, |run| {
+        let mut values = vec![0.0; source.shape()[1]];
+        for row in run {
+            source.read(&[row], &mut values);
+            // SAFETY: the row lies in `rows`, and no other thread has it.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(rows.address(&[row]), row_bytes) };
+            for (pixel, out) in values.as_chunks::<3>().0.iter().zip(bytes.chunks_exact_mut(format.pixel_bytes())) {
+                let pixel = pixel.map(|value| value.clamp(-1.0, 1.0));
+                let [r, g, b] = pixel.map(|value| (255.0 * ((value + 1.0) * 0.5)) as u8);
+                match format {
+                    PixelFormat::Rgb8 => out.copy_from_slice(&[r, g, b]),
+                    PixelFormat::Rgba8 => out.copy_from_slice(&[r, g, b, 255]),
+                    PixelFormat::Bgra8 => out.copy_from_slice(&[b, g, r, 255]),
+                    PixelFormat::Rgb32f => out.copy_from_slice(bytemuck::cast_slice(&pixel)),
+                }
+            }
+        }
+    });
+}

@@ -1,0 +1,134 @@
+//! Matrix products on the `gemm` crate. Operands of any float type are widened a panel at a time, so weights stay in
+//! their stored width.
+
+use super::Threads;
+use crate::device::Matmul;
+use rillet_base::math::gelu_tanh;
+use rillet_base::{Dtype, Tensor};
+use std::cell::RefCell;
+use std::ops::Range;
+
+// A task is one tile of the output. It takes the depth in slices, so that both panels stay in the cache.
+const TILE_ROWS: usize = 768;
+const TILE_COLUMNS: usize = 256;
+const DEPTH_SLICE: usize = 512;
+/// Multiply-adds that are worth waking a thread for.
+const TASK_WORK: usize = 1 << 22;
+
+thread_local! {
+    static PANELS: RefCell<[Vec<f32>; 3]> = const { RefCell::new([Vec::new(), Vec::new(), Vec::new()]) };
+}
+
+/// Part of an f32 matrix.
+#[derive(Clone, Copy)]
+pub struct Panel {
+    data: *const f32,
+    row_stride: isize,
+    depth_stride: isize,
+}
+
+impl Panel {
+    pub fn dense(values: &[f32], depth: usize) -> Self {
+        Self { data: values.as_ptr(), row_stride: depth as isize, depth_stride: 1 }
+    }
+
+    /// The matrix's own memory if that is f32, else a widened copy in `buffer`.
+    fn of(matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, buffer: &mut Vec<f32>) -> Self {
+        if matrix.dtype() == Dtype::F32 {
+            let data = matrix.address(&[rows.start, depth.start]).cast();
+            return Self { data, row_stride: matrix.strides()[0], depth_stride: matrix.strides()[1] };
+        }
+        if !matrix.is_dense_from(1) {
+            let flipped = Self::of(&matrix.permute(&[1, 0]), depth, rows, buffer);
+            return Self { data: flipped.data, row_stride: 1, depth_stride: flipped.row_stride };
+        }
+        let values = sized(buffer, rows.len() * depth.len());
+        rows.zip(values.chunks_exact_mut(depth.len())).for_each(|(row, to)| matrix.read(&[row, depth.start], to));
+        Self::dense(values, depth.len())
+    }
+}
+
+pub fn sized(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
+    buffer.resize(length.max(buffer.len()), 0.0);
+    &mut buffer[..length]
+}
+
+/// Computes `a · bᵀ`, where `a_panel` gives any part of `a`'s `m` rows. `finish` receives each piece of an output row
+/// once, with its row and first column.
+pub fn multiply(
+    threads: &Threads,
+    m: usize,
+    b: &Tensor,
+    a_panel: impl Fn(Range<usize>, Range<usize>, &mut Vec<f32>) -> Panel + Sync,
+    finish: impl Fn(usize, usize, &mut [f32]) + Sync,
+) {
+    let [n, k] = b.dims();
+    // The tiles do not depend on the thread count, so neither do the bits.
+    let mut rows = m.div_ceil(m.div_ceil(TILE_ROWS));
+    let columns = n.div_ceil(n.div_ceil(TILE_COLUMNS)).next_multiple_of(64);
+    while m.div_ceil(rows) * n.div_ceil(columns) < 4 && rows >= 128 {
+        rows = rows.div_ceil(2);
+    }
+    let (across, slice) = (n.div_ceil(columns), k.div_ceil(k.div_ceil(DEPTH_SLICE)));
+    let tile = |index: usize| {
+        let (top, left) = (index / across * rows, index % across * columns);
+        let (rows, columns) = (top..m.min(top + rows), left..n.min(left + columns));
+        PANELS.with_borrow_mut(|[a_buffer, b_buffer, sums]| {
+            let sums = sized(sums, rows.len() * columns.len());
+            for start in (0..k).step_by(slice) {
+                let depth = start..k.min(start + slice);
+                let a = a_panel(rows.clone(), depth.clone(), a_buffer);
+                let b = Panel::of(b, columns.clone(), depth.clone(), b_buffer);
+                // SAFETY: each panel covers its rows over this depth, and `sums` is the dense tile.
+                unsafe {
+                    gemm::gemm(
+                        rows.len(),
+                        columns.len(),
+                        depth.len(),
+                        sums.as_mut_ptr(),
+                        1,
+                        columns.len() as isize,
+                        start > 0,
+                        a.data,
+                        a.depth_stride,
+                        a.row_stride,
+                        b.data,
+                        b.row_stride,
+                        b.depth_stride,
+                        1.0,
+                        1.0,
+                        false,
+                        false,
+                        false,
+                        gemm::Parallelism::None,
+                    );
+                }
+            }
+            rows.zip(sums.chunks_exact_mut(columns.len())).for_each(|(row, values)| finish(row, left, values));
+        });
+    };
+    threads.for_each_run(m.div_ceil(rows) * across, TASK_WORK / (rows * columns * k), |run| run.for_each(tile));
+}
+
+pub fn matmul(threads: &Threads, request: &Matmul) {
+    let Matmul { a, b, bias, out, gelu, accumulate } = request;
+    let add = |values: &mut [f32], from: &Tensor, index: &[usize]| {
+        let mut terms = [0.0; TILE_COLUMNS];
+        from.read(index, &mut terms[..values.len()]);
+        values.iter_mut().zip(terms).for_each(|(value, term)| *value += term);
+    };
+    let finish = |row: usize, column: usize, values: &mut [f32]| {
+        if let Some(bias) = bias {
+            add(values, bias, &[column]);
+        }
+        if *gelu {
+            values.iter_mut().for_each(|value| *value = gelu_tanh(*value));
+        }
+        if *accumulate {
+            add(values, out, &[row, column]);
+        }
+        // SAFETY: each piece of the output is finished once, by one thread.
+        unsafe { out.write(&[row, column], values) };
+    };
+    multiply(threads, a.shape()[0], b, |rows, depth, buffer| Panel::of(a, rows, depth, buffer), finish);
+}

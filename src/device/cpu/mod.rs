@@ -1,0 +1,47 @@
+//! The CPU device.
+
+mod convolution;
+mod copy;
+mod elements;
+mod matmul;
+
+pub use convolution::convolve;
+pub use copy::copy;
+pub use elements::{first_non_finite, synthesize, write_pixels};
+pub use matmul::matmul;
+
+use rayon::prelude::*;
+use rillet_base::{Result, error};
+use std::ops::Range;
+
+/// A runtime's own pool, so that the host program's is left alone.
+pub struct Threads(rayon::ThreadPool);
+
+impl Threads {
+    pub fn new(count: Option<usize>) -> Result<Self> {
+        let count = count.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        let builder = rayon::ThreadPoolBuilder::new().num_threads(count).thread_name(|index| format!("rillet-{index}"));
+        builder.build().map(Self).map_err(|error| error!(OutOfMemory, "cannot start {count} threads: {error}"))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.current_num_threads()
+    }
+
+    pub fn for_each(&self, count: usize, body: impl Fn(usize) + Sync) {
+        if count < 2 || self.count() < 2 {
+            (0..count).for_each(body);
+        } else {
+            self.0.install(|| (0..count).into_par_iter().for_each(&body));
+        }
+    }
+
+    /// Cuts `0..count` into runs of `run`.
+    pub fn for_each_run(&self, count: usize, run: usize, body: impl Fn(Range<usize>) + Sync) {
+        let run = run.max(1);
+        self.for_each(count.div_ceil(run), |index| body(index * run..count.min((index + 1) * run)));
+    }
+}
+
+/// Elements of light work that are worth waking a thread for.
+const TASK_ELEMENTS: usize = 1 << 17;

@@ -1,0 +1,124 @@
+//! Convolution on cuDNN.
+
+use super::libraries::CUDNN;
+use super::{Queue, Shared};
+use crate::device::{self, Convolution};
+use crate::lock;
+use rillet_base::{Dtype, Result, Tensor, ensure};
+use rillet_cudnn::{Attribute, Cudnn, Kind, Name, Plan};
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+pub struct Handle {
+    api: Cudnn,
+    raw: Shared<*mut c_void>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // SAFETY: destroyed once, by its queue, with the context bound.
+        unsafe { (self.api.cudnnDestroy)(self.raw.0) };
+    }
+}
+
+impl Queue {
+    /// This stream's cuDNN handle.
+    pub fn cudnn(&self) -> Result<(Cudnn, *mut c_void)> {
+        let mut slot = self.cudnn.borrow_mut();
+        if slot.is_none() {
+            // SAFETY: the symbols are cuDNN's, `raw` is a place for the handle, and the stream outlives it.
+            *slot = Some(unsafe {
+                let (api, mut raw) = (Cudnn::resolve(|name| CUDNN.symbol(name))?, null_mut());
+                api.check((api.cudnnCreate)(&mut raw), "cudnnCreate")?;
+                let handle = Handle { api, raw: Shared(raw) };
+                api.check((api.cudnnSetStream)(raw, self.stream.raw.0.cast()), "cudnnSetStream")?;
+                handle
+            });
+        }
+        Ok(slot.as_ref().map(|handle| (handle.api, handle.raw.0)).expect("just made"))
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Form {
+    dtype: Dtype,
+    /// Of the input, the weight and the output, each as `[batch or outputs, T, H, W, channels]`.
+    shapes: [[usize; 5]; 3],
+    alignments: [usize; 3],
+    /// The stride, the padding before and the padding after.
+    geometry: [[usize; 3]; 3],
+}
+
+/// Plans are kept for as long as the GPU, since graphs may hold their kernels.
+#[derive(Default)]
+pub struct Plans(Mutex<HashMap<Form, Plan>>);
+
+impl Plans {
+    pub fn clear(&self) {
+        lock(&self.0).clear();
+    }
+}
+
+fn plan(api: &Cudnn, handle: *mut c_void, form: &Form) -> Result<Plan> {
+    // With one tap in time the frames are a batch of pictures, for which cuDNN has more kernels.
+    let flat = form.shapes[1][1] == 1 && form.geometry.map(|values| values[0]) == [1, 0, 0];
+    let tensor = |slot: usize| {
+        let [outer, t, h, w, c] = form.shapes[slot].map(|side| side as i64);
+        let (shape, strides) = match flat {
+            true => (vec![outer * t, c, h, w], vec![h * w * c, 1, w * c, c]),
+            false => (vec![outer, c, t, h, w], vec![t * h * w * c, 1, h * w * c, w * c, c]),
+        };
+        api.tensor(slot, form.dtype, &shape, &strides, Some(form.alignments[slot]))
+    };
+    let [stride, before, after] = form.geometry.map(|values| values.map(|value| value as i64));
+    let first = usize::from(flat);
+    let geometry = api.descriptor(
+        Kind::CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
+        &[
+            (Name::CUDNN_ATTR_CONVOLUTION_COMP_TYPE, Attribute::DataType(Dtype::F32)),
+            (Name::CUDNN_ATTR_CONVOLUTION_CONV_MODE, Attribute::CrossCorrelation),
+            (Name::CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Attribute::Ints(&[3 - first as i64])),
+            (Name::CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, Attribute::Ints(&before[first..])),
+            (Name::CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, Attribute::Ints(&after[first..])),
+            (Name::CUDNN_ATTR_CONVOLUTION_DILATIONS, Attribute::Ints(&[1; 3][first..])),
+            (Name::CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Attribute::Ints(&stride[first..])),
+        ],
+    )?;
+    let (input, weight, out) = (tensor(0)?, tensor(1)?, tensor(2)?);
+    let operation = api.descriptor(
+        Kind::CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+        &[
+            (Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, Attribute::Descriptor(&input)),
+            (Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, Attribute::Descriptor(&weight)),
+            (Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, Attribute::Descriptor(&out)),
+            (Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, Attribute::Descriptor(&geometry)),
+            (Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, Attribute::Float(1.0)),
+            (Name::CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, Attribute::Float(0.0)),
+        ],
+    )?;
+    api.plan(handle, &operation, form.dtype == Dtype::F32)
+}
+
+pub fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> Result<()> {
+    let Convolution { input, weight, out, stride, pad_before, pad_after } = request;
+    let (tensors, dtype) = ([input, weight, out], input.dtype());
+    ensure!(tensors.iter().all(|x| x.dtype() == dtype), Unsupported, "CUDA cannot convolve {input:?} with {weight:?}");
+    let batch_of_one = |x: &Tensor| x.split(0, x.shape()[0]).dims();
+    let form = Form {
+        dtype,
+        shapes: [batch_of_one(input), weight.dims(), batch_of_one(out)],
+        alignments: tensors.map(|x| 1 << (x.data().addr() | 16).trailing_zeros()),
+        geometry: [*stride, *pad_before, *pad_after],
+    };
+    let (api, handle) = cuda.cudnn()?;
+    let mut plans = lock(&cuda.gpu().convolutions.0);
+    if !plans.contains_key(&form) {
+        let plan = plan(&api, handle, &form).map_err(|error| error.within(format!("convolving {input:?} with {weight:?}")))?;
+        plans.insert(form.clone(), plan);
+    }
+    let workspace = queue.scratch(Dtype::U8, &[plans[&form].workspace_bytes])?;
+    // SAFETY: the plan was made for these shapes and alignments.
+    unsafe { plans[&form].run(handle, &tensors.map(|x| x.data().cast()), workspace.data().cast()) }
+}

@@ -1,0 +1,196 @@
+//! One GPU: its context, its memory pool, and the caches that its streams share.
+
+use super::kernels::Kernels;
+use super::memory::PinnedPool;
+use super::{Shared, convolution, driver, libraries, matmul};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use rillet_base::{Map, Result, bail, ensure, error};
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+pub struct GpuSettings<'a> {
+    /// An index or a UUID; none for the first device, or that of `context`.
+    pub which: Option<&'a str>,
+    pub context: Option<usize>,
+    pub caller_stream: usize,
+    pub priority: i32,
+    pub kernel_cache: Option<PathBuf>,
+}
+
+pub struct Gpu {
+    pub index: i32,
+    pub compute_capability: u32,
+    pub(super) priority: i32,
+    pub(super) caller_stream: Shared<sys::CUstream>,
+    pub(super) pool: Shared<sys::CUmemoryPool>,
+    pub(super) pinned: PinnedPool,
+    pub(super) kernels: Kernels,
+    pub(super) cublas: OnceLock<Result<matmul::Cublas>>,
+    pub(super) convolutions: convolution::Plans,
+    /// Last, so that it is released after all that lives in it.
+    context: Context,
+}
+
+struct Context {
+    raw: Shared<sys::CUcontext>,
+    /// The device whose primary context this is, unless it is the caller's own.
+    primary_of: Option<sys::CUdevice>,
+}
+
+/// While this lives, a context is current on this thread; then the caller's is again.
+pub struct Binding(PhantomData<*const ()>);
+
+impl Context {
+    fn bind(&self) -> Result<Binding> {
+        // SAFETY: the context is retained, or the caller keeps it alive as `rillet.h` requires.
+        unsafe { driver!(cuCtxPushCurrent_v2(self.raw.0)) }.map(|()| Binding(PhantomData))
+    }
+}
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        // SAFETY: it undoes the push that made this binding, on the same thread.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Some(device) = self.primary_of {
+            // SAFETY: it undoes our one retain.
+            unsafe { sys::cuDevicePrimaryCtxRelease_v2(device) };
+        }
+    }
+}
+
+/// Starts the driver, and gives the number of devices.
+fn start() -> Result<i32> {
+    libraries::DRIVER.symbol("cuInit")?;
+    let version = libraries::driver_version().unwrap_or(0);
+    // cudarc panics on a missing function; every one that is used here exists from 12.0.
+    ensure!(version >= 12000, Unsupported, "the NVIDIA driver is too old for CUDA 12; install 525 or later");
+    let mut count = 0;
+    // SAFETY: the driver is loaded, and `count` is a place for the result.
+    unsafe {
+        driver!(cuInit(0))?;
+        driver!(cuDeviceGetCount(&mut count))?;
+    }
+    Ok(count)
+}
+
+fn compute_capability(index: i32) -> Result<u32> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: queries with places for their results. A device's handle is its index.
+    unsafe {
+        driver!(cuDeviceGetAttribute(&mut major, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, index))?;
+        driver!(cuDeviceGetAttribute(&mut minor, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, index))?;
+    }
+    Ok((10 * major + minor) as u32)
+}
+
+fn describe_device(index: i32) -> Result<Map> {
+    let (mut name, mut uuid, mut memory) = ([0u8; 256], sys::CUuuid { bytes: [0; 16] }, 0);
+    // SAFETY: queries with places for their results; the name's last byte stays NUL.
+    unsafe {
+        driver!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, index))?;
+        driver!(cuDeviceGetUuid_v2(&mut uuid, index))?;
+        driver!(cuDeviceTotalMem_v2(&mut memory, index))?;
+    }
+    let hex: String = uuid.bytes.iter().map(|byte| format!("{:02x}", *byte as u8)).collect();
+    Ok(Map::new()
+        .with("device", format!("cuda:{index}"))
+        .with("name", CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+        .with("uuid", format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]))
+        .with("memory_bytes", memory)
+        .with("compute_capability", compute_capability(index)? as usize))
+}
+
+pub fn list_devices() -> Result<Vec<Map>> {
+    (0..start()?).map(describe_device).collect()
+}
+
+fn find_device(which: &str) -> Result<i32> {
+    let devices = list_devices()?;
+    let named = |device: &Map| device.text("uuid").is_some_and(|uuid| uuid.eq_ignore_ascii_case(which));
+    let index = which.parse().ok().or_else(|| devices.iter().position(named));
+    let missing = || error!(NotFound, "there is no CUDA device `{which}`; the driver sees {}", devices.len());
+    index.filter(|index| *index < devices.len()).map(|index| index as i32).ok_or_else(missing)
+}
+
+impl Gpu {
+    pub fn open(settings: GpuSettings) -> Result<Self> {
+        start()?;
+        let (context, index) = match settings.context {
+            Some(address) => {
+                let (context, mut index) = (Context { raw: Shared(address as _), primary_of: None }, 0);
+                let _bound = context.bind()?;
+                // SAFETY: a context is current.
+                unsafe { driver!(cuCtxGetDevice(&mut index)) }?;
+                if settings.which.map(find_device).transpose()?.is_some_and(|asked| asked != index) {
+                    bail!(InvalidArgument, "`cuda_context` is on device {index}, which is not `device`");
+                }
+                (context, index)
+            }
+            None => {
+                let (index, mut raw) = (find_device(settings.which.unwrap_or("0"))?, null_mut());
+                // SAFETY: a valid device; `Context` releases it.
+                unsafe { driver!(cuDevicePrimaryCtxRetain(&mut raw, index)) }?;
+                (Context { raw: Shared(raw), primary_of: Some(index) }, index)
+            }
+        };
+        let compute_capability = compute_capability(index)?;
+        ensure!(compute_capability >= 80, Unsupported, "the GPU is sm_{compute_capability}; rillet needs sm_80 or later");
+        // Every model needs these, so their absence is reported now and not in the middle of a load.
+        libraries::CUBLAS_LT.symbol("cublasLtMatmul")?;
+        let kernels = Kernels::new(compute_capability, settings.kernel_cache)?;
+        let _bound = context.bind()?;
+        let mut pool = null_mut();
+        // SAFETY: zero is the default of every other property.
+        unsafe {
+            let mut properties = std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
+            (&raw mut (*properties.as_mut_ptr()).allocType).write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
+            let location = sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: index };
+            (&raw mut (*properties.as_mut_ptr()).location).write(location);
+            driver!(cuMemPoolCreate(&mut pool, properties.as_ptr()))?;
+        }
+        Ok(Self {
+            index,
+            compute_capability,
+            priority: settings.priority,
+            caller_stream: Shared(settings.caller_stream as _),
+            pool: Shared(pool),
+            pinned: PinnedPool::default(),
+            kernels,
+            cublas: OnceLock::new(),
+            convolutions: Default::default(),
+            context,
+        })
+    }
+
+    pub fn bind(&self) -> Result<Binding> {
+        self.context.bind()
+    }
+
+    /// The device, and how much of its memory is taken by this process and any other.
+    pub fn describe(&self) -> Result<Map> {
+        let (_bound, mut free, mut total) = (self.bind()?, 0, 0);
+        // SAFETY: a context is current.
+        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(describe_device(self.index)?.with("memory_taken_bytes", total - free))
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        let _bound = self.bind();
+        self.convolutions.clear();
+        self.cublas.take();
+        self.kernels.unload();
+        self.pinned.free_all();
+        // SAFETY: every allocation holds this GPU, so all have been freed or queued to be.
+        unsafe { sys::cuMemPoolDestroy(self.pool.0) };
+    }
+}

@@ -1,0 +1,101 @@
+//! Kernels that have been compiled and loaded into a context.
+
+use super::compiler::Compiler;
+use super::kernel_cache::KernelCache;
+use super::{Gpu, Shared, Stream, driver};
+use crate::lock;
+use cudarc::driver::sys::{self, CUfunction_attribute};
+use rillet_base::Result;
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, c_void};
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+struct Module {
+    raw: Shared<sys::CUmodule>,
+    /// Each with the dynamic shared memory that it is allowed so far.
+    functions: HashMap<CString, (Function, u32)>,
+}
+
+pub struct Kernels {
+    compiler: Compiler,
+    cache: KernelCache,
+    /// By the source's address, then by the options.
+    modules: Mutex<HashMap<usize, HashMap<String, Module>>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Function(Shared<sys::CUfunction>);
+
+impl Kernels {
+    pub fn new(compute_capability: u32, cache: Option<PathBuf>) -> Result<Self> {
+        Ok(Self { compiler: Compiler::new(compute_capability)?, cache: KernelCache(cache), modules: Mutex::default() })
+    }
+
+    pub fn function(&self, source: &CStr, entry: &CStr, options: &str, shared_bytes: u32) -> Result<Function> {
+        let mut modules = lock(&self.modules);
+        let variants = modules.entry(source.as_ptr() as usize).or_default();
+        if !variants.contains_key(options) {
+            let module = self.load(source, options).map_err(|error| error.within(format!("kernel {entry:?} {options}")))?;
+            variants.insert(options.to_owned(), module);
+        }
+        let module = variants.get_mut(options).expect("just inserted");
+        if !module.functions.contains_key(entry) {
+            let mut raw = null_mut();
+            // SAFETY: a loaded module, and a place for the function.
+            unsafe { driver!(cuModuleGetFunction(&mut raw, module.raw.0, entry.as_ptr())) }
+                .map_err(|error| error.within(format!("kernel {entry:?}")))?;
+            module.functions.insert(entry.to_owned(), (Function(Shared(raw)), 0));
+        }
+        let (function, allowed) = module.functions.get_mut(entry).expect("just inserted");
+        if shared_bytes > *allowed {
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            // SAFETY: a loaded function.
+            unsafe { driver!(cuFuncSetAttribute(function.0.0, limit, shared_bytes as i32)) }?;
+            *allowed = shared_bytes;
+        }
+        Ok(*function)
+    }
+
+    fn load(&self, source: &CStr, options: &str) -> Result<Module> {
+        let key = [self.compiler.identity.as_bytes(), options.as_bytes(), source.to_bytes()].join(&0);
+        let binary = self.cache.get_or_compile(&key, || self.compiler.compile(source, options))?;
+        let mut raw = null_mut();
+        // SAFETY: a whole cubin, which the driver copies.
+        unsafe { driver!(cuModuleLoadData(&mut raw, binary.as_ptr().cast())) }?;
+        Ok(Module { raw: Shared(raw), functions: HashMap::new() })
+    }
+
+    pub fn unload(&self) {
+        for module in lock(&self.modules).drain().flat_map(|(_, variants)| variants.into_values()) {
+            // SAFETY: every stream has gone by the time the GPU is dropped.
+            unsafe { sys::cuModuleUnload(module.raw.0) };
+        }
+    }
+}
+
+impl Gpu {
+    pub fn function(&self, source: &CStr, entry: &CStr, options: &str, shared_bytes: u32) -> Result<Function> {
+        self.kernels.function(source, entry, options, shared_bytes)
+    }
+}
+
+impl Function {
+    /// # Safety
+    /// The arguments are what the kernel takes, and keep it within their memory.
+    pub unsafe fn launch(
+        self,
+        stream: &Stream,
+        [x, y, z]: [u32; 3],
+        [width, height, depth]: [u32; 3],
+        shared_bytes: u32,
+        arguments: *mut *mut c_void,
+    ) -> Result<()> {
+        if x == 0 || y == 0 || z == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { driver!(cuLaunchKernel(self.0.0, x, y, z, width, height, depth, shared_bytes, stream.raw.0, arguments, null_mut())) }
+    }
+}

@@ -1,0 +1,239 @@
+//! Matrix products on cuBLASLt, with the bias and GELU in its epilogue.
+//!
+//! cuBLAS is column-major, so `out = a · bᵀ` is asked for as `outᵀ = b · aᵀ`.
+
+use super::libraries::CUBLAS_LT;
+use super::{Gpu, Queue, Shared};
+use crate::device::{self, Matmul};
+use cudarc::cublaslt::sys::{
+    cublasComputeType_t as Compute, cublasLtEpilogue_t as Epilogue, cublasLtMatmulAlgo_t as Algorithm,
+    cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulHeuristicResult_t as Choice,
+    cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType_t as DataType,
+};
+use rillet_base::{Dtype, Result, Tensor, bail, ensure, function_table};
+use std::collections::HashMap;
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr::null_mut;
+
+type Raw = *mut c_void;
+
+const MOST_WORKSPACE: u64 = 32 << 20;
+/// Prompts of ever new lengths would otherwise grow the table without end.
+const MOST_PLANS: usize = 512;
+
+function_table! {
+    struct Api {
+        fn cublasLtCreate(*mut Raw) -> i32;
+        fn cublasLtDestroy(Raw) -> i32;
+        fn cublasLtGetStatusString(i32) -> *const c_char;
+        fn cublasLtMatmulDescCreate(*mut Raw, Compute, DataType) -> i32;
+        fn cublasLtMatmulDescDestroy(Raw) -> i32;
+        fn cublasLtMatmulDescSetAttribute(Raw, Setting, *const c_void, usize) -> i32;
+        fn cublasLtMatrixLayoutCreate(*mut Raw, DataType, u64, u64, i64) -> i32;
+        fn cublasLtMatrixLayoutDestroy(Raw) -> i32;
+        fn cublasLtMatmulPreferenceCreate(*mut Raw) -> i32;
+        fn cublasLtMatmulPreferenceDestroy(Raw) -> i32;
+        fn cublasLtMatmulPreferenceSetAttribute(Raw, Preference, *const c_void, usize) -> i32;
+        fn cublasLtMatmulAlgoGetHeuristic(Raw, Raw, Raw, Raw, Raw, Raw, Raw, i32, *mut Choice, *mut i32) -> i32;
+        fn cublasLtMatmul(Raw, Raw, *const f32, Raw, Raw, Raw, Raw, *const f32, Raw, Raw, Raw, Raw, *const Algorithm, Raw, usize, Raw) -> i32;
+    }
+}
+
+/// Something that cuBLASLt made, and the function that destroys it.
+struct Owned(Shared<Raw>, unsafe extern "C" fn(Raw) -> i32);
+
+impl Owned {
+    fn raw(&self) -> Raw {
+        self.0.0
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: its own destructor, called once.
+        unsafe { (self.1)(self.raw()) };
+    }
+}
+
+pub struct Cublas {
+    api: Api,
+    handle: Owned,
+}
+
+impl Api {
+    fn check(&self, status: i32) -> Result<()> {
+        // SAFETY: it gives a static string for any status.
+        let text = || unsafe { CStr::from_ptr((self.cublasLtGetStatusString)(status)) }.to_string_lossy();
+        ensure!(status == 0, Device, "cuBLASLt: {}", text());
+        Ok(())
+    }
+
+    fn create(&self, create: impl FnOnce(*mut Raw) -> i32, destroy: unsafe extern "C" fn(Raw) -> i32) -> Result<Owned> {
+        let mut raw = null_mut();
+        self.check(create(&mut raw))?;
+        Ok(Owned(Shared(raw), destroy))
+    }
+
+    fn set<T>(&self, description: &Owned, setting: Setting, value: T) -> Result<()> {
+        let (data, size) = ((&raw const value).cast(), size_of::<T>());
+        // SAFETY: cuBLASLt reads `size` bytes, and refuses a size that is not the setting's.
+        self.check(unsafe { (self.cublasLtMatmulDescSetAttribute)(description.raw(), setting, data, size) })
+    }
+
+    fn prefer<T>(&self, preferences: &Owned, preference: Preference, value: T) -> Result<()> {
+        let (data, size) = ((&raw const value).cast(), size_of::<T>());
+        // SAFETY: as in `set`.
+        self.check(unsafe { (self.cublasLtMatmulPreferenceSetAttribute)(preferences.raw(), preference, data, size) })
+    }
+}
+
+impl Gpu {
+    fn cublas(&self) -> Result<&Cublas> {
+        // SAFETY: the symbols are cuBLASLt's, and `create` passes a place for the handle.
+        let open = || unsafe {
+            let api = Api::resolve(|name| CUBLAS_LT.symbol(name))?;
+            Ok(Cublas { api, handle: api.create(|raw| (api.cublasLtCreate)(raw), api.cublasLtDestroy)? })
+        };
+        self.cublas.get_or_init(open).as_ref().map_err(Clone::clone)
+    }
+
+    pub fn cublas_handle(&self) -> Result<Raw> {
+        Ok(self.cublas()?.handle.raw())
+    }
+}
+
+/// A matrix as cuBLAS sees it: its dense axis is its rows.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Layout {
+    dtype: Dtype,
+    rows: usize,
+    columns: usize,
+    leading: usize,
+    alignment: u32,
+}
+
+impl Layout {
+    fn of(matrix: &Tensor) -> Self {
+        let [columns, rows] = matrix.dims();
+        let leading = if columns == 1 { rows } else { matrix.strides()[0] as usize };
+        let alignment = 1 << (matrix.data().addr() | (leading * matrix.dtype().size()) | 16).trailing_zeros();
+        Self { dtype: matrix.dtype(), rows, columns, leading, alignment }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Form {
+    /// Of `b`, `a` and `out`.
+    layouts: [Layout; 3],
+    transpose_b: bool,
+    epilogue: Epilogue,
+}
+
+struct Plan {
+    description: Owned,
+    layouts: [Owned; 3],
+    choice: Choice,
+}
+
+#[derive(Default)]
+pub struct Plans(HashMap<Form, Plan>);
+
+fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
+    let layout = |index: usize| {
+        let Layout { dtype, rows, columns, leading, .. } = form.layouts[index];
+        let dtype = if dtype == Dtype::F32 { DataType::CUDA_R_32F } else { DataType::CUDA_R_16BF };
+        // SAFETY: `create` passes a place for the layout.
+        let create = |raw| unsafe { (api.cublasLtMatrixLayoutCreate)(raw, dtype, rows as u64, columns as u64, leading as i64) };
+        api.create(create, api.cublasLtMatrixLayoutDestroy)
+    };
+    let layouts = [layout(0)?, layout(1)?, layout(2)?];
+    // SAFETY: `create` passes a place for the description.
+    let describe = |raw| unsafe { (api.cublasLtMatmulDescCreate)(raw, Compute::CUBLAS_COMPUTE_32F, DataType::CUDA_R_32F) };
+    let description = api.create(describe, api.cublasLtMatmulDescDestroy)?;
+    api.set(&description, Setting::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(form.transpose_b))?;
+    api.set(&description, Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, form.epilogue)?;
+
+    // SAFETY: as above.
+    let preferences = api.create(|raw| unsafe { (api.cublasLtMatmulPreferenceCreate)(raw) }, api.cublasLtMatmulPreferenceDestroy)?;
+    let [b, a, out] = form.layouts.map(|layout| layout.alignment);
+    api.prefer(&preferences, Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE)?;
+    api.prefer(&preferences, Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, b)?;
+    api.prefer(&preferences, Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, a)?;
+    api.prefer(&preferences, Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out)?;
+    api.prefer(&preferences, Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out)?;
+    // A split depth must be summed in f32, and in a fixed order.
+    let in_f32 = cudarc::cublaslt::sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+    api.prefer(&preferences, Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_f32)?;
+
+    let ([b, a, out], mut found) = (layouts.each_ref().map(Owned::raw), 0);
+    // SAFETY: all zeros is a valid `Choice`, and there is room for the one asked for.
+    let choice = unsafe {
+        let mut choice: Choice = std::mem::zeroed();
+        let heuristic = api.cublasLtMatmulAlgoGetHeuristic;
+        api.check(heuristic(handle.raw(), description.raw(), b, a, out, out, preferences.raw(), 1, &mut choice, &mut found))?;
+        choice
+    };
+    ensure!(found > 0, Unsupported, "cuBLASLt has no kernel for this product");
+    Ok(Plan { description, layouts, choice })
+}
+
+pub fn matmul(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
+    let Matmul { a, b, bias, out, gelu, accumulate } = request;
+    match (a.dtype(), b.dtype(), out.dtype()) {
+        (Dtype::F32, Dtype::F32, Dtype::F32) | (Dtype::Bf16, Dtype::Bf16, Dtype::Bf16 | Dtype::F32) => {}
+        _ => bail!(Unsupported, "CUDA cannot multiply {a:?} and {b:?} into {out:?}"),
+    }
+    let transpose_b = b.is_dense_from(1);
+    let b = if transpose_b { b.clone() } else { b.permute(&[1, 0]) };
+    let epilogue = match (bias.is_some(), gelu) {
+        (false, false) => Epilogue::CUBLASLT_EPILOGUE_DEFAULT,
+        (true, false) => Epilogue::CUBLASLT_EPILOGUE_BIAS,
+        (false, true) => Epilogue::CUBLASLT_EPILOGUE_GELU,
+        (true, true) => Epilogue::CUBLASLT_EPILOGUE_GELU_BIAS,
+    };
+    let form = Form { layouts: [&b, a, out].map(Layout::of), transpose_b, epilogue };
+    let cublas @ Cublas { api, handle } = cuda.gpu().cublas()?;
+    let Plans(plans) = &mut *cuda.matmuls.borrow_mut();
+    if !plans.contains_key(&form) {
+        if plans.len() == MOST_PLANS {
+            plans.clear();
+        }
+        plans.insert(form, plan(cublas, &form).map_err(|error| error.within(format!("{a:?} by {b:?}")))?);
+    }
+    let Plan { description, layouts, choice } = &plans[&form];
+    // The epilogue reads the bias in 16-byte pieces.
+    let bias = match bias {
+        Some(bias) if !bias.is_aligned(16) => {
+            let aligned = queue.scratch(bias.dtype(), bias.shape())?;
+            queue.copy(bias, &aligned)?;
+            Some(aligned)
+        }
+        other => other.clone(),
+    };
+    if let Some(bias) = &bias {
+        api.set(description, Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data())?;
+    }
+    let workspace = queue.scratch(Dtype::U8, &[choice.workspaceSize])?;
+    let [b_layout, a_layout, out_layout] = layouts.each_ref().map(Owned::raw);
+    // SAFETY: the layouts were made from these tensors' shapes and strides, and the workspace is as large as asked.
+    api.check(unsafe {
+        (api.cublasLtMatmul)(
+            handle.raw(),
+            description.raw(),
+            &1.0,
+            b.data().cast(),
+            b_layout,
+            a.data().cast(),
+            a_layout,
+            &f32::from(*accumulate),
+            out.data().cast(),
+            out_layout,
+            out.data().cast(),
+            out_layout,
+            &choice.algo,
+            workspace.data().cast(),
+            choice.workspaceSize,
+            cuda.stream.raw.0.cast(),
+        )
+    })
+}

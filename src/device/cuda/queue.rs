@@ -1,0 +1,146 @@
+//! A stream, with the state that only its one user touches.
+
+use super::copy::Staging;
+use super::{Event, Gpu, Graph, Stream, convolution, driver, matmul, memory};
+use crate::device::memory::Charge;
+use crate::device::requests::not_finite;
+use crate::device::{PixelFormat, Recipe};
+use rillet_base::{Kernel, Owner, Result, Tensor, include_c_str, ensure};
+use std::cell::{Cell, RefCell};
+use std::ffi::CStr;
+use std::sync::Arc;
+
+static ELEMENTS: &CStr = include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/elements.cu");
+
+pub struct Queue {
+    pub stream: Arc<Stream>,
+    pub(super) staging: RefCell<Staging>,
+    pub(super) matmuls: RefCell<matmul::Plans>,
+    pub(super) cudnn: RefCell<Option<convolution::Handle>>,
+    /// A pinned word in which the device puts the number, from 1, of the stage that was not finite.
+    raised: Tensor,
+    stages: RefCell<Vec<String>>,
+    handover: Event,
+    capturing: Cell<bool>,
+}
+
+impl Queue {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let queue = Self {
+            stream: Arc::new(Stream::new(gpu)?),
+            staging: RefCell::default(),
+            matmuls: RefCell::default(),
+            cudnn: RefCell::default(),
+            raised: gpu.pinned(size_of::<u32>())?,
+            stages: RefCell::default(),
+            handover: Event::new(gpu)?,
+            capturing: Cell::new(false),
+        };
+        queue.forget_raised();
+        Ok(queue)
+    }
+
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        &self.stream.gpu
+    }
+
+    pub(in crate::device) fn allocate(&self, charge: Charge) -> Result<(*mut u8, Owner)> {
+        if !self.capturing.get() {
+            return memory::allocate(&self.stream, &self.stream, charge);
+        }
+        // On the captured stream this would become a node of the graph. Dropping the side stream waits for it.
+        memory::allocate(&Stream::new(self.gpu())?, &self.stream, charge)
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.capturing.get()
+    }
+
+    pub fn forbid_capture(&self, doing: &str) -> Result<()> {
+        ensure!(!self.capturing.get(), InvalidArgument, "a graph cannot hold {doing}");
+        Ok(())
+    }
+
+    pub fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        self.forbid_capture("another graph")?;
+        self.capturing.set(true);
+        let graph = self.stream.capture(body);
+        self.capturing.set(false);
+        graph
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.forbid_capture("a wait")?;
+        self.stream.wait()?;
+        self.raised()
+    }
+
+    pub fn raised(&self) -> Result<()> {
+        // SAFETY: a pinned word of ours; the device may write it at any time.
+        let stage = unsafe { self.raised.data().cast::<u32>().read_volatile() } as usize;
+        stage.checked_sub(1).map_or(Ok(()), |index| Err(not_finite(&self.stages.borrow()[index])))
+    }
+
+    /// The stream must be idle.
+    pub fn forget_raised(&self) {
+        // SAFETY: a pinned word of ours.
+        unsafe { self.raised.data().cast::<u32>().write_volatile(0) };
+    }
+
+    pub fn follow_caller(&self) -> Result<()> {
+        self.handover.record(self.gpu().caller_stream)?;
+        self.handover.hold(self.stream.raw)
+    }
+
+    pub fn lead_caller(&self) -> Result<()> {
+        self.handover.record(self.stream.raw)?;
+        self.handover.hold(self.gpu().caller_stream)
+    }
+
+    /// # Safety
+    /// The arguments are what the kernel takes, and keep it within their memory.
+    pub unsafe fn launch(&self, kernel: Kernel) -> Result<()> {
+        let Kernel { source, entry, grid, block, shared_bytes, .. } = kernel;
+        let function = self.gpu().kernels.function(source, entry, &kernel.options, shared_bytes)?;
+        // SAFETY: the caller's promise.
+        unsafe { function.launch(&self.stream, grid, block, shared_bytes, kernel.argument_pointers().as_mut_ptr()) }
+    }
+
+    pub fn zero(&self, tensor: &Tensor) -> Result<()> {
+        // SAFETY: a dense device tensor has this many bytes.
+        unsafe { driver!(cuMemsetD8Async(tensor.data() as u64, 0, tensor.bytes(), self.stream.raw.0)) }
+    }
+
+    pub fn check_finite(&self, tensor: &Tensor, stage: &str) -> Result<()> {
+        let mut stages = self.stages.borrow_mut();
+        let index = stages.iter().position(|known| known == stage).unwrap_or_else(|| {
+            stages.push(stage.to_owned());
+            stages.len() - 1
+        });
+        let kernel = Kernel::new(ELEMENTS, c"check_finite").define("T", tensor.dtype()).threads(tensor.elements().div_ceil(8));
+        // SAFETY: it reads a dense tensor, and writes our word.
+        unsafe { self.launch(kernel.arg(tensor).arg(tensor.elements()).arg(&self.raised).arg(index as u32 + 1)) }
+    }
+
+    pub fn synthesize(&self, recipe: Recipe, first: usize, out: &Tensor) -> Result<()> {
+        let kernel = Kernel::new(ELEMENTS, c"synthesize").define("T", out.dtype()).threads(out.elements());
+        let kernel = kernel.arg(out).arg(out.elements()).arg(first).arg(recipe.seed).arg(recipe.center).arg(recipe.spread);
+        // SAFETY: it writes each element of a dense tensor.
+        unsafe { self.launch(kernel) }
+    }
+
+    pub fn write_pixels(&self, pictures: &Tensor, format: PixelFormat, rows: &Tensor) -> Result<()> {
+        let (count, width) = (pictures.elements() / 3, pictures.shape()[2] as u32);
+        let kernel = Kernel::new(ELEMENTS, c"write_pixels").define("T", pictures.dtype()).threads(count);
+        // SAFETY: `rows` has a row of `width` pixels in this format for each row of the pictures.
+        unsafe { self.launch(kernel.arg(pictures).arg(rows).arg(count).arg(width).arg(rows.strides()[0]).arg(format as u32)) }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // The pinned blocks go back to the pool next, and queued work may still use them.
+        let (_bound, _) = (self.gpu().bind(), self.stream.wait());
+        self.cudnn.take();
+    }
+}

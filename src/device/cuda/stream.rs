@@ -1,0 +1,128 @@
+//! Owners of streams, events and graphs.
+
+use super::{Gpu, Shared, check, driver};
+use cudarc::driver::sys::{self, CUresult};
+use rillet_base::Result;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+fn finished(result: CUresult) -> Result<bool> {
+    if result == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(result, "a query").map(|()| true) }
+}
+
+pub struct Stream {
+    pub gpu: Arc<Gpu>,
+    pub raw: Shared<sys::CUstream>,
+}
+
+impl Stream {
+    pub(super) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let (mut raw, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: a place for the stream; the driver clamps the priority.
+        unsafe { driver!(cuStreamCreateWithPriority(&mut raw, flags, gpu.priority)) }?;
+        Ok(Self { gpu: gpu.clone(), raw: Shared(raw) })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        let _bound = self.gpu.bind()?;
+        // SAFETY: a live stream.
+        unsafe { driver!(cuStreamSynchronize(self.raw.0)) }
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: a live stream.
+        finished(unsafe { sys::cuStreamQuery(self.raw.0) })
+    }
+
+    /// Records what `body` queues here.
+    pub(super) fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the capture is ended whatever `body` gives, and the template is destroyed once instantiated. The
+        // relaxed mode leaves other threads, and the host program, free to call the driver meanwhile.
+        unsafe {
+            driver!(cuStreamBeginCapture_v2(self.raw.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
+            let recorded = rillet_base::catch_panic(body);
+            let ended = driver!(cuStreamEndCapture(self.raw.0, &mut graph));
+            let built = recorded.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            if !graph.is_null() {
+                sys::cuGraphDestroy(graph);
+            }
+            built?;
+        }
+        Ok(Graph { gpu: self.gpu.clone(), raw: Shared(executable) })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // Waiting lets the pool give back what was freed on this stream.
+        let (_bound, _) = (self.gpu.bind(), self.wait());
+        // SAFETY: destroyed once.
+        unsafe { sys::cuStreamDestroy_v2(self.raw.0) };
+    }
+}
+
+/// A point in a stream. One that was never recorded counts as passed.
+pub struct Event {
+    gpu: Arc<Gpu>,
+    raw: Shared<sys::CUevent>,
+}
+
+impl Event {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        use sys::CUevent_flags::{CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING};
+        let mut raw = null_mut();
+        // SAFETY: a place for the event.
+        unsafe { driver!(cuEventCreate(&mut raw, CU_EVENT_DISABLE_TIMING as u32 | CU_EVENT_BLOCKING_SYNC as u32)) }?;
+        Ok(Self { gpu: gpu.clone(), raw: Shared(raw) })
+    }
+
+    pub fn record(&self, stream: Shared<sys::CUstream>) -> Result<()> {
+        // SAFETY: a live event, and a stream of ours or the one that the caller keeps alive.
+        unsafe { driver!(cuEventRecord(self.raw.0, stream.0)) }
+    }
+
+    /// Makes the stream's later work wait for this point.
+    pub fn hold(&self, stream: Shared<sys::CUstream>) -> Result<()> {
+        // SAFETY: as in `record`.
+        unsafe { driver!(cuStreamWaitEvent(stream.0, self.raw.0, 0)) }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: a live event.
+        unsafe { driver!(cuEventSynchronize(self.raw.0)) }
+    }
+
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: a live event.
+        finished(unsafe { sys::cuEventQuery(self.raw.0) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let _bound = self.gpu.bind();
+        // SAFETY: destroyed once; the driver defers that while it is pending.
+        unsafe { sys::cuEventDestroy_v2(self.raw.0) };
+    }
+}
+
+pub struct Graph {
+    gpu: Arc<Gpu>,
+    raw: Shared<sys::CUgraphExec>,
+}
+
+impl Graph {
+    pub fn launch(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: both are live; the plugin keeps the memory that the graph names.
+        unsafe { driver!(cuGraphLaunch(self.raw.0, stream.raw.0)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let _bound = self.gpu.bind();
+        // SAFETY: destroyed once; the driver lets a launch in flight finish.
+        unsafe { sys::cuGraphExecDestroy(self.raw.0) };
+    }
+}

@@ -1,0 +1,63 @@
+//! The count of memory in use, and host allocations.
+
+use rillet_base::{Owner, Result, bail, ensure, error};
+use std::alloc::{self, Layout};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+pub const ALIGNMENT: usize = 256;
+
+/// What a runtime holds on its device, against its budget.
+#[derive(Default)]
+pub struct Ledger {
+    pub budget: Option<usize>,
+    pub used: AtomicUsize,
+    pub peak: AtomicUsize,
+    pub allocations: AtomicUsize,
+}
+
+/// Bytes that count until this drops.
+pub struct Charge {
+    ledger: Arc<Ledger>,
+    pub bytes: usize,
+}
+
+impl Ledger {
+    pub fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
+        ensure!(bytes < 1 << 56, OutOfMemory, "{bytes} bytes cannot be allocated");
+        let (bytes, limit) = (bytes.max(1).next_multiple_of(ALIGNMENT), self.budget.unwrap_or(usize::MAX));
+        match self.used.fetch_update(Relaxed, Relaxed, |used| Some(used + bytes).filter(|total| *total <= limit)) {
+            Ok(before) => self.peak.fetch_max(before + bytes, Relaxed),
+            Err(used) => bail!(OutOfMemory, "{bytes} more bytes would pass the memory budget of {limit}; {used} are in use"),
+        };
+        self.allocations.fetch_add(1, Relaxed);
+        Ok(Charge { ledger: self.clone(), bytes })
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.ledger.used.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+struct HostBlock {
+    address: usize,
+    layout: Layout,
+    _charge: Charge,
+}
+
+pub fn allocate_host(charge: Charge) -> Result<(*mut u8, Owner)> {
+    let refused = || error!(OutOfMemory, "the host cannot give {} more bytes", charge.bytes);
+    let layout = Layout::from_size_align(charge.bytes, ALIGNMENT).map_err(|_| refused())?;
+    // SAFETY: a charge is never for zero bytes.
+    let data = std::ptr::NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(refused)?.as_ptr();
+    Ok((data, Arc::new(HostBlock { address: data as usize, layout, _charge: charge })))
+}
+
+impl Drop for HostBlock {
+    fn drop(&mut self) {
+        // SAFETY: allocated with this layout, and freed once.
+        unsafe { alloc::dealloc(self.address as *mut u8, self.layout) }
+    }
+}

@@ -1,0 +1,196 @@
+//! Devices, and the queues through which work reaches them. Every operation is checked here and then goes to `cpu` or
+//! to `cuda`.
+
+mod arena;
+pub mod cpu;
+pub mod cuda;
+mod memory;
+mod requests;
+
+pub use memory::Ledger;
+pub use requests::{Convolution, Matmul, PixelFormat, Recipe};
+
+use arena::Arena;
+use cpu::Threads;
+use rillet_abi as abi;
+use rillet_base::{Dtype, HOST, Owner, Result, Tensor, ensure};
+use std::sync::Arc;
+
+/// One device, as all the objects of a runtime share it.
+pub struct Device {
+    pub threads: Threads,
+    pub ledger: Arc<Ledger>,
+    pub gpu: Option<Arc<cuda::Gpu>>,
+}
+
+impl Device {
+    pub fn id(&self) -> abi::Device {
+        self.gpu.as_ref().map_or(HOST, |gpu| abi::Device { kind: abi::DEVICE_CUDA, index: gpu.index })
+    }
+
+    /// Makes the CUDA context current on this thread until the guard drops.
+    pub fn bind(&self) -> Result<Option<cuda::Binding>> {
+        self.gpu.as_ref().map(|gpu| gpu.bind()).transpose()
+    }
+}
+
+/// A stream and its scratch arena. On the CPU, work is done by the time each call returns.
+pub struct Queue {
+    pub device: Arc<Device>,
+    pub cuda: Option<cuda::Queue>,
+    arena: Arena,
+}
+
+impl Queue {
+    pub fn new(device: &Arc<Device>) -> Result<Self> {
+        let cuda = device.gpu.as_ref().map(cuda::Queue::new).transpose()?;
+        Ok(Self { device: device.clone(), cuda, arena: Arena::default() })
+    }
+
+    /// Memory that lasts as long as its owner.
+    pub fn allocate(&self, bytes: usize) -> Result<(*mut u8, Owner)> {
+        let charge = self.device.ledger.charge(bytes)?;
+        match &self.cuda {
+            Some(cuda) => cuda.allocate(charge),
+            None => memory::allocate_host(charge),
+        }
+    }
+
+    pub fn allocate_scratch(&self, bytes: usize) -> Result<(*mut u8, Owner)> {
+        self.arena.take(bytes, |bytes| self.allocate(bytes))
+    }
+
+    pub fn holds_scratch(&self) -> bool {
+        self.arena.in_use()
+    }
+
+    pub fn owned(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.tensor_over(self.allocate(Tensor::bytes_for(dtype, shape)?)?, dtype, shape))
+    }
+
+    pub fn scratch(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.tensor_over(self.allocate_scratch(Tensor::bytes_for(dtype, shape)?)?, dtype, shape))
+    }
+
+    fn tensor_over(&self, (data, owner): (*mut u8, Owner), dtype: Dtype, shape: &[usize]) -> Tensor {
+        // SAFETY: both callers have just allocated this many bytes on this device.
+        unsafe { Tensor::from_raw(data, self.device.id(), dtype, shape, Some(owner)) }
+    }
+
+    /// Refuses tensors that a kernel of this device could not read.
+    pub fn check_resident<'a>(&self, tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+        let here = self.device.id();
+        let stray = tensors.into_iter().find(|tensor| tensor.device() != here);
+        ensure!(stray.is_none(), InvalidArgument, "the tensor {stray:?} is not on the runtime's device");
+        Ok(())
+    }
+
+    pub fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
+        let convertible = from.dtype() == to.dtype() || (from.dtype().is_float() && to.dtype().is_float());
+        ensure!(from.shape() == to.shape() && convertible, InvalidArgument, "cannot copy {from:?} to {to:?}");
+        self.check_resident([from, to].into_iter().filter(|tensor| !tensor.on_host()))?;
+        match &self.cuda {
+            _ if from.elements() == 0 => Ok(()),
+            Some(cuda) if !from.on_host() || !to.on_host() => cuda::copy(self, cuda, from, to),
+            _ => {
+                cpu::copy(&self.device.threads, from, to);
+                Ok(())
+            }
+        }
+    }
+
+    /// A dense copy in host memory.
+    pub fn to_host(&self, tensor: &Tensor) -> Result<Tensor> {
+        let host = Tensor::host_zeros(tensor.dtype(), tensor.shape())?;
+        self.copy(tensor, &host)?;
+        Ok(host)
+    }
+
+    pub fn zero(&self, tensor: &Tensor) -> Result<()> {
+        self.check_resident([tensor])?;
+        ensure!(tensor.is_dense(), InvalidArgument, "only a dense tensor can be cleared");
+        match &self.cuda {
+            _ if tensor.elements() == 0 => {}
+            Some(cuda) => cuda.zero(tensor)?,
+            // SAFETY: a dense host tensor has this many bytes.
+            None => unsafe { tensor.data().write_bytes(0, tensor.bytes()) },
+        }
+        Ok(())
+    }
+
+    pub fn check_finite(&self, tensor: &Tensor, stage: &str) -> Result<()> {
+        self.check_resident([tensor])?;
+        ensure!(tensor.is_dense() && tensor.dtype().is_float(), InvalidArgument, "cannot check {tensor:?}");
+        match &self.cuda {
+            Some(cuda) => cuda.check_finite(tensor, stage),
+            None => cpu::first_non_finite(tensor).map_or(Ok(()), |_| Err(requests::not_finite(stage))),
+        }
+    }
+
+    /// Gives an error that the device has raised since the last look.
+    pub fn raised(&self) -> Result<()> {
+        self.cuda.as_ref().map_or(Ok(()), cuda::Queue::raised)
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.cuda.as_ref().map_or(Ok(()), cuda::Queue::wait)
+    }
+
+    pub fn is_idle(&self) -> Result<bool> {
+        self.cuda.as_ref().map_or(Ok(true), |cuda| cuda.stream.is_idle())
+    }
+
+    /// Puts our later work behind what the caller's stream holds now.
+    pub fn follow_caller(&self) -> Result<()> {
+        self.cuda.as_ref().map_or(Ok(()), cuda::Queue::follow_caller)
+    }
+
+    /// Puts the caller's later work behind what our stream holds now.
+    pub fn lead_caller(&self) -> Result<()> {
+        self.cuda.as_ref().map_or(Ok(()), cuda::Queue::lead_caller)
+    }
+
+    pub fn matmul(&self, request: &Matmul) -> Result<()> {
+        self.check_resident([&request.a, &request.b, &request.out].into_iter().chain(&request.bias))?;
+        request.validate()?;
+        match &self.cuda {
+            _ if request.out.elements() == 0 => {}
+            Some(cuda) => cuda::matmul(self, cuda, request)?,
+            None => cpu::matmul(&self.device.threads, request),
+        }
+        Ok(())
+    }
+
+    pub fn convolve(&self, request: &Convolution) -> Result<()> {
+        self.check_resident([&request.input, &request.weight, &request.out])?;
+        request.validate()?;
+        match &self.cuda {
+            Some(cuda) => cuda::convolve(self, cuda, request)?,
+            None => cpu::convolve(&self.device.threads, request),
+        }
+        Ok(())
+    }
+
+    /// Fills a dense tensor with a recipe's values, from element `first` on.
+    pub fn synthesize(&self, recipe: Recipe, first: usize, out: &Tensor) -> Result<()> {
+        match &self.cuda {
+            Some(cuda) if !out.on_host() => cuda.synthesize(recipe, first, out)?,
+            _ => cpu::synthesize(&self.device.threads, recipe, first, out),
+        }
+        Ok(())
+    }
+
+    /// Converts dense `[pictures, height, width, 3]` floats into `rows`, which is `[pictures * height, row bytes]`.
+    pub fn write_pixels(&self, pictures: &Tensor, format: PixelFormat, rows: &Tensor) -> Result<()> {
+        match &self.cuda {
+            Some(cuda) if rows.on_host() => {
+                let on_device = self.scratch(Dtype::U8, rows.shape())?;
+                cuda.write_pixels(pictures, format, &on_device)?;
+                self.copy(&on_device, rows)?;
+            }
+            Some(cuda) => cuda.write_pixels(pictures, format, rows)?,
+            None => cpu::write_pixels(&self.device.threads, pictures, format, rows),
+        }
+        Ok(())
+    }
+}

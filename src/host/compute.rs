@@ -1,0 +1,137 @@
+//! Threads, kernels, graphs and the operations that the core provides.
+
+use super::{give, release, take_error, with_context};
+use crate::api::error::rillet_error_release;
+use crate::context::Graph;
+use crate::device::cuda::libraries;
+use crate::device::{Convolution, Matmul};
+use rillet_abi as abi;
+use rillet_base::{Attention, Tensor, bail, ensure, ffi};
+use std::ffi::{CStr, c_char, c_void};
+
+pub unsafe extern "C" fn parallel_for(
+    context: *mut abi::Context,
+    count: usize,
+    body: unsafe extern "C" fn(*mut c_void, usize),
+    user: *mut c_void,
+) {
+    let user = user as usize;
+    // SAFETY: the plugin keeps to the header; the plugin has agreed that `body` runs on several threads.
+    unsafe {
+        rillet_error_release(with_context(context, |context| {
+            context.queue.device.threads.for_each(count, |index| body(user as _, index));
+            Ok(())
+        }));
+    }
+}
+
+pub unsafe extern "C" fn launch(context: *mut abi::Context, launch: *const abi::Launch) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let (cuda, launch) = (context.cuda("a kernel")?, ffi::sized(launch, "the launch")?);
+            ensure!(!launch.source.is_null() && !launch.entry.is_null(), InvalidArgument, "a launch has no source or entry");
+            let options = if launch.options.is_null() { "" } else { ffi::text(launch.options, "the options")? };
+            let (source, entry) = (CStr::from_ptr(launch.source), CStr::from_ptr(launch.entry));
+            let function = cuda.gpu().function(source, entry, options, launch.shared_bytes)?;
+            let launched = function.launch(&cuda.stream, launch.grid, launch.block, launch.shared_bytes, launch.arguments);
+            launched.map_err(|error| error.within(format!("kernel {entry:?}")))
+        })
+    }
+}
+
+pub unsafe extern "C" fn library_symbol(
+    context: *mut abi::Context,
+    library: *const c_char,
+    name: *const c_char,
+    symbol: *mut *mut c_void,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |_| {
+            let found = libraries::named(ffi::text(library, "the library")?)?.symbol(ffi::text(name, "the name")?)?;
+            ffi::output(symbol, "symbol")?.write(found);
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn library_handle(context: *mut abi::Context, library: *const c_char, handle: *mut *mut c_void) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let cuda = context.cuda("a library handle")?;
+            ffi::output(handle, "handle")?.write(match ffi::text(library, "the library")? {
+                "cublasLt" => cuda.gpu().cublas_handle()?,
+                "cudnn" => cuda.cudnn()?.1,
+                other => bail!(InvalidArgument, "`{other}` has no handle; `cublasLt` and `cudnn` do"),
+            });
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn graph_record(
+    context: *mut abi::Context,
+    body: unsafe extern "C" fn(*mut c_void, *mut abi::Context) -> *mut abi::Error,
+    user: *mut c_void,
+    graph: *mut *mut abi::Graph,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            ffi::output(graph, "graph")?.write(give(context.record(|| take_error(body(user, context.as_abi())))?));
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn graph_launch(context: *mut abi::Context, graph: *mut abi::Graph) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { with_context(context, |context| context.launch_graph(ffi::reference(graph.cast(), "the graph")?)) }
+}
+
+pub unsafe extern "C" fn graph_release(graph: *mut abi::Graph) {
+    // SAFETY: `graph_record` made it.
+    unsafe { release::<Graph, _>(graph) }
+}
+
+pub unsafe extern "C" fn matmul(context: *mut abi::Context, request: *const abi::Matmul) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let raw = ffi::sized(request, "the matmul")?;
+            ensure!(raw.activation <= abi::ACTIVATION_GELU_TANH, Unsupported, "unknown activation {}", raw.activation);
+            context.queue.matmul(&Matmul {
+                a: Tensor::from_abi(&raw.a)?,
+                b: Tensor::from_abi(&raw.b)?,
+                bias: Tensor::from_optional_abi(&raw.bias)?,
+                out: Tensor::from_abi(&raw.out)?,
+                gelu: raw.activation == abi::ACTIVATION_GELU_TANH,
+                accumulate: raw.accumulate != 0,
+            })
+        })
+    }
+}
+
+pub unsafe extern "C" fn convolve(context: *mut abi::Context, request: *const abi::Convolution) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let raw = ffi::sized(request, "the convolution")?;
+            context.queue.convolve(&Convolution {
+                input: Tensor::from_abi(&raw.input)?,
+                weight: Tensor::from_abi(&raw.weight)?,
+                out: Tensor::from_abi(&raw.out)?,
+                stride: raw.stride.map(|value| value as usize),
+                pad_before: raw.pad_before.map(|value| value as usize),
+                pad_after: raw.pad_after.map(|value| value as usize),
+            })
+        })
+    }
+}
+
+pub unsafe extern "C" fn attend(context: *mut abi::Context, request: *const abi::Attention) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { with_context(context, |context| context.attend(&Attention::from_abi(request)?)) }
+}

@@ -1,0 +1,162 @@
+//! A model's files: settings, weights and tokenizers.
+
+use super::{give, release, with_context};
+use crate::api::error::guard;
+use crate::weights::{Adapter, ReadRequest, Source, Weights};
+use rillet_abi as abi;
+use rillet_base::ffi::{self, c_string};
+use rillet_base::{Dtype, Owner, Result, decode_text, ensure, error};
+use std::ffi::{CString, c_char, c_void};
+use std::sync::Arc;
+use tokenizers::Tokenizer;
+
+/// A weight file, with its listing in C form.
+struct OpenWeights {
+    weights: Weights,
+    infos: Vec<abi::WeightInfo>,
+    _names: Vec<CString>,
+}
+
+unsafe fn source<'a>(source: *const abi::Source) -> Result<&'a Source> {
+    // SAFETY: the only sources that plugins have are ours.
+    unsafe { ffi::reference(source.cast(), "the source") }
+}
+
+unsafe fn open_weights<'a>(weights: *const abi::Weights) -> Result<&'a OpenWeights> {
+    // SAFETY: `weights_open` made it.
+    unsafe { ffi::reference(weights.cast(), "the weights") }
+}
+
+pub unsafe extern "C" fn source_file(folder: *const abi::Source, index: usize) -> *const c_char {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { source(folder) }.ok().and_then(|source| source.files.get(index)).map_or(std::ptr::null(), |path| path.as_ptr())
+}
+
+pub unsafe extern "C" fn source_read(
+    folder: *const abi::Source,
+    path: *const c_char,
+    bytes: *mut *const u8,
+    count: *mut usize,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header; the source keeps the bytes.
+    guard(|| unsafe {
+        let (bytes, count) = (ffi::output(bytes, "bytes")?, ffi::output(count, "count")?);
+        let content = source(folder)?.lend(ffi::text(path, "the path")?)?;
+        bytes.write(content.as_ptr());
+        count.write(content.len());
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn weights_open(folder: *const abi::Source, path: *const c_char, opened: *mut *mut abi::Weights) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header. The listing points into heap memory that moves with neither map nor vector.
+    guard(|| unsafe {
+        let opened = ffi::output(opened, "weights")?;
+        let weights = source(folder)?.weights(ffi::text(path, "the path")?)?;
+        let names: Vec<_> = weights.entries.keys().map(|name| c_string(name)).collect();
+        let infos = weights.entries.values().zip(&names).map(|(entry, name)| abi::WeightInfo {
+            name: name.as_ptr(),
+            dtype: entry.dtype.as_ref().map(|dtype| dtype.to_abi()).unwrap_or_default(),
+            ndim: entry.shape.len() as i32,
+            shape: entry.shape.as_ptr().cast(),
+        });
+        opened.write(give(OpenWeights { infos: infos.collect(), weights, _names: names }));
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn weights_info(weights: *const abi::Weights, index: usize) -> *const abi::WeightInfo {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { open_weights(weights) }.ok().and_then(|open| open.infos.get(index)).map_or(std::ptr::null(), std::ptr::from_ref)
+}
+
+unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest<'a>> {
+    // SAFETY: the plugin keeps to the header. A negative side or row reads as a huge one, which no tensor has.
+    unsafe {
+        let raw = ffi::sized(raw, "the weight request")?;
+        let rank = raw.ndim as usize;
+        ensure!(rank <= rillet_base::MAX_RANK, InvalidArgument, "a weight cannot have {} dimensions", raw.ndim);
+        let axes = (!raw.axes.is_null()).then(|| ffi::slice(raw.axes, rank, "the axes")).transpose()?;
+        let is_order = |axes: &[i32]| (0..raw.ndim).all(|axis| axes.contains(&axis));
+        ensure!(axes.is_none_or(is_order), InvalidArgument, "{axes:?} is not an order of {rank} axes");
+        let adapter = |raw: &abi::Adapter| {
+            let (down, up) = (ffi::text(raw.down, "an adapter's name")?, ffi::text(raw.up, "an adapter's name")?);
+            Ok(Adapter { weights: &open_weights(raw.weights)?.weights, down, up, scale: raw.scale })
+        };
+        Ok(ReadRequest {
+            name: ffi::text(raw.name, "the name")?,
+            shape: ffi::slice(raw.shape.cast(), rank, "the shape")?,
+            dtype: (raw.dtype != abi::Dtype::default()).then(|| Dtype::from_abi(raw.dtype)).transpose()?,
+            axes: axes.map(|axes| axes.iter().map(|axis| *axis as usize).collect()),
+            rows: (!raw.rows.is_null()).then(|| ffi::slice(raw.rows.cast(), raw.row_count, "the rows")).transpose()?,
+            adapters: ffi::slice(raw.adapters, raw.adapter_count, "the adapters")?.iter().map(adapter).collect::<Result<_>>()?,
+        })
+    }
+}
+
+pub unsafe extern "C" fn weights_read(
+    context: *mut abi::Context,
+    weights: *const abi::Weights,
+    request: *const abi::WeightRequest,
+    buffer: *mut *mut abi::Buffer,
+    data: *mut *mut c_void,
+    dtype: *mut abi::Dtype,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let (buffer, data, dtype) = (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(dtype, "dtype")?);
+            context.forbid_recording("reading weights")?;
+            let tensor = open_weights(weights)?.weights.read(&context.queue, context.dtype, &read_request(request)?)?;
+            data.write(tensor.data().cast());
+            dtype.write(tensor.dtype().to_abi());
+            buffer.write(give::<Owner, _>(Arc::new(tensor)));
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn weights_release(weights: *mut abi::Weights) {
+    // SAFETY: `weights_open` made it.
+    unsafe { release::<OpenWeights, _>(weights) }
+}
+
+pub unsafe extern "C" fn tokenizer_open(folder: *const abi::Source, path: *const c_char, opened: *mut *mut abi::Tokenizer) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    guard(|| unsafe {
+        let (opened, path) = (ffi::output(opened, "tokenizer")?, ffi::text(path, "the path")?);
+        let text = decode_text(&source(folder)?.read(path)?).map_err(|error| error.within(path))?;
+        let unusable = |error| error!(BadFile, "{path} is not a tokenizer: {error}");
+        let mut tokenizer = Tokenizer::from_bytes(text).map_err(unusable)?;
+        // Lengths are the family's business.
+        tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+        opened.write(give(tokenizer));
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn tokenizer_encode(
+    tokenizer: *const abi::Tokenizer,
+    text: *const u8,
+    text_bytes: usize,
+    ids: *mut u32,
+    capacity: usize,
+    count: *mut usize,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header; no more than `capacity` ids are written.
+    guard(|| unsafe {
+        let (tokenizer, count) = (ffi::reference(tokenizer.cast::<Tokenizer>(), "the tokenizer")?, ffi::output(count, "count")?);
+        let text = str::from_utf8(ffi::slice(text, text_bytes, "the text")?).map_err(|_| error!(InvalidArgument, "the text is not UTF-8"))?;
+        let encoding = tokenizer.encode_fast(text, false).map_err(|error| error!(InvalidArgument, "cannot tokenize: {error}"))?;
+        for (index, id) in encoding.get_ids().iter().take(capacity).enumerate() {
+            ffi::output(ids.wrapping_add(index), "ids")?.write(*id);
+        }
+        count.write(encoding.len());
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn tokenizer_release(tokenizer: *mut abi::Tokenizer) {
+    // SAFETY: `tokenizer_open` made it.
+    unsafe { release::<Tokenizer, _>(tokenizer) }
+}

@@ -1,0 +1,54 @@
+//! Allocating, copying and waiting.
+
+use super::{give, release, tensor, with_context};
+use rillet_abi as abi;
+use rillet_base::{Owner, bail, ffi};
+use std::ffi::{c_char, c_void};
+
+pub unsafe extern "C" fn allocate(
+    context: *mut abi::Context,
+    bytes: usize,
+    lifetime: u32,
+    buffer: *mut *mut abi::Buffer,
+    data: *mut *mut c_void,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let (buffer, data) = (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?);
+            let (address, owner) = match lifetime {
+                abi::MEMORY_OWNED => context.forbid_recording("owned memory").and_then(|()| context.queue.allocate(bytes))?,
+                abi::MEMORY_SCRATCH => context.queue.allocate_scratch(bytes)?,
+                other => bail!(InvalidArgument, "unknown lifetime {other}"),
+            };
+            buffer.write(give::<Owner, _>(owner));
+            data.write(address.cast());
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn buffer_release(buffer: *mut abi::Buffer) {
+    // SAFETY: every buffer is an `Owner`.
+    unsafe { release::<Owner, _>(buffer) }
+}
+
+pub unsafe extern "C" fn copy(context: *mut abi::Context, from: *const abi::Tensor, to: *const abi::Tensor) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { with_context(context, |context| context.queue.copy(&tensor(from)?, &tensor(to)?)) }
+}
+
+pub unsafe extern "C" fn zero(context: *mut abi::Context, target: *const abi::Tensor) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { with_context(context, |context| context.queue.zero(&tensor(target)?)) }
+}
+
+pub unsafe extern "C" fn check_finite(context: *mut abi::Context, values: *const abi::Tensor, stage: *const c_char) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { with_context(context, |context| context.queue.check_finite(&tensor(values)?, ffi::text(stage, "the stage")?)) }
+}
+
+pub unsafe extern "C" fn wait(context: *mut abi::Context) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { with_context(context, |context| context.queue.wait()) }
+}

@@ -1,0 +1,85 @@
+//! The table that plugins call. Each entry converts its arguments and calls the core; none has logic of its own.
+//!
+//! Every entry's safety rests on the plugin keeping to `rillet_plugin.h`: its pointers are null or as documented there.
+
+mod compute;
+mod files;
+mod kv;
+mod memory;
+mod report;
+
+use crate::api::error::{self, guard};
+use crate::context::Context;
+use rillet_abi as abi;
+use rillet_base::{Result, Tensor, ffi};
+
+pub use crate::api::error::take_error;
+
+pub static TABLE: abi::Host = abi::Host {
+    size: size_of::<abi::Host>(),
+    error_create: report::error_create,
+    error_code: error::rillet_error_code,
+    error_message: error::rillet_error_message,
+    error_release: error::rillet_error_release,
+    set_result: report::set_result,
+    log: report::log,
+    progress: report::progress,
+    check_cancelled: report::check_cancelled,
+    trace_push: report::trace_push,
+    trace_pop: report::trace_pop,
+    allocate: memory::allocate,
+    buffer_release: memory::buffer_release,
+    copy: memory::copy,
+    zero: memory::zero,
+    check_finite: memory::check_finite,
+    wait: memory::wait,
+    parallel_for: compute::parallel_for,
+    launch: compute::launch,
+    library_symbol: compute::library_symbol,
+    library_handle: compute::library_handle,
+    graph_record: compute::graph_record,
+    graph_launch: compute::graph_launch,
+    graph_release: compute::graph_release,
+    matmul: compute::matmul,
+    convolve: compute::convolve,
+    attend: compute::attend,
+    kv_create: kv::create,
+    kv_fork: kv::fork,
+    kv_reserve: kv::reserve,
+    kv_target: kv::target,
+    kv_attend: kv::attend,
+    kv_release: kv::release,
+    source_file: files::source_file,
+    source_read: files::source_read,
+    weights_open: files::weights_open,
+    weights_info: files::weights_info,
+    weights_read: files::weights_read,
+    weights_release: files::weights_release,
+    tokenizer_open: files::tokenizer_open,
+    tokenizer_encode: files::tokenizer_encode,
+    tokenizer_release: files::tokenizer_release,
+};
+
+/// Runs an entry's body on the context that the core gave to the plugin.
+unsafe fn with_context(context: *mut abi::Context, body: impl FnOnce(&Context) -> Result<()>) -> *mut abi::Error {
+    // SAFETY: the only contexts that plugins have are ours.
+    guard(|| body(unsafe { ffi::reference(context.cast(), "the context") }?))
+}
+
+unsafe fn tensor(raw: *const abi::Tensor) -> Result<Tensor> {
+    // SAFETY: the plugin's promise; the view is used only during the call.
+    unsafe { Tensor::from_abi(ffi::reference(raw, "a tensor")?) }
+}
+
+/// Hands an object to a plugin, as the opaque type `Opaque`.
+fn give<T, Opaque>(object: T) -> *mut Opaque {
+    Box::into_raw(Box::new(object)).cast()
+}
+
+/// Drops what `give` made from a `T`.
+unsafe fn release<T, Opaque>(object: *mut Opaque) {
+    if !object.is_null() {
+        // SAFETY: the plugin releases each object once.
+        error::quietly(|| drop(unsafe { Box::from_raw(object.cast::<T>()) }));
+    }
+}

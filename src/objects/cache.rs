@@ -1,0 +1,66 @@
+//! The keys, values and position of one context, as the caller holds them.
+
+use super::Model;
+use super::stateful::Stateful;
+use crate::context::Context;
+use crate::registry::entry;
+use rillet_abi as abi;
+use rillet_base::{Map, Result};
+use std::ffi::c_void;
+use std::sync::Arc;
+
+const KIND: &str = "cache";
+
+pub struct Cache {
+    pub object: Stateful<()>,
+    table: abi::CacheTable,
+}
+
+// SAFETY: the table's one pointer leads to a constant of a library that is never unloaded.
+unsafe impl Send for Cache {}
+// SAFETY: as above.
+unsafe impl Sync for Cache {}
+
+fn table_of(model: &Model) -> Result<abi::CacheTable> {
+    // SAFETY: the ABI defines this table for this name.
+    unsafe { model.family.extension(c"rillet.cache/1") }
+}
+
+impl Cache {
+    pub fn create(model: &Arc<Model>, options: &Map) -> Result<Self> {
+        let table = table_of(model)?;
+        // SAFETY: the lifecycle of this family's caches.
+        Ok(Self { object: unsafe { Stateful::create(model, table.lifecycle, KIND, KIND, options) }?, table })
+    }
+
+    /// Runs `fork` on the parent's context, and gives the result a context of its own.
+    ///
+    /// # Safety
+    /// On success `fork` has written a new cache of this model.
+    pub(super) unsafe fn forked(
+        model: &Arc<Model>,
+        parent: &Context,
+        fork: impl FnOnce(*mut abi::Context, *mut *mut c_void) -> *mut abi::Error,
+    ) -> Result<Self> {
+        let (table, context, mut raw) = (table_of(model)?, Context::new(&model.runtime, model.dtype)?, std::ptr::null_mut());
+        parent.call(|parent| fork(parent, &mut raw))?;
+        // SAFETY: the caller's promise.
+        let object = unsafe { Stateful::adopt(model, table.lifecycle, KIND, Map::new(), context, raw) }?;
+        parent.queue.wait().map(|()| Self { object, table })
+    }
+
+    pub fn append(&self, given: &Map) -> Result<()> {
+        let append = entry(self.table.append, "append")?;
+        self.object.enter(|state| self.object.update(state, KIND, given, append))
+    }
+
+    pub fn fork(&self) -> Result<Self> {
+        let fork = entry(self.table.fork, "fork")?;
+        let mut child = self.object.enter(|state| {
+            // SAFETY: a plugin's entry, given its own object.
+            unsafe { Self::forked(&self.object.model, &state.context, |context, cache| fork(context, self.object.raw(), cache)) }
+        })?;
+        child.object.options = self.object.options.clone();
+        Ok(child)
+    }
+}

@@ -1,0 +1,219 @@
+//! A streaming decoder: the plugin makes pictures, and the core queues and delivers them.
+
+use super::Model;
+use super::inputs::check_tensor;
+use super::stateful::{State, Stateful};
+use crate::device::cuda::Event;
+use crate::device::{PixelFormat, Queue};
+use crate::registry::entry;
+use rillet_abi as abi;
+use rillet_base::{Dtype, HOST, Map, Result, Tensor, ensure};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+const KIND: &str = "decoder";
+/// Enough for one batch being taken while the next is made.
+const MOST_SPARES: usize = 2;
+
+pub struct Decoder {
+    pub object: Stateful<Pictures>,
+    table: abi::DecoderTable,
+}
+
+// SAFETY: the table's one pointer leads to a constant of a library that is never unloaded.
+unsafe impl Send for Decoder {}
+// SAFETY: as above.
+unsafe impl Sync for Decoder {}
+
+/// The pictures of one push.
+struct Batch {
+    memory: Tensor,
+    /// Those not yet taken.
+    pictures: Tensor,
+    /// Follows the decoding while the batch waits, and the last reading once it is spare.
+    event: Option<Event>,
+}
+
+#[derive(Default)]
+pub struct Pictures {
+    /// A stream of its own, so that a take does not wait for later pushes. First, so that it drains first.
+    delivery: Option<Queue>,
+    waiting: VecDeque<Batch>,
+    spares: Vec<Batch>,
+    taken: usize,
+    /// What is lent to callers with no buffer: on the host, and on the device.
+    lent: [Option<Tensor>; 2],
+}
+
+impl Pictures {
+    fn batch(&mut self, queue: &Queue, dtype: Dtype, shape: &[usize]) -> Result<Batch> {
+        let elements = Tensor::bytes_for(dtype, shape)? / dtype.size();
+        let spare = self.spares.pop();
+        if let (Some(Batch { event: Some(read), .. }), Some(cuda)) = (&spare, &queue.cuda) {
+            read.hold(cuda.stream.raw)?;
+        }
+        let (memory, event) = match spare.filter(|spare| spare.memory.elements() >= elements) {
+            Some(spare) => (spare.memory, spare.event),
+            None => (queue.owned(dtype, &[elements])?, queue.device.gpu.as_ref().map(Event::new).transpose()?),
+        };
+        Ok(Batch { pictures: memory.slice(0, 0..elements).reshape(shape), memory, event })
+    }
+
+    fn count(&self) -> usize {
+        self.waiting.iter().map(|batch| batch.pictures.shape()[0]).sum()
+    }
+}
+
+impl Decoder {
+    pub fn create(model: &Arc<Model>, options: &Map) -> Result<Self> {
+        // SAFETY: the ABI defines this table for this name, and its lifecycle is that of decoders.
+        unsafe {
+            let table: abi::DecoderTable = model.family.extension(c"rillet.decoder/1")?;
+            Ok(Self { object: Stateful::create(model, table.lifecycle, KIND, KIND, options)?, table })
+        }
+    }
+
+    pub fn push(&self, latents: &Tensor) -> Result<()> {
+        let (measure, decode) = (entry(self.table.measure, "measure")?, entry(self.table.decode, "decode")?);
+        let limit = self.object.options.need("queue_pictures", Map::count)?;
+        self.object.enter(|State { context, own, .. }| {
+            let (queue, raw, mut shape) = (&context.queue, self.object.raw(), [0, 0, 0, 3]);
+            ensure!(own.count() < limit, State, "{} pictures are waiting; take some first, or raise `queue_pictures`", own.count());
+            ensure!(latents.dtype().is_float(), InvalidArgument, "latents must be floats, not {}", latents.dtype());
+            check_tensor(context, latents).map_err(|error| error.within("the latents"))?;
+            // SAFETY: a plugin's entry, given its own object and room for three numbers.
+            context.call(|context| unsafe { measure(context, raw, &latents.to_abi(), shape.as_mut_ptr()) })?;
+            let (batch, own_copy) = (own.batch(queue, context.dtype, &shape)?, queue.scratch(Dtype::F32, latents.shape())?);
+            if latents.on_host() {
+                queue.copy(latents, &own_copy)?;
+            } else {
+                // The caller's stream waits for this copy alone, and not for the decoding.
+                queue.follow_caller()?;
+                queue.copy(latents, &own_copy)?;
+                queue.lead_caller()?;
+            }
+            // SAFETY: a plugin's entry, given the tensors that it measured.
+            context.call(|context| unsafe { decode(context, raw, &own_copy.to_abi(), &batch.pictures.to_abi()) })?;
+            queue.check_finite(&batch.pictures, "the decoded pictures")?;
+            if let (Some(decoded), Some(cuda)) = (&batch.event, &queue.cuda) {
+                decoded.record(cuda.stream.raw)?;
+            }
+            own.waiting.extend(Some(batch).filter(|_| shape[0] > 0));
+            Ok(())
+        })
+    }
+
+    /// How many pictures can be taken without waiting for the device.
+    pub fn ready(&self) -> Result<usize> {
+        self.object.enter(|state| {
+            let mut ready = 0;
+            for batch in &state.own.waiting {
+                if batch.event.as_ref().map_or(Ok(true), Event::has_passed)? {
+                    ready += batch.pictures.shape()[0];
+                }
+            }
+            Ok(ready)
+        })
+    }
+
+    pub fn reset(&self) -> Result<()> {
+        self.object.reset(|own| *own = Pictures { lent: std::mem::take(&mut own.lent), ..Pictures::default() })
+    }
+
+    /// Takes pictures of the oldest push.
+    ///
+    /// # Safety
+    /// `frames.buffer` is null, or writable memory of the size and on the device that `frames` says.
+    pub unsafe fn take(&self, frames: abi::Frames) -> Result<abi::Frames> {
+        let format = PixelFormat::from_abi(frames.format)?;
+        let device = &self.object.model.runtime.device;
+        let on_host = matches!(frames.device, 0 | abi::DEVICE_CPU);
+        ensure!(on_host || frames.device == device.id().kind, InvalidArgument, "the runtime has no device of kind {}", frames.device);
+        ensure!(frames.capacity >= 0, InvalidArgument, "`capacity` is negative");
+        self.object.enter(|State { context, own, .. }| {
+            let first = own.taken as i64;
+            let Some(batch) = own.waiting.front_mut() else {
+                return Ok(abi::Frames { data: std::ptr::null_mut(), first, count: 0, ..frames });
+            };
+            let delivery = match &mut own.delivery {
+                Some(queue) => queue,
+                empty => empty.insert(Queue::new(device)?),
+            };
+            let [waiting, height, width, _] = batch.pictures.dims();
+            let most = if frames.capacity == 0 { waiting } else { waiting.min(frames.capacity as usize) };
+            let shape = [most * height, width * format.pixel_bytes()];
+            let rows = match frames.buffer.is_null() {
+                true => lend(delivery, &mut own.lent[usize::from(!on_host)], on_host, shape)?,
+                // SAFETY: the caller's promise.
+                false => unsafe { callers_rows(&frames, if on_host { HOST } else { device.id() }, format, height, shape) }?,
+            };
+            let count = rows.shape()[0] / height;
+
+            if let (Some(decoded), Some(cuda)) = (&batch.event, &delivery.cuda) {
+                decoded.hold(cuda.stream.raw)?;
+            }
+            if !on_host {
+                delivery.follow_caller()?;
+            }
+            delivery.write_pixels(&batch.pictures.slice(0, 0..count), format, &rows)?;
+            if !on_host {
+                delivery.lead_caller()?;
+            }
+            context.queue.raised()?;
+
+            batch.pictures = batch.pictures.slice(0, count..waiting);
+            own.taken += count;
+            if count == waiting {
+                if let (Some(read), Some(cuda)) = (&batch.event, &delivery.cuda) {
+                    read.record(cuda.stream.raw)?;
+                }
+                if own.spares.len() == MOST_SPARES {
+                    delivery.wait()?;
+                    own.spares.remove(0);
+                }
+                own.spares.extend(own.waiting.pop_front());
+            }
+            let (data, row_pitch) = (rows.data().cast(), rows.strides()[0] as usize);
+            Ok(abi::Frames { data, row_pitch, width: width as i32, height: height as i32, first, count: count as i64, ..frames })
+        })
+    }
+}
+
+/// Rows of our own, kept in `slot` for the next take.
+fn lend(queue: &Queue, slot: &mut Option<Tensor>, on_host: bool, shape: [usize; 2]) -> Result<Tensor> {
+    let bytes = shape[0] * shape[1];
+    if slot.as_ref().is_none_or(|memory| memory.elements() < bytes) {
+        if !on_host {
+            // The caller's stream may still be reading the memory that this replaces.
+            queue.follow_caller()?;
+        }
+        *slot = Some(match &queue.device.gpu {
+            Some(gpu) if on_host => gpu.pinned(bytes)?,
+            _ => queue.owned(Dtype::U8, &[bytes])?,
+        });
+    }
+    Ok(slot.as_ref().expect("just filled").slice(0, 0..bytes).reshape(&shape))
+}
+
+/// As many whole pictures of `shape` as the caller's buffer holds.
+///
+/// # Safety
+/// As for [`Decoder::take`].
+unsafe fn callers_rows(
+    frames: &abi::Frames,
+    device: abi::Device,
+    format: PixelFormat,
+    height: usize,
+    [rows, row_bytes]: [usize; 2],
+) -> Result<Tensor> {
+    let (size, pitch) = (frames.buffer_size, if frames.buffer_row_pitch == 0 { row_bytes } else { frames.buffer_row_pitch });
+    ensure!(pitch >= row_bytes, InvalidArgument, "`buffer_row_pitch` is {pitch}, and a row takes {row_bytes} bytes");
+    let aligned = format != PixelFormat::Rgb32f || (frames.buffer.addr() | pitch).is_multiple_of(4);
+    ensure!(aligned, InvalidArgument, "a buffer of floats and its pitch must be multiples of 4 bytes");
+    // The last row needs no padding after it.
+    let room = size.checked_sub(row_bytes).map_or(0, |rest| rest / pitch + 1);
+    ensure!(room >= height, InvalidArgument, "`buffer_size` is {size}, and one picture takes {} bytes", pitch.saturating_mul(height));
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { Tensor::from_raw(frames.buffer.cast(), device, Dtype::U8, &[size], None) };
+    Ok(bytes.strided(0, &[rows.min(room / height * height), row_bytes], &[pitch as isize, 1]))
+}

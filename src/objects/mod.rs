@@ -1,0 +1,15 @@
+//! The objects behind the API's handles.
+
+mod cache;
+mod decoder;
+mod inputs;
+mod model;
+mod runtime;
+mod sampler;
+mod stateful;
+
+pub use cache::Cache;
+pub use decoder::Decoder;
+pub use model::Model;
+pub use runtime::{Runtime, probe};
+pub use sampler::Sampler;

@@ -1,0 +1,124 @@
+//! A loaded model.
+
+use super::Runtime;
+use super::inputs::{detached, with_inputs};
+use crate::context::Context;
+use crate::registry::{Family, entry};
+use crate::weights::Source;
+use rillet_base::ffi::c_string;
+use rillet_base::{Dtype, Map, Result, bail, unknown_name};
+use std::ffi::c_void;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+pub struct Model {
+    pub runtime: Arc<Runtime>,
+    pub family: Arc<Family>,
+    pub dtype: Dtype,
+    raw: usize,
+    description: Map,
+    /// The context that loaded it, which also releases it.
+    loader: Mutex<Box<Context>>,
+    _source: Box<Source>,
+}
+
+fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -> Result<Arc<Family>> {
+    let registry = &context.runtime.registry;
+    let names = || registry.families.iter().map(|family| family.name);
+    if let Some(name) = given.text("family") {
+        let mut unknown = unknown_name("family", name, names());
+        unknown.message += &registry.problems();
+        return registry.families.iter().find(|family| family.name == name).cloned().ok_or(unknown);
+    }
+    let claim = |family: &Arc<Family>| {
+        let source = std::ptr::from_ref(source).cast();
+        // SAFETY: a plugin's entry, given a live context, source and map.
+        family.table.claim.map_or(0, |claim| given.with_abi(|options| unsafe { claim(context.as_abi(), source, options) }))
+    };
+    let scores: Vec<u32> = registry.families.iter().map(claim).collect();
+    let best = scores.iter().copied().max().unwrap_or(0).max(1);
+    let winners: Vec<_> = registry.families.iter().zip(scores).filter(|(_, score)| *score == best).map(|pair| pair.0).collect();
+    match winners[..] {
+        [family] => Ok(family.clone()),
+        [] => {
+            let known = names().collect::<Vec<_>>().join(", ");
+            bail!(NotFound, "no family knows the model in {}; the families are: {known}.{}", path.display(), registry.problems())
+        }
+        _ => {
+            let tied = winners.iter().map(|family| family.name).collect::<Vec<_>>().join(" and ");
+            bail!(InvalidArgument, "{tied} claim {} equally; set the option `family`", path.display())
+        }
+    }
+}
+
+impl Model {
+    /// `path` is a folder, or a weight file that is then the main network of the folder that it lies in.
+    pub fn load(runtime: &Arc<Runtime>, path: &Path, given: &Map) -> Result<Arc<Self>> {
+        let (mut given, mut folder) = (given.clone(), path);
+        if path.is_file() {
+            folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+            if given.get("weights").is_none() {
+                given.set("weights", path.file_name().unwrap_or_default().to_string_lossy().into_owned());
+            }
+        }
+        let source = Box::new(Source::open(folder)?);
+        if given.get("precision").is_none() {
+            given.set("precision", if runtime.device.gpu.is_some() { "bf16" } else { "f32" });
+        }
+        let dtype = if given.text("precision") == Some("bf16") { Dtype::Bf16 } else { Dtype::F32 };
+        let _bound = runtime.device.bind()?;
+        let context = Context::new(runtime, dtype)?;
+        let family = choose_family(&context, &source, &given, path)?;
+        let options = family.schema.load.resolve(&given, None)?.with("family", family.name);
+        let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
+        let described = options.with_abi(|options| {
+            // SAFETY: a plugin's entry. The source is boxed, and stays until the model is released.
+            context.call(|context| unsafe { load(context, std::ptr::from_ref(&*source).cast(), options, &mut raw) })
+        })?;
+        let description = described.with("family", family.name).with("options", detached(&options));
+        let loaded = context.queue.wait();
+        let (runtime, loader) = (runtime.clone(), Mutex::new(context));
+        let model = Self { runtime, family, dtype, raw: raw as usize, description, loader, _source: source };
+        loaded.map(|()| Arc::new(model))
+    }
+
+    pub fn raw(&self) -> *mut c_void {
+        self.raw as _
+    }
+
+    pub fn describe(&self) -> Map {
+        self.description.clone().with("schema", serde_json::json!(self.family.schema))
+    }
+
+    /// The sampler task that suits this model.
+    pub fn default_task(&self) -> &str {
+        let first = self.family.schema.tasks.iter().find(|(_, task)| task.kind == "sampler");
+        self.description.text("default_task").or(first.map(|(name, _)| name.as_str())).unwrap_or_default()
+    }
+
+    pub fn options_for(&self, kind: &str, task: &str, given: &Map) -> Result<Map> {
+        let defaults = self.description.map("defaults").and_then(|defaults| defaults.map(task));
+        self.family.schema.task(kind, task)?.options.resolve(given, defaults)
+    }
+
+    pub fn run(self: &Arc<Self>, task: &str, given: &Map) -> Result<Map> {
+        let (options, run) = (self.options_for("run", task, given)?, entry(self.family.table.run, "run")?);
+        let _bound = self.runtime.device.bind()?;
+        let context = Context::new(&self.runtime, self.dtype)?;
+        let result = with_inputs(&context, self, &options, |options| {
+            // SAFETY: a plugin's entry, given its own model.
+            context.call(|context| unsafe { run(context, self.raw(), c_string(task).as_ptr(), options) })
+        })?;
+        context.queue.wait().map(|()| result)
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        let (_bound, context) = (self.runtime.device.bind(), crate::lock(&self.loader));
+        if let Some(release) = self.family.table.model_release {
+            // SAFETY: released once, after every object that holds this model.
+            unsafe { release(context.as_abi(), self.raw()) };
+        }
+    }
+}

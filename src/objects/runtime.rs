@@ -1,0 +1,136 @@
+//! A runtime: plugins, one device, and the caller's callbacks.
+
+use crate::device::cpu::Threads;
+use crate::device::cuda::{self, Gpu, GpuSettings, libraries};
+use crate::device::{Device, Ledger};
+use crate::platform;
+use crate::registry::{Registry, Router};
+use crate::schema::{CORE, CORE_JSON};
+use rillet_abi as abi;
+use rillet_base::ffi::c_string;
+use rillet_base::{Map, Result, bail, ensure};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub struct Runtime {
+    pub attention: Router,
+    pub device: Arc<Device>,
+    pub registry: Registry,
+    pub graphs: bool,
+    options: Map,
+    callbacks: Callbacks,
+}
+
+struct Callbacks(abi::Callbacks);
+
+// SAFETY: `rillet.h` tells the caller that callbacks run on any thread that calls in.
+unsafe impl Send for Callbacks {}
+// SAFETY: as above.
+unsafe impl Sync for Callbacks {}
+
+impl Callbacks {
+    fn log(&self, level: i32, message: &str) {
+        if let Some(log) = self.0.log {
+            // SAFETY: the caller's function, with its own pointer and a string.
+            unsafe { log(self.0.user, level, c_string(message).as_ptr()) };
+        }
+    }
+}
+
+fn open_gpu(options: &Map, callbacks: &Callbacks) -> Result<Option<Gpu>> {
+    let open = |which| {
+        let default_cache = || Some(platform::cache_folder()?.join("kernels"));
+        let kernel_cache = options.text("kernel_cache").map(PathBuf::from).or_else(default_cache);
+        Gpu::open(GpuSettings {
+            which,
+            context: options.int("cuda_context").filter(|address| *address != 0).map(|address| address as usize),
+            caller_stream: options.int("cuda_stream").unwrap_or(0) as usize,
+            priority: options.int("stream_priority").unwrap_or(0) as i32,
+            kernel_cache: kernel_cache.filter(|folder| !folder.as_os_str().is_empty()),
+        })
+    };
+    match options.need("device", Map::text)? {
+        "cpu" => Ok(None),
+        "auto" if options.get("cuda_context").is_none() => Ok(open(None)
+            .inspect_err(|error| {
+                // Without a driver the CPU is what the user expects. With one, it is a surprise.
+                let level = if libraries::driver_version().is_some() { abi::LOG_WARNING } else { abi::LOG_DEBUG };
+                callbacks.log(level, &format!("no GPU can be used: {error}"));
+            })
+            .ok()),
+        "auto" | "cuda" => open(None).map(Some),
+        other => match other.strip_prefix("cuda:") {
+            Some(which) => open(Some(which)).map(Some),
+            None => bail!(InvalidArgument, "unknown device `{other}`; use cpu, cuda, cuda:INDEX or cuda:UUID"),
+        },
+    }
+}
+
+impl Runtime {
+    pub fn new(given: &Map, callbacks: abi::Callbacks) -> Result<Arc<Self>> {
+        let (mut options, callbacks) = (CORE.runtime.resolve(given, None)?, Callbacks(callbacks));
+        let registry = Registry::discover(options.texts("plugins"))?;
+        let attention = Router::new(&registry, options.text("attention"))?;
+        let device = Arc::new(Device {
+            threads: Threads::new(options.count("threads"))?,
+            ledger: Arc::new(Ledger { budget: options.count("memory_budget"), ..Ledger::default() }),
+            gpu: open_gpu(&options, &callbacks)?.map(Arc::new),
+        });
+        options.set("device", device.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.index)));
+        options.set("threads", device.threads.count());
+        Ok(Arc::new(Self { attention, device, registry, graphs: options.flag("graphs"), options, callbacks }))
+    }
+
+    pub fn log(&self, level: i32, message: &str) {
+        self.callbacks.log(level, message);
+    }
+
+    pub fn progress(&self, stage: &str, done: u64, total: u64) -> Result<()> {
+        let abi::Callbacks { progress, user, .. } = self.callbacks.0;
+        // SAFETY: the caller's function, with its own pointer and a string.
+        let stop = progress.is_some_and(|report| unsafe { report(user, c_string(stage).as_ptr(), done, total) } != 0);
+        ensure!(!stop, Cancelled, "cancelled while {stage}");
+        Ok(())
+    }
+
+    pub fn describe(&self) -> Result<Map> {
+        let ledger = &self.device.ledger;
+        let memory = Map::new()
+            .with("used_bytes", ledger.used.load(Relaxed))
+            .with("peak_bytes", ledger.peak.load(Relaxed))
+            .with("allocations", ledger.allocations.load(Relaxed));
+        let gpu = self.device.gpu.as_ref().map(|gpu| gpu.describe()).transpose()?;
+        Ok(describe_plugins(&self.registry).with("options", self.options.clone()).with("memory", memory).with("gpu", gpu))
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        let _bound = self.device.bind();
+        self.attention.release_plans();
+    }
+}
+
+fn describe_plugins(registry: &Registry) -> Map {
+    let schemas = registry.families.iter().map(|family| (family.name.to_owned(), serde_json::json!(family.schema).into()));
+    Map::new()
+        .with("plugins", registry.reports.clone())
+        .with("families", Map(schemas.collect()))
+        .with("attention_backends", registry.backends.iter().map(|backend| backend.name).collect::<Vec<_>>())
+}
+
+/// What this machine offers, and why anything cannot be used.
+pub fn probe() -> Result<Map> {
+    let (devices, problem) = cuda::list_devices().map_or_else(|error| (Vec::new(), Some(error.message)), |all| (all, None));
+    let core: serde_json::Value = serde_json::from_str(CORE_JSON).unwrap_or_default();
+    Ok(describe_plugins(&Registry::discover(std::iter::empty())?)
+        .with("version", env!("CARGO_PKG_VERSION"))
+        .with("folder", platform::own_folder().map(|folder| folder.display().to_string()))
+        .with("cache_folder", platform::cache_folder().map(|folder| folder.display().to_string()))
+        .with("runtime_options", core["runtime"].clone())
+        .with("cuda_version", libraries::driver_version().map(i64::from))
+        .with("cuda_problem", problem)
+        .with("gpus", devices)
+        .with("libraries", libraries::ALL.iter().map(|library| library.describe()).collect::<Vec<_>>()))
+}

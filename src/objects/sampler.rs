@@ -1,0 +1,101 @@
+//! A request in flight.
+
+use super::stateful::{State, Stateful};
+use super::{Cache, Model};
+use crate::registry::entry;
+use rillet_abi as abi;
+use rillet_base::ffi::c_string;
+use rillet_base::{Map, Result, Tensor, ensure, unknown_name};
+use std::sync::Arc;
+
+pub struct Sampler {
+    pub object: Stateful<Loan>,
+    table: abi::SamplerTable,
+}
+
+// SAFETY: the table's one pointer leads to a constant of a library that is never unloaded.
+unsafe impl Send for Sampler {}
+// SAFETY: as above.
+unsafe impl Sync for Sampler {}
+
+/// The output that the caller last read. Boxed, since the C form points into it.
+#[derive(Default)]
+pub struct Loan(Option<Box<Tensor>>);
+
+/// The caller's stream may still be reading a lent device tensor that the next call overwrites.
+fn recall_loan(state: &mut State<Loan>) -> Result<()> {
+    match state.own.0.take() {
+        Some(tensor) if !tensor.on_host() => state.context.queue.follow_caller(),
+        _ => Ok(()),
+    }
+}
+
+impl Sampler {
+    pub fn create(model: &Arc<Model>, task: Option<&str>, options: &Map) -> Result<Self> {
+        // SAFETY: the ABI defines this table for this name, and its lifecycle is that of samplers.
+        unsafe {
+            let table: abi::SamplerTable = model.family.extension(c"rillet.sampler/1")?;
+            let task = task.unwrap_or(model.default_task());
+            Ok(Self { object: Stateful::create(model, table.lifecycle, "sampler", task, options)?, table })
+        }
+    }
+
+    pub fn step(&self) -> Result<abi::Step> {
+        let step = entry(self.table.step, "step")?;
+        self.object.enter(|state| {
+            state.context.check_cancelled()?;
+            recall_loan(state)?;
+            let mut report = abi::Step { size: size_of::<abi::Step>(), ..Default::default() };
+            // SAFETY: a plugin's entry, given its own object.
+            state.context.call(|context| unsafe { step(context, self.object.raw(), &mut report) })?;
+            Ok(report)
+        })
+    }
+
+    pub fn update(&self, given: &Map) -> Result<()> {
+        let update = entry(self.table.update, "update")?;
+        self.object.enter(|state| recall_loan(state).and_then(|()| self.object.update(state, "sampler", given, update)))
+    }
+
+    pub fn reset(&self) -> Result<()> {
+        self.object.reset(|_| ())
+    }
+
+    /// `device` is a `RILLET_DEVICE_*` value, or 0 for wherever the output is.
+    pub fn read(&self, name: &str, device: i32) -> Result<abi::Tensor> {
+        let outputs = &self.object.model.family.schema.task("sampler", &self.object.task)?.outputs;
+        if !outputs.contains_key(name) {
+            return Err(unknown_name("output", name, outputs.keys().map(String::as_str)));
+        }
+        let read = entry(self.table.read, "read")?;
+        self.object.enter(|state| {
+            recall_loan(state)?;
+            let (queue, mut raw) = (&state.context.queue, abi::Tensor::default());
+            // SAFETY: a plugin's entry, which lends a tensor until the next call.
+            let mut tensor = unsafe {
+                state.context.call(|context| read(context, self.object.raw(), c_string(name).as_ptr(), &mut raw))?;
+                Tensor::from_abi(&raw)?
+            };
+            if device == abi::DEVICE_CPU && !tensor.on_host() {
+                tensor = queue.to_host(&tensor)?;
+            }
+            ensure!(device == 0 || device == tensor.device().kind, InvalidArgument, "`{name}` cannot be had on device kind {device}");
+            if !tensor.on_host() {
+                queue.lead_caller()?;
+            }
+            Ok(state.own.0.insert(Box::new(tensor)).to_abi())
+        })
+    }
+
+    pub fn fork_cache(&self, name: &str) -> Result<Cache> {
+        let fork = entry(self.table.fork_cache, "fork_cache")?;
+        self.object.enter(|state| {
+            // SAFETY: a plugin's entry, which makes an object of its cache extension.
+            unsafe {
+                Cache::forked(&self.object.model, &state.context, |context, cache| {
+                    fork(context, self.object.raw(), c_string(name).as_ptr(), cache)
+                })
+            }
+        })
+    }
+}

@@ -1,0 +1,206 @@
+//! Schemas, and the checking of options against them. `docs/plugins.md` gives the format.
+
+use rillet_base::{Map, Result, Value, bail, ensure, error, unknown_name};
+use serde::Deserialize;
+use serde_json::Value as Json;
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+/// The options that the core reads itself.
+#[derive(Deserialize)]
+pub struct CoreSchema {
+    pub runtime: Options,
+    pub load: Options,
+    pub decoder: Options,
+}
+
+pub const CORE_JSON: &str = include_str!("schema.json");
+pub static CORE: LazyLock<CoreSchema> = LazyLock::new(|| serde_json::from_str(CORE_JSON).expect("schema.json is valid"));
+
+#[derive(Deserialize)]
+struct Published {
+    #[serde(default)]
+    load: Options,
+    #[serde(default)]
+    groups: BTreeMap<String, Options>,
+    tasks: BTreeMap<String, Task>,
+}
+
+/// A family's schema, with its groups expanded and the core's options added.
+#[derive(serde::Serialize)]
+pub struct Schema {
+    pub load: Options,
+    pub tasks: BTreeMap<String, Task>,
+}
+
+#[derive(Deserialize, serde::Serialize)]
+pub struct Task {
+    /// `run`, `sampler`, `decoder` or `cache`.
+    pub kind: String,
+    help: String,
+    #[serde(default, skip_serializing)]
+    groups: Vec<String>,
+    #[serde(default)]
+    pub options: Options,
+    #[serde(default)]
+    pub updates: Options,
+    #[serde(default)]
+    pub outputs: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Default, Deserialize, serde::Serialize)]
+pub struct Options(BTreeMap<String, Spec>);
+
+#[derive(Clone, Deserialize, serde::Serialize)]
+struct Spec {
+    #[serde(rename = "type")]
+    type_name: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    help: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    default: Option<Json>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    required: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    min: Option<serde_json::Number>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max: Option<serde_json::Number>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    choices: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    items: Option<Box<Spec>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fields: Option<Options>,
+}
+
+impl Schema {
+    pub fn parse(json: &str) -> Result<Self> {
+        let Published { mut load, groups, mut tasks } =
+            serde_json::from_str(json).map_err(|error| error!(BadFile, "its schema is not valid: {error}"))?;
+        load.add(&CORE.load);
+        for task in tasks.values_mut() {
+            for name in &task.groups {
+                task.options.add(groups.get(name).ok_or_else(|| error!(BadFile, "its schema has no group `{name}`"))?);
+            }
+            if task.kind == "decoder" {
+                task.options.add(&CORE.decoder);
+            }
+        }
+        Ok(Self { load, tasks })
+    }
+
+    pub fn task(&self, kind: &str, name: &str) -> Result<&Task> {
+        let of_kind = || self.tasks.iter().filter(|(_, task)| task.kind == kind);
+        let found = of_kind().find(|(known, _)| *known == name).map(|(_, task)| task);
+        found.ok_or_else(|| unknown_name(&format!("{kind} task"), name, of_kind().map(|(known, _)| known.as_str())))
+    }
+}
+
+impl Options {
+    /// An option that is already here stays, so a task can refine one of a group.
+    fn add(&mut self, others: &Self) {
+        for (name, spec) in &others.0 {
+            self.0.entry(name.clone()).or_insert_with(|| spec.clone());
+        }
+    }
+
+    /// The given values alone, each converted to its option's type. A null counts as not given.
+    pub fn check_given(&self, given: &Map) -> Result<Map> {
+        let mut checked = Map::new();
+        for (name, value) in &given.0 {
+            let spec = self.0.get(name).ok_or_else(|| unknown_name("option", name, self.0.keys().map(String::as_str)))?;
+            if !matches!(value, Value::Null) {
+                checked.set(name, spec.check(value).map_err(|error| error.within(format!("option `{name}`")))?);
+            }
+        }
+        Ok(checked)
+    }
+
+    /// The values in force: those given, else the model's defaults, else the schema's.
+    pub fn resolve(&self, given: &Map, model_defaults: Option<&Map>) -> Result<Map> {
+        let own = self.0.iter().filter_map(|(name, spec)| Some((name.clone(), spec.default.clone()?.into())));
+        let mut values = self.check_given(&Map(own.collect()))?;
+        let from_model = model_defaults.map(|defaults| self.check_given(defaults)).transpose();
+        values.0.extend(from_model.map_err(|error| error.within("the model's settings"))?.unwrap_or_default().0);
+        values.0.extend(self.check_given(given)?.0);
+        match self.0.iter().find(|(name, spec)| spec.required && values.get(name).is_none()) {
+            Some((name, spec)) => bail!(InvalidArgument, "option `{name}` is required: {}", spec.help),
+            None => Ok(values),
+        }
+    }
+}
+
+impl Spec {
+    fn check(&self, value: &Value) -> Result<Value> {
+        let value = match (self.type_name.as_str(), value) {
+            ("float", Value::Int(number)) => Value::Float(*number as f64),
+            ("int", Value::Float(number)) if number.fract() == 0.0 && number.abs() < 2f64.powi(53) => Value::Int(*number as i64),
+            ("list", Value::List(items)) => {
+                let item = |(index, item): (usize, &Value)| match &self.items {
+                    Some(spec) => spec.check(item).map_err(|error| error.within(format!("item {index}"))),
+                    None => Ok(item.clone()),
+                };
+                Value::List(items.iter().enumerate().map(item).collect::<Result<_>>()?)
+            }
+            // One item stands for a list of one.
+            ("list", item) if self.items.is_some() => return self.check(&Value::List(vec![item.clone()])),
+            ("map", Value::Map(map)) => self.fields.as_ref().map_or(Ok(map.clone()), |fields| fields.resolve(map, None))?.into(),
+            (wanted, value) if wanted == value.type_name() => value.clone(),
+            (wanted, value) => bail!(InvalidArgument, "it takes a value of type {wanted}, not the {} {}", value.type_name(), value.to_json()),
+        };
+        if let Some(number) = value.as_float() {
+            ensure!(number.is_finite(), InvalidArgument, "{number} is not a finite number");
+            if let Some(min) = self.min.as_ref().filter(|min| min.as_f64().is_some_and(|min| number < min)) {
+                bail!(InvalidArgument, "{number} is too small; the least is {min}");
+            }
+            if let Some(max) = self.max.as_ref().filter(|max| max.as_f64().is_some_and(|max| number > max)) {
+                bail!(InvalidArgument, "{number} is too large; the most is {max}");
+            }
+        }
+        match (&self.choices, value.as_str()) {
+            (Some(choices), Some(text)) if !choices.iter().any(|choice| choice == text) => {
+                Err(unknown_name("value", text, choices.iter().map(String::as_str)))
+            }
+            _ => Ok(value),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    fn resolve(given: Json, defaults: Json) -> Result<Json> {
+        let options: Options = serde_json::from_value(json!({
+            "steps": {"type": "int", "default": 4, "min": 1, "max": 9},
+            "shift": {"type": "float", "default": 5},
+            "solver": {"type": "string", "choices": ["unipc", "renoise"]},
+            "lora": {"type": "list", "items": {"type": "map", "fields": {"file": {"type": "string", "required": true}}}},
+        }))
+        .unwrap();
+        let [Value::Map(given), Value::Map(defaults)] = [given, defaults].map(Value::from) else { unreachable!() };
+        Ok(options.resolve(&given, Some(&defaults))?.to_json())
+    }
+
+    #[test]
+    fn given_values_win_over_the_model_and_the_schema() {
+        let values = resolve(json!({"steps": 2.0, "shift": null, "lora": {"file": "a"}}), json!({"steps": 3, "shift": 7}));
+        assert_eq!(values.unwrap(), json!({"steps": 2, "shift": 7.0, "lora": [{"file": "a"}]}));
+        assert_eq!(resolve(json!({}), json!({})).unwrap(), json!({"steps": 4, "shift": 5.0}));
+    }
+
+    #[test]
+    fn errors_name_the_option_and_the_nearest_valid_value() {
+        for (given, message) in [
+            (json!({"stesp": 1}), "unknown option `stesp`; did you mean `steps`?"),
+            (json!({"steps": 0}), "option `steps`: 0 is too small; the least is 1"),
+            (json!({"steps": 10}), "option `steps`: 10 is too large; the most is 9"),
+            (json!({"steps": 1.5}), "option `steps`: it takes a value of type int, not the float 1.5"),
+            (json!({"solver": "unipx"}), "option `solver`: unknown value `unipx`; did you mean `unipc`?"),
+            (json!({"lora": [{}]}), "option `lora`: item 0: option `file` is required: "),
+        ] {
+            assert_eq!(resolve(given, json!({})).unwrap_err().message, message);
+        }
+    }
+}

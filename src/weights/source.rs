@@ -1,0 +1,111 @@
+//! A model's folder, real or made by a recipe.
+
+use super::Weights;
+use super::recipe::RecipeBook;
+use crate::lock;
+use crate::platform::entries_of;
+use rillet_base::ffi::c_string;
+use rillet_base::{Error, Result, decode_text, ensure, error};
+use serde::Deserialize;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ffi::CString;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+const DEEPEST: usize = 4;
+const MOST_ENTRIES: usize = 20_000;
+const LARGEST_SMALL_FILE: u64 = 256 << 20;
+
+pub struct Source {
+    root: PathBuf,
+    recipe: Option<RecipeBook>,
+    pub files: Vec<CString>,
+    /// Small files whose bytes have been lent to a plugin.
+    lent: Mutex<HashMap<String, Arc<[u8]>>>,
+}
+
+#[derive(Deserialize)]
+struct ShardIndex {
+    weight_map: BTreeMap<String, String>,
+}
+
+pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
+    let io = |error| Error::io(path.display(), &error);
+    let metadata = path.metadata().map_err(io)?;
+    ensure!(metadata.is_file(), BadFile, "{} is not a file", path.display());
+    ensure!(metadata.len() <= LARGEST_SMALL_FILE, BadFile, "{} is too large for a settings file", path.display());
+    std::fs::read(path).map_err(io)
+}
+
+/// Shallow entries first, so that a huge subfolder cannot hide them.
+fn list(root: &Path) -> Vec<String> {
+    let (mut files, mut level, mut seen) = (Vec::new(), vec![root.to_owned()], 0);
+    for _ in 0..DEEPEST {
+        let visible = |path: &PathBuf| path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."));
+        let entries: Vec<_> = level.iter().flat_map(|folder| entries_of(folder)).filter(visible).take(MOST_ENTRIES - seen).collect();
+        seen += entries.len();
+        let (folders, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|path| path.is_dir());
+        files.extend(others.iter().filter_map(|path| Some(path.strip_prefix(root).ok()?.to_str()?.to_owned())));
+        level = folders;
+    }
+    files
+}
+
+impl Source {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let mut root = folder.canonicalize().map_err(|error| Error::io(format!("the model {}", folder.display()), &error))?;
+        let (book, mut recipe) = (root.join("recipe.json"), None);
+        if book.exists() {
+            let parsed = decode_text(&read_small_file(&book)?).and_then(|text| RecipeBook::parse(&text));
+            recipe = Some(parsed.map_err(|error| error.within(book.display()))?);
+            root.push("files");
+        }
+        let made = recipe.iter().flat_map(RecipeBook::paths).map(str::to_owned);
+        let files: BTreeSet<String> = list(&root).into_iter().chain(made).collect();
+        Ok(Self { root, recipe, files: files.iter().map(|file| c_string(file)).collect(), lent: Mutex::default() })
+    }
+
+    /// The file in the folder if there is one, else the path as it stands.
+    fn resolve(&self, path: &str) -> PathBuf {
+        let inside = self.root.join(path);
+        if inside.symlink_metadata().is_err() && Path::new(path).exists() { path.into() } else { inside }
+    }
+
+    pub fn read(&self, path: &str) -> Result<Vec<u8>> {
+        read_small_file(&self.resolve(path))
+    }
+
+    /// As `read`, and the source keeps the bytes.
+    pub fn lend(&self, path: &str) -> Result<Arc<[u8]>> {
+        let mut lent = lock(&self.lent);
+        if !lent.contains_key(path) {
+            lent.insert(path.to_owned(), self.read(path)?.into());
+        }
+        Ok(lent[path].clone())
+    }
+
+    pub fn weights(&self, path: &str) -> Result<Weights> {
+        if path.ends_with(".index.json") { self.shards(path) } else { self.one_file(path) }
+    }
+
+    fn one_file(&self, path: &str) -> Result<Weights> {
+        self.recipe.as_ref().and_then(|book| book.open(path)).map_or_else(|| Weights::open(&self.resolve(path)), Ok)
+    }
+
+    /// Opens every shard, so that an incomplete download is found before anything is loaded.
+    fn shards(&self, path: &str) -> Result<Weights> {
+        let shown = self.resolve(path).display().to_string();
+        let index: ShardIndex = serde_json::from_str(&decode_text(&self.read(path)?)?)
+            .map_err(|error| error!(BadFile, "{shown} is not an index of shards: {error}"))?;
+        let (mut shards, mut entries) = (HashMap::new(), BTreeMap::new());
+        for (name, file) in index.weight_map {
+            if !shards.contains_key(&file) {
+                let shard = self.one_file(&Path::new(path).with_file_name(&file).to_string_lossy());
+                shards.insert(file.clone(), shard.map_err(|error| error.within(format!("a shard of {shown}")))?);
+            }
+            let entry = shards.get_mut(&file).and_then(|shard| shard.entries.remove(&name));
+            entries.insert(name.clone(), entry.ok_or_else(|| error!(BadFile, "{file} lacks `{name}`, which {shown} lists"))?);
+        }
+        Ok(Weights { path: shown, entries })
+    }
+}
