@@ -1,1 +1,51 @@
-fn main(){}
+//! The rillet program. It uses nothing but `rillet.h`.
+
+mod bench;
+mod console;
+mod doctor;
+mod info;
+mod output;
+mod picture;
+mod setup;
+mod video;
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// Runs generative models a step at a time.
+#[derive(Parser)]
+#[command(name = "rillet", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a video
+    Video(video::Arguments),
+    /// Show a model's family, files, memory and options
+    Info(info::Arguments),
+    /// Show the devices, libraries and plugins, and why any is unusable
+    Doctor(doctor::Arguments),
+    /// Measure a family's speed
+    Bench(bench::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Video(arguments) => video::run(&arguments),
+        Command::Info(arguments) => info::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+    };
+    console::CONSOLE.clear();
+    match outcome {
+        // A reader that has seen enough, such as a player or `head`, is no failure.
+        Err(error) if !console::is_closed_pipe(&error) => {
+            console::CONSOLE.say(&format!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

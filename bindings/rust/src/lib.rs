@@ -1,0 +1,18 @@
+//! Safe Rust over `rillet.h`, which documents each call. The library is opened when it is first needed.
+
+mod error;
+mod library;
+mod objects;
+mod options;
+mod runtime;
+mod settings;
+mod tensor;
+
+pub use error::{Error, Result};
+pub use library::open_library;
+pub use objects::{Cache, Decoder, Model, Pictures, Sampler, Step};
+pub use options::Options;
+pub use rillet_abi as abi;
+pub use runtime::{Observer, Runtime, probe};
+pub use settings::Settings;
+pub use tensor::{Data, Tensor, View, read_tensors, write_tensors};

@@ -17,7 +17,7 @@ pub enum Fit {
 pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
     match (image.dtype(), image.shape()) {
         (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 3 | 4]) => Ok([*height, *width]),
-        (dtype, [3, height @ 1.., width @ 1..]) if dtype.is_float() => Ok([*height, *width]),
+        (dtype, [3, height @ 1..=65535, width @ 1..=65535]) if dtype.is_float() => Ok([*height, *width]),
         _ => bail!(InvalidArgument, "`image` is {image:?}; it must be bytes of [height, width, 3 or 4], or floats of [3, height, width]"),
     }
 }

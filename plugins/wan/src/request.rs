@@ -47,11 +47,10 @@ pub fn schedule(options: &Map) -> Result<Schedule> {
     };
     let warped = method != Method::Renoise || options.flag("warp_denoising_step");
     let shift = if warped { options.need("timestep_shift", Map::float)? } else { 1.0 };
-    let Some(list) = options.list("denoising_step_list") else {
+    let Some(list) = options.list("denoising_step_list").filter(|list| !list.is_empty()) else {
         return Ok(Schedule::even(method, options.need("sampling_steps", Map::count)?, shift));
     };
     ensure!(method == Method::Renoise, InvalidArgument, "`denoising_step_list` needs the `sample_solver` renoise");
-    ensure!(!list.is_empty(), InvalidArgument, "`denoising_step_list` is empty");
     Ok(Schedule::listed(method, list.iter().filter_map(Value::as_float).map(|step| step / 1000.0), shift))
 }
 

@@ -1,1 +1,92 @@
-fn main(){}
+//! Runs one golden case through the C API. `tests/golden/README.md` defines a case.
+
+mod wan;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+use rillet_rs::{Model, Observer, Runtime, Settings, Tensor, abi};
+use serde_json::{Value as Json, json};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+type Tensors = BTreeMap<String, Tensor>;
+
+/// Runs one golden case through the C API, and writes its outputs as safetensors.
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    /// The folder of case.json and inputs.safetensors
+    case: PathBuf,
+    /// The checkpoint: a recipe's folder, or real files
+    #[arg(long)]
+    model: PathBuf,
+    #[arg(long)]
+    out: PathBuf,
+    /// cpu or cuda[:N]; a GPU if one works unless given
+    #[arg(long)]
+    device: Option<String>,
+    /// f32 or bf16
+    #[arg(long)]
+    precision: Option<String>,
+    #[arg(long, default_value_t = 1)]
+    ranks: usize,
+    /// Any option of the runtime, the model or the task
+    #[arg(long, value_name = "NAME=VALUE")]
+    set: Vec<String>,
+}
+
+struct Case {
+    task: String,
+    params: Json,
+    inputs: Tensors,
+    settings: Settings,
+    arguments: Arguments,
+}
+
+struct Warnings;
+
+impl Observer for Warnings {
+    fn log(&self, level: i32, message: &str) {
+        if level == abi::LOG_WARNING {
+            eprintln!("warning: {message}");
+        }
+    }
+}
+
+impl Case {
+    fn load(&self, family: &str, mut options: Json) -> Result<Model> {
+        let (probe, mut runtime) = (rillet_rs::probe()?, json!({"device": self.arguments.device}));
+        (options["family"], options["precision"]) = (json!(family), json!(self.arguments.precision));
+        self.settings.apply(&probe["runtime_options"], &mut runtime);
+        self.settings.apply(&probe["families"][family]["load"], &mut options);
+        Ok(Runtime::observed(&runtime, &Warnings)?.load(&self.arguments.model, &options)?)
+    }
+
+    fn input(&self, name: &str) -> Result<&Tensor> {
+        self.inputs.get(name).with_context(|| format!("inputs.safetensors has no `{name}`"))
+    }
+}
+
+fn replay(arguments: Arguments) -> Result<()> {
+    ensure!(arguments.ranks == 1, "--ranks is {}; this version runs on one", arguments.ranks);
+    let (file, inputs) = (arguments.case.join("case.json"), arguments.case.join("inputs.safetensors"));
+    let text = std::fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;
+    let json: Json = serde_json::from_str(&text).with_context(|| format!("{} is not valid JSON", file.display()))?;
+    let case = Case {
+        task: json["task"].as_str().context("the case has no `task`")?.to_owned(),
+        params: Json::Object(json["params"].as_object().cloned().unwrap_or_default()),
+        inputs: if inputs.exists() { rillet_rs::read_tensors(&inputs, |_| true)? } else { Tensors::new() },
+        settings: Settings::parse(&arguments.set)?,
+        arguments,
+    };
+    let outputs = match json["family"].as_str() {
+        Some("wan") => wan::replay(&case)?,
+        _ => bail!("the family {} cannot be replayed", json["family"]),
+    };
+    Ok(rillet_rs::write_tensors(&case.arguments.out, &outputs)?)
+}
+
+fn main() -> ExitCode {
+    replay(Arguments::parse()).inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

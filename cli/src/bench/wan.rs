@@ -1,0 +1,108 @@
+//! The benchmark of streaming video. `docs/performance.md` says what each stage includes.
+
+use super::{Arguments, Stage, summary};
+use crate::console::{CONSOLE, plain};
+use crate::setup::Session;
+use anyhow::{Context, Result};
+use rillet_rs::{Model, Options, Tensor, abi};
+use serde_json::{Value as Json, json};
+use std::time::Instant;
+
+const RECIPE: &str = include_str!("../../../tests/golden/wan/checkpoints/full-longlive2-5b/recipe.json");
+/// The first decodes a shorter block, and the second makes the plans of a whole one.
+const DECODER_WARM_UP: usize = 2;
+
+/// Uniform, with a deviation of 1. Zeros would run faster than real data.
+fn varied(shape: &[usize]) -> Tensor {
+    let value = |index: usize| {
+        let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((mixed ^ mixed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40) as f32 / (1 << 23) as f32 * 3f32.sqrt() - 3f32.sqrt()
+    };
+    Tensor::floats(shape, (0..shape.iter().product()).map(value).collect())
+}
+
+struct Bench<'a> {
+    session: &'a Session,
+    model: Model,
+    request: Options,
+    samples: usize,
+}
+
+pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("recipe.json"), RECIPE)?;
+    let model = session.open(arguments.model.as_deref().unwrap_or(folder.path()))?;
+    let description = model.describe()?;
+    let number = |value: &Json| value.as_u64().map(|number| number as usize).with_context(|| plain(&description["parts"]["network"]["problem"]));
+    let [width, height] = arguments.size.unwrap_or([number(&description["width"])?, number(&description["height"])?]);
+    let mut options = json!({"width": width, "height": height});
+    session.settings.apply(&description["schema"]["tasks"]["stream"]["options"], &mut options);
+    session.settings.apply_rest(&mut options);
+    let setting = |name: &str| number(options.get(name).unwrap_or(&description["defaults"]["stream"][name]));
+    let (block, window, stride) = (setting("num_frame_per_block")?, setting("local_attn_size")?, number(&description["stride"])?);
+    let prompt = varied(&[arguments.prompt_tokens.into(), number(&description["network"]["text_width"])?]);
+    let request = Options::new(&options)?.with_tensor("negative_embeds", prompt.clone())?.with_tensor("prompt_embeds", prompt)?;
+    let bench = Bench { session, model, request, samples: arguments.samples.into() };
+
+    // One block beyond those that fill the cache, so that the clean pass sees it full too.
+    let (warm_up, mut stages) = (window.div_ceil(block.max(1)) + 1, json!({}));
+    if arguments.stages.contains(&Stage::Denoise) {
+        stages["denoise"] = bench.denoise(warm_up)?;
+    }
+    if arguments.stages.contains(&Stage::Decode) {
+        stages["decode"] = bench.decode(&varied(&[block, number(&description["latent_channels"])?, height / stride, width / stride]))?;
+    }
+    if arguments.stages.contains(&Stage::Stream) {
+        stages["stream"] = bench.stream(warm_up)?;
+    }
+    let precision = &description["options"]["precision"];
+    Ok(json!({
+        "work": format!("{width}x{height}, blocks of {block} latent frames in a window of {window}, {}", plain(precision)),
+        "width": width, "height": height, "block": block, "window": window, "precision": precision, "pictures_per_block": 4 * block,
+        "prompt_tokens": arguments.prompt_tokens, "network": description["network"], "decoder": description["parts"]["decoder"]["file"], "stages": stages,
+    }))
+}
+
+impl Bench<'_> {
+    /// The peak is all that the GPU has in use, CUDA's own memory included; on the CPU it is what the runtime allocated.
+    fn time(&self, stage: &str, warm_up: usize, mut block: impl FnMut() -> Result<()>) -> Result<Json> {
+        let (mut seconds, mut peak) = (Vec::new(), 0);
+        for index in 0..warm_up + self.samples {
+            CONSOLE.show(stage, index as u64, Some((warm_up + self.samples) as u64));
+            let start = Instant::now();
+            block()?;
+            seconds.push(start.elapsed().as_secs_f64());
+            let runtime = self.session.runtime.describe()?;
+            peak = peak.max(runtime["gpu"]["memory_taken_bytes"].as_u64().or(runtime["memory"]["used_bytes"].as_u64()).unwrap_or(0));
+        }
+        let mut report = summary(&seconds[warm_up..]);
+        (report["warm_up_seconds"], report["peak_bytes"]) = (seconds[..warm_up].into(), peak.into());
+        Ok(report)
+    }
+
+    fn denoise(&self, warm_up: usize) -> Result<Json> {
+        let mut sampler = self.model.sampler("stream", &self.request)?;
+        let mut report = self.time("denoising", warm_up, || Ok(sampler.advance().and_then(|_| sampler.wait())?))?;
+        report["attention_backends"] = sampler.describe()?["attention_backends"].take();
+        Ok(report)
+    }
+
+    fn decode(&self, latents: &Tensor) -> Result<Json> {
+        let mut decoder = self.model.decoder(&Options::new(&json!({}))?)?;
+        self.time("decoding", DECODER_WARM_UP, || Ok(decoder.push(&latents.view()).and_then(|()| decoder.take(abi::FORMAT_RGB8).map(drop))?))
+    }
+
+    fn stream(&self, warm_up: usize) -> Result<Json> {
+        let (mut sampler, mut decoder) = (self.model.sampler("stream", &self.request)?, self.model.decoder(&Options::new(&json!({}))?)?);
+        let mut in_flight = false;
+        // Pictures lag a block behind, hence one more to warm up.
+        self.time("streaming", warm_up + 1, || {
+            sampler.advance()?;
+            decoder.push(&sampler.view("latents")?)?;
+            if std::mem::replace(&mut in_flight, true) {
+                decoder.take(abi::FORMAT_RGB8)?;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! `rillet info`
+
+use crate::console::{self, gigabytes, items, members, plain};
+use crate::setup::{Flags, Session};
+use anyhow::{Result, bail};
+use serde_json::Value as Json;
+use std::path::PathBuf;
+
+const LONGEST_DEFAULT: usize = 28;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The model's folder, or a weight file in it
+    model: PathBuf,
+    /// Print the whole description as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let session = Session::start(&arguments.flags)?;
+    if let Some(name) = session.settings.unused().next() {
+        bail!("`{name}` is not an option of the runtime or of loading");
+    }
+    let description = session.open(&arguments.model)?.describe()?;
+    if arguments.json {
+        console::print(&[format!("{description:#}")])?;
+    } else {
+        console::print(&report(&description, &session.device_name()?))?;
+    }
+    description["parts"]["network"]["problem"].as_str().map_or(Ok(()), |problem| bail!("{problem}"))
+}
+
+fn report(description: &Json, device: &str) -> Vec<String> {
+    let facts = members(description).filter(|(_, value)| value.is_string() || value.is_number());
+    let mut lines: Vec<String> = facts.map(|(name, value)| format!("{name:18}{}", plain(value))).collect();
+
+    lines.push(format!("\nMemory in {} on {device}", plain(&description["options"]["precision"])));
+    for (name, part) in members(&description["parts"]) {
+        let found = || format!("{:7.2} GB  {}", gigabytes(&part["bytes"]), plain(&part["file"]));
+        lines.push(format!("  {name:14}{}", part["problem"].as_str().map_or_else(found, |problem| format!("unusable: {problem}"))));
+    }
+    if !description["cache_bytes"].is_null() {
+        lines.push(format!("  {:14}{:7.2} GB  for each stream of the usual size; twice that with guidance", "cache", gigabytes(&description["cache_bytes"])));
+    }
+
+    lines.push("\nOptions of loading".into());
+    lines.extend(options(&description["schema"]["load"], &Json::Null));
+    for (name, task) in members(&description["schema"]["tasks"]) {
+        lines.push(format!("\n{name} ({}): {}", plain(&task["kind"]), plain(&task["help"])));
+        lines.extend(options(&task["options"], &description["defaults"][name]));
+    }
+    lines
+}
+
+fn options<'a>(schema: &'a Json, defaults: &'a Json) -> impl Iterator<Item = String> {
+    members(schema).map(|(name, spec)| {
+        let default = [&defaults[name.as_str()], &spec["default"]].into_iter().find(|value| !value.is_null()).map(Json::to_string);
+        let default = default.map(|text| if text.len() > LONGEST_DEFAULT { " = (see --json)".into() } else { format!(" = {text}") });
+        let choices: Vec<String> = items(&spec["choices"]).map(plain).collect();
+        let kind = if choices.is_empty() { plain(&spec["type"]) } else { choices.join("|") };
+        format!("  {:52}{}", format!("{name}: {kind}{}  ", default.unwrap_or_default()), plain(&spec["help"]))
+    })
+}

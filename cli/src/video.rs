@@ -1,0 +1,196 @@
+//! `rillet video`
+
+use crate::console::{CONSOLE, items, plain};
+use crate::output::{Container, Format, Writer};
+use crate::picture;
+use crate::setup::{Flags, Session, parse_size};
+use anyhow::{Context, Result, bail, ensure};
+use rillet_rs::{Decoder, Model, Options, Sampler};
+use serde_json::{Value as Json, json};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The model's folder, or a weight file in it
+    #[arg(short, long)]
+    model: PathBuf,
+    /// What to show
+    #[arg(short, long, conflicts_with = "prompts", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A LongLive prompt file or folder; with several videos, each one's name is added to OUT's
+    #[arg(long, value_name = "FILE")]
+    prompts: Option<String>,
+    /// A PNG or JPEG picture to start from
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+    /// In pixels; the model's usual size unless given
+    #[arg(long, value_name = "WxH", value_parser = parse_size)]
+    size: Option<[usize; 2]>,
+    /// Pictures in the file; the model's usual number unless given
+    #[arg(long, value_name = "N")]
+    frames: Option<usize>,
+    /// With `-o -`, stream until the reader closes the pipe
+    #[arg(long, conflicts_with = "frames")]
+    endless: bool,
+    /// A .mp4, .y4m or .safetensors file, or - for Y4M on standard output
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// stream or generate; the one that the model was trained for unless given
+    #[arg(long)]
+    task: Option<String>,
+    /// Decides the noise
+    #[arg(long, allow_negative_numbers = true)]
+    seed: Option<i64>,
+    /// Denoising steps
+    #[arg(long)]
+    steps: Option<usize>,
+    /// The guidance scale; 1 is none
+    #[arg(long, allow_negative_numbers = true)]
+    guidance: Option<f64>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// One video to make.
+struct Job {
+    options: Json,
+    image: Option<PathBuf>,
+    output: PathBuf,
+}
+
+struct Studio<'a> {
+    arguments: &'a Arguments,
+    model: Model,
+    description: Json,
+    task: String,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let container = Container::of(&arguments.output)?;
+    ensure!(!arguments.endless || container == Container::StandardOutput, "--endless needs `-o -`");
+    let session = Session::start(&arguments.flags)?;
+    let model = session.open(&arguments.model)?;
+    let description = model.describe()?;
+    let task = arguments.task.clone().unwrap_or(plain(&description["default_task"]));
+    ensure!(!arguments.endless || task == "stream", "--endless needs a model that streams");
+    for part in ["network", "text_encoder", "decoder"] {
+        if let Some(problem) = description["parts"][part]["problem"].as_str() {
+            bail!("{problem}");
+        }
+    }
+    let studio = Studio { arguments, model, description, task };
+    let mut decoder_options = json!({});
+    session.settings.apply(studio.schema("decoder"), &mut decoder_options);
+    let jobs = studio.plan(&session)?;
+    ensure!(jobs.len() == 1 || container != Container::StandardOutput, "there are {} videos, and standard output takes one", jobs.len());
+    if arguments.flags.device.is_none() {
+        CONSOLE.say(&format!("device: {}", session.device_name()?));
+    }
+    jobs.iter().try_for_each(|job| studio.make(job, container, &decoder_options))
+}
+
+impl Studio<'_> {
+    fn schema(&self, task: &str) -> &Json {
+        &self.description["schema"]["tasks"][task]["options"]
+    }
+
+    fn plan(&self, session: &Session) -> Result<Vec<Job>> {
+        let Arguments { prompt, prompts, size, frames, seed, steps, guidance, .. } = self.arguments;
+        ensure!(guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
+        let length = if self.arguments.endless { Json::Null } else { frames.map_or(self.description["pixel_frames"].clone(), Json::from) };
+        let mut options = json!({
+            "prompt": prompt, "width": size.map(|size| size[0]), "height": size.map(|size| size[1]), "pixel_frames": length,
+            "seed": seed, "sampling_steps": steps, "denoising_step_list": steps.map(|_| json!([])), "guidance_scale": guidance,
+        });
+        let mut reading = json!({"path": prompts, "pixel_frames": length});
+        session.settings.apply(self.schema("read_prompts"), &mut reading);
+        session.settings.apply(self.schema(&self.task), &mut options);
+        session.settings.apply_rest(&mut options);
+
+        let listed = !reading["path"].is_null() || !self.description["defaults"]["read_prompts"]["path"].is_null();
+        let videos = if !options["prompt"].is_null() || !options["prompts"].is_null() {
+            json!([{}])
+        } else {
+            ensure!(listed, "give a prompt with -p, or a file of them with --prompts");
+            reading["i2v"] = if self.arguments.image.is_some() { Json::Null } else { reading["i2v"].take() };
+            self.model.run("read_prompts", &Options::new(&reading)?)?.json()?["videos"].take()
+        };
+        let takes = self.description["videos_per_prompt"].as_i64().unwrap_or(1);
+        let several = items(&videos).count() > 1;
+        items(&videos).flat_map(|video| (0..takes).map(move |take| (video, take))).map(|(video, take)| {
+            let labels = [several.then(|| plain(&video["name"])), (takes > 1).then(|| take.to_string())];
+            self.job(options.clone(), video, take, labels.into_iter().flatten())
+        }).collect()
+    }
+
+    fn job(&self, mut options: Json, video: &Json, take: i64, labels: impl Iterator<Item = String>) -> Result<Job> {
+        match video["prompts"].as_array().map(Vec::as_slice) {
+            None => {}
+            Some([first, rest @ ..]) if rest.iter().all(|prompt| prompt == first) => options["prompt"] = first.clone(),
+            Some(prompts) => {
+                ensure!(self.task == "stream", "video {} has several prompts, and a whole clip takes one", plain(&video["name"]));
+                options["prompts"] = prompts.into();
+            }
+        }
+        let seed = options["seed"].as_i64().or(self.description["defaults"][&self.task]["seed"].as_i64());
+        if take > 0 {
+            options["seed"] = seed.unwrap_or(0).wrapping_add(take).into();
+        }
+        let output = labels.fold(self.arguments.output.clone(), |path, label| labelled(&path, &label));
+        Ok(Job { options, image: self.arguments.image.clone().or(video["image"].as_str().map(PathBuf::from)), output })
+    }
+
+    fn make(&self, job: &Job, container: Container, decoder_options: &Json) -> Result<()> {
+        let mut options = Options::new(&job.options)?;
+        if let Some(path) = &job.image {
+            options = options.with_tensor("image", picture::read(path)?)?;
+        }
+        let destination = container.create(&job.output)?;
+        let mut sampler = self.model.sampler(&self.task, &options)?;
+        let (request, wanted) = (sampler.describe()?, job.options["pixel_frames"].as_u64());
+        let number = |value: &Json| value.as_u64().map(|number| number as usize).context("the model does not make video");
+        let format = Format { width: number(&request["width"])?, height: number(&request["height"])?, fps: number(&self.description["fps"])? };
+        let mut writer = Writer::start(container, destination, format, wanted)?;
+        let mut decoder = self.model.decoder(&Options::new(decoder_options)?)?;
+
+        let start = Instant::now();
+        stream(&mut sampler, &mut decoder, &mut writer, &request)?;
+        let (pictures, seconds) = (writer.finish()?, start.elapsed().as_secs_f64());
+        let Format { width, height, fps } = format;
+        CONSOLE.say(&format!("{}: {pictures} pictures of {width}x{height} at {fps} a second, made in {seconds:.1} s", job.output.display()));
+        Ok(())
+    }
+}
+
+/// `out.mp4` becomes `out-LABEL.mp4`.
+fn labelled(path: &Path, label: &str) -> PathBuf {
+    let [stem, ending] = [path.file_stem(), path.extension()].map(|part| part.unwrap_or_default().to_string_lossy());
+    path.with_file_name(format!("{stem}-{label}.{ending}"))
+}
+
+/// Each block is queued before the last one's pictures are taken, so the device never waits for the host.
+fn stream(sampler: &mut Sampler, decoder: &mut Decoder, writer: &mut Writer, request: &Json) -> Result<()> {
+    let (steps, total) = (items(&request["timesteps"]).count() as u64, request["total_latent_frames"].as_u64());
+    let block = request["options"]["num_frame_per_block"].as_u64().or(total).unwrap_or(1);
+    let (mut taken_steps, mut in_flight) = (0, 0);
+    loop {
+        CONSOLE.show("denoising", taken_steps, total.map(|total| total.div_ceil(block) * steps));
+        let step = sampler.step()?;
+        taken_steps += 1;
+        if let Some(name) = step.ready {
+            writer.add_latents(|| Ok(sampler.read(name)?))?;
+            decoder.push(&sampler.view(name)?)?;
+            in_flight += 1;
+        }
+        while in_flight > usize::from(!step.done) || (in_flight > 0 && decoder.ready()? > 0) {
+            // A fault in the sampler reaches the decoder too, and is the cause.
+            let taken = decoder.take(writer.pixel_format()).map_err(|error| sampler.wait().err().unwrap_or(error))?;
+            taken.map(|pictures| writer.add_pictures(&pictures)).transpose()?;
+            in_flight -= 1;
+        }
+        if step.done {
+            return Ok(sampler.wait()?);
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! The network's tensor names in diffusers.
+
+const AT_THE_TOP: [(&str, &str); 7] = [
+    ("text_embedding.0.", "condition_embedder.text_embedder.linear_1."),
+    ("text_embedding.2.", "condition_embedder.text_embedder.linear_2."),
+    ("time_embedding.0.", "condition_embedder.time_embedder.linear_1."),
+    ("time_embedding.2.", "condition_embedder.time_embedder.linear_2."),
+    ("time_projection.1.", "condition_embedder.time_proj."),
+    ("head.modulation", "scale_shift_table"),
+    ("head.head.", "proj_out."),
+];
+
+const IN_A_BLOCK: [(&str, &str); 10] = [
+    (".modulation", ".scale_shift_table"),
+    (".self_attn.", ".attn1."),
+    (".cross_attn.", ".attn2."),
+    (".q.", ".to_q."),
+    (".k.", ".to_k."),
+    (".v.", ".to_v."),
+    (".o.", ".to_out.0."),
+    (".norm3.", ".norm2."),
+    (".ffn.0.", ".ffn.net.0.proj."),
+    (".ffn.2.", ".ffn.net.2."),
+];
+
+pub fn diffusers_name(name: &str) -> String {
+    let renames = if name.starts_with("blocks.") { &IN_A_BLOCK[..] } else { &AT_THE_TOP[..] };
+    renames.iter().fold(name.to_owned(), |name, (from, to)| name.replace(from, to))
+}

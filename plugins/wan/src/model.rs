@@ -1,0 +1,113 @@
+//! A model: its four parts, and the settings that go with them.
+
+use crate::files::{self, NetworkFile, Preset, Settings};
+use crate::network::{Config, Network};
+use crate::part::Part;
+use crate::picture::{self, Fit};
+use crate::runner::Grid;
+use crate::vae::{self, VaeFile};
+use rillet_nn::umt5::{Layers, Umt5};
+use rillet_sdk::{Context, Map, Result, Source, Tensor, ensure};
+use std::sync::Arc;
+
+pub struct Wan {
+    network: Part<NetworkFile, Network>,
+    text_encoder: Part<Umt5, Layers>,
+    decoder: Part<VaeFile, vae::Decoder>,
+    encoder: Part<VaeFile, vae::Encoder>,
+    stream_text_encoder: bool,
+    /// Pixels to a latent point, on each side.
+    pub stride: usize,
+    /// The usual height and width, in pixels.
+    pub size: [usize; 2],
+}
+
+impl Wan {
+    pub fn open(context: &Context, source: &Source, given: &Map) -> Result<(Self, Map)> {
+        let settings = given.text("config").map(|path| Settings::read(context, source, path)).transpose()?.unwrap_or_default();
+        let options = settings.load_options(source, given)?;
+        let network = Part::new(files::open_network(context, source, &options));
+        let config = network.file().ok();
+        let text_encoder = Part::new(files::open_text_encoder(context, source, &options, config));
+        let decoder = Part::new(files::open_decoder(context, source, &options, config));
+        let encoder = Part::new(files::open_encoder(context, source, &options, config));
+
+        let shape = decoder.file().or(encoder.file()).ok().map(|vae| vae.shape);
+        let channels = config.map(|file| file.config.out_channels).or(shape.map(|shape| shape.channels));
+        let large = channels.is_none_or(|channels| channels == 48);
+        let stride = shape.map_or(if large { 16 } else { 8 }, vae::Shape::stride);
+        let preset = options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or(Preset::Wan);
+        let (size, description) = settings.describe(preset, large, stride, files::scheduler_shift(source)?);
+        let stream_text_encoder = options.get("stream_text_encoder").map_or(!context.is_cuda(), |_| options.flag("stream_text_encoder"));
+        let model = Self { network, text_encoder, decoder, encoder, stream_text_encoder, stride, size };
+        model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
+        let parts = Map::new()
+            .with("network", model.network.describe())
+            .with("text_encoder", model.text_encoder.describe())
+            .with("decoder", model.decoder.describe())
+            .with("encoder", model.encoder.describe());
+        let network = model.network.file().ok().map(NetworkFile::describe);
+        let window = description.map("defaults").and_then(|defaults| defaults.map("stream")?.count("local_attn_size"));
+        let cache_bytes = model.network_config().ok().zip(window).and_then(|(config, window)| {
+            let tokens = Grid(size.map(|side| side / stride)).tokens();
+            Tensor::bytes_for(context.dtype(), &[config.layers, 2, window, tokens, config.width]).ok()
+        });
+        let description = description.with("cache_bytes", cache_bytes);
+        Ok((model, description.with("parts", parts).with("network", network).with("latent_channels", channels)))
+    }
+
+    fn load_parts(&self, context: &Context, wanted: &[&str]) -> Result<()> {
+        let files = [
+            ("network", self.network.file().map(drop)),
+            ("text_encoder", self.text_encoder.file().map(drop)),
+            ("decoder", self.decoder.file().map(drop)),
+            ("encoder", self.encoder.file().map(drop)),
+        ];
+        // A fault in any file is found before minutes go into another.
+        files.into_iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, file)| file)?;
+        wanted.iter().try_for_each(|name| match *name {
+            "network" => self.network(context).map(drop),
+            "text_encoder" => self.text_layers(context).map(drop),
+            "decoder" => self.decoder(context).map(drop),
+            _ => self.encoder(context).map(drop),
+        })
+    }
+
+    pub fn network_config(&self) -> Result<&Config> {
+        Ok(&self.network.file()?.config)
+    }
+
+    pub fn network(&self, context: &Context) -> Result<Arc<Network>> {
+        self.network.weights(context, |file| Network::load(&file.checkpoint.loader(context), &file.config))
+    }
+
+    pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {
+        self.decoder.weights(context, |file| vae::Decoder::load(&file.checkpoint.loader(context), file))
+    }
+
+    pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {
+        self.encoder.weights(context, |file| vae::Encoder::load(&file.checkpoint.loader(context), file))
+    }
+
+    pub fn text_encoder(&self) -> Result<&Umt5> {
+        self.text_encoder.file()
+    }
+
+    fn text_layers(&self, context: &Context) -> Result<Option<Arc<Layers>>> {
+        (!self.stream_text_encoder).then(|| self.text_encoder.weights(context, |encoder| encoder.load(context))).transpose()
+    }
+
+    /// The ids, and their embeddings as scratch.
+    pub fn encode_text(&self, context: &Context, text: &str) -> Result<(Vec<usize>, Tensor)> {
+        let encoder = self.text_encoder()?;
+        let ids = encoder.tokenize(context, text)?;
+        encoder.encode(context, self.text_layers(context)?.as_deref(), &ids).map(|embeddings| (ids, embeddings))
+    }
+
+    /// The latent `[1, Z, H, W]` that a video starts from.
+    pub fn encode_first_picture(&self, context: &Context, image: &Tensor, grid: Grid, fit: Fit) -> Result<Tensor> {
+        ensure!(self.encoder.file()?.shape.packed, Unsupported, "only the 5B models can start from an `image`; this one was not trained to");
+        let video = picture::prepare(context, image, grid.0.map(|side| side * self.stride), fit)?;
+        self.encoder(context)?.encode(context, &video)
+    }
+}

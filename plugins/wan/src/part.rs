@@ -1,0 +1,45 @@
+//! A part of a model: its file is checked when the model opens, and its weights are read when they are first needed.
+
+use rillet_sdk::{Context, Map, Result};
+use std::sync::{Arc, Mutex, PoisonError};
+
+pub struct Surveyed<File> {
+    pub file: File,
+    pub path: String,
+    /// What its weights take once loaded.
+    pub bytes: usize,
+}
+
+pub struct Part<File, Weights> {
+    /// A fault here is reported only to those who need the part.
+    surveyed: Result<Surveyed<File>>,
+    weights: Mutex<Option<Arc<Weights>>>,
+}
+
+impl<File, Weights> Part<File, Weights> {
+    pub fn new(surveyed: Result<Surveyed<File>>) -> Self {
+        Self { surveyed, weights: Mutex::default() }
+    }
+
+    pub fn file(&self) -> Result<&File> {
+        self.surveyed.as_ref().map(|surveyed| &surveyed.file).map_err(Clone::clone)
+    }
+
+    pub fn weights(&self, context: &Context, load: impl FnOnce(&File) -> Result<Weights>) -> Result<Arc<Weights>> {
+        let mut slot = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(weights) = &*slot {
+            return Ok(weights.clone());
+        }
+        let weights = load(self.file()?)?;
+        // Other streams will read them.
+        context.wait()?;
+        Ok(slot.insert(Arc::new(weights)).clone())
+    }
+
+    pub fn describe(&self) -> Map {
+        match &self.surveyed {
+            Ok(Surveyed { path, bytes, .. }) => Map::new().with("file", path.as_str()).with("bytes", *bytes),
+            Err(error) => Map::new().with("problem", error.message.as_str()),
+        }
+    }
+}

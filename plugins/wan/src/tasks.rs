@@ -1,0 +1,56 @@
+//! The stateless tasks.
+
+use crate::inputs::{self, POSITIVE, grid_of, shaped};
+use crate::runner::{Keys, Runner, kept_channels};
+use crate::text::Conditioner;
+use crate::{Wan, files};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, error};
+
+pub fn run(context: &Context, model: &Wan, task: &str, options: &Map) -> Result<Map> {
+    match task {
+        "encode_text" => encode_text(context, model, options),
+        "encode_video" => encode_video(context, model, options),
+        "forward" => forward(context, model, options),
+        "read_prompts" => files::read_prompts(context, options),
+        _ => bail!(Internal, "the schema's task `{task}` has no code"),
+    }
+}
+
+fn required<'a>(options: &'a Map, name: &str, pattern: &[usize]) -> Result<&'a Tensor> {
+    shaped(options, name, pattern)?.ok_or_else(|| error!(InvalidArgument, "`{name}` is required"))
+}
+
+fn encode_text(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
+    let (ids, embeddings) = model.encode_text(context, options.need("prompt", Map::text)?)?;
+    let ids = Tensor::from_vec(ids.iter().map(|id| *id as i64).collect(), Dtype::I64, &[ids.len()]);
+    Ok(Map::new().with("ids", ids).with("embeds", context.to_host(&embeddings, Dtype::F32)?))
+}
+
+fn encode_video(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
+    let video = required(options, "video", &[0, 3, 0, 0])?;
+    Ok(Map::new().with("latents", context.to_host(&model.encoder(context)?.encode(context, video)?, Dtype::F32)?))
+}
+
+fn forward(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
+    let config = model.network_config()?;
+    let latents = required(options, "latents", &[0, config.out_channels, 0, 0])?;
+    let (frames, grid) = (latents.shape()[0], grid_of("latents", latents)?);
+    let timesteps = context.to_host(required(options, "timesteps", &[frames])?, Dtype::F32)?;
+    let timesteps: Vec<f64> = timesteps.to_vec::<f32>().into_iter().map(f64::from).collect();
+    let conditioning = inputs::conditioning(options, config, grid, frames)?;
+    let prompt = inputs::prompt(context, options, config, POSITIVE)?;
+    let prompt = prompt.ok_or_else(|| error!(InvalidArgument, "option `prompt` is required"))?;
+    let (offset, scale) = (options.need("temporal_offset", Map::float)?, options.need("t_scale", Map::float)?);
+    let positions: Vec<f64> = (0..frames).map(|frame| (frame as f64 + offset) * scale).collect();
+    let tokens = frames * grid.tokens();
+    let up_to_itself = || Tensor::from_vec((0..tokens as i32).flat_map(|token| [0, token + 1]).collect(), Dtype::I32, &[tokens, 2]);
+    let ranges = (options.text("attention") == Some("token_causal")).then(|| context.keep(&up_to_itself(), Dtype::I32)).transpose()?;
+
+    let kept = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
+    let (mut runner, mut text) = (Runner::new(context, model.network(context)?, grid, frames, 0, kept)?, Conditioner::new(context, config)?);
+    text.set(context, model, &runner.network, &prompt)?;
+    runner.set_input(context, latents, conditioning)?;
+    let velocity = context.owned(Dtype::F32, latents.shape())?;
+    runner.run(context, &timesteps, &text.text, Keys::Own { positions: &positions, ranges: ranges.as_ref() }, Some(&velocity))?;
+    Ok(Map::new().with("velocity", context.to_host(&velocity, Dtype::F32)?))
+}
