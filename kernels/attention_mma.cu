@@ -19,7 +19,8 @@ INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
 // Rows from `valid` on, and channels beyond the head, become zeros.
 template <int ROWS> INLINE void load_tile(bf16* tile, const bf16* first_row, i64 row_stride, int valid) {
     constexpr int PIECES = DEPTH / 8;
-#pragma unroll
+    // Unrolled, every address would be kept in registers for the whole kernel.
+#pragma unroll 1
     for (int i = 0; i < ROWS * PIECES / THREADS; i++) {
         int piece = i * THREADS + threadIdx.x, row = piece / PIECES, column = piece % PIECES * 8;
         bool real = row < valid && column < HEAD_SIZE;

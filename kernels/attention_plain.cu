@@ -2,7 +2,7 @@
 // needs: attention_request.cuh
 // check: -DQUERY=f32 -DKEY=f32 -DOUT=f32 -DHEAD_SIZE=72
 // check: -DQUERY=fp8 -DKEY=fp8 -DOUT=bf16 -DHEAD_SIZE=1024
-// check: -DQUERY=bf16 -DKEY=bf16 -DOUT=bf16 -DHEAD_SIZE=384
+// check: -DQUERY=bf16 -DKEY=bf16 -DOUT=bf16 -DHEAD_SIZE=384 -DWEIGHT=bf16
 
 // A table goes through kernel arguments, because a graph can hold those.
 constexpr int PIECE_WORDS = 256;
@@ -57,7 +57,8 @@ extern "C" __global__ void attend_plain(const __grid_constant__ Request request,
 }
 
 // The middle of the path for wide heads, between two matrix products. A warp turns one row of dot products into weights.
-extern "C" __global__ void softmax_rows(const __grid_constant__ Request request, f32 scale, const f32* dots, KEY* weights,
+#ifdef WEIGHT
+extern "C" __global__ void softmax_rows(const __grid_constant__ Request request, f32 scale, const f32* dots, WEIGHT* weights,
                                         i64 pitch, i64 keys, i64 first_query, i64 queries, i64 head) {
     const i64 row = (i64)blockIdx.x * blockDim.y + threadIdx.y, query = first_query + row;
     if (row >= queries) return;
@@ -73,6 +74,7 @@ extern "C" __global__ void softmax_rows(const __grid_constant__ Request request,
     for (i64 key = threadIdx.x; key < keys; key += 32) sum += expf(score(key) - shift);
     sum = lanes_sum<32>(sum);
     const f32 factor = sum == 0.0f ? 0.0f : 1.0f / sum;
-    for (i64 key = threadIdx.x; key < keys; key += 32) weights[row * pitch + key] = narrow<KEY>(expf(score(key) - shift) * factor);
+    for (i64 key = threadIdx.x; key < keys; key += 32) weights[row * pitch + key] = narrow<WEIGHT>(expf(score(key) - shift) * factor);
     if (request.log_sum_exp && threadIdx.x == 0) request.log_sum_exp[query * request.heads + head] = top + logf(sum);
 }
+#endif

@@ -5,7 +5,7 @@ struct Heads {
     u64 address;
     i64 row_stride, head_stride;
 
-    template <class T> INLINE T* at(i64 row, i64 head) const { return (T*)address + row * row_stride + head * head_stride; }
+    template <class Element> INLINE Element* at(i64 row, i64 head) const { return (Element*)address + row * row_stride + head * head_stride; }
     INLINE f32 scale(i64 row, i64 head) const { return address ? *at<f32>(row, head) : 1.0f; }
 };
 

@@ -26,7 +26,7 @@ INLINE f32 widen(f16 x) {
 // Placed in an f32's fields, the bits read as the value times 2^-120. This needs no sm_89 instruction.
 INLINE f32 widen(fp8 x) { return __uint_as_float((x.bits & 0x80u) << 24 | (x.bits & 0x7fu) << 20) * 0x1p120f; }
 
-template <class T> INLINE T narrow(f32 x) { return (T)x; }
+template <class Element> INLINE Element narrow(f32 x) { return (Element)x; }
 template <> INLINE bf16 narrow<bf16>(f32 x) {
     bf16 y;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
@@ -45,19 +45,19 @@ INLINE u32 pack_bf16(f32 low, f32 high) {
 }
 
 // N consecutive elements, aligned so that they move in the widest accesses. N is a power of two.
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+template <class Element, int N> struct alignas(sizeof(Element) * N < 16 ? sizeof(Element) * N : 16) Pack { Element at[N]; };
 
-template <class T, int N> INLINE void load(const T* from, f32 (&to)[N]) {
-    Pack<T, N> pack = *(const Pack<T, N>*)from;
+template <class Element, int N> INLINE void load(const Element* from, f32 (&to)[N]) {
+    Pack<Element, N> pack = *(const Pack<Element, N>*)from;
 #pragma unroll
     for (int i = 0; i < N; i++) to[i] = widen(pack.at[i]);
 }
 
-template <class T, int N> INLINE void store(const f32 (&from)[N], T* to) {
-    Pack<T, N> pack;
+template <class Element, int N> INLINE void store(const f32 (&from)[N], Element* to) {
+    Pack<Element, N> pack;
 #pragma unroll
-    for (int i = 0; i < N; i++) pack.at[i] = narrow<T>(from[i]);
-    *(Pack<T, N>*)to = pack;
+    for (int i = 0; i < N; i++) pack.at[i] = narrow<Element>(from[i]);
+    *(Pack<Element, N>*)to = pack;
 }
 
 // Eight bf16 values are the common case, and pairs convert in one instruction.
@@ -77,16 +77,16 @@ INLINE void store(const f32 (&x)[8], bf16* to) {
 
 INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 
-// Over aligned groups of LANES lanes; the whole warp must call it.
-template <int LANES> INLINE f32 lanes_sum(f32 x) {
+// Over aligned groups of GROUP lanes; the whole warp must call it.
+template <int GROUP> INLINE f32 lanes_sum(f32 x) {
 #pragma unroll
-    for (int distance = LANES / 2; distance > 0; distance /= 2) x += __shfl_xor_sync(~0u, x, distance);
+    for (int distance = GROUP / 2; distance > 0; distance /= 2) x += __shfl_xor_sync(~0u, x, distance);
     return x;
 }
 
-template <int LANES> INLINE f32 lanes_max(f32 x) {
+template <int GROUP> INLINE f32 lanes_max(f32 x) {
 #pragma unroll
-    for (int distance = LANES / 2; distance > 0; distance /= 2) x = fmaxf(x, __shfl_xor_sync(~0u, x, distance));
+    for (int distance = GROUP / 2; distance > 0; distance /= 2) x = fmaxf(x, __shfl_xor_sync(~0u, x, distance));
     return x;
 }
 

@@ -30,7 +30,7 @@ struct Rotation {
 INLINE f32 row_sum(f32 x) {
     x = lanes_sum<(LANES < 32 ? LANES : 32)>(x);
     if constexpr (LANES > 32) {
-        __shared__ f32 partial[ROWS][LANES / 32];
+        __shared__ f32 partial[ROWS][(LANES + 31) / 32];
         __syncthreads();
         if (threadIdx.x % 32 == 0) partial[threadIdx.y][threadIdx.x / 32] = x;
         __syncthreads();

@@ -37,7 +37,10 @@ impl SharedLibrary {
 
     pub fn symbol(&self, name: &str) -> Option<*mut c_void> {
         // SAFETY: only the address is taken.
-        unsafe { self.0.get::<*mut c_void>(name) }.ok().map(|symbol| symbol.into_raw()).filter(|address| !address.is_null())
+        unsafe { self.0.get::<*mut c_void>(name) }
+            .ok()
+            .map(|symbol| symbol.into_raw())
+            .filter(|address| !address.is_null())
     }
 }
 

@@ -15,7 +15,8 @@ pub struct CoreSchema {
 }
 
 pub const CORE_JSON: &str = include_str!("schema.json");
-pub static CORE: LazyLock<CoreSchema> = LazyLock::new(|| serde_json::from_str(CORE_JSON).expect("schema.json is valid"));
+pub static CORE: LazyLock<CoreSchema> =
+    LazyLock::new(|| serde_json::from_str(CORE_JSON).expect("schema.json is valid"));
 
 #[derive(Deserialize)]
 struct Published {
@@ -108,7 +109,8 @@ impl Options {
     pub fn check_given(&self, given: &Map) -> Result<Map> {
         let mut checked = Map::new();
         for (name, value) in &given.0 {
-            let spec = self.0.get(name).ok_or_else(|| unknown_name("option", name, self.0.keys().map(String::as_str)))?;
+            let spec =
+                self.0.get(name).ok_or_else(|| unknown_name("option", name, self.0.keys().map(String::as_str)))?;
             if !matches!(value, Value::Null) {
                 checked.set(name, spec.check(value).map_err(|error| error.within(format!("option `{name}`")))?);
             }
@@ -134,7 +136,9 @@ impl Spec {
     fn check(&self, value: &Value) -> Result<Value> {
         let value = match (self.type_name.as_str(), value) {
             ("float", Value::Int(number)) => Value::Float(*number as f64),
-            ("int", Value::Float(number)) if number.fract() == 0.0 && number.abs() < 2f64.powi(53) => Value::Int(*number as i64),
+            ("int", Value::Float(number)) if number.fract() == 0.0 && number.abs() < 2f64.powi(53) => {
+                Value::Int(*number as i64)
+            }
             ("list", Value::List(items)) => {
                 let item = |(index, item): (usize, &Value)| match &self.items {
                     Some(spec) => spec.check(item).map_err(|error| error.within(format!("item {index}"))),
@@ -144,9 +148,16 @@ impl Spec {
             }
             // One item stands for a list of one.
             ("list", item) if self.items.is_some() => return self.check(&Value::List(vec![item.clone()])),
-            ("map", Value::Map(map)) => self.fields.as_ref().map_or(Ok(map.clone()), |fields| fields.resolve(map, None))?.into(),
+            ("map", Value::Map(map)) => {
+                self.fields.as_ref().map_or(Ok(map.clone()), |fields| fields.resolve(map, None))?.into()
+            }
             (wanted, value) if wanted == value.type_name() => value.clone(),
-            (wanted, value) => bail!(InvalidArgument, "it takes a value of type {wanted}, not the {} {}", value.type_name(), value.to_json()),
+            (wanted, value) => bail!(
+                InvalidArgument,
+                "it takes a value of type {wanted}, not the {} {}",
+                value.type_name(),
+                value.to_json()
+            ),
         };
         if let Some(number) = value.as_float() {
             ensure!(number.is_finite(), InvalidArgument, "{number} is not a finite number");
@@ -185,7 +196,8 @@ mod tests {
 
     #[test]
     fn given_values_win_over_the_model_and_the_schema() {
-        let values = resolve(json!({"steps": 2.0, "shift": null, "lora": {"file": "a"}}), json!({"steps": 3, "shift": 7}));
+        let values =
+            resolve(json!({"steps": 2.0, "shift": null, "lora": {"file": "a"}}), json!({"steps": 3, "shift": 7}));
         assert_eq!(values.unwrap(), json!({"steps": 2, "shift": 7.0, "lora": [{"file": "a"}]}));
         assert_eq!(resolve(json!({}), json!({})).unwrap(), json!({"steps": 4, "shift": 5.0}));
     }

@@ -40,10 +40,17 @@ fn report(description: &Json, device: &str) -> Vec<String> {
     lines.push(format!("\nMemory in {} on {device}", plain(&description["options"]["precision"])));
     for (name, part) in members(&description["parts"]) {
         let found = || format!("{:7.2} GB  {}", gigabytes(&part["bytes"]), plain(&part["file"]));
-        lines.push(format!("  {name:14}{}", part["problem"].as_str().map_or_else(found, |problem| format!("unusable: {problem}"))));
+        lines.push(format!(
+            "  {name:14}{}",
+            part["problem"].as_str().map_or_else(found, |problem| format!("unusable: {problem}"))
+        ));
     }
     if !description["cache_bytes"].is_null() {
-        lines.push(format!("  {:14}{:7.2} GB  for each stream of the usual size; twice that with guidance", "cache", gigabytes(&description["cache_bytes"])));
+        lines.push(format!(
+            "  {:14}{:7.2} GB  for each stream of the usual size; twice that with guidance",
+            "cache",
+            gigabytes(&description["cache_bytes"])
+        ));
     }
 
     lines.push("\nOptions of loading".into());
@@ -57,8 +64,12 @@ fn report(description: &Json, device: &str) -> Vec<String> {
 
 fn options<'a>(schema: &'a Json, defaults: &'a Json) -> impl Iterator<Item = String> {
     members(schema).map(|(name, spec)| {
-        let default = [&defaults[name.as_str()], &spec["default"]].into_iter().find(|value| !value.is_null()).map(Json::to_string);
-        let default = default.map(|text| if text.len() > LONGEST_DEFAULT { " = (see --json)".into() } else { format!(" = {text}") });
+        let default = [&defaults[name.as_str()], &spec["default"]]
+            .into_iter()
+            .find(|value| !value.is_null())
+            .map(Json::to_string);
+        let default = default
+            .map(|text| if text.len() > LONGEST_DEFAULT { " = (see --json)".into() } else { format!(" = {text}") });
         let choices: Vec<String> = items(&spec["choices"]).map(plain).collect();
         let kind = if choices.is_empty() { plain(&spec["type"]) } else { choices.join("|") };
         format!("  {:52}{}", format!("{name}: {kind}{}  ", default.unwrap_or_default()), plain(&spec["help"]))

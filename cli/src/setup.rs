@@ -43,25 +43,36 @@ pub struct Session {
 fn parse_bytes(text: &str) -> Result<u64> {
     let text = text.trim().to_uppercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let (base, prefix) = unit.strip_suffix("IB").map_or((1000f64, unit.trim_end_matches('B')), |prefix| (1024.0, prefix));
+    let (base, prefix) =
+        unit.strip_suffix("IB").map_or((1000f64, unit.trim_end_matches('B')), |prefix| (1024.0, prefix));
     let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == prefix);
     let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32));
-    bytes.filter(|bytes| (1.0..1e18).contains(bytes)).map(|bytes| bytes as u64).context("give a size such as 24G, 22.5GiB or 800M")
+    bytes
+        .filter(|bytes| (1.0..1e18).contains(bytes))
+        .map(|bytes| bytes as u64)
+        .context("give a size such as 24G, 22.5GiB or 800M")
 }
 
 /// `WxH`
 pub fn parse_size(text: &str) -> Result<[usize; 2]> {
-    let sides = text.split_once(['x', 'X', '*', '×']).and_then(|(width, height)| Some([width.trim().parse().ok()?, height.trim().parse().ok()?]));
+    let sides = text
+        .split_once(['x', 'X', '*', '×'])
+        .and_then(|(width, height)| Some([width.trim().parse().ok()?, height.trim().parse().ok()?]));
     sides.context("give the width and the height, such as 1280x704")
 }
 
 /// The library looks in the model's folder first, but a file that the user can see from here is the one that is meant.
 fn from_here(path: &str) -> String {
-    std::path::absolute(path).ok().filter(|path| path.exists()).map_or(path.to_owned(), |path| path.to_string_lossy().into_owned())
+    std::path::absolute(path)
+        .ok()
+        .filter(|path| path.exists())
+        .map_or(path.to_owned(), |path| path.to_string_lossy().into_owned())
 }
 
 fn adapter(text: &str) -> Json {
-    let split = text.rsplit_once(':').and_then(|(file, strength)| Some((file, strength.parse::<f64>().ok().filter(|value| value.is_finite())?)));
+    let split = text
+        .rsplit_once(':')
+        .and_then(|(file, strength)| Some((file, strength.parse::<f64>().ok().filter(|value| value.is_finite())?)));
     let (file, strength) = split.filter(|_| !Path::new(text).exists()).unwrap_or((text, 1.0));
     json!({"file": from_here(file), "strength": strength})
 }
@@ -84,14 +95,18 @@ impl Session {
     /// No weights are read until they are needed, so that a bad request is refused at once.
     pub fn open(&self, path: &Path) -> Result<Model> {
         let mut options = json!({"parts": []});
-        members(&self.load).filter(|(_, value)| !value.is_null()).for_each(|(name, value)| options[name] = value.clone());
+        members(&self.load)
+            .filter(|(_, value)| !value.is_null())
+            .for_each(|(name, value)| options[name] = value.clone());
         Ok(self.runtime.load(path, &options)?)
     }
 
     /// Such as `cuda:0 (NVIDIA H100)`.
     pub fn device_name(&self) -> Result<String> {
         let description = self.runtime.describe()?;
-        let detail = description["gpu"]["name"].as_str().map_or(format!("{} threads", description["options"]["threads"]), str::to_owned);
+        let detail = description["gpu"]["name"]
+            .as_str()
+            .map_or(format!("{} threads", description["options"]["threads"]), str::to_owned);
         Ok(format!("{} ({detail})", plain(&description["options"]["device"])))
     }
 }
@@ -104,7 +119,13 @@ mod tests {
     fn reads_sizes_as_people_type_them() {
         let bytes = ["24G", "1.5 GiB", "800mb", "12", "G", "-1G", "3X"].map(|text| parse_bytes(text).ok());
         assert_eq!(bytes, [Some(24_000_000_000), Some(3 << 29), Some(800_000_000), Some(12), None, None, None]);
-        assert_eq!(["64x32", "1280*704", "64"].map(|text| parse_size(text).ok()), [Some([64, 32]), Some([1280, 704]), None]);
-        assert_eq!([adapter("a:b.pt:0.5"), adapter("a:b.pt")], [json!({"file": "a:b.pt", "strength": 0.5}), json!({"file": "a:b.pt", "strength": 1.0})]);
+        assert_eq!(
+            ["64x32", "1280*704", "64"].map(|text| parse_size(text).ok()),
+            [Some([64, 32]), Some([1280, 704]), None]
+        );
+        assert_eq!(
+            [adapter("a:b.pt:0.5"), adapter("a:b.pt")],
+            [json!({"file": "a:b.pt", "strength": 0.5}), json!({"file": "a:b.pt", "strength": 1.0})]
+        );
     }
 }

@@ -83,7 +83,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut decoder_options = json!({});
     session.settings.apply(studio.schema("decoder"), &mut decoder_options);
     let jobs = studio.plan(&session)?;
-    ensure!(jobs.len() == 1 || container != Container::StandardOutput, "there are {} videos, and standard output takes one", jobs.len());
+    ensure!(
+        jobs.len() == 1 || container != Container::StandardOutput,
+        "there are {} videos, and standard output takes one",
+        jobs.len()
+    );
     if arguments.flags.device.is_none() {
         CONSOLE.say(&format!("device: {}", session.device_name()?));
     }
@@ -98,7 +102,11 @@ impl Studio<'_> {
     fn plan(&self, session: &Session) -> Result<Vec<Job>> {
         let Arguments { prompt, prompts, size, frames, seed, steps, guidance, .. } = self.arguments;
         ensure!(guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
-        let length = if self.arguments.endless { Json::Null } else { frames.map_or(self.description["pixel_frames"].clone(), Json::from) };
+        let length = if self.arguments.endless {
+            Json::Null
+        } else {
+            frames.map_or(self.description["pixel_frames"].clone(), Json::from)
+        };
         let mut options = json!({
             "prompt": prompt, "width": size.map(|size| size[0]), "height": size.map(|size| size[1]), "pixel_frames": length,
             "seed": seed, "sampling_steps": steps, "denoising_step_list": steps.map(|_| json!([])), "guidance_scale": guidance,
@@ -118,10 +126,13 @@ impl Studio<'_> {
         };
         let takes = self.description["videos_per_prompt"].as_i64().unwrap_or(1);
         let several = items(&videos).count() > 1;
-        items(&videos).flat_map(|video| (0..takes).map(move |take| (video, take))).map(|(video, take)| {
-            let labels = [several.then(|| plain(&video["name"])), (takes > 1).then(|| take.to_string())];
-            self.job(options.clone(), video, take, labels.into_iter().flatten())
-        }).collect()
+        items(&videos)
+            .flat_map(|video| (0..takes).map(move |take| (video, take)))
+            .map(|(video, take)| {
+                let labels = [several.then(|| plain(&video["name"])), (takes > 1).then(|| take.to_string())];
+                self.job(options.clone(), video, take, labels.into_iter().flatten())
+            })
+            .collect()
     }
 
     fn job(&self, mut options: Json, video: &Json, take: i64, labels: impl Iterator<Item = String>) -> Result<Job> {
@@ -129,7 +140,11 @@ impl Studio<'_> {
             None => {}
             Some([first, rest @ ..]) if rest.iter().all(|prompt| prompt == first) => options["prompt"] = first.clone(),
             Some(prompts) => {
-                ensure!(self.task == "stream", "video {} has several prompts, and a whole clip takes one", plain(&video["name"]));
+                ensure!(
+                    self.task == "stream",
+                    "video {} has several prompts, and a whole clip takes one",
+                    plain(&video["name"])
+                );
                 options["prompts"] = prompts.into();
             }
         }
@@ -149,8 +164,13 @@ impl Studio<'_> {
         let destination = container.create(&job.output)?;
         let mut sampler = self.model.sampler(&self.task, &options)?;
         let (request, wanted) = (sampler.describe()?, job.options["pixel_frames"].as_u64());
-        let number = |value: &Json| value.as_u64().map(|number| number as usize).context("the model does not make video");
-        let format = Format { width: number(&request["width"])?, height: number(&request["height"])?, fps: number(&self.description["fps"])? };
+        let number =
+            |value: &Json| value.as_u64().map(|number| number as usize).context("the model does not make video");
+        let format = Format {
+            width: number(&request["width"])?,
+            height: number(&request["height"])?,
+            fps: number(&self.description["fps"])?,
+        };
         let mut writer = Writer::start(container, destination, format, wanted)?;
         let mut decoder = self.model.decoder(&Options::new(decoder_options)?)?;
 
@@ -158,7 +178,10 @@ impl Studio<'_> {
         stream(&mut sampler, &mut decoder, &mut writer, &request)?;
         let (pictures, seconds) = (writer.finish()?, start.elapsed().as_secs_f64());
         let Format { width, height, fps } = format;
-        CONSOLE.say(&format!("{}: {pictures} pictures of {width}x{height} at {fps} a second, made in {seconds:.1} s", job.output.display()));
+        CONSOLE.say(&format!(
+            "{}: {pictures} pictures of {width}x{height} at {fps} a second, made in {seconds:.1} s",
+            job.output.display()
+        ));
         Ok(())
     }
 }

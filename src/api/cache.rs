@@ -7,7 +7,11 @@ use std::sync::Arc;
 
 /// Makes an empty cache. Its options are those of the schema's task `cache`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_cache_create(model: *const Model, options: *const Options, cache: *mut *mut Cache) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_cache_create(
+    model: *const Model,
+    options: *const Options,
+    cache: *mut *mut Cache,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(cache, || objects::Cache::create(handle::object(model)?, given(options)?).map(Arc::new)) }
 }

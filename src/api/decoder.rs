@@ -7,7 +7,11 @@ use rillet_base::{Tensor, ffi};
 
 /// Makes a decoder at the start of a video. Its options are those of the schema's task `decoder`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_decoder_create(model: *const Model, options: *const Options, decoder: *mut *mut Decoder) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_decoder_create(
+    model: *const Model,
+    options: *const Options,
+    decoder: *mut *mut Decoder,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(decoder, || objects::Decoder::create(handle::object(model)?, given(options)?)) }
 }
@@ -49,7 +53,10 @@ pub unsafe extern "C" fn rillet_decoder_reset(decoder: *mut Decoder) -> *mut abi
 
 /// Gives the same entries as `rillet_sampler_describe`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_decoder_describe(decoder: *mut Decoder, description: *mut *mut Options) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_decoder_describe(
+    decoder: *mut Decoder,
+    description: *mut *mut Options,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(description, || Ok(handle::object(decoder)?.object.describe()?.into())) }
 }

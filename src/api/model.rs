@@ -16,7 +16,11 @@ pub unsafe extern "C" fn rillet_model_load(
     model: *mut *mut Model,
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe { handle::create(model, || objects::Model::load(handle::object(runtime)?, Path::new(ffi::text(path, "the path")?), given(options)?)) }
+    unsafe {
+        handle::create(model, || {
+            objects::Model::load(handle::object(runtime)?, Path::new(ffi::text(path, "the path")?), given(options)?)
+        })
+    }
 }
 
 /// Gives `family`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the family adds.
@@ -35,7 +39,11 @@ pub unsafe extern "C" fn rillet_model_run(
     outputs: *mut *mut Options,
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe { handle::create(outputs, || Ok(handle::object(model)?.run(ffi::text(task, "the task")?, given(options)?)?.into())) }
+    unsafe {
+        handle::create(outputs, || {
+            Ok(handle::object(model)?.run(ffi::text(task, "the task")?, given(options)?)?.into())
+        })
+    }
 }
 
 #[unsafe(no_mangle)]

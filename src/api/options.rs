@@ -102,25 +102,41 @@ pub unsafe extern "C" fn rillet_options_release(options: *mut Options) {
 
 /// Each setter replaces any value of that name. Names are checked by the call that receives the options.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_set_bool(options: *mut Options, name: *const c_char, value: i32) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_set_bool(
+    options: *mut Options,
+    name: *const c_char,
+    value: i32,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { set(options, name, || Ok((value != 0).into())) }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_set_int(options: *mut Options, name: *const c_char, value: i64) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_set_int(
+    options: *mut Options,
+    name: *const c_char,
+    value: i64,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { set(options, name, || Ok(value.into())) }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_set_float(options: *mut Options, name: *const c_char, value: f64) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_set_float(
+    options: *mut Options,
+    name: *const c_char,
+    value: f64,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { set(options, name, || Ok(value.into())) }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_set_string(options: *mut Options, name: *const c_char, value: *const c_char) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_set_string(
+    options: *mut Options,
+    name: *const c_char,
+    value: *const c_char,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { set(options, name, || Ok(ffi::text(value, "the string")?.into())) }
 }
@@ -139,7 +155,11 @@ pub unsafe extern "C" fn rillet_options_set_bytes(
 /// Sets any value that JSON can spell, such as a list; `null` restores the default. With a NULL name the JSON is an
 /// object, and each of its members is set.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_set_json(options: *mut Options, name: *const c_char, json: *const c_char) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_set_json(
+    options: *mut Options,
+    name: *const c_char,
+    json: *const c_char,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe {
         let parse = || {
@@ -158,14 +178,22 @@ pub unsafe extern "C" fn rillet_options_set_json(options: *mut Options, name: *c
 /// The shape is copied and the data is borrowed: it must be valid during each call that receives these options. Those
 /// calls copy what they keep.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_set_tensor(options: *mut Options, name: *const c_char, tensor: *const abi::Tensor) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_set_tensor(
+    options: *mut Options,
+    name: *const c_char,
+    tensor: *const abi::Tensor,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { set(options, name, || Ok(Tensor::from_abi(ffi::reference(tensor, "the tensor")?)?.into())) }
 }
 
 /// The options keep the cache alive. A call that receives it takes a fork.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_set_cache(options: *mut Options, name: *const c_char, cache: *const Cache) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_set_cache(
+    options: *mut Options,
+    name: *const c_char,
+    cache: *const Cache,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe {
         set(options, name, || {
@@ -177,14 +205,22 @@ pub unsafe extern "C" fn rillet_options_set_cache(options: *mut Options, name: *
 
 /// Sets a copy of `map`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_set_map(options: *mut Options, name: *const c_char, map: *const Options) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_set_map(
+    options: *mut Options,
+    name: *const c_char,
+    map: *const Options,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { set(options, name, || Ok(handle::object(map)?.map.clone().into())) }
 }
 
 /// Adds a copy of `map` to the list of that name, which is started if need be. So a list can hold tensors.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_append_map(options: *mut Options, name: *const c_char, map: *const Options) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_append_map(
+    options: *mut Options,
+    name: *const c_char,
+    map: *const Options,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe {
         let append = |values: &mut Map, item| {
@@ -201,7 +237,11 @@ pub unsafe extern "C" fn rillet_options_append_map(options: *mut Options, name: 
 
 /// A bool reads as 0 or 1. Each getter fails with `RILLET_ERROR_NOT_FOUND` for a name that is not there.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_get_int(options: *const Options, name: *const c_char, value: *mut i64) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_get_int(
+    options: *const Options,
+    name: *const c_char,
+    value: *mut i64,
+) -> *mut abi::Error {
     let convert = |_: &Values, value: &Value| match value {
         Value::Int(value) => Some(*value),
         Value::Bool(value) => Some(i64::from(*value)),
@@ -212,28 +252,45 @@ pub unsafe extern "C" fn rillet_options_get_int(options: *const Options, name: *
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_get_float(options: *const Options, name: *const c_char, value: *mut f64) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_get_float(
+    options: *const Options,
+    name: *const c_char,
+    value: *mut f64,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { get(options, name, value, "float", |_, value| value.as_float()) }
 }
 
 /// What this and the next two give lasts until the options are changed or released.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_get_string(options: *const Options, name: *const c_char, value: *mut *const c_char) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_get_string(
+    options: *const Options,
+    name: *const c_char,
+    value: *mut *const c_char,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { get(options, name, value, "string", |values, value| Some(values.lend(value.as_str()?))) }
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_get_tensor(options: *const Options, name: *const c_char, tensor: *mut abi::Tensor) -> *mut abi::Error {
-    let convert = |_: &Values, value: &Value| if let Value::Tensor(tensor) = value { Some(tensor.to_abi()) } else { None };
+pub unsafe extern "C" fn rillet_options_get_tensor(
+    options: *const Options,
+    name: *const c_char,
+    tensor: *mut abi::Tensor,
+) -> *mut abi::Error {
+    let convert =
+        |_: &Values, value: &Value| if let Value::Tensor(tensor) = value { Some(tensor.to_abi()) } else { None };
     // SAFETY: the caller keeps to the header.
     unsafe { get(options, name, tensor, "tensor", convert) }
 }
 
 /// One value as JSON, or with a NULL name all of them. A tensor appears as its type and shape.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_options_get_json(options: *const Options, name: *const c_char, json: *mut *const c_char) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_options_get_json(
+    options: *const Options,
+    name: *const c_char,
+    json: *mut *const c_char,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe {
         if !name.is_null() {

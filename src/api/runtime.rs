@@ -30,7 +30,8 @@ pub unsafe extern "C" fn rillet_runtime_create(
     // SAFETY: the caller keeps to the header.
     unsafe {
         handle::create(runtime, || {
-            let callbacks = if callbacks.is_null() { Default::default() } else { ffi::sized(callbacks, "rillet_callbacks")? };
+            let callbacks =
+                if callbacks.is_null() { Default::default() } else { ffi::sized(callbacks, "rillet_callbacks")? };
             objects::Runtime::new(given(options)?, callbacks)
         })
     }
@@ -38,7 +39,10 @@ pub unsafe extern "C" fn rillet_runtime_create(
 
 /// Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory` and `gpu`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_runtime_describe(runtime: *const Runtime, description: *mut *mut Options) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_runtime_describe(
+    runtime: *const Runtime,
+    description: *mut *mut Options,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(description, || Ok(handle::object(runtime)?.describe()?.into())) }
 }

@@ -94,7 +94,11 @@ pub unsafe extern "C" fn rillet_sampler_reset(sampler: *mut Sampler) -> *mut abi
 
 /// Forks one of the sampler's caches. Each has the name of the option through which it could have been given.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_sampler_fork_cache(sampler: *mut Sampler, name: *const c_char, cache: *mut *mut Cache) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_sampler_fork_cache(
+    sampler: *mut Sampler,
+    name: *const c_char,
+    cache: *mut *mut Cache,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(cache, || handle::object(sampler)?.fork_cache(ffi::text(name, "the name")?).map(Arc::new)) }
 }
@@ -102,7 +106,10 @@ pub unsafe extern "C" fn rillet_sampler_fork_cache(sampler: *mut Sampler, name: 
 /// Gives `task`, `options` (those in force at the start), `attention_backends` (those that have run), `failure`, and
 /// what the family adds.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_sampler_describe(sampler: *mut Sampler, description: *mut *mut Options) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_sampler_describe(
+    sampler: *mut Sampler,
+    description: *mut *mut Options,
+) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(description, || Ok(handle::object(sampler)?.object.describe()?.into())) }
 }

@@ -55,7 +55,8 @@ impl Kv {
 
     fn pieces(&self, span: Span) -> Result<Vec<Piece>> {
         let end = span.start.checked_add(span.count).filter(|end| *end <= self.rows());
-        let end = end.ok_or_else(|| error!(InvalidArgument, "{span:?} is not within the {} reserved rows", self.rows()))?;
+        let end =
+            end.ok_or_else(|| error!(InvalidArgument, "{span:?} is not within the {} reserved rows", self.rows()))?;
         let (mut pieces, mut base) = (Vec::new(), 0);
         for (extent, tensor) in self.extents.iter().enumerate() {
             let (first_row, last) = (span.start.max(base), end.min(base + tensor.shape()[2]));
@@ -139,6 +140,7 @@ impl Drop for Kv {
 pub struct KvSequence<'a> {
     pub kv: &'a mut Kv,
     pub tokens: usize,
+    pub queries: usize,
     pub writes: &'a [Span],
     pub reads: &'a [Span],
 }
@@ -168,7 +170,7 @@ pub fn store_and_attend(
     let Some(mut attention) = attention else { return Ok(()) };
     attention.sequences.clear();
     let mut start = 0;
-    for (number, KvSequence { kv, tokens, reads, .. }) in sequences.iter().enumerate() {
+    for (number, KvSequence { kv, queries, reads, .. }) in sequences.iter().enumerate() {
         let first = attention.extents.len();
         for span in *reads {
             for piece in kv.pieces(*span)? {
@@ -182,8 +184,8 @@ pub fn store_and_attend(
             }
         }
         let extents = Span { start: first, count: attention.extents.len() - first };
-        attention.sequences.push(Sequence { queries: Span { start, count: *tokens }, extents });
-        start += tokens;
+        attention.sequences.push(Sequence { queries: Span { start, count: *queries }, extents });
+        start = start.saturating_add(*queries);
     }
     context.attend(&attention)
 }

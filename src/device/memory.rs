@@ -28,7 +28,9 @@ impl Ledger {
         let (bytes, limit) = (bytes.max(1).next_multiple_of(ALIGNMENT), self.budget.unwrap_or(usize::MAX));
         match self.used.fetch_update(Relaxed, Relaxed, |used| Some(used + bytes).filter(|total| *total <= limit)) {
             Ok(before) => self.peak.fetch_max(before + bytes, Relaxed),
-            Err(used) => bail!(OutOfMemory, "{bytes} more bytes would pass the memory budget of {limit}; {used} are in use"),
+            Err(used) => {
+                bail!(OutOfMemory, "{bytes} more bytes would pass the memory budget of {limit}; {used} are in use")
+            }
         };
         self.allocations.fetch_add(1, Relaxed);
         Ok(Charge { ledger: self.clone(), bytes })

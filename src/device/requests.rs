@@ -15,7 +15,8 @@ pub struct Matmul {
 impl Matmul {
     pub fn validate(&self) -> Result<()> {
         let Self { a, b, bias, out, .. } = self;
-        let matrix = |x: &Tensor| x.rank() == 2 && x.dtype().is_float() && x.strides().iter().all(|stride| *stride >= 0);
+        let matrix =
+            |x: &Tensor| x.rank() == 2 && x.dtype().is_float() && x.strides().iter().all(|stride| *stride >= 0);
         let fits = [a, b, out].into_iter().all(matrix) && {
             let ([m, k], [n, depth]) = (a.dims(), b.dims());
             k == depth && k > 0 && out.shape() == [m, n]
@@ -45,7 +46,8 @@ impl Convolution {
         let usable = |x: &Tensor, rank| x.rank() == rank && x.is_dense() && x.dtype().is_float() && x.elements() > 0;
         let side_fits = |axis: usize| {
             let padded = input.shape()[axis] + self.pad_before[axis] + self.pad_after[axis];
-            let steps = padded.checked_sub(weight.shape()[axis + 1]).and_then(|room| room.checked_div(self.stride[axis]));
+            let steps =
+                padded.checked_sub(weight.shape()[axis + 1]).and_then(|room| room.checked_div(self.stride[axis]));
             steps == Some(out.shape()[axis] - 1)
         };
         let fits = usable(input, 4) && usable(weight, 5) && usable(out, 4) && (0..3).all(side_fits);

@@ -30,11 +30,16 @@ pub unsafe extern "C" fn launch(context: *mut abi::Context, launch: *const abi::
     unsafe {
         with_context(context, |context| {
             let (cuda, launch) = (context.cuda("a kernel")?, ffi::sized(launch, "the launch")?);
-            ensure!(!launch.source.is_null() && !launch.entry.is_null(), InvalidArgument, "a launch has no source or entry");
+            ensure!(
+                !launch.source.is_null() && !launch.entry.is_null(),
+                InvalidArgument,
+                "a launch has no source or entry"
+            );
             let options = if launch.options.is_null() { "" } else { ffi::text(launch.options, "the options")? };
             let (source, entry) = (CStr::from_ptr(launch.source), CStr::from_ptr(launch.entry));
             let function = cuda.gpu().function(source, entry, options, launch.shared_bytes)?;
-            let launched = function.launch(&cuda.stream, launch.grid, launch.block, launch.shared_bytes, launch.arguments);
+            let launched =
+                function.launch(&cuda.stream, launch.grid, launch.block, launch.shared_bytes, launch.arguments);
             launched.map_err(|error| error.within(format!("kernel {entry:?}")))
         })
     }
@@ -56,7 +61,11 @@ pub unsafe extern "C" fn library_symbol(
     }
 }
 
-pub unsafe extern "C" fn library_handle(context: *mut abi::Context, library: *const c_char, handle: *mut *mut c_void) -> *mut abi::Error {
+pub unsafe extern "C" fn library_handle(
+    context: *mut abi::Context,
+    library: *const c_char,
+    handle: *mut *mut c_void,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {

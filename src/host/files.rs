@@ -29,7 +29,10 @@ unsafe fn open_weights<'a>(weights: *const abi::Weights) -> Result<&'a OpenWeigh
 
 pub unsafe extern "C" fn source_file(folder: *const abi::Source, index: usize) -> *const c_char {
     // SAFETY: the plugin keeps to the header.
-    unsafe { source(folder) }.ok().and_then(|source| source.files.get(index)).map_or(std::ptr::null(), |path| path.as_ptr())
+    unsafe { source(folder) }
+        .ok()
+        .and_then(|source| source.files.get(index))
+        .map_or(std::ptr::null(), |path| path.as_ptr())
 }
 
 pub unsafe extern "C" fn source_read(
@@ -48,7 +51,11 @@ pub unsafe extern "C" fn source_read(
     })
 }
 
-pub unsafe extern "C" fn weights_open(folder: *const abi::Source, path: *const c_char, opened: *mut *mut abi::Weights) -> *mut abi::Error {
+pub unsafe extern "C" fn weights_open(
+    folder: *const abi::Source,
+    path: *const c_char,
+    opened: *mut *mut abi::Weights,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header. The listing points into heap memory that moves with neither map nor vector.
     guard(|| unsafe {
         let opened = ffi::output(opened, "weights")?;
@@ -67,7 +74,10 @@ pub unsafe extern "C" fn weights_open(folder: *const abi::Source, path: *const c
 
 pub unsafe extern "C" fn weights_info(weights: *const abi::Weights, index: usize) -> *const abi::WeightInfo {
     // SAFETY: the plugin keeps to the header.
-    unsafe { open_weights(weights) }.ok().and_then(|open| open.infos.get(index)).map_or(std::ptr::null(), std::ptr::from_ref)
+    unsafe { open_weights(weights) }
+        .ok()
+        .and_then(|open| open.infos.get(index))
+        .map_or(std::ptr::null(), std::ptr::from_ref)
 }
 
 unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest<'a>> {
@@ -89,7 +99,10 @@ unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest
             dtype: (raw.dtype != abi::Dtype::default()).then(|| Dtype::from_abi(raw.dtype)).transpose()?,
             axes: axes.map(|axes| axes.iter().map(|axis| *axis as usize).collect()),
             rows: (!raw.rows.is_null()).then(|| ffi::slice(raw.rows.cast(), raw.row_count, "the rows")).transpose()?,
-            adapters: ffi::slice(raw.adapters, raw.adapter_count, "the adapters")?.iter().map(adapter).collect::<Result<_>>()?,
+            adapters: ffi::slice(raw.adapters, raw.adapter_count, "the adapters")?
+                .iter()
+                .map(adapter)
+                .collect::<Result<_>>()?,
         })
     }
 }
@@ -105,7 +118,8 @@ pub unsafe extern "C" fn weights_read(
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
-            let (buffer, data, dtype) = (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(dtype, "dtype")?);
+            let (buffer, data, dtype) =
+                (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(dtype, "dtype")?);
             context.forbid_recording("reading weights")?;
             let tensor = open_weights(weights)?.weights.read(&context.queue, context.dtype, &read_request(request)?)?;
             data.write(tensor.data().cast());
@@ -121,7 +135,11 @@ pub unsafe extern "C" fn weights_release(weights: *mut abi::Weights) {
     unsafe { release::<OpenWeights, _>(weights) }
 }
 
-pub unsafe extern "C" fn tokenizer_open(folder: *const abi::Source, path: *const c_char, opened: *mut *mut abi::Tokenizer) -> *mut abi::Error {
+pub unsafe extern "C" fn tokenizer_open(
+    folder: *const abi::Source,
+    path: *const c_char,
+    opened: *mut *mut abi::Tokenizer,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     guard(|| unsafe {
         let (opened, path) = (ffi::output(opened, "tokenizer")?, ffi::text(path, "the path")?);
@@ -145,9 +163,12 @@ pub unsafe extern "C" fn tokenizer_encode(
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header; no more than `capacity` ids are written.
     guard(|| unsafe {
-        let (tokenizer, count) = (ffi::reference(tokenizer.cast::<Tokenizer>(), "the tokenizer")?, ffi::output(count, "count")?);
-        let text = str::from_utf8(ffi::slice(text, text_bytes, "the text")?).map_err(|_| error!(InvalidArgument, "the text is not UTF-8"))?;
-        let encoding = tokenizer.encode_fast(text, false).map_err(|error| error!(InvalidArgument, "cannot tokenize: {error}"))?;
+        let (tokenizer, count) =
+            (ffi::reference(tokenizer.cast::<Tokenizer>(), "the tokenizer")?, ffi::output(count, "count")?);
+        let text = str::from_utf8(ffi::slice(text, text_bytes, "the text")?)
+            .map_err(|_| error!(InvalidArgument, "the text is not UTF-8"))?;
+        let encoding =
+            tokenizer.encode_fast(text, false).map_err(|error| error!(InvalidArgument, "cannot tokenize: {error}"))?;
         for (index, id) in encoding.get_ids().iter().take(capacity).enumerate() {
             ffi::output(ids.wrapping_add(index), "ids")?.write(*id);
         }

@@ -11,7 +11,11 @@ unsafe fn store<'a>(kv: *mut abi::Kv) -> Result<&'a mut Kv> {
     unsafe { kv.cast::<Kv>().as_mut() }.ok_or_else(|| error!(InvalidArgument, "the KV store is NULL"))
 }
 
-pub unsafe extern "C" fn create(context: *mut abi::Context, layout: *const abi::KvLayout, kv: *mut *mut abi::Kv) -> *mut abi::Error {
+pub unsafe extern "C" fn create(
+    context: *mut abi::Context,
+    layout: *const abi::KvLayout,
+    kv: *mut *mut abi::Kv,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |_| {
@@ -22,7 +26,11 @@ pub unsafe extern "C" fn create(context: *mut abi::Context, layout: *const abi::
     }
 }
 
-pub unsafe extern "C" fn fork(context: *mut abi::Context, kv: *mut abi::Kv, fork: *mut *mut abi::Kv) -> *mut abi::Error {
+pub unsafe extern "C" fn fork(
+    context: *mut abi::Context,
+    kv: *mut abi::Kv,
+    fork: *mut *mut abi::Kv,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
@@ -33,7 +41,12 @@ pub unsafe extern "C" fn fork(context: *mut abi::Context, kv: *mut abi::Kv, fork
     }
 }
 
-pub unsafe extern "C" fn reserve(context: *mut abi::Context, kv: *mut abi::Kv, rows: abi::Span, generation: *mut u64) -> *mut abi::Error {
+pub unsafe extern "C" fn reserve(
+    context: *mut abi::Context,
+    kv: *mut abi::Kv,
+    rows: abi::Span,
+    generation: *mut u64,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
@@ -74,7 +87,7 @@ pub unsafe extern "C" fn attend(context: *mut abi::Context, request: *const abi:
             let sequence = |raw: &abi::KvSequence| {
                 let writes = ffi::slice(raw.writes, raw.write_count, "the writes")?;
                 let reads = ffi::slice(raw.reads, raw.read_count, "the reads")?;
-                Ok(KvSequence { kv: store(raw.kv)?, tokens: raw.tokens, writes, reads })
+                Ok(KvSequence { kv: store(raw.kv)?, tokens: raw.tokens, queries: raw.queries, writes, reads })
             };
             let mut sequences = listed.iter().map(sequence).collect::<Result<Vec<_>>>()?;
             let attention = |queries: Tensor| {

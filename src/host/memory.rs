@@ -17,7 +17,9 @@ pub unsafe extern "C" fn allocate(
         with_context(context, |context| {
             let (buffer, data) = (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?);
             let (address, owner) = match lifetime {
-                abi::MEMORY_OWNED => context.forbid_recording("owned memory").and_then(|()| context.queue.allocate(bytes))?,
+                abi::MEMORY_OWNED => {
+                    context.forbid_recording("owned memory").and_then(|()| context.queue.allocate(bytes))?
+                }
                 abi::MEMORY_SCRATCH => context.queue.allocate_scratch(bytes)?,
                 other => bail!(InvalidArgument, "unknown lifetime {other}"),
             };
@@ -33,7 +35,11 @@ pub unsafe extern "C" fn buffer_release(buffer: *mut abi::Buffer) {
     unsafe { release::<Owner, _>(buffer) }
 }
 
-pub unsafe extern "C" fn copy(context: *mut abi::Context, from: *const abi::Tensor, to: *const abi::Tensor) -> *mut abi::Error {
+pub unsafe extern "C" fn copy(
+    context: *mut abi::Context,
+    from: *const abi::Tensor,
+    to: *const abi::Tensor,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe { with_context(context, |context| context.queue.copy(&tensor(from)?, &tensor(to)?)) }
 }
@@ -43,9 +49,15 @@ pub unsafe extern "C" fn zero(context: *mut abi::Context, target: *const abi::Te
     unsafe { with_context(context, |context| context.queue.zero(&tensor(target)?)) }
 }
 
-pub unsafe extern "C" fn check_finite(context: *mut abi::Context, values: *const abi::Tensor, stage: *const c_char) -> *mut abi::Error {
+pub unsafe extern "C" fn check_finite(
+    context: *mut abi::Context,
+    values: *const abi::Tensor,
+    stage: *const c_char,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
-    unsafe { with_context(context, |context| context.queue.check_finite(&tensor(values)?, ffi::text(stage, "the stage")?)) }
+    unsafe {
+        with_context(context, |context| context.queue.check_finite(&tensor(values)?, ffi::text(stage, "the stage")?))
+    }
 }
 
 pub unsafe extern "C" fn wait(context: *mut abi::Context) -> *mut abi::Error {

@@ -45,7 +45,12 @@ pub unsafe extern "C" fn log(context: *mut abi::Context, level: i32, message: *c
     }
 }
 
-pub unsafe extern "C" fn progress(context: *mut abi::Context, stage: *const c_char, done: u64, total: u64) -> *mut abi::Error {
+pub unsafe extern "C" fn progress(
+    context: *mut abi::Context,
+    stage: *const c_char,
+    done: u64,
+    total: u64,
+) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {

@@ -42,7 +42,8 @@ impl Cache {
         parent: &Context,
         fork: impl FnOnce(*mut abi::Context, *mut *mut c_void) -> *mut abi::Error,
     ) -> Result<Self> {
-        let (table, context, mut raw) = (table_of(model)?, Context::new(&model.runtime, model.dtype)?, std::ptr::null_mut());
+        let (table, context, mut raw) =
+            (table_of(model)?, Context::new(&model.runtime, model.dtype)?, std::ptr::null_mut());
         parent.call(|parent| fork(parent, &mut raw))?;
         // SAFETY: the caller's promise.
         let object = unsafe { Stateful::adopt(model, table.lifecycle, KIND, Map::new(), context, raw) }?;
@@ -58,7 +59,11 @@ impl Cache {
         let fork = entry(self.table.fork, "fork")?;
         let mut child = self.object.enter(|state| {
             // SAFETY: a plugin's entry, given its own object.
-            unsafe { Self::forked(&self.object.model, &state.context, |context, cache| fork(context, self.object.raw(), cache)) }
+            unsafe {
+                Self::forked(&self.object.model, &state.context, |context, cache| {
+                    fork(context, self.object.raw(), cache)
+                })
+            }
         })?;
         child.object.options = self.object.options.clone();
         Ok(child)

@@ -78,12 +78,18 @@ impl Decoder {
         let limit = self.object.options.need("queue_pictures", Map::count)?;
         self.object.enter(|State { context, own, .. }| {
             let (queue, raw, mut shape) = (&context.queue, self.object.raw(), [0, 0, 0, 3]);
-            ensure!(own.count() < limit, State, "{} pictures are waiting; take some first, or raise `queue_pictures`", own.count());
+            ensure!(
+                own.count() < limit,
+                State,
+                "{} pictures are waiting; take some first, or raise `queue_pictures`",
+                own.count()
+            );
             ensure!(latents.dtype().is_float(), InvalidArgument, "latents must be floats, not {}", latents.dtype());
             check_tensor(context, latents).map_err(|error| error.within("the latents"))?;
             // SAFETY: a plugin's entry, given its own object and room for three numbers.
             context.call(|context| unsafe { measure(context, raw, &latents.to_abi(), shape.as_mut_ptr()) })?;
-            let (batch, own_copy) = (own.batch(queue, context.dtype, &shape)?, queue.scratch(Dtype::F32, latents.shape())?);
+            let (batch, own_copy) =
+                (own.batch(queue, context.dtype, &shape)?, queue.scratch(Dtype::F32, latents.shape())?);
             if latents.on_host() {
                 queue.copy(latents, &own_copy)?;
             } else {
@@ -128,7 +134,12 @@ impl Decoder {
         let format = PixelFormat::from_abi(frames.format)?;
         let device = &self.object.model.runtime.device;
         let on_host = matches!(frames.device, 0 | abi::DEVICE_CPU);
-        ensure!(on_host || frames.device == device.id().kind, InvalidArgument, "the runtime has no device of kind {}", frames.device);
+        ensure!(
+            on_host || frames.device == device.id().kind,
+            InvalidArgument,
+            "the runtime has no device of kind {}",
+            frames.device
+        );
         ensure!(frames.capacity >= 0, InvalidArgument, "`capacity` is negative");
         self.object.enter(|State { context, own, .. }| {
             let first = own.taken as i64;
@@ -145,7 +156,9 @@ impl Decoder {
             let rows = match frames.buffer.is_null() {
                 true => lend(delivery, &mut own.lent[usize::from(!on_host)], on_host, shape)?,
                 // SAFETY: the caller's promise.
-                false => unsafe { callers_rows(&frames, if on_host { HOST } else { device.id() }, format, height, shape) }?,
+                false => {
+                    unsafe { callers_rows(&frames, if on_host { HOST } else { device.id() }, format, height, shape) }?
+                }
             };
             let count = rows.shape()[0] / height;
 
@@ -174,7 +187,15 @@ impl Decoder {
                 own.spares.extend(own.waiting.pop_front());
             }
             let (data, row_pitch) = (rows.data().cast(), rows.strides()[0] as usize);
-            Ok(abi::Frames { data, row_pitch, width: width as i32, height: height as i32, first, count: count as i64, ..frames })
+            Ok(abi::Frames {
+                data,
+                row_pitch,
+                width: width as i32,
+                height: height as i32,
+                first,
+                count: count as i64,
+                ..frames
+            })
         })
     }
 }
@@ -206,13 +227,19 @@ unsafe fn callers_rows(
     height: usize,
     [rows, row_bytes]: [usize; 2],
 ) -> Result<Tensor> {
-    let (size, pitch) = (frames.buffer_size, if frames.buffer_row_pitch == 0 { row_bytes } else { frames.buffer_row_pitch });
+    let (size, pitch) =
+        (frames.buffer_size, if frames.buffer_row_pitch == 0 { row_bytes } else { frames.buffer_row_pitch });
     ensure!(pitch >= row_bytes, InvalidArgument, "`buffer_row_pitch` is {pitch}, and a row takes {row_bytes} bytes");
     let aligned = format != PixelFormat::Rgb32f || (frames.buffer.addr() | pitch).is_multiple_of(4);
     ensure!(aligned, InvalidArgument, "a buffer of floats and its pitch must be multiples of 4 bytes");
     // The last row needs no padding after it.
     let room = size.checked_sub(row_bytes).map_or(0, |rest| rest / pitch + 1);
-    ensure!(room >= height, InvalidArgument, "`buffer_size` is {size}, and one picture takes {} bytes", pitch.saturating_mul(height));
+    ensure!(
+        room >= height,
+        InvalidArgument,
+        "`buffer_size` is {size}, and one picture takes {} bytes",
+        pitch.saturating_mul(height)
+    );
     // SAFETY: the caller's promise.
     let bytes = unsafe { Tensor::from_raw(frames.buffer.cast(), device, Dtype::U8, &[size], None) };
     Ok(bytes.strided(0, &[rows.min(room / height * height), row_bytes], &[pitch as isize, 1]))

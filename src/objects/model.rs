@@ -33,16 +33,25 @@ fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -
     let claim = |family: &Arc<Family>| {
         let source = std::ptr::from_ref(source).cast();
         // SAFETY: a plugin's entry, given a live context, source and map.
-        family.table.claim.map_or(0, |claim| given.with_abi(|options| unsafe { claim(context.as_abi(), source, options) }))
+        family
+            .table
+            .claim
+            .map_or(0, |claim| given.with_abi(|options| unsafe { claim(context.as_abi(), source, options) }))
     };
     let scores: Vec<u32> = registry.families.iter().map(claim).collect();
     let best = scores.iter().copied().max().unwrap_or(0).max(1);
-    let winners: Vec<_> = registry.families.iter().zip(scores).filter(|(_, score)| *score == best).map(|pair| pair.0).collect();
+    let winners: Vec<_> =
+        registry.families.iter().zip(scores).filter(|(_, score)| *score == best).map(|pair| pair.0).collect();
     match winners[..] {
         [family] => Ok(family.clone()),
         [] => {
             let known = names().collect::<Vec<_>>().join(", ");
-            bail!(NotFound, "no family knows the model in {}; the families are: {known}.{}", path.display(), registry.problems())
+            bail!(
+                NotFound,
+                "no family knows the model in {}; the families are: {known}.{}",
+                path.display(),
+                registry.problems()
+            )
         }
         _ => {
             let tied = winners.iter().map(|family| family.name).collect::<Vec<_>>().join(" and ");

@@ -101,7 +101,10 @@ impl Runtime {
             .with("peak_bytes", ledger.peak.load(Relaxed))
             .with("allocations", ledger.allocations.load(Relaxed));
         let gpu = self.device.gpu.as_ref().map(|gpu| gpu.describe()).transpose()?;
-        Ok(describe_plugins(&self.registry).with("options", self.options.clone()).with("memory", memory).with("gpu", gpu))
+        Ok(describe_plugins(&self.registry)
+            .with("options", self.options.clone())
+            .with("memory", memory)
+            .with("gpu", gpu))
     }
 }
 
@@ -113,7 +116,8 @@ impl Drop for Runtime {
 }
 
 fn describe_plugins(registry: &Registry) -> Map {
-    let schemas = registry.families.iter().map(|family| (family.name.to_owned(), serde_json::json!(family.schema).into()));
+    let schemas =
+        registry.families.iter().map(|family| (family.name.to_owned(), serde_json::json!(family.schema).into()));
     Map::new()
         .with("plugins", registry.reports.clone())
         .with("families", Map(schemas.collect()))
@@ -122,7 +126,8 @@ fn describe_plugins(registry: &Registry) -> Map {
 
 /// What this machine offers, and why anything cannot be used.
 pub fn probe() -> Result<Map> {
-    let (devices, problem) = cuda::list_devices().map_or_else(|error| (Vec::new(), Some(error.message)), |all| (all, None));
+    let (devices, problem) =
+        cuda::list_devices().map_or_else(|error| (Vec::new(), Some(error.message)), |all| (all, None));
     let core: serde_json::Value = serde_json::from_str(CORE_JSON).unwrap_or_default();
     Ok(describe_plugins(&Registry::discover(std::iter::empty())?)
         .with("version", env!("CARGO_PKG_VERSION"))

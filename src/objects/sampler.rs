@@ -79,7 +79,11 @@ impl Sampler {
             if device == abi::DEVICE_CPU && !tensor.on_host() {
                 tensor = queue.to_host(&tensor)?;
             }
-            ensure!(device == 0 || device == tensor.device().kind, InvalidArgument, "`{name}` cannot be had on device kind {device}");
+            ensure!(
+                device == 0 || device == tensor.device().kind,
+                InvalidArgument,
+                "`{name}` cannot be had on device kind {device}"
+            );
             if !tensor.on_host() {
                 queue.lead_caller()?;
             }

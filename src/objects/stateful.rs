@@ -48,7 +48,8 @@ impl<Own: Default> Stateful<Own> {
         let mut made = false;
         let outcome = with_inputs(&context, model, &options, |options| {
             // SAFETY: a plugin's entry, given its own model and a place for the object.
-            context.call(|context| unsafe { create(context, model.raw(), c_string(task).as_ptr(), options, &mut raw) })?;
+            context
+                .call(|context| unsafe { create(context, model.raw(), c_string(task).as_ptr(), options, &mut raw) })?;
             made = true;
             Ok(())
         });
@@ -90,7 +91,9 @@ impl<Own> Stateful<Own> {
         match self.state.try_lock() {
             Ok(state) => Ok(state),
             Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => bail!(State, "the object is in use, by another thread or by this one's caller"),
+            Err(TryLockError::WouldBlock) => {
+                bail!(State, "the object is in use, by another thread or by this one's caller")
+            }
         }
     }
 
@@ -125,9 +128,16 @@ impl<Own> Stateful<Own> {
     pub fn describe(&self) -> Result<Map> {
         let (_bound, state) = (self.model.runtime.device.bind()?, self.hold()?);
         // SAFETY: a plugin's entry, given its own object.
-        let ask = |describe: unsafe extern "C" fn(_, _) -> _| state.context.call(|context| unsafe { describe(context, self.raw()) });
+        let ask = |describe: unsafe extern "C" fn(_, _) -> _| {
+            state.context.call(|context| unsafe { describe(context, self.raw()) })
+        };
         let backends: Vec<&str> = state.context.backends.borrow().iter().copied().collect();
-        Ok(self.lifecycle.describe.map(ask).transpose()?.unwrap_or_default()
+        Ok(self
+            .lifecycle
+            .describe
+            .map(ask)
+            .transpose()?
+            .unwrap_or_default()
             .with("task", self.task.as_str())
             .with("options", self.options.clone())
             .with("attention_backends", backends)

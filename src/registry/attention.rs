@@ -64,7 +64,11 @@ impl Router {
             error.message += &registry.problems();
             return Err(error);
         }
-        Ok(Self { backends: registry.backends.clone(), preferred: preferred.map(str::to_owned), plans: Mutex::default() })
+        Ok(Self {
+            backends: registry.backends.clone(),
+            preferred: preferred.map(str::to_owned),
+            plans: Mutex::default(),
+        })
     }
 
     pub fn release_plans(&self) {
@@ -115,8 +119,11 @@ impl Router {
     fn choose(&self, context: &Context, request: &Attention, raw: &abi::Attention) -> Result<Plan> {
         // SAFETY: a plugin's entry, given a checked request.
         let score = |backend: &Backend| backend.table.score.map_or(0, |score| unsafe { score(context.as_abi(), raw) });
-        let mut able: Vec<_> = self.backends.iter().map(|backend| (score(backend), *backend)).filter(|(score, _)| *score > 0).collect();
-        able.sort_by_key(|(score, backend)| std::cmp::Reverse((self.preferred.as_deref() == Some(backend.name), *score)));
+        let mut able: Vec<_> =
+            self.backends.iter().map(|backend| (score(backend), *backend)).filter(|(score, _)| *score > 0).collect();
+        able.sort_by_key(|(score, backend)| {
+            std::cmp::Reverse((self.preferred.as_deref() == Some(backend.name), *score))
+        });
         let keys: usize = request.extents.iter().map(rillet_base::Extent::rows).sum();
         let what = format!("attention of {:?} over {keys} keys", request.queries);
         for (_, backend) in able {
@@ -135,6 +142,10 @@ impl Router {
                 Err(error) => return Err(error),
             }
         }
-        bail!(NotFound, "no backend can run {what}; install the attention plugins.{}", context.runtime.registry.problems())
+        bail!(
+            NotFound,
+            "no backend can run {what}; install the attention plugins.{}",
+            context.runtime.registry.problems()
+        )
     }
 }

@@ -69,7 +69,8 @@ fn candidates() -> Vec<PathBuf> {
     };
     let listed = platform::folders_in("RILLET_PLUGIN_PATH").into_iter().flat_map(|folder| libraries_in(&folder, ""));
     // An installed tree has a folder of plugins; a build tree has them beside the core.
-    let beside = platform::own_folder().map(|own| [libraries_in(&own.join("rillet"), ""), libraries_in(&own, "librillet_")]);
+    let beside =
+        platform::own_folder().map(|own| [libraries_in(&own.join("rillet"), ""), libraries_in(&own, "librillet_")]);
     listed.chain(beside.into_iter().flatten().flatten()).collect()
 }
 
@@ -91,12 +92,19 @@ impl Registry {
 
     fn load(&mut self, path: &Path) -> Result<Map> {
         let library = SharedLibrary::open(path).map_err(|fault| error!(NotFound, "{fault}"))?;
-        let start = library.symbol("rillet_plugin_entry").ok_or_else(|| error!(BadFile, "it has no `rillet_plugin_entry`"))?;
+        let start =
+            library.symbol("rillet_plugin_entry").ok_or_else(|| error!(BadFile, "it has no `rillet_plugin_entry`"))?;
         // SAFETY: the ABI gives that symbol this type, and says that all that it returns lasts for ever.
         let (families, backends) = unsafe {
             let start = std::mem::transmute::<*mut std::ffi::c_void, abi::PluginEntryFn>(start);
             let plugin = ffi::growable(start(&crate::host::TABLE), "the plugin")?;
-            ensure!(plugin.abi == abi::PLUGIN_ABI, Unsupported, "it is for ABI {}, not {}", plugin.abi, abi::PLUGIN_ABI);
+            ensure!(
+                plugin.abi == abi::PLUGIN_ABI,
+                Unsupported,
+                "it is for ABI {}, not {}",
+                plugin.abi,
+                abi::PLUGIN_ABI
+            );
             let family = |raw: &*const abi::Family| {
                 let table = ffi::growable(*raw, "a family")?;
                 let schema = Schema::parse(ffi::text(table.schema, "a family's schema")?)?;
@@ -108,7 +116,10 @@ impl Registry {
             };
             let families = ffi::slice(plugin.families, plugin.family_count, "the families")?;
             let backends = ffi::slice(plugin.attention_backends, plugin.attention_backend_count, "the backends")?;
-            (families.iter().map(family).collect::<Result<Vec<_>>>()?, backends.iter().map(backend).collect::<Result<Vec<_>>>()?)
+            (
+                families.iter().map(family).collect::<Result<Vec<_>>>()?,
+                backends.iter().map(backend).collect::<Result<Vec<_>>>()?,
+            )
         };
         let taken = |name: &str| error!(State, "an earlier plugin already provides `{name}`");
         if let Some(family) = families.iter().find(|new| self.families.iter().any(|old| old.name == new.name)) {
@@ -127,7 +138,9 @@ impl Registry {
 
     /// A sentence for each plugin that was skipped, to follow an error about something missing.
     pub fn problems(&self) -> String {
-        let sentence = |report: &Map| Some(format!(" The plugin {} was skipped: {}.", report.text("path")?, report.text("problem")?));
+        let sentence = |report: &Map| {
+            Some(format!(" The plugin {} was skipped: {}.", report.text("path")?, report.text("problem")?))
+        };
         self.reports.iter().filter_map(sentence).collect()
     }
 }

@@ -29,7 +29,11 @@ pub struct Entry {
 #[derive(Clone)]
 enum Data {
     /// Strides are in elements, from the start of `bytes`.
-    Mapped { file: Arc<Mmap>, bytes: Range<usize>, strides: Option<Vec<usize>> },
+    Mapped {
+        file: Arc<Mmap>,
+        bytes: Range<usize>,
+        strides: Option<Vec<usize>>,
+    },
     Recipe(Recipe),
 }
 
@@ -84,7 +88,8 @@ impl Entry {
             let dense = Tensor::bytes_for(dtype, &shape).ok();
             let reach = |strides: &Vec<usize>| {
                 let mut axes = shape.iter().zip(strides);
-                let last = axes.try_fold(0usize, |last, (side, stride)| last.checked_add((side - 1).checked_mul(*stride)?))?;
+                let last =
+                    axes.try_fold(0usize, |last, (side, stride)| last.checked_add((side - 1).checked_mul(*stride)?))?;
                 last.checked_add(1)?.checked_mul(dtype.size()).filter(|_| strides.len() == shape.len())
             };
             let needed = dense.and_then(|dense| strides.as_ref().filter(|_| dense > 0).map_or(Some(dense), reach));

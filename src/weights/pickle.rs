@@ -16,7 +16,10 @@ pub enum Node {
     Dict(Vec<(Id, Id)>),
     /// `module.name`
     Global(String),
-    Call { function: Id, arguments: Id },
+    Call {
+        function: Id,
+        arguments: Id,
+    },
     Persistent(Id),
     /// Anything that weight files have no use for.
     Other,
@@ -37,13 +40,18 @@ struct Machine<'a> {
 
 pub fn parse(input: &[u8]) -> Result<Pickle> {
     let mut machine = Machine { input, nodes: Vec::new(), stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() };
-    let damaged = |machine: &Machine| error!(BadFile, "its pickle is damaged at byte {}", input.len() - machine.input.len());
+    let damaged =
+        |machine: &Machine| error!(BadFile, "its pickle is damaged at byte {}", input.len() - machine.input.len());
     loop {
         match machine.take(1).ok_or_else(|| damaged(&machine))?[0] {
-            b'.' => return Ok(Pickle { root: machine.stack.pop().ok_or_else(|| damaged(&machine))?, nodes: machine.nodes }),
+            b'.' => {
+                return Ok(Pickle { root: machine.stack.pop().ok_or_else(|| damaged(&machine))?, nodes: machine.nodes });
+            }
             opcode => match machine.execute(opcode) {
                 Some(true) => {}
-                Some(false) => bail!(Unsupported, "its pickle uses the opcode {opcode:#04x}, which torch.save does not write"),
+                Some(false) => {
+                    bail!(Unsupported, "its pickle uses the opcode {opcode:#04x}, which torch.save does not write")
+                }
                 None => return Err(damaged(&machine)),
             },
         }
@@ -108,9 +116,9 @@ impl<'a> Machine<'a> {
             b'M' => Node::Int(self.unsigned(2)? as i64),
             b'J' => Node::Int(i64::from(self.unsigned(4)? as i32)),
             0x8a => match self.counted(1)? {
-                [low @ .., high] if low.len() < 8 => {
-                    Node::Int(low.iter().rev().fold(i64::from(*high as i8), |value, byte| value << 8 | i64::from(*byte)))
-                }
+                [low @ .., high] if low.len() < 8 => Node::Int(
+                    low.iter().rev().fold(i64::from(*high as i8), |value, byte| value << 8 | i64::from(*byte)),
+                ),
                 _ => Node::Other,
             },
             b'U' | 0x8c => text(self.counted(1)?),
@@ -156,7 +164,8 @@ impl<'a> Machine<'a> {
             b's' => self.pop(2).and_then(|items| self.extend(items))?,
             b'e' | b'u' | 0x90 => self.pop_to_mark().and_then(|items| self.extend(items))?,
             b'q' | b'r' | 0x94 => {
-                let slot = if opcode == 0x94 { self.memo.len() } else { self.unsigned(if opcode == b'q' { 1 } else { 4 })? };
+                let slot =
+                    if opcode == 0x94 { self.memo.len() } else { self.unsigned(if opcode == b'q' { 1 } else { 4 })? };
                 self.memo.insert(slot, *self.stack.last()?);
             }
             b'h' | b'j' => {

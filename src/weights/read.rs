@@ -45,7 +45,12 @@ impl Entry {
         if rows.is_none() { Ok(whole) } else { self.gather(dtype, rows, |row, to| queue.copy(&whole.at(0, row), to)) }
     }
 
-    fn gather(&self, dtype: Dtype, rows: Option<&[usize]>, fill: impl Fn(usize, &Tensor) -> Result<()>) -> Result<Tensor> {
+    fn gather(
+        &self,
+        dtype: Dtype,
+        rows: Option<&[usize]>,
+        fill: impl Fn(usize, &Tensor) -> Result<()>,
+    ) -> Result<Tensor> {
         let rows = rows.unwrap_or_default();
         let gathered = Tensor::host_zeros(dtype, &[&[rows.len()], &self.shape[1..]].concat())?;
         rows.iter().enumerate().try_for_each(|(index, row)| fill(*row, &gathered.at(0, index)))?;
@@ -74,7 +79,11 @@ impl Weights {
         let fits = (floats && wanted) || request.dtype == Some(tensor.dtype());
         ensure!(fits, Unsupported, "{}: `{}` is stored as {}", self.path, request.name, tensor.dtype());
         if !request.adapters.is_empty() {
-            ensure!(request.rows.is_none() && tensor.rank() >= 2, InvalidArgument, "only a whole matrix takes adapters");
+            ensure!(
+                request.rows.is_none() && tensor.rank() >= 2,
+                InvalidArgument,
+                "only a whole matrix takes adapters"
+            );
             tensor = converted(queue, &tensor, Dtype::F32)?;
             request.adapters.iter().try_for_each(|adapter| adapter.merge_into(queue, &tensor))?;
         }

@@ -42,7 +42,8 @@ fn list(root: &Path) -> Vec<String> {
     let (mut files, mut level, mut seen) = (Vec::new(), vec![root.to_owned()], 0);
     for _ in 0..DEEPEST {
         let visible = |path: &PathBuf| path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."));
-        let entries: Vec<_> = level.iter().flat_map(|folder| entries_of(folder)).filter(visible).take(MOST_ENTRIES - seen).collect();
+        let entries: Vec<_> =
+            level.iter().flat_map(|folder| entries_of(folder)).filter(visible).take(MOST_ENTRIES - seen).collect();
         seen += entries.len();
         let (folders, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|path| path.is_dir());
         files.extend(others.iter().filter_map(|path| Some(path.strip_prefix(root).ok()?.to_str()?.to_owned())));
@@ -53,7 +54,8 @@ fn list(root: &Path) -> Vec<String> {
 
 impl Source {
     pub fn open(folder: &Path) -> Result<Self> {
-        let mut root = folder.canonicalize().map_err(|error| Error::io(format!("the model {}", folder.display()), &error))?;
+        let mut root =
+            folder.canonicalize().map_err(|error| Error::io(format!("the model {}", folder.display()), &error))?;
         let (book, mut recipe) = (root.join("recipe.json"), None);
         if book.exists() {
             let parsed = decode_text(&read_small_file(&book)?).and_then(|text| RecipeBook::parse(&text));
@@ -104,7 +106,10 @@ impl Source {
                 shards.insert(file.clone(), shard.map_err(|error| error.within(format!("a shard of {shown}")))?);
             }
             let entry = shards.get_mut(&file).and_then(|shard| shard.entries.remove(&name));
-            entries.insert(name.clone(), entry.ok_or_else(|| error!(BadFile, "{file} lacks `{name}`, which {shown} lists"))?);
+            entries.insert(
+                name.clone(),
+                entry.ok_or_else(|| error!(BadFile, "{file} lacks `{name}`, which {shown} lists"))?,
+            );
         }
         Ok(Weights { path: shown, entries })
     }

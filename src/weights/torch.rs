@@ -60,7 +60,9 @@ impl<'a> Walk<'a> {
         if depth > DEEPEST || path.len() > LONGEST_NAME {
             return Ok(());
         }
-        let child = |key: &dyn std::fmt::Display| format!("{path}{}{key:.LONGEST_NAME$}", if path.is_empty() { "" } else { "/" });
+        let child = |key: &dyn std::fmt::Display| {
+            format!("{path}{}{key:.LONGEST_NAME$}", if path.is_empty() { "" } else { "/" })
+        };
         match &self.pickle.nodes[id] {
             Node::Dict(pairs) => pairs.iter().try_for_each(|(key, value)| match &self.pickle.nodes[*key] {
                 Node::Text(key) => self.visit(*value, &child(key), depth + 1),
@@ -76,9 +78,10 @@ impl<'a> Walk<'a> {
                     self.entries.insert(path.to_owned(), entry.map_err(|error| error.within(format!("`{path}`")))?);
                     Ok(())
                 }
-                (Some("torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state"), Some([data, ..])) => {
-                    self.visit(*data, path, depth + 1)
-                }
+                (
+                    Some("torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state"),
+                    Some([data, ..]),
+                ) => self.visit(*data, path, depth + 1),
                 _ => Ok(()),
             },
             _ => Ok(()),

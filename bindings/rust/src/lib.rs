@@ -10,7 +10,7 @@ mod tensor;
 
 pub use error::{Error, Result};
 pub use library::open_library;
-pub use objects::{Cache, Decoder, Model, Pictures, Sampler, Step};
+pub use objects::{Cache, Canceller, Decoder, Model, Pictures, Sampler, Step};
 pub use options::Options;
 pub use rillet_abi as abi;
 pub use runtime::{Observer, Runtime, probe};

@@ -5,10 +5,13 @@ use crate::{Options, Result, Tensor, View};
 use rillet_abi as abi;
 use serde_json::Value as Json;
 use std::ffi::CStr;
+use std::sync::Arc;
 
 pub struct Model(pub(crate) Handle);
 pub struct Cache(Handle);
-pub struct Sampler(Handle);
+pub struct Sampler(Arc<Handle>);
+/// Cancels a sampler's steps from any thread.
+pub struct Canceller(Arc<Handle>);
 pub struct Decoder(Handle);
 
 macro_rules! describe {
@@ -32,12 +35,15 @@ describe! {
 impl Model {
     pub fn run(&self, task: &str, options: &Options) -> Result<Options> {
         // SAFETY: live handles and a string.
-        unsafe { create!(model_run(self.0.raw, c_string(task)?.as_ptr(), options.raw()), options_release) }.map(Options::from)
+        unsafe { create!(model_run(self.0.raw, c_string(task)?.as_ptr(), options.raw()), options_release) }
+            .map(Options::from)
     }
 
     pub fn sampler(&self, task: &str, options: &Options) -> Result<Sampler> {
         // SAFETY: live handles and a string.
-        unsafe { create!(sampler_create(self.0.raw, c_string(task)?.as_ptr(), options.raw()), sampler_release) }.map(Sampler)
+        unsafe { create!(sampler_create(self.0.raw, c_string(task)?.as_ptr(), options.raw()), sampler_release) }
+            .map(Arc::new)
+            .map(Sampler)
     }
 
     pub fn decoder(&self, options: &Options) -> Result<Decoder> {
@@ -84,7 +90,13 @@ impl Sampler {
             call!(sampler_step(self.0.raw, &mut raw))?;
             (!raw.ready.is_null()).then(|| CStr::from_ptr(raw.ready).to_str().unwrap_or_default())
         };
-        Ok(Step { ready, first: raw.first as usize, count: raw.count as usize, steps_left: raw.steps_left as usize, done: raw.done != 0 })
+        Ok(Step {
+            ready,
+            first: raw.first as usize,
+            count: raw.count as usize,
+            steps_left: raw.steps_left as usize,
+            done: raw.done != 0,
+        })
     }
 
     /// Steps until an output is ready.
@@ -125,9 +137,8 @@ impl Sampler {
         unsafe { call!(sampler_wait(self.0.raw)) }
     }
 
-    pub fn cancel(&self) -> Result<()> {
-        // SAFETY: a live handle.
-        api().map(|api| unsafe { (api.sampler_cancel)(self.0.raw) })
+    pub fn canceller(&self) -> Canceller {
+        Canceller(self.0.clone())
     }
 
     pub fn reset(&mut self) -> Result<()> {
@@ -138,6 +149,13 @@ impl Sampler {
     pub fn fork_cache(&mut self, name: &str) -> Result<Cache> {
         // SAFETY: a live handle and a string.
         unsafe { create!(sampler_fork_cache(self.0.raw, c_string(name)?.as_ptr()), cache_release) }.map(Cache)
+    }
+}
+
+impl Canceller {
+    pub fn cancel(&self) {
+        // SAFETY: a live handle.
+        let _ = api().map(|api| unsafe { (api.sampler_cancel)(self.0.raw) });
     }
 }
 
@@ -154,7 +172,9 @@ impl Pictures<'_> {
     /// Pictures in `FORMAT_RGB32F`, as `[count, 3, height, width]`.
     pub fn planar(&self) -> Tensor {
         let (values, area): (&[f32], _) = (bytemuck::cast_slice(self.bytes), self.height * self.width);
-        let planes = values.chunks_exact(3 * area).flat_map(|picture| (0..3).flat_map(move |colour| picture.iter().skip(colour).step_by(3)));
+        let planes = values
+            .chunks_exact(3 * area)
+            .flat_map(|picture| (0..3).flat_map(move |colour| picture.iter().skip(colour).step_by(3)));
         Tensor::floats(&[self.count, 3, self.height, self.width], planes.copied().collect())
     }
 }
@@ -176,7 +196,8 @@ impl Decoder {
     pub fn take(&mut self, format: u32) -> Result<Option<Pictures<'_>>> {
         // SAFETY: no buffer is given.
         let frames = unsafe { self.take_frames(abi::Frames { format, ..Default::default() }) }?;
-        let [width, height, first, count] = [frames.width.into(), frames.height.into(), frames.first, frames.count].map(|number: i64| number as usize);
+        let [width, height, first, count] =
+            [frames.width.into(), frames.height.into(), frames.first, frames.count].map(|number: i64| number as usize);
         // SAFETY: the decoder lends this many bytes until the next take.
         let bytes = || unsafe { std::slice::from_raw_parts(frames.data.cast(), count * height * frames.row_pitch) };
         Ok((count > 0).then(|| Pictures { bytes: bytes(), width, height, first, count }))

@@ -34,15 +34,31 @@ impl Runtime {
     pub fn observed<O: Observer>(options: &Json, observer: &'static O) -> Result<Self> {
         unsafe extern "C" fn log<O: Observer>(user: *mut c_void, level: i32, message: *const c_char) {
             // SAFETY: `user` is the observer, and the library passes a string.
-            let _ = catch_unwind(AssertUnwindSafe(|| unsafe { (*user.cast::<O>()).log(level, &CStr::from_ptr(message).to_string_lossy()) }));
+            let _ = catch_unwind(AssertUnwindSafe(|| unsafe {
+                (*user.cast::<O>()).log(level, &CStr::from_ptr(message).to_string_lossy())
+            }));
         }
-        unsafe extern "C" fn progress<O: Observer>(user: *mut c_void, stage: *const c_char, done: u64, total: u64) -> i32 {
+        unsafe extern "C" fn progress<O: Observer>(
+            user: *mut c_void,
+            stage: *const c_char,
+            done: u64,
+            total: u64,
+        ) -> i32 {
             // SAFETY: as in `log`.
-            let report = || unsafe { (*user.cast::<O>()).progress(&CStr::from_ptr(stage).to_string_lossy(), done, total) };
+            let report =
+                || unsafe { (*user.cast::<O>()).progress(&CStr::from_ptr(stage).to_string_lossy(), done, total) };
             i32::from(!catch_unwind(AssertUnwindSafe(report)).unwrap_or(false))
         }
         let user = std::ptr::from_ref(observer).cast_mut().cast();
-        Self::create(options, &abi::Callbacks { size: size_of::<abi::Callbacks>(), user, log: Some(log::<O>), progress: Some(progress::<O>) })
+        Self::create(
+            options,
+            &abi::Callbacks {
+                size: size_of::<abi::Callbacks>(),
+                user,
+                log: Some(log::<O>),
+                progress: Some(progress::<O>),
+            },
+        )
     }
 
     fn create(options: &Json, callbacks: *const abi::Callbacks) -> Result<Self> {

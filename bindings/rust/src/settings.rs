@@ -16,14 +16,18 @@ impl Setting {
     /// JSON, or else a bare string. An option that takes a string gets `12` as one.
     fn value(&self, spec: &Json) -> Json {
         let parsed = serde_json::from_str::<Json>(&self.text).ok();
-        parsed.filter(|value| spec["type"] != "string" || value.is_string() || value.is_null()).unwrap_or_else(|| self.text.as_str().into())
+        parsed
+            .filter(|value| spec["type"] != "string" || value.is_string() || value.is_null())
+            .unwrap_or_else(|| self.text.as_str().into())
     }
 }
 
 impl Settings {
     pub fn parse(assignments: &[String]) -> Result<Self> {
         let setting = |assignment: &String| {
-            let (name, text) = assignment.split_once('=').ok_or_else(|| Error::invalid(format!("`{assignment}` is not NAME=VALUE")))?;
+            let (name, text) = assignment
+                .split_once('=')
+                .ok_or_else(|| Error::invalid(format!("`{assignment}` is not NAME=VALUE")))?;
             Ok(Setting { name: name.trim().to_owned(), text: text.to_owned(), used: Cell::new(false) })
         };
         assignments.iter().map(setting).collect::<Result<_>>().map(Self)
@@ -57,9 +61,13 @@ mod tests {
 
     #[test]
     fn values_are_json_or_bare_strings() {
-        let settings = Settings::parse(&["prompt=1984", "steps=[1, 2]", "solver=a=b", "other=true"].map(String::from)).unwrap();
+        let settings =
+            Settings::parse(&["prompt=1984", "steps=[1, 2]", "solver=a=b", "other=true"].map(String::from)).unwrap();
         let mut options = json!({});
-        settings.apply(&json!({"prompt": {"type": "string"}, "steps": {"type": "list"}, "solver": {"type": "string"}}), &mut options);
+        settings.apply(
+            &json!({"prompt": {"type": "string"}, "steps": {"type": "list"}, "solver": {"type": "string"}}),
+            &mut options,
+        );
         assert_eq!(options, json!({"prompt": "1984", "steps": [1, 2], "solver": "a=b"}));
         assert_eq!(settings.unused().collect::<Vec<_>>(), ["other"]);
         assert!(Settings::parse(&["steps".into()]).is_err());

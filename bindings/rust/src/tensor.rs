@@ -31,13 +31,18 @@ pub struct View<'a> {
     memory: PhantomData<&'a [u8]>,
 }
 
-const TYPES: [(Dtype, u8, u8); 3] = [(Dtype::F32, abi::DTYPE_FLOAT, 32), (Dtype::I64, abi::DTYPE_INT, 64), (Dtype::U8, abi::DTYPE_UINT, 8)];
+const TYPES: [(Dtype, u8, u8); 3] =
+    [(Dtype::F32, abi::DTYPE_FLOAT, 32), (Dtype::I64, abi::DTYPE_INT, 64), (Dtype::U8, abi::DTYPE_UINT, 8)];
 
 impl Tensor {
     /// Panics unless the data fills the shape.
     pub fn new(shape: &[usize], data: Data) -> Self {
         let tensor = Self { shape: shape.to_vec(), data };
-        assert_eq!(8 * tensor.bytes().len(), shape.iter().product::<usize>() * tensor.dtype().bitsize(), "the data does not fill {shape:?}");
+        assert_eq!(
+            8 * tensor.bytes().len(),
+            shape.iter().product::<usize>() * tensor.dtype().bitsize(),
+            "the data does not fill {shape:?}"
+        );
         tensor
     }
 
@@ -87,7 +92,10 @@ impl Tensor {
     /// Part of the first axis of a tensor of floats.
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let width: usize = self.shape[1..].iter().product();
-        Self::floats(&[&[rows.len()], &self.shape[1..]].concat(), self.values()[rows.start * width..rows.end * width].to_vec())
+        Self::floats(
+            &[&[rows.len()], &self.shape[1..]].concat(),
+            self.values()[rows.start * width..rows.end * width].to_vec(),
+        )
     }
 
     /// Joins tensors of floats, at least one, along their first axis.
@@ -97,7 +105,8 @@ impl Tensor {
     }
 
     pub fn view(&self) -> View<'_> {
-        let (_, code, bits) = TYPES.into_iter().find(|(dtype, ..)| *dtype == self.dtype()).expect("every type is listed");
+        let (_, code, bits) =
+            TYPES.into_iter().find(|(dtype, ..)| *dtype == self.dtype()).expect("every type is listed");
         let raw = abi::Tensor {
             data: self.bytes().as_ptr().cast_mut().cast(),
             device: abi::Device { kind: abi::DEVICE_CPU, index: 0 },
@@ -113,7 +122,9 @@ impl View<'_> {
     /// `raw` describes memory that stays valid for the view's lifetime.
     pub unsafe fn from_abi(raw: &abi::Tensor) -> Self {
         // SAFETY: both arrays have `ndim` entries unless they are null.
-        let list = |array: *const i64| (!array.is_null()).then(|| unsafe { std::slice::from_raw_parts(array, raw.ndim as usize) }.to_vec());
+        let list = |array: *const i64| {
+            (!array.is_null()).then(|| unsafe { std::slice::from_raw_parts(array, raw.ndim as usize) }.to_vec())
+        };
         Self { raw: *raw, shape: list(raw.shape).unwrap_or_default(), strides: list(raw.strides), memory: PhantomData }
     }
 
@@ -130,14 +141,20 @@ impl View<'_> {
     pub fn to_tensor(&self) -> Result<Tensor> {
         let abi::Dtype { code, bits, .. } = self.raw.dtype;
         let known = TYPES.into_iter().find(|known| (known.1, known.2) == (code, bits));
-        let packed = |(axis, stride): (usize, &i64)| self.shape[axis] == 1 || *stride == self.shape[axis + 1..].iter().product::<i64>();
+        let packed = |(axis, stride): (usize, &i64)| {
+            self.shape[axis] == 1 || *stride == self.shape[axis + 1..].iter().product::<i64>()
+        };
         let readable = self.on_host() && self.strides.iter().flatten().enumerate().all(packed);
-        let (dtype, ..) = known.filter(|_| readable).ok_or_else(|| Error::invalid("only dense f32, i64 or bytes on the host can be copied"))?;
+        let (dtype, ..) = known
+            .filter(|_| readable)
+            .ok_or_else(|| Error::invalid("only dense f32, i64 or bytes on the host can be copied"))?;
         let shape: Vec<usize> = self.shape.iter().map(|side| *side as usize).collect();
         let bytes = match shape.iter().product::<usize>() * usize::from(bits / 8) {
             0 => &[],
             // SAFETY: dense host memory of this size, which the view borrows.
-            count => unsafe { std::slice::from_raw_parts(self.raw.data.cast::<u8>().add(self.raw.byte_offset as usize), count) },
+            count => unsafe {
+                std::slice::from_raw_parts(self.raw.data.cast::<u8>().add(self.raw.byte_offset as usize), count)
+            },
         };
         Tensor::from_bytes(dtype, &shape, bytes)
     }
@@ -159,7 +176,11 @@ pub fn read_tensors(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<BTreeM
 }
 
 pub fn write_tensors(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
-    let views = tensors.iter().map(|(name, tensor)| TensorView::new(tensor.dtype(), tensor.shape.clone(), tensor.bytes()).map(|view| (name, view)));
-    let written = views.collect::<std::result::Result<Vec<_>, _>>().and_then(|views| safetensors::serialize_to_file(views, None, path));
+    let views = tensors.iter().map(|(name, tensor)| {
+        TensorView::new(tensor.dtype(), tensor.shape.clone(), tensor.bytes()).map(|view| (name, view))
+    });
+    let written = views
+        .collect::<std::result::Result<Vec<_>, _>>()
+        .and_then(|views| safetensors::serialize_to_file(views, None, path));
     written.map_err(|error| file_error(path, error))
 }

@@ -73,7 +73,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     let mut lines = vec![format!("{} on {}", plain(&report["work"]), plain(&report["hardware"]["device"]))];
     for (name, stage) in members(&report["stages"]) {
-        let [seconds, peak] = [stage["median_seconds"].as_f64().unwrap_or(f64::NAN), console::gigabytes(&stage["peak_bytes"])];
+        let [seconds, peak] =
+            [stage["median_seconds"].as_f64().unwrap_or(f64::NAN), console::gigabytes(&stage["peak_bytes"])];
         let rate = report["pictures_per_block"].as_f64().unwrap_or(f64::NAN) / seconds;
         lines.push(format!("{name:8}{seconds:9.4} s a block{rate:8.1} pictures a second{peak:7.2} GB"));
     }

@@ -16,7 +16,8 @@ const DECODER_WARM_UP: usize = 2;
 fn varied(shape: &[usize]) -> Tensor {
     let value = |index: usize| {
         let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        ((mixed ^ mixed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40) as f32 / (1 << 23) as f32 * 3f32.sqrt() - 3f32.sqrt()
+        ((mixed ^ mixed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40) as f32 / (1 << 23) as f32 * 3f32.sqrt()
+            - 3f32.sqrt()
     };
     Tensor::floats(shape, (0..shape.iter().product()).map(value).collect())
 }
@@ -33,15 +34,19 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     std::fs::write(folder.path().join("recipe.json"), RECIPE)?;
     let model = session.open(arguments.model.as_deref().unwrap_or(folder.path()))?;
     let description = model.describe()?;
-    let number = |value: &Json| value.as_u64().map(|number| number as usize).with_context(|| plain(&description["parts"]["network"]["problem"]));
+    let number = |value: &Json| {
+        value.as_u64().map(|number| number as usize).with_context(|| plain(&description["parts"]["network"]["problem"]))
+    };
     let [width, height] = arguments.size.unwrap_or([number(&description["width"])?, number(&description["height"])?]);
     let mut options = json!({"width": width, "height": height});
     session.settings.apply(&description["schema"]["tasks"]["stream"]["options"], &mut options);
     session.settings.apply_rest(&mut options);
     let setting = |name: &str| number(options.get(name).unwrap_or(&description["defaults"]["stream"][name]));
-    let (block, window, stride) = (setting("num_frame_per_block")?, setting("local_attn_size")?, number(&description["stride"])?);
+    let (block, window, stride) =
+        (setting("num_frame_per_block")?, setting("local_attn_size")?, number(&description["stride"])?);
     let prompt = varied(&[arguments.prompt_tokens.into(), number(&description["network"]["text_width"])?]);
-    let request = Options::new(&options)?.with_tensor("negative_embeds", prompt.clone())?.with_tensor("prompt_embeds", prompt)?;
+    let request =
+        Options::new(&options)?.with_tensor("negative_embeds", prompt.clone())?.with_tensor("prompt_embeds", prompt)?;
     let bench = Bench { session, model, request, samples: arguments.samples.into() };
 
     // One block beyond those that fill the cache, so that the clean pass sees it full too.
@@ -50,7 +55,12 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
         stages["denoise"] = bench.denoise(warm_up)?;
     }
     if arguments.stages.contains(&Stage::Decode) {
-        stages["decode"] = bench.decode(&varied(&[block, number(&description["latent_channels"])?, height / stride, width / stride]))?;
+        stages["decode"] = bench.decode(&varied(&[
+            block,
+            number(&description["latent_channels"])?,
+            height / stride,
+            width / stride,
+        ]))?;
     }
     if arguments.stages.contains(&Stage::Stream) {
         stages["stream"] = bench.stream(warm_up)?;
@@ -73,7 +83,9 @@ impl Bench<'_> {
             block()?;
             seconds.push(start.elapsed().as_secs_f64());
             let runtime = self.session.runtime.describe()?;
-            peak = peak.max(runtime["gpu"]["memory_taken_bytes"].as_u64().or(runtime["memory"]["used_bytes"].as_u64()).unwrap_or(0));
+            peak = peak.max(
+                runtime["gpu"]["memory_taken_bytes"].as_u64().or(runtime["memory"]["used_bytes"].as_u64()).unwrap_or(0),
+            );
         }
         let mut report = summary(&seconds[warm_up..]);
         (report["warm_up_seconds"], report["peak_bytes"]) = (seconds[..warm_up].into(), peak.into());
@@ -89,11 +101,14 @@ impl Bench<'_> {
 
     fn decode(&self, latents: &Tensor) -> Result<Json> {
         let mut decoder = self.model.decoder(&Options::new(&json!({}))?)?;
-        self.time("decoding", DECODER_WARM_UP, || Ok(decoder.push(&latents.view()).and_then(|()| decoder.take(abi::FORMAT_RGB8).map(drop))?))
+        self.time("decoding", DECODER_WARM_UP, || {
+            Ok(decoder.push(&latents.view()).and_then(|()| decoder.take(abi::FORMAT_RGB8).map(drop))?)
+        })
     }
 
     fn stream(&self, warm_up: usize) -> Result<Json> {
-        let (mut sampler, mut decoder) = (self.model.sampler("stream", &self.request)?, self.model.decoder(&Options::new(&json!({}))?)?);
+        let (mut sampler, mut decoder) =
+            (self.model.sampler("stream", &self.request)?, self.model.decoder(&Options::new(&json!({}))?)?);
         let mut in_flight = false;
         // Pictures lag a block behind, hence one more to warm up.
         self.time("streaming", warm_up + 1, || {

@@ -59,8 +59,15 @@ impl Container {
     pub fn create(self, path: &Path) -> Result<Destination> {
         let open = || -> Result<Destination> {
             if self == Self::StandardOutput {
-                ensure!(!std::io::IsTerminal::is_terminal(&std::io::stdout()), "it is a terminal; pipe it into a player");
-                return Ok(Destination { file: std::io::stdout().as_fd().try_clone_to_owned()?.into(), path: path.into(), partial: None });
+                ensure!(
+                    !std::io::IsTerminal::is_terminal(&std::io::stdout()),
+                    "it is a terminal; pipe it into a player"
+                );
+                return Ok(Destination {
+                    file: std::io::stdout().as_fd().try_clone_to_owned()?.into(),
+                    path: path.into(),
+                    partial: None,
+                });
             }
             let path = path.canonicalize().unwrap_or(path.into());
             if path.exists() && !path.is_file() {
@@ -69,7 +76,12 @@ impl Container {
             let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
             ensure!(folder.is_dir(), "there is no folder {}", folder.display());
             let usual = std::fs::Permissions::from_mode(0o666);
-            let (file, partial) = tempfile::Builder::new().prefix("rillet-").suffix(".partial").permissions(usual).tempfile_in(folder)?.into_parts();
+            let (file, partial) = tempfile::Builder::new()
+                .prefix("rillet-")
+                .suffix(".partial")
+                .permissions(usual)
+                .tempfile_in(folder)?
+                .into_parts();
             Ok(Destination { file, path, partial: Some(partial) })
         };
         open().with_context(|| format!("cannot write {}", path.display()))
@@ -96,9 +108,18 @@ impl Writer {
             Container::Y4m | Container::StandardOutput => Box::new(y4m::Y4m::new(file, format)?),
         };
         let (sender, receiver) = sync_channel::<Vec<u8>>(QUEUED_PICTURES);
-        let thread = std::thread::spawn(move || receiver.iter().try_for_each(|picture| encoder.add(&picture)).map(|()| encoder));
+        let thread =
+            std::thread::spawn(move || receiver.iter().try_for_each(|picture| encoder.add(&picture)).map(|()| encoder));
         let wanted = wanted.unwrap_or(u64::MAX);
-        Ok(Self { container, destination, pictures: Some(sender), thread: Some(thread), latents: Vec::new(), written: 0, wanted })
+        Ok(Self {
+            container,
+            destination,
+            pictures: Some(sender),
+            thread: Some(thread),
+            latents: Vec::new(),
+            written: 0,
+            wanted,
+        })
     }
 
     pub fn pixel_format(&self) -> u32 {
@@ -112,7 +133,11 @@ impl Writer {
     }
 
     pub fn add_pictures(&mut self, pictures: &Pictures) -> Result<()> {
-        for picture in pictures.bytes.chunks_exact(pictures.bytes.len() / pictures.count).take((self.wanted - self.written) as usize) {
+        for picture in pictures
+            .bytes
+            .chunks_exact(pictures.bytes.len() / pictures.count)
+            .take((self.wanted - self.written) as usize)
+        {
             if self.pictures.as_ref().is_none_or(|sender| sender.send(picture.to_vec()).is_err()) {
                 return self.join().map(drop);
             }
@@ -123,14 +148,19 @@ impl Writer {
 
     fn join(&mut self) -> Result<Box<dyn Encoder>> {
         self.pictures = None;
-        let outcome = self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or(Err(anyhow!("the encoder stopped")));
+        let outcome =
+            self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or(Err(anyhow!("the encoder stopped")));
         outcome.with_context(|| format!("cannot write {}", self.destination.path.display()))
     }
 
     /// Gives how many pictures the file has.
     pub fn finish(mut self) -> Result<u64> {
         let (encoder, Destination { path, partial, .. }) = (self.join()?, self.destination);
-        let close = || encoder.finish(&self.latents).and_then(|()| Ok(partial.map(|partial| partial.persist(&path)).transpose()?));
+        let close = || {
+            encoder
+                .finish(&self.latents)
+                .and_then(|()| Ok(partial.map(|partial| partial.persist(&path)).transpose()?))
+        };
         close().with_context(|| format!("cannot write {}", path.display())).map(|_| self.written)
     }
 }

@@ -4,7 +4,9 @@ use super::{Encoder, Format};
 use anyhow::{Context, Result, ensure};
 use mp4::{AvcConfig, Mp4Config, Mp4Sample, Mp4Writer, TrackConfig};
 use openh264::OpenH264API;
-use openh264::encoder::{self, BitRate, EncoderConfig, FrameRate, FrameType, IntraFramePeriod, MatrixCoefficients, QpRange, VuiConfig};
+use openh264::encoder::{
+    self, BitRate, EncoderConfig, FrameRate, FrameType, IntraFramePeriod, MatrixCoefficients, QpRange, VuiConfig,
+};
 use openh264::formats::{RgbSliceU8, YUVBuffer, YUVSource};
 use rillet_rs::Tensor;
 use std::fs::File;
@@ -39,7 +41,12 @@ impl Mp4 {
             .intra_frame_period(IntraFramePeriod::from_num_frames(2 * fps as u32))
             .vui(VuiConfig::srgb().full_range(false).matrix_coefficients(MatrixCoefficients::Smpte170M));
         let compatible_brands = vec!["isom".parse()?, "avc1".parse()?, "mp41".parse()?];
-        let container = Mp4Config { major_brand: "isom".parse()?, minor_version: 512, compatible_brands, timescale: fps as u32 * TICKS };
+        let container = Mp4Config {
+            major_brand: "isom".parse()?,
+            minor_version: 512,
+            compatible_brands,
+            timescale: fps as u32 * TICKS,
+        };
         Ok(Self {
             writer: Mp4Writer::write_start(BufWriter::new(file), &container)?,
             encoder: encoder::Encoder::with_api_config(OpenH264API::from_source(), config)?,
@@ -56,17 +63,33 @@ impl Encoder for Mp4 {
         let encoded = self.encoder.encode(&self.planes)?;
         let (is_sync, stream) = (encoded.frame_type() == FrameType::IDR, encoded.to_vec());
         // MP4 has a length before each unit, in place of the start code and its padding.
-        let units = || openh264::nal_units(&stream).map(|unit| &unit[3..unit.iter().rposition(|byte| *byte != 0).map_or(3, |last| last + 1)]);
+        let units = || {
+            openh264::nal_units(&stream)
+                .map(|unit| &unit[3..unit.iter().rposition(|byte| *byte != 0).map_or(3, |last| last + 1)])
+        };
         let kind = |unit: &[u8]| unit.first().map_or(0, |header| header & 0x1f);
         if self.pictures == 0 {
-            let find = |wanted| units().find(|unit| kind(unit) == wanted).map(<[u8]>::to_vec).context("the encoder gave no parameters");
+            let find = |wanted| {
+                units().find(|unit| kind(unit) == wanted).map(<[u8]>::to_vec).context("the encoder gave no parameters")
+            };
             let (width, height) = (self.format.width as u16, self.format.height as u16);
-            let avc = AvcConfig { width, height, seq_param_set: find(SEQUENCE_PARAMETERS)?, pic_param_set: find(PICTURE_PARAMETERS)? };
+            let avc = AvcConfig {
+                width,
+                height,
+                seq_param_set: find(SEQUENCE_PARAMETERS)?,
+                pic_param_set: find(PICTURE_PARAMETERS)?,
+            };
             self.writer.add_track(&TrackConfig { timescale: self.format.fps as u32 * TICKS, ..avc.into() })?;
         }
         let slices = units().filter(|unit| ![SEQUENCE_PARAMETERS, PICTURE_PARAMETERS].contains(&kind(unit)));
         let bytes: Vec<u8> = slices.flat_map(|unit| [&(unit.len() as u32).to_be_bytes(), unit].concat()).collect();
-        let sample = Mp4Sample { start_time: self.pictures * u64::from(TICKS), duration: TICKS, rendering_offset: 0, is_sync, bytes: bytes.into() };
+        let sample = Mp4Sample {
+            start_time: self.pictures * u64::from(TICKS),
+            duration: TICKS,
+            rendering_offset: 0,
+            is_sync,
+            bytes: bytes.into(),
+        };
         self.pictures += 1;
         Ok(self.writer.write_sample(TRACK, &sample)?)
     }

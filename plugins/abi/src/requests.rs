@@ -127,6 +127,8 @@ pub struct KvSequence {
     pub kv: *mut Kv,
     /// How many of the packed tokens are this sequence's.
     pub tokens: usize,
+    /// How many of the packed queries are.
+    pub queries: usize,
     /// The reserved rows that take those tokens, in order. They add up to `tokens`.
     pub writes: *const Span,
     pub write_count: usize,

@@ -72,7 +72,27 @@ fn multiply(out: &mut [f32], keep: bool, factor: f32, a: &[f32], b: &[f32], b_st
     // SAFETY: the three matrices lie within their slices, as just checked.
     unsafe {
         let (out, a, b, alone) = (out.as_mut_ptr(), a.as_ptr(), b.as_ptr(), gemm::Parallelism::None);
-        gemm::gemm(rows, columns, depth, out, 1, width, keep, a, 1, depth as isize, b, across, down, 1.0, factor, false, false, false, alone);
+        gemm::gemm(
+            rows,
+            columns,
+            depth,
+            out,
+            1,
+            width,
+            keep,
+            a,
+            1,
+            depth as isize,
+            b,
+            across,
+            down,
+            1.0,
+            factor,
+            false,
+            false,
+            false,
+            alone,
+        );
     }
 }
 
@@ -108,7 +128,9 @@ impl Running {
 
 fn attend_tile(request: &Attention, ranges: Option<&[i32]>, sequence: &Sequence, queries: Range<usize>, head: usize) {
     let (head_size, key_head) = (request.queries.shape()[2], head / request.group());
-    let visible = |query: usize| ranges.map_or(0..usize::MAX, |ranges| ranges[2 * query].max(0) as usize..ranges[2 * query + 1].max(0) as usize);
+    let visible = |query: usize| {
+        ranges.map_or(0..usize::MAX, |ranges| ranges[2 * query].max(0) as usize..ranges[2 * query + 1].max(0) as usize)
+    };
     let lowest = queries.clone().map(|query| visible(query).start).min().unwrap_or(0);
     let highest = queries.clone().map(|query| visible(query).end).max().unwrap_or(0);
 
@@ -128,16 +150,22 @@ fn attend_tile(request: &Attention, ranges: Option<&[i32]>, sequence: &Sequence,
             for (query, scores) in queries.clone().zip(scores.chunks_exact_mut(rows.len())) {
                 let first = base + start;
                 if let Some(bias) = &request.bias {
-                    scores.iter_mut().zip(first..).for_each(|(score, key)| *score += element(bias, &[query, head, key]));
+                    scores
+                        .iter_mut()
+                        .zip(first..)
+                        .for_each(|(score, key)| *score += element(bias, &[query, head, key]));
                 }
-                let [from, to] = [visible(query).start, visible(query).end].map(|key| key.saturating_sub(first).min(rows.len()));
+                let [from, to] =
+                    [visible(query).start, visible(query).end].map(|key| key.saturating_sub(first).min(rows.len()));
                 scores[..from].fill(f32::NEG_INFINITY);
                 scores[to..].fill(f32::NEG_INFINITY);
             }
             pulp::Arch::new().dispatch(
                 #[inline(always)]
                 || {
-                    for ((running, scores), out) in running.iter_mut().zip(scores.chunks_exact_mut(rows.len())).zip(out.chunks_exact_mut(head_size)) {
+                    for ((running, scores), out) in
+                        running.iter_mut().zip(scores.chunks_exact_mut(rows.len())).zip(out.chunks_exact_mut(head_size))
+                    {
                         running.absorb(scores, out);
                     }
                 },

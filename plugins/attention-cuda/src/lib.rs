@@ -6,10 +6,16 @@ use rillet_sdk::{Attention, AttentionBackend, Context, Dtype, Kernel, Matmul, Pl
 use rillet_sdk::{export_plugin, include_c_str};
 use std::ffi::CStr;
 
-static MMA: &CStr =
-    include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/attention_request.cuh", "../../../kernels/attention_mma.cu");
-static PLAIN: &CStr =
-    include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/attention_request.cuh", "../../../kernels/attention_plain.cu");
+static MMA: &CStr = include_c_str!(
+    "../../../kernels/prelude.cuh",
+    "../../../kernels/attention_request.cuh",
+    "../../../kernels/attention_mma.cu"
+);
+static PLAIN: &CStr = include_c_str!(
+    "../../../kernels/prelude.cuh",
+    "../../../kernels/attention_request.cuh",
+    "../../../kernels/attention_plain.cu"
+);
 
 const WARPS: usize = 4;
 const WIDEST_FUSED_HEAD: usize = 128;
@@ -18,7 +24,9 @@ const MOST_SCORES: usize = 1 << 24;
 
 enum Path {
     /// One kernel on the tensor cores, with this many strips of 16 queries a warp.
-    Fused { strips: usize },
+    Fused {
+        strips: usize,
+    },
     /// Two matrix products around a softmax. A wide head's output does not fit in registers.
     Products,
     Plain,
@@ -37,19 +45,28 @@ impl AttentionBackend for Path {
         let ([queries, _, head_size], dtype) = (request.queries.dims(), request.queries.dtype());
         let scaled = request.query_scales.is_some()
             || request.extents.iter().any(|extent| extent.key_scales.is_some() || extent.value_scales.is_some());
-        let operands = || request.extents.iter().flat_map(|extent| [&extent.keys, &extent.values]).chain([&request.queries, &request.out]);
+        let operands = || {
+            request
+                .extents
+                .iter()
+                .flat_map(|extent| [&extent.keys, &extent.values])
+                .chain([&request.queries, &request.out])
+        };
         let regular = !scaled
             && request.key_dtype() == dtype
             && head_size.is_multiple_of(8)
             && operands().all(|tensor| tensor.is_aligned(16) && tensor.strides()[0] >= head_size as isize);
-        let one_extent = request.sequences.iter().all(|sequence| sequence.extents.count == 1 && request.keys_of(sequence) > 0);
+        let one_extent =
+            request.sequences.iter().all(|sequence| sequence.extents.count == 1 && request.keys_of(sequence) > 0);
         let longest = request.sequences.iter().map(|sequence| request.keys_of(sequence)).max().unwrap_or(0);
         let state = match (dtype, request.out.dtype()) {
             (Dtype::Bf16, _) if regular && head_size <= WIDEST_FUSED_HEAD => {
                 // Two strips halve the reads of shared memory; one lets more blocks hide the latency of short work.
                 Self::Fused { strips: if longest >= 1024 && queries >= 1024 { 2 } else { 1 } }
             }
-            (Dtype::Bf16, _) | (Dtype::F32, Dtype::F32) if regular && one_extent && head_size > WIDEST_FUSED_HEAD => Self::Products,
+            (Dtype::Bf16, _) | (Dtype::F32, Dtype::F32) if regular && one_extent && head_size > WIDEST_FUSED_HEAD => {
+                Self::Products
+            }
             _ => Self::Plain,
         };
         Ok(Plan { state, workspace_bytes: request::table_bytes(request), recordable: true })
@@ -91,15 +108,20 @@ fn by_products(context: &Context, request: &Attention) -> Result<()> {
         let (keys, end) = (extent.rows(), sequence.queries.start + sequence.queries.count);
         let pitch = keys.next_multiple_of(8);
         let chunk = (MOST_SCORES / pitch).min(sequence.queries.count).max(1);
-        let (all_dots, all_weights) = (context.scratch(Dtype::F32, &[chunk, pitch])?, context.scratch(request.key_dtype(), &[chunk, pitch])?);
+        let (all_dots, all_weights) =
+            (context.scratch(Dtype::F32, &[chunk, pitch])?, context.scratch(request.key_dtype(), &[chunk, pitch])?);
         for head in 0..request.queries.shape()[1] {
             let [k, v] = [&extent.keys, &extent.values].map(|tensor| tensor.at(1, head / request.group()));
             for first in (sequence.queries.start..end).step_by(chunk) {
                 let count = chunk.min(end - first);
-                let [q, out] = [&request.queries, &request.out].map(|tensor| tensor.at(1, head).slice(0, first..first + count));
-                let [dots, weights] = [&all_dots, &all_weights].map(|tensor| tensor.slice(0, 0..count).slice(1, 0..keys));
+                let [q, out] =
+                    [&request.queries, &request.out].map(|tensor| tensor.at(1, head).slice(0, first..first + count));
+                let [dots, weights] =
+                    [&all_dots, &all_weights].map(|tensor| tensor.slice(0, 0..count).slice(1, 0..keys));
                 context.matmul(Matmul::new(&q, &k, &dots))?;
-                let kernel = plain_kernel(request, c"softmax_rows").shape([count.div_ceil(WARPS), 1, 1], [32, WARPS, 1]);
+                let kernel = plain_kernel(request, c"softmax_rows")
+                    .define("WEIGHT", weights.dtype())
+                    .shape([count.div_ceil(WARPS), 1, 1], [32, WARPS, 1]);
                 let kernel = kernel.arg(words.as_slice()).arg(request.scale).arg(&dots).arg(&weights);
                 // SAFETY: both matrices have `count` rows of `keys` at this pitch, and the core has checked the rest.
                 unsafe { context.launch(kernel.arg(pitch).arg(keys).arg(first).arg(count).arg(head)) }?;

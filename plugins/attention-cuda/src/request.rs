@@ -25,7 +25,8 @@ fn table(request: &Attention, tile: usize) -> (Vec<i64>, usize) {
         tiles += queries.count.div_ceil(tile);
     }
     for extent in &request.extents {
-        let tensors = [Some(&extent.keys), Some(&extent.values), extent.key_scales.as_ref(), extent.value_scales.as_ref()];
+        let tensors =
+            [Some(&extent.keys), Some(&extent.values), extent.key_scales.as_ref(), extent.value_scales.as_ref()];
         words.extend(tensors.into_iter().flat_map(heads).chain([extent.rows() as i64]));
     }
     (words, tiles)

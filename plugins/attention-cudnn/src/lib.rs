@@ -22,7 +22,9 @@ impl AttentionBackend for Sdpa {
         let [queries, _, head_size] = request.queries.dims();
         let extras = [&request.ranges, &request.bias, &request.query_scales, &extent.key_scales, &extent.value_scales];
         let regular = |tensor: &&Tensor| {
-            tensor.dtype() == Dtype::Bf16 && tensor.is_aligned(16) && tensor.strides()[..2].iter().all(|stride| *stride > 0)
+            tensor.dtype() == Dtype::Bf16
+                && tensor.is_aligned(16)
+                && tensor.strides()[..2].iter().all(|stride| *stride > 0)
         };
         let able = context.is_cuda()
             && extras.iter().all(|extra| extra.is_none())
@@ -46,7 +48,8 @@ impl AttentionBackend for Sdpa {
 
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {
         let extent = &request.extents[0];
-        let operands = [&request.queries, &extent.keys, &extent.values, &request.out].map(|tensor| tensor.data().cast());
+        let operands =
+            [&request.queries, &extent.keys, &extent.values, &request.out].map(|tensor| tensor.data().cast());
         let scale = std::ptr::from_ref(&request.scale).cast_mut().cast();
         let statistics = request.log_sum_exp.as_ref().map(|tensor| tensor.data().cast());
         let pointers: Vec<*mut c_void> = operands.into_iter().chain([scale]).chain(statistics).collect();

@@ -43,7 +43,17 @@ impl Attention {
         let all = Sequence { queries: Span { start: 0, count }, extents: Span { start: 0, count: extents.len() } };
         let scale = (head_size as f32).sqrt().recip();
         let sequences = vec![all];
-        Self { queries, query_scales: None, out, log_sum_exp: None, ranges: None, bias: None, scale, sequences, extents }
+        Self {
+            queries,
+            query_scales: None,
+            out,
+            log_sum_exp: None,
+            ranges: None,
+            bias: None,
+            scale,
+            sequences,
+            extents,
+        }
     }
 
     pub fn extents_of(&self, sequence: &Sequence) -> &[Extent] {
@@ -76,7 +86,9 @@ impl Attention {
     pub fn validate(&self) -> Result<()> {
         let Self { queries, out, .. } = self;
         let operand = |tensor: &Tensor| {
-            tensor.rank() == 3 && tensor.is_dense_from(2) && matches!(tensor.dtype(), Dtype::F32 | Dtype::Bf16 | Dtype::Fp8)
+            tensor.rank() == 3
+                && tensor.is_dense_from(2)
+                && matches!(tensor.dtype(), Dtype::F32 | Dtype::Bf16 | Dtype::Fp8)
         };
         let optional = |tensor: &Option<Tensor>, what: &str, dtype, shape: &[usize], dense: bool| {
             let fits = |x: &Tensor| x.dtype() == dtype && x.shape() == shape && (!dense || x.is_dense());
@@ -162,7 +174,10 @@ impl Attention {
                 bias: Tensor::from_optional_abi(&raw.bias)?,
                 scale: raw.scale,
                 sequences: ffi::slice(raw.sequences, raw.sequence_count, "sequences")?.to_vec(),
-                extents: ffi::slice(raw.extents, raw.extent_count, "extents")?.iter().map(extent).collect::<Result<_>>()?,
+                extents: ffi::slice(raw.extents, raw.extent_count, "extents")?
+                    .iter()
+                    .map(extent)
+                    .collect::<Result<_>>()?,
             })
         }
     }

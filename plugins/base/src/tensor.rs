@@ -40,7 +40,8 @@ impl Tensor {
     /// `data` is aligned memory of this size on `device`, valid while `owner` lives or, with no owner, while any view
     /// of it is used.
     pub unsafe fn from_raw(data: *mut u8, device: Device, dtype: Dtype, shape: &[usize], owner: Option<Owner>) -> Self {
-        let mut tensor = Self { data, device, dtype, rank: 0, shape: [1; MAX_RANK], strides: [0; MAX_RANK], _owner: owner };
+        let mut tensor =
+            Self { data, device, dtype, rank: 0, shape: [1; MAX_RANK], strides: [0; MAX_RANK], _owner: owner };
         tensor.set_dense(shape);
         tensor
     }
@@ -71,7 +72,9 @@ impl Tensor {
     /// The size of a dense tensor, unless it overflows.
     pub fn bytes_for(dtype: Dtype, shape: &[usize]) -> Result<usize> {
         let bytes = shape.iter().try_fold(dtype.size(), |bytes, side| bytes.checked_mul(*side));
-        bytes.filter(|bytes| *bytes < 1 << 56).ok_or_else(|| crate::error!(OutOfMemory, "{dtype} {shape:?} is too large"))
+        bytes
+            .filter(|bytes| *bytes < 1 << 56)
+            .ok_or_else(|| crate::error!(OutOfMemory, "{dtype} {shape:?} is too large"))
     }
 
     /// Borrows a C tensor.
@@ -189,7 +192,8 @@ impl Tensor {
     /// Whether every run along the last axis starts at a multiple of `bytes`.
     pub fn is_aligned(&self, bytes: usize) -> bool {
         let outer = self.shape().iter().zip(self.strides()).rev().skip(1);
-        let mut steps = outer.filter(|(side, _)| **side > 1).map(|(_, stride)| stride.unsigned_abs() * self.dtype.size());
+        let mut steps =
+            outer.filter(|(side, _)| **side > 1).map(|(_, stride)| stride.unsigned_abs() * self.dtype.size());
         self.data.addr().is_multiple_of(bytes) && steps.all(|step| step.is_multiple_of(bytes))
     }
 
@@ -207,7 +211,10 @@ impl Tensor {
     #[track_caller]
     #[must_use]
     pub fn reshape(&self, shape: &[usize]) -> Self {
-        assert!(self.is_dense() && self.elements() == shape.iter().product::<usize>(), "cannot view {self:?} as {shape:?}");
+        assert!(
+            self.is_dense() && self.elements() == shape.iter().product::<usize>(),
+            "cannot view {self:?} as {shape:?}"
+        );
         let mut view = self.clone();
         view.set_dense(shape);
         view

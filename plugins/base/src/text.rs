@@ -11,7 +11,9 @@ pub fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = 
     };
     match known.iter().max_by(|a, b| closeness(a).total_cmp(&closeness(b))) {
         None => error!(InvalidArgument, "unknown {what} `{name}`; there are none"),
-        Some(near) if closeness(near) >= 0.55 => error!(InvalidArgument, "unknown {what} `{name}`; did you mean `{near}`?"),
+        Some(near) if closeness(near) >= 0.55 => {
+            error!(InvalidArgument, "unknown {what} `{name}`; did you mean `{near}`?")
+        }
         Some(_) => error!(InvalidArgument, "unknown {what} `{name}`; the choices are {}", known.join(", ")),
     }
 }

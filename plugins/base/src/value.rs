@@ -98,7 +98,9 @@ impl Value {
             Self::String(text) => {
                 abi::Value { data: kept(terminated(text), keep), count: text.len(), ..of(abi::VALUE_STRING) }
             }
-            Self::Bytes(bytes) => abi::Value { data: bytes.as_ptr().cast(), count: bytes.len(), ..of(abi::VALUE_BYTES) },
+            Self::Bytes(bytes) => {
+                abi::Value { data: bytes.as_ptr().cast(), count: bytes.len(), ..of(abi::VALUE_BYTES) }
+            }
             Self::List(items) => {
                 let raw = items.iter().map(|item| item.to_abi(keep)).collect();
                 abi::Value { data: kept(raw, keep), count: items.len(), ..of(abi::VALUE_LIST) }
@@ -215,7 +217,8 @@ impl Map {
 
     pub fn visit_leaves(&mut self, visit: &mut impl FnMut(&mut Value) -> Result<()>) -> Result<()> {
         let mut entries = self.0.iter_mut();
-        entries.try_for_each(|(name, value)| value.visit_leaves(visit).map_err(|error| error.within(format!("`{name}`"))))
+        entries
+            .try_for_each(|(name, value)| value.visit_leaves(visit).map_err(|error| error.within(format!("`{name}`"))))
     }
 
     pub fn to_json(&self) -> Json {

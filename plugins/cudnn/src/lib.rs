@@ -97,7 +97,9 @@ impl Cudnn {
                 Attribute::Flag(value) => descriptor.set(*name, Type::CUDNN_TYPE_BOOLEAN, &[*value]),
                 Attribute::DataType(dtype) => descriptor.set(*name, Type::CUDNN_TYPE_DATA_TYPE, &[data_type(*dtype)?]),
                 Attribute::CrossCorrelation => descriptor.set(*name, Type::CUDNN_TYPE_CONVOLUTION_MODE, &[1u32]),
-                Attribute::Descriptor(other) => descriptor.set(*name, Type::CUDNN_TYPE_BACKEND_DESCRIPTOR, &[other.raw]),
+                Attribute::Descriptor(other) => {
+                    descriptor.set(*name, Type::CUDNN_TYPE_BACKEND_DESCRIPTOR, &[other.raw])
+                }
                 Attribute::Handle(handle) => descriptor.set(*name, Type::CUDNN_TYPE_HANDLE, &[*handle]),
                 Attribute::Pointers(pointers) => descriptor.set(*name, Type::CUDNN_TYPE_VOID_PTR, pointers),
                 Attribute::Heuristics(mode) => descriptor.set(*name, Type::CUDNN_TYPE_HEUR_MODE, &[*mode]),
@@ -142,7 +144,8 @@ impl Cudnn {
         )?;
         let harmful = |note: u32| {
             let rounds = [Note::CUDNN_NUMERICAL_NOTE_TENSOR_CORE, Note::CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS];
-            let unsound = [Note::CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, Note::CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION];
+            let unsound =
+                [Note::CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC, Note::CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION];
             unsound.iter().chain(rounds.iter().filter(|_| full_f32)).any(|known| *known as u32 == note)
         };
         for mode in [cudnnBackendHeurMode_t::CUDNN_HEUR_MODE_A, cudnnBackendHeurMode_t::CUDNN_HEUR_MODE_FALLBACK] {
@@ -176,7 +179,11 @@ impl Cudnn {
         let blanks = (0..MOST).map(|_| self.blank(Kind::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR));
         let mut configs = blanks.collect::<Result<Vec<_>>>()?;
         let mut raws: Vec<Raw> = configs.iter().map(|config| config.raw).collect();
-        configs.truncate(heuristics.get(Name::CUDNN_ATTR_ENGINEHEUR_RESULTS, Type::CUDNN_TYPE_BACKEND_DESCRIPTOR, &mut raws)?);
+        configs.truncate(heuristics.get(
+            Name::CUDNN_ATTR_ENGINEHEUR_RESULTS,
+            Type::CUDNN_TYPE_BACKEND_DESCRIPTOR,
+            &mut raws,
+        )?);
         Ok(configs)
     }
 

@@ -14,13 +14,21 @@ fn flat(tensor: &Tensor) -> Tensor {
 /// `out = Σ weight · term`, over up to four f32 terms. A term shorter than `out` repeats, and one may be `out` itself.
 pub fn combine(context: &Context, terms: &[(f64, &Tensor)], out: &Tensor) -> Result<()> {
     // A weight of 0 must not carry over what an unwritten term holds.
-    let terms: Vec<_> = terms.iter().filter(|(weight, _)| *weight != 0.0).map(|(weight, term)| (*weight as f32, flat(term))).collect();
+    let terms: Vec<_> =
+        terms.iter().filter(|(weight, _)| *weight != 0.0).map(|(weight, term)| (*weight as f32, flat(term))).collect();
     let (out, count) = (flat(out), out.elements());
-    let fits = |term: &Tensor| term.dtype() == Dtype::F32 && term.device() == out.device() && count.is_multiple_of(term.elements());
-    assert!(terms.len() <= MOST_TERMS && terms.iter().all(|(_, term)| fits(term)), "cannot combine {terms:?} into {out:?}");
+    let fits = |term: &Tensor| {
+        term.dtype() == Dtype::F32 && term.device() == out.device() && count.is_multiple_of(term.elements())
+    };
+    assert!(
+        terms.len() <= MOST_TERMS && terms.iter().all(|(_, term)| fits(term)),
+        "cannot combine {terms:?} into {out:?}"
+    );
     if context.is_cuda() {
-        let mut words: Vec<u64> =
-            terms.iter().flat_map(|(weight, term)| [term.data() as u64, term.elements() as u64, weight.to_bits().into()]).collect();
+        let mut words: Vec<u64> = terms
+            .iter()
+            .flat_map(|(weight, term)| [term.data() as u64, term.elements() as u64, weight.to_bits().into()])
+            .collect();
         words.resize(3 * MOST_TERMS, 0);
         let kernel = Kernel::new(SOURCE, c"combine").define("T", out.dtype()).threads(count);
         // SAFETY: each thread writes its element, and reads each term modulo its length.
@@ -45,7 +53,10 @@ pub fn combine(context: &Context, terms: &[(f64, &Tensor)], out: &Tensor) -> Res
 
 /// `x *= by`
 pub fn multiply(context: &Context, x: &Tensor, by: &Tensor) -> Result<()> {
-    assert!(x.shape() == by.shape() && x.dtype() == by.dtype() && x.device() == by.device(), "cannot multiply {x:?} by {by:?}");
+    assert!(
+        x.shape() == by.shape() && x.dtype() == by.dtype() && x.device() == by.device(),
+        "cannot multiply {x:?} by {by:?}"
+    );
     let (x, by, count) = (flat(x), flat(by), x.elements());
     if context.is_cuda() {
         let kernel = Kernel::new(SOURCE, c"multiply").define("T", x.dtype()).threads(count);

@@ -48,7 +48,13 @@ impl Checkpoint {
             let name = prefixes.iter().fold(name.as_str(), |name, prefix| name.strip_prefix(prefix).unwrap_or(name));
             Some((name.to_owned(), stored.clone()))
         };
-        Ok(Self { names: file.tensors.keys().filter_map(plain).collect(), file, nest, alias: None, adapters: Vec::new() })
+        Ok(Self {
+            names: file.tensors.keys().filter_map(plain).collect(),
+            file,
+            nest,
+            alias: None,
+            adapters: Vec::new(),
+        })
     }
 
     /// From now on, a name is asked for in one naming and looked up as `alias` turns it.
@@ -71,12 +77,22 @@ impl Checkpoint {
 
     pub fn stored_name(&self, name: &str) -> Result<&str> {
         let name = self.plain(name);
-        self.names.get(&name).map(String::as_str).ok_or_else(|| error!(BadFile, "{} has no tensor `{name}`", self.file.path))
+        self.names
+            .get(&name)
+            .map(String::as_str)
+            .ok_or_else(|| error!(BadFile, "{} has no tensor `{name}`", self.file.path))
     }
 
     pub fn shape<const RANK: usize>(&self, name: &str) -> Result<[usize; RANK]> {
         let shape = &self.file.tensors[self.stored_name(name)?].0;
-        let odd = || error!(BadFile, "{}: `{}` has the shape {shape:?}, not one of {RANK} sides above 0", self.file.path, self.plain(name));
+        let odd = || {
+            error!(
+                BadFile,
+                "{}: `{}` has the shape {shape:?}, not one of {RANK} sides above 0",
+                self.file.path,
+                self.plain(name)
+            )
+        };
         shape.as_slice().try_into().ok().filter(|_| !shape.contains(&0)).ok_or_else(odd)
     }
 
@@ -133,7 +149,8 @@ impl Loader<'_> {
             return checkpoint.file.read(self.context, &WeightRequest { name: stored, adapters: &adapters, ..request });
         };
         let dtype = dtype.filter(|dtype| dtype.is_float());
-        let dtype = dtype.ok_or_else(|| error!(Unsupported, "{path}: `{plain}` is quantised; use a file in BF16, F16 or F32"))?;
+        let dtype = dtype
+            .ok_or_else(|| error!(Unsupported, "{path}: `{plain}` is quantised; use a file in BF16, F16 or F32"))?;
         let merged = if adapters.is_empty() { dtype } else { Dtype::F32 };
         let loaded = request.dtype.unwrap_or(if self.context.is_cuda() { self.context.dtype() } else { merged });
         let mut survey = survey.borrow_mut();
@@ -157,7 +174,13 @@ impl Loader<'_> {
     }
 
     /// Builds `count` layers under `module`, reporting progress.
-    pub fn layers<T>(&self, stage: &str, module: &str, count: usize, build: impl Fn(&Self) -> Result<T>) -> Result<Vec<T>> {
+    pub fn layers<T>(
+        &self,
+        stage: &str,
+        module: &str,
+        count: usize,
+        build: impl Fn(&Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let layer = |index: usize| {
             let layer = build(&self.at(module).at(index))?;
             self.progress(stage, index + 1, count).map(|()| layer)

@@ -46,7 +46,13 @@ impl History {
     }
 
     /// Gives the `past` frames before this chunk, zeros at first, followed by those of `shape` that `fill` writes.
-    pub fn extend(&mut self, context: &Context, past: usize, shape: &[usize], fill: impl FnOnce(&Tensor) -> Result<()>) -> Result<Tensor> {
+    pub fn extend(
+        &mut self,
+        context: &Context,
+        past: usize,
+        shape: &[usize],
+        fill: impl FnOnce(&Tensor) -> Result<()>,
+    ) -> Result<Tensor> {
         let (count, frame) = (shape[0], &shape[1..]);
         if self.next == self.frames.len() {
             let zeros = context.owned(context.dtype(), &[&[past], frame].concat())?;

@@ -93,7 +93,14 @@ impl Solver {
     }
 
     /// Takes step `i` on the dense f32 `x`. After the last one, `x` is the result.
-    pub fn step(&self, context: &Context, i: usize, x: &Tensor, velocity: &Tensor, noise: Option<&Tensor>) -> Result<()> {
+    pub fn step(
+        &self,
+        context: &Context,
+        i: usize,
+        x: &Tensor,
+        velocity: &Tensor,
+        noise: Option<&Tensor>,
+    ) -> Result<()> {
         let Schedule { method, sigmas, .. } = &self.schedule;
         let slot = |index: usize| self.memory.at(0, index).slice(0, 0..x.elements());
         let [now, before, earlier] = [i, i + 2, i + 1].map(|step| slot(step % 3));
@@ -124,7 +131,10 @@ pub fn timestep_features(timesteps: &[f64], width: usize) -> Tensor {
         let angle = t * 10000f64.powf(-((k % half) as f64) / half as f64);
         (if k < half { angle.cos() } else { angle.sin() }) as f32
     };
-    Tensor::from_f32(timesteps.iter().flat_map(|t| (0..width).map(|k| feature(*t, k))).collect(), &[timesteps.len(), width])
+    Tensor::from_f32(
+        timesteps.iter().flat_map(|t| (0..width).map(|k| feature(*t, k))).collect(),
+        &[timesteps.len(), width],
+    )
 }
 
 #[cfg(test)]
@@ -143,7 +153,12 @@ mod tests {
     fn weights_are_finite_at_any_shift() {
         for shift in [0.1, 0.3, 1.0, 3.3, 17.0] {
             let (dpm, unipc) = (Schedule::even(Method::DpmPlusPlus, 6, shift), Schedule::even(Method::UniPc, 6, shift));
-            assert!((0..5).flat_map(|i| dpm.predictor(i)).chain((1..5).flat_map(|i| unipc.corrector(i))).all(f64::is_finite));
+            assert!(
+                (0..5)
+                    .flat_map(|i| dpm.predictor(i))
+                    .chain((1..5).flat_map(|i| unipc.corrector(i)))
+                    .all(f64::is_finite)
+            );
         }
     }
 }

@@ -20,13 +20,22 @@ impl Linear {
     /// As `load`, for a layer whose output is not of the activations' type.
     pub fn load_giving(loader: &Loader, shape: &[usize], output: Dtype) -> Result<Self> {
         let plain = Self::load_unbiased(loader, shape)?;
-        let bias = loader.read(WeightRequest { name: "bias", shape: &shape[..1], dtype: Some(output), ..Default::default() })?;
+        let bias = loader.read(WeightRequest {
+            name: "bias",
+            shape: &shape[..1],
+            dtype: Some(output),
+            ..Default::default()
+        })?;
         Ok(Self { bias: Some(bias), output, ..plain })
     }
 
     pub fn load_unbiased(loader: &Loader, shape: &[usize]) -> Result<Self> {
         let flatten = |weight: Tensor| Ok(weight.reshape(&[shape[0], shape[1..].iter().product()]));
-        Ok(Self { weight: loader.prepare(loader.matrix("weight", shape)?, flatten)?, bias: None, output: loader.context.dtype() })
+        Ok(Self {
+            weight: loader.prepare(loader.matrix("weight", shape)?, flatten)?,
+            bias: None,
+            output: loader.context.dtype(),
+        })
     }
 
     fn run(&self, context: &Context, x: &Tensor, out: &Tensor, gelu: bool, accumulate: bool) -> Result<()> {

@@ -16,7 +16,8 @@ pub struct Lora {
 impl Lora {
     /// The update of a weight of this shape that goes by any of `names`.
     pub(crate) fn adapter(&self, names: &[&str], shape: &[usize]) -> Result<Option<Adapter<'_>>> {
-        let (checkpoint, mut modules) = (&self.checkpoint, names.iter().filter_map(|name| name.strip_suffix(".weight")));
+        let (checkpoint, mut modules) =
+            (&self.checkpoint, names.iter().filter_map(|name| name.strip_suffix(".weight")));
         let adapted = |module: &&str| [DOWN, UP].iter().any(|half| checkpoint.has(&format!("{module}{half}")));
         let Some(module) = modules.find(adapted) else { return Ok(None) };
         let (down, up) = (format!("{module}{DOWN}"), format!("{module}{UP}"));
@@ -30,7 +31,12 @@ impl Lora {
             [outputs, up_rank]
         );
         let scale = (self.strength * self.alpha.map_or(1.0, |alpha| alpha / rank as f64)) as f32;
-        Ok(Some(Adapter { file: &checkpoint.file, down: checkpoint.stored_name(&down)?, up: checkpoint.stored_name(&up)?, scale }))
+        Ok(Some(Adapter {
+            file: &checkpoint.file,
+            down: checkpoint.stored_name(&down)?,
+            up: checkpoint.stored_name(&up)?,
+            scale,
+        }))
     }
 
     /// An adapter that matches nothing is an error, and one that matches in part is a warning.
@@ -41,9 +47,17 @@ impl Lora {
         };
         let (used, left): (Vec<&str>, Vec<&str>) = self.checkpoint.names().partition(applies);
         let (path, example) = (&self.checkpoint.file.path, left.first().unwrap_or(&"none"));
-        ensure!(!used.is_empty(), BadFile, "{path}: no tensor is a `lora_A` or `lora_B` of this network; it has, for one, `{example}`");
+        ensure!(
+            !used.is_empty(),
+            BadFile,
+            "{path}: no tensor is a `lora_A` or `lora_B` of this network; it has, for one, `{example}`"
+        );
         if !left.is_empty() {
-            context.warn(&format!("{path}: {} tensors were applied and {} were not, such as `{example}`", used.len(), left.len()));
+            context.warn(&format!(
+                "{path}: {} tensors were applied and {} were not, such as `{example}`",
+                used.len(),
+                left.len()
+            ));
         }
         Ok(())
     }

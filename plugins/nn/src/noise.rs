@@ -18,7 +18,8 @@ pub fn normal_frames(context: &Context, seed: i64, draw: usize, first_frame: usi
     let noise = Tensor::host_zeros(Dtype::F32, &[shape[0], count])?;
     context.parallel_runs(shape[0], crate::TASK_ELEMENTS / count, |frames| {
         // SAFETY: each frame belongs to one thread.
-        frames.for_each(|frame| unsafe { noise.write(&[frame], &normal_values(seed, draw, first_frame + frame, count)) });
+        frames
+            .for_each(|frame| unsafe { noise.write(&[frame], &normal_values(seed, draw, first_frame + frame, count)) });
     })?;
     Ok(noise.reshape(shape))
 }

@@ -50,7 +50,11 @@ impl Upsample {
     fn fold(context: &Context, stored: &Tensor) -> Result<Tensor> {
         let [outputs, inputs, ..] = stored.dims::<4>();
         let folded = context.owned(Dtype::F32, &[outputs * inputs, 16])?;
-        context.matmul(Matmul::new(&stored.reshape(&[outputs * inputs, 9]), &context.keep(&folding(), Dtype::F32)?, &folded))?;
+        context.matmul(Matmul::new(
+            &stored.reshape(&[outputs * inputs, 9]),
+            &context.keep(&folding(), Dtype::F32)?,
+            &folded,
+        ))?;
         let by_phase = folded.reshape(&[outputs, inputs, 4, 4]).permute(&[2, 0, 3, 1]);
         Ok(context.keep(&by_phase, context.dtype())?.reshape(&[4 * outputs, 1, 2, 2, inputs]))
     }
@@ -65,13 +69,22 @@ impl Upsample {
             let [count, rows, columns, inputs] = source.dims();
             let fits = [count * time_factor, rows, columns] == [frames + dropped_frames, height, width];
             let usable = source.is_dense() && source.dtype() == out.dtype() && source.device() == out.device();
-            assert!(fits && usable && (4 * time_factor * channels).is_multiple_of(inputs), "{source:?} cannot be added to {out:?}");
+            assert!(
+                fits && usable && (4 * time_factor * channels).is_multiple_of(inputs),
+                "{source:?} cannot be added to {out:?}"
+            );
         }
         let join = if context.is_cuda() { Self::join_on_cuda } else { Self::join_on_cpu };
         join(self, context, &phases, shortcut.as_ref(), &out).map(|()| out)
     }
 
-    fn join_on_cuda(&self, context: &Context, phases: &Tensor, shortcut: Option<&Duplicate>, out: &Tensor) -> Result<()> {
+    fn join_on_cuda(
+        &self,
+        context: &Context,
+        phases: &Tensor,
+        shortcut: Option<&Duplicate>,
+        out: &Tensor,
+    ) -> Result<()> {
         const BLOCK: usize = 256;
         let [frames, height, width, channels] = out.dims();
         let vector = if channels.is_multiple_of(8) { 8 } else { 1 };
@@ -88,11 +101,18 @@ impl Upsample {
         unsafe { context.launch(kernel.arg(height as u32 / 2).arg(width as u32 / 2).arg(dropped)) }
     }
 
-    fn join_on_cpu(&self, context: &Context, phases: &Tensor, shortcut: Option<&Duplicate>, out: &Tensor) -> Result<()> {
+    fn join_on_cpu(
+        &self,
+        context: &Context,
+        phases: &Tensor,
+        shortcut: Option<&Duplicate>,
+        out: &Tensor,
+    ) -> Result<()> {
         let ([frames, height, width, channels], bias) = (out.dims(), self.bias.to_vec::<f32>());
         let (factor, inputs) = shortcut.map_or((1, 0), |shortcut| (shortcut.time_factor, shortcut.source.shape()[3]));
         // The source channel of each `((o·f + dt)·2 + dy)·2 + dx`.
-        let picks: Vec<usize> = (0..4 * factor * channels).map(|index| index * inputs / (4 * factor * channels)).collect();
+        let picks: Vec<usize> =
+            (0..4 * factor * channels).map(|index| index * inputs / (4 * factor * channels)).collect();
         context.parallel_runs(frames * height, TASK_ELEMENTS / (width * channels), |rows| {
             let (mut point, mut source) = (vec![0.0; channels], vec![0.0; inputs]);
             for (t, y, x) in rows.flat_map(|row| (0..width).map(move |x| (row / height, row % height, x))) {

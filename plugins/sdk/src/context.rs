@@ -113,8 +113,15 @@ impl Context {
 
     /// # Safety
     /// `data` is device memory for this shape, which `buffer` keeps alive or which outlives the tensor.
-    pub(crate) unsafe fn tensor(&self, buffer: *mut abi::Buffer, data: *mut c_void, dtype: Dtype, shape: &[usize]) -> Tensor {
-        let owner = (!buffer.is_null()).then(|| Arc::new(Held { raw: buffer, release: self.host.0.buffer_release }) as Owner);
+    pub(crate) unsafe fn tensor(
+        &self,
+        buffer: *mut abi::Buffer,
+        data: *mut c_void,
+        dtype: Dtype,
+        shape: &[usize],
+    ) -> Tensor {
+        let owner =
+            (!buffer.is_null()).then(|| Arc::new(Held { raw: buffer, release: self.host.0.buffer_release }) as Owner);
         // SAFETY: the caller's promise.
         unsafe { Tensor::from_raw(data.cast(), self.public.device, dtype, shape, owner) }
     }
@@ -225,7 +232,9 @@ impl Context {
     pub fn library_symbol(&self, library: &CStr, name: &str) -> Result<*mut c_void> {
         let mut symbol = null_mut();
         // SAFETY: two strings and a place for the result.
-        unsafe { host_call!(self.host, library_symbol(self.raw, library.as_ptr(), c_string(name).as_ptr(), &mut symbol)) }?;
+        unsafe {
+            host_call!(self.host, library_symbol(self.raw, library.as_ptr(), c_string(name).as_ptr(), &mut symbol))
+        }?;
         Ok(symbol)
     }
 

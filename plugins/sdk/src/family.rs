@@ -124,7 +124,11 @@ impl Extension {
     }
 
     pub const fn sampler<S: Sampler>() -> Self {
-        unsafe extern "C" fn step<S: Sampler>(context: *mut abi::Context, raw: *mut c_void, out: *mut abi::Step) -> *mut abi::Error {
+        unsafe extern "C" fn step<S: Sampler>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            out: *mut abi::Step,
+        ) -> *mut abi::Error {
             // SAFETY: the core's arguments, with a whole step to fill.
             unsafe {
                 with_object(context, raw, |context, sampler: &mut S| {
@@ -153,9 +157,15 @@ impl Extension {
             }
         }
 
-        unsafe extern "C" fn update<S: Sampler>(context: *mut abi::Context, raw: *mut c_void, updates: *const abi::Value) -> *mut abi::Error {
+        unsafe extern "C" fn update<S: Sampler>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            updates: *const abi::Value,
+        ) -> *mut abi::Error {
             // SAFETY: the core's arguments.
-            unsafe { with_object(context, raw, |context, sampler: &mut S| sampler.update(context, &Map::from_abi(updates)?)) }
+            unsafe {
+                with_object(context, raw, |context, sampler: &mut S| sampler.update(context, &Map::from_abi(updates)?))
+            }
         }
 
         unsafe extern "C" fn fork_cache<S: Sampler>(
@@ -226,14 +236,28 @@ impl Extension {
     }
 
     pub const fn cache<C: Cache>() -> Self {
-        unsafe extern "C" fn append<C: Cache>(context: *mut abi::Context, raw: *mut c_void, updates: *const abi::Value) -> *mut abi::Error {
+        unsafe extern "C" fn append<C: Cache>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            updates: *const abi::Value,
+        ) -> *mut abi::Error {
             // SAFETY: the core's arguments.
-            unsafe { with_object(context, raw, |context, cache: &mut C| cache.append(context, &Map::from_abi(updates)?)) }
+            unsafe {
+                with_object(context, raw, |context, cache: &mut C| cache.append(context, &Map::from_abi(updates)?))
+            }
         }
 
-        unsafe extern "C" fn fork<C: Cache>(context: *mut abi::Context, raw: *mut c_void, out: *mut *mut c_void) -> *mut abi::Error {
+        unsafe extern "C" fn fork<C: Cache>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            out: *mut *mut c_void,
+        ) -> *mut abi::Error {
             // SAFETY: the core's arguments.
-            unsafe { with_object(context, raw, |context, cache: &mut C| cache.fork(context).map(|fork| out.write(give(Box::new(fork))))) }
+            unsafe {
+                with_object(context, raw, |context, cache: &mut C| {
+                    cache.fork(context).map(|fork| out.write(give(Box::new(fork))))
+                })
+            }
         }
 
         let table = const {
@@ -304,9 +328,17 @@ unsafe extern "C" fn release<T>(context: *mut abi::Context, raw: *mut c_void) {
 
 #[doc(hidden)]
 pub const fn family_table<F: Family>() -> abi::Family {
-    unsafe extern "C" fn claim<F: Family>(context: *mut abi::Context, source: *const abi::Source, options: *const abi::Value) -> u32 {
+    unsafe extern "C" fn claim<F: Family>(
+        context: *mut abi::Context,
+        source: *const abi::Source,
+        options: *const abi::Value,
+    ) -> u32 {
         // SAFETY: the core's arguments.
-        unsafe { Context::guard_or(context, 0, |context| Ok(F::claim(&Source::new(context, source), &Map::from_abi(options)?))) }
+        unsafe {
+            Context::guard_or(context, 0, |context| {
+                Ok(F::claim(&Source::new(context, source), &Map::from_abi(options)?))
+            })
+        }
     }
 
     unsafe extern "C" fn load<F: Family>(
@@ -335,7 +367,11 @@ pub const fn family_table<F: Family>() -> abi::Family {
         // SAFETY: the core's arguments.
         unsafe {
             Context::guard(context, |context| {
-                context.set_result(&model::<F>(raw)?.run(context, ffi::text(task, "the task")?, &Map::from_abi(options)?)?)
+                context.set_result(&model::<F>(raw)?.run(
+                    context,
+                    ffi::text(task, "the task")?,
+                    &Map::from_abi(options)?,
+                )?)
             })
         }
     }
@@ -343,7 +379,10 @@ pub const fn family_table<F: Family>() -> abi::Family {
     unsafe extern "C" fn extension<F: Family>(name: *const c_char) -> *const c_void {
         // SAFETY: the core passes a string.
         let name = unsafe { CStr::from_ptr(name) };
-        F::EXTENSIONS.iter().find(|extension| extension.name == name).map_or(std::ptr::null(), |extension| extension.table)
+        F::EXTENSIONS
+            .iter()
+            .find(|extension| extension.name == name)
+            .map_or(std::ptr::null(), |extension| extension.table)
     }
 
     abi::Family {

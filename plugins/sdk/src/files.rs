@@ -27,7 +27,8 @@ impl Source {
     /// `raw` is from the core, and outlives the result.
     pub(crate) unsafe fn new(context: &Context, raw: *const abi::Source) -> Self {
         // SAFETY: the caller's promise; each path is a string until the first null.
-        let path = |index| unsafe { ffi::text((context.host.0.source_file)(raw, index), "a path") }.ok().map(str::to_owned);
+        let path =
+            |index| unsafe { ffi::text((context.host.0.source_file)(raw, index), "a path") }.ok().map(str::to_owned);
         Self { raw, host: context.host, files: (0..).map_while(path).collect() }
     }
 
@@ -110,7 +111,8 @@ impl WeightFile {
         assert!(request.axes.is_none_or(|axes| axes.len() == request.shape.len()), "one axis for each side");
         let name = c_string(request.name);
         let axes: Option<Vec<i32>> = request.axes.map(|axes| axes.iter().map(|axis| *axis as i32).collect());
-        let names: Vec<_> = request.adapters.iter().map(|adapter| (c_string(adapter.down), c_string(adapter.up))).collect();
+        let names: Vec<_> =
+            request.adapters.iter().map(|adapter| (c_string(adapter.down), c_string(adapter.up))).collect();
         let adapters = request.adapters.iter().zip(&names).map(|(adapter, (down, up))| abi::Adapter {
             weights: adapter.file.file.raw,
             down: down.as_ptr(),
@@ -133,9 +135,13 @@ impl WeightFile {
         let (mut buffer, mut data, mut dtype) = (null_mut(), null_mut(), abi::Dtype::default());
         // SAFETY: all that the request points to lives until the call returns, which gives memory of this shape.
         unsafe {
-            host_call!(context.host, weights_read(context.raw, self.file.raw, &raw, &mut buffer, &mut data, &mut dtype))?;
+            host_call!(
+                context.host,
+                weights_read(context.raw, self.file.raw, &raw, &mut buffer, &mut data, &mut dtype)
+            )?;
             let side = |axis: usize| request.rows.filter(|_| axis == 0).map_or(request.shape[axis], <[_]>::len);
-            let shape: Vec<_> = (0..request.shape.len()).map(|i| side(request.axes.map_or(i, |axes| axes[i]))).collect();
+            let shape: Vec<_> =
+                (0..request.shape.len()).map(|i| side(request.axes.map_or(i, |axes| axes[i]))).collect();
             Ok(context.tensor(buffer, data, Dtype::from_abi(dtype)?, &shape))
         }
     }
@@ -151,7 +157,12 @@ impl Tokenizer {
     pub fn encode(&self, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
         let (mut ids, mut count) = (vec![0; most], 0);
         // SAFETY: the text's bytes, and room for `most` ids.
-        unsafe { host_call!(self.host, tokenizer_encode(self.tokenizer.raw, text.as_ptr(), text.len(), ids.as_mut_ptr(), most, &mut count)) }?;
+        unsafe {
+            host_call!(
+                self.host,
+                tokenizer_encode(self.tokenizer.raw, text.as_ptr(), text.len(), ids.as_mut_ptr(), most, &mut count)
+            )
+        }?;
         ids.truncate(count);
         Ok((ids, count))
     }

@@ -30,7 +30,8 @@ pub struct KvAttention<'a> {
 
 impl Kv {
     pub fn new(context: &Context, layers: usize, heads: usize, head_size: usize) -> Result<Self> {
-        let (layout, mut raw) = (abi::KvLayout { size: size_of::<abi::KvLayout>(), layers, heads, head_size }, null_mut());
+        let (layout, mut raw) =
+            (abi::KvLayout { size: size_of::<abi::KvLayout>(), layers, heads, head_size }, null_mut());
         // SAFETY: a layout and a place for the store.
         unsafe { host_call!(context.host, kv_create(context.raw, &layout, &mut raw)) }?;
         Ok(Self { store: Held { raw, release: context.host.0.kv_release }, heads, head_size })
@@ -58,10 +59,18 @@ impl Kv {
         let (mut keys, mut values) = (null_mut(), null_mut());
         if let [rows] = writes {
             // SAFETY: our store and places for the addresses.
-            unsafe { host_call!(context.host, kv_target(context.raw, self.store.raw, layer, *rows, &mut keys, &mut values)) }?;
+            unsafe {
+                host_call!(context.host, kv_target(context.raw, self.store.raw, layer, *rows, &mut keys, &mut values))
+            }?;
         }
         // SAFETY: the host gave dense memory of this shape, which the store keeps.
-        let place = |data: *mut c_void| if data.is_null() { context.activations(&shape) } else { Ok(unsafe { context.tensor(null_mut(), data, context.dtype(), &shape) }) };
+        let place = |data: *mut c_void| {
+            if data.is_null() {
+                context.activations(&shape)
+            } else {
+                Ok(unsafe { context.tensor(null_mut(), data, context.dtype(), &shape) })
+            }
+        };
         Ok(Extent::new(place(keys)?, place(values)?))
     }
 
@@ -78,13 +87,16 @@ impl Kv {
             // SAFETY: `user` is the transform, which outlives `kv_attend`; the tensors are the core's, for this call.
             unsafe {
                 let transform = *user.cast::<KeyTransform>();
-                Context::guard(context, |context| transform(context, row, &Tensor::from_abi(&*stored)?, &Tensor::from_abi(&*out)?))
+                Context::guard(context, |context| {
+                    transform(context, row, &Tensor::from_abi(&*stored)?, &Tensor::from_abi(&*out)?)
+                })
             }
         }
         let KvAttention { layer, new, writes, reads, attend, transform_keys } = request;
         let sequence = abi::KvSequence {
             kv: self.store.raw,
             tokens: new.rows(),
+            queries: attend.map_or(0, |(queries, _)| queries.shape()[0]),
             writes: writes.as_ptr(),
             write_count: writes.len(),
             reads: reads.as_ptr(),
@@ -102,7 +114,9 @@ impl Kv {
             sequences: &sequence,
             sequence_count: 1,
             transform_keys: transform_keys.map(|_| call as _),
-            user: transform_keys.as_ref().map_or(null_mut(), |transform| std::ptr::from_ref(transform).cast_mut().cast()),
+            user: transform_keys
+                .as_ref()
+                .map_or(null_mut(), |transform| std::ptr::from_ref(transform).cast_mut().cast()),
         };
         // SAFETY: all that the request points to lives until the call returns.
         unsafe { host_call!(context.host, kv_attend(context.raw, &raw)) }

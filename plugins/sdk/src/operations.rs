@@ -33,7 +33,9 @@ impl Convolution {
     /// For `[T, H, W, C]` and `[O, KT, KH, KW, C]`.
     pub fn output_shape(&self, input: &Tensor, weight: &Tensor) -> [usize; 4] {
         let padded = |axis: usize| input.shape()[axis] + self.pad_before[axis] + self.pad_after[axis];
-        let side = |axis: usize| padded(axis).checked_sub(weight.shape()[axis + 1]).map_or(0, |room| room / self.stride[axis] + 1);
+        let side = |axis: usize| {
+            padded(axis).checked_sub(weight.shape()[axis + 1]).map_or(0, |room| room / self.stride[axis] + 1)
+        };
         [side(0), side(1), side(2), weight.shape()[0]]
     }
 }

@@ -24,7 +24,11 @@ impl Cache {
     /// A fork for a sampler with this layout.
     pub fn continued_by(&self, context: &Context, layout: &Layout) -> Result<Memory> {
         let own = &self.memory.layout;
-        ensure!(own == layout, InvalidArgument, "give the sampler the settings that it was made with, {own:?}, and not {layout:?}");
+        ensure!(
+            own == layout,
+            InvalidArgument,
+            "give the sampler the settings that it was made with, {own:?}, and not {layout:?}"
+        );
         ensure!(!self.memory.open, State, "an append to it did not finish; repeat that append");
         self.memory.fork(context)
     }
@@ -55,7 +59,12 @@ impl rillet_sdk::Cache for Cache {
         let latents = shaped(updates, "latents", &grid.shape(0, config.out_channels))?;
         let latents = latents.ok_or_else(|| error!(InvalidArgument, "`latents` is required"))?;
         let frames = latents.shape()[0];
-        ensure!(frames <= rules.block, InvalidArgument, "`latents` has {frames} frames; append one block of at most {} at a time", rules.block);
+        ensure!(
+            frames <= rules.block,
+            InvalidArgument,
+            "`latents` has {frames} frames; append one block of at most {} at a time",
+            rules.block
+        );
         let conditioning = inputs::conditioning(updates, config, grid, frames)?;
         let prompt = inputs::prompt(context, updates, config, POSITIVE)?.or(memory.prompt.clone());
         let prompt = prompt.ok_or_else(|| error!(InvalidArgument, "the first append needs a `prompt`"))?;
@@ -64,7 +73,14 @@ impl rillet_sdk::Cache for Cache {
             rules.check_cut(memory.window.frames)?;
         }
         if self.tools.is_none() {
-            let runner = Runner::new(context, self.model.network(context)?, grid, memory.layout.longest_pass(), rules.capacity, kept_channels)?;
+            let runner = Runner::new(
+                context,
+                self.model.network(context)?,
+                grid,
+                memory.layout.longest_pass(),
+                rules.capacity,
+                kept_channels,
+            )?;
             self.tools = Some((runner, Conditioner::new(context, config)?));
         }
         let (runner, text) = self.tools.as_mut().expect("just made");

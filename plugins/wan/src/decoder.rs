@@ -48,7 +48,12 @@ impl rillet_sdk::Decoder for Decoder {
         let mut done = 0;
         for frame in 0..frames {
             let count = if self.stream.latent_frames == 0 { 1 } else { TIME_STRIDE };
-            self.network.decode(context, &mut self.stream, &latents.slice(0, frame..frame + 1), &pictures.slice(0, done..done + count))?;
+            self.network.decode(
+                context,
+                &mut self.stream,
+                &latents.slice(0, frame..frame + 1),
+                &pictures.slice(0, done..done + count),
+            )?;
             done += count;
         }
         self.torn = false;

@@ -14,9 +14,21 @@ pub fn latent_frames(pictures: usize) -> usize {
 
 /// Refuses all but a float tensor whose shape matches `pattern`, where 0 stands for any length but 0.
 pub fn check_shape(name: &str, tensor: &Tensor, pattern: &[usize]) -> Result<()> {
-    let fits = tensor.rank() == pattern.len() && tensor.shape().iter().zip(pattern).all(|(side, wanted)| *side > 0 && (*wanted == 0 || side == wanted));
-    let wanted = || pattern.iter().map(|side| if *side == 0 { "any".into() } else { side.to_string() }).collect::<Vec<_>>().join(", ");
-    ensure!(fits && tensor.dtype().is_float(), InvalidArgument, "`{name}` is {tensor:?}; it must be floats of [{}]", wanted());
+    let fits = tensor.rank() == pattern.len()
+        && tensor.shape().iter().zip(pattern).all(|(side, wanted)| *side > 0 && (*wanted == 0 || side == wanted));
+    let wanted = || {
+        pattern
+            .iter()
+            .map(|side| if *side == 0 { "any".into() } else { side.to_string() })
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    ensure!(
+        fits && tensor.dtype().is_float(),
+        InvalidArgument,
+        "`{name}` is {tensor:?}; it must be floats of [{}]",
+        wanted()
+    );
     Ok(())
 }
 
@@ -36,11 +48,21 @@ pub fn conditioning<'a>(options: &'a Map, config: &Config, grid: Grid, frames: u
 }
 
 /// The prompt in `text_name`, or the encoder's output in `embeddings_name`, which wins.
-pub fn prompt(context: &Context, options: &Map, config: &Config, [text_name, embeddings_name]: [&str; 2]) -> Result<Option<Prompt>> {
+pub fn prompt(
+    context: &Context,
+    options: &Map,
+    config: &Config,
+    [text_name, embeddings_name]: [&str; 2],
+) -> Result<Option<Prompt>> {
     let Some(embeddings) = shaped(options, embeddings_name, &[0, config.text_width])? else {
         return Ok(options.text(text_name).map(|text| Prompt::Text(text.to_owned())));
     };
-    ensure!(embeddings.shape()[0] <= config.text_len, InvalidArgument, "`{embeddings_name}` is {embeddings:?}; the most rows is {}", config.text_len);
+    ensure!(
+        embeddings.shape()[0] <= config.text_len,
+        InvalidArgument,
+        "`{embeddings_name}` is {embeddings:?}; the most rows is {}",
+        config.text_len
+    );
     Ok(Some(Prompt::Embeddings(context.keep(embeddings, context.dtype())?)))
 }
 
@@ -50,7 +72,11 @@ pub const NEGATIVE: [&str; 2] = ["negative_prompt", "negative_embeds"];
 /// The grid of a `[frames, channels, H, W]` tensor.
 pub fn grid_of(name: &str, latents: &Tensor) -> Result<Grid> {
     let [.., height, width] = latents.dims::<4>();
-    ensure!(height.is_multiple_of(PATCH) && width.is_multiple_of(PATCH), InvalidArgument, "`{name}` is {latents:?}; its height and width must be even");
+    ensure!(
+        height.is_multiple_of(PATCH) && width.is_multiple_of(PATCH),
+        InvalidArgument,
+        "`{name}` is {latents:?}; its height and width must be even"
+    );
     Ok(Grid([height, width]))
 }
 
@@ -59,7 +85,8 @@ pub fn grid_of(name: &str, latents: &Tensor) -> Result<Grid> {
 pub fn grid(model: &Wan, options: &Map, implied: Option<(&str, Grid)>, usual: [usize; 2]) -> Result<Grid> {
     let (stride, unit) = (model.stride, model.stride * PATCH);
     let fallback = implied.map_or(usual, |(_, grid)| grid.0.map(|side| side * stride));
-    let [height, width] = [("height", 0), ("width", 1)].map(|(name, axis)| options.count(name).unwrap_or(fallback[axis]));
+    let [height, width] =
+        [("height", 0), ("width", 1)].map(|(name, axis)| options.count(name).unwrap_or(fallback[axis]));
     // A tie goes down, so that 720 gives the released 704.
     let [near_height, near_width] = [height, width].map(|side| ((side + (unit - 1) / 2) / unit).max(1) * unit);
     ensure!(

@@ -28,8 +28,11 @@ export_plugin!(families: [Wan], attention_backends: []);
 impl Family for Wan {
     const NAME: &'static CStr = c"wan";
     const SCHEMA: &'static CStr = include_c_str!("schema.json");
-    const EXTENSIONS: &'static [Extension] =
-        &[Extension::sampler::<sampler::Sampler>(), Extension::decoder::<decoder::Decoder>(), Extension::cache::<cache::Cache>()];
+    const EXTENSIONS: &'static [Extension] = &[
+        Extension::sampler::<sampler::Sampler>(),
+        Extension::decoder::<decoder::Decoder>(),
+        Extension::cache::<cache::Cache>(),
+    ];
 
     fn claim(source: &Source, options: &Map) -> u32 {
         if files::is_wan(source, options) { 10 } else { 0 }

@@ -42,8 +42,17 @@ impl Memory {
         let Layout { grid, rules, .. } = &layout;
         let mut kv = Kv::new(context, config.layers, config.heads, config.head_size())?;
         kv.reserve(context, Span { start: 0, count: rules.capacity * grid.tokens() })?;
-        let recent = (rules.recache != Recache::None).then(|| context.owned(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
-        Ok(Self { window: Window::new(rules.clone()), kv, recent: recent.transpose()?, layout, prompt: None, stale: false, open: false })
+        let recent = (rules.recache != Recache::None)
+            .then(|| context.owned(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
+        Ok(Self {
+            window: Window::new(rules.clone()),
+            kv,
+            recent: recent.transpose()?,
+            layout,
+            prompt: None,
+            stale: false,
+            open: false,
+        })
     }
 
     pub fn fork(&self, context: &Context) -> Result<Self> {
@@ -58,11 +67,18 @@ impl Memory {
     }
 
     pub fn clear(&mut self) {
-        (self.window, self.prompt, self.stale, self.open) = (Window::new(self.layout.rules.clone()), None, false, false);
+        (self.window, self.prompt, self.stale, self.open) =
+            (Window::new(self.layout.rules.clone()), None, false, false);
     }
 
     /// Notes the next block's prompt, and rebuilds the cache under `text` if the rules ask for that.
-    pub fn follow_prompt(&mut self, context: &Context, runner: &mut Runner, prompt: &Prompt, text: &Text) -> Result<()> {
+    pub fn follow_prompt(
+        &mut self,
+        context: &Context,
+        runner: &mut Runner,
+        prompt: &Prompt,
+        text: &Text,
+    ) -> Result<()> {
         self.stale |= self.prompt.replace(prompt.clone()).is_some_and(|last| last != *prompt);
         if let Some(recent) = self.recent.clone().filter(|_| self.stale && self.window.frames > 0) {
             let (_range, mut window) = (context.trace(c"rebuild pass"), self.window.clone());
@@ -84,7 +100,14 @@ impl Memory {
     }
 
     /// A denoising pass over the runner's input.
-    pub fn predict(&mut self, context: &Context, runner: &mut Runner, timesteps: &[f64], text: &Text, velocity: &Tensor) -> Result<()> {
+    pub fn predict(
+        &mut self,
+        context: &Context,
+        runner: &mut Runner,
+        timesteps: &[f64],
+        text: &Text,
+        velocity: &Tensor,
+    ) -> Result<()> {
         let keys = Keys::Cached { kv: &mut self.kv, pass: &self.window.pass(), relative: self.layout.rules.relative };
         runner.run(context, timesteps, text, keys, Some(velocity))
     }
@@ -106,12 +129,19 @@ impl Memory {
 
     fn store(&mut self, context: &Context, runner: &mut Runner, text: &Text, pass: &Pass) -> Result<()> {
         let Rules { relative, context_noise, .. } = self.layout.rules;
-        runner.run(context, &vec![context_noise; pass.frames.len()], text, Keys::Cached { kv: &mut self.kv, pass, relative }, None)
+        runner.run(
+            context,
+            &vec![context_noise; pass.frames.len()],
+            text,
+            Keys::Cached { kv: &mut self.kv, pass, relative },
+            None,
+        )
     }
 
     pub fn describe(&self) -> Map {
         let frames: Vec<usize> = self.window.list.iter().map(|entry| entry.frame).collect();
-        let pinned: Vec<usize> = self.window.pin.clone().into_iter().flatten().filter_map(|index| frames.get(index).copied()).collect();
+        let pinned: Vec<usize> =
+            self.window.pin.clone().into_iter().flatten().filter_map(|index| frames.get(index).copied()).collect();
         Map::new().with("latent_frames", self.window.frames).with("cached_frames", frames).with("pinned_frames", pinned)
     }
 }

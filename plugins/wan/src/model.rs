@@ -24,7 +24,8 @@ pub struct Wan {
 
 impl Wan {
     pub fn open(context: &Context, source: &Source, given: &Map) -> Result<(Self, Map)> {
-        let settings = given.text("config").map(|path| Settings::read(context, source, path)).transpose()?.unwrap_or_default();
+        let settings =
+            given.text("config").map(|path| Settings::read(context, source, path)).transpose()?.unwrap_or_default();
         let options = settings.load_options(source, given)?;
         let network = Part::new(files::open_network(context, source, &options));
         let config = network.file().ok();
@@ -36,9 +37,11 @@ impl Wan {
         let channels = config.map(|file| file.config.out_channels).or(shape.map(|shape| shape.channels));
         let large = channels.is_none_or(|channels| channels == 48);
         let stride = shape.map_or(if large { 16 } else { 8 }, vae::Shape::stride);
-        let preset = options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or(Preset::Wan);
+        let preset =
+            options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or(Preset::Wan);
         let (size, description) = settings.describe(preset, large, stride, files::scheduler_shift(source)?);
-        let stream_text_encoder = options.get("stream_text_encoder").map_or(!context.is_cuda(), |_| options.flag("stream_text_encoder"));
+        let stream_text_encoder =
+            options.get("stream_text_encoder").map_or(!context.is_cuda(), |_| options.flag("stream_text_encoder"));
         let model = Self { network, text_encoder, decoder, encoder, stream_text_encoder, stride, size };
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let parts = Map::new()
@@ -94,7 +97,9 @@ impl Wan {
     }
 
     fn text_layers(&self, context: &Context) -> Result<Option<Arc<Layers>>> {
-        (!self.stream_text_encoder).then(|| self.text_encoder.weights(context, |encoder| encoder.load(context))).transpose()
+        (!self.stream_text_encoder)
+            .then(|| self.text_encoder.weights(context, |encoder| encoder.load(context)))
+            .transpose()
     }
 
     /// The ids, and their embeddings as scratch.
@@ -106,7 +111,11 @@ impl Wan {
 
     /// The latent `[1, Z, H, W]` that a video starts from.
     pub fn encode_first_picture(&self, context: &Context, image: &Tensor, grid: Grid, fit: Fit) -> Result<Tensor> {
-        ensure!(self.encoder.file()?.shape.packed, Unsupported, "only the 5B models can start from an `image`; this one was not trained to");
+        ensure!(
+            self.encoder.file()?.shape.packed,
+            Unsupported,
+            "only the 5B models can start from an `image`; this one was not trained to"
+        );
         let video = picture::prepare(context, image, grid.0.map(|side| side * self.stride), fit)?;
         self.encoder(context)?.encode(context, &video)
     }

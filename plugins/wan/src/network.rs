@@ -98,7 +98,14 @@ impl Projections {
     fn load(loader: &Loader, config: &Config) -> Result<Self> {
         let linear = |name: &str| Linear::load(&loader.at(name), &[config.width; 2]);
         let norm = |name: &str| config.qk_norm.then(|| loader.at(name).floats("weight", &[config.width])).transpose();
-        Ok(Self { q: linear("q")?, k: linear("k")?, v: linear("v")?, o: linear("o")?, norm_q: norm("norm_q")?, norm_k: norm("norm_k")? })
+        Ok(Self {
+            q: linear("q")?,
+            k: linear("k")?,
+            v: linear("v")?,
+            o: linear("o")?,
+            norm_q: norm("norm_q")?,
+            norm_k: norm("norm_k")?,
+        })
     }
 }
 
@@ -111,7 +118,10 @@ impl Block {
             self_attention: Projections::load(&loader.at("self_attn"), config)?,
             norm3: config.cross_norm.then(norm3).transpose()?,
             cross_attention: Projections::load(&loader.at("cross_attn"), config)?,
-            ffn: [Linear::load(&loader.at("ffn.0"), &[ffn_width, width])?, Linear::load(&loader.at("ffn.2"), &[width, ffn_width])?],
+            ffn: [
+                Linear::load(&loader.at("ffn.0"), &[ffn_width, width])?,
+                Linear::load(&loader.at("ffn.2"), &[width, ffn_width])?,
+            ],
         })
     }
 }
@@ -140,19 +150,36 @@ impl Network {
         Ok(Self {
             config: config.clone(),
             patch_embedding: Linear::load(&loader.at("patch_embedding"), &[width, in_channels, 1, PATCH, PATCH])?,
-            text_embedding: [linear("text_embedding.0", width, config.text_width)?, linear("text_embedding.2", width, width)?],
-            time_embedding: [linear("time_embedding.0", width, config.freq_width)?, giving_f32("time_embedding.2", width)?],
+            text_embedding: [
+                linear("text_embedding.0", width, config.text_width)?,
+                linear("text_embedding.2", width, width)?,
+            ],
+            time_embedding: [
+                linear("time_embedding.0", width, config.freq_width)?,
+                giving_f32("time_embedding.2", width)?,
+            ],
             time_projection: giving_f32("time_projection.1", 6 * width)?,
-            blocks: loader.layers("loading the network", "blocks", config.layers, |loader| Block::load(loader, config))?,
+            blocks: loader
+                .layers("loading the network", "blocks", config.layers, |loader| Block::load(loader, config))?,
             head_modulation: modulation(&loader.at("head"), 2, width, &[1])?,
             head: giving_f32("head.head", PATCH * PATCH * out_channels)?,
         })
     }
 
     /// Norms over all channels and rotates, in place.
-    fn finish_projection(&self, context: &Context, x: &Tensor, weight: &Option<Tensor>, rotation: Option<&Rotation>) -> Result<()> {
+    fn finish_projection(
+        &self,
+        context: &Context,
+        x: &Tensor,
+        weight: &Option<Tensor>,
+        rotation: Option<&Rotation>,
+    ) -> Result<()> {
         let norm = weight.as_ref().map(|weight| Norm::rms(self.config.epsilon, weight));
-        if norm.is_none() && rotation.is_none() { Ok(()) } else { Norm { rotation, ..norm.unwrap_or_default() }.apply(context, x, x) }
+        if norm.is_none() && rotation.is_none() {
+            Ok(())
+        } else {
+            Norm { rotation, ..norm.unwrap_or_default() }.apply(context, x, x)
+        }
     }
 
     fn by_head(&self, x: &Tensor) -> Tensor {
@@ -188,10 +215,14 @@ impl Network {
         let by_patch = |latents: &Tensor| latents.split(3, PATCH).split(2, PATCH).permute(&[0, 2, 4, 3, 5, 1]);
 
         let patches = context.stage(&by_patch(inputs.latents).permute(&[0, 1, 2, 5, 3, 4]), context.dtype())?;
-        let mut x = Sum::new(self.patch_embedding.apply(context, &patches.reshape(&[frames * rows * columns, channels * PATCH * PATCH]))?);
+        let mut x = Sum::new(
+            self.patch_embedding
+                .apply(context, &patches.reshape(&[frames * rows * columns, channels * PATCH * PATCH]))?,
+        );
 
         let silu = |x: Tensor| Sum::new(x).normalize(context, Norm::default().then_silu());
-        let e = self.time_embedding[1].apply(context, &silu(self.time_embedding[0].apply(context, inputs.time_features)?)?)?;
+        let e = self.time_embedding[1]
+            .apply(context, &silu(self.time_embedding[0].apply(context, inputs.time_features)?)?)?;
         let time = self.time_projection.apply(context, &silu(e.clone())?)?;
 
         for (layer, block) in self.blocks.iter().enumerate() {
@@ -215,7 +246,8 @@ impl Network {
             block.cross_attention.o.add_into(context, &mixed, &x.value(context)?)?;
             drop(mixed);
 
-            let hidden = block.ffn[0].apply_with_gelu(context, &x.normalize(context, Norm::layer(epsilon, &m[4], &m[3]))?)?;
+            let hidden =
+                block.ffn[0].apply_with_gelu(context, &x.normalize(context, Norm::layer(epsilon, &m[4], &m[3]))?)?;
             x.add(context, block.ffn[1].apply(context, &hidden)?, Some(&m[5]))?;
         }
 
@@ -240,7 +272,14 @@ impl Network {
         Ok(new)
     }
 
-    fn attend_to_frames(&self, context: &Context, layer: usize, h: Tensor, new: &Extent, inputs: &Inputs) -> Result<Tensor> {
+    fn attend_to_frames(
+        &self,
+        context: &Context,
+        layer: usize,
+        h: Tensor,
+        new: &Extent,
+        inputs: &Inputs,
+    ) -> Result<Tensor> {
         let weights = &self.blocks[layer].self_attention;
         let q = weights.q.apply(context, &h)?;
         self.finish_projection(context, &q, &weights.norm_q, Some(inputs.query_rotation))?;
@@ -254,7 +293,8 @@ impl Network {
         let q = weights.q.apply(context, &h)?;
         drop(h);
         self.finish_projection(context, &q, &weights.norm_q, None)?;
-        let (mixed, [keys, values]) = (context.activations(q.shape())?, text.of_layer(layer).map(|rows| self.by_head(&rows)));
+        let (mixed, [keys, values]) =
+            (context.activations(q.shape())?, text.of_layer(layer).map(|rows| self.by_head(&rows)));
         let bias = text.bias.strided(0, &[q.shape()[0], self.config.heads, text.keys], &[0, 0, 1]);
         let request = Attention::new(self.by_head(&q), vec![Extent::new(keys, values)], self.by_head(&mixed));
         context.attend(&Attention { bias: Some(bias), ..request }).map(|()| mixed)

@@ -18,7 +18,10 @@ pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
     match (image.dtype(), image.shape()) {
         (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 3 | 4]) => Ok([*height, *width]),
         (dtype, [3, height @ 1..=65535, width @ 1..=65535]) if dtype.is_float() => Ok([*height, *width]),
-        _ => bail!(InvalidArgument, "`image` is {image:?}; it must be bytes of [height, width, 3 or 4], or floats of [3, height, width]"),
+        _ => bail!(
+            InvalidArgument,
+            "`image` is {image:?}; it must be bytes of [height, width, 3 or 4], or floats of [3, height, width]"
+        ),
     }
 }
 
@@ -36,7 +39,13 @@ pub fn size_like([height, width]: [usize; 2], area: usize, unit: usize) -> [usiz
 pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], fit: Fit) -> Result<Tensor> {
     let [height, width] = size_of(image)?;
     if image.dtype() != Dtype::U8 {
-        ensure!([height, width] == size, InvalidArgument, "`image` is {image:?}; as floats it must be {}x{}", size[1], size[0]);
+        ensure!(
+            [height, width] == size,
+            InvalidArgument,
+            "`image` is {image:?}; as floats it must be {}x{}",
+            size[1],
+            size[0]
+        );
         return Ok(image.split(0, 3));
     }
     let (bytes, channels) = (context.to_host(image, Dtype::U8)?.to_vec::<u8>(), image.shape()[2]);
@@ -45,7 +54,8 @@ pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], fit: Fit) ->
         let alpha = pixel.get(3).map_or(255, |alpha| u32::from(*alpha));
         Rgb([0, 1, 2].map(|channel| ((u32::from(pixel[channel]) * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
     });
-    let values = fitted(&picture, size.map(|side| side as u32), fit).iter().map(|byte| f32::from(*byte) / 127.5 - 1.0).collect();
+    let values =
+        fitted(&picture, size.map(|side| side as u32), fit).iter().map(|byte| f32::from(*byte) / 127.5 - 1.0).collect();
     Ok(Tensor::from_f32(values, &[1, size[0], size[1], 3]).permute(&[0, 3, 1, 2]))
 }
 
@@ -55,8 +65,10 @@ fn fitted(picture: &RgbImage, [height, width]: [u32; 2], fit: Fit) -> RgbImage {
     }
     // Cropping first bounds the work for a picture of an extreme shape.
     let scale = (f64::from(width) / f64::from(picture.width())).max(f64::from(height) / f64::from(picture.height()));
-    let [across, down] = [(width, picture.width()), (height, picture.height())].map(|(side, whole)| ((f64::from(side) / scale).round() as u32).clamp(1, whole));
-    let centre = imageops::crop_imm(picture, (picture.width() - across) / 2, (picture.height() - down) / 2, across, down);
+    let [across, down] = [(width, picture.width()), (height, picture.height())]
+        .map(|(side, whole)| ((f64::from(side) / scale).round() as u32).clamp(1, whole));
+    let centre =
+        imageops::crop_imm(picture, (picture.width() - across) / 2, (picture.height() - down) / 2, across, down);
     imageops::resize(&*centre, width, height, FilterType::Lanczos3)
 }
 

@@ -55,7 +55,8 @@ pub fn schedule(options: &Map) -> Result<Schedule> {
 }
 
 fn script(context: &Context, options: &Map, config: &Config, prefix: &str) -> Result<Script> {
-    let given: Vec<&str> = ["prompt", "prompts", "prompt_embeds"].into_iter().filter(|name| options.get(name).is_some()).collect();
+    let given: Vec<&str> =
+        ["prompt", "prompts", "prompt_embeds"].into_iter().filter(|name| options.get(name).is_some()).collect();
     ensure!(given.len() < 2, InvalidArgument, "give `{}`, not both", given[..2].join("` or `"));
     Ok(match inputs::prompt(context, options, config, POSITIVE)? {
         Some(Prompt::Text(text)) => Script::from_texts([text.as_str()].into_iter(), prefix),
@@ -74,7 +75,9 @@ fn grid(model: &Wan, options: &Map, config: &Config, fit: Fit) -> Result<Grid> {
     }
     let usual = match options.tensor("image") {
         Some(image) if image.dtype() != Dtype::U8 => picture::size_of(image)?,
-        Some(image) if fit == Fit::Cover => picture::size_like(picture::size_of(image)?, model.size[0] * model.size[1], model.stride * PATCH),
+        Some(image) if fit == Fit::Cover => {
+            picture::size_like(picture::size_of(image)?, model.size[0] * model.size[1], model.stride * PATCH)
+        }
         _ => model.size,
     };
     inputs::grid(model, options, implied, usual)
@@ -82,7 +85,14 @@ fn grid(model: &Wan, options: &Map, config: &Config, fit: Fit) -> Result<Grid> {
 
 impl Request {
     /// `start` is how many frames the cache that it continues has seen.
-    pub fn read(context: &Context, model: &Wan, streaming: bool, options: &Map, schedule: &Schedule, start: usize) -> Result<Self> {
+    pub fn read(
+        context: &Context,
+        model: &Wan,
+        streaming: bool,
+        options: &Map,
+        schedule: &Schedule,
+        start: usize,
+    ) -> Result<Self> {
         let config = model.network_config()?;
         let fit = if streaming { Fit::Stretch } else { Fit::Cover };
         let grid = grid(model, options, config, fit)?;
@@ -97,28 +107,52 @@ impl Request {
         let starts: Vec<&str> = starts.iter().filter(|(_, present)| *present).map(|(name, _)| *name).collect();
         ensure!(starts.len() < 2, InvalidArgument, "a video starts from `{}`, not both", starts[..2].join("` or `"));
         let leading_frame = options.flag("independent_first_frame") && starts.is_empty();
-        ensure!(!(options.flag("independent_first_frame") && given.is_some()), InvalidArgument, "`initial_latents` cannot have an `independent_first_frame`");
+        ensure!(
+            !(options.flag("independent_first_frame") && given.is_some()),
+            InvalidArgument,
+            "`initial_latents` cannot have an `independent_first_frame`"
+        );
 
         let first_generated = start + frames_of(given).unwrap_or(0);
-        let asked = frames_of(noise).map(|frames| first_generated + frames).or(options.count("pixel_frames").map(latent_frames));
+        let asked = frames_of(noise)
+            .map(|frames| first_generated + frames)
+            .or(options.count("pixel_frames").map(latent_frames));
         let asked = asked.or(frames_of(conditioning));
         let block = rules.as_ref().map(|rules| rules.block).or(asked).unwrap_or(1);
         let whole_blocks = |frames: usize, lead: usize| lead + frames.saturating_sub(lead).next_multiple_of(block);
-        for (name, frames, lead) in [("initial_latents", frames_of(given), 0), ("noise", frames_of(noise), usize::from(leading_frame))] {
+        for (name, frames, lead) in
+            [("initial_latents", frames_of(given), 0), ("noise", frames_of(noise), usize::from(leading_frame))]
+        {
             if let Some(frames) = frames.filter(|frames| whole_blocks(*frames, lead) != *frames) {
-                bail!(InvalidArgument, "`{name}` has {frames} latent frames, which do not fill blocks of {block}; the next that does is {}", whole_blocks(frames, lead));
+                bail!(
+                    InvalidArgument,
+                    "`{name}` has {frames} latent frames, which do not fill blocks of {block}; the next that does is {}",
+                    whole_blocks(frames, lead)
+                );
             }
         }
         let length = asked.map(|frames| whole_blocks(frames, first_generated + usize::from(leading_frame)));
-        ensure!(length.is_none_or(|length| length > start), InvalidArgument, "`pixel_frames` ends within the {start} latent frames of `cache`");
+        ensure!(
+            length.is_none_or(|length| length > start),
+            InvalidArgument,
+            "`pixel_frames` ends within the {start} latent frames of `cache`"
+        );
         if let Some((have, need)) = frames_of(conditioning).zip(length).filter(|(have, need)| have < need) {
             bail!(InvalidArgument, "`conditioning` has {have} latent frames, and the video has {need}");
         }
         let generated = length.map_or(0, |length| length - first_generated);
         let renoise = options.tensor("renoise").filter(|_| schedule.steps() > 1);
         if renoise.is_some() {
-            ensure!(schedule.method == Method::Renoise && generated > 0, InvalidArgument, "`renoise` needs that `sample_solver`, and a length");
-            shaped(options, "renoise", &[&[schedule.steps() - 1], &grid.shape(generated, config.out_channels)[..]].concat())?;
+            ensure!(
+                schedule.method == Method::Renoise && generated > 0,
+                InvalidArgument,
+                "`renoise` needs that `sample_solver`, and a length"
+            );
+            shaped(
+                options,
+                "renoise",
+                &[&[schedule.steps() - 1], &grid.shape(generated, config.out_channels)[..]].concat(),
+            )?;
         }
 
         let cut_prefix = options.text("scene_cut_prefix").unwrap_or_default().to_owned();

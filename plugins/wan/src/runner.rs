@@ -62,7 +62,14 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(context: &Context, network: Arc<Network>, grid: Grid, most_frames: usize, slots: usize, kept_channels: usize) -> Result<Self> {
+    pub fn new(
+        context: &Context,
+        network: Arc<Network>,
+        grid: Grid,
+        most_frames: usize,
+        slots: usize,
+        kept_channels: usize,
+    ) -> Result<Self> {
         let (config, head_size) = (&network.config, network.config.head_size());
         let latents = context.owned(Dtype::F32, &grid.shape(most_frames, config.in_channels))?;
         let (side_pairs, columns) = (head_size / 6, grid.0[1] / PATCH);
@@ -100,7 +107,8 @@ impl Runner {
     pub fn set_input(&self, context: &Context, latents: &Tensor, conditioning: Option<&Tensor>) -> Result<()> {
         let ([frames, channels, ..], all) = (latents.dims::<4>(), self.network.config.in_channels);
         context.copy(latents, &self.input(frames).slice(1, 0..channels))?;
-        conditioning.map_or(Ok(()), |conditioning| context.copy(conditioning, &self.input(frames).slice(1, channels..all)))
+        conditioning
+            .map_or(Ok(()), |conditioning| context.copy(conditioning, &self.input(frames).slice(1, channels..all)))
     }
 
     pub fn graphs_recorded(&self) -> usize {
@@ -116,22 +124,42 @@ impl Runner {
     /// The rows of these slots, with neighbours joined.
     fn spans(&self, slots: &[usize]) -> Vec<Span> {
         let tokens = self.grid.tokens();
-        slots.chunk_by(|a, b| a + 1 == *b).map(|run| Span { start: run[0] * tokens, count: run.len() * tokens }).collect()
+        slots
+            .chunk_by(|a, b| a + 1 == *b)
+            .map(|run| Span { start: run[0] * tokens, count: run.len() * tokens })
+            .collect()
     }
 
     /// Runs the network on the input, with a timestep for each frame.
-    pub fn run(&mut self, context: &Context, timesteps: &[f64], text: &Text, keys: Keys, velocity: Option<&Tensor>) -> Result<()> {
+    pub fn run(
+        &mut self,
+        context: &Context,
+        timesteps: &[f64],
+        text: &Text,
+        keys: Keys,
+        velocity: Option<&Tensor>,
+    ) -> Result<()> {
         let frames = timesteps.len();
         let (latents, time_features) = (self.input(frames), self.time_features.slice(0, 0..frames));
         context.copy(&timestep_features(timesteps, self.network.config.freq_width), &time_features)?;
         let velocity_address = velocity.map(|velocity| velocity.data().addr());
-        let mut key = GraphKey { frames, text: (text.address(), text.keys), velocity: velocity_address, generation: 0, writes: Vec::new(), reads: Vec::new() };
+        let mut key = GraphKey {
+            frames,
+            text: (text.address(), text.keys),
+            velocity: velocity_address,
+            generation: 0,
+            writes: Vec::new(),
+            reads: Vec::new(),
+        };
 
         let (attention, key_rotation): (Box<dyn SelfAttention>, _) = match keys {
             Keys::Own { positions, ranges } => {
                 self.upload_angles(context, positions, &self.rotation.frames)?;
                 let config = &self.network.config;
-                (Box::new(Own { shape: [frames * self.grid.tokens(), config.heads, config.head_size()], ranges }), self.rotation.clone())
+                (
+                    Box::new(Own { shape: [frames * self.grid.tokens(), config.heads, config.head_size()], ranges }),
+                    self.rotation.clone(),
+                )
             }
             Keys::Cached { kv, pass, relative } => {
                 self.upload_angles(context, &pass.positions, &self.rotation.frames)?;
@@ -149,8 +177,12 @@ impl Runner {
                     self.upload_angles(context, &positions, &self.slot_angles)?;
                     key_rotation = self.stillness.clone();
                 }
-                let stored_rotation = relative.then(|| Rotation { frames: self.slot_angles.clone(), ..self.rotation.clone() });
-                (Box::new(Cached { kv, writes: key.writes.clone(), reads: key.reads.clone(), stored_rotation }), key_rotation)
+                let stored_rotation =
+                    relative.then(|| Rotation { frames: self.slot_angles.clone(), ..self.rotation.clone() });
+                (
+                    Box::new(Cached { kv, writes: key.writes.clone(), reads: key.reads.clone(), stored_rotation }),
+                    key_rotation,
+                )
             }
         };
         let inputs = Inputs {
@@ -175,9 +207,18 @@ impl SelfAttention for Own<'_> {
         Ok(Extent::new(context.activations(&self.shape)?, context.activations(&self.shape)?))
     }
 
-    fn attend(&self, context: &Context, _layer: usize, new: &Extent, queries: Option<(&Tensor, &Tensor)>) -> Result<()> {
+    fn attend(
+        &self,
+        context: &Context,
+        _layer: usize,
+        new: &Extent,
+        queries: Option<(&Tensor, &Tensor)>,
+    ) -> Result<()> {
         let Some((queries, out)) = queries else { return Ok(()) };
-        context.attend(&Attention { ranges: self.ranges.cloned(), ..Attention::new(queries.clone(), vec![new.clone()], out.clone()) })
+        context.attend(&Attention {
+            ranges: self.ranges.cloned(),
+            ..Attention::new(queries.clone(), vec![new.clone()], out.clone())
+        })
     }
 }
 
@@ -198,12 +239,17 @@ impl SelfAttention for Cached<'_> {
         let rotate = self.stored_rotation.as_ref().map(|all| {
             move |context: &Context, row: usize, stored: &Tensor, out: &Tensor| {
                 let frames = all.frames.slice(0, row / all.places.shape()[0]..all.frames.shape()[0]);
-                let [stored, out] = [stored, out].map(|keys| keys.reshape(&[keys.shape()[0], keys.shape()[1] * keys.shape()[2]]));
-                Norm { rotation: Some(&Rotation { frames, ..all.clone() }), ..Norm::default() }.apply(context, &stored, &out)
+                let [stored, out] =
+                    [stored, out].map(|keys| keys.reshape(&[keys.shape()[0], keys.shape()[1] * keys.shape()[2]]));
+                Norm { rotation: Some(&Rotation { frames, ..all.clone() }), ..Norm::default() }
+                    .apply(context, &stored, &out)
             }
         });
         let transform_keys = rotate.as_ref().map(|rotate| rotate as KeyTransform);
-        self.kv.attend(context, KvAttention { layer, new, writes: &self.writes, reads: &self.reads, attend: queries, transform_keys })
+        self.kv.attend(
+            context,
+            KvAttention { layer, new, writes: &self.writes, reads: &self.reads, attend: queries, transform_keys },
+        )
     }
 }
 
@@ -214,6 +260,9 @@ mod tests {
     #[test]
     fn truncation_rounds_as_upstream() {
         let kept = |ratio| kept_channels(128, Some(ratio));
-        assert_eq!([kept(0.28125), kept(0.01), kept(32.5 / 128.0), kept(1.0), kept_channels(128, None)], [40, 8, 32, 128, 128]);
+        assert_eq!(
+            [kept(0.28125), kept(0.01), kept(32.5 / 128.0), kept(1.0), kept_channels(128, None)],
+            [40, 8, 32, 128, 128]
+        );
     }
 }

@@ -57,19 +57,34 @@ impl Object for Sampler {
 
         let branch = |(name, cache): (&str, Option<&Cache>)| {
             let memory = match (&request.layout, cache) {
-                (Some(layout), Some(cache)) => Some(cache.continued_by(context, layout).map_err(|error| error.within(format!("`{name}`")))?),
+                (Some(layout), Some(cache)) => {
+                    Some(cache.continued_by(context, layout).map_err(|error| error.within(format!("`{name}`")))?)
+                }
                 (Some(layout), None) => Some(Memory::new(context, &network.config, layout.clone())?),
                 (None, _) => None,
             };
             let seen = memory.as_ref().map_or(0, |memory| memory.window.frames);
-            ensure!(seen == start, InvalidArgument, "with guidance, `cache` and `negative_cache` must hold the same frames");
-            Ok(Branch { text: Conditioner::new(context, &network.config)?, memory, velocity: context.owned(Dtype::F32, &shape)? })
+            ensure!(
+                seen == start,
+                InvalidArgument,
+                "with guidance, `cache` and `negative_cache` must hold the same frames"
+            );
+            Ok(Branch {
+                text: Conditioner::new(context, &network.config)?,
+                memory,
+                velocity: context.owned(Dtype::F32, &shape)?,
+            })
         };
-        let branches = CACHE_NAMES.into_iter().zip(caches).take(1 + usize::from(request.guidance.is_some())).map(branch);
+        let branches =
+            CACHE_NAMES.into_iter().zip(caches).take(1 + usize::from(request.guidance.is_some())).map(branch);
         let mut branches: Vec<Branch> = branches.collect::<Result<_>>()?;
         let last_prompt = caches[0].and_then(|cache| cache.memory.prompt.clone());
-        branches.iter_mut().flat_map(|branch| &mut branch.memory).for_each(|memory| memory.prompt = last_prompt.clone());
-        let (longest, slots) = request.layout.as_ref().map_or((request.block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
+        branches
+            .iter_mut()
+            .flat_map(|branch| &mut branch.memory)
+            .for_each(|memory| memory.prompt = last_prompt.clone());
+        let (longest, slots) =
+            request.layout.as_ref().map_or((request.block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
         let sampler = Self {
             model: model.clone(),
             runner: Runner::new(context, network, request.grid, longest, slots, request.kept_channels)?,
@@ -106,7 +121,11 @@ impl Object for Sampler {
 
     fn reset(&mut self, _context: &Context) -> Result<()> {
         let continues = self.first_generated > self.request.given_frames();
-        ensure!(!continues, Unsupported, "a sampler that continues a cache cannot be reset; make another from that cache");
+        ensure!(
+            !continues,
+            Unsupported,
+            "a sampler that continues a cache cannot be reset; make another from that cache"
+        );
         if self.steered {
             self.request.script = Script::holding(self.request.script.last_prompt().clone());
         }
@@ -139,7 +158,13 @@ impl rillet_sdk::Sampler for Sampler {
         context.copy(&self.sample.slice(0, 0..frames.len()), &result)?;
         (self.finished, self.step) = (frames.clone(), None);
         context.check_finite(&result, c"the latents")?;
-        let steps_left = if self.is_done() { 0 } else if frames.end < self.first_generated { 1 } else { steps };
+        let steps_left = if self.is_done() {
+            0
+        } else if frames.end < self.first_generated {
+            1
+        } else {
+            steps
+        };
         Ok(Step { ready: Some(c"latents"), first: frames.start, count: frames.len(), steps_left, done: self.is_done() })
     }
 
@@ -156,7 +181,8 @@ impl rillet_sdk::Sampler for Sampler {
         // A cut that an earlier update asked for still stands.
         let next = self.request.script.cue(self.blocks_begun);
         let cut = updates.flag("cut") || (self.steered && next.cut);
-        let mut script = Script::steered(self.blocks_begun, prompt.unwrap_or(next.prompt.clone()), cut, &self.request.cut_prefix);
+        let mut script =
+            Script::steered(self.blocks_begun, prompt.unwrap_or(next.prompt.clone()), cut, &self.request.cut_prefix);
         if self.first_generated + self.blocks_begun == 0 {
             script = Script::holding(script.last_prompt().clone());
         }
@@ -167,7 +193,10 @@ impl rillet_sdk::Sampler for Sampler {
 
     fn fork_cache(&mut self, context: &Context, name: &str) -> Result<Box<dyn Any + Send>> {
         let names = &CACHE_NAMES[..self.branches.iter().filter(|branch| branch.memory.is_some()).count()];
-        let index = names.iter().position(|known| *known == name).ok_or_else(|| unknown_name("cache", name, names.iter().copied()))?;
+        let index = names
+            .iter()
+            .position(|known| *known == name)
+            .ok_or_else(|| unknown_name("cache", name, names.iter().copied()))?;
         if self.step.is_some() {
             bail!(State, "a cache can be forked only between blocks");
         }
@@ -188,7 +217,9 @@ impl Sampler {
             self.model.text_encoder()?;
         }
         let Some((layout, block)) = self.request.layout.as_ref().zip(script.first_cut()) else { return Ok(()) };
-        let before = block.checked_sub(1).map_or(0, |later| self.request.block_at(self.first_generated) + later * self.request.block);
+        let before = block
+            .checked_sub(1)
+            .map_or(0, |later| self.request.block_at(self.first_generated) + later * self.request.block);
         layout.rules.check_cut(self.first_generated + before)
     }
 
@@ -227,7 +258,10 @@ impl Sampler {
             None => self.noise(context, self.request.noise.clone(), 0, frames.clone())?,
         };
         context.copy(&start, &self.sample.slice(0, 0..frames.len()))?;
-        self.branches.iter_mut().flat_map(|branch| &mut branch.memory).for_each(|memory| memory.open_block(frames.len(), cue.cut && generated));
+        self.branches
+            .iter_mut()
+            .flat_map(|branch| &mut branch.memory)
+            .for_each(|memory| memory.open_block(frames.len(), cue.cut && generated));
         (self.step, self.blocks_begun) = (Some(0), self.blocks_begun + usize::from(generated));
         Ok(())
     }
@@ -236,7 +270,13 @@ impl Sampler {
     fn noise(&self, context: &Context, given: Option<Tensor>, draw: usize, frames: Range<usize>) -> Result<Tensor> {
         match given {
             Some(noise) => Ok(noise.slice(0, frames.start - self.first_generated..frames.end - self.first_generated)),
-            None => normal_frames(context, self.request.seed, draw, frames.start, self.sample.slice(0, 0..frames.len()).shape()),
+            None => normal_frames(
+                context,
+                self.request.seed,
+                draw,
+                frames.start,
+                self.sample.slice(0, 0..frames.len()).shape(),
+            ),
         }
     }
 
@@ -244,7 +284,8 @@ impl Sampler {
         let (_range, count) = (context.trace(c"denoising step"), frames.len());
         let x = self.sample.slice(0, 0..count);
         let first_latent = self.request.first_latent.clone().filter(|_| frames.start == 0);
-        let hold_first_frame = || first_latent.as_ref().map_or(Ok(()), |latent| context.copy(latent, &x.slice(0, 0..1)));
+        let hold_first_frame =
+            || first_latent.as_ref().map_or(Ok(()), |latent| context.copy(latent, &x.slice(0, 0..1)));
         let mut timesteps = vec![self.solver.schedule.timesteps[step]; count];
         if first_latent.is_some() {
             timesteps[0] = 0.0;
@@ -258,7 +299,13 @@ impl Sampler {
         for (Branch { text, memory, .. }, velocity) in self.branches.iter_mut().zip(&velocities) {
             match memory {
                 Some(memory) => memory.predict(context, &mut self.runner, &timesteps, &text.text, velocity)?,
-                None => self.runner.run(context, &timesteps, &text.text, Keys::Own { positions: &positions, ranges: None }, Some(velocity))?,
+                None => self.runner.run(
+                    context,
+                    &timesteps,
+                    &text.text,
+                    Keys::Own { positions: &positions, ranges: None },
+                    Some(velocity),
+                )?,
             }
         }
         if let Some((scale, _)) = self.request.guidance {
@@ -268,7 +315,13 @@ impl Sampler {
             let given = self.request.renoise.as_ref().map(|all| all.at(0, step));
             context.stage(&self.noise(context, given, step + 1, frames.clone())?, Dtype::F32)
         };
-        self.solver.step(context, step, &x, &velocities[0], self.solver.renoises(step).then(fresh_noise).transpose()?.as_ref())?;
+        self.solver.step(
+            context,
+            step,
+            &x,
+            &velocities[0],
+            self.solver.renoises(step).then(fresh_noise).transpose()?.as_ref(),
+        )?;
         hold_first_frame()
     }
 }

@@ -51,7 +51,10 @@ impl Script {
         if let Some(rest) = texts.last().copied().and_then(rest_of) {
             texts.push(rest);
         }
-        let cue = |(index, text): (usize, &&'a str)| Cue { prompt: Prompt::Text((*text).to_owned()), cut: index > 0 && index + 1 < texts.len() && rest_of(text).is_some() };
+        let cue = |(index, text): (usize, &&'a str)| Cue {
+            prompt: Prompt::Text((*text).to_owned()),
+            cut: index > 0 && index + 1 < texts.len() && rest_of(text).is_some(),
+        };
         Self { first_block: 0, cues: texts.iter().enumerate().map(cue).collect() }
     }
 
@@ -59,7 +62,8 @@ impl Script {
     pub fn steered(block: usize, prompt: Prompt, cut: bool, prefix: &str) -> Self {
         let rest = prompt.text().and_then(|text| text.strip_prefix(prefix)).filter(|_| !prefix.is_empty());
         let (cut, prompt) = (cut || rest.is_some(), rest.map_or(prompt.clone(), |rest| Prompt::Text(rest.to_owned())));
-        let opening = prompt.text().filter(|_| cut).map_or(prompt.clone(), |text| Prompt::Text(format!("{prefix}{text}")));
+        let opening =
+            prompt.text().filter(|_| cut).map_or(prompt.clone(), |text| Prompt::Text(format!("{prefix}{text}")));
         Self { first_block: block, cues: vec![Cue { prompt: opening, cut }, Cue { prompt, cut: false }] }
     }
 

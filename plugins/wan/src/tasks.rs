@@ -43,14 +43,24 @@ fn forward(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
     let (offset, scale) = (options.need("temporal_offset", Map::float)?, options.need("t_scale", Map::float)?);
     let positions: Vec<f64> = (0..frames).map(|frame| (frame as f64 + offset) * scale).collect();
     let tokens = frames * grid.tokens();
-    let up_to_itself = || Tensor::from_vec((0..tokens as i32).flat_map(|token| [0, token + 1]).collect(), Dtype::I32, &[tokens, 2]);
-    let ranges = (options.text("attention") == Some("token_causal")).then(|| context.keep(&up_to_itself(), Dtype::I32)).transpose()?;
+    let up_to_itself =
+        || Tensor::from_vec((0..tokens as i32).flat_map(|token| [0, token + 1]).collect(), Dtype::I32, &[tokens, 2]);
+    let ranges = (options.text("attention") == Some("token_causal"))
+        .then(|| context.keep(&up_to_itself(), Dtype::I32))
+        .transpose()?;
 
     let kept = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
-    let (mut runner, mut text) = (Runner::new(context, model.network(context)?, grid, frames, 0, kept)?, Conditioner::new(context, config)?);
+    let (mut runner, mut text) =
+        (Runner::new(context, model.network(context)?, grid, frames, 0, kept)?, Conditioner::new(context, config)?);
     text.set(context, model, &runner.network, &prompt)?;
     runner.set_input(context, latents, conditioning)?;
     let velocity = context.owned(Dtype::F32, latents.shape())?;
-    runner.run(context, &timesteps, &text.text, Keys::Own { positions: &positions, ranges: ranges.as_ref() }, Some(&velocity))?;
+    runner.run(
+        context,
+        &timesteps,
+        &text.text,
+        Keys::Own { positions: &positions, ranges: ranges.as_ref() },
+        Some(&velocity),
+    )?;
     Ok(Map::new().with("velocity", context.to_host(&velocity, Dtype::F32)?))
 }

@@ -1,6 +1,7 @@
 //! NVRTC: CUDA source to a card's own binary, which any driver of that CUDA major version loads.
 
 use super::libraries::NVRTC;
+use crate::platform::{self, SharedLibrary};
 use rillet_base::ffi::c_string;
 use rillet_base::{Result, bail, ensure, function_table};
 use std::ffi::{CStr, c_char, c_void};
@@ -38,19 +39,28 @@ impl Compiler {
             (api.nvrtcVersion)(&mut major, &mut minor);
             api
         };
+        // NVRTC opens its built-ins by name, and finds them in a wheel only when they are already loaded.
+        if let Some(own) = platform::file_of(api.nvrtcVersion as *const c_void) {
+            let _ = SharedLibrary::open(&own.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
+        }
         // The `a` adds Hopper's own instructions.
         let target = format!("-arch=sm_{compute_capability}{}", if compute_capability == 90 { "a" } else { "" });
         Ok(Self { api, identity: format!("nvrtc {major}.{minor} {target}"), target })
     }
 
     pub fn compile(&self, source: &CStr, options: &str) -> Result<Vec<u8>> {
-        let options: Vec<_> = [&self.target, "-std=c++17"].into_iter().chain(options.split_whitespace()).map(c_string).collect();
+        let options: Vec<_> = [&self.target, "-std=c++17", "-default-device"]
+            .into_iter()
+            .chain(options.split_whitespace())
+            .map(c_string)
+            .collect();
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let (api, mut program) = (&self.api, null_mut());
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asked for, and the program is
         // destroyed once.
         unsafe {
-            let created = (api.nvrtcCreateProgram)(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null());
+            let created =
+                (api.nvrtcCreateProgram)(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null());
             ensure!(created == 0, Device, "NVRTC cannot start a program (code {created})");
             let status = (api.nvrtcCompileProgram)(program, pointers.len() as i32, pointers.as_ptr());
             let (measure, fetch) = match status {

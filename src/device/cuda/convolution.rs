@@ -115,7 +115,8 @@ pub fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> R
     let (api, handle) = cuda.cudnn()?;
     let mut plans = lock(&cuda.gpu().convolutions.0);
     if !plans.contains_key(&form) {
-        let plan = plan(&api, handle, &form).map_err(|error| error.within(format!("convolving {input:?} with {weight:?}")))?;
+        let plan =
+            plan(&api, handle, &form).map_err(|error| error.within(format!("convolving {input:?} with {weight:?}")))?;
         plans.insert(form.clone(), plan);
     }
     let workspace = queue.scratch(Dtype::U8, &[plans[&form].workspace_bytes])?;

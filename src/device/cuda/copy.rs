@@ -70,7 +70,9 @@ fn upload(queue: &device::Queue, cuda: &Queue, from: &Tensor, to: &Tensor) -> Re
         let place = segment.slice(0, staging.used..staging.used + count);
         cpu::copy(&queue.device.threads, &bytes.slice(0, done..done + count), &place);
         // SAFETY: `count` bytes lie in both, and `place` is not written again until the event has passed.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(to.data().add(done) as u64, place.data().cast(), count, cuda.stream.raw.0)) }?;
+        unsafe {
+            driver!(cuMemcpyHtoDAsync_v2(to.data().add(done) as u64, place.data().cast(), count, cuda.stream.raw.0))
+        }?;
         uploaded.record(cuda.stream.raw)?;
         staging.used = (staging.used + count).next_multiple_of(256);
         done += count;

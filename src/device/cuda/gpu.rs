@@ -142,7 +142,11 @@ impl Gpu {
             }
         };
         let compute_capability = compute_capability(index)?;
-        ensure!(compute_capability >= 80, Unsupported, "the GPU is sm_{compute_capability}; rillet needs sm_80 or later");
+        ensure!(
+            compute_capability >= 80,
+            Unsupported,
+            "the GPU is sm_{compute_capability}; rillet needs sm_80 or later"
+        );
         // Every model needs these, so their absence is reported now and not in the middle of a load.
         libraries::CUBLAS_LT.symbol("cublasLtMatmul")?;
         let kernels = Kernels::new(compute_capability, settings.kernel_cache)?;
@@ -151,7 +155,8 @@ impl Gpu {
         // SAFETY: zero is the default of every other property.
         unsafe {
             let mut properties = std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
-            (&raw mut (*properties.as_mut_ptr()).allocType).write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
+            (&raw mut (*properties.as_mut_ptr()).allocType)
+                .write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
             let location = sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: index };
             (&raw mut (*properties.as_mut_ptr()).location).write(location);
             driver!(cuMemPoolCreate(&mut pool, properties.as_ptr()))?;

@@ -37,7 +37,8 @@ impl Kernels {
         let mut modules = lock(&self.modules);
         let variants = modules.entry(source.as_ptr() as usize).or_default();
         if !variants.contains_key(options) {
-            let module = self.load(source, options).map_err(|error| error.within(format!("kernel {entry:?} {options}")))?;
+            let module =
+                self.load(source, options).map_err(|error| error.within(format!("kernel {entry:?} {options}")))?;
             variants.insert(options.to_owned(), module);
         }
         let module = variants.get_mut(options).expect("just inserted");
@@ -96,6 +97,20 @@ impl Function {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { driver!(cuLaunchKernel(self.0.0, x, y, z, width, height, depth, shared_bytes, stream.raw.0, arguments, null_mut())) }
+        unsafe {
+            driver!(cuLaunchKernel(
+                self.0.0,
+                x,
+                y,
+                z,
+                width,
+                height,
+                depth,
+                shared_bytes,
+                stream.raw.0,
+                arguments,
+                null_mut()
+            ))
+        }
     }
 }

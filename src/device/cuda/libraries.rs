@@ -122,7 +122,8 @@ impl Library {
 
 /// The library folders of toolkits and of Python environments.
 fn installation_folders() -> Vec<PathBuf> {
-    let toolkits = [folders_in("CUDA_HOME"), folders_in("CUDA_PATH"), vec!["/usr/local/cuda".into(), "/opt/cuda".into()]];
+    let toolkits =
+        [folders_in("CUDA_HOME"), folders_in("CUDA_PATH"), vec!["/usr/local/cuda".into(), "/opt/cuda".into()]];
     let pythons = folders_in("PATH").into_iter().filter(|bin| bin.is_absolute() && bin.join("python3").exists());
     let environments = [
         folders_in("VIRTUAL_ENV"),

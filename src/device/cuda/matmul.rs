@@ -143,18 +143,21 @@ fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
         let Layout { dtype, rows, columns, leading, .. } = form.layouts[index];
         let dtype = if dtype == Dtype::F32 { DataType::CUDA_R_32F } else { DataType::CUDA_R_16BF };
         // SAFETY: `create` passes a place for the layout.
-        let create = |raw| unsafe { (api.cublasLtMatrixLayoutCreate)(raw, dtype, rows as u64, columns as u64, leading as i64) };
+        let create =
+            |raw| unsafe { (api.cublasLtMatrixLayoutCreate)(raw, dtype, rows as u64, columns as u64, leading as i64) };
         api.create(create, api.cublasLtMatrixLayoutDestroy)
     };
     let layouts = [layout(0)?, layout(1)?, layout(2)?];
     // SAFETY: `create` passes a place for the description.
-    let describe = |raw| unsafe { (api.cublasLtMatmulDescCreate)(raw, Compute::CUBLAS_COMPUTE_32F, DataType::CUDA_R_32F) };
+    let describe =
+        |raw| unsafe { (api.cublasLtMatmulDescCreate)(raw, Compute::CUBLAS_COMPUTE_32F, DataType::CUDA_R_32F) };
     let description = api.create(describe, api.cublasLtMatmulDescDestroy)?;
     api.set(&description, Setting::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(form.transpose_b))?;
     api.set(&description, Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, form.epilogue)?;
 
     // SAFETY: as above.
-    let preferences = api.create(|raw| unsafe { (api.cublasLtMatmulPreferenceCreate)(raw) }, api.cublasLtMatmulPreferenceDestroy)?;
+    let preferences =
+        api.create(|raw| unsafe { (api.cublasLtMatmulPreferenceCreate)(raw) }, api.cublasLtMatmulPreferenceDestroy)?;
     let [b, a, out] = form.layouts.map(|layout| layout.alignment);
     api.prefer(&preferences, Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE)?;
     api.prefer(&preferences, Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, b)?;
@@ -170,7 +173,18 @@ fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
     let choice = unsafe {
         let mut choice: Choice = std::mem::zeroed();
         let heuristic = api.cublasLtMatmulAlgoGetHeuristic;
-        api.check(heuristic(handle.raw(), description.raw(), b, a, out, out, preferences.raw(), 1, &mut choice, &mut found))?;
+        api.check(heuristic(
+            handle.raw(),
+            description.raw(),
+            b,
+            a,
+            out,
+            out,
+            preferences.raw(),
+            1,
+            &mut choice,
+            &mut found,
+        ))?;
         choice
     };
     ensure!(found > 0, Unsupported, "cuBLASLt has no kernel for this product");

@@ -18,7 +18,8 @@ struct DeviceBlock {
 pub fn allocate(ready_on: &Stream, stream: &Arc<Stream>, charge: Charge) -> Result<(*mut u8, Owner)> {
     let mut address = 0;
     // SAFETY: a place for the address, and a live pool and stream.
-    let allocated = unsafe { driver!(cuMemAllocFromPoolAsync(&mut address, charge.bytes, stream.gpu.pool.0, ready_on.raw.0)) };
+    let allocated =
+        unsafe { driver!(cuMemAllocFromPoolAsync(&mut address, charge.bytes, stream.gpu.pool.0, ready_on.raw.0)) };
     allocated.map_err(|error| match error.kind {
         ErrorKind::OutOfMemory => error!(OutOfMemory, "the GPU has no room for {} more bytes", charge.bytes),
         _ => error,

@@ -5,7 +5,7 @@ use super::{Event, Gpu, Graph, Stream, convolution, driver, matmul, memory};
 use crate::device::memory::Charge;
 use crate::device::requests::not_finite;
 use crate::device::{PixelFormat, Recipe};
-use rillet_base::{Kernel, Owner, Result, Tensor, include_c_str, ensure};
+use rillet_base::{Kernel, Owner, Result, Tensor, ensure, include_c_str};
 use std::cell::{Cell, RefCell};
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -117,14 +117,16 @@ impl Queue {
             stages.push(stage.to_owned());
             stages.len() - 1
         });
-        let kernel = Kernel::new(ELEMENTS, c"check_finite").define("T", tensor.dtype()).threads(tensor.elements().div_ceil(8));
+        let kernel =
+            Kernel::new(ELEMENTS, c"check_finite").define("T", tensor.dtype()).threads(tensor.elements().div_ceil(8));
         // SAFETY: it reads a dense tensor, and writes our word.
         unsafe { self.launch(kernel.arg(tensor).arg(tensor.elements()).arg(&self.raised).arg(index as u32 + 1)) }
     }
 
     pub fn synthesize(&self, recipe: Recipe, first: usize, out: &Tensor) -> Result<()> {
         let kernel = Kernel::new(ELEMENTS, c"synthesize").define("T", out.dtype()).threads(out.elements());
-        let kernel = kernel.arg(out).arg(out.elements()).arg(first).arg(recipe.seed).arg(recipe.center).arg(recipe.spread);
+        let kernel =
+            kernel.arg(out).arg(out.elements()).arg(first).arg(recipe.seed).arg(recipe.center).arg(recipe.spread);
         // SAFETY: it writes each element of a dense tensor.
         unsafe { self.launch(kernel) }
     }
@@ -133,7 +135,9 @@ impl Queue {
         let (count, width) = (pictures.elements() / 3, pictures.shape()[2] as u32);
         let kernel = Kernel::new(ELEMENTS, c"write_pixels").define("T", pictures.dtype()).threads(count);
         // SAFETY: `rows` has a row of `width` pixels in this format for each row of the pictures.
-        unsafe { self.launch(kernel.arg(pictures).arg(rows).arg(count).arg(width).arg(rows.strides()[0]).arg(format as u32)) }
+        unsafe {
+            self.launch(kernel.arg(pictures).arg(rows).arg(count).arg(width).arg(rows.strides()[0]).arg(format as u32))
+        }
     }
 }
 

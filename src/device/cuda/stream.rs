@@ -43,7 +43,8 @@ impl Stream {
             driver!(cuStreamBeginCapture_v2(self.raw.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
             let recorded = rillet_base::catch_panic(body);
             let ended = driver!(cuStreamEndCapture(self.raw.0, &mut graph));
-            let built = recorded.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            let built =
+                recorded.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
             if !graph.is_null() {
                 sys::cuGraphDestroy(graph);
             }

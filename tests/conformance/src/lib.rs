@@ -1,0 +1,46 @@
+//! A family whose tasks check one device operation each, on a list of awkward shapes that every device shares, against
+//! a plain f64 version. A task gives each case's error and limit, and `tests/integration` judges them.
+
+mod attention;
+mod convolution;
+mod copy;
+mod layers;
+mod matmul;
+mod trial;
+
+use rillet_sdk::{Context, Family, Map, Result, Source, export_plugin};
+use std::ffi::CStr;
+use std::sync::Arc;
+use trial::Trial;
+
+struct Conformance;
+
+export_plugin!(families: [Conformance], attention_backends: []);
+
+impl Family for Conformance {
+    const NAME: &'static CStr = c"conformance";
+    const SCHEMA: &'static CStr = cr#"{"tasks": {
+        "check": {"kind": "run", "help": "check an operation", "options": {"operation": {"type": "string", "required": true}}},
+        "panic": {"kind": "run", "help": "panic inside the plugin"}
+    }}"#;
+
+    fn load(_context: &Context, _source: Source, _options: &Map) -> Result<(Self, Map)> {
+        Ok((Self, Map::new()))
+    }
+
+    fn run(self: &Arc<Self>, context: &Context, task: &str, options: &Map) -> Result<Map> {
+        assert!(task != "panic", "asked to");
+        let check = match options.need("operation", Map::text)? {
+            "attention" => attention::check,
+            "convolution" => convolution::check,
+            "copy" => copy::check,
+            "matmul" => matmul::check,
+            "rows" => layers::check_rows,
+            "arithmetic" => layers::check_arithmetic,
+            "upsample" => convolution::check_upsample,
+            other => rillet_sdk::bail!(InvalidArgument, "unknown operation `{other}`"),
+        };
+        let mut trial = Trial::new(context);
+        check(&mut trial).map(|()| Map::new().with("cases", trial.results))
+    }
+}

@@ -1,0 +1,158 @@
+//! What the tests of the built library, plugins and programs share.
+
+use rillet_rs::{Model, Options, Runtime, Sampler, Tensor};
+use serde_json::{Value as Json, json};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::LazyLock;
+
+/// The repository. A kit that runs elsewhere names it in `RILLET_TEST_SOURCE`.
+pub static SOURCE: LazyLock<PathBuf> = LazyLock::new(|| {
+    std::env::var_os("RILLET_TEST_SOURCE").map_or(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."), PathBuf::from)
+});
+
+/// The built library, plugins and programs. `cargo test` builds no plugin, so unless `RILLET_TEST_BUILD` names a
+/// folder of them they are built here.
+pub static BUILD: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = std::env::var_os("RILLET_TEST_BUILD").map_or_else(build, PathBuf::from);
+    rillet_rs::open_library(&folder.join("librillet.so")).unwrap();
+    folder
+});
+
+fn build() -> PathBuf {
+    let cargo = |arguments: &[&str]| succeed(Command::new(env!("CARGO")).current_dir(&*SOURCE).args(arguments)).stdout;
+    cargo(&["build", "--release", "--workspace"]);
+    let metadata: Json = serde_json::from_slice(&cargo(&["metadata", "--no-deps", "--format-version=1"])).unwrap();
+    Path::new(metadata["target_directory"].as_str().unwrap()).join("release")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Device {
+    Cpu,
+    Cuda,
+}
+
+impl Device {
+    pub fn name(self) -> &'static str {
+        if self == Self::Cpu { "cpu" } else { "cuda" }
+    }
+
+    pub fn runtime(self, mut options: Json) -> Runtime {
+        LazyLock::force(&BUILD);
+        options["device"] = self.name().into();
+        Runtime::new(&options).unwrap()
+    }
+
+    /// A golden checkpoint, by name.
+    pub fn load(self, name: &str) -> Model {
+        self.runtime(json!({})).load(&checkpoint(name), &json!({})).unwrap()
+    }
+}
+
+/// Makes `NAME::cpu` and `NAME::cuda` tests of functions that take a [`Device`].
+#[macro_export]
+macro_rules! on_each_device {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn cpu() {
+                super::$test($crate::Device::Cpu);
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn cuda() {
+                super::$test($crate::Device::Cuda);
+            }
+        }
+    )*};
+}
+
+pub fn checkpoint(name: &str) -> PathBuf {
+    SOURCE.join("tests/golden/wan/checkpoints").join(name)
+}
+
+/// A copy of a golden checkpoint, after `edit` has changed its recipe and its config.
+pub fn edited_checkpoint(name: &str, edit: impl FnOnce(&mut Json, &mut Json)) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    succeed(Command::new("cp").arg("-r").arg(checkpoint(name).join(".")).arg(folder.path()));
+    let paths = ["recipe.json", "files/config.json"].map(|file| folder.path().join(file));
+    let [mut recipe, mut config] = paths.each_ref().map(|path| read_json(path));
+    edit(&mut recipe, &mut config);
+    paths.iter().zip([recipe, config]).for_each(|(path, json)| std::fs::write(path, json.to_string()).unwrap());
+    folder
+}
+
+/// The rows of a recipe's first file, which is the network's.
+pub fn network_rows(recipe: &mut Json) -> &mut Vec<Json> {
+    recipe["weights"][0]["tensors"].as_array_mut().unwrap()
+}
+
+pub fn read_json(path: &Path) -> Json {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+pub fn options(members: Json) -> Options {
+    LazyLock::force(&BUILD);
+    Options::new(&members).unwrap()
+}
+
+pub fn program(name: &str) -> Command {
+    Command::new(BUILD.join(name))
+}
+
+#[track_caller]
+pub fn succeed(command: &mut Command) -> Output {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
+    output
+}
+
+/// The message of a call that must fail with this code.
+#[track_caller]
+pub fn refusal<T>(outcome: rillet_rs::Result<T>, code: i32) -> String {
+    let error = outcome.err().expect("the call succeeded");
+    assert_eq!(error.code, code, "{error}");
+    error.message
+}
+
+#[track_caller]
+pub fn assert_mentions(message: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| message.contains(part)), "`{message}` lacks some of {parts:?}");
+}
+
+/// `‖out − expected‖ / ‖expected‖`; infinite for another shape, or for unequal integers.
+pub fn relative_error(out: &Tensor, expected: &Tensor) -> f64 {
+    if out.shape() != expected.shape() || expected.values().is_empty() || out.values().is_empty() {
+        return if out == expected { 0.0 } else { f64::INFINITY };
+    }
+    let norm = |values: &mut dyn Iterator<Item = f32>| values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    norm(&mut out.values().iter().zip(expected.values()).map(|(a, b)| a - b))
+        / norm(&mut expected.values().iter().copied())
+}
+
+/// Values from -1 to 1 that follow no pattern that matters.
+pub fn varied(shape: &[usize]) -> Tensor {
+    Tensor::floats(
+        shape,
+        (0..shape.iter().product()).map(|index: usize| ((index * index % 8191) as f32).sin()).collect(),
+    )
+}
+
+/// A stream of 64x32 pixels in blocks of two latent frames, with `changes` on top.
+pub fn small_stream(changes: Json) -> Options {
+    let mut settings = json!({"width": 64, "height": 32, "num_frame_per_block": 2, "local_attn_size": 6, "sink_size": 2, "sampling_steps": 2});
+    settings.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    options(settings)
+}
+
+/// The latents of the next blocks.
+pub fn blocks(sampler: &mut Sampler, count: usize) -> Tensor {
+    let block = |_| sampler.advance().and_then(|_| sampler.read("latents")).unwrap();
+    Tensor::join(&(0..count).map(block).collect::<Vec<_>>())
+}
+
+/// The latents of a new small stream's first blocks.
+pub fn streamed(model: &Model, changes: Json, count: usize) -> Tensor {
+    blocks(&mut model.sampler("stream", &small_stream(changes)).unwrap(), count)
+}

@@ -88,5 +88,7 @@ fn replay(arguments: Arguments) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    replay(Arguments::parse()).inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    replay(Arguments::parse())
+        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -10,7 +10,10 @@ const OWN_PARAMS: [&str; 4] = ["lora", "vae_file", "decode", "chunks"];
 
 pub fn replay(case: &Case) -> Result<Tensors> {
     let Case { params, .. } = case;
-    let model = case.load("wan", json!({"parts": [], "released_lora": false, "lora": params["lora"], "vae_file": params["vae_file"]}))?;
+    let model = case.load(
+        "wan",
+        json!({"parts": [], "released_lora": false, "lora": params["lora"], "vae_file": params["vae_file"]}),
+    )?;
     let run = |task, output: &str| -> Result<Tensors> {
         let outputs = model.run(task, &request(case, &model, task, json!({}))?)?;
         Ok([(output.to_owned(), outputs.tensor(output)?)].into())
@@ -22,8 +25,10 @@ pub fn replay(case: &Case) -> Result<Tensors> {
         "vae_decode" => {
             let (latents, mut options) = (case.input("latents")?, json!({}));
             case.settings.apply_rest(&mut options);
-            let chunks: Option<Vec<usize>> = serde_json::from_value(params["chunks"].clone()).context("`chunks` must be a list of counts")?;
-            Ok([("video".into(), decode(&model, &options, latents, &chunks.unwrap_or(latents.shape()[..1].to_vec()))?)].into())
+            let chunks: Option<Vec<usize>> =
+                serde_json::from_value(params["chunks"].clone()).context("`chunks` must be a list of counts")?;
+            Ok([("video".into(), decode(&model, &options, latents, &chunks.unwrap_or(latents.shape()[..1].to_vec()))?)]
+                .into())
         }
         "generate" | "stream" => sample(case, &model),
         other => bail!("unknown task `{other}`"),
@@ -32,12 +37,17 @@ pub fn replay(case: &Case) -> Result<Tensors> {
 
 /// `options`, then the case's params and inputs, then the settings.
 fn request(case: &Case, model: &Model, task: &str, mut options: Json) -> Result<Options> {
-    for (name, value) in case.params.as_object().into_iter().flatten().filter(|(name, _)| !OWN_PARAMS.contains(&name.as_str())) {
+    for (name, value) in
+        case.params.as_object().into_iter().flatten().filter(|(name, _)| !OWN_PARAMS.contains(&name.as_str()))
+    {
         options[name] = value.clone();
     }
     case.settings.apply(&model.describe()?["schema"]["tasks"][task]["options"], &mut options);
     case.settings.apply_rest(&mut options);
-    Ok(case.inputs.iter().try_fold(Options::new(&options)?, |options, (name, tensor)| options.with_tensor(name, tensor.clone()))?)
+    Ok(case
+        .inputs
+        .iter()
+        .try_fold(Options::new(&options)?, |options, (name, tensor)| options.with_tensor(name, tensor.clone()))?)
 }
 
 fn encode_text(case: &Case, model: &Model) -> Result<Tensors> {
@@ -59,7 +69,8 @@ fn sample(case: &Case, model: &Model) -> Result<Tensors> {
     for name in description["defaults"][&case.task].as_object().into_iter().flat_map(|defaults| defaults.keys()) {
         neutral[name] = description["schema"]["tasks"][&case.task]["options"][name]["default"].clone();
     }
-    let (mut sampler, mut blocks) = (model.sampler(&case.task, &request(case, model, &case.task, neutral)?)?, Vec::new());
+    let (mut sampler, mut blocks) =
+        (model.sampler(&case.task, &request(case, model, &case.task, neutral)?)?, Vec::new());
     ensure!(!sampler.describe()?["total_latent_frames"].is_null(), "inputs.safetensors has no `noise`");
     loop {
         let done = sampler.advance()?.done;
@@ -78,7 +89,10 @@ fn sample(case: &Case, model: &Model) -> Result<Tensors> {
 
 fn decode(model: &Model, options: &Json, latents: &Tensor, chunks: &[usize]) -> Result<Tensor> {
     let frames = latents.shape()[0];
-    ensure!(frames > 0 && chunks.iter().sum::<usize>() == frames, "`chunks` do not add up to the {frames} latent frames");
+    ensure!(
+        frames > 0 && chunks.iter().sum::<usize>() == frames,
+        "`chunks` do not add up to the {frames} latent frames"
+    );
     let (mut decoder, mut pictures, mut done) = (model.decoder(&Options::new(options)?)?, Vec::new(), 0);
     for count in chunks {
         decoder.push(&latents.rows(done..done + count).view())?;

@@ -56,7 +56,9 @@ fn run_rows(job: &Job, rows: Range<usize>) {
         let center = if let Statistic::Layer(_) = job.norm.statistic { mean(&x, |value| value) } else { 0.0 };
         let inverse = match job.norm.statistic {
             Statistic::None => 1.0,
-            Statistic::Layer(epsilon) | Statistic::Rms(epsilon) => (mean(&x, |value| (value - center).powi(2)) + epsilon).sqrt().recip(),
+            Statistic::Layer(epsilon) | Statistic::Rms(epsilon) => {
+                (mean(&x, |value| (value - center).powi(2)) + epsilon).sqrt().recip()
+            }
         };
         for ((x, scale), shift) in x.iter_mut().zip(scale).zip(shift) {
             *x = (*x - center) * inverse * scale + shift;

@@ -17,7 +17,9 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
     let head_size = norm.rotation.map(|rotation| rotation.frames.shape()[1]);
     let suits = |vector: &usize| {
         let aligned = |tensor: &Tensor| tensor.is_aligned((vector * tensor.dtype().size()).min(16));
-        width.is_multiple_of(*vector) && head_size.is_none_or(|size| size.is_multiple_of(*vector)) && job.matrices().chain(job.floats()).all(aligned)
+        width.is_multiple_of(*vector)
+            && head_size.is_none_or(|size| size.is_multiple_of(*vector))
+            && job.matrices().chain(job.floats()).all(aligned)
     };
     let vector = [8, 4, 2].into_iter().find(suits).unwrap_or(1);
     assert!(vector > 1 || head_size.is_none(), "rotated pairs must be aligned");
@@ -31,7 +33,19 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
         Statistic::Rms(epsilon) => (false, true, epsilon),
     };
     // In the order of the kernel's `Stage`.
-    let stages = [bias, branch.is_some(), gate, out.is_some(), layer, rms, job.write_sum, scale, shift, norm.silu, head_size.is_some()];
+    let stages = [
+        bias,
+        branch.is_some(),
+        gate,
+        out.is_some(),
+        layer,
+        rms,
+        job.write_sum,
+        scale,
+        shift,
+        norm.silu,
+        head_size.is_some(),
+    ];
     let mut kernel = Kernel::new(SOURCE, c"rows")
         .define("X", x.dtype())
         .define("BRANCH", branch.as_ref().unwrap_or(x).dtype())

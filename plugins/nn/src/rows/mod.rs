@@ -151,12 +151,23 @@ impl Job<'_> {
         let [rows, width] = self.x.dims();
         let usable = |tensor: &Tensor| tensor.is_dense_from(1) && tensor.on_host() != context.is_cuda();
         assert!(rows.is_multiple_of(groups), "{rows} rows do not make {groups} groups");
-        assert!(self.matrices().all(|matrix| usable(matrix) && matrix.shape() == [rows, width]), "unlike rows beside {:?}", self.x);
-        assert!(self.floats().all(|table| usable(table) && table.dtype() == Dtype::F32), "tables must be f32 on the device");
+        assert!(
+            self.matrices().all(|matrix| usable(matrix) && matrix.shape() == [rows, width]),
+            "unlike rows beside {:?}",
+            self.x
+        );
+        assert!(
+            self.floats().all(|table| usable(table) && table.dtype() == Dtype::F32),
+            "tables must be f32 on the device"
+        );
         if let Some(Rotation { frames, places, .. }) = self.norm.rotation {
             let ([frame_count, head_size], [place_count, same]) = (frames.dims(), places.dims());
             let fits = head_size == same && head_size.is_multiple_of(2) && width.is_multiple_of(head_size);
-            assert!(fits && frame_count * place_count >= rows && frames.is_dense() && places.is_dense(), "angles do not suit {:?}", self.x);
+            assert!(
+                fits && frame_count * place_count >= rows && frames.is_dense() && places.is_dense(),
+                "angles do not suit {:?}",
+                self.x
+            );
         }
     }
 }

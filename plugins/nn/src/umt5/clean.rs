@@ -30,7 +30,11 @@ fn decode_whole_entities(text: &str) -> String {
         let entity = name.map(|name| format!("&{name};")).unwrap_or_default();
         match htmlize::unescape(&entity) {
             // A longer result means that only the start of the name was an entity.
-            character if character != entity && character.chars().count() <= 2 && (character == ";" || !character.ends_with(';')) => {
+            character
+                if character != entity
+                    && character.chars().count() <= 2
+                    && (character == ";" || !character.ends_with(';')) =>
+            {
                 decoded.extend([&character, &piece[entity.len() - 1..]]);
             }
             _ => decoded.extend(["&", piece]),
@@ -44,7 +48,11 @@ fn repair(text: &str) -> String {
     for character in text.chars() {
         match character {
             '\u{fb05}' => plain.push_str("ſt"),
-            '\u{132}'..='\u{133}' | '\u{149}' | '\u{1c4}'..='\u{1cc}' | '\u{1f1}'..='\u{1f3}' | '\u{fb00}'..='\u{fb06}' => {
+            '\u{132}'..='\u{133}'
+            | '\u{149}'
+            | '\u{1c4}'..='\u{1cc}'
+            | '\u{1f1}'..='\u{1f3}'
+            | '\u{fb00}'..='\u{fb06}' => {
                 plain.extend(character.nfkc());
             }
             '\u{3000}' | '\u{ff01}'..='\u{ffef}' => plain.extend(character.nfkc()),
@@ -53,9 +61,7 @@ fn repair(text: &str) -> String {
             other => plain.push(other),
         }
     }
-    let invisible = |character: &char| {
-        matches!(character, '\0'..='\u{8}' | '\u{b}' | '\u{e}'..='\u{1f}' | '\u{7f}' | '\u{206a}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffc}')
-    };
+    let invisible = |character: &char| matches!(character, '\0'..='\u{8}' | '\u{b}' | '\u{e}'..='\u{1f}' | '\u{7f}' | '\u{206a}'..='\u{206f}' | '\u{feff}' | '\u{fff9}'..='\u{fffc}');
     without_terminal_escapes(&plain).chars().filter(|character| !invisible(character)).nfc().collect()
 }
 

@@ -81,7 +81,12 @@ impl Umt5 {
         let [inner_width, _] = checkpoint.shape("blocks.0.attn.q.weight")?;
         let [ffn_width, _] = checkpoint.shape("blocks.0.ffn.fc1.weight")?;
         let [_, heads] = checkpoint.shape("blocks.0.pos_embedding.embedding.weight")?;
-        ensure!(inner_width.is_multiple_of(heads), BadFile, "{}: {heads} heads do not divide {inner_width}", checkpoint.file.path);
+        ensure!(
+            inner_width.is_multiple_of(heads),
+            BadFile,
+            "{}: {heads} heads do not divide {inner_width}",
+            checkpoint.file.path
+        );
         Ok(Self { checkpoint, tokenizer, width, vocabulary, inner_width, ffn_width, heads, layers, most_tokens })
     }
 
@@ -107,7 +112,13 @@ impl Umt5 {
     /// The table is large and a text needs few rows, so it is never loaded whole.
     fn embeddings(&self, loader: &Loader, ids: &[usize]) -> Result<Tensor> {
         let (shape, dtype) = (&[self.vocabulary, self.width], Some(loader.context.dtype()));
-        loader.read(WeightRequest { name: "token_embedding.weight", shape, dtype, rows: Some(ids), ..Default::default() })
+        loader.read(WeightRequest {
+            name: "token_embedding.weight",
+            shape,
+            dtype,
+            rows: Some(ids),
+            ..Default::default()
+        })
     }
 
     fn layer(&self, loader: &Loader) -> Result<Layer> {
@@ -116,7 +127,11 @@ impl Umt5 {
         let buckets: Vec<usize> = (0..2 * most_tokens - 1).map(|key| bucket(most_tokens - 1, key)).collect();
         Ok(Layer {
             norm1: loader.floats("norm1.weight", &[width])?,
-            qkv: [linear("attn.q", inner_width, width)?, linear("attn.k", inner_width, width)?, linear("attn.v", inner_width, width)?],
+            qkv: [
+                linear("attn.q", inner_width, width)?,
+                linear("attn.k", inner_width, width)?,
+                linear("attn.v", inner_width, width)?,
+            ],
             o: linear("attn.o", width, inner_width)?,
             biases: loader.read(WeightRequest {
                 name: "pos_embedding.embedding.weight",
@@ -134,7 +149,12 @@ impl Umt5 {
     }
 
     pub fn check_length(text: &str) -> Result<()> {
-        ensure!(text.len() <= LONGEST_TEXT, InvalidArgument, "a prompt of {} bytes is too long; the most is {LONGEST_TEXT}", text.len());
+        ensure!(
+            text.len() <= LONGEST_TEXT,
+            InvalidArgument,
+            "a prompt of {} bytes is too long; the most is {LONGEST_TEXT}",
+            text.len()
+        );
         Ok(())
     }
 
@@ -146,7 +166,12 @@ impl Umt5 {
             context.warn(&format!("a prompt has {count} tokens; only the first {} are used", ids.len()));
         }
         let beyond = ids.iter().find(|id| **id as usize >= self.vocabulary);
-        ensure!(beyond.is_none(), BadFile, "the tokenizer gave the id {beyond:?}, which {} lacks", self.checkpoint.file.path);
+        ensure!(
+            beyond.is_none(),
+            BadFile,
+            "the tokenizer gave the id {beyond:?}, which {} lacks",
+            self.checkpoint.file.path
+        );
         Ok(ids.into_iter().chain([END_TOKEN]).map(|id| id as usize).collect())
     }
 
@@ -171,8 +196,13 @@ impl Umt5 {
         let h = Sum::new(x.clone()).normalize(context, Norm::rms(EPSILON, &layer.norm1))?;
         let [q, k, v] = layer.qkv.each_ref().map(|linear| linear.apply(context, &h).map(by_head));
         let mixed = context.activations(&[count, self.inner_width])?;
-        let bias = layer.biases.strided(self.most_tokens - 1, &[count, heads, count], &[-1, layer.biases.strides()[0], 1]);
-        context.attend(&Attention { bias: Some(bias), scale: 1.0, ..Attention::new(q?, vec![Extent::new(k?, v?)], by_head(mixed.clone())) })?;
+        let bias =
+            layer.biases.strided(self.most_tokens - 1, &[count, heads, count], &[-1, layer.biases.strides()[0], 1]);
+        context.attend(&Attention {
+            bias: Some(bias),
+            scale: 1.0,
+            ..Attention::new(q?, vec![Extent::new(k?, v?)], by_head(mixed.clone()))
+        })?;
         layer.o.add_into(context, &mixed, x)?;
 
         Norm::rms(EPSILON, &layer.norm2).apply(context, x, &h)?;

@@ -30,15 +30,27 @@ pub struct NetworkFile {
 impl NetworkFile {
     pub fn describe(&self) -> Map {
         let Config { width, ffn_width, heads, layers, text_width, text_len, .. } = self.config;
-        let adapters: Vec<&str> = self.checkpoint.adapters.iter().map(|lora| lora.checkpoint.file.path.as_str()).collect();
-        let sizes = [("width", width), ("ffn_width", ffn_width), ("heads", heads), ("layers", layers), ("text_width", text_width), ("text_len", text_len)];
+        let adapters: Vec<&str> =
+            self.checkpoint.adapters.iter().map(|lora| lora.checkpoint.file.path.as_str()).collect();
+        let sizes = [
+            ("width", width),
+            ("ffn_width", ffn_width),
+            ("heads", heads),
+            ("layers", layers),
+            ("text_width", text_width),
+            ("text_len", text_len),
+        ];
         sizes.into_iter().fold(Map::new(), |map, (name, size)| map.with(name, size)).with("lora", adapters)
     }
 }
 
 pub fn open_network(context: &Context, source: &Source, options: &Map) -> Result<Surveyed<NetworkFile>> {
     let path = locate(source, options, "weights", &FILES)?;
-    let nests = if options.flag("use_ema") { ["generator_ema", "generator", "model"] } else { ["generator", "generator_ema", "model"] };
+    let nests = if options.flag("use_ema") {
+        ["generator_ema", "generator", "model"]
+    } else {
+        ["generator", "generator_ema", "model"]
+    };
     let mut checkpoint = Checkpoint::new(source.weights(path)?, &[&nests], &["model.", "diffusion_model."])?;
     if let Some(key) = checkpoint.nest.strip_suffix('/') {
         context.inform(&format!("{path}: the network is the one under `{key}`"));
@@ -57,8 +69,11 @@ pub fn open_network(context: &Context, source: &Source, options: &Map) -> Result
 
 /// Nothing in the tensors tells a streaming network from a whole-clip one, but only the former's trainers nest them.
 fn guess_preset(source: &Source, path: &str, checkpoint: &Checkpoint, config: &Config) -> Preset {
-    let replaces_streaming = !FILES.iter().any(|name| path.ends_with(name)) && STREAMING_FILES.iter().any(|name| source.find(name).is_some());
-    let streams = checkpoint.nest.starts_with("generator") || STREAMING_FILES.iter().any(|name| path.ends_with(name)) || replaces_streaming;
+    let replaces_streaming = !FILES.iter().any(|name| path.ends_with(name))
+        && STREAMING_FILES.iter().any(|name| source.find(name).is_some());
+    let streams = checkpoint.nest.starts_with("generator")
+        || STREAMING_FILES.iter().any(|name| path.ends_with(name))
+        || replaces_streaming;
     match config.out_channels {
         _ if !streams => Preset::Wan,
         48 => Preset::LongLive2,
@@ -70,16 +85,25 @@ fn guess_preset(source: &Source, path: &str, checkpoint: &Checkpoint, config: &C
 fn open_adapters(context: &Context, source: &Source, options: &Map, path: &str) -> Result<Vec<Lora>> {
     let mut listed = options.list("lora").unwrap_or_default().to_vec();
     if path.ends_with(LONGLIVE_1) && options.flag("released_lora") {
-        let named = |file: &str| listed.iter().any(|lora| matches!(lora, Value::Map(lora) if lora.text("file").is_some_and(|own| own.ends_with(file))));
+        let named = |file: &str| {
+            listed.iter().any(
+                |lora| matches!(lora, Value::Map(lora) if lora.text("file").is_some_and(|own| own.ends_with(file))),
+            )
+        };
         match sibling(source, path, "lora.pt") {
             _ if named("lora.pt") => {}
             Some(file) => listed.insert(0, json!({"file": file}).into()),
-            None => context.warn(&format!("{path} was released with a lora.pt that is not beside it; long videos will be poor")),
+            None => context
+                .warn(&format!("{path} was released with a lora.pt that is not beside it; long videos will be poor")),
         }
     }
     let open = |lora: &Map| {
         let file = source.weights(lora.need("file", Map::text)?)?;
-        let checkpoint = Checkpoint::new(file, &[&["generator_lora"]], &["base_model.", "model.", "diffusion_model.", "transformer."])?;
+        let checkpoint = Checkpoint::new(
+            file,
+            &[&["generator_lora"]],
+            &["base_model.", "model.", "diffusion_model.", "transformer."],
+        )?;
         Ok(Lora { checkpoint, alpha: lora.float("alpha"), strength: lora.float("strength").unwrap_or(1.0) })
     };
     listed.iter().filter_map(|lora| if let Value::Map(lora) = lora { Some(open(lora)) } else { None }).collect()
@@ -94,7 +118,9 @@ struct ConfigFile {
 
 impl ConfigFile {
     fn find(source: &Source, weights: &str) -> Result<Self> {
-        let usual = ["transformer/config.json", "config.json"].into_iter().filter_map(|name| source.find(name).map(str::to_owned));
+        let usual = ["transformer/config.json", "config.json"]
+            .into_iter()
+            .filter_map(|name| source.find(name).map(str::to_owned));
         for path in sibling(source, weights, "config.json").into_iter().chain(usual) {
             let json = source.json(&path)?;
             if json.get("ffn_dim").is_some() {
@@ -106,9 +132,13 @@ impl ConfigFile {
 
     /// The value of the first of these keys that is set.
     fn size(&self, keys: &[&str]) -> Result<Option<usize>> {
-        let Some((key, value)) = keys.iter().map(|key| (key, &self.json[key])).find(|(_, value)| !value.is_null()) else { return Ok(None) };
+        let Some((key, value)) = keys.iter().map(|key| (key, &self.json[key])).find(|(_, value)| !value.is_null())
+        else {
+            return Ok(None);
+        };
         let size = value.as_u64().filter(|size| (1..=LARGEST_SIZE).contains(size));
-        size.map(|size| Some(size as usize)).ok_or_else(|| error!(BadFile, "{}: `{key}` is {value}, which is not a size", self.path))
+        size.map(|size| Some(size as usize))
+            .ok_or_else(|| error!(BadFile, "{}: `{key}` is {value}, which is not a size", self.path))
     }
 
     fn switch(&self, key: &str) -> Option<bool> {
@@ -119,10 +149,20 @@ impl ConfigFile {
 /// What the config does not say comes from the tensors.
 fn read_config(checkpoint: &Checkpoint, file: &ConfigFile) -> Result<Config> {
     let (path, json) = (&file.path, &file.json);
-    let image_model = !json["image_dim"].is_null() || checkpoint.names().any(|name| name.contains("img_emb.") || name.contains(".k_img."));
-    ensure!(!image_model, Unsupported, "{} has an image encoder's inputs (`image_dim`), as the 14B models do; use a 5B or 1.3B model", checkpoint.file.path);
+    let image_model = !json["image_dim"].is_null()
+        || checkpoint.names().any(|name| name.contains("img_emb.") || name.contains(".k_img."));
+    ensure!(
+        !image_model,
+        Unsupported,
+        "{} has an image encoder's inputs (`image_dim`), as the 14B models do; use a 5B or 1.3B model",
+        checkpoint.file.path
+    );
     let patch = &json["patch_size"];
-    ensure!(patch.is_null() || *patch == json!([1, PATCH, PATCH]), Unsupported, "{path}: `patch_size` is {patch}, not [1, 2, 2]");
+    ensure!(
+        patch.is_null() || *patch == json!([1, PATCH, PATCH]),
+        Unsupported,
+        "{path}: `patch_size` is {patch}, not [1, 2, 2]"
+    );
 
     let size = |keys: &[&str], otherwise: &dyn Fn() -> Result<usize>| file.size(keys)?.map_or_else(otherwise, Ok);
     let side = |name: &'static str, axis: usize| move || Ok(checkpoint.shape::<2>(name)?[axis]);
@@ -130,7 +170,12 @@ fn read_config(checkpoint: &Checkpoint, file: &ConfigFile) -> Result<Config> {
     let (heads, head_size) = (file.size(&["num_heads", "num_attention_heads"])?, file.size(&["attention_head_dim"])?);
     let width = size(&["dim"], &|| heads.zip(head_size).map_or_else(patches(0), |(heads, size)| Ok(heads * size)))?;
     let heads = heads.unwrap_or(width.div_ceil(USUAL_HEAD_SIZE));
-    ensure!(width.is_multiple_of(2 * heads) && width / heads >= 6, BadFile, "{}: a width of {width} does not make {heads} heads", checkpoint.file.path);
+    ensure!(
+        width.is_multiple_of(2 * heads) && width / heads >= 6,
+        BadFile,
+        "{}: a width of {width} does not make {heads} heads",
+        checkpoint.file.path
+    );
     let layers = size(&["num_layers"], &|| Ok(checkpoint.count_layers("blocks.").max(1)))?;
     let in_some_block = |name: &str| (0..layers).any(|layer| checkpoint.has(&format!("blocks.{layer}.{name}")));
     let config = Config {
@@ -139,16 +184,27 @@ fn read_config(checkpoint: &Checkpoint, file: &ConfigFile) -> Result<Config> {
         layers,
         ffn_width: size(&["ffn_dim"], &side("blocks.0.ffn.0.weight", 0))?,
         in_channels: size(&["in_dim", "in_channels"], &patches(1))?,
-        out_channels: size(&["out_dim", "out_channels"], &|| Ok(side("head.head.weight", 0)()?.div_ceil(PATCH * PATCH)))?,
+        out_channels: size(&["out_dim", "out_channels"], &|| {
+            Ok(side("head.head.weight", 0)()?.div_ceil(PATCH * PATCH))
+        })?,
         freq_width: size(&["freq_dim"], &side("time_embedding.0.weight", 1))?,
         text_width: size(&["text_dim"], &side("text_embedding.0.weight", 1))?,
         text_len: size(&["text_len"], &|| Ok(USUAL_TEXT_LEN))?,
         epsilon: json["eps"].as_f64().unwrap_or(1e-6) as f32,
-        qk_norm: file.switch("qk_norm").unwrap_or_else(|| in_some_block("self_attn.norm_q.weight") || in_some_block("self_attn.norm_k.weight")),
-        cross_norm: file.switch("cross_attn_norm").unwrap_or_else(|| in_some_block("norm3.weight") || in_some_block("norm3.bias")),
+        qk_norm: file
+            .switch("qk_norm")
+            .unwrap_or_else(|| in_some_block("self_attn.norm_q.weight") || in_some_block("self_attn.norm_k.weight")),
+        cross_norm: file
+            .switch("cross_attn_norm")
+            .unwrap_or_else(|| in_some_block("norm3.weight") || in_some_block("norm3.bias")),
     };
     let (takes, makes) = (config.in_channels, config.out_channels);
-    ensure!(takes >= makes, BadFile, "{}: the network takes {takes} channels, fewer than the {makes} that it makes", checkpoint.file.path);
+    ensure!(
+        takes >= makes,
+        BadFile,
+        "{}: the network takes {takes} channels, fewer than the {makes} that it makes",
+        checkpoint.file.path
+    );
     ensure!(config.freq_width.is_multiple_of(2), BadFile, "{}: `freq_dim` must be even", checkpoint.file.path);
     Ok(config)
 }

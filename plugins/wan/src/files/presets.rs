@@ -11,8 +11,12 @@ pub enum Preset {
     SelfForcing,
 }
 
-const NAMES: [(Preset, &str); 4] =
-    [(Preset::Wan, "wan"), (Preset::LongLive2, "longlive2"), (Preset::LongLive1, "longlive1"), (Preset::SelfForcing, "self_forcing")];
+const NAMES: [(Preset, &str); 4] = [
+    (Preset::Wan, "wan"),
+    (Preset::LongLive2, "longlive2"),
+    (Preset::LongLive1, "longlive1"),
+    (Preset::SelfForcing, "self_forcing"),
+];
 
 impl Preset {
     /// The schema admits only these names.

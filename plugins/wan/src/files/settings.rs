@@ -11,14 +11,40 @@ use std::path::Path;
 const SECTIONS: [&str; 6] = ["model_kwargs", "data", "inference", "checkpoints", "logging", "adapter"];
 /// Keys, by their start, that choose how the publishers' program does its work and not what it makes.
 const WITHOUT_EFFECT: [&str; 19] = [
-    "model_name", "streaming_vae", "async_vae", "vae_device", "merge_lora", "sp_size", "dp_size", "torch_compile", "model_quant", "kv_quant",
-    "output_folder", "save_", "inference_iter", "profile", "rank", "type", "dropout", "dtype", "verbose",
+    "model_name",
+    "streaming_vae",
+    "async_vae",
+    "vae_device",
+    "merge_lora",
+    "sp_size",
+    "dp_size",
+    "torch_compile",
+    "model_quant",
+    "kv_quant",
+    "output_folder",
+    "save_",
+    "inference_iter",
+    "profile",
+    "rank",
+    "type",
+    "dropout",
+    "dtype",
+    "verbose",
 ];
-const VAE_TYPES: [(&str, Option<&str>); 3] = [("wan", None), ("mg_lightvae", Some("MG-LightVAE.pth")), ("mg_lightvae_v2", Some("MG-LightVAE_v2.pth"))];
+const VAE_TYPES: [(&str, Option<&str>); 3] =
+    [("wan", None), ("mg_lightvae", Some("MG-LightVAE.pth")), ("mg_lightvae_v2", Some("MG-LightVAE_v2.pth"))];
 /// The options of a stream that a cache takes too.
 const WINDOW_OPTIONS: [&str; 10] = [
-    "num_frame_per_block", "local_attn_size", "sink_size", "multi_shot_sink", "multi_shot_rope_offset", "shot_clean_recache",
-    "use_relative_rope", "recache", "context_noise", "t_scale",
+    "num_frame_per_block",
+    "local_attn_size",
+    "sink_size",
+    "multi_shot_sink",
+    "multi_shot_rope_offset",
+    "shot_clean_recache",
+    "use_relative_rope",
+    "recache",
+    "context_noise",
+    "t_scale",
 ];
 
 /// What a config sets. The default is no config.
@@ -64,35 +90,52 @@ impl Document {
     fn unknown_keys(&self) -> Vec<&str> {
         let keys_of = |map| Json::as_object(map).into_iter().flat_map(|map| map.keys().map(String::as_str));
         let keys = SECTIONS.iter().flat_map(|section| keys_of(&self.root[section])).chain(keys_of(&self.root));
-        let understood = |key: &str| SECTIONS.contains(&key) || self.known.borrow().contains(key) || WITHOUT_EFFECT.iter().any(|start| key.starts_with(start));
+        let understood = |key: &str| {
+            SECTIONS.contains(&key)
+                || self.known.borrow().contains(key)
+                || WITHOUT_EFFECT.iter().any(|start| key.starts_with(start))
+        };
         keys.filter(|key| !understood(key)).collect()
     }
 }
 
 fn positive(key: &str, value: &Json) -> Result<usize> {
     let count = value.as_u64().filter(|count| (1..1 << 32).contains(count));
-    count.map(|count| count as usize).ok_or_else(|| error!(BadFile, "`{key}` has {value}, which is not a whole number above 0"))
+    count
+        .map(|count| count as usize)
+        .ok_or_else(|| error!(BadFile, "`{key}` has {value}, which is not a whole number above 0"))
 }
 
 impl Settings {
     pub fn read(context: &Context, source: &Source, path: &str) -> Result<Self> {
         let text = source.text(path)?;
         let warn = |message: &str| context.warn(&format!("{path}: {message}"));
-        Self::parse(&text, &warn).map(|settings| Self { path: path.to_owned(), ..settings }).map_err(|error| error.within(path))
+        Self::parse(&text, &warn)
+            .map(|settings| Self { path: path.to_owned(), ..settings })
+            .map_err(|error| error.within(path))
     }
 
     fn parse(text: &str, warn: &dyn Fn(&str)) -> Result<Self> {
         let invalid = |error: serde_yaml_ng::Error| error!(BadFile, "it is not valid YAML: {error}");
         let mut yaml: serde_yaml_ng::Value = serde_yaml_ng::from_str(text).map_err(invalid)?;
         yaml.apply_merge().map_err(invalid)?;
-        let root = serde_json::to_value(yaml).ok().filter(Json::is_object).ok_or_else(|| error!(BadFile, "it is not a YAML map of settings"))?;
+        let root = serde_json::to_value(yaml)
+            .ok()
+            .filter(Json::is_object)
+            .ok_or_else(|| error!(BadFile, "it is not a YAML map of settings"))?;
         let document = Document { root, known: RefCell::default() };
         refuse_unsupported(&document, warn)?;
 
-        let shape = document.get(&["data"], "image_or_video_shape").map(|shape| match shape.as_array().map(Vec::as_slice) {
-            Some([_, frames, _, height, width]) => [frames, height, width].into_iter().map(|side| positive("image_or_video_shape", side)).collect(),
-            _ => bail!(BadFile, "`image_or_video_shape` is {shape}; it must be [batch, frames, channels, height, width]"),
-        });
+        let shape =
+            document.get(&["data"], "image_or_video_shape").map(|shape| match shape.as_array().map(Vec::as_slice) {
+                Some([_, frames, _, height, width]) => {
+                    [frames, height, width].into_iter().map(|side| positive("image_or_video_shape", side)).collect()
+                }
+                _ => bail!(
+                    BadFile,
+                    "`image_or_video_shape` is {shape}; it must be [batch, frames, channels, height, width]"
+                ),
+            });
         let shape: Option<Vec<usize>> = shape.transpose()?;
         let switches = document.get(&["data"], "switch_frame_indices").map(frame_list).transpose()?;
         let settings = Self {
@@ -104,7 +147,9 @@ impl Settings {
                 .with("chunks_per_shot", document.get(&["data"], "chunks_per_shot").cloned())
                 .with("i2v", document.flag(&["data", "inference"], "i2v")?)
                 .with("switch_frame_indices", switches),
-            latent_frames: document.count(&["data", "inference"], "num_output_frames")?.or(shape.as_ref().map(|shape| shape[0])),
+            latent_frames: document
+                .count(&["data", "inference"], "num_output_frames")?
+                .or(shape.as_ref().map(|shape| shape[0])),
             latent_size: shape.map(|shape| [shape[1], shape[2]]),
             videos_per_prompt: document.count(&["logging", "inference"], "num_samples")?.map(|count| count as i64),
         };
@@ -126,7 +171,9 @@ impl Settings {
         let mut options = given.clone();
         for (name, value) in self.load.0.iter().filter(|(name, _)| given.get(name).is_none()) {
             let mut value = value.clone();
-            value.visit_leaves(&mut |leaf| if let Value::String(path) = leaf { find(path).map(|found| *path = found) } else { Ok(()) })?;
+            value.visit_leaves(&mut |leaf| {
+                if let Value::String(path) = leaf { find(path).map(|found| *path = found) } else { Ok(()) }
+            })?;
             options.set(name, value);
         }
         if self.stream.is_some() {
@@ -141,8 +188,11 @@ impl Settings {
         let size = self.latent_size.map_or(size, |size| size.map(|side| side * stride));
         let pictures = self.latent_frames.map_or(pictures, |frames| frames * TIME_STRIDE + 1 - TIME_STRIDE);
         let stream = self.stream.clone().unwrap_or_else(|| preset.stream(large));
-        let only = |names: &[&str]| Map(stream.0.clone().into_iter().filter(|(name, _)| names.contains(&name.as_str())).collect());
-        let mut prompts = only(&["num_frame_per_block", "independent_first_frame", "scene_cut_prefix"]).with("pixel_frames", pictures);
+        let only = |names: &[&str]| {
+            Map(stream.0.clone().into_iter().filter(|(name, _)| names.contains(&name.as_str())).collect())
+        };
+        let mut prompts = only(&["num_frame_per_block", "independent_first_frame", "scene_cut_prefix"])
+            .with("pixel_frames", pictures);
         prompts.0.extend(self.prompts.0.clone());
         let defaults = Map::new()
             .with("generate", Map::new().with("pixel_frames", pictures).with("timestep_shift", clip_shift))
@@ -166,7 +216,11 @@ impl Settings {
 fn refuse_unsupported(document: &Document, warn: &dyn Fn(&str)) -> Result<()> {
     let anywhere = &["inference", "model_kwargs"];
     for key in ["model_quant", "kv_quant"] {
-        ensure!(document.flag(anywhere, key)? != Some(true), Unsupported, "`{key}` asks for NVFP4; use the BF16 release and its config");
+        ensure!(
+            document.flag(anywhere, key)? != Some(true),
+            Unsupported,
+            "`{key}` asks for NVFP4; use the BF16 release and its config"
+        );
     }
     if document.flag(anywhere, "fp8_quant")? == Some(true) {
         warn("`fp8_quant` is not available, so the network runs unquantised");
@@ -195,7 +249,16 @@ fn load_options(document: &Document) -> Result<Map> {
 fn stream_options(document: &Document) -> Result<Map> {
     let anywhere = &["inference", "model_kwargs"];
     let mut stream = Map::new();
-    for key in ["timestep_shift", "sink_size", "sampling_steps", "guidance_scale", "negative_prompt", "multi_shot_rope_offset", "scene_cut_prefix", "context_noise"] {
+    for key in [
+        "timestep_shift",
+        "sink_size",
+        "sampling_steps",
+        "guidance_scale",
+        "negative_prompt",
+        "multi_shot_rope_offset",
+        "scene_cut_prefix",
+        "context_noise",
+    ] {
         stream.set(key, document.get(anywhere, key).cloned());
     }
     for key in ["multi_shot_sink", "shot_clean_recache", "independent_first_frame", "warp_denoising_step"] {
@@ -209,7 +272,9 @@ fn stream_options(document: &Document) -> Result<Map> {
 
     let (steps, global_sink) = (document.get(anywhere, "denoising_step_list"), document.flag(anywhere, "global_sink")?);
     let first_version = steps.filter(|_| stream.get("sampling_steps").is_none());
-    let block = document.count(&["model_kwargs", "inference"], "num_frame_per_block")?.unwrap_or(if first_version.is_some() { 3 } else { 8 });
+    let block = document
+        .count(&["model_kwargs", "inference"], "num_frame_per_block")?
+        .unwrap_or(if first_version.is_some() { 3 } else { 8 });
     // Upstream's -1 is not unlimited.
     let window = document.get(anywhere, "local_attn_size").filter(|window| **window != -1).cloned();
     stream.set("local_attn_size", window.unwrap_or(json!(if first_version.is_some() { 21 } else { 3 * block })));
@@ -220,7 +285,8 @@ fn stream_options(document: &Document) -> Result<Map> {
         stream.set("recache", if global_sink == Some(true) { "keep_sink" } else { "all" });
         // As a count, an even list leaves `sampling_steps` free to override it.
         let count = steps.as_array().map_or(0, Vec::len);
-        let even = count > 0 && (0..count).all(|step| steps[step].as_f64() == Some(1000.0 * (count - step) as f64 / count as f64));
+        let even = count > 0
+            && (0..count).all(|step| steps[step].as_f64() == Some(1000.0 * (count - step) as f64 / count as f64));
         if even { stream.set("sampling_steps", count) } else { stream.set("denoising_step_list", steps.clone()) }
     }
     stream.0.retain(|_, value| !matches!(value, Value::Null));
@@ -231,7 +297,9 @@ fn stream_options(document: &Document) -> Result<Map> {
 fn frame_list(value: &Json) -> Result<Vec<usize>> {
     let text = value.as_str().map_or(value.to_string(), str::to_owned);
     let numbers = text.split([',', ' ', '[', ']']).filter(|piece| !piece.is_empty()).map(str::parse);
-    numbers.collect::<Result<_, _>>().map_err(|_| error!(BadFile, "`switch_frame_indices` is {value}; it must be whole numbers with commas between"))
+    numbers
+        .collect::<Result<_, _>>()
+        .map_err(|_| error!(BadFile, "`switch_frame_indices` is {value}; it must be whole numbers with commas between"))
 }
 
 #[cfg(test)]
@@ -256,9 +324,15 @@ checkpoints: {lora_ckpt: a.pt}",
         let expected = json!({"local_attn_size": 12, "sink_size": 4, "num_frame_per_block": 4, "t_scale": 0.5, "timestep_shift": 3,
             "sampling_steps": 2, "multi_shot_sink": true, "use_relative_rope": false});
         assert_eq!(settings.stream.as_ref().unwrap().to_json(), expected);
-        assert_eq!((settings.load.text("vae_file"), settings.load.list("lora").is_none()), (Some("MG-LightVAE.pth"), true));
+        assert_eq!(
+            (settings.load.text("vae_file"), settings.load.list("lora").is_none()),
+            (Some("MG-LightVAE.pth"), true)
+        );
         let (size, description) = settings.describe(Preset::Wan, true, 16, None);
-        assert_eq!((size, description.int("pixel_frames"), description.text("default_task")), ([352, 640], Some(61), Some("stream")));
+        assert_eq!(
+            (size, description.int("pixel_frames"), description.text("default_task")),
+            ([352, 640], Some(61), Some("stream"))
+        );
         assert_eq!(warnings, ["these keys are not used: sinc_size"]);
     }
 
@@ -277,13 +351,22 @@ model_kwargs: {local_attn_size: 12, use_infinite_attention: true}",
             "local_attn_size": 12, "num_frame_per_block": 3, "use_relative_rope": true});
         assert_eq!(settings.stream.unwrap().to_json(), expected);
         assert_eq!(settings.load.to_json()["lora"], json!([{"file": "models/lora.pt", "alpha": 8}]));
-        assert_eq!((&settings.prompts.to_json()["switch_frame_indices"], settings.latent_frames), (&json!([40, 80]), Some(120)));
+        assert_eq!(
+            (&settings.prompts.to_json()["switch_frame_indices"], settings.latent_frames),
+            (&json!([40, 80]), Some(120))
+        );
         assert!(warnings.is_empty());
     }
 
     #[test]
     fn refuses_what_it_cannot_follow() {
-        for (text, cause) in [("kv_quant: true", "NVFP4"), ("rope_method: yarn", "linear"), ("i2v: maybe", "`i2v`"), ("- 1", "map"), ("a: [", "YAML")] {
+        for (text, cause) in [
+            ("kv_quant: true", "NVFP4"),
+            ("rope_method: yarn", "linear"),
+            ("i2v: maybe", "`i2v`"),
+            ("- 1", "map"),
+            ("a: [", "YAML"),
+        ] {
             assert!(Settings::parse(text, &|_| ()).err().unwrap().message.contains(cause), "{text}");
         }
     }

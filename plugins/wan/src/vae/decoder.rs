@@ -37,9 +37,15 @@ impl Stage {
         let narrowing = if shape.packed { 1 } else { 2 };
         let (inputs, width) = (base * WIDTHS[index] / if index == 0 { 1 } else { narrowing }, base * WIDTHS[index + 1]);
         let stage = Self {
-            blocks: (0..3).map(|block| Res::load(&part(block), if block == 0 { inputs } else { width }, width)).collect::<Result<_>>()?,
-            time_conv: (index < TEMPORAL_STAGES).then(|| Conv::load(&part(3).at("time_conv"), &[2 * width, width, 3, 1, 1])).transpose()?,
-            upsample: (index + 1 < STAGES).then(|| Upsample::load(&part(3).at("resample.1"), width / narrowing, width)).transpose()?,
+            blocks: (0..3)
+                .map(|block| Res::load(&part(block), if block == 0 { inputs } else { width }, width))
+                .collect::<Result<_>>()?,
+            time_conv: (index < TEMPORAL_STAGES)
+                .then(|| Conv::load(&part(3).at("time_conv"), &[2 * width, width, 3, 1, 1]))
+                .transpose()?,
+            upsample: (index + 1 < STAGES)
+                .then(|| Upsample::load(&part(3).at("resample.1"), width / narrowing, width))
+                .transpose()?,
         };
         loader.progress("loading the decoder", index + 1, STAGES).map(|()| stage)
     }
@@ -54,12 +60,18 @@ impl Stage {
                 let joined = stream.later_history.extend(context, PAST, &[frames, height, width, channels], fill)?;
                 // The two halves of the channels become consecutive frames.
                 let halves = time_conv.apply(context, &joined)?.value(context)?.split(3, channels);
-                context.stage(&halves.permute(&[0, 3, 1, 2, 4]), context.dtype())?.reshape(&[2 * frames, height, width, channels])
+                context.stage(&halves.permute(&[0, 3, 1, 2, 4]), context.dtype())?.reshape(&[
+                    2 * frames,
+                    height,
+                    width,
+                    channels,
+                ])
             }
             _ => x.value(context)?,
         };
         let time_factor = if self.time_conv.is_some() { 2 } else { 1 };
-        let shortcut = Duplicate { source: &input, time_factor, dropped_frames: if first { time_factor - 1 } else { 0 } };
+        let shortcut =
+            Duplicate { source: &input, time_factor, dropped_frames: if first { time_factor - 1 } else { 0 } };
         upsample.apply(context, &doubled, shape.packed.then_some(shortcut)).map(Sum::new)
     }
 }
@@ -85,12 +97,14 @@ impl Decoder {
         let first = stream.advance();
         let unscale = Norm { scale: Some(&self.std), shift: Some(&self.mean), ..Norm::default() };
         let z = Sum::new(context.stage(&latent.permute(&[0, 2, 3, 1]), Dtype::F32)?).normalize(context, unscale)?;
-        let joined = stream.history.extend(context, PAST, z.shape(), |to| self.post_quant.apply_into(context, &z, to))?;
+        let joined =
+            stream.history.extend(context, PAST, z.shape(), |to| self.post_quant.apply_into(context, &z, to))?;
         let mut x = self.middle.apply(context, &mut stream.history, self.conv_in.apply(context, &joined)?)?;
         for stage in &self.stages {
             x = stage.apply(context, stream, self.shape, first, x)?;
         }
-        let (points, pixels) = (self.head.apply(context, &mut stream.history, x)?.value(context)?, self.shape.points_of(pictures));
+        let (points, pixels) =
+            (self.head.apply(context, &mut stream.history, x)?.value(context)?, self.shape.points_of(pictures));
         context.copy(&points.reshape(pixels.shape()), &pixels)
     }
 }

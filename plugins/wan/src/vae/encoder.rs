@@ -40,8 +40,12 @@ impl Stage {
         };
         Ok(Self {
             blocks: vec![Res::load(&part(0), inputs, width)?, Res::load(&part(1), width, width)?],
-            resample: (index + 1 < STAGES).then(|| strided("resample.1", &[width, width, 3, 3], [1, 2, 2], [0, 1, 1])).transpose()?,
-            time_conv: matches!(index, 1 | 2).then(|| strided("time_conv", &[width, width, 3, 1, 1], [2, 1, 1], [0; 3])).transpose()?,
+            resample: (index + 1 < STAGES)
+                .then(|| strided("resample.1", &[width, width, 3, 3], [1, 2, 2], [0, 1, 1]))
+                .transpose()?,
+            time_conv: matches!(index, 1 | 2)
+                .then(|| strided("time_conv", &[width, width, 3, 1, 1], [2, 1, 1], [0; 3]))
+                .transpose()?,
         })
     }
 
@@ -56,7 +60,11 @@ impl Stage {
             x = if first { Sum::new(joined.slice(0, 1..2)) } else { time_conv.apply(context, &joined)? };
         }
         if shape.packed {
-            let shortcut = if self.resample.is_some() { average_down(context, &input, self.time_conv.is_some(), x.shape())? } else { input };
+            let shortcut = if self.resample.is_some() {
+                average_down(context, &input, self.time_conv.is_some(), x.shape())?
+            } else {
+                input
+            };
             x.add(context, shortcut, None)?;
         }
         Ok(x)
@@ -70,12 +78,16 @@ fn average_down(context: &Context, x: &Tensor, temporal: bool, shape: &[usize]) 
     let padded = context.activations(&[shape[0] * factor, height, width, channels])?;
     context.zero(&padded)?;
     context.copy(x, &padded.slice(0, shape[0] * factor - frames..shape[0] * factor))?;
-    let cells = context.stage(&padded.split(2, 2).split(1, 2).split(0, factor).permute(&[0, 2, 4, 6, 1, 3, 5]), context.dtype())?;
+    let cells = context
+        .stage(&padded.split(2, 2).split(1, 2).split(0, factor).permute(&[0, 2, 4, 6, 1, 3, 5]), context.dtype())?;
     let (depth, out) = (4 * factor * channels, context.activations(shape)?);
     let group = depth / shape[3];
-    let weights = (0..shape[3] * depth).map(|index| if index % depth / group == index / depth { 1.0 / group as f32 } else { 0.0 });
+    let weights = (0..shape[3] * depth)
+        .map(|index| if index % depth / group == index / depth { 1.0 / group as f32 } else { 0.0 });
     let averaging = context.stage(&Tensor::from_f32(weights.collect(), &[shape[3], depth]), context.dtype())?;
-    context.matmul(Matmul::new(&cells.reshape(&[cells.elements() / depth, depth]), &averaging, &out.as_rows())).map(|()| out)
+    context
+        .matmul(Matmul::new(&cells.reshape(&[cells.elements() / depth, depth]), &averaging, &out.as_rows()))
+        .map(|()| out)
 }
 
 impl Encoder {
@@ -96,15 +108,31 @@ impl Encoder {
 
     /// Encodes floats `[1 + 4k, 3, height, width]` into f32 `[1 + k, Z, H, W]`, to keep.
     pub fn encode(&self, context: &Context, video: &Tensor) -> Result<Tensor> {
-        let (_range, [count, _, height, width], stride) = (context.trace(c"encode video"), video.dims(), self.shape.stride());
+        let (_range, [count, _, height, width], stride) =
+            (context.trace(c"encode video"), video.dims(), self.shape.stride());
         let fewer = count - (count - 1) % TIME_STRIDE;
-        ensure!(count == fewer, InvalidArgument, "{count} pictures are not 1 + 4k; the nearest counts are {fewer} and {}", fewer + TIME_STRIDE);
+        ensure!(
+            count == fewer,
+            InvalidArgument,
+            "{count} pictures are not 1 + 4k; the nearest counts are {fewer} and {}",
+            fewer + TIME_STRIDE
+        );
         let [rows, columns] = [height, width].map(|side| (side / stride).max(1));
         let on_grid = [rows * stride, columns * stride];
-        ensure!(on_grid == [height, width], InvalidArgument, "the size {width}x{height} is off the VAE's grid of {stride} pixels; try {}x{}", on_grid[1], on_grid[0]);
-        let (latents, mut stream) = (context.owned(Dtype::F32, &[1 + count / TIME_STRIDE, self.shape.channels, rows, columns])?, Stream::default());
+        ensure!(
+            on_grid == [height, width],
+            InvalidArgument,
+            "the size {width}x{height} is off the VAE's grid of {stride} pixels; try {}x{}",
+            on_grid[1],
+            on_grid[0]
+        );
+        let (latents, mut stream) = (
+            context.owned(Dtype::F32, &[1 + count / TIME_STRIDE, self.shape.channels, rows, columns])?,
+            Stream::default(),
+        );
         for frame in 0..latents.shape()[0] {
-            let pictures = video.slice(0, (frame * TIME_STRIDE + 1).saturating_sub(TIME_STRIDE)..frame * TIME_STRIDE + 1);
+            let pictures =
+                video.slice(0, (frame * TIME_STRIDE + 1).saturating_sub(TIME_STRIDE)..frame * TIME_STRIDE + 1);
             self.encode_chunk(context, &mut stream, &pictures, &latents.at(0, frame))?;
         }
         context.check_finite(&latents, c"the encoded latents").map(|()| latents)
@@ -114,7 +142,10 @@ impl Encoder {
         let (first, history) = (stream.advance(), &mut stream.history);
         let points = self.shape.points_of(&pictures.permute(&[0, 2, 3, 1]));
         let size = [&points.shape()[..3], &[3 * self.shape.pack().pow(2)]].concat();
-        let mut x = self.conv_in.apply(context, &history.extend(context, PAST, &size, |to| context.copy(&points, &to.reshape(points.shape())))?)?;
+        let mut x = self.conv_in.apply(
+            context,
+            &history.extend(context, PAST, &size, |to| context.copy(&points, &to.reshape(points.shape())))?,
+        )?;
         for stage in &self.stages {
             x = stage.apply(context, history, self.shape, first, x)?;
         }

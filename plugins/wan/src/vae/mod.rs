@@ -74,7 +74,8 @@ impl VaeFile {
     pub fn open(file: WeightFile, statistics: Option<Statistics>) -> Result<Self> {
         let mut checkpoint = Checkpoint::new(file, &[&["state_dict"], &["gen_model"], &["generator"]], &[])?;
         let diffusers = checkpoint.names().any(|name| name.starts_with("decoder.conv_"));
-        let [colours, ..] = checkpoint.shape::<5>(if diffusers { "decoder.conv_out.weight" } else { "decoder.head.2.weight" })?;
+        let [colours, ..] =
+            checkpoint.shape::<5>(if diffusers { "decoder.conv_out.weight" } else { "decoder.head.2.weight" })?;
         let packed = colours == 12;
         if diffusers {
             checkpoint.set_alias(move |name| names::diffusers_name(name, packed));
@@ -84,12 +85,18 @@ impl VaeFile {
             Some(statistics) if [statistics.mean.len(), statistics.std.len()] == [channels; 2] => {
                 Ok(Self { checkpoint, shape: Shape { channels, packed }, statistics })
             }
-            _ => bail!(BadFile, "{}: no mean and deviation are known for its {channels} latent channels", checkpoint.file.path),
+            _ => bail!(
+                BadFile,
+                "{}: no mean and deviation are known for its {channels} latent channels",
+                checkpoint.file.path
+            ),
         }
     }
 
     /// Whether a stored name is one that only the encoder, or only training, would use.
     pub fn is_not_for_decoding(name: &str) -> bool {
-        ["encoder.", "conv1.", "quant_conv.", "dynamic_feature_projection_heads."].iter().any(|prefix| name.starts_with(prefix))
+        ["encoder.", "conv1.", "quant_conv.", "dynamic_feature_projection_heads."]
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
     }
 }

@@ -1,7 +1,12 @@
 //! The VAE's tensor names in diffusers.
 
-const IN_RES: [(&str, &str); 5] =
-    [("residual.0.", "norm1."), ("residual.2.", "conv1."), ("residual.3.", "norm2."), ("residual.6.", "conv2."), ("shortcut.", "conv_shortcut.")];
+const IN_RES: [(&str, &str); 5] = [
+    ("residual.0.", "norm1."),
+    ("residual.2.", "conv1."),
+    ("residual.3.", "norm2."),
+    ("residual.6.", "conv2."),
+    ("shortcut.", "conv_shortcut."),
+];
 
 pub fn diffusers_name(name: &str, packed: bool) -> String {
     let parts: Vec<&str> = name.split('.').collect();

@@ -27,18 +27,27 @@ pub struct NormedConv {
 
 impl NormedConv {
     pub fn load(loader: &Loader, [norm, conv]: [usize; 2], inputs: usize, outputs: usize) -> Result<Self> {
-        Ok(Self { norm: ChannelNorm::load(&loader.at(norm), &[inputs, 1, 1, 1])?, conv: Conv::load(&loader.at(conv), &[outputs, inputs, 3, 3, 3])? })
+        Ok(Self {
+            norm: ChannelNorm::load(&loader.at(norm), &[inputs, 1, 1, 1])?,
+            conv: Conv::load(&loader.at(conv), &[outputs, inputs, 3, 3, 3])?,
+        })
     }
 
     /// Leaves the sum `x` done, for a shortcut to use.
     fn apply_keeping(&self, context: &Context, history: &mut History, x: &mut Sum) -> Result<Sum> {
         let shape = x.shape().to_vec();
-        self.conv.apply(context, &history.extend(context, PAST, &shape, |to| x.normalize_into(context, self.norm.norm().then_silu(), to))?)
+        self.conv.apply(
+            context,
+            &history.extend(context, PAST, &shape, |to| x.normalize_into(context, self.norm.norm().then_silu(), to))?,
+        )
     }
 
     pub fn apply(&self, context: &Context, history: &mut History, x: Sum) -> Result<Sum> {
         let shape = x.shape().to_vec();
-        self.conv.apply(context, &history.extend(context, PAST, &shape, |to| x.finish_into(context, self.norm.norm().then_silu(), to))?)
+        self.conv.apply(
+            context,
+            &history.extend(context, PAST, &shape, |to| x.finish_into(context, self.norm.norm().then_silu(), to))?,
+        )
     }
 }
 
@@ -53,7 +62,9 @@ impl Res {
         Ok(Self {
             first: NormedConv::load(&loader.at("residual"), [0, 2], inputs, outputs)?,
             second: NormedConv::load(&loader.at("residual"), [3, 6], outputs, outputs)?,
-            shortcut: (inputs != outputs).then(|| Linear::load(&loader.at("shortcut"), &[outputs, inputs, 1, 1, 1])).transpose()?,
+            shortcut: (inputs != outputs)
+                .then(|| Linear::load(&loader.at("shortcut"), &[outputs, inputs, 1, 1, 1]))
+                .transpose()?,
         })
     }
 
@@ -101,7 +112,10 @@ impl Middle {
         let [q, k, v] = [0, 1, 2].map(|third| qkv.slice(1, third..third + 1));
         let of_frame = |all: &Tensor, frame: usize| all.slice(0, frame * points..(frame + 1) * points);
         let extents = (0..frames).map(|frame| Extent::new(of_frame(&k, frame), of_frame(&v, frame))).collect();
-        let sequence = |frame| Sequence { queries: Span { start: frame * points, count: points }, extents: Span { start: frame, count: 1 } };
+        let sequence = |frame| Sequence {
+            queries: Span { start: frame * points, count: points },
+            extents: Span { start: frame, count: 1 },
+        };
         let request = Attention::new(q, extents, h.reshape(&[frames * points, 1, width]));
         context.attend(&Attention { sequences: (0..frames).map(sequence).collect(), ..request })?;
         self.proj.add_into(context, &h, &x.value(context)?)?;

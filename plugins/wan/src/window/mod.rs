@@ -53,9 +53,21 @@ impl Rules {
             temporal_offset: number("temporal_offset", 0.0),
         };
         let (least, capacity) = (rules.sink + rules.block, rules.capacity);
-        ensure!(window >= least, InvalidArgument, "`local_attn_size` is {window}; `sink_size` and `num_frame_per_block` need at least {least}");
-        ensure!(capacity >= window, InvalidArgument, "`cache_frames` is {capacity}; the least is `local_attn_size`, {window}");
-        ensure!(capacity == window || rules.recache == Recache::None, InvalidArgument, "with `recache`, `cache_frames` must be {window}");
+        ensure!(
+            window >= least,
+            InvalidArgument,
+            "`local_attn_size` is {window}; `sink_size` and `num_frame_per_block` need at least {least}"
+        );
+        ensure!(
+            capacity >= window,
+            InvalidArgument,
+            "`cache_frames` is {capacity}; the least is `local_attn_size`, {window}"
+        );
+        ensure!(
+            capacity == window || rules.recache == Recache::None,
+            InvalidArgument,
+            "with `recache`, `cache_frames` must be {window}"
+        );
         Ok(rules)
     }
 
@@ -68,8 +80,16 @@ impl Rules {
     pub fn check_cut(&self, frame: usize) -> Result<()> {
         let (global, window) = (self.global_sink(), self.window);
         let least = global + global.min(self.block) + self.block;
-        ensure!(window >= least, InvalidArgument, "a scene cut pins frames, so it needs a `local_attn_size` of at least {least}, not {window}");
-        ensure!(!self.shot_clean_recache || frame >= global, InvalidArgument, "with `shot_clean_recache`, a scene cut cannot come before latent frame {global}");
+        ensure!(
+            window >= least,
+            InvalidArgument,
+            "a scene cut pins frames, so it needs a `local_attn_size` of at least {least}, not {window}"
+        );
+        ensure!(
+            !self.shot_clean_recache || frame >= global,
+            InvalidArgument,
+            "with `shot_clean_recache`, a scene cut cannot come before latent frame {global}"
+        );
         Ok(())
     }
 }
@@ -109,7 +129,15 @@ pub struct Window {
 
 impl Window {
     pub fn new(rules: Rules) -> Self {
-        Self { list: Vec::new(), pin: None, frames: 0, offset: rules.temporal_offset, block: (0, false), recent: VecDeque::new(), rules }
+        Self {
+            list: Vec::new(),
+            pin: None,
+            frames: 0,
+            offset: rules.temporal_offset,
+            block: (0, false),
+            recent: VecDeque::new(),
+            rules,
+        }
     }
 
     /// The length of the list's prefix that eviction spares.
@@ -125,7 +153,8 @@ impl Window {
     /// Admits the next block.
     pub fn open_block(&mut self, size: usize, cut: bool) {
         self.offset += if cut { self.rules.shot_rope_offset } else { 0.0 };
-        self.recent.extend((self.frames..self.frames + size).map(|frame| (frame as f64 + self.offset) * self.rules.t_scale));
+        self.recent
+            .extend((self.frames..self.frames + size).map(|frame| (frame as f64 + self.offset) * self.rules.t_scale));
         self.recent.drain(..self.recent.len().saturating_sub(self.rules.window));
         (self.frames, self.block) = (self.frames + size, (size, cut));
         self.admit();
@@ -141,9 +170,14 @@ impl Window {
             }
         }
         // Taking the lowest free slots keeps the occupied ones a dense prefix of the storage.
-        let free: Vec<usize> = (0..).filter(|slot| self.list.iter().all(|entry| entry.slot != *slot)).take(size).collect();
+        let free: Vec<usize> =
+            (0..).filter(|slot| self.list.iter().all(|entry| entry.slot != *slot)).take(size).collect();
         let positions = self.recent.range(self.recent.len() - size..);
-        let entries = (self.frames - size..).zip(free).zip(positions).map(|((frame, slot), position)| Entry { frame, slot, position: *position });
+        let entries = (self.frames - size..).zip(free).zip(positions).map(|((frame, slot), position)| Entry {
+            frame,
+            slot,
+            position: *position,
+        });
         self.list.extend(entries);
     }
 
@@ -152,12 +186,19 @@ impl Window {
         let (length, protected) = (self.list.len(), self.protected());
         let mut visible = self.list.clone();
         if length > self.rules.window {
-            let pin = self.pin.clone().filter(|pin| (protected..length - self.rules.window).contains(&pin.start)).unwrap_or(0..0);
+            let pin = self
+                .pin
+                .clone()
+                .filter(|pin| (protected..length - self.rules.window).contains(&pin.start))
+                .unwrap_or(0..0);
             let latest = self.rules.window - protected - pin.len();
             visible = [&self.list[..protected], &self.list[pin], &self.list[protected.max(length - latest)..]].concat();
         }
         if self.rules.relative {
-            visible.iter_mut().enumerate().for_each(|(index, entry)| entry.position = index as f64 * self.rules.t_scale);
+            visible
+                .iter_mut()
+                .enumerate()
+                .for_each(|(index, entry)| entry.position = index as f64 * self.rules.t_scale);
         }
         visible
     }
@@ -191,7 +232,8 @@ impl Window {
     pub fn rebuild(&mut self) -> Pass {
         let count = self.list.len();
         let frames = self.frames - count..self.frames;
-        let kept = if self.rules.recache == Recache::KeepSink && frames.start > 0 { self.rules.sink.min(count) } else { 0 };
+        let kept =
+            if self.rules.recache == Recache::KeepSink && frames.start > 0 { self.rules.sink.min(count) } else { 0 };
         let mut positions: Vec<f64> = self.recent.range(self.recent.len() - count..).copied().collect();
         for (index, entry) in self.list.iter_mut().enumerate().skip(kept) {
             (entry.frame, entry.position) = (frames.start + index, positions[index]);

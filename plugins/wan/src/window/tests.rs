@@ -75,7 +75,10 @@ fn slots_stay_true_and_dense_under_any_accepted_settings() {
         let (dense, mut storage) = (window.rules.capacity == size, vec![usize::MAX; window.rules.capacity]);
         let mut run = |pass: Pass| {
             pass.writes.iter().rev().zip(pass.frames.rev()).for_each(|(slot, frame)| storage[*slot] = frame);
-            assert!(pass.attends.len() <= size && pass.attends.iter().all(|entry| storage[entry.slot] == entry.frame), "{options:?}");
+            assert!(
+                pass.attends.len() <= size && pass.attends.iter().all(|entry| storage[entry.slot] == entry.frame),
+                "{options:?}"
+            );
             assert!(!dense || pass.attends.iter().all(|entry| entry.slot < pass.attends.len()), "{options:?}");
         };
         for index in 0..20 {

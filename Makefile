@@ -1,0 +1,60 @@
+PREFIX ?= /usr/local
+PYTHON ?= python3
+VENV ?= .venv
+
+BUILD := $(or $(CARGO_TARGET_DIR),target)/release
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan attention_cpu attention_cuda attention_cudnn)
+ROOT := $(DESTDIR)$(PREFIX)
+
+.PHONY: build demo test headers lint install gpu-kit
+
+build:
+	cargo build --release --workspace --locked
+	ln -sf librillet.so $(BUILD)/librillet.so.1
+
+demo: build
+	$(BUILD)/rillet video -m tests/golden/wan/checkpoints/longlive2-tiny -p "A red fox runs through fresh snow." \
+		--size 256x128 --frames 96 -o demo.mp4
+	@echo "demo.mp4 comes from a tiny model with made-up weights, so it shows moving noise."
+
+$(VENV)/installed: requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r requirements.txt
+	touch $@
+
+test: build $(VENV)/installed
+	RILLET_TEST_BUILD=$(abspath $(BUILD)) cargo test --release --workspace --locked
+	RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest
+
+headers:
+	cargo run --release --quiet --package rillet-tools -- include
+
+lint: build $(VENV)/installed
+	cargo fmt --check
+	cargo clippy --release --workspace --all-targets --locked -- --deny warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	tools/check_interface $(BUILD)
+	$(VENV)/bin/python tools/check_kernels.py
+
+install: build
+	install -D -t "$(ROOT)/bin" $(BUILD)/rillet
+	install -D -t "$(ROOT)/lib/rillet" $(PLUGINS)
+	install $(BUILD)/librillet.so "$(ROOT)/lib/librillet.so.1"
+	ln -sf librillet.so.1 "$(ROOT)/lib/librillet.so"
+	install -D -m 644 -t "$(ROOT)/include" include/*.h
+	install -d "$(ROOT)/lib/pkgconfig" "$(ROOT)/lib/cmake/rillet"
+	sed 's/@VERSION@/$(VERSION)/' tools/package/rillet.pc > "$(ROOT)/lib/pkgconfig/rillet.pc"
+	sed 's/@VERSION@/$(VERSION)/' tools/package/rillet-config-version.cmake > "$(ROOT)/lib/cmake/rillet/rillet-config-version.cmake"
+	install -m 644 tools/package/rillet-config.cmake "$(ROOT)/lib/cmake/rillet"
+
+gpu-kit: build
+	rm -rf gpu-kit && mkdir -p gpu-kit/target/release
+	cp $(PLUGINS) $(addprefix $(BUILD)/,librillet.so libconformance.so rillet rillet-replay) gpu-kit/target/release
+	cp "$$(cargo test --release --workspace --locked --test all --no-run --message-format json \
+		| sed -n 's/.*"executable":"\([^"]*\/all-[^"]*\)".*/\1/p')" gpu-kit/target/release/tests
+	strip gpu-kit/target/release/*
+	XZ_OPT="-1 -T0" tar -cJf gpu-kit/kit.tar.xz --exclude __pycache__ bench tests/golden -C gpu-kit target
+	rm -r gpu-kit/target && cp tools/kit/run gpu-kit

@@ -1,0 +1,83 @@
+"""Lists the GPU time of each kernel in a steady block of LongLive 2.0 and in its decoding, with PyTorch's profiler."""
+
+import argparse
+import ctypes
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.profiler import ProfilerActivity, profile
+
+ROOT = Path(__file__).parent.parent
+STEPS = 4
+
+
+class Library:
+    def __init__(self, path: Path):
+        self.library = ctypes.CDLL(str(path))
+        self.library.rillet_error_message.restype = ctypes.c_char_p
+
+    def call(self, name: str, *arguments: Any) -> None:
+        function = getattr(self.library, f"rillet_{name}")
+        function.restype = ctypes.c_void_p
+        if error := function(*arguments):
+            raise RuntimeError(self.library.rillet_error_message(ctypes.c_void_p(error)).decode())
+
+    def make(self, name: str, *arguments: Any) -> ctypes.c_void_p:
+        handle = ctypes.c_void_p()
+        self.call(name, *arguments, ctypes.byref(handle))
+        return handle
+
+    def options(self, **members: Any) -> ctypes.c_void_p:
+        options = self.make("options_create")
+        self.call("options_set_json", options, None, json.dumps(members).encode())
+        return options
+
+
+def report(title: str, block: Callable[[], None], warm_up: int) -> None:
+    for _ in range(warm_up):
+        block()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        block()
+    times = defaultdict(list)
+    for event in profiler.events():
+        if event.device_time > 0:
+            # One kernel serves several shapes, which their durations tell apart.
+            times[event.name[:70], int(event.device_time).bit_length()].append(event.device_time / 1000)
+    print(f"{title}: {sum(map(sum, times.values())):.1f} ms of kernels")
+    for (name, _), each in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
+        print(f"{sum(each):9.2f} ms {len(each):5} x {sum(each) / len(each):7.3f}  {name}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--library", type=Path, default=ROOT / "target/release/librillet.so")
+    parser.add_argument("--model", type=Path, default=ROOT / "tests/golden/wan/checkpoints/full-longlive2-5b")
+    parser.add_argument("--vae-file", default="Wan2.2_VAE.pth")
+    arguments = parser.parse_args()
+    rillet = Library(arguments.library)
+    runtime = rillet.make("runtime_create", rillet.options(device="cuda"), None)
+    model = rillet.make("model_load", runtime, bytes(arguments.model), rillet.options(vae_file=arguments.vae_file))
+    sampler = rillet.make("sampler_create", model, None, rillet.options(prompt="A red fox runs through snow. " * 12))
+    decoder = rillet.make("decoder_create", model, None)
+    # Room for a rillet_step, a rillet_tensor and a rillet_frames, the first and last starting with their size.
+    step, latents, frames = (ctypes.c_size_t * 5)(40), (ctypes.c_size_t * 6)(), (ctypes.c_size_t * 11)(88)
+
+    def denoise() -> None:
+        for _ in range(STEPS):
+            rillet.call("sampler_step", sampler, step)
+        rillet.call("sampler_wait", sampler)
+
+    def decode() -> None:
+        rillet.call("sampler_read", sampler, b"latents", 0, latents)
+        rillet.call("decoder_push", decoder, latents)
+        rillet.call("decoder_take", decoder, frames)
+
+    report("denoising", denoise, warm_up=5)
+    report("decoding", decode, warm_up=2)
+
+
+if __name__ == "__main__":
+    main()

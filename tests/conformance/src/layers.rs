@@ -1,0 +1,114 @@
+//! The kernels of `nn` that work on rows and on elements.
+
+use crate::trial::{Trial, roundings};
+use rillet_nn::{Norm, Rotation, Statistic, Sum, angle_table, combine, multiply};
+use rillet_sdk::{Dtype, Result};
+
+/// Groups, rows in each, the width, and the head size for a rotation.
+const ROWS: [[usize; 4]; 10] = [
+    [1, 1, 2, 2],
+    [1, 5, 3, 0],
+    [3, 7, 10, 10],
+    [2, 113, 40, 0],
+    [1, 67, 256, 128],
+    [2, 9, 1000, 0],
+    [3, 5, 1024, 64],
+    [2, 3, 3072, 128],
+    [1, 2, 4096, 0],
+    [1, 3, 20_002, 2],
+];
+const EPSILON: f32 = 1e-3;
+
+pub fn check_rows(trial: &mut Trial) -> Result<()> {
+    let (context, dtype) = (trial.context, trial.context.dtype());
+    for shape @ [groups, places, width, head_size] in ROWS {
+        let rows = groups * places;
+        for (variant, statistic) in
+            [Statistic::Layer(EPSILON), Statistic::Rms(EPSILON), Statistic::None].into_iter().enumerate()
+        {
+            let (gated, silu, rotated) = (variant == 0, variant != 0, variant == 1 && head_size > 0);
+            let (x, branch) = (trial.operand(dtype, &[rows, width], 0)?, trial.operand(dtype, &[rows, width], 0)?);
+            let (bias, gate) =
+                (trial.operand(Dtype::F32, &[width], 0)?, trial.operand(Dtype::F32, &[groups, width], 0)?);
+            let (scale, shift) =
+                (trial.operand(Dtype::F32, &[groups, width], 0)?, trial.operand(Dtype::F32, &[width], 0)?);
+            let (frame_channels, kept_channels) = (head_size / 6 * 2, head_size - head_size / 8 * 2);
+            let angle = |by_frame: bool, index: usize, pair: usize| {
+                (index * (pair + 1)) as f64 * if by_frame { 0.7 } else { 0.3 }
+            };
+            let table = |by_frame, count| {
+                context
+                    .keep(&angle_table(count, head_size.max(2), |index, pair| angle(by_frame, index, pair)), Dtype::F32)
+            };
+            let rotation =
+                Rotation { frames: table(true, groups)?, places: table(false, places)?, frame_channels, kept_channels };
+
+            let (summed, out) = (trial.output(dtype, &[rows, width], 0)?, trial.output(dtype, &[rows, width], 0)?);
+            context.copy(&x.tensor, &summed.tensor)?;
+            let mut sum = Sum::with_bias(summed.tensor.clone(), &bias.tensor);
+            sum.add(context, branch.tensor.clone(), gated.then_some(&gate.tensor))?;
+            let norm = Norm {
+                statistic,
+                scale: Some(&scale.tensor),
+                shift: Some(&shift.tensor),
+                silu,
+                rotation: rotated.then_some(&rotation),
+            };
+            sum.normalize_into(context, norm, &out.tensor)?;
+
+            let (mut sums, mut results) = (Vec::new(), Vec::new());
+            for row in 0..rows {
+                let group = row / places;
+                let term = |c: usize| {
+                    x.at(&[row, c])
+                        + bias.values[c]
+                        + branch.at(&[row, c]) * if gated { gate.at(&[group, c]) } else { 1.0 }
+                };
+                let sum: Vec<f64> = (0..width).map(term).collect();
+                let mean = if variant == 0 { sum.iter().sum::<f64>() / width as f64 } else { 0.0 };
+                let variance = sum.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / width as f64;
+                let deviation = if statistic == Statistic::None { 1.0 } else { (variance + f64::from(EPSILON)).sqrt() };
+                let normed = (0..width).map(|c| (sum[c] - mean) / deviation * scale.at(&[group, c]) + shift.values[c]);
+                let mut y: Vec<f64> =
+                    normed.map(|value| if silu { value / (1.0 + (-value).exp()) } else { value }).collect();
+                for (index, [a, b]) in y.as_chunks_mut().0.iter_mut().enumerate().filter(|_| rotated) {
+                    let pair = index % (head_size / 2);
+                    let (sine, cosine) = if 2 * pair < frame_channels {
+                        angle(true, group, pair)
+                    } else {
+                        angle(false, row % places, pair)
+                    }
+                    .sin_cos();
+                    (*a, *b) = if 2 * pair < kept_channels {
+                        (*a * cosine - *b * sine, *a * sine + *b * cosine)
+                    } else {
+                        (0.0, 0.0)
+                    };
+                }
+                sums.extend(sum);
+                results.extend(y);
+            }
+            trial.compare((shape, variant, "sum"), &summed, &sums, roundings(dtype))?;
+            trial.compare((shape, variant, "norm"), &out, &results, roundings(dtype))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn check_arithmetic(trial: &mut Trial) -> Result<()> {
+    let (context, dtype) = (trial.context, trial.context.dtype());
+    for shape @ [rows, width] in [[1, 1], [3, 85], [257, 263]] {
+        let (whole, repeating) = (trial.operand(Dtype::F32, &shape, 0)?, trial.operand(Dtype::F32, &[width], 0)?);
+        let out = trial.output(dtype, &shape, 0)?;
+        combine(context, &[(0.5, &whole.tensor), (-3.0, &repeating.tensor)], &out.tensor)?;
+        let expected: Vec<f64> =
+            (0..rows * width).map(|index| 0.5 * whole.values[index] - 3.0 * repeating.values[index % width]).collect();
+        trial.compare((shape, "combine"), &out, &expected, roundings(dtype))?;
+
+        let (before, factors) = (trial.download(&out.tensor)?, trial.operand(dtype, &shape, 0)?);
+        multiply(context, &out.tensor, &factors.tensor)?;
+        let expected: Vec<f64> = before.iter().zip(&factors.values).map(|(value, factor)| value * factor).collect();
+        trial.compare((shape, "multiply"), &out, &expected, roundings(dtype))?;
+    }
+    Ok(())
+}

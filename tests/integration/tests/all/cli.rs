@@ -1,0 +1,122 @@
+//! The rillet program, as people run it.
+
+use rillet_integration::*;
+use rillet_rs::read_tensors;
+use serde_json::{Value as Json, json};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+fn video(folder: &Path, arguments: &str) -> Command {
+    let mut command = program("rillet");
+    command
+        .current_dir(folder)
+        .args(["video", "--size", "64x32", "-m"])
+        .arg(checkpoint("longlive2-tiny"))
+        .args(arguments.split(' '));
+    command
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+on_each_device!(flags_reach_the_model);
+
+fn flags_reach_the_model(device: Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = "-p fox --frames 11 --seed 3 --steps 2 --guidance 2 --lora lora.pt:0.5 -o out.safetensors";
+    let settings =
+        "--set num_frame_per_block=2 --set local_attn_size=6 --set sink_size=2 --set negative_prompt=1 --set threads=1";
+    succeed(&mut video(folder.path(), &format!("{flags} {settings} --device {}", device.name())));
+    let tensors = read_tensors(&folder.path().join("out.safetensors"), |_| true).unwrap();
+    let model = device
+        .runtime(json!({}))
+        .load(&checkpoint("longlive2-tiny"), &json!({"lora": {"file": "lora.pt", "strength": 0.5}}))
+        .unwrap();
+    assert_eq!(
+        tensors["latents"],
+        streamed(&model, json!({"prompt": "fox", "seed": 3, "guidance_scale": 2, "negative_prompt": "1"}), 2)
+    );
+    let mut decoder = model.decoder(&options(json!({}))).unwrap();
+    decoder.push(&tensors["latents"].view()).unwrap();
+    assert_eq!(tensors["video"], decoder.take(rillet_rs::abi::FORMAT_RGB32F).unwrap().unwrap().planar().rows(0..11));
+}
+
+#[test]
+fn a_prompt_file_makes_a_video_of_each_line() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("p.txt"), "\u{feff}fox\r\n\r\nboat").unwrap();
+    succeed(&mut video(folder.path(), "--prompts p.txt --frames 3 -o out.y4m"));
+    assert_eq!(names_in(folder.path()), ["out-0.y4m", "out-1.y4m", "p.txt"]);
+    let piped = succeed(&mut video(folder.path(), "-p boat --frames 3 -o -")).stdout;
+    assert!(
+        piped.starts_with(b"YUV4MPEG2 W64 H32 F24:1")
+            && piped == std::fs::read(folder.path().join("out-1.y4m")).unwrap()
+    );
+    assert_eq!(piped.len() - piped.iter().position(|byte| *byte == b'\n').unwrap() - 1, 3 * (6 + 64 * 32 * 3 / 2));
+}
+
+#[test]
+fn an_endless_stream_ends_with_its_reader() {
+    let mut child = video(Path::new("/"), "-p fox --endless -o -").stdout(Stdio::piped()).spawn().unwrap();
+    std::io::Read::read_exact(&mut child.stdout.take().unwrap(), &mut vec![0; 130 * 64 * 48]).unwrap();
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_failure_is_one_message_and_spares_the_output() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("out.mp4"), "earlier").unwrap();
+    for (arguments, cause) in [
+        ("-o out.mp4", "-p"),
+        ("-p a -o out.gif", ".mp4"),
+        ("-p a -o missing/out.mp4", "no folder missing"),
+        ("-p a -o out.mp4 --set sink_sise=1", "`sink_size`"),
+        ("-p a -o out.mp4 --frames 0", "least is 1"),
+        ("-p a -o out.mp4 --image out.mp4", "PNG or JPEG"),
+        ("-p a -o out.mp4 --weights none.pt", "none.pt"),
+        ("-p a -o out.mp4 --guidance 1e38", "NaN or infinity"),
+        ("--prompts none.txt -o out.mp4", "none.txt"),
+    ] {
+        let output = video(folder.path(), &format!("{arguments} --device cpu")).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(1) && message.lines().count() == 1, "{arguments}: {message}");
+        assert_mentions(&message, &["error: ", cause]);
+    }
+    assert_eq!(
+        (names_in(folder.path()).len(), std::fs::read(folder.path().join("out.mp4")).unwrap()),
+        (1, b"earlier".to_vec())
+    );
+}
+
+#[test]
+fn info_doctor_and_bench_report() {
+    let text = |command: &mut Command| String::from_utf8(succeed(command).stdout).unwrap();
+    let info = text(program("rillet").args(["info", "--device", "cpu"]).arg(checkpoint("full-longlive2-5b")));
+    assert_mentions(&info, &["longlive2", "10.00 GB  model_bf16.pt", "local_attn_size: int = 32"]);
+
+    let plugins = tempfile::tempdir().unwrap();
+    std::fs::write(plugins.path().join("broken.so"), "no library").unwrap();
+    assert_mentions(
+        &text(program("rillet").arg("doctor").env("RILLET_PLUGIN_PATH", plugins.path())),
+        &["broken.so unusable", "family wan", "cudnn"],
+    );
+
+    let report = text(
+        program("rillet")
+            .args("bench wan --json --size 32x32 --samples 2 -m".split(' '))
+            .arg(checkpoint("longlive2-tiny")),
+    );
+    let report: Json = serde_json::from_str(&report).unwrap();
+    assert!(
+        ["denoise", "decode", "stream"].iter().all(|stage| report["stages"][stage]["seconds"]
+            .as_array()
+            .unwrap()
+            .len()
+            == 2)
+    );
+    assert!(report["commit"].is_string() && report["hardware"]["device"].is_string());
+}

@@ -1,0 +1,11 @@
+//! One program, so that `make gpu-kit` has one to carry.
+
+mod cli;
+mod conformance;
+mod decoder;
+mod golden;
+mod loading;
+mod memory;
+mod refusals;
+mod sanitized;
+mod steering;
