@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan attention_cpu attention_cuda attention_cudnn)
 ROOT := $(DESTDIR)$(PREFIX)
 
-.PHONY: build demo test headers lint install gpu-kit
+.PHONY: build venv demo test headers lint install gpu-kit
 
 build:
 	cargo build --release --workspace --locked
@@ -18,19 +18,21 @@ demo: build
 		--size 256x128 --frames 96 -o demo.mp4
 	@echo "demo.mp4 comes from a tiny model with made-up weights, so it shows moving noise."
 
+venv: $(VENV)/installed
+
 $(VENV)/installed: requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r requirements.txt
 	touch $@
 
-test: build $(VENV)/installed
+test: build venv
 	RILLET_TEST_BUILD=$(abspath $(BUILD)) cargo test --release --workspace --locked
 	RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest
 
-headers:
-	cargo run --release --quiet --package rillet-tools -- include
+headers: build
+	$(BUILD)/rillet-tools include
 
-lint: build $(VENV)/installed
+lint: build venv
 	cargo fmt --check
 	cargo clippy --release --workspace --all-targets --locked -- --deny warnings
 	$(VENV)/bin/ruff check

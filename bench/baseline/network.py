@@ -12,7 +12,7 @@ HEAD, TEXT_LEN, EPSILON = 128, 512, 1e-6
 
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, HEAD // 2, 2)))
+    pairs = torch.view_as_complex(x.float().view(*x.shape[:-1], -1, HEAD // 2, 2))
     return torch.view_as_real(pairs * turns).flatten(-3).to(x.dtype)
 
 

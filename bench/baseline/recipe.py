@@ -16,7 +16,7 @@ def signed(number: int) -> int:
 
 
 def shifted(z: Tensor, bits: int) -> Tensor:
-    return (z >> bits) & (2 ** (64 - bits) - 1)
+    return (z >> bits) & ((1 << (64 - bits)) - 1)
 
 
 def values(salt: str, row: list[Any], device: str) -> Tensor:

@@ -155,8 +155,8 @@ impl Decoder {
             let shape = [most * height, width * format.pixel_bytes()];
             let rows = match frames.buffer.is_null() {
                 true => lend(delivery, &mut own.lent[usize::from(!on_host)], on_host, shape)?,
-                // SAFETY: the caller's promise.
                 false => {
+                    // SAFETY: the caller's promise.
                     unsafe { callers_rows(&frames, if on_host { HOST } else { device.id() }, format, height, shape) }?
                 }
             };

@@ -47,9 +47,9 @@ impl<Own: Default> Stateful<Own> {
         let (context, mut raw) = (Context::new(&model.runtime, model.dtype)?, std::ptr::null_mut());
         let mut made = false;
         let outcome = with_inputs(&context, model, &options, |options| {
+            let task = c_string(task);
             // SAFETY: a plugin's entry, given its own model and a place for the object.
-            context
-                .call(|context| unsafe { create(context, model.raw(), c_string(task).as_ptr(), options, &mut raw) })?;
+            context.call(|context| unsafe { create(context, model.raw(), task.as_ptr(), options, &mut raw) })?;
             made = true;
             Ok(())
         });
@@ -127,8 +127,8 @@ impl<Own> Stateful<Own> {
 
     pub fn describe(&self) -> Result<Map> {
         let (_bound, state) = (self.model.runtime.device.bind()?, self.hold()?);
-        // SAFETY: a plugin's entry, given its own object.
         let ask = |describe: unsafe extern "C" fn(_, _) -> _| {
+            // SAFETY: a plugin's entry, given its own object.
             state.context.call(|context| unsafe { describe(context, self.raw()) })
         };
         let backends: Vec<&str> = state.context.backends.borrow().iter().copied().collect();

@@ -45,7 +45,10 @@ pub fn parse(input: &[u8]) -> Result<Pickle> {
     loop {
         match machine.take(1).ok_or_else(|| damaged(&machine))?[0] {
             b'.' => {
-                return Ok(Pickle { root: machine.stack.pop().ok_or_else(|| damaged(&machine))?, nodes: machine.nodes });
+                return Ok(Pickle {
+                    root: machine.stack.pop().ok_or_else(|| damaged(&machine))?,
+                    nodes: machine.nodes,
+                });
             }
             opcode => match machine.execute(opcode) {
                 Some(true) => {}

@@ -1,1 +1,66 @@
-fn main() {}
+//! Writes `rillet.h` and `rillet_plugin.h` into the folder that is its argument.
+
+use anyhow::{Context, Result};
+use cbindgen::{Builder, Config, DocumentationStyle, Language, Style};
+use heck::ToSnakeCase;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+const PUBLIC_TYPES: &str = "plugins/abi/src/public.rs";
+const PUBLIC: [&str; 2] = [PUBLIC_TYPES, "src/api/mod.rs"];
+const PLUGIN: [&str; 3] = ["plugins/abi/src/host.rs", "plugins/abi/src/requests.rs", "plugins/abi/src/plugin.rs"];
+const HANDLES: &str = "src/api/handle.rs";
+
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+/// The C name of each type and constant that these files declare, in order.
+fn c_names(files: &[&str]) -> Result<Vec<(String, String)>> {
+    let mut names = Vec::new();
+    for file in files {
+        for line in std::fs::read_to_string(root().join(file)).context(file.to_string())?.lines() {
+            match line.split([' ', ':']).collect::<Vec<_>>()[..] {
+                ["pub", "const", name, ..] => names.push((name.to_owned(), format!("RILLET_{name}"))),
+                ["pub", "struct" | "type", name, ..] => {
+                    names.push((name.to_owned(), format!("rillet_{}", name.to_snake_case())));
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(names)
+}
+
+/// `declared` are the files whose items the header has; it may also mention the `included` ones.
+fn write(path: &Path, preamble: &str, sources: &[&str], declared: &[&str], included: &[&str]) -> Result<()> {
+    let own = c_names(declared)?;
+    let mut config = Config {
+        language: Language::C,
+        header: Some(preamble.trim_end().to_owned()),
+        include_guard: path.file_name().map(|name| name.to_string_lossy().to_uppercase().replace('.', "_")),
+        no_includes: true,
+        sys_includes: vec!["stddef.h".into(), "stdint.h".into()],
+        includes: included.iter().map(|_| "rillet.h".into()).collect(),
+        // A context and the host table refer to each other.
+        after_includes: included.first().map(|_| "\nstruct rillet_context;".into()),
+        cpp_compat: true,
+        usize_is_size_t: true,
+        style: Style::Both,
+        documentation_style: DocumentationStyle::C99,
+        line_length: 120,
+        tab_width: 4,
+        ..Config::default()
+    };
+    config.export.include = own.iter().map(|(name, _)| name.clone()).collect();
+    config.export.rename = own.into_iter().chain(c_names(included)?).collect::<HashMap<_, _>>();
+    let builder = sources.iter().fold(Builder::new(), |builder, file| builder.with_src(root().join(file)));
+    builder.with_config(config).generate()?.write_to_file(path);
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let folder = PathBuf::from(std::env::args_os().nth(1).context("name the folder to write the headers into")?);
+    write(&folder.join("rillet.h"), include_str!("rillet.txt"), &PUBLIC, &[PUBLIC_TYPES, HANDLES], &[])?;
+    write(&folder.join("rillet_plugin.h"), include_str!("rillet_plugin.txt"), &PLUGIN, &PLUGIN, &[PUBLIC_TYPES])
+}

@@ -31,10 +31,9 @@ impl Options {
     }
 
     pub fn with_tensor(mut self, name: &str, tensor: Tensor) -> Result<Self> {
+        let key = c_string(name)?;
         // SAFETY: the elements are on the heap, and stay in `tensors` for as long as the options name them.
-        tensor
-            .view()
-            .with_abi(|raw| unsafe { call!(options_set_tensor(self.raw(), c_string(name)?.as_ptr(), raw)) })?;
+        tensor.view().with_abi(|raw| unsafe { call!(options_set_tensor(self.raw(), key.as_ptr(), raw)) })?;
         self.tensors.insert(name.to_owned(), tensor);
         Ok(self)
     }

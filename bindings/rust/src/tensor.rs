@@ -121,8 +121,8 @@ impl View<'_> {
     /// # Safety
     /// `raw` describes memory that stays valid for the view's lifetime.
     pub unsafe fn from_abi(raw: &abi::Tensor) -> Self {
-        // SAFETY: both arrays have `ndim` entries unless they are null.
         let list = |array: *const i64| {
+            // SAFETY: both arrays have `ndim` entries unless they are null.
             (!array.is_null()).then(|| unsafe { std::slice::from_raw_parts(array, raw.ndim as usize) }.to_vec())
         };
         Self { raw: *raw, shape: list(raw.shape).unwrap_or_default(), strides: list(raw.strides), memory: PhantomData }

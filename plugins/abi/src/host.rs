@@ -128,7 +128,8 @@ pub struct Host {
 
     /// Calls `body` and records its device work without running it. No scratch memory may be held when a graph is
     /// recorded or launched, and `body` may not wait, copy to or from the host, or take owned memory.
-    /// `RILLET_ERROR_UNSUPPORTED` means that this work cannot be recorded: run it directly.
+    /// `RILLET_ERROR_UNSUPPORTED` means that this work cannot be recorded: run it directly. `RILLET_ERROR_STATE` means that
+    /// another thread broke this recording: run the work directly, and record it another time.
     pub graph_record: unsafe extern "C" fn(
         context: *mut Context,
         body: unsafe extern "C" fn(user: *mut c_void, context: *mut Context) -> *mut Error,

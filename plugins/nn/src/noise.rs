@@ -39,6 +39,6 @@ mod tests {
     /// A new version of a dependency must not change what a user's seed gives.
     #[test]
     fn a_seed_keeps_its_values() {
-        assert_eq!(normal_values(7, 1, 2, 3), [0.0, 0.0, 0.0]);
+        assert_eq!(normal_values(7, 1, 2, 3), [1.5764059, -0.40760094, 1.2479851]);
     }
 }

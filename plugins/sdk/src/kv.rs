@@ -63,11 +63,12 @@ impl Kv {
                 host_call!(context.host, kv_target(context.raw, self.store.raw, layer, *rows, &mut keys, &mut values))
             }?;
         }
-        // SAFETY: the host gave dense memory of this shape, which the store keeps.
+
         let place = |data: *mut c_void| {
             if data.is_null() {
                 context.activations(&shape)
             } else {
+                // SAFETY: the host gave dense memory of this shape, which the store keeps.
                 Ok(unsafe { context.tensor(null_mut(), data, context.dtype(), &shape) })
             }
         };

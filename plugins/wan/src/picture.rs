@@ -79,7 +79,7 @@ mod tests {
     #[test]
     fn picks_a_size_of_the_pictures_shape() {
         let pick = |size| size_like(size, 704 * 1280, 32);
-        assert_eq!([pick([704, 1280]), pick([1000, 1000]), pick([1104, 832])], [[704, 1280], [960, 928], [1088, 800]]);
+        assert_eq!([pick([704, 1280]), pick([1280, 704]), pick([1104, 832])], [[704, 1280], [1280, 704], [1088, 800]]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 //! their stored width.
 
 use super::Threads;
+use super::panels::{PANEL_WIDTH, pack};
 use crate::device::Matmul;
 use rillet_base::math::gelu_tanh;
 use rillet_base::{Dtype, Tensor};
@@ -9,9 +10,11 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 // A task is one tile of the output. It takes the depth in slices, so that both panels stay in the cache.
-const TILE_ROWS: usize = 768;
+const TILE_ROWS: usize = 516;
 const TILE_COLUMNS: usize = 256;
-const DEPTH_SLICE: usize = 512;
+const DEPTH_SLICE: usize = 192;
+/// Fewer rows are multiplied as dot products, along the depth.
+const FEWEST_ROWS_TO_PACK: usize = 5;
 /// Multiply-adds that are worth waking a thread for.
 const TASK_WORK: usize = 1 << 22;
 
@@ -49,8 +52,10 @@ impl Panel {
 }
 
 pub fn sized(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
-    buffer.resize(length.max(buffer.len()), 0.0);
-    &mut buffer[..length]
+    buffer.resize((length + 16).max(buffer.len()), 0.0);
+    // A vector that straddles two cache lines takes twice as long to load.
+    let start = buffer.as_ptr().align_offset(64);
+    &mut buffer[start..start + length]
 }
 
 /// Computes `a · bᵀ`, where `a_panel` gives any part of `a`'s `m` rows. `finish` receives each piece of an output row
@@ -69,7 +74,7 @@ pub fn multiply(
     while m.div_ceil(rows) * n.div_ceil(columns) < 4 && rows >= 128 {
         rows = rows.div_ceil(2);
     }
-    let (across, slice) = (n.div_ceil(columns), k.div_ceil(k.div_ceil(DEPTH_SLICE)));
+    let (across, slice) = (n.div_ceil(columns), k.div_ceil(k.div_ceil(DEPTH_SLICE)).next_multiple_of(16));
     let tile = |index: usize| {
         let (top, left) = (index / across * rows, index % across * columns);
         let (rows, columns) = (top..m.min(top + rows), left..n.min(left + columns));
@@ -78,30 +83,27 @@ pub fn multiply(
             for start in (0..k).step_by(slice) {
                 let depth = start..k.min(start + slice);
                 let a = a_panel(rows.clone(), depth.clone(), a_buffer);
-                let b = Panel::of(b, columns.clone(), depth.clone(), b_buffer);
-                // SAFETY: each panel covers its rows over this depth, and `sums` is the dense tile.
-                unsafe {
-                    gemm::gemm(
-                        rows.len(),
-                        columns.len(),
-                        depth.len(),
-                        sums.as_mut_ptr(),
-                        1,
-                        columns.len() as isize,
-                        start > 0,
-                        a.data,
-                        a.depth_stride,
-                        a.row_stride,
-                        b.data,
-                        b.row_stride,
-                        b.depth_stride,
-                        1.0,
-                        1.0,
-                        false,
-                        false,
-                        false,
-                        gemm::Parallelism::None,
-                    );
+                for first in columns.clone().step_by(PANEL_WIDTH) {
+                    let part = first..columns.end.min(first + PANEL_WIDTH);
+                    let b = if rows.len() >= FEWEST_ROWS_TO_PACK && b.is_dense_from(1) {
+                        let panel = sized(b_buffer, PANEL_WIDTH * depth.len());
+                        pack(b, part.clone(), depth.clone(), panel);
+                        Panel { data: panel.as_ptr(), row_stride: 1, depth_stride: PANEL_WIDTH as isize }
+                    } else {
+                        Panel::of(b, part.clone(), depth.clone(), b_buffer)
+                    };
+                    let (out, alone) = (sums[first - left..].as_mut_ptr(), gemm::Parallelism::None);
+                    // SAFETY: each panel covers its rows over this depth, and `out` starts these columns of the dense tile.
+                    #[rustfmt::skip]
+unsafe {
+                        gemm::gemm(
+                            rows.len(), part.len(), depth.len(),
+                            out, 1, columns.len() as isize, start > 0,
+                            a.data, a.depth_stride, a.row_stride,
+                            b.data, b.row_stride, b.depth_stride,
+                            1.0, 1.0, false, false, false, alone,
+                        )
+                    };
                 }
             }
             rows.zip(sums.chunks_exact_mut(columns.len())).for_each(|(row, values)| finish(row, left, values));

@@ -4,6 +4,7 @@ mod convolution;
 mod copy;
 mod elements;
 mod matmul;
+mod panels;
 
 pub use convolution::convolve;
 pub use copy::copy;
@@ -19,6 +20,8 @@ pub struct Threads(rayon::ThreadPool);
 
 impl Threads {
     pub fn new(count: Option<usize>) -> Result<Self> {
+        // `panels` has done its packing. The setting belongs to this library's own copy of the crate.
+        gemm::set_lhs_packing_threshold_single_thread(usize::MAX >> 8);
         let count = count.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
         let builder = rayon::ThreadPoolBuilder::new().num_threads(count).thread_name(|index| format!("rillet-{index}"));
         builder.build().map(Self).map_err(|error| error!(OutOfMemory, "cannot start {count} threads: {error}"))

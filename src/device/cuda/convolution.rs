@@ -16,9 +16,19 @@ pub struct Handle {
     raw: Shared<*mut c_void>,
 }
 
+impl Handle {
+    fn new() -> Result<Self> {
+        // SAFETY: the symbols are cuDNN's, and `raw` is a place for the handle.
+        unsafe {
+            let (api, mut raw) = (Cudnn::resolve(|name| CUDNN.symbol(name))?, null_mut());
+            api.check((api.cudnnCreate)(&mut raw), "cudnnCreate").map(|()| Self { api, raw: Shared(raw) })
+        }
+    }
+}
+
 impl Drop for Handle {
     fn drop(&mut self) {
-        // SAFETY: destroyed once, by its queue, with the context bound.
+        // SAFETY: destroyed once, by its GPU, with the context bound.
         unsafe { (self.api.cudnnDestroy)(self.raw.0) };
     }
 }
@@ -28,14 +38,12 @@ impl Queue {
     pub fn cudnn(&self) -> Result<(Cudnn, *mut c_void)> {
         let mut slot = self.cudnn.borrow_mut();
         if slot.is_none() {
-            // SAFETY: the symbols are cuDNN's, `raw` is a place for the handle, and the stream outlives it.
-            *slot = Some(unsafe {
-                let (api, mut raw) = (Cudnn::resolve(|name| CUDNN.symbol(name))?, null_mut());
-                api.check((api.cudnnCreate)(&mut raw), "cudnnCreate")?;
-                let handle = Handle { api, raw: Shared(raw) };
-                api.check((api.cudnnSetStream)(raw, self.stream.raw.0.cast()), "cudnnSetStream")?;
-                handle
-            });
+            let idle = lock(&self.gpu().idle_cudnn).pop();
+            let handle = idle.map_or_else(Handle::new, Ok)?;
+            // SAFETY: a live handle, which is given another stream before it is used after this one has gone.
+            let status = unsafe { (handle.api.cudnnSetStream)(handle.raw.0, self.stream.raw.0.cast()) };
+            handle.api.check(status, "cudnnSetStream")?;
+            *slot = Some(handle);
         }
         Ok(slot.as_ref().map(|handle| (handle.api, handle.raw.0)).expect("just made"))
     }

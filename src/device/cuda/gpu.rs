@@ -9,7 +9,7 @@ use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 pub struct GpuSettings<'a> {
     /// An index or a UUID; none for the first device, or that of `context`.
@@ -30,6 +30,8 @@ pub struct Gpu {
     pub(super) kernels: Kernels,
     pub(super) cublas: OnceLock<Result<matmul::Cublas>>,
     pub(super) convolutions: convolution::Plans,
+    /// Queues hand these on, since destroying one waits for the whole device.
+    pub(super) idle_cudnn: Mutex<Vec<convolution::Handle>>,
     /// Last, so that it is released after all that lives in it.
     context: Context,
 }
@@ -171,6 +173,7 @@ impl Gpu {
             kernels,
             cublas: OnceLock::new(),
             convolutions: Default::default(),
+            idle_cudnn: Mutex::default(),
             context,
         })
     }
@@ -190,8 +193,9 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let _bound = self.bind();
+        let (_alone, _bound) = (super::stream::CAPTURES.write(), self.bind());
         self.convolutions.clear();
+        crate::lock(&self.idle_cudnn).clear();
         self.cublas.take();
         self.kernels.unload();
         self.pinned.free_all();

@@ -145,6 +145,6 @@ impl Drop for Queue {
     fn drop(&mut self) {
         // The pinned blocks go back to the pool next, and queued work may still use them.
         let (_bound, _) = (self.gpu().bind(), self.stream.wait());
-        self.cudnn.take();
+        crate::lock(&self.gpu().idle_cudnn).extend(self.cudnn.take());
     }
 }

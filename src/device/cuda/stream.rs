@@ -2,9 +2,12 @@
 
 use super::{Gpu, Shared, check, driver};
 use cudarc::driver::sys::{self, CUresult};
-use rillet_base::Result;
+use rillet_base::{Result, ensure};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
+
+/// Captures share this. Whatever waits for the whole device takes it alone, since that would break them.
+pub(super) static CAPTURES: RwLock<()> = RwLock::new(());
 
 fn finished(result: CUresult) -> Result<bool> {
     if result == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(result, "a query").map(|()| true) }
@@ -36,13 +39,19 @@ impl Stream {
 
     /// Records what `body` queues here.
     pub(super) fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let (_shared, mut graph, mut executable) = (CAPTURES.read(), null_mut(), null_mut());
         // SAFETY: the capture is ended whatever `body` gives, and the template is destroyed once instantiated. The
         // relaxed mode leaves other threads, and the host program, free to call the driver meanwhile.
         unsafe {
             driver!(cuStreamBeginCapture_v2(self.raw.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
             let recorded = rillet_base::catch_panic(body);
-            let ended = driver!(cuStreamEndCapture(self.raw.0, &mut graph));
+            let ended = sys::cuStreamEndCapture(self.raw.0, &mut graph);
+            ensure!(
+                ended != CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+                State,
+                "a wait for the whole device broke the recording"
+            );
+            let ended = check(ended, "cuStreamEndCapture");
             let built =
                 recorded.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
             if !graph.is_null() {

@@ -161,3 +161,29 @@ fn a_picture_in_bytes_is_fitted(device: Device) {
     assert_eq!(first_frame(transparent), white);
     assert!(relative_error(&first_frame(varied(&[3, 32, 64])), &white) > 0.1);
 }
+
+/// Such a wait breaks a graph that is being recorded.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_host_may_wait_for_the_whole_cuda_device_meanwhile() {
+    let model = Device::Cuda.load("longlive2-tiny");
+    let run = || streamed(&model, json!({"prompt": "a"}), 9);
+    let expected = run();
+    std::thread::scope(|scope| {
+        let worker = scope.spawn(run);
+        // SAFETY: the driver's functions, with their documented arguments.
+        unsafe {
+            let driver = libloading::Library::new("libcuda.so.1").unwrap();
+            let call = |name: &str, a| driver.get::<unsafe extern "C" fn(usize, i32) -> i32>(name).unwrap()(a, 0);
+            let mut context = 0usize;
+            assert_eq!(
+                [call("cuDevicePrimaryCtxRetain", &raw mut context as usize), call("cuCtxSetCurrent", context)],
+                [0, 0]
+            );
+            while !worker.is_finished() {
+                call("cuCtxSynchronize", 0);
+            }
+        }
+        assert_eq!(worker.join().unwrap(), expected);
+    });
+}

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.16)
+project(stream C)
+find_package(rillet 0.1 REQUIRED)
+add_executable(stream stream.c)
+target_link_libraries(stream rillet::rillet)

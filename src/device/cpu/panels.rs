@@ -1,0 +1,78 @@
+//! A product's right operand, widened and turned in one pass into the form that `gemm` reads fastest. Its own packing
+//! turns a matrix an element at a time, which costs as much as multiplying it by a hundred rows.
+
+use pulp::x86::V3;
+use rillet_base::{Dtype, Tensor};
+use std::arch::x86_64::__m256;
+use std::ops::Range;
+
+/// The columns of the widest kernel in `gemm`.
+pub const PANEL_WIDTH: usize = 64;
+const SQUARE: usize = 8;
+
+/// Writes `[depth, PANEL_WIDTH]` from these rows of `matrix`, whose rows are dense.
+pub fn pack(matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, panel: &mut [f32]) {
+    let mut done = rows.start;
+    if let (Some(simd), Dtype::Bf16 | Dtype::F32) = (V3::try_new(), matrix.dtype())
+        && depth.len().is_multiple_of(2 * SQUARE)
+    {
+        while done + SQUARE <= rows.end {
+            let (square, panel) = (done..done + SQUARE, &mut panel[done - rows.start..]);
+            simd.vectorize(
+                #[inline(always)]
+                || pack_squares(simd, matrix, square, depth.clone(), panel),
+            );
+            done += SQUARE;
+        }
+    }
+    let mut values = vec![0.0; if done < rows.end { depth.len() } else { 0 }];
+    for row in done..rows.end {
+        matrix.read(&[row, depth.start], &mut values);
+        panel[row - rows.start..].iter_mut().step_by(PANEL_WIDTH).zip(&values).for_each(|(to, value)| *to = *value);
+    }
+}
+
+/// A pair of bf16 values is turned as one word, and then parted.
+#[inline(always)]
+fn pack_squares(simd: V3, matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, panel: &mut [f32]) {
+    assert!(matrix.on_host() && matrix.is_dense_from(1) && depth.end <= matrix.shape()[1]);
+    let per_word = size_of::<f32>() / matrix.dtype().size();
+    let starts: [*mut u8; SQUARE] = std::array::from_fn(|row| matrix.address(&[rows.start + row, depth.start]));
+    for square in 0..depth.len() / (SQUARE * per_word) {
+        // SAFETY: each row has this many whole squares within `depth`.
+        let words = starts.map(|start| unsafe { start.cast::<__m256>().add(square).read_unaligned() });
+        for (index, column) in turned(simd, words).into_iter().enumerate() {
+            let words: [u32; SQUARE] = pulp::cast(column);
+            let to = &mut panel[(square * SQUARE + index) * per_word * PANEL_WIDTH..];
+            if per_word == 1 {
+                to[..SQUARE].copy_from_slice(&words.map(f32::from_bits));
+            } else {
+                to[..SQUARE].copy_from_slice(&words.map(|pair| f32::from_bits(pair << 16)));
+                to[PANEL_WIDTH..][..SQUARE].copy_from_slice(&words.map(|pair| f32::from_bits(pair & 0xffff_0000)));
+            }
+        }
+    }
+}
+
+// These are functions, since a closure would be compiled without the vector instructions.
+#[inline(always)]
+fn zip(simd: V3, x: __m256, y: __m256) -> [__m256; 2] {
+    [simd.avx._mm256_unpacklo_ps(x, y), simd.avx._mm256_unpackhi_ps(x, y)]
+}
+
+#[inline(always)]
+fn turned_halves(simd: V3, a: __m256, b: __m256, c: __m256, d: __m256) -> [__m256; 4] {
+    let ([ac_low, ac_high], [bd_low, bd_high]) = (zip(simd, a, c), zip(simd, b, d));
+    pulp::cast([zip(simd, ac_low, bd_low), zip(simd, ac_high, bd_high)])
+}
+
+#[inline(always)]
+fn turned(simd: V3, mut rows: [__m256; SQUARE]) -> [__m256; SQUARE] {
+    let [a, b, c, d, e, f, g, h] = rows;
+    let (top, bottom) = (turned_halves(simd, a, b, c, d), turned_halves(simd, e, f, g, h));
+    for i in 0..4 {
+        rows[i] = simd.avx._mm256_permute2f128_ps::<0x20>(top[i], bottom[i]);
+        rows[i + 4] = simd.avx._mm256_permute2f128_ps::<0x31>(top[i], bottom[i]);
+    }
+    rows
+}

@@ -1,0 +1,65 @@
+"""What the tests share: the built programs, the golden data, and real checkpoint files made from recipes."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from baseline import recipe
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("RILLET_TEST_BUILD", ROOT / "target/release"))
+CHECKPOINTS, CASES = ROOT / "tests/golden/wan/checkpoints", ROOT / "tests/golden/wan/cases"
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def run(*command, **options):
+    result = subprocess.run([str(word) for word in command], capture_output=True, **options)
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout
+
+
+def refusal(*arguments):
+    """The message of a rillet command that must fail."""
+    result = subprocess.run([BUILD / "rillet", *arguments], capture_output=True, text=True)
+    assert result.returncode == 1, result
+    return result.stderr
+
+
+def replay_folder(case, model):
+    with tempfile.NamedTemporaryFile() as out:
+        run(BUILD / "rillet-replay", case, "--model", model, "--out", out.name, "--device", "cpu", "--precision", "f32")
+        return load_file(out.name)
+
+
+def replay(model, task, params, inputs):
+    with tempfile.TemporaryDirectory() as case:
+        Path(case, "case.json").write_text(json.dumps({"family": "wan", "task": task, "params": params}))
+        save_file({name: tensor.contiguous() for name, tensor in inputs.items()}, Path(case, "inputs.safetensors"))
+        return replay_folder(case, model)
+
+
+def relative_error(out, expected):
+    assert out.shape == expected.shape
+    return float((out.double() - expected.double()).norm() / expected.double().norm())
+
+
+def write_checkpoint(name, folder):
+    """Writes a golden checkpoint with the publishers' own writers."""
+    book = json.loads((CHECKPOINTS / name / "recipe.json").read_text())
+    shutil.copytree(CHECKPOINTS / name / "files", folder, dirs_exist_ok=True)
+    for file in book["weights"]:
+        path = folder / file["path"]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        state = {row[0]: recipe.values(book["salt"], row, "cpu").to(DTYPES[row[1]]) for row in file["tensors"]}
+        if path.suffix == ".safetensors":
+            save_file(state, path)
+            continue
+        for key in reversed(file.get("nest", [])):
+            state = {key: state}
+        torch.save(state, path)
+    return folder

@@ -1,0 +1,29 @@
+"""The PyTorch baseline does the same work as rillet, so their times can be compared."""
+
+import json
+
+import torch
+from baseline import recipe
+from baseline.decoder import Decoder
+from baseline.network import Stream
+from safetensors.torch import load_file
+from support import CASES, CHECKPOINTS, relative_error, replay
+
+MODEL = CHECKPOINTS / "longlive2-tiny"
+
+
+def test_stream():
+    torch.manual_seed(0)
+    noise, prompt = torch.randn(10, 48, 4, 6), torch.randn(9, 128)
+    params = {"num_frame_per_block": 2, "local_attn_size": 6, "sink_size": 2}
+    stream = Stream(recipe.load(MODEL, "model_bf16.pt", "cpu", torch.float32), prompt, (4, 6), 2, 6, 2)
+    theirs = torch.cat([stream.next_block(block) for block in noise.split(2)])
+    assert relative_error(theirs, replay(MODEL, "stream", params, {"noise": noise, "prompt_embeds": prompt})["latents"]) < 1e-4
+
+
+def test_decoder():
+    config = json.loads((CHECKPOINTS / "wan22-tiny-diffusers/files/vae/config.json").read_text())
+    mean, std = (torch.tensor(config[key])[:, None, None] for key in ["latents_mean", "latents_std"])
+    decoder = Decoder(recipe.load(MODEL, "Wan2.2_VAE.pth", "cpu", torch.float32), torch.channels_last_3d)
+    video = decoder.decode(load_file(CASES / "vae22-decode/inputs.safetensors")["latents"] * std + mean)
+    assert relative_error(video, load_file(CASES / "vae22-decode/expected.safetensors")["video"]) < 1e-4

@@ -1,0 +1,79 @@
+"""Checkpoints as PyTorch and safetensors write them."""
+
+import collections
+import functools
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import CASES, refusal, relative_error, replay_folder, write_checkpoint
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(lambda name: write_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+def assert_passes(case, model):
+    outputs, expected = replay_folder(case, model), load_file(case / "expected.safetensors")
+    for name, limits in json.loads((case / "case.json").read_text())["outputs"].items():
+        assert relative_error(outputs[name], expected[name]) <= (limits["f32"] or 0), name
+
+
+@pytest.mark.parametrize("case", sorted(CASES.iterdir()), ids=lambda case: case.name)
+def test_golden_case(case, checkpoint):
+    assert_passes(case, checkpoint(json.loads((case / "case.json").read_text())["checkpoint"]))
+
+
+@pytest.fixture
+def network(tmp_path):
+    """The network's file in a folder of its own, and its tensors."""
+    path = write_checkpoint("longlive2-tiny", tmp_path / "model") / "model_bf16.pt"
+    return path, torch.load(path)["generator"]
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_training_checkpoint_loads_and_nothing_in_it_runs(network, tmp_path, protocol):
+    class Command:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path, state = network
+    flat = torch.cat([tensor.flatten() for tensor in state.values()])
+    views = flat.split([tensor.numel() for tensor in state.values()])
+    wrapped = collections.OrderedDict(
+        (name.replace("model.", "model._fsdp_wrapped_module."), torch.nn.Parameter(view.view(tensor.shape)))
+        for (name, tensor), view in zip(state.items(), views, strict=True)
+    )
+    name = "model._fsdp_wrapped_module.blocks.0.ffn.0.weight"
+    wrapped[name] = wrapped[name].detach().float().T.contiguous().T
+    extras = {"step": 7, "note": "x", "hook": Command(), "optimizer": {"state": {0: {"mean": torch.ones(3)}}, "betas": (0.9, 1)}}
+    torch.save(
+        {"critic": {"model.head.head.bias": torch.ones(1)}, "generator": wrapped, **extras}, path, pickle_protocol=protocol
+    )
+    assert_passes(CASES / "stream-window", path.parent)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_damaged_files_are_named(network):
+    path, state = network
+    whole = path.read_bytes()
+    for content, cause in [
+        (whole[: len(whole) // 2], "cut short"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
+        (b"", "empty"),
+    ]:
+        path.write_bytes(content)
+        message = refusal("info", path.parent)
+        assert "model_bf16.pt" in message and cause in message
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    assert "before 1.6" in refusal("info", path.parent)
+
+
+def test_a_short_shard_is_named(tmp_path):
+    shard = sorted(write_checkpoint("wan22-tiny", tmp_path).glob("diffusion_pytorch_model*.safetensors"))[-1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    message = refusal("info", tmp_path)
+    assert shard.name in message and "100 bytes are missing" in message
