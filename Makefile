@@ -4,7 +4,7 @@ VENV ?= .venv
 
 BUILD := $(or $(CARGO_TARGET_DIR),target)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan attention_cpu attention_cuda attention_cudnn)
+PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan attention_cpu attention_cuda attention_cudnn attention_hopper)
 ROOT := $(DESTDIR)$(PREFIX)
 
 .PHONY: build venv demo test headers lint install gpu-kit
@@ -44,6 +44,7 @@ lint: build venv
 install: build
 	install -D -t "$(ROOT)/bin" $(BUILD)/rillet
 	install -D -t "$(ROOT)/lib/rillet" $(PLUGINS)
+	install -D -t "$(ROOT)/lib/rillet/tools" $(BUILD)/libconformance.so
 	install $(BUILD)/librillet.so "$(ROOT)/lib/librillet.so.1"
 	ln -sf librillet.so.1 "$(ROOT)/lib/librillet.so"
 	install -D -m 644 -t "$(ROOT)/include" include/*.h

@@ -1,4 +1,4 @@
-"""Times a block of LongLive 2.0 and its decoding in rillet and in plain PyTorch, one after the other."""
+"""Times a block of LongLive and its decoding in rillet and in plain PyTorch, one after the other."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,39 @@ from baseline.decoder import Decoder
 from baseline.network import Stream
 
 ROOT = Path(__file__).parent.parent
-MODEL = ROOT / "tests/golden/wan/checkpoints/full-longlive2-5b"
-BLOCK, WINDOW, SINK, PROMPT_TOKENS = 8, 32, 8, 128
+PROMPT_TOKENS = 128
 
 
-def write_model(folder: Path, layers: int) -> None:
-    """The 5B recipe, with only its first layers."""
-    book = json.loads((MODEL / "recipe.json").read_text())
+@dataclass
+class Work:
+    checkpoint: str
+    size: str
+    stride: int
+    block: int
+    window: int
+    # The baseline has no Wan 2.1 decoder.
+    vae_file: str | None
+    layers: int = 30
+
+
+FULL = Work("full-longlive2-5b", "1280x704", 16, 8, 32, "Wan2.2_VAE.pth")
+WORKS = {
+    "5b": FULL,
+    "1.3b": Work("full-longlive1-1.3b", "832x480", 8, 3, 12, None),
+    "small": replace(FULL, size="128x128", vae_file="MG-LightVAE.pth", layers=2),
+}
+
+
+def write_model(folder: Path, work: Work) -> str:
+    """Writes the recipe with only its first layers, and gives the name of the network's file."""
+    book = json.loads((ROOT / "tests/golden/wan/checkpoints" / work.checkpoint / "recipe.json").read_text())
+    book["weights"] = [file for file in book["weights"] if file["path"] != "lora.pt"]
     network = book["weights"][0]
-    network["tensors"] = [row for row in network["tensors"] if ".blocks." not in row[0] or int(row[0].split(".")[2]) < layers]
+    network["tensors"] = [
+        row for row in network["tensors"] if ".blocks." not in row[0] or int(row[0].split(".")[2]) < work.layers
+    ]
     (folder / "recipe.json").write_text(json.dumps(book))
+    return str(network["path"])
 
 
 def time_blocks(block: Callable[[], torch.Tensor], warm_up: int, samples: int) -> float:
@@ -37,47 +61,53 @@ def time_blocks(block: Callable[[], torch.Tensor], warm_up: int, samples: int) -
     return statistics.median(seconds[warm_up:])
 
 
-def time_pytorch(folder: Path, device: str, size: tuple[int, int], vae_file: str, samples: int) -> dict[str, float]:
+def time_pytorch(folder: Path, network_file: str, work: Work, device: str, samples: int) -> dict[str, float]:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    noise = torch.randn(BLOCK, 48, *size, device=device)
-    weights = recipe.load(folder, "model_bf16.pt", device, dtype)
-    stream = Stream(weights, torch.randn(PROMPT_TOKENS, 4096), size, BLOCK, WINDOW, SINK)
-    seconds = {"denoise": time_blocks(lambda: stream.next_block(noise), WINDOW // BLOCK, samples)}
+    width, height = (int(side) // work.stride for side in work.size.split("x"))
+    weights = recipe.load(folder, network_file, device, dtype)
+    noise = torch.randn(work.block, weights["patch_embedding.weight"].shape[1], height, width, device=device)
+    stream = Stream(weights, torch.randn(PROMPT_TOKENS, 4096), (height, width), work.block, work.window, work.block)
+    seconds = {"denoise": time_blocks(lambda: stream.next_block(noise), work.window // work.block, samples)}
 
-    def decode(layout: torch.memory_format) -> float:
-        decoder = Decoder(recipe.load(folder, vae_file, device, dtype), layout)
+    def decode(file: str, layout: torch.memory_format) -> float:
+        decoder = Decoder(recipe.load(folder, file, device, dtype), layout)
         return time_blocks(lambda: ((decoder.decode(noise) + 1) * 127.5).byte(), 1, samples)
 
-    # PyTorch gets whichever layout suits it better.
-    return seconds | {"decode": min(map(decode, [torch.contiguous_format, torch.channels_last_3d]))}
+    if work.vae_file:
+        # PyTorch gets whichever layout suits it better.
+        seconds["decode"] = min(decode(work.vae_file, layout) for layout in [torch.contiguous_format, torch.channels_last_3d])
+    return seconds
 
 
-def time_rillet(program: Path, folder: Path, arguments: argparse.Namespace) -> Any:
-    flags = ["--device", arguments.device, "--size", arguments.size, "--samples", str(arguments.samples)]
-    flags += ["--stages", "denoise,decode", "--prompt-tokens", str(PROMPT_TOKENS), "--set", f"vae_file={arguments.vae_file}"]
-    return json.loads(subprocess.check_output([str(program), "bench", "wan", "--json", "-m", str(folder), *flags]))
+def time_rillet(folder: Path, work: Work, precision: str, arguments: argparse.Namespace) -> Any:
+    flags = ["--device", arguments.device, "--size", work.size, "--samples", str(arguments.samples), "--precision", precision]
+    flags += ["--prompt-tokens", str(PROMPT_TOKENS), "--set", "released_lora=false", "--stages"]
+    flags += ["denoise,decode", "--set", f"vae_file={work.vae_file}"] if work.vae_file else ["denoise"]
+    return json.loads(subprocess.check_output([str(arguments.rillet), "bench", "wan", "--json", "-m", str(folder), *flags]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", nargs="?", choices=WORKS, help="5b on CUDA and small on the CPU unless given")
     parser.add_argument("--rillet", type=Path, default=ROOT / "target/release/rillet")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--size", help="WxH; 1280x704 on CUDA and 128x128 on the CPU")
-    parser.add_argument("--layers", type=int, help="30 on CUDA and 2 on the CPU")
-    parser.add_argument("--vae-file", help="Wan2.2_VAE.pth on CUDA and MG-LightVAE.pth on the CPU")
+    parser.add_argument("--precisions", help="rillet's, with commas between; that of the baseline unless given")
     parser.add_argument("--samples", type=int, default=3)
-    defaults = {"cuda": ("1280x704", 30, "Wan2.2_VAE.pth"), "cpu": ("128x128", 2, "MG-LightVAE.pth")}
-    parser.set_defaults(**dict(zip(["size", "layers", "vae_file"], defaults[parser.parse_args().device], strict=True)))
     arguments = parser.parse_args()
-    width, height = map(int, arguments.size.split("x"))
+    usual_work, own_precision = ("small", "f32") if arguments.device == "cpu" else ("5b", "bf16")
+    work = WORKS[arguments.work or usual_work]
+
     with tempfile.TemporaryDirectory() as name, torch.inference_mode():
-        write_model(Path(name), arguments.layers)
-        ours = time_rillet(arguments.rillet, Path(name), arguments)
-        theirs = time_pytorch(Path(name), arguments.device, (height // 16, width // 16), arguments.vae_file, arguments.samples)
-    print(f"{ours['work']}, {arguments.layers} layers, {arguments.vae_file}, on {ours['hardware']['device']}")
-    print(f"{'s a block':10}{'rillet':>10}{'PyTorch ' + torch.__version__:>24}")
+        network_file = write_model(Path(name), work)
+        precisions = (arguments.precisions or own_precision).split(",")
+        ours = {precision: time_rillet(Path(name), work, precision, arguments) for precision in precisions}
+        theirs = time_pytorch(Path(name), network_file, work, arguments.device, arguments.samples)
+
+    print(f"{work} on {ours[precisions[0]]['hardware']['device']}, against PyTorch {torch.__version__}")
+    print(f"{'s a block':10}" + "".join(f"{'rillet ' + name:>14}" for name in ours) + f"{'PyTorch ' + own_precision:>14}")
     for stage, seconds in theirs.items():
-        print(f"{stage:10}{ours['stages'][stage]['median_seconds']:10.3f}{seconds:24.3f}")
+        row = [*(report["stages"][stage]["median_seconds"] for report in ours.values()), seconds]
+        print(f"{stage:10}" + "".join(f"{seconds:14.3f}" for seconds in row))
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def report(title: str, block: Callable[[], None], warm_up: int) -> None:
     for event in profiler.events():
         if event.device_time > 0:
             # One kernel serves several shapes, which their durations tell apart.
-            times[event.name[:70], int(event.device_time).bit_length()].append(event.device_time / 1000)
+            times[event.name[:60], int(event.device_time).bit_length()].append(event.device_time / 1000)
     print(f"{title}: {sum(map(sum, times.values())):.1f} ms of kernels")
     for (name, _), each in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
         print(f"{sum(each):9.2f} ms {len(each):5} x {sum(each) / len(each):7.3f}  {name}")
@@ -56,10 +56,13 @@ def main() -> None:
     parser.add_argument("--library", type=Path, default=ROOT / "target/release/librillet.so")
     parser.add_argument("--model", type=Path, default=ROOT / "tests/golden/wan/checkpoints/full-longlive2-5b")
     parser.add_argument("--vae-file", default="Wan2.2_VAE.pth")
+    parser.add_argument("--precision", default="fp8")
     arguments = parser.parse_args()
     rillet = Library(arguments.library)
     runtime = rillet.make("runtime_create", rillet.options(device="cuda"), None)
-    model = rillet.make("model_load", runtime, bytes(arguments.model), rillet.options(vae_file=arguments.vae_file))
+    model = rillet.make(
+        "model_load", runtime, bytes(arguments.model), rillet.options(vae_file=arguments.vae_file, precision=arguments.precision)
+    )
     sampler = rillet.make("sampler_create", model, None, rillet.options(prompt="A red fox runs through snow. " * 12))
     decoder = rillet.make("decoder_create", model, None)
     # Room for a rillet_step, a rillet_tensor and a rillet_frames, the first and last starting with their size.

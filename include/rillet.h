@@ -178,8 +178,8 @@ typedef struct rillet_frames {
     int64_t count;
 } rillet_frames;
 
-// A runtime's callbacks. Either may be NULL. They run on whichever thread is inside a call on the runtime or one of
-// its objects, and must not call that object.
+// A runtime's callbacks. Either may be NULL. They may run on any thread, several at once, while the runtime or any
+// of its objects lives, and must not call those.
 typedef struct rillet_callbacks {
     // `sizeof(rillet_callbacks)`.
     size_t size;

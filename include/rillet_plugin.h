@@ -23,6 +23,15 @@ struct rillet_context;
 // same step takes no new memory from the device.
 #define RILLET_MEMORY_SCRATCH 1
 
+// The large linear layers.
+#define RILLET_FP8_LINEARS 1
+
+// Attention over long contexts, and the KV cache.
+#define RILLET_FP8_ATTENTION 2
+
+// The wide convolutions of decoders.
+#define RILLET_FP8_CONVOLUTIONS 4
+
 #define RILLET_ACTIVATION_NONE 0
 
 // GELU in its tanh form.
@@ -70,6 +79,9 @@ typedef struct rillet_kv rillet_kv;
 // A model's folder. It stays valid, on any thread, until the model is released.
 typedef struct rillet_source rillet_source;
 
+// Work on a thread of its own.
+typedef struct rillet_task rillet_task;
+
 // A `tokenizer.json`. Any thread may use it.
 typedef struct rillet_tokenizer rillet_tokenizer;
 
@@ -108,32 +120,46 @@ typedef struct rillet_launch {
 // `out = activation(a · bᵀ + bias)`, summed in f32.
 //
 // The rows of `a` and `out` are dense; `b` has a stride of 1 along either axis. On CUDA `a` and `b` are both f32 or
-// both bf16, and `out` is their type or f32. The CPU takes any mix of float types.
+// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `a` and `b` may both be
+// FP8, and then `out` may be too; FP8 tensor cores keep about 14 bits of a sum.
 typedef struct rillet_matmul {
     size_t size;
     // `[M, K]`
     rillet_tensor a;
     // `[N, K]`
     rillet_tensor b;
-    // Optional: `[N]`, of the type of `out`.
+    // Optional: `[N]`, of the type of `out`; f32 when `a` is FP8.
     rillet_tensor bias;
     // `[M, N]`
     rillet_tensor out;
     // A `RILLET_ACTIVATION_*` value.
     uint32_t activation;
-    // 1 adds the result to `out`; there is then no activation.
+    // 1 adds the result to `out`; there is then no activation, and `out` is not FP8.
     uint32_t accumulate;
+    // For an FP8 `a`: dense f32 `[M]`, which multiplies its rows.
+    rillet_tensor a_scales;
+    // For an FP8 `b`: the same, `[N]`.
+    rillet_tensor b_scales;
+    // For an FP8 `out`: the same, `[M]`. The caller chooses them; a result that is too large for its scale saturates.
+    rillet_tensor out_scales;
 } rillet_matmul;
 
-// A cross-correlation over time, rows and columns, summed in f32. Tensors are dense, with channels last; on CUDA they
-// share one type, f32 or bf16.
+// A cross-correlation over time, rows and columns, summed as in `rillet_matmul`, plus `bias` and `addend`. On CUDA the
+// inputs, the weight and `out` share one type, f32 or bf16. On any device the first two may both be FP8.
 typedef struct rillet_convolution {
     size_t size;
-    // `[T, H, W, C]`
-    rillet_tensor input;
-    // `[O, KT, KH, KW, C]`
+    // Dense `[T, H, W, C]` that follow one another in time, so that earlier frames need not be copied to join them.
+    const rillet_tensor *inputs;
+    size_t input_count;
+    // Dense `[O, KT, KH, KW, C]`.
     rillet_tensor weight;
-    // `[T', H', W', O]`
+    // For FP8: dense f32 `[O]`, which multiplies each sum.
+    rillet_tensor weight_scales;
+    // Optional: dense f32 `[O]`.
+    rillet_tensor bias;
+    // Optional: shaped and typed as `out`, with any strides.
+    rillet_tensor addend;
+    // `[T', H', W', O]`, with dense channels.
     rillet_tensor out;
     uint32_t stride[3];
     // Zeros before the input, on each axis.
@@ -164,6 +190,10 @@ typedef struct rillet_extent {
     rillet_tensor key_scales;
     // The same, for values.
     rillet_tensor value_scales;
+    // Set only for the backend that packed these rows. `keys` and `values` then give just their shape.
+    void *packed;
+    // The row of `packed` that the extent starts at.
+    size_t packed_row;
 } rillet_extent;
 
 // Softmax attention over packed sequences. Query head `h` reads key head `h * key heads / heads`. A query that sees no
@@ -176,8 +206,10 @@ typedef struct rillet_attention {
     rillet_tensor queries;
     // Optional, for FP8: f32 `[queries, heads]` with any strides.
     rillet_tensor query_scales;
-    // Shaped as `queries`, in f32 or bf16, each head dense.
+    // Shaped as `queries`, in f32 or bf16 with each head dense, or dense in FP8.
     rillet_tensor out;
+    // For an FP8 `out`, an output: dense f32 `[queries]`, which multiplies its rows.
+    rillet_tensor out_scales;
     // Optional output: dense f32 `[queries, heads]`, the natural log of the sum of `exp(score)`.
     rillet_tensor log_sum_exp;
     // Optional: dense i32 `[queries, 2]` on the device. A query sees its sequence's keys from the first number up to
@@ -188,6 +220,8 @@ typedef struct rillet_attention {
     rillet_tensor bias;
     // Multiplies each dot product.
     float scale;
+    // 1 lets a backend round the queries, keys, values and weights to 8 bits.
+    uint32_t approximate;
     // Their queries follow one another and cover `queries`.
     const struct rillet_sequence *sequences;
     size_t sequence_count;
@@ -202,6 +236,8 @@ typedef struct rillet_kv_layout {
     size_t layers;
     size_t heads;
     size_t head_size;
+    // 1 lets a backend keep the rows in an 8-bit form of its own. The store then takes no `transform_keys`.
+    uint32_t approximate;
 } rillet_kv_layout;
 
 // One context's share of a `rillet_kv_attention`.
@@ -229,8 +265,10 @@ typedef struct rillet_kv_attention {
     // As in `rillet_attention`. When absent, the call only stores.
     rillet_tensor queries;
     rillet_tensor out;
+    rillet_tensor out_scales;
     rillet_tensor ranges;
     float scale;
+    uint32_t approximate;
     const struct rillet_kv_sequence *sequences;
     size_t sequence_count;
     // Optional: writes to `out` the keys to use in place of the `stored` ones, which start at `row` of a sequence's
@@ -329,6 +367,15 @@ typedef struct rillet_host {
                          size_t count,
                          void (*body)(void *user, size_t index),
                          void *user);
+    // Calls `body` on a new thread, with a context of its own, and returns. The task may outlast the current call.
+    rillet_error *(*task_start)(struct rillet_context *context,
+                                rillet_error *(*body)(void *user, struct rillet_context *context),
+                                void *user,
+                                struct rillet_task **task);
+    // Waits for `body` and its device work, and gives its error, once. If the caller cancels, the task goes on.
+    rillet_error *(*task_wait)(struct rillet_context *context, struct rillet_task *task);
+    // Cancels the task, and waits for it to stop.
+    void (*task_release)(struct rillet_task *task);
     rillet_error *(*launch)(struct rillet_context *context, const struct rillet_launch *launch);
     // Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn` or `nvrtc`.
     rillet_error *(*library_symbol)(struct rillet_context *context, const char *library, const char *name, void **symbol);
@@ -412,8 +459,12 @@ typedef struct rillet_context {
     rillet_device device;
     // The type of activations: f32 or bf16.
     rillet_dtype dtype;
+    // The `RILLET_FP8_*` bits of the parts that the user wants in FP8.
+    uint32_t fp8_parts;
     // `10 * major + minor` on CUDA, else 0.
     uint32_t compute_capability;
+    // On CUDA, else 0.
+    uint32_t multiprocessors;
     // A borrowed `CUstream`; NULL on the CPU. All device work goes here.
     void *stream;
 } rillet_context;
@@ -528,6 +579,14 @@ typedef struct rillet_attention_backend {
                          void *workspace);
     // Optional.
     void (*plan_release)(void *state);
+    // 1 when it can write an FP8 `out`. Else it is asked for the context's type, and the core converts.
+    uint32_t writes_fp8;
+    // Optional: the bytes that this many rows take in the backend's own 8-bit form, or 0 if it has none for these heads on
+    // this device. Zero bytes must stand for rows of zeros.
+    size_t (*packed_bytes)(struct rillet_context *context, size_t rows, size_t heads, size_t head_size);
+    // Writes the extent's keys and values to its `packed`, from `packed_row` on. Here they are real tensors. Other rows may
+    // change by rounding.
+    rillet_error *(*pack)(struct rillet_context *context, const struct rillet_extent *extent);
 } rillet_attention_backend;
 
 // What a shared library offers. It and all that it points to last until the process ends.

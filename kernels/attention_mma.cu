@@ -3,6 +3,7 @@
 // A block of four warps takes one head of one tile of queries. Each warp has STRIPS strips of 16 queries, and keeps
 // their outputs in registers while tiles of keys pass through shared memory. Values load during the first product, and
 // the next keys during the softmax and the second.
+// needs: heads.cuh
 // needs: attention_request.cuh
 // check: -DHEAD_SIZE=128 -DSTRIPS=2 -DOUT=bf16 -DMASKED=0
 // check: -DHEAD_SIZE=128 -DSTRIPS=1 -DOUT=bf16 -DMASKED=1
@@ -12,9 +13,6 @@ constexpr int THREADS = 128, QUERY_TILE = 64 * STRIPS, KEY_TILE = 64;
 constexpr int DEPTH = (HEAD_SIZE + 15) / 16 * 16;
 // Sixteen spare bytes put the eight rows that `ldmatrix` reads in different banks.
 constexpr int PITCH = DEPTH + 8;
-constexpr f32 LOG2_E = 1.4426950408889634f;
-
-INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 // Rows from `valid` on, and channels beyond the head, become zeros.
 template <int ROWS> INLINE void load_tile(bf16* tile, const bf16* first_row, i64 row_stride, int valid) {
@@ -50,14 +48,6 @@ INLINE void multiply_add(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
-
-INLINE f32 power_of_two(f32 x) {
-    f32 y;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return y;
-}
-
-#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
 
 extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 ? 3 : 2)
 attend_mma(const __grid_constant__ Request request, f32 scale) {

@@ -1,4 +1,5 @@
 // Attention without tensor cores, for any types and head size, and the helpers of the other paths.
+// needs: heads.cuh
 // needs: attention_request.cuh
 // check: -DQUERY=f32 -DKEY=f32 -DOUT=f32 -DHEAD_SIZE=72
 // check: -DQUERY=fp8 -DKEY=fp8 -DOUT=bf16 -DHEAD_SIZE=1024

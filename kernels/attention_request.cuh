@@ -1,14 +1,5 @@
 // An attention request as kernels receive it. `plugins/attention-cuda/src/request.rs` writes these words in this order.
 
-// Element [row, head] of a tensor. A null address means that the tensor is absent.
-struct Heads {
-    u64 address;
-    i64 row_stride, head_stride;
-
-    template <class Element> INLINE Element* at(i64 row, i64 head) const { return (Element*)address + row * row_stride + head * head_stride; }
-    INLINE f32 scale(i64 row, i64 head) const { return address ? *at<f32>(row, head) : 1.0f; }
-};
-
 struct Extent {
     Heads keys, values, key_scales, value_scales;
     i64 rows;

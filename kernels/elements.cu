@@ -20,6 +20,18 @@ extern "C" __global__ void synthesize(T* out, u64 count, u64 first, u64 seed, f3
     out[i] = narrow<T>(widen(narrow<bf16>(center + unit * spread)));
 }
 
+// A warp takes a row.
+extern "C" __global__ void quantize_rows(const T* from, fp8* to, f32* scales, u64 rows, u32 width) {
+    const u64 row = thread_index() / 32;
+    if (row >= rows) return;
+    from += row * width, to += row * width;
+    f32 largest = 0.0f;
+    for (u32 i = threadIdx.x % 32; i < width; i += 32) largest = fmaxf(largest, fabsf(widen(from[i])));
+    const f32 scale = fp8_scale(lanes_max<32>(largest));
+    for (u32 i = threadIdx.x % 32; i < width; i += 32) to[i] = narrow<fp8>(widen(from[i]) / scale);
+    if (threadIdx.x % 32 == 0) scales[row] = scale;
+}
+
 enum Format { RGB8, RGBA8, BGRA8, RGB32F };
 
 extern "C" __global__ void write_pixels(const T* rgb, u8* out, u64 count, u32 width, i64 pitch, u32 format) {

@@ -24,7 +24,10 @@ INLINE f32 widen(f16 x) {
     return y;
 }
 // Placed in an f32's fields, the bits read as the value times 2^-120. This needs no sm_89 instruction.
-INLINE f32 widen(fp8 x) { return __uint_as_float((x.bits & 0x80u) << 24 | (x.bits & 0x7fu) << 20) * 0x1p120f; }
+INLINE f32 widen(fp8 x) {
+    const u32 size = x.bits & 0x7fu;
+    return __uint_as_float((x.bits & 0x80u) << 24 | (size == 0x7f ? 0x7fc00000u : size << 20)) * 0x1p120f;
+}
 
 template <class Element> INLINE Element narrow(f32 x) { return (Element)x; }
 template <> INLINE bf16 narrow<bf16>(f32 x) {
@@ -37,6 +40,28 @@ template <> INLINE f16 narrow<f16>(f32 x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
     return y;
 }
+
+constexpr f32 FP8_MAX = 448.0f;
+
+INLINE f32 fp8_scale(f32 largest) { return fmaxf(largest / FP8_MAX, 1e-30f); }
+
+// To the nearest; what is too large becomes FP8_MAX.
+INLINE u16 pack_fp8(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    auto code = [](f32 x) {
+        const f32 size = fminf(fabsf(x), FP8_MAX);
+        const u32 bits = __float_as_uint(size) - (120 << 23);
+        const u32 rounded = size < 0x1p-6f ? __float2uint_rn(size * 0x1p9f) : (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
+        return (x != x ? 0x7f : rounded) | (__float_as_uint(x) >> 24 & 0x80);
+    };
+    return code(low) | code(high) << 8;
+#endif
+}
+template <> INLINE fp8 narrow<fp8>(f32 x) { return {(u8)pack_fp8(x, 0.0f)}; }
 
 INLINE u32 pack_bf16(f32 low, f32 high) {
     u32 pair;
@@ -75,6 +100,10 @@ INLINE void store(const f32 (&x)[8], bf16* to) {
     *(uint4*)to = make_uint4(pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7]));
 }
 
+INLINE void store(const f32 (&x)[8], fp8* to) {
+    *(uint2*)to = make_uint2(pack_fp8(x[0], x[1]) | pack_fp8(x[2], x[3]) << 16, pack_fp8(x[4], x[5]) | pack_fp8(x[6], x[7]) << 16);
+}
+
 INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 
 // Over aligned groups of GROUP lanes; the whole warp must call it.
@@ -91,3 +120,21 @@ template <int GROUP> INLINE f32 lanes_max(f32 x) {
 }
 
 INLINE f32 silu(f32 x) { return __fdividef(x, 1.0f + __expf(-x)); }
+
+#define EACH(index, count) _Pragma("unroll") for (int index = 0; index < (count); index++)
+
+INLINE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+[[maybe_unused]] constexpr f32 LOG2_E = 1.4426950408889634f;
+
+INLINE f32 power_of_two(f32 x) {
+    f32 y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+INLINE f32 gelu(f32 x) {
+    f32 y;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x * (0.7978845608f + 0.0356774081f * x * x)));
+    return 0.5f * x * y + 0.5f * x;
+}

@@ -2,14 +2,16 @@
 //
 //     sum = x + bias + gate * branch;    out = rotate(silu(normalize(sum) * scale + shift))
 //
+// An FP8 output is multiplied by `gain` or, with ROW_SCALES, divided by a scale of its own row.
 // STAGES says which parts there are. A row of WIDTH elements stays in the registers of LANES threads, VECTOR elements to
 // an access. `plugins/nn/src/rows` has the CPU twin.
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=478 -DHEAD_SIZE=2
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=1192 -DHEAD_SIZE=128
+// check: -DX=bf16 -DBRANCH=bf16 -DOUT=fp8 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=2526 -DHEAD_SIZE=2
 // check: -DX=f32 -DBRANCH=bf16 -DOUT=f32 -DWIDTH=10 -DVECTOR=2 -DLANES=2 -DSTAGES=2031 -DHEAD_SIZE=2
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=f32 -DWIDTH=3 -DVECTOR=1 -DLANES=1 -DSTAGES=9 -DHEAD_SIZE=2
 
-enum Stage { BIAS, ADD, GATE, WRITE_OUT, LAYER_NORM, RMS_NORM, WRITE_SUM, SCALE, SHIFT, SILU, ROTATE };
+enum Stage { BIAS, ADD, GATE, WRITE_OUT, LAYER_NORM, RMS_NORM, WRITE_SUM, SCALE, SHIFT, SILU, ROTATE, ROW_SCALES };
 __device__ constexpr bool has(Stage stage) { return STAGES >> stage & 1; }
 
 constexpr int ROWS = LANES < 128 ? 128 / LANES : 1;
@@ -41,6 +43,19 @@ INLINE f32 row_sum(f32 x) {
     return x;
 }
 
+// The largest of `x` and the sum of `y`, over a row.
+INLINE float2 row_largest_and_sum(f32 x, f32 y) {
+    float2 both = make_float2(lanes_max<(LANES < 32 ? LANES : 32)>(x), lanes_sum<(LANES < 32 ? LANES : 32)>(y));
+    if constexpr (LANES > 32) {
+        __shared__ float2 partial[ROWS][(LANES + 31) / 32];
+        if (threadIdx.x % 32 == 0) partial[threadIdx.y][threadIdx.x / 32] = both;
+        __syncthreads();
+        both = {};
+        EACH(warp, LANES / 32) both = make_float2(fmaxf(both.x, partial[threadIdx.y][warp].x), both.y + partial[threadIdx.y][warp].y);
+    }
+    return both;
+}
+
 #define EACH_ITEM \
     _Pragma("unroll") for (int item = 0, column = threadIdx.x * VECTOR; item < ITEMS; item++, column += LANES * VECTOR) \
         if (WIDTH % (LANES * VECTOR) == 0 || column < WIDTH)
@@ -48,7 +63,7 @@ INLINE f32 row_sum(f32 x) {
 
 extern "C" __global__ void __launch_bounds__(LANES * ROWS)
 rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 out_stride, u32 count, u32 group_rows,
-     Table bias, Table gate, Table scale, Table shift, Rotation rotation, f32 epsilon) {
+     Table bias, Table gate, Table scale, Table shift, Rotation rotation, f32 epsilon, f32 gain, f32* scales, f32* lengths) {
     // Threads beyond the last row repeat it without storing, so that every one reaches the barriers.
     const u32 asked = blockIdx.x * ROWS + threadIdx.y, row = min(asked, count - 1), group = row / group_rows;
     const bool real = asked < count;
@@ -81,7 +96,7 @@ rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 
         EACH_ITEM EACH_ELEMENT squares += value[item][i] * value[item][i];
         inverse = rsqrtf(row_sum(squares) / WIDTH + epsilon);
     }
-    if (!real) return;
+    
 
     EACH_ITEM {
         f32(&y)[VECTOR] = value[item];
@@ -105,6 +120,16 @@ rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 
                 y[i + 1] = a * sine + b * cosine;
             }
         }
-        store(y, out + row * out_stride + column);
+        }
+    if (has(ROW_SCALES)) {
+        f32 largest = 0.0f, squares = 0.0f;
+        EACH_ITEM EACH_ELEMENT largest = fmaxf(largest, fabsf(value[item][i])), squares += value[item][i] * value[item][i];
+        const float2 both = row_largest_and_sum(largest, squares);
+        gain = 1.0f / fp8_scale(both.x);
+        if (real && threadIdx.x == 0) scales[row] = fp8_scale(both.x), lengths[row] = sqrtf(both.y);
+    }
+    if (real) EACH_ITEM {
+        if (sizeof(OUT) == 1) EACH_ELEMENT value[item][i] *= gain;
+        store(value[item], out + row * out_stride + column);
     }
 }

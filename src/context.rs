@@ -11,13 +11,39 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+#[derive(Clone, Copy)]
+pub struct Precision {
+    /// Of activations.
+    pub dtype: Dtype,
+    /// `abi::FP8_*` bits.
+    pub fp8_parts: u32,
+}
+
+impl Precision {
+    /// From the options of loading.
+    pub fn of(options: &Map) -> Self {
+        let (name, bit) = (options.text("precision"), |part| match part {
+            "linears" => abi::FP8_LINEARS,
+            "attention" => abi::FP8_ATTENTION,
+            _ => abi::FP8_CONVOLUTIONS,
+        });
+        Self {
+            dtype: if name == Some("f32") { Dtype::F32 } else { Dtype::Bf16 },
+            fp8_parts: options
+                .texts("fp8_parts")
+                .filter(|_| name == Some("fp8"))
+                .fold(0, |bits, part| bits | bit(part)),
+        }
+    }
+}
+
 /// Plugins see only the first field.
 #[repr(C)]
 pub struct Context {
     public: abi::Context,
     pub queue: Queue,
     pub runtime: Arc<Runtime>,
-    pub dtype: Dtype,
+    pub precision: Precision,
     pub cancel: Arc<AtomicBool>,
     pub result: RefCell<Map>,
     /// The attention backends that have run here.
@@ -36,18 +62,20 @@ pub struct Graph {
 
 impl Context {
     /// Boxed, since plugins may keep its address.
-    pub fn new(runtime: &Arc<Runtime>, dtype: Dtype) -> Result<Box<Self>> {
+    pub fn new(runtime: &Arc<Runtime>, precision: Precision) -> Result<Box<Self>> {
         let queue = Queue::new(&runtime.device)?;
         let public = abi::Context {
             size: size_of::<abi::Context>(),
             host: &host::TABLE,
             device: runtime.device.id(),
-            dtype: dtype.to_abi(),
+            dtype: precision.dtype.to_abi(),
+            fp8_parts: precision.fp8_parts,
+            multiprocessors: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors as u32),
             compute_capability: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.compute_capability),
             stream: queue.cuda.as_ref().map_or(std::ptr::null_mut(), |cuda| cuda.stream.raw.0.cast()),
         };
         let (cancel, result, backends, recorded) = Default::default();
-        Ok(Box::new(Self { public, queue, runtime: runtime.clone(), dtype, cancel, result, backends, recorded }))
+        Ok(Box::new(Self { public, queue, runtime: runtime.clone(), precision, cancel, result, backends, recorded }))
     }
 
     pub fn as_abi(&self) -> *mut abi::Context {

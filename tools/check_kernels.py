@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 KERNELS = Path(__file__).parent.parent / "kernels"
-TARGETS = ["sm_80", "sm_90a"]
+TARGETS = ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
 WHEEL = Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib")
 # NVRTC opens its built-ins by name, and finds them in a wheel only when they are already loaded.
 BUILTINS = ctypes.CDLL(str(next(WHEEL.glob("libnvrtc-builtins.so.*"))))

@@ -11,7 +11,7 @@ pub struct Flags {
     /// cpu or cuda[:N]; a GPU if one works unless given
     #[arg(long)]
     pub device: Option<String>,
-    /// f32 or bf16; f32 on the CPU and bf16 on CUDA unless given
+    /// f32, bf16 or fp8; f32 on the CPU and bf16 on CUDA unless given
     #[arg(long)]
     precision: Option<String>,
     /// An adapter to merge into the network; may be repeated
@@ -37,6 +37,7 @@ pub struct Flags {
 pub struct Session {
     pub runtime: Runtime,
     pub settings: Settings,
+    options: Json,
     load: Json,
 }
 
@@ -89,7 +90,19 @@ impl Session {
         let [weights, config] = [&flags.weights, &flags.config].map(|path| path.as_deref().map(from_here));
         let mut load = json!({"precision": flags.precision, "lora": adapters, "weights": weights, "config": config});
         members(&probe["families"]).for_each(|(_, schema)| settings.apply(&schema["load"], &mut load));
-        Ok(Self { runtime, settings, load })
+        Ok(Self { runtime, settings, options, load })
+    }
+
+    /// The same, on another device.
+    pub fn on_device(&self, device: &str) -> Result<Self> {
+        let mut options = self.options.clone();
+        options["device"] = device.into();
+        Ok(Self {
+            runtime: Runtime::observed(&options, &*CONSOLE)?,
+            settings: Settings::parse(&[])?,
+            options,
+            load: self.load.clone(),
+        })
     }
 
     /// No weights are read until they are needed, so that a bad request is refused at once.

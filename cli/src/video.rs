@@ -39,6 +39,9 @@ pub struct Arguments {
     /// stream or generate; the one that the model was trained for unless given
     #[arg(long)]
     task: Option<String>,
+    /// Where to decode, if not on --device: cpu or cuda[:N]
+    #[arg(long, value_name = "DEVICE")]
+    decoder_device: Option<String>,
     /// Decides the noise
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i64>,
@@ -62,6 +65,8 @@ struct Job {
 struct Studio<'a> {
     arguments: &'a Arguments,
     model: Model,
+    /// The same on the decoder's device, if that is another.
+    elsewhere: Option<Model>,
     description: Json,
     task: String,
 }
@@ -79,7 +84,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             bail!("{problem}");
         }
     }
-    let studio = Studio { arguments, model, description, task };
+    let elsewhere = arguments
+        .decoder_device
+        .as_ref()
+        .map(|device| session.on_device(device)?.open(&arguments.model))
+        .transpose()?;
+    let studio = Studio { arguments, model, elsewhere, description, task };
     let mut decoder_options = json!({});
     session.settings.apply(studio.schema("decoder"), &mut decoder_options);
     let jobs = studio.plan(&session)?;
@@ -162,7 +172,13 @@ impl Studio<'_> {
             options = options.with_tensor("image", picture::read(path)?)?;
         }
         let destination = container.create(&job.output)?;
-        let mut sampler = self.model.sampler(&self.task, &options)?;
+        let decoder_options = Options::new(decoder_options)?;
+        // The two load their weights side by side.
+        let (sampler, decoder) = std::thread::scope(|scope| {
+            let decoder = scope.spawn(|| self.elsewhere.as_ref().unwrap_or(&self.model).decoder(&decoder_options));
+            (self.model.sampler(&self.task, &options), decoder.join().ok().context("loading the decoder stopped"))
+        });
+        let (mut sampler, mut decoder) = (sampler?, decoder??);
         let (request, wanted) = (sampler.describe()?, job.options["pixel_frames"].as_u64());
         let number =
             |value: &Json| value.as_u64().map(|number| number as usize).context("the model does not make video");
@@ -172,10 +188,9 @@ impl Studio<'_> {
             fps: number(&self.description["fps"])?,
         };
         let mut writer = Writer::start(container, destination, format, wanted)?;
-        let mut decoder = self.model.decoder(&Options::new(decoder_options)?)?;
 
         let start = Instant::now();
-        stream(&mut sampler, &mut decoder, &mut writer, &request)?;
+        stream(&mut sampler, &mut decoder, &mut writer, &request, self.elsewhere.is_some())?;
         let (pictures, seconds) = (writer.finish()?, start.elapsed().as_secs_f64());
         let Format { width, height, fps } = format;
         CONSOLE.say(&format!(
@@ -193,7 +208,13 @@ fn labelled(path: &Path, label: &str) -> PathBuf {
 }
 
 /// Each block is queued before the last one's pictures are taken, so the device never waits for the host.
-fn stream(sampler: &mut Sampler, decoder: &mut Decoder, writer: &mut Writer, request: &Json) -> Result<()> {
+fn stream(
+    sampler: &mut Sampler,
+    decoder: &mut Decoder,
+    writer: &mut Writer,
+    request: &Json,
+    through_host: bool,
+) -> Result<()> {
     let (steps, total) = (items(&request["timesteps"]).count() as u64, request["total_latent_frames"].as_u64());
     let block = request["options"]["num_frame_per_block"].as_u64().or(total).unwrap_or(1);
     let (mut taken_steps, mut in_flight) = (0, 0);
@@ -203,7 +224,11 @@ fn stream(sampler: &mut Sampler, decoder: &mut Decoder, writer: &mut Writer, req
         taken_steps += 1;
         if let Some(name) = step.ready {
             writer.add_latents(|| Ok(sampler.read(name)?))?;
-            decoder.push(&sampler.view(name)?)?;
+            if through_host {
+                decoder.push(&sampler.read(name)?.view())?;
+            } else {
+                decoder.push(&sampler.view(name)?)?;
+            }
             in_flight += 1;
         }
         while in_flight > usize::from(!step.done) || (in_flight > 0 && decoder.ready()? > 0) {

@@ -3,19 +3,36 @@
 
 use crate::context::Context;
 use crate::device::cuda::Stream;
-use rillet_base::{Attention, Extent, Result, Sequence, Span, Tensor, ensure, error};
+use crate::registry::Backend;
+use rillet_abi as abi;
+use rillet_base::{Attention, Dtype, Extent, Packed, Result, Sequence, Span, Tensor, ensure, error};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 pub struct Kv {
     layers: usize,
     heads: usize,
     head_size: usize,
-    /// Each `[layers, keys then values, rows, heads, head size]`. One that a fork shares is read-only.
-    extents: Vec<Arc<Tensor>>,
+    /// The backend in whose own form the rows are kept, if any.
+    packer: Option<Backend>,
+    /// One that a fork shares is read-only.
+    extents: Vec<Arc<Rows>>,
     generation: u64,
     /// The stream that last used the rows. They may have been allocated on another.
     user: Option<Arc<Stream>>,
+}
+
+struct Rows {
+    count: usize,
+    /// `[layers, keys then values, rows, heads, head size]`, or packed `[layers, bytes]`.
+    memory: Tensor,
+}
+
+/// No two stores have the same, so a graph of one is never taken for another's.
+fn next_generation() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// Part of one extent.
@@ -26,13 +43,15 @@ struct Piece {
 }
 
 impl Kv {
-    pub fn new(layers: usize, heads: usize, head_size: usize) -> Result<Self> {
+    pub fn new(context: &Context, layout: &abi::KvLayout) -> Result<Self> {
+        let abi::KvLayout { layers, heads, head_size, .. } = *layout;
         ensure!(layers > 0 && heads > 0 && head_size > 0, InvalidArgument, "a KV layout has a side of 0");
-        Ok(Self { layers, heads, head_size, extents: Vec::new(), generation: 0, user: None })
+        let packer = context.runtime.attention.packer(context, heads, head_size).filter(|_| layout.approximate != 0);
+        Ok(Self { layers, heads, head_size, packer, extents: Vec::new(), generation: next_generation(), user: None })
     }
 
     fn rows(&self) -> usize {
-        self.extents.iter().map(|extent| extent.shape()[2]).sum()
+        self.extents.iter().map(|extent| extent.count).sum()
     }
 
     /// Lets the last user's work finish before another stream takes over.
@@ -50,7 +69,7 @@ impl Kv {
 
     pub fn fork(&self) -> Result<Self> {
         self.settle()?;
-        Ok(Self { extents: self.extents.clone(), user: None, ..*self })
+        Ok(Self { extents: self.extents.clone(), user: None, generation: next_generation(), ..*self })
     }
 
     fn pieces(&self, span: Span) -> Result<Vec<Piece>> {
@@ -58,12 +77,12 @@ impl Kv {
         let end =
             end.ok_or_else(|| error!(InvalidArgument, "{span:?} is not within the {} reserved rows", self.rows()))?;
         let (mut pieces, mut base) = (Vec::new(), 0);
-        for (extent, tensor) in self.extents.iter().enumerate() {
-            let (first_row, last) = (span.start.max(base), end.min(base + tensor.shape()[2]));
+        for (extent, rows) in self.extents.iter().enumerate() {
+            let (first_row, last) = (span.start.max(base), end.min(base + rows.count));
             if first_row < last {
                 pieces.push(Piece { extent, rows: first_row - base..last - base, first_row });
             }
-            base += tensor.shape()[2];
+            base += rows.count;
         }
         Ok(pieces)
     }
@@ -73,20 +92,26 @@ impl Kv {
         let (queue, missing) = (&context.queue, span.start.saturating_add(span.count).saturating_sub(self.rows()));
         if missing > 0 {
             context.forbid_recording("new KV rows")?;
-            let extent = queue.owned(context.dtype, &[self.layers, 2, missing, self.heads, self.head_size]);
-            let extent = extent.map_err(|error| error.within("the KV cache"))?;
-            queue.zero(&extent)?;
-            self.extents.push(Arc::new(extent));
+            let memory = match self.packer {
+                Some(packer) => queue.owned(
+                    Dtype::U8,
+                    &[self.layers, packer.packed_bytes(context, missing, self.heads, self.head_size)],
+                ),
+                None => queue.owned(context.precision.dtype, &[self.layers, 2, missing, self.heads, self.head_size]),
+            };
+            let memory = memory.map_err(|error| error.within("the KV cache"))?;
+            queue.zero(&memory)?;
+            self.extents.push(Arc::new(Rows { count: missing, memory }));
         }
         for Piece { extent, .. } in self.pieces(span)? {
             let shared = &self.extents[extent];
             if Arc::strong_count(shared) > 1 {
-                let own = queue.owned(shared.dtype(), shared.shape())?;
-                queue.copy(shared, &own)?;
+                let memory = queue.owned(shared.memory.dtype(), shared.memory.shape())?;
+                queue.copy(&shared.memory, &memory)?;
                 // Once we let go, the other holder may write or free it.
                 queue.wait()?;
-                self.extents[extent] = Arc::new(own);
-                self.generation += 1;
+                self.extents[extent] = Arc::new(Rows { count: shared.count, memory });
+                self.generation = next_generation();
             }
         }
         Ok(self.generation)
@@ -94,7 +119,22 @@ impl Kv {
 
     fn view(&self, layer: usize, piece: &Piece) -> Result<Extent> {
         ensure!(layer < self.layers, InvalidArgument, "there is no layer {layer} in a store of {}", self.layers);
-        let both = self.extents[piece.extent].at(0, layer).slice(1, piece.rows.clone());
+        let memory = self.extents[piece.extent].memory.at(0, layer);
+        if self.packer.is_some() {
+            // SAFETY: the tensors of a packed extent only give its shape, and are never read.
+            let shape = unsafe {
+                Tensor::from_raw(
+                    memory.data(),
+                    memory.device(),
+                    Dtype::Fp8,
+                    &[piece.rows.len(), self.heads, self.head_size],
+                    None,
+                )
+            };
+            let packed = Some(Packed { address: memory.data().addr(), row: piece.rows.start });
+            return Ok(Extent { packed, ..Extent::new(shape.clone(), shape) });
+        }
+        let both = memory.slice(1, piece.rows.clone());
         Ok(Extent::new(both.at(0, 0), both.at(0, 1)))
     }
 
@@ -103,10 +143,10 @@ impl Kv {
         self.view(layer, piece)
     }
 
-    /// The rows themselves, if they lie in one extent.
+    /// The rows themselves, if they lie in one extent and are not packed.
     pub fn target(&self, layer: usize, span: Span) -> Result<Option<Extent>> {
         match &self.pieces(span)?[..] {
-            [piece] => self.writable(layer, piece).map(Some),
+            [piece] if self.packer.is_none() => self.writable(layer, piece).map(Some),
             _ => Ok(None),
         }
     }
@@ -114,14 +154,22 @@ impl Kv {
     fn store(&self, context: &Context, layer: usize, spans: &[Span], new: &Extent) -> Result<()> {
         let tokens = spans.iter().fold(0usize, |sum, span| sum.saturating_add(span.count));
         ensure!(tokens == new.rows(), InvalidArgument, "{} tokens cannot go into {tokens} rows", new.rows());
+        let fits = |x: &Tensor| x.shape()[1..] == [self.heads, self.head_size] && x.dtype().is_float();
+        ensure!(fits(&new.keys) && fits(&new.values), InvalidArgument, "keys {:?} do not suit this store", new.keys);
         let mut done = 0;
         for span in spans {
             for piece in self.pieces(*span)? {
                 let (place, rows) = (self.writable(layer, &piece)?, done..done + piece.rows.len());
-                for (from, to) in [(&new.keys, &place.keys), (&new.values, &place.values)] {
-                    let from = from.slice(0, rows.clone());
-                    if from.data() != to.data() {
-                        context.queue.copy(&from, to)?;
+                let [keys, values] = [&new.keys, &new.values].map(|all| all.slice(0, rows.clone()));
+                match self.packer {
+                    Some(packer) => {
+                        packer.pack(context, &Extent { packed: place.packed, ..Extent::new(keys, values) })?
+                    }
+                    None => {
+                        let mut moves = [(keys, place.keys), (values, place.values)]
+                            .into_iter()
+                            .filter(|(from, to)| from.data() != to.data());
+                        moves.try_for_each(|(from, to)| context.queue.copy(&from, &to))?;
                     }
                 }
                 done = rows.end;
@@ -176,6 +224,7 @@ pub fn store_and_attend(
             for piece in kv.pieces(*span)? {
                 let mut extent = kv.view(layer, &piece)?;
                 if let Some(transform) = transform {
+                    ensure!(extent.packed.is_none(), InvalidArgument, "an approximate store takes no `transform_keys`");
                     let keys = context.queue.scratch(extent.keys.dtype(), extent.keys.shape())?;
                     transform(number, piece.first_row, &extent.keys, &keys)?;
                     extent.keys = keys;

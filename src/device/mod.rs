@@ -8,7 +8,7 @@ mod memory;
 mod requests;
 
 pub use memory::Ledger;
-pub use requests::{Convolution, Matmul, PixelFormat, Recipe};
+pub use requests::{Convolution, Epilogue, Matmul, PixelFormat, Recipe};
 
 use arena::Arena;
 use cpu::Threads;
@@ -151,7 +151,7 @@ impl Queue {
     }
 
     pub fn matmul(&self, request: &Matmul) -> Result<()> {
-        self.check_resident([&request.a, &request.b, &request.out].into_iter().chain(&request.bias))?;
+        self.check_resident([&request.a, &request.b, &request.out].into_iter().chain(request.epilogue.tensors()))?;
         request.validate()?;
         match &self.cuda {
             _ if request.out.elements() == 0 => {}
@@ -162,11 +162,22 @@ impl Queue {
     }
 
     pub fn convolve(&self, request: &Convolution) -> Result<()> {
-        self.check_resident([&request.input, &request.weight, &request.out])?;
+        self.check_resident(
+            request.inputs.iter().chain([&request.weight, &request.out]).chain(request.epilogue.tensors()),
+        )?;
         request.validate()?;
         match &self.cuda {
             Some(cuda) => cuda::convolve(self, cuda, request)?,
             None => cpu::convolve(&self.device.threads, request),
+        }
+        Ok(())
+    }
+
+    /// Writes dense `[rows, width]` floats as FP8, with a scale for each row.
+    pub fn quantize_rows(&self, from: &Tensor, to: &Tensor, scales: &Tensor) -> Result<()> {
+        match &self.cuda {
+            Some(cuda) => cuda.quantize_rows(from, to, scales)?,
+            None => cpu::quantize_rows(&self.device.threads, from, to, scales),
         }
         Ok(())
     }

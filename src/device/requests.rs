@@ -1,59 +1,126 @@
 //! Device operations as both devices receive them. `rillet_plugin.h` documents the fields.
 
 use rillet_abi as abi;
-use rillet_base::{Error, Result, Tensor, bail, ensure, error};
+use rillet_base::{Dtype, Error, Result, Tensor, bail, ensure, error};
+
+/// What follows the sums: `out (+)= (gelu(sum · row scale · column scale + bias) + addend) / out scale`.
+#[derive(Clone, Default)]
+pub struct Epilogue {
+    pub row_scales: Option<Tensor>,
+    pub column_scales: Option<Tensor>,
+    pub bias: Option<Tensor>,
+    pub gelu: bool,
+    pub addend: Option<Tensor>,
+    pub out_scales: Option<Tensor>,
+    pub accumulate: bool,
+}
+
+impl Epilogue {
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.row_scales, &self.column_scales, &self.bias, &self.addend, &self.out_scales].into_iter().flatten()
+    }
+}
+
+/// A vector that must be there exactly when it is `needed`.
+fn check_scales(what: &str, scales: &Option<Tensor>, needed: bool, length: usize) -> Result<()> {
+    let fits = |scales: &Tensor| scales.dtype() == Dtype::F32 && scales.shape() == [length] && scales.is_dense();
+    let right = scales.as_ref().map_or(!needed, |scales| needed && fits(scales));
+    ensure!(right, InvalidArgument, "`{what}` is {scales:?}; FP8, and nothing else, has dense f32 [{length}]");
+    Ok(())
+}
+
+fn check_bias(bias: &Option<Tensor>, dtype: Dtype, length: usize) -> Result<()> {
+    let suits = |bias: &Tensor| bias.shape() == [length] && bias.dtype() == dtype && bias.is_dense();
+    ensure!(bias.as_ref().is_none_or(suits), InvalidArgument, "the bias {bias:?} is not dense {dtype} [{length}]");
+    Ok(())
+}
+
+fn is_numeric(tensor: &Tensor, rank: usize) -> bool {
+    tensor.rank() == rank && (tensor.dtype().is_float() || tensor.dtype() == Dtype::Fp8)
+}
 
 pub struct Matmul {
     pub a: Tensor,
     pub b: Tensor,
-    pub bias: Option<Tensor>,
     pub out: Tensor,
-    pub gelu: bool,
-    pub accumulate: bool,
+    pub epilogue: Epilogue,
 }
 
 impl Matmul {
     pub fn validate(&self) -> Result<()> {
-        let Self { a, b, bias, out, .. } = self;
-        let matrix =
-            |x: &Tensor| x.rank() == 2 && x.dtype().is_float() && x.strides().iter().all(|stride| *stride >= 0);
-        let fits = [a, b, out].into_iter().all(matrix) && {
+        let Self { a, b, out, epilogue } = self;
+        let matrix = |x: &Tensor| is_numeric(x, 2) && x.strides().iter().all(|stride| *stride >= 0);
+        let [narrow_a, narrow_b, narrow_out] = [a, b, out].map(|x| x.dtype() == Dtype::Fp8);
+        let fits = [a, b, out].into_iter().all(matrix) && narrow_a == narrow_b && (narrow_a || !narrow_out) && {
             let ([m, k], [n, depth]) = (a.dims(), b.dims());
             k == depth && k > 0 && out.shape() == [m, n]
         };
         ensure!(fits, InvalidArgument, "matmul cannot take {a:?} and {b:?} to {out:?}");
         let laid_out = a.is_dense_from(1) && out.is_dense_from(1) && (b.is_dense_from(1) || b.strides()[0] == 1);
         ensure!(laid_out, InvalidArgument, "matmul needs dense rows");
-        let suits = |bias: &Tensor| bias.shape() == &out.shape()[1..] && bias.dtype() == out.dtype() && bias.is_dense();
-        ensure!(bias.as_ref().is_none_or(suits), InvalidArgument, "the bias {bias:?} does not suit {out:?}");
-        ensure!(!(self.gelu && self.accumulate), InvalidArgument, "matmul cannot both activate and accumulate");
+        let [m, n] = out.dims();
+        check_bias(&epilogue.bias, if narrow_a { Dtype::F32 } else { out.dtype() }, n)?;
+        check_scales("a_scales", &epilogue.row_scales, narrow_a, m)?;
+        check_scales("b_scales", &epilogue.column_scales, narrow_b, n)?;
+        check_scales("out_scales", &epilogue.out_scales, narrow_out, m)?;
+        let plain = !epilogue.gelu && !narrow_out;
+        ensure!(
+            plain || !epilogue.accumulate,
+            InvalidArgument,
+            "matmul cannot accumulate after an activation, or in FP8"
+        );
         Ok(())
     }
 }
 
 pub struct Convolution {
-    pub input: Tensor,
+    pub inputs: Vec<Tensor>,
     pub weight: Tensor,
     pub out: Tensor,
     pub stride: [usize; 3],
     pub pad_before: [usize; 3],
     pub pad_after: [usize; 3],
+    pub epilogue: Epilogue,
 }
 
 impl Convolution {
+    /// Each `[H, W, C]`.
+    pub fn frames(&self) -> Vec<Tensor> {
+        self.inputs.iter().flat_map(|input| (0..input.shape()[0]).map(|frame| input.at(0, frame))).collect()
+    }
+
+    /// That of the inputs, joined.
+    pub fn input_shape(&self) -> [usize; 4] {
+        let [_, height, width, channels] = self.inputs[0].dims();
+        [self.inputs.iter().map(|input| input.shape()[0]).sum(), height, width, channels]
+    }
+
     pub fn validate(&self) -> Result<()> {
-        let Self { input, weight, out, .. } = self;
-        let usable = |x: &Tensor, rank| x.rank() == rank && x.is_dense() && x.dtype().is_float() && x.elements() > 0;
+        let Self { inputs, weight, out, epilogue, .. } = self;
+        let usable = |x: &Tensor, rank| is_numeric(x, rank) && x.is_dense() && x.elements() > 0;
+        let alike =
+            |x: &Tensor| usable(x, 4) && x.dtype() == inputs[0].dtype() && x.shape()[1..] == inputs[0].shape()[1..];
         let side_fits = |axis: usize| {
-            let padded = input.shape()[axis] + self.pad_before[axis] + self.pad_after[axis];
+            let padded = self.input_shape()[axis] + self.pad_before[axis] + self.pad_after[axis];
             let steps =
                 padded.checked_sub(weight.shape()[axis + 1]).and_then(|room| room.checked_div(self.stride[axis]));
-            steps == Some(out.shape()[axis] - 1)
+            steps.map(|steps| steps + 1) == Some(out.shape()[axis])
         };
-        let fits = usable(input, 4) && usable(weight, 5) && usable(out, 4) && (0..3).all(side_fits);
-        let channels = fits && input.shape()[3] == weight.shape()[4] && out.shape()[3] == weight.shape()[0];
-        ensure!(channels, InvalidArgument, "convolution cannot take {input:?} and {weight:?} to {out:?}");
-        Ok(())
+        let narrow = weight.dtype() == Dtype::Fp8;
+        let fits = !inputs.is_empty()
+            && inputs.iter().all(alike)
+            && usable(weight, 5)
+            && (inputs[0].dtype() == Dtype::Fp8) == narrow
+            && out.rank() == 4
+            && out.dtype().is_float()
+            && out.is_dense_from(3)
+            && (0..3).all(side_fits)
+            && [self.input_shape()[3], out.shape()[3]] == [weight.shape()[4], weight.shape()[0]];
+        ensure!(fits, InvalidArgument, "convolution cannot take {inputs:?} and {weight:?} to {out:?}");
+        let suits = |addend: &Tensor| addend.shape() == out.shape() && addend.dtype() == out.dtype();
+        ensure!(epilogue.addend.as_ref().is_none_or(suits), InvalidArgument, "the addend is not {out:?}");
+        check_bias(&epilogue.bias, Dtype::F32, out.shape()[3])?;
+        check_scales("weight_scales", &epilogue.column_scales, narrow, out.shape()[3])
     }
 }
 

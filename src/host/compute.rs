@@ -4,9 +4,9 @@ use super::{give, release, take_error, with_context};
 use crate::api::error::rillet_error_release;
 use crate::context::Graph;
 use crate::device::cuda::libraries;
-use crate::device::{Convolution, Matmul};
+use crate::device::{Convolution, Epilogue, Matmul};
 use rillet_abi as abi;
-use rillet_base::{Attention, Tensor, bail, ensure, ffi};
+use rillet_base::{Attention, Result, Tensor, bail, ensure, ffi};
 use std::ffi::{CStr, c_char, c_void};
 
 pub unsafe extern "C" fn parallel_for(
@@ -114,10 +114,16 @@ pub unsafe extern "C" fn matmul(context: *mut abi::Context, request: *const abi:
             context.queue.matmul(&Matmul {
                 a: Tensor::from_abi(&raw.a)?,
                 b: Tensor::from_abi(&raw.b)?,
-                bias: Tensor::from_optional_abi(&raw.bias)?,
                 out: Tensor::from_abi(&raw.out)?,
-                gelu: raw.activation == abi::ACTIVATION_GELU_TANH,
-                accumulate: raw.accumulate != 0,
+                epilogue: Epilogue {
+                    row_scales: Tensor::from_optional_abi(&raw.a_scales)?,
+                    column_scales: Tensor::from_optional_abi(&raw.b_scales)?,
+                    bias: Tensor::from_optional_abi(&raw.bias)?,
+                    gelu: raw.activation == abi::ACTIVATION_GELU_TANH,
+                    addend: None,
+                    out_scales: Tensor::from_optional_abi(&raw.out_scales)?,
+                    accumulate: raw.accumulate != 0,
+                },
             })
         })
     }
@@ -128,8 +134,15 @@ pub unsafe extern "C" fn convolve(context: *mut abi::Context, request: *const ab
     unsafe {
         with_context(context, |context| {
             let raw = ffi::sized(request, "the convolution")?;
+            let inputs = ffi::slice(raw.inputs, raw.input_count, "the inputs")?;
             context.queue.convolve(&Convolution {
-                input: Tensor::from_abi(&raw.input)?,
+                inputs: inputs.iter().map(|input| Tensor::from_abi(input)).collect::<Result<_>>()?,
+                epilogue: Epilogue {
+                    column_scales: Tensor::from_optional_abi(&raw.weight_scales)?,
+                    bias: Tensor::from_optional_abi(&raw.bias)?,
+                    addend: Tensor::from_optional_abi(&raw.addend)?,
+                    ..Epilogue::default()
+                },
                 weight: Tensor::from_abi(&raw.weight)?,
                 out: Tensor::from_abi(&raw.out)?,
                 stride: raw.stride.map(|value| value as usize),

@@ -121,7 +121,11 @@ pub unsafe extern "C" fn weights_read(
             let (buffer, data, dtype) =
                 (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(dtype, "dtype")?);
             context.forbid_recording("reading weights")?;
-            let tensor = open_weights(weights)?.weights.read(&context.queue, context.dtype, &read_request(request)?)?;
+            let tensor = open_weights(weights)?.weights.read(
+                &context.queue,
+                context.precision.dtype,
+                &read_request(request)?,
+            )?;
             data.write(tensor.data().cast());
             dtype.write(tensor.dtype().to_abi());
             buffer.write(give::<Owner, _>(Arc::new(tensor)));

@@ -18,9 +18,9 @@ pub unsafe extern "C" fn create(
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe {
-        with_context(context, |_| {
+        with_context(context, |context| {
             let layout = ffi::sized(layout, "the layout")?;
-            ffi::output(kv, "kv")?.write(give(Kv::new(layout.layers, layout.heads, layout.head_size)?));
+            ffi::output(kv, "kv")?.write(give(Kv::new(context, &layout)?));
             Ok(())
         })
     }
@@ -93,7 +93,13 @@ pub unsafe extern "C" fn attend(context: *mut abi::Context, request: *const abi:
             let attention = |queries: Tensor| {
                 ensure!(queries.rank() == 3, InvalidArgument, "queries {queries:?} are not [count, heads, head size]");
                 let plain = Attention::new(queries, Vec::new(), Tensor::from_abi(&raw.out)?);
-                Ok(Attention { ranges: Tensor::from_optional_abi(&raw.ranges)?, scale: raw.scale, ..plain })
+                Ok(Attention {
+                    ranges: Tensor::from_optional_abi(&raw.ranges)?,
+                    scale: raw.scale,
+                    approximate: raw.approximate != 0,
+                    out_scales: Tensor::from_optional_abi(&raw.out_scales)?,
+                    ..plain
+                })
             };
             let attention = Tensor::from_optional_abi(&raw.queries)?.map(attention).transpose()?;
             let transform = raw.transform_keys.map(|transform| {

@@ -7,6 +7,7 @@ mod files;
 mod kv;
 mod memory;
 mod report;
+mod task;
 
 use crate::api::error::{self, guard};
 use crate::context::Context;
@@ -34,6 +35,9 @@ pub static TABLE: abi::Host = abi::Host {
     check_finite: memory::check_finite,
     wait: memory::wait,
     parallel_for: compute::parallel_for,
+    task_start: task::start,
+    task_wait: task::wait,
+    task_release: task::release,
     launch: compute::launch,
     library_symbol: compute::library_symbol,
     library_handle: compute::library_handle,

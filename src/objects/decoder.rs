@@ -89,7 +89,7 @@ impl Decoder {
             // SAFETY: a plugin's entry, given its own object and room for three numbers.
             context.call(|context| unsafe { measure(context, raw, &latents.to_abi(), shape.as_mut_ptr()) })?;
             let (batch, own_copy) =
-                (own.batch(queue, context.dtype, &shape)?, queue.scratch(Dtype::F32, latents.shape())?);
+                (own.batch(queue, context.precision.dtype, &shape)?, queue.scratch(Dtype::F32, latents.shape())?);
             if latents.on_host() {
                 queue.copy(latents, &own_copy)?;
             } else {

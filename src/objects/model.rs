@@ -2,11 +2,11 @@
 
 use super::Runtime;
 use super::inputs::{detached, with_inputs};
-use crate::context::Context;
+use crate::context::{Context, Precision};
 use crate::registry::{Family, entry};
 use crate::weights::Source;
 use rillet_base::ffi::c_string;
-use rillet_base::{Dtype, Map, Result, bail, unknown_name};
+use rillet_base::{Map, Result, bail, unknown_name};
 use std::ffi::c_void;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 pub struct Model {
     pub runtime: Arc<Runtime>,
     pub family: Arc<Family>,
-    pub dtype: Dtype,
+    pub precision: Precision,
     raw: usize,
     description: Map,
     /// The context that loaded it, which also releases it.
@@ -74,11 +74,13 @@ impl Model {
         if given.get("precision").is_none() {
             given.set("precision", if runtime.device.gpu.is_some() { "bf16" } else { "f32" });
         }
-        let dtype = if given.text("precision") == Some("bf16") { Dtype::Bf16 } else { Dtype::F32 };
+
         let _bound = runtime.device.bind()?;
-        let context = Context::new(runtime, dtype)?;
-        let family = choose_family(&context, &source, &given, path)?;
+
+        let family = choose_family(&*Context::new(runtime, Precision::of(&given))?, &source, &given, path)?;
         let options = family.schema.load.resolve(&given, None)?.with("family", family.name);
+        let precision = Precision::of(&options);
+        let context = Context::new(runtime, precision)?;
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
         let described = options.with_abi(|options| {
             // SAFETY: a plugin's entry. The source is boxed, and stays until the model is released.
@@ -87,7 +89,7 @@ impl Model {
         let description = described.with("family", family.name).with("options", detached(&options));
         let loaded = context.queue.wait();
         let (runtime, loader) = (runtime.clone(), Mutex::new(context));
-        let model = Self { runtime, family, dtype, raw: raw as usize, description, loader, _source: source };
+        let model = Self { runtime, family, precision, raw: raw as usize, description, loader, _source: source };
         loaded.map(|()| Arc::new(model))
     }
 
@@ -113,7 +115,7 @@ impl Model {
     pub fn run(self: &Arc<Self>, task: &str, given: &Map) -> Result<Map> {
         let (options, run) = (self.options_for("run", task, given)?, entry(self.family.table.run, "run")?);
         let _bound = self.runtime.device.bind()?;
-        let context = Context::new(&self.runtime, self.dtype)?;
+        let context = Context::new(&self.runtime, self.precision)?;
         let result = with_inputs(&context, self, &options, |options| {
             // SAFETY: a plugin's entry, given its own model.
             context.call(|context| unsafe { run(context, self.raw(), c_string(task).as_ptr(), options) })

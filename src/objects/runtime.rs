@@ -46,6 +46,7 @@ fn open_gpu(options: &Map, callbacks: &Callbacks) -> Result<Option<Gpu>> {
             which,
             context: options.int("cuda_context").filter(|address| *address != 0).map(|address| address as usize),
             caller_stream: options.int("cuda_stream").unwrap_or(0) as usize,
+            library_products: options.flag("library_products"),
             priority: options.int("stream_priority").unwrap_or(0) as i32,
             kernel_cache: kernel_cache.filter(|folder| !folder.as_os_str().is_empty()),
         })

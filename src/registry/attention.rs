@@ -4,7 +4,7 @@ use super::{Backend, Registry, entry};
 use crate::context::Context;
 use crate::lock;
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, ErrorKind, Result, bail, ensure, unknown_name};
+use rillet_base::{Attention, Dtype, ErrorKind, Extent, Result, bail, ensure, unknown_name};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
@@ -17,6 +17,8 @@ struct Plan {
     state: Mutex<usize>,
     workspace_bytes: usize,
     recordable: bool,
+    /// Whether the backend writes a wide output in place of the FP8 one.
+    widens: bool,
 }
 
 impl Drop for Plan {
@@ -41,9 +43,29 @@ pub struct Router {
     plans: Mutex<Plans>,
 }
 
-/// All of a request but its addresses and its scale.
+impl Backend {
+    pub fn packed_bytes(&self, context: &Context, rows: usize, heads: usize, head_size: usize) -> usize {
+        // SAFETY: a plugin's entry, given a live context.
+        self.table.packed_bytes.map_or(0, |measure| unsafe { measure(context.as_abi(), rows, heads, head_size) })
+    }
+
+    pub fn pack(&self, context: &Context, extent: &Extent) -> Result<()> {
+        let pack = entry(self.table.pack, "pack")?;
+        // SAFETY: a plugin's entry, given real tensors and a place in memory of the size that it asked for.
+        unsafe { crate::host::take_error(pack(context.as_abi(), &extent.to_abi())) }
+    }
+}
+
+/// The request with scratch in place of its FP8 output.
+fn widened(context: &Context, request: &Attention) -> Result<Attention> {
+    let out = context.queue.scratch(context.precision.dtype, request.out.shape())?;
+    Ok(Attention { out, out_scales: None, ..request.clone() })
+}
+
+/// All of a request but its addresses and the size of its scale.
 fn form_of(request: &Attention) -> Vec<isize> {
-    let mut form = vec![request.extents.len() as isize];
+    let mut form = vec![request.extents.len() as isize, request.approximate.into(), (request.scale > 0.0).into()];
+    form.extend(request.extents.iter().map(|extent| isize::from(extent.packed.is_some())));
     for tensor in request.tensors() {
         form.push(tensor.map_or(-1, |tensor| tensor.dtype() as isize));
         if let Some(tensor) = tensor {
@@ -75,27 +97,41 @@ impl Router {
         lock(&self.plans).by_form.clear();
     }
 
+    /// The backend in whose own form keys of this shape are kept, if any. One that the user named is never passed over.
+    pub fn packer(&self, context: &Context, heads: usize, head_size: usize) -> Option<Backend> {
+        let allowed = |backend: &&Backend| self.preferred.as_deref().is_none_or(|name| name == backend.name);
+        self.backends
+            .iter()
+            .filter(allowed)
+            .find(|backend| backend.packed_bytes(context, 1, heads, head_size) > 0)
+            .copied()
+    }
+
     pub fn run(&self, context: &Context, request: &Attention) -> Result<()> {
         request.validate()?;
         context.queue.check_resident(request.tensors().flatten())?;
         if request.queries.elements() == 0 {
             return Ok(());
         }
-        request.with_abi(|raw| {
-            let plan = self.plan_for(context, request, raw)?;
-            if context.is_recording() {
-                ensure!(plan.recordable, Unsupported, "a graph cannot hold the {} backend", plan.backend.name);
-                context.recorded.borrow_mut().push(plan.clone());
-            }
-            context.backends.borrow_mut().insert(plan.backend.name);
-            let workspace = context.queue.scratch(Dtype::U8, &[plan.workspace_bytes])?;
-            let (run, state) = (entry(plan.backend.table.run, "run")?, lock(&plan.state));
+        let plan = self.plan_for(context, request)?;
+        if context.is_recording() {
+            ensure!(plan.recordable, Unsupported, "a graph cannot hold the {} backend", plan.backend.name);
+            context.recorded.borrow_mut().push(plan.clone());
+        }
+        context.backends.borrow_mut().insert(plan.backend.name);
+        let wide = plan.widens.then(|| widened(context, request)).transpose()?;
+        let workspace = context.queue.scratch(Dtype::U8, &[plan.workspace_bytes])?;
+        let (run, state) = (entry(plan.backend.table.run, "run")?, lock(&plan.state));
+        wide.as_ref().unwrap_or(request).with_abi(|raw| {
             // SAFETY: the backend's own state, a request of the planned form, and the workspace that it asked for.
             unsafe { crate::host::take_error(run(context.as_abi(), *state as _, raw, workspace.data().cast())) }
-        })
+        })?;
+        let Some((wide, scales)) = wide.zip(request.out_scales.as_ref()) else { return Ok(()) };
+        let rows = [scales.elements(), wide.out.elements() / scales.elements()];
+        context.queue.quantize_rows(&wide.out.reshape(&rows), &request.out.reshape(&rows), scales)
     }
 
-    fn plan_for(&self, context: &Context, request: &Attention, raw: &abi::Attention) -> Result<Arc<Plan>> {
+    fn plan_for(&self, context: &Context, request: &Attention) -> Result<Arc<Plan>> {
         let form = form_of(request);
         {
             let Plans { by_form, clock } = &mut *lock(&self.plans);
@@ -106,7 +142,7 @@ impl Router {
             }
         }
         // Planning can take a second, so other threads go on meanwhile.
-        let plan = Arc::new(self.choose(context, request, raw)?);
+        let plan = Arc::new(self.choose(context, request)?);
         let Plans { by_form, clock } = &mut *lock(&self.plans);
         if by_form.len() >= MOST_PLANS {
             let oldest = by_form.values().map(|(_, used)| *used).min();
@@ -116,25 +152,42 @@ impl Router {
         Ok(plan)
     }
 
-    fn choose(&self, context: &Context, request: &Attention, raw: &abi::Attention) -> Result<Plan> {
-        // SAFETY: a plugin's entry, given a checked request.
-        let score = |backend: &Backend| backend.table.score.map_or(0, |score| unsafe { score(context.as_abi(), raw) });
+    fn choose(&self, context: &Context, request: &Attention) -> Result<Plan> {
+        let wide = request.out_scales.as_ref().map(|_| widened(context, request)).transpose()?;
+        let wide_for = |backend: &Backend| wide.as_ref().filter(|_| backend.table.writes_fp8 == 0);
+        let packer = request
+            .is_packed()
+            .then(|| self.packer(context, request.extents[0].keys.shape()[1], request.queries.shape()[2]));
+        let score = |backend: &Backend| {
+            let can_read = packer.is_none_or(|packer| packer.is_some_and(|packer| packer.name == backend.name));
+            let Some(score) = backend.table.score.filter(|_| can_read) else { return 0 };
+            // SAFETY: a plugin's entry, given a checked request.
+            wide_for(backend).unwrap_or(request).with_abi(|raw| unsafe { score(context.as_abi(), raw) })
+        };
         let mut able: Vec<_> =
             self.backends.iter().map(|backend| (score(backend), *backend)).filter(|(score, _)| *score > 0).collect();
         able.sort_by_key(|(score, backend)| {
             std::cmp::Reverse((self.preferred.as_deref() == Some(backend.name), *score))
         });
-        let keys: usize = request.extents.iter().map(rillet_base::Extent::rows).sum();
+        let keys: usize = request.extents.iter().map(Extent::rows).sum();
         let what = format!("attention of {:?} over {keys} keys", request.queries);
         for (_, backend) in able {
             let mut plan = abi::AttentionPlan { size: size_of::<abi::AttentionPlan>(), ..Default::default() };
             let make = entry(backend.table.plan, "plan")?;
             // SAFETY: as above, with a place for the plan.
-            match unsafe { crate::host::take_error(make(context.as_abi(), raw, &mut plan)) } {
+            let make =
+                |raw: &abi::Attention| unsafe { crate::host::take_error(make(context.as_abi(), raw, &mut plan)) };
+            match wide_for(&backend).unwrap_or(request).with_abi(make) {
                 Ok(()) => {
                     context.runtime.log(abi::LOG_DEBUG, &format!("{what} runs on `{}`", backend.name));
                     let (state, recordable) = (Mutex::new(plan.state as usize), plan.recordable != 0);
-                    return Ok(Plan { backend, state, workspace_bytes: plan.workspace_bytes, recordable });
+                    return Ok(Plan {
+                        backend,
+                        state,
+                        workspace_bytes: plan.workspace_bytes,
+                        recordable,
+                        widens: wide_for(&backend).is_some(),
+                    });
                 }
                 Err(error) if error.kind == ErrorKind::Unsupported => {
                     context.runtime.log(abi::LOG_INFO, &format!("`{}` passed on {what}: {error}", backend.name));

@@ -1,7 +1,7 @@
 //! From a stored tensor to one that a model can use: checked, merged, reordered, converted and on the device.
 
 use super::{Data, Entry, Weights, elements_of};
-use crate::device::{Matmul, Queue};
+use crate::device::{Epilogue, Matmul, Queue};
 use rillet_base::{Dtype, Result, Tensor, ensure, error};
 
 pub struct Adapter<'a> {
@@ -129,6 +129,11 @@ impl Adapter<'_> {
         queue.copy(&self.weights.stored(queue, self.up, &[outputs, rank], None)?, &up)?;
         let scaled = Tensor::from_f32(up.to_vec::<f32>().iter().map(|value| value * self.scale).collect(), up.shape());
         let (a, out) = (converted(queue, &scaled, Dtype::F32)?, weight.reshape(&[outputs, inputs]));
-        queue.matmul(&Matmul { a, b: down.permute(&[1, 0]), bias: None, out, gelu: false, accumulate: true })
+        queue.matmul(&Matmul {
+            a,
+            b: down.permute(&[1, 0]),
+            out,
+            epilogue: Epilogue { accumulate: true, ..Epilogue::default() },
+        })
     }
 }

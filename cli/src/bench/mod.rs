@@ -1,5 +1,6 @@
 //! `rillet bench`
 
+mod attention;
 mod wan;
 
 use crate::console::{self, members, plain};
@@ -12,6 +13,8 @@ use std::path::PathBuf;
 enum Name {
     /// A block of LongLive with its cache full, and the decoding of it
     Wan,
+    /// Each attention backend, on the shapes of the released models
+    Attention,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -62,6 +65,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let session = Session::start(&arguments.flags)?;
     let mut report = match arguments.name {
         Name::Wan => wan::measure(&session, arguments)?,
+        Name::Attention => attention::measure(&session, arguments)?,
     };
     let probe = rillet_rs::probe()?;
     report["commit"] = env!("RILLET_COMMIT").into();
@@ -72,6 +76,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         return console::print(&[format!("{report:#}")]);
     }
     let mut lines = vec![format!("{} on {}", plain(&report["work"]), plain(&report["hardware"]["device"]))];
+    lines.extend(attention::lines(&report));
     for (name, stage) in members(&report["stages"]) {
         let [seconds, peak] =
             [stage["median_seconds"].as_f64().unwrap_or(f64::NAN), console::gigabytes(&stage["peak_bytes"])];

@@ -12,6 +12,13 @@ pub const MEMORY_OWNED: u32 = 0;
 /// same step takes no new memory from the device.
 pub const MEMORY_SCRATCH: u32 = 1;
 
+/// The large linear layers.
+pub const FP8_LINEARS: u32 = 1;
+/// Attention over long contexts, and the KV cache.
+pub const FP8_ATTENTION: u32 = 2;
+/// The wide convolutions of decoders.
+pub const FP8_CONVOLUTIONS: u32 = 4;
+
 /// Keeps memory alive.
 pub struct Buffer {
     _opaque: [u8; 0],
@@ -24,6 +31,11 @@ pub struct Graph {
 
 /// Numbered rows of keys and values, for every layer.
 pub struct Kv {
+    _opaque: [u8; 0],
+}
+
+/// Work on a thread of its own.
+pub struct Task {
     _opaque: [u8; 0],
 }
 
@@ -52,8 +64,12 @@ pub struct Context {
     pub device: Device,
     /// The type of activations: f32 or bf16.
     pub dtype: Dtype,
+    /// The `RILLET_FP8_*` bits of the parts that the user wants in FP8.
+    pub fp8_parts: u32,
     /// `10 * major + minor` on CUDA, else 0.
     pub compute_capability: u32,
+    /// On CUDA, else 0.
+    pub multiprocessors: u32,
     /// A borrowed `CUstream`; NULL on the CPU. All device work goes here.
     pub stream: *mut c_void,
 }
@@ -114,6 +130,17 @@ pub struct Host {
         body: unsafe extern "C" fn(user: *mut c_void, index: usize),
         user: *mut c_void,
     ),
+    /// Calls `body` on a new thread, with a context of its own, and returns. The task may outlast the current call.
+    pub task_start: unsafe extern "C" fn(
+        context: *mut Context,
+        body: unsafe extern "C" fn(user: *mut c_void, context: *mut Context) -> *mut Error,
+        user: *mut c_void,
+        task: *mut *mut Task,
+    ) -> *mut Error,
+    /// Waits for `body` and its device work, and gives its error, once. If the caller cancels, the task goes on.
+    pub task_wait: unsafe extern "C" fn(context: *mut Context, task: *mut Task) -> *mut Error,
+    /// Cancels the task, and waits for it to stop.
+    pub task_release: unsafe extern "C" fn(task: *mut Task),
     pub launch: unsafe extern "C" fn(context: *mut Context, launch: *const Launch) -> *mut Error,
     /// Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn` or `nvrtc`.
     pub library_symbol: unsafe extern "C" fn(

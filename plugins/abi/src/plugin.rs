@@ -1,6 +1,6 @@
 //! What plugins offer to the core.
 
-use crate::{Attention, Context, Error, Host, Source, Step, Tensor};
+use crate::{Attention, Context, Error, Extent, Host, Source, Step, Tensor};
 use core::ffi::{c_char, c_void};
 
 /// The revision of this ABI. Growth does not change it.
@@ -204,6 +204,15 @@ pub struct AttentionBackend {
     >,
     /// Optional.
     pub plan_release: Option<unsafe extern "C" fn(state: *mut c_void)>,
+    /// 1 when it can write an FP8 `out`. Else it is asked for the context's type, and the core converts.
+    pub writes_fp8: u32,
+    /// Optional: the bytes that this many rows take in the backend's own 8-bit form, or 0 if it has none for these heads on
+    /// this device. Zero bytes must stand for rows of zeros.
+    pub packed_bytes:
+        Option<unsafe extern "C" fn(context: *mut Context, rows: usize, heads: usize, head_size: usize) -> usize>,
+    /// Writes the extent's keys and values to its `packed`, from `packed_row` on. Here they are real tensors. Other rows may
+    /// change by rounding.
+    pub pack: Option<unsafe extern "C" fn(context: *mut Context, extent: *const Extent) -> *mut Error>,
 }
 
 /// What a shared library offers. It and all that it points to last until the process ends.

@@ -144,8 +144,8 @@ pub struct Frames {
     pub count: i64,
 }
 
-/// A runtime's callbacks. Either may be NULL. They run on whichever thread is inside a call on the runtime or one of
-/// its objects, and must not call that object.
+/// A runtime's callbacks. Either may be NULL. They may run on any thread, several at once, while the runtime or any
+/// of its objects lives, and must not call those.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Callbacks {

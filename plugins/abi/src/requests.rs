@@ -10,7 +10,8 @@ pub const ACTIVATION_GELU_TANH: u32 = 1;
 /// `out = activation(a · bᵀ + bias)`, summed in f32.
 ///
 /// The rows of `a` and `out` are dense; `b` has a stride of 1 along either axis. On CUDA `a` and `b` are both f32 or
-/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types.
+/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `a` and `b` may both be
+/// FP8, and then `out` may be too; FP8 tensor cores keep about 14 bits of a sum.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Matmul {
@@ -19,27 +20,40 @@ pub struct Matmul {
     pub a: Tensor,
     /// `[N, K]`
     pub b: Tensor,
-    /// Optional: `[N]`, of the type of `out`.
+    /// Optional: `[N]`, of the type of `out`; f32 when `a` is FP8.
     pub bias: Tensor,
     /// `[M, N]`
     pub out: Tensor,
     /// A `RILLET_ACTIVATION_*` value.
     pub activation: u32,
-    /// 1 adds the result to `out`; there is then no activation.
+    /// 1 adds the result to `out`; there is then no activation, and `out` is not FP8.
     pub accumulate: u32,
+    /// For an FP8 `a`: dense f32 `[M]`, which multiplies its rows.
+    pub a_scales: Tensor,
+    /// For an FP8 `b`: the same, `[N]`.
+    pub b_scales: Tensor,
+    /// For an FP8 `out`: the same, `[M]`. The caller chooses them; a result that is too large for its scale saturates.
+    pub out_scales: Tensor,
 }
 
-/// A cross-correlation over time, rows and columns, summed in f32. Tensors are dense, with channels last; on CUDA they
-/// share one type, f32 or bf16.
+/// A cross-correlation over time, rows and columns, summed as in `rillet_matmul`, plus `bias` and `addend`. On CUDA the
+/// inputs, the weight and `out` share one type, f32 or bf16. On any device the first two may both be FP8.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Convolution {
     pub size: usize,
-    /// `[T, H, W, C]`
-    pub input: Tensor,
-    /// `[O, KT, KH, KW, C]`
+    /// Dense `[T, H, W, C]` that follow one another in time, so that earlier frames need not be copied to join them.
+    pub inputs: *const Tensor,
+    pub input_count: usize,
+    /// Dense `[O, KT, KH, KW, C]`.
     pub weight: Tensor,
-    /// `[T', H', W', O]`
+    /// For FP8: dense f32 `[O]`, which multiplies each sum.
+    pub weight_scales: Tensor,
+    /// Optional: dense f32 `[O]`.
+    pub bias: Tensor,
+    /// Optional: shaped and typed as `out`, with any strides.
+    pub addend: Tensor,
+    /// `[T', H', W', O]`, with dense channels.
     pub out: Tensor,
     pub stride: [u32; 3],
     /// Zeros before the input, on each axis.
@@ -60,6 +74,10 @@ pub struct Extent {
     pub key_scales: Tensor,
     /// The same, for values.
     pub value_scales: Tensor,
+    /// Set only for the backend that packed these rows. `keys` and `values` then give just their shape.
+    pub packed: *mut c_void,
+    /// The row of `packed` that the extent starts at.
+    pub packed_row: usize,
 }
 
 /// A run of consecutive items.
@@ -90,8 +108,10 @@ pub struct Attention {
     pub queries: Tensor,
     /// Optional, for FP8: f32 `[queries, heads]` with any strides.
     pub query_scales: Tensor,
-    /// Shaped as `queries`, in f32 or bf16, each head dense.
+    /// Shaped as `queries`, in f32 or bf16 with each head dense, or dense in FP8.
     pub out: Tensor,
+    /// For an FP8 `out`, an output: dense f32 `[queries]`, which multiplies its rows.
+    pub out_scales: Tensor,
     /// Optional output: dense f32 `[queries, heads]`, the natural log of the sum of `exp(score)`.
     pub log_sum_exp: Tensor,
     /// Optional: dense i32 `[queries, 2]` on the device. A query sees its sequence's keys from the first number up to
@@ -102,6 +122,8 @@ pub struct Attention {
     pub bias: Tensor,
     /// Multiplies each dot product.
     pub scale: f32,
+    /// 1 lets a backend round the queries, keys, values and weights to 8 bits.
+    pub approximate: u32,
     /// Their queries follow one another and cover `queries`.
     pub sequences: *const Sequence,
     pub sequence_count: usize,
@@ -118,6 +140,8 @@ pub struct KvLayout {
     pub layers: usize,
     pub heads: usize,
     pub head_size: usize,
+    /// 1 lets a backend keep the rows in an 8-bit form of its own. The store then takes no `transform_keys`.
+    pub approximate: u32,
 }
 
 /// One context's share of a `rillet_kv_attention`.
@@ -149,8 +173,10 @@ pub struct KvAttention {
     /// As in `rillet_attention`. When absent, the call only stores.
     pub queries: Tensor,
     pub out: Tensor,
+    pub out_scales: Tensor,
     pub ranges: Tensor,
     pub scale: f32,
+    pub approximate: u32,
     pub sequences: *const KvSequence,
     pub sequence_count: usize,
     /// Optional: writes to `out` the keys to use in place of the `stored` ones, which start at `row` of a sequence's

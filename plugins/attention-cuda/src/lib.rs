@@ -8,11 +8,13 @@ use std::ffi::CStr;
 
 static MMA: &CStr = include_c_str!(
     "../../../kernels/prelude.cuh",
+    "../../../kernels/heads.cuh",
     "../../../kernels/attention_request.cuh",
     "../../../kernels/attention_mma.cu"
 );
 static PLAIN: &CStr = include_c_str!(
     "../../../kernels/prelude.cuh",
+    "../../../kernels/heads.cuh",
     "../../../kernels/attention_request.cuh",
     "../../../kernels/attention_plain.cu"
 );

@@ -5,21 +5,56 @@ use rillet_abi::{self as abi, Sequence, Span};
 
 const MAX_HEAD_SIZE: usize = 1024;
 
+/// A place in a backend's own form of keys and values.
+#[derive(Clone, Copy, Debug)]
+pub struct Packed {
+    pub address: usize,
+    pub row: usize,
+}
+
 #[derive(Clone, Debug)]
 pub struct Extent {
     pub keys: Tensor,
     pub values: Tensor,
     pub key_scales: Option<Tensor>,
     pub value_scales: Option<Tensor>,
+    pub packed: Option<Packed>,
 }
 
 impl Extent {
     pub fn new(keys: Tensor, values: Tensor) -> Self {
-        Self { keys, values, key_scales: None, value_scales: None }
+        Self { keys, values, key_scales: None, value_scales: None, packed: None }
     }
 
     pub fn rows(&self) -> usize {
         self.keys.shape()[0]
+    }
+
+    /// The C form, which points into `self`.
+    pub fn to_abi(&self) -> abi::Extent {
+        abi::Extent {
+            keys: self.keys.to_abi(),
+            values: self.values.to_abi(),
+            key_scales: Tensor::optional_to_abi(self.key_scales.as_ref()),
+            value_scales: Tensor::optional_to_abi(self.value_scales.as_ref()),
+            packed: self.packed.map_or(0, |packed| packed.address) as _,
+            packed_row: self.packed.map_or(0, |packed| packed.row),
+        }
+    }
+
+    /// # Safety
+    /// The memory that `raw` describes stays valid while the result is used.
+    pub unsafe fn from_abi(raw: &abi::Extent) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Ok(Self {
+                keys: Tensor::from_abi(&raw.keys)?,
+                values: Tensor::from_abi(&raw.values)?,
+                key_scales: Tensor::from_optional_abi(&raw.key_scales)?,
+                value_scales: Tensor::from_optional_abi(&raw.value_scales)?,
+                packed: (!raw.packed.is_null()).then_some(Packed { address: raw.packed as usize, row: raw.packed_row }),
+            })
+        }
     }
 }
 
@@ -28,10 +63,12 @@ pub struct Attention {
     pub queries: Tensor,
     pub query_scales: Option<Tensor>,
     pub out: Tensor,
+    pub out_scales: Option<Tensor>,
     pub log_sum_exp: Option<Tensor>,
     pub ranges: Option<Tensor>,
     pub bias: Option<Tensor>,
     pub scale: f32,
+    pub approximate: bool,
     pub sequences: Vec<Sequence>,
     pub extents: Vec<Extent>,
 }
@@ -47,6 +84,8 @@ impl Attention {
             queries,
             query_scales: None,
             out,
+            out_scales: None,
+            approximate: false,
             log_sum_exp: None,
             ranges: None,
             bias: None,
@@ -69,13 +108,18 @@ impl Attention {
         self.extents.first().map_or(1, |extent| self.queries.shape()[1] / extent.keys.shape()[1])
     }
 
+    pub fn is_packed(&self) -> bool {
+        self.extents.iter().any(|extent| extent.packed.is_some())
+    }
+
     pub fn key_dtype(&self) -> Dtype {
         self.extents.first().map_or(self.queries.dtype(), |extent| extent.keys.dtype())
     }
 
     /// Every place that may hold a tensor, in a fixed order.
     pub fn tensors(&self) -> impl Iterator<Item = Option<&Tensor>> {
-        let optional = [&self.query_scales, &self.log_sum_exp, &self.ranges, &self.bias].map(Option::as_ref);
+        let optional =
+            [&self.query_scales, &self.out_scales, &self.log_sum_exp, &self.ranges, &self.bias].map(Option::as_ref);
         let extents = self.extents.iter().flat_map(|extent| {
             [Some(&extent.keys), Some(&extent.values), extent.key_scales.as_ref(), extent.value_scales.as_ref()]
         });
@@ -98,13 +142,16 @@ impl Attention {
         ensure!(operand(queries), InvalidArgument, "queries {queries:?} are not [count, heads, dense head]");
         let [count, heads, head_size] = queries.dims();
         ensure!(heads > 0 && (1..=MAX_HEAD_SIZE).contains(&head_size), InvalidArgument, "bad heads in {queries:?}");
-        let same = operand(out) && out.shape() == queries.shape() && out.dtype() != Dtype::Fp8;
+        let narrow = out.dtype() == Dtype::Fp8;
+        ensure!(narrow == self.out_scales.is_some(), InvalidArgument, "an FP8 output, and no other, has `out_scales`");
+        optional(&self.out_scales, "out scales", Dtype::F32, &[count], true)?;
+        let same = operand(out) && out.shape() == queries.shape() && (!narrow || out.is_dense());
         ensure!(same, InvalidArgument, "the output {out:?} does not suit queries {queries:?}");
         ensure!(self.scale.is_finite(), InvalidArgument, "the scale is {}", self.scale);
         optional(&self.query_scales, "query scales", Dtype::F32, &[count, heads], false)?;
         optional(&self.log_sum_exp, "the log-sum-exp", Dtype::F32, &[count, heads], true)?;
         optional(&self.ranges, "ranges", Dtype::I32, &[count, 2], true)?;
-        for Extent { keys, values, key_scales, value_scales } in &self.extents {
+        for Extent { keys, values, key_scales, value_scales, .. } in &self.extents {
             let first = &self.extents[0].keys;
             let fits = operand(keys) && operand(values) && keys.shape() == values.shape();
             let alike = fits && keys.shape()[1..] == first.shape()[1..] && keys.shape()[2] == head_size;
@@ -128,18 +175,15 @@ impl Attention {
     /// Lends the C form to `body`.
     pub fn with_abi<T>(&self, body: impl FnOnce(&abi::Attention) -> T) -> T {
         let optional = |tensor: &Option<Tensor>| Tensor::optional_to_abi(tensor.as_ref());
-        let raw_extent = |extent: &Extent| abi::Extent {
-            keys: extent.keys.to_abi(),
-            values: extent.values.to_abi(),
-            key_scales: optional(&extent.key_scales),
-            value_scales: optional(&extent.value_scales),
-        };
-        let extents: Vec<_> = self.extents.iter().map(raw_extent).collect();
+
+        let extents: Vec<_> = self.extents.iter().map(Extent::to_abi).collect();
         body(&abi::Attention {
             size: size_of::<abi::Attention>(),
             queries: self.queries.to_abi(),
             query_scales: optional(&self.query_scales),
             out: self.out.to_abi(),
+            out_scales: optional(&self.out_scales),
+            approximate: self.approximate.into(),
             log_sum_exp: optional(&self.log_sum_exp),
             ranges: optional(&self.ranges),
             bias: optional(&self.bias),
@@ -157,18 +201,13 @@ impl Attention {
         // SAFETY: the caller's promise covers the struct and all that it points to.
         unsafe {
             let raw = ffi::sized(raw, "the attention request")?;
-            let extent = |raw: &abi::Extent| {
-                Ok(Extent {
-                    keys: Tensor::from_abi(&raw.keys)?,
-                    values: Tensor::from_abi(&raw.values)?,
-                    key_scales: Tensor::from_optional_abi(&raw.key_scales)?,
-                    value_scales: Tensor::from_optional_abi(&raw.value_scales)?,
-                })
-            };
+
             Ok(Self {
                 queries: Tensor::from_abi(&raw.queries)?,
                 query_scales: Tensor::from_optional_abi(&raw.query_scales)?,
                 out: Tensor::from_abi(&raw.out)?,
+                out_scales: Tensor::from_optional_abi(&raw.out_scales)?,
+                approximate: raw.approximate != 0,
                 log_sum_exp: Tensor::from_optional_abi(&raw.log_sum_exp)?,
                 ranges: Tensor::from_optional_abi(&raw.ranges)?,
                 bias: Tensor::from_optional_abi(&raw.bias)?,
@@ -176,7 +215,7 @@ impl Attention {
                 sequences: ffi::slice(raw.sequences, raw.sequence_count, "sequences")?.to_vec(),
                 extents: ffi::slice(raw.extents, raw.extent_count, "extents")?
                     .iter()
-                    .map(extent)
+                    .map(|raw| Extent::from_abi(raw))
                     .collect::<Result<_>>()?,
             })
         }

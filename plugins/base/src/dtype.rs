@@ -72,6 +72,27 @@ impl fmt::Display for Dtype {
     }
 }
 
+pub const FP8_MAX: f32 = 448.0;
+
+/// The scale at which values up to this size fit FP8.
+pub fn fp8_scale(largest: f32) -> f32 {
+    (largest / FP8_MAX).max(1e-30)
+}
+
+/// To the nearest; what is too large becomes `FP8_MAX`.
+fn f32_to_fp8(value: f32) -> u8 {
+    let size = value.abs().min(FP8_MAX);
+    let code = if value.is_nan() {
+        0x7f
+    } else if size < 1.0 / 64.0 {
+        (size * 512.0).round_ties_even() as u32
+    } else {
+        let bits = size.to_bits() - (120 << 23);
+        (bits + 0x7ffff + (bits >> 20 & 1)) >> 20
+    };
+    (code | value.to_bits() >> 24 & 0x80) as u8
+}
+
 fn fp8_to_f32(bits: u8) -> f32 {
     if bits & 0x7f == 0x7f {
         return f32::NAN;
@@ -119,6 +140,7 @@ pub unsafe fn write_floats(from: &[f32], to: *mut u8, dtype: Dtype) {
             Dtype::Bf16 => view(to.cast::<bf16>(), count).convert_from_f32_slice(from),
             Dtype::F16 => view(to.cast::<f16>(), count).convert_from_f32_slice(from),
             Dtype::F64 => view(to.cast::<f64>(), count).iter_mut().zip(from).for_each(|(to, x)| *to = f64::from(*x)),
+            Dtype::Fp8 => view(to, count).iter_mut().zip(from).for_each(|(to, x)| *to = f32_to_fp8(*x)),
             _ => panic!("{dtype} cannot be written from f32"),
         }
     }
@@ -126,7 +148,18 @@ pub unsafe fn write_floats(from: &[f32], to: *mut u8, dtype: Dtype) {
 
 #[cfg(test)]
 mod tests {
-    use super::fp8_to_f32;
+    use super::{f32_to_fp8, fp8_to_f32};
+
+    #[test]
+    fn encodes_the_nearest_fp8_with_ties_to_even() {
+        for code in 0..0x7eu8 {
+            let (low, high) = (fp8_to_f32(code), fp8_to_f32(code + 1));
+            let middle = (low + high) / 2.0;
+            let values = [low, middle.next_down(), middle, middle.next_up(), -high];
+            assert_eq!(values.map(f32_to_fp8), [code, code, code + code % 2, code + 1, code + 0x81]);
+        }
+        assert_eq!([1e9, f32::NEG_INFINITY, f32::NAN].map(f32_to_fp8), [0x7e, 0xfe, 0x7f]);
+    }
 
     #[test]
     fn decodes_fp8() {

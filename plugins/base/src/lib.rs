@@ -8,14 +8,16 @@ pub mod ffi;
 mod kernel;
 pub mod math;
 mod tensor;
+mod tensor_map;
 mod text;
 mod value;
 
-pub use attention::{Attention, Extent};
-pub use dtype::{Dtype, read_floats, write_floats};
+pub use attention::{Attention, Extent, Packed};
+pub use dtype::{Dtype, FP8_MAX, fp8_scale, read_floats, write_floats};
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use kernel::{Argument, Kernel};
 pub use rillet_abi::{Device, Sequence, Span};
 pub use tensor::{HOST, MAX_RANK, Owner, Tensor};
+pub use tensor_map::{TensorMap, TensorMaps};
 pub use text::{decode_text, unknown_name};
 pub use value::{Handle, Map, Value};

@@ -51,6 +51,11 @@ pub fn combine(context: &Context, terms: &[(f64, &Tensor)], out: &Tensor) -> Res
     })
 }
 
+/// The largest size among a few values; 0 if there are none. It waits for the device.
+pub fn largest(context: &Context, x: &Tensor) -> Result<f32> {
+    Ok(context.to_host(x, Dtype::F32)?.to_vec::<f32>().iter().fold(0.0, |largest, value| value.abs().max(largest)))
+}
+
 /// `x *= by`
 pub fn multiply(context: &Context, x: &Tensor, by: &Tensor) -> Result<()> {
     assert!(

@@ -1,6 +1,6 @@
 //! Reading a network's tensors by name, so that a constructor reads like its checkpoint.
 
-use crate::Lora;
+use crate::{Lora, Operand};
 use rillet_sdk::{Context, Dtype, Result, Tensor, WeightFile, WeightRequest, bail, ensure, error};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -139,6 +139,21 @@ impl Loader<'_> {
 
     /// Reads a tensor. In a survey the result is an empty stand-in, so pass it through `prepare` before any use.
     pub fn read(&self, request: WeightRequest) -> Result<Tensor> {
+        self.read_to_keep_as(request, None)
+    }
+
+    /// Reads a tensor and gives it in FP8, with a scale for each index of its first axis. Adapters are merged first.
+    pub fn fp8(&self, request: WeightRequest) -> Result<Operand> {
+        let (context, weight) = (self.context, self.read_to_keep_as(request, Some(Dtype::Fp8))?);
+        if self.survey.is_some() {
+            return Ok((&weight).into());
+        }
+        let rows = weight.reshape(&[weight.shape()[0], weight.shape()[1..].iter().product()]);
+        let narrow = Operand::quantize(context, &rows, |dtype, shape| context.owned(dtype, shape))?;
+        Ok(Operand { values: narrow.values.reshape(weight.shape()), ..narrow })
+    }
+
+    fn read_to_keep_as(&self, request: WeightRequest, kept: Option<Dtype>) -> Result<Tensor> {
         let (checkpoint, name) = (self.checkpoint, format!("{}{}", self.prefix, request.name));
         let (stored, plain) = (checkpoint.stored_name(&name)?, checkpoint.plain(&name));
         let (path, (shape, dtype)) = (&checkpoint.file.path, &checkpoint.file.tensors[stored]);
@@ -152,7 +167,8 @@ impl Loader<'_> {
         let dtype = dtype
             .ok_or_else(|| error!(Unsupported, "{path}: `{plain}` is quantised; use a file in BF16, F16 or F32"))?;
         let merged = if adapters.is_empty() { dtype } else { Dtype::F32 };
-        let loaded = request.dtype.unwrap_or(if self.context.is_cuda() { self.context.dtype() } else { merged });
+        let loaded =
+            kept.or(request.dtype).unwrap_or(if self.context.is_cuda() { self.context.dtype() } else { merged });
         let mut survey = survey.borrow_mut();
         survey.bytes += request.rows.map_or(Tensor::bytes_for(loaded, shape)?, |_| 0);
         survey.names.extend([name, plain]);

@@ -1,69 +1,78 @@
-//! Convolutions over `[T, H, W, C]`, and the past frames that a causal one keeps between chunks.
+//! Convolutions over `[T, H, W, C]`.
 
-use crate::{Loader, Sum};
-use rillet_sdk::{Context, Convolution, Result, Tensor, WeightRequest};
+use crate::{Loader, Operand, Sum, combine};
+use rillet_sdk::{Context, Convolution, Dtype, Geometry, Result, Tensor, WeightRequest};
 
 pub struct Conv {
     /// `[O, KT, KH, KW, C]`
-    weight: Tensor,
+    weight: Operand,
     bias: Tensor,
-    pub geometry: Convolution,
+    pub geometry: Geometry,
 }
 
 impl Conv {
     /// `shape` is the stored `[O, C, (KT,) KH, KW]`. Rows and columns are padded to keep their size, and time is not.
     pub fn load(loader: &Loader, shape: &[usize]) -> Result<Self> {
-        let axes: Vec<usize> = [0].into_iter().chain(2..shape.len()).chain([1]).collect();
-        let weight = loader.read(WeightRequest { name: "weight", shape, axes: Some(&axes), ..Default::default() })?;
-        let with_time = |weight: Tensor| Ok(if weight.rank() == 4 { weight.split(0, 1) } else { weight });
-        let padding = [0, shape[shape.len() - 2] / 2, shape[shape.len() - 1] / 2];
-        Ok(Self {
-            weight: loader.prepare(weight, with_time)?,
-            bias: loader.floats("bias", &shape[..1])?,
-            geometry: Convolution { stride: [1; 3], pad_before: padding, pad_after: padding },
-        })
+        Self::load_with(loader, shape, |request| Ok((&loader.read(request)?).into()))
     }
 
-    /// The bias is left to whatever reads the result.
-    pub fn apply(&self, context: &Context, x: &Tensor) -> Result<Sum> {
-        let out = context.activations(&self.geometry.output_shape(x, &self.weight))?;
-        context.convolve(x, &self.weight, &self.geometry, &out)?;
+    /// In FP8, for FP8 inputs that all have one scale.
+    pub fn load_fp8(loader: &Loader, shape: &[usize], input_scale: f32) -> Result<Self> {
+        let conv = Self::load_with(loader, shape, |request| Ok(Operand { lengths: None, ..loader.fp8(request)? }))?;
+        conv.weight
+            .scales
+            .iter()
+            .try_for_each(|scales| combine(loader.context, &[(input_scale.into(), scales)], scales))?;
+        Ok(conv)
+    }
+
+    /// Whether FP8 is faster here, or is only being emulated.
+    pub fn suits_fp8(context: &Context, inputs: usize) -> bool {
+        let able = !context.is_cuda() || context.compute_capability() == 90;
+        context.wants_fp8(rillet_sdk::abi::FP8_CONVOLUTIONS) && able && inputs >= 128 && inputs.is_multiple_of(16)
+    }
+
+    fn load_with(
+        loader: &Loader,
+        shape: &[usize],
+        read: impl FnOnce(WeightRequest) -> Result<Operand>,
+    ) -> Result<Self> {
+        let axes: Vec<usize> = [0].into_iter().chain(2..shape.len()).chain([1]).collect();
+        let mut weight = read(WeightRequest { name: "weight", shape, axes: Some(&axes), ..Default::default() })?;
+        if weight.values.rank() == 4 {
+            weight.values = weight.values.split(0, 1);
+        }
+        let padding = [0, shape[shape.len() - 2] / 2, shape[shape.len() - 1] / 2];
+        let geometry = Geometry { stride: [1; 3], pad_before: padding, pad_after: padding };
+        Ok(Self { weight, bias: loader.floats("bias", &shape[..1])?, geometry })
+    }
+
+    pub fn input_dtype(&self, context: &Context) -> Dtype {
+        if self.weight.scales.is_some() { Dtype::Fp8 } else { context.dtype() }
+    }
+
+    /// Takes runs of frames. The bias is left to whatever reads the result.
+    pub fn apply(&self, context: &Context, inputs: &[Tensor]) -> Result<Sum> {
+        let Operand { values, scales, .. } = &self.weight;
+        let out = context.activations(&self.geometry.output_shape(inputs, values))?;
+        context.convolve(Convolution {
+            weight_scales: scales.as_ref(),
+            ..Convolution::new(inputs, values, self.geometry, &out)
+        })?;
         Ok(Sum::with_bias(out, &self.bias))
     }
-}
 
-/// The frames that each causal convolution of a network saw last. A pass takes them in the order of its layers.
-#[derive(Default)]
-pub struct History {
-    frames: Vec<Tensor>,
-    next: usize,
-}
-
-impl History {
-    /// Starts the next chunk.
-    pub fn rewind(&mut self) {
-        self.next = 0;
-    }
-
-    /// Gives the `past` frames before this chunk, zeros at first, followed by those of `shape` that `fill` writes.
-    pub fn extend(
-        &mut self,
-        context: &Context,
-        past: usize,
-        shape: &[usize],
-        fill: impl FnOnce(&Tensor) -> Result<()>,
-    ) -> Result<Tensor> {
-        let (count, frame) = (shape[0], &shape[1..]);
-        if self.next == self.frames.len() {
-            let zeros = context.owned(context.dtype(), &[&[past], frame].concat())?;
-            context.zero(&zeros)?;
-            self.frames.push(zeros);
+    /// Each frame gives `parts` consecutive frames, of that many equal runs of its channels.
+    pub fn apply_unfolding(&self, context: &Context, inputs: &[Tensor], parts: usize) -> Result<Tensor> {
+        let [frames, height, width, outputs] = self.geometry.output_shape(inputs, &self.weight.values);
+        let out = context.activations(&[frames * parts, height, width, outputs / parts])?;
+        for part in 0..parts {
+            let channels = part * outputs / parts..(part + 1) * outputs / parts;
+            let (weight, bias, out) =
+                (self.weight.rows(channels.clone()), self.bias.slice(0, channels), out.split(0, parts).at(1, part));
+            let plain = Convolution::new(inputs, &weight.values, self.geometry, &out);
+            context.convolve(Convolution { weight_scales: weight.scales.as_ref(), bias: Some(&bias), ..plain })?;
         }
-        let (kept, joined) = (&self.frames[self.next], context.activations(&[&[past + count], frame].concat())?);
-        self.next += 1;
-        context.copy(kept, &joined.slice(0, 0..past))?;
-        fill(&joined.slice(0, past..past + count))?;
-        context.copy(&joined.slice(0, count..past + count), kept)?;
-        Ok(joined)
+        Ok(out)
     }
 }

@@ -1,14 +1,16 @@
 //! `y = W x + b`, over the last axis.
 
-use crate::Loader;
-use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, WeightRequest};
+use crate::{Loader, Norm, Operand, Sum, combine, largest};
+use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Tensor, WeightRequest, abi};
 
 pub struct Linear {
     /// `[outputs, inputs]`
-    weight: Tensor,
-    /// Of the output's type.
+    weight: Operand,
+    /// Of the output's type, or f32 beside FP8 weights.
     bias: Option<Tensor>,
     output: Dtype,
+    /// For FP8: the length of the longest row, and the largest bias as f32 `[1]`.
+    reach: Option<(f32, Tensor)>,
 }
 
 impl Linear {
@@ -31,37 +33,106 @@ impl Linear {
 
     pub fn load_unbiased(loader: &Loader, shape: &[usize]) -> Result<Self> {
         let flatten = |weight: Tensor| Ok(weight.reshape(&[shape[0], shape[1..].iter().product()]));
-        Ok(Self {
-            weight: loader.prepare(loader.matrix("weight", shape)?, flatten)?,
-            bias: None,
-            output: loader.context.dtype(),
+        let weight = loader.prepare(loader.matrix("weight", shape)?, flatten)?;
+        Ok(Self { weight: (&weight).into(), bias: None, output: loader.context.dtype(), reach: None })
+    }
+
+    /// As `load`, for one of the large layers that the precision fp8 applies to.
+    pub fn load_large(loader: &Loader, shape: &[usize]) -> Result<Self> {
+        let context = loader.context;
+        if !context.wants_fp8(abi::FP8_LINEARS) || !shape.iter().all(|side| side.is_multiple_of(16)) {
+            return Self::load(loader, shape);
+        }
+        let (mut weight, bias) = (
+            loader.fp8(WeightRequest { name: "weight", shape, ..Default::default() })?,
+            loader.floats("bias", &shape[..1])?,
+        );
+        let reach = |lengths: Tensor| {
+            let most_bias = Tensor::from_f32(vec![largest(context, &bias)?], &[1]);
+            Result::Ok((largest(context, &lengths)?, context.keep(&most_bias, Dtype::F32)?))
+        };
+        let reach = weight.lengths.take().map(reach).transpose()?;
+        Ok(Self { weight, bias: Some(bias), output: context.dtype(), reach })
+    }
+
+    fn is_fp8(&self) -> bool {
+        self.weight.scales.is_some()
+    }
+
+    /// Scratch for an input of this shape, in the form that this layer takes.
+    pub fn input(&self, context: &Context, shape: &[usize]) -> Result<Operand> {
+        if self.is_fp8() {
+            Operand::fp8(shape, |dtype, shape| context.scratch(dtype, shape))
+        } else {
+            Ok((&context.activations(shape)?).into())
+        }
+    }
+
+    /// Does the sum, and gives its norm in the form that this layer takes.
+    pub fn normalized_input(&self, context: &Context, x: &mut Sum, norm: Norm) -> Result<Operand> {
+        let mut input = self.input(context, x.shape())?;
+        x.normalize_to_operand(context, norm, &mut input).map(|()| input)
+    }
+
+    fn run(&self, context: &Context, x: Operand, out: Operand, gelu: bool, accumulate: bool) -> Result<()> {
+        let x = match x.scales {
+            None if self.is_fp8() => {
+                Operand::quantize(context, &x.values, |dtype, shape| context.scratch(dtype, shape))?
+            }
+            _ => x,
+        };
+        context.matmul(Matmul {
+            a: &x.values.as_rows(),
+            b: &self.weight.values,
+            out: &out.values.as_rows(),
+            bias: self.bias.as_ref(),
+            gelu,
+            accumulate,
+            a_scales: x.scales.as_ref(),
+            b_scales: self.weight.scales.as_ref(),
+            out_scales: out.scales.as_ref(),
         })
     }
 
-    fn run(&self, context: &Context, x: &Tensor, out: &Tensor, gelu: bool, accumulate: bool) -> Result<()> {
-        let (a, out) = (&x.as_rows(), &out.as_rows());
-        context.matmul(Matmul { a, b: &self.weight, out, bias: self.bias.as_ref(), gelu, accumulate })
+    fn output_shape(&self, x: &Operand) -> Vec<usize> {
+        [&x.values.shape()[..x.values.rank() - 1], &self.weight.values.shape()[..1]].concat()
     }
 
-    fn output_for(&self, context: &Context, x: &Tensor) -> Result<Tensor> {
-        context.scratch(self.output, &[&x.shape()[..x.rank() - 1], &self.weight.shape()[..1]].concat())
+    fn produce(&self, context: &Context, x: Operand, gelu: bool) -> Result<Tensor> {
+        let out = context.scratch(self.output, &self.output_shape(&x))?;
+        self.run(context, x, (&out).into(), gelu, false).map(|()| out)
     }
 
-    pub fn apply(&self, context: &Context, x: &Tensor) -> Result<Tensor> {
-        let out = self.output_for(context, x)?;
-        self.run(context, x, &out, false, false).map(|()| out)
+    pub fn apply(&self, context: &Context, x: impl Into<Operand>) -> Result<Tensor> {
+        self.produce(context, x.into(), false)
     }
 
-    pub fn apply_with_gelu(&self, context: &Context, x: &Tensor) -> Result<Tensor> {
-        let out = self.output_for(context, x)?;
-        self.run(context, x, &out, true, false).map(|()| out)
+    pub fn apply_with_gelu(&self, context: &Context, x: impl Into<Operand>) -> Result<Tensor> {
+        self.produce(context, x.into(), true)
     }
 
-    pub fn apply_into(&self, context: &Context, x: &Tensor, out: &Tensor) -> Result<()> {
-        self.run(context, x, out, false, false)
+    /// As `apply_with_gelu`, in the form that `next` takes.
+    ///
+    /// No block of the product sees a whole row, so an FP8 row is scaled by a bound: `|w · x + b| ≤ ‖w‖ ‖x‖ + |b|`. That
+    /// is some tens of times the largest value, which a floating-point format has range to spare for.
+    pub fn apply_with_gelu_for(&self, context: &Context, x: Operand, next: &Self) -> Result<Operand> {
+        let (true, Some(lengths), Some((longest, most_bias))) = (next.is_fp8(), &x.lengths, &self.reach) else {
+            return Ok((&self.apply_with_gelu(context, x)?).into());
+        };
+        let (out, unit) = (next.input(context, &self.output_shape(&x))?, f64::from(FP8_MAX).recip());
+        combine(
+            context,
+            &[(f64::from(*longest) * unit, lengths), (unit, most_bias)],
+            out.scales.as_ref().expect("it is FP8"),
+        )?;
+        self.run(context, x, out.clone(), true, false).map(|()| out)
     }
 
-    pub fn add_into(&self, context: &Context, x: &Tensor, out: &Tensor) -> Result<()> {
-        self.run(context, x, out, false, true)
+    pub fn apply_into(&self, context: &Context, x: impl Into<Operand>, out: &Tensor) -> Result<()> {
+        self.run(context, x.into(), out.into(), false, false)
+    }
+
+    pub fn add_into(&self, context: &Context, x: impl Into<Operand>, out: &Tensor) -> Result<()> {
+        self.run(context, x.into(), out.into(), false, true)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::Context;
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, Result, Tensor, catch_panic};
+use rillet_base::{Attention, Dtype, Extent, Packed, Result, Tensor, bail, catch_panic, error};
 use std::ffi::{CStr, c_void};
 
 pub struct Plan<State> {
@@ -15,11 +15,20 @@ pub struct Plan<State> {
 /// A value of the type is the state of one plan. `rillet_attention_backend` documents the functions.
 pub trait AttentionBackend: Send + Sized + 'static {
     const NAME: &'static CStr;
+    const WRITES_FP8: bool = false;
 
     fn score(context: &Context, request: &Attention) -> u32;
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>>;
     /// `workspace` is the planned number of bytes.
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()>;
+
+    fn packed_bytes(_context: &Context, _rows: usize, _heads: usize, _head_size: usize) -> usize {
+        0
+    }
+
+    fn pack(_context: &Context, _new: &Extent, _to: Packed) -> Result<()> {
+        bail!(Unsupported, "this backend packs nothing")
+    }
 }
 
 #[doc(hidden)]
@@ -70,6 +79,28 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
         });
     }
 
+    unsafe extern "C" fn packed_bytes<B: AttentionBackend>(
+        context: *mut abi::Context,
+        rows: usize,
+        heads: usize,
+        head_size: usize,
+    ) -> usize {
+        // SAFETY: the core passes its context.
+        unsafe { Context::guard_or(context, 0, |context| Ok(B::packed_bytes(context, rows, heads, head_size))) }
+    }
+    unsafe extern "C" fn pack<B: AttentionBackend>(
+        context: *mut abi::Context,
+        extent: *const abi::Extent,
+    ) -> *mut abi::Error {
+        // SAFETY: the core passes its context and a checked extent.
+        unsafe {
+            Context::guard(context, |context| {
+                let mut new = Extent::from_abi(&*extent)?;
+                let to = new.packed.take().ok_or_else(|| error!(InvalidArgument, "there is no place to pack into"))?;
+                B::pack(context, &new, to)
+            })
+        }
+    }
     abi::AttentionBackend {
         size: size_of::<abi::AttentionBackend>(),
         name: B::NAME.as_ptr(),
@@ -77,5 +108,8 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
         plan: Some(plan::<B>),
         run: Some(run::<B>),
         plan_release: Some(release::<B>),
+        writes_fp8: B::WRITES_FP8 as u32,
+        packed_bytes: Some(packed_bytes::<B>),
+        pack: Some(pack::<B>),
     }
 }

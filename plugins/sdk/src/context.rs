@@ -106,6 +106,16 @@ impl Context {
         self.public.compute_capability
     }
 
+    /// On CUDA, else 0.
+    pub fn multiprocessors(&self) -> usize {
+        self.public.multiprocessors as usize
+    }
+
+    /// Whether the user wants this `abi::FP8_*` part in FP8.
+    pub fn wants_fp8(&self, part: u32) -> bool {
+        self.public.fp8_parts & part != 0
+    }
+
     /// The borrowed `CUstream`.
     pub fn stream(&self) -> *mut c_void {
         self.public.stream

@@ -17,21 +17,39 @@ pub struct Kv {
 /// Takes the first row, the keys stored from there on, and the place for their replacements.
 pub type KeyTransform<'a> = &'a dyn Fn(&Context, usize, &Tensor, &Tensor) -> Result<()>;
 
+/// Queries, and the place for their results.
+#[derive(Clone, Copy)]
+pub struct Queries<'a> {
+    pub heads: &'a Tensor,
+    pub out: &'a Tensor,
+    pub out_scales: Option<&'a Tensor>,
+    pub approximate: bool,
+}
+
 /// One sequence's part in `rillet_kv_attention`.
 pub struct KvAttention<'a> {
     pub layer: usize,
     pub new: &'a Extent,
     pub writes: &'a [Span],
     pub reads: &'a [Span],
-    /// The queries and the output. With none, the call only stores.
-    pub attend: Option<(&'a Tensor, &'a Tensor)>,
+    /// With none, the call only stores.
+    pub queries: Option<Queries<'a>>,
     pub transform_keys: Option<KeyTransform<'a>>,
 }
 
 impl Kv {
-    pub fn new(context: &Context, layers: usize, heads: usize, head_size: usize) -> Result<Self> {
-        let (layout, mut raw) =
-            (abi::KvLayout { size: size_of::<abi::KvLayout>(), layers, heads, head_size }, null_mut());
+    /// With `approximate`, the rows may be kept in 8 bits, and then take no `transform_keys`.
+    pub fn new(context: &Context, layers: usize, heads: usize, head_size: usize, approximate: bool) -> Result<Self> {
+        let (layout, mut raw) = (
+            abi::KvLayout {
+                size: size_of::<abi::KvLayout>(),
+                layers,
+                heads,
+                head_size,
+                approximate: approximate.into(),
+            },
+            null_mut(),
+        );
         // SAFETY: a layout and a place for the store.
         unsafe { host_call!(context.host, kv_create(context.raw, &layout, &mut raw)) }?;
         Ok(Self { store: Held { raw, release: context.host.0.kv_release }, heads, head_size })
@@ -93,11 +111,11 @@ impl Kv {
                 })
             }
         }
-        let KvAttention { layer, new, writes, reads, attend, transform_keys } = request;
+        let KvAttention { layer, new, writes, reads, queries, transform_keys } = request;
         let sequence = abi::KvSequence {
             kv: self.store.raw,
             tokens: new.rows(),
-            queries: attend.map_or(0, |(queries, _)| queries.shape()[0]),
+            queries: queries.map_or(0, |queries| queries.heads.shape()[0]),
             writes: writes.as_ptr(),
             write_count: writes.len(),
             reads: reads.as_ptr(),
@@ -108,8 +126,10 @@ impl Kv {
             layer,
             keys: new.keys.to_abi(),
             values: new.values.to_abi(),
-            queries: Tensor::optional_to_abi(attend.map(|(queries, _)| queries)),
-            out: Tensor::optional_to_abi(attend.map(|(_, out)| out)),
+            queries: Tensor::optional_to_abi(queries.map(|queries| queries.heads)),
+            out: Tensor::optional_to_abi(queries.map(|queries| queries.out)),
+            out_scales: Tensor::optional_to_abi(queries.and_then(|queries| queries.out_scales)),
+            approximate: queries.is_some_and(|queries| queries.approximate).into(),
             ranges: abi::Tensor::default(),
             scale: (self.head_size as f32).sqrt().recip(),
             sequences: &sequence,

@@ -8,16 +8,18 @@ mod files;
 mod graphs;
 mod kv;
 mod operations;
+mod task;
 
 pub use backend::{AttentionBackend, Plan, backend_table};
 pub use context::{Context, Trace};
 pub use family::{Cache, Decoder, Extension, Family, Object, Sampler, Step, cache_option, family_table};
 pub use files::{Adapter, Source, Tokenizer, WeightFile, WeightRequest};
 pub use graphs::Graphs;
-pub use kv::{KeyTransform, Kv, KvAttention};
-pub use operations::{Convolution, Matmul};
+pub use kv::{KeyTransform, Kv, KvAttention, Queries};
+pub use operations::{Convolution, Geometry, Matmul};
 pub use rillet_abi as abi;
 pub use rillet_base::*;
+pub use task::Task;
 
 /// Defines `rillet_plugin_entry`. Every entry that it leads to catches panics, which the core could not do for it.
 ///

@@ -13,30 +13,50 @@ pub struct Matmul<'a> {
     pub bias: Option<&'a Tensor>,
     pub gelu: bool,
     pub accumulate: bool,
+    pub a_scales: Option<&'a Tensor>,
+    pub b_scales: Option<&'a Tensor>,
+    pub out_scales: Option<&'a Tensor>,
 }
 
 impl<'a> Matmul<'a> {
     pub fn new(a: &'a Tensor, b: &'a Tensor, out: &'a Tensor) -> Self {
-        Self { a, b, out, bias: None, gelu: false, accumulate: false }
+        Self { a, b, out, bias: None, gelu: false, accumulate: false, a_scales: None, b_scales: None, out_scales: None }
     }
 }
 
 /// The geometry of a convolution, over time, rows and columns.
 #[derive(Clone, Copy, Debug)]
-pub struct Convolution {
+pub struct Geometry {
     pub stride: [usize; 3],
     pub pad_before: [usize; 3],
     pub pad_after: [usize; 3],
 }
 
-impl Convolution {
-    /// For `[T, H, W, C]` and `[O, KT, KH, KW, C]`.
-    pub fn output_shape(&self, input: &Tensor, weight: &Tensor) -> [usize; 4] {
-        let padded = |axis: usize| input.shape()[axis] + self.pad_before[axis] + self.pad_after[axis];
+impl Geometry {
+    /// For runs of `[T, H, W, C]`, and `[O, KT, KH, KW, C]`.
+    pub fn output_shape(&self, inputs: &[Tensor], weight: &Tensor) -> [usize; 4] {
+        let joined = [inputs.iter().map(|input| input.shape()[0]).sum(), inputs[0].shape()[1], inputs[0].shape()[2]];
+        let padded = |axis: usize| joined[axis] + self.pad_before[axis] + self.pad_after[axis];
         let side = |axis: usize| {
             padded(axis).checked_sub(weight.shape()[axis + 1]).map_or(0, |room| room / self.stride[axis] + 1)
         };
         [side(0), side(1), side(2), weight.shape()[0]]
+    }
+}
+
+pub struct Convolution<'a> {
+    pub inputs: &'a [Tensor],
+    pub weight: &'a Tensor,
+    pub geometry: Geometry,
+    pub out: &'a Tensor,
+    pub weight_scales: Option<&'a Tensor>,
+    pub bias: Option<&'a Tensor>,
+    pub addend: Option<&'a Tensor>,
+}
+
+impl<'a> Convolution<'a> {
+    pub fn new(inputs: &'a [Tensor], weight: &'a Tensor, geometry: Geometry, out: &'a Tensor) -> Self {
+        Self { inputs, weight, geometry, out, weight_scales: None, bias: None, addend: None }
     }
 }
 
@@ -50,18 +70,26 @@ impl Context {
             out: request.out.to_abi(),
             activation: if request.gelu { abi::ACTIVATION_GELU_TANH } else { abi::ACTIVATION_NONE },
             accumulate: request.accumulate.into(),
+            a_scales: Tensor::optional_to_abi(request.a_scales),
+            b_scales: Tensor::optional_to_abi(request.b_scales),
+            out_scales: Tensor::optional_to_abi(request.out_scales),
         };
         // SAFETY: live tensors, whose shapes the core checks.
         unsafe { host_call!(self.host, matmul(self.raw, &raw)) }
     }
 
-    pub fn convolve(&self, input: &Tensor, weight: &Tensor, geometry: &Convolution, out: &Tensor) -> Result<()> {
+    pub fn convolve(&self, request: Convolution) -> Result<()> {
+        let (inputs, geometry): (Vec<_>, _) = (request.inputs.iter().map(Tensor::to_abi).collect(), request.geometry);
         let narrow = |values: [usize; 3]| values.map(|value| value as u32);
         let raw = abi::Convolution {
             size: size_of::<abi::Convolution>(),
-            input: input.to_abi(),
-            weight: weight.to_abi(),
-            out: out.to_abi(),
+            inputs: inputs.as_ptr(),
+            input_count: inputs.len(),
+            weight: request.weight.to_abi(),
+            weight_scales: Tensor::optional_to_abi(request.weight_scales),
+            bias: Tensor::optional_to_abi(request.bias),
+            addend: Tensor::optional_to_abi(request.addend),
+            out: request.out.to_abi(),
             stride: narrow(geometry.stride),
             pad_before: narrow(geometry.pad_before),
             pad_after: narrow(geometry.pad_after),

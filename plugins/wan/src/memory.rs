@@ -6,7 +6,7 @@ use crate::network::{Config, Text};
 use crate::runner::{Grid, Keys, Runner};
 use crate::script::Prompt;
 use crate::window::{Pass, Recache, Rules, Window};
-use rillet_sdk::{Context, Dtype, Kv, Map, Result, Span, Tensor};
+use rillet_sdk::{Context, Dtype, Kv, Map, Result, Span, Tensor, abi};
 
 /// What the stored keys depend on, besides the model.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,6 +17,16 @@ pub struct Layout {
 }
 
 impl Layout {
+    fn rows(&self) -> Span {
+        Span { start: 0, count: self.rules.capacity * self.grid.tokens() }
+    }
+
+    /// Relative positions turn the stored keys in every pass, so those stay as they are.
+    fn empty_store(&self, context: &Context, config: &Config) -> Result<Kv> {
+        let approximate = context.wants_fp8(abi::FP8_ATTENTION) && !self.rules.relative;
+        Kv::new(context, config.layers, config.heads, config.head_size(), approximate)
+    }
+
     /// The most frames that one pass can have.
     pub fn longest_pass(&self) -> usize {
         if self.rules.recache == Recache::None { self.rules.block } else { self.rules.window }
@@ -40,8 +50,9 @@ pub struct Memory {
 impl Memory {
     pub fn new(context: &Context, config: &Config, layout: Layout) -> Result<Self> {
         let Layout { grid, rules, .. } = &layout;
-        let mut kv = Kv::new(context, config.layers, config.heads, config.head_size())?;
-        kv.reserve(context, Span { start: 0, count: rules.capacity * grid.tokens() })?;
+
+        let mut kv = layout.empty_store(context, config)?;
+        kv.reserve(context, layout.rows())?;
         let recent = (rules.recache != Recache::None)
             .then(|| context.owned(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
         Ok(Self {
@@ -66,9 +77,12 @@ impl Memory {
         })
     }
 
-    pub fn clear(&mut self) {
+    /// The store is made anew, since old rows would bear on the scales of packed ones beside them.
+    pub fn clear(&mut self, context: &Context, config: &Config) -> Result<()> {
+        self.kv = self.layout.empty_store(context, config)?;
         (self.window, self.prompt, self.stale, self.open) =
             (Window::new(self.layout.rules.clone()), None, false, false);
+        self.kv.reserve(context, self.layout.rows()).map(drop)
     }
 
     /// Notes the next block's prompt, and rebuilds the cache under `text` if the rules ask for that.

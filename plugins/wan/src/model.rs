@@ -7,7 +7,7 @@ use crate::picture::{self, Fit};
 use crate::runner::Grid;
 use crate::vae::{self, VaeFile};
 use rillet_nn::umt5::{Layers, Umt5};
-use rillet_sdk::{Context, Map, Result, Source, Tensor, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, Tensor, abi, ensure};
 use std::sync::Arc;
 
 pub struct Wan {
@@ -53,7 +53,12 @@ impl Wan {
         let window = description.map("defaults").and_then(|defaults| defaults.map("stream")?.count("local_attn_size"));
         let cache_bytes = model.network_config().ok().zip(window).and_then(|(config, window)| {
             let tokens = Grid(size.map(|side| side / stride)).tokens();
-            Tensor::bytes_for(context.dtype(), &[config.layers, 2, window, tokens, config.width]).ok()
+            let packed = context.wants_fp8(abi::FP8_ATTENTION) && context.compute_capability() == 90;
+            Tensor::bytes_for(
+                if packed { Dtype::Fp8 } else { context.dtype() },
+                &[config.layers, 2, window, tokens, config.width],
+            )
+            .ok()
         });
         let description = description.with("cache_bytes", cache_bytes);
         Ok((model, description.with("parts", parts).with("network", network).with("latent_channels", channels)))

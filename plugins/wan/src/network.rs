@@ -1,7 +1,7 @@
 //! The diffusion transformer.
 
-use rillet_nn::{Linear, Loader, Norm, Rotation, Sum, combine};
-use rillet_sdk::{Attention, Context, Dtype, Extent, Result, Tensor};
+use rillet_nn::{Linear, Loader, Norm, Operand, Rotation, Sum, combine};
+use rillet_sdk::{Attention, Context, Dtype, Extent, Queries, Result, Tensor, abi};
 
 /// Latent rows and columns to a token.
 pub const PATCH: usize = 2;
@@ -70,8 +70,8 @@ pub struct Text {
 pub trait SelfAttention {
     /// The place for a layer's new keys and values. They are those of the last tokens.
     fn target(&self, context: &Context, layer: usize) -> Result<Extent>;
-    /// Takes the new keys and values, and attends with the queries to the output if they are given.
-    fn attend(&self, context: &Context, layer: usize, new: &Extent, queries: Option<(&Tensor, &Tensor)>) -> Result<()>;
+    /// Takes the new keys and values, and attends with the queries if there are any.
+    fn attend(&self, context: &Context, layer: usize, new: &Extent, queries: Option<Queries>) -> Result<()>;
 }
 
 pub struct Inputs<'a> {
@@ -96,7 +96,7 @@ fn modulation(loader: &Loader, count: usize, width: usize, scaling_rows: &[usize
 
 impl Projections {
     fn load(loader: &Loader, config: &Config) -> Result<Self> {
-        let linear = |name: &str| Linear::load(&loader.at(name), &[config.width; 2]);
+        let linear = |name: &str| Linear::load_large(&loader.at(name), &[config.width; 2]);
         let norm = |name: &str| config.qk_norm.then(|| loader.at(name).floats("weight", &[config.width])).transpose();
         Ok(Self {
             q: linear("q")?,
@@ -119,8 +119,8 @@ impl Block {
             norm3: config.cross_norm.then(norm3).transpose()?,
             cross_attention: Projections::load(&loader.at("cross_attn"), config)?,
             ffn: [
-                Linear::load(&loader.at("ffn.0"), &[ffn_width, width])?,
-                Linear::load(&loader.at("ffn.2"), &[width, ffn_width])?,
+                Linear::load_large(&loader.at("ffn.0"), &[ffn_width, width])?,
+                Linear::load_large(&loader.at("ffn.2"), &[width, ffn_width])?,
             ],
         })
     }
@@ -231,24 +231,22 @@ impl Network {
             combine(context, &[(1.0, &time), (1.0, &block.modulation)], &modulation)?;
             let m = [0, 1, 2, 3, 4, 5].map(|index| modulation.at(1, index));
 
-            let h = x.normalize(context, Norm::layer(epsilon, &m[1], &m[0]))?;
+            let h = block.self_attention.q.normalized_input(context, &mut x, Norm::layer(epsilon, &m[1], &m[0]))?;
             let new = self.keys_and_values(context, layer, &h, inputs)?;
             if velocity.is_none() && layer + 1 == self.blocks.len() {
                 return inputs.attention.attend(context, layer, &new, None);
             }
             x.add(context, self.attend_to_frames(context, layer, h, &new, inputs)?, Some(&m[2]))?;
 
-            let h = match &block.norm3 {
-                Some([weight, bias]) => x.normalize(context, Norm::layer(epsilon, weight, bias))?,
-                None => x.value(context)?,
-            };
+            let norm3 =
+                block.norm3.as_ref().map(|[weight, bias]| Norm::layer(epsilon, weight, bias)).unwrap_or_default();
+            let h = block.cross_attention.q.normalized_input(context, &mut x, norm3)?;
             let mixed = self.attend_to_text(context, layer, h, inputs.text)?;
-            block.cross_attention.o.add_into(context, &mixed, &x.value(context)?)?;
-            drop(mixed);
+            block.cross_attention.o.add_into(context, mixed, &x.value(context)?)?;
 
-            let hidden =
-                block.ffn[0].apply_with_gelu(context, &x.normalize(context, Norm::layer(epsilon, &m[4], &m[3]))?)?;
-            x.add(context, block.ffn[1].apply(context, &hidden)?, Some(&m[5]))?;
+            let h = block.ffn[0].normalized_input(context, &mut x, Norm::layer(epsilon, &m[4], &m[3]))?;
+            let hidden = block.ffn[0].apply_with_gelu_for(context, h, &block.ffn[1])?;
+            x.add(context, block.ffn[1].apply(context, hidden)?, Some(&m[5]))?;
         }
 
         let Some(velocity) = velocity else { return Ok(()) };
@@ -261,11 +259,11 @@ impl Network {
         context.check_finite(velocity, c"the network's output")
     }
 
-    fn keys_and_values(&self, context: &Context, layer: usize, h: &Tensor, inputs: &Inputs) -> Result<Extent> {
+    fn keys_and_values(&self, context: &Context, layer: usize, h: &Operand, inputs: &Inputs) -> Result<Extent> {
         let (weights, new) = (&self.blocks[layer].self_attention, inputs.attention.target(context, layer)?);
-        let tokens = h.shape()[0];
-        let h = h.slice(0, tokens - new.rows()..tokens);
-        let [keys, values] = [&new.keys, &new.values].map(|place| place.reshape(h.shape()));
+        let tokens = h.values.shape()[0];
+        let h = h.rows(tokens - new.rows()..tokens);
+        let [keys, values] = [&new.keys, &new.values].map(|place| place.reshape(h.values.shape()));
         weights.v.apply_into(context, &h, &values)?;
         weights.k.apply_into(context, &h, &keys)?;
         self.finish_projection(context, &keys, &weights.norm_k, Some(inputs.key_rotation))?;
@@ -276,7 +274,7 @@ impl Network {
         &self,
         context: &Context,
         layer: usize,
-        h: Tensor,
+        h: Operand,
         new: &Extent,
         inputs: &Inputs,
     ) -> Result<Tensor> {
@@ -284,19 +282,25 @@ impl Network {
         let q = weights.q.apply(context, &h)?;
         self.finish_projection(context, &q, &weights.norm_q, Some(inputs.query_rotation))?;
         // `h` has been read for the last time, so it takes the result.
-        inputs.attention.attend(context, layer, new, Some((&self.by_head(&q), &self.by_head(&h))))?;
+        let (heads, out, approximate) =
+            (&self.by_head(&q), &self.by_head(&h.values), context.wants_fp8(abi::FP8_ATTENTION));
+        inputs.attention.attend(
+            context,
+            layer,
+            new,
+            Some(Queries { heads, out, out_scales: h.scales.as_ref(), approximate }),
+        )?;
         weights.o.apply_into(context, &h, &q).map(|()| q)
     }
 
-    fn attend_to_text(&self, context: &Context, layer: usize, h: Tensor, text: &Text) -> Result<Tensor> {
+    fn attend_to_text(&self, context: &Context, layer: usize, h: Operand, text: &Text) -> Result<Operand> {
         let weights = &self.blocks[layer].cross_attention;
         let q = weights.q.apply(context, &h)?;
-        drop(h);
         self.finish_projection(context, &q, &weights.norm_q, None)?;
-        let (mixed, [keys, values]) =
-            (context.activations(q.shape())?, text.of_layer(layer).map(|rows| self.by_head(&rows)));
+        let [keys, values] = text.of_layer(layer).map(|rows| self.by_head(&rows));
         let bias = text.bias.strided(0, &[q.shape()[0], self.config.heads, text.keys], &[0, 0, 1]);
-        let request = Attention::new(self.by_head(&q), vec![Extent::new(keys, values)], self.by_head(&mixed));
-        context.attend(&Attention { bias: Some(bias), ..request }).map(|()| mixed)
+        let request = Attention::new(self.by_head(&q), vec![Extent::new(keys, values)], self.by_head(&h.values));
+        context.attend(&Attention { bias: Some(bias), out_scales: h.scales.clone(), ..request })?;
+        Ok(Operand { lengths: None, ..h })
     }
 }

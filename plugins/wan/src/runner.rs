@@ -3,7 +3,9 @@
 use crate::network::{Inputs, Network, PATCH, SelfAttention, Text};
 use crate::window::Pass;
 use rillet_nn::{Norm, Rotation, angle_table, timestep_features};
-use rillet_sdk::{Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, Result, Span, Tensor};
+use rillet_sdk::{
+    Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, Queries, Result, Span, Tensor,
+};
 use std::sync::Arc;
 
 const ROPE_BASE: f64 = 10000.0;
@@ -207,17 +209,13 @@ impl SelfAttention for Own<'_> {
         Ok(Extent::new(context.activations(&self.shape)?, context.activations(&self.shape)?))
     }
 
-    fn attend(
-        &self,
-        context: &Context,
-        _layer: usize,
-        new: &Extent,
-        queries: Option<(&Tensor, &Tensor)>,
-    ) -> Result<()> {
-        let Some((queries, out)) = queries else { return Ok(()) };
+    fn attend(&self, context: &Context, _layer: usize, new: &Extent, queries: Option<Queries>) -> Result<()> {
+        let Some(Queries { heads, out, out_scales, approximate }) = queries else { return Ok(()) };
         context.attend(&Attention {
             ranges: self.ranges.cloned(),
-            ..Attention::new(queries.clone(), vec![new.clone()], out.clone())
+            out_scales: out_scales.cloned(),
+            approximate,
+            ..Attention::new(heads.clone(), vec![new.clone()], out.clone())
         })
     }
 }
@@ -235,7 +233,7 @@ impl SelfAttention for Cached<'_> {
         self.kv.target(context, layer, &self.writes)
     }
 
-    fn attend(&self, context: &Context, layer: usize, new: &Extent, queries: Option<(&Tensor, &Tensor)>) -> Result<()> {
+    fn attend(&self, context: &Context, layer: usize, new: &Extent, queries: Option<Queries>) -> Result<()> {
         let rotate = self.stored_rotation.as_ref().map(|all| {
             move |context: &Context, row: usize, stored: &Tensor, out: &Tensor| {
                 let frames = all.frames.slice(0, row / all.places.shape()[0]..all.frames.shape()[0]);
@@ -248,7 +246,7 @@ impl SelfAttention for Cached<'_> {
         let transform_keys = rotate.as_ref().map(|rotate| rotate as KeyTransform);
         self.kv.attend(
             context,
-            KvAttention { layer, new, writes: &self.writes, reads: &self.reads, attend: queries, transform_keys },
+            KvAttention { layer, new, writes: &self.writes, reads: &self.reads, queries, transform_keys },
         )
     }
 }

@@ -52,10 +52,19 @@ impl Object for Sampler {
         let start = caches[0].map_or(0, |cache| cache.memory.window.frames);
         let schedule = request::schedule(options)?;
         let request = Request::read(context, model, task == "stream", options, &schedule, start)?;
+        // The first prompts are encoded while the network loads.
+        let mut texts = Vec::new();
+        for prompt in
+            [&request.script.cue(0).prompt].into_iter().chain(request.guidance.as_ref().map(|(_, negative)| negative))
+        {
+            let mut text = Conditioner::new(context, model.network_config()?)?;
+            text.prepare(context, model, prompt)?;
+            texts.push(text);
+        }
         let network = model.network(context)?;
         let shape = request.grid.shape(request.block, network.config.out_channels);
 
-        let branch = |(name, cache): (&str, Option<&Cache>)| {
+        let branch = |((name, cache), text): ((&str, Option<&Cache>), Conditioner)| {
             let memory = match (&request.layout, cache) {
                 (Some(layout), Some(cache)) => {
                     Some(cache.continued_by(context, layout).map_err(|error| error.within(format!("`{name}`")))?)
@@ -69,14 +78,9 @@ impl Object for Sampler {
                 InvalidArgument,
                 "with guidance, `cache` and `negative_cache` must hold the same frames"
             );
-            Ok(Branch {
-                text: Conditioner::new(context, &network.config)?,
-                memory,
-                velocity: context.owned(Dtype::F32, &shape)?,
-            })
+            Ok(Branch { text, memory, velocity: context.owned(Dtype::F32, &shape)? })
         };
-        let branches =
-            CACHE_NAMES.into_iter().zip(caches).take(1 + usize::from(request.guidance.is_some())).map(branch);
+        let branches = CACHE_NAMES.into_iter().zip(caches).zip(texts).map(branch);
         let mut branches: Vec<Branch> = branches.collect::<Result<_>>()?;
         let last_prompt = caches[0].and_then(|cache| cache.memory.prompt.clone());
         branches
@@ -119,7 +123,7 @@ impl Object for Sampler {
             .with("graphs", self.runner.graphs_recorded())
     }
 
-    fn reset(&mut self, _context: &Context) -> Result<()> {
+    fn reset(&mut self, context: &Context) -> Result<()> {
         let continues = self.first_generated > self.request.given_frames();
         ensure!(
             !continues,
@@ -129,11 +133,11 @@ impl Object for Sampler {
         if self.steered {
             self.request.script = Script::holding(self.request.script.last_prompt().clone());
         }
+        (self.finished, self.blocks_begun, self.step) = (0..0, 0, None);
         for branch in &mut self.branches {
             branch.text.forget();
-            branch.memory.iter_mut().for_each(Memory::clear);
+            branch.memory.iter_mut().try_for_each(|memory| memory.clear(context, &self.runner.network.config))?;
         }
-        (self.finished, self.blocks_begun, self.step) = (0..0, 0, None);
         Ok(())
     }
 }
@@ -187,6 +191,7 @@ impl rillet_sdk::Sampler for Sampler {
             script = Script::holding(script.last_prompt().clone());
         }
         self.check_script(&script)?;
+        self.branches[0].text.prepare(context, &self.model, &script.cue(self.blocks_begun).prompt)?;
         (self.request.script, self.steered) = (script, true);
         Ok(())
     }
@@ -258,6 +263,10 @@ impl Sampler {
             None => self.noise(context, self.request.noise.clone(), 0, frames.clone())?,
         };
         context.copy(&start, &self.sample.slice(0, 0..frames.len()))?;
+        if self.request.length.is_none_or(|length| frames.end < length) {
+            let next = self.request.script.cue(self.blocks_begun + usize::from(generated));
+            self.branches[0].text.prepare(context, &self.model, &next.prompt)?;
+        }
         self.branches
             .iter_mut()
             .flat_map(|branch| &mut branch.memory)

@@ -2,7 +2,7 @@
 
 use super::{TASK_ELEMENTS, Threads};
 use crate::device::{PixelFormat, Recipe};
-use rillet_base::Tensor;
+use rillet_base::{Tensor, fp8_scale};
 
 const PIECE: usize = 4096;
 
@@ -34,6 +34,23 @@ pub fn synthesize(threads: &Threads, recipe: Recipe, first: usize, out: &Tensor)
             values.iter_mut().zip(first + start..).for_each(|(value, index)| *value = recipe_value(recipe, index));
             // SAFETY: the tensor is ours to fill, and each thread has its own run.
             unsafe { flat.write(&[start], values) };
+        }
+    });
+}
+
+pub fn quantize_rows(threads: &Threads, from: &Tensor, to: &Tensor, scales: &Tensor) {
+    let [rows, width] = from.dims();
+    threads.for_each_run(rows, TASK_ELEMENTS / width, |run| {
+        let mut values = vec![0.0f32; width];
+        for row in run {
+            from.read(&[row], &mut values);
+            let scale = fp8_scale(values.iter().fold(0.0, |largest, value| value.abs().max(largest)));
+            values.iter_mut().for_each(|value| *value /= scale);
+            // SAFETY: each row belongs to one thread.
+            unsafe {
+                to.write(&[row], &values);
+                scales.write(&[row], &[scale]);
+            }
         }
     });
 }

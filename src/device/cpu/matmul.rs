@@ -1,17 +1,17 @@
 //! Matrix products on the `gemm` crate. Operands of any float type are widened a panel at a time, so weights stay in
 //! their stored width.
 
-use super::Threads;
 use super::panels::{PANEL_WIDTH, pack};
+use super::{Threads, epilogue};
 use crate::device::Matmul;
-use rillet_base::math::gelu_tanh;
+
 use rillet_base::{Dtype, Tensor};
 use std::cell::RefCell;
 use std::ops::Range;
 
 // A task is one tile of the output. It takes the depth in slices, so that both panels stay in the cache.
 const TILE_ROWS: usize = 516;
-const TILE_COLUMNS: usize = 256;
+pub const TILE_COLUMNS: usize = 256;
 const DEPTH_SLICE: usize = 192;
 /// Fewer rows are multiplied as dot products, along the depth.
 const FEWEST_ROWS_TO_PACK: usize = 5;
@@ -113,24 +113,8 @@ unsafe {
 }
 
 pub fn matmul(threads: &Threads, request: &Matmul) {
-    let Matmul { a, b, bias, out, gelu, accumulate } = request;
-    let add = |values: &mut [f32], from: &Tensor, index: &[usize]| {
-        let mut terms = [0.0; TILE_COLUMNS];
-        from.read(index, &mut terms[..values.len()]);
-        values.iter_mut().zip(terms).for_each(|(value, term)| *value += term);
-    };
-    let finish = |row: usize, column: usize, values: &mut [f32]| {
-        if let Some(bias) = bias {
-            add(values, bias, &[column]);
-        }
-        if *gelu {
-            values.iter_mut().for_each(|value| *value = gelu_tanh(*value));
-        }
-        if *accumulate {
-            add(values, out, &[row, column]);
-        }
-        // SAFETY: each piece of the output is finished once, by one thread.
-        unsafe { out.write(&[row, column], values) };
-    };
+    let Matmul { a, b, out, epilogue } = request;
+    // SAFETY: each piece of the output is finished once, by one thread.
+    let finish = |row, column, values: &mut [f32]| unsafe { epilogue::finish(epilogue, values, out, [row, column]) };
     multiply(threads, a.shape()[0], b, |rows, depth, buffer| Panel::of(a, rows, depth, buffer), finish);
 }

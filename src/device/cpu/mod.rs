@@ -3,12 +3,13 @@
 mod convolution;
 mod copy;
 mod elements;
+mod epilogue;
 mod matmul;
 mod panels;
 
 pub use convolution::convolve;
 pub use copy::copy;
-pub use elements::{first_non_finite, synthesize, write_pixels};
+pub use elements::{first_non_finite, quantize_rows, synthesize, write_pixels};
 pub use matmul::matmul;
 
 use rayon::prelude::*;

@@ -1,7 +1,7 @@
-//! Convolution on cuDNN.
+//! Convolution on cuDNN, where the kernel for Hopper does not suit.
 
 use super::libraries::CUDNN;
-use super::{Queue, Shared};
+use super::{Queue, Shared, copy, hopper};
 use crate::device::{self, Convolution};
 use crate::lock;
 use rillet_base::{Dtype, Result, Tensor, ensure};
@@ -110,15 +110,44 @@ fn plan(api: &Cudnn, handle: *mut c_void, form: &Form) -> Result<Plan> {
 }
 
 pub fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> Result<()> {
-    let Convolution { input, weight, out, stride, pad_before, pad_after } = request;
-    let (tensors, dtype) = ([input, weight, out], input.dtype());
+    if hopper::convolve(queue, cuda, request)? {
+        return Ok(());
+    }
+    let Convolution { inputs, weight, out, epilogue, .. } = request;
+    // cuDNN is slower in FP8 than in bf16, which holds every FP8 value.
+    let dtype = if weight.dtype() == Dtype::Fp8 { Dtype::Bf16 } else { weight.dtype() };
+    let joined = |runs: &[Tensor], shape: &[usize]| {
+        if let [whole] = runs
+            && whole.dtype() == dtype
+        {
+            return Ok(whole.clone());
+        }
+        let (whole, mut done) = (queue.scratch(dtype, shape)?, 0);
+        for run in runs {
+            copy(queue, cuda, run, &whole.slice(0, done..done + run.shape()[0]))?;
+            done += run.shape()[0];
+        }
+        Result::<Tensor>::Ok(whole)
+    };
+    let (input, weight) =
+        (joined(inputs, &request.input_shape())?, joined(std::slice::from_ref(weight), weight.shape())?);
+    if epilogue.is_empty() && out.is_dense() {
+        return run(queue, cuda, request, [&input, &weight, out]);
+    }
+    let sums = queue.scratch(dtype, out.shape())?;
+    run(queue, cuda, request, [&input, &weight, &sums])?;
+    epilogue.finish(cuda, &sums, out)
+}
+
+fn run(queue: &device::Queue, cuda: &Queue, request: &Convolution, tensors: [&Tensor; 3]) -> Result<()> {
+    let ([input, weight, out], dtype) = (tensors, tensors[0].dtype());
     ensure!(tensors.iter().all(|x| x.dtype() == dtype), Unsupported, "CUDA cannot convolve {input:?} with {weight:?}");
     let batch_of_one = |x: &Tensor| x.split(0, x.shape()[0]).dims();
     let form = Form {
         dtype,
         shapes: [batch_of_one(input), weight.dims(), batch_of_one(out)],
         alignments: tensors.map(|x| 1 << (x.data().addr() | 16).trailing_zeros()),
-        geometry: [*stride, *pad_before, *pad_after],
+        geometry: [request.stride, request.pad_before, request.pad_after],
     };
     let (api, handle) = cuda.cudnn()?;
     let mut plans = lock(&cuda.gpu().convolutions.0);

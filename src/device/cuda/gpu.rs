@@ -4,7 +4,7 @@ use super::kernels::Kernels;
 use super::memory::PinnedPool;
 use super::{Shared, convolution, driver, libraries, matmul};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
-use rillet_base::{Map, Result, bail, ensure, error};
+use rillet_base::{Map, Result, TensorMaps, bail, ensure, error};
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::path::PathBuf;
@@ -17,12 +17,16 @@ pub struct GpuSettings<'a> {
     pub context: Option<usize>,
     pub caller_stream: usize,
     pub priority: i32,
+    pub library_products: bool,
     pub kernel_cache: Option<PathBuf>,
 }
 
 pub struct Gpu {
     pub index: i32,
     pub compute_capability: u32,
+    pub multiprocessors: usize,
+    /// There when the kernels for Hopper are to be used.
+    pub(super) tensor_maps: Option<TensorMaps>,
     pub(super) priority: i32,
     pub(super) caller_stream: Shared<sys::CUstream>,
     pub(super) pool: Shared<sys::CUmemoryPool>,
@@ -83,14 +87,15 @@ fn start() -> Result<i32> {
     Ok(count)
 }
 
+fn attribute(index: i32, attribute: Attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: a query with a place for its result. A device's handle is its index.
+    unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute, index)) }.map(|()| value as u32)
+}
+
 fn compute_capability(index: i32) -> Result<u32> {
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: queries with places for their results. A device's handle is its index.
-    unsafe {
-        driver!(cuDeviceGetAttribute(&mut major, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, index))?;
-        driver!(cuDeviceGetAttribute(&mut minor, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, index))?;
-    }
-    Ok((10 * major + minor) as u32)
+    let major = attribute(index, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    Ok(10 * major + attribute(index, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
 }
 
 fn describe_device(index: i32) -> Result<Map> {
@@ -152,6 +157,10 @@ impl Gpu {
         // Every model needs these, so their absence is reported now and not in the middle of a load.
         libraries::CUBLAS_LT.symbol("cublasLtMatmul")?;
         let kernels = Kernels::new(compute_capability, settings.kernel_cache)?;
+        let multiprocessors = attribute(index, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        // SAFETY: the symbol is the driver's.
+        let resolve = || unsafe { TensorMaps::resolve(|name| libraries::DRIVER.symbol(name)) };
+        let tensor_maps = (compute_capability == 90 && !settings.library_products).then(resolve).transpose()?;
         let _bound = context.bind()?;
         let mut pool = null_mut();
         // SAFETY: zero is the default of every other property.
@@ -166,6 +175,8 @@ impl Gpu {
         Ok(Self {
             index,
             compute_capability,
+            multiprocessors,
+            tensor_maps,
             priority: settings.priority,
             caller_stream: Shared(settings.caller_stream as _),
             pool: Shared(pool),

@@ -1,9 +1,10 @@
-//! Matrix products on cuBLASLt, with the bias and GELU in its epilogue.
+//! Matrix products on cuBLASLt, with the bias and GELU in its epilogue, where the kernel for Hopper does not suit.
 //!
 //! cuBLAS is column-major, so `out = a · bᵀ` is asked for as `outᵀ = b · aᵀ`.
 
+use super::epilogue::as_picture;
 use super::libraries::CUBLAS_LT;
-use super::{Gpu, Queue, Shared};
+use super::{Gpu, Queue, Shared, copy, hopper};
 use crate::device::{self, Matmul};
 use cudarc::cublaslt::sys::{
     cublasComputeType_t as Compute, cublasLtEpilogue_t as Epilogue, cublasLtMatmulAlgo_t as Algorithm,
@@ -141,7 +142,11 @@ pub struct Plans(HashMap<Form, Plan>);
 fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
     let layout = |index: usize| {
         let Layout { dtype, rows, columns, leading, .. } = form.layouts[index];
-        let dtype = if dtype == Dtype::F32 { DataType::CUDA_R_32F } else { DataType::CUDA_R_16BF };
+        let dtype = match dtype {
+            Dtype::F32 => DataType::CUDA_R_32F,
+            Dtype::Fp8 => DataType::CUDA_R_8F_E4M3,
+            _ => DataType::CUDA_R_16BF,
+        };
         // SAFETY: `create` passes a place for the layout.
         let create =
             |raw| unsafe { (api.cublasLtMatrixLayoutCreate)(raw, dtype, rows as u64, columns as u64, leading as i64) };
@@ -192,9 +197,33 @@ fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
 }
 
 pub fn matmul(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
-    let Matmul { a, b, bias, out, gelu, accumulate } = request;
-    match (a.dtype(), b.dtype(), out.dtype()) {
-        (Dtype::F32, Dtype::F32, Dtype::F32) | (Dtype::Bf16, Dtype::Bf16, Dtype::Bf16 | Dtype::F32) => {}
+    match request.a.dtype() {
+        _ if hopper::matmul(cuda, request)? => Ok(()),
+        Dtype::Fp8 => scaled(queue, cuda, request),
+        _ => run(queue, cuda, request),
+    }
+}
+
+/// cuBLASLt scales by rows only on some cards, so it makes the plain sums. Where it has no FP8, bf16 holds every value.
+fn scaled(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<()> {
+    let sums = queue.scratch(if out.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, out.shape())?;
+    let regular = |x: &Tensor| x.is_dense_from(1) && x.is_aligned(16) && x.shape()[1].is_multiple_of(16);
+    let native = cuda.gpu().compute_capability >= 89 && [a, b, &sums].into_iter().all(regular);
+    let operand = |x: &Tensor| {
+        if native {
+            return Ok(x.clone());
+        }
+        let wide = queue.scratch(Dtype::Bf16, x.shape())?;
+        copy(queue, cuda, x, &wide).map(|()| wide)
+    };
+    run(queue, cuda, &Matmul { a: operand(a)?, b: operand(b)?, out: sums.clone(), epilogue: Default::default() })?;
+    epilogue.finish(cuda, &as_picture(&sums), &as_picture(out))
+}
+
+fn run(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
+    let Matmul { a, b, out, epilogue: device::Epilogue { bias, gelu, accumulate, .. } } = request;
+    match (a.dtype(), out.dtype()) {
+        (Dtype::F32, Dtype::F32) | (Dtype::Bf16 | Dtype::Fp8, Dtype::Bf16 | Dtype::F32) if a.dtype() == b.dtype() => {}
         _ => bail!(Unsupported, "CUDA cannot multiply {a:?} and {b:?} into {out:?}"),
     }
     let transpose_b = b.is_dense_from(1);

@@ -4,7 +4,9 @@
 mod compiler;
 mod convolution;
 mod copy;
+mod epilogue;
 mod gpu;
+mod hopper;
 mod kernel_cache;
 mod kernels;
 pub mod libraries;

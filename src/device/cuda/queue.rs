@@ -131,6 +131,13 @@ impl Queue {
         unsafe { self.launch(kernel) }
     }
 
+    pub fn quantize_rows(&self, from: &Tensor, to: &Tensor, scales: &Tensor) -> Result<()> {
+        let [rows, width] = from.dims();
+        let kernel = Kernel::new(ELEMENTS, c"quantize_rows").define("T", from.dtype()).threads(32 * rows);
+        // SAFETY: two dense matrices of one shape, and a scale for each row.
+        unsafe { self.launch(kernel.arg(from).arg(to).arg(scales).arg(rows).arg(width as u32)) }
+    }
+
     pub fn write_pixels(&self, pictures: &Tensor, format: PixelFormat, rows: &Tensor) -> Result<()> {
         let (count, width) = (pictures.elements() / 3, pictures.shape()[2] as u32);
         let kernel = Kernel::new(ELEMENTS, c"write_pixels").define("T", pictures.dtype()).threads(count);

@@ -1,4 +1,4 @@
-use crate::trial::{Operand, Trial, indices, roundings};
+use crate::trial::{Operand, Trial, indices, limit, roundings};
 use rillet_sdk::{Attention, Dtype, Extent, Result, Sequence, Span, Tensor, read_floats};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,6 +13,7 @@ enum Extra {
     PaddedHeads,
     F32Output,
     Fp8,
+    Fp8Output,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -22,14 +23,17 @@ struct Case {
     heads: [usize; 2],
     head_size: usize,
     extra: Extra,
+    approximate: bool,
 }
 
+/// More than fit in the arguments of one launch.
+const CROWD: &[(usize, &[usize])] = &[(5, [3usize, 2, 9].as_slice()); 14];
 const MANY: &[(usize, &[usize])] =
     &[(3, &[5, 1]), (0, &[4]), (70, &[65]), (1, &[1, 2, 3]), (5, &[]), (129, &[7, 0, 64]), (2, &[9])];
 
 fn cases() -> Vec<Case> {
     use Extra::*;
-    let case = |sequences, heads, head_size, extra| Case { sequences, heads, head_size, extra };
+    let case = |sequences, heads, head_size, extra| Case { sequences, heads, head_size, extra, approximate: false };
     let mut cases = vec![
         case(&[(1, &[1])], [1, 1], 128, Nothing),
         case(&[(1, &[777])], [8, 2], 128, LogSumExp),
@@ -37,16 +41,20 @@ fn cases() -> Vec<Case> {
         case(&[(1025, &[1030])], [1, 1], 128, LogSumExp),
         case(&[(1030, &[1000, 27])], [1, 1], 32, Ranges),
         case(&[(300, &[129])], [2, 2], 128, KeyBias),
+        case(CROWD, [1, 1], 128, Ranges),
+        case(&[(385, &[40])], [48, 2], 128, Nothing),
         case(&[(9, &[11])], [3, 3], 5, Bias),
         case(&[(35, &[35]), (35, &[35])], [1, 1], 384, Nothing),
         case(&[(21, &[43])], [2, 1], 1024, Ranges),
         case(&[(21, &[20, 23])], [1, 1], 640, Bias),
     ];
-    for extra in [Nothing, LogSumExp, Ranges, Bias, KeyBias, PaddedHeads, F32Output, Fp8] {
+    for extra in [Nothing, LogSumExp, Ranges, Bias, KeyBias, PaddedHeads, F32Output, Fp8, Fp8Output] {
         cases.extend([
             case(&[(113, &[203])], [2, 2], 128, extra),
             case(&[(65, &[63])], [4, 2], 72, extra),
             case(MANY, [2, 1], 64, extra),
+            case(MANY, [2, 1], 128, extra),
+            Case { approximate: true, ..case(&[(1030, &[130, 27]), (3, &[]), (65, &[0, 5])], [2, 1], 128, extra) },
         ]);
     }
     cases
@@ -99,7 +107,7 @@ fn check_case(trial: &mut Trial, case: Case) -> Result<()> {
         for rows in *lengths {
             let (keys, key_scales) = heads(trial, case, [*rows, key_heads, head_size])?;
             let (values, value_scales) = heads(trial, case, [*rows, key_heads, head_size])?;
-            extents.push(Extent { keys: keys.tensor, values: values.tensor, key_scales, value_scales });
+            extents.push(Extent { key_scales, value_scales, ..Extent::new(keys.tensor, values.tensor) });
             all_keys.extend(keys.values);
             all_values.extend(values.values);
         }
@@ -110,11 +118,17 @@ fn check_case(trial: &mut Trial, case: Case) -> Result<()> {
     let biased = matches!(extra, Extra::Bias | Extra::KeyBias);
     let ranges =
         Tensor::from_vec((0..count).flat_map(|query| visible(query, longest)).collect(), Dtype::I32, &[count, 2]);
-    let out_dtype = if extra == Extra::F32Output { Dtype::F32 } else { context.dtype() };
+    let out_dtype = match extra {
+        Extra::F32Output => Dtype::F32,
+        Extra::Fp8Output => Dtype::Fp8,
+        _ => context.dtype(),
+    };
     let out = trial.output(out_dtype, queries.tensor.shape(), if extra == Extra::PaddedHeads { 16 } else { 0 })?;
     let statistics = trial.output(Dtype::F32, &[count, query_heads], 0)?;
     let request = Attention {
         query_scales,
+        out_scales: (extra == Extra::Fp8Output).then(|| context.owned(Dtype::F32, &[count])).transpose()?,
+        approximate: case.approximate,
         log_sum_exp: matches!(extra, Extra::LogSumExp | Extra::Ranges).then(|| statistics.tensor.clone()),
         ranges: (extra == Extra::Ranges).then(|| context.keep(&ranges, Dtype::I32)).transpose()?,
         bias: biased.then(|| bias.tensor.broadcast(&[count, query_heads, longest])),
@@ -145,7 +159,13 @@ fn check_case(trial: &mut Trial, case: Case) -> Result<()> {
             logs.push(f64::ln(total));
         }
     }
+    if let Some(scales) = &request.out_scales {
+        let scales = trial.download(scales)?;
+        expected.iter_mut().enumerate().for_each(|(index, value)| *value /= scales[index / (query_heads * head_size)]);
+    }
     // Tensor cores take the weights in bf16.
-    trial.compare(case, &out, &expected, roundings(context.dtype()) + roundings(out_dtype))?;
-    request.log_sum_exp.map_or(Ok(()), |_| trial.compare((case, "log-sum-exp"), &statistics, &logs, 0))
+    let exact = limit(&out, roundings(context.dtype()) + roundings(out_dtype));
+    let (rounding, in_logs) = if case.approximate { (crate::approximate::LIMIT, 0.01) } else { (0.0, 5e-6) };
+    trial.compare_within(case, &out, &expected, exact.hypot(rounding))?;
+    request.log_sum_exp.map_or(Ok(()), |_| trial.compare_within((case, "log-sum-exp"), &statistics, &logs, in_logs))
 }

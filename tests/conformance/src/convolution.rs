@@ -1,13 +1,13 @@
-use crate::trial::{Operand, Trial, indices, roundings};
+use crate::trial::{Operand, Trial, indices, roundings, scale_at, tensor_of};
 use rillet_nn::{Duplicate, Upsample};
-use rillet_sdk::{Convolution, Dtype, Result};
+use rillet_sdk::{Convolution, Dtype, Geometry, Result};
 
-const fn same(padding: [usize; 3]) -> Convolution {
-    Convolution { stride: [1; 3], pad_before: padding, pad_after: padding }
+const fn same(padding: [usize; 3]) -> Geometry {
+    Geometry { stride: [1; 3], pad_before: padding, pad_after: padding }
 }
 
 /// The input, the outputs and the taps, and the geometry.
-const CASES: [([usize; 4], [usize; 4], Convolution); 13] = [
+const CASES: [([usize; 4], [usize; 4], Geometry); 17] = [
     ([1, 1, 1, 1], [1, 1, 1, 1], same([0; 3])),
     ([3, 1, 1, 5], [7, 3, 3, 3], same([0, 1, 1])),
     ([3, 7, 9, 3], [10, 3, 3, 3], same([0, 1, 1])),
@@ -19,18 +19,45 @@ const CASES: [([usize; 4], [usize; 4], Convolution); 13] = [
     ([5, 3, 4, 24], [48, 3, 1, 1], same([0; 3])),
     ([2, 9, 7, 16], [264, 1, 2, 2], same([0, 1, 1])),
     ([2, 9, 7, 64], [256, 1, 2, 2], same([0, 1, 1])),
-    ([2, 8, 10, 20], [20, 1, 3, 3], Convolution { stride: [1, 2, 2], pad_before: [0; 3], pad_after: [0, 1, 1] }),
-    ([5, 3, 5, 32], [32, 3, 1, 1], Convolution { stride: [2, 1, 1], pad_before: [0; 3], pad_after: [0; 3] }),
+    ([2, 8, 10, 20], [20, 1, 3, 3], Geometry { stride: [1, 2, 2], pad_before: [0; 3], pad_after: [0, 1, 1] }),
+    ([12, 3, 5, 16], [96, 3, 3, 3], same([0, 1, 1])),
+    ([3, 19, 7, 144], [400, 3, 3, 3], same([0, 1, 1])),
+    ([3, 4, 4, 16], [16, 3, 3, 3], same([1, 1, 1])),
+    ([2, 9, 17, 32], [64, 1, 2, 2], Geometry { stride: [1; 3], pad_before: [0, 0, 1], pad_after: [0, 1, 0] }),
+    ([5, 3, 5, 32], [32, 3, 1, 1], Geometry { stride: [2, 1, 1], pad_before: [0; 3], pad_after: [0; 3] }),
 ];
 
 pub fn check(trial: &mut Trial) -> Result<()> {
-    let dtype = trial.context.dtype();
-    for case @ (shape @ [.., channels], [outputs, kt, kh, kw], geometry) in CASES {
+    let wide = trial.context.dtype();
+    // The input's type, and whether it comes in runs, with a bias and an addend, and into padded rows.
+    let variants = [(wide, false), (wide, true), (Dtype::Fp8, true)];
+    for case @ ((shape @ [frames, .., channels], [outputs, kt, kh, kw], geometry), (dtype, full)) in
+        CASES.into_iter().flat_map(|case| variants.map(|variant| (case, variant)))
+    {
+        if dtype == Dtype::Fp8 && wide == Dtype::F32 {
+            continue;
+        }
         let (input, weight) =
             (trial.operand(dtype, &shape, 0)?, trial.operand(dtype, &[outputs, kt, kh, kw, channels], 0)?);
-        let out_shape = geometry.output_shape(&input.tensor, &weight.tensor);
-        let out = trial.output(dtype, &out_shape, 0)?;
-        trial.context.convolve(&input.tensor, &weight.tensor, &geometry, &out.tensor)?;
+        let cut = if full { frames / 2 } else { 0 };
+        let inputs: Vec<_> = [0..cut, cut..frames]
+            .into_iter()
+            .filter(|run| !run.is_empty())
+            .map(|run| trial.context.keep(&input.tensor.slice(0, run), dtype))
+            .collect::<Result<_>>()?;
+        let out_shape = geometry.output_shape(&inputs, &weight.tensor);
+        let (out, scales) =
+            (trial.output(wide, &out_shape, if full { 8 } else { 0 })?, trial.scales(dtype == Dtype::Fp8, outputs)?);
+        let bias = full.then(|| trial.operand(Dtype::F32, &[outputs], 0)).transpose()?;
+        let addend = full.then(|| trial.operand(wide, &out_shape, 3)).transpose()?;
+        let plain = Convolution::new(&inputs, &weight.tensor, geometry, &out.tensor);
+        trial.context.convolve(Convolution {
+            weight_scales: tensor_of(&scales),
+            bias: tensor_of(&bias),
+            addend: tensor_of(&addend),
+            ..plain
+        })?;
+
         let element = |[t, y, x, o]: [usize; 4]| {
             let tap = |(number, offset): (usize, [usize; 3])| {
                 let [t, y, x] = [0, 1, 2].map(|axis| {
@@ -45,9 +72,13 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                 );
                 point[..channels].iter().zip(taps).map(|(a, b)| a * b).sum()
             };
-            indices([kt, kh, kw]).enumerate().map(tap).sum()
+            let added =
+                bias.iter().map(|bias| bias.values[o]).chain(addend.iter().map(|addend| addend.at(&[t, y, x, o])));
+            indices([kt, kh, kw]).enumerate().map(tap).sum::<f64>() * scale_at(&scales, o) + added.sum::<f64>()
         };
-        trial.compare(case, &out, &indices(out_shape).map(element).collect::<Vec<_>>(), roundings(dtype))?;
+        // A library rounds its sums before the epilogue, and FP8 tensor cores drop bits of them.
+        let allowed = roundings(wide) * (1 + usize::from(full)) + usize::from(dtype == Dtype::Fp8);
+        trial.compare(case, &out, &indices(out_shape).map(element).collect::<Vec<_>>(), allowed)?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! The kernels of `nn` that work on rows and on elements.
 
 use crate::trial::{Trial, roundings};
-use rillet_nn::{Norm, Rotation, Statistic, Sum, angle_table, combine, multiply};
+use rillet_nn::{Norm, Operand, Rotation, Statistic, Sum, angle_table, combine, multiply};
 use rillet_sdk::{Dtype, Result};
 
 /// Groups, rows in each, the width, and the head size for a rotation.
@@ -53,6 +53,7 @@ pub fn check_rows(trial: &mut Trial) -> Result<()> {
                 shift: Some(&shift.tensor),
                 silu,
                 rotation: rotated.then_some(&rotation),
+                out_scale: None,
             };
             sum.normalize_into(context, norm, &out.tensor)?;
 
@@ -109,6 +110,41 @@ pub fn check_arithmetic(trial: &mut Trial) -> Result<()> {
         multiply(context, &out.tensor, &factors.tensor)?;
         let expected: Vec<f64> = before.iter().zip(&factors.values).map(|(value, factor)| value * factor).collect();
         trial.compare((shape, "multiply"), &out, &expected, roundings(dtype))?;
+    }
+    Ok(())
+}
+
+/// Norms that write FP8: with a scale for each row, and with one for all.
+pub fn check_fp8(trial: &mut Trial) -> Result<()> {
+    let (context, dtype) = (trial.context, trial.context.dtype());
+    for shape @ [groups, places, width, _] in ROWS {
+        let (rows, norm) = (groups * places, Norm { statistic: Statistic::Rms(EPSILON), ..Norm::default() });
+        let x = trial.operand(dtype, &[rows, width], 0)?;
+        let length = |row: &[f64]| row.iter().map(|value| value * value).sum::<f64>().sqrt();
+        let normed = |row: &[f64]| {
+            let deviation = (length(row).powi(2) / width as f64 + f64::from(EPSILON)).sqrt();
+            row.iter().map(|value| value / deviation).collect()
+        };
+        let normed: Vec<Vec<f64>> = x.values.chunks(width).map(normed).collect();
+        let scales: Vec<f64> =
+            normed.iter().map(|row| row.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 448.0).collect();
+
+        let [out, fixed] = [(); 2].map(|()| trial.output(Dtype::Fp8, &[rows, width], 0));
+        let [own_scales, lengths] = [(); 2].map(|()| trial.output(Dtype::F32, &[rows], 0));
+        let (out, fixed, own_scales, lengths) = (out?, fixed?, own_scales?, lengths?);
+        let mut operand =
+            Operand { values: out.tensor.clone(), scales: Some(own_scales.tensor.clone()), lengths: None };
+        Sum::new(x.tensor.clone()).normalize_to_operand(context, norm, &mut operand)?;
+        operand.lengths.iter().try_for_each(|made| context.copy(made, &lengths.tensor))?;
+        Norm { out_scale: Some(0.25), ..norm }.apply(context, &x.tensor, &fixed.tensor)?;
+
+        let scaled = |scale: &dyn Fn(usize) -> f64| {
+            (0..rows * width).map(|i| normed[i / width][i % width] / scale(i / width)).collect::<Vec<_>>()
+        };
+        trial.compare((shape, "values"), &out, &scaled(&|row| scales[row]), 0)?;
+        trial.compare((shape, "scales"), &own_scales, &scales, 0)?;
+        trial.compare((shape, "lengths"), &lengths, &normed.iter().map(|row| length(row)).collect::<Vec<_>>(), 0)?;
+        trial.compare((shape, "one scale"), &fixed, &scaled(&|_| 0.25), 0)?;
     }
     Ok(())
 }

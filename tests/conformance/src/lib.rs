@@ -1,11 +1,13 @@
 //! A family whose tasks check one device operation each, on a list of awkward shapes that every device shares, against
 //! a plain f64 version. A task gives each case's error and limit, and `tests/integration` judges them.
 
+mod approximate;
 mod attention;
 mod convolution;
 mod copy;
 mod layers;
 mod matmul;
+mod timing;
 mod trial;
 
 use rillet_sdk::{Context, Family, Map, Result, Source, export_plugin};
@@ -21,6 +23,8 @@ impl Family for Conformance {
     const NAME: &'static CStr = c"conformance";
     const SCHEMA: &'static CStr = cr#"{"tasks": {
         "check": {"kind": "run", "help": "check an operation", "options": {"operation": {"type": "string", "required": true}}},
+        "time_attention": {"kind": "run", "help": "time attention with heads of 128", "options": {
+            "queries": {"type": "int", "min": 1}, "keys": {"type": "int", "min": 1}, "heads": {"type": "int", "min": 1}, "samples": {"type": "int"}}},
         "panic": {"kind": "run", "help": "panic inside the plugin"}
     }}"#;
 
@@ -30,12 +34,18 @@ impl Family for Conformance {
 
     fn run(self: &Arc<Self>, context: &Context, task: &str, options: &Map) -> Result<Map> {
         assert!(task != "panic", "asked to");
+        if task == "time_attention" {
+            return timing::time_attention(context, options);
+        }
         let check = match options.need("operation", Map::text)? {
             "attention" => attention::check,
             "convolution" => convolution::check,
+            "attention_accuracy" => approximate::check_accuracy,
+            "store" => approximate::check_store,
             "copy" => copy::check,
             "matmul" => matmul::check,
             "rows" => layers::check_rows,
+            "fp8_layers" => layers::check_fp8,
             "arithmetic" => layers::check_arithmetic,
             "upsample" => convolution::check_upsample,
             other => rillet_sdk::bail!(InvalidArgument, "unknown operation `{other}`"),

@@ -1,8 +1,8 @@
-use crate::trial::{Trial, indices, roundings};
+use crate::trial::{Trial, indices, roundings, scale_at, tensor_of};
 use rillet_sdk::{Dtype, Matmul, Result};
 
 /// Rows, columns, depth, and the padding of each row.
-const SHAPES: [[usize; 4]; 9] = [
+const SHAPES: [[usize; 4]; 11] = [
     [1, 1, 1, 0],
     [1, 257, 64, 0],
     [3, 5, 7, 0],
@@ -12,6 +12,8 @@ const SHAPES: [[usize; 4]; 9] = [
     [130, 520, 136, 8],
     [17, 1, 33, 1],
     [256, 256, 520, 0],
+    [513, 400, 144, 16],
+    [1100, 48, 272, 0],
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,20 +25,38 @@ enum Variant {
     BiasAccumulate,
     TransposedB,
     BiasToF32,
+    BiasGeluToFp8,
 }
 
 pub fn check(trial: &mut Trial) -> Result<()> {
     use Variant::*;
-    let (context, dtype) = (trial.context, trial.context.dtype());
-    for shape @ [m, n, k, padding] in SHAPES {
-        for variant in [Plain, Bias, BiasGelu, Gelu, BiasAccumulate, TransposedB, BiasToF32] {
-            let out_dtype = if variant == BiasToF32 { Dtype::F32 } else { dtype };
+    let context = trial.context;
+    for (shape @ [m, n, k, padding], dtype) in
+        SHAPES.into_iter().flat_map(|shape| [(shape, context.dtype()), (shape, Dtype::Fp8)])
+    {
+        let narrow = dtype == Dtype::Fp8;
+        for variant in [Plain, Bias, BiasGelu, Gelu, BiasAccumulate, TransposedB, BiasToF32]
+            .into_iter()
+            .chain(narrow.then_some(BiasGeluToFp8))
+        {
+            let out_dtype = match variant {
+                BiasToF32 => Dtype::F32,
+                BiasGeluToFp8 => Dtype::Fp8,
+                _ => context.dtype(),
+            };
+            let (a_scales, b_scales) = (trial.scales(narrow, m)?, trial.scales(narrow, n)?);
+            let wide_enough = (0..m).map(|row| 4.0 * scale_at(&a_scales, row) as f32).collect();
+            let out_scales =
+                (variant == BiasGeluToFp8).then(|| trial.upload(Dtype::F32, &[m], 0, wide_enough)).transpose()?;
             let (a, flipped) = (trial.operand(dtype, &[m, k], padding)?, variant == TransposedB);
             let b = trial.operand(dtype, &if flipped { [k, n] } else { [n, k] }, padding)?;
-            let (bias, before) = (trial.operand(out_dtype, &[n], 0)?, trial.operand(out_dtype, &[m, n], 0)?);
+            let (bias, before) = (
+                trial.operand(if narrow { Dtype::F32 } else { out_dtype }, &[n], 0)?,
+                trial.operand(out_dtype, &[m, n], 0)?,
+            );
             let (biased, gelu, accumulate) = (
                 !matches!(variant, Plain | Gelu | TransposedB),
-                matches!(variant, BiasGelu | Gelu),
+                matches!(variant, BiasGelu | Gelu | BiasGeluToFp8),
                 variant == BiasAccumulate,
             );
             let out = trial.output(out_dtype, &[m, n], padding)?;
@@ -51,23 +71,27 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                 bias: biased.then_some(&bias.tensor),
                 gelu,
                 accumulate,
+                a_scales: tensor_of(&a_scales),
+                b_scales: tensor_of(&b_scales),
+                out_scales: tensor_of(&out_scales),
             })?;
 
             let element = |[row, column]: [usize; 2]| {
                 let dot: f64 = (0..k)
                     .map(|i| a.values[row * k + i] * b.values[if flipped { i * n + column } else { column * k + i }])
                     .sum();
-                let x = dot + if biased { bias.values[column] } else { 0.0 };
+                let x = dot * scale_at(&a_scales, row) * scale_at(&b_scales, column)
+                    + if biased { bias.values[column] } else { 0.0 };
                 let x = if gelu {
                     x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
                 } else {
                     x
                 };
-                x + if accumulate { before.at(&[row, column]) } else { 0.0 }
+                x / scale_at(&out_scales, row) + if accumulate { before.at(&[row, column]) } else { 0.0 }
             };
-            // A library may round the product before its epilogue.
-            let allowed = roundings(out_dtype) * (1 + usize::from(biased || gelu));
-            trial.compare((shape, variant), &out, &indices([m, n]).map(element).collect::<Vec<_>>(), allowed)?;
+            // A library may round the product before its epilogue, and FP8 tensor cores drop bits of it.
+            let allowed = roundings(out_dtype) * (1 + usize::from(biased || gelu)) + usize::from(narrow);
+            trial.compare((shape, dtype, variant), &out, &indices([m, n]).map(element).collect::<Vec<_>>(), allowed)?;
         }
     }
     Ok(())

@@ -33,6 +33,34 @@ pub fn indices<const RANK: usize>(shape: [usize; RANK]) -> impl Iterator<Item = 
     })
 }
 
+/// A host tensor of any float type, FP8 included.
+fn on_host(values: &[f32], dtype: Dtype) -> Tensor {
+    let tensor = Tensor::host_zeros(dtype, &[values.len()]).expect("cases are small");
+    if !values.is_empty() {
+        // SAFETY: the tensor is ours alone.
+        unsafe { tensor.write(&[0], values) };
+    }
+    tensor
+}
+
+fn floats_of(tensor: &Tensor) -> Vec<f32> {
+    let mut values = vec![0.0; tensor.elements()];
+    if !values.is_empty() {
+        tensor.reshape(&[values.len()]).read(&[0], &mut values);
+    }
+    values
+}
+
+pub fn rounded_to_fp8(values: &[f32]) -> Vec<f32> {
+    floats_of(&on_host(values, Dtype::Fp8))
+}
+
+pub fn relative_error(values: &[f64], expected: &[f64]) -> f64 {
+    let unequal = values.iter().zip(expected).filter(|(value, expected)| value != expected);
+    let size: f64 = expected.iter().filter(|value| value.is_finite()).map(|value| value * value).sum();
+    (unequal.map(|(value, expected)| (value - expected).powi(2)).sum::<f64>() / size.max(1e-30)).sqrt()
+}
+
 impl Operand {
     pub fn at(&self, index: &[usize]) -> f64 {
         self.values[index.iter().zip(self.tensor.shape()).fold(0, |flat, (index, side)| flat * side + index)]
@@ -53,7 +81,7 @@ impl<'a> Trial<'a> {
     /// `values` in rows that are `padding` elements further apart than they need be.
     pub fn upload(&self, dtype: Dtype, shape: &[usize], padding: usize, values: Vec<f32>) -> Result<Operand> {
         let tensor = self.output(dtype, shape, padding)?.tensor;
-        self.context.copy(&Tensor::from_f32(values, shape), &tensor)?;
+        self.context.copy(&on_host(&values, dtype).reshape(shape), &tensor)?;
         Ok(Operand { values: self.download(&tensor)?, tensor })
     }
 
@@ -62,17 +90,22 @@ impl<'a> Trial<'a> {
         self.upload(dtype, shape, padding, values)
     }
 
+    /// Positive f32 near 1, if they are `wanted`.
+    pub fn scales(&mut self, wanted: bool, count: usize) -> Result<Option<Operand>> {
+        let values = self.normal(count, 0.5).into_iter().map(f32::exp).collect();
+        wanted.then(|| self.upload(Dtype::F32, &[count], 0, values)).transpose()
+    }
+
     pub fn output(&self, dtype: Dtype, shape: &[usize], padding: usize) -> Result<Output> {
         let last = shape.len() - 1;
         let padded = [&shape[..last], &[shape[last] + padding]].concat();
         let count: usize = padded.iter().product();
-        let whole =
-            self.context.keep(&Tensor::from_f32(vec![f32::NAN; count + 2 * GUARD], &[count + 2 * GUARD]), dtype)?;
+        let whole = self.context.keep(&on_host(&vec![f32::NAN; count + 2 * GUARD], dtype), dtype)?;
         Ok(Output { tensor: whole.slice(0, GUARD..GUARD + count).reshape(&padded).slice(last, 0..shape[last]), whole })
     }
 
     pub fn download(&self, tensor: &Tensor) -> Result<Vec<f64>> {
-        Ok(self.context.to_host(tensor, Dtype::F32)?.to_vec::<f32>().into_iter().map(f64::from).collect())
+        Ok(floats_of(&self.context.to_host(tensor, tensor.dtype())?).into_iter().map(f64::from).collect())
     }
 
     /// Records the relative L2 error. `roundings` is how often a right result may pass through bf16.
@@ -83,28 +116,42 @@ impl<'a> Trial<'a> {
         expected: &[f64],
         roundings: usize,
     ) -> Result<()> {
+        self.compare_within(case, out, expected, limit(out, roundings))
+    }
+
+    pub fn compare_within(
+        &mut self,
+        case: impl std::fmt::Debug,
+        out: &Output,
+        expected: &[f64],
+        limit: f64,
+    ) -> Result<()> {
         let values = self.download(&out.tensor)?;
         assert_eq!(values.len(), expected.len(), "{case:?}");
         let strays = self.download(&out.whole)?.iter().filter(|value| !value.is_nan()).count().abs_diff(values.len());
-        let differences = values
-            .iter()
-            .zip(expected)
-            .filter(|(value, expected)| value != expected)
-            .map(|(value, expected)| (value - expected).powi(2));
-        let size: f64 = expected.iter().filter(|value| value.is_finite()).map(|value| value * value).sum();
-        let error = (differences.sum::<f64>() / size.max(1e-30)).sqrt();
-        // One rounding to eight bits is off by at most 2^-8, and by about 0.4 of that on average.
-        let limit = if roundings == 0 {
-            5e-6
-        } else {
-            (roundings as f64).sqrt() * if values.len() < 100 { 4e-3 } else { 2.5e-3 }
-        };
+        let error = relative_error(&values, expected);
         let result = Map::new().with("case", format!("{case:?}")).with("strays", strays).with("limit", limit);
         self.results.push(result.with("error", if error.is_finite() { error } else { f64::MAX }));
         Ok(())
     }
 }
 
+pub fn limit(out: &Output, roundings: usize) -> f64 {
+    // One rounding to eight bits is off by at most 2^-8, and by about 0.4 of that on average. FP8 has four bits fewer.
+    let once = if out.tensor.elements() < 100 { 4e-3 } else { 2.5e-3 };
+    let squares = roundings + if out.tensor.dtype() == Dtype::Fp8 { 256 } else { 0 };
+    if squares == 0 { 5e-6 } else { (squares as f64).sqrt() * once }
+}
+
 pub fn roundings(dtype: Dtype) -> usize {
     usize::from(dtype == Dtype::Bf16)
+}
+
+/// One of the scales, or 1 if there are none.
+pub fn scale_at(scales: &Option<Operand>, index: usize) -> f64 {
+    scales.as_ref().map_or(1.0, |scales| scales.values[index])
+}
+
+pub fn tensor_of(operand: &Option<Operand>) -> Option<&Tensor> {
+    operand.as_ref().map(|operand| &operand.tensor)
 }

@@ -26,7 +26,7 @@ struct Arguments {
     /// cpu or cuda[:N]; a GPU if one works unless given
     #[arg(long)]
     device: Option<String>,
-    /// f32 or bf16
+    /// f32, bf16 or fp8
     #[arg(long)]
     precision: Option<String>,
     #[arg(long, default_value_t = 1)]

@@ -3,7 +3,7 @@
 use super::{Job, Statistic};
 use crate::{Rotation, TASK_ELEMENTS};
 use rillet_sdk::math::exp;
-use rillet_sdk::{Context, Result};
+use rillet_sdk::{Context, Result, fp8_scale};
 use std::ops::Range;
 
 /// Independent partial sums, so that the compiler may use vectors.
@@ -70,6 +70,18 @@ fn run_rows(job: &Job, rows: Range<usize>) {
         }
         if let Some(rotation) = job.norm.rotation {
             rotate(rotation, row, &mut x);
+        }
+        let own_scale = job.measures.as_ref().map(|[scales, lengths]| {
+            let scale = fp8_scale(x.iter().fold(0.0, |largest, value| value.abs().max(largest)));
+            // SAFETY: each row belongs to one thread.
+            unsafe {
+                scales.write(&[row], &[scale]);
+                lengths.write(&[row], &[(mean(&x, |value| value * value) * width as f32).sqrt()]);
+            }
+            scale
+        });
+        if let Some(gain) = own_scale.or(job.norm.out_scale).map(f32::recip) {
+            x.iter_mut().for_each(|value| *value *= gain);
         }
         // SAFETY: each row belongs to one thread.
         unsafe { out.write(&[row], &x) };

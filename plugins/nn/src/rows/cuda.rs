@@ -45,6 +45,7 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
         shift,
         norm.silu,
         head_size.is_some(),
+        job.measures.is_some(),
     ];
     let mut kernel = Kernel::new(SOURCE, c"rows")
         .define("X", x.dtype())
@@ -69,6 +70,8 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
         let [frames, places] = [&rotation.frames, &rotation.places].map(|table| table.data() as usize);
         [frames, places, rotation.places.shape()[0], rotation.frame_channels, rotation.kept_channels]
     });
+    kernel = kernel.arg(rotation.as_slice()).arg(epsilon).arg(norm.out_scale.map_or(1.0, f32::recip));
+    let [scales, lengths] = [0, 1].map(|which| job.measures.as_ref().map(|both| &both[which]));
     // SAFETY: `Job::check` has shown that every tensor covers its rows, and `vector` suits their alignment.
-    unsafe { context.launch(kernel.arg(rotation.as_slice()).arg(epsilon)) }
+    unsafe { context.launch(kernel.arg(scales).arg(lengths)) }
 }

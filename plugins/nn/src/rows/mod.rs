@@ -3,7 +3,7 @@
 mod cpu;
 mod cuda;
 
-use crate::Rotation;
+use crate::{Operand, Rotation, with_frames};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -26,6 +26,8 @@ pub struct Norm<'a> {
     pub shift: Option<&'a Tensor>,
     pub silu: bool,
     pub rotation: Option<&'a Rotation>,
+    /// The one scale of an FP8 result that is not an [`Operand`].
+    pub out_scale: Option<f32>,
 }
 
 impl<'a> Norm<'a> {
@@ -61,6 +63,8 @@ struct Job<'a> {
     x: Tensor,
     branch: Option<Tensor>,
     out: Option<Tensor>,
+    /// Where an FP8 `out` gets the scale and the length of each row.
+    measures: Option<[Tensor; 2]>,
     write_sum: bool,
     /// The bias, the gate, the scale and the shift, each `[groups, width]`.
     tables: [Option<Tensor>; 4],
@@ -92,13 +96,30 @@ impl Sum {
 
     /// Does the sum.
     pub fn value(&mut self, context: &Context) -> Result<Tensor> {
-        self.run(context, true, Norm::default(), None)?;
+        self.run(context, true, Norm::default(), None, None)?;
         Ok(self.base.clone())
     }
 
     /// Does the sum, and writes its norm.
     pub fn normalize_into(&mut self, context: &Context, norm: Norm, out: &Tensor) -> Result<()> {
-        self.run(context, true, norm, Some(out))
+        self.run(context, true, norm, Some(out), None)
+    }
+
+    /// Does the sum, and writes its norm. FP8 rows get their scales and their lengths.
+    pub fn normalize_to_operand(&mut self, context: &Context, norm: Norm, out: &mut Operand) -> Result<()> {
+        out.lengths = out.scales.as_ref().map(|scales| context.scratch(Dtype::F32, scales.shape())).transpose()?;
+        let measures = out.scales.clone().zip(out.lengths.clone()).map(Into::into);
+        self.run(context, true, norm, Some(&out.values), measures)
+    }
+
+    /// Does the sum, and writes its norm into runs of the first axis.
+    pub fn normalize_into_runs(&mut self, context: &Context, norm: Norm, runs: &[Tensor]) -> Result<()> {
+        self.run_in_parts(context, true, norm, runs)
+    }
+
+    /// As `finish_into`, into runs of the first axis.
+    pub fn finish_into_runs(mut self, context: &Context, norm: Norm, runs: &[Tensor]) -> Result<()> {
+        self.run_in_parts(context, false, norm, runs)
     }
 
     /// Does the sum, and gives its norm as activations.
@@ -109,10 +130,31 @@ impl Sum {
 
     /// Writes the norm of a sum that nothing else needs.
     pub fn finish_into(mut self, context: &Context, norm: Norm, out: &Tensor) -> Result<()> {
-        self.run(context, false, norm, Some(out))
+        self.run(context, false, norm, Some(out), None)
     }
 
-    fn run(&mut self, context: &Context, keep_sum: bool, norm: Norm, out: Option<&Tensor>) -> Result<()> {
+    fn run_in_parts(&mut self, context: &Context, keep_sum: bool, norm: Norm, runs: &[Tensor]) -> Result<()> {
+        let (bias, branch) = (self.bias.take(), self.branch.take());
+        let tables = [bias.as_ref(), self.gate.as_ref(), norm.scale, norm.shift];
+        assert!(
+            tables.iter().flatten().all(|table| table.rank() == 1) && norm.rotation.is_none(),
+            "runs share their tables"
+        );
+        let gate = self.gate.take();
+        with_frames(runs).try_for_each(|(frames, out)| {
+            let (base, branch) = (self.base.slice(0, frames.clone()), branch.as_ref().map(|all| all.slice(0, frames)));
+            Self { base, bias: bias.clone(), branch, gate: gate.clone() }.run(context, keep_sum, norm, Some(out), None)
+        })
+    }
+
+    fn run(
+        &mut self,
+        context: &Context,
+        keep_sum: bool,
+        norm: Norm,
+        out: Option<&Tensor>,
+        measures: Option<[Tensor; 2]>,
+    ) -> Result<()> {
         let (bias, branch, gate) = (self.bias.take(), self.branch.take(), self.gate.take());
         let write_sum = keep_sum && (bias.is_some() || branch.is_some());
         if self.base.elements() == 0 || (!write_sum && out.is_none()) {
@@ -126,6 +168,7 @@ impl Sum {
             x,
             branch: branch.as_ref().map(Tensor::as_rows),
             out: out.map(Tensor::as_rows),
+            measures,
             write_sum,
             tables: tables.map(|table| table.map(|table| table.broadcast(&[groups, width]))),
             group_rows: rows / groups,
@@ -160,6 +203,13 @@ impl Job<'_> {
             self.floats().all(|table| usable(table) && table.dtype() == Dtype::F32),
             "tables must be f32 on the device"
         );
+        let narrow = self.out.as_ref().is_some_and(|out| out.dtype() == Dtype::Fp8);
+        assert!(
+            narrow == (self.measures.is_some() || self.norm.out_scale.is_some()),
+            "FP8, and nothing else, has scales"
+        );
+        let per_row = |vector: &Tensor| vector.shape() == [rows] && vector.dtype() == Dtype::F32 && vector.is_dense();
+        assert!(self.measures.iter().flatten().all(per_row), "scales do not suit {:?}", self.x);
         if let Some(Rotation { frames, places, .. }) = self.norm.rotation {
             let ([frame_count, head_size], [place_count, same]) = (frames.dims(), places.dims());
             let fits = head_size == same && head_size.is_multiple_of(2) && width.is_multiple_of(head_size);

@@ -2,7 +2,7 @@
 
 use super::Preset;
 use crate::vae::TIME_STRIDE;
-use rillet_sdk::{Context, Map, Result, Source, Value, bail, ensure, error, unknown_name};
+use rillet_sdk::{Context, Map, Result, Source, Value, abi, bail, ensure, error, unknown_name};
 use serde_json::{Value as Json, json};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -110,12 +110,12 @@ impl Settings {
     pub fn read(context: &Context, source: &Source, path: &str) -> Result<Self> {
         let text = source.text(path)?;
         let warn = |message: &str| context.warn(&format!("{path}: {message}"));
-        Self::parse(&text, &warn)
+        Self::parse(&text, context.wants_fp8(abi::FP8_LINEARS), &warn)
             .map(|settings| Self { path: path.to_owned(), ..settings })
             .map_err(|error| error.within(path))
     }
 
-    fn parse(text: &str, warn: &dyn Fn(&str)) -> Result<Self> {
+    fn parse(text: &str, fp8: bool, warn: &dyn Fn(&str)) -> Result<Self> {
         let invalid = |error: serde_yaml_ng::Error| error!(BadFile, "it is not valid YAML: {error}");
         let mut yaml: serde_yaml_ng::Value = serde_yaml_ng::from_str(text).map_err(invalid)?;
         yaml.apply_merge().map_err(invalid)?;
@@ -124,7 +124,10 @@ impl Settings {
             .filter(Json::is_object)
             .ok_or_else(|| error!(BadFile, "it is not a YAML map of settings"))?;
         let document = Document { root, known: RefCell::default() };
-        refuse_unsupported(&document, warn)?;
+        refuse_unsupported(&document)?;
+        if document.flag(&["inference", "model_kwargs"], "fp8_quant")? == Some(true) && !fp8 {
+            warn("`fp8_quant` takes effect only with the precision fp8");
+        }
 
         let shape =
             document.get(&["data"], "image_or_video_shape").map(|shape| match shape.as_array().map(Vec::as_slice) {
@@ -213,7 +216,7 @@ impl Settings {
     }
 }
 
-fn refuse_unsupported(document: &Document, warn: &dyn Fn(&str)) -> Result<()> {
+fn refuse_unsupported(document: &Document) -> Result<()> {
     let anywhere = &["inference", "model_kwargs"];
     for key in ["model_quant", "kv_quant"] {
         ensure!(
@@ -222,9 +225,7 @@ fn refuse_unsupported(document: &Document, warn: &dyn Fn(&str)) -> Result<()> {
             "`{key}` asks for NVFP4; use the BF16 release and its config"
         );
     }
-    if document.flag(anywhere, "fp8_quant")? == Some(true) {
-        warn("`fp8_quant` is not available, so the network runs unquantised");
-    }
+
     let method = document.get(anywhere, "rope_method");
     ensure!(method.is_none_or(|method| method == "linear"), Unsupported, "`rope_method` must be linear");
     ensure!(document.get(anywhere, "original_seq_len").is_none(), Unsupported, "`original_seq_len` must not be set");
@@ -308,7 +309,10 @@ mod tests {
 
     fn parse(text: &str) -> (Settings, Vec<String>) {
         let warnings = RefCell::new(Vec::new());
-        (Settings::parse(text, &|message| warnings.borrow_mut().push(message.to_owned())).unwrap(), warnings.take())
+        (
+            Settings::parse(text, false, &|message| warnings.borrow_mut().push(message.to_owned())).unwrap(),
+            warnings.take(),
+        )
     }
 
     #[test]
@@ -367,7 +371,7 @@ model_kwargs: {local_attn_size: 12, use_infinite_attention: true}",
             ("- 1", "map"),
             ("a: [", "YAML"),
         ] {
-            assert!(Settings::parse(text, &|_| ()).err().unwrap().message.contains(cause), "{text}");
+            assert!(Settings::parse(text, false, &|_| ()).err().unwrap().message.contains(cause), "{text}");
         }
     }
 }

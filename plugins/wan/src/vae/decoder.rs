@@ -38,7 +38,7 @@ impl Stage {
         let (inputs, width) = (base * WIDTHS[index] / if index == 0 { 1 } else { narrowing }, base * WIDTHS[index + 1]);
         let stage = Self {
             blocks: (0..3)
-                .map(|block| Res::load(&part(block), if block == 0 { inputs } else { width }, width))
+                .map(|block| Res::load(&part(block), if block == 0 { inputs } else { width }, width, true))
                 .collect::<Result<_>>()?,
             time_conv: (index < TEMPORAL_STAGES)
                 .then(|| Conv::load(&part(3).at("time_conv"), &[2 * width, width, 3, 1, 1]))
@@ -55,17 +55,13 @@ impl Stage {
         let Some(upsample) = &self.upsample else { return Ok(x) };
         let doubled = match &self.time_conv {
             Some(time_conv) if !first => {
-                let [frames, height, width, channels] = x.shape().try_into().expect("four axes");
-                let fill = |to: &Tensor| x.finish_into(context, Norm::default(), to);
-                let joined = stream.later_history.extend(context, PAST, &[frames, height, width, channels], fill)?;
-                // The two halves of the channels become consecutive frames.
-                let halves = time_conv.apply(context, &joined)?.value(context)?.split(3, channels);
-                context.stage(&halves.permute(&[0, 3, 1, 2, 4]), context.dtype())?.reshape(&[
-                    2 * frames,
-                    height,
-                    width,
-                    channels,
-                ])
+                let (size, fill) =
+                    (x.shape().to_vec(), |runs: &[Tensor]| x.finish_into_runs(context, Norm::default(), runs));
+                time_conv.apply_unfolding(
+                    context,
+                    &stream.later_history.extend(context, PAST, context.dtype(), &size, fill)?,
+                    2,
+                )?
             }
             _ => x.value(context)?,
         };
@@ -86,9 +82,9 @@ impl Decoder {
             mean: file.statistics.table(loader.context, |mean, _| mean)?,
             post_quant: Linear::load(&loader.at("conv2"), &[channels, channels, 1, 1, 1])?,
             conv_in: Conv::load(&decoder.at("conv1"), &[base * WIDTHS[0], channels, 3, 3, 3])?,
-            middle: Middle::load(&decoder.at("middle"), base * WIDTHS[0])?,
+            middle: Middle::load(&decoder.at("middle"), base * WIDTHS[0], true)?,
             stages: (0..STAGES).map(|index| Stage::load(&decoder, shape, index, base)).collect::<Result<_>>()?,
-            head: NormedConv::load(&decoder.at("head"), [0, 2], base, 3 * shape.pack().pow(2))?,
+            head: NormedConv::load(&decoder.at("head"), [0, 2], [base, 3 * shape.pack().pow(2)], false)?,
         })
     }
 
@@ -97,8 +93,9 @@ impl Decoder {
         let first = stream.advance();
         let unscale = Norm { scale: Some(&self.std), shift: Some(&self.mean), ..Norm::default() };
         let z = Sum::new(context.stage(&latent.permute(&[0, 2, 3, 1]), Dtype::F32)?).normalize(context, unscale)?;
-        let joined =
-            stream.history.extend(context, PAST, z.shape(), |to| self.post_quant.apply_into(context, &z, to))?;
+        let joined = stream.history.extend(context, PAST, context.dtype(), z.shape(), |runs| {
+            self.post_quant.apply_into(context, &z, &runs[0])
+        })?;
         let mut x = self.middle.apply(context, &mut stream.history, self.conv_in.apply(context, &joined)?)?;
         for stage in &self.stages {
             x = stage.apply(context, stream, self.shape, first, x)?;

@@ -2,8 +2,8 @@
 
 use super::parts::{Middle, NormedConv, PAST, Res};
 use super::{Shape, Stream, TIME_STRIDE, VaeFile};
-use rillet_nn::{Conv, History, Linear, Loader, Norm, Sum};
-use rillet_sdk::{Context, Convolution, Dtype, Matmul, Result, Tensor, ensure};
+use rillet_nn::{Conv, History, Linear, Loader, Norm, Sum, with_frames};
+use rillet_sdk::{Context, Dtype, Geometry, Matmul, Result, Tensor, ensure};
 
 /// The widths after `conv1` and after each stage, as multiples of the first.
 const WIDTHS: [usize; 5] = [1, 1, 2, 4, 4];
@@ -35,11 +35,11 @@ impl Stage {
         let (inputs, width) = (base * WIDTHS[index], base * WIDTHS[index + 1]);
         let strided = |name: &str, shape: &[usize], stride, pad_after| {
             let mut conv = Conv::load(&part(2).at(name), shape)?;
-            conv.geometry = Convolution { stride, pad_before: [0; 3], pad_after };
+            conv.geometry = Geometry { stride, pad_before: [0; 3], pad_after };
             Ok(conv)
         };
         Ok(Self {
-            blocks: vec![Res::load(&part(0), inputs, width)?, Res::load(&part(1), width, width)?],
+            blocks: vec![Res::load(&part(0), inputs, width, false)?, Res::load(&part(1), width, width, false)?],
             resample: (index + 1 < STAGES)
                 .then(|| strided("resample.1", &[width, width, 3, 3], [1, 2, 2], [0, 1, 1]))
                 .transpose()?,
@@ -52,12 +52,16 @@ impl Stage {
     fn apply(&self, context: &Context, history: &mut History, shape: Shape, first: bool, x: Sum) -> Result<Sum> {
         let (mut x, input) = Res::chain(&self.blocks, context, history, x)?;
         if let Some(resample) = &self.resample {
-            x = resample.apply(context, &x.value(context)?)?;
+            x = resample.apply(context, &[x.value(context)?])?;
         }
         if let Some(time_conv) = &self.time_conv {
             let size = x.shape().to_vec();
-            let joined = history.extend(context, 1, &size, |to| x.finish_into(context, Norm::default(), to))?;
-            x = if first { Sum::new(joined.slice(0, 1..2)) } else { time_conv.apply(context, &joined)? };
+            let joined = history.extend(context, 1, context.dtype(), &size, |runs| {
+                x.normalize_into_runs(context, Norm::default(), runs)
+            })?;
+            if !first {
+                x = time_conv.apply(context, &joined)?;
+            }
         }
         if shape.packed {
             let shortcut = if self.resample.is_some() {
@@ -98,8 +102,8 @@ impl Encoder {
             shape,
             conv_in: Conv::load(&encoder.at("conv1"), &[base, 3 * shape.pack().pow(2), 3, 3, 3])?,
             stages: (0..STAGES).map(|index| Stage::load(&encoder, shape, index, base)).collect::<Result<_>>()?,
-            middle: Middle::load(&encoder.at("middle"), base * WIDTHS[STAGES])?,
-            head: NormedConv::load(&encoder.at("head"), [0, 2], base * WIDTHS[STAGES], 2 * channels)?,
+            middle: Middle::load(&encoder.at("middle"), base * WIDTHS[STAGES], false)?,
+            head: NormedConv::load(&encoder.at("head"), [0, 2], [base * WIDTHS[STAGES], 2 * channels], false)?,
             quant: Linear::load_giving(&loader.at("conv1"), &[2 * channels, 2 * channels, 1, 1, 1], Dtype::F32)?,
             scale: file.statistics.table(loader.context, |_, std| 1.0 / std)?,
             shift: file.statistics.table(loader.context, |mean, std| -mean / std)?,
@@ -142,10 +146,13 @@ impl Encoder {
         let (first, history) = (stream.advance(), &mut stream.history);
         let points = self.shape.points_of(&pictures.permute(&[0, 2, 3, 1]));
         let size = [&points.shape()[..3], &[3 * self.shape.pack().pow(2)]].concat();
-        let mut x = self.conv_in.apply(
-            context,
-            &history.extend(context, PAST, &size, |to| context.copy(&points, &to.reshape(points.shape())))?,
-        )?;
+        let fill = |runs: &[Tensor]| {
+            with_frames(runs).try_for_each(|(frames, run)| {
+                let points = points.slice(0, frames);
+                context.copy(&points, &run.reshape(points.shape()))
+            })
+        };
+        let mut x = self.conv_in.apply(context, &history.extend(context, PAST, context.dtype(), &size, fill)?)?;
         for stage in &self.stages {
             x = stage.apply(context, history, self.shape, first, x)?;
         }

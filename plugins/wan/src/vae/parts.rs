@@ -1,7 +1,7 @@
 //! The parts that the encoder and the decoder share.
 
-use rillet_nn::{Conv, History, Linear, Loader, Norm, Sum};
-use rillet_sdk::{Attention, Context, Extent, Result, Sequence, Span, Tensor};
+use rillet_nn::{Conv, History, Linear, Loader, Norm, Sum, largest};
+use rillet_sdk::{Attention, Context, Extent, Result, Sequence, Span, Tensor, fp8_scale};
 
 /// Frames before the present one that a causal convolution sees.
 pub const PAST: usize = 2;
@@ -23,31 +23,42 @@ impl ChannelNorm {
 pub struct NormedConv {
     norm: ChannelNorm,
     conv: Conv,
+    /// For FP8. A normed channel is at most `gamma · sqrt(C)`, so one scale serves every frame.
+    input_scale: Option<f32>,
 }
 
 impl NormedConv {
-    pub fn load(loader: &Loader, [norm, conv]: [usize; 2], inputs: usize, outputs: usize) -> Result<Self> {
-        Ok(Self {
-            norm: ChannelNorm::load(&loader.at(norm), &[inputs, 1, 1, 1])?,
-            conv: Conv::load(&loader.at(conv), &[outputs, inputs, 3, 3, 3])?,
-        })
+    /// With `heavy`, it is one that the precision fp8 applies to.
+    pub fn load(loader: &Loader, [norm, conv]: [usize; 2], [inputs, outputs]: [usize; 2], heavy: bool) -> Result<Self> {
+        let (norm, shape) = (ChannelNorm::load(&loader.at(norm), &[inputs, 1, 1, 1])?, [outputs, inputs, 3, 3, 3]);
+        if !heavy || !Conv::suits_fp8(loader.context, inputs) {
+            return Ok(Self { norm, conv: Conv::load(&loader.at(conv), &shape)?, input_scale: None });
+        }
+        let scale = fp8_scale(largest(loader.context, &norm.0)? * (inputs as f32).sqrt());
+        Ok(Self { norm, conv: Conv::load_fp8(&loader.at(conv), &shape, scale)?, input_scale: Some(scale) })
+    }
+
+    fn convolve(
+        &self,
+        context: &Context,
+        history: &mut History,
+        shape: Vec<usize>,
+        fill: impl FnOnce(Norm, &[Tensor]) -> Result<()>,
+    ) -> Result<Sum> {
+        let norm = Norm { out_scale: self.input_scale, ..self.norm.norm().then_silu() };
+        self.conv.apply(
+            context,
+            &history.extend(context, PAST, self.conv.input_dtype(context), &shape, |runs| fill(norm, runs))?,
+        )
     }
 
     /// Leaves the sum `x` done, for a shortcut to use.
     fn apply_keeping(&self, context: &Context, history: &mut History, x: &mut Sum) -> Result<Sum> {
-        let shape = x.shape().to_vec();
-        self.conv.apply(
-            context,
-            &history.extend(context, PAST, &shape, |to| x.normalize_into(context, self.norm.norm().then_silu(), to))?,
-        )
+        self.convolve(context, history, x.shape().to_vec(), |norm, runs| x.normalize_into_runs(context, norm, runs))
     }
 
     pub fn apply(&self, context: &Context, history: &mut History, x: Sum) -> Result<Sum> {
-        let shape = x.shape().to_vec();
-        self.conv.apply(
-            context,
-            &history.extend(context, PAST, &shape, |to| x.finish_into(context, self.norm.norm().then_silu(), to))?,
-        )
+        self.convolve(context, history, x.shape().to_vec(), |norm, runs| x.finish_into_runs(context, norm, runs))
     }
 }
 
@@ -58,10 +69,10 @@ pub struct Res {
 }
 
 impl Res {
-    pub fn load(loader: &Loader, inputs: usize, outputs: usize) -> Result<Self> {
+    pub fn load(loader: &Loader, inputs: usize, outputs: usize, heavy: bool) -> Result<Self> {
         Ok(Self {
-            first: NormedConv::load(&loader.at("residual"), [0, 2], inputs, outputs)?,
-            second: NormedConv::load(&loader.at("residual"), [3, 6], outputs, outputs)?,
+            first: NormedConv::load(&loader.at("residual"), [0, 2], [inputs, outputs], heavy)?,
+            second: NormedConv::load(&loader.at("residual"), [3, 6], [outputs, outputs], heavy)?,
             shortcut: (inputs != outputs)
                 .then(|| Linear::load(&loader.at("shortcut"), &[outputs, inputs, 1, 1, 1]))
                 .transpose()?,
@@ -93,13 +104,13 @@ pub struct Middle {
 }
 
 impl Middle {
-    pub fn load(loader: &Loader, width: usize) -> Result<Self> {
+    pub fn load(loader: &Loader, width: usize, heavy: bool) -> Result<Self> {
         Ok(Self {
-            before: Res::load(&loader.at(0), width, width)?,
+            before: Res::load(&loader.at(0), width, width, heavy)?,
             norm: ChannelNorm::load(&loader.at("1.norm"), &[width, 1, 1])?,
             to_qkv: Linear::load(&loader.at("1.to_qkv"), &[3 * width, width, 1, 1])?,
             proj: Linear::load(&loader.at("1.proj"), &[width, width, 1, 1])?,
-            after: Res::load(&loader.at(2), width, width)?,
+            after: Res::load(&loader.at(2), width, width, heavy)?,
         })
     }
 

@@ -45,6 +45,21 @@ fn flags_reach_the_model(device: Device) {
     assert_eq!(tensors["video"], decoder.take(rillet_rs::abi::FORMAT_RGB32F).unwrap().unwrap().planar().rows(0..11));
 }
 
+on_each_device!(the_decoder_can_sit_on_another_device);
+
+fn the_decoder_can_sit_on_another_device(device: Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let make = |more: &str| {
+        succeed(&mut video(
+            folder.path(),
+            &format!("-p fox --frames 40 --precision f32 -o out.safetensors --device {}{more}", device.name()),
+        ));
+        read_tensors(&folder.path().join("out.safetensors"), |_| true).unwrap()
+    };
+    let (together, apart) = (make(""), make(" --decoder-device cpu"));
+    assert!(together["latents"] == apart["latents"] && relative_error(&apart["video"], &together["video"]) < 1e-4);
+}
+
 #[test]
 fn a_prompt_file_makes_a_video_of_each_line() {
     let folder = tempfile::tempdir().unwrap();

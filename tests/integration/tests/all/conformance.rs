@@ -2,7 +2,7 @@
 
 use rillet_integration::{BUILD, Device, assert_mentions, on_each_device, options, refusal};
 use rillet_rs::{Model, Observer, Runtime, abi};
-use serde_json::json;
+use serde_json::{Value as Json, json};
 use std::sync::Mutex;
 
 #[derive(Default)]
@@ -14,8 +14,8 @@ impl Observer for Log {
     }
 }
 
-fn load(device: Device, precision: &str, backend: Option<&str>, log: &'static Log) -> Model {
-    let settings = json!({"device": device.name(), "attention": backend, "plugins": [BUILD.join("libconformance.so")]});
+fn load(device: Device, precision: &str, mut settings: Json, log: &'static Log) -> Model {
+    (settings["device"], settings["plugins"]) = (json!(device.name()), json!([BUILD.join("libconformance.so")]));
     let folder = tempfile::tempdir().unwrap();
     Runtime::observed(&settings, log)
         .unwrap()
@@ -24,16 +24,19 @@ fn load(device: Device, precision: &str, backend: Option<&str>, log: &'static Lo
 }
 
 /// Gives what the runtime logged.
-fn check(device: Device, operation: &str, backend: Option<&str>) -> Vec<String> {
+fn check(device: Device, operation: &str, settings: Json) -> Vec<String> {
     let (log, mut faults): (&Log, _) = (Box::leak(Box::default()), Vec::new());
     for precision in ["f32", "bf16"] {
-        let results = load(device, precision, backend, log)
+        let results = load(device, precision, settings.clone(), log)
             .run("check", &options(json!({"operation": operation})))
             .unwrap()
             .json()
             .unwrap();
         let cases = results["cases"].as_array().unwrap();
         assert!(!cases.is_empty());
+        if operation == "attention_accuracy" {
+            println!("{precision}: {results}");
+        }
         let failed = cases
             .iter()
             .filter(|case| case["strays"] != 0 || case["error"].as_f64().unwrap() > case["limit"].as_f64().unwrap());
@@ -44,7 +47,7 @@ fn check(device: Device, operation: &str, backend: Option<&str>) -> Vec<String> 
 }
 
 fn requests_run_by(backend: &str, device: Device) -> usize {
-    check(device, "attention", Some(backend))
+    check(device, "attention", json!({"attention": backend}))
         .iter()
         .filter(|message| message.ends_with(&format!("runs on `{backend}`")))
         .count()
@@ -53,13 +56,33 @@ fn requests_run_by(backend: &str, device: Device) -> usize {
 macro_rules! operations {
     ($($operation:ident),*) => {
         $(fn $operation(device: Device) {
-            check(device, stringify!($operation), None);
+            check(device, stringify!($operation), json!({}));
         })*
         on_each_device!($($operation),*);
     };
 }
 
-operations!(arithmetic, convolution, copy, matmul, rows, upsample);
+operations!(arithmetic, convolution, copy, fp8_layers, matmul, rows, store, upsample, attention_accuracy);
+
+/// The paths of the cards that have no kernels of ours for these.
+#[test]
+#[ignore = "needs a GPU"]
+fn library_products_on_cuda() {
+    for operation in ["matmul", "convolution", "upsample"] {
+        check(Device::Cuda, operation, json!({"library_products": true}));
+    }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn hopper_attention_on_cuda() {
+    assert!(requests_run_by("hopper", Device::Cuda) >= 30);
+    assert!(
+        check(Device::Cuda, "attention_accuracy", json!({}))
+            .iter()
+            .any(|message| message.ends_with("runs on `hopper`"))
+    );
+}
 
 fn general_attention(device: Device) {
     assert!(requests_run_by(device.name(), device) > 60);
@@ -75,7 +98,7 @@ fn cudnn_attention_on_cuda() {
 
 #[test]
 fn a_panic_in_a_plugin_is_an_error() {
-    let model = load(Device::Cpu, "f32", None, Box::leak(Box::default()));
+    let model = load(Device::Cpu, "f32", json!({}), Box::leak(Box::default()));
     assert_mentions(&refusal(model.run("panic", &options(json!({}))), abi::ERROR_INTERNAL), &["asked to", "lib.rs"]);
     model.run("check", &options(json!({"operation": "arithmetic"}))).unwrap();
 }

@@ -2,44 +2,55 @@
 
 use rillet_integration::{Device, SOURCE, checkpoint, program, read_json, relative_error};
 use rillet_rs::read_tensors;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-/// Prints each output's error, and gives those beyond their limits.
-pub fn faults(case: &Path, model: &Path, device: Device, precision: &str) -> Vec<String> {
-    let (name, out) = (case.file_name().unwrap().display(), tempfile::NamedTempFile::new().unwrap());
+/// The error of each output that is checked, or what `rillet-replay` said as it failed.
+pub fn errors(case: &Path, device: Device, flags: &[&str]) -> Result<BTreeMap<String, f64>, String> {
+    let (description, out) = (read_json(&case.join("case.json")), tempfile::NamedTempFile::new().unwrap());
     let mut replay = program("rillet-replay");
-    replay.arg(case).arg("--model").arg(model).arg("--out").arg(out.path()).args([
-        "--device",
-        device.name(),
-        "--precision",
-        precision,
-    ]);
-    let output = replay.output().unwrap();
+    replay
+        .arg(case)
+        .arg("--model")
+        .arg(checkpoint(description["checkpoint"].as_str().unwrap()))
+        .arg("--out")
+        .arg(out.path());
+    let output = replay.args(["--device", device.name()]).args(flags).output().unwrap();
     if !output.status.success() {
-        return vec![format!("{name}: {}", String::from_utf8_lossy(&output.stderr))];
+        return Err(String::from_utf8_lossy(&output.stderr).into_owned());
     }
     let [outputs, expected] = [out.path(), &case.join("expected.safetensors")]
         .map(|path| read_tensors(path, |name| !name.starts_with("probe.")).unwrap());
-    let check = |(output, limits): (&String, &serde_json::Value)| {
-        let (error, limit) = (relative_error(&outputs[output], &expected[output]), limits[precision].as_f64()?);
-        let line = format!("{name} {output} in {precision}: {error:.2e} of {limit}");
-        println!("{line}");
-        (error.is_nan() || error > limit).then_some(line)
+    let error = |name: &String| {
+        Some(relative_error(&outputs[name], &expected[name])).filter(|error| !error.is_nan()).unwrap_or(f64::INFINITY)
     };
-    read_json(&case.join("case.json"))["outputs"].as_object().unwrap().iter().filter_map(check).collect()
+    Ok(description["outputs"].as_object().unwrap().keys().map(|name| (name.clone(), error(name))).collect())
 }
 
-pub fn cases() -> Vec<PathBuf> {
+/// Prints each output's error, and gives those beyond their limits.
+fn faults(case: &Path, device: Device, precision: &str, flags: &[&str]) -> Vec<String> {
+    let (name, limits) = (case.file_name().unwrap().display(), &read_json(&case.join("case.json"))["outputs"]);
+    let check = |(output, error): (String, f64)| {
+        let limit = limits[&output][precision].as_f64()?;
+        let line = format!("{name} {output} in {precision}: {error:.2e} of {limit}");
+        println!("{line}");
+        (error > limit).then_some(line)
+    };
+    match errors(case, device, &[&["--precision", precision], flags].concat()) {
+        Ok(errors) => errors.into_iter().filter_map(check).collect(),
+        Err(message) => vec![format!("{name}: {message}")],
+    }
+}
+
+fn cases() -> Vec<PathBuf> {
     let cases: Vec<_> =
         SOURCE.join("tests/golden/wan/cases").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!cases.is_empty());
     cases
 }
 
-fn replay_all(device: Device, precision: &str) {
-    let replay = |case: &PathBuf| {
-        faults(case, &checkpoint(read_json(&case.join("case.json"))["checkpoint"].as_str().unwrap()), device, precision)
-    };
+fn replay_all(device: Device, precision: &str, flags: &[&str]) {
+    let replay = |case: &PathBuf| faults(case, device, precision, flags);
     let (cases, threads) = (cases(), std::thread::available_parallelism().unwrap().get().min(8));
     let faults: Vec<String> = std::thread::scope(|scope| {
         let share = |first| cases.iter().skip(first).step_by(threads).flat_map(replay).collect::<Vec<_>>();
@@ -51,22 +62,30 @@ fn replay_all(device: Device, precision: &str) {
 
 #[test]
 fn cpu_f32() {
-    replay_all(Device::Cpu, "f32");
+    replay_all(Device::Cpu, "f32", &[]);
 }
 
 #[test]
 fn cpu_bf16() {
-    replay_all(Device::Cpu, "bf16");
+    replay_all(Device::Cpu, "bf16", &[]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_bf16() {
-    replay_all(Device::Cuda, "bf16");
+    replay_all(Device::Cuda, "bf16", &[]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_f32() {
-    replay_all(Device::Cuda, "f32");
+    replay_all(Device::Cuda, "f32", &[]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_bf16_with_each_backend() {
+    for backend in ["attention=cuda", "attention=cudnn"] {
+        replay_all(Device::Cuda, "bf16", &["--set", backend, "--set", "library_products=true"]);
+    }
 }

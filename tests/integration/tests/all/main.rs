@@ -3,6 +3,7 @@
 mod cli;
 mod conformance;
 mod decoder;
+mod fp8;
 mod golden;
 mod loading;
 mod memory;

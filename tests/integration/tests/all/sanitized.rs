@@ -1,16 +1,22 @@
 //! A whole pipeline in this process, for compute-sanitizer to watch.
 
-use rillet_integration::{Device, options, varied};
+use rillet_integration::{Device, checkpoint, options, varied};
 use rillet_rs::abi;
 use serde_json::json;
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_guided_stream_from_a_picture() {
-    let model = Device::Cuda.load("longlive2-tiny");
+    stream("bf16", true);
+    stream("fp8", false);
+}
+
+fn stream(precision: &str, relative: bool) {
+    let model =
+        Device::Cuda.runtime(json!({})).load(&checkpoint("longlive2-tiny"), &json!({"precision": precision})).unwrap();
     let settings = json!({
         "prompts": ["a", "b", "The scene transitions. c"], "pixel_frames": 29, "num_frame_per_block": 2, "local_attn_size": 6, "sink_size": 2,
-        "sampling_steps": 2, "guidance_scale": 2, "negative_prompt": "d", "use_relative_rope": true,
+        "sampling_steps": 2, "guidance_scale": 2, "negative_prompt": "d", "use_relative_rope": relative,
     });
     let mut sampler =
         model.sampler("stream", &options(settings).with_tensor("image", varied(&[3, 32, 96])).unwrap()).unwrap();

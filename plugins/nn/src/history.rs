@@ -1,0 +1,63 @@
+//! The past frames that causal convolutions keep between chunks. A frame stays where it was written.
+
+use rillet_sdk::{Context, Dtype, Result, Tensor};
+
+/// A pass takes each convolution's frames in the order of the network's layers.
+#[derive(Default)]
+pub struct History {
+    /// Each frame is `[1, H, W, C]`.
+    kept: Vec<Vec<Tensor>>,
+    next: usize,
+    /// Frames that have had their last use, for any layer of their shape to take.
+    spare: Vec<Tensor>,
+}
+
+impl History {
+    /// Starts the next chunk.
+    pub fn rewind(&mut self) {
+        self.next = 0;
+    }
+
+    fn frame(&mut self, context: &Context, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        let found = self.spare.iter().position(|frame| frame.dtype() == dtype && frame.shape()[1..] == *shape);
+        found.map_or_else(|| context.owned(dtype, &[&[1], shape].concat()), |index| Ok(self.spare.swap_remove(index)))
+    }
+
+    /// Gives the `past` frames before this chunk, zeros at first, followed by those of `shape`, which `fill` writes.
+    /// They come as runs of frames, and are only to be read, and only before the next call.
+    pub fn extend(
+        &mut self,
+        context: &Context,
+        past: usize,
+        dtype: Dtype,
+        shape: &[usize],
+        fill: impl FnOnce(&[Tensor]) -> Result<()>,
+    ) -> Result<Vec<Tensor>> {
+        let (lasting, frame) = (shape[0].min(past), &shape[1..]);
+        if self.next == self.kept.len() {
+            let zeros = (0..past).map(|_| self.frame(context, dtype, frame)).collect::<Result<Vec<_>>>()?;
+            zeros.iter().try_for_each(|frame| context.zero(frame))?;
+            self.kept.push(zeros);
+        }
+        let mut runs = self.kept[self.next].clone();
+        if shape[0] > lasting {
+            runs.push(context.scratch(dtype, &[&[shape[0] - lasting], frame].concat())?);
+        }
+        for _ in 0..lasting {
+            runs.push(self.frame(context, dtype, frame)?);
+        }
+        fill(&runs[past..])?;
+        self.spare.extend(self.kept[self.next].drain(..lasting));
+        self.kept[self.next].extend_from_slice(&runs[runs.len() - lasting..]);
+        self.next += 1;
+        Ok(runs)
+    }
+}
+
+/// Each run, with the frames of the whole that it holds.
+pub fn with_frames(runs: &[Tensor]) -> impl Iterator<Item = (std::ops::Range<usize>, &Tensor)> {
+    runs.iter().scan(0, |end, run| {
+        *end += run.shape()[0];
+        Some((*end - run.shape()[0]..*end, run))
+    })
+}

@@ -1,0 +1,49 @@
+//! Work that goes on beside an object's calls.
+
+use crate::Context;
+use crate::context::{Held, host_call};
+use rillet_abi as abi;
+use rillet_base::{Result, error};
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, PoisonError};
+
+type Body = Box<dyn Fn(&Context) -> Result<()> + Send + Sync>;
+
+/// Dropping it cancels the work, and waits for it to stop.
+pub struct Task<T> {
+    /// First, so that the work has stopped when its body goes.
+    task: Held<abi::Task>,
+    _body: Arc<Body>,
+    result: Arc<Mutex<Option<T>>>,
+}
+
+impl<T: Send + 'static> Task<T> {
+    /// Runs `work` on a thread and a context of its own. Its result should hold no device memory.
+    pub fn start(context: &Context, work: impl Fn(&Context) -> Result<T> + Send + Sync + 'static) -> Result<Self> {
+        unsafe extern "C" fn call(user: *mut c_void, context: *mut abi::Context) -> *mut abi::Error {
+            // SAFETY: `user` is the body, which outlives the task.
+            unsafe { Context::guard(context, &*user.cast::<Body>()) }
+        }
+        let (result, mut raw) = (Arc::new(Mutex::new(None)), std::ptr::null_mut());
+        let slot = result.clone();
+        let body: Arc<Body> = Arc::new(Box::new(move |context| {
+            work(context).map(|value| *slot.lock().unwrap_or_else(PoisonError::into_inner) = Some(value))
+        }));
+        // SAFETY: a callback that any thread may run, with its own data, and a place for the task.
+        unsafe {
+            host_call!(context.host, task_start(context.raw, call, Arc::as_ptr(&body).cast_mut().cast(), &mut raw))
+        }?;
+        Ok(Self { task: Held { raw, release: context.host.0.task_release }, _body: body, result })
+    }
+
+    /// Gives the result, once. After a cancelled wait the work goes on.
+    pub fn wait(&mut self, context: &Context) -> Result<T> {
+        // SAFETY: our task.
+        unsafe { host_call!(context.host, task_wait(context.raw, self.task.raw)) }?;
+        self.result
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+            .ok_or_else(|| error!(Internal, "a task gave nothing"))
+    }
+}

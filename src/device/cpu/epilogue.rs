@@ -1,0 +1,52 @@
+//! What follows the sums of a product or a convolution. `kernels/epilogue.cuh` is its twin.
+
+use super::matmul::TILE_COLUMNS;
+use crate::device::Epilogue;
+use rillet_base::Tensor;
+use rillet_base::math::gelu_tanh;
+
+fn element(tensor: &Tensor, index: &[usize]) -> f32 {
+    let mut value = [0.0];
+    tensor.read(index, &mut value);
+    value[0]
+}
+
+/// Finishes a piece of one row, which starts at `index` of `out`.
+///
+/// # Safety
+/// No other thread is using that piece.
+pub unsafe fn finish<const RANK: usize>(epilogue: &Epilogue, values: &mut [f32], out: &Tensor, index: [usize; RANK]) {
+    let (row, column) = (&index[..1], &index[RANK - 1..]);
+    let merge = |values: &mut [f32], from: &Tensor, index: &[usize], product: bool| {
+        let terms = &mut [0.0; TILE_COLUMNS][..values.len()];
+        from.read(index, terms);
+        values
+            .iter_mut()
+            .zip(terms)
+            .for_each(|(value, term)| *value = if product { *value * *term } else { *value + *term });
+    };
+    let multiply = |values: &mut [f32], factor: f32| values.iter_mut().for_each(|value| *value *= factor);
+    epilogue.row_scales.iter().for_each(|scales| multiply(values, element(scales, row)));
+    epilogue.column_scales.iter().for_each(|scales| merge(values, scales, column, true));
+    epilogue.bias.iter().for_each(|bias| merge(values, bias, column, false));
+    if epilogue.gelu {
+        values.iter_mut().for_each(|value| *value = gelu_tanh(*value));
+    }
+    match &epilogue.addend {
+        Some(addend) if addend.is_dense_from(RANK - 1) => merge(values, addend, &index, false),
+        Some(addend) => {
+            let mut place = index;
+            for value in values.iter_mut() {
+                *value += element(addend, &place);
+                place[RANK - 1] += 1;
+            }
+        }
+        None => {}
+    }
+    epilogue.out_scales.iter().for_each(|scales| multiply(values, element(scales, row).recip()));
+    if epilogue.accumulate {
+        merge(values, out, &index, false);
+    }
+    // SAFETY: the caller's promise.
+    unsafe { out.write(&index, values) };
+}

@@ -1,0 +1,75 @@
+//! Work that a plugin runs beside its calls, on a thread and a context of its own.
+
+use super::{give, take_error, with_context};
+use crate::context::Context;
+use rillet_abi as abi;
+use rillet_base::{Result, catch_panic, error, ffi};
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+/// How often a wait looks for a request to cancel.
+const POLL: Duration = Duration::from_millis(5);
+
+struct Task {
+    outcome: Receiver<Result<()>>,
+    cancel: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.cancel.store(true, Ordering::Relaxed);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+pub unsafe extern "C" fn start(
+    context: *mut abi::Context,
+    body: unsafe extern "C" fn(*mut c_void, *mut abi::Context) -> *mut abi::Error,
+    user: *mut c_void,
+    task: *mut *mut abi::Task,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header, and has agreed that `body` runs on another thread.
+    unsafe {
+        with_context(context, |context| {
+            let (task, own, user) =
+                (ffi::output(task, "task")?, Context::new(&context.runtime, context.precision)?, user as usize);
+            let (cancel, (sender, outcome)) = (own.cancel.clone(), channel());
+            let work = move || {
+                let _bound = own.runtime.device.bind()?;
+                take_error(body(user as _, own.as_abi())).and_then(|()| own.queue.wait())
+            };
+            let thread = std::thread::Builder::new()
+                .name("rillet-task".into())
+                .spawn(move || drop(sender.send(catch_panic(work))));
+            let thread = thread.map_err(|error| error!(OutOfMemory, "cannot start a thread: {error}"))?;
+            task.write(give(Task { outcome, cancel, thread: Some(thread) }));
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn wait(context: *mut abi::Context, task: *mut abi::Task) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let task = ffi::reference(task.cast::<Task>(), "the task")?;
+            loop {
+                match task.outcome.recv_timeout(POLL) {
+                    Ok(outcome) => return outcome,
+                    Err(RecvTimeoutError::Timeout) => context.check_cancelled()?,
+                    Err(RecvTimeoutError::Disconnected) => return Err(error!(State, "the task has been waited for")),
+                }
+            }
+        })
+    }
+}
+
+pub unsafe extern "C" fn release(task: *mut abi::Task) {
+    // SAFETY: `start` made it.
+    unsafe { super::release::<Task, _>(task) }
+}

@@ -1,0 +1,134 @@
+//! Attention that may be rounded to 8 bits, and KV stores that may be.
+
+use crate::trial::{Operand, Trial, indices, rounded_to_fp8};
+use rillet_sdk::{Dtype, Extent, Kv, KvAttention, Queries, Result, Span, fp8_scale};
+
+/// The relative error that 8-bit attention may have on normal data.
+pub const LIMIT: f64 = 0.05;
+const HEAD_SIZE: usize = 128;
+
+/// Of `[rows, heads, HEAD_SIZE]` values.
+fn attend(queries: &[f64], keys: &[f64], values: &[f64], heads: usize) -> Vec<f64> {
+    fn of_head(all: &[f64], head: usize, heads: usize) -> impl Iterator<Item = &[f64]> {
+        all.chunks(HEAD_SIZE).skip(head).step_by(heads)
+    }
+    let row = |(index, query): (usize, &[f64])| {
+        let (mut total, mut sum) = (0.0, [0.0; HEAD_SIZE]);
+        for (key, value) in of_head(keys, index % heads, heads).zip(of_head(values, index % heads, heads)) {
+            let weight = (query.iter().zip(key).map(|(a, b)| a * b).sum::<f64>() / (HEAD_SIZE as f64).sqrt()).exp();
+            total += weight;
+            sum.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
+        }
+        sum.map(|sum| sum / total)
+    };
+    queries.chunks(HEAD_SIZE).enumerate().flat_map(row).collect()
+}
+
+/// What rounding with one scale for the whole tensor leaves.
+fn per_tensor_fp8(values: &[f64]) -> Vec<f64> {
+    let scale = f64::from(fp8_scale(values.iter().fold(0.0, |largest, value| value.abs().max(largest)) as f32));
+    let rounded = rounded_to_fp8(&values.iter().map(|value| (value / scale) as f32).collect::<Vec<_>>());
+    rounded.into_iter().map(|value| f64::from(value) * scale).collect()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Data {
+    Normal,
+    /// One value in a thousand is ten times larger.
+    Outliers,
+    /// Values far from 0, whose long sums show any bits that are dropped.
+    Offset,
+}
+
+/// Through a store, at the length of Wan's window.
+pub fn check_accuracy(trial: &mut Trial) -> Result<()> {
+    let (context, dtype) = (trial.context, trial.context.dtype());
+    for case @ (data, rows) in [(Data::Normal, 28160), (Data::Outliers, 4096), (Data::Offset, 28160)] {
+        let mut operand = |rows: usize, offset: f32| {
+            let (normal, chance) = (trial.normal(rows * HEAD_SIZE, 1.0), trial.normal(rows * HEAD_SIZE, 1.0));
+            let value = |(value, chance): (f32, f32)| {
+                value * if data == Data::Outliers && chance > 3.09 { 10.0 } else { 1.0 } + offset
+            };
+            trial.upload(dtype, &[rows, 1, HEAD_SIZE], 0, normal.into_iter().zip(chance).map(value).collect())
+        };
+        let (q, k, v) =
+            (operand(64, 0.0)?, operand(rows, 0.0)?, operand(rows, if data == Data::Offset { 5.0 } else { 0.0 })?);
+        let (mut kv, all) = (Kv::new(context, 1, 1, HEAD_SIZE, true)?, [Span { start: 0, count: rows }]);
+        kv.reserve(context, all[0])?;
+        let (out, new) = (trial.output(dtype, q.tensor.shape(), 0)?, &Extent::new(k.tensor, v.tensor));
+        let queries = Some(Queries { heads: &q.tensor, out: &out.tensor, out_scales: None, approximate: true });
+        kv.attend(context, KvAttention { layer: 0, new, writes: &all, reads: &all, queries, transform_keys: None })?;
+
+        let expected = attend(&q.values, &k.values, &v.values, 1);
+        let limit = match data {
+            Data::Normal => LIMIT,
+            Data::Offset => 4e-3,
+            Data::Outliers => {
+                let [q, k, v] = [&q.values, &k.values, &v.values].map(|values| per_tensor_fp8(values));
+                crate::trial::relative_error(&attend(&q, &k, &v, 1), &expected)
+            }
+        };
+        trial.compare_within(case, &out, &expected, limit)?;
+    }
+    Ok(())
+}
+
+/// First rows and counts.
+type Runs = &'static [[usize; 2]];
+
+/// The rows that each call writes and those that it reads. They start and end within tiles, and cross extents.
+const CALLS: [(Runs, Runs); 5] = [
+    (&[[0, 70]], &[[0, 70]]),
+    (&[[70, 1]], &[[0, 71]]),
+    (&[[71, 400]], &[[0, 471]]),
+    (&[[3, 130], [471, 29]], &[[0, 200], [250, 250]]),
+    (&[[129, 126]], &[[130, 100], [300, 200], [0, 1]]),
+];
+
+pub fn check_store(trial: &mut Trial) -> Result<()> {
+    const HEADS: usize = 2;
+    const ROW: usize = HEADS * HEAD_SIZE;
+    let (context, dtype) = (trial.context, trial.context.dtype());
+    let spans = |pairs: &[[usize; 2]]| {
+        pairs.iter().map(|[start, count]| Span { start: *start, count: *count }).collect::<Vec<_>>()
+    };
+    for approximate in [false, true] {
+        let (mut kv, mut stored) =
+            (Kv::new(context, 2, HEADS, HEAD_SIZE, approximate)?, [vec![0.0; 500 * ROW], vec![0.0; 500 * ROW]]);
+        kv.reserve(context, Span { start: 0, count: 300 })?;
+        for (call, (writes, reads)) in CALLS.into_iter().enumerate() {
+            let (writes, reads, _parent) = (spans(writes), spans(reads), kv.fork(context)?);
+            writes.iter().try_for_each(|span| kv.reserve(context, *span).map(drop))?;
+            let rows =
+                |spans: &[Span]| spans.iter().flat_map(|span| span.start..span.start + span.count).collect::<Vec<_>>();
+            let shape = [rows(&writes).len(), HEADS, HEAD_SIZE];
+            // Each call's values are of another size, so that the rows already there must change their scale.
+            let values = trial.normal(shape.iter().product(), [1.0, 5.0, 0.3, 2.0, 1.0][call]);
+            let new: [Operand; 2] = [trial.operand(dtype, &shape, 0)?, trial.upload(dtype, &shape, 0, values)?];
+            for ([which, index], row) in indices([2, shape[0]]).zip(rows(&writes).into_iter().cycle()) {
+                stored[which][row * ROW..][..ROW].copy_from_slice(&new[which].values[index * ROW..][..ROW]);
+            }
+            let q = trial.operand(dtype, &[37, HEADS, HEAD_SIZE], 0)?;
+            let (out, new) =
+                (trial.output(dtype, q.tensor.shape(), 0)?, &Extent::new(new[0].tensor.clone(), new[1].tensor.clone()));
+            let queries = Some(Queries { heads: &q.tensor, out: &out.tensor, out_scales: None, approximate });
+            kv.attend(
+                context,
+                KvAttention { layer: 1, new, writes: &writes, reads: &reads, queries, transform_keys: None },
+            )?;
+            let [keys, values] = stored
+                .each_ref()
+                .map(|all| rows(&reads).iter().flat_map(|row| &all[row * ROW..][..ROW]).copied().collect::<Vec<_>>());
+            let limit = if approximate {
+                LIMIT
+            } else if dtype == Dtype::F32 {
+                5e-6
+            } else {
+                3.5e-3
+            };
+            trial.compare_within((call, approximate), &out, &attend(&q.values, &keys, &values, HEADS), limit)?;
+        }
+    }
+
+    Ok(())
+}
