@@ -8,7 +8,7 @@ constexpr int GROUPS = 3, KEY_TILE = 128, QUERY_TILE = 64 * GROUPS, CONSUMER_WAR
 constexpr int CONSUMER_REGISTERS = 160, PRODUCER_REGISTERS = 32;
 
 struct Sequence {
-    int first_query, queries, first_extent, extents, first_tile;
+    int first_query, queries, first_extent, extents, first_tile, keys;
 };
 
 struct Request {
@@ -18,31 +18,42 @@ struct Request {
     // For FP8: the one scale of every output, and where each query gets a copy.
     const f32* out_scale;
     f32* out_scales;
-    // `tiles` counts those of one head.
-    int heads, group, tiles, sequence_count;
+    float4* partials;
+    // `tiles` counts those of one head. Of those of all heads, the first `whole` are one item of work each; the `rest`
+    // are each split along their keys into `parts`, which `merge` then joins.
+    int heads, group, tiles, sequence_count, whole, rest, parts, items;
     Sequence sequences[MOST_SEQUENCES];
 };
 
-// One tile of queries. A whole warp makes it.
+// One item of work. A whole warp makes it.
 struct Work {
     int head, first_query, queries, first_extent, end_extent;
-    // The keys that any of its queries sees.
-    int lowest = 0, highest = 0x7fffffff;
+    // Its keys, without those that none of its queries sees.
+    int lowest, highest;
 
-    INLINE Work(const Request& request, int index) : head(index / request.tiles) {
+    INLINE Work(const Request& request, int item) {
+        const bool split = item >= request.whole;
+        const int index = split ? request.whole + (item - request.whole) % request.rest : item;
         int tile = index % request.tiles, found = 0;
+        head = index / request.tiles;
         while (found + 1 < request.sequence_count && request.sequences[found + 1].first_tile <= tile) found++;
         const Sequence& sequence = request.sequences[found];
         const int skipped = (tile - sequence.first_tile) * QUERY_TILE;
         first_query = sequence.first_query + skipped, queries = min(sequence.queries - skipped, QUERY_TILE);
         first_extent = sequence.first_extent, end_extent = first_extent + sequence.extents;
-        if (!RANGES) return;
-        lowest = 0x7fffffff, highest = 0;
-        for (int row = threadIdx.x % 32; row < queries; row += 32) {
-            const int2 range = request.ranges[first_query + row];
-            lowest = min(lowest, max(range.x, 0)), highest = max(highest, range.y);
+        lowest = 0, highest = sequence.keys;
+        if (RANGES) {
+            int2 seen = make_int2(sequence.keys, 0);
+            for (int row = threadIdx.x % 32; row < queries; row += 32) {
+                const int2 range = request.ranges[first_query + row];
+                seen = make_int2(min(seen.x, max(range.x, 0)), max(seen.y, range.y));
+            }
+            highest = min(highest, __reduce_max_sync(~0u, seen.y)), lowest = min(highest, __reduce_min_sync(~0u, seen.x));
         }
-        lowest = __reduce_min_sync(~0u, lowest), highest = __reduce_max_sync(~0u, highest);
+        if (split) {
+            const int share = (highest - lowest + request.parts * KEY_TILE - 1) / (request.parts * KEY_TILE) * KEY_TILE;
+            lowest += (item - request.whole) / request.rest * share, highest = min(highest, lowest + share);
+        }
     }
 
     // The row of a consumer's sums `half`. One beyond the tile repeats the last.
@@ -141,4 +152,36 @@ INLINE void write_rows(const f32 (&out)[64], const f32 (&top)[2], const f32 (&to
             }
         }
     }
+}
+
+// A thread's sums, and then its tops and totals.
+INLINE float4* partial(const Request& request, int part, int index) { return request.partials + (part * 17 + index) * 32 * CONSUMER_WARPS + threadIdx.x; }
+
+INLINE void finish(const f32 (&out)[64], const f32 (&top)[2], const f32 (&total)[2], const Request& request, const Work& work, int item) {
+    if (item < request.whole) return write_rows(out, top, total, request, work);
+    if (threadIdx.x / 32 * 16 >= work.queries) return;
+    EACH(i, 16) *partial(request, item - request.whole, i) = make_float4(out[4 * i], out[4 * i + 1], out[4 * i + 2], out[4 * i + 3]);
+    *partial(request, item - request.whole, 16) = make_float4(top[0], top[1], total[0], total[1]);
+}
+
+// A block for each split tile, with a thread for each of the consumers'.
+extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS) merge(const __grid_constant__ Request request) {
+    const Work work(request, request.whole + blockIdx.x);
+    if (threadIdx.x / 32 * 16 >= work.queries) return;
+    f32 out[64] = {}, top[2] = {-1e30f, -1e30f}, total[2] = {};
+    for (int part = blockIdx.x; part < request.rest * request.parts; part += request.rest) {
+        const float4 own = *partial(request, part, 16);
+        f32 fades[2], shares[2];
+        EACH(half, 2) {
+            const f32 level = half ? own.y : own.x, raised = fmaxf(top[half], level);
+            fades[half] = power_of_two(top[half] - raised), shares[half] = power_of_two(level - raised);
+            top[half] = raised, total[half] = total[half] * fades[half] + (half ? own.w : own.z) * shares[half];
+        }
+        EACH(i, 16) {
+            const float4 sums = *partial(request, part, i);
+            const f32 terms[4] = {sums.x, sums.y, sums.z, sums.w};
+            EACH(e, 4) out[4 * i + e] = out[4 * i + e] * fades[e / 2] + terms[e] * shares[e / 2];
+        }
+    }
+    write_rows(out, top, total, request, work);
 }

@@ -8,8 +8,8 @@
 // check: -DOUT=f32 -DRANGES=1 -DBIASED=1 -DMOST_EXTENTS=12
 
 // A head is two tiles of 64 channels. Keys and values take the stages of one ring in turn.
-constexpr int STAGES = 5, HALF_BYTES = KEY_TILE * ROW_BYTES, STAGE_BYTES = 2 * HALF_BYTES, QUERY_HALF_BYTES = QUERY_TILE * ROW_BYTES;
-constexpr int STAGES_AT = 2 * QUERY_HALF_BYTES, BARRIERS_AT = STAGES_AT + STAGES * STAGE_BYTES;
+constexpr int STAGES = 4, QUERY_STAGES = 2, HALF_BYTES = KEY_TILE * ROW_BYTES, STAGE_BYTES = 2 * HALF_BYTES, QUERY_HALF_BYTES = QUERY_TILE * ROW_BYTES;
+constexpr int STAGES_AT = QUERY_STAGES * 2 * QUERY_HALF_BYTES, BARRIERS_AT = STAGES_AT + STAGES * STAGE_BYTES;
 // The sums are rescaled only when a score passes their reference by this power of two, which is rare.
 constexpr f32 SLACK = 8.0f;
 
@@ -25,14 +25,13 @@ struct Extents {
 
 INLINE void produce(const Maps& maps, const Request& request, const Extents& extents, u32 shared) {
     Ring<STAGES> ring{shared + BARRIERS_AT};
-    Ring<1> queries{shared + BARRIERS_AT + Ring<STAGES>::BYTES};
-    for (int index = blockIdx.x; index < request.tiles * request.heads; index += gridDim.x) {
-        const Work work(request, index);
+    Ring<QUERY_STAGES> queries{shared + BARRIERS_AT + Ring<STAGES>::BYTES};
+    for (int item = blockIdx.x; item < request.items; item += gridDim.x) {
+        const Work work(request, item);
         if (threadIdx.x % 32 == 0) {
-            // They have far to come, and their place is still in use.
-            EACH(half, 2) prefetch_box(maps.queries, 64 * half, work.head, work.first_query);
+            
             const Barrier full = queries.claim(2 * QUERY_HALF_BYTES);
-            EACH(half, 2) load_box(shared + half * QUERY_HALF_BYTES, maps.queries, 64 * half, work.head, work.first_query, full);
+            EACH(half, 2) load_box(shared + (2 * queries.stage + half) * QUERY_HALF_BYTES, maps.queries, 64 * half, work.head, work.first_query, full);
             queries.advance();
             const int head = work.head / request.group;
             walk<1>(work, extents.at, [&](const Keys& keys) {
@@ -65,15 +64,15 @@ INLINE void weigh(f32 (&sums)[64], const u32* weights, u64 values) {
 
 INLINE void consume(const Request& request, const Extents& extents, f32 scale, u32 shared, int group) {
     Ring<STAGES> ring{shared + BARRIERS_AT};
-    Ring<1> queries{shared + BARRIERS_AT + Ring<STAGES>::BYTES};
+    Ring<QUERY_STAGES> queries{shared + BARRIERS_AT + Ring<STAGES>::BYTES};
     const Turns turns(group);
     auto release = [](auto& ring) {
         if (threadIdx.x % 32 == 0) ring.empty().arrive();
         ring.advance();
     };
     const f32 rate = scale * LOG2_E;
-    for (int index = blockIdx.x; index < request.tiles * request.heads; index += gridDim.x) {
-        const Work work(request, index);
+    for (int item = blockIdx.x; item < request.items; item += gridDim.x) {
+        const Work work(request, item);
         queries.await();
         if (64 * group >= work.queries) {
             walk<1>(work, extents.at, [&](const Keys&) {
@@ -88,7 +87,8 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
         f32 out[64] = {}, top[2] = {-1e30f, -1e30f}, total[2] = {};
         walk<1>(work, extents.at, [&](const Keys& keys) {
             f32 scores[64];
-            const u64 own = operand(shared + 64 * group * ROW_BYTES), tile = operand(shared + STAGES_AT + ring.stage * STAGE_BYTES);
+            const u64 own = operand(shared + 2 * queries.stage * QUERY_HALF_BYTES + 64 * group * ROW_BYTES);
+            const u64 tile = operand(shared + STAGES_AT + ring.stage * STAGE_BYTES);
             ring.await();
             begin_products();
             EACH(k, 8) multiply(bf16(), scores, own + k / 4 * QUERY_HALF_BYTES / 16 + k % 4 * 2, tile + k / 4 * HALF_BYTES / 16 + k % 4 * 2, k > 0);
@@ -132,7 +132,7 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
         });
         release(queries);
         EACH(half, 2) total[half] = lanes_sum<4>(total[half]);
-        write_rows(out, top, total, request, work);
+        finish(out, top, total, request, work, item);
     }
     turns.end();
 }
@@ -144,7 +144,7 @@ attend_bf16(const __grid_constant__ Request request, const __grid_constant__ Ext
     const int warp = uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) {
         Ring<STAGES>{shared + BARRIERS_AT}.start(CONSUMER_WARPS);
-        Ring<1>{shared + BARRIERS_AT + Ring<STAGES>::BYTES}.start(CONSUMER_WARPS);
+        Ring<QUERY_STAGES>{shared + BARRIERS_AT + Ring<STAGES>::BYTES}.start(CONSUMER_WARPS);
     }
     __syncthreads();
     if (warp >= CONSUMER_WARPS) {

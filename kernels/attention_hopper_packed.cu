@@ -25,8 +25,8 @@ struct Extents {
 
 INLINE void produce(const Request& request, const Extents& extents, u32 shared) {
     Ring<STAGES> ring{shared + BARRIERS_AT};
-    for (int index = blockIdx.x; index < request.tiles * request.heads; index += gridDim.x) {
-        const Work work(request, index);
+    for (int item = blockIdx.x; item < request.items; item += gridDim.x) {
+        const Work work(request, item);
         const int heads = request.heads / request.group, head = work.head / request.group;
         if (threadIdx.x % 32 == 0) walk<KEY_TILE>(work, extents.at, [&](const Keys& keys) {
             const PackedTile& tile = extents.at[keys.extent].tiles[keys.row / KEY_TILE * heads + head];
@@ -75,8 +75,8 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
         if (threadIdx.x % 32 == 0) ring.empty().arrive();
         ring.advance();
     };
-    for (int index = blockIdx.x; index < request.tiles * request.heads; index += gridDim.x) {
-        const Work work(request, index);
+    for (int item = blockIdx.x; item < request.items; item += gridDim.x) {
+        const Work work(request, item);
         if (64 * group >= work.queries) {
             walk<KEY_TILE>(work, extents.at, [&](const Keys&) { ring.await(), turns.take(), turns.give(), release(); });
             continue;
@@ -94,7 +94,10 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
             begin_products();
             EACH(k, 4) score(scores, own + 2 * k, tile + 2 * k, k > 0);
             commit_products();
-            const float2 scales = *(const float2*)(memory + SCALES_AT + ring.stage * SCALE_BYTES);
+            // The lane that will release the stage is the one that reads it.
+            float2 scales = {};
+            if (threadIdx.x % 32 == 0) scales = *(const float2*)(memory + SCALES_AT + ring.stage * SCALE_BYTES);
+            scales = make_float2(__shfl_sync(~0u, scales.x, 0), __shfl_sync(~0u, scales.y, 0));
             await_products<0>();
             pin(scores);
 
@@ -135,7 +138,7 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
             release();
             EACH(i, 64) out[i] += shares[i / 2 % 2] * sums[i];
         });
-        write_rows(out, top, total, request, work);
+        finish(out, top, total, request, work, item);
     }
     turns.end();
 }

@@ -76,9 +76,7 @@ INLINE void load_box_for_pair(u32 to, const TensorMap& map, int a, int b, int c,
                  " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                  ::"r"(to), "l"(&map), "r"(a), "r"(b), "r"(c), "r"(done.address), "h"((u16)3) : "memory");
 }
-INLINE void prefetch_box(const TensorMap& map, int a, int b, int c) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(a), "r"(b), "r"(c));
-}
+
 template <bool ADD> INLINE void store_box(u32 from, const TensorMap& map, int a, int b, int c, int d) {
 #define BOX " [%0, {%1, %2, %3, %4}], [%5]; cp.async.bulk.commit_group;" ::"l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(from) : "memory"
     if (ADD) asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group" BOX);

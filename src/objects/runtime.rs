@@ -72,7 +72,7 @@ impl Runtime {
     pub fn new(given: &Map, callbacks: abi::Callbacks) -> Result<Arc<Self>> {
         let (mut options, callbacks) = (CORE.runtime.resolve(given, None)?, Callbacks(callbacks));
         let registry = Registry::discover(options.texts("plugins"))?;
-        let attention = Router::new(&registry, options.text("attention"))?;
+        let attention = Router::new(&registry, options.text("attention_backend"))?;
         let device = Arc::new(Device {
             threads: Threads::new(options.count("threads"))?,
             ledger: Arc::new(Ledger { budget: options.count("memory_budget"), ..Ledger::default() }),

@@ -39,7 +39,7 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     {
         for precision in if on_gpu { &["bf16", "fp8"][..] } else { &["f32"] } {
             let runtime = Runtime::observed(
-                &json!({"device": description["options"]["device"], "attention": asked, "plugins": [plugin]}),
+                &json!({"device": description["options"]["device"], "attention_backend": asked, "plugins": [plugin]}),
                 &CHOSEN,
             )?;
             let model = runtime.load(empty.path(), &json!({"family": "conformance", "precision": precision}))?;

@@ -1,6 +1,7 @@
 //! A request as launches of the two kernels, in the words of `kernels/attention_hopper.cuh`.
 
 use crate::kernel_source;
+use crate::split::Split;
 use rillet_sdk::{Attention, Context, Extent, Kernel, Result, Sequence, Tensor, TensorMap, TensorMaps};
 use std::ffi::CStr;
 
@@ -16,7 +17,7 @@ const QUERY_TILE: usize = 192;
 const KEY_TILE: usize = 128;
 const THREADS: usize = 512;
 /// Both kernels have a multiprocessor to themselves.
-const SHARED_BYTES: usize = 210 << 10;
+const SHARED_BYTES: usize = 225 << 10;
 
 pub fn heads(tensor: Option<&Tensor>) -> [isize; 3] {
     tensor.map_or([0; 3], |tensor| [tensor.data() as isize, tensor.strides()[0], tensor.strides()[1]])
@@ -25,6 +26,17 @@ pub fn heads(tensor: Option<&Tensor>) -> [isize; 3] {
 /// Two 32-bit fields.
 fn word(low: usize, high: usize) -> usize {
     low | high << 32
+}
+
+/// The parts of the workspace that every launch uses.
+pub struct Scratch {
+    pub partials: Tensor,
+    pub out_scale: Tensor,
+}
+
+/// The most that any launch needs for its split tiles.
+pub fn partial_bytes(context: &Context, request: &Attention, most_extents: usize) -> usize {
+    Batch::all(request, most_extents).iter().map(|batch| batch.split(context).bytes()).max().unwrap_or(0)
 }
 
 /// The sequences of one launch.
@@ -56,34 +68,84 @@ impl<'a> Batch<'a> {
             .flat_map(|sequence| sequence.extents.start..sequence.extents.start + sequence.extents.count)
     }
 
-    /// The kernel, with the request as its first argument.
-    fn kernel(&self, context: &Context, source: &'static CStr, entry: &'static CStr, out_scale: &Tensor) -> Kernel {
+    fn split(&self, context: &Context) -> Split {
+        let tiles: usize = self.sequences.iter().map(|sequence| sequence.queries.count.div_ceil(QUERY_TILE)).sum();
+        let keys = self.sequences.iter().map(|sequence| self.request.keys_of(sequence)).max().unwrap_or(0);
+        Split::choose(tiles * self.request.queries.shape()[1], keys.div_ceil(KEY_TILE), context.multiprocessors())
+    }
+
+    fn words(&self, split: &Split, scratch: &Scratch) -> Vec<usize> {
         let Attention { queries, query_scales, out, out_scales, bias, log_sum_exp, ranges, .. } = self.request;
         let (mut fields, mut tiles, mut extents) = (Vec::new(), 0, 0);
         for sequence in &self.sequences {
-            fields.extend([sequence.queries.start, sequence.queries.count, extents, sequence.extents.count, tiles]);
+            fields.extend([
+                sequence.queries.start,
+                sequence.queries.count,
+                extents,
+                sequence.extents.count,
+                tiles,
+                self.request.keys_of(sequence),
+            ]);
             (tiles, extents) = (tiles + sequence.queries.count.div_ceil(QUERY_TILE), extents + sequence.extents.count);
         }
-        fields.resize(5 * MOST_SEQUENCES, 0);
+        fields.resize(6 * MOST_SEQUENCES, 0);
         let tensors = [Some(queries), query_scales.as_ref(), Some(out), bias.as_ref()].into_iter().flat_map(heads);
-        let vectors = [log_sum_exp.as_ref(), ranges.as_ref(), Some(out_scale), out_scales.as_ref()];
-        let head_count = queries.shape()[1];
-        let words: Vec<usize> = tensors
+        let vectors = [
+            log_sum_exp.as_ref(),
+            ranges.as_ref(),
+            Some(&scratch.out_scale),
+            out_scales.as_ref(),
+            Some(&scratch.partials),
+        ];
+        let counts = [
+            queries.shape()[1],
+            self.request.group(),
+            tiles,
+            self.sequences.len(),
+            split.whole,
+            split.rest,
+            split.parts,
+            split.items(),
+        ];
+        tensors
             .map(|word| word as usize)
             .chain(vectors.map(|vector| vector.map_or(0, |vector| vector.data().addr())))
-            .chain([word(head_count, self.request.group()), word(tiles, self.sequences.len())])
-            .chain(fields.chunks(2).map(|pair| word(pair[0], pair[1])))
-            .collect();
-        Kernel::new(source, entry)
-            .define("OUT", out.dtype())
-            .define("RANGES", u8::from(ranges.is_some()))
-            .shape([(tiles * head_count).min(context.multiprocessors()), 1, 1], [THREADS, 1, 1])
-            .shared(SHARED_BYTES)
-            .arg(words.as_slice())
+            .chain(counts.chunks(2).chain(fields.chunks(2)).map(|pair| word(pair[0], pair[1])))
+            .collect()
+    }
+
+    /// `kernel` gives an entry of the source, and `rest` adds the arguments that follow the request.
+    ///
+    /// # Safety
+    /// The kernel can take the request, with those arguments.
+    unsafe fn launch(
+        &self,
+        context: &Context,
+        scratch: &Scratch,
+        entry: &'static CStr,
+        kernel: impl Fn(&'static CStr) -> Kernel,
+        rest: impl FnOnce(Kernel) -> Kernel,
+    ) -> Result<()> {
+        let split = self.split(context);
+        let words = self.words(&split, scratch);
+        let kernel = |entry, blocks, threads| {
+            kernel(entry)
+                .define("OUT", self.request.out.dtype())
+                .define("RANGES", u8::from(self.request.ranges.is_some()))
+                .shape([blocks, 1, 1], [threads, 1, 1])
+                .arg(words.as_slice())
+        };
+        // SAFETY: the caller's promise, and the workspace has room for the parts.
+        unsafe {
+            context.launch(rest(
+                kernel(entry, split.items().min(context.multiprocessors()), THREADS).shared(SHARED_BYTES),
+            ))?;
+            context.launch(kernel(c"merge", split.rest, 2 * QUERY_TILE))
+        }
     }
 }
 
-pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, out_scale: &Tensor) -> Result<()> {
+pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, scratch: &Scratch) -> Result<()> {
     for batch in Batch::all(request, MOST_BF16_EXTENTS) {
         let room = if batch.extents().count() <= 2 { 2 } else { MOST_BF16_EXTENTS };
         let (mut maps, mut rows) = (vec![TensorMap::default().0; 1 + 2 * room], vec![0; room]);
@@ -95,16 +157,21 @@ pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, out_sc
             maps[2 + 2 * slot] = encoder.describe(&extent.values, &[KEY_TILE, 1])?.0;
             rows[slot] = word(0, extent.rows());
         }
-        let kernel = batch.kernel(context, BF16, c"attend_bf16", out_scale);
-        let kernel = kernel.define("BIASED", u8::from(request.bias.is_some())).define("MOST_EXTENTS", room);
+        let kernel = |entry| {
+            Kernel::new(BF16, entry).define("BIASED", u8::from(request.bias.is_some())).define("MOST_EXTENTS", room)
+        };
         // SAFETY: the core has checked the request, and `score` what this kernel needs beyond that.
-        unsafe { context.launch(kernel.arg(rows.as_slice()).arg(request.scale).arg(maps.as_flattened())) }?;
+        unsafe {
+            batch.launch(context, scratch, c"attend_bf16", kernel, |kernel| {
+                kernel.arg(rows.as_slice()).arg(request.scale).arg(maps.as_flattened())
+            })
+        }?;
     }
     Ok(())
 }
 
 /// `extents` are those of the request, all packed.
-pub fn eight_bit(context: &Context, request: &Attention, extents: &[Extent], out_scale: &Tensor) -> Result<()> {
+pub fn eight_bit(context: &Context, request: &Attention, extents: &[Extent], scratch: &Scratch) -> Result<()> {
     for batch in Batch::all(request, MOST_PACKED_EXTENTS) {
         let room = if batch.extents().count() <= 2 { 2 } else { MOST_PACKED_EXTENTS };
         let words_of = |extent: &Extent| {
@@ -113,10 +180,14 @@ pub fn eight_bit(context: &Context, request: &Attention, extents: &[Extent], out
         };
         let mut words: Vec<usize> = batch.extents().flat_map(|number| words_of(&extents[number])).collect();
         words.resize(2 * room, 0);
-        let kernel = batch.kernel(context, EIGHT_BIT, c"attend_packed", out_scale);
-        let kernel = kernel.define("QUERY", request.queries.dtype()).define("MOST_EXTENTS", room);
+        let kernel =
+            |entry| Kernel::new(EIGHT_BIT, entry).define("QUERY", request.queries.dtype()).define("MOST_EXTENTS", room);
         // SAFETY: as in `bf16`.
-        unsafe { context.launch(kernel.arg(words.as_slice()).arg(request.scale)) }?;
+        unsafe {
+            batch.launch(context, scratch, c"attend_packed", kernel, |kernel| {
+                kernel.arg(words.as_slice()).arg(request.scale)
+            })
+        }?;
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod launch;
 mod packed;
+mod split;
 
 use rillet_sdk::{
     Attention, AttentionBackend, Context, Dtype, Extent, Packed, Plan, Result, Tensor, TensorMaps, export_plugin,
@@ -69,28 +70,36 @@ impl AttentionBackend for Hopper {
 
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
         let few = request.sequences.iter().all(|sequence| sequence.queries.count < FEWEST_TO_PACK);
-        let (state, packed_bytes) = if suits_bf16(request) && (few || !suits_eight_bits(request)) {
+        let (state, most_extents, packed_bytes) = if suits_bf16(request) && (few || !suits_eight_bits(request)) {
             // SAFETY: the host gives the driver's own symbol.
-            (Self::Bf16(unsafe { TensorMaps::resolve(|name| context.library_symbol(c"cuda", name)) }?), 0)
+            (
+                Self::Bf16(unsafe { TensorMaps::resolve(|name| context.library_symbol(c"cuda", name)) }?),
+                launch::MOST_BF16_EXTENTS,
+                0,
+            )
         } else {
-            (Self::EightBit, request.extents.iter().map(packed::missing_bytes).sum())
+            (Self::EightBit, launch::MOST_PACKED_EXTENTS, request.extents.iter().map(packed::missing_bytes).sum())
         };
-        // The scale of an FP8 output comes last.
-        Ok(Plan { state, workspace_bytes: packed_bytes + size_of::<f32>(), recordable: true })
+        let workspace_bytes = packed_bytes + launch::partial_bytes(context, request, most_extents) + size_of::<f32>();
+        Ok(Plan { state, workspace_bytes, recordable: true })
     }
 
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {
-        let out_scale = workspace.slice(0, workspace.elements() - size_of::<f32>()..workspace.elements());
-        let extents = match self {
-            Self::Bf16(_) => request.extents.clone(),
+        let (extents, packed_bytes) = match self {
+            Self::Bf16(_) => (request.extents.clone(), 0),
             Self::EightBit => packed::pack_missing(context, &request.extents, workspace)?,
         };
+        let last = workspace.elements() - size_of::<f32>();
+        let scratch = launch::Scratch {
+            partials: workspace.slice(0, packed_bytes..last),
+            out_scale: workspace.slice(0, last..workspace.elements()),
+        };
         if request.out_scales.is_some() {
-            packed::cover(context, &extents, &out_scale)?;
+            packed::cover(context, &extents, &scratch.out_scale)?;
         }
         match self {
-            Self::Bf16(encoder) => launch::bf16(context, request, encoder, &out_scale),
-            Self::EightBit => launch::eight_bit(context, request, &extents, &out_scale),
+            Self::Bf16(encoder) => launch::bf16(context, request, encoder, &scratch),
+            Self::EightBit => launch::eight_bit(context, request, &extents, &scratch),
         }
     }
 

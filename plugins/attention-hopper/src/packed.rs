@@ -35,8 +35,8 @@ pub fn pack(context: &Context, new: &Extent, to: Packed, keep: bool) -> Result<(
     unsafe { context.launch(kernel.arg(to.address).arg(to.row as i32).arg(rows as i32).arg(i32::from(keep))) }
 }
 
-/// The same extents, with those that were plain packed into `workspace`.
-pub fn pack_missing(context: &Context, extents: &[Extent], workspace: &Tensor) -> Result<Vec<Extent>> {
+/// The same extents, with those that were plain packed into `workspace`, and how much of it they take.
+pub fn pack_missing(context: &Context, extents: &[Extent], workspace: &Tensor) -> Result<(Vec<Extent>, usize)> {
     let (mut extents, mut address) = (extents.to_vec(), workspace.data().addr());
     for extent in extents.iter_mut().filter(|extent| extent.packed.is_none()) {
         let place = Packed { address, row: 0 };
@@ -44,7 +44,7 @@ pub fn pack_missing(context: &Context, extents: &[Extent], workspace: &Tensor) -
         address += missing_bytes(extent);
         extent.packed = Some(place);
     }
-    Ok(extents)
+    Ok((extents, address - workspace.data().addr()))
 }
 
 /// Writes an f32 to `scale` at which FP8 holds every value of these extents.

@@ -116,6 +116,11 @@ fn launch(
     unsafe { cuda.launch(epilogue.pass_to(kernel, out.dtype())) }
 }
 
+/// The copy engine writes whole pieces of 16 bytes, even past the end of a row.
+fn can_store(out: &Tensor) -> bool {
+    TensorMaps::can_describe(out) && (out.shape()[out.rank() - 1] * out.dtype().size()).is_multiple_of(16)
+}
+
 /// Columns are finished in pairs.
 fn suits(operands: &[&Tensor], out: &Tensor, epilogue: &Epilogue) -> bool {
     let dtype = operands[0].dtype();
@@ -128,7 +133,7 @@ fn suits(operands: &[&Tensor], out: &Tensor, epilogue: &Epilogue) -> bool {
 
 pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<bool> {
     let (Some(encoder), [outputs, depth]) = (&cuda.gpu().tensor_maps, b.dims()) else { return Ok(false) };
-    if !suits(&[a, b], out, epilogue) || !TensorMaps::can_describe(out) {
+    if !suits(&[a, b], out, epilogue) || !can_store(out) {
         return Ok(false);
     }
     let out = as_picture(out);
@@ -154,7 +159,7 @@ pub fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> R
     if !regular || !suits(&inputs.iter().chain([weight]).collect::<Vec<_>>(), out, epilogue) {
         return Ok(false);
     }
-    let direct = TensorMaps::can_describe(out);
+    let direct = can_store(out);
     let padded = || queue.scratch(out.dtype(), &[&out.shape()[..3], &[outputs.next_multiple_of(8)]].concat());
     let target = if direct { out.clone() } else { padded()?.slice(3, 0..outputs) };
     let (frames, run) = (request.frames(), MOST_FRAMES + 1 - taps_t);

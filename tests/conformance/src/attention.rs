@@ -42,6 +42,8 @@ fn cases() -> Vec<Case> {
         case(&[(1030, &[1000, 27])], [1, 1], 32, Ranges),
         case(&[(300, &[129])], [2, 2], 128, KeyBias),
         case(CROWD, [1, 1], 128, Ranges),
+        case(&[(200, &[900, 1111]), (1, &[1500])], [2, 1], 128, Ranges),
+        Case { approximate: true, ..case(&[(1024, &[1200])], [1, 1], 128, Fp8Output) },
         case(&[(385, &[40])], [48, 2], 128, Nothing),
         case(&[(9, &[11])], [3, 3], 5, Bias),
         case(&[(35, &[35]), (35, &[35])], [1, 1], 384, Nothing),

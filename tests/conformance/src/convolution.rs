@@ -46,8 +46,10 @@ pub fn check(trial: &mut Trial) -> Result<()> {
             .map(|run| trial.context.keep(&input.tensor.slice(0, run), dtype))
             .collect::<Result<_>>()?;
         let out_shape = geometry.output_shape(&inputs, &weight.tensor);
-        let (out, scales) =
-            (trial.output(wide, &out_shape, if full { 8 } else { 0 })?, trial.scales(dtype == Dtype::Fp8, outputs)?);
+        let (out, scales) = (
+            trial.output(wide, &out_shape, if full { 8 + outputs % 8 } else { 0 })?,
+            trial.scales(dtype == Dtype::Fp8, outputs)?,
+        );
         let bias = full.then(|| trial.operand(Dtype::F32, &[outputs], 0)).transpose()?;
         let addend = full.then(|| trial.operand(wide, &out_shape, 3)).transpose()?;
         let plain = Convolution::new(&inputs, &weight.tensor, geometry, &out.tensor);

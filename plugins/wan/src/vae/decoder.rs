@@ -50,9 +50,9 @@ impl Stage {
         loader.progress("loading the decoder", index + 1, STAGES).map(|()| stage)
     }
 
-    fn apply(&self, context: &Context, stream: &mut Stream, shape: Shape, first: bool, x: Sum) -> Result<Sum> {
+    /// Gives what is to be upsampled, and the stage's input.
+    fn refine(&self, context: &Context, stream: &mut Stream, first: bool, x: Sum) -> Result<[Tensor; 2]> {
         let (mut x, input) = Res::chain(&self.blocks, context, &mut stream.history, x)?;
-        let Some(upsample) = &self.upsample else { return Ok(x) };
         let doubled = match &self.time_conv {
             Some(time_conv) if !first => {
                 let (size, fill) =
@@ -65,10 +65,15 @@ impl Stage {
             }
             _ => x.value(context)?,
         };
+        Ok([doubled, input])
+    }
+
+    fn upsample(&self, context: &Context, shape: Shape, first: bool, [x, input]: [Tensor; 2]) -> Result<Sum> {
+        let upsample = self.upsample.as_ref().expect("every stage but the last has one");
         let time_factor = if self.time_conv.is_some() { 2 } else { 1 };
         let shortcut =
             Duplicate { source: &input, time_factor, dropped_frames: if first { time_factor - 1 } else { 0 } };
-        upsample.apply(context, &doubled, shape.packed.then_some(shortcut)).map(Sum::new)
+        upsample.apply(context, &x, shape.packed.then_some(shortcut)).map(Sum::new)
     }
 }
 
@@ -97,11 +102,25 @@ impl Decoder {
             self.post_quant.apply_into(context, &z, &runs[0])
         })?;
         let mut x = self.middle.apply(context, &mut stream.history, self.conv_in.apply(context, &joined)?)?;
-        for stage in &self.stages {
-            x = stage.apply(context, stream, self.shape, first, x)?;
+        let [early @ .., late, last] = &self.stages[..] else { unreachable!("there are four stages") };
+        for stage in early {
+            x = stage.upsample(context, self.shape, first, stage.refine(context, stream, first, x)?)?;
         }
-        let (points, pixels) =
-            (self.head.apply(context, &mut stream.history, x)?.value(context)?, self.shape.points_of(pictures));
-        context.copy(&points.reshape(pixels.shape()), &pixels)
+        let (refined, history) = (late.refine(context, stream, first, x)?, &mut stream.final_history);
+        // The last stage is by far the largest in memory, so it takes one picture at a time.
+        for picture in 0..pictures.shape()[0] {
+            let part = |all: &Tensor| all.slice(0, picture..picture + 1);
+            history.rewind();
+            let x = Res::all(
+                &last.blocks,
+                context,
+                history,
+                late.upsample(context, self.shape, first, refined.each_ref().map(part))?,
+            )?;
+            let (points, pixels) =
+                (self.head.apply(context, history, x)?.value(context)?, self.shape.points_of(&part(pictures)));
+            context.copy(&points.reshape(pixels.shape()), &pixels)?;
+        }
+        Ok(())
     }
 }

@@ -51,6 +51,8 @@ pub struct Stream {
     history: History,
     /// For those of the upsampling in time, which begin with the second.
     later_history: History,
+    /// For those after the last upsampling, which take one picture at a time.
+    final_history: History,
 }
 
 impl Stream {

@@ -87,10 +87,14 @@ impl Res {
         Ok((y, x))
     }
 
+    pub fn all(blocks: &[Self], context: &Context, history: &mut History, x: Sum) -> Result<Sum> {
+        blocks.iter().try_fold(x, |x, block| block.apply(context, history, x).map(|(y, _)| y))
+    }
+
     /// Runs blocks in turn, and gives the result and the first one's input.
     pub fn chain(blocks: &[Self], context: &Context, history: &mut History, x: Sum) -> Result<(Sum, Tensor)> {
         let (y, input) = blocks[0].apply(context, history, x)?;
-        Ok((blocks[1..].iter().try_fold(y, |y, block| block.apply(context, history, y).map(|(y, _)| y))?, input))
+        Ok((Self::all(&blocks[1..], context, history, y)?, input))
     }
 }
 

@@ -47,7 +47,7 @@ fn check(device: Device, operation: &str, settings: Json) -> Vec<String> {
 }
 
 fn requests_run_by(backend: &str, device: Device) -> usize {
-    check(device, "attention", json!({"attention": backend}))
+    check(device, "attention", json!({"attention_backend": backend}))
         .iter()
         .filter(|message| message.ends_with(&format!("runs on `{backend}`")))
         .count()

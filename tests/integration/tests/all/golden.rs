@@ -85,7 +85,7 @@ fn cuda_f32() {
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_bf16_with_each_backend() {
-    for backend in ["attention=cuda", "attention=cudnn"] {
+    for backend in ["attention_backend=cuda", "attention_backend=cudnn"] {
         replay_all(Device::Cuda, "bf16", &["--set", backend, "--set", "library_products=true"]);
     }
 }
