@@ -379,12 +379,13 @@ typedef struct rillet_host {
     rillet_error *(*launch)(struct rillet_context *context, const struct rillet_launch *launch);
     // Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn` or `nvrtc`.
     rillet_error *(*library_symbol)(struct rillet_context *context, const char *library, const char *name, void **symbol);
-    // Lends this context's handle for `cublasLt`, or for `cudnn`, whose stream is already set.
+    // Lends this context's handle until the current call returns: for `cuda` its `CUstream`, on which all device work must
+    // go; for `cublasLt`; or for `cudnn`, with the stream set. While a graph is recorded it gives
+    // `RILLET_ERROR_UNSUPPORTED`.
     rillet_error *(*library_handle)(struct rillet_context *context, const char *library, void **handle);
     // Calls `body` and records its device work without running it. No scratch memory may be held when a graph is
     // recorded or launched, and `body` may not wait, copy to or from the host, or take owned memory.
-    // `RILLET_ERROR_UNSUPPORTED` means that this work cannot be recorded: run it directly. `RILLET_ERROR_STATE` means that
-    // another thread broke this recording: run the work directly, and record it another time.
+    // `RILLET_ERROR_UNSUPPORTED` means that this work cannot be recorded: run it directly.
     rillet_error *(*graph_record)(struct rillet_context *context,
                                   rillet_error *(*body)(void *user, struct rillet_context *context),
                                   void *user,
@@ -465,8 +466,6 @@ typedef struct rillet_context {
     uint32_t compute_capability;
     // On CUDA, else 0.
     uint32_t multiprocessors;
-    // A borrowed `CUstream`; NULL on the CPU. All device work goes here.
-    void *stream;
 } rillet_context;
 
 // A model family. Options arrive as a map that the core has checked against the schema and filled with defaults.
@@ -558,8 +557,6 @@ typedef struct rillet_attention_plan {
     size_t size;
     void *state;
     size_t workspace_bytes;
-    // 1 when a graph can hold its runs.
-    uint32_t recordable;
 } rillet_attention_plan;
 
 // An attention backend. The core has checked every request that it passes.

@@ -3,6 +3,13 @@
 // check: -DT=f16
 // check: -DT=f32
 
+// A thread takes 16 bytes.
+extern "C" __global__ void zero(u8* out, u64 bytes) {
+    const u64 at = 16 * thread_index();
+    if ((u64)out % 16 == 0 && at + 16 <= bytes) *(uint4*)(out + at) = make_uint4(0, 0, 0, 0);
+    else for (u64 i = at; i < min(at + 16, bytes); i++) out[i] = 0;
+}
+
 // `raised` is host memory. It keeps the first stage that failed, since later ones only inherit the fault.
 extern "C" __global__ void check_finite(const T* values, u64 count, volatile u32* raised, u32 stage) {
     bool bad = false;

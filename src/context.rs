@@ -52,7 +52,7 @@ pub struct Context {
     pub recorded: RefCell<Vec<Owner>>,
 }
 
-// SAFETY: the pointers in `public` are the static host table and the queue's own stream.
+// SAFETY: the one pointer in `public` is the static host table.
 unsafe impl Send for Context {}
 
 pub struct Graph {
@@ -72,7 +72,6 @@ impl Context {
             fp8_parts: precision.fp8_parts,
             multiprocessors: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors as u32),
             compute_capability: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.compute_capability),
-            stream: queue.cuda.as_ref().map_or(std::ptr::null_mut(), |cuda| cuda.stream.raw.0.cast()),
         };
         let (cancel, result, backends, recorded) = Default::default();
         Ok(Box::new(Self { public, queue, runtime: runtime.clone(), precision, cancel, result, backends, recorded }))
@@ -106,11 +105,11 @@ impl Context {
     }
 
     pub fn is_recording(&self) -> bool {
-        self.queue.cuda.as_ref().is_some_and(cuda::Queue::is_capturing)
+        self.queue.cuda.as_ref().is_some_and(cuda::Queue::is_recording)
     }
 
     pub fn forbid_recording(&self, doing: &str) -> Result<()> {
-        self.queue.cuda.as_ref().map_or(Ok(()), |cuda| cuda.forbid_capture(doing))
+        self.queue.cuda.as_ref().map_or(Ok(()), |cuda| cuda.forbid_recording(doing))
     }
 
     fn graph_queue(&self) -> Result<&cuda::Queue> {
@@ -124,7 +123,7 @@ impl Context {
     }
 
     pub fn record(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let graph = self.graph_queue()?.capture(body);
+        let graph = self.graph_queue()?.record(body);
         let refers_to = self.recorded.take();
         Ok(Graph { graph: graph?, _refers_to: refers_to })
     }

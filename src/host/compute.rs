@@ -37,10 +37,13 @@ pub unsafe extern "C" fn launch(context: *mut abi::Context, launch: *const abi::
             );
             let options = if launch.options.is_null() { "" } else { ffi::text(launch.options, "the options")? };
             let (source, entry) = (CStr::from_ptr(launch.source), CStr::from_ptr(launch.entry));
-            let function = cuda.gpu().function(source, entry, options, launch.shared_bytes)?;
-            let launched =
-                function.launch(&cuda.stream, launch.grid, launch.block, launch.shared_bytes, launch.arguments);
-            launched.map_err(|error| error.within(format!("kernel {entry:?}")))
+            cuda.launch_raw(
+                [source, entry],
+                options,
+                [launch.grid, launch.block],
+                launch.shared_bytes,
+                launch.arguments,
+            )
         })
     }
 }
@@ -70,10 +73,13 @@ pub unsafe extern "C" fn library_handle(
     unsafe {
         with_context(context, |context| {
             let cuda = context.cuda("a library handle")?;
-            ffi::output(handle, "handle")?.write(match ffi::text(library, "the library")? {
+            let library = ffi::text(library, "the library")?;
+            cuda.decline_recording(library)?;
+            ffi::output(handle, "handle")?.write(match library {
+                "cuda" => cuda.stream.raw.0.cast(),
                 "cublasLt" => cuda.gpu().cublas_handle()?,
                 "cudnn" => cuda.cudnn()?.1,
-                other => bail!(InvalidArgument, "`{other}` has no handle; `cublasLt` and `cudnn` do"),
+                other => bail!(InvalidArgument, "`{other}` has no handle; `cuda`, `cublasLt` and `cudnn` do"),
             });
             Ok(())
         })

@@ -4,7 +4,7 @@ use super::{Backend, Registry, entry};
 use crate::context::Context;
 use crate::lock;
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, ErrorKind, Extent, Result, bail, ensure, unknown_name};
+use rillet_base::{Attention, Dtype, ErrorKind, Extent, Result, bail, unknown_name};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
@@ -16,7 +16,7 @@ struct Plan {
     /// The backend's state. The lock keeps runs one at a time.
     state: Mutex<usize>,
     workspace_bytes: usize,
-    recordable: bool,
+
     /// Whether the backend writes a wide output in place of the FP8 one.
     widens: bool,
 }
@@ -115,7 +115,6 @@ impl Router {
         }
         let plan = self.plan_for(context, request)?;
         if context.is_recording() {
-            ensure!(plan.recordable, Unsupported, "a graph cannot hold the {} backend", plan.backend.name);
             context.recorded.borrow_mut().push(plan.clone());
         }
         context.backends.borrow_mut().insert(plan.backend.name);
@@ -180,12 +179,11 @@ impl Router {
             match wide_for(&backend).unwrap_or(request).with_abi(make) {
                 Ok(()) => {
                     context.runtime.log(abi::LOG_DEBUG, &format!("{what} runs on `{}`", backend.name));
-                    let (state, recordable) = (Mutex::new(plan.state as usize), plan.recordable != 0);
+                    let state = Mutex::new(plan.state as usize);
                     return Ok(Plan {
                         backend,
                         state,
                         workspace_bytes: plan.workspace_bytes,
-                        recordable,
                         widens: wide_for(&backend).is_some(),
                     });
                 }

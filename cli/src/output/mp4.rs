@@ -40,21 +40,32 @@ pub struct Mp4 {
     written: u64,
 }
 
-fn encode(Format { width, height, fps }: Format, pictures: impl Iterator<Item = YUVBuffer>) -> Result<Vec<Encoded>> {
-    // The quantiser's range decides the quality; the rate only sets the stream's level.
+/// OpenH264 fails on a picture that comes out larger than it went in, as noise does. The group is then done again,
+/// more coarsely.
+fn encode(format: Format, mut pictures: impl Iterator<Item = YUVBuffer>) -> Result<Vec<Encoded>> {
+    let mut seen = Vec::new();
+    let mut attempt = |quantiser| {
+        let (mut encoder, mut encoded) = (start(format, quantiser)?, Vec::new());
+        loop {
+            seen.extend((encoded.len() == seen.len()).then(|| pictures.next()).flatten());
+            let Some(picture) = seen.get(encoded.len()) else { return Ok(encoded) };
+            let units = encoder.encode(picture)?;
+            encoded.push((units.to_vec(), units.frame_type() == FrameType::IDR));
+        }
+    };
+    attempt(20).or_else(|_: anyhow::Error| attempt(30)).or_else(|_| attempt(42))
+}
+
+fn start(Format { width, height, fps }: Format, quantiser: u8) -> Result<encoder::Encoder> {
+    // The quantiser decides the quality; the rate only sets the stream's level.
     let config = EncoderConfig::new()
         .rate_control_mode(RateControlMode::Bufferbased)
         .bitrate(BitRate::from_bps((width * height * fps).clamp(1 << 20, 50 << 20) as u32))
-        .qp(QpRange::new(16, 20))
+        .qp(QpRange::new(quantiser - 4, quantiser))
         .skip_frames(false)
         .max_frame_rate(FrameRate::from_hz(fps as f32))
         .vui(VuiConfig::srgb().full_range(false).matrix_coefficients(MatrixCoefficients::Smpte170M));
-    let mut encoder = encoder::Encoder::with_api_config(OpenH264API::from_source(), config)?;
-    pictures
-        .map(|picture| {
-            Ok(encoder.encode(&picture).map(|encoded| (encoded.to_vec(), encoded.frame_type() == FrameType::IDR))?)
-        })
-        .collect()
+    Ok(encoder::Encoder::with_api_config(OpenH264API::from_source(), config)?)
 }
 
 impl Mp4 {
@@ -146,5 +157,23 @@ impl Encoder for Mp4 {
         self.drain_to(0)?;
         self.writer.write_end()?;
         Ok(self.writer.into_writer().flush()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pure_noise_is_encoded() {
+        let (format, mut state) = (Format { width: 640, height: 352, fps: 24 }, 1u64);
+        let mut byte = || {
+            state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            if state >> 63 == 0 { 0 } else { 255 }
+        };
+        let mut noise = || YUVBuffer::from_vec((0..640 * 352 * 3 / 2).map(|_| byte()).collect(), 640, 352);
+        assert!(start(format, 20).unwrap().encode(&noise()).is_err());
+        let group = encode(format, [YUVBuffer::new(640, 352), noise(), noise()].into_iter()).unwrap();
+        assert_eq!((group.len(), group[0].1), (3, true));
     }
 }

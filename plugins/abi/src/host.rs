@@ -70,8 +70,6 @@ pub struct Context {
     pub compute_capability: u32,
     /// On CUDA, else 0.
     pub multiprocessors: u32,
-    /// A borrowed `CUstream`; NULL on the CPU. All device work goes here.
-    pub stream: *mut c_void,
 }
 
 /// The host table. It lasts until the process ends. Entries that return an error return NULL on success, and write
@@ -149,14 +147,15 @@ pub struct Host {
         name: *const c_char,
         symbol: *mut *mut c_void,
     ) -> *mut Error,
-    /// Lends this context's handle for `cublasLt`, or for `cudnn`, whose stream is already set.
+    /// Lends this context's handle until the current call returns: for `cuda` its `CUstream`, on which all device work must
+    /// go; for `cublasLt`; or for `cudnn`, with the stream set. While a graph is recorded it gives
+    /// `RILLET_ERROR_UNSUPPORTED`.
     pub library_handle:
         unsafe extern "C" fn(context: *mut Context, library: *const c_char, handle: *mut *mut c_void) -> *mut Error,
 
     /// Calls `body` and records its device work without running it. No scratch memory may be held when a graph is
     /// recorded or launched, and `body` may not wait, copy to or from the host, or take owned memory.
-    /// `RILLET_ERROR_UNSUPPORTED` means that this work cannot be recorded: run it directly. `RILLET_ERROR_STATE` means that
-    /// another thread broke this recording: run the work directly, and record it another time.
+    /// `RILLET_ERROR_UNSUPPORTED` means that this work cannot be recorded: run it directly.
     pub graph_record: unsafe extern "C" fn(
         context: *mut Context,
         body: unsafe extern "C" fn(user: *mut c_void, context: *mut Context) -> *mut Error,

@@ -177,8 +177,6 @@ pub struct AttentionPlan {
     pub size: usize,
     pub state: *mut c_void,
     pub workspace_bytes: usize,
-    /// 1 when a graph can hold its runs.
-    pub recordable: u32,
 }
 
 /// An attention backend. The core has checked every request that it passes.

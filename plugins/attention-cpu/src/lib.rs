@@ -24,7 +24,7 @@ impl AttentionBackend for Cpu {
     }
 
     fn plan(_context: &Context, _request: &Attention) -> Result<Plan<Self>> {
-        Ok(Plan { state: Self, workspace_bytes: 0, recordable: false })
+        Ok(Plan { state: Self, workspace_bytes: 0 })
     }
 
     fn run(&mut self, context: &Context, request: &Attention, _workspace: &Tensor) -> Result<()> {

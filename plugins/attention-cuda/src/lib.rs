@@ -71,7 +71,7 @@ impl AttentionBackend for Path {
             }
             _ => Self::Plain,
         };
-        Ok(Plan { state, workspace_bytes: request::table_bytes(request), recordable: true })
+        Ok(Plan { state, workspace_bytes: request::table_bytes(request) })
     }
 
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {

@@ -43,7 +43,7 @@ impl AttentionBackend for Sdpa {
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
         // Whatever stops cuDNN here, the general backend can still run the request.
         let plan = build(context, request).map_err(|error| Error::new(ErrorKind::Unsupported, error.message))?;
-        Ok(Plan { workspace_bytes: plan.workspace_bytes, state: Self(plan), recordable: true })
+        Ok(Plan { workspace_bytes: plan.workspace_bytes, state: Self(plan) })
     }
 
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {

@@ -81,7 +81,7 @@ impl AttentionBackend for Hopper {
             (Self::EightBit, launch::MOST_PACKED_EXTENTS, request.extents.iter().map(packed::missing_bytes).sum())
         };
         let workspace_bytes = packed_bytes + launch::partial_bytes(context, request, most_extents) + size_of::<f32>();
-        Ok(Plan { state, workspace_bytes, recordable: true })
+        Ok(Plan { state, workspace_bytes })
     }
 
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {

@@ -8,8 +8,6 @@ use std::ffi::{CStr, c_void};
 pub struct Plan<State> {
     pub state: State,
     pub workspace_bytes: usize,
-    /// Whether a graph can hold its runs.
-    pub recordable: bool,
 }
 
 /// A value of the type is the state of one plan. `rillet_attention_backend` documents the functions.
@@ -47,7 +45,7 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
         unsafe {
             Context::guard(context, |context| {
                 let plan = B::plan(context, &Attention::from_abi(request)?)?;
-                ((*out).workspace_bytes, (*out).recordable) = (plan.workspace_bytes, plan.recordable.into());
+                (*out).workspace_bytes = plan.workspace_bytes;
                 (*out).state = Box::into_raw(Box::new(plan)).cast();
                 Ok(())
             })

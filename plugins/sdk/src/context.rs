@@ -116,11 +116,6 @@ impl Context {
         self.public.fp8_parts & part != 0
     }
 
-    /// The borrowed `CUstream`.
-    pub fn stream(&self) -> *mut c_void {
-        self.public.stream
-    }
-
     /// # Safety
     /// `data` is device memory for this shape, which `buffer` keeps alive or which outlives the tensor.
     pub(crate) unsafe fn tensor(

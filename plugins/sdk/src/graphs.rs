@@ -62,7 +62,7 @@ fn record(context: &Context, mut body: Body) -> Result<Stage> {
     match unsafe { host_call!(context.host, graph_record(context.raw, call, (&raw mut body).cast(), &mut raw)) } {
         Ok(()) => Ok(Stage::Recorded(Held { raw, release: context.host.0.graph_release })),
         Err(error) if error.kind == ErrorKind::Unsupported => Ok(Stage::Unrecordable),
-        Err(error) if error.kind == ErrorKind::State => Ok(Stage::Warm),
+
         Err(error) => Err(error),
     }
 }

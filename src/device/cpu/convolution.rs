@@ -1,11 +1,14 @@
 //! Convolution as a matrix product whose left operand, the windows of the input, is gathered a panel at a time.
 
 use super::matmul::{Panel, multiply, sized};
-use super::{Threads, epilogue};
+use super::{Threads, epilogue, winograd};
 use crate::device::Convolution;
 use std::ops::Range;
 
 pub fn convolve(threads: &Threads, request: &Convolution) {
+    if winograd::suits(request) {
+        return winograd::convolve(threads, request);
+    }
     let Convolution { weight, out, stride, pad_before, epilogue, .. } = request;
     let (frames, input_shape) = (request.frames(), request.input_shape());
     let [outputs, _, kernel_height, kernel_width, channels] = weight.dims();

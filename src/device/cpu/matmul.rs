@@ -19,7 +19,7 @@ const FEWEST_ROWS_TO_PACK: usize = 5;
 const TASK_WORK: usize = 1 << 22;
 
 thread_local! {
-    static PANELS: RefCell<[Vec<f32>; 3]> = const { RefCell::new([Vec::new(), Vec::new(), Vec::new()]) };
+    pub static PANELS: RefCell<[Vec<f32>; 3]> = const { RefCell::new([Vec::new(), Vec::new(), Vec::new()]) };
 }
 
 /// Part of an f32 matrix.
@@ -33,6 +33,11 @@ pub struct Panel {
 impl Panel {
     pub fn dense(values: &[f32], depth: usize) -> Self {
         Self { data: values.as_ptr(), row_stride: depth as isize, depth_stride: 1 }
+    }
+
+    /// What [`pack`] wrote.
+    pub fn packed(values: &[f32]) -> Self {
+        Self { data: values.as_ptr(), row_stride: 1, depth_stride: PANEL_WIDTH as isize }
     }
 
     /// The matrix's own memory if that is f32, else a widened copy in `buffer`.
@@ -58,6 +63,58 @@ pub fn sized(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
     &mut buffer[start..start + length]
 }
 
+/// How an output is cut into tasks. It does not depend on the thread count, so neither do the bits.
+pub struct Tiles {
+    whole: [usize; 2],
+    tile: [usize; 2],
+}
+
+impl Tiles {
+    pub fn new(m: usize, most_rows: usize, n: usize) -> Self {
+        let mut rows = m.div_ceil(m.div_ceil(most_rows));
+        let columns = n.div_ceil(n.div_ceil(TILE_COLUMNS)).next_multiple_of(PANEL_WIDTH);
+        while m.div_ceil(rows) * n.div_ceil(columns) < 4 && rows >= 128 {
+            rows = rows.div_ceil(2);
+        }
+        Self { whole: [m, n], tile: [rows, columns] }
+    }
+
+    pub fn for_each(&self, threads: &Threads, depth: usize, task: impl Fn(Range<usize>, Range<usize>) + Sync) {
+        let Self { whole: [m, n], tile: [rows, columns] } = *self;
+        let across = n.div_ceil(columns);
+        threads.for_each_run(m.div_ceil(rows) * across, TASK_WORK / (rows * columns * depth), |run| {
+            for (top, left) in run.map(|index| (index / across * rows, index % across * columns)) {
+                task(top..m.min(top + rows), left..n.min(left + columns));
+            }
+        });
+    }
+}
+
+/// Writes `a · bᵀ` to `out`, or with `add` adds it.
+///
+/// # Safety
+/// `a` covers `rows`, and `b` covers `columns`, over `depth`.
+pub unsafe fn add_product(
+    [a, b]: [Panel; 2],
+    [rows, columns, depth]: [usize; 3],
+    out: &mut [f32],
+    pitch: usize,
+    add: bool,
+) {
+    assert!((rows - 1) * pitch + columns <= out.len());
+    // SAFETY: the caller's promise, and the check above.
+    #[rustfmt::skip]
+    unsafe {
+        gemm::gemm(
+            rows, columns, depth,
+            out.as_mut_ptr(), 1, pitch as isize, add,
+            a.data, a.depth_stride, a.row_stride,
+            b.data, b.row_stride, b.depth_stride,
+            1.0, 1.0, false, false, false, gemm::Parallelism::None,
+        )
+    };
+}
+
 /// Computes `a · bᵀ`, where `a_panel` gives any part of `a`'s `m` rows. `finish` receives each piece of an output row
 /// once, with its row and first column.
 pub fn multiply(
@@ -68,16 +125,8 @@ pub fn multiply(
     finish: impl Fn(usize, usize, &mut [f32]) + Sync,
 ) {
     let [n, k] = b.dims();
-    // The tiles do not depend on the thread count, so neither do the bits.
-    let mut rows = m.div_ceil(m.div_ceil(TILE_ROWS));
-    let columns = n.div_ceil(n.div_ceil(TILE_COLUMNS)).next_multiple_of(64);
-    while m.div_ceil(rows) * n.div_ceil(columns) < 4 && rows >= 128 {
-        rows = rows.div_ceil(2);
-    }
-    let (across, slice) = (n.div_ceil(columns), k.div_ceil(k.div_ceil(DEPTH_SLICE)).next_multiple_of(16));
-    let tile = |index: usize| {
-        let (top, left) = (index / across * rows, index % across * columns);
-        let (rows, columns) = (top..m.min(top + rows), left..n.min(left + columns));
+    let slice = k.div_ceil(k.div_ceil(DEPTH_SLICE)).next_multiple_of(16);
+    Tiles::new(m, TILE_ROWS, n).for_each(threads, k, |rows, columns| {
         PANELS.with_borrow_mut(|[a_buffer, b_buffer, sums]| {
             let sums = sized(sums, rows.len() * columns.len());
             for start in (0..k).step_by(slice) {
@@ -88,28 +137,18 @@ pub fn multiply(
                     let b = if rows.len() >= FEWEST_ROWS_TO_PACK && b.is_dense_from(1) {
                         let panel = sized(b_buffer, PANEL_WIDTH * depth.len());
                         pack(b, part.clone(), depth.clone(), panel);
-                        Panel { data: panel.as_ptr(), row_stride: 1, depth_stride: PANEL_WIDTH as isize }
+                        Panel::packed(panel)
                     } else {
                         Panel::of(b, part.clone(), depth.clone(), b_buffer)
                     };
-                    let (out, alone) = (sums[first - left..].as_mut_ptr(), gemm::Parallelism::None);
-                    // SAFETY: each panel covers its rows over this depth, and `out` starts these columns of the dense tile.
-                    #[rustfmt::skip]
-unsafe {
-                        gemm::gemm(
-                            rows.len(), part.len(), depth.len(),
-                            out, 1, columns.len() as isize, start > 0,
-                            a.data, a.depth_stride, a.row_stride,
-                            b.data, b.row_stride, b.depth_stride,
-                            1.0, 1.0, false, false, false, alone,
-                        )
-                    };
+                    let (sides, out) = ([rows.len(), part.len(), depth.len()], &mut sums[first - columns.start..]);
+                    // SAFETY: each panel covers its rows over this depth.
+                    unsafe { add_product([a, b], sides, out, columns.len(), start > 0) };
                 }
             }
-            rows.zip(sums.chunks_exact_mut(columns.len())).for_each(|(row, values)| finish(row, left, values));
+            rows.zip(sums.chunks_exact_mut(columns.len())).for_each(|(row, values)| finish(row, columns.start, values));
         });
-    };
-    threads.for_each_run(m.div_ceil(rows) * across, TASK_WORK / (rows * columns * k), |run| run.for_each(tile));
+    });
 }
 
 pub fn matmul(threads: &Threads, request: &Matmul) {

@@ -6,6 +6,7 @@ mod elements;
 mod epilogue;
 mod matmul;
 mod panels;
+mod winograd;
 
 pub use convolution::convolve;
 pub use copy::copy;

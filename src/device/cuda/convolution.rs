@@ -36,6 +36,7 @@ impl Drop for Handle {
 impl Queue {
     /// This stream's cuDNN handle.
     pub fn cudnn(&self) -> Result<(Cudnn, *mut c_void)> {
+        self.decline_recording("cuDNN")?;
         let mut slot = self.cudnn.borrow_mut();
         if slot.is_none() {
             let idle = lock(&self.gpu().idle_cudnn).pop();

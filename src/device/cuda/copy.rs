@@ -57,7 +57,7 @@ pub fn copy(queue: &device::Queue, cuda: &Queue, from: &Tensor, to: &Tensor) -> 
 }
 
 fn upload(queue: &device::Queue, cuda: &Queue, from: &Tensor, to: &Tensor) -> Result<()> {
-    cuda.forbid_capture("a copy from the host")?;
+    cuda.forbid_recording("a copy from the host")?;
     // SAFETY: the bytes of a dense tensor, which outlives this view.
     let bytes = unsafe { Tensor::from_raw(from.data(), from.device(), Dtype::U8, &[from.bytes()], None) };
     let (mut staging, mut done) = (cuda.staging.borrow_mut(), 0);
@@ -81,7 +81,7 @@ fn upload(queue: &device::Queue, cuda: &Queue, from: &Tensor, to: &Tensor) -> Re
 }
 
 fn download(cuda: &Queue, from: &Tensor, to: &Tensor) -> Result<()> {
-    cuda.forbid_capture("a copy to the host")?;
+    cuda.forbid_recording("a copy to the host")?;
     // SAFETY: two dense tensors of one size, and the wait ends the copy before `to` can go.
     unsafe { driver!(cuMemcpyDtoHAsync_v2(to.data().cast(), from.data() as u64, from.bytes(), cuda.stream.raw.0)) }?;
     cuda.wait()

@@ -204,7 +204,7 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        let (_alone, _bound) = (super::stream::CAPTURES.write(), self.bind());
+        let _bound = self.bind();
         self.convolutions.clear();
         crate::lock(&self.idle_cudnn).clear();
         self.cublas.take();

@@ -2,7 +2,7 @@
 
 use super::compiler::Compiler;
 use super::kernel_cache::KernelCache;
-use super::{Gpu, Shared, Stream, driver};
+use super::{Shared, Stream, driver};
 use crate::lock;
 use cudarc::driver::sys::{self, CUfunction_attribute};
 use rillet_base::Result;
@@ -76,39 +76,50 @@ impl Kernels {
     }
 }
 
-impl Gpu {
-    pub fn function(&self, source: &CStr, entry: &CStr, options: &str, shared_bytes: u32) -> Result<Function> {
-        self.kernels.function(source, entry, options, shared_bytes)
-    }
-}
+/// A kernel, its shape and its arguments.
+pub struct Launch(pub(super) sys::CUDA_KERNEL_NODE_PARAMS);
 
-impl Function {
-    /// # Safety
-    /// The arguments are what the kernel takes, and keep it within their memory.
-    pub unsafe fn launch(
-        self,
-        stream: &Stream,
-        [x, y, z]: [u32; 3],
-        [width, height, depth]: [u32; 3],
+impl Launch {
+    pub fn new(
+        function: Function,
+        grid: [u32; 3],
+        block: [u32; 3],
         shared_bytes: u32,
         arguments: *mut *mut c_void,
-    ) -> Result<()> {
-        if x == 0 || y == 0 || z == 0 {
-            return Ok(());
-        }
+    ) -> Self {
+        Self(sys::CUDA_KERNEL_NODE_PARAMS {
+            func: function.0.0,
+            gridDimX: grid[0],
+            gridDimY: grid[1],
+            gridDimZ: grid[2],
+            blockDimX: block[0],
+            blockDimY: block[1],
+            blockDimZ: block[2],
+            sharedMemBytes: shared_bytes,
+            kernelParams: arguments,
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        })
+    }
+
+    /// # Safety
+    /// The arguments are what the kernel takes, and keep it within their memory.
+    pub unsafe fn start(&self, stream: &Stream) -> Result<()> {
+        let Self(launch) = self;
         // SAFETY: the caller's promise.
         unsafe {
             driver!(cuLaunchKernel(
-                self.0.0,
-                x,
-                y,
-                z,
-                width,
-                height,
-                depth,
-                shared_bytes,
+                launch.func,
+                launch.gridDimX,
+                launch.gridDimY,
+                launch.gridDimZ,
+                launch.blockDimX,
+                launch.blockDimY,
+                launch.blockDimZ,
+                launch.sharedMemBytes,
                 stream.raw.0,
-                arguments,
+                launch.kernelParams,
                 null_mut()
             ))
         }

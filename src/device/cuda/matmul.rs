@@ -15,6 +15,7 @@ use rillet_base::{Dtype, Result, Tensor, bail, ensure, function_table};
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 type Raw = *mut c_void;
 
@@ -137,7 +138,7 @@ struct Plan {
 }
 
 #[derive(Default)]
-pub struct Plans(HashMap<Form, Plan>);
+pub struct Plans(HashMap<Form, Arc<Plan>>);
 
 fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
     let layout = |index: usize| {
@@ -235,15 +236,18 @@ fn run(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
         (true, true) => Epilogue::CUBLASLT_EPILOGUE_GELU_BIAS,
     };
     let form = Form { layouts: [&b, a, out].map(Layout::of), transpose_b, epilogue };
-    let cublas @ Cublas { api, handle } = cuda.gpu().cublas()?;
+
     let Plans(plans) = &mut *cuda.matmuls.borrow_mut();
     if !plans.contains_key(&form) {
         if plans.len() == MOST_PLANS {
             plans.clear();
         }
-        plans.insert(form, plan(cublas, &form).map_err(|error| error.within(format!("{a:?} by {b:?}")))?);
+        plans.insert(
+            form,
+            Arc::new(plan(cuda.gpu().cublas()?, &form).map_err(|error| error.within(format!("{a:?} by {b:?}")))?),
+        );
     }
-    let Plan { description, layouts, choice } = &plans[&form];
+    let plan = plans[&form].clone();
     // The epilogue reads the bias in 16-byte pieces.
     let bias = match bias {
         Some(bias) if !bias.is_aligned(16) => {
@@ -253,30 +257,36 @@ fn run(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
         }
         other => other.clone(),
     };
-    if let Some(bias) = &bias {
-        api.set(description, Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data())?;
-    }
-    let workspace = queue.scratch(Dtype::U8, &[choice.workspaceSize])?;
-    let [b_layout, a_layout, out_layout] = layouts.each_ref().map(Owned::raw);
-    // SAFETY: the layouts were made from these tensors' shapes and strides, and the workspace is as large as asked.
-    api.check(unsafe {
-        (api.cublasLtMatmul)(
-            handle.raw(),
-            description.raw(),
-            &1.0,
-            b.data().cast(),
-            b_layout,
-            a.data().cast(),
-            a_layout,
-            &f32::from(*accumulate),
-            out.data().cast(),
-            out_layout,
-            out.data().cast(),
-            out_layout,
-            &choice.algo,
-            workspace.data().cast(),
-            choice.workspaceSize,
-            cuda.stream.raw.0.cast(),
-        )
+    let workspace = queue.scratch(Dtype::U8, &[plan.choice.workspaceSize])?;
+    let (bias, kept) = (bias.as_ref().map(|bias| Shared(bias.data())), f32::from(*accumulate));
+    let operands = [&b, a, out, &workspace].map(|tensor| Shared(tensor.data().cast::<c_void>()));
+    cuda.call(move |stream| {
+        let (Cublas { api, handle }, Plan { description, layouts, choice }) = (stream.gpu.cublas()?, &*plan);
+        if let Some(bias) = bias {
+            api.set(description, Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.0)?;
+        }
+        let ([b, a, out, workspace], [b_layout, a_layout, out_layout]) =
+            (operands.map(|x| x.0), layouts.each_ref().map(Owned::raw));
+        // SAFETY: the layouts were made from these tensors' shapes and strides, and the workspace is as large as asked.
+        api.check(unsafe {
+            (api.cublasLtMatmul)(
+                handle.raw(),
+                description.raw(),
+                &1.0,
+                b,
+                b_layout,
+                a,
+                a_layout,
+                &kept,
+                out,
+                out_layout,
+                out,
+                out_layout,
+                &choice.algo,
+                workspace,
+                choice.workspaceSize,
+                stream.raw.0.cast(),
+            )
+        })
     })
 }

@@ -14,12 +14,12 @@ struct DeviceBlock {
     _charge: Charge,
 }
 
-/// Memory that is ready in the order of `ready_on`, and is freed in the order of `stream`.
-pub fn allocate(ready_on: &Stream, stream: &Arc<Stream>, charge: Charge) -> Result<(*mut u8, Owner)> {
+/// Memory that is ready, and is freed, in the order of `stream`.
+pub fn allocate(stream: &Arc<Stream>, charge: Charge) -> Result<(*mut u8, Owner)> {
     let mut address = 0;
     // SAFETY: a place for the address, and a live pool and stream.
     let allocated =
-        unsafe { driver!(cuMemAllocFromPoolAsync(&mut address, charge.bytes, stream.gpu.pool.0, ready_on.raw.0)) };
+        unsafe { driver!(cuMemAllocFromPoolAsync(&mut address, charge.bytes, stream.gpu.pool.0, stream.raw.0)) };
     allocated.map_err(|error| match error.kind {
         ErrorKind::OutOfMemory => error!(OutOfMemory, "the GPU has no room for {} more bytes", charge.bytes),
         _ => error,

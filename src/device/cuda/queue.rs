@@ -1,13 +1,14 @@
 //! A stream, with the state that only its one user touches.
 
 use super::copy::Staging;
-use super::{Event, Gpu, Graph, Stream, convolution, driver, matmul, memory};
+use super::kernels::Launch;
+use super::{Event, Gpu, Graph, Stream, convolution, matmul, memory};
 use crate::device::memory::Charge;
 use crate::device::requests::not_finite;
 use crate::device::{PixelFormat, Recipe};
-use rillet_base::{Kernel, Owner, Result, Tensor, ensure, include_c_str};
-use std::cell::{Cell, RefCell};
-use std::ffi::CStr;
+use rillet_base::{Dtype, Kernel, Owner, Result, Tensor, ensure, include_c_str};
+use std::cell::RefCell;
+use std::ffi::{CStr, c_void};
 use std::sync::Arc;
 
 static ELEMENTS: &CStr = include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/elements.cu");
@@ -21,7 +22,7 @@ pub struct Queue {
     raised: Tensor,
     stages: RefCell<Vec<String>>,
     handover: Event,
-    capturing: Cell<bool>,
+    recording: RefCell<Option<Graph>>,
 }
 
 impl Queue {
@@ -34,7 +35,7 @@ impl Queue {
             raised: gpu.pinned(size_of::<u32>())?,
             stages: RefCell::default(),
             handover: Event::new(gpu)?,
-            capturing: Cell::new(false),
+            recording: RefCell::default(),
         };
         queue.forget_raised();
         Ok(queue)
@@ -45,32 +46,43 @@ impl Queue {
     }
 
     pub(in crate::device) fn allocate(&self, charge: Charge) -> Result<(*mut u8, Owner)> {
-        if !self.capturing.get() {
-            return memory::allocate(&self.stream, &self.stream, charge);
-        }
-        // On the captured stream this would become a node of the graph. Dropping the side stream waits for it.
-        memory::allocate(&Stream::new(self.gpu())?, &self.stream, charge)
+        memory::allocate(&self.stream, charge)
     }
 
-    pub fn is_capturing(&self) -> bool {
-        self.capturing.get()
+    pub fn is_recording(&self) -> bool {
+        self.recording.borrow().is_some()
     }
 
-    pub fn forbid_capture(&self, doing: &str) -> Result<()> {
-        ensure!(!self.capturing.get(), InvalidArgument, "a graph cannot hold {doing}");
+    pub fn forbid_recording(&self, doing: &str) -> Result<()> {
+        ensure!(!self.is_recording(), InvalidArgument, "a graph cannot hold {doing}");
         Ok(())
     }
 
-    pub fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        self.forbid_capture("another graph")?;
-        self.capturing.set(true);
-        let graph = self.stream.capture(body);
-        self.capturing.set(false);
-        graph
+    /// What goes straight to the stream would run now, and not with the graph.
+    pub fn decline_recording(&self, library: &str) -> Result<()> {
+        ensure!(!self.is_recording(), Unsupported, "a graph cannot hold calls into {library}");
+        Ok(())
+    }
+
+    /// Records what `body` would queue.
+    pub fn record(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        self.forbid_recording("another graph")?;
+        self.recording.replace(Some(Graph::default()));
+        let (outcome, graph) = (rillet_base::catch_panic(body), self.recording.take());
+        outcome.and_then(|()| graph.unwrap_or_default().finish())
+    }
+
+    /// Makes a library call now, or whenever the graph that is being recorded runs.
+    pub(super) fn call(&self, call: impl Fn(&Stream) -> Result<()> + Send + 'static) -> Result<()> {
+        match &mut *self.recording.borrow_mut() {
+            Some(graph) => graph.add_call(Box::new(call)),
+            None => call(&self.stream)?,
+        }
+        Ok(())
     }
 
     pub fn wait(&self) -> Result<()> {
-        self.forbid_capture("a wait")?;
+        self.forbid_recording("a wait")?;
         self.stream.wait()?;
         self.raised()
     }
@@ -101,14 +113,42 @@ impl Queue {
     /// The arguments are what the kernel takes, and keep it within their memory.
     pub unsafe fn launch(&self, kernel: Kernel) -> Result<()> {
         let Kernel { source, entry, grid, block, shared_bytes, .. } = kernel;
-        let function = self.gpu().kernels.function(source, entry, &kernel.options, shared_bytes)?;
+        let mut arguments = kernel.argument_pointers();
         // SAFETY: the caller's promise.
-        unsafe { function.launch(&self.stream, grid, block, shared_bytes, kernel.argument_pointers().as_mut_ptr()) }
+        unsafe {
+            self.launch_raw([source, entry], &kernel.options, [grid, block], shared_bytes, arguments.as_mut_ptr())
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub unsafe fn launch_raw(
+        &self,
+        [source, entry]: [&CStr; 2],
+        options: &str,
+        [grid, block]: [[u32; 3]; 2],
+        shared_bytes: u32,
+        arguments: *mut *mut c_void,
+    ) -> Result<()> {
+        if grid.contains(&0) {
+            return Ok(());
+        }
+        let function = self.gpu().kernels.function(source, entry, options, shared_bytes)?;
+        let launch = Launch::new(function, grid, block, shared_bytes, arguments);
+        // SAFETY: the caller's promise.
+        let launched = unsafe {
+            match &mut *self.recording.borrow_mut() {
+                Some(graph) => graph.add_kernel(self.gpu(), &launch),
+                None => launch.start(&self.stream),
+            }
+        };
+        launched.map_err(|error| error.within(format!("kernel {entry:?}")))
     }
 
     pub fn zero(&self, tensor: &Tensor) -> Result<()> {
+        let kernel = Kernel::new(ELEMENTS, c"zero").define("T", Dtype::F32).threads(tensor.bytes().div_ceil(16));
         // SAFETY: a dense device tensor has this many bytes.
-        unsafe { driver!(cuMemsetD8Async(tensor.data() as u64, 0, tensor.bytes(), self.stream.raw.0)) }
+        unsafe { self.launch(kernel.arg(tensor).arg(tensor.bytes())) }
     }
 
     pub fn check_finite(&self, tensor: &Tensor, stage: &str) -> Result<()> {

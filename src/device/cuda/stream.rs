@@ -1,13 +1,10 @@
-//! Owners of streams, events and graphs.
+//! Owners of streams and events.
 
 use super::{Gpu, Shared, check, driver};
 use cudarc::driver::sys::{self, CUresult};
-use rillet_base::{Result, ensure};
+use rillet_base::Result;
 use std::ptr::null_mut;
-use std::sync::{Arc, RwLock};
-
-/// Captures share this. Whatever waits for the whole device takes it alone, since that would break them.
-pub(super) static CAPTURES: RwLock<()> = RwLock::new(());
+use std::sync::Arc;
 
 fn finished(result: CUresult) -> Result<bool> {
     if result == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(result, "a query").map(|()| true) }
@@ -35,31 +32,6 @@ impl Stream {
     pub fn is_idle(&self) -> Result<bool> {
         // SAFETY: a live stream.
         finished(unsafe { sys::cuStreamQuery(self.raw.0) })
-    }
-
-    /// Records what `body` queues here.
-    pub(super) fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (_shared, mut graph, mut executable) = (CAPTURES.read(), null_mut(), null_mut());
-        // SAFETY: the capture is ended whatever `body` gives, and the template is destroyed once instantiated. The
-        // relaxed mode leaves other threads, and the host program, free to call the driver meanwhile.
-        unsafe {
-            driver!(cuStreamBeginCapture_v2(self.raw.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
-            let recorded = rillet_base::catch_panic(body);
-            let ended = sys::cuStreamEndCapture(self.raw.0, &mut graph);
-            ensure!(
-                ended != CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
-                State,
-                "a wait for the whole device broke the recording"
-            );
-            let ended = check(ended, "cuStreamEndCapture");
-            let built =
-                recorded.and(ended).and_then(|()| driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
-            if !graph.is_null() {
-                sys::cuGraphDestroy(graph);
-            }
-            built?;
-        }
-        Ok(Graph { gpu: self.gpu.clone(), raw: Shared(executable) })
     }
 }
 
@@ -114,25 +86,5 @@ impl Drop for Event {
         let _bound = self.gpu.bind();
         // SAFETY: destroyed once; the driver defers that while it is pending.
         unsafe { sys::cuEventDestroy_v2(self.raw.0) };
-    }
-}
-
-pub struct Graph {
-    gpu: Arc<Gpu>,
-    raw: Shared<sys::CUgraphExec>,
-}
-
-impl Graph {
-    pub fn launch(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: both are live; the plugin keeps the memory that the graph names.
-        unsafe { driver!(cuGraphLaunch(self.raw.0, stream.raw.0)) }
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        let _bound = self.gpu.bind();
-        // SAFETY: destroyed once; the driver lets a launch in flight finish.
-        unsafe { sys::cuGraphExecDestroy(self.raw.0) };
     }
 }

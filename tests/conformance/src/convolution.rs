@@ -7,7 +7,7 @@ const fn same(padding: [usize; 3]) -> Geometry {
 }
 
 /// The input, the outputs and the taps, and the geometry.
-const CASES: [([usize; 4], [usize; 4], Geometry); 17] = [
+const CASES: [([usize; 4], [usize; 4], Geometry); 18] = [
     ([1, 1, 1, 1], [1, 1, 1, 1], same([0; 3])),
     ([3, 1, 1, 5], [7, 3, 3, 3], same([0, 1, 1])),
     ([3, 7, 9, 3], [10, 3, 3, 3], same([0, 1, 1])),
@@ -20,6 +20,7 @@ const CASES: [([usize; 4], [usize; 4], Geometry); 17] = [
     ([2, 9, 7, 16], [264, 1, 2, 2], same([0, 1, 1])),
     ([2, 9, 7, 64], [256, 1, 2, 2], same([0, 1, 1])),
     ([2, 8, 10, 20], [20, 1, 3, 3], Geometry { stride: [1, 2, 2], pad_before: [0; 3], pad_after: [0, 1, 1] }),
+    ([2, 13, 9, 200], [72, 1, 3, 3], Geometry { stride: [1, 2, 1], pad_before: [0, 0, 2], pad_after: [0, 1, 0] }),
     ([12, 3, 5, 16], [96, 3, 3, 3], same([0, 1, 1])),
     ([3, 19, 7, 144], [400, 3, 3, 3], same([0, 1, 1])),
     ([3, 4, 4, 16], [16, 3, 3, 3], same([1, 1, 1])),

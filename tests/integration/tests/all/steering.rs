@@ -162,7 +162,7 @@ fn a_picture_in_bytes_is_fitted(device: Device) {
     assert!(relative_error(&first_frame(varied(&[3, 32, 64])), &white) > 0.1);
 }
 
-/// Such a wait breaks a graph that is being recorded.
+/// Such a wait would fail if a stream were being captured.
 #[test]
 #[ignore = "needs a GPU"]
 fn the_host_may_wait_for_the_whole_cuda_device_meanwhile() {
@@ -181,7 +181,7 @@ fn the_host_may_wait_for_the_whole_cuda_device_meanwhile() {
                 [0, 0]
             );
             while !worker.is_finished() {
-                call("cuCtxSynchronize", 0);
+                assert_eq!(call("cuCtxSynchronize", 0), 0);
             }
         }
         assert_eq!(worker.join().unwrap(), expected);
