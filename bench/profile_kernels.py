@@ -1,4 +1,4 @@
-"""Lists the GPU time of each kernel in a steady block of LongLive 2.0 and in its decoding, with PyTorch's profiler."""
+"""Lists the GPU time of each kernel in a family's steady work, with PyTorch's profiler."""
 
 import argparse
 import ctypes
@@ -51,18 +51,7 @@ def report(title: str, block: Callable[[], None], warm_up: int) -> None:
         print(f"{sum(each):9.2f} ms {len(each):5} x {sum(each) / len(each):7.3f}  {name}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--library", type=Path, default=ROOT / "target/release/librillet.so")
-    parser.add_argument("--model", type=Path, default=ROOT / "tests/golden/wan/checkpoints/full-longlive2-5b")
-    parser.add_argument("--vae-file", default="Wan2.2_VAE.pth")
-    parser.add_argument("--precision", default="fp8")
-    arguments = parser.parse_args()
-    rillet = Library(arguments.library)
-    runtime = rillet.make("runtime_create", rillet.options(device="cuda"), None)
-    model = rillet.make(
-        "model_load", runtime, bytes(arguments.model), rillet.options(vae_file=arguments.vae_file, precision=arguments.precision)
-    )
+def profile_wan(rillet: Library, model: ctypes.c_void_p) -> None:
     sampler = rillet.make("sampler_create", model, None, rillet.options(prompt="A red fox runs through snow. " * 12))
     decoder = rillet.make("decoder_create", model, None)
     # Room for a rillet_step, a rillet_tensor and a rillet_frames, the first and last starting with their size.
@@ -80,6 +69,35 @@ def main() -> None:
 
     report("denoising", denoise, warm_up=5)
     report("decoding", decode, warm_up=2)
+
+
+def profile_bagel(rillet: Library, model: ctypes.c_void_p) -> None:
+    step, prompt = (ctypes.c_size_t * 5)(40), "0123456789" * 13
+    image = rillet.make("sampler_create", model, b"image", rillet.options(prompt=prompt))
+    text = rillet.make("sampler_create", model, b"text", rillet.options(prompt=prompt))
+
+    def denoise() -> None:
+        rillet.call("sampler_step", image, step)
+        rillet.call("sampler_wait", image)
+
+    report("a step", denoise, warm_up=3)
+    report("a token", lambda: rillet.call("sampler_step", text, step), warm_up=3)
+
+
+FAMILIES = {"wan": ("full-longlive2-5b", profile_wan), "bagel": ("full-bagel-7b-mot", profile_bagel)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", choices=FAMILIES)
+    parser.add_argument("--library", type=Path, default=ROOT / "target/release/librillet.so")
+    parser.add_argument("--precision", default="fp8")
+    arguments = parser.parse_args()
+    rillet, (checkpoint, profile_family) = Library(arguments.library), FAMILIES[arguments.family]
+    # In a graph, a kernel that starts early would be counted while it waits.
+    runtime = rillet.make("runtime_create", rillet.options(device="cuda", graphs=False), None)
+    folder = ROOT / "tests/golden" / arguments.family / "checkpoints" / checkpoint
+    profile_family(rillet, rillet.make("model_load", runtime, bytes(folder), rillet.options(precision=arguments.precision)))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def main() -> None:
         command = [arguments.rillet, "video", "-m", folder, "-p", "A red fox runs through snow.", "--device", "cuda"]
         command += ["--precision", arguments.precision, "--endless", "-o", "-"]
         first, *rest = (seconds_to_first_picture(command) for _ in range(1 + arguments.samples))
-    print(f"first picture after {', '.join(f'{seconds:.2f}' for seconds in rest)} s; {first:.2f} s in the first run, which compiles any kernel that is not cached")
+    print(f"first picture after {', '.join(f'{seconds:.2f}' for seconds in rest)} s; {first:.2f} s in the run that may compile")
 
 
 if __name__ == "__main__":

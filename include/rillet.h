@@ -221,6 +221,13 @@ struct rillet_error *rillet_cache_append(struct rillet_cache *cache, const struc
 // Makes a cache that shares this one's memory until either is written.
 struct rillet_error *rillet_cache_fork(struct rillet_cache *cache, struct rillet_cache **fork);
 
+// Keeps the first items, as the description's `length` counts them.
+struct rillet_error *rillet_cache_truncate(struct rillet_cache *cache, size_t length);
+
+// Copies the cache to the host, as the options with which `rillet_cache_create` makes an equal one, on any runtime that
+// has the same weights.
+struct rillet_error *rillet_cache_export(struct rillet_cache *cache, struct rillet_options **contents);
+
 // Gives what the cache holds, as its family tells it.
 struct rillet_error *rillet_cache_describe(struct rillet_cache *cache, struct rillet_options **description);
 
@@ -263,6 +270,12 @@ struct rillet_error *rillet_model_load(const struct rillet_runtime *runtime,
                                        const char *path,
                                        const struct rillet_options *options,
                                        struct rillet_model **model);
+
+// Makes a model that differs from this one by the schema's `derive` options, such as replaced tensors. The two share
+// the rest, but no caches.
+struct rillet_error *rillet_model_derive(const struct rillet_model *model,
+                                         const struct rillet_options *options,
+                                         struct rillet_model **derived);
 
 // Gives `family`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the family adds.
 struct rillet_error *rillet_model_describe(const struct rillet_model *model, struct rillet_options **description);
@@ -362,6 +375,16 @@ struct rillet_error *rillet_sampler_create(const struct rillet_model *model,
 
 // Takes one step: one denoising step, one token or one frame. On CUDA it queues the work and returns.
 struct rillet_error *rillet_sampler_step(struct rillet_sampler *sampler, struct rillet_step *step);
+
+// Takes one step of each of `count` distinct samplers. Those of one model share its passes where the family can, and
+// each gets what it would get alone, but for rounding. Any set of samplers may be passed from call to call.
+//
+// `steps` and `errors` are arrays of `count`; each step has its `size` set. Once this succeeds, each error is NULL or
+// that sampler's own, for the caller to release. A cancel that comes during the shared work stops the next step.
+struct rillet_error *rillet_sampler_step_batch(struct rillet_sampler *const *samplers,
+                                               size_t count,
+                                               struct rillet_step *steps,
+                                               struct rillet_error **errors);
 
 // Steers the request, with the task's `updates`.
 struct rillet_error *rillet_sampler_update(struct rillet_sampler *sampler, const struct rillet_options *updates);

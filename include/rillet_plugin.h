@@ -37,6 +37,12 @@ struct rillet_context;
 // GELU in its tanh form.
 #define RILLET_ACTIVATION_GELU_TANH 1
 
+// `silu(gate) · value`. The rows of `b` come in runs, gates and then their values, so `out` has N / 2 columns.
+#define RILLET_ACTIVATION_SWIGLU 2
+
+// The length of those runs.
+#define RILLET_SWIGLU_RUN 8
+
 // The revision of this ABI. Growth does not change it.
 #define RILLET_PLUGIN_ABI 1
 
@@ -113,6 +119,9 @@ typedef struct rillet_launch {
     uint32_t block[3];
     // Bytes of dynamic shared memory.
     uint32_t shared_bytes;
+    // 1 lets a graph start the kernel before the one before it has finished, on sm_90 and later. Each of its threads
+    // then runs `griddepcontrol.wait` before it touches memory that other kernels write or read, weights aside.
+    uint32_t starts_early;
     // A pointer to each argument, as for `cuLaunchKernel`.
     void **arguments;
 } rillet_launch;
@@ -120,15 +129,16 @@ typedef struct rillet_launch {
 // `out = activation(a · bᵀ + bias)`, summed in f32.
 //
 // The rows of `a` and `out` are dense; `b` has a stride of 1 along either axis. On CUDA `a` and `b` are both f32 or
-// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `a` and `b` may both be
-// FP8, and then `out` may be too; FP8 tensor cores keep about 14 bits of a sum.
+// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `b` may be FP8. Then `a`
+// may be too, and then `out` unless the activation is SwiGLU; FP8 tensor cores keep about 14 bits of a sum. An FP8 `b` with
+// a wider `a` is fast only up to 16 rows.
 typedef struct rillet_matmul {
     size_t size;
     // `[M, K]`
     rillet_tensor a;
     // `[N, K]`
     rillet_tensor b;
-    // Optional: `[N]`, of the type of `out`; f32 when `a` is FP8.
+    // Optional: `[N]`, of the type of `out`; f32 when `b` is FP8.
     rillet_tensor bias;
     // `[M, N]`
     rillet_tensor out;
@@ -247,7 +257,8 @@ typedef struct rillet_kv_sequence {
     size_t tokens;
     // How many of the packed queries are.
     size_t queries;
-    // The reserved rows that take those tokens, in order. They add up to `tokens`.
+    // The reserved rows that take those tokens, in order. They add up to `tokens`. With none, the tokens are not stored,
+    // and are the last keys that the queries attend to.
     const struct rillet_span *writes;
     size_t write_count;
     // The rows that its queries then attend to, in key order.
@@ -403,8 +414,8 @@ typedef struct rillet_host {
                                struct rillet_kv **kv);
     // Makes a store that shares every row with `kv` until one of the two reserves it. It waits for earlier writes.
     rillet_error *(*kv_fork)(struct rillet_context *context, struct rillet_kv *kv, struct rillet_kv **fork);
-    // Makes rows writable: missing ones are added as one extent of zeros, and shared ones are copied. `generation`
-    // changes whenever rows move, which outdates graphs.
+    // Makes rows writable: missing ones are added as one extent of zeros, and shared ones are copied. Small extents
+    // may be joined. `generation` changes whenever rows move, which outdates graphs.
     rillet_error *(*kv_reserve)(struct rillet_context *context,
                                 struct rillet_kv *kv,
                                 struct rillet_span rows,
@@ -418,6 +429,15 @@ typedef struct rillet_host {
                                void **keys,
                                void **values);
     rillet_error *(*kv_attend)(struct rillet_context *context, const struct rillet_kv_attention *request);
+    // Forgets the rows from this one on. It copies nothing, so rows reserved next are an extent of their own.
+    rillet_error *(*kv_truncate)(struct rillet_context *context, struct rillet_kv *kv, size_t rows);
+    // Copies rows of a layer to two `[rows, heads, head size]` tensors of floats. An approximate store may refuse.
+    rillet_error *(*kv_read)(struct rillet_context *context,
+                             struct rillet_kv *kv,
+                             size_t layer,
+                             struct rillet_span rows,
+                             const rillet_tensor *keys,
+                             const rillet_tensor *values);
     void (*kv_release)(struct rillet_kv *kv);
     // The path of a file in the folder, relative to it; NULL past the last one. They are sorted.
     const char *(*source_file)(const struct rillet_source *source, size_t index);
@@ -439,14 +459,19 @@ typedef struct rillet_host {
                                   void **data,
                                   rillet_dtype *dtype);
     void (*weights_release)(struct rillet_weights *weights);
-    rillet_error *(*tokenizer_open)(const struct rillet_source *source,
-                                    const char *path,
-                                    struct rillet_tokenizer **tokenizer);
+    // Reads the text of a `tokenizer.json`.
+    rillet_error *(*tokenizer_create)(const uint8_t *json, size_t bytes, struct rillet_tokenizer **tokenizer);
     // Writes up to `capacity` ids of UTF-8 text, adding no special token. `count` is how many there are in all.
     rillet_error *(*tokenizer_encode)(const struct rillet_tokenizer *tokenizer,
                                       const uint8_t *text,
                                       size_t text_bytes,
                                       uint32_t *ids,
+                                      size_t capacity,
+                                      size_t *count);
+    // Writes up to `capacity` bytes of one token, which may be part of a character. An id with no token has none.
+    rillet_error *(*tokenizer_decode)(const struct rillet_tokenizer *tokenizer,
+                                      uint32_t id,
+                                      uint8_t *bytes,
                                       size_t capacity,
                                       size_t *count);
     void (*tokenizer_release)(struct rillet_tokenizer *tokenizer);
@@ -491,6 +516,12 @@ typedef struct rillet_family {
                          const void *model,
                          const char *task,
                          const struct rillet_value *options);
+    // Optional: makes a model that differs from `parent` by the schema's `derive` options, and shares the rest. Either may
+    // be released first.
+    rillet_error *(*derive)(struct rillet_context *context,
+                            const void *parent,
+                            const struct rillet_value *options,
+                            void **model);
     // Optional: gives the table for a name such as `rillet.sampler/1`, or NULL.
     const void *(*extension)(const char *name);
 } rillet_family;
@@ -525,6 +556,10 @@ typedef struct rillet_sampler_table {
     rillet_error *(*update)(struct rillet_context *context, void *sampler, const struct rillet_value *options);
     // Optional: forks the sampler's cache of this name, as an object of `rillet.cache/1`.
     rillet_error *(*fork_cache)(struct rillet_context *context, void *sampler, const char *name, void **cache);
+    // Optional: does the part of these samplers' next steps that they can share, on the first one's context. They are of
+    // one model, and it may pass over any. Each keeps its result for `step`, which follows on its own context. If this
+    // fails, `step` does the work alone.
+    rillet_error *(*prepare_batch)(struct rillet_context *context, void *const *samplers, size_t count);
 } rillet_sampler_table;
 
 // The extension `rillet.decoder/1`, for the task `decoder`. The core queues the pictures and converts them.
@@ -549,6 +584,10 @@ typedef struct rillet_cache_table {
     // Adds what the task's `updates` describe.
     rillet_error *(*append)(struct rillet_context *context, void *cache, const struct rillet_value *options);
     rillet_error *(*fork)(struct rillet_context *context, void *cache, void **fork);
+    // Optional: keeps the first `length` items.
+    rillet_error *(*truncate)(struct rillet_context *context, void *cache, size_t length);
+    // Optional: its result is the options with which `create` makes an equal cache.
+    rillet_error *(*contents)(struct rillet_context *context, void *cache);
 } rillet_cache_table;
 
 // How a backend will run requests of one form: the same shapes, strides, types, sequences and 16-byte alignment.

@@ -23,3 +23,16 @@ extern "C" __global__ void multiply(T* x, const T* by, u64 count) {
     u64 i = thread_index();
     if (i < count) x[i] = narrow<T>(widen(x[i]) * widen(by[i]));
 }
+
+extern "C" __global__ void exact_gelu(T* x, u64 count) {
+    u64 i = thread_index();
+    if (i < count) x[i] = narrow<T>(0.5f * widen(x[i]) * (1.0f + erff(widen(x[i]) * 0.70710678f)));
+}
+
+// Each warp gives its sums of |x - from| and of |from|.
+extern "C" __global__ void distance(const T* x, const T* from, u64 count, float2* partials) {
+    f32 change = 0.0f, size = 0.0f;
+    for (u64 i = thread_index(); i < count; i += (u64)gridDim.x * blockDim.x) change += fabsf(widen(x[i]) - widen(from[i])), size += fabsf(widen(from[i]));
+    change = lanes_sum<32>(change), size = lanes_sum<32>(size);
+    if (threadIdx.x % 32 == 0) partials[thread_index() / 32] = make_float2(change, size);
+}

@@ -42,12 +42,7 @@ INLINE void load_fragments_transposed(u32 (&to)[4], const bf16* row) {
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
 }
 
-// A lane holds columns 2 (lane % 4) and the next, of rows lane / 4 and eight below it.
-INLINE void multiply_add(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
+
 
 extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 ? 3 : 2)
 attend_mma(const __grid_constant__ Request request, f32 scale) {

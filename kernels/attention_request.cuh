@@ -9,7 +9,9 @@ struct Sequence {
     i64 first_query, queries, first_extent, extents, first_tile;
 };
 
-constexpr int INLINE_WORDS = 64;
+#ifndef INLINE_WORDS
+#define INLINE_WORDS 64
+#endif
 
 struct Request {
     Heads queries, query_scales, out, bias;

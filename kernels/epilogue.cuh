@@ -3,9 +3,15 @@
 //     out (+)= (gelu(sum * row scale * column scale + bias) + addend) / out scale
 //
 // EPILOGUE says which parts there are. Row scales and out scales belong to matrices, whose rows are x.
+// With GATED, an output is silu(gate) * value, of two finished sums that are GATED_RUN columns apart.
 
-enum Part { COLUMN_SCALES, ADD_BIAS, GELU, ADDEND, ACCUMULATE, ROW_SCALES };
+enum Part { COLUMN_SCALES, ADD_BIAS, GELU, ADDEND, ACCUMULATE, ROW_SCALES, GATED };
 __device__ constexpr bool has(Part part) { return EPILOGUE >> part & 1; }
+
+[[maybe_unused]] constexpr int GATED_RUN = 8;
+
+// The first sum of an output's column.
+INLINE int sum_column(int column) { return has(GATED) ? column / GATED_RUN * 2 * GATED_RUN + column % GATED_RUN : column; }
 
 struct Epilogue {
     const f32 *row_scales, *column_scales, *out_scales;

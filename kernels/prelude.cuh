@@ -138,3 +138,22 @@ INLINE f32 gelu(f32 x) {
     asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x * (0.7978845608f + 0.0356774081f * x * x)));
     return 0.5f * x * y + 0.5f * x;
 }
+
+// A kernel that a graph may start early calls these in turn: see `starts_early` in `rillet_launch`.
+INLINE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+INLINE void await_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A 16 × 8 product over a depth of 16. A lane holds columns 2 (lane % 4) and the next, of rows lane / 4 and eight below it.
+INLINE void multiply_add(f32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}

@@ -8,6 +8,7 @@
 // needs: hopper.cuh
 // needs: epilogue.cuh
 // check: -DT=fp8 -DOUT=fp8 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=39
+// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=97
 // check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=3
 // check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DTILE_COLUMNS=96 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=2 -DSTAGES=6 -DEPILOGUE=10
 // check: -DT=bf16 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=16 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=10 -DEPILOGUE=16
@@ -15,6 +16,7 @@
 constexpr int MOST_FRAMES = 8, CONSUMER_WARPS = 8;
 // A consumer has STRIPS strips of 64 points.
 constexpr int TILE_POINTS = 128 * STRIPS, TILE_HEIGHT = TILE_POINTS / TILE_WIDTH, SUMS = TILE_COLUMNS / 2;
+constexpr int SUMS_PER_OUTPUT = has(GATED) ? 2 : 1, OUT_COLUMNS = TILE_COLUMNS / SUMS_PER_OUTPUT;
 constexpr int DEPTH = ROW_BYTES / sizeof(T);
 constexpr int BOX_BYTES = (TILE_HEIGHT + TAPS_Y - 1) * TILE_WIDTH * ROW_BYTES, WEIGHT_BYTES = TILE_COLUMNS * ROW_BYTES;
 // With this many boxes, one is free whenever the stage of its first tap is.
@@ -94,14 +96,18 @@ INLINE void write_strip(const f32 (&sums)[SUMS], const Tile& tile, int point, co
     Epilogue::Point points[2];
     EACH(h, 2) points[h] = epilogue.at(tile.frame, y, min(x + lane / 4 + 8 * h, geometry.width - 1));
 
-    EACH(part, (TILE_COLUMNS + PIECE_COLUMNS - 1) / PIECE_COLUMNS) {
+    EACH(part, (OUT_COLUMNS + PIECE_COLUMNS - 1) / PIECE_COLUMNS) {
         constexpr int RUNS = PIECE_COLUMNS / 16;
         u32 packed[RUNS][4];
-        EACH(run, RUNS) EACH(i, 2) if (const int j = (part * RUNS + run) * 2 + i; j < SUMS / 4) {
-            const int column = min(tile.column + 8 * j + lane % 4 * 2, geometry.outputs - 2);
-            const Epilogue::Columns<2> columns = epilogue.columns<2>(column);
+        EACH(run, RUNS) EACH(i, 2) if (const int j = ((part * RUNS + run) * 2 + i) * SUMS_PER_OUTPUT; j < SUMS / 4) {
+            auto columns_of = [&](int eighth) { return epilogue.columns<2>(min(tile.column + 8 * eighth + lane % 4 * 2, geometry.outputs - 2)); };
+            const Epilogue::Columns<2> columns = columns_of(j), next = columns_of(j + SUMS_PER_OUTPUT - 1);
             EACH(h, 2) {
-                const f32 left = columns.finish(sums[4 * j + 2 * h], points[h], 0), right = columns.finish(sums[4 * j + 2 * h + 1], points[h], 1);
+                auto finish = [&](int e) {
+                    const f32 first = columns.finish(sums[4 * j + 2 * h + e], points[h], e);
+                    return has(GATED) ? silu(first) * next.finish(sums[4 * (j + SUMS_PER_OUTPUT - 1) + 2 * h + e], points[h], e) : first;
+                };
+                const f32 left = finish(0), right = finish(1);
                 packed[run][2 * i + h] = sizeof(OUT) == 2 ? pack_bf16(left, right) : pack_fp8(left, right);
             }
         }
@@ -109,7 +115,7 @@ INLINE void write_strip(const f32 (&sums)[SUMS], const Tile& tile, int point, co
         piece = piece + 1 == PIECES ? 0 : piece + 1;
         if (lane == 0) await_stores<PIECES - 1>();
         __syncwarp();
-        EACH(run, RUNS) if ((part * RUNS + run) * 16 < TILE_COLUMNS) {
+        EACH(run, RUNS) if ((part * RUNS + run) * 16 < OUT_COLUMNS) {
             const u32(&words)[4] = packed[run];
             if (sizeof(OUT) == 2)
                 asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -120,7 +126,7 @@ INLINE void write_strip(const f32 (&sums)[SUMS], const Tile& tile, int point, co
         }
         publish_shared();
         __syncwarp();
-        if (lane == 0) store_box<has(ACCUMULATE)>(place, out, tile.column + part * PIECE_COLUMNS, x, y, tile.frame);
+        if (lane == 0) store_box<has(ACCUMULATE)>(place, out, tile.column / SUMS_PER_OUTPUT + part * PIECE_COLUMNS, x, y, tile.frame);
     }
 }
 

@@ -68,6 +68,8 @@ rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 
     const u32 asked = blockIdx.x * ROWS + threadIdx.y, row = min(asked, count - 1), group = row / group_rows;
     const bool real = asked < count;
     f32 value[ITEMS][VECTOR] = {}, term[VECTOR], factor[VECTOR];
+    let_next_start();
+    await_previous();
 
     EACH_ITEM {
         load(x + row * x_stride + column, value[item]);

@@ -6,7 +6,7 @@ use crate::host;
 use crate::objects::Runtime;
 use rillet_abi as abi;
 use rillet_base::{Attention, Dtype, Error, Map, Owner, Result, bail, ensure};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -45,6 +45,8 @@ pub struct Context {
     pub runtime: Arc<Runtime>,
     pub precision: Precision,
     pub cancel: Arc<AtomicBool>,
+    /// Set while it works for other samplers too, which a cancel must not stop.
+    pub shared: Cell<bool>,
     pub result: RefCell<Map>,
     /// The attention backends that have run here.
     pub backends: RefCell<BTreeSet<&'static str>>,
@@ -73,8 +75,18 @@ impl Context {
             multiprocessors: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors as u32),
             compute_capability: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.compute_capability),
         };
-        let (cancel, result, backends, recorded) = Default::default();
-        Ok(Box::new(Self { public, queue, runtime: runtime.clone(), precision, cancel, result, backends, recorded }))
+        let (cancel, shared, result, backends, recorded) = Default::default();
+        Ok(Box::new(Self {
+            public,
+            queue,
+            runtime: runtime.clone(),
+            precision,
+            cancel,
+            shared,
+            result,
+            backends,
+            recorded,
+        }))
     }
 
     pub fn as_abi(&self) -> *mut abi::Context {
@@ -91,7 +103,7 @@ impl Context {
 
     /// One request to cancel stops one call.
     pub fn check_cancelled(&self) -> Result<()> {
-        ensure!(!self.cancel.swap(false, Ordering::Relaxed), Cancelled, "the call was cancelled");
+        ensure!(self.shared.get() || !self.cancel.swap(false, Ordering::Relaxed), Cancelled, "the call was cancelled");
         Ok(())
     }
 

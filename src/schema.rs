@@ -23,6 +23,8 @@ struct Published {
     #[serde(default)]
     load: Options,
     #[serde(default)]
+    derive: Options,
+    #[serde(default)]
     groups: BTreeMap<String, Options>,
     tasks: BTreeMap<String, Task>,
 }
@@ -31,6 +33,7 @@ struct Published {
 #[derive(serde::Serialize)]
 pub struct Schema {
     pub load: Options,
+    pub derive: Options,
     pub tasks: BTreeMap<String, Task>,
 }
 
@@ -76,7 +79,7 @@ struct Spec {
 
 impl Schema {
     pub fn parse(json: &str) -> Result<Self> {
-        let Published { mut load, groups, mut tasks } =
+        let Published { mut load, derive, groups, mut tasks } =
             serde_json::from_str(json).map_err(|error| error!(BadFile, "its schema is not valid: {error}"))?;
         load.add(&CORE.load);
         for task in tasks.values_mut() {
@@ -87,7 +90,11 @@ impl Schema {
                 task.options.add(&CORE.decoder);
             }
         }
-        Ok(Self { load, tasks })
+        Ok(Self { load, derive, tasks })
+    }
+
+    pub fn can_derive(&self) -> bool {
+        !self.derive.0.is_empty()
     }
 
     pub fn task(&self, kind: &str, name: &str) -> Result<&Task> {

@@ -3,10 +3,13 @@
 mod bench;
 mod console;
 mod doctor;
+mod image;
 mod info;
 mod output;
 mod picture;
+mod request;
 mod setup;
+mod text;
 mod video;
 
 use clap::{Parser, Subcommand};
@@ -24,6 +27,10 @@ struct Arguments {
 enum Command {
     /// Make a video
     Video(video::Arguments),
+    /// Make a picture, or edit one
+    Image(image::Arguments),
+    /// Write a reply to a prompt and any pictures
+    Text(text::Arguments),
     /// Show a model's family, files, memory and options
     Info(info::Arguments),
     /// Show the devices, libraries and plugins, and why any is unusable
@@ -35,6 +42,8 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Video(arguments) => video::run(&arguments),
+        Command::Image(arguments) => image::run(&arguments),
+        Command::Text(arguments) => text::run(&arguments),
         Command::Info(arguments) => info::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),

@@ -14,8 +14,9 @@ pub fn read(path: &Path) -> Result<Tensor> {
         picture.apply_orientation(orientation);
         Ok(picture)
     };
-    let picture =
-        decode().with_context(|| format!("cannot read {} as a PNG or JPEG picture", path.display()))?.into_rgba8();
+    let picture = decode()
+        .with_context(|| format!("cannot read {} as a PNG, JPEG or WebP picture", path.display()))?
+        .into_rgba8();
     Ok(Tensor::new(&[picture.height() as usize, picture.width() as usize, 4], Data::U8(picture.into_raw())))
 }
 

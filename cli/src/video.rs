@@ -1,13 +1,13 @@
 //! `rillet video`
 
 use crate::console::{CONSOLE, items, plain};
-use crate::output::{Container, Format, Writer};
+use crate::output::{Container, Destination, Format, Writer, labelled};
 use crate::picture;
 use crate::setup::{Flags, Session, parse_size};
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Decoder, Model, Options, Sampler};
 use serde_json::{Value as Json, json};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 #[derive(clap::Args)]
@@ -21,7 +21,7 @@ pub struct Arguments {
     /// A LongLive prompt file or folder; with several videos, each one's name is added to OUT's
     #[arg(long, value_name = "FILE")]
     prompts: Option<String>,
-    /// A PNG or JPEG picture to start from
+    /// A PNG, JPEG or WebP picture to start from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
     /// In pixels; the model's usual size unless given
@@ -77,6 +77,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let session = Session::start(&arguments.flags)?;
     let model = session.open(&arguments.model)?;
     let description = model.describe()?;
+    ensure!(
+        !description["fps"].is_null(),
+        "the {} family makes no video; `rillet info` lists its tasks",
+        plain(&description["family"])
+    );
     let task = arguments.task.clone().unwrap_or(plain(&description["default_task"]));
     ensure!(!arguments.endless || task == "stream", "--endless needs a model that streams");
     for part in ["network", "text_encoder", "decoder"] {
@@ -171,7 +176,7 @@ impl Studio<'_> {
         if let Some(path) = &job.image {
             options = options.with_tensor("image", picture::read(path)?)?;
         }
-        let destination = container.create(&job.output)?;
+        let destination = Destination::create(&job.output)?;
         let decoder_options = Options::new(decoder_options)?;
         // The two load their weights side by side.
         let (sampler, decoder) = std::thread::scope(|scope| {
@@ -199,12 +204,6 @@ impl Studio<'_> {
         ));
         Ok(())
     }
-}
-
-/// `out.mp4` becomes `out-LABEL.mp4`.
-fn labelled(path: &Path, label: &str) -> PathBuf {
-    let [stem, ending] = [path.file_stem(), path.extension()].map(|part| part.unwrap_or_default().to_string_lossy());
-    path.with_file_name(format!("{stem}-{label}.{ending}"))
 }
 
 /// Each block is queued before the last one's pictures are taken, so the device never waits for the host.

@@ -30,6 +30,21 @@ pub unsafe extern "C" fn rillet_cache_fork(cache: *mut Cache, fork: *mut *mut Ca
     unsafe { handle::create(fork, || handle::object(cache)?.fork().map(Arc::new)) }
 }
 
+/// Keeps the first items, as the description's `length` counts them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_cache_truncate(cache: *mut Cache, length: usize) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { handle::object(cache) }?.truncate(length))
+}
+
+/// Copies the cache to the host, as the options with which `rillet_cache_create` makes an equal one, on any runtime that
+/// has the same weights.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_cache_export(cache: *mut Cache, contents: *mut *mut Options) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(contents, || Ok(handle::object(cache)?.export()?.into())) }
+}
+
 /// Gives what the cache holds, as its family tells it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_cache_describe(cache: *mut Cache, description: *mut *mut Options) -> *mut abi::Error {

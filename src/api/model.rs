@@ -23,6 +23,18 @@ pub unsafe extern "C" fn rillet_model_load(
     }
 }
 
+/// Makes a model that differs from this one by the schema's `derive` options, such as replaced tensors. The two share
+/// the rest, but no caches.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_model_derive(
+    model: *const Model,
+    options: *const Options,
+    derived: *mut *mut Model,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(derived, || handle::object(model)?.derive(given(options)?)) }
+}
+
 /// Gives `family`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the family adds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_model_describe(model: *const Model, description: *mut *mut Options) -> *mut abi::Error {

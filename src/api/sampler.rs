@@ -3,7 +3,7 @@ use super::handle::{self, Cache, Model, Options, Sampler};
 use super::options::given;
 use crate::objects;
 use rillet_abi as abi;
-use rillet_base::ffi;
+use rillet_base::{Result, ensure, ffi};
 use std::ffi::c_char;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -32,6 +32,40 @@ pub unsafe extern "C" fn rillet_sampler_step(sampler: *mut Sampler, step: *mut a
     guard(|| unsafe {
         let size = ffi::growable(step, "rillet_step")?.size;
         step.write(abi::Step { size, ..handle::object(sampler)?.step()? });
+        Ok(())
+    })
+}
+
+/// Takes one step of each of `count` distinct samplers. Those of one model share its passes where the family can, and
+/// each gets what it would get alone, but for rounding. Any set of samplers may be passed from call to call.
+///
+/// `steps` and `errors` are arrays of `count`; each step has its `size` set. Once this succeeds, each error is NULL or
+/// that sampler's own, for the caller to release. A cancel that comes during the shared work stops the next step.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_step_batch(
+    samplers: *const *mut Sampler,
+    count: usize,
+    steps: *mut abi::Step,
+    errors: *mut *mut abi::Error,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header; the steps are `size` apart, and `growable` shows that a whole one fits.
+    guard(|| unsafe {
+        let samplers = ffi::slice(samplers, count, "the samplers")?.iter().map(|sampler| handle::object(*sampler));
+        let samplers = samplers.collect::<Result<Vec<_>>>()?;
+        if count == 0 {
+            return Ok(());
+        }
+        let size = ffi::growable(steps, "rillet_step")?.size;
+        ensure!(
+            size.is_multiple_of(align_of::<abi::Step>()),
+            InvalidArgument,
+            "{size} is not the size of a rillet_step"
+        );
+        ffi::output(errors, "errors")?;
+        for (index, outcome) in objects::step_batch(&samplers)?.into_iter().enumerate() {
+            let outcome = outcome.map(|step| steps.byte_add(index * size).write(abi::Step { size, ..step }));
+            errors.add(index).write(guard(|| outcome));
+        }
         Ok(())
     })
 }

@@ -10,6 +10,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// Attention slows with many extents.
+const MOST_EXTENTS: usize = 8;
+
 pub struct Kv {
     layers: usize,
     heads: usize,
@@ -17,16 +20,17 @@ pub struct Kv {
     /// The backend in whose own form the rows are kept, if any.
     packer: Option<Backend>,
     /// One that a fork shares is read-only.
-    extents: Vec<Arc<Rows>>,
+    extents: Vec<Rows>,
     generation: u64,
     /// The stream that last used the rows. They may have been allocated on another.
     user: Option<Arc<Stream>>,
 }
 
+#[derive(Clone)]
 struct Rows {
     count: usize,
-    /// `[layers, keys then values, rows, heads, head size]`, or packed `[layers, bytes]`.
-    memory: Tensor,
+    /// `[layers, keys then values, rows, heads, head size]`, or packed `[layers, bytes]`. It may have more than `count` rows.
+    memory: Arc<Tensor>,
 }
 
 /// No two stores have the same, so a graph of one is never taken for another's.
@@ -101,20 +105,65 @@ impl Kv {
             };
             let memory = memory.map_err(|error| error.within("the KV cache"))?;
             queue.zero(&memory)?;
-            self.extents.push(Arc::new(Rows { count: missing, memory }));
+            if self.extents.len() >= MOST_EXTENTS && self.packer.is_none() {
+                self.join_smallest(context)?;
+            }
+            self.extents.push(Rows { count: missing, memory: memory.into() });
+            self.generation = next_generation();
         }
         for Piece { extent, .. } in self.pieces(span)? {
             let shared = &self.extents[extent];
-            if Arc::strong_count(shared) > 1 {
+            if Arc::strong_count(&shared.memory) > 1 {
                 let memory = queue.owned(shared.memory.dtype(), shared.memory.shape())?;
                 queue.copy(&shared.memory, &memory)?;
                 // Once we let go, the other holder may write or free it.
                 queue.wait()?;
-                self.extents[extent] = Arc::new(Rows { count: shared.count, memory });
+                self.extents[extent] = Rows { count: shared.count, memory: memory.into() };
                 self.generation = next_generation();
             }
         }
         Ok(self.generation)
+    }
+
+    fn join_smallest(&mut self, context: &Context) -> Result<()> {
+        let size = |first: &usize| self.extents[*first].count + self.extents[first + 1].count;
+        let Some(first) = (0..self.extents.len() - 1).min_by_key(size) else { return Ok(()) };
+        let (count, mut done) = (size(&first), 0);
+        let memory =
+            context.queue.owned(context.precision.dtype, &[self.layers, 2, count, self.heads, self.head_size])?;
+        for part in &self.extents[first..first + 2] {
+            context.queue.copy(&part.memory.slice(2, 0..part.count), &memory.slice(2, done..done + part.count))?;
+            done += part.count;
+        }
+        // Once we let go, the parts may be freed on another stream.
+        context.queue.wait()?;
+        self.extents.splice(first..first + 2, [Rows { count, memory: memory.into() }]);
+        Ok(())
+    }
+
+    pub fn truncate(&mut self, rows: usize) -> Result<()> {
+        let kept = self.pieces(Span { start: 0, count: rows.min(self.rows()) })?;
+        if kept.len() < self.extents.len() {
+            self.settle()?;
+        }
+        if rows < self.rows() {
+            self.extents.truncate(kept.len());
+            self.extents.iter_mut().zip(kept).for_each(|(extent, piece)| extent.count = piece.rows.len());
+            self.generation = next_generation();
+        }
+        Ok(())
+    }
+
+    pub fn read(&mut self, context: &Context, layer: usize, span: Span, to: &Extent) -> Result<()> {
+        ensure!(self.packer.is_none(), Unsupported, "rows that are kept in 8 bits cannot be read");
+        let fits = [&to.keys, &to.values].iter().all(|x| x.shape() == [span.count, self.heads, self.head_size]);
+        ensure!(fits, InvalidArgument, "{:?} and {:?} do not suit {span:?} of this store", to.keys, to.values);
+        self.use_from(context)?;
+        self.pieces(span)?.iter().try_for_each(|piece| {
+            let (from, first) = (self.view(layer, piece)?, piece.first_row - span.start);
+            context.queue.copy(&from.keys, &to.keys.slice(0, first..first + from.rows()))?;
+            context.queue.copy(&from.values, &to.values.slice(0, first..first + from.rows()))
+        })
     }
 
     fn view(&self, layer: usize, piece: &Piece) -> Result<Extent> {
@@ -139,7 +188,11 @@ impl Kv {
     }
 
     fn writable(&self, layer: usize, piece: &Piece) -> Result<Extent> {
-        ensure!(Arc::strong_count(&self.extents[piece.extent]) == 1, State, "shared KV rows must be reserved first");
+        ensure!(
+            Arc::strong_count(&self.extents[piece.extent].memory) == 1,
+            State,
+            "shared KV rows must be reserved first"
+        );
         self.view(layer, piece)
     }
 
@@ -208,11 +261,15 @@ pub fn store_and_attend(
     let tokens = sequences.iter().fold(0usize, |sum, sequence| sum.saturating_add(sequence.tokens));
     let fits = new.keys.rank() == 3 && new.keys.shape() == new.values.shape() && new.rows() == tokens;
     ensure!(fits, InvalidArgument, "keys {:?} and values {:?} are not those of {tokens} tokens", new.keys, new.values);
-    let mut start = 0;
+    let (mut start, mut unstored) = (0, Vec::new());
     for KvSequence { kv, tokens, writes, .. } in sequences.iter_mut() {
         kv.use_from(context)?;
         let rows = start..start + *tokens;
-        kv.store(context, layer, writes, &Extent::new(new.keys.slice(0, rows.clone()), new.values.slice(0, rows)))?;
+        let own = Extent::new(new.keys.slice(0, rows.clone()), new.values.slice(0, rows));
+        if !writes.is_empty() {
+            kv.store(context, layer, writes, &own)?;
+        }
+        unstored.push(Some(own).filter(|_| writes.is_empty() && *tokens > 0));
         start += *tokens;
     }
     let Some(mut attention) = attention else { return Ok(()) };
@@ -232,6 +289,7 @@ pub fn store_and_attend(
                 attention.extents.push(extent);
             }
         }
+        attention.extents.extend(unstored[number].take());
         let extents = Span { start: first, count: attention.extents.len() - first };
         attention.sequences.push(Sequence { queries: Span { start, count: *queries }, extents });
         start = start.saturating_add(*queries);

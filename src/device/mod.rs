@@ -8,7 +8,7 @@ mod memory;
 mod requests;
 
 pub use memory::Ledger;
-pub use requests::{Convolution, Epilogue, Matmul, PixelFormat, Recipe};
+pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
 
 use arena::Arena;
 use cpu::Threads;
@@ -143,6 +143,11 @@ impl Queue {
     /// Puts our later work behind what the caller's stream holds now.
     pub fn follow_caller(&self) -> Result<()> {
         self.cuda.as_ref().map_or(Ok(()), cuda::Queue::follow_caller)
+    }
+
+    /// Puts our later work behind what `other` holds now.
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        self.cuda.as_ref().zip(other.cuda.as_ref()).map_or(Ok(()), |(own, other)| own.follow(other))
     }
 
     /// Puts the caller's later work behind what our stream holds now.

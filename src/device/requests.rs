@@ -10,10 +10,15 @@ pub struct Epilogue {
     pub column_scales: Option<Tensor>,
     pub bias: Option<Tensor>,
     pub gelu: bool,
+    /// SwiGLU in place of GELU, which halves the columns.
+    pub gated: bool,
     pub addend: Option<Tensor>,
     pub out_scales: Option<Tensor>,
     pub accumulate: bool,
 }
+
+/// The gates, or the values, that follow one another under SwiGLU.
+pub const GATED_RUN: usize = abi::SWIGLU_RUN as usize;
 
 impl Epilogue {
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
@@ -51,19 +56,20 @@ impl Matmul {
         let Self { a, b, out, epilogue } = self;
         let matrix = |x: &Tensor| is_numeric(x, 2) && x.strides().iter().all(|stride| *stride >= 0);
         let [narrow_a, narrow_b, narrow_out] = [a, b, out].map(|x| x.dtype() == Dtype::Fp8);
-        let fits = [a, b, out].into_iter().all(matrix) && narrow_a == narrow_b && (narrow_a || !narrow_out) && {
+        let fits = [a, b, out].into_iter().all(matrix) && (narrow_b || !narrow_a) && (narrow_a || !narrow_out) && {
             let ([m, k], [n, depth]) = (a.dims(), b.dims());
-            k == depth && k > 0 && out.shape() == [m, n]
+            let whole_runs = !epilogue.gated || (n.is_multiple_of(2 * GATED_RUN) && !narrow_out);
+            k == depth && k > 0 && whole_runs && out.shape() == [m, n >> u8::from(epilogue.gated)]
         };
         ensure!(fits, InvalidArgument, "matmul cannot take {a:?} and {b:?} to {out:?}");
         let laid_out = a.is_dense_from(1) && out.is_dense_from(1) && (b.is_dense_from(1) || b.strides()[0] == 1);
         ensure!(laid_out, InvalidArgument, "matmul needs dense rows");
-        let [m, n] = out.dims();
-        check_bias(&epilogue.bias, if narrow_a { Dtype::F32 } else { out.dtype() }, n)?;
+        let (m, n) = (a.shape()[0], b.shape()[0]);
+        check_bias(&epilogue.bias, if narrow_b { Dtype::F32 } else { out.dtype() }, n)?;
         check_scales("a_scales", &epilogue.row_scales, narrow_a, m)?;
         check_scales("b_scales", &epilogue.column_scales, narrow_b, n)?;
         check_scales("out_scales", &epilogue.out_scales, narrow_out, m)?;
-        let plain = !epilogue.gelu && !narrow_out;
+        let plain = !epilogue.gelu && !epilogue.gated && !narrow_out;
         ensure!(
             plain || !epilogue.accumulate,
             InvalidArgument,

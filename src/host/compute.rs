@@ -7,7 +7,7 @@ use crate::device::cuda::libraries;
 use crate::device::{Convolution, Epilogue, Matmul};
 use rillet_abi as abi;
 use rillet_base::{Attention, Result, Tensor, bail, ensure, ffi};
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 
 pub unsafe extern "C" fn parallel_for(
     context: *mut abi::Context,
@@ -27,25 +27,7 @@ pub unsafe extern "C" fn parallel_for(
 
 pub unsafe extern "C" fn launch(context: *mut abi::Context, launch: *const abi::Launch) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
-    unsafe {
-        with_context(context, |context| {
-            let (cuda, launch) = (context.cuda("a kernel")?, ffi::sized(launch, "the launch")?);
-            ensure!(
-                !launch.source.is_null() && !launch.entry.is_null(),
-                InvalidArgument,
-                "a launch has no source or entry"
-            );
-            let options = if launch.options.is_null() { "" } else { ffi::text(launch.options, "the options")? };
-            let (source, entry) = (CStr::from_ptr(launch.source), CStr::from_ptr(launch.entry));
-            cuda.launch_raw(
-                [source, entry],
-                options,
-                [launch.grid, launch.block],
-                launch.shared_bytes,
-                launch.arguments,
-            )
-        })
-    }
+    unsafe { with_context(context, |context| context.cuda("a kernel")?.launch_raw(&ffi::sized(launch, "the launch")?)) }
 }
 
 pub unsafe extern "C" fn library_symbol(
@@ -116,7 +98,7 @@ pub unsafe extern "C" fn matmul(context: *mut abi::Context, request: *const abi:
     unsafe {
         with_context(context, |context| {
             let raw = ffi::sized(request, "the matmul")?;
-            ensure!(raw.activation <= abi::ACTIVATION_GELU_TANH, Unsupported, "unknown activation {}", raw.activation);
+            ensure!(raw.activation <= abi::ACTIVATION_SWIGLU, Unsupported, "unknown activation {}", raw.activation);
             context.queue.matmul(&Matmul {
                 a: Tensor::from_abi(&raw.a)?,
                 b: Tensor::from_abi(&raw.b)?,
@@ -126,6 +108,7 @@ pub unsafe extern "C" fn matmul(context: *mut abi::Context, request: *const abi:
                     column_scales: Tensor::from_optional_abi(&raw.b_scales)?,
                     bias: Tensor::from_optional_abi(&raw.bias)?,
                     gelu: raw.activation == abi::ACTIVATION_GELU_TANH,
+                    gated: raw.activation == abi::ACTIVATION_SWIGLU,
                     addend: None,
                     out_scales: Tensor::from_optional_abi(&raw.out_scales)?,
                     accumulate: raw.accumulate != 0,

@@ -1,14 +1,13 @@
-//! A model's files: settings, weights and tokenizers.
+//! A model's files: settings and weights.
 
 use super::{give, release, with_context};
 use crate::api::error::guard;
 use crate::weights::{Adapter, ReadRequest, Source, Weights};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Dtype, Owner, Result, decode_text, ensure, error};
+use rillet_base::{Dtype, Owner, Result, ensure};
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;
-use tokenizers::Tokenizer;
 
 /// A weight file, with its listing in C form.
 struct OpenWeights {
@@ -137,51 +136,4 @@ pub unsafe extern "C" fn weights_read(
 pub unsafe extern "C" fn weights_release(weights: *mut abi::Weights) {
     // SAFETY: `weights_open` made it.
     unsafe { release::<OpenWeights, _>(weights) }
-}
-
-pub unsafe extern "C" fn tokenizer_open(
-    folder: *const abi::Source,
-    path: *const c_char,
-    opened: *mut *mut abi::Tokenizer,
-) -> *mut abi::Error {
-    // SAFETY: the plugin keeps to the header.
-    guard(|| unsafe {
-        let (opened, path) = (ffi::output(opened, "tokenizer")?, ffi::text(path, "the path")?);
-        let text = decode_text(&source(folder)?.read(path)?).map_err(|error| error.within(path))?;
-        let unusable = |error| error!(BadFile, "{path} is not a tokenizer: {error}");
-        let mut tokenizer = Tokenizer::from_bytes(text).map_err(unusable)?;
-        // Lengths are the family's business.
-        tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
-        opened.write(give(tokenizer));
-        Ok(())
-    })
-}
-
-pub unsafe extern "C" fn tokenizer_encode(
-    tokenizer: *const abi::Tokenizer,
-    text: *const u8,
-    text_bytes: usize,
-    ids: *mut u32,
-    capacity: usize,
-    count: *mut usize,
-) -> *mut abi::Error {
-    // SAFETY: the plugin keeps to the header; no more than `capacity` ids are written.
-    guard(|| unsafe {
-        let (tokenizer, count) =
-            (ffi::reference(tokenizer.cast::<Tokenizer>(), "the tokenizer")?, ffi::output(count, "count")?);
-        let text = str::from_utf8(ffi::slice(text, text_bytes, "the text")?)
-            .map_err(|_| error!(InvalidArgument, "the text is not UTF-8"))?;
-        let encoding =
-            tokenizer.encode_fast(text, false).map_err(|error| error!(InvalidArgument, "cannot tokenize: {error}"))?;
-        for (index, id) in encoding.get_ids().iter().take(capacity).enumerate() {
-            ffi::output(ids.wrapping_add(index), "ids")?.write(*id);
-        }
-        count.write(encoding.len());
-        Ok(())
-    })
-}
-
-pub unsafe extern "C" fn tokenizer_release(tokenizer: *mut abi::Tokenizer) {
-    // SAFETY: `tokenizer_open` made it.
-    unsafe { release::<Tokenizer, _>(tokenizer) }
 }

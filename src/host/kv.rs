@@ -1,6 +1,6 @@
 //! KV storage.
 
-use super::{give, take_error, with_context};
+use super::{give, take_error, tensor, with_context};
 use crate::cache::{KeyTransform, Kv, KvSequence, store_and_attend};
 use rillet_abi as abi;
 use rillet_base::{Attention, Extent, Result, Tensor, ensure, error, ffi};
@@ -110,6 +110,31 @@ pub unsafe extern "C" fn attend(context: *mut abi::Context, request: *const abi:
             let new = Extent::new(Tensor::from_abi(&raw.keys)?, Tensor::from_abi(&raw.values)?);
             let transform = transform.as_ref().map(|transform| transform as KeyTransform);
             store_and_attend(context, raw.layer, &new, &mut sequences, attention, transform)
+        })
+    }
+}
+
+pub unsafe extern "C" fn truncate(context: *mut abi::Context, kv: *mut abi::Kv, rows: usize) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            context.forbid_recording("a truncation").and_then(|()| store(kv)?.truncate(rows))
+        })
+    }
+}
+
+pub unsafe extern "C" fn read(
+    context: *mut abi::Context,
+    kv: *mut abi::Kv,
+    layer: usize,
+    rows: abi::Span,
+    keys: *const abi::Tensor,
+    values: *const abi::Tensor,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            store(kv)?.read(context, layer, rows, &Extent::new(tensor(keys)?, tensor(values)?))
         })
     }
 }

@@ -8,6 +8,7 @@ mod kv;
 mod memory;
 mod report;
 mod task;
+mod tokenizer;
 
 use crate::api::error::{self, guard};
 use crate::context::Context;
@@ -52,6 +53,8 @@ pub static TABLE: abi::Host = abi::Host {
     kv_reserve: kv::reserve,
     kv_target: kv::target,
     kv_attend: kv::attend,
+    kv_truncate: kv::truncate,
+    kv_read: kv::read,
     kv_release: kv::release,
     source_file: files::source_file,
     source_read: files::source_read,
@@ -59,9 +62,10 @@ pub static TABLE: abi::Host = abi::Host {
     weights_info: files::weights_info,
     weights_read: files::weights_read,
     weights_release: files::weights_release,
-    tokenizer_open: files::tokenizer_open,
-    tokenizer_encode: files::tokenizer_encode,
-    tokenizer_release: files::tokenizer_release,
+    tokenizer_create: tokenizer::create,
+    tokenizer_encode: tokenizer::encode,
+    tokenizer_decode: tokenizer::decode,
+    tokenizer_release: tokenizer::release,
 };
 
 /// Runs an entry's body on the context that the core gave to the plugin.

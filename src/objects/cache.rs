@@ -55,6 +55,20 @@ impl Cache {
         self.object.enter(|state| self.object.update(state, KIND, given, append))
     }
 
+    pub fn truncate(&self, length: usize) -> Result<()> {
+        let truncate = entry(self.table.truncate, "truncate")?;
+        // SAFETY: a plugin's entry, given its own object.
+        self.object
+            .enter(|state| state.context.call(|context| unsafe { truncate(context, self.object.raw(), length) }))
+            .map(drop)
+    }
+
+    pub fn export(&self) -> Result<Map> {
+        let contents = entry(self.table.contents, "contents")?;
+        // SAFETY: a plugin's entry, given its own object.
+        self.object.enter(|state| state.context.call(|context| unsafe { contents(context, self.object.raw()) }))
+    }
+
     pub fn fork(&self) -> Result<Self> {
         let fork = entry(self.table.fork, "fork")?;
         let mut child = self.object.enter(|state| {

@@ -1,5 +1,6 @@
 //! The objects behind the API's handles.
 
+mod batch;
 mod cache;
 mod decoder;
 mod inputs;
@@ -8,6 +9,7 @@ mod runtime;
 mod sampler;
 mod stateful;
 
+pub use batch::step_batch;
 pub use cache::Cache;
 pub use decoder::Decoder;
 pub use model::Model;

@@ -6,7 +6,7 @@ use crate::context::{Context, Precision};
 use crate::registry::{Family, entry};
 use crate::weights::Source;
 use rillet_base::ffi::c_string;
-use rillet_base::{Map, Result, bail, unknown_name};
+use rillet_base::{Map, Result, bail, ensure, unknown_name};
 use std::ffi::c_void;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -19,7 +19,8 @@ pub struct Model {
     description: Map,
     /// The context that loaded it, which also releases it.
     loader: Mutex<Box<Context>>,
-    _source: Box<Source>,
+    /// Derived models share it.
+    source: Arc<Source>,
 }
 
 fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -> Result<Arc<Family>> {
@@ -70,7 +71,7 @@ impl Model {
                 given.set("weights", path.file_name().unwrap_or_default().to_string_lossy().into_owned());
             }
         }
-        let source = Box::new(Source::open(folder)?);
+        let source = Arc::new(Source::open(folder)?);
         if given.get("precision").is_none() {
             given.set("precision", if runtime.device.gpu.is_some() { "bf16" } else { "f32" });
         }
@@ -83,14 +84,40 @@ impl Model {
         let context = Context::new(runtime, precision)?;
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
         let described = options.with_abi(|options| {
-            // SAFETY: a plugin's entry. The source is boxed, and stays until the model is released.
+            // SAFETY: a plugin's entry. The source stays until the model is released.
             context.call(|context| unsafe { load(context, std::ptr::from_ref(&*source).cast(), options, &mut raw) })
         })?;
         let description = described.with("family", family.name).with("options", detached(&options));
         let loaded = context.queue.wait();
         let (runtime, loader) = (runtime.clone(), Mutex::new(context));
-        let model = Self { runtime, family, precision, raw: raw as usize, description, loader, _source: source };
+        let model = Self { runtime, family, precision, raw: raw as usize, description, loader, source };
         loaded.map(|()| Arc::new(model))
+    }
+
+    pub fn derive(self: &Arc<Self>, given: &Map) -> Result<Arc<Self>> {
+        ensure!(self.family.schema.can_derive(), Unsupported, "the {} family derives no models", self.family.name);
+        let (options, derive) =
+            (self.family.schema.derive.resolve(given, None)?, entry(self.family.table.derive, "derive")?);
+        let _bound = self.runtime.device.bind()?;
+        let (context, mut raw) = (Context::new(&self.runtime, self.precision)?, None);
+        let outcome = with_inputs(&context, self, &options, |options| {
+            let mut made = std::ptr::null_mut();
+            // SAFETY: a plugin's entry, given its own model and a place for the new one.
+            context.call(|context| unsafe { derive(context, self.raw(), options, &mut made) })?;
+            raw = Some(made as usize);
+            context.queue.wait()
+        });
+        // A model that exists is adopted even when something failed afterwards, so that it is released.
+        let model = raw.map(|raw| Self {
+            runtime: self.runtime.clone(),
+            family: self.family.clone(),
+            precision: self.precision,
+            raw,
+            description: self.description.clone(),
+            loader: Mutex::new(context),
+            source: self.source.clone(),
+        });
+        outcome.map(|()| Arc::new(model.expect("the plugin succeeded")))
     }
 
     pub fn raw(&self) -> *mut c_void {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub struct Sampler {
     pub object: Stateful<Loan>,
-    table: abi::SamplerTable,
+    pub(super) table: abi::SamplerTable,
 }
 
 // SAFETY: the table's one pointer leads to a constant of a library that is never unloaded.
@@ -30,6 +30,11 @@ fn recall_loan(state: &mut State<Loan>) -> Result<()> {
     }
 }
 
+pub(super) fn begin_step(state: &mut State<Loan>) -> Result<()> {
+    state.context.check_cancelled()?;
+    recall_loan(state)
+}
+
 impl Sampler {
     pub fn create(model: &Arc<Model>, task: Option<&str>, options: &Map) -> Result<Self> {
         // SAFETY: the ABI defines this table for this name, and its lifecycle is that of samplers.
@@ -41,15 +46,14 @@ impl Sampler {
     }
 
     pub fn step(&self) -> Result<abi::Step> {
-        let step = entry(self.table.step, "step")?;
-        self.object.enter(|state| {
-            state.context.check_cancelled()?;
-            recall_loan(state)?;
-            let mut report = abi::Step { size: size_of::<abi::Step>(), ..Default::default() };
-            // SAFETY: a plugin's entry, given its own object.
-            state.context.call(|context| unsafe { step(context, self.object.raw(), &mut report) })?;
-            Ok(report)
-        })
+        self.object.enter(|state| begin_step(state).and_then(|()| self.finish_step(state)))
+    }
+
+    pub(super) fn finish_step(&self, state: &State<Loan>) -> Result<abi::Step> {
+        let (step, mut report) =
+            (entry(self.table.step, "step")?, abi::Step { size: size_of::<abi::Step>(), ..Default::default() });
+        // SAFETY: a plugin's entry, given its own object.
+        state.context.call(|context| unsafe { step(context, self.object.raw(), &mut report) }).map(|_| report)
     }
 
     pub fn update(&self, given: &Map) -> Result<()> {

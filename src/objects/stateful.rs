@@ -87,7 +87,7 @@ impl<Own> Stateful<Own> {
         self.raw as _
     }
 
-    fn hold(&self) -> Result<MutexGuard<'_, State<Own>>> {
+    pub fn hold(&self) -> Result<MutexGuard<'_, State<Own>>> {
         match self.state.try_lock() {
             Ok(state) => Ok(state),
             Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
@@ -161,7 +161,7 @@ impl<Own> Stateful<Own> {
 }
 
 impl<Own> State<Own> {
-    fn attempt<T>(&mut self, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub fn attempt<T>(&mut self, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if let Some(failure) = &self.failure {
             bail!(State, "an earlier call failed, so the object must be reset or released: {failure}");
         }

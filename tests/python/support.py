@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("RILLET_TEST_BUILD", ROOT / "target/release"))
-CHECKPOINTS, CASES = ROOT / "tests/golden/wan/checkpoints", ROOT / "tests/golden/wan/cases"
+GOLDEN = ROOT / "tests/golden"
+CHECKPOINTS, CASES = GOLDEN / "wan/checkpoints", GOLDEN / "wan/cases"
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -36,9 +37,9 @@ def replay_folder(case, model):
         return load_file(out.name)
 
 
-def replay(model, task, params, inputs):
+def replay(model, task, params, inputs, family="wan"):
     with tempfile.TemporaryDirectory() as case:
-        Path(case, "case.json").write_text(json.dumps({"family": "wan", "task": task, "params": params}))
+        Path(case, "case.json").write_text(json.dumps({"family": family, "task": task, "params": params}))
         save_file({name: tensor.contiguous() for name, tensor in inputs.items()}, Path(case, "inputs.safetensors"))
         return replay_folder(case, model)
 
@@ -49,7 +50,7 @@ def relative_error(out, expected):
 
 
 def write_checkpoint(name, folder):
-    """Writes a golden checkpoint with the publishers' own writers."""
+    """Writes a golden checkpoint, given by its path or by its name among Wan's, with the publishers' own writers."""
     book = json.loads((CHECKPOINTS / name / "recipe.json").read_text())
     shutil.copytree(CHECKPOINTS / name / "files", folder, dirs_exist_ok=True)
     for file in book["weights"]:

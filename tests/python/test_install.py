@@ -1,10 +1,10 @@
-"""The C example, built against an installed tree that has since been moved."""
+"""The C examples, built against an installed tree that has since been moved."""
 
 import os
 import shutil
 
 import pytest
-from support import CHECKPOINTS, ROOT, run
+from support import CHECKPOINTS, GOLDEN, ROOT, run
 
 EXAMPLE = ROOT / "examples/c"
 
@@ -20,13 +20,27 @@ def test_the_program_finds_its_plugins(prefix):
     assert f"{prefix}/lib/rillet/librillet_wan.so family wan" in run(prefix / "bin/rillet", "doctor").decode()
 
 
-@pytest.mark.skipif(not shutil.which("pkg-config"), reason="needs pkg-config")
-def test_pkg_config(prefix, tmp_path):
+def build(example, prefix, folder):
+    if not shutil.which("pkg-config"):
+        pytest.skip("needs pkg-config")
     flags = run("pkg-config", "--cflags", "--libs", "rillet", env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"})
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
-    run("cc", *strict, EXAMPLE / "stream.c", *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", tmp_path / "stream")
-    pictures = run(tmp_path / "stream", CHECKPOINTS / "longlive2-tiny", "A red fox.")
+    run("cc", *strict, EXAMPLE / f"{example}.c", *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", folder / example)
+    return folder / example
+
+
+def test_stream(prefix, tmp_path):
+    pictures = run(build("stream", prefix, tmp_path), CHECKPOINTS / "longlive2-tiny", "A red fox.")
     assert len(pictures) == 61 * 256 * 128 * 3 and len(set(pictures)) > 100
+
+
+def test_converse(prefix, tmp_path):
+    (tmp_path / "in.ppm").write_bytes(b"P6\n64 16\n255\n" + bytes(range(256)) * 12)
+    model, questions = GOLDEN / "bagel/checkpoints/tiny", ["What is it?", "Why?"]
+    said = run(build("converse", prefix, tmp_path), model, tmp_path / "in.ppm", tmp_path / "out.ppm", "Make it red.", *questions)
+    assert said.startswith(b"> What is it?\n") and b"\n> Why?\n" in said and len(said) > 100
+    header, picture = (tmp_path / "out.ppm").read_bytes().split(b"\n", 1)
+    assert header == b"P6 192 48 255" and len(picture) == 192 * 48 * 3 and len(set(picture)) > 100
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")

@@ -15,4 +15,4 @@ pub use options::Options;
 pub use rillet_abi as abi;
 pub use runtime::{Observer, Runtime, probe};
 pub use settings::Settings;
-pub use tensor::{Data, Tensor, View, read_tensors, write_tensors};
+pub use tensor::{Data, Tensor, View, read_tensors, serialize_tensors, write_tensors};

@@ -38,6 +38,8 @@ functions! {
     fn options_set_json(Raw, Text, Text) -> Status;
     fn options_set_tensor(Raw, Text, *const abi::Tensor) -> Status;
     fn options_set_cache(Raw, Text, Raw) -> Status;
+    fn options_set_map(Raw, Text, Raw) -> Status;
+    fn options_append_map(Raw, Text, Raw) -> Status;
     fn options_get_json(Raw, Text, *mut Text) -> Status;
     fn options_get_tensor(Raw, Text, *mut abi::Tensor) -> Status;
     fn runtime_create(Raw, *const abi::Callbacks, *mut Raw) -> Status;
@@ -46,14 +48,18 @@ functions! {
     fn model_load(Raw, Text, Raw, *mut Raw) -> Status;
     fn model_describe(Raw, *mut Raw) -> Status;
     fn model_run(Raw, Text, Raw, *mut Raw) -> Status;
+    fn model_derive(Raw, Raw, *mut Raw) -> Status;
     fn model_release(Raw);
     fn cache_create(Raw, Raw, *mut Raw) -> Status;
     fn cache_append(Raw, Raw) -> Status;
     fn cache_fork(Raw, *mut Raw) -> Status;
     fn cache_describe(Raw, *mut Raw) -> Status;
+    fn cache_truncate(Raw, usize) -> Status;
+    fn cache_export(Raw, *mut Raw) -> Status;
     fn cache_release(Raw);
     fn sampler_create(Raw, Text, Raw, *mut Raw) -> Status;
     fn sampler_step(Raw, *mut abi::Step) -> Status;
+    fn sampler_step_batch(*const Raw, usize, *mut abi::Step, *mut Status) -> Status;
     fn sampler_update(Raw, Raw) -> Status;
     fn sampler_read(Raw, Text, i32, *mut abi::Tensor) -> Status;
     fn sampler_wait(Raw) -> Status;

@@ -1,6 +1,6 @@
 //! A model, and the objects that are made from one. Each keeps its parents alive.
 
-use crate::library::{Handle, Raw, api, c_string, call, create};
+use crate::library::{Handle, Raw, api, c_string, call, check, create};
 use crate::{Options, Result, Tensor, View};
 use rillet_abi as abi;
 use serde_json::Value as Json;
@@ -39,6 +39,11 @@ impl Model {
             .map(Options::from)
     }
 
+    pub fn derive(&self, options: &Options) -> Result<Self> {
+        // SAFETY: live handles.
+        unsafe { create!(model_derive(self.0.raw, options.raw()), model_release) }.map(Self)
+    }
+
     pub fn sampler(&self, task: &str, options: &Options) -> Result<Sampler> {
         // SAFETY: live handles and a string.
         unsafe { create!(sampler_create(self.0.raw, c_string(task)?.as_ptr(), options.raw()), sampler_release) }
@@ -67,6 +72,17 @@ impl Cache {
         unsafe { call!(cache_append(self.0.raw, context.raw())) }
     }
 
+    pub fn truncate(&mut self, length: usize) -> Result<()> {
+        // SAFETY: a live handle.
+        unsafe { call!(cache_truncate(self.0.raw, length)) }
+    }
+
+    /// The options with which [`Model::cache`] makes an equal one.
+    pub fn export(&self) -> Result<Options> {
+        // SAFETY: a live handle.
+        unsafe { create!(cache_export(self.0.raw), options_release) }.map(Options::from)
+    }
+
     pub fn fork(&self) -> Result<Self> {
         // SAFETY: a live handle.
         unsafe { create!(cache_fork(self.0.raw), cache_release) }.map(Self)
@@ -82,21 +98,45 @@ pub struct Step {
     pub done: bool,
 }
 
-impl Sampler {
-    pub fn step(&mut self) -> Result<Step> {
-        let mut raw = abi::Step { size: size_of::<abi::Step>(), ..Default::default() };
-        // SAFETY: a live handle and a whole step, whose name lasts until the process ends.
-        let ready = unsafe {
-            call!(sampler_step(self.0.raw, &mut raw))?;
-            (!raw.ready.is_null()).then(|| CStr::from_ptr(raw.ready).to_str().unwrap_or_default())
-        };
-        Ok(Step {
-            ready,
+impl Step {
+    fn blank() -> abi::Step {
+        abi::Step { size: size_of::<abi::Step>(), ..Default::default() }
+    }
+
+    /// # Safety
+    /// The library has filled `raw`, so its name lasts until the process ends.
+    unsafe fn from_abi(raw: &abi::Step) -> Self {
+        Self {
+            // SAFETY: the caller's promise.
+            ready: (!raw.ready.is_null()).then(|| unsafe { CStr::from_ptr(raw.ready) }.to_str().unwrap_or_default()),
             first: raw.first as usize,
             count: raw.count as usize,
             steps_left: raw.steps_left as usize,
             done: raw.done != 0,
-        })
+        }
+    }
+}
+
+impl Sampler {
+    pub fn step(&mut self) -> Result<Step> {
+        let mut raw = Step::blank();
+        // SAFETY: a live handle and a whole step.
+        unsafe { call!(sampler_step(self.0.raw, &mut raw)).map(|()| Step::from_abi(&raw)) }
+    }
+
+    /// One step of each, with an outcome for each.
+    pub fn step_batch<'a>(samplers: impl IntoIterator<Item = &'a mut Self>) -> Result<Vec<Result<Step>>> {
+        let raws: Vec<Raw> = samplers.into_iter().map(|sampler| sampler.0.raw).collect();
+        let (mut steps, mut errors) = (vec![Step::blank(); raws.len()], vec![std::ptr::null_mut(); raws.len()]);
+        // SAFETY: three arrays of one length; each error is checked once.
+        unsafe {
+            call!(sampler_step_batch(raws.as_ptr(), raws.len(), steps.as_mut_ptr(), errors.as_mut_ptr()))?;
+            Ok(errors
+                .into_iter()
+                .zip(&steps)
+                .map(|(error, step)| check(error).map(|()| Step::from_abi(step)))
+                .collect())
+        }
     }
 
     /// Steps until an output is ready.

@@ -10,6 +10,8 @@ pub struct Options {
     handle: Handle,
     /// The library borrows their elements.
     tensors: HashMap<String, Tensor>,
+    /// Those that were copied in, for the sake of their tensors.
+    maps: Vec<Self>,
 }
 
 impl Options {
@@ -23,18 +25,42 @@ impl Options {
     }
 
     pub(crate) fn from(handle: Handle) -> Self {
-        Self { handle, tensors: HashMap::new() }
+        Self { handle, tensors: HashMap::new(), maps: Vec::new() }
     }
 
     pub(crate) fn raw(&self) -> Raw {
         self.handle.raw
     }
 
-    pub fn with_tensor(mut self, name: &str, tensor: Tensor) -> Result<Self> {
-        let key = c_string(name)?;
+    pub fn with_tensor(self, name: &str, tensor: Tensor) -> Result<Self> {
         // SAFETY: the elements are on the heap, and stay in `tensors` for as long as the options name them.
-        tensor.view().with_abi(|raw| unsafe { call!(options_set_tensor(self.raw(), key.as_ptr(), raw)) })?;
-        self.tensors.insert(name.to_owned(), tensor);
+        let mut options = unsafe { self.with_view(name, &tensor.view()) }?;
+        options.tensors.insert(name.to_owned(), tensor);
+        Ok(options)
+    }
+
+    /// For memory with strides, or on the device.
+    ///
+    /// # Safety
+    /// The view's memory is valid during each call that receives these options.
+    pub unsafe fn with_view(self, name: &str, view: &View) -> Result<Self> {
+        let key = c_string(name)?;
+        // SAFETY: the caller's promise.
+        view.with_abi(|raw| unsafe { call!(options_set_tensor(self.raw(), key.as_ptr(), raw)) }).map(|()| self)
+    }
+
+    pub fn with_map(mut self, name: &str, map: Self) -> Result<Self> {
+        // SAFETY: two live handles and a string.
+        unsafe { call!(options_set_map(self.raw(), c_string(name)?.as_ptr(), map.raw())) }?;
+        self.maps.push(map);
+        Ok(self)
+    }
+
+    /// Adds a map to the list of this name.
+    pub fn with_item(mut self, name: &str, map: Self) -> Result<Self> {
+        // SAFETY: two live handles and a string.
+        unsafe { call!(options_append_map(self.raw(), c_string(name)?.as_ptr(), map.raw())) }?;
+        self.maps.push(map);
         Ok(self)
     }
 

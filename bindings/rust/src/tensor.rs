@@ -73,6 +73,11 @@ impl Tensor {
         if let Data::F32(values) = &self.data { values } else { &[] }
     }
 
+    /// Empty unless it holds integers.
+    pub fn integers(&self) -> &[i64] {
+        if let Data::I64(values) = &self.data { values } else { &[] }
+    }
+
     pub fn bytes(&self) -> &[u8] {
         match &self.data {
             Data::F32(values) => bytemuck::cast_slice(values),
@@ -175,12 +180,17 @@ pub fn read_tensors(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<BTreeM
     file.iter().filter(|(name, _)| wanted(name)).map(copy).collect()
 }
 
-pub fn write_tensors(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+/// As a safetensors file.
+pub fn serialize_tensors(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
     let views = tensors.iter().map(|(name, tensor)| {
         TensorView::new(tensor.dtype(), tensor.shape.clone(), tensor.bytes()).map(|view| (name, view))
     });
-    let written = views
+    views
         .collect::<std::result::Result<Vec<_>, _>>()
-        .and_then(|views| safetensors::serialize_to_file(views, None, path));
-    written.map_err(|error| file_error(path, error))
+        .and_then(|views| safetensors::serialize(views, None))
+        .map_err(Error::invalid)
+}
+
+pub fn write_tensors(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+    std::fs::write(path, serialize_tensors(tensors)?).map_err(|error| file_error(path, error))
 }

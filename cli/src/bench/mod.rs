@@ -1,18 +1,23 @@
 //! `rillet bench`
 
 mod attention;
+mod bagel;
 mod wan;
 
-use crate::console::{self, members, plain};
+use crate::console::{self, CONSOLE, members, plain};
 use crate::setup::{Flags, Session, parse_size};
-use anyhow::Result;
+use anyhow::{Result, bail};
+use rillet_rs::Runtime;
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;
+use std::time::Instant;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Name {
     /// A block of LongLive with its cache full, and the decoding of it
     Wan,
+    /// A step of BAGEL's image, its decoding, and text
+    Bagel,
     /// Each attention backend, on the shapes of the released models
     Attention,
 }
@@ -23,30 +28,88 @@ enum Stage {
     Decode,
     /// Both at once, with the pictures taken to the host
     Stream,
+    /// One reply
+    Text,
+    /// Several replies together
+    Batch,
+}
+
+impl Stage {
+    fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self).map_or(String::new(), |value| value.get_name().to_owned())
+    }
 }
 
 #[derive(clap::Args)]
 pub struct Arguments {
     name: Name,
-    /// The model; made-up weights of the released 5B shapes unless given
+    /// The model; made-up weights of the released shapes unless given
     #[arg(short, long)]
     model: Option<PathBuf>,
     /// In pixels; the model's usual size unless given
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<[usize; 2]>,
-    /// Timed blocks for each stage
+    /// Timed runs of each stage
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
     /// The prompt's length; padding costs nothing, so a longer one is slower
     #[arg(long, default_value_t = 128)]
     prompt_tokens: u16,
-    #[arg(long, value_delimiter = ',', default_value = "denoise,decode,stream")]
+    /// All that the benchmark has unless given
+    #[arg(long, value_delimiter = ',')]
     stages: Vec<Stage>,
     /// Print every sample, the commit and the hardware as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     flags: Flags,
+}
+
+impl Arguments {
+    /// Those of `known` that were asked for.
+    fn stages(&self, known: &[Stage]) -> Result<Vec<Stage>> {
+        if let Some(stage) = self.stages.iter().find(|stage| !known.contains(stage)) {
+            bail!("this benchmark has no stage `{}`", stage.name());
+        }
+        Ok(known.iter().copied().filter(|stage| self.stages.is_empty() || self.stages.contains(stage)).collect())
+    }
+}
+
+struct Timer<'a> {
+    runtime: &'a Runtime,
+    samples: usize,
+}
+
+impl<'a> Timer<'a> {
+    fn new(session: &'a Session, arguments: &Arguments) -> Self {
+        Self { runtime: &session.runtime, samples: arguments.samples.into() }
+    }
+
+    /// Each run makes `count` of `unit`. The peak is all that the GPU has in use, CUDA's own memory included; on the CPU it
+    /// is what the runtime allocated.
+    fn time(
+        &self,
+        stage: &str,
+        warm_up: usize,
+        (count, unit): (usize, &str),
+        mut run: impl FnMut() -> Result<()>,
+    ) -> Result<Json> {
+        let (mut seconds, mut peak) = (Vec::new(), 0);
+        for index in 0..warm_up + self.samples {
+            CONSOLE.show(stage, index as u64, Some((warm_up + self.samples) as u64));
+            let start = Instant::now();
+            run()?;
+            seconds.push(start.elapsed().as_secs_f64());
+            let runtime = self.runtime.describe()?;
+            peak = peak.max(
+                runtime["gpu"]["memory_taken_bytes"].as_u64().or(runtime["memory"]["used_bytes"].as_u64()).unwrap_or(0),
+            );
+        }
+        let mut report = summary(&seconds[warm_up..]);
+        (report["warm_up_seconds"], report["peak_bytes"]) = (seconds[..warm_up].into(), peak.into());
+        (report["count"], report["unit"]) = (count.into(), unit.into());
+        Ok(report)
+    }
 }
 
 fn summary(seconds: &[f64]) -> Json {
@@ -65,6 +128,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let session = Session::start(&arguments.flags)?;
     let mut report = match arguments.name {
         Name::Wan => wan::measure(&session, arguments)?,
+        Name::Bagel => bagel::measure(&session, arguments)?,
         Name::Attention => attention::measure(&session, arguments)?,
     };
     let probe = rillet_rs::probe()?;
@@ -80,8 +144,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     for (name, stage) in members(&report["stages"]) {
         let [seconds, peak] =
             [stage["median_seconds"].as_f64().unwrap_or(f64::NAN), console::gigabytes(&stage["peak_bytes"])];
-        let rate = report["pictures_per_block"].as_f64().unwrap_or(f64::NAN) / seconds;
-        lines.push(format!("{name:8}{seconds:9.4} s a block{rate:8.1} pictures a second{peak:7.2} GB"));
+        let (rate, unit) = (stage["count"].as_f64().unwrap_or(f64::NAN) / seconds, plain(&stage["unit"]));
+        lines.push(format!("{name:8}{seconds:9.4} s a run{peak:8.2} GB{rate:9.1} {unit} a second"));
     }
     console::print(&lines)
 }

@@ -1,12 +1,11 @@
 //! The benchmark of streaming video. `docs/performance.md` says what each stage includes.
 
-use super::{Arguments, Stage, summary};
-use crate::console::{CONSOLE, plain};
+use super::{Arguments, Stage, Timer};
+use crate::console::plain;
 use crate::setup::Session;
 use anyhow::{Context, Result};
 use rillet_rs::{Model, Options, Tensor, abi};
 use serde_json::{Value as Json, json};
-use std::time::Instant;
 
 const RECIPE: &str = include_str!("../../../tests/golden/wan/checkpoints/full-longlive2-5b/recipe.json");
 /// The first decodes a shorter block, and the second makes the plans of a whole one.
@@ -23,10 +22,10 @@ fn varied(shape: &[usize]) -> Tensor {
 }
 
 struct Bench<'a> {
-    session: &'a Session,
+    timer: Timer<'a>,
     model: Model,
     request: Options,
-    samples: usize,
+    pictures: usize,
 }
 
 pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
@@ -47,49 +46,33 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     let prompt = varied(&[arguments.prompt_tokens.into(), number(&description["network"]["text_width"])?]);
     let request =
         Options::new(&options)?.with_tensor("negative_embeds", prompt.clone())?.with_tensor("prompt_embeds", prompt)?;
-    let bench = Bench { session, model, request, samples: arguments.samples.into() };
+    let bench = Bench { timer: Timer::new(session, arguments), model, request, pictures: 4 * block };
 
     // One block beyond those that fill the cache, so that the clean pass sees it full too.
     let (warm_up, mut stages) = (window.div_ceil(block.max(1)) + 1, json!({}));
-    if arguments.stages.contains(&Stage::Denoise) {
-        stages["denoise"] = bench.denoise(warm_up)?;
-    }
-    if arguments.stages.contains(&Stage::Decode) {
-        stages["decode"] = bench.decode(&varied(&[
-            block,
-            number(&description["latent_channels"])?,
-            height / stride,
-            width / stride,
-        ]))?;
-    }
-    if arguments.stages.contains(&Stage::Stream) {
-        stages["stream"] = bench.stream(warm_up)?;
+    for stage in arguments.stages(&[Stage::Denoise, Stage::Decode, Stage::Stream])? {
+        stages[stage.name()] = match stage {
+            Stage::Denoise => bench.denoise(warm_up)?,
+            Stage::Decode => bench.decode(&varied(&[
+                block,
+                number(&description["latent_channels"])?,
+                height / stride,
+                width / stride,
+            ]))?,
+            _ => bench.stream(warm_up)?,
+        };
     }
     let precision = &description["options"]["precision"];
     Ok(json!({
         "work": format!("{width}x{height}, blocks of {block} latent frames in a window of {window}, {}", plain(precision)),
-        "width": width, "height": height, "block": block, "window": window, "precision": precision, "pictures_per_block": 4 * block,
+        "width": width, "height": height, "block": block, "window": window, "precision": precision,
         "prompt_tokens": arguments.prompt_tokens, "network": description["network"], "decoder": description["parts"]["decoder"]["file"], "stages": stages,
     }))
 }
 
 impl Bench<'_> {
-    /// The peak is all that the GPU has in use, CUDA's own memory included; on the CPU it is what the runtime allocated.
-    fn time(&self, stage: &str, warm_up: usize, mut block: impl FnMut() -> Result<()>) -> Result<Json> {
-        let (mut seconds, mut peak) = (Vec::new(), 0);
-        for index in 0..warm_up + self.samples {
-            CONSOLE.show(stage, index as u64, Some((warm_up + self.samples) as u64));
-            let start = Instant::now();
-            block()?;
-            seconds.push(start.elapsed().as_secs_f64());
-            let runtime = self.session.runtime.describe()?;
-            peak = peak.max(
-                runtime["gpu"]["memory_taken_bytes"].as_u64().or(runtime["memory"]["used_bytes"].as_u64()).unwrap_or(0),
-            );
-        }
-        let mut report = summary(&seconds[warm_up..]);
-        (report["warm_up_seconds"], report["peak_bytes"]) = (seconds[..warm_up].into(), peak.into());
-        Ok(report)
+    fn time(&self, stage: &str, warm_up: usize, block: impl FnMut() -> Result<()>) -> Result<Json> {
+        self.timer.time(stage, warm_up, (self.pictures, "pictures"), block)
     }
 
     fn denoise(&self, warm_up: usize) -> Result<Json> {

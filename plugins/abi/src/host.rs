@@ -175,8 +175,8 @@ pub struct Host {
     pub kv_create: unsafe extern "C" fn(context: *mut Context, layout: *const KvLayout, kv: *mut *mut Kv) -> *mut Error,
     /// Makes a store that shares every row with `kv` until one of the two reserves it. It waits for earlier writes.
     pub kv_fork: unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, fork: *mut *mut Kv) -> *mut Error,
-    /// Makes rows writable: missing ones are added as one extent of zeros, and shared ones are copied. `generation`
-    /// changes whenever rows move, which outdates graphs.
+    /// Makes rows writable: missing ones are added as one extent of zeros, and shared ones are copied. Small extents
+    /// may be joined. `generation` changes whenever rows move, which outdates graphs.
     pub kv_reserve:
         unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, rows: Span, generation: *mut u64) -> *mut Error,
     /// Gives the places where reserved rows of a layer are kept, as dense `[rows, heads, head size]` memory of the
@@ -190,6 +190,17 @@ pub struct Host {
         values: *mut *mut c_void,
     ) -> *mut Error,
     pub kv_attend: unsafe extern "C" fn(context: *mut Context, request: *const KvAttention) -> *mut Error,
+    /// Forgets the rows from this one on. It copies nothing, so rows reserved next are an extent of their own.
+    pub kv_truncate: unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, rows: usize) -> *mut Error,
+    /// Copies rows of a layer to two `[rows, heads, head size]` tensors of floats. An approximate store may refuse.
+    pub kv_read: unsafe extern "C" fn(
+        context: *mut Context,
+        kv: *mut Kv,
+        layer: usize,
+        rows: Span,
+        keys: *const Tensor,
+        values: *const Tensor,
+    ) -> *mut Error,
     pub kv_release: unsafe extern "C" fn(kv: *mut Kv),
 
     /// The path of a file in the folder, relative to it; NULL past the last one. They are sorted.
@@ -218,14 +229,23 @@ pub struct Host {
     ) -> *mut Error,
     pub weights_release: unsafe extern "C" fn(weights: *mut Weights),
 
-    pub tokenizer_open:
-        unsafe extern "C" fn(source: *const Source, path: *const c_char, tokenizer: *mut *mut Tokenizer) -> *mut Error,
+    /// Reads the text of a `tokenizer.json`.
+    pub tokenizer_create:
+        unsafe extern "C" fn(json: *const u8, bytes: usize, tokenizer: *mut *mut Tokenizer) -> *mut Error,
     /// Writes up to `capacity` ids of UTF-8 text, adding no special token. `count` is how many there are in all.
     pub tokenizer_encode: unsafe extern "C" fn(
         tokenizer: *const Tokenizer,
         text: *const u8,
         text_bytes: usize,
         ids: *mut u32,
+        capacity: usize,
+        count: *mut usize,
+    ) -> *mut Error,
+    /// Writes up to `capacity` bytes of one token, which may be part of a character. An id with no token has none.
+    pub tokenizer_decode: unsafe extern "C" fn(
+        tokenizer: *const Tokenizer,
+        id: u32,
+        bytes: *mut u8,
         capacity: usize,
         count: *mut usize,
     ) -> *mut Error,

@@ -69,6 +69,16 @@ pub struct Family {
             options: *const Value,
         ) -> *mut Error,
     >,
+    /// Optional: makes a model that differs from `parent` by the schema's `derive` options, and shares the rest. Either may
+    /// be released first.
+    pub derive: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            parent: *const c_void,
+            options: *const Value,
+            model: *mut *mut c_void,
+        ) -> *mut Error,
+    >,
     /// Optional: gives the table for a name such as `rillet.sampler/1`, or NULL.
     pub extension: Option<unsafe extern "C" fn(name: *const c_char) -> *const c_void>,
 }
@@ -126,6 +136,11 @@ pub struct SamplerTable {
             cache: *mut *mut c_void,
         ) -> *mut Error,
     >,
+    /// Optional: does the part of these samplers' next steps that they can share, on the first one's context. They are of
+    /// one model, and it may pass over any. Each keeps its result for `step`, which follows on its own context. If this
+    /// fails, `step` does the work alone.
+    pub prepare_batch:
+        Option<unsafe extern "C" fn(context: *mut Context, samplers: *const *mut c_void, count: usize) -> *mut Error>,
 }
 
 /// The extension `rillet.decoder/1`, for the task `decoder`. The core queues the pictures and converts them.
@@ -167,6 +182,10 @@ pub struct CacheTable {
         Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void, options: *const Value) -> *mut Error>,
     pub fork:
         Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void, fork: *mut *mut c_void) -> *mut Error>,
+    /// Optional: keeps the first `length` items.
+    pub truncate: Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void, length: usize) -> *mut Error>,
+    /// Optional: its result is the options with which `create` makes an equal cache.
+    pub contents: Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void) -> *mut Error>,
 }
 
 /// How a backend will run requests of one form: the same shapes, strides, types, sequences and 16-byte alignment.

@@ -6,12 +6,17 @@ use core::ffi::{c_char, c_void};
 pub const ACTIVATION_NONE: u32 = 0;
 /// GELU in its tanh form.
 pub const ACTIVATION_GELU_TANH: u32 = 1;
+/// `silu(gate) · value`. The rows of `b` come in runs, gates and then their values, so `out` has N / 2 columns.
+pub const ACTIVATION_SWIGLU: u32 = 2;
+/// The length of those runs.
+pub const SWIGLU_RUN: u32 = 8;
 
 /// `out = activation(a · bᵀ + bias)`, summed in f32.
 ///
 /// The rows of `a` and `out` are dense; `b` has a stride of 1 along either axis. On CUDA `a` and `b` are both f32 or
-/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `a` and `b` may both be
-/// FP8, and then `out` may be too; FP8 tensor cores keep about 14 bits of a sum.
+/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `b` may be FP8. Then `a`
+/// may be too, and then `out` unless the activation is SwiGLU; FP8 tensor cores keep about 14 bits of a sum. An FP8 `b` with
+/// a wider `a` is fast only up to 16 rows.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Matmul {
@@ -20,7 +25,7 @@ pub struct Matmul {
     pub a: Tensor,
     /// `[N, K]`
     pub b: Tensor,
-    /// Optional: `[N]`, of the type of `out`; f32 when `a` is FP8.
+    /// Optional: `[N]`, of the type of `out`; f32 when `b` is FP8.
     pub bias: Tensor,
     /// `[M, N]`
     pub out: Tensor,
@@ -153,7 +158,8 @@ pub struct KvSequence {
     pub tokens: usize,
     /// How many of the packed queries are.
     pub queries: usize,
-    /// The reserved rows that take those tokens, in order. They add up to `tokens`.
+    /// The reserved rows that take those tokens, in order. They add up to `tokens`. With none, the tokens are not stored,
+    /// and are the last keys that the queries attend to.
     pub writes: *const Span,
     pub write_count: usize,
     /// The rows that its queries then attend to, in key order.
@@ -209,6 +215,9 @@ pub struct Launch {
     pub block: [u32; 3],
     /// Bytes of dynamic shared memory.
     pub shared_bytes: u32,
+    /// 1 lets a graph start the kernel before the one before it has finished, on sm_90 and later. Each of its threads
+    /// then runs `griddepcontrol.wait` before it touches memory that other kernels write or read, weights aside.
+    pub starts_early: u32,
     /// A pointer to each argument, as for `cuLaunchKernel`.
     pub arguments: *mut *mut c_void,
 }

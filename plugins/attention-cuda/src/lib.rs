@@ -1,7 +1,9 @@
 //! Attention on sm_80 and later, for every legal request.
 
 mod request;
+mod token;
 
+use request::INLINE_WORDS;
 use rillet_sdk::{Attention, AttentionBackend, Context, Dtype, Kernel, Matmul, Plan, Result, Tensor};
 use rillet_sdk::{export_plugin, include_c_str};
 use std::ffi::CStr;
@@ -29,6 +31,10 @@ enum Path {
     Fused {
         strips: usize,
     },
+    /// For text decoding, with each sequence's keys in this many parts.
+    Token {
+        parts: usize,
+    },
     /// Two matrix products around a softmax. A wide head's output does not fit in registers.
     Products,
     Plain,
@@ -39,25 +45,21 @@ export_plugin!(families: [], attention_backends: [Path]);
 impl AttentionBackend for Path {
     const NAME: &'static CStr = c"cuda";
 
-    fn score(context: &Context, _request: &Attention) -> u32 {
-        if context.is_cuda() { 10 } else { 0 }
+    fn score(context: &Context, request: &Attention) -> u32 {
+        match context.is_cuda() {
+            true if token::suits(request) => 40,
+            true => 10,
+            false => 0,
+        }
     }
 
-    fn plan(_context: &Context, request: &Attention) -> Result<Plan<Self>> {
-        let ([queries, _, head_size], dtype) = (request.queries.dims(), request.queries.dtype());
-        let scaled = request.query_scales.is_some()
-            || request.extents.iter().any(|extent| extent.key_scales.is_some() || extent.value_scales.is_some());
-        let operands = || {
-            request
-                .extents
-                .iter()
-                .flat_map(|extent| [&extent.keys, &extent.values])
-                .chain([&request.queries, &request.out])
-        };
-        let regular = !scaled
-            && request.key_dtype() == dtype
-            && head_size.is_multiple_of(8)
-            && operands().all(|tensor| tensor.is_aligned(16) && tensor.strides()[0] >= head_size as isize);
+    fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
+        if token::suits(request) {
+            let parts = token::parts(context, request);
+            return Ok(Plan { state: Self::Token { parts }, workspace_bytes: token::workspace_bytes(request, parts) });
+        }
+        let ([queries, _, head_size], dtype, regular) =
+            (request.queries.dims(), request.queries.dtype(), is_regular(request));
         let one_extent =
             request.sequences.iter().all(|sequence| sequence.extents.count == 1 && request.keys_of(sequence) > 0);
         let longest = request.sequences.iter().map(|sequence| request.keys_of(sequence)).max().unwrap_or(0);
@@ -71,12 +73,13 @@ impl AttentionBackend for Path {
             }
             _ => Self::Plain,
         };
-        Ok(Plan { state, workspace_bytes: request::table_bytes(request) })
+        Ok(Plan { state, workspace_bytes: request::table_bytes(request, INLINE_WORDS) })
     }
 
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {
         let [_, heads, head_size] = request.queries.dims();
         let (kernel, tile, block) = match *self {
+            Self::Token { parts } => return token::run(context, request, parts, workspace),
             Self::Products => return by_products(context, request),
             Self::Plain => (plain_kernel(request, c"attend_plain"), WARPS, [32, WARPS, 1]),
             Self::Fused { strips } => {
@@ -89,10 +92,26 @@ impl AttentionBackend for Path {
                 (kernel.shared((tile + 2 * 64) * pitch * Dtype::Bf16.size()), tile, [32 * WARPS, 1, 1])
             }
         };
-        let (words, tiles) = request::encode(context, request, tile, workspace)?;
+        let (words, tiles) = request::encode(context, request, tile, INLINE_WORDS, workspace)?;
         // SAFETY: the core has checked the request, and `plan` what this kernel needs beyond that.
         unsafe { context.launch(kernel.shape([tiles, heads, 1], block).arg(words.as_slice()).arg(request.scale)) }
     }
+}
+
+/// Whether it has one type and no scales, and can be read in pieces of 16 bytes.
+fn is_regular(request: &Attention) -> bool {
+    let head_size = request.queries.shape()[2];
+    let scaled = request.query_scales.is_some()
+        || request.extents.iter().any(|extent| extent.key_scales.is_some() || extent.value_scales.is_some());
+    let mut operands = request
+        .extents
+        .iter()
+        .flat_map(|extent| [&extent.keys, &extent.values])
+        .chain([&request.queries, &request.out]);
+    !scaled
+        && request.key_dtype() == request.queries.dtype()
+        && head_size.is_multiple_of(8)
+        && operands.all(|tensor| tensor.is_aligned(16) && tensor.strides()[0] >= head_size as isize)
 }
 
 fn plain_kernel(request: &Attention, entry: &'static CStr) -> Kernel {
@@ -104,7 +123,7 @@ fn plain_kernel(request: &Attention, entry: &'static CStr) -> Kernel {
 }
 
 fn by_products(context: &Context, request: &Attention) -> Result<()> {
-    let words = request::header(request);
+    let words = request::header(request, INLINE_WORDS);
     for sequence in &request.sequences {
         let extent = &request.extents_of(sequence)[0];
         let (keys, end) = (extent.rows(), sequence.queries.start + sequence.queries.count);

@@ -2,7 +2,8 @@
 
 use rillet_sdk::{Attention, Context, Result, Tensor};
 
-const INLINE_WORDS: usize = 64;
+/// The room for the table in a kernel's argument, unless the kernel defines another.
+pub const INLINE_WORDS: usize = 64;
 const PIECE_WORDS: usize = 256;
 
 fn address(tensor: Option<&Tensor>) -> i64 {
@@ -32,25 +33,31 @@ fn table(request: &Attention, tile: usize) -> (Vec<i64>, usize) {
     (words, tiles)
 }
 
-pub fn table_bytes(request: &Attention) -> usize {
+pub fn table_bytes(request: &Attention, room: usize) -> usize {
     let words = table(request, 1).0.len();
-    if words <= INLINE_WORDS { 0 } else { size_of::<i64>() * words }
+    if words <= room { 0 } else { size_of::<i64>() * words }
 }
 
 /// The kernel's argument, without the sequences and the extents.
-pub fn header(request: &Attention) -> Vec<i64> {
+pub fn header(request: &Attention, room: usize) -> Vec<i64> {
     let bias = request.bias.as_ref();
     let tensors = [Some(&request.queries), request.query_scales.as_ref(), Some(&request.out), bias];
     let pointers = [stride(bias, 2), address(request.log_sum_exp.as_ref()), address(request.ranges.as_ref())];
     let counts = [request.queries.shape()[1], request.group(), request.sequences.len()].map(|count| count as i64);
-    tensors.into_iter().flat_map(heads).chain(pointers).chain(counts).chain([0; 1 + INLINE_WORDS]).collect()
+    tensors.into_iter().flat_map(heads).chain(pointers).chain(counts).chain(vec![0; 1 + room]).collect()
 }
 
 /// The kernel's argument and its number of tiles. A large table is written to `workspace`.
-pub fn encode(context: &Context, request: &Attention, tile: usize, workspace: &Tensor) -> Result<(Vec<i64>, usize)> {
-    let (mut words, (table, tiles)) = (header(request), table(request, tile));
-    let inline = words.len() - INLINE_WORDS;
-    if table.len() <= INLINE_WORDS {
+pub fn encode(
+    context: &Context,
+    request: &Attention,
+    tile: usize,
+    room: usize,
+    workspace: &Tensor,
+) -> Result<(Vec<i64>, usize)> {
+    let (mut words, (table, tiles)) = (header(request, room), table(request, tile));
+    let inline = words.len() - room;
+    if table.len() <= room {
         words[inline..][..table.len()].copy_from_slice(&table);
         return Ok((words, tiles));
     }

@@ -1,6 +1,8 @@
 //! The description of one CUDA launch.
 
 use crate::Tensor;
+use crate::ffi::c_string;
+use rillet_abi as abi;
 use std::ffi::{CStr, c_void};
 use std::fmt::{Display, Write};
 
@@ -65,6 +67,8 @@ pub struct Kernel {
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub shared_bytes: u32,
+    /// `rillet_launch` says what this asks of the kernel.
+    pub starts_early: bool,
     words: Vec<u64>,
     starts: Vec<usize>,
 }
@@ -72,7 +76,17 @@ pub struct Kernel {
 impl Kernel {
     pub fn new(source: &'static CStr, entry: &'static CStr) -> Self {
         let (options, words, starts) = Default::default();
-        Self { source, entry, options, grid: [1; 3], block: [1; 3], shared_bytes: 0, words, starts }
+        Self {
+            source,
+            entry,
+            options,
+            grid: [1; 3],
+            block: [1; 3],
+            shared_bytes: 0,
+            starts_early: false,
+            words,
+            starts,
+        }
     }
 
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
@@ -97,14 +111,33 @@ impl Kernel {
         self
     }
 
+    /// For a kernel that calls `await_previous`, where it is short enough for its start to matter.
+    pub fn early(mut self, wanted: bool) -> Self {
+        self.starts_early = wanted;
+        self
+    }
+
     pub fn arg(mut self, argument: impl Argument) -> Self {
         self.starts.push(self.words.len());
         argument.append(&mut self.words);
         self
     }
 
-    /// What `cuLaunchKernel` takes. The pointers lead into `self`.
-    pub fn argument_pointers(&self) -> Vec<*mut c_void> {
-        self.starts.iter().map(|start| self.words[*start..].as_ptr().cast_mut().cast()).collect()
+    /// Lends the C form to `body`.
+    pub fn with_abi<T>(&self, body: impl FnOnce(&abi::Launch) -> T) -> T {
+        let options = c_string(&self.options);
+        let mut arguments: Vec<*mut c_void> =
+            self.starts.iter().map(|start| self.words[*start..].as_ptr().cast_mut().cast()).collect();
+        body(&abi::Launch {
+            size: size_of::<abi::Launch>(),
+            source: self.source.as_ptr(),
+            entry: self.entry.as_ptr(),
+            options: options.as_ptr(),
+            grid: self.grid,
+            block: self.block,
+            shared_bytes: self.shared_bytes,
+            starts_early: self.starts_early.into(),
+            arguments: arguments.as_mut_ptr(),
+        })
     }
 }

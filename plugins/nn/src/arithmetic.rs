@@ -77,3 +77,47 @@ pub fn multiply(context: &Context, x: &Tensor, by: &Tensor) -> Result<()> {
         unsafe { x.write(&[run.start], &values) };
     })
 }
+
+/// GELU in its erf form, in place.
+pub fn exact_gelu(context: &Context, x: &Tensor) -> Result<()> {
+    let (x, count) = (flat(x), x.elements());
+    if context.is_cuda() {
+        // SAFETY: a dense tensor of `count` elements.
+        return unsafe {
+            context.launch(Kernel::new(SOURCE, c"exact_gelu").define("T", x.dtype()).threads(count).arg(&x).arg(count))
+        };
+    }
+    context.parallel_runs(count, TASK_ELEMENTS, |run| {
+        let mut values = vec![0.0; run.len()];
+        x.read(&[run.start], &mut values);
+        values
+            .iter_mut()
+            .for_each(|value| *value *= 0.5 * (1.0 + libm::erff(*value * std::f32::consts::FRAC_1_SQRT_2)));
+        // SAFETY: each thread has its own run.
+        unsafe { x.write(&[run.start], &values) };
+    })
+}
+
+/// The means of `|x - from|` and of `|from|`, for f32. It waits for the device.
+pub fn distance(context: &Context, x: &Tensor, from: &Tensor) -> Result<[f64; 2]> {
+    const WARPS: usize = 8192;
+    let alike =
+        |other: &Tensor| other.shape() == x.shape() && other.dtype() == Dtype::F32 && other.device() == x.device();
+    assert!(alike(x) && alike(from), "cannot compare {x:?} with {from:?}");
+    let (x, from, count) = (flat(x), flat(from), x.elements());
+    let mean =
+        |sums: [f64; 2], terms: [f32; 2]| [0, 1].map(|which| sums[which] + f64::from(terms[which]) / count as f64);
+    if !context.is_cuda() {
+        return Ok(x
+            .to_vec::<f32>()
+            .iter()
+            .zip(from.to_vec::<f32>())
+            .map(|(x, from)| [(x - from).abs(), from.abs()])
+            .fold([0.0; 2], mean));
+    }
+    let (partials, kernel) =
+        (context.scratch(Dtype::F32, &[2 * WARPS])?, Kernel::new(SOURCE, c"distance").define("T", Dtype::F32));
+    // SAFETY: two dense tensors of `count` elements, and a pair for each warp.
+    unsafe { context.launch(kernel.threads(32 * WARPS).arg(&x).arg(&from).arg(count).arg(&partials)) }?;
+    Ok(context.to_host(&partials, Dtype::F32)?.to_vec().as_chunks().0.iter().copied().fold([0.0; 2], mean))
+}

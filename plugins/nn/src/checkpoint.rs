@@ -1,6 +1,6 @@
 //! Reading a network's tensors by name, so that a constructor reads like its checkpoint.
 
-use crate::{Lora, Operand};
+use crate::{Lora, Operand, Stock};
 use rillet_sdk::{Context, Dtype, Result, Tensor, WeightFile, WeightRequest, bail, ensure, error};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -105,12 +105,12 @@ impl Checkpoint {
     /// Runs a constructor without reading anything, to check every name and shape.
     pub fn survey<T>(&self, context: &Context, build: impl FnOnce(&Loader) -> Result<T>) -> Result<Survey> {
         let survey = RefCell::default();
-        build(&Loader { context, checkpoint: self, prefix: String::new(), survey: Some(&survey) })?;
+        build(&Loader { context, checkpoint: self, prefix: String::new(), survey: Some(&survey), stock: None })?;
         Ok(survey.take())
     }
 
     pub fn loader<'a>(&'a self, context: &'a Context) -> Loader<'a> {
-        Loader { context, checkpoint: self, prefix: String::new(), survey: None }
+        Loader { context, checkpoint: self, prefix: String::new(), survey: None, stock: None }
     }
 
     /// Warns of tensors that no survey asked for and that `expected` does not excuse.
@@ -129,6 +129,7 @@ pub struct Loader<'a> {
     pub checkpoint: &'a Checkpoint,
     prefix: String,
     survey: Option<&'a RefCell<Survey>>,
+    pub stock: Option<&'a Stock<'a>>,
 }
 
 impl Loader<'_> {
@@ -139,12 +140,15 @@ impl Loader<'_> {
 
     /// Reads a tensor. In a survey the result is an empty stand-in, so pass it through `prepare` before any use.
     pub fn read(&self, request: WeightRequest) -> Result<Tensor> {
-        self.read_to_keep_as(request, None)
+        if request.rows.is_some() {
+            return self.fetch(request, None);
+        }
+        Ok(self.shelved(&[request.name], |_| Ok((&self.fetch(request, None)?).into()))?.values)
     }
 
     /// Reads a tensor and gives it in FP8, with a scale for each index of its first axis. Adapters are merged first.
     pub fn fp8(&self, request: WeightRequest) -> Result<Operand> {
-        let (context, weight) = (self.context, self.read_to_keep_as(request, Some(Dtype::Fp8))?);
+        let (context, weight) = (self.context, self.fetch(request, Some(Dtype::Fp8))?);
         if self.survey.is_some() {
             return Ok((&weight).into());
         }
@@ -153,8 +157,22 @@ impl Loader<'_> {
         Ok(Operand { values: narrow.values.reshape(weight.shape()), ..narrow })
     }
 
-    fn read_to_keep_as(&self, request: WeightRequest, kept: Option<Dtype>) -> Result<Tensor> {
-        let (checkpoint, name) = (self.checkpoint, format!("{}{}", self.prefix, request.name));
+    pub(crate) fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    pub(crate) fn is_survey(&self) -> bool {
+        self.survey.is_some()
+    }
+
+    /// `kept` is the type that a survey counts, if the tensor will be converted.
+    pub(crate) fn fetch(&self, request: WeightRequest, kept: Option<Dtype>) -> Result<Tensor> {
+        let (checkpoint, name) = (self.checkpoint, self.full_name(request.name));
+        if let Some(given) =
+            self.stock.map(|stock| stock.replacement(self.context, &name, &request)).transpose()?.flatten()
+        {
+            return Ok(given);
+        }
         let (stored, plain) = (checkpoint.stored_name(&name)?, checkpoint.plain(&name));
         let (path, (shape, dtype)) = (&checkpoint.file.path, &checkpoint.file.tensors[stored]);
         ensure!(shape == request.shape, BadFile, "{path}: `{plain}` has the shape {shape:?}, not {:?}", request.shape);

@@ -62,6 +62,15 @@ impl Conv {
         Ok(Sum::with_bias(out, &self.bias))
     }
 
+    /// As `apply`, with the bias and `addend` added.
+    pub fn apply_adding(&self, context: &Context, x: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
+        let (inputs, Operand { values, scales, .. }) = (std::slice::from_ref(x), &self.weight);
+        let out = context.activations(&self.geometry.output_shape(inputs, values))?;
+        let plain = Convolution::new(inputs, values, self.geometry, &out);
+        context.convolve(Convolution { weight_scales: scales.as_ref(), bias: Some(&self.bias), addend, ..plain })?;
+        Ok(out)
+    }
+
     /// Each frame gives `parts` consecutive frames, of that many equal runs of its channels.
     pub fn apply_unfolding(&self, context: &Context, inputs: &[Tensor], parts: usize) -> Result<Tensor> {
         let [frames, height, width, outputs] = self.geometry.output_shape(inputs, &self.weight.values);

@@ -2,33 +2,52 @@
 
 mod arithmetic;
 mod checkpoint;
+mod choose;
 mod convolution;
 mod flow;
+mod gather;
+mod group_norm;
 mod history;
 mod linear;
 mod lora;
 mod noise;
 mod operand;
+mod part;
+mod picture;
+mod pixel_attention;
 mod rope;
 mod rows;
+mod shelf;
+mod split_heads;
 pub mod umt5;
 mod upsample;
 
-pub use arithmetic::{combine, largest, multiply};
+pub use arithmetic::{combine, distance, exact_gelu, largest, multiply};
 pub use checkpoint::{Checkpoint, Loader, Survey};
+pub use choose::{Choice, Chooser, Draw};
 pub use convolution::Conv;
 pub use flow::{Method, Schedule, Solver, timestep_features};
+pub use gather::{add_gathered, gather, indices};
+pub use group_norm::GroupNorm;
 pub use history::{History, with_frames};
-pub use linear::Linear;
+pub use linear::{Joined, Linear};
 pub use lora::Lora;
 pub use noise::normal_frames;
 pub use operand::Operand;
+pub use part::{Part, Surveyed};
+pub use picture::Picture;
+pub use pixel_attention::PixelAttention;
 pub use rope::{Rotation, angle_table};
 pub use rows::{Norm, Statistic, Sum};
+pub use shelf::{GATED_RUN, Shelf, Stock};
+pub use split_heads::SplitHeads;
 pub use upsample::{Duplicate, Upsample};
 
 /// Elements of light work that are worth waking a thread for.
 const TASK_ELEMENTS: usize = 1 << 16;
+
+/// Up to this many rows, a layer takes as long as reading its weights and starting its kernels.
+const FEW_ROWS: usize = 16;
 
 /// A kernel file with the prelude before it.
 macro_rules! kernel_source {

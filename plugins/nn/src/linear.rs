@@ -1,6 +1,7 @@
 //! `y = W x + b`, over the last axis.
 
-use crate::{Loader, Norm, Operand, Sum, combine, largest};
+use crate::shelf::Stack;
+use crate::{FEW_ROWS, Loader, Norm, Operand, Sum, combine, largest};
 use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Tensor, WeightRequest, abi};
 
 pub struct Linear {
@@ -9,8 +10,29 @@ pub struct Linear {
     /// Of the output's type, or f32 beside FP8 weights.
     bias: Option<Tensor>,
     output: Dtype,
+    /// Whether it ends in SwiGLU.
+    gated: bool,
     /// For FP8: the length of the longest row, and the largest bias as f32 `[1]`.
     reach: Option<(f32, Tensor)>,
+}
+
+/// Layers of one input that are loaded as one.
+#[derive(Default)]
+pub struct Joined<'a> {
+    /// Each one's module and outputs.
+    pub parts: &'a [(&'a str, usize)],
+    pub inputs: &'a [usize],
+    pub biased: bool,
+    /// Whether the precision fp8 applies to it.
+    pub large: bool,
+    /// Whether it gives `silu(first part) · second part`.
+    pub gated: bool,
+    /// The activations' type unless given.
+    pub output: Option<Dtype>,
+}
+
+fn suits_fp8(context: &Context, mut sides: impl Iterator<Item = usize>) -> bool {
+    context.wants_fp8(abi::FP8_LINEARS) && sides.all(|side| side.is_multiple_of(16))
 }
 
 impl Linear {
@@ -34,13 +56,13 @@ impl Linear {
     pub fn load_unbiased(loader: &Loader, shape: &[usize]) -> Result<Self> {
         let flatten = |weight: Tensor| Ok(weight.reshape(&[shape[0], shape[1..].iter().product()]));
         let weight = loader.prepare(loader.matrix("weight", shape)?, flatten)?;
-        Ok(Self { weight: (&weight).into(), bias: None, output: loader.context.dtype(), reach: None })
+        Ok(Self { weight: (&weight).into(), bias: None, output: loader.context.dtype(), gated: false, reach: None })
     }
 
     /// As `load`, for one of the large layers that the precision fp8 applies to.
     pub fn load_large(loader: &Loader, shape: &[usize]) -> Result<Self> {
         let context = loader.context;
-        if !context.wants_fp8(abi::FP8_LINEARS) || !shape.iter().all(|side| side.is_multiple_of(16)) {
+        if !suits_fp8(context, shape.iter().copied()) {
             return Self::load(loader, shape);
         }
         let (mut weight, bias) = (
@@ -52,16 +74,33 @@ impl Linear {
             Result::Ok((largest(context, &lengths)?, context.keep(&most_bias, Dtype::F32)?))
         };
         let reach = weight.lengths.take().map(reach).transpose()?;
-        Ok(Self { weight, bias: Some(bias), output: context.dtype(), reach })
+        Ok(Self { weight, bias: Some(bias), output: context.dtype(), gated: false, reach })
     }
 
-    fn is_fp8(&self) -> bool {
-        self.weight.scales.is_some()
+    pub fn load_joined(
+        loader: &Loader,
+        Joined { parts, inputs, biased, large, gated, output }: Joined,
+    ) -> Result<Self> {
+        let (output, width) = (output.unwrap_or(loader.context.dtype()), inputs.iter().product());
+        let narrow = large && suits_fp8(loader.context, parts.iter().map(|part| part.1).chain([width]));
+        let stack = |tensor: &str, tail: &[usize], dtype| {
+            let parts = parts.iter().map(|(module, outputs)| (format!("{module}.{tensor}"), *outputs)).collect();
+            loader.stack(&Stack { parts, tail, dtype, gated })
+        };
+        let mut weight = stack("weight", inputs, narrow.then_some(Dtype::Fp8))?;
+        weight.values = loader.prepare(weight.values, |values| Ok(values.reshape(&[values.shape()[0], width])))?;
+        let bias = biased.then(|| stack("bias", &[], Some(if narrow { Dtype::F32 } else { output }))).transpose()?;
+        Ok(Self { weight, bias: bias.map(|bias| bias.values), output, gated, reach: None })
+    }
+
+    /// Rounding a few rows would save nothing.
+    fn takes_fp8(&self, shape: &[usize]) -> bool {
+        self.weight.scales.is_some() && shape[..shape.len() - 1].iter().product::<usize>() > FEW_ROWS
     }
 
     /// Scratch for an input of this shape, in the form that this layer takes.
     pub fn input(&self, context: &Context, shape: &[usize]) -> Result<Operand> {
-        if self.is_fp8() {
+        if self.takes_fp8(shape) {
             Operand::fp8(shape, |dtype, shape| context.scratch(dtype, shape))
         } else {
             Ok((&context.activations(shape)?).into())
@@ -76,7 +115,7 @@ impl Linear {
 
     fn run(&self, context: &Context, x: Operand, out: Operand, gelu: bool, accumulate: bool) -> Result<()> {
         let x = match x.scales {
-            None if self.is_fp8() => {
+            None if self.takes_fp8(x.values.shape()) => {
                 Operand::quantize(context, &x.values, |dtype, shape| context.scratch(dtype, shape))?
             }
             _ => x,
@@ -86,7 +125,11 @@ impl Linear {
             b: &self.weight.values,
             out: &out.values.as_rows(),
             bias: self.bias.as_ref(),
-            gelu,
+            activation: match gelu {
+                _ if self.gated => abi::ACTIVATION_SWIGLU,
+                true => abi::ACTIVATION_GELU_TANH,
+                false => abi::ACTIVATION_NONE,
+            },
             accumulate,
             a_scales: x.scales.as_ref(),
             b_scales: self.weight.scales.as_ref(),
@@ -95,7 +138,7 @@ impl Linear {
     }
 
     fn output_shape(&self, x: &Operand) -> Vec<usize> {
-        [&x.values.shape()[..x.values.rank() - 1], &self.weight.values.shape()[..1]].concat()
+        [&x.values.shape()[..x.values.rank() - 1], &[self.weight.values.shape()[0] >> u8::from(self.gated)]].concat()
     }
 
     fn produce(&self, context: &Context, x: Operand, gelu: bool) -> Result<Tensor> {
@@ -116,7 +159,9 @@ impl Linear {
     /// No block of the product sees a whole row, so an FP8 row is scaled by a bound: `|w · x + b| ≤ ‖w‖ ‖x‖ + |b|`. That
     /// is some tens of times the largest value, which a floating-point format has range to spare for.
     pub fn apply_with_gelu_for(&self, context: &Context, x: Operand, next: &Self) -> Result<Operand> {
-        let (true, Some(lengths), Some((longest, most_bias))) = (next.is_fp8(), &x.lengths, &self.reach) else {
+        let (true, Some(lengths), Some((longest, most_bias))) =
+            (next.takes_fp8(x.values.shape()), &x.lengths, &self.reach)
+        else {
             return Ok((&self.apply_with_gelu(context, x)?).into());
         };
         let (out, unit) = (next.input(context, &self.output_shape(&x))?, f64::from(FP8_MAX).recip());

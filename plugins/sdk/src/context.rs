@@ -219,19 +219,8 @@ impl Context {
     /// # Safety
     /// The arguments are what the kernel takes, and keep it within their memory.
     pub unsafe fn launch(&self, kernel: Kernel) -> Result<()> {
-        let (options, mut arguments) = (c_string(&kernel.options), kernel.argument_pointers());
-        let launch = abi::Launch {
-            size: size_of::<abi::Launch>(),
-            source: kernel.source.as_ptr(),
-            entry: kernel.entry.as_ptr(),
-            options: options.as_ptr(),
-            grid: kernel.grid,
-            block: kernel.block,
-            shared_bytes: kernel.shared_bytes,
-            arguments: arguments.as_mut_ptr(),
-        };
         // SAFETY: the caller's promise, and the source is static.
-        unsafe { host_call!(self.host, launch(self.raw, &launch)) }
+        kernel.with_abi(|launch| unsafe { host_call!(self.host, launch(self.raw, launch)) })
     }
 
     pub fn library_symbol(&self, library: &CStr, name: &str) -> Result<*mut c_void> {

@@ -22,6 +22,10 @@ pub trait Family: Send + Sync + Sized + 'static {
     /// Gives the model and its description.
     fn load(context: &Context, source: Source, options: &Map) -> Result<(Self, Map)>;
 
+    fn derive(&self, _context: &Context, _options: &Map) -> Result<Self> {
+        bail!(Unsupported, "this family derives no models")
+    }
+
     fn run(self: &Arc<Self>, _context: &Context, task: &str, _options: &Map) -> Result<Map> {
         bail!(Unsupported, "the family cannot run `{task}`")
     }
@@ -62,6 +66,11 @@ pub trait Sampler: Object {
         bail!(Unsupported, "this sampler takes no updates")
     }
 
+    /// Does the shared part of these samplers' next steps, on the first one's context.
+    fn prepare_batch(_context: &Context, _samplers: &mut [&mut Self]) -> Result<()> {
+        Ok(())
+    }
+
     /// The result is of the type in [`Extension::cache`].
     fn fork_cache(&mut self, _context: &Context, _name: &str) -> Result<Box<dyn Any + Send>> {
         bail!(Unsupported, "this sampler has no cache")
@@ -77,6 +86,15 @@ pub trait Decoder: Object {
 pub trait Cache: Object {
     fn append(&mut self, context: &Context, updates: &Map) -> Result<()>;
     fn fork(&self, context: &Context) -> Result<Self>;
+
+    fn truncate(&mut self, _context: &Context, _length: usize) -> Result<()> {
+        bail!(Unsupported, "this cache cannot be truncated")
+    }
+
+    /// The options with which `create` makes an equal cache.
+    fn export(&self, _context: &Context) -> Result<Map> {
+        bail!(Unsupported, "this cache cannot be exported")
+    }
 }
 
 /// An object as the core holds it.
@@ -97,12 +115,15 @@ unsafe fn with_object<O: Object>(
     body: impl FnOnce(&Context, &mut O) -> Result<()>,
 ) -> *mut abi::Error {
     // SAFETY: the core passes its context and what `give` made, from one thread at a time.
-    unsafe {
-        Context::guard(context, |context| {
-            let object = (*raw.cast::<Slot>()).object.downcast_mut();
-            body(context, object.ok_or_else(|| error!(Internal, "the object is not a {}", std::any::type_name::<O>()))?)
-        })
-    }
+    unsafe { Context::guard(context, |context| body(context, object(raw)?)) }
+}
+
+/// # Safety
+/// `raw` is what `give` made, and nothing else uses it for `'a`.
+unsafe fn object<'a, O: Object>(raw: *mut c_void) -> Result<&'a mut O> {
+    // SAFETY: the caller's promise.
+    let object = unsafe { &mut (*raw.cast::<Slot>()).object };
+    object.downcast_mut().ok_or_else(|| error!(Internal, "the object is not a {}", std::any::type_name::<O>()))
 }
 
 /// The cache that an option of the current call names, if any.
@@ -182,6 +203,20 @@ impl Extension {
             }
         }
 
+        unsafe extern "C" fn prepare_batch<S: Sampler>(
+            context: *mut abi::Context,
+            raws: *const *mut c_void,
+            count: usize,
+        ) -> *mut abi::Error {
+            // SAFETY: the core passes distinct samplers, and holds them all.
+            unsafe {
+                Context::guard(context, |context| {
+                    let samplers = ffi::slice(raws, count, "the samplers")?.iter().map(|raw| object(*raw));
+                    S::prepare_batch(context, &mut samplers.collect::<Result<Vec<_>>>()?)
+                })
+            }
+        }
+
         let table = const {
             &abi::SamplerTable {
                 size: size_of::<abi::SamplerTable>(),
@@ -190,6 +225,7 @@ impl Extension {
                 read: Some(read::<S>),
                 update: Some(update::<S>),
                 fork_cache: Some(fork_cache::<S>),
+                prepare_batch: Some(prepare_batch::<S>),
             }
         };
         Self::new(c"rillet.sampler/1", table)
@@ -260,21 +296,41 @@ impl Extension {
             }
         }
 
+        unsafe extern "C" fn truncate<C: Cache>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            length: usize,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe { with_object(context, raw, |context, cache: &mut C| cache.truncate(context, length)) }
+        }
+
+        unsafe extern "C" fn export<C: Cache>(context: *mut abi::Context, raw: *mut c_void) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe { with_object(context, raw, |context, cache: &mut C| context.set_result(&cache.export(context)?)) }
+        }
+
         let table = const {
             &abi::CacheTable {
                 size: size_of::<abi::CacheTable>(),
                 lifecycle: &lifecycle::<C>(),
                 append: Some(append::<C>),
                 fork: Some(fork::<C>),
+                truncate: Some(truncate::<C>),
+                contents: Some(export::<C>),
             }
         };
         Self::new(c"rillet.cache/1", table)
     }
 }
 
+fn give_model<F: Family>(model: F) -> *mut c_void {
+    Box::into_raw(Box::<Box<dyn Any + Send + Sync>>::new(Box::new(Arc::new(model)))).cast()
+}
+
 /// The model that the core passed.
 unsafe fn model<'a, F: Family>(raw: *const c_void) -> Result<&'a Arc<F>> {
-    // SAFETY: `load` boxed it, and the core releases it after all its objects.
+    // SAFETY: `give_model` boxed it, and the core releases it after all its objects.
     let any = unsafe { &*raw.cast::<Box<dyn Any + Send + Sync>>() };
     any.downcast_ref().ok_or_else(|| error!(Internal, "the model is not a {}", std::any::type_name::<F>()))
 }
@@ -352,7 +408,7 @@ pub const fn family_table<F: Family>() -> abi::Family {
             Context::guard(context, |context| {
                 let (model, description) = F::load(context, Source::new(context, source), &Map::from_abi(options)?)?;
                 context.set_result(&description)?;
-                out.write(Box::into_raw(Box::<Box<dyn Any + Send + Sync>>::new(Box::new(Arc::new(model)))).cast());
+                out.write(give_model(model));
                 Ok(())
             })
         }
@@ -376,6 +432,22 @@ pub const fn family_table<F: Family>() -> abi::Family {
         }
     }
 
+    unsafe extern "C" fn derive<F: Family>(
+        context: *mut abi::Context,
+        parent: *const c_void,
+        options: *const abi::Value,
+        out: *mut *mut c_void,
+    ) -> *mut abi::Error {
+        // SAFETY: the core's arguments.
+        unsafe {
+            Context::guard(context, |context| {
+                model::<F>(parent)?
+                    .derive(context, &Map::from_abi(options)?)
+                    .map(|derived| out.write(give_model(derived)))
+            })
+        }
+    }
+
     unsafe extern "C" fn extension<F: Family>(name: *const c_char) -> *const c_void {
         // SAFETY: the core passes a string.
         let name = unsafe { CStr::from_ptr(name) };
@@ -393,6 +465,7 @@ pub const fn family_table<F: Family>() -> abi::Family {
         load: Some(load::<F>),
         model_release: Some(release::<Box<dyn Any + Send + Sync>>),
         run: Some(run::<F>),
+        derive: Some(derive::<F>),
         extension: Some(extension::<F>),
     }
 }

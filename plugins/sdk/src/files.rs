@@ -72,9 +72,14 @@ impl Source {
     }
 
     pub fn tokenizer(&self, path: &str) -> Result<Tokenizer> {
+        self.tokenizer_from(&self.text(path)?).map_err(|error| error.within(path))
+    }
+
+    /// From the text of a `tokenizer.json`.
+    pub fn tokenizer_from(&self, json: &str) -> Result<Tokenizer> {
         let mut raw = null_mut();
-        // SAFETY: a place for the tokenizer.
-        unsafe { host_call!(self.host, tokenizer_open(self.raw, c_string(path).as_ptr(), &mut raw)) }?;
+        // SAFETY: the text's bytes, and a place for the tokenizer.
+        unsafe { host_call!(self.host, tokenizer_create(json.as_ptr(), json.len(), &mut raw)) }?;
         Ok(Tokenizer { tokenizer: Held { raw, release: self.host.0.tokenizer_release }, host: self.host })
     }
 }
@@ -153,6 +158,23 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    /// A token's bytes, which may be part of a character.
+    pub fn decode(&self, id: u32) -> Result<Vec<u8>> {
+        let (mut bytes, mut count) = (Vec::new(), 32);
+        while count > bytes.len() {
+            bytes.resize(count, 0);
+            // SAFETY: room for that many bytes.
+            unsafe {
+                host_call!(
+                    self.host,
+                    tokenizer_decode(self.tokenizer.raw, id, bytes.as_mut_ptr(), bytes.len(), &mut count)
+                )
+            }?;
+        }
+        bytes.truncate(count);
+        Ok(bytes)
+    }
+
     /// At most `most` ids, with no special token added, and how many the whole text has.
     pub fn encode(&self, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
         let (mut ids, mut count) = (vec![0; most], 0);

@@ -26,14 +26,23 @@ pub struct Queries<'a> {
     pub approximate: bool,
 }
 
-/// One sequence's part in `rillet_kv_attention`.
+/// `rillet_kv_sequence`
+pub struct KvSequence<'a> {
+    pub kv: &'a Kv,
+    pub tokens: usize,
+    pub queries: usize,
+    pub writes: &'a [Span],
+    pub reads: &'a [Span],
+}
+
+/// `rillet_kv_attention`, with the scale `1 / sqrt(head size)`.
 pub struct KvAttention<'a> {
     pub layer: usize,
     pub new: &'a Extent,
-    pub writes: &'a [Span],
-    pub reads: &'a [Span],
+    pub sequences: &'a [KvSequence<'a>],
     /// With none, the call only stores.
     pub queries: Option<Queries<'a>>,
+    pub ranges: Option<&'a Tensor>,
     pub transform_keys: Option<KeyTransform<'a>>,
 }
 
@@ -93,8 +102,32 @@ impl Kv {
         Ok(Extent::new(place(keys)?, place(values)?))
     }
 
-    /// Stores new keys and values, then attends with the scale `1 / sqrt(head size)`.
-    pub fn attend(&self, context: &Context, request: KvAttention) -> Result<()> {
+    /// Forgets the rows from this one on.
+    pub fn truncate(&mut self, context: &Context, rows: usize) -> Result<()> {
+        // SAFETY: our store.
+        unsafe { host_call!(context.host, kv_truncate(context.raw, self.store.raw, rows)) }
+    }
+
+    pub fn read(&self, context: &Context, layer: usize, rows: Span, to: &Extent) -> Result<()> {
+        // SAFETY: our store and two live tensors.
+        unsafe {
+            host_call!(
+                context.host,
+                kv_read(context.raw, self.store.raw, layer, rows, &to.keys.to_abi(), &to.values.to_abi())
+            )
+        }
+    }
+
+    /// Writes reserved rows.
+    pub fn write(&self, context: &Context, layer: usize, rows: Span, new: &Extent) -> Result<()> {
+        let sequences = &[KvSequence { kv: self, tokens: new.rows(), queries: 0, writes: &[rows], reads: &[] }];
+        context.attend_stored(KvAttention { layer, new, sequences, queries: None, ranges: None, transform_keys: None })
+    }
+}
+
+impl Context {
+    /// Stores new keys and values, then attends.
+    pub fn attend_stored(&self, request: KvAttention) -> Result<()> {
         unsafe extern "C" fn call(
             user: *mut c_void,
             context: *mut abi::Context,
@@ -111,16 +144,17 @@ impl Kv {
                 })
             }
         }
-        let KvAttention { layer, new, writes, reads, queries, transform_keys } = request;
-        let sequence = abi::KvSequence {
-            kv: self.store.raw,
-            tokens: new.rows(),
-            queries: queries.map_or(0, |queries| queries.heads.shape()[0]),
+        let KvAttention { layer, new, sequences, queries, ranges, transform_keys } = request;
+        let sequence = |KvSequence { kv, tokens, queries, writes, reads }: &KvSequence| abi::KvSequence {
+            kv: kv.store.raw,
+            tokens: *tokens,
+            queries: *queries,
             writes: writes.as_ptr(),
             write_count: writes.len(),
             reads: reads.as_ptr(),
             read_count: reads.len(),
         };
+        let sequences: Vec<_> = sequences.iter().map(sequence).collect();
         let raw = abi::KvAttention {
             size: size_of::<abi::KvAttention>(),
             layer,
@@ -130,16 +164,16 @@ impl Kv {
             out: Tensor::optional_to_abi(queries.map(|queries| queries.out)),
             out_scales: Tensor::optional_to_abi(queries.and_then(|queries| queries.out_scales)),
             approximate: queries.is_some_and(|queries| queries.approximate).into(),
-            ranges: abi::Tensor::default(),
-            scale: (self.head_size as f32).sqrt().recip(),
-            sequences: &sequence,
-            sequence_count: 1,
+            ranges: Tensor::optional_to_abi(ranges),
+            scale: (new.keys.shape()[2] as f32).sqrt().recip(),
+            sequences: sequences.as_ptr(),
+            sequence_count: sequences.len(),
             transform_keys: transform_keys.map(|_| call as _),
             user: transform_keys
                 .as_ref()
                 .map_or(null_mut(), |transform| std::ptr::from_ref(transform).cast_mut().cast()),
         };
         // SAFETY: all that the request points to lives until the call returns.
-        unsafe { host_call!(context.host, kv_attend(context.raw, &raw)) }
+        unsafe { host_call!(self.host, kv_attend(self.raw, &raw)) }
     }
 }

@@ -15,7 +15,7 @@ pub use context::{Context, Trace};
 pub use family::{Cache, Decoder, Extension, Family, Object, Sampler, Step, cache_option, family_table};
 pub use files::{Adapter, Source, Tokenizer, WeightFile, WeightRequest};
 pub use graphs::Graphs;
-pub use kv::{KeyTransform, Kv, KvAttention, Queries};
+pub use kv::{KeyTransform, Kv, KvAttention, KvSequence, Queries};
 pub use operations::{Convolution, Geometry, Matmul};
 pub use rillet_abi as abi;
 pub use rillet_base::*;

@@ -11,7 +11,8 @@ pub struct Matmul<'a> {
     pub b: &'a Tensor,
     pub out: &'a Tensor,
     pub bias: Option<&'a Tensor>,
-    pub gelu: bool,
+    /// An `abi::ACTIVATION_*` value.
+    pub activation: u32,
     pub accumulate: bool,
     pub a_scales: Option<&'a Tensor>,
     pub b_scales: Option<&'a Tensor>,
@@ -20,7 +21,17 @@ pub struct Matmul<'a> {
 
 impl<'a> Matmul<'a> {
     pub fn new(a: &'a Tensor, b: &'a Tensor, out: &'a Tensor) -> Self {
-        Self { a, b, out, bias: None, gelu: false, accumulate: false, a_scales: None, b_scales: None, out_scales: None }
+        Self {
+            a,
+            b,
+            out,
+            bias: None,
+            activation: abi::ACTIVATION_NONE,
+            accumulate: false,
+            a_scales: None,
+            b_scales: None,
+            out_scales: None,
+        }
     }
 }
 
@@ -68,7 +79,7 @@ impl Context {
             b: request.b.to_abi(),
             bias: Tensor::optional_to_abi(request.bias),
             out: request.out.to_abi(),
-            activation: if request.gelu { abi::ACTIVATION_GELU_TANH } else { abi::ACTIVATION_NONE },
+            activation: request.activation,
             accumulate: request.accumulate.into(),
             a_scales: Tensor::optional_to_abi(request.a_scales),
             b_scales: Tensor::optional_to_abi(request.b_scales),

@@ -7,7 +7,7 @@ mod inputs;
 mod memory;
 mod model;
 mod network;
-mod part;
+
 mod picture;
 mod request;
 mod runner;

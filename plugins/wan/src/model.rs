@@ -2,10 +2,10 @@
 
 use crate::files::{self, NetworkFile, Preset, Settings};
 use crate::network::{Config, Network};
-use crate::part::Part;
 use crate::picture::{self, Fit};
 use crate::runner::Grid;
 use crate::vae::{self, VaeFile};
+use rillet_nn::Part;
 use rillet_nn::umt5::{Layers, Umt5};
 use rillet_sdk::{Context, Dtype, Map, Result, Source, Tensor, abi, ensure};
 use std::sync::Arc;

@@ -1,7 +1,8 @@
 //! Preparing a first picture as the publishers do.
 
+use image::RgbImage;
 use image::imageops::{self, FilterType};
-use image::{Rgb, RgbImage};
+use rillet_nn::Picture;
 use rillet_sdk::{Context, Dtype, Result, Tensor, bail, ensure};
 
 /// How a picture is brought to the video's size.
@@ -13,14 +14,14 @@ pub enum Fit {
     Cover,
 }
 
-/// The height and width of bytes `[H, W, 3 or 4]` or floats `[3, H, W]`.
+/// The height and width of bytes `[H, W, C]` or floats `[3, H, W]`.
 pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
     match (image.dtype(), image.shape()) {
-        (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 3 | 4]) => Ok([*height, *width]),
+        (Dtype::U8, _) => Picture::size_of(image),
         (dtype, [3, height @ 1..=65535, width @ 1..=65535]) if dtype.is_float() => Ok([*height, *width]),
         _ => bail!(
             InvalidArgument,
-            "`image` is {image:?}; it must be bytes of [height, width, 3 or 4], or floats of [3, height, width]"
+            "`image` is {image:?}; it must be bytes of [height, width, 1 to 4], or floats of [3, height, width]"
         ),
     }
 }
@@ -48,12 +49,8 @@ pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], fit: Fit) ->
         );
         return Ok(image.split(0, 3));
     }
-    let (bytes, channels) = (context.to_host(image, Dtype::U8)?.to_vec::<u8>(), image.shape()[2]);
-    let picture = RgbImage::from_fn(width as u32, height as u32, |x, y| {
-        let pixel = &bytes[(y as usize * width + x as usize) * channels..][..channels];
-        let alpha = pixel.get(3).map_or(255, |alpha| u32::from(*alpha));
-        Rgb([0, 1, 2].map(|channel| ((u32::from(pixel[channel]) * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
-    });
+    let picture = RgbImage::from_vec(width as u32, height as u32, Picture::read(context, image)?.bytes)
+        .expect("the size is its own");
     let values =
         fitted(&picture, size.map(|side| side as u32), fit).iter().map(|byte| f32::from(*byte) / 127.5 - 1.0).collect();
     Ok(Tensor::from_f32(values, &[1, size[0], size[1], 3]).permute(&[0, 3, 1, 2]))
@@ -75,6 +72,7 @@ fn fitted(picture: &RgbImage, [height, width]: [u32; 2], fit: Fit) -> RgbImage {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use image::Rgb;
 
     #[test]
     fn picks_a_size_of_the_pictures_shape() {

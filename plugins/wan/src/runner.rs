@@ -4,7 +4,7 @@ use crate::network::{Inputs, Network, PATCH, SelfAttention, Text};
 use crate::window::Pass;
 use rillet_nn::{Norm, Rotation, angle_table, timestep_features};
 use rillet_sdk::{
-    Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, Queries, Result, Span, Tensor,
+    Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span, Tensor,
 };
 use std::sync::Arc;
 
@@ -244,10 +244,15 @@ impl SelfAttention for Cached<'_> {
             }
         });
         let transform_keys = rotate.as_ref().map(|rotate| rotate as KeyTransform);
-        self.kv.attend(
-            context,
-            KvAttention { layer, new, writes: &self.writes, reads: &self.reads, queries, transform_keys },
-        )
+        let asking = queries.map_or(0, |queries| queries.heads.shape()[0]);
+        let sequences = &[KvSequence {
+            kv: self.kv,
+            tokens: new.rows(),
+            queries: asking,
+            writes: &self.writes,
+            reads: &self.reads,
+        }];
+        context.attend_stored(KvAttention { layer, new, sequences, queries, ranges: None, transform_keys })
     }
 }
 

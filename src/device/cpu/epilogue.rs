@@ -1,9 +1,9 @@
 //! What follows the sums of a product or a convolution. `kernels/epilogue.cuh` is its twin.
 
 use super::matmul::TILE_COLUMNS;
-use crate::device::Epilogue;
+use crate::device::{Epilogue, GATED_RUN};
 use rillet_base::Tensor;
-use rillet_base::math::gelu_tanh;
+use rillet_base::math::{exp, gelu_tanh};
 
 fn element(tensor: &Tensor, index: &[usize]) -> f32 {
     let mut value = [0.0];
@@ -31,6 +31,17 @@ pub unsafe fn finish<const RANK: usize>(epilogue: &Epilogue, values: &mut [f32],
     epilogue.bias.iter().for_each(|bias| merge(values, bias, column, false));
     if epilogue.gelu {
         values.iter_mut().for_each(|value| *value = gelu_tanh(*value));
+    }
+    if epilogue.gated {
+        let (runs, mut place) = (values.as_chunks::<GATED_RUN>().0, index);
+        place[RANK - 1] /= 2;
+        for [gates, values] in runs.as_chunks().0 {
+            let products: [f32; GATED_RUN] = std::array::from_fn(|i| gates[i] / (1.0 + exp(-gates[i])) * values[i]);
+            // SAFETY: the caller's promise.
+            unsafe { out.write(&place, &products) };
+            place[RANK - 1] += GATED_RUN;
+        }
+        return;
     }
     match &epilogue.addend {
         Some(addend) if addend.is_dense_from(RANK - 1) => merge(values, addend, &index, false),

@@ -10,7 +10,7 @@ static FINISH: &CStr =
 
 impl Epilogue {
     pub(super) fn is_empty(&self) -> bool {
-        self.tensors().next().is_none() && !self.gelu && !self.accumulate
+        self.tensors().next().is_none() && !self.gelu && !self.gated && !self.accumulate
     }
 
     /// Specialises a kernel for it, and makes it the kernel's next argument.
@@ -23,6 +23,7 @@ impl Epilogue {
             addend.is_some(),
             self.accumulate,
             row_scales.is_some(),
+            self.gated,
         ];
         let addresses =
             [row_scales, column_scales, out_scales, bias, addend].map(|x| x.as_ref().map_or(0, |x| x.data() as isize));
@@ -33,7 +34,7 @@ impl Epilogue {
             .arg([&addresses[..], addend.as_ref().map_or(&[0; 4][..], Tensor::strides)].concat().as_slice())
     }
 
-    /// Runs it alone, after a library's product. Both tensors are `[T, H, W, O]` with dense channels.
+    /// Runs it alone, after a library's product. Both tensors are `[T, H, W, columns]` with dense channels.
     pub(super) fn finish(&self, cuda: &Queue, sums: &Tensor, out: &Tensor) -> Result<()> {
         let aligned = |x: &Tensor, vector: usize| x.is_aligned((vector * x.dtype().size()).min(16));
         let vectors = [sums, out].into_iter().chain(&self.column_scales).chain(&self.bias);
@@ -43,7 +44,7 @@ impl Epilogue {
         let kernel = Kernel::new(FINISH, c"finish").define("SUM", sums.dtype()).define("VECTOR", vector);
         let layout = [bytemuck::cast_slice(out.shape()), sums.strides(), out.strides()].concat();
         let kernel = kernel.threads(out.elements() / vector).arg(sums).arg(out).arg(layout.as_slice());
-        // SAFETY: the two tensors have one shape, and the request's check has covered the others.
+        // SAFETY: the sums cover the output, and the request's check has covered the others.
         unsafe { cuda.launch(self.pass_to(kernel, out.dtype())) }
     }
 }

@@ -27,6 +27,9 @@ pub struct Gpu {
     pub multiprocessors: usize,
     /// There when the kernels for Hopper are to be used.
     pub(super) tensor_maps: Option<TensorMaps>,
+    pub(super) library_products: bool,
+    /// Whether a graph can start a kernel early.
+    pub(super) overlaps_kernels: bool,
     pub(super) priority: i32,
     pub(super) caller_stream: Shared<sys::CUstream>,
     pub(super) pool: Shared<sys::CUmemoryPool>,
@@ -76,7 +79,7 @@ impl Drop for Context {
 fn start() -> Result<i32> {
     libraries::DRIVER.symbol("cuInit")?;
     let version = libraries::driver_version().unwrap_or(0);
-    // cudarc panics on a missing function; every one that is used here exists from 12.0.
+    // cudarc panics on a missing function; those that are newer than 12.0 are guarded where they are used.
     ensure!(version >= 12000, Unsupported, "the NVIDIA driver is too old for CUDA 12; install 525 or later");
     let mut count = 0;
     // SAFETY: the driver is loaded, and `count` is a place for the result.
@@ -178,6 +181,10 @@ impl Gpu {
             multiprocessors,
             tensor_maps,
             priority: settings.priority,
+            library_products: settings.library_products,
+            overlaps_kernels: compute_capability >= 90
+                && libraries::driver_version() >= Some(12030)
+                && std::env::var_os("LAB_NO_PDL").is_none(),
             caller_stream: Shared(settings.caller_stream as _),
             pool: Shared(pool),
             pinned: PinnedPool::default(),

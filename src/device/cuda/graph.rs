@@ -11,6 +11,10 @@ use std::sync::Arc;
 /// Fewer kernels start sooner one by one.
 const FEWEST_IN_GRAPH: usize = 4;
 
+/// An edge that is passed once the earlier kernel lets the next one start.
+const PROGRAMMATIC: sys::CUgraphEdgeData =
+    sys::CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
+
 /// A call into a library, which can only be made again.
 pub type Call = Box<dyn Fn(&Stream) -> Result<()> + Send>;
 
@@ -25,17 +29,21 @@ pub struct Graph(Vec<Step>);
 impl Graph {
     /// # Safety
     /// As for [`Launch::start`], whenever the graph runs.
-    pub(super) unsafe fn add_kernel(&mut self, gpu: &Arc<Gpu>, launch: &Launch) -> Result<()> {
+    pub(super) unsafe fn add_kernel(&mut self, gpu: &Arc<Gpu>, launch: &Launch, starts_early: bool) -> Result<()> {
         if !matches!(self.0.last(), Some(Step::Kernels(_))) {
             self.0.push(Step::Kernels(Chain::new(gpu)?));
         }
         let Some(Step::Kernels(chain)) = self.0.last_mut() else { unreachable!("just made") };
         let (mut node, before) = (null_mut(), chain.nodes.last().map(|node| node.0));
-        let before = before.as_slice();
+        let overlapped = before.filter(|_| starts_early && gpu.overlaps_kernels);
+        let awaited = if overlapped.is_some() { &[] } else { before.as_slice() };
         // SAFETY: a live graph and its last node. The driver copies the arguments.
         unsafe {
-            driver!(cuGraphAddKernelNode_v2(&mut node, chain.graph.0, before.as_ptr(), before.len(), &launch.0))
-        }?;
+            driver!(cuGraphAddKernelNode_v2(&mut node, chain.graph.0, awaited.as_ptr(), awaited.len(), &launch.0))?;
+            if let Some(before) = overlapped {
+                driver!(cuGraphAddDependencies_v2(chain.graph.0, &before, &node, &PROGRAMMATIC, 1))?;
+            }
+        }
         chain.nodes.push(Shared(node));
         Ok(())
     }

@@ -44,8 +44,8 @@ struct Tiles {
 
 impl Tiles {
     /// The tiles with which the last block finishes soonest.
-    fn choose(out: &Tensor, taps_y: usize, blocks: usize) -> Self {
-        let [frames, rows, row_points, outputs] = out.dims();
+    fn choose(out: &Tensor, outputs: usize, taps_y: usize, blocks: usize) -> Self {
+        let [frames, rows, row_points, out_columns] = out.dims();
         let with = |columns: usize, points: usize| {
             let width = if rows == 1 && taps_y == 1 { points } else { 16 };
             let of_points = frames * row_points.div_ceil(width) * rows.div_ceil(points / width);
@@ -55,8 +55,9 @@ impl Tiles {
             return with(columns, 256);
         }
         // Outputs leave a whole row of shared memory at a time.
-        let able =
-            [256, 192, 128].into_iter().filter(|columns| (columns * out.dtype().size()).is_multiple_of(ROW_BYTES));
+        let able = [256, 192, 128]
+            .into_iter()
+            .filter(|columns| (columns / (outputs / out_columns) * out.dtype().size()).is_multiple_of(ROW_BYTES));
         // A narrower tile loads more for each product.
         let time = |tiles: &Self| tiles.count().div_ceil(blocks) * (tiles.columns + 48);
         able.map(|columns| with(columns, 128)).min_by_key(time).expect("256 always suits")
@@ -74,7 +75,7 @@ fn launch(
 ) -> Result<()> {
     let ([outputs, taps_t, taps_y, taps_x, channels], [count, height, width, _]) = (weight.dims(), out.dims());
     let blocks = cuda.gpu().multiprocessors / 2 * 2;
-    let tiles = Tiles::choose(out, taps_y, blocks);
+    let tiles = Tiles::choose(out, outputs, taps_y, blocks);
     let box_rows = tiles.height + taps_y - 1;
     let shared = |stages: usize| {
         let boxes = (stages + 2 * taps_y - 2) / taps_y;
@@ -133,14 +134,14 @@ fn suits(operands: &[&Tensor], out: &Tensor, epilogue: &Epilogue) -> bool {
 
 pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<bool> {
     let (Some(encoder), [outputs, depth]) = (&cuda.gpu().tensor_maps, b.dims()) else { return Ok(false) };
-    if !suits(&[a, b], out, epilogue) || !can_store(out) {
+    if !suits(&[a, b], out, epilogue) || !can_store(out) || (epilogue.gated && outputs <= 128) {
         return Ok(false);
     }
     let out = as_picture(out);
-    if a.dtype() == Dtype::Bf16 {
+    if a.dtype() == Dtype::Bf16 && !epilogue.gated {
         // In bf16 it beats cuBLASLt only on long sums or with an activation, and only when its waves are full.
         let blocks = cuda.gpu().multiprocessors;
-        let count = Tiles::choose(&out, 1, blocks).count();
+        let count = Tiles::choose(&out, outputs, 1, blocks).count();
         if !(epilogue.gelu || depth >= 8192) || outputs < 1024 || 100 * count < 95 * count.next_multiple_of(blocks) {
             return Ok(false);
         }

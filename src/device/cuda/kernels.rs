@@ -7,7 +7,7 @@ use crate::lock;
 use cudarc::driver::sys::{self, CUfunction_attribute};
 use rillet_base::Result;
 use std::collections::HashMap;
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString};
 use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::sync::Mutex;
@@ -80,13 +80,8 @@ impl Kernels {
 pub struct Launch(pub(super) sys::CUDA_KERNEL_NODE_PARAMS);
 
 impl Launch {
-    pub fn new(
-        function: Function,
-        grid: [u32; 3],
-        block: [u32; 3],
-        shared_bytes: u32,
-        arguments: *mut *mut c_void,
-    ) -> Self {
+    pub fn new(function: Function, raw: &rillet_abi::Launch) -> Self {
+        let rillet_abi::Launch { grid, block, shared_bytes, arguments, .. } = *raw;
         Self(sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.0.0,
             gridDimX: grid[0],

@@ -1,10 +1,10 @@
-//! Matrix products on cuBLASLt, with the bias and GELU in its epilogue, where the kernel for Hopper does not suit.
+//! Matrix products on cuBLASLt, with the bias and GELU in its epilogue, where our own kernels do not suit.
 //!
 //! cuBLAS is column-major, so `out = a · bᵀ` is asked for as `outᵀ = b · aᵀ`.
 
 use super::epilogue::as_picture;
 use super::libraries::CUBLAS_LT;
-use super::{Gpu, Queue, Shared, copy, hopper};
+use super::{Gpu, Queue, Shared, copy, few_rows, hopper};
 use crate::device::{self, Matmul};
 use cudarc::cublaslt::sys::{
     cublasComputeType_t as Compute, cublasLtEpilogue_t as Epilogue, cublasLtMatmulAlgo_t as Algorithm,
@@ -198,23 +198,26 @@ fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
 }
 
 pub fn matmul(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
-    match request.a.dtype() {
-        _ if hopper::matmul(cuda, request)? => Ok(()),
-        Dtype::Fp8 => scaled(queue, cuda, request),
+    match request.b.dtype() {
+        _ if few_rows::matmul(cuda, request)? || hopper::matmul(cuda, request)? => Ok(()),
+        dtype if dtype == Dtype::Fp8 || request.epilogue.gated => finish_apart(queue, cuda, request),
         _ => run(queue, cuda, request),
     }
 }
 
-/// cuBLASLt scales by rows only on some cards, so it makes the plain sums. Where it has no FP8, bf16 holds every value.
-fn scaled(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<()> {
-    let sums = queue.scratch(if out.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, out.shape())?;
+/// cuBLASLt has no SwiGLU, and scales by rows only on some cards, so it makes the plain sums. Where it has no FP8, bf16
+/// holds every value.
+fn finish_apart(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<()> {
+    let sums = queue
+        .scratch(if out.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, &[a.shape()[0], b.shape()[0]])?;
     let regular = |x: &Tensor| x.is_dense_from(1) && x.is_aligned(16) && x.shape()[1].is_multiple_of(16);
-    let native = cuda.gpu().compute_capability >= 89 && [a, b, &sums].into_iter().all(regular);
+    let native =
+        a.dtype() == Dtype::Fp8 && cuda.gpu().compute_capability >= 89 && [a, b, &sums].into_iter().all(regular);
     let operand = |x: &Tensor| {
-        if native {
+        if native || x.dtype() != Dtype::Fp8 {
             return Ok(x.clone());
         }
-        let wide = queue.scratch(Dtype::Bf16, x.shape())?;
+        let wide = queue.scratch(if a.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, x.shape())?;
         copy(queue, cuda, x, &wide).map(|()| wide)
     };
     run(queue, cuda, &Matmul { a: operand(a)?, b: operand(b)?, out: sums.clone(), epilogue: Default::default() })?;

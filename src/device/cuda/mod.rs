@@ -5,6 +5,7 @@ mod compiler;
 mod convolution;
 mod copy;
 mod epilogue;
+mod few_rows;
 mod gpu;
 mod graph;
 mod hopper;

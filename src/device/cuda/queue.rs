@@ -6,9 +6,10 @@ use super::{Event, Gpu, Graph, Stream, convolution, matmul, memory};
 use crate::device::memory::Charge;
 use crate::device::requests::not_finite;
 use crate::device::{PixelFormat, Recipe};
-use rillet_base::{Dtype, Kernel, Owner, Result, Tensor, ensure, include_c_str};
+use rillet_abi as abi;
+use rillet_base::{Dtype, Kernel, Owner, Result, Tensor, ensure, ffi, include_c_str};
 use std::cell::RefCell;
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::sync::Arc;
 
 static ELEMENTS: &CStr = include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/elements.cu");
@@ -104,6 +105,15 @@ impl Queue {
         self.handover.hold(self.stream.raw)
     }
 
+    /// Puts our later work behind what `other` holds now.
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        if other.stream.is_idle()? {
+            return Ok(());
+        }
+        self.handover.record(other.stream.raw)?;
+        self.handover.hold(self.stream.raw)
+    }
+
     pub fn lead_caller(&self) -> Result<()> {
         self.handover.record(self.stream.raw)?;
         self.handover.hold(self.gpu().caller_stream)
@@ -112,33 +122,27 @@ impl Queue {
     /// # Safety
     /// The arguments are what the kernel takes, and keep it within their memory.
     pub unsafe fn launch(&self, kernel: Kernel) -> Result<()> {
-        let Kernel { source, entry, grid, block, shared_bytes, .. } = kernel;
-        let mut arguments = kernel.argument_pointers();
         // SAFETY: the caller's promise.
-        unsafe {
-            self.launch_raw([source, entry], &kernel.options, [grid, block], shared_bytes, arguments.as_mut_ptr())
-        }
+        kernel.with_abi(|launch| unsafe { self.launch_raw(launch) })
     }
 
     /// # Safety
-    /// As for [`Self::launch`].
-    pub unsafe fn launch_raw(
-        &self,
-        [source, entry]: [&CStr; 2],
-        options: &str,
-        [grid, block]: [[u32; 3]; 2],
-        shared_bytes: u32,
-        arguments: *mut *mut c_void,
-    ) -> Result<()> {
-        if grid.contains(&0) {
+    /// As for [`Self::launch`], and the strings are as the header says.
+    pub unsafe fn launch_raw(&self, raw: &abi::Launch) -> Result<()> {
+        ensure!(!raw.source.is_null() && !raw.entry.is_null(), InvalidArgument, "a launch has no source or entry");
+        if raw.grid.contains(&0) {
             return Ok(());
         }
-        let function = self.gpu().kernels.function(source, entry, options, shared_bytes)?;
-        let launch = Launch::new(function, grid, block, shared_bytes, arguments);
+        // SAFETY: the caller's promise.
+        let (source, entry, options) = unsafe {
+            let options = if raw.options.is_null() { "" } else { ffi::text(raw.options, "the options")? };
+            (CStr::from_ptr(raw.source), CStr::from_ptr(raw.entry), options)
+        };
+        let launch = Launch::new(self.gpu().kernels.function(source, entry, options, raw.shared_bytes)?, raw);
         // SAFETY: the caller's promise.
         let launched = unsafe {
             match &mut *self.recording.borrow_mut() {
-                Some(graph) => graph.add_kernel(self.gpu(), &launch),
+                Some(graph) => graph.add_kernel(self.gpu(), &launch, raw.starts_early != 0),
                 None => launch.start(&self.stream),
             }
         };

@@ -28,6 +28,7 @@ struct Case {
 
 /// More than fit in the arguments of one launch.
 const CROWD: &[(usize, &[usize])] = &[(5, [3usize, 2, 9].as_slice()); 14];
+const TOKENS: &[(usize, &[usize])] = &[(1, [70usize, 0, 5].as_slice()); 20];
 const MANY: &[(usize, &[usize])] =
     &[(3, &[5, 1]), (0, &[4]), (70, &[65]), (1, &[1, 2, 3]), (5, &[]), (129, &[7, 0, 64]), (2, &[9])];
 
@@ -44,6 +45,8 @@ fn cases() -> Vec<Case> {
         case(CROWD, [1, 1], 128, Ranges),
         case(&[(200, &[900, 1111]), (1, &[1500])], [2, 1], 128, Ranges),
         Case { approximate: true, ..case(&[(1024, &[1200])], [1, 1], 128, Fp8Output) },
+        case(&[(1, &[3000, 17])], [14, 2], 128, Ranges),
+        case(TOKENS, [3, 1], 64, F32Output),
         case(&[(385, &[40])], [48, 2], 128, Nothing),
         case(&[(9, &[11])], [3, 3], 5, Bias),
         case(&[(35, &[35]), (35, &[35])], [1, 1], 384, Nothing),
@@ -52,6 +55,7 @@ fn cases() -> Vec<Case> {
     ];
     for extra in [Nothing, LogSumExp, Ranges, Bias, KeyBias, PaddedHeads, F32Output, Fp8, Fp8Output] {
         cases.extend([
+            case(&[(1, &[130, 27]), (1, &[]), (1, &[1])], [4, 2], 128, extra),
             case(&[(113, &[203])], [2, 2], 128, extra),
             case(&[(65, &[63])], [4, 2], 72, extra),
             case(MANY, [2, 1], 64, extra),

@@ -1,8 +1,10 @@
 //! The kernels of `nn` that work on rows and on elements.
 
 use crate::trial::{Trial, roundings};
-use rillet_nn::{Norm, Operand, Rotation, Statistic, Sum, angle_table, combine, multiply};
-use rillet_sdk::{Dtype, Result};
+use rillet_nn::{
+    GroupNorm, Norm, Operand, Rotation, Statistic, Sum, angle_table, combine, distance, exact_gelu, multiply,
+};
+use rillet_sdk::{Dtype, Result, Tensor};
 
 /// Groups, rows in each, the width, and the head size for a rotation.
 const ROWS: [[usize; 4]; 10] = [
@@ -96,6 +98,46 @@ pub fn check_rows(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
+pub fn check_group_norm(trial: &mut Trial) -> Result<()> {
+    let (context, dtype) = (trial.context, trial.context.dtype());
+    for shape @ [points, channels] in [[2, 64], [77, 32], [1031, 160], [70_001, 32], [5, 1024]] {
+        let offset = trial.normal(points * channels, 1.0).into_iter().map(|value| value + 2.0).collect();
+        let x = trial.upload(dtype, &shape, 0, offset)?;
+        let (weight, bias) = (trial.operand(Dtype::F32, &[channels], 0)?, trial.operand(Dtype::F32, &[channels], 0)?);
+        let (norm, out) =
+            (GroupNorm { weight: weight.tensor, bias: bias.tensor, epsilon: EPSILON }, trial.output(dtype, &shape, 0)?);
+        context.copy(&norm.apply(context, &x.tensor, false)?, &out.tensor)?;
+        let size = channels / 32;
+        let moments = |group: usize| {
+            let values = || x.values.chunks(size).skip(group).step_by(32).flatten();
+            let mean = values().sum::<f64>() / (points * size) as f64;
+            (
+                mean,
+                (values().map(|value| (value - mean).powi(2)).sum::<f64>() / (points * size) as f64
+                    + f64::from(EPSILON))
+                .sqrt(),
+            )
+        };
+        let moments: Vec<_> = (0..32).map(moments).collect();
+        let normed = |(value, c): (&f64, usize)| {
+            (value - moments[c / size].0) / moments[c / size].1 * weight.values[c] + bias.values[c]
+        };
+        trial.compare(
+            shape,
+            &out,
+            &x.values.iter().zip((0..channels).cycle()).map(normed).collect::<Vec<_>>(),
+            roundings(dtype),
+        )?;
+    }
+    Ok(())
+}
+
+/// The standard normal distribution function, by its series.
+fn normal_below(x: f64) -> f64 {
+    let terms = (0..200).scan(x, |term, k| Some(std::mem::replace(term, *term * x * x / f64::from(2 * k + 3))));
+    0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()
+}
+
 pub fn check_arithmetic(trial: &mut Trial) -> Result<()> {
     let (context, dtype) = (trial.context, trial.context.dtype());
     for shape @ [rows, width] in [[1, 1], [3, 85], [257, 263]] {
@@ -110,6 +152,22 @@ pub fn check_arithmetic(trial: &mut Trial) -> Result<()> {
         multiply(context, &out.tensor, &factors.tensor)?;
         let expected: Vec<f64> = before.iter().zip(&factors.values).map(|(value, factor)| value * factor).collect();
         trial.compare((shape, "multiply"), &out, &expected, roundings(dtype))?;
+
+        context.copy(&whole.tensor, &out.tensor)?;
+        exact_gelu(context, &out.tensor)?;
+        let expected: Vec<f64> = whole.values.iter().map(|x| x * normal_below(*x)).collect();
+        trial.compare((shape, "gelu"), &out, &expected, roundings(dtype))?;
+
+        let (other, means) = (trial.operand(Dtype::F32, &shape, 0)?, trial.output(Dtype::F32, &[2], 0)?);
+        context.copy(
+            &Tensor::from_f32(distance(context, &whole.tensor, &other.tensor)?.map(|mean| mean as f32).into(), &[2]),
+            &means.tensor,
+        )?;
+        let mean = |share: f64| {
+            whole.values.iter().zip(&other.values).map(|(x, from)| (share * x - from).abs()).sum::<f64>()
+                / (rows * width) as f64
+        };
+        trial.compare((shape, "distance"), &means, &[mean(1.0), mean(0.0)], 0)?;
     }
     Ok(())
 }

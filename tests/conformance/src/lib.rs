@@ -5,6 +5,7 @@ mod approximate;
 mod attention;
 mod convolution;
 mod copy;
+mod language;
 mod layers;
 mod matmul;
 mod timing;
@@ -47,6 +48,10 @@ impl Family for Conformance {
             "rows" => layers::check_rows,
             "fp8_layers" => layers::check_fp8,
             "arithmetic" => layers::check_arithmetic,
+            "gather" => language::check_gather,
+            "split_heads" => language::check_split_heads,
+            "choose" => language::check_choose,
+            "group_norm" => layers::check_group_norm,
             "upsample" => convolution::check_upsample,
             other => rillet_sdk::bail!(InvalidArgument, "unknown operation `{other}`"),
         };

@@ -1,8 +1,12 @@
 use crate::trial::{Trial, indices, roundings, scale_at, tensor_of};
-use rillet_sdk::{Dtype, Matmul, Result};
+use rillet_sdk::{Dtype, Matmul, Result, abi};
 
 /// Rows, columns, depth, and the padding of each row.
-const SHAPES: [[usize; 4]; 11] = [
+const SHAPES: [[usize; 4]; 15] = [
+    [2, 48, 4240, 0],
+    [16, 4256, 80, 16],
+    [9, 35, 336, 16],
+    [150, 1296, 48, 0],
     [1, 1, 1, 0],
     [1, 257, 64, 0],
     [3, 5, 7, 0],
@@ -26,40 +30,48 @@ enum Variant {
     TransposedB,
     BiasToF32,
     BiasGeluToFp8,
+    SwiGlu,
+    BiasSwiGlu,
 }
 
 pub fn check(trial: &mut Trial) -> Result<()> {
     use Variant::*;
     let context = trial.context;
-    for (shape @ [m, n, k, padding], dtype) in
-        SHAPES.into_iter().flat_map(|shape| [(shape, context.dtype()), (shape, Dtype::Fp8)])
+    let types = [[context.dtype(); 2], [Dtype::Fp8; 2], [context.dtype(), Dtype::Fp8]];
+    for (shape @ [m, n, k, padding], dtypes) in SHAPES.into_iter().flat_map(|shape| types.map(|dtypes| (shape, dtypes)))
     {
-        let narrow = dtype == Dtype::Fp8;
+        let [narrow_a, narrow] = dtypes.map(|dtype| dtype == Dtype::Fp8);
+        if narrow && !narrow_a && m > 64 {
+            continue;
+        }
         for variant in [Plain, Bias, BiasGelu, Gelu, BiasAccumulate, TransposedB, BiasToF32]
             .into_iter()
-            .chain(narrow.then_some(BiasGeluToFp8))
+            .chain(narrow_a.then_some(BiasGeluToFp8))
+            .chain([SwiGlu, BiasSwiGlu].into_iter().filter(|_| n.is_multiple_of(16)))
         {
+            let gated = matches!(variant, SwiGlu | BiasSwiGlu);
+            let out_shape = [m, if gated { n / 2 } else { n }];
             let out_dtype = match variant {
                 BiasToF32 => Dtype::F32,
                 BiasGeluToFp8 => Dtype::Fp8,
                 _ => context.dtype(),
             };
-            let (a_scales, b_scales) = (trial.scales(narrow, m)?, trial.scales(narrow, n)?);
+            let (a_scales, b_scales) = (trial.scales(narrow_a, m)?, trial.scales(narrow, n)?);
             let wide_enough = (0..m).map(|row| 4.0 * scale_at(&a_scales, row) as f32).collect();
             let out_scales =
                 (variant == BiasGeluToFp8).then(|| trial.upload(Dtype::F32, &[m], 0, wide_enough)).transpose()?;
-            let (a, flipped) = (trial.operand(dtype, &[m, k], padding)?, variant == TransposedB);
-            let b = trial.operand(dtype, &if flipped { [k, n] } else { [n, k] }, padding)?;
+            let (a, flipped) = (trial.operand(dtypes[0], &[m, k], padding)?, variant == TransposedB);
+            let b = trial.operand(dtypes[1], &if flipped { [k, n] } else { [n, k] }, padding)?;
             let (bias, before) = (
                 trial.operand(if narrow { Dtype::F32 } else { out_dtype }, &[n], 0)?,
                 trial.operand(out_dtype, &[m, n], 0)?,
             );
             let (biased, gelu, accumulate) = (
-                !matches!(variant, Plain | Gelu | TransposedB),
+                !matches!(variant, Plain | Gelu | TransposedB | SwiGlu),
                 matches!(variant, BiasGelu | Gelu | BiasGeluToFp8),
                 variant == BiasAccumulate,
             );
-            let out = trial.output(out_dtype, &[m, n], padding)?;
+            let out = trial.output(out_dtype, &out_shape, padding)?;
             if accumulate {
                 context.copy(&before.tensor, &out.tensor)?;
             }
@@ -69,7 +81,13 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                 b: &right,
                 out: &out.tensor,
                 bias: biased.then_some(&bias.tensor),
-                gelu,
+                activation: if gated {
+                    abi::ACTIVATION_SWIGLU
+                } else if gelu {
+                    abi::ACTIVATION_GELU_TANH
+                } else {
+                    abi::ACTIVATION_NONE
+                },
                 accumulate,
                 a_scales: tensor_of(&a_scales),
                 b_scales: tensor_of(&b_scales),
@@ -89,9 +107,17 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                 };
                 x / scale_at(&out_scales, row) + if accumulate { before.at(&[row, column]) } else { 0.0 }
             };
+            let swiglu = |[row, column]: [usize; 2]| {
+                let [gate, value] = [0, 8].map(|offset| element([row, column / 8 * 16 + column % 8 + offset]));
+                gate / (1.0 + (-gate).exp()) * value
+            };
+            let expected: Vec<f64> =
+                indices(out_shape).map(|index| if gated { swiglu(index) } else { element(index) }).collect();
             // A library may round the product before its epilogue, and FP8 tensor cores drop bits of it.
-            let allowed = roundings(out_dtype) * (1 + usize::from(biased || gelu)) + usize::from(narrow);
-            trial.compare((shape, dtype, variant), &out, &indices([m, n]).map(element).collect::<Vec<_>>(), allowed)?;
+            let before_epilogue = usize::from(biased || gelu || gated || narrow != narrow_a) + usize::from(gated);
+            let allowed =
+                roundings(out_dtype) * (1 + before_epilogue) + usize::from(narrow_a) * (1 + usize::from(gated));
+            trial.compare((shape, dtypes, variant), &out, &expected, allowed)?;
         }
     }
     Ok(())

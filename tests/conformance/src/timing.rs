@@ -1,7 +1,7 @@
 //! How long attention takes, for `rillet bench attention`.
 
 use crate::trial::Trial;
-use rillet_sdk::{Context, Extent, Kv, KvAttention, Map, Queries, Result, Span, Tensor, abi};
+use rillet_sdk::{Context, Extent, Kv, KvAttention, KvSequence, Map, Queries, Result, Span, Tensor, abi};
 use std::time::Instant;
 
 const HEAD_SIZE: usize = 128;
@@ -32,10 +32,7 @@ pub fn time_attention(context: &Context, options: &Map) -> Result<Map> {
     let mut kv = Kv::new(context, 1, count, HEAD_SIZE, approximate)?;
     kv.reserve(context, all[0])?;
     let new = Extent::new(heads(trial, keys, count)?, heads(trial, keys, count)?);
-    kv.attend(
-        context,
-        KvAttention { layer: 0, new: &new, writes: &all, reads: &[], queries: None, transform_keys: None },
-    )?;
+    kv.write(context, 0, all[0], &new)?;
 
     let (q, out) = (heads(trial, queries, count)?, context.owned(context.dtype(), &[queries, count, HEAD_SIZE])?);
     let (new, queries) = (
@@ -45,7 +42,15 @@ pub fn time_attention(context: &Context, options: &Map) -> Result<Map> {
     let time = |runs: usize| {
         let start = Instant::now();
         for _ in 0..runs {
-            kv.attend(context, KvAttention { layer: 0, new, writes: &[], reads: &all, queries, transform_keys: None })?;
+            let sequences = &[KvSequence { kv: &kv, tokens: 0, queries: q.shape()[0], writes: &[], reads: &all }];
+            context.attend_stored(KvAttention {
+                layer: 0,
+                new,
+                sequences,
+                queries,
+                ranges: None,
+                transform_keys: None,
+            })?;
         }
         context.wait().map(|()| start.elapsed().as_secs_f64() / runs as f64)
     };

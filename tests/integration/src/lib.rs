@@ -68,8 +68,11 @@ macro_rules! on_each_device {
     )*};
 }
 
+pub const FAMILIES: [&str; 2] = ["wan", "bagel"];
+
 pub fn checkpoint(name: &str) -> PathBuf {
-    SOURCE.join("tests/golden/wan/checkpoints").join(name)
+    let paths = FAMILIES.map(|family| SOURCE.join("tests/golden").join(family).join("checkpoints").join(name));
+    paths.into_iter().find(|path| path.exists()).unwrap_or_else(|| panic!("there is no checkpoint {name}"))
 }
 
 /// A copy of a golden checkpoint, after `edit` has changed its recipe and its config.
@@ -144,6 +147,32 @@ pub fn small_stream(changes: Json) -> Options {
     let mut settings = json!({"width": 64, "height": 32, "num_frame_per_block": 2, "local_attn_size": 6, "sink_size": 2, "sampling_steps": 2});
     settings.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     options(settings)
+}
+
+/// A small request of BAGEL's task `image`, with `changes` on top.
+pub fn small_image(changes: Json) -> Options {
+    let mut settings = json!({"width": 48, "height": 32, "steps": 4, "vae_size": [64, 32], "vit_size": [56, 28]});
+    settings.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    options(settings)
+}
+
+/// Bytes `[height, width, 3]`.
+pub fn varied_picture(height: usize, width: usize) -> Tensor {
+    let bytes = varied(&[height, width, 3]).values().iter().map(|value| (127.5 * (value + 1.0)) as u8).collect();
+    Tensor::new(&[height, width, 3], rillet_rs::Data::U8(bytes))
+}
+
+/// An output, once the request has been stepped to its end.
+pub fn finished(sampler: &mut Sampler, output: &str) -> Tensor {
+    while !sampler.step().unwrap().done {}
+    sampler.read(output).unwrap()
+}
+
+/// That two results differ only by the rounding of the device's usual precision.
+#[track_caller]
+pub fn assert_close(device: Device, out: &Tensor, expected: &Tensor) {
+    let error = relative_error(out, expected);
+    assert!(error < if device == Device::Cpu { 1e-4 } else { 0.03 }, "off by {error}");
 }
 
 /// The latents of the next blocks.

@@ -1,5 +1,6 @@
 //! Runs one golden case through the C API. `tests/golden/README.md` defines a case.
 
+mod bagel;
 mod wan;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -81,6 +82,7 @@ fn replay(arguments: Arguments) -> Result<()> {
         arguments,
     };
     let outputs = match json["family"].as_str() {
+        Some("bagel") => bagel::replay(&case)?,
         Some("wan") => wan::replay(&case)?,
         _ => bail!("the family {} cannot be replayed", json["family"]),
     };

@@ -1,7 +1,7 @@
 //! The launch of `kernels/rows.cu`.
 
 use super::{Job, Statistic};
-use crate::kernel_source;
+use crate::{FEW_ROWS, kernel_source};
 use rillet_sdk::{Context, Kernel, Result, Tensor};
 use std::ffi::CStr;
 
@@ -56,7 +56,8 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
         .define("LANES", lanes)
         .define("STAGES", stages.iter().rev().fold(0, |bits, present| bits << 1 | u32::from(*present)))
         .define("HEAD_SIZE", head_size.unwrap_or(2))
-        .shape([rows.div_ceil(block_rows), 1, 1], [lanes, block_rows, 1]);
+        .shape([rows.div_ceil(block_rows), 1, 1], [lanes, block_rows, 1])
+        .early(rows <= FEW_ROWS);
 
     let stride = |matrix: Option<&Tensor>| matrix.map_or(0, |matrix| matrix.strides()[0]);
     for matrix in [Some(x), branch.as_ref(), out.as_ref()] {

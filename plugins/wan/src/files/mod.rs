@@ -11,8 +11,8 @@ pub use presets::Preset;
 pub use prompts::read_prompts;
 pub use settings::Settings;
 
-use crate::part::Surveyed;
 use crate::vae::{self, Statistics, VaeFile};
+use rillet_nn::Surveyed;
 use rillet_nn::umt5::Umt5;
 use rillet_sdk::{Context, Map, Result, Source, ensure, error};
 use std::path::Path;

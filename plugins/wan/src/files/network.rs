@@ -2,8 +2,8 @@
 
 use super::{Preset, USUAL_TEXT_LEN, locate, names, sibling};
 use crate::network::{Config, Network, PATCH};
-use crate::part::Surveyed;
-use rillet_nn::{Checkpoint, Lora};
+
+use rillet_nn::{Checkpoint, Lora, Surveyed};
 use rillet_sdk::{Context, Map, Result, Source, Value, ensure, error};
 use serde_json::{Value as Json, json};
 

@@ -1,7 +1,7 @@
 //! The parts that the encoder and the decoder share.
 
-use rillet_nn::{Conv, History, Linear, Loader, Norm, Sum, largest};
-use rillet_sdk::{Attention, Context, Extent, Result, Sequence, Span, Tensor, fp8_scale};
+use rillet_nn::{Conv, History, Linear, Loader, Norm, PixelAttention, Sum, largest};
+use rillet_sdk::{Context, Result, Tensor, fp8_scale};
 
 /// Frames before the present one that a causal convolution sees.
 pub const PAST: usize = 2;
@@ -102,8 +102,7 @@ impl Res {
 pub struct Middle {
     before: Res,
     norm: ChannelNorm,
-    to_qkv: Linear,
-    proj: Linear,
+    attention: PixelAttention,
     after: Res,
 }
 
@@ -112,8 +111,10 @@ impl Middle {
         Ok(Self {
             before: Res::load(&loader.at(0), width, width, heavy)?,
             norm: ChannelNorm::load(&loader.at("1.norm"), &[width, 1, 1])?,
-            to_qkv: Linear::load(&loader.at("1.to_qkv"), &[3 * width, width, 1, 1])?,
-            proj: Linear::load(&loader.at("1.proj"), &[width, width, 1, 1])?,
+            attention: PixelAttention {
+                qkv: Linear::load(&loader.at("1.to_qkv"), &[3 * width, width, 1, 1])?,
+                out: Linear::load(&loader.at("1.proj"), &[width, width, 1, 1])?,
+            },
             after: Res::load(&loader.at(2), width, width, heavy)?,
         })
     }
@@ -121,19 +122,7 @@ impl Middle {
     pub fn apply(&self, context: &Context, history: &mut History, x: Sum) -> Result<Sum> {
         let (mut x, _) = self.before.apply(context, history, x)?;
         let h = x.normalize(context, self.norm.norm())?;
-        let [frames, rows, columns, width] = h.dims();
-        let points = rows * columns;
-        let qkv = self.to_qkv.apply(context, &h)?.reshape(&[frames * points, 3, width]);
-        let [q, k, v] = [0, 1, 2].map(|third| qkv.slice(1, third..third + 1));
-        let of_frame = |all: &Tensor, frame: usize| all.slice(0, frame * points..(frame + 1) * points);
-        let extents = (0..frames).map(|frame| Extent::new(of_frame(&k, frame), of_frame(&v, frame))).collect();
-        let sequence = |frame| Sequence {
-            queries: Span { start: frame * points, count: points },
-            extents: Span { start: frame, count: 1 },
-        };
-        let request = Attention::new(q, extents, h.reshape(&[frames * points, 1, width]));
-        context.attend(&Attention { sequences: (0..frames).map(sequence).collect(), ..request })?;
-        self.proj.add_into(context, &h, &x.value(context)?)?;
+        self.attention.add_into(context, &h, &x.value(context)?)?;
         Ok(self.after.apply(context, history, x)?.0)
     }
 }

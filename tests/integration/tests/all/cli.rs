@@ -91,7 +91,7 @@ fn a_failure_is_one_message_and_spares_the_output() {
         ("-p a -o missing/out.mp4", "no folder missing"),
         ("-p a -o out.mp4 --set sink_sise=1", "`sink_size`"),
         ("-p a -o out.mp4 --frames 0", "least is 1"),
-        ("-p a -o out.mp4 --image out.mp4", "PNG or JPEG"),
+        ("-p a -o out.mp4 --image out.mp4", "PNG, JPEG or WebP"),
         ("-p a -o out.mp4 --weights none.pt", "none.pt"),
         ("-p a -o out.mp4 --guidance 1e38", "NaN or infinity"),
         ("--prompts none.txt -o out.mp4", "none.txt"),

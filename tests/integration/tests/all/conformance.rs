@@ -62,7 +62,21 @@ macro_rules! operations {
     };
 }
 
-operations!(arithmetic, convolution, copy, fp8_layers, matmul, rows, store, upsample, attention_accuracy);
+operations!(
+    arithmetic,
+    convolution,
+    copy,
+    fp8_layers,
+    matmul,
+    rows,
+    store,
+    upsample,
+    gather,
+    split_heads,
+    choose,
+    group_norm,
+    attention_accuracy
+);
 
 /// The paths of the cards that have no kernels of ours for these.
 #[test]

@@ -1,6 +1,6 @@
 //! Every golden case, through `rillet-replay`.
 
-use rillet_integration::{Device, SOURCE, checkpoint, program, read_json, relative_error};
+use rillet_integration::{Device, FAMILIES, SOURCE, checkpoint, program, read_json, relative_error};
 use rillet_rs::read_tensors;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -43,8 +43,8 @@ fn faults(case: &Path, device: Device, precision: &str, flags: &[&str]) -> Vec<S
 }
 
 fn cases() -> Vec<PathBuf> {
-    let cases: Vec<_> =
-        SOURCE.join("tests/golden/wan/cases").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    let folders = FAMILIES.map(|family| SOURCE.join("tests/golden").join(family).join("cases").read_dir().unwrap());
+    let cases: Vec<_> = folders.into_iter().flatten().map(|entry| entry.unwrap().path()).collect();
     assert!(!cases.is_empty());
     cases
 }

@@ -1,12 +1,16 @@
 //! One program, so that `make gpu-kit` has one to carry.
 
+mod batches;
 mod cli;
 mod conformance;
+mod contexts;
 mod decoder;
 mod fp8;
 mod golden;
 mod loading;
 mod memory;
+mod pictures;
 mod refusals;
 mod sanitized;
 mod steering;
+mod training;

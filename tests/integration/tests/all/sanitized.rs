@@ -1,7 +1,7 @@
-//! A whole pipeline in this process, for compute-sanitizer to watch.
+//! Whole pipelines in this process, for compute-sanitizer to watch.
 
-use rillet_integration::{Device, checkpoint, options, varied};
-use rillet_rs::abi;
+use rillet_integration::{Device, checkpoint, options, small_image, varied, varied_picture};
+use rillet_rs::{Sampler, abi};
 use serde_json::json;
 
 #[test]
@@ -27,4 +27,24 @@ fn stream(precision: &str, relative: bool) {
         pictures += decoder.take(abi::FORMAT_BGRA8).unwrap().unwrap().count;
     }
     assert_eq!(pictures, 29);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_edit_with_a_thought_beside_a_reply() {
+    for precision in ["bf16", "fp8"] {
+        let model =
+            Device::Cuda.runtime(json!({})).load(&checkpoint("tiny"), &json!({"precision": precision})).unwrap();
+        let edit = small_image(json!({"prompt": "a", "steps": 2, "think": {"max_tokens": 3}}))
+            .with_tensor("image", varied_picture(32, 48))
+            .unwrap();
+        let reply = options(json!({"prompt": "b", "max_tokens": 4}));
+        let mut samplers = [model.sampler("image", &edit).unwrap(), model.sampler("text", &reply).unwrap()];
+        let steps: Vec<_> =
+            (0..4).flat_map(|_| Sampler::step_batch(&mut samplers).unwrap()).map(|step| step.unwrap().done).collect();
+        assert_eq!(steps, [false, false, false, false, false, false, true, true]);
+        let mut decoder = model.decoder(&options(json!({}))).unwrap();
+        decoder.push(&samplers[0].view("latents").unwrap()).unwrap();
+        assert_eq!(decoder.take(abi::FORMAT_RGB8).unwrap().unwrap().width, 48);
+    }
 }

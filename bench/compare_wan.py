@@ -2,11 +2,8 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +12,7 @@ import torch
 from baseline import recipe
 from baseline.decoder import Decoder
 from baseline.network import Stream
+from baseline.timing import median_seconds
 
 ROOT = Path(__file__).parent.parent
 PROMPT_TOKENS = 128
@@ -52,26 +50,17 @@ def write_model(folder: Path, work: Work) -> str:
     return str(network["path"])
 
 
-def time_blocks(block: Callable[[], torch.Tensor], warm_up: int, samples: int) -> float:
-    seconds = []
-    for _ in range(warm_up + samples):
-        start = time.perf_counter()
-        block().cpu()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[warm_up:])
-
-
 def time_pytorch(folder: Path, network_file: str, work: Work, device: str, samples: int) -> dict[str, float]:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     width, height = (int(side) // work.stride for side in work.size.split("x"))
     weights = recipe.load(folder, network_file, device, dtype)
     noise = torch.randn(work.block, weights["patch_embedding.weight"].shape[1], height, width, device=device)
     stream = Stream(weights, torch.randn(PROMPT_TOKENS, 4096), (height, width), work.block, work.window, work.block)
-    seconds = {"denoise": time_blocks(lambda: stream.next_block(noise), work.window // work.block, samples)}
+    seconds = {"denoise": median_seconds(lambda: stream.next_block(noise), work.window // work.block, samples)}
 
     def decode(file: str, layout: torch.memory_format) -> float:
         decoder = Decoder(recipe.load(folder, file, device, dtype), layout)
-        return time_blocks(lambda: ((decoder.decode(noise) + 1) * 127.5).byte(), 1, samples)
+        return median_seconds(lambda: ((decoder.decode(noise) + 1) * 127.5).byte(), 1, samples)
 
     if work.vae_file:
         # PyTorch gets whichever layout suits it better.

@@ -3,6 +3,7 @@
 use rillet_sdk::{Context, Map, Result};
 use std::sync::{Arc, Mutex, PoisonError};
 
+#[derive(Clone)]
 pub struct Surveyed<File> {
     pub file: File,
     pub path: String,
@@ -19,6 +20,14 @@ pub struct Part<File, Weights> {
 impl<File, Weights> Part<File, Weights> {
     pub fn new(surveyed: Result<Surveyed<File>>) -> Self {
         Self { surveyed, weights: Mutex::default() }
+    }
+
+    /// The same part with other weights.
+    pub fn holding(&self, weights: Weights) -> Self
+    where
+        File: Clone,
+    {
+        Self { surveyed: self.surveyed.clone(), weights: Mutex::new(Some(Arc::new(weights))) }
     }
 
     pub fn file(&self) -> Result<&File> {

@@ -1,0 +1,79 @@
+//! What `rillet image` and `rillet text` share: a request of pictures and a prompt.
+
+use crate::console::{CONSOLE, plain};
+use crate::picture;
+use crate::setup::{Flags, Session};
+use anyhow::{Result, bail};
+use rillet_rs::{Model, Options, Tensor};
+use serde_json::{Value as Json, json};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The model's folder, or a weight file in it
+    #[arg(short, long)]
+    model: PathBuf,
+    /// What to make, or to ask
+    #[arg(short, long, allow_hyphen_values = true)]
+    prompt: String,
+    /// A PNG, JPEG or WebP picture that comes before the prompt; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
+    /// Decides the noise and the sampled tokens
+    #[arg(long, allow_negative_numbers = true)]
+    seed: Option<i64>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub struct Request {
+    pub session: Session,
+    pub model: Model,
+    pub description: Json,
+    /// The task's options, for the command to add its own to.
+    pub options: Json,
+    pictures: Vec<Tensor>,
+    task: &'static str,
+}
+
+impl Request {
+    pub fn open(arguments: &Arguments, task: &'static str) -> Result<Self> {
+        let pictures = arguments.image.iter().map(|path| picture::read(path)).collect::<Result<_>>()?;
+        let session = Session::start(&arguments.flags)?;
+        let model = session.open(&arguments.model)?;
+        let description = model.describe()?;
+        if description["schema"]["tasks"][task].is_null() {
+            bail!("the {} family has no task `{task}`; `rillet info` lists its own", plain(&description["family"]));
+        }
+        if arguments.flags.device.is_none() {
+            CONSOLE.say(&format!("device: {}", session.device_name()?));
+        }
+        Ok(Self {
+            session,
+            model,
+            description,
+            options: json!({"prompt": arguments.prompt, "seed": arguments.seed}),
+            pictures,
+            task,
+        })
+    }
+
+    pub fn schema(&self, task: &str) -> &Json {
+        &self.description["schema"]["tasks"][task]["options"]
+    }
+
+    /// With every setting that nothing else has taken, and the seed raised by `take`.
+    pub fn sampler(&mut self, take: i64) -> Result<rillet_rs::Sampler> {
+        let schema = self.schema(self.task).clone();
+        self.session.settings.apply(&schema, &mut self.options);
+        self.session.settings.apply_rest(&mut self.options);
+        let mut members = self.options.clone();
+        if take > 0 {
+            members["seed"] = members["seed"].as_i64().unwrap_or(0).wrapping_add(take).into();
+        }
+        let with_picture = |options: Options, picture: &Tensor| {
+            options.with_item("items", Options::new(&json!({}))?.with_tensor("image", picture.clone())?)
+        };
+        Ok(self.model.sampler(self.task, &self.pictures.iter().try_fold(Options::new(&members)?, with_picture)?)?)
+    }
+}

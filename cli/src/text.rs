@@ -1,0 +1,30 @@
+//! `rillet text`
+
+use crate::console::CONSOLE;
+use crate::request::{self, Request};
+use anyhow::Result;
+use std::io::Write;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    request: request::Arguments,
+    /// The most tokens to make
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let mut request = Request::open(&arguments.request, "text")?;
+    request.options["max_tokens"] = arguments.max_tokens.into();
+    let (mut sampler, mut out) = (request.sampler(0)?, std::io::stdout());
+    CONSOLE.clear();
+    loop {
+        let done = sampler.step()?.done;
+        out.write_all(sampler.read("text")?.bytes())?;
+        if done {
+            return Ok(writeln!(out)?);
+        }
+        out.flush()?;
+    }
+}

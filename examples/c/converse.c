@@ -1,0 +1,85 @@
+// Holds a conversation about a picture, and then edits it:  converse MODEL IN.ppm OUT.ppm INSTRUCTION [QUESTION]...
+#include <rillet.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static void fail(const char *message) { fprintf(stderr, "%s\n", message), exit(1); }
+
+static void check(rillet_error *error) {
+    if (error) fail(rillet_error_message(error));
+}
+
+// A binary PPM file with no comments. `shape` must last as long as the tensor.
+static rillet_tensor read_picture(const char *path, int64_t shape[3]) {
+    FILE *file = fopen(path, "rb");
+    unsigned short width, height;
+    if (!file || fscanf(file, "P6 %hu %hu 255%*c", &width, &height) != 2) fail("cannot read the picture as a binary PPM");
+    size_t bytes = (size_t)3 * width * height;
+    void *data = malloc(bytes);
+    if (!data || fread(data, 1, bytes, file) != bytes) fail("the picture is cut short");
+    fclose(file);
+    shape[0] = height, shape[1] = width, shape[2] = 3;
+    return (rillet_tensor){.data = data, .device = {RILLET_DEVICE_CPU, 0}, .ndim = 3, .dtype = {RILLET_DTYPE_UINT, 8, 1}, .shape = shape};
+}
+
+// Prints the reply as it comes, and replaces the conversation with one that has both the question and the reply.
+static void ask(rillet_model *model, rillet_cache **conversation, const char *question) {
+    rillet_options *request; rillet_sampler *sampler; rillet_tensor text;
+    check(rillet_options_create(&request));
+    check(rillet_options_set_cache(request, "context", *conversation));
+    check(rillet_options_set_string(request, "prompt", question));
+    check(rillet_options_set_int(request, "max_tokens", 200));
+    check(rillet_sampler_create(model, "text", request, &sampler));
+    printf("> %s\n", question);
+    for (rillet_step step = {.size = sizeof step}; !step.done; fflush(stdout)) {
+        check(rillet_sampler_step(sampler, &step));
+        check(rillet_sampler_read(sampler, "text", RILLET_DEVICE_CPU, &text));
+        fwrite(text.data, 1, text.shape[0], stdout);
+    }
+    printf("\n");
+    rillet_cache_release(*conversation);
+    check(rillet_sampler_fork_cache(sampler, "context", conversation));
+    rillet_sampler_release(sampler); rillet_options_release(request);
+}
+
+// An edit also needs the picture as the VAE sees it, so it is given again.
+static void edit(rillet_model *model, rillet_cache *conversation, const rillet_tensor *picture, const char *instruction, const char *path) {
+    rillet_options *request; rillet_sampler *sampler; rillet_decoder *decoder; rillet_tensor latents;
+    check(rillet_options_create(&request));
+    check(rillet_options_set_json(request, NULL, "{\"cfg_img_scale\": 2, \"cfg_interval\": [0, 1], \"renorm\": \"text_channel\"}"));
+    check(rillet_options_set_cache(request, "context", conversation));
+    check(rillet_options_set_tensor(request, "image", picture));
+    check(rillet_options_set_string(request, "prompt", instruction));
+    check(rillet_sampler_create(model, "image", request, &sampler));
+    for (rillet_step step = {.size = sizeof step}; !step.done;) check(rillet_sampler_step(sampler, &step));
+
+    rillet_frames frames = {.size = sizeof frames, .format = RILLET_FORMAT_RGB8};
+    check(rillet_decoder_create(model, NULL, &decoder));
+    check(rillet_sampler_read(sampler, "latents", 0, &latents));
+    check(rillet_decoder_push(decoder, &latents));
+    check(rillet_decoder_take(decoder, &frames));
+    FILE *file = fopen(path, "wb");
+    if (!file || fprintf(file, "P6 %d %d 255\n", frames.width, frames.height) < 0 ||
+        fwrite(frames.data, frames.row_pitch * frames.height, 1, file) != 1 || fclose(file)) fail("cannot write the picture");
+    rillet_decoder_release(decoder); rillet_sampler_release(sampler); rillet_options_release(request);
+}
+
+int main(int argc, char **argv) {
+    rillet_runtime *runtime; rillet_model *model; rillet_cache *conversation; rillet_options *first;
+    if (argc < 5) return fprintf(stderr, "usage: %s MODEL IN.ppm OUT.ppm INSTRUCTION [QUESTION]...\n", argv[0]), 2;
+    int64_t shape[3];
+    rillet_tensor picture = read_picture(argv[2], shape);
+    check(rillet_runtime_create(NULL, NULL, &runtime));
+    check(rillet_model_load(runtime, argv[1], NULL, &model));
+    check(rillet_cache_create(model, NULL, &conversation));
+    check(rillet_options_create(&first));
+    check(rillet_options_set_tensor(first, "image", &picture));
+    check(rillet_cache_append(conversation, first));
+
+    for (int question = 5; question < argc; question++) ask(model, &conversation, argv[question]);
+    edit(model, conversation, &picture, argv[4], argv[3]);
+
+    rillet_options_release(first); rillet_cache_release(conversation); rillet_model_release(model); rillet_runtime_release(runtime);
+    free(picture.data);
+    return 0;
+}

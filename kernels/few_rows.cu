@@ -1,0 +1,78 @@
+// A product of up to 16 bf16 rows with bf16 or FP8 weights, which takes as long as reading the weights does.
+//
+// A block makes 32 columns, and its warps share out the depth. Weights go from memory straight into the tensor cores'
+// left operand: a sum's order is free, so each lane takes 16 bytes of a row as they lie, and the same part of each input.
+// needs: epilogue.cuh
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=1 -DWARPS=8 -DCHUNKS=2 -DPREFETCHED_BYTES=2048 -DEPILOGUE=64
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=2 -DWARPS=16 -DCHUNKS=2 -DPREFETCHED_BYTES=2048 -DEPILOGUE=16
+// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DROW_TILES=1 -DWARPS=8 -DCHUNKS=2 -DPREFETCHED_BYTES=2048 -DEPILOGUE=65
+// check: -DT=fp8 -DOUT=f32 -DBIAS=f32 -DROW_TILES=2 -DWARPS=16 -DCHUNKS=2 -DPREFETCHED_BYTES=2048 -DEPILOGUE=3
+
+constexpr int COLUMNS = 32, PIECE = 16 / sizeof(T), CHUNK = 4 * PIECE, PAIRS = PIECE / 2;
+
+// Each weight is read once, so it should push nothing else out of the caches.
+INLINE void stream(const T* from, u64 policy, bool real, u32 (&to)[4]) {
+    EACH(i, 4) to[i] = 0;
+    asm volatile("{.reg .pred real; setp.ne.b32 real, %6, 0; @real ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
+                 : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "l"(policy), "r"((int)real));
+}
+
+// Two neighbouring weights of a piece, in bf16. Placed in its fields, an FP8 code reads as its value times 2^-120.
+INLINE u32 pair_of(const u32 (&piece)[4], int pair) {
+    if (sizeof(T) == 2) return piece[pair % 4];
+    u32 bits;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(bits) : "r"(piece[pair / 2]), "r"(pair % 2 ? 0xb3a2 : 0x9180));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(bits << 4 & 0x87f087f0), "r"(0x7b807b80), "r"(0x80008000));
+    return bits;
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+few_rows(const bf16* a, i64 a_stride, const T* b, i64 b_stride, OUT* out, i64 out_stride, int rows, int outputs, int depth, Epilogue epilogue) {
+    const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4, first = blockIdx.x * COLUMNS;
+    let_next_start();
+#if __CUDA_ARCH__ >= 900
+    // The memory bus would be idle while the kernels before this one finish.
+    if (PREFETCHED_BYTES > 0 && threadIdx.x < COLUMNS && first + threadIdx.x < outputs)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(b + (first + threadIdx.x) * b_stride), "r"(min(depth, PREFETCHED_BYTES / (int)sizeof(T)) * (int)sizeof(T)));
+#endif
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    await_previous();
+
+    f32 sums[2][ROW_TILES][4] = {};
+#pragma unroll 1
+    for (int start = warp * CHUNKS * CHUNK; start < depth; start += WARPS * CHUNKS * CHUNK) {
+        u32 weights[CHUNKS][4][4];
+        Pack<u32, PAIRS> inputs[CHUNKS][ROW_TILES] = {};
+        EACH(chunk, CHUNKS) {
+            const int k = start + chunk * CHUNK + quarter * PIECE;
+            EACH(i, 4) stream(b + min(first + 8 * i + line, outputs - 1) * b_stride + k, policy, k < depth, weights[chunk][i]);
+        }
+        EACH(chunk, CHUNKS) EACH(tile, ROW_TILES) {
+            const int k = start + chunk * CHUNK + quarter * PIECE, row = 8 * tile + line;
+            if (k < depth && row < rows) inputs[chunk][tile] = *(const Pack<u32, PAIRS>*)(a + row * a_stride + k);
+        }
+        EACH(chunk, CHUNKS) EACH(step, PAIRS / 2) EACH(half, 2) {
+            u32 left[4];
+            EACH(i, 4) left[i] = pair_of(weights[chunk][2 * half + i % 2], 2 * step + i / 2);
+            EACH(tile, ROW_TILES) multiply_add(sums[half][tile], left, inputs[chunk][tile].at[2 * step], inputs[chunk][tile].at[2 * step + 1]);
+        }
+    }
+
+    __shared__ f32 shares[WARPS][8 * ROW_TILES][COLUMNS + 4];
+    EACH(half, 2) EACH(tile, ROW_TILES) EACH(i, 4) shares[warp][8 * tile + 2 * quarter + i % 2][16 * half + i / 2 * 8 + line] = sums[half][tile][i];
+    __syncthreads();
+    constexpr int WRITTEN = has(GATED) ? COLUMNS / 2 : COLUMNS;
+    for (int index = threadIdx.x; index < rows * WRITTEN; index += 32 * WARPS) {
+        const int row = index / WRITTEN, column = sum_column(index % WRITTEN);
+        if (first + column >= outputs) continue;
+        auto finish = [&](int column) {
+            f32 sum = 0.0f;
+            EACH(other, WARPS) sum += shares[other][row][column];
+            return epilogue.columns<1>(first + column).finish(sum, epilogue.at(0, 0, row), 0);
+        };
+        OUT& place = out[row * out_stride + blockIdx.x * WRITTEN + index % WRITTEN];
+        const f32 value = has(GATED) ? silu(finish(column)) * finish(column + GATED_RUN) : finish(column);
+        place = narrow<OUT>(has(ACCUMULATE) ? widen(place) + value : value);
+    }
+}

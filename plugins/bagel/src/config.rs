@@ -1,0 +1,184 @@
+//! The three config files.
+
+use crate::rope::Rope;
+use rillet_nn::{Chooser, GATED_RUN, SplitHeads};
+use rillet_sdk::{Result, Source, ensure, error};
+use serde_json::Value as Json;
+
+/// Beyond any network, and small enough that products of sizes cannot overflow.
+const LARGEST_SIZE: u64 = 1 << 20;
+
+#[derive(Clone)]
+pub struct Config {
+    pub width: usize,
+    pub mlp_width: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    pub vocabulary: usize,
+    pub epsilon: f32,
+    pub rope: Rope,
+    pub max_positions: usize,
+    pub latent: Option<LatentConfig>,
+    pub vision: Option<VisionConfig>,
+}
+
+#[derive(Clone, Copy)]
+pub struct LatentConfig {
+    pub channels: usize,
+    pub downsample: usize,
+    /// Latent points to a token, on each side.
+    pub patch: usize,
+    /// The side of the position table. It is true only under `mrope`.
+    pub stated_side: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct VisionConfig {
+    pub width: usize,
+    pub mlp_width: usize,
+    pub heads: usize,
+    pub layers: usize,
+    pub patch: usize,
+    /// Of the position tables, in patches.
+    pub side: usize,
+    pub exact_gelu: bool,
+}
+
+/// One config, and its name for errors.
+pub struct Section<'a>(pub &'a str, pub &'a Json);
+
+impl Section<'_> {
+    pub fn number(&self, key: &str, usual: Option<f64>) -> Result<f64> {
+        let (Self(file, json), positive) = (self, |value: &f64| *value > 0.0);
+        let value = if json[key].is_null() { usual } else { json[key].as_f64().filter(positive) };
+        value.ok_or_else(|| error!(BadFile, "{file}: `{key}` is {}; it must be a number above 0", json[key]))
+    }
+
+    fn size_or(&self, key: &str, usual: Option<usize>) -> Result<usize> {
+        let (Self(file, json), sane) = (self, |size: &u64| (1..=LARGEST_SIZE).contains(size));
+        let size = if json[key].is_null() { usual } else { json[key].as_u64().filter(sane).map(|size| size as usize) };
+        size.ok_or_else(|| {
+            error!(BadFile, "{file}: `{key}` is {}; it must be a whole number from 1 to {LARGEST_SIZE}", json[key])
+        })
+    }
+
+    fn size(&self, key: &str) -> Result<usize> {
+        self.size_or(key, None)
+    }
+
+    fn choice<'a>(&self, key: &str, choices: &[&'a str]) -> Result<&'a str> {
+        let Self(file, json) = self;
+        let found = choices.iter().find(|choice| json[key].is_null() || json[key] == **choice);
+        found
+            .copied()
+            .ok_or_else(|| error!(Unsupported, "{file}: `{key}` is {}; it must be {}", json[key], choices.join(" or ")))
+    }
+}
+
+/// Null when the folder has no such file.
+pub fn read(source: &Source, file: &str) -> Result<Json> {
+    if source.has(file) { source.json(file) } else { Ok(Json::Null) }
+}
+
+/// A file of its own wins over its copy in `config.json`.
+fn part_of(source: &Source, main: &Json, name: &str) -> Result<Json> {
+    let found = [read(source, &format!("{name}.json"))?, main[name].clone()].into_iter().find(Json::is_object);
+    found.ok_or_else(|| error!(NotFound, "the model's folder has no {name}.json, and config.json has no `{name}`"))
+}
+
+impl Config {
+    pub fn read(source: &Source) -> Result<Self> {
+        let json = read(source, "config.json")?;
+        let (main, llm) =
+            (Section("config.json", &json), Section("llm_config.json", &part_of(source, &json, "llm_config")?));
+        llm.choice("hidden_act", &["silu"])?;
+        let (width, heads, key_heads) =
+            (llm.size("hidden_size")?, llm.size("num_attention_heads")?, llm.size("num_key_value_heads")?);
+        let (mlp_width, vocabulary) =
+            (llm.size("intermediate_size")?, llm.size("vocab_size")?.min(Chooser::MOST_TOKENS));
+        let fits = width.is_multiple_of(heads)
+            && heads.is_multiple_of(key_heads)
+            && SplitHeads::takes_head_size(width / heads);
+        ensure!(
+            fits,
+            Unsupported,
+            "llm_config.json: a width of {width} with {heads} and {key_heads} heads; a head must be a power of two from 16 to 512"
+        );
+        ensure!(
+            mlp_width.is_multiple_of(GATED_RUN),
+            Unsupported,
+            "llm_config.json: `intermediate_size` must be a multiple of {GATED_RUN}"
+        );
+        Ok(Self {
+            width,
+            mlp_width,
+            layers: llm.size("num_hidden_layers")?,
+            heads,
+            key_heads,
+            vocabulary,
+            epsilon: llm.number("rms_norm_eps", Some(1e-6))? as f32,
+            rope: Rope::read(&llm, width / heads)?,
+            max_positions: llm.size_or("max_position_embeddings", Some(32768))?,
+            latent: (json["visual_gen"] != false).then(|| LatentConfig::read(&main)).transpose()?,
+            vision: (json["visual_und"] != false)
+                .then(|| VisionConfig::read(&main, &part_of(source, &json, "vit_config")?))
+                .transpose()?,
+        })
+    }
+
+    pub fn head_size(&self) -> usize {
+        self.width / self.heads
+    }
+
+    pub fn latent(&self) -> Result<LatentConfig> {
+        self.latent.ok_or_else(|| error!(Unsupported, "this model makes no pictures: its `visual_gen` is false"))
+    }
+
+    pub fn vision(&self) -> Result<VisionConfig> {
+        self.vision.ok_or_else(|| error!(Unsupported, "this model reads no pictures: its `visual_und` is false"))
+    }
+}
+
+impl LatentConfig {
+    fn read(main: &Section) -> Result<Self> {
+        let vae = Section(main.0, &main.1["vae_config"]);
+        Ok(Self {
+            channels: vae.size_or("z_channels", Some(16))?,
+            downsample: vae.size_or("downsample", Some(8))?,
+            patch: main.size_or("latent_patch_size", Some(2))?,
+            stated_side: main.size_or("max_latent_size", Some(32))?,
+        })
+    }
+
+    pub fn token_width(self) -> usize {
+        self.patch * self.patch * self.channels
+    }
+
+    /// Pixels to a token, on each side.
+    pub fn stride(self) -> usize {
+        self.patch * self.downsample
+    }
+}
+
+impl VisionConfig {
+    fn read(main: &Section, json: &Json) -> Result<Self> {
+        let vit = Section("vit_config.json", json);
+        let (width, heads) = (vit.size("hidden_size")?, vit.size("num_attention_heads")?);
+        ensure!(
+            width.is_multiple_of(heads),
+            BadFile,
+            "vit_config.json: a width of {width} does not make {heads} heads"
+        );
+        Ok(Self {
+            width,
+            mlp_width: vit.size("intermediate_size")?,
+            heads,
+            // The publishers drop the last one.
+            layers: vit.size("num_hidden_layers")? - 1,
+            patch: vit.size_or("patch_size", Some(14))?,
+            side: main.size_or("vit_max_num_patch_per_side", Some(70))?,
+            exact_gelu: main.choice("connector_act", &["gelu_pytorch_tanh", "gelu"])? == "gelu",
+        })
+    }
+}

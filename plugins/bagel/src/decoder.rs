@@ -1,0 +1,39 @@
+//! The decoder, as the API sees it. Pictures do not depend on one another, so it has no state.
+
+use crate::{Bagel, vae};
+use rillet_sdk::{Context, Map, Object, Result, Tensor, bail};
+use std::sync::Arc;
+
+pub struct Decoder {
+    network: Arc<vae::Decoder>,
+    channels: usize,
+}
+
+impl Object for Decoder {
+    type Model = Bagel;
+
+    fn create(context: &Context, model: &Arc<Bagel>, _task: &str, _options: &Map) -> Result<Self> {
+        Ok(Self { network: model.decoder(context)?, channels: model.config.latent()?.channels })
+    }
+
+    fn reset(&mut self, _context: &Context) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl rillet_sdk::Decoder for Decoder {
+    fn measure(&self, latents: &Tensor) -> Result<[usize; 3]> {
+        match *latents.shape() {
+            [count @ (1..), channels, height @ (1..), width @ (1..)] if channels == self.channels => {
+                Ok([count, height * vae::DOWNSAMPLE, width * vae::DOWNSAMPLE])
+            }
+            _ => bail!(InvalidArgument, "the latents are {latents:?}; they must be [count, {}, H, W]", self.channels),
+        }
+    }
+
+    fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
+        (0..latents.shape()[0]).try_for_each(|index| {
+            context.copy(&self.network.decode(context, &latents.at(0, index))?, &pictures.at(0, index))
+        })
+    }
+}

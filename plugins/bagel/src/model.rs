@@ -1,0 +1,219 @@
+//! A model: its parts, each read when it is first needed.
+
+use crate::config::Config;
+use crate::latent::{Canvas, Generation};
+use crate::trunk::Understanding;
+use crate::vae;
+use crate::vision::Vision;
+use crate::vocabulary::Vocabulary;
+use rillet_nn::{Checkpoint, Loader, Part, Shelf, Stock, Survey, Surveyed};
+use rillet_sdk::{Context, Map, Result, Source, ensure, error, unknown_name};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+const NETWORKS: [&str; 3] = ["ema.safetensors", "model.safetensors.index.json", "model.safetensors"];
+const VAE: &str = "ae.safetensors";
+
+type Build<T> = Arc<dyn Fn(&Loader) -> Result<T> + Send + Sync>;
+
+type Built<T> = (Arc<T>, Shelf);
+
+/// A part's file, its constructor, and the tensors that that reads.
+struct Plan<T>(Arc<Checkpoint>, Build<T>, Arc<BTreeSet<String>>);
+
+impl<T> Clone for Plan<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), self.1.clone(), self.2.clone())
+    }
+}
+
+/// Derived models share the parts that they do not change.
+struct Shared<T>(Arc<Part<Plan<T>, Built<T>>>);
+
+impl<T> Shared<T> {
+    fn survey(
+        context: &Context,
+        checkpoint: &Result<Arc<Checkpoint>>,
+        build: impl Fn(&Loader) -> Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        let surveyed = checkpoint.clone().and_then(|checkpoint| {
+            let (Survey { bytes, names }, path) = (checkpoint.survey(context, &build)?, checkpoint.file.path.clone());
+            Ok(Surveyed { file: Plan(checkpoint, Arc::new(build), names.into()), path, bytes })
+        });
+        Self(Arc::new(Part::new(surveyed)))
+    }
+
+    fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.file().into_iter().flat_map(|plan| plan.2.iter())
+    }
+
+    fn build(
+        context: &Context,
+        Plan(checkpoint, build, _): &Plan<T>,
+        shelf: Shelf,
+        replacements: &Map,
+    ) -> Result<Built<T>> {
+        let (stock, mut loader) = (Stock { shelf: shelf.into(), replacements }, checkpoint.loader(context));
+        loader.stock = Some(&stock);
+        Ok((build(&loader)?.into(), stock.shelf.take()))
+    }
+
+    fn loaded(&self, context: &Context) -> Result<Arc<Built<T>>> {
+        self.0.weights(context, |plan| Self::build(context, plan, Shelf::default(), &Map::new()))
+    }
+
+    fn get(&self, context: &Context) -> Result<Arc<T>> {
+        Ok(self.loaded(context)?.0.clone())
+    }
+
+    fn replacing(&self, context: &Context, tensors: &Map) -> Result<Self> {
+        if !self.names().any(|name| tensors.get(name).is_some()) {
+            return Ok(self.clone());
+        }
+        Ok(Self(self.0.holding(Self::build(context, self.0.file()?, self.loaded(context)?.1.clone(), tensors)?).into()))
+    }
+}
+
+impl<T> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+#[derive(Clone)]
+pub struct Bagel {
+    pub config: Config,
+    pub max_context: usize,
+    vocabulary: Result<Arc<Vocabulary>>,
+    canvas: Result<Canvas>,
+    network: Shared<Understanding>,
+    generation: Shared<Generation>,
+    vision: Shared<Vision>,
+    encoder: Shared<vae::Encoder>,
+    decoder: Shared<vae::Decoder>,
+}
+
+fn open_file(source: &Source, path: Option<&str>, usual: &[&str]) -> Result<Arc<Checkpoint>> {
+    let path = path.or_else(|| usual.iter().find_map(|name| source.find(name)));
+    let path = path.ok_or_else(|| error!(NotFound, "the model's folder has no {}", usual.join(" or ")))?;
+    Checkpoint::new(source.weights(path)?, &[], &[]).map(Arc::new)
+}
+
+impl Bagel {
+    pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
+        let (config, main) = (Config::read(source)?, open_file(source, options.text("weights"), &NETWORKS));
+        let canvas = main.clone().and_then(|main| Canvas::read(&main, &config));
+        let vae = config.latent().and_then(|latent| {
+            let file = open_file(source, None, &[VAE])?;
+            ensure!(latent.downsample == vae::DOWNSAMPLE, Unsupported, "config.json is for another VAE than FLUX's");
+            Ok(file)
+        });
+        let ([a, b, c], channels, room) =
+            ([(); 3].map(|()| config.clone()), config.latent.map_or(0, |latent| latent.channels), canvas.clone());
+        let model = Self {
+            max_context: options.count("max_context").unwrap_or(config.max_positions),
+            vocabulary: Vocabulary::open(source, config.vocabulary).map(Arc::new),
+            network: Shared::survey(context, &main, move |loader| Understanding::load(loader, &a)),
+            generation: Shared::survey(context, &main, move |loader| Generation::load(loader, &b, room.clone()?)),
+            vision: Shared::survey(context, &main, move |loader| Vision::load(loader, c.vision()?, c.width)),
+            encoder: Shared::survey(context, &vae, move |loader| vae::Encoder::load(loader, channels)),
+            decoder: Shared::survey(context, &vae, move |loader| vae::Decoder::load(loader, channels)),
+            config,
+            canvas,
+        };
+        if let (Ok(main), Ok(_)) = (&main, model.network.0.file()) {
+            main.report_unused(context, &Survey { bytes: 0, names: model.replaceable().cloned().collect() }, |_| false);
+        }
+        model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
+        let description = model.describe();
+        Ok((model, description))
+    }
+
+    fn load_parts(&self, context: &Context, wanted: &[&str]) -> Result<()> {
+        wanted.iter().try_for_each(|name| match *name {
+            "network" => self.vocabulary().and_then(|_| self.network(context)).map(drop),
+            "generation" => self.generation(context).map(drop),
+            "vision" => self.vision(context).map(drop),
+            "encoder" => self.encoder(context).map(drop),
+            _ => self.decoder(context).map(drop),
+        })
+    }
+
+    fn describe(&self) -> Map {
+        let parts = Map::new()
+            .with("network", self.network.0.describe())
+            .with("generation", self.generation.0.describe())
+            .with("vision", self.vision.0.describe())
+            .with("encoder", self.encoder.0.describe())
+            .with("decoder", self.decoder.0.describe());
+        let canvas = self.canvas.as_ref().ok();
+        let vit_side = self.config.vision.map(|vision| vision.side * vision.patch);
+        let within = |most: Option<usize>, usual: [usize; 2]| {
+            most.filter(|most| *most < usual[0]).map(|most| vec![most, (most * usual[1]).div_ceil(usual[0])])
+        };
+        let largest_side = canvas.map(|canvas| canvas.largest_side());
+        // The schema has the release's sizes, which a model with smaller position tables could not take.
+        let sizes = Map::new()
+            .with("vae_size", within(largest_side, [1024, 512]))
+            .with("vit_size", within(vit_side, [980, 224]));
+        Map::new()
+            .with(
+                "defaults",
+                ["text", "image", "cache"].iter().fold(Map::new(), |all, task| all.with(task, sizes.clone())),
+            )
+            .with("parts", parts)
+            .with("default_task", if canvas.is_some() { "image" } else { "text" })
+            .with("max_context", self.max_context)
+            .with("vocabulary", self.config.vocabulary)
+            .with("stride", canvas.map(|canvas| canvas.config.stride()))
+            .with("largest_side", largest_side)
+    }
+
+    fn replaceable(&self) -> impl Iterator<Item = &String> {
+        self.network.names().chain(self.generation.names()).chain(self.vision.names())
+    }
+
+    pub fn replacing(&self, context: &Context, tensors: &Map) -> Result<Self> {
+        let known: BTreeSet<&str> = self.replaceable().map(String::as_str).collect();
+        for name in tensors.0.keys() {
+            if !known.contains(name.as_str()) {
+                return Err(unknown_name("tensor", name, known.iter().copied()));
+            }
+            ensure!(tensors.tensor(name).is_some(), InvalidArgument, "`{name}` must be a tensor");
+        }
+        Ok(Self {
+            network: self.network.replacing(context, tensors)?,
+            generation: self.generation.replacing(context, tensors)?,
+            vision: self.vision.replacing(context, tensors)?,
+            ..self.clone()
+        })
+    }
+
+    pub fn vocabulary(&self) -> Result<&Vocabulary> {
+        self.vocabulary.as_deref().map_err(Clone::clone)
+    }
+
+    pub fn canvas(&self) -> Result<Canvas> {
+        self.canvas.clone()
+    }
+
+    pub fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
+        self.network.get(context)
+    }
+
+    pub fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
+        self.generation.get(context)
+    }
+
+    pub fn vision(&self, context: &Context) -> Result<Arc<Vision>> {
+        self.vision.get(context)
+    }
+
+    pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {
+        self.encoder.get(context)
+    }
+
+    pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {
+        self.decoder.get(context)
+    }
+}

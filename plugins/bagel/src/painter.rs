@@ -1,0 +1,293 @@
+//! An image as it is denoised.
+
+use crate::Bagel;
+use crate::branches::Branches;
+use crate::denoise::{Denoiser, Job};
+use crate::guidance::Guidance;
+use crate::items::check_floats;
+use crate::latent::{Canvas, Grid};
+use crate::schedule::{self, Schedule, Update};
+use crate::step_cache::StepCache;
+use rillet_nn::{combine, gather, indices, normal_frames};
+use rillet_sdk::{Context, Dtype, Map, Result, Step, Tensor, Value, bail, ensure, error};
+
+const USUAL_SIDE: usize = 1024;
+
+pub struct Painter {
+    canvas: Canvas,
+    grid: Grid,
+    schedule: Schedule,
+    pub guidance: Guidance,
+    step_cache: Option<StepCache>,
+    seed: i64,
+    /// On the host.
+    step_noise: Option<Tensor>,
+    /// One for each token, or none.
+    frozen: Vec<bool>,
+    /// Each f32 `[tokens, token width]`: the first latent, the present one, the one before it, and the velocity between.
+    first: Tensor,
+    latent: Tensor,
+    previous: Tensor,
+    velocity: Tensor,
+    /// Those of each branch, and how many of them a pass has filled for the next step.
+    velocities: Tensor,
+    predicted: Option<usize>,
+    /// The next update, and whether the one before it led here.
+    step: usize,
+    stepped: bool,
+    trajectory: Option<Tensor>,
+    log_probs: Vec<f32>,
+    reused: Vec<i64>,
+}
+
+impl Painter {
+    /// `size` is that of the last given picture.
+    pub fn new(context: &Context, model: &Bagel, options: &Map, size: Option<[usize; 2]>) -> Result<Self> {
+        let (canvas, schedule, guidance) = (model.canvas()?, Schedule::read(options)?, Guidance::read(options)?);
+        let [height, width] = size.unwrap_or([USUAL_SIDE.min(canvas.largest_side()); 2]);
+        let size = [options.count("height").unwrap_or(height), options.count("width").unwrap_or(width)];
+        let (grid, seed, updates) = (
+            canvas.grid(options.need("frames", Map::count)?, size)?,
+            options.need("seed", Map::int)?,
+            schedule.updates(),
+        );
+        let shape @ [tokens, token_width] = [grid.tokens(), canvas.config.token_width()];
+        let given = |name, shape: &[usize]| {
+            options.tensor(name).map(|tensor| check_floats(name, tensor, shape).map(|()| tensor)).transpose()
+        };
+        let (noise, step_noise) = (given("noise", &shape)?, given("step_noise", &[updates, tokens, token_width])?);
+        ensure!(step_noise.is_none() || schedule.is_stochastic(), InvalidArgument, "`step_noise` needs `sde`");
+
+        let listed = options.list("frozen").unwrap_or_default();
+        ensure!(
+            listed.is_empty() || noise.is_some(),
+            InvalidArgument,
+            "`frozen` needs `noise`, which holds the clean latents"
+        );
+        let mut frozen = vec![false; if listed.is_empty() { 0 } else { tokens }];
+        for token in listed.iter().filter_map(Value::as_float) {
+            *frozen
+                .get_mut(token as usize)
+                .ok_or_else(|| error!(InvalidArgument, "`frozen` has {token}, and there are {tokens} tokens"))? = true;
+        }
+        let floats = |count: usize| context.owned(Dtype::F32, &[count, tokens, token_width]);
+        let first = noise.cloned().map_or_else(|| normal_frames(context, seed, 0, 0, &shape), Ok)?;
+        let mut painter = Self {
+            step_cache: options.map("cache").map(|cache| StepCache::read(cache, model.config.layers)).transpose()?,
+            step_noise: step_noise.map(|noise| context.to_host(noise, Dtype::F32)).transpose()?,
+            first: context.keep(&first, Dtype::F32)?,
+            latent: floats(1)?.at(0, 0),
+            previous: floats(1)?.at(0, 0),
+            velocity: floats(1)?.at(0, 0),
+            velocities: floats(guidance.branches())?,
+            trajectory: options.flag("trajectory").then(|| floats(updates + 1)).transpose()?,
+            log_probs: vec![0.0; updates],
+            reused: vec![0; updates],
+            predicted: None,
+            step: 0,
+            stepped: false,
+            canvas,
+            grid,
+            schedule,
+            guidance,
+            seed,
+            frozen,
+        };
+        painter.reset(context).map(|()| painter)
+    }
+
+    pub fn reset(&mut self, context: &Context) -> Result<()> {
+        self.trajectory.iter().try_for_each(|trajectory| context.zero(trajectory))?;
+        self.log_probs.fill(0.0);
+        self.jump_to(0);
+        self.set_latent(context, &self.first)
+    }
+
+    fn jump_to(&mut self, step: usize) {
+        self.step_cache.iter_mut().for_each(StepCache::forget);
+        (self.step, self.stepped, self.predicted) = (step, false, None);
+    }
+
+    fn set_latent(&self, context: &Context, latent: &Tensor) -> Result<()> {
+        context.copy(latent, &self.latent)?;
+        if !self.frozen.is_empty() {
+            let which = indices(
+                (0..).zip(&self.frozen).map(|(token, frozen)| if *frozen { token } else { -1 }),
+                &[self.frozen.len()],
+            );
+            gather(context, &self.first, &context.stage(&which, Dtype::I32)?, &self.latent)?;
+        }
+        self.trajectory.as_ref().map_or(Ok(()), |trajectory| context.copy(&self.latent, &trajectory.at(0, self.step)))
+    }
+
+    pub fn updates_left(&self) -> usize {
+        self.schedule.updates() - self.step
+    }
+
+    /// A step cache skips layers that the others need.
+    pub fn can_share_a_pass(&self) -> bool {
+        self.step_cache.is_none() && self.predicted.is_none() && self.updates_left() > 0
+    }
+
+    fn job<'a>(&'a self, branches: &'a Branches) -> Job<'a> {
+        let time = self.schedule.times[self.step];
+        Job {
+            grid: self.grid,
+            latent: &self.latent,
+            time,
+            frozen: &self.frozen,
+            branches: branches.distinct(self.guidance.guides(time)),
+        }
+    }
+
+    fn take_rows(&mut self, denoiser: &Denoiser, normed: &Tensor) -> Result<()> {
+        let branches = normed.shape()[0] / self.grid.tokens();
+        denoiser.generation.velocity_into(
+            denoiser.context,
+            normed,
+            &self.velocities.slice(0, 0..branches).as_rows(),
+        )?;
+        self.predicted = Some(branches);
+        Ok(())
+    }
+
+    /// One pass for the next step of each.
+    pub fn predict(context: &Context, model: &Bagel, requests: &mut [(&mut Self, &Branches)]) -> Result<()> {
+        let (_range, denoiser) = (context.trace(c"denoising pass"), Denoiser::new(context, model)?);
+        let jobs: Vec<Job> = requests.iter().map(|(painter, branches)| painter.job(branches)).collect();
+        let (rows, counts) =
+            (denoiser.embed(&jobs)?, jobs.iter().map(|job| job.branches.len() * job.grid.tokens()).collect::<Vec<_>>());
+        denoiser.run_all(&rows)?;
+        let (normed, mut done) = (denoiser.norm(&rows.latent())?, 0);
+        for ((painter, _), count) in requests.iter_mut().zip(counts) {
+            painter.take_rows(&denoiser, &normed.slice(0, done..done + count))?;
+            done += count;
+        }
+        Ok(())
+    }
+
+    fn predict_alone(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<()> {
+        if self.step_cache.is_none() {
+            return Self::predict(context, model, &mut [(self, branches)]);
+        }
+        let (denoiser, mut cache) = (Denoiser::new(context, model)?, self.step_cache.take().expect("looked at above"));
+        let outcome = cache.run(&denoiser, self.job(branches), self.step);
+        self.step_cache = Some(cache);
+        let (normed, reused) = outcome?;
+        self.reused[self.step] = reused.into();
+        self.take_rows(&denoiser, &normed)
+    }
+
+    pub fn step(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<Step> {
+        if self.predicted.is_none() {
+            self.predict_alone(context, model, branches)?;
+        }
+        self.guidance.apply(context, &self.velocities.slice(0, 0..self.predicted.unwrap_or(0)), &self.velocity)?;
+        let (Update { of_x, of_velocity, spread }, next) =
+            (self.schedule.update(self.step), context.scratch(Dtype::F32, self.latent.shape())?);
+        self.log_probs[self.step] = 0.0;
+        if let Some(spread) = spread {
+            let seeded = || normal_frames(context, self.seed, self.step + 1, 0, next.shape());
+            let noise = self.step_noise.as_ref().map_or_else(seeded, |all| Ok(all.at(0, self.step)))?;
+            context.copy(&noise, &next)?;
+            self.log_probs[self.step] = schedule::log_prob(noise.to_vec::<f32>().into_iter().map(f64::from), spread);
+        }
+        combine(
+            context,
+            &[(of_x, &self.latent), (of_velocity, &self.velocity), (spread.unwrap_or(0.0), &next)],
+            &next,
+        )?;
+        context.copy(&self.latent, &self.previous)?;
+        (self.step, self.stepped, self.predicted) = (self.step + 1, true, None);
+        self.set_latent(context, &next)?;
+        context.check_finite(&self.latent, c"the latent")?;
+        let done = self.updates_left() == 0;
+        Ok(Step {
+            ready: done.then_some(c"latents"),
+            first: 0,
+            count: if done { self.grid.0[0] } else { 0 },
+            steps_left: self.updates_left(),
+            done,
+        })
+    }
+
+    /// That the latest step led to `given`. A frozen token's noise cannot be known, so those are left out.
+    fn log_prob_of(&self, context: &Context, given: &Tensor) -> Result<f32> {
+        let Update { of_x, of_velocity, spread: Some(spread) } = self.schedule.update(self.step - 1) else {
+            return Ok(0.0);
+        };
+        let [given, x, v] = [given, &self.previous, &self.velocity]
+            .map(|tensor| context.to_host(tensor, Dtype::F32).map(|host| host.to_vec::<f32>()));
+        let (given, x, v, width) = (given?, x?, v?, self.latent.shape()[1]);
+        let free = (0..given.len()).filter(|i| self.frozen.get(i / width) != Some(&true));
+        Ok(schedule::log_prob(
+            free.map(|i| (f64::from(given[i]) - of_x * f64::from(x[i]) - of_velocity * f64::from(v[i])) / spread),
+            spread,
+        ))
+    }
+
+    pub fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
+        let (latent, step, log_prob) = (updates.tensor("latent"), updates.count("step"), updates.float("log_prob"));
+        latent.map_or(Ok(()), |latent| check_floats("latent", latent, self.latent.shape()))?;
+        ensure!(
+            step < Some(self.schedule.updates()),
+            InvalidArgument,
+            "`step` must be below {}",
+            self.schedule.updates()
+        );
+        let revises = self.stepped && step.is_none();
+        ensure!(
+            revises || log_prob.is_none(),
+            InvalidArgument,
+            "`log_prob` is that of a step that has just been taken"
+        );
+        let latent = latent.map(|latent| context.stage(latent, Dtype::F32)).transpose()?;
+        match (log_prob, &latent) {
+            (Some(given), _) => self.log_probs[self.step - 1] = given as f32,
+            (None, Some(latent)) if revises => self.log_probs[self.step - 1] = self.log_prob_of(context, latent)?,
+            _ => {}
+        }
+        step.inspect(|step| self.jump_to(*step));
+        self.predicted = None;
+        latent.map_or(Ok(()), |latent| self.set_latent(context, &latent))
+    }
+
+    /// Whole grids of tokens, as the decoder takes them.
+    fn as_latents(&self, context: &Context, tokens: &Tensor) -> Result<Tensor> {
+        let mut shape = self.canvas.latent_shape(self.grid);
+        shape[0] *= tokens.elements() / self.latent.elements();
+        let latents = context.owned(Dtype::F32, &shape)?;
+        let by_token = self.canvas.by_token(&latents);
+        context.copy(&tokens.reshape(by_token.shape()), &by_token).map(|()| latents)
+    }
+
+    pub fn read(&self, context: &Context, name: &str) -> Result<Tensor> {
+        let trajectory = || {
+            self.trajectory
+                .as_ref()
+                .map(|all| all.slice(0, 0..self.step + 1))
+                .ok_or_else(|| error!(State, "`{name}` needs the option `trajectory`"))
+        };
+        match name {
+            "latents" => self.as_latents(context, &self.latent),
+            "latent" => Ok(self.latent.clone()),
+            "velocity" if self.stepped => Ok(self.velocity.clone()),
+            "velocity" => bail!(State, "there is no `velocity` until a step has been taken"),
+            "timesteps" => Ok(Tensor::from_f32(
+                self.schedule.times[..self.schedule.updates()].to_vec(),
+                &[self.schedule.updates()],
+            )),
+            "trajectory" => trajectory(),
+            "trajectory_latents" => self.as_latents(context, &trajectory()?),
+            "log_probs" => Ok(Tensor::from_f32(self.log_probs[..self.step].to_vec(), &[self.step])),
+            "reused" => Ok(Tensor::from_vec(self.reused[..self.step].to_vec(), Dtype::I64, &[self.step])),
+            _ => bail!(State, "`{name}` needs the option `think`"),
+        }
+    }
+
+    pub fn describe(&self, description: Map) -> Map {
+        let ([frames, rows, columns], stride) = (self.grid.0, self.canvas.config.stride());
+        let sides = description.with("frames", frames).with("height", rows * stride).with("width", columns * stride);
+        sides.with("updates", self.schedule.updates()).with("step", self.step)
+    }
+}

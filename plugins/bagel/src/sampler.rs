@@ -1,0 +1,160 @@
+//! A request: a reply, an image, or a thought and then an image.
+
+use crate::Bagel;
+use crate::branches::Branches;
+use crate::cache::Cache;
+use crate::items::{Intake, Item, append_ids};
+use crate::painter::Painter;
+use crate::token_pass::TokenPass;
+use crate::writer::{Rules, Writer};
+use rillet_sdk::{Context, Map, Object, Result, Step, Tensor, ensure};
+use std::any::Any;
+use std::sync::Arc;
+
+pub struct Sampler {
+    model: Arc<Bagel>,
+    intake: Intake,
+    branches: Branches,
+    /// Main's rows before any reply.
+    prompt_rows: usize,
+    writer: Option<Writer>,
+    /// Whether a thought is to be appended as a text, and whether that has been done.
+    reencode: bool,
+    reencoded: bool,
+    painter: Option<Painter>,
+    /// It also serves the batches that this sampler leads.
+    token_pass: TokenPass,
+}
+
+impl Object for Sampler {
+    type Model = Bagel;
+
+    fn create(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map) -> Result<Self> {
+        let (intake, paints, think) = (Intake::read(model, options)?, task == "image", options.map("think"));
+        let items = intake.items(context, model, options, paints)?;
+        let size = items
+            .iter()
+            .rev()
+            .find_map(|item| if let Item::Image(image) = item { Some(image.sizes.base) } else { None });
+        let painter = paints.then(|| Painter::new(context, model, options, size)).transpose()?;
+        let writing = if paints { think } else { Some(options) };
+        let rules =
+            writing.map(|writing| Rules::read(model, options, writing.need("max_tokens", Map::count)?)).transpose()?;
+        let mut branches = Branches::build(
+            context,
+            model,
+            options,
+            &items,
+            painter.as_ref().map_or(1, |painter| painter.guidance.branches()),
+        )?;
+        model.network(context)?;
+        if paints {
+            model.vocabulary()?.image_marks()?;
+            model.generation(context)?;
+        }
+        if rules.is_some() {
+            branches.main.check_room(model, 1)?;
+            branches.part_from_main(context)?;
+        }
+        Ok(Self {
+            model: model.clone(),
+            intake,
+            prompt_rows: branches.main.rows(),
+            branches,
+            writer: rules.map(Writer::new),
+            reencode: think.is_some_and(|think| think.text("context") == Some("reencode")),
+            reencoded: false,
+            painter,
+            token_pass: TokenPass::default(),
+        })
+    }
+
+    fn describe(&self) -> Map {
+        let description =
+            Map::new().with("contexts", self.branches.describe()).with("graphs", self.token_pass.graphs_recorded());
+        if let Some(painter) = &self.painter { painter.describe(description) } else { description }
+    }
+
+    fn reset(&mut self, context: &Context) -> Result<()> {
+        self.branches.main.rewind(self.prompt_rows);
+        (self.writer, self.reencoded) = (self.writer.take().map(|writer| Writer::new(writer.rules)), false);
+        self.painter.iter_mut().try_for_each(|painter| painter.reset(context))
+    }
+}
+
+impl Sampler {
+    fn is_writing(&self) -> bool {
+        self.writer.as_ref().is_some_and(|writer| !writer.is_done())
+    }
+
+    fn awaits_reencoding(&self) -> bool {
+        self.reencode && !self.reencoded && !self.is_writing()
+    }
+
+    fn settle_thought(&mut self, context: &Context) -> Result<()> {
+        if let Some(writer) = self.writer.as_ref().filter(|_| self.awaits_reencoding()) {
+            self.branches.main.rewind(self.prompt_rows);
+            Item::text(&self.model, &writer.reply)?.append_to(context, &self.model, &mut self.branches.main)?;
+            self.reencoded = true;
+        }
+        Ok(())
+    }
+}
+
+impl rillet_sdk::Sampler for Sampler {
+    fn step(&mut self, context: &Context) -> Result<Step> {
+        let updates = self.painter.as_ref().map_or(0, Painter::updates_left);
+        if let Some(writer) = self.writer.as_mut().filter(|writer| !writer.is_done()) {
+            if writer.chosen.is_none() {
+                self.token_pass.run(context, &self.model, &mut [(writer, &mut self.branches.main)])?;
+            }
+            let step = writer.advance(&self.model, &mut self.branches.main)?;
+            return Ok(if step.done && updates > 0 { Step { done: false, steps_left: updates, ..step } } else { step });
+        }
+        ensure!(updates > 0, State, "the request has finished");
+        self.settle_thought(context)?;
+        self.painter.as_mut().expect("it has updates left").step(context, &self.model, &self.branches)
+    }
+
+    fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
+        let (model, mut replies, mut images, mut leader) = (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
+        for sampler in samplers {
+            let (writing, unsettled) = (sampler.is_writing(), sampler.awaits_reencoding());
+            let Self { branches, writer, painter, token_pass, .. } = &mut **sampler;
+            leader.get_or_insert(token_pass);
+            match (writer, painter) {
+                // One that is at its limit fails in its own step.
+                (Some(writer), _) if writing && branches.main.check_room(&model, 1).is_ok() => {
+                    replies.push((writer, &mut branches.main))
+                }
+                (_, Some(painter)) if !writing && !unsettled && painter.can_share_a_pass() => {
+                    images.push((painter, &*branches))
+                }
+                _ => {}
+            }
+        }
+        // Text waits for its pass, so it goes first.
+        leader.map_or(Ok(()), |token_pass| token_pass.run(context, &model, &mut replies))?;
+        if images.is_empty() { Ok(()) } else { Painter::predict(context, &model, &mut images) }
+    }
+
+    fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
+        let text = self.writer.as_ref().and_then(|writer| writer.read(name));
+        text.unwrap_or_else(|| self.painter.as_ref().expect("the core has checked the name").read(context, name))
+    }
+
+    fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
+        self.painter.as_mut().map_or(Ok(()), |painter| painter.update(context, updates))
+    }
+
+    fn fork_cache(&mut self, context: &Context, name: &str) -> Result<Box<dyn Any + Send>> {
+        self.settle_thought(context)?;
+        let mut memory = self.branches.named(name)?.fork(context)?;
+        // A reply is given back as a whole text, so that a conversation can go on from it.
+        let closing = self.writer.as_ref().filter(|_| self.painter.is_none()).map_or(Vec::new(), Writer::closing);
+        if !closing.is_empty() {
+            append_ids(context, &self.model, &mut memory, &closing)?;
+        }
+        Ok(Box::new(Cache { model: self.model.clone(), memory, intake: self.intake }))
+    }
+}

@@ -1,0 +1,125 @@
+//! Tensors as they were loaded, so that a constructor can run again with some replaced and share all the others.
+
+use crate::{Loader, Operand};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, WeightRequest, abi, ensure};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+/// The gates, or the values, that follow one another in a weight for SwiGLU.
+pub const GATED_RUN: usize = abi::SWIGLU_RUN as usize;
+
+#[derive(Clone, Default)]
+pub struct Shelf(BTreeMap<String, Operand>);
+
+/// A shelf that a loader takes from and adds to, and the tensors that replace the file's.
+pub struct Stock<'a> {
+    pub shelf: RefCell<Shelf>,
+    pub replacements: &'a Map,
+}
+
+/// Tensors that are loaded as one, joined along their first axis.
+pub(crate) struct Stack<'a> {
+    /// Each one's name and first side.
+    pub parts: Vec<(String, usize)>,
+    pub tail: &'a [usize],
+    /// FP8 gives a scale for each row.
+    pub dtype: Option<Dtype>,
+    /// Whether two parts take turns, in runs of [`GATED_RUN`].
+    pub gated: bool,
+}
+
+impl Stock<'_> {
+    /// A copy of the replacement for a tensor, if there is one.
+    pub(crate) fn replacement(&self, context: &Context, name: &str, request: &WeightRequest) -> Result<Option<Tensor>> {
+        let Some(given) = self.replacements.tensor(name) else { return Ok(None) };
+        let fits = given.shape() == request.shape && given.dtype().is_float();
+        ensure!(fits, InvalidArgument, "`{name}` is {given:?}; it must be floats of {:?}", request.shape);
+        let given = request.axes.map_or(given.clone(), |axes| given.permute(axes));
+        // An upload that also converts would leave its scratch in the arena for the life of the model.
+        let dtype = request.dtype.unwrap_or(context.dtype());
+        let moved = if given.on_host() && context.is_cuda() { context.to_host(&given, dtype)? } else { given };
+        context.keep(&moved, dtype).map(Some)
+    }
+}
+
+impl Loader<'_> {
+    /// What the shelf has for these names unless one is replaced, else what `make` gives from that.
+    pub(crate) fn shelved(
+        &self,
+        names: &[&str],
+        make: impl FnOnce(Option<Operand>) -> Result<Operand>,
+    ) -> Result<Operand> {
+        let (Some(stock), key) = (self.stock, self.full_name(names[0])) else { return make(None) };
+        let old = stock.shelf.borrow().0.get(&key).cloned();
+        let new = match old {
+            Some(old) if !names.iter().any(|name| self.replaces(name)) => old,
+            old => make(old)?,
+        };
+        stock.shelf.borrow_mut().0.insert(key, new.clone());
+        Ok(new)
+    }
+
+    fn replaces(&self, name: &str) -> bool {
+        self.stock.is_some_and(|stock| stock.replacements.get(&self.full_name(name)).is_some())
+    }
+
+    pub(crate) fn stack(&self, stack: &Stack) -> Result<Operand> {
+        let (context, narrow) = (self.context, stack.dtype == Some(Dtype::Fp8));
+        let fetch = |(name, rows): &(String, usize)| {
+            let request = WeightRequest { name, shape: &[&[*rows], stack.tail].concat(), ..Default::default() };
+            let mut part = if narrow {
+                self.fp8(request)?
+            } else {
+                (&self.fetch(WeightRequest { dtype: stack.dtype, ..request }, None)?).into()
+            };
+            part.lengths = None;
+            Result::Ok(part)
+        };
+        let names: Vec<&str> = stack.parts.iter().map(|(name, _)| name.as_str()).collect();
+        self.shelved(&names, |old| {
+            let wanted = |name: &str| old.is_none() || self.replaces(name);
+            let parts = stack
+                .parts
+                .iter()
+                .map(|part| wanted(&part.0).then(|| fetch(part)).transpose())
+                .collect::<Result<Vec<_>>>()?;
+            if let (true, Some(Some(first))) = (parts.len() == 1 || self.is_survey(), parts.first()) {
+                return Ok(first.clone());
+            }
+            let values = stack.join(context, old.as_ref(), &parts, |part| Some(&part.values))?;
+            let scales =
+                narrow.then(|| stack.join(context, old.as_ref(), &parts, |part| part.scales.as_ref())).transpose()?;
+            Ok(Operand { values, scales, lengths: None })
+        })
+    }
+}
+
+impl Stack<'_> {
+    /// One field of `old`, with that of each of `parts` put in its place.
+    fn join(
+        &self,
+        context: &Context,
+        old: Option<&Operand>,
+        parts: &[Option<Operand>],
+        field: fn(&Operand) -> Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let all = || old.into_iter().chain(parts.iter().flatten()).filter_map(field);
+        let widest = all().max_by_key(|tensor| tensor.dtype().size()).expect("a stack has parts");
+        let dtype = if all().all(|tensor| tensor.dtype() == widest.dtype()) { widest.dtype() } else { Dtype::F32 };
+        let whole =
+            context.owned(dtype, &[&[self.parts.iter().map(|part| part.1).sum()], &widest.shape()[1..]].concat())?;
+        old.and_then(field).map_or(Ok(()), |old| context.copy(old, &whole))?;
+        let mut first = 0;
+        for (index, (part, (_, rows))) in parts.iter().zip(&self.parts).enumerate() {
+            match part.as_ref().and_then(field) {
+                Some(part) if self.gated => {
+                    context.copy(&part.split(0, GATED_RUN), &whole.split(0, GATED_RUN).split(0, 2).at(1, index))?
+                }
+                Some(part) => context.copy(part, &whole.slice(0, first..first + rows))?,
+                None => {}
+            }
+            first += rows;
+        }
+        Ok(whole)
+    }
+}

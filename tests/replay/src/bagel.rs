@@ -1,0 +1,124 @@
+//! The tasks of the `bagel` cases.
+
+use crate::{Case, Tensors};
+use anyhow::{Context, Result, bail};
+use rillet_rs::{Data, Model, Options, Sampler, Tensor};
+use serde_json::{Value as Json, json};
+
+pub fn replay(case: &Case) -> Result<Tensors> {
+    let (model, Case { params, .. }) = (case.load("bagel", json!({"parts": []}))?, case);
+    let run = |task, mut options: Json, inputs: &[&str]| -> Result<Options> {
+        case.settings.apply_rest(&mut options);
+        let with_input =
+            |options: Options, name: &&str| anyhow::Ok(options.with_tensor(name, case.input(name)?.clone())?);
+        Ok(model.run(task, &inputs.iter().try_fold(Options::new(&options)?, with_input)?)?)
+    };
+    let listed = |name: &str| params[name].as_array().with_context(|| format!("the case has no `{name}`"));
+    let mut tensors = Tensors::new();
+    match case.task.as_str() {
+        "tokenize" => {
+            for (index, text) in listed("texts")?.iter().enumerate() {
+                tensors.insert(format!("ids.{index}"), run("tokenize", json!({"text": text}), &[])?.tensor("ids")?);
+            }
+        }
+        "detokenize" => {
+            for (index, ids) in listed("ids")?.iter().enumerate() {
+                tensors.insert(format!("text.{index}"), run("detokenize", json!({"ids": ids}), &[])?.tensor("text")?);
+            }
+        }
+        "preprocess" => {
+            let limits = json!({"vae_size": params["vae_size"], "vit_size": params["vit_size"], "max_pixels": params["max_pixels"]});
+            let (prepared, mut sizes) = (run("prepare_image", limits, &["image"])?, Vec::new());
+            for name in ["vae_rgb", "vit_rgb", "vit_pixels"] {
+                tensors.insert(name.into(), prepared.tensor(name)?);
+            }
+            for size in params["sizes"].as_array().into_iter().flatten() {
+                sizes.extend(
+                    run("prepare_image", json!({"height": size[0], "width": size[1]}), &[])?
+                        .tensor("sizes")?
+                        .integers(),
+                );
+            }
+            tensors.insert("sizes".into(), Tensor::new(&[sizes.len() / 6, 6], Data::I64(sizes)));
+        }
+        "vae" => {
+            tensors.insert("encoded".into(), run("encode_image", json!({}), &["pixels", "noise"])?.tensor("latent")?);
+            tensors.insert("decoded".into(), run("decode_latent", json!({}), &["latent"])?.tensor("pixels")?);
+        }
+        task @ ("text" | "image") => sample(case, &model, task, &[(String::new(), params)], &mut tensors)?,
+        "batch" => {
+            let requests: Vec<_> =
+                listed("requests")?.iter().enumerate().map(|(index, params)| (format!("{index}."), params)).collect();
+            sample(case, &model, "image", &requests, &mut tensors)?;
+        }
+        other => bail!("unknown task `{other}`"),
+    }
+    Ok(tensors)
+}
+
+/// `prefix` is before the name of each of the request's inputs.
+fn request(case: &Case, model: &Model, task: &str, prefix: &str, params: &Json) -> Result<Options> {
+    let mut members = params.clone();
+    (members["items"], members["temperature"], members["keep_logits"]) = (json!([]), json!(0), json!(task == "text"));
+    let schema = model.describe()?["schema"]["tasks"][task]["options"].take();
+    // A case's absent sizes are the release's, and not its small model's.
+    for name in ["vae_size", "vit_size"].into_iter().filter(|name| params[name].is_null()) {
+        members[name] = schema[name]["default"].clone();
+    }
+    case.settings.apply(&schema, &mut members);
+    case.settings.apply_rest(&mut members);
+    let with_input = |options: Options, name: &str, input: &str| match case.inputs.get(&format!("{prefix}{input}")) {
+        Some(tensor) => options.with_tensor(name, tensor.clone()),
+        None => Ok(options),
+    };
+    let mut options = with_input(with_input(Options::new(&members)?, "noise", "noise")?, "step_noise", "step_noise")?;
+    for item in params["items"].as_array().into_iter().flatten() {
+        let item = match item["image"].as_str() {
+            Some(name) => {
+                with_input(with_input(Options::new(&json!({}))?, "image", name)?, "noise", &format!("{name}.noise"))?
+            }
+            None => Options::new(item)?,
+        };
+        options = options.with_item("items", item)?;
+    }
+    Ok(options)
+}
+
+fn outputs(task: &str, params: &Json) -> impl Iterator<Item = &'static str> {
+    let groups: [(bool, &[&str]); 6] = [
+        (task == "text", &["logits"]),
+        (task == "text" || !params["think"].is_null(), &["tokens", "reply"]),
+        (task == "image", &["latent"]),
+        (params["trajectory"] == true, &["trajectory", "timesteps"]),
+        (!params["sde"].is_null(), &["log_probs"]),
+        (params["cache"]["kind"] == "blocks", &["reused"]),
+    ];
+    groups.into_iter().filter(|(wanted, _)| *wanted).flat_map(|(_, names)| names).copied()
+}
+
+fn sample(case: &Case, model: &Model, task: &str, requests: &[(String, &Json)], tensors: &mut Tensors) -> Result<()> {
+    let start =
+        |(prefix, params): &(String, &Json)| Ok(model.sampler(task, &request(case, model, task, prefix, params)?)?);
+    let mut samplers: Vec<Sampler> = requests.iter().map(start).collect::<Result<_>>()?;
+    let mut running: Vec<&mut Sampler> = samplers.iter_mut().collect();
+    while !running.is_empty() {
+        let steps = Sampler::step_batch(running.iter_mut().map(|sampler| &mut **sampler))?
+            .into_iter()
+            .collect::<Result<Vec<_>, _>>()?;
+        running = running.into_iter().zip(steps).filter(|(_, step)| !step.done).map(|(sampler, _)| sampler).collect();
+    }
+    for (sampler, (prefix, params)) in samplers.iter_mut().zip(requests) {
+        for name in outputs(task, params) {
+            tensors.insert(format!("{prefix}{name}"), sampler.read(name)?);
+        }
+    }
+    if case.task == "image" && model.describe()?["parts"]["decoder"]["problem"].is_null() {
+        let latents = samplers[0].read("latents")?;
+        let latent = Tensor::floats(&latents.shape()[1..], latents.rows(0..1).values().to_vec());
+        tensors.insert(
+            "image".into(),
+            model.run("decode_latent", &Options::new(&json!({}))?.with_tensor("latent", latent)?)?.tensor("pixels")?,
+        );
+    }
+    Ok(())
+}
