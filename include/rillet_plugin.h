@@ -120,7 +120,7 @@ typedef struct rillet_launch {
     // Bytes of dynamic shared memory.
     uint32_t shared_bytes;
     // 1 lets a graph start the kernel before the one before it has finished, on sm_90 and later. Each of its threads
-    // then runs `griddepcontrol.wait` before it touches memory that other kernels write or read, weights aside.
+    // then runs `griddepcontrol.wait` before it writes anything, or reads what the graph writes.
     uint32_t starts_early;
     // A pointer to each argument, as for `cuLaunchKernel`.
     void **arguments;
@@ -146,6 +146,8 @@ typedef struct rillet_matmul {
     uint32_t activation;
     // 1 adds the result to `out`; there is then no activation, and `out` is not FP8.
     uint32_t accumulate;
+    // 1 promises that no graph that holds this product writes `b`, so it may be read ahead.
+    uint32_t constant_b;
     // For an FP8 `a`: dense f32 `[M]`, which multiplies its rows.
     rillet_tensor a_scales;
     // For an FP8 `b`: the same, `[N]`.

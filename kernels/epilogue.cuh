@@ -33,7 +33,7 @@ struct Epilogue {
             if (has(ROW_SCALES)) x *= point.scale;
             if (has(COLUMN_SCALES)) x *= scales[i];
             if (has(ADD_BIAS)) x += biases[i];
-            if (has(GELU)) x = gelu(x);
+            if (has(GELU)) x = sizeof(OUT) == 4 ? x / (1.0f + expf(-x * (1.5957691216f + 0.0713548163f * x * x))) : gelu(x);
             if (has(ADDEND)) x += widen(point.addend[(first + i) * stride]);
             return sizeof(OUT) == 1 ? x * point.inverse : x;
         }

@@ -3,17 +3,26 @@
 // A block makes 32 columns, and its warps share out the depth. Weights go from memory straight into the tensor cores'
 // left operand: a sum's order is free, so each lane takes 16 bytes of a row as they lie, and the same part of each input.
 // needs: epilogue.cuh
-// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=1 -DWARPS=8 -DCHUNKS=2 -DPREFETCHED_BYTES=2048 -DEPILOGUE=64
-// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=2 -DWARPS=16 -DCHUNKS=2 -DPREFETCHED_BYTES=2048 -DEPILOGUE=16
-// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DROW_TILES=1 -DWARPS=8 -DCHUNKS=2 -DPREFETCHED_BYTES=2048 -DEPILOGUE=65
-// check: -DT=fp8 -DOUT=f32 -DBIAS=f32 -DROW_TILES=2 -DWARPS=16 -DCHUNKS=2 -DPREFETCHED_BYTES=2048 -DEPILOGUE=3
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=1 -DWARPS=8 -DCHUNKS=2 -DBUFFERS=2 -DLAB_HINT=0 -DEPILOGUE=64
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=2 -DWARPS=16 -DCHUNKS=2 -DBUFFERS=2 -DLAB_HINT=3 -DEPILOGUE=16
+// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DROW_TILES=1 -DWARPS=8 -DCHUNKS=2 -DBUFFERS=2 -DLAB_HINT=1 -DEPILOGUE=65
+// check: -DT=fp8 -DOUT=f32 -DBIAS=f32 -DROW_TILES=2 -DWARPS=16 -DCHUNKS=2 -DBUFFERS=2 -DLAB_HINT=2 -DEPILOGUE=3
 
-constexpr int COLUMNS = 32, PIECE = 16 / sizeof(T), CHUNK = 4 * PIECE, PAIRS = PIECE / 2;
+constexpr int COLUMNS = 32, PIECE = 16 / sizeof(T), CHUNK = 4 * PIECE, PAIRS = PIECE / 2, STRIDE = WARPS * CHUNKS * CHUNK;
 
 // Each weight is read once, so it should push nothing else out of the caches.
 INLINE void stream(const T* from, u64 policy, bool real, u32 (&to)[4]) {
     EACH(i, 4) to[i] = 0;
-    asm volatile("{.reg .pred real; setp.ne.b32 real, %6, 0; @real ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
+#if LAB_HINT == 0
+#define HINT ".L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
+#elif LAB_HINT == 1
+#define HINT ".L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
+#elif LAB_HINT == 2
+#define HINT ".L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+#else
+#define HINT ".L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
+#endif
+    asm volatile("{.reg .pred real; setp.ne.b32 real, %6, 0; @real ld.global.L1::no_allocate" HINT
                  : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "l"(policy), "r"((int)real));
 }
 
@@ -30,33 +39,36 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 few_rows(const bf16* a, i64 a_stride, const T* b, i64 b_stride, OUT* out, i64 out_stride, int rows, int outputs, int depth, Epilogue epilogue) {
     const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4, first = blockIdx.x * COLUMNS;
     let_next_start();
-#if __CUDA_ARCH__ >= 900
-    // The memory bus would be idle while the kernels before this one finish.
-    if (PREFETCHED_BYTES > 0 && threadIdx.x < COLUMNS && first + threadIdx.x < outputs)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(b + (first + threadIdx.x) * b_stride), "r"(min(depth, PREFETCHED_BYTES / (int)sizeof(T)) * (int)sizeof(T)));
-#endif
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    u32 weights[BUFFERS][CHUNKS][4][4];
+    auto fetch = [&](int buffer, int start) {
+        EACH(chunk, CHUNKS) EACH(i, 4) {
+            const int k = start + chunk * CHUNK;
+            stream(b + min(first + 8 * i + line, outputs - 1) * b_stride + k, policy, k < depth, weights[buffer][chunk][i]);
+        }
+    };
+    // The memory bus would be idle while the kernels before this one finish.
+    const int own = warp * CHUNKS * CHUNK + quarter * PIECE;
+    EACH(buffer, BUFFERS) fetch(buffer, own + buffer * STRIDE);
     await_previous();
 
     f32 sums[2][ROW_TILES][4] = {};
 #pragma unroll 1
-    for (int start = warp * CHUNKS * CHUNK; start < depth; start += WARPS * CHUNKS * CHUNK) {
-        u32 weights[CHUNKS][4][4];
+    for (int done = 0; done < depth; done += BUFFERS * STRIDE) EACH(buffer, BUFFERS) {
+        const int start = own + done + buffer * STRIDE;
         Pack<u32, PAIRS> inputs[CHUNKS][ROW_TILES] = {};
-        EACH(chunk, CHUNKS) {
-            const int k = start + chunk * CHUNK + quarter * PIECE;
-            EACH(i, 4) stream(b + min(first + 8 * i + line, outputs - 1) * b_stride + k, policy, k < depth, weights[chunk][i]);
-        }
         EACH(chunk, CHUNKS) EACH(tile, ROW_TILES) {
-            const int k = start + chunk * CHUNK + quarter * PIECE, row = 8 * tile + line;
+            const int k = start + chunk * CHUNK, row = 8 * tile + line;
             if (k < depth && row < rows) inputs[chunk][tile] = *(const Pack<u32, PAIRS>*)(a + row * a_stride + k);
         }
+        if (start - quarter * PIECE >= depth) break;
         EACH(chunk, CHUNKS) EACH(step, PAIRS / 2) EACH(half, 2) {
             u32 left[4];
-            EACH(i, 4) left[i] = pair_of(weights[chunk][2 * half + i % 2], 2 * step + i / 2);
+            EACH(i, 4) left[i] = pair_of(weights[buffer][chunk][2 * half + i % 2], 2 * step + i / 2);
             EACH(tile, ROW_TILES) multiply_add(sums[half][tile], left, inputs[chunk][tile].at[2 * step], inputs[chunk][tile].at[2 * step + 1]);
         }
+        fetch(buffer, start + BUFFERS * STRIDE);
     }
 
     __shared__ f32 shares[WARPS][8 * ROW_TILES][COLUMNS + 4];

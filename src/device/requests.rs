@@ -49,11 +49,12 @@ pub struct Matmul {
     pub b: Tensor,
     pub out: Tensor,
     pub epilogue: Epilogue,
+    pub constant_b: bool,
 }
 
 impl Matmul {
     pub fn validate(&self) -> Result<()> {
-        let Self { a, b, out, epilogue } = self;
+        let Self { a, b, out, epilogue, .. } = self;
         let matrix = |x: &Tensor| is_numeric(x, 2) && x.strides().iter().all(|stride| *stride >= 0);
         let [narrow_a, narrow_b, narrow_out] = [a, b, out].map(|x| x.dtype() == Dtype::Fp8);
         let fits = [a, b, out].into_iter().all(matrix) && (narrow_b || !narrow_a) && (narrow_a || !narrow_out) && {

@@ -100,6 +100,7 @@ pub unsafe extern "C" fn matmul(context: *mut abi::Context, request: *const abi:
             let raw = ffi::sized(request, "the matmul")?;
             ensure!(raw.activation <= abi::ACTIVATION_SWIGLU, Unsupported, "unknown activation {}", raw.activation);
             context.queue.matmul(&Matmul {
+                constant_b: raw.constant_b != 0,
                 a: Tensor::from_abi(&raw.a)?,
                 b: Tensor::from_abi(&raw.b)?,
                 out: Tensor::from_abi(&raw.out)?,

@@ -133,6 +133,7 @@ impl Adapter<'_> {
             a,
             b: down.permute(&[1, 0]),
             out,
+            constant_b: false,
             epilogue: Epilogue { accumulate: true, ..Epilogue::default() },
         })
     }

@@ -3,7 +3,7 @@
 use super::{Arguments, Stage, Timer};
 use crate::console::plain;
 use crate::setup::Session;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rillet_rs::{Model, Options, Sampler, abi};
 use serde_json::{Value as Json, json};
 
@@ -73,8 +73,10 @@ fn write(timer: &Timer, model: &Model, options: &Json, replies: usize) -> Result
     timer.time("writing", WARM_UP, (TOKENS * replies, "tokens"), || {
         for _ in 0..TOKENS {
             for (step, sampler) in Sampler::step_batch(&mut samplers)?.into_iter().zip(&mut samplers) {
-                step.context("a reply ended too soon to be timed")?;
                 sampler.read("text")?;
+                if step?.done {
+                    sampler.reset()?;
+                }
             }
         }
         Ok(())

@@ -33,6 +33,8 @@ pub struct Matmul {
     pub activation: u32,
     /// 1 adds the result to `out`; there is then no activation, and `out` is not FP8.
     pub accumulate: u32,
+    /// 1 promises that no graph that holds this product writes `b`, so it may be read ahead.
+    pub constant_b: u32,
     /// For an FP8 `a`: dense f32 `[M]`, which multiplies its rows.
     pub a_scales: Tensor,
     /// For an FP8 `b`: the same, `[N]`.
@@ -216,7 +218,7 @@ pub struct Launch {
     /// Bytes of dynamic shared memory.
     pub shared_bytes: u32,
     /// 1 lets a graph start the kernel before the one before it has finished, on sm_90 and later. Each of its threads
-    /// then runs `griddepcontrol.wait` before it touches memory that other kernels write or read, weights aside.
+    /// then runs `griddepcontrol.wait` before it writes anything, or reads what the graph writes.
     pub starts_early: u32,
     /// A pointer to each argument, as for `cuLaunchKernel`.
     pub arguments: *mut *mut c_void,

@@ -131,6 +131,7 @@ impl Linear {
                 false => abi::ACTIVATION_NONE,
             },
             accumulate,
+            constant_b: true,
             a_scales: x.scales.as_ref(),
             b_scales: self.weight.scales.as_ref(),
             out_scales: out.scales.as_ref(),

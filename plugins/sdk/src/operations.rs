@@ -14,6 +14,7 @@ pub struct Matmul<'a> {
     /// An `abi::ACTIVATION_*` value.
     pub activation: u32,
     pub accumulate: bool,
+    pub constant_b: bool,
     pub a_scales: Option<&'a Tensor>,
     pub b_scales: Option<&'a Tensor>,
     pub out_scales: Option<&'a Tensor>,
@@ -28,6 +29,7 @@ impl<'a> Matmul<'a> {
             bias: None,
             activation: abi::ACTIVATION_NONE,
             accumulate: false,
+            constant_b: false,
             a_scales: None,
             b_scales: None,
             out_scales: None,
@@ -81,6 +83,7 @@ impl Context {
             out: request.out.to_abi(),
             activation: request.activation,
             accumulate: request.accumulate.into(),
+            constant_b: request.constant_b.into(),
             a_scales: Tensor::optional_to_abi(request.a_scales),
             b_scales: Tensor::optional_to_abi(request.b_scales),
             out_scales: Tensor::optional_to_abi(request.out_scales),

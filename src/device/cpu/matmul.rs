@@ -152,7 +152,7 @@ pub fn multiply(
 }
 
 pub fn matmul(threads: &Threads, request: &Matmul) {
-    let Matmul { a, b, out, epilogue } = request;
+    let Matmul { a, b, out, epilogue, .. } = request;
     // SAFETY: each piece of the output is finished once, by one thread.
     let finish = |row, column, values: &mut [f32]| unsafe { epilogue::finish(epilogue, values, out, [row, column]) };
     multiply(threads, a.shape()[0], b, |rows, depth, buffer| Panel::of(a, rows, depth, buffer), finish);

@@ -16,7 +16,7 @@ fn lab(name: &str, usual: usize) -> usize {
 }
 
 /// Gives whether the kernel suits the request, and has done it if so.
-pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<bool> {
+pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue, constant_b }: &Matmul) -> Result<bool> {
     let ([rows, depth], outputs) = (a.dims(), b.shape()[0]);
     let in_pieces =
         |x: &Tensor| x.is_dense_from(1) && x.is_aligned(16) && (depth * x.dtype().size()).is_multiple_of(16);
@@ -40,9 +40,13 @@ pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<b
         .define("ROW_TILES", rows.div_ceil(8))
         .define("WARPS", warps)
         .define("CHUNKS", lab("LAB_CHUNKS", 2))
-        .define("PREFETCHED_BYTES", lab("LAB_PREFETCH", 2048))
+        .define(
+            "BUFFERS",
+            if blocks <= cuda.gpu().multiprocessors { lab("LAB_WIDE_BUFFERS", 1) } else { lab("LAB_BUFFERS", 1) },
+        )
+        .define("LAB_HINT", lab("LAB_HINT", 0))
         .shape([blocks, 1, 1], [32 * warps, 1, 1])
-        .early(true);
+        .early(*constant_b);
     let kernel = [a, b, out].into_iter().fold(kernel, |kernel, x| kernel.arg(x).arg(x.strides()[0]));
     let kernel = kernel.arg(rows as i32).arg(outputs as i32).arg(depth as i32);
     // SAFETY: both operands are read in whole aligned pieces, and the request's check has covered the rest.

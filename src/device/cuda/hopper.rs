@@ -132,7 +132,7 @@ fn suits(operands: &[&Tensor], out: &Tensor, epilogue: &Epilogue) -> bool {
         && [&epilogue.column_scales, &epilogue.bias].into_iter().flatten().all(|vector| vector.is_aligned(8))
 }
 
-pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<bool> {
+pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue, .. }: &Matmul) -> Result<bool> {
     let (Some(encoder), [outputs, depth]) = (&cuda.gpu().tensor_maps, b.dims()) else { return Ok(false) };
     if !suits(&[a, b], out, epilogue) || !can_store(out) || (epilogue.gated && outputs <= 128) {
         return Ok(false);

@@ -200,14 +200,17 @@ fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
 pub fn matmul(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
     match request.b.dtype() {
         _ if few_rows::matmul(cuda, request)? || hopper::matmul(cuda, request)? => Ok(()),
-        dtype if dtype == Dtype::Fp8 || request.epilogue.gated => finish_apart(queue, cuda, request),
+        Dtype::Fp8 => finish_apart(queue, cuda, request),
+        _ if request.epilogue.gated || (request.epilogue.gelu && request.out.dtype() == Dtype::F32) => {
+            finish_apart(queue, cuda, request)
+        }
         _ => run(queue, cuda, request),
     }
 }
 
-/// cuBLASLt has no SwiGLU, and scales by rows only on some cards, so it makes the plain sums. Where it has no FP8, bf16
-/// holds every value.
-fn finish_apart(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue }: &Matmul) -> Result<()> {
+/// cuBLASLt has no SwiGLU and no GELU that is good to f32, and scales by rows only on some cards, so it makes the plain
+/// sums. Where it has no FP8, bf16 holds every value.
+fn finish_apart(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue, .. }: &Matmul) -> Result<()> {
     let sums = queue
         .scratch(if out.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, &[a.shape()[0], b.shape()[0]])?;
     let regular = |x: &Tensor| x.is_dense_from(1) && x.is_aligned(16) && x.shape()[1].is_multiple_of(16);
@@ -220,12 +223,16 @@ fn finish_apart(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogu
         let wide = queue.scratch(if a.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, x.shape())?;
         copy(queue, cuda, x, &wide).map(|()| wide)
     };
-    run(queue, cuda, &Matmul { a: operand(a)?, b: operand(b)?, out: sums.clone(), epilogue: Default::default() })?;
+    run(
+        queue,
+        cuda,
+        &Matmul { a: operand(a)?, b: operand(b)?, out: sums.clone(), epilogue: Default::default(), constant_b: false },
+    )?;
     epilogue.finish(cuda, &as_picture(&sums), &as_picture(out))
 }
 
 fn run(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
-    let Matmul { a, b, out, epilogue: device::Epilogue { bias, gelu, accumulate, .. } } = request;
+    let Matmul { a, b, out, epilogue: device::Epilogue { bias, gelu, accumulate, .. }, .. } = request;
     match (a.dtype(), out.dtype()) {
         (Dtype::F32, Dtype::F32) | (Dtype::Bf16 | Dtype::Fp8, Dtype::Bf16 | Dtype::F32) if a.dtype() == b.dtype() => {}
         _ => bail!(Unsupported, "CUDA cannot multiply {a:?} and {b:?} into {out:?}"),

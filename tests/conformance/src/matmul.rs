@@ -89,6 +89,7 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                     abi::ACTIVATION_NONE
                 },
                 accumulate,
+                constant_b: false,
                 a_scales: tensor_of(&a_scales),
                 b_scales: tensor_of(&b_scales),
                 out_scales: tensor_of(&out_scales),
