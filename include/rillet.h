@@ -238,7 +238,8 @@ struct rillet_error *rillet_decoder_create(const struct rillet_model *model,
                                            const struct rillet_options *options,
                                            struct rillet_decoder **decoder);
 
-// Decodes the next latents, from the host or from this runtime's device. On CUDA it queues the work and returns.
+// Decodes the next latents, from the host or from this runtime's device. On CUDA it queues the work and returns. A push
+// that runs out of memory halfway may leave the decoder refusing others until it is reset.
 struct rillet_error *rillet_decoder_push(struct rillet_decoder *decoder, const struct rillet_tensor *latents);
 
 // Gives how many pictures can be taken to the host without waiting for the decoder.
@@ -406,7 +407,8 @@ struct rillet_error *rillet_sampler_wait(struct rillet_sampler *sampler);
 // Any thread may call it.
 void rillet_sampler_cancel(const struct rillet_sampler *sampler);
 
-// Starts the request again from its first step, as last steered. It also mends a sampler that has failed.
+// Starts the request again from its first step, as last steered. It also mends a sampler that has failed. A family
+// may refuse it for a sampler that was given a cache.
 struct rillet_error *rillet_sampler_reset(struct rillet_sampler *sampler);
 
 // Forks one of the sampler's caches. Each has the name of the option through which it could have been given.

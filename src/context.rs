@@ -45,8 +45,8 @@ pub struct Context {
     pub runtime: Arc<Runtime>,
     pub precision: Precision,
     pub cancel: Arc<AtomicBool>,
-    /// Set while it works for other samplers too, which a cancel must not stop.
-    pub shared: Cell<bool>,
+    shielded: Cell<bool>,
+    has_recorded: Cell<bool>,
     pub result: RefCell<Map>,
     /// The attention backends that have run here.
     pub backends: RefCell<BTreeSet<&'static str>>,
@@ -75,14 +75,15 @@ impl Context {
             multiprocessors: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors as u32),
             compute_capability: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.compute_capability),
         };
-        let (cancel, shared, result, backends, recorded) = Default::default();
+        let (cancel, shielded, has_recorded, result, backends, recorded) = Default::default();
         Ok(Box::new(Self {
             public,
             queue,
             runtime: runtime.clone(),
             precision,
             cancel,
-            shared,
+            shielded,
+            has_recorded,
             result,
             backends,
             recorded,
@@ -103,8 +104,27 @@ impl Context {
 
     /// One request to cancel stops one call.
     pub fn check_cancelled(&self) -> Result<()> {
-        ensure!(self.shared.get() || !self.cancel.swap(false, Ordering::Relaxed), Cancelled, "the call was cancelled");
+        ensure!(
+            self.shielded.get() || !self.cancel.swap(false, Ordering::Relaxed),
+            Cancelled,
+            "the call was cancelled"
+        );
         Ok(())
+    }
+
+    /// Runs work that a cancel is not meant for, and leaves any for the next step.
+    pub fn shielded<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.shielded.set(true);
+        let outcome = work();
+        self.shielded.set(false);
+        outcome
+    }
+
+    /// Gives back the scratch of work that does not repeat, unless a graph refers to it.
+    pub fn release_scratch(&self) {
+        if !self.has_recorded.get() {
+            self.queue.release_scratch();
+        }
     }
 
     pub fn attend(&self, request: &Attention) -> Result<()> {
@@ -137,6 +157,7 @@ impl Context {
     pub fn record(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let graph = self.graph_queue()?.record(body);
         let refers_to = self.recorded.take();
+        self.has_recorded.set(true);
         Ok(Graph { graph: graph?, _refers_to: refers_to })
     }
 

@@ -28,12 +28,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if arguments.json {
         console::print(&[format!("{description:#}")])?;
     } else {
-        console::print(&report(&description, &session.device_name()?))?;
+        console::print(&report(&description, &session.device_name()?, &rillet_rs::probe()?["runtime_options"]))?;
     }
     description["parts"]["network"]["problem"].as_str().map_or(Ok(()), |problem| bail!("{problem}"))
 }
 
-fn report(description: &Json, device: &str) -> Vec<String> {
+fn report(description: &Json, device: &str, runtime: &Json) -> Vec<String> {
     let facts = members(description).filter(|(_, value)| value.is_string() || value.is_number());
     let mut lines: Vec<String> = facts.map(|(name, value)| format!("{name:18}{}", plain(value))).collect();
 
@@ -53,6 +53,8 @@ fn report(description: &Json, device: &str) -> Vec<String> {
         ));
     }
 
+    lines.push("\nOptions of the runtime".into());
+    lines.extend(options(runtime, &Json::Null));
     lines.push("\nOptions of loading".into());
     lines.extend(options(&description["schema"]["load"], &Json::Null));
     for (name, task) in members(&description["schema"]["tasks"]) {

@@ -30,8 +30,8 @@ pub struct Arguments {
     /// Pictures in the file; the model's usual number unless given
     #[arg(long, value_name = "N")]
     frames: Option<usize>,
-    /// With `-o -`, stream until the reader closes the pipe
-    #[arg(long, conflicts_with = "frames")]
+    /// With `-o -`, stream until the reader closes the pipe; the prompts of a file are spread over --frames
+    #[arg(long)]
     endless: bool,
     /// A .mp4, .y4m or .safetensors file, or - for Y4M on standard output
     #[arg(short, long, value_name = "OUT")]
@@ -103,6 +103,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "there are {} videos, and standard output takes one",
         jobs.len()
     );
+    let mut outputs = std::collections::BTreeSet::new();
+    if let Some(job) = jobs.iter().find(|job| !outputs.insert(&job.output)) {
+        bail!("two videos would be written to {}; give their pictures different names", job.output.display());
+    }
     if arguments.flags.device.is_none() {
         CONSOLE.say(&format!("device: {}", session.device_name()?));
     }
@@ -117,16 +121,13 @@ impl Studio<'_> {
     fn plan(&self, session: &Session) -> Result<Vec<Job>> {
         let Arguments { prompt, prompts, size, frames, seed, steps, guidance, .. } = self.arguments;
         ensure!(guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
-        let length = if self.arguments.endless {
-            Json::Null
-        } else {
-            frames.map_or(self.description["pixel_frames"].clone(), Json::from)
-        };
+        let span = frames.map_or(self.description["pixel_frames"].clone(), Json::from);
+        let length = if self.arguments.endless { Json::Null } else { span.clone() };
         let mut options = json!({
             "prompt": prompt, "width": size.map(|size| size[0]), "height": size.map(|size| size[1]), "pixel_frames": length,
             "seed": seed, "sampling_steps": steps, "denoising_step_list": steps.map(|_| json!([])), "guidance_scale": guidance,
         });
-        let mut reading = json!({"path": prompts, "pixel_frames": length});
+        let mut reading = json!({"path": prompts, "pixel_frames": span});
         session.settings.apply(self.schema("read_prompts"), &mut reading);
         session.settings.apply(self.schema(&self.task), &mut options);
         session.settings.apply_rest(&mut options);
@@ -136,7 +137,7 @@ impl Studio<'_> {
             json!([{}])
         } else {
             ensure!(listed, "give a prompt with -p, or a file of them with --prompts");
-            reading["i2v"] = if self.arguments.image.is_some() { Json::Null } else { reading["i2v"].take() };
+            reading["i2v"] = if self.arguments.image.is_some() { false.into() } else { reading["i2v"].take() };
             self.model.run("read_prompts", &Options::new(&reading)?)?.json()?["videos"].take()
         };
         let takes = self.description["videos_per_prompt"].as_i64().unwrap_or(1);

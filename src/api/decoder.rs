@@ -16,7 +16,8 @@ pub unsafe extern "C" fn rillet_decoder_create(
     unsafe { handle::create(decoder, || objects::Decoder::create(handle::object(model)?, given(options)?)) }
 }
 
-/// Decodes the next latents, from the host or from this runtime's device. On CUDA it queues the work and returns.
+/// Decodes the next latents, from the host or from this runtime's device. On CUDA it queues the work and returns. A push
+/// that runs out of memory halfway may leave the decoder refusing others until it is reset.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_push(decoder: *mut Decoder, latents: *const abi::Tensor) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.

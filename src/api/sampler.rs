@@ -119,7 +119,8 @@ pub unsafe extern "C" fn rillet_sampler_cancel(sampler: *const Sampler) {
     quietly(|| unsafe { handle::object(sampler) }.map(|sampler| sampler.object.cancel.store(true, Ordering::Relaxed)));
 }
 
-/// Starts the request again from its first step, as last steered. It also mends a sampler that has failed.
+/// Starts the request again from its first step, as last steered. It also mends a sampler that has failed. A family
+/// may refuse it for a sampler that was given a cache.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_sampler_reset(sampler: *mut Sampler) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.

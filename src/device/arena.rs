@@ -1,7 +1,7 @@
 //! Scratch memory for one stream.
 //!
 //! Taking the first place that fits makes a repeated sequence of requests land on the same addresses, so a step that
-//! has run once needs no new chunk. Chunks stay until the arena goes, since graphs refer to them.
+//! has run once needs no new chunk. Chunks stay until they are released, since graphs refer to them.
 
 use super::memory::ALIGNMENT;
 use crate::lock;
@@ -55,6 +55,13 @@ impl Arena {
             }
         };
         Ok((start as *mut u8, Arc::new(Loan { arena: self.clone(), chunk, start })))
+    }
+
+    /// It does nothing while any loan is out.
+    pub fn release(&self) {
+        if !self.in_use() {
+            lock(&self.0).clear();
+        }
     }
 
     pub fn in_use(&self) -> bool {

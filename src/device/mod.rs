@@ -60,6 +60,10 @@ impl Queue {
         self.arena.take(bytes, |bytes| self.allocate(bytes))
     }
 
+    pub fn release_scratch(&self) {
+        self.arena.release();
+    }
+
     pub fn holds_scratch(&self) -> bool {
         self.arena.in_use()
     }

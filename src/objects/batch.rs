@@ -53,10 +53,10 @@ fn prepare(members: &[(&Sampler, &Context)]) -> Result<()> {
     let Some(prepare) = first.table.prepare_batch.filter(|_| !followers.is_empty()) else { return Ok(()) };
     followers.iter().try_for_each(|(_, context)| leader.queue.follow(&context.queue))?;
     let raws: Vec<_> = members.iter().map(|(sampler, _)| sampler.object.raw()).collect();
-    leader.shared.set(true);
+
     // SAFETY: a plugin's entry, given distinct objects of its own, which are all held.
-    let outcome = leader.call(|context| unsafe { prepare(context, raws.as_ptr(), raws.len()) });
-    leader.shared.set(false);
+    let outcome = leader.shielded(|| leader.call(|context| unsafe { prepare(context, raws.as_ptr(), raws.len()) }));
+
     if let Err(error) = outcome {
         leader.runtime.log(abi::LOG_WARNING, &format!("a batch's samplers step one by one: {error}"));
     }

@@ -52,7 +52,11 @@ impl Cache {
 
     pub fn append(&self, given: &Map) -> Result<()> {
         let append = entry(self.table.append, "append")?;
-        self.object.enter(|state| self.object.update(state, KIND, given, append))
+        self.object.enter(|state| {
+            let outcome = self.object.update(state, KIND, given, append);
+            state.context.release_scratch();
+            outcome
+        })
     }
 
     pub fn truncate(&self, length: usize) -> Result<()> {

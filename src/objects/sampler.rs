@@ -61,7 +61,13 @@ impl Sampler {
         self.object.enter(|state| recall_loan(state).and_then(|()| self.object.update(state, "sampler", given, update)))
     }
 
+    fn recall(&self) -> Result<()> {
+        let _bound = self.object.model.runtime.device.bind()?;
+        recall_loan(&mut *self.object.hold()?)
+    }
+
     pub fn reset(&self) -> Result<()> {
+        self.recall()?;
         self.object.reset(|_| ())
     }
 
@@ -99,11 +105,17 @@ impl Sampler {
         let fork = entry(self.table.fork_cache, "fork_cache")?;
         self.object.enter(|state| {
             // SAFETY: a plugin's entry, which makes an object of its cache extension.
-            unsafe {
+            state.context.shielded(|| unsafe {
                 Cache::forked(&self.object.model, &state.context, |context, cache| {
                     fork(context, self.object.raw(), c_string(name).as_ptr(), cache)
                 })
-            }
+            })
         })
+    }
+}
+
+impl Drop for Sampler {
+    fn drop(&mut self) {
+        let _ = self.recall();
     }
 }

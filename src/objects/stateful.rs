@@ -53,6 +53,7 @@ impl<Own: Default> Stateful<Own> {
             made = true;
             Ok(())
         });
+        context.release_scratch();
         // An object that exists is adopted even when something failed afterwards, so that it is released.
         // SAFETY: the caller's promise, and `raw` is what that lifecycle made.
         let object = made.then(|| unsafe { Self::adopt(model, lifecycle, task, detached(&options), context, raw) });

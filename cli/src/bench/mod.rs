@@ -53,7 +53,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
     /// The prompt's length; padding costs nothing, so a longer one is slower
-    #[arg(long, default_value_t = 128)]
+    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u16).range(1..))]
     prompt_tokens: u16,
     /// All that the benchmark has unless given
     #[arg(long, value_delimiter = ',')]

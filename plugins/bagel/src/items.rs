@@ -103,10 +103,12 @@ impl Item {
         let _range = context.trace(c"append");
         match self {
             Self::Text(ids) => append_ids(context, model, memory, ids),
-            Self::Image(image) if image.for_editing => {
-                image.append_latent(context, model, memory).and_then(|()| image.append_patches(context, model, memory))
+            Self::Image(image) => {
+                if image.for_editing {
+                    image.append_latent(context, model, memory)?;
+                }
+                image.append_patches(context, model, memory).map(|()| memory.mark_picture(image.sizes.base))
             }
-            Self::Image(image) => image.append_patches(context, model, memory),
         }
     }
 }

@@ -3,6 +3,7 @@
 use crate::Bagel;
 use crate::config::Config;
 use crate::items::check_floats;
+use crate::sizes::pair;
 use rillet_sdk::{Context, Dtype, Extent, Kv, Map, Result, Span, Tensor, bail, ensure};
 
 const LAST_POSITION: usize = 1_000_000_000;
@@ -11,6 +12,8 @@ pub struct Memory {
     pub kv: Kv,
     /// The rows of one picture are all at one position.
     positions: Vec<usize>,
+    /// The last row of each picture, and its height and width.
+    pictures: Vec<(usize, [usize; 2])>,
     /// The reserved rows that take the next ones.
     pub room: Span,
 }
@@ -18,13 +21,13 @@ pub struct Memory {
 impl Memory {
     pub fn new(context: &Context, config: &Config) -> Result<Self> {
         let kv = Kv::new(context, config.layers, config.key_heads, config.head_size(), false)?;
-        Ok(Self { kv, positions: Vec::new(), room: Span::default() })
+        Ok(Self { kv, positions: Vec::new(), pictures: Vec::new(), room: Span::default() })
     }
 
     pub fn fork(&self, context: &Context) -> Result<Self> {
         let mut kv = self.kv.fork(context)?;
         kv.truncate(context, self.rows())?;
-        Ok(Self { kv, positions: self.positions.clone(), room: Span::default() })
+        Ok(Self { kv, positions: self.positions.clone(), pictures: self.pictures.clone(), room: Span::default() })
     }
 
     pub fn rows(&self) -> usize {
@@ -64,9 +67,19 @@ impl Memory {
         self.positions.extend(positions);
     }
 
+    /// Notes that the latest rows are a picture of this size.
+    pub fn mark_picture(&mut self, size: [usize; 2]) {
+        self.pictures.extend(self.rows().checked_sub(1).map(|row| (row, size)));
+    }
+
+    pub fn picture_size(&self) -> Option<[usize; 2]> {
+        self.pictures.last().map(|(_, size)| *size)
+    }
+
     /// Goes back to a length that it has had.
     pub fn rewind(&mut self, rows: usize) {
         self.positions.truncate(rows);
+        self.pictures.retain(|(row, _)| *row < rows);
         self.room = Span::default();
     }
 
@@ -100,7 +113,11 @@ impl Memory {
             )?;
         }
         let positions = Tensor::from_vec(self.positions.clone(), Dtype::I64, &[self.rows()]);
-        Ok(Map::new().with("keys", keys).with("values", values).with("positions", positions))
+        Ok(Map::new()
+            .with("keys", keys)
+            .with("values", values)
+            .with("positions", positions)
+            .with("picture_size", self.picture_size().map(Vec::from)))
     }
 
     /// From what `export` gave; empty if the options have none of it.
@@ -129,6 +146,9 @@ impl Memory {
             memory.kv.write(context, layer, memory.room, &Extent::new(keys.at(0, layer), values.at(0, layer)))?;
         }
         memory.commit(positions);
+        if options.get("picture_size").is_some() {
+            memory.mark_picture(pair(options, "picture_size")?.map(|side| side as usize));
+        }
         Ok(memory)
     }
 }

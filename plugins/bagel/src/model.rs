@@ -159,7 +159,9 @@ impl Bagel {
         Map::new()
             .with(
                 "defaults",
-                ["text", "image", "cache"].iter().fold(Map::new(), |all, task| all.with(task, sizes.clone())),
+                ["text", "image", "cache", "prepare_image"]
+                    .iter()
+                    .fold(Map::new(), |all, task| all.with(task, sizes.clone())),
             )
             .with("parts", parts)
             .with("default_task", if canvas.is_some() { "image" } else { "text" })

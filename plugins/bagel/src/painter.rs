@@ -178,6 +178,12 @@ impl Painter {
         self.take_rows(&denoiser, &normed)
     }
 
+    /// On the host.
+    fn noise_of(&self, context: &Context, step: usize) -> Result<Tensor> {
+        let seeded = || normal_frames(context, self.seed, step + 1, 0, self.latent.shape());
+        self.step_noise.as_ref().map_or_else(seeded, |all| Ok(all.at(0, step)))
+    }
+
     pub fn step(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<Step> {
         if self.predicted.is_none() {
             self.predict_alone(context, model, branches)?;
@@ -187,8 +193,7 @@ impl Painter {
             (self.schedule.update(self.step), context.scratch(Dtype::F32, self.latent.shape())?);
         self.log_probs[self.step] = 0.0;
         if let Some(spread) = spread {
-            let seeded = || normal_frames(context, self.seed, self.step + 1, 0, next.shape());
-            let noise = self.step_noise.as_ref().map_or_else(seeded, |all| Ok(all.at(0, self.step)))?;
+            let noise = self.noise_of(context, self.step)?;
             context.copy(&noise, &next)?;
             self.log_probs[self.step] = schedule::log_prob(noise.to_vec::<f32>().into_iter().map(f64::from), spread);
         }
@@ -211,7 +216,7 @@ impl Painter {
         })
     }
 
-    /// That the latest step led to `given`. A frozen token's noise cannot be known, so those are left out.
+    /// That the latest step led to `given`. A frozen token shows no noise, so it counts with the step's own.
     fn log_prob_of(&self, context: &Context, given: &Tensor) -> Result<f32> {
         let Update { of_x, of_velocity, spread: Some(spread) } = self.schedule.update(self.step - 1) else {
             return Ok(0.0);
@@ -219,9 +224,12 @@ impl Painter {
         let [given, x, v] = [given, &self.previous, &self.velocity]
             .map(|tensor| context.to_host(tensor, Dtype::F32).map(|host| host.to_vec::<f32>()));
         let (given, x, v, width) = (given?, x?, v?, self.latent.shape()[1]);
-        let free = (0..given.len()).filter(|i| self.frozen.get(i / width) != Some(&true));
+        let drawn = |(i, own): (usize, f32)| match self.frozen.get(i / width) {
+            Some(true) => own.into(),
+            _ => (f64::from(given[i]) - of_x * f64::from(x[i]) - of_velocity * f64::from(v[i])) / spread,
+        };
         Ok(schedule::log_prob(
-            free.map(|i| (f64::from(given[i]) - of_x * f64::from(x[i]) - of_velocity * f64::from(v[i])) / spread),
+            self.noise_of(context, self.step - 1)?.to_vec().into_iter().enumerate().map(drawn),
             spread,
         ))
     }

@@ -6,7 +6,7 @@
 use crate::config::Config;
 use crate::memory::Memory;
 use crate::rope::Position;
-use crate::trunk::Expert;
+use crate::trunk::{self, Expert};
 use rillet_nn::indices;
 use rillet_sdk::{Context, Dtype, Extent, KvAttention, KvSequence, Queries, Result, Span, Tensor, abi};
 use std::ops::Range;
@@ -29,7 +29,7 @@ pub enum Keys {
 }
 
 pub struct Pass<'a> {
-    /// Each expert, and its rows.
+    /// Runs of rows, each with its expert.
     pub shares: Vec<(&'a Expert, Range<usize>)>,
     /// As [`rillet_nn::SplitHeads`] takes them.
     pub places: Tensor,
@@ -71,12 +71,10 @@ impl<'a> Pass<'a> {
             }
         }
         let (split, rows) = (generated.len(), generated.len() + understood.len());
+        let run = if keys == Keys::Stored { rows } else { trunk::most_shared_rows(context) };
+        let runs = (split..rows).step_by(run).map(|first| (understanding, first..rows.min(first + run)));
         Ok(Self {
-            shares: generation
-                .map(|expert| (expert, 0..split))
-                .into_iter()
-                .chain([(understanding, split..rows)])
-                .collect(),
+            shares: generation.map(|expert| (expert, 0..split)).into_iter().chain(runs).collect(),
             places: staged(context, generated.into_iter().chain(understood).flatten(), Some(4))?,
             angles: context.stage(&config.rope.table(&distinct), Dtype::F32)?,
             ranges: None,

@@ -7,7 +7,7 @@ use crate::items::{Intake, Item, append_ids};
 use crate::painter::Painter;
 use crate::token_pass::TokenPass;
 use crate::writer::{Rules, Writer};
-use rillet_sdk::{Context, Map, Object, Result, Step, Tensor, ensure};
+use rillet_sdk::{Context, Map, Object, Result, Step, Tensor, cache_option, ensure};
 use std::any::Any;
 use std::sync::Arc;
 
@@ -32,10 +32,11 @@ impl Object for Sampler {
     fn create(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map) -> Result<Self> {
         let (intake, paints, think) = (Intake::read(model, options)?, task == "image", options.map("think"));
         let items = intake.items(context, model, options, paints)?;
-        let size = items
+        let given = items
             .iter()
             .rev()
             .find_map(|item| if let Item::Image(image) = item { Some(image.sizes.base) } else { None });
+        let size = given.or(cache_option::<Cache>(options, "context").and_then(|cache| cache.memory.picture_size()));
         let painter = paints.then(|| Painter::new(context, model, options, size)).transpose()?;
         let writing = if paints { think } else { Some(options) };
         let rules =
@@ -52,8 +53,10 @@ impl Object for Sampler {
             model.vocabulary()?.image_marks()?;
             model.generation(context)?;
         }
-        if rules.is_some() {
-            branches.main.check_room(model, 1)?;
+        let writer = rules.map(Writer::new);
+        writer.iter().try_for_each(|writer| writer.check_room(model, &branches.main))?;
+        // A thought goes to main alone, and a step cache treats each branch apart.
+        if writer.is_some() || options.get("cache").is_some() {
             branches.part_from_main(context)?;
         }
         Ok(Self {
@@ -61,7 +64,7 @@ impl Object for Sampler {
             intake,
             prompt_rows: branches.main.rows(),
             branches,
-            writer: rules.map(Writer::new),
+            writer,
             reencode: think.is_some_and(|think| think.text("context") == Some("reencode")),
             reencoded: false,
             painter,
@@ -93,9 +96,10 @@ impl Sampler {
 
     fn settle_thought(&mut self, context: &Context) -> Result<()> {
         if let Some(writer) = self.writer.as_ref().filter(|_| self.awaits_reencoding()) {
-            self.branches.main.rewind(self.prompt_rows);
-            Item::text(&self.model, &writer.reply)?.append_to(context, &self.model, &mut self.branches.main)?;
-            self.reencoded = true;
+            let mut main = self.branches.main.fork(context)?;
+            main.rewind(self.prompt_rows);
+            Item::text(&self.model, &writer.reply)?.append_to(context, &self.model, &mut main)?;
+            (self.branches.main, self.reencoded) = (main, true);
         }
         Ok(())
     }
@@ -124,7 +128,7 @@ impl rillet_sdk::Sampler for Sampler {
             leader.get_or_insert(token_pass);
             match (writer, painter) {
                 // One that is at its limit fails in its own step.
-                (Some(writer), _) if writing && branches.main.check_room(&model, 1).is_ok() => {
+                (Some(writer), _) if writing && writer.check_room(&model, &branches.main).is_ok() => {
                     replies.push((writer, &mut branches.main))
                 }
                 (_, Some(painter)) if !writing && !unsettled && painter.can_share_a_pass() => {

@@ -6,7 +6,7 @@ use crate::memory::Memory;
 use crate::pass::{Keys, Pass};
 use crate::trunk;
 use crate::writer::Writer;
-use rillet_nn::{Chooser, SplitHeads, gather, indices};
+use rillet_nn::{Chooser, gather, indices};
 use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
 
 /// Of each reply: its places, its draw, its range of keys and its token.
@@ -60,6 +60,7 @@ impl Buffers {
     fn run(&mut self, context: &Context, model: &Bagel, replies: &mut [Reply]) -> Result<()> {
         let (config, network, count) = (&model.config, model.network(context)?, replies.len());
         let reserve = |(writer, memory): &mut Reply| {
+            writer.check_room(model, memory)?;
             if !memory.has_room() {
                 memory.make_room(context, model, writer.rows_to_reserve(model, memory))?;
             }
@@ -97,7 +98,7 @@ impl TokenPass {
     /// It waits for the device, since a step must say whether the reply has ended.
     pub fn run(&mut self, context: &Context, model: &Bagel, replies: &mut [Reply]) -> Result<()> {
         let _range = context.trace(c"token");
-        for replies in replies.chunks_mut(SplitHeads::MOST_TARGETS) {
+        for replies in replies.chunks_mut(trunk::most_shared_rows(context)) {
             let buffers = match self.0.take().filter(|buffers| buffers.logits.shape()[0] >= replies.len()) {
                 Some(buffers) => buffers,
                 None => Buffers::new(context, model, replies.len().next_power_of_two())?,

@@ -2,8 +2,8 @@
 
 use crate::config::Config;
 use crate::pass::Pass;
-use rillet_nn::{Joined, Linear, Loader, Norm, Operand, SplitHeads, Sum, gather};
-use rillet_sdk::{Context, Dtype, Result, Tensor};
+use rillet_nn::{FEW_ROWS, Joined, Linear, Loader, Norm, Operand, SplitHeads, Sum, gather};
+use rillet_sdk::{Context, Dtype, Result, Tensor, abi};
 use std::ops::Range;
 
 pub struct Expert {
@@ -36,7 +36,7 @@ impl Layer {
             (loader.at("self_attn"), loader.at(format!("mlp{suffix}")), config.key_heads * config.head_size());
         let norm = |loader: &Loader, name: &str, size| loader.floats(&format!("{name}{suffix}.weight"), &[size]);
         let [q, k, v, o] = ["q", "k", "v", "o"].map(|name| format!("{name}_proj{suffix}"));
-        let large = || Joined { large: true, ..Joined::default() };
+        let large = || Joined { large: true, spares_few_rows: suffix.is_empty(), ..Joined::default() };
         Ok(Self {
             input_norm: norm(loader, "input_layernorm", width)?,
             qkv: Linear::load_joined(
@@ -98,6 +98,7 @@ impl Understanding {
             parts: &[("language_model.lm_head", vocabulary)],
             inputs: &[width],
             large: true,
+            spares_few_rows: true,
             output: Some(Dtype::F32),
             ..Joined::default()
         };
@@ -107,6 +108,12 @@ impl Understanding {
             head: Linear::load_joined(loader, head)?,
         })
     }
+}
+
+/// The most rows of several requests that the understanding expert takes at once. In FP8 more would be rounded, and a
+/// request's result would depend on its batch.
+pub fn most_shared_rows(context: &Context) -> usize {
+    if context.wants_fp8(abi::FP8_LINEARS) { FEW_ROWS } else { SplitHeads::MOST_TARGETS }
 }
 
 /// Runs these layers on `x`, in place. A pass that is only for the cache ends at the last keys.

@@ -91,11 +91,13 @@ impl Writer {
         Draw { temperature, forced: self.rules.forced.get(number).copied(), seed, number }
     }
 
+    /// For the next token, and for what would then close the reply.
+    pub fn check_room(&self, model: &Bagel, memory: &Memory) -> Result<()> {
+        memory.check_room(model, if self.tokens.len() + 1 == self.rules.max_tokens { 2 } else { 3 })
+    }
+
     pub fn rows_to_reserve(&self, model: &Bagel, memory: &Memory) -> usize {
-        (self.rules.max_tokens - self.tokens.len())
-            .min(ROOM_ROWS)
-            .min(model.max_context.saturating_sub(memory.rows()))
-            .max(1)
+        (self.rules.max_tokens - self.tokens.len()).min(ROOM_ROWS).min(model.max_context - memory.rows())
     }
 
     /// Takes the outcome of the pass.

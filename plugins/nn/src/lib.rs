@@ -47,7 +47,7 @@ pub use upsample::{Duplicate, Upsample};
 const TASK_ELEMENTS: usize = 1 << 16;
 
 /// Up to this many rows, a layer takes as long as reading its weights and starting its kernels.
-const FEW_ROWS: usize = 16;
+pub const FEW_ROWS: usize = 16;
 
 /// A kernel file with the prelude before it.
 macro_rules! kernel_source {

@@ -12,6 +12,8 @@ pub struct Linear {
     output: Dtype,
     /// Whether it ends in SwiGLU.
     gated: bool,
+    /// Up to this many rows of input are not rounded to FP8.
+    wide_rows: usize,
     /// For FP8: the length of the longest row, and the largest bias as f32 `[1]`.
     reach: Option<(f32, Tensor)>,
 }
@@ -25,6 +27,8 @@ pub struct Joined<'a> {
     pub biased: bool,
     /// Whether the precision fp8 applies to it.
     pub large: bool,
+    /// Whether up to [`FEW_ROWS`] rows of input then stay as they are, which is both faster and closer.
+    pub spares_few_rows: bool,
     /// Whether it gives `silu(first part) · second part`.
     pub gated: bool,
     /// The activations' type unless given.
@@ -56,7 +60,14 @@ impl Linear {
     pub fn load_unbiased(loader: &Loader, shape: &[usize]) -> Result<Self> {
         let flatten = |weight: Tensor| Ok(weight.reshape(&[shape[0], shape[1..].iter().product()]));
         let weight = loader.prepare(loader.matrix("weight", shape)?, flatten)?;
-        Ok(Self { weight: (&weight).into(), bias: None, output: loader.context.dtype(), gated: false, reach: None })
+        Ok(Self {
+            weight: (&weight).into(),
+            bias: None,
+            output: loader.context.dtype(),
+            gated: false,
+            wide_rows: 0,
+            reach: None,
+        })
     }
 
     /// As `load`, for one of the large layers that the precision fp8 applies to.
@@ -74,12 +85,12 @@ impl Linear {
             Result::Ok((largest(context, &lengths)?, context.keep(&most_bias, Dtype::F32)?))
         };
         let reach = weight.lengths.take().map(reach).transpose()?;
-        Ok(Self { weight, bias: Some(bias), output: context.dtype(), gated: false, reach })
+        Ok(Self { weight, bias: Some(bias), output: context.dtype(), gated: false, wide_rows: 0, reach })
     }
 
     pub fn load_joined(
         loader: &Loader,
-        Joined { parts, inputs, biased, large, gated, output }: Joined,
+        Joined { parts, inputs, biased, large, spares_few_rows, gated, output }: Joined,
     ) -> Result<Self> {
         let (output, width) = (output.unwrap_or(loader.context.dtype()), inputs.iter().product());
         let narrow = large && suits_fp8(loader.context, parts.iter().map(|part| part.1).chain([width]));
@@ -90,12 +101,18 @@ impl Linear {
         let mut weight = stack("weight", inputs, narrow.then_some(Dtype::Fp8))?;
         weight.values = loader.prepare(weight.values, |values| Ok(values.reshape(&[values.shape()[0], width])))?;
         let bias = biased.then(|| stack("bias", &[], Some(if narrow { Dtype::F32 } else { output }))).transpose()?;
-        Ok(Self { weight, bias: bias.map(|bias| bias.values), output, gated, reach: None })
+        Ok(Self {
+            weight,
+            bias: bias.map(|bias| bias.values),
+            output,
+            gated,
+            wide_rows: if spares_few_rows { FEW_ROWS } else { 0 },
+            reach: None,
+        })
     }
 
-    /// Rounding a few rows would save nothing.
     fn takes_fp8(&self, shape: &[usize]) -> bool {
-        self.weight.scales.is_some() && shape[..shape.len() - 1].iter().product::<usize>() > FEW_ROWS
+        self.weight.scales.is_some() && shape[..shape.len() - 1].iter().product::<usize>() > self.wide_rows
     }
 
     /// Scratch for an input of this shape, in the form that this layer takes.

@@ -6,7 +6,7 @@ use crate::memory::{Layout, Memory};
 use crate::runner::{Runner, kept_channels};
 use crate::text::Conditioner;
 use crate::window::Rules;
-use rillet_sdk::{Context, Map, Object, Result, ensure, error};
+use rillet_sdk::{Context, Map, Object, Result, bail, ensure, error};
 use std::sync::Arc;
 
 pub struct Cache {
@@ -23,12 +23,10 @@ impl Cache {
 
     /// A fork for a sampler with this layout.
     pub fn continued_by(&self, context: &Context, layout: &Layout) -> Result<Memory> {
-        let own = &self.memory.layout;
-        ensure!(
-            own == layout,
-            InvalidArgument,
-            "give the sampler the settings that it was made with, {own:?}, and not {layout:?}"
-        );
+        let mut pairs = self.memory.layout.settings().into_iter().zip(layout.settings());
+        if let Some(((name, own), (_, given))) = pairs.find(|(own, given)| own != given) {
+            bail!(InvalidArgument, "it was made with {name} at {own}, and the sampler has {given}");
+        }
         ensure!(!self.memory.open, State, "an append to it did not finish; repeat that append");
         self.memory.fork(context)
     }

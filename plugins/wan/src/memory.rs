@@ -17,6 +17,27 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Each by the name that a user knows.
+    pub fn settings(&self) -> [(&'static str, String); 14] {
+        let Self { grid: Grid([height, width]), rules, kept_channels } = self;
+        [
+            ("the latents' size", format!("{width}x{height}")),
+            ("`num_frame_per_block`", rules.block.to_string()),
+            ("`local_attn_size`", rules.window.to_string()),
+            ("`cache_frames`", rules.capacity.to_string()),
+            ("`sink_size`", rules.sink.to_string()),
+            ("`multi_shot_sink`", rules.multi_shot_sink.to_string()),
+            ("`multi_shot_rope_offset`", rules.shot_rope_offset.to_string()),
+            ("`shot_clean_recache`", rules.shot_clean_recache.to_string()),
+            ("`use_relative_rope`", rules.relative.to_string()),
+            ("`recache`", format!("{:?}", rules.recache)),
+            ("`context_noise`", rules.context_noise.to_string()),
+            ("`t_scale`", rules.t_scale.to_string()),
+            ("`temporal_offset`", rules.temporal_offset.to_string()),
+            ("the channels that `qk_quant_ratio` keeps", kept_channels.to_string()),
+        ]
+    }
+
     fn rows(&self) -> Span {
         Span { start: 0, count: self.rules.capacity * self.grid.tokens() }
     }

@@ -234,6 +234,7 @@ impl Network {
             let h = block.self_attention.q.normalized_input(context, &mut x, Norm::layer(epsilon, &m[1], &m[0]))?;
             let new = self.keys_and_values(context, layer, &h, inputs)?;
             if velocity.is_none() && layer + 1 == self.blocks.len() {
+                context.check_finite(&new.keys, c"the cache")?;
                 return inputs.attention.attend(context, layer, &new, None);
             }
             x.add(context, self.attend_to_frames(context, layer, h, &new, inputs)?, Some(&m[2]))?;

@@ -54,14 +54,16 @@ pub fn schedule(options: &Map) -> Result<Schedule> {
     Ok(Schedule::listed(method, list.iter().filter_map(Value::as_float).map(|step| step / 1000.0), shift))
 }
 
-fn script(context: &Context, options: &Map, config: &Config, prefix: &str) -> Result<Script> {
+fn script(context: &Context, options: &Map, config: &Config, prefix: &str, continues: bool) -> Result<Script> {
     let given: Vec<&str> =
         ["prompt", "prompts", "prompt_embeds"].into_iter().filter(|name| options.get(name).is_some()).collect();
     ensure!(given.len() < 2, InvalidArgument, "give `{}`, not both", given[..2].join("` or `"));
     Ok(match inputs::prompt(context, options, config, POSITIVE)? {
-        Some(Prompt::Text(text)) => Script::from_texts([text.as_str()].into_iter(), prefix),
+        Some(Prompt::Text(text)) => Script::from_texts([text.as_str()].into_iter(), prefix, continues),
         Some(embeddings) => Script::holding(embeddings),
-        None if options.texts("prompts").next().is_some() => Script::from_texts(options.texts("prompts"), prefix),
+        None if options.texts("prompts").next().is_some() => {
+            Script::from_texts(options.texts("prompts"), prefix, continues)
+        }
         None => bail!(InvalidArgument, "option `prompt` is required"),
     })
 }
@@ -156,7 +158,7 @@ impl Request {
         }
 
         let cut_prefix = options.text("scene_cut_prefix").unwrap_or_default().to_owned();
-        let script = script(context, options, config, &cut_prefix)?;
+        let script = script(context, options, config, &cut_prefix, start > 0)?;
         let scale = options.need("guidance_scale", Map::float)?;
         let negative = if scale == 1.0 { None } else { inputs::prompt(context, options, config, NEGATIVE)? };
         let first_latent = image.map(|image| model.encode_first_picture(context, image, grid, fit)).transpose()?;

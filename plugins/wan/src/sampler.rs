@@ -183,13 +183,14 @@ impl rillet_sdk::Sampler for Sampler {
             return Ok(());
         }
         // A cut that an earlier update asked for still stands.
-        let next = self.request.script.cue(self.blocks_begun);
-        let cut = updates.flag("cut") || (self.steered && next.cut);
-        let mut script =
-            Script::steered(self.blocks_begun, prompt.unwrap_or(next.prompt.clone()), cut, &self.request.cut_prefix);
-        if self.first_generated + self.blocks_begun == 0 {
-            script = Script::holding(script.last_prompt().clone());
-        }
+        let (Request { script, cut_prefix, .. }, block) = (&self.request, self.blocks_begun);
+        let cut = updates.flag("cut") || (self.steered && script.cue(block).cut);
+        let script = match (prompt, self.first_generated + block) {
+            (Some(prompt), 0) => Script::holding(Script::steered(0, prompt, false, cut_prefix).last_prompt().clone()),
+            (Some(prompt), _) => Script::steered(block, prompt, cut, cut_prefix),
+            (None, 0) => return Ok(()),
+            (None, _) => script.cut_at(block, cut_prefix),
+        };
         self.check_script(&script)?;
         self.branches[0].text.prepare(context, &self.model, &script.cue(self.blocks_begun).prompt)?;
         (self.request.script, self.steered) = (script, true);

@@ -44,8 +44,9 @@ impl Script {
         Self { first_block: 0, cues: vec![Cue { prompt, cut: false }] }
     }
 
-    /// One text a block, at least one. A text that starts with `prefix` starts a shot, unless it is the very first.
-    pub fn from_texts<'a>(texts: impl Iterator<Item = &'a str>, prefix: &str) -> Self {
+    /// One text a block, at least one. A text that starts with `prefix` starts a shot, unless it is the very first
+    /// of a video that nothing `precedes`.
+    pub fn from_texts<'a>(texts: impl Iterator<Item = &'a str>, prefix: &str, precedes: bool) -> Self {
         let rest_of = |text: &'a str| text.strip_prefix(prefix).filter(|_| !prefix.is_empty());
         let mut texts: Vec<&str> = texts.collect();
         if let Some(rest) = texts.last().copied().and_then(rest_of) {
@@ -53,7 +54,7 @@ impl Script {
         }
         let cue = |(index, text): (usize, &&'a str)| Cue {
             prompt: Prompt::Text((*text).to_owned()),
-            cut: index > 0 && index + 1 < texts.len() && rest_of(text).is_some(),
+            cut: (index > 0 || precedes) && index + 1 < texts.len() && rest_of(text).is_some(),
         };
         Self { first_block: 0, cues: texts.iter().enumerate().map(cue).collect() }
     }
@@ -65,6 +66,16 @@ impl Script {
         let opening =
             prompt.text().filter(|_| cut).map_or(prompt.clone(), |text| Prompt::Text(format!("{prefix}{text}")));
         Self { first_block: block, cues: vec![Cue { prompt: opening, cut }, Cue { prompt, cut: false }] }
+    }
+
+    /// The same, with a shot that starts at `block`.
+    pub fn cut_at(&self, block: usize, prefix: &str) -> Self {
+        let mut script = Self::steered(block, self.cue(block).prompt.clone(), true, prefix);
+        let later = self.cues.iter().skip(block.saturating_sub(self.first_block) + 1);
+        if later.len() > 0 {
+            script.cues.splice(1.., later.cloned());
+        }
+        script
     }
 
     pub fn cue(&self, block: usize) -> &Cue {

@@ -27,14 +27,17 @@ pub fn replay(case: &Case) -> Result<Tensors> {
             }
         }
         "preprocess" => {
-            let limits = json!({"vae_size": params["vae_size"], "vit_size": params["vit_size"], "max_pixels": params["max_pixels"]});
+            let released = |options: Json| with_released_sizes(&model, options);
+            let limits = released(
+                json!({"vae_size": params["vae_size"], "vit_size": params["vit_size"], "max_pixels": params["max_pixels"]}),
+            )?;
             let (prepared, mut sizes) = (run("prepare_image", limits, &["image"])?, Vec::new());
             for name in ["vae_rgb", "vit_rgb", "vit_pixels"] {
                 tensors.insert(name.into(), prepared.tensor(name)?);
             }
             for size in params["sizes"].as_array().into_iter().flatten() {
                 sizes.extend(
-                    run("prepare_image", json!({"height": size[0], "width": size[1]}), &[])?
+                    run("prepare_image", released(json!({"height": size[0], "width": size[1]}))?, &[])?
                         .tensor("sizes")?
                         .integers(),
                 );
@@ -56,16 +59,22 @@ pub fn replay(case: &Case) -> Result<Tensors> {
     Ok(tensors)
 }
 
+/// A case's absent sizes are the release's, and not its small model's.
+fn with_released_sizes(model: &Model, mut options: Json) -> Result<Json> {
+    let schema = model.describe()?["schema"]["tasks"]["image"]["options"].take();
+    for name in ["vae_size", "vit_size"] {
+        if options[name].is_null() {
+            options[name] = schema[name]["default"].clone();
+        }
+    }
+    Ok(options)
+}
+
 /// `prefix` is before the name of each of the request's inputs.
 fn request(case: &Case, model: &Model, task: &str, prefix: &str, params: &Json) -> Result<Options> {
-    let mut members = params.clone();
+    let mut members = with_released_sizes(model, params.clone())?;
     (members["items"], members["temperature"], members["keep_logits"]) = (json!([]), json!(0), json!(task == "text"));
-    let schema = model.describe()?["schema"]["tasks"][task]["options"].take();
-    // A case's absent sizes are the release's, and not its small model's.
-    for name in ["vae_size", "vit_size"].into_iter().filter(|name| params[name].is_null()) {
-        members[name] = schema[name]["default"].clone();
-    }
-    case.settings.apply(&schema, &mut members);
+    case.settings.apply(&model.describe()?["schema"]["tasks"][task]["options"], &mut members);
     case.settings.apply_rest(&mut members);
     let with_input = |options: Options, name: &str, input: &str| match case.inputs.get(&format!("{prefix}{input}")) {
         Some(tensor) => options.with_tensor(name, tensor.clone()),

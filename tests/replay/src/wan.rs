@@ -66,7 +66,9 @@ fn encode_text(case: &Case, model: &Model) -> Result<Tensors> {
 fn sample(case: &Case, model: &Model) -> Result<Tensors> {
     // A case's absent params are neutral, and not the checkpoint's released settings.
     let (description, mut neutral) = (model.describe()?, json!({"guidance_scale": 1}));
-    for name in description["defaults"][&case.task].as_object().into_iter().flat_map(|defaults| defaults.keys()) {
+    // A diffusers folder's shift is the exception.
+    let released = description["defaults"][&case.task].as_object().into_iter().flat_map(|defaults| defaults.keys());
+    for name in released.filter(|name| *name != "timestep_shift") {
         neutral[name] = description["schema"]["tasks"][&case.task]["options"][name]["default"].clone();
     }
     let (mut sampler, mut blocks) =

@@ -4,7 +4,7 @@ use super::{Preset, USUAL_TEXT_LEN, locate, names, sibling};
 use crate::network::{Config, Network, PATCH};
 
 use rillet_nn::{Checkpoint, Lora, Surveyed};
-use rillet_sdk::{Context, Map, Result, Source, Value, ensure, error};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, Value, WeightRequest, ensure, error};
 use serde_json::{Value as Json, json};
 
 const LONGLIVE_1: &str = "longlive_base.pt";
@@ -77,24 +77,31 @@ fn guess_preset(source: &Source, path: &str, checkpoint: &Checkpoint, config: &C
     match config.out_channels {
         _ if !streams => Preset::Wan,
         48 => Preset::LongLive2,
-        _ if path.to_lowercase().replace('-', "_").contains("self_forcing") => Preset::SelfForcing,
+        _ if path.rsplit('/').next().unwrap_or(path).to_lowercase().replace('-', "_").contains("self_forcing") => {
+            Preset::SelfForcing
+        }
         _ => Preset::LongLive1,
     }
 }
 
+/// Whether two adapters are one, by their names and their first tensor. Paths cannot tell, and many are called `lora.pt`.
+fn is_same(context: &Context, one: &Lora, other: &Lora) -> Result<bool> {
+    let first = |Lora { checkpoint, .. }: &Lora| {
+        let Some((name, (shape, _))) = checkpoint.file.tensors.first_key_value() else { return Ok(Vec::new()) };
+        let tensor = checkpoint.file.read(context, &WeightRequest { name, shape, ..Default::default() })?;
+        context.to_host(&tensor, Dtype::F32).map(|values| values.to_vec::<u32>())
+    };
+    Ok(one.checkpoint.file.tensors == other.checkpoint.file.tensors && first(one)? == first(other)?)
+}
+
+/// The release's or the config's own adapter, unless the caller lists that too, and then the caller's.
 fn open_adapters(context: &Context, source: &Source, options: &Map, path: &str) -> Result<Vec<Lora>> {
-    let mut listed = options.list("lora").unwrap_or_default().to_vec();
+    let mut own = options.map("config_lora").cloned();
     if path.ends_with(LONGLIVE_1) && options.flag("released_lora") {
-        let named = |file: &str| {
-            listed.iter().any(
-                |lora| matches!(lora, Value::Map(lora) if lora.text("file").is_some_and(|own| own.ends_with(file))),
-            )
-        };
-        match sibling(source, path, "lora.pt") {
-            _ if named("lora.pt") => {}
-            Some(file) => listed.insert(0, json!({"file": file}).into()),
-            None => context
-                .warn(&format!("{path} was released with a lora.pt that is not beside it; long videos will be poor")),
+        own = sibling(source, path, "lora.pt").map(|file| Map::new().with("file", file));
+        if own.is_none() && options.get("lora").is_none() {
+            context
+                .warn(&format!("{path} was released with a lora.pt that is not beside it; long videos will be poor"));
         }
     }
     let open = |lora: &Map| {
@@ -106,7 +113,16 @@ fn open_adapters(context: &Context, source: &Source, options: &Map, path: &str) 
         )?;
         Ok(Lora { checkpoint, alpha: lora.float("alpha"), strength: lora.float("strength").unwrap_or(1.0) })
     };
-    listed.iter().filter_map(|lora| if let Value::Map(lora) = lora { Some(open(lora)) } else { None }).collect()
+    let listed = options.list("lora").unwrap_or_default().iter();
+    let mut adapters: Vec<Lora> = listed
+        .filter_map(|lora| if let Value::Map(lora) = lora { Some(open(lora)) } else { None })
+        .collect::<Result<_>>()?;
+    if let Some(own) = own.as_ref().map(open).transpose()?
+        && !adapters.iter().map(|other| is_same(context, &own, other)).collect::<Result<Vec<_>>>()?.contains(&true)
+    {
+        adapters.insert(0, own);
+    }
+    Ok(adapters)
 }
 
 /// Wan's `config.json` or that of diffusers; null when the folder has neither.

@@ -24,7 +24,9 @@ pub fn read_prompts(context: &Context, options: &Map) -> Result<Map> {
     let (frames, block) =
         (latent_frames(options.need("pixel_frames", Map::count)?), options.need("num_frame_per_block", Map::count)?);
     ensure!(frames / block <= MOST_BLOCKS, InvalidArgument, "`pixel_frames` makes more than {MOST_BLOCKS} blocks");
-    let lead = usize::from(options.flag("independent_first_frame") && !options.flag("i2v"));
+    let path = Path::new(options.need("path", Map::text)?);
+    let from_images = options.flag("i2v") || has_pictures(path)?;
+    let lead = usize::from(options.flag("independent_first_frame") && !from_images);
     let timeline = Timeline {
         starts: (0..lead).chain((lead..frames).step_by(block)).collect(),
         cut_prefix: options.text("scene_cut_prefix").unwrap_or_default(),
@@ -38,7 +40,7 @@ pub fn read_prompts(context: &Context, options: &Map) -> Result<Map> {
             .collect(),
         warn: &|message| context.warn(message),
     };
-    Ok(Map::new().with("videos", timeline.read(Path::new(options.need("path", Map::text)?), options.flag("i2v"))?))
+    Ok(Map::new().with("videos", timeline.read(path, from_images)?))
 }
 
 fn read_text(path: &Path) -> Result<String> {
@@ -78,6 +80,10 @@ fn inner_folder(folder: &Path, name: &str) -> PathBuf {
     Some(folder.join(name)).filter(|inner| inner.is_dir()).unwrap_or_else(|| folder.to_owned())
 }
 
+fn has_pictures(path: &Path) -> Result<bool> {
+    Ok(path.is_dir() && entries(&inner_folder(path, "images"))?.iter().any(|entry| ends_in(entry, &IMAGE_ENDINGS)))
+}
+
 fn video(name: impl ToString, prompts: Vec<String>) -> Map {
     Map::new().with("name", name.to_string()).with("prompts", prompts)
 }
@@ -92,9 +98,7 @@ impl Timeline<'_> {
                 path.display()
             );
             self.read_file(path)?
-        } else if from_images
-            || entries(&inner_folder(path, "images"))?.iter().any(|entry| ends_in(entry, &IMAGE_ENDINGS))
-        {
+        } else if from_images {
             self.read_images(path)?
         } else {
             let folders = entries(&inner_folder(path, "caption"))?;
@@ -253,7 +257,7 @@ mod tests {
             warn: &|_| (),
         };
         Ok(timeline
-            .read(&folder.path().join(path), false)?
+            .read(&folder.path().join(path), has_pictures(&folder.path().join(path))?)?
             .iter()
             .map(|video| video.to_json()["prompts"].clone())
             .collect())

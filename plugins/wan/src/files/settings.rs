@@ -47,6 +47,9 @@ const WINDOW_OPTIONS: [&str; 10] = [
     "t_scale",
 ];
 
+/// Those that a whole clip takes from a config.
+const CLIP_OPTIONS: [&str; 5] = ["timestep_shift", "sampling_steps", "guidance_scale", "negative_prompt", "seed"];
+
 /// What a config sets. The default is no config.
 #[derive(Default)]
 pub struct Settings {
@@ -197,8 +200,10 @@ impl Settings {
         let mut prompts = only(&["num_frame_per_block", "independent_first_frame", "scene_cut_prefix"])
             .with("pixel_frames", pictures);
         prompts.0.extend(self.prompts.0.clone());
+        let mut clip = Map::new().with("pixel_frames", pictures).with("timestep_shift", clip_shift);
+        clip.0.extend(only(if self.stream.is_some() { &CLIP_OPTIONS } else { &[] }).0);
         let defaults = Map::new()
-            .with("generate", Map::new().with("pixel_frames", pictures).with("timestep_shift", clip_shift))
+            .with("generate", clip)
             .with("cache", only(&WINDOW_OPTIONS))
             .with("read_prompts", prompts)
             .with("stream", stream);
@@ -238,7 +243,7 @@ fn load_options(document: &Document) -> Result<Map> {
     let alpha = document.get(&["adapter"], "alpha");
     ensure!(alpha.is_none_or(Json::is_number), BadFile, "the adapter's `alpha` must be a number");
     if let Some(file) = document.get(&["checkpoints"], "lora_ckpt").filter(|_| !document.root["adapter"].is_null()) {
-        load.set("lora", json!([{"file": file, "alpha": alpha}]));
+        load.set("config_lora", json!({"file": file, "alpha": alpha}));
     }
     if let Some(name) = document.get(&["inference"], "vae_type").map(|name| name.as_str().unwrap_or_default()) {
         let known = VAE_TYPES.iter().find(|(known, _)| *known == name);
@@ -329,7 +334,7 @@ checkpoints: {lora_ckpt: a.pt}",
             "sampling_steps": 2, "multi_shot_sink": true, "use_relative_rope": false});
         assert_eq!(settings.stream.as_ref().unwrap().to_json(), expected);
         assert_eq!(
-            (settings.load.text("vae_file"), settings.load.list("lora").is_none()),
+            (settings.load.text("vae_file"), settings.load.map("config_lora").is_none()),
             (Some("MG-LightVAE.pth"), true)
         );
         let (size, description) = settings.describe(Preset::Wan, true, 16, None);
@@ -354,7 +359,7 @@ model_kwargs: {local_attn_size: 12, use_infinite_attention: true}",
         let expected = json!({"denoising_step_list": [1000, 700], "sample_solver": "renoise", "recache": "keep_sink", "scene_cut_prefix": "",
             "local_attn_size": 12, "num_frame_per_block": 3, "use_relative_rope": true});
         assert_eq!(settings.stream.unwrap().to_json(), expected);
-        assert_eq!(settings.load.to_json()["lora"], json!([{"file": "models/lora.pt", "alpha": 8}]));
+        assert_eq!(settings.load.to_json()["config_lora"], json!({"file": "models/lora.pt", "alpha": 8}));
         assert_eq!(
             (&settings.prompts.to_json()["switch_frame_indices"], settings.latent_frames),
             (&json!([40, 80]), Some(120))

@@ -21,7 +21,7 @@ fn simulate(params: &Map) -> Vec<Json> {
         window.open_block(block, false);
         steps.push(record("clean", &window.close_block()));
     }
-    let script = Script::from_texts(params.texts("prompts"), "The scene transitions. ");
+    let script = Script::from_texts(params.texts("prompts"), "The scene transitions. ", false);
     for index in 0..params.texts("prompts").count() {
         let cue = script.cue(index);
         if index > 0 && window.rules.recache != Recache::None && cue.prompt != script.cue(index - 1).prompt {

@@ -8,7 +8,8 @@ on_each_device!(
     requests_join_and_leave,
     a_failure_or_a_cancel_is_one_samplers_alone,
     many_replies_are_each_their_own,
-    streams_and_other_models_join_too
+    streams_and_other_models_join_too,
+    a_large_batch_rounds_no_more_in_fp8
 );
 
 /// A task, its options, and the output to compare.
@@ -112,4 +113,19 @@ fn streams_and_other_models_join_too(device: Device) {
     assert_eq!(samplers[0].read("latents").unwrap(), blocks(&mut stream(0), 1));
     assert_eq!(samplers[1].read("latent").unwrap(), alone(&bagel, &image));
     assert_eq!(samplers[2].read("latents").unwrap(), blocks(&mut stream(1), 1));
+}
+
+fn a_large_batch_rounds_no_more_in_fp8(device: Device) {
+    let model = device.runtime(json!({})).load(&checkpoint("tiny"), &json!({"precision": "fp8"})).unwrap();
+    let text = ("text", options(json!({"prompt": "a", "max_tokens": 1, "keep_logits": true})), "logits");
+    for (request, many) in [(text, 17), (("image", small_image(json!({"prompt": "a", "steps": 2})), "velocity"), 6)] {
+        let first_of = |count: usize| {
+            let mut samplers: Vec<_> = (0..count).map(|_| model.sampler(request.0, &request.1).unwrap()).collect();
+            Sampler::step_batch(&mut samplers).unwrap();
+            samplers[0].read(request.2).unwrap()
+        };
+        // Rounding more rows to FP8 gives 0.05 and more.
+        let error = relative_error(&first_of(many), &first_of(2));
+        assert!(error < 0.02, "{}: {error}", request.0);
+    }
 }

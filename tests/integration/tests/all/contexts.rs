@@ -61,7 +61,9 @@ fn caches_equal_items(device: Device) {
         let request = names
             .iter()
             .zip(&caches)
-            .fold(small_image(json!({})), |options, (name, cache)| options.with_cache(name, cache).unwrap());
+            .fold(small_image(json!({"width": null, "height": null})), |options, (name, cache)| {
+                options.with_cache(name, cache).unwrap()
+            });
         assert_eq!(finished(&mut model.sampler("image", &request).unwrap(), "latent"), expected);
     }
 }
@@ -92,6 +94,7 @@ fn a_context_moves_to_another_runtime(device: Device) {
     assert_eq!(keys.shape(), [3, length(&cache), 2, 128]);
     let mut moved = there.cache(&contents).unwrap();
     assert_eq!(moved.export().unwrap().tensor("keys").unwrap(), keys);
+    assert_eq!(moved.export().unwrap().json().unwrap()["picture_size"], json!([32, 48]));
 
     let rows = |members: Json| {
         options(members).with_tensor("keys", keys.clone()).unwrap().with_tensor("values", values.clone()).unwrap()
@@ -140,8 +143,7 @@ fn branches_share_their_prefix(device: Device) {
     let branch = |index: usize| {
         let mut fork = prefix.fork().unwrap();
         fork.append(&text(&index.to_string())).unwrap();
-        // Its scratch goes with it.
-        fork.fork().unwrap()
+        fork
     };
     let (before, branches) = (used(), [0, 1, 2].map(branch));
     let prefix_bytes = 2000 * 3 * 2 * 256 * 2;
@@ -179,10 +181,14 @@ fn limits_are_named_and_change_nothing(device: Device) {
         assert_mentions(&refusal(model.sampler("image", &request), abi::ERROR_INVALID_ARGUMENT), parts);
     }
     let mut sampler =
-        model.sampler("text", &options(json!({"prompt": "1".repeat(19), "forced_tokens": [7, 7, 7]}))).unwrap();
+        model.sampler("text", &options(json!({"prompt": "1".repeat(17), "forced_tokens": [7, 7, 7]}))).unwrap();
     (0..3).for_each(|_| assert!(!sampler.step().unwrap().done));
     assert_mentions(&refusal(sampler.step(), abi::ERROR_INVALID_ARGUMENT), &["the limit is 24"]);
     assert_eq!(sampler.read("tokens").unwrap().integers(), [7, 7, 7]);
+    // A cancel waits for a step.
+    sampler.canceller().cancel();
+    assert_eq!(length(&sampler.fork_cache("context").unwrap()), 24);
+    refusal(sampler.step(), abi::ERROR_CANCELLED);
 }
 
 fn a_long_reply_outgrows_its_room(device: Device) {

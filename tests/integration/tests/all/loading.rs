@@ -134,6 +134,33 @@ data: {image_or_video_shape: [1, 4, 48, 2, 4]}\ncheckpoints: {generator_ckpt: fa
         load(Device::Cpu, &checkpoint("longlive2-tiny"), json!({"lora": {"file": "lora.pt", "strength": 2}})).unwrap();
     let latents = blocks(&mut configured.sampler("stream", &options(json!({"prompt": "a"}))).unwrap(), 4);
     assert_eq!(latents, streamed(&by_hand, json!({"prompt": "a", "seed": 5}), 4));
+    let clip = configured.sampler("generate", &options(json!({"prompt": "a"}))).unwrap().describe().unwrap();
+    assert_eq!([&clip["options"]["seed"], &clip["options"]["sampling_steps"]], [5, 2]);
+}
+
+#[test]
+fn the_releases_adapter_stays_unless_it_is_the_one_given() {
+    let folder = edited_checkpoint("longlive1-tiny", |recipe, _| {
+        let files = recipe["weights"].as_array_mut().unwrap();
+        let mut other = files.iter().find(|file| file["path"] == "lora.pt").unwrap().clone();
+        other["path"] = "style/lora.pt".into();
+        other["tensors"].as_array_mut().unwrap().iter_mut().for_each(|row| row[4] = json!(-9));
+        files.push(other);
+    });
+    std::fs::write(folder.path().join("files/v1.yaml"), "lora_ckpt: lora.pt\nadapter: {rank: 4}").unwrap();
+    for config in [Json::Null, json!("v1.yaml")] {
+        let adapters = |file: &str| {
+            load(Device::Cpu, folder.path(), json!({"parts": [], "config": config, "lora": {"file": file}}))
+                .unwrap()
+                .describe()
+                .unwrap()["network"]["lora"]
+                .take()
+        };
+        assert_eq!(
+            [adapters("style/lora.pt"), adapters("lora.pt")],
+            [json!(["lora.pt", "style/lora.pt"]), json!(["lora.pt"])]
+        );
+    }
 }
 
 on_each_device!(conditioning_joins_the_latents);

@@ -8,6 +8,11 @@ use serde_json::json;
 #[ignore = "needs a GPU"]
 fn a_guided_stream_from_a_picture() {
     stream("bf16", true);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_guided_stream_in_fp8() {
     stream("fp8", false);
 }
 

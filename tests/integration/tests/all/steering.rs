@@ -187,3 +187,17 @@ fn the_host_may_wait_for_the_whole_cuda_device_meanwhile() {
         assert_eq!(worker.join().unwrap(), expected);
     });
 }
+
+#[test]
+fn a_cut_keeps_the_script_and_a_cache_keeps_the_prefix() {
+    let model = Device::Cpu.load("longlive2-tiny");
+    let expected = streamed(&model, json!({"prompts": ["a", "The scene transitions. b", "c"]}), 3).rows(2..6);
+    let mut sampler = model.sampler("stream", &small_stream(json!({"prompts": ["a", "b", "c"]}))).unwrap();
+    blocks(&mut sampler, 1);
+    let cache = sampler.fork_cache("cache").unwrap();
+    sampler.update(&options(json!({"cut": true}))).unwrap();
+    assert_eq!(blocks(&mut sampler, 2), expected);
+    let resumed =
+        small_stream(json!({"prompts": ["The scene transitions. b", "c"]})).with_cache("cache", &cache).unwrap();
+    assert_eq!(blocks(&mut model.sampler("stream", &resumed).unwrap(), 2), expected);
+}

@@ -64,6 +64,13 @@ fn a_given_transition_has_its_log_probability(device: Device) {
         let gap = (judge.read("log_probs").unwrap().values()[step] - expected.values()[step]).abs();
         assert_eq!(gap < 1e-4, matches, "step {step}: {gap}");
     }
+    let frozen = small_image(json!({"frozen": [0, 4], "sde": {"noise_level": 0.7}}))
+        .with_tensor("noise", varied(&[6, 64]))
+        .unwrap();
+    let mut own = model.sampler("image", &frozen).unwrap();
+    let (next, expected) = (finished(&mut own, "latent"), own.read("log_probs").unwrap());
+    own.update(&options(json!({})).with_tensor("latent", next).unwrap()).unwrap();
+    assert!(relative_error(&own.read("log_probs").unwrap(), &expected) < 1e-5);
     assert_mentions(&refusal(judge.update(&options(json!({"step": 3}))), abi::ERROR_INVALID_ARGUMENT), &["below 3"]);
 }
 
@@ -158,6 +165,11 @@ fn step_caches_skip_only_what_their_rules_say(device: Device) {
         (latent, sampler.read("reused").unwrap().integers().to_vec())
     };
     let (plain, _) = run(Json::Null);
+    // The no-image branch counts its own passes, even where it equals main.
+    let taylor = json!({"kind": "taylor", "warmup": 2});
+    let request = small_image(json!({"prompt": "a", "steps": 8, "cfg_interval": [0, 0.9], "cache": taylor}));
+    let apart = request.with_cache("no_image_context", &model.cache(&options(json!({}))).unwrap()).unwrap();
+    assert_eq!(finished(&mut model.sampler("image", &apart).unwrap(), "latent"), run(taylor).0);
     for never in [
         json!({"kind": "taylor", "interval": 1}),
         json!({"kind": "blocks", "threshold": 0, "last": 1}),
