@@ -3,26 +3,19 @@
 // A block makes 32 columns, and its warps share out the depth. Weights go from memory straight into the tensor cores'
 // left operand: a sum's order is free, so each lane takes 16 bytes of a row as they lie, and the same part of each input.
 // needs: epilogue.cuh
-// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=1 -DWARPS=8 -DCHUNKS=2 -DBUFFERS=2 -DLAB_HINT=0 -DEPILOGUE=64
-// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=2 -DWARPS=16 -DCHUNKS=2 -DBUFFERS=2 -DLAB_HINT=3 -DEPILOGUE=16
-// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DROW_TILES=1 -DWARPS=8 -DCHUNKS=2 -DBUFFERS=2 -DLAB_HINT=1 -DEPILOGUE=65
-// check: -DT=fp8 -DOUT=f32 -DBIAS=f32 -DROW_TILES=2 -DWARPS=16 -DCHUNKS=2 -DBUFFERS=2 -DLAB_HINT=2 -DEPILOGUE=3
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=1 -DWARPS=8 -DBUFFERS=1 -DEPILOGUE=64
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=2 -DWARPS=16 -DBUFFERS=2 -DEPILOGUE=16
+// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DROW_TILES=1 -DWARPS=8 -DBUFFERS=1 -DEPILOGUE=65
+// check: -DT=fp8 -DOUT=f32 -DBIAS=f32 -DROW_TILES=2 -DWARPS=16 -DBUFFERS=2 -DEPILOGUE=3
 
-constexpr int COLUMNS = 32, PIECE = 16 / sizeof(T), CHUNK = 4 * PIECE, PAIRS = PIECE / 2, STRIDE = WARPS * CHUNKS * CHUNK;
+// A warp has BUFFERS sets of loads in flight, each of CHUNKS chunks of the depth.
+constexpr int COLUMNS = 32, CHUNKS = 2, PIECE = 16 / sizeof(T), CHUNK = 4 * PIECE, PAIRS = PIECE / 2, STRIDE = WARPS * CHUNKS * CHUNK;
 
 // Each weight is read once, so it should push nothing else out of the caches.
 INLINE void stream(const T* from, u64 policy, bool real, u32 (&to)[4]) {
     EACH(i, 4) to[i] = 0;
-#if LAB_HINT == 0
-#define HINT ".L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
-#elif LAB_HINT == 1
-#define HINT ".L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
-#elif LAB_HINT == 2
-#define HINT ".L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];}"
-#else
-#define HINT ".L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
-#endif
-    asm volatile("{.reg .pred real; setp.ne.b32 real, %6, 0; @real ld.global.L1::no_allocate" HINT
+    asm volatile("{.reg .pred real; setp.ne.b32 real, %6, 0;"
+                 " @real ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
                  : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "l"(policy), "r"((int)real));
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value as Json, json};
 use std::path::Path;
 use std::sync::Mutex;
 
-/// Queries, keys and heads: Wan 5B with its cache full and in its first block, Wan 1.3B, a short prompt, and one token of BAGEL.
+/// Queries, keys and heads: Wan 5B with its cache full and in its first block, Wan 1.3B, a short prompt, and one token.
 const SHAPES: [[usize; 3]; 5] =
     [[7040, 28160, 24], [7040, 7040, 24], [4680, 18720, 12], [7040, 129, 24], [1, 4096, 28]];
 /// Where a build and an installed tree have the plugin that makes the requests.

@@ -4,18 +4,22 @@
 mod backend;
 mod context;
 mod family;
+mod family_table;
 mod files;
 mod graphs;
 mod kv;
+mod object_tables;
 mod operations;
 mod task;
 
 pub use backend::{AttentionBackend, Plan, backend_table};
 pub use context::{Context, Trace};
-pub use family::{Cache, Decoder, Extension, Family, Object, Sampler, Step, cache_option, family_table};
+pub use family::{Cache, Decoder, Family, Object, Sampler, Step};
+pub use family_table::family_table;
 pub use files::{Adapter, Source, Tokenizer, WeightFile, WeightRequest};
 pub use graphs::Graphs;
 pub use kv::{KeyTransform, Kv, KvAttention, KvSequence, Queries};
+pub use object_tables::{Extension, cache_option};
 pub use operations::{Convolution, Geometry, Matmul};
 pub use rillet_abi as abi;
 pub use rillet_base::*;

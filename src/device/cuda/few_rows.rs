@@ -11,10 +11,6 @@ static SOURCE: &CStr =
 const MOST_ROWS: usize = 16;
 const BLOCK_COLUMNS: usize = 32;
 
-fn lab(name: &str, usual: usize) -> usize {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(usual)
-}
-
 /// Gives whether the kernel suits the request, and has done it if so.
 pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue, constant_b }: &Matmul) -> Result<bool> {
     let ([rows, depth], outputs) = (a.dims(), b.shape()[0]);
@@ -33,18 +29,13 @@ pub fn matmul(cuda: &Queue, Matmul { a, b, out, epilogue, constant_b }: &Matmul)
         return Ok(false);
     }
     let blocks = outputs.div_ceil(BLOCK_COLUMNS);
-    // Few blocks need more warps to keep enough loads in flight.
-    let warps = if blocks <= cuda.gpu().multiprocessors { lab("LAB_WIDE", 16) } else { lab("LAB_WARPS", 8) };
+    // Few blocks need more of both to keep enough loads in flight.
+    let (warps, buffers) = if blocks <= cuda.gpu().multiprocessors { (16, 2) } else { (8, 1) };
     let kernel = Kernel::new(SOURCE, c"few_rows")
         .define("T", b.dtype())
         .define("ROW_TILES", rows.div_ceil(8))
         .define("WARPS", warps)
-        .define("CHUNKS", lab("LAB_CHUNKS", 2))
-        .define(
-            "BUFFERS",
-            if blocks <= cuda.gpu().multiprocessors { lab("LAB_WIDE_BUFFERS", 1) } else { lab("LAB_BUFFERS", 1) },
-        )
-        .define("LAB_HINT", lab("LAB_HINT", 0))
+        .define("BUFFERS", buffers)
         .shape([blocks, 1, 1], [32 * warps, 1, 1])
         .early(*constant_b);
     let kernel = [a, b, out].into_iter().fold(kernel, |kernel, x| kernel.arg(x).arg(x.strides()[0]));

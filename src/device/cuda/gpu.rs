@@ -182,9 +182,7 @@ impl Gpu {
             tensor_maps,
             priority: settings.priority,
             library_products: settings.library_products,
-            overlaps_kernels: compute_capability >= 90
-                && libraries::driver_version() >= Some(12030)
-                && std::env::var_os("LAB_NO_PDL").is_none(),
+            overlaps_kernels: compute_capability >= 90 && libraries::driver_version() >= Some(12030),
             caller_stream: Shared(settings.caller_stream as _),
             pool: Shared(pool),
             pinned: PinnedPool::default(),

@@ -1,0 +1,273 @@
+//! The C tables that lead to samplers, decoders and caches.
+
+use crate::Context;
+use crate::family::{Cache, Decoder, Object, Sampler};
+use crate::family_table::{model, release};
+use rillet_abi as abi;
+use rillet_base::{Map, Result, Tensor, Value, error, ffi};
+use std::any::Any;
+use std::ffi::{CStr, c_char, c_void};
+
+/// An object as the core holds it.
+struct Slot {
+    object: Box<dyn Any + Send>,
+    /// The output that was last lent, whose shape the C form points to.
+    lent: Option<Tensor>,
+}
+
+fn give(object: Box<dyn Any + Send>) -> *mut c_void {
+    Box::into_raw(Box::new(Slot { object, lent: None })).cast()
+}
+
+/// Runs an entry's body on the object that the core passed.
+unsafe fn with_object<O: Object>(
+    context: *mut abi::Context,
+    raw: *mut c_void,
+    body: impl FnOnce(&Context, &mut O) -> Result<()>,
+) -> *mut abi::Error {
+    // SAFETY: the core passes its context and what `give` made, from one thread at a time.
+    unsafe { Context::guard(context, |context| body(context, object(raw)?)) }
+}
+
+/// # Safety
+/// `raw` is what `give` made, and nothing else uses it for `'a`.
+unsafe fn object<'a, O: Object>(raw: *mut c_void) -> Result<&'a mut O> {
+    // SAFETY: the caller's promise.
+    let object = unsafe { &mut (*raw.cast::<Slot>()).object };
+    object.downcast_mut().ok_or_else(|| error!(Internal, "the object is not a {}", std::any::type_name::<O>()))
+}
+
+/// The cache that an option of the current call names, if any.
+pub fn cache_option<'a, C: Cache>(options: &'a Map, name: &str) -> Option<&'a C> {
+    let Value::Cache(handle) = options.get(name)? else { return None };
+    // SAFETY: the core passes only caches of this model, which `give` made, and holds them still during the call.
+    unsafe { &*(handle.address as *const Slot) }.object.downcast_ref()
+}
+
+/// One of a family's optional tables.
+pub struct Extension {
+    pub(crate) name: &'static CStr,
+    pub(crate) table: *const c_void,
+}
+
+impl Extension {
+    const fn new<T>(name: &'static CStr, table: &'static T) -> Self {
+        Self { name, table: std::ptr::from_ref(table).cast() }
+    }
+
+    pub const fn sampler<S: Sampler>() -> Self {
+        unsafe extern "C" fn step<S: Sampler>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            out: *mut abi::Step,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments, with a whole step to fill.
+            unsafe {
+                with_object(context, raw, |context, sampler: &mut S| {
+                    let (step, out) = (sampler.step(context)?, &mut *out);
+                    out.ready = step.ready.map_or(std::ptr::null(), CStr::as_ptr);
+                    (out.first, out.count) = (step.first as i64, step.count as i64);
+                    (out.steps_left, out.done) = (step.steps_left as i32, step.done.into());
+                    Ok(())
+                })
+            }
+        }
+
+        unsafe extern "C" fn read<S: Sampler>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            name: *const c_char,
+            out: *mut abi::Tensor,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments. `lent` is another field than the object, and keeps the tensor in place.
+            unsafe {
+                with_object(context, raw, |context, sampler: &mut S| {
+                    let tensor = sampler.read(context, ffi::text(name, "the name")?)?;
+                    out.write((*raw.cast::<Slot>()).lent.insert(tensor).to_abi());
+                    Ok(())
+                })
+            }
+        }
+
+        unsafe extern "C" fn update<S: Sampler>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            updates: *const abi::Value,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe {
+                with_object(context, raw, |context, sampler: &mut S| sampler.update(context, &Map::from_abi(updates)?))
+            }
+        }
+
+        unsafe extern "C" fn fork_cache<S: Sampler>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            name: *const c_char,
+            out: *mut *mut c_void,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe {
+                with_object(context, raw, |context, sampler: &mut S| {
+                    sampler.fork_cache(context, ffi::text(name, "the name")?).map(|cache| out.write(give(cache)))
+                })
+            }
+        }
+
+        unsafe extern "C" fn prepare_batch<S: Sampler>(
+            context: *mut abi::Context,
+            raws: *const *mut c_void,
+            count: usize,
+        ) -> *mut abi::Error {
+            // SAFETY: the core passes distinct samplers, and holds them all.
+            unsafe {
+                Context::guard(context, |context| {
+                    let samplers = ffi::slice(raws, count, "the samplers")?.iter().map(|raw| object(*raw));
+                    S::prepare_batch(context, &mut samplers.collect::<Result<Vec<_>>>()?)
+                })
+            }
+        }
+
+        let table = const {
+            &abi::SamplerTable {
+                size: size_of::<abi::SamplerTable>(),
+                lifecycle: &lifecycle::<S>(),
+                step: Some(step::<S>),
+                read: Some(read::<S>),
+                update: Some(update::<S>),
+                fork_cache: Some(fork_cache::<S>),
+                prepare_batch: Some(prepare_batch::<S>),
+            }
+        };
+        Self::new(c"rillet.sampler/1", table)
+    }
+
+    pub const fn decoder<D: Decoder>() -> Self {
+        unsafe extern "C" fn measure<D: Decoder>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            latents: *const abi::Tensor,
+            shape: *mut usize,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments, with room for three numbers.
+            unsafe {
+                with_object(context, raw, |_, decoder: &mut D| {
+                    decoder.measure(&Tensor::from_abi(&*latents)?).map(|sides| shape.cast::<[usize; 3]>().write(sides))
+                })
+            }
+        }
+
+        unsafe extern "C" fn decode<D: Decoder>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            latents: *const abi::Tensor,
+            pictures: *const abi::Tensor,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe {
+                with_object(context, raw, |context, decoder: &mut D| {
+                    decoder.decode(context, &Tensor::from_abi(&*latents)?, &Tensor::from_abi(&*pictures)?)
+                })
+            }
+        }
+
+        let table = const {
+            &abi::DecoderTable {
+                size: size_of::<abi::DecoderTable>(),
+                lifecycle: &lifecycle::<D>(),
+                measure: Some(measure::<D>),
+                decode: Some(decode::<D>),
+            }
+        };
+        Self::new(c"rillet.decoder/1", table)
+    }
+
+    pub const fn cache<C: Cache>() -> Self {
+        unsafe extern "C" fn append<C: Cache>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            updates: *const abi::Value,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe {
+                with_object(context, raw, |context, cache: &mut C| cache.append(context, &Map::from_abi(updates)?))
+            }
+        }
+
+        unsafe extern "C" fn fork<C: Cache>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            out: *mut *mut c_void,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe {
+                with_object(context, raw, |context, cache: &mut C| {
+                    cache.fork(context).map(|fork| out.write(give(Box::new(fork))))
+                })
+            }
+        }
+
+        unsafe extern "C" fn truncate<C: Cache>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            length: usize,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe { with_object(context, raw, |context, cache: &mut C| cache.truncate(context, length)) }
+        }
+
+        unsafe extern "C" fn export<C: Cache>(context: *mut abi::Context, raw: *mut c_void) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe { with_object(context, raw, |context, cache: &mut C| context.set_result(&cache.export(context)?)) }
+        }
+
+        let table = const {
+            &abi::CacheTable {
+                size: size_of::<abi::CacheTable>(),
+                lifecycle: &lifecycle::<C>(),
+                append: Some(append::<C>),
+                fork: Some(fork::<C>),
+                truncate: Some(truncate::<C>),
+                contents: Some(export::<C>),
+            }
+        };
+        Self::new(c"rillet.cache/1", table)
+    }
+}
+
+const fn lifecycle<O: Object>() -> abi::Lifecycle {
+    unsafe extern "C" fn create<O: Object>(
+        context: *mut abi::Context,
+        raw: *const c_void,
+        task: *const c_char,
+        options: *const abi::Value,
+        out: *mut *mut c_void,
+    ) -> *mut abi::Error {
+        // SAFETY: the core's arguments.
+        unsafe {
+            Context::guard(context, |context| {
+                let object = O::create(context, model(raw)?, ffi::text(task, "the task")?, &Map::from_abi(options)?)?;
+                out.write(give(Box::new(object)));
+                Ok(())
+            })
+        }
+    }
+
+    unsafe extern "C" fn describe<O: Object>(context: *mut abi::Context, raw: *mut c_void) -> *mut abi::Error {
+        // SAFETY: the core's arguments.
+        unsafe { with_object(context, raw, |context, object: &mut O| context.set_result(&object.describe())) }
+    }
+
+    unsafe extern "C" fn reset<O: Object>(context: *mut abi::Context, raw: *mut c_void) -> *mut abi::Error {
+        // SAFETY: the core's arguments.
+        unsafe { with_object(context, raw, |context, object: &mut O| object.reset(context)) }
+    }
+
+    abi::Lifecycle {
+        size: size_of::<abi::Lifecycle>(),
+        create: Some(create::<O>),
+        release: Some(release::<Slot>),
+        describe: Some(describe::<O>),
+        reset: Some(reset::<O>),
+    }
+}
