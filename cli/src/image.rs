@@ -54,12 +54,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     finish(&mut samplers)?;
     for (take, (sampler, destination)) in (0..).zip(samplers.iter_mut().zip(destinations)) {
         let latents = sampler.read("latents")?;
-        let decode = |decoder| -> rillet_rs::Result<_> {
-            let decoder: &mut rillet_rs::Decoder = decoder;
-            decoder.push(&latents.view()).and_then(|()| decoder.take(still.pixel_format()))
+        let picture = match &mut decoder {
+            Some(decoder) => decoder.push(&latents.view()).and_then(|()| decoder.take(still.pixel_format()))?,
+            None => None,
         };
-        let picture = decoder.as_mut().map(decode).transpose()?.flatten();
-        still.write(destination, picture.as_ref(), latents.clone())?;
+        still.write(destination, picture.as_ref(), latents)?;
         let made = sampler.describe()?;
         CONSOLE.say(&format!(
             "{}: {}x{}, made in {:.1} s",

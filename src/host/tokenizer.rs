@@ -19,6 +19,18 @@ pub unsafe extern "C" fn create(json: *const u8, bytes: usize, made: *mut *mut a
     })
 }
 
+/// Writes as many of the values as fit.
+///
+/// # Safety
+/// `to` is null, or has room for `capacity` values.
+unsafe fn copy_out<T: Copy>(values: &[T], to: *mut T, capacity: usize, what: &str) -> Result<()> {
+    for (index, value) in values.iter().take(capacity).enumerate() {
+        // SAFETY: the index is below `capacity`.
+        unsafe { ffi::output(to.wrapping_add(index), what) }?.write(*value);
+    }
+    Ok(())
+}
+
 pub unsafe extern "C" fn encode(
     tokenizer: *const abi::Tokenizer,
     text: *const u8,
@@ -35,9 +47,7 @@ pub unsafe extern "C" fn encode(
             .map_err(|_| error!(InvalidArgument, "the text is not UTF-8"))?;
         let encoding =
             tokenizer.encode_fast(text, false).map_err(|error| error!(InvalidArgument, "cannot tokenize: {error}"))?;
-        for (index, id) in encoding.get_ids().iter().take(capacity).enumerate() {
-            ffi::output(ids.wrapping_add(index), "ids")?.write(*id);
-        }
+        copy_out(encoding.get_ids(), ids, capacity, "ids")?;
         count.write(encoding.len());
         Ok(())
     })
@@ -75,9 +85,7 @@ pub unsafe extern "C" fn decode(
     guard(|| unsafe {
         let (token, count) =
             (bytes_of(ffi::reference(tokenizer.cast(), "the tokenizer")?, id)?, ffi::output(count, "count")?);
-        for (index, byte) in token.iter().take(capacity).enumerate() {
-            ffi::output(bytes.wrapping_add(index), "bytes")?.write(*byte);
-        }
+        copy_out(&token, bytes, capacity, "bytes")?;
         count.write(token.len());
         Ok(())
     })

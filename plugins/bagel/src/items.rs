@@ -6,7 +6,7 @@ use crate::pass::{Block, Keys, Pass, staged};
 use crate::sizes::{Sizes, Sizing};
 use crate::trunk;
 use rillet_nn::{Picture, gather, normal_frames};
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor, Value, bail, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, Value, bail};
 
 pub enum Item {
     /// With START and END.
@@ -30,15 +30,6 @@ pub struct Intake {
     pub seed: i64,
 }
 
-pub fn check_floats(name: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
-    ensure!(
-        tensor.dtype().is_float() && tensor.shape() == shape,
-        InvalidArgument,
-        "`{name}` is {tensor:?}; it must be floats of {shape:?}"
-    );
-    Ok(())
-}
-
 impl Intake {
     pub fn read(model: &Bagel, options: &Map) -> Result<Self> {
         Ok(Self { sizing: Sizing::read(&model.config, options)?, seed: options.need("seed", Map::int)? })
@@ -58,7 +49,7 @@ impl Intake {
             let canvas = model.canvas()?;
             let shape =
                 canvas.latent_shape(canvas.grid(1, sizes.vae).map_err(|error| error.within("lower `vae_size`"))?);
-            noise.map_or(Ok(()), |noise| check_floats("noise", noise, &shape[1..]))?;
+            noise.map_or(Ok(()), |noise| noise.check_floats("noise", &shape[1..]))?;
         }
         let picture = Picture::read(context, image)?.resized(sizes.base);
         Ok(Item::Image(Box::new(Image { picture, sizes, for_editing, noise: noise.cloned(), seed: self.seed })))

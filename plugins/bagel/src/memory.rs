@@ -2,7 +2,6 @@
 
 use crate::Bagel;
 use crate::config::Config;
-use crate::items::check_floats;
 use crate::sizes::pair;
 use rillet_sdk::{Context, Dtype, Extent, Kv, Map, Result, Span, Tensor, bail, ensure};
 
@@ -129,8 +128,8 @@ impl Memory {
         let (keys, values) = (options.need("keys", Map::tensor)?, options.need("values", Map::tensor)?);
         let rows = keys.shape().get(1).copied().unwrap_or(1);
         let shape = [config.layers, rows, config.key_heads, config.head_size()];
-        check_floats("keys", keys, &shape)
-            .and(check_floats("values", values, &shape))
+        keys.check_floats("keys", &shape)
+            .and(values.check_floats("values", &shape))
             .and(memory.check_room(model, rows))?;
         let positions: Vec<usize> = match (options.tensor("positions"), options.count("position")) {
             (Some(given), None) if given.dtype() == Dtype::I64 && given.shape() == [rows] => {

@@ -4,7 +4,6 @@ use crate::Bagel;
 use crate::branches::Branches;
 use crate::denoise::{Denoiser, Job};
 use crate::guidance::Guidance;
-use crate::items::check_floats;
 use crate::latent::{Canvas, Grid};
 use crate::schedule::{self, Schedule, Update};
 use crate::step_cache::StepCache;
@@ -53,7 +52,7 @@ impl Painter {
         );
         let shape @ [tokens, token_width] = [grid.tokens(), canvas.config.token_width()];
         let given = |name, shape: &[usize]| {
-            options.tensor(name).map(|tensor| check_floats(name, tensor, shape).map(|()| tensor)).transpose()
+            options.tensor(name).map(|tensor| tensor.check_floats(name, shape).map(|()| tensor)).transpose()
         };
         let (noise, step_noise) = (given("noise", &shape)?, given("step_noise", &[updates, tokens, token_width])?);
         ensure!(step_noise.is_none() || schedule.is_stochastic(), InvalidArgument, "`step_noise` needs `sde`");
@@ -236,7 +235,7 @@ impl Painter {
 
     pub fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
         let (latent, step, log_prob) = (updates.tensor("latent"), updates.count("step"), updates.float("log_prob"));
-        latent.map_or(Ok(()), |latent| check_floats("latent", latent, self.latent.shape()))?;
+        latent.map_or(Ok(()), |latent| latent.check_floats("latent", self.latent.shape()))?;
         ensure!(
             step < Some(self.schedule.updates()),
             InvalidArgument,

@@ -1,6 +1,5 @@
 //! The stateless tasks.
 
-use crate::items::check_floats;
 use crate::sizes::{Sizes, Sizing};
 use crate::{Bagel, vae};
 use rillet_nn::{Picture, normal_frames};
@@ -56,7 +55,7 @@ fn encode_image(context: &Context, model: &Bagel, options: &Map) -> Result<Map> 
         ),
     };
     let noise = match options.tensor("noise") {
-        Some(noise) => check_floats("noise", noise, &shape).map(|()| noise.clone())?,
+        Some(noise) => noise.check_floats("noise", &shape).map(|()| noise.clone())?,
         None => normal_frames(context, options.need("seed", Map::int)?, 0, 0, &shape)?,
     };
     Ok(Map::new().with("latent", model.encoder(context)?.encode(context, &pixels.permute(&[1, 2, 0]), &noise)?))
@@ -64,7 +63,7 @@ fn encode_image(context: &Context, model: &Bagel, options: &Map) -> Result<Map> 
 
 fn decode_latent(context: &Context, model: &Bagel, latent: &Tensor) -> Result<Map> {
     let side = |axis: usize| latent.shape().get(axis).map_or(1, |side| (*side).max(1));
-    check_floats("latent", latent, &[model.config.latent()?.channels, side(1), side(2)])?;
+    latent.check_floats("latent", &[model.config.latent()?.channels, side(1), side(2)])?;
     let pixels = model.decoder(context)?.decode(context, latent)?;
     context.check_finite(&pixels, c"the decoded picture")?;
     Ok(Map::new().with("pixels", context.to_host(&pixels.permute(&[2, 0, 1]), Dtype::F32)?))

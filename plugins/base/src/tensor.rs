@@ -174,6 +174,13 @@ impl Tensor {
         self.elements() * self.dtype.size()
     }
 
+    /// For a tensor that a caller gave under this name.
+    pub fn check_floats(&self, name: &str, shape: &[usize]) -> Result<()> {
+        let fits = self.dtype().is_float() && self.shape() == shape;
+        ensure!(fits, InvalidArgument, "`{name}` is {self:?}; it must be floats of {shape:?}");
+        Ok(())
+    }
+
     pub fn is_dense(&self) -> bool {
         self.is_dense_from(0)
     }

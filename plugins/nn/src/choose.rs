@@ -2,6 +2,7 @@
 
 use crate::gather::index_at;
 use crate::kernel_source;
+use rillet_sdk::math::split_mix;
 use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor};
 use std::ffi::CStr;
 
@@ -29,13 +30,6 @@ pub struct Choice {
     pub log_prob: f32,
 }
 
-fn mix(key: u64, index: u64) -> u64 {
-    let z = key.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    z ^ z >> 31
-}
-
 fn join(a: Candidate, b: Candidate) -> Candidate {
     let ([score, token, logit, ..], top) =
         (if b[0] > a[0] || (b[0] == a[0] && b[1] < a[1]) { b } else { a }, a[3].max(b[3]));
@@ -45,7 +39,7 @@ fn join(a: Candidate, b: Candidate) -> Candidate {
 impl Draw {
     /// A row of the `draws` that [`Chooser::nominate`] takes.
     pub fn words(&self) -> [i32; 4] {
-        let key = mix(mix(self.seed as u64, 0), self.number as u64);
+        let key = split_mix(split_mix(self.seed as u64, 0), self.number as u64);
         [
             self.temperature.to_bits() as i32,
             self.forced.map_or(-1, |token| token as i32),
@@ -91,7 +85,8 @@ impl Chooser {
             let candidate = |token: usize| {
                 let logit = logits[token] / if temperature > 0.0 { temperature } else { 1.0 };
                 let uniform = || {
-                    (((mix(low | high << 32, token as u64) >> 32) as f32 + 0.5) / 2f32.powi(32)).min(1f32.next_down())
+                    (((split_mix(low | high << 32, token as u64) >> 32) as f32 + 0.5) / 2f32.powi(32))
+                        .min(1f32.next_down())
                 };
                 let score = match forced as i32 {
                     0.. => f32::from(token as u64 == forced),

@@ -1,7 +1,7 @@
 //! Tensors as they were loaded, so that a constructor can run again with some replaced and share all the others.
 
 use crate::{Loader, Operand};
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor, WeightRequest, abi, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, WeightRequest, abi};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
@@ -32,8 +32,7 @@ impl Stock<'_> {
     /// A copy of the replacement for a tensor, if there is one.
     pub(crate) fn replacement(&self, context: &Context, name: &str, request: &WeightRequest) -> Result<Option<Tensor>> {
         let Some(given) = self.replacements.tensor(name) else { return Ok(None) };
-        let fits = given.shape() == request.shape && given.dtype().is_float();
-        ensure!(fits, InvalidArgument, "`{name}` is {given:?}; it must be floats of {:?}", request.shape);
+        given.check_floats(name, request.shape)?;
         let given = request.axes.map_or(given.clone(), |axes| given.permute(axes));
         // An upload that also converts would leave its scratch in the arena for the life of the model.
         let dtype = request.dtype.unwrap_or(context.dtype());

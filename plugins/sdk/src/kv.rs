@@ -26,6 +26,12 @@ pub struct Queries<'a> {
     pub approximate: bool,
 }
 
+/// The rows of a store that a call writes, and those that its queries read.
+pub struct KvRows<'a> {
+    pub writes: &'a [Span],
+    pub reads: &'a [Span],
+}
+
 /// `rillet_kv_sequence`
 pub struct KvSequence<'a> {
     pub kv: &'a Kv,
@@ -120,8 +126,22 @@ impl Kv {
 
     /// Writes reserved rows.
     pub fn write(&self, context: &Context, layer: usize, rows: Span, new: &Extent) -> Result<()> {
-        let sequences = &[KvSequence { kv: self, tokens: new.rows(), queries: 0, writes: &[rows], reads: &[] }];
-        context.attend_stored(KvAttention { layer, new, sequences, queries: None, ranges: None, transform_keys: None })
+        self.attend(context, layer, new, KvRows { writes: &[rows], reads: &[] }, None, None)
+    }
+
+    /// [`Context::attend_stored`] for one sequence, which has all of `new` and all the queries.
+    pub fn attend(
+        &self,
+        context: &Context,
+        layer: usize,
+        new: &Extent,
+        KvRows { writes, reads }: KvRows,
+        queries: Option<Queries>,
+        transform_keys: Option<KeyTransform>,
+    ) -> Result<()> {
+        let asking = queries.map_or(0, |queries| queries.heads.shape()[0]);
+        let sequences = &[KvSequence { kv: self, tokens: new.rows(), queries: asking, writes, reads }];
+        context.attend_stored(KvAttention { layer, new, sequences, queries, ranges: None, transform_keys })
     }
 }
 

@@ -18,7 +18,7 @@ pub use family::{Cache, Decoder, Family, Object, Sampler, Step};
 pub use family_table::family_table;
 pub use files::{Adapter, Source, Tokenizer, WeightFile, WeightRequest};
 pub use graphs::Graphs;
-pub use kv::{KeyTransform, Kv, KvAttention, KvSequence, Queries};
+pub use kv::{KeyTransform, Kv, KvAttention, KvRows, KvSequence, Queries};
 pub use object_tables::{Extension, cache_option};
 pub use operations::{Convolution, Geometry, Matmul};
 pub use rillet_abi as abi;

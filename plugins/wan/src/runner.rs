@@ -3,9 +3,7 @@
 use crate::network::{Inputs, Network, PATCH, SelfAttention, Text};
 use crate::window::Pass;
 use rillet_nn::{Norm, Rotation, angle_table, timestep_features};
-use rillet_sdk::{
-    Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span, Tensor,
-};
+use rillet_sdk::{Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvRows, Queries, Result, Span, Tensor};
 use std::sync::Arc;
 
 const ROPE_BASE: f64 = 10000.0;
@@ -244,15 +242,8 @@ impl SelfAttention for Cached<'_> {
             }
         });
         let transform_keys = rotate.as_ref().map(|rotate| rotate as KeyTransform);
-        let asking = queries.map_or(0, |queries| queries.heads.shape()[0]);
-        let sequences = &[KvSequence {
-            kv: self.kv,
-            tokens: new.rows(),
-            queries: asking,
-            writes: &self.writes,
-            reads: &self.reads,
-        }];
-        context.attend_stored(KvAttention { layer, new, sequences, queries, ranges: None, transform_keys })
+        let rows = KvRows { writes: &self.writes, reads: &self.reads };
+        self.kv.attend(context, layer, new, rows, queries, transform_keys)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Convolution as a matrix product whose left operand, the windows of the input, is gathered a panel at a time.
 
 use super::matmul::{Panel, multiply, sized};
+use super::padded::PaddedInput;
 use super::{Threads, epilogue, winograd};
 use crate::device::Convolution;
 use std::ops::Range;
@@ -9,8 +10,8 @@ pub fn convolve(threads: &Threads, request: &Convolution) {
     if winograd::suits(request) {
         return winograd::convolve(threads, request);
     }
-    let Convolution { weight, out, stride, pad_before, epilogue, .. } = request;
-    let (frames, input_shape) = (request.frames(), request.input_shape());
+    let Convolution { weight, out, epilogue, .. } = request;
+    let input = PaddedInput::new(request);
     let [outputs, _, kernel_height, kernel_width, channels] = weight.dims();
     let [count, height, width, _] = out.dims();
     let place_of = |point: usize| [point / (height * width), point / width % height, point % width];
@@ -20,15 +21,8 @@ pub fn convolve(threads: &Threads, request: &Convolution) {
             let offset = [tap / (kernel_height * kernel_width), tap / kernel_width % kernel_height, tap % kernel_width];
             let part = depth.start.max(tap * channels)..depth.end.min((tap + 1) * channels);
             for (point, window) in points.clone().zip(values.chunks_exact_mut(depth.len())) {
-                let place = place_of(point);
-                // A place in the leading padding wraps around, so one comparison finds both paddings.
-                let [t, y, x] = [0, 1, 2].map(|i| (place[i] * stride[i] + offset[i]).wrapping_sub(pad_before[i]));
                 let to = &mut window[part.start - depth.start..part.end - depth.start];
-                if [t, y, x].iter().zip(&input_shape).all(|(index, side)| index < side) {
-                    frames[t].read(&[y, x, part.start - tap * channels], to);
-                } else {
-                    to.fill(0.0);
-                }
+                input.read(place_of(point), offset, part.start - tap * channels, to);
             }
         }
         Panel::dense(values, depth.len())

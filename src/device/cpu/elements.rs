@@ -2,6 +2,7 @@
 
 use super::{TASK_ELEMENTS, Threads};
 use crate::device::{PixelFormat, Recipe};
+use rillet_base::math::split_mix;
 use rillet_base::{Tensor, fp8_scale};
 
 const PIECE: usize = 4096;
@@ -17,10 +18,7 @@ pub fn first_non_finite(tensor: &Tensor) -> Option<usize> {
 }
 
 fn recipe_value(recipe: Recipe, index: usize) -> f32 {
-    let mut z = recipe.seed.wrapping_add((index as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
-    z = (z ^ z >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    z = (z ^ z >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
-    let unit = ((z ^ z >> 31) >> 40) as i32 as f32 / (1 << 23) as f32 - 1.0;
+    let unit = (split_mix(recipe.seed, index as u64) >> 40) as i32 as f32 / (1 << 23) as f32 - 1.0;
     let bits = (recipe.center + unit * recipe.spread).to_bits();
     f32::from_bits(bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000)
 }

@@ -5,6 +5,7 @@ mod copy;
 mod elements;
 mod epilogue;
 mod matmul;
+mod padded;
 mod panels;
 mod winograd;
 

@@ -1,6 +1,7 @@
 //! Convolutions that are three taps wide, by Winograd's F(2, 3) along each row: four products for two points, not six.
 
 use super::matmul::{PANELS, Panel, Tiles, add_product, sized};
+use super::padded::PaddedInput;
 use super::panels::{PANEL_WIDTH, pack};
 use super::{Threads, epilogue};
 use crate::device::Convolution;
@@ -31,8 +32,8 @@ fn transform(parts: [&mut [f32]; 4], map: impl Fn([f32; 4]) -> [f32; 4]) {
 }
 
 pub fn convolve(threads: &Threads, request: &Convolution) {
-    let Convolution { weight, out, stride, pad_before, epilogue, .. } = request;
-    let (frames, input_shape) = (request.frames(), request.input_shape());
+    let Convolution { weight, out, epilogue, .. } = request;
+    let input = PaddedInput::new(request);
     let ([outputs, taps_t, taps_y, _, channels], [count, height, width, _]) = (weight.dims(), out.dims());
     let (matrix, across) = (weight.reshape(&[outputs, weight.elements() / outputs]), width.div_ceil(2));
     let place_of = |pair: usize| [pair / (height * across), pair / across % height, pair % across * 2];
@@ -49,15 +50,7 @@ pub fn convolve(threads: &Threads, request: &Convolution) {
                 for (row, place) in pairs.clone().map(place_of).enumerate() {
                     let mut points = inputs.each_mut().map(|part| &mut part[row * depth..][..depth]);
                     for (tap, to) in points.iter_mut().enumerate() {
-                        let offset = [line / taps_y, line % taps_y, tap];
-                        // A place in the leading padding wraps around, so one comparison finds both paddings.
-                        let [t, y, x] =
-                            [0, 1, 2].map(|i| (place[i] * stride[i] + offset[i]).wrapping_sub(pad_before[i]));
-                        if [t, y, x].iter().zip(&input_shape).all(|(index, side)| index < side) {
-                            frames[t].read(&[y, x, start], to);
-                        } else {
-                            to.fill(0.0);
-                        }
+                        input.read(place, [line / taps_y, line % taps_y, tap], start, to);
                     }
                     transform(points, |[a, b, c, d]| [a - c, b + c, c - b, b - d]);
                 }

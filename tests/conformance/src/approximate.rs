@@ -1,7 +1,7 @@
 //! Attention that may be rounded to 8 bits, and KV stores that may be.
 
 use crate::trial::{Operand, Trial, indices, rounded_to_fp8};
-use rillet_sdk::{Dtype, Extent, Kv, KvAttention, KvSequence, Queries, Result, Span, fp8_scale};
+use rillet_sdk::{Dtype, Extent, Kv, KvRows, Queries, Result, Span, fp8_scale};
 
 /// The relative error that 8-bit attention may have on normal data.
 pub const LIMIT: f64 = 0.05;
@@ -57,9 +57,7 @@ pub fn check_accuracy(trial: &mut Trial) -> Result<()> {
         kv.reserve(context, all[0])?;
         let (out, new) = (trial.output(dtype, q.tensor.shape(), 0)?, &Extent::new(k.tensor, v.tensor));
         let queries = Some(Queries { heads: &q.tensor, out: &out.tensor, out_scales: None, approximate: true });
-        let sequences =
-            &[KvSequence { kv: &kv, tokens: new.rows(), queries: q.tensor.shape()[0], writes: &all, reads: &all }];
-        context.attend_stored(KvAttention { layer: 0, new, sequences, queries, ranges: None, transform_keys: None })?;
+        kv.attend(context, 0, new, KvRows { writes: &all, reads: &all }, queries, None)?;
 
         let expected = attend(&q.values, &k.values, &v.values, 1);
         let limit = match data {
@@ -114,21 +112,7 @@ pub fn check_store(trial: &mut Trial) -> Result<()> {
             let (out, new) =
                 (trial.output(dtype, q.tensor.shape(), 0)?, &Extent::new(new[0].tensor.clone(), new[1].tensor.clone()));
             let queries = Some(Queries { heads: &q.tensor, out: &out.tensor, out_scales: None, approximate });
-            let sequences = &[KvSequence {
-                kv: &kv,
-                tokens: new.rows(),
-                queries: q.tensor.shape()[0],
-                writes: &writes,
-                reads: &reads,
-            }];
-            context.attend_stored(KvAttention {
-                layer: 1,
-                new,
-                sequences,
-                queries,
-                ranges: None,
-                transform_keys: None,
-            })?;
+            kv.attend(context, 1, new, KvRows { writes: &writes, reads: &reads }, queries, None)?;
             let [keys, values] = stored
                 .each_ref()
                 .map(|all| rows(&reads).iter().flat_map(|row| &all[row * ROW..][..ROW]).copied().collect::<Vec<_>>());

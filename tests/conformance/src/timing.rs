@@ -1,7 +1,7 @@
 //! How long attention takes, for `rillet bench attention`.
 
 use crate::trial::Trial;
-use rillet_sdk::{Context, Extent, Kv, KvAttention, KvSequence, Map, Queries, Result, Span, Tensor, abi};
+use rillet_sdk::{Context, Extent, Kv, KvRows, Map, Queries, Result, Span, Tensor, abi};
 use std::time::Instant;
 
 const HEAD_SIZE: usize = 128;
@@ -42,15 +42,7 @@ pub fn time_attention(context: &Context, options: &Map) -> Result<Map> {
     let time = |runs: usize| {
         let start = Instant::now();
         for _ in 0..runs {
-            let sequences = &[KvSequence { kv: &kv, tokens: 0, queries: q.shape()[0], writes: &[], reads: &all }];
-            context.attend_stored(KvAttention {
-                layer: 0,
-                new,
-                sequences,
-                queries,
-                ranges: None,
-                transform_keys: None,
-            })?;
+            kv.attend(context, 0, new, KvRows { writes: &[], reads: &all }, queries, None)?;
         }
         context.wait().map(|()| start.elapsed().as_secs_f64() / runs as f64)
     };
