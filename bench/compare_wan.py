@@ -81,7 +81,8 @@ def main() -> None:
     parser.add_argument("--rillet", type=Path, default=ROOT / "target/release/rillet")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precisions", help="rillet's, with commas between; that of the baseline unless given")
-    parser.add_argument("--samples", type=int, default=3)
+    parser.add_argument("--samples", type=int, default=20)
+    parser.add_argument("--baseline-samples", type=int, default=3)
     arguments = parser.parse_args()
     usual_work, own_precision = ("small", "f32") if arguments.device == "cpu" else ("5b", "bf16")
     work = WORKS[arguments.work or usual_work]
@@ -90,7 +91,7 @@ def main() -> None:
         network_file = write_model(Path(name), work)
         precisions = (arguments.precisions or own_precision).split(",")
         ours = {precision: time_rillet(Path(name), work, precision, arguments) for precision in precisions}
-        theirs = time_pytorch(Path(name), network_file, work, arguments.device, arguments.samples)
+        theirs = time_pytorch(Path(name), network_file, work, arguments.device, arguments.baseline_samples)
 
     print(f"{work} on {ours[precisions[0]]['hardware']['device']}, against PyTorch {torch.__version__}")
     print(f"{'s a block':10}" + "".join(f"{'rillet ' + name:>14}" for name in ours) + f"{'PyTorch ' + own_precision:>14}")

@@ -92,11 +92,12 @@ def main() -> None:
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("--library", type=Path, default=ROOT / "target/release/librillet.so")
     parser.add_argument("--precision", default="fp8")
+    parser.add_argument("--checkpoint", help="another of the family's recipes")
     arguments = parser.parse_args()
     rillet, (checkpoint, profile_family) = Library(arguments.library), FAMILIES[arguments.family]
     # In a graph, a kernel that starts early would be counted while it waits.
     runtime = rillet.make("runtime_create", rillet.options(device="cuda", graphs=False), None)
-    folder = ROOT / "tests/golden" / arguments.family / "checkpoints" / checkpoint
+    folder = ROOT / "tests/golden" / arguments.family / "checkpoints" / (arguments.checkpoint or checkpoint)
     profile_family(rillet, rillet.make("model_load", runtime, bytes(folder), rillet.options(precision=arguments.precision)))
 
 

@@ -4,7 +4,9 @@
 // Each block stays on its multiprocessor and takes tiles of one head's queries in turn. A producer warp feeds it keys
 // and values. Each of GROUPS consumer warpgroups has 64 queries, and does its softmax while the others multiply.
 
-constexpr int GROUPS = 3, KEY_TILE = 128, QUERY_TILE = 64 * GROUPS, CONSUMER_WARPS = 4 * GROUPS, MOST_SEQUENCES = 12;
+constexpr int GROUPS = 3, QUERY_TILE = 64 * GROUPS, CONSUMER_WARPS = 4 * GROUPS, MOST_SEQUENCES = 12;
+// A lane has this many scores of a tile of KEY_TILE keys.
+constexpr int SCORES = KEY_TILE / 2;
 constexpr int CONSUMER_REGISTERS = 160, PRODUCER_REGISTERS = 32;
 
 struct Sequence {
@@ -80,7 +82,7 @@ template <int ALIGNMENT, class Extents, class Visit> INLINE void walk(const Work
 }
 
 // Puts `hidden` in place of each score whose key is not to be seen.
-template <class Score> INLINE void mask(Score (&scores)[64], Score hidden, const Request& request, const Work& work, const Keys& keys) {
+template <class Score> INLINE void mask(Score (&scores)[SCORES], Score hidden, const Request& request, const Work& work, const Keys& keys) {
     if (!RANGES && keys.from <= 0 && keys.to >= KEY_TILE) return;
     EACH(half, 2) {
         int from = keys.from, to = keys.to;
@@ -90,7 +92,7 @@ template <class Score> INLINE void mask(Score (&scores)[64], Score hidden, const
             if (__all_sync(~0u, from <= 0 && to >= KEY_TILE)) continue;
         }
         from -= threadIdx.x % 4 * 2, to -= threadIdx.x % 4 * 2;
-        EACH(j, 16) EACH(e, 2) if (8 * j + e < from || 8 * j + e >= to) scores[4 * j + 2 * half + e] = hidden;
+        EACH(j, SCORES / 4) EACH(e, 2) if (8 * j + e < from || 8 * j + e >= to) scores[4 * j + 2 * half + e] = hidden;
     }
 }
 
@@ -99,7 +101,7 @@ struct Turns {
     int group;
 
     INLINE Turns(int group) : group(group) {
-        if ( group == GROUPS - 1) give();
+        if (group == GROUPS - 1) give();
     }
     INLINE void take() const { meet(1 + group, 2 * WARPGROUP); }
     INLINE void give() const { pass(1 + (group + 1) % GROUPS, 2 * WARPGROUP); }

@@ -3,9 +3,9 @@
 // needs: hopper.cuh
 // needs: heads.cuh
 // needs: attention_hopper.cuh
-// check: -DOUT=bf16 -DRANGES=0 -DBIASED=0 -DMOST_EXTENTS=2
-// check: -DOUT=fp8 -DRANGES=0 -DBIASED=1 -DMOST_EXTENTS=2
-// check: -DOUT=f32 -DRANGES=1 -DBIASED=1 -DMOST_EXTENTS=12
+// check: -DOUT=bf16 -DRANGES=0 -DBIASED=0 -DKEY_TILE=128 -DMOST_EXTENTS=2
+// check: -DOUT=fp8 -DRANGES=0 -DBIASED=1 -DKEY_TILE=96 -DMOST_EXTENTS=2
+// check: -DOUT=f32 -DRANGES=1 -DBIASED=1 -DKEY_TILE=64 -DMOST_EXTENTS=12
 
 // A head is two tiles of 64 channels. Keys and values take the stages of one ring in turn.
 constexpr int STAGES = 4, QUERY_STAGES = 2, HALF_BYTES = KEY_TILE * ROW_BYTES, STAGE_BYTES = 2 * HALF_BYTES, QUERY_HALF_BYTES = QUERY_TILE * ROW_BYTES;
@@ -29,7 +29,6 @@ INLINE void produce(const Maps& maps, const Request& request, const Extents& ext
     for (int item = blockIdx.x; item < request.items; item += gridDim.x) {
         const Work work(request, item);
         if (threadIdx.x % 32 == 0) {
-            
             const Barrier full = queries.claim(2 * QUERY_HALF_BYTES);
             EACH(half, 2) load_box(shared + (2 * queries.stage + half) * QUERY_HALF_BYTES, maps.queries, 64 * half, work.head, work.first_query, full);
             queries.advance();
@@ -47,11 +46,11 @@ INLINE void produce(const Maps& maps, const Request& request, const Extents& ext
     }
 }
 
-INLINE void add_bias(f32 (&scores)[64], f32 factor, const Request& request, const Work& work, const Keys& keys) {
+INLINE void add_bias(f32 (&scores)[SCORES], f32 factor, const Request& request, const Work& work, const Keys& keys) {
     EACH(half, 2) {
         const f32* row = request.bias.at<f32>(work.query(half), work.head) + keys.key + threadIdx.x % 4 * 2;
         const int columns = keys.to - threadIdx.x % 4 * 2;
-        EACH(j, 16) EACH(e, 2) if (8 * j + e < columns) scores[4 * j + 2 * half + e] += row[8 * j + e] * factor;
+        EACH(j, SCORES / 4) EACH(e, 2) if (8 * j + e < columns) scores[4 * j + 2 * half + e] += row[8 * j + e] * factor;
     }
 }
 
@@ -86,7 +85,7 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
 
         f32 out[64] = {}, top[2] = {-1e30f, -1e30f}, total[2] = {};
         walk<1>(work, extents.at, [&](const Keys& keys) {
-            f32 scores[64];
+            f32 scores[SCORES];
             const u64 own = operand(shared + 2 * queries.stage * QUERY_HALF_BYTES + 64 * group * ROW_BYTES);
             const u64 tile = operand(shared + STAGES_AT + ring.stage * STAGE_BYTES);
             ring.await();
@@ -102,7 +101,7 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
             f32 highest[2];
             EACH(half, 2) {
                 f32 pair[2] = {scores[2 * half], scores[2 * half + 1]};
-                EACH(j, 15) EACH(e, 2) pair[e] = fmaxf(pair[e], scores[4 * j + 4 + 2 * half + e]);
+                EACH(j, SCORES / 4 - 1) EACH(e, 2) pair[e] = fmaxf(pair[e], scores[4 * j + 4 + 2 * half + e]);
                 highest[half] = fmaxf(pair[0], pair[1]) * rate;
             }
             if (__any_sync(~0u, highest[0] > top[0] + SLACK || highest[1] > top[1] + SLACK)) EACH(half, 2) {
@@ -112,8 +111,8 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
                 EACH(j, 16) EACH(e, 2) out[4 * j + 2 * half + e] *= fade;
             }
             turns.take();
-            u32 weights[32];
-            EACH(i, 32) {
+            u32 weights[SCORES / 2];
+            EACH(i, SCORES / 2) {
                 const f32 left = power_of_two(scores[2 * i] * rate - top[i % 2]), right = power_of_two(scores[2 * i + 1] * rate - top[i % 2]);
                 total[i % 2] += left + right;
                 weights[i] = pack_bf16(left, right);
@@ -124,7 +123,7 @@ INLINE void consume(const Request& request, const Extents& extents, f32 scale, u
             ring.await();
             pin(out);
             begin_products();
-            EACH(k, 8) weigh(out, weights + 4 * k, values + k * 16 * ROW_BYTES / 16);
+            EACH(k, SCORES / 8) weigh(out, weights + 4 * k, values + k * 16 * ROW_BYTES / 16);
             commit_products();
             await_products<0>();
             pin(out);

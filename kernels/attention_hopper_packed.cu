@@ -7,9 +7,9 @@
 // needs: heads.cuh
 // needs: packed_heads.cuh
 // needs: attention_hopper.cuh
-// check: -DQUERY=bf16 -DOUT=fp8 -DRANGES=0 -DMOST_EXTENTS=2
-// check: -DQUERY=bf16 -DOUT=bf16 -DRANGES=1 -DMOST_EXTENTS=128
-// check: -DQUERY=fp8 -DOUT=f32 -DRANGES=1 -DMOST_EXTENTS=128
+// check: -DKEY_TILE=128 -DQUERY=bf16 -DOUT=fp8 -DRANGES=0 -DMOST_EXTENTS=2
+// check: -DKEY_TILE=128 -DQUERY=bf16 -DOUT=bf16 -DRANGES=1 -DMOST_EXTENTS=128
+// check: -DKEY_TILE=128 -DQUERY=fp8 -DOUT=f32 -DRANGES=1 -DMOST_EXTENTS=128
 
 // A stage is a tile's keys and values, and then eight rows of ones.
 constexpr int STAGES = 5, KEY_BYTES = KEY_TILE * ROW_BYTES, STAGE_BYTES = 2 * KEY_BYTES + 8 * ROW_BYTES, SCALE_BYTES = 16;

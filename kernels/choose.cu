@@ -14,10 +14,7 @@ struct Candidate {
 
 // The largest of logit + this is a draw from their softmax.
 INLINE f32 gumbel(u64 key, u32 token) {
-    u64 z = key + (token + 1) * 0x9E3779B97F4A7C15ull;
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-    return -logf(-log1pf(-fminf(((u32)((z ^ z >> 31) >> 32) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f)));
+    return -logf(-log1pf(-fminf(((u32)(split_mix(key, token) >> 32) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f)));
 }
 
 INLINE Candidate join(const Candidate& a, const Candidate& b) {

@@ -20,10 +20,7 @@ extern "C" __global__ void check_finite(const T* values, u64 count, volatile u32
 extern "C" __global__ void synthesize(T* out, u64 count, u64 first, u64 seed, f32 center, f32 spread) {
     u64 i = thread_index();
     if (i >= count) return;
-    u64 z = seed + (first + i + 1) * 0x9E3779B97F4A7C15ull;
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-    f32 unit = (f32)(u32)((z ^ z >> 31) >> 40) * 0x1p-23f - 1.0f;
+    f32 unit = (f32)(u32)(split_mix(seed, first + i) >> 40) * 0x1p-23f - 1.0f;
     out[i] = narrow<T>(widen(narrow<bf16>(center + unit * spread)));
 }
 

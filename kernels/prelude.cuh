@@ -104,6 +104,14 @@ INLINE void store(const f32 (&x)[8], fp8* to) {
     *(uint2*)to = make_uint2(pack_fp8(x[0], x[1]) | pack_fp8(x[2], x[3]) << 16, pack_fp8(x[4], x[5]) | pack_fp8(x[6], x[7]) << 16);
 }
 
+// Output number `index` of SplitMix64.
+INLINE u64 split_mix(u64 seed, u64 index) {
+    u64 z = seed + (index + 1) * 0x9E3779B97F4A7C15ull;
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+    z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+    return z ^ z >> 31;
+}
+
 INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 
 // Over aligned groups of GROUP lanes; the whole warp must call it.

@@ -98,7 +98,6 @@ rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 
         EACH_ITEM EACH_ELEMENT squares += value[item][i] * value[item][i];
         inverse = rsqrtf(row_sum(squares) / WIDTH + epsilon);
     }
-    
 
     EACH_ITEM {
         f32(&y)[VECTOR] = value[item];
@@ -122,7 +121,7 @@ rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 
                 y[i + 1] = a * sine + b * cosine;
             }
         }
-        }
+    }
     if (has(ROW_SCALES)) {
         f32 largest = 0.0f, squares = 0.0f;
         EACH_ITEM EACH_ELEMENT largest = fmaxf(largest, fabsf(value[item][i])), squares += value[item][i] * value[item][i];

@@ -1,6 +1,6 @@
 //! A request as the words of `kernels/attention_request.cuh`.
 
-use rillet_sdk::{Attention, Context, Result, Tensor};
+use rillet_sdk::{Attention, Context, Result, Tensor, heads_argument};
 
 /// The room for the table in a kernel's argument, unless the kernel defines another.
 pub const INLINE_WORDS: usize = 64;
@@ -14,10 +14,6 @@ fn stride(tensor: Option<&Tensor>, axis: usize) -> i64 {
     tensor.map_or(0, |tensor| tensor.strides()[axis] as i64)
 }
 
-fn heads(tensor: Option<&Tensor>) -> [i64; 3] {
-    [address(tensor), stride(tensor, 0), stride(tensor, 1)]
-}
-
 /// The sequences and the extents, and how many tiles of `tile` queries there are.
 fn table(request: &Attention, tile: usize) -> (Vec<i64>, usize) {
     let (mut words, mut tiles) = (Vec::new(), 0);
@@ -28,7 +24,7 @@ fn table(request: &Attention, tile: usize) -> (Vec<i64>, usize) {
     for extent in &request.extents {
         let tensors =
             [Some(&extent.keys), Some(&extent.values), extent.key_scales.as_ref(), extent.value_scales.as_ref()];
-        words.extend(tensors.into_iter().flat_map(heads).chain([extent.rows() as i64]));
+        words.extend(tensors.into_iter().flat_map(heads_argument).chain([extent.rows() as i64]));
     }
     (words, tiles)
 }
@@ -44,7 +40,7 @@ pub fn header(request: &Attention, room: usize) -> Vec<i64> {
     let tensors = [Some(&request.queries), request.query_scales.as_ref(), Some(&request.out), bias];
     let pointers = [stride(bias, 2), address(request.log_sum_exp.as_ref()), address(request.ranges.as_ref())];
     let counts = [request.queries.shape()[1], request.group(), request.sequences.len()].map(|count| count as i64);
-    tensors.into_iter().flat_map(heads).chain(pointers).chain(counts).chain(vec![0; 1 + room]).collect()
+    tensors.into_iter().flat_map(heads_argument).chain(pointers).chain(counts).chain(vec![0; 1 + room]).collect()
 }
 
 /// The kernel's argument and its number of tiles. A large table is written to `workspace`.

@@ -2,7 +2,7 @@
 
 use crate::kernel_source;
 use crate::split::Split;
-use rillet_sdk::{Attention, Context, Extent, Kernel, Result, Sequence, Tensor, TensorMap, TensorMaps};
+use rillet_sdk::{Attention, Context, Extent, Kernel, Result, Sequence, Tensor, TensorMap, TensorMaps, heads_argument};
 use std::ffi::CStr;
 
 static BF16: &CStr = kernel_source!("attention_hopper.cuh", "attention_hopper_bf16.cu");
@@ -15,13 +15,11 @@ pub const MOST_PACKED_EXTENTS: usize = 128;
 
 const QUERY_TILE: usize = 192;
 const KEY_TILE: usize = 128;
+/// The bf16 kernel takes narrower tiles too, where whole ones would be largely empty.
+const BF16_KEY_TILES: [usize; 3] = [KEY_TILE, 96, 64];
 const THREADS: usize = 512;
 /// Both kernels have a multiprocessor to themselves.
 const SHARED_BYTES: usize = 225 << 10;
-
-pub fn heads(tensor: Option<&Tensor>) -> [isize; 3] {
-    tensor.map_or([0; 3], |tensor| [tensor.data() as isize, tensor.strides()[0], tensor.strides()[1]])
-}
 
 /// Two 32-bit fields.
 fn word(low: usize, high: usize) -> usize {
@@ -68,6 +66,15 @@ impl<'a> Batch<'a> {
             .flat_map(|sequence| sequence.extents.start..sequence.extents.start + sequence.extents.count)
     }
 
+    fn bf16_key_tile(&self) -> usize {
+        // Beyond its keys, a tile takes as long as this many do.
+        const OVERHEAD: usize = 32;
+        let tiles = |side: usize| {
+            self.extents().map(|number| self.request.extents[number].rows().div_ceil(side)).sum::<usize>()
+        };
+        BF16_KEY_TILES.into_iter().min_by_key(|side| tiles(*side) * (side + OVERHEAD)).unwrap_or(KEY_TILE)
+    }
+
     fn split(&self, context: &Context) -> Split {
         let tiles: usize = self.sequences.iter().map(|sequence| sequence.queries.count.div_ceil(QUERY_TILE)).sum();
         let keys = self.sequences.iter().map(|sequence| self.request.keys_of(sequence)).max().unwrap_or(0);
@@ -89,7 +96,8 @@ impl<'a> Batch<'a> {
             (tiles, extents) = (tiles + sequence.queries.count.div_ceil(QUERY_TILE), extents + sequence.extents.count);
         }
         fields.resize(6 * MOST_SEQUENCES, 0);
-        let tensors = [Some(queries), query_scales.as_ref(), Some(out), bias.as_ref()].into_iter().flat_map(heads);
+        let tensors =
+            [Some(queries), query_scales.as_ref(), Some(out), bias.as_ref()].into_iter().flat_map(heads_argument);
         let vectors = [
             log_sum_exp.as_ref(),
             ranges.as_ref(),
@@ -122,7 +130,7 @@ impl<'a> Batch<'a> {
         &self,
         context: &Context,
         scratch: &Scratch,
-        entry: &'static CStr,
+        (entry, key_tile): (&'static CStr, usize),
         kernel: impl Fn(&'static CStr) -> Kernel,
         rest: impl FnOnce(Kernel) -> Kernel,
     ) -> Result<()> {
@@ -130,6 +138,7 @@ impl<'a> Batch<'a> {
         let words = self.words(&split, scratch);
         let kernel = |entry, blocks, threads| {
             kernel(entry)
+                .define("KEY_TILE", key_tile)
                 .define("OUT", self.request.out.dtype())
                 .define("RANGES", u8::from(self.request.ranges.is_some()))
                 .shape([blocks, 1, 1], [threads, 1, 1])
@@ -149,20 +158,22 @@ pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, scratc
     for batch in Batch::all(request, MOST_BF16_EXTENTS) {
         let room = if batch.extents().count() <= 2 { 2 } else { MOST_BF16_EXTENTS };
         let (mut maps, mut rows) = (vec![TensorMap::default().0; 1 + 2 * room], vec![0; room]);
+        let key_tile = batch.bf16_key_tile();
         maps[0] = encoder.describe(&request.queries, &[QUERY_TILE, 1])?.0;
         for (slot, extent) in
             batch.extents().map(|number| &request.extents[number]).enumerate().filter(|(_, extent)| extent.rows() > 0)
         {
-            maps[1 + 2 * slot] = encoder.describe(&extent.keys, &[KEY_TILE, 1])?.0;
-            maps[2 + 2 * slot] = encoder.describe(&extent.values, &[KEY_TILE, 1])?.0;
+            maps[1 + 2 * slot] = encoder.describe(&extent.keys, &[key_tile, 1])?.0;
+            maps[2 + 2 * slot] = encoder.describe(&extent.values, &[key_tile, 1])?.0;
             rows[slot] = word(0, extent.rows());
         }
+
         let kernel = |entry| {
             Kernel::new(BF16, entry).define("BIASED", u8::from(request.bias.is_some())).define("MOST_EXTENTS", room)
         };
         // SAFETY: the core has checked the request, and `score` what this kernel needs beyond that.
         unsafe {
-            batch.launch(context, scratch, c"attend_bf16", kernel, |kernel| {
+            batch.launch(context, scratch, (c"attend_bf16", key_tile), kernel, |kernel| {
                 kernel.arg(rows.as_slice()).arg(request.scale).arg(maps.as_flattened())
             })
         }?;
@@ -184,7 +195,7 @@ pub fn eight_bit(context: &Context, request: &Attention, extents: &[Extent], scr
             |entry| Kernel::new(EIGHT_BIT, entry).define("QUERY", request.queries.dtype()).define("MOST_EXTENTS", room);
         // SAFETY: as in `bf16`.
         unsafe {
-            batch.launch(context, scratch, c"attend_packed", kernel, |kernel| {
+            batch.launch(context, scratch, (c"attend_packed", KEY_TILE), kernel, |kernel| {
                 kernel.arg(words.as_slice()).arg(request.scale)
             })
         }?;

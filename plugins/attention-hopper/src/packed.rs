@@ -1,8 +1,8 @@
 //! The 8-bit form of keys and values, which `kernels/packed_heads.cuh` defines, and the scale of an FP8 output.
 
 use crate::kernel_source;
-use crate::launch::heads;
-use rillet_sdk::{Context, Dtype, Extent, Kernel, Packed, Result, Tensor};
+
+use rillet_sdk::{Context, Dtype, Extent, Kernel, Packed, Result, Tensor, heads_argument};
 use std::ffi::CStr;
 use std::ops::Range;
 
@@ -29,7 +29,7 @@ fn tiles(first_row: usize, rows: usize) -> Range<usize> {
 pub fn pack(context: &Context, new: &Extent, to: Packed, keep: bool) -> Result<()> {
     let ([rows, head_count, _], kernel) = (new.keys.dims(), Kernel::new(SOURCE, c"pack").define("T", new.keys.dtype()));
     let tensors = [Some(&new.keys), Some(&new.values), new.key_scales.as_ref(), new.value_scales.as_ref()];
-    let kernel = tensors.into_iter().fold(kernel, |kernel, tensor| kernel.arg(heads(tensor).as_slice()));
+    let kernel = tensors.into_iter().fold(kernel, |kernel, tensor| kernel.arg(heads_argument(tensor).as_slice()));
     let kernel = kernel.shape([tiles(to.row, rows).len(), head_count, 1], [THREADS, 1, 1]);
     // SAFETY: the heads are aligned, and `to` has tiles for these rows.
     unsafe { context.launch(kernel.arg(to.address).arg(to.row as i32).arg(rows as i32).arg(i32::from(keep))) }
@@ -63,7 +63,7 @@ pub fn cover(context: &Context, extents: &[Extent], scale: &Tensor) -> Result<()
             }
             None => Kernel::new(SOURCE, c"cover_plain")
                 .shape([rows.div_ceil(TILE_ROWS), head_count, 1], [THREADS, 1, 1])
-                .arg(heads(Some(&extent.values)).as_slice())
+                .arg(heads_argument(Some(&extent.values)).as_slice())
                 .arg(rows as i32),
         };
         // SAFETY: it reads the extent, which is bf16 unless it is packed, and writes one aligned float.

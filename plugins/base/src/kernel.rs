@@ -58,6 +58,11 @@ impl Argument for Option<&Tensor> {
     }
 }
 
+/// The address of `[rows, heads, ..]` and its first two strides; zeros for none.
+pub fn heads_argument(tensor: Option<&Tensor>) -> [i64; 3] {
+    tensor.map_or([0; 3], |tensor| [tensor.data() as i64, tensor.strides()[0] as i64, tensor.strides()[1] as i64])
+}
+
 /// A kernel, the macros that specialise it, its launch shape and its arguments.
 #[must_use]
 pub struct Kernel {

@@ -15,7 +15,7 @@ mod value;
 pub use attention::{Attention, Extent, Packed};
 pub use dtype::{Dtype, FP8_MAX, fp8_scale, read_floats, write_floats};
 pub use error::{Error, ErrorKind, Result, catch_panic};
-pub use kernel::{Argument, Kernel};
+pub use kernel::{Argument, Kernel, heads_argument};
 pub use rillet_abi::{Device, Sequence, Span};
 pub use tensor::{HOST, MAX_RANK, Owner, Tensor};
 pub use tensor_map::{TensorMap, TensorMaps};
