@@ -4,7 +4,7 @@ VENV ?= .venv
 
 BUILD := $(or $(CARGO_TARGET_DIR),target)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel attention_cpu attention_cuda attention_cudnn attention_hopper)
+PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel hunyuan attention_cpu attention_cuda attention_cudnn attention_hopper)
 ROOT := $(DESTDIR)$(PREFIX)
 
 .PHONY: build venv demo test headers lint install gpu-kit
@@ -59,5 +59,5 @@ gpu-kit: build
 	cp "$$(cargo test --release --workspace --locked --test all --no-run --message-format json \
 		| sed -n 's/.*"executable":"\([^"]*\/all-[^"]*\)".*/\1/p')" gpu-kit/target/release/tests
 	strip gpu-kit/target/release/*
-	XZ_OPT="-1 -T0" tar -cJf gpu-kit/kit.tar.xz --exclude __pycache__ bench tests/golden -C gpu-kit target
+	XZ_OPT="-1 -T0" tar -cJf gpu-kit/kit.tar.xz --exclude __pycache__ bench tests/golden tests/formats -C gpu-kit target
 	rm -r gpu-kit/target && cp tools/kit/run gpu-kit

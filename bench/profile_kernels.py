@@ -5,6 +5,7 @@ import ctypes
 import json
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +72,9 @@ def profile_wan(rillet: Library, model: ctypes.c_void_p) -> None:
     report("decoding", decode, warm_up=2)
 
 
-def profile_bagel(rillet: Library, model: ctypes.c_void_p) -> None:
+def profile_images(rillet: Library, model: ctypes.c_void_p, **image_options: Any) -> None:
     step, prompt = (ctypes.c_size_t * 5)(40), "0123456789" * 13
-    image = rillet.make("sampler_create", model, b"image", rillet.options(prompt=prompt))
+    image = rillet.make("sampler_create", model, b"image", rillet.options(prompt=prompt, **image_options))
     text = rillet.make("sampler_create", model, b"text", rillet.options(prompt=prompt))
 
     def denoise() -> None:
@@ -84,7 +85,12 @@ def profile_bagel(rillet: Library, model: ctypes.c_void_p) -> None:
     report("a token", lambda: rillet.call("sampler_step", text, step), warm_up=3)
 
 
-FAMILIES = {"wan": ("full-longlive2-5b", profile_wan), "bagel": ("full-bagel-7b-mot", profile_bagel)}
+# Each one's recipe, its options of loading, and what to profile.
+FAMILIES: dict[str, tuple[str, dict[str, Any], Callable[[Library, ctypes.c_void_p], None]]] = {
+    "wan": ("full-longlive2-5b", {}, profile_wan),
+    "bagel": ("full-bagel-7b-mot", {}, profile_images),
+    "hunyuan": ("full-instruct", {"expert_bits": 4}, partial(profile_images, bot_task="image")),
+}
 
 
 def main() -> None:
@@ -94,11 +100,12 @@ def main() -> None:
     parser.add_argument("--precision", default="fp8")
     parser.add_argument("--checkpoint", help="another of the family's recipes")
     arguments = parser.parse_args()
-    rillet, (checkpoint, profile_family) = Library(arguments.library), FAMILIES[arguments.family]
+    rillet, (checkpoint, options, profile_family) = Library(arguments.library), FAMILIES[arguments.family]
     # In a graph, a kernel that starts early would be counted while it waits.
     runtime = rillet.make("runtime_create", rillet.options(device="cuda", graphs=False), None)
     folder = ROOT / "tests/golden" / arguments.family / "checkpoints" / (arguments.checkpoint or checkpoint)
-    profile_family(rillet, rillet.make("model_load", runtime, bytes(folder), rillet.options(precision=arguments.precision)))
+    loading = rillet.options(precision=arguments.precision, **options)
+    profile_family(rillet, rillet.make("model_load", runtime, bytes(folder), loading))
 
 
 if __name__ == "__main__":

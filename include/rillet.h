@@ -272,6 +272,13 @@ struct rillet_error *rillet_model_load(const struct rillet_runtime *runtime,
                                        const struct rillet_options *options,
                                        struct rillet_model **model);
 
+// Loads a model as `rillet_model_load` would, and writes it to a new or empty `folder`, which appears whole or not at all.
+// What the loaded parts quantise is stored so, and loading the folder takes these options unless it is given others.
+struct rillet_error *rillet_model_pack(const struct rillet_runtime *runtime,
+                                       const char *path,
+                                       const struct rillet_options *options,
+                                       const char *folder);
+
 // Makes a model that differs from this one by the schema's `derive` options, such as replaced tensors. The two share
 // the rest, but no caches.
 struct rillet_error *rillet_model_derive(const struct rillet_model *model,
@@ -363,7 +370,8 @@ struct rillet_error *rillet_runtime_create(const struct rillet_options *options,
                                            const struct rillet_callbacks *callbacks,
                                            struct rillet_runtime **runtime);
 
-// Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory` and `gpu`.
+// Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory`, `gpu`, `prefix_cache` (its
+// size and counters) and, with that option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
 struct rillet_error *rillet_runtime_describe(const struct rillet_runtime *runtime, struct rillet_options **description);
 
 void rillet_runtime_release(struct rillet_runtime *runtime);

@@ -32,6 +32,9 @@ struct rillet_context;
 // The wide convolutions of decoders.
 #define RILLET_FP8_CONVOLUTIONS 4
 
+// The bit of a row's label that says that the row saw the next one, so that no prefix can end at it.
+#define RILLET_LABEL_TIED 9223372036854775808ull
+
 #define RILLET_ACTIVATION_NONE 0
 
 // GELU in its tanh form.
@@ -352,7 +355,7 @@ typedef struct rillet_host {
     rillet_error *(*progress)(struct rillet_context *context, const char *stage, uint64_t done, uint64_t total);
     // Fails when the caller has cancelled. Call it where the work can stop and be done again.
     rillet_error *(*check_cancelled)(struct rillet_context *context);
-    // Opens a named range for profilers.
+    // Opens a named range, for profilers and as a stage of the runtime's profile.
     void (*trace_push)(struct rillet_context *context, const char *name);
     void (*trace_pop)(struct rillet_context *context);
     // Gives device memory with no set content, aligned to 256 bytes and counted against the budget. `lifetime` is a
@@ -364,6 +367,8 @@ typedef struct rillet_host {
                               void **data);
     // Frees memory once the work queued on the context that made it is done. Any thread may call it.
     void (*buffer_release)(struct rillet_buffer *buffer);
+    // The bytes that can still be allocated, by the device and by the budget.
+    rillet_error *(*memory_available)(struct rillet_context *context, size_t *bytes);
     // Copies between tensors of one shape that do not overlap, with any strides, converting between float types. A host
     // source is free to change on return. A copy to the host waits.
     rillet_error *(*copy)(struct rillet_context *context, const rillet_tensor *from, const rillet_tensor *to);
@@ -441,6 +446,20 @@ typedef struct rillet_host {
                              const rillet_tensor *keys,
                              const rillet_tensor *values);
     void (*kv_release)(struct rillet_kv *kv);
+    // Gives a fork of the longest prefix of these rows that the context's model has stored, and its length. The fork is
+    // NULL unless that is worth taking over the `held` rows, which the caller has already.
+    rillet_error *(*prefix_find)(struct rillet_context *context,
+                                 const uint64_t *labels,
+                                 size_t count,
+                                 size_t held,
+                                 struct rillet_kv **fork,
+                                 size_t *rows);
+    // Offers the first `count` rows of a store to the runtime's prefix cache. Each has a label, and the labels up to a row
+    // that is not `RILLET_LABEL_TIED` must decide the content of all those rows. It waits for earlier writes.
+    rillet_error *(*prefix_store)(struct rillet_context *context,
+                                  const uint64_t *labels,
+                                  size_t count,
+                                  struct rillet_kv *kv);
     // The path of a file in the folder, relative to it; NULL past the last one. They are sorted.
     const char *(*source_file)(const struct rillet_source *source, size_t index);
     // Reads a small file. Here and below, `path` is looked up in the folder and then taken as it stands. The bytes last
@@ -460,6 +479,13 @@ typedef struct rillet_host {
                                   struct rillet_buffer **buffer,
                                   void **data,
                                   rillet_dtype *dtype);
+    // While the model is being packed, stores `tensor` in place of the file's `name`; else it does nothing. The packed file
+    // lists it as `packed/FORM/NAME`, and still lists `name`, which can then not be read. A name may have several forms.
+    rillet_error *(*weights_keep)(struct rillet_context *context,
+                                  const struct rillet_weights *weights,
+                                  const char *name,
+                                  const char *form,
+                                  const rillet_tensor *tensor);
     void (*weights_release)(struct rillet_weights *weights);
     // Reads the text of a `tokenizer.json`.
     rillet_error *(*tokenizer_create)(const uint8_t *json, size_t bytes, struct rillet_tokenizer **tokenizer);
@@ -576,6 +602,8 @@ typedef struct rillet_decoder_table {
                             void *decoder,
                             const rillet_tensor *latents,
                             const rillet_tensor *pictures);
+    // 1 rounds pixels to the nearest byte, and 0 rounds them down.
+    uint32_t rounds_pixels;
 } rillet_decoder_table;
 
 // The extension `rillet.cache/1`, for the task `cache`. A fork goes on under another context, so it holds no scratch

@@ -38,7 +38,8 @@ extern "C" __global__ void quantize_rows(const T* from, fp8* to, f32* scales, u6
 
 enum Format { RGB8, RGBA8, BGRA8, RGB32F };
 
-extern "C" __global__ void write_pixels(const T* rgb, u8* out, u64 count, u32 width, i64 pitch, u32 format) {
+// `lift` is added before a byte is rounded down.
+extern "C" __global__ void write_pixels(const T* rgb, u8* out, u64 count, u32 width, i64 pitch, u32 format, f32 lift) {
     u64 i = thread_index();
     if (i >= count) return;
     u8* row = out + i / width * pitch;
@@ -46,7 +47,7 @@ extern "C" __global__ void write_pixels(const T* rgb, u8* out, u64 count, u32 wi
 #pragma unroll
     for (int c = 0; c < 3; c++) {
         f32 value = fminf(fmaxf(widen(rgb[3 * i + c]), -1.0f), 1.0f);
-        u8 byte = (u8)(255.0f * ((value + 1.0f) * 0.5f));
+        u8 byte = (u8)(255.0f * ((value + 1.0f) * 0.5f) + lift);
         if (format == RGB32F) ((f32*)row)[3 * x + c] = value;
         else if (format == RGB8) row[3 * x + c] = byte;
         else row[4 * x + (format == BGRA8 ? 2 - c : c)] = byte;

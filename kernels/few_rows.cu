@@ -2,6 +2,7 @@
 //
 // A block makes 32 columns, and its warps share out the depth. Weights go from memory straight into the tensor cores'
 // left operand: a sum's order is free, so each lane takes 16 bytes of a row as they lie, and the same part of each input.
+// needs: streaming.cuh
 // needs: epilogue.cuh
 // check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=1 -DWARPS=8 -DBUFFERS=1 -DEPILOGUE=64
 // check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=2 -DWARPS=16 -DBUFFERS=2 -DEPILOGUE=16
@@ -11,29 +12,14 @@
 // A warp has BUFFERS sets of loads in flight, each of CHUNKS chunks of the depth.
 constexpr int COLUMNS = 32, CHUNKS = 2, PIECE = 16 / sizeof(T), CHUNK = 4 * PIECE, PAIRS = PIECE / 2, STRIDE = WARPS * CHUNKS * CHUNK;
 
-// Each weight is read once, so it should push nothing else out of the caches.
-INLINE void stream(const T* from, u64 policy, bool real, u32 (&to)[4]) {
-    EACH(i, 4) to[i] = 0;
-    asm volatile("{.reg .pred real; setp.ne.b32 real, %6, 0;"
-                 " @real ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;}"
-                 : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "l"(from), "l"(policy), "r"((int)real));
-}
-
-// Two neighbouring weights of a piece, in bf16. Placed in its fields, an FP8 code reads as its value times 2^-120.
-INLINE u32 pair_of(const u32 (&piece)[4], int pair) {
-    if (sizeof(T) == 2) return piece[pair % 4];
-    u32 bits;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(bits) : "r"(piece[pair / 2]), "r"(pair % 2 ? 0xb3a2 : 0x9180));
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(bits << 4 & 0x87f087f0), "r"(0x7b807b80), "r"(0x80008000));
-    return bits;
-}
+// Two neighbouring weights of a piece, in bf16.
+INLINE u32 pair_of(const u32 (&piece)[4], int pair) { return sizeof(T) == 2 ? piece[pair % 4] : widen_pair(piece[pair / 2], pair % 2); }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 few_rows(const bf16* a, i64 a_stride, const T* b, i64 b_stride, OUT* out, i64 out_stride, int rows, int outputs, int depth, Epilogue epilogue) {
     const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4, first = blockIdx.x * COLUMNS;
     let_next_start();
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    const u64 policy = read_once_policy();
     u32 weights[BUFFERS][CHUNKS][4][4];
     auto fetch = [&](int buffer, int start) {
         EACH(chunk, CHUNKS) EACH(i, 4) {

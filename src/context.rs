@@ -4,6 +4,7 @@ use crate::device::Queue;
 use crate::device::cuda;
 use crate::host;
 use crate::objects::Runtime;
+use crate::profile::OpenStage;
 use rillet_abi as abi;
 use rillet_base::{Attention, Dtype, Error, Map, Owner, Result, bail, ensure};
 use std::cell::{Cell, RefCell};
@@ -44,9 +45,12 @@ pub struct Context {
     pub queue: Queue,
     pub runtime: Arc<Runtime>,
     pub precision: Precision,
+    /// The number of the model that it works for.
+    pub model: u64,
     pub cancel: Arc<AtomicBool>,
     shielded: Cell<bool>,
     has_recorded: Cell<bool>,
+    stages: RefCell<Vec<OpenStage>>,
     pub result: RefCell<Map>,
     /// The attention backends that have run here.
     pub backends: RefCell<BTreeSet<&'static str>>,
@@ -64,7 +68,7 @@ pub struct Graph {
 
 impl Context {
     /// Boxed, since plugins may keep its address.
-    pub fn new(runtime: &Arc<Runtime>, precision: Precision) -> Result<Box<Self>> {
+    pub fn new(runtime: &Arc<Runtime>, precision: Precision, model: u64) -> Result<Box<Self>> {
         let queue = Queue::new(&runtime.device)?;
         let public = abi::Context {
             size: size_of::<abi::Context>(),
@@ -75,15 +79,17 @@ impl Context {
             multiprocessors: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors as u32),
             compute_capability: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.compute_capability),
         };
-        let (cancel, shielded, has_recorded, result, backends, recorded) = Default::default();
+        let (cancel, shielded, has_recorded, stages, result, backends, recorded) = Default::default();
         Ok(Box::new(Self {
             public,
             queue,
             runtime: runtime.clone(),
             precision,
+            model,
             cancel,
             shielded,
             has_recorded,
+            stages,
             result,
             backends,
             recorded,
@@ -125,6 +131,21 @@ impl Context {
         if !self.has_recorded.get() {
             self.queue.release_scratch();
         }
+    }
+
+    /// Work that is being recorded does not run, so it is not timed.
+    pub fn begin_stage(&self, name: String) {
+        nvtx::range_push!("{name}");
+        if self.runtime.profile.is_some() && !self.is_recording() {
+            self.stages.borrow_mut().push(OpenStage::begin(&self.queue, name));
+        }
+    }
+
+    pub fn end_stage(&self) {
+        if let Some(profile) = self.runtime.profile.as_ref().filter(|_| !self.is_recording()) {
+            self.stages.borrow_mut().pop().into_iter().for_each(|stage| profile.end(&self.queue, stage));
+        }
+        nvtx::range_pop!();
     }
 
     pub fn attend(&self, request: &Attention) -> Result<()> {

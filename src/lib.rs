@@ -7,6 +7,7 @@ mod device;
 mod host;
 mod objects;
 mod platform;
+mod profile;
 mod registry;
 mod schema;
 mod weights;

@@ -78,3 +78,10 @@ pub fn cache_folder() -> Option<PathBuf> {
     let users = || Some(set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")))?.join("rillet"));
     set("RILLET_CACHE_DIR").or_else(users)
 }
+
+/// The bytes that can be had without swapping; no limit if the system does not say.
+pub fn available_memory() -> usize {
+    let listing = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let kibibytes = |line: &str| line.strip_prefix("MemAvailable:")?.strip_suffix("kB")?.trim().parse::<usize>().ok();
+    listing.lines().find_map(kibibytes).map_or(usize::MAX, |count| count << 10)
+}

@@ -45,7 +45,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     request.session.settings.apply(request.schema("decoder"), &mut decoder_options);
     let options = &mut request.options;
     (options["width"], options["height"]) = (json!(size.map(|size| size[0])), json!(size.map(|size| size[1])));
-    (options["steps"], options["cfg_text_scale"]) = (json!(steps), json!(guidance));
+    options["steps"] = json!(steps);
+    request.set(["guidance_scale", "cfg_text_scale"], *guidance);
     let mut samplers: Vec<Sampler> = (0..*count).map(|take| request.sampler(take)).collect::<Result<_>>()?;
     let mut decoder =
         undecodable.is_none().then(|| request.model.decoder(&Options::new(&decoder_options)?)).transpose()?;

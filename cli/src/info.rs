@@ -21,9 +21,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let session = Session::start(&arguments.flags)?;
-    if let Some(name) = session.settings.unused().next() {
-        bail!("`{name}` is not an option of the runtime or of loading");
-    }
+    session.refuse_other_settings()?;
     let description = session.open(&arguments.model)?.describe()?;
     if arguments.json {
         console::print(&[format!("{description:#}")])?;

@@ -6,6 +6,7 @@ mod doctor;
 mod image;
 mod info;
 mod output;
+mod pack;
 mod picture;
 mod request;
 mod setup;
@@ -33,6 +34,8 @@ enum Command {
     Text(text::Arguments),
     /// Show a model's family, files, memory and options
     Info(info::Arguments),
+    /// Store a model as it is once quantised, so that the next start only reads it
+    Pack(pack::Arguments),
     /// Show the devices, libraries and plugins, and why any is unusable
     Doctor(doctor::Arguments),
     /// Measure a family's speed
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Command::Image(arguments) => image::run(&arguments),
         Command::Text(arguments) => text::run(&arguments),
         Command::Info(arguments) => info::run(&arguments),
+        Command::Pack(arguments) => pack::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
     };

@@ -62,6 +62,15 @@ impl Request {
         &self.description["schema"]["tasks"][task]["options"]
     }
 
+    /// Sets an option that families have different names for.
+    pub fn set(&mut self, names: [&str; 2], value: impl Into<Json>) {
+        let name = names.into_iter().find(|name| self.schema(self.task).get(name).is_some()).unwrap_or(names[0]);
+        let value: Json = value.into();
+        if !value.is_null() {
+            self.options[name] = value;
+        }
+    }
+
     /// With every setting that nothing else has taken, and the seed raised by `take`.
     pub fn sampler(&mut self, take: i64) -> Result<rillet_rs::Sampler> {
         let schema = self.schema(self.task).clone();

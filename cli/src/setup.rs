@@ -1,7 +1,7 @@
 //! The flags that commands share, and the runtime and model that they ask for.
 
-use crate::console::{CONSOLE, members, plain};
-use anyhow::{Context, Result, ensure};
+use crate::console::{CONSOLE, gigabytes, members, plain};
+use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Model, Runtime, Settings};
 use serde_json::{Value as Json, json};
 use std::path::Path;
@@ -105,13 +105,25 @@ impl Session {
         })
     }
 
+    /// What the flags say of loading, over some `usual` options.
+    pub fn load_options(&self, usual: Json) -> Json {
+        members(&usual)
+            .chain(members(&self.load).filter(|(_, value)| !value.is_null()))
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect()
+    }
+
     /// No weights are read until they are needed, so that a bad request is refused at once.
     pub fn open(&self, path: &Path) -> Result<Model> {
-        let mut options = json!({"parts": []});
-        members(&self.load)
-            .filter(|(_, value)| !value.is_null())
-            .for_each(|(name, value)| options[name] = value.clone());
-        Ok(self.runtime.load(path, &options)?)
+        Ok(self.runtime.load(path, &self.load_options(json!({"parts": []})))?)
+    }
+
+    /// For a command that runs no task.
+    pub fn refuse_other_settings(&self) -> Result<()> {
+        self.settings
+            .unused()
+            .next()
+            .map_or(Ok(()), |name| bail!("`{name}` is not an option of the runtime or of loading"))
     }
 
     /// Such as `cuda:0 (NVIDIA H100)`.
@@ -121,6 +133,19 @@ impl Session {
             .as_str()
             .map_or(format!("{} threads", description["options"]["threads"]), str::to_owned);
         Ok(format!("{} ({detail})", plain(&description["options"]["device"])))
+    }
+}
+
+/// Shows the profile, if the option `profile` asked for one.
+impl Drop for Session {
+    fn drop(&mut self) {
+        for (name, stage) in members(&self.runtime.describe().unwrap_or_default()["profile"]) {
+            let (seconds, peak) = (stage["seconds"].as_f64().unwrap_or(f64::NAN), gigabytes(&stage["peak_bytes"]));
+            CONSOLE.say(&format!(
+                "{name:18}{:>6} times{seconds:10.3} s{peak:9.3} GB at the peak",
+                stage["count"].to_string()
+            ));
+        }
     }
 }
 

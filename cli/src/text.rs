@@ -16,7 +16,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let mut request = Request::open(&arguments.request, "text")?;
-    request.options["max_tokens"] = arguments.max_tokens.into();
+    request.set(["max_tokens", "max_new_tokens"], arguments.max_tokens);
     let (mut sampler, mut out) = (request.sampler(0)?, std::io::stdout());
     CONSOLE.clear();
     loop {

@@ -1,3 +1,4 @@
+use super::error::guard;
 use super::handle::{self, Model, Options, Runtime};
 use super::options::given;
 use crate::objects;
@@ -21,6 +22,22 @@ pub unsafe extern "C" fn rillet_model_load(
             objects::Model::load(handle::object(runtime)?, Path::new(ffi::text(path, "the path")?), given(options)?)
         })
     }
+}
+
+/// Loads a model as `rillet_model_load` would, and writes it to a new or empty `folder`, which appears whole or not at all.
+/// What the loaded parts quantise is stored so, and loading the folder takes these options unless it is given others.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_model_pack(
+    runtime: *const Runtime,
+    path: *const c_char,
+    options: *const Options,
+    folder: *const c_char,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe {
+        let (path, folder) = (ffi::text(path, "the path")?, ffi::text(folder, "the folder")?);
+        objects::Model::pack(handle::object(runtime)?, Path::new(path), given(options)?, Path::new(folder))
+    })
 }
 
 /// Makes a model that differs from this one by the schema's `derive` options, such as replaced tensors. The two share

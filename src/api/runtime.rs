@@ -37,7 +37,8 @@ pub unsafe extern "C" fn rillet_runtime_create(
     }
 }
 
-/// Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory` and `gpu`.
+/// Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory`, `gpu`, `prefix_cache` (its
+/// size and counters) and, with that option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_runtime_describe(
     runtime: *const Runtime,

@@ -1,6 +1,10 @@
 //! KV storage: numbered rows in counted extents. It knows nothing of windows; the family says which rows to write and
 //! to read.
 
+mod prefixes;
+
+pub use prefixes::Prefixes;
+
 use crate::context::Context;
 use crate::device::cuda::Stream;
 use crate::registry::Backend;
@@ -74,6 +78,24 @@ impl Kv {
     pub fn fork(&self) -> Result<Self> {
         self.settle()?;
         Ok(Self { extents: self.extents.clone(), user: None, generation: next_generation(), ..*self })
+    }
+
+    /// The address and the size of each extent's memory.
+    fn allocations(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.extents.iter().map(|extent| (extent.memory.data().addr(), extent.memory.bytes()))
+    }
+
+    /// Offers the prefix cache a row for each label.
+    pub fn share_prefix(&self, context: &Context, labels: &[u64]) -> Result<()> {
+        let prefixes = &context.queue.device.prefixes;
+        ensure!(labels.len() <= self.rows(), InvalidArgument, "{} labels are more than the store's rows", labels.len());
+        if prefixes.is_off() || labels.is_empty() {
+            return Ok(());
+        }
+        // Rows that were not finite must not reach other requests.
+        context.queue.wait()?;
+        let mut fork = self.fork()?;
+        fork.truncate(labels.len()).map(|()| prefixes.store(context.model, labels, fork))
     }
 
     fn pieces(&self, span: Span) -> Result<Vec<Piece>> {

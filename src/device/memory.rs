@@ -1,9 +1,10 @@
 //! The count of memory in use, and host allocations.
 
+use crate::lock;
 use rillet_base::{Owner, Result, bail, ensure, error};
 use std::alloc::{self, Layout};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 
 pub const ALIGNMENT: usize = 256;
 
@@ -14,6 +15,7 @@ pub struct Ledger {
     pub used: AtomicUsize,
     pub peak: AtomicUsize,
     pub allocations: AtomicUsize,
+    pub watchers: Mutex<Vec<Weak<AtomicUsize>>>,
 }
 
 /// Bytes that count until this drops.
@@ -23,11 +25,26 @@ pub struct Charge {
 }
 
 impl Ledger {
+    /// The most bytes in use from now on.
+    pub fn watch(&self) -> Arc<AtomicUsize> {
+        let (peak, mut watchers) = (Arc::new(AtomicUsize::new(self.used.load(Relaxed))), lock(&self.watchers));
+        watchers.retain(|watcher| watcher.strong_count() > 0);
+        watchers.push(Arc::downgrade(&peak));
+        peak
+    }
+
+    fn note_peak(&self, used: usize) {
+        self.peak.fetch_max(used, Relaxed);
+        for peak in lock(&self.watchers).iter().filter_map(Weak::upgrade) {
+            peak.fetch_max(used, Relaxed);
+        }
+    }
+
     pub fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
         ensure!(bytes < 1 << 56, OutOfMemory, "{bytes} bytes cannot be allocated");
         let (bytes, limit) = (bytes.max(1).next_multiple_of(ALIGNMENT), self.budget.unwrap_or(usize::MAX));
         match self.used.fetch_update(Relaxed, Relaxed, |used| Some(used + bytes).filter(|total| *total <= limit)) {
-            Ok(before) => self.peak.fetch_max(before + bytes, Relaxed),
+            Ok(before) => self.note_peak(before + bytes),
             Err(used) => {
                 bail!(OutOfMemory, "{bytes} more bytes would pass the memory budget of {limit}; {used} are in use")
             }

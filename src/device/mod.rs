@@ -10,22 +10,36 @@ mod requests;
 pub use memory::Ledger;
 pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
 
+use crate::cache::Prefixes;
+use crate::platform;
 use arena::Arena;
 use cpu::Threads;
 use rillet_abi as abi;
-use rillet_base::{Dtype, HOST, Owner, Result, Tensor, ensure};
+use rillet_base::{Dtype, ErrorKind, HOST, Owner, Result, Tensor, ensure};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 /// One device, as all the objects of a runtime share it.
 pub struct Device {
     pub threads: Threads,
     pub ledger: Arc<Ledger>,
+    /// They give way to any allocation that would otherwise fail.
+    pub prefixes: Prefixes,
     pub gpu: Option<Arc<cuda::Gpu>>,
 }
 
 impl Device {
     pub fn id(&self) -> abi::Device {
         self.gpu.as_ref().map_or(HOST, |gpu| abi::Device { kind: abi::DEVICE_CUDA, index: gpu.index })
+    }
+
+    pub fn available_bytes(&self) -> Result<usize> {
+        let free = self.gpu.as_ref().map_or_else(|| Ok(platform::available_memory()), |gpu| gpu.available_bytes())?;
+        let allowed = self
+            .ledger
+            .budget
+            .map_or(usize::MAX, |budget| budget.saturating_sub(self.ledger.used.load(Ordering::Relaxed)));
+        Ok(free.min(allowed).saturating_add(self.prefixes.bytes()))
     }
 
     /// Makes the CUDA context current on this thread until the guard drops.
@@ -49,10 +63,16 @@ impl Queue {
 
     /// Memory that lasts as long as its owner.
     pub fn allocate(&self, bytes: usize) -> Result<(*mut u8, Owner)> {
-        let charge = self.device.ledger.charge(bytes)?;
-        match &self.cuda {
-            Some(cuda) => cuda.allocate(charge),
-            None => memory::allocate_host(charge),
+        let attempt = || {
+            let charge = self.device.ledger.charge(bytes)?;
+            match &self.cuda {
+                Some(cuda) => cuda.allocate(charge),
+                None => memory::allocate_host(charge),
+            }
+        };
+        match attempt() {
+            Err(error) if error.kind == ErrorKind::OutOfMemory && self.device.prefixes.evict_all() => attempt(),
+            outcome => outcome,
         }
     }
 
@@ -201,15 +221,16 @@ impl Queue {
     }
 
     /// Converts dense `[pictures, height, width, 3]` floats into `rows`, which is `[pictures * height, row bytes]`.
-    pub fn write_pixels(&self, pictures: &Tensor, format: PixelFormat, rows: &Tensor) -> Result<()> {
+    pub fn write_pixels(&self, pictures: &Tensor, format: PixelFormat, rounds: bool, rows: &Tensor) -> Result<()> {
+        let lift = if rounds { 0.5 } else { 0.0 };
         match &self.cuda {
             Some(cuda) if rows.on_host() => {
                 let on_device = self.scratch(Dtype::U8, rows.shape())?;
-                cuda.write_pixels(pictures, format, &on_device)?;
+                cuda.write_pixels(pictures, format, lift, &on_device)?;
                 self.copy(&on_device, rows)?;
             }
-            Some(cuda) => cuda.write_pixels(pictures, format, rows)?,
-            None => cpu::write_pixels(&self.device.threads, pictures, format, rows),
+            Some(cuda) => cuda.write_pixels(pictures, format, lift, rows)?,
+            None => cpu::write_pixels(&self.device.threads, pictures, format, lift, rows),
         }
         Ok(())
     }

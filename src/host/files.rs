@@ -1,17 +1,20 @@
 //! A model's files: settings and weights.
 
-use super::{give, release, with_context};
+use super::{give, release, tensor, with_context};
 use crate::api::error::guard;
-use crate::weights::{Adapter, ReadRequest, Source, Weights};
+use crate::lock;
+use crate::weights::{Adapter, Packer, ReadRequest, Source, Weights};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
 use rillet_base::{Dtype, Owner, Result, ensure};
 use std::ffi::{CString, c_char, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 /// A weight file, with its listing in C form.
 struct OpenWeights {
     weights: Weights,
+    /// The path that it was opened by, and who takes its tensors while the model is packed.
+    packing: Option<(String, Arc<Mutex<Packer>>)>,
     infos: Vec<abi::WeightInfo>,
     _names: Vec<CString>,
 }
@@ -58,7 +61,9 @@ pub unsafe extern "C" fn weights_open(
     // SAFETY: the plugin keeps to the header. The listing points into heap memory that moves with neither map nor vector.
     guard(|| unsafe {
         let opened = ffi::output(opened, "weights")?;
-        let weights = source(folder)?.weights(ffi::text(path, "the path")?)?;
+        let (source, path) = (source(folder)?, ffi::text(path, "the path")?);
+        let (weights, packing) = (source.weights(path)?, source.packer.clone().map(|packer| (path.to_owned(), packer)));
+        packing.iter().for_each(|(path, packer)| lock(packer).note_opened(path));
         let names: Vec<_> = weights.entries.keys().map(|name| c_string(name)).collect();
         let infos = weights.entries.values().zip(&names).map(|(entry, name)| abi::WeightInfo {
             name: name.as_ptr(),
@@ -66,7 +71,7 @@ pub unsafe extern "C" fn weights_open(
             ndim: entry.shape.len() as i32,
             shape: entry.shape.as_ptr().cast(),
         });
-        opened.write(give(OpenWeights { infos: infos.collect(), weights, _names: names }));
+        opened.write(give(OpenWeights { infos: infos.collect(), weights, packing, _names: names }));
         Ok(())
     })
 }
@@ -129,6 +134,25 @@ pub unsafe extern "C" fn weights_read(
             dtype.write(tensor.dtype().to_abi());
             buffer.write(give::<Owner, _>(Arc::new(tensor)));
             Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn weights_keep(
+    context: *mut abi::Context,
+    weights: *const abi::Weights,
+    name: *const c_char,
+    form: *const c_char,
+    kept: *const abi::Tensor,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let OpenWeights { weights, packing: Some((path, packer)), .. } = open_weights(weights)? else {
+                return Ok(());
+            };
+            let (name, kept) = (ffi::text(name, "the name")?, context.queue.to_host(&tensor(kept)?)?);
+            lock(packer).keep(path, (name, &weights.entry(name)?.shape), ffi::text(form, "the form")?, kept)
         })
     }
 }

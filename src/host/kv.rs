@@ -143,3 +143,36 @@ pub unsafe extern "C" fn release(kv: *mut abi::Kv) {
     // SAFETY: `create` or `fork` made it.
     unsafe { super::release::<Kv, _>(kv) }
 }
+
+pub unsafe extern "C" fn find_prefix(
+    context: *mut abi::Context,
+    labels: *const u64,
+    count: usize,
+    held: usize,
+    fork: *mut *mut abi::Kv,
+    rows: *mut usize,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let (fork, rows) = (ffi::output(fork, "fork")?, ffi::output(rows, "rows")?);
+            let found =
+                context.queue.device.prefixes.find(context.model, ffi::slice(labels, count, "the labels")?, held)?;
+            rows.write(found.as_ref().map_or(0, |(_, rows)| *rows));
+            fork.write(found.map_or(std::ptr::null_mut(), |(kv, _)| give(kv)));
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn store_prefix(
+    context: *mut abi::Context,
+    labels: *const u64,
+    count: usize,
+    kv: *mut abi::Kv,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| store(kv)?.share_prefix(context, ffi::slice(labels, count, "the labels")?))
+    }
+}

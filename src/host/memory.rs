@@ -64,3 +64,13 @@ pub unsafe extern "C" fn wait(context: *mut abi::Context) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe { with_context(context, |context| context.queue.wait()) }
 }
+
+pub unsafe extern "C" fn available(context: *mut abi::Context, bytes: *mut usize) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            ffi::output(bytes, "bytes")?.write(context.queue.device.available_bytes()?);
+            Ok(())
+        })
+    }
+}

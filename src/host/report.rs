@@ -1,7 +1,7 @@
 //! Errors, results, logs, progress and trace ranges.
 
 use super::with_context;
-use crate::api::error::{give_error, quietly, rillet_error_release};
+use crate::api::error::{give_error, rillet_error_release};
 use rillet_abi as abi;
 use rillet_base::{Error, ErrorKind, Map, Value, bail, ffi};
 use std::ffi::{CStr, c_char};
@@ -65,11 +65,22 @@ pub unsafe extern "C" fn check_cancelled(context: *mut abi::Context) -> *mut abi
     unsafe { with_context(context, |context| context.check_cancelled()) }
 }
 
-pub unsafe extern "C" fn trace_push(_context: *mut abi::Context, name: *const c_char) {
+pub unsafe extern "C" fn trace_push(context: *mut abi::Context, name: *const c_char) {
     // SAFETY: the plugin keeps to the header.
-    quietly(|| nvtx::range_push!("{}", unsafe { lossy(name) }));
+    unsafe {
+        rillet_error_release(with_context(context, |context| {
+            context.begin_stage(lossy(name));
+            Ok(())
+        }));
+    }
 }
 
-pub unsafe extern "C" fn trace_pop(_context: *mut abi::Context) {
-    nvtx::range_pop!();
+pub unsafe extern "C" fn trace_pop(context: *mut abi::Context) {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        rillet_error_release(with_context(context, |context| {
+            context.end_stage();
+            Ok(())
+        }));
+    }
 }

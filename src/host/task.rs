@@ -36,8 +36,11 @@ pub unsafe extern "C" fn start(
     // SAFETY: the plugin keeps to the header, and has agreed that `body` runs on another thread.
     unsafe {
         with_context(context, |context| {
-            let (task, own, user) =
-                (ffi::output(task, "task")?, Context::new(&context.runtime, context.precision)?, user as usize);
+            let (task, own, user) = (
+                ffi::output(task, "task")?,
+                Context::new(&context.runtime, context.precision, context.model)?,
+                user as usize,
+            );
             let (cancel, (sender, outcome)) = (own.cancel.clone(), channel());
             let work = move || {
                 let _bound = own.runtime.device.bind()?;

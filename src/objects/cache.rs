@@ -42,8 +42,7 @@ impl Cache {
         parent: &Context,
         fork: impl FnOnce(*mut abi::Context, *mut *mut c_void) -> *mut abi::Error,
     ) -> Result<Self> {
-        let (table, context, mut raw) =
-            (table_of(model)?, Context::new(&model.runtime, model.precision)?, std::ptr::null_mut());
+        let (table, context, mut raw) = (table_of(model)?, model.context()?, std::ptr::null_mut());
         parent.call(|parent| fork(parent, &mut raw))?;
         // SAFETY: the caller's promise.
         let object = unsafe { Stateful::adopt(model, table.lifecycle, KIND, Map::new(), context, raw) }?;

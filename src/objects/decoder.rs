@@ -168,7 +168,7 @@ impl Decoder {
             if !on_host {
                 delivery.follow_caller()?;
             }
-            delivery.write_pixels(&batch.pictures.slice(0, 0..count), format, &rows)?;
+            delivery.write_pixels(&batch.pictures.slice(0, 0..count), format, self.table.rounds_pixels != 0, &rows)?;
             if !on_host {
                 delivery.lead_caller()?;
             }

@@ -3,24 +3,49 @@
 use super::Runtime;
 use super::inputs::{detached, with_inputs};
 use crate::context::{Context, Precision};
+use crate::device::Queue;
 use crate::registry::{Family, entry};
-use crate::weights::Source;
+use crate::weights::{Packer, Source};
 use rillet_base::ffi::c_string;
-use rillet_base::{Map, Result, bail, ensure, unknown_name};
+use rillet_base::{Map, Result, bail, ensure, error, unknown_name};
 use std::ffi::c_void;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 pub struct Model {
     pub runtime: Arc<Runtime>,
     pub family: Arc<Family>,
     pub precision: Precision,
     raw: usize,
+    /// No other model has it, so that none takes this one's prefixes.
+    number: u64,
     description: Map,
     /// The context that loaded it, which also releases it.
     loader: Mutex<Box<Context>>,
     /// Derived models share it.
     source: Arc<Source>,
+}
+
+fn next_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// `path` is a folder, or a weight file that is then the main network of the folder that it lies in. It gives the folder, and
+/// the caller's options over those that the folder implies.
+fn locate(runtime: &Runtime, path: &Path, given: &Map) -> Result<(Source, Map)> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let source = Source::open(if path.is_file() { parent } else { path })?;
+    let mut options = Map::new().with("precision", if runtime.device.gpu.is_some() { "bf16" } else { "f32" });
+    options.0.extend(
+        source.packed_options().into_iter().flatten().map(|(name, value)| (name.clone(), value.clone().into())),
+    );
+    if path.is_file() {
+        options.set("weights", path.file_name().unwrap_or_default().to_string_lossy().into_owned());
+    }
+    options.0.extend(given.0.clone().into_iter().filter(|(name, _)| given.get(name).is_some()));
+    Ok((source, options))
 }
 
 fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -> Result<Arc<Family>> {
@@ -62,26 +87,38 @@ fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -
 }
 
 impl Model {
-    /// `path` is a folder, or a weight file that is then the main network of the folder that it lies in.
     pub fn load(runtime: &Arc<Runtime>, path: &Path, given: &Map) -> Result<Arc<Self>> {
-        let (mut given, mut folder) = (given.clone(), path);
-        if path.is_file() {
-            folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-            if given.get("weights").is_none() {
-                given.set("weights", path.file_name().unwrap_or_default().to_string_lossy().into_owned());
-            }
-        }
-        let source = Arc::new(Source::open(folder)?);
-        if given.get("precision").is_none() {
-            given.set("precision", if runtime.device.gpu.is_some() { "bf16" } else { "f32" });
-        }
+        let (source, given) = locate(runtime, path, given)?;
+        Self::load_from(runtime, source.into(), path, &given)
+    }
 
-        let _bound = runtime.device.bind()?;
+    pub fn pack(runtime: &Arc<Runtime>, path: &Path, given: &Map, destination: &Path) -> Result<()> {
+        let (chose_precision, (mut source, mut given)) =
+            (given.get("precision").is_some(), locate(runtime, path, given)?);
+        ensure!(source.packed_options().is_none(), InvalidArgument, "{} is packed already", path.display());
+        let packer = Arc::new(Mutex::new(Packer::new(destination)?));
+        source.packer = Some(packer.clone());
+        let source = Arc::new(source);
+        given.set("family", Self::load_from(runtime, source.clone(), path, &given)?.family.name);
+        // These would make the next load depend on how and where this one ran.
+        given.0.retain(|name, _| name != "parts" && (name != "precision" || chose_precision));
 
-        let family = choose_family(&*Context::new(runtime, Precision::of(&given))?, &source, &given, path)?;
-        let options = family.schema.load.resolve(&given, None)?.with("family", family.name);
+        let released =
+            Arc::into_inner(source).map(|mut source| (source.packer.take(), source).1).zip(Arc::into_inner(packer));
+        let (source, packer) = released.ok_or_else(|| error!(Internal, "the family kept a weight file open"))?;
+        let (_bound, packer) = (runtime.device.bind()?, packer.into_inner().unwrap_or_else(PoisonError::into_inner));
+        packer.finish(&Queue::new(&runtime.device)?, &source, &given, |done, total| {
+            runtime.progress("packing", done as u64, total as u64)
+        })
+    }
+
+    fn load_from(runtime: &Arc<Runtime>, source: Arc<Source>, path: &Path, given: &Map) -> Result<Arc<Self>> {
+        let (_bound, number) = (runtime.device.bind()?, next_number());
+
+        let family = choose_family(&*Context::new(runtime, Precision::of(given), number)?, &source, given, path)?;
+        let options = family.schema.load.resolve(given, None)?.with("family", family.name);
         let precision = Precision::of(&options);
-        let context = Context::new(runtime, precision)?;
+        let context = Context::new(runtime, precision, number)?;
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
         let described = options.with_abi(|options| {
             // SAFETY: a plugin's entry. The source stays until the model is released.
@@ -90,7 +127,7 @@ impl Model {
         let description = described.with("family", family.name).with("options", detached(&options));
         let loaded = context.queue.wait();
         let (runtime, loader) = (runtime.clone(), Mutex::new(context));
-        let model = Self { runtime, family, precision, raw: raw as usize, description, loader, source };
+        let model = Self { runtime, family, precision, raw: raw as usize, number, description, loader, source };
         loaded.map(|()| Arc::new(model))
     }
 
@@ -99,7 +136,7 @@ impl Model {
         let (options, derive) =
             (self.family.schema.derive.resolve(given, None)?, entry(self.family.table.derive, "derive")?);
         let _bound = self.runtime.device.bind()?;
-        let (context, mut raw) = (Context::new(&self.runtime, self.precision)?, None);
+        let (context, mut raw) = (Context::new(&self.runtime, self.precision, next_number())?, None);
         let outcome = with_inputs(&context, self, &options, |options| {
             let mut made = std::ptr::null_mut();
             // SAFETY: a plugin's entry, given its own model and a place for the new one.
@@ -113,11 +150,16 @@ impl Model {
             family: self.family.clone(),
             precision: self.precision,
             raw,
+            number: context.model,
             description: self.description.clone(),
             loader: Mutex::new(context),
             source: self.source.clone(),
         });
         outcome.map(|()| Arc::new(model.expect("the plugin succeeded")))
+    }
+
+    pub fn context(&self) -> Result<Box<Context>> {
+        Context::new(&self.runtime, self.precision, self.number)
     }
 
     pub fn raw(&self) -> *mut c_void {
@@ -142,7 +184,7 @@ impl Model {
     pub fn run(self: &Arc<Self>, task: &str, given: &Map) -> Result<Map> {
         let (options, run) = (self.options_for("run", task, given)?, entry(self.family.table.run, "run")?);
         let _bound = self.runtime.device.bind()?;
-        let context = Context::new(&self.runtime, self.precision)?;
+        let context = self.context()?;
         let result = with_inputs(&context, self, &options, |options| {
             // SAFETY: a plugin's entry, given its own model.
             context.call(|context| unsafe { run(context, self.raw(), c_string(task).as_ptr(), options) })
@@ -154,6 +196,7 @@ impl Model {
 impl Drop for Model {
     fn drop(&mut self) {
         let (_bound, context) = (self.runtime.device.bind(), crate::lock(&self.loader));
+        self.runtime.device.prefixes.forget(self.number);
         if let Some(release) = self.family.table.model_release {
             // SAFETY: released once, after every object that holds this model.
             unsafe { release(context.as_abi(), self.raw()) };

@@ -1,9 +1,11 @@
 //! A runtime: plugins, one device, and the caller's callbacks.
 
+use crate::cache::Prefixes;
 use crate::device::cpu::Threads;
 use crate::device::cuda::{self, Gpu, GpuSettings, libraries};
 use crate::device::{Device, Ledger};
 use crate::platform;
+use crate::profile::Profile;
 use crate::registry::{Registry, Router};
 use crate::schema::{CORE, CORE_JSON};
 use rillet_abi as abi;
@@ -18,6 +20,7 @@ pub struct Runtime {
     pub device: Arc<Device>,
     pub registry: Registry,
     pub graphs: bool,
+    pub profile: Option<Profile>,
     options: Map,
     callbacks: Callbacks,
 }
@@ -76,11 +79,20 @@ impl Runtime {
         let device = Arc::new(Device {
             threads: Threads::new(options.count("threads"))?,
             ledger: Arc::new(Ledger { budget: options.count("memory_budget"), ..Ledger::default() }),
+            prefixes: Prefixes::new(options.need("prefix_cache_bytes", Map::count)?),
             gpu: open_gpu(&options, &callbacks)?.map(Arc::new),
         });
         options.set("device", device.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.index)));
         options.set("threads", device.threads.count());
-        Ok(Arc::new(Self { attention, device, registry, graphs: options.flag("graphs"), options, callbacks }))
+        Ok(Arc::new(Self {
+            attention,
+            device,
+            registry,
+            graphs: options.flag("graphs"),
+            profile: options.flag("profile").then(Profile::default),
+            options,
+            callbacks,
+        }))
     }
 
     pub fn log(&self, level: i32, message: &str) {
@@ -105,6 +117,8 @@ impl Runtime {
         Ok(describe_plugins(&self.registry)
             .with("options", self.options.clone())
             .with("memory", memory)
+            .with("prefix_cache", self.device.prefixes.describe())
+            .with("profile", self.profile.as_ref().map(Profile::describe))
             .with("gpu", gpu))
     }
 }

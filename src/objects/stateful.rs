@@ -44,7 +44,7 @@ impl<Own: Default> Stateful<Own> {
         // SAFETY: the caller's promise.
         let create = entry(unsafe { ffi::growable(lifecycle, "a lifecycle") }?.create, "create")?;
         let _bound = model.runtime.device.bind()?;
-        let (context, mut raw) = (Context::new(&model.runtime, model.precision)?, std::ptr::null_mut());
+        let (context, mut raw) = (model.context()?, std::ptr::null_mut());
         let mut made = false;
         let outcome = with_inputs(&context, model, &options, |options| {
             let task = c_string(task);

@@ -1,5 +1,7 @@
 //! Weight files: a reader for each container, and the path from a stored tensor to the device.
 
+mod packed;
+mod packer;
 mod pickle;
 mod read;
 mod recipe;
@@ -7,6 +9,7 @@ mod safetensors;
 mod source;
 mod torch;
 
+pub use packer::Packer;
 pub use read::{Adapter, ReadRequest};
 pub use source::Source;
 
@@ -35,6 +38,8 @@ enum Data {
         strides: Option<Vec<usize>>,
     },
     Recipe(Recipe),
+    /// A packed file has it only in other forms.
+    Replaced,
 }
 
 /// The tensors of one file, or of a set of shards.
@@ -69,7 +74,7 @@ impl Weights {
         Ok(Self { entries: read().map_err(|error| error.within(&shown))?, path: shown })
     }
 
-    fn entry(&self, name: &str) -> Result<&Entry> {
+    pub fn entry(&self, name: &str) -> Result<&Entry> {
         self.entries.get(name).ok_or_else(|| error!(BadFile, "{} has no tensor `{name}`", self.path))
     }
 }

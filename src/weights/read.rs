@@ -2,7 +2,7 @@
 
 use super::{Data, Entry, Weights, elements_of};
 use crate::device::{Epilogue, Matmul, Queue};
-use rillet_base::{Dtype, Result, Tensor, ensure, error};
+use rillet_base::{Dtype, Result, Tensor, bail, ensure, error};
 
 pub struct Adapter<'a> {
     pub weights: &'a Weights,
@@ -32,6 +32,10 @@ impl Entry {
                     None => elements.reshape(&self.shape),
                 }
             }
+            Data::Replaced => bail!(
+                InvalidArgument,
+                "it was packed with another precision, quantisation or adapter; pack the original model again"
+            ),
             Data::Recipe(recipe) if rows.is_none() => {
                 let made = queue.owned(dtype, &self.shape)?;
                 queue.synthesize(*recipe, 0, &made)?;
@@ -59,7 +63,7 @@ impl Entry {
 }
 
 impl Weights {
-    fn stored(&self, queue: &Queue, name: &str, shape: &[usize], rows: Option<&[usize]>) -> Result<Tensor> {
+    pub(super) fn stored(&self, queue: &Queue, name: &str, shape: &[usize], rows: Option<&[usize]>) -> Result<Tensor> {
         let (entry, path) = (self.entry(name)?, &self.path);
         ensure!(entry.shape == shape, BadFile, "{path}: `{name}` has the shape {:?}, not {shape:?}", entry.shape);
         let dtype = entry.dtype.clone().map_err(|dtype| {
@@ -68,7 +72,7 @@ impl Weights {
         let exists = |row: &usize| shape.first().is_some_and(|count| row < count);
         let within = rows.is_none_or(|rows| !shape.is_empty() && rows.iter().all(exists));
         ensure!(within, InvalidArgument, "{path}: a row was asked for that `{name}` {shape:?} does not have");
-        entry.stored(queue, dtype, rows)
+        entry.stored(queue, dtype, rows).map_err(|error| error.within(format!("{path}: `{name}`")))
     }
 
     /// `compute` is the context's type.

@@ -1,7 +1,8 @@
-//! A model's folder, real or made by a recipe.
+//! A model's folder, real, packed, or made by a recipe.
 
-use super::Weights;
+use super::packed::{MANIFEST, Manifest};
 use super::recipe::RecipeBook;
+use super::{Packer, Weights};
 use crate::lock;
 use crate::platform::entries_of;
 use rillet_base::ffi::c_string;
@@ -19,6 +20,10 @@ const LARGEST_SMALL_FILE: u64 = 256 << 20;
 pub struct Source {
     root: PathBuf,
     recipe: Option<RecipeBook>,
+    /// With the folder of its shards.
+    packed: Option<(Manifest, PathBuf)>,
+    /// There while the model is being packed.
+    pub packer: Option<Arc<Mutex<Packer>>>,
     pub files: Vec<CString>,
     /// Small files whose bytes have been lent to a plugin.
     lent: Mutex<HashMap<String, Arc<[u8]>>>,
@@ -35,6 +40,13 @@ pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
     ensure!(metadata.is_file(), BadFile, "{} is not a file", path.display());
     ensure!(metadata.len() <= LARGEST_SMALL_FILE, BadFile, "{} is too large for a settings file", path.display());
     std::fs::read(path).map_err(io)
+}
+
+fn parse_if_there<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    let read = || {
+        decode_text(&read_small_file(path)?).and_then(|text| parse(&text)).map_err(|error| error.within(path.display()))
+    };
+    path.exists().then(read).transpose()
 }
 
 /// Shallow entries first, so that a huge subfolder cannot hide them.
@@ -56,25 +68,44 @@ impl Source {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut root =
             folder.canonicalize().map_err(|error| Error::io(format!("the model {}", folder.display()), &error))?;
-        let (book, mut recipe) = (root.join("recipe.json"), None);
-        if book.exists() {
-            let parsed = decode_text(&read_small_file(&book)?).and_then(|text| RecipeBook::parse(&text));
-            recipe = Some(parsed.map_err(|error| error.within(book.display()))?);
+        let recipe = parse_if_there(&root.join("recipe.json"), RecipeBook::parse)?;
+        let packed = parse_if_there(&root.join(MANIFEST), Manifest::parse)?.map(|manifest| (manifest, root.clone()));
+        if recipe.is_some() || packed.is_some() {
             root.push("files");
         }
-        let made = recipe.iter().flat_map(RecipeBook::paths).map(str::to_owned);
-        let files: BTreeSet<String> = list(&root).into_iter().chain(made).collect();
-        Ok(Self { root, recipe, files: files.iter().map(|file| c_string(file)).collect(), lent: Mutex::default() })
+        let made =
+            recipe.iter().flat_map(RecipeBook::paths).chain(packed.iter().flat_map(|(manifest, _)| manifest.paths()));
+        let files: BTreeSet<String> = list(&root).into_iter().chain(made.map(str::to_owned)).collect();
+        Ok(Self {
+            root,
+            recipe,
+            packed,
+            packer: None,
+            files: files.iter().map(|file| c_string(file)).collect(),
+            lent: Mutex::default(),
+        })
+    }
+
+    pub fn packed_options(&self) -> Option<&serde_json::Map<String, serde_json::Value>> {
+        self.packed.as_ref().map(|(manifest, _)| &manifest.options)
+    }
+
+    /// The files that a plugin has read and that the folder does not list.
+    pub(super) fn texts_from_outside(&self) -> Result<BTreeMap<String, String>> {
+        let lent = lock(&self.lent);
+        let outside = lent.iter().filter(|(path, _)| !self.files.contains(&c_string(path)));
+        outside.map(|(path, bytes)| Ok((path.clone(), decode_text(bytes)?))).collect()
     }
 
     /// The file in the folder if there is one, else the path as it stands.
-    fn resolve(&self, path: &str) -> PathBuf {
+    pub(super) fn resolve(&self, path: &str) -> PathBuf {
         let inside = self.root.join(path);
         if inside.symlink_metadata().is_err() && Path::new(path).exists() { path.into() } else { inside }
     }
 
     pub fn read(&self, path: &str) -> Result<Vec<u8>> {
-        read_small_file(&self.resolve(path))
+        let text = self.packed.as_ref().and_then(|(manifest, _)| manifest.texts.get(path));
+        text.map_or_else(|| read_small_file(&self.resolve(path)), |text| Ok(text.clone().into()))
     }
 
     /// As `read`, and the source keeps the bytes.
@@ -87,6 +118,11 @@ impl Source {
     }
 
     pub fn weights(&self, path: &str) -> Result<Weights> {
+        if let Some((manifest, folder)) = &self.packed
+            && let Some(file) = manifest.weights.get(path)
+        {
+            return file.open(folder, path);
+        }
         if path.ends_with(".index.json") { self.shards(path) } else { self.one_file(path) }
     }
 

@@ -46,6 +46,7 @@ functions! {
     fn runtime_describe(Raw, *mut Raw) -> Status;
     fn runtime_release(Raw);
     fn model_load(Raw, Text, Raw, *mut Raw) -> Status;
+    fn model_pack(Raw, Text, Raw, Text) -> Status;
     fn model_describe(Raw, *mut Raw) -> Status;
     fn model_run(Raw, Text, Raw, *mut Raw) -> Status;
     fn model_derive(Raw, Raw, *mut Raw) -> Status;

@@ -1,8 +1,8 @@
-use crate::library::{Handle, c_string, create};
+use crate::library::{Handle, c_string, call, create};
 use crate::{Error, Model, Options, Result};
 use rillet_abi as abi;
 use serde_json::Value as Json;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
@@ -73,9 +73,19 @@ impl Runtime {
     }
 
     pub fn load(&self, path: &Path, options: &Json) -> Result<Model> {
-        let text = path.to_str().ok_or_else(|| Error::invalid(format!("the path {} is not UTF-8", path.display())))?;
-        let (path, options) = (c_string(text)?, Options::new(options)?);
+        let (path, options) = (c_path(path)?, Options::new(options)?);
         // SAFETY: live handles and a string.
         unsafe { create!(model_load(self.0.raw, path.as_ptr(), options.raw()), model_release) }.map(Model)
     }
+
+    /// Writes the model, as `load` would have it, to a new or empty folder.
+    pub fn pack(&self, path: &Path, options: &Json, folder: &Path) -> Result<()> {
+        let (path, options, folder) = (c_path(path)?, Options::new(options)?, c_path(folder)?);
+        // SAFETY: live handles and two strings.
+        unsafe { call!(model_pack(self.0.raw, path.as_ptr(), options.raw(), folder.as_ptr())) }
+    }
+}
+
+fn c_path(path: &Path) -> Result<CString> {
+    c_string(path.to_str().ok_or_else(|| Error::invalid(format!("the path {} is not UTF-8", path.display())))?)
 }

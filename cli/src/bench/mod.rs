@@ -2,6 +2,8 @@
 
 mod attention;
 mod bagel;
+mod hunyuan;
+mod images;
 mod wan;
 
 use crate::console::{self, CONSOLE, members, plain};
@@ -18,6 +20,8 @@ enum Name {
     Wan,
     /// A step of BAGEL's image, its decoding, and text
     Bagel,
+    /// A step of HunyuanImage-3, its decoding, text, and a whole picture from the distilled model
+    Hunyuan,
     /// Each attention backend, on the shapes of the released models
     Attention,
 }
@@ -32,6 +36,8 @@ enum Stage {
     Text,
     /// Several replies together
     Batch,
+    /// From a prompt to pixels on the host
+    Picture,
 }
 
 impl Stage {
@@ -129,6 +135,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut report = match arguments.name {
         Name::Wan => wan::measure(&session, arguments)?,
         Name::Bagel => bagel::measure(&session, arguments)?,
+        Name::Hunyuan => hunyuan::measure(&session, arguments)?,
         Name::Attention => attention::measure(&session, arguments)?,
     };
     let probe = rillet_rs::probe()?;

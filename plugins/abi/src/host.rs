@@ -19,6 +19,9 @@ pub const FP8_ATTENTION: u32 = 2;
 /// The wide convolutions of decoders.
 pub const FP8_CONVOLUTIONS: u32 = 4;
 
+/// The bit of a row's label that says that the row saw the next one, so that no prefix can end at it.
+pub const LABEL_TIED: u64 = 0x8000_0000_0000_0000;
+
 /// Keeps memory alive.
 pub struct Buffer {
     _opaque: [u8; 0],
@@ -93,7 +96,7 @@ pub struct Host {
         unsafe extern "C" fn(context: *mut Context, stage: *const c_char, done: u64, total: u64) -> *mut Error,
     /// Fails when the caller has cancelled. Call it where the work can stop and be done again.
     pub check_cancelled: unsafe extern "C" fn(context: *mut Context) -> *mut Error,
-    /// Opens a named range for profilers.
+    /// Opens a named range, for profilers and as a stage of the runtime's profile.
     pub trace_push: unsafe extern "C" fn(context: *mut Context, name: *const c_char),
     pub trace_pop: unsafe extern "C" fn(context: *mut Context),
 
@@ -108,6 +111,8 @@ pub struct Host {
     ) -> *mut Error,
     /// Frees memory once the work queued on the context that made it is done. Any thread may call it.
     pub buffer_release: unsafe extern "C" fn(buffer: *mut Buffer),
+    /// The bytes that can still be allocated, by the device and by the budget.
+    pub memory_available: unsafe extern "C" fn(context: *mut Context, bytes: *mut usize) -> *mut Error,
     /// Copies between tensors of one shape that do not overlap, with any strides, converting between float types. A host
     /// source is free to change on return. A copy to the host waits.
     pub copy: unsafe extern "C" fn(context: *mut Context, from: *const Tensor, to: *const Tensor) -> *mut Error,
@@ -202,6 +207,20 @@ pub struct Host {
         values: *const Tensor,
     ) -> *mut Error,
     pub kv_release: unsafe extern "C" fn(kv: *mut Kv),
+    /// Gives a fork of the longest prefix of these rows that the context's model has stored, and its length. The fork is
+    /// NULL unless that is worth taking over the `held` rows, which the caller has already.
+    pub prefix_find: unsafe extern "C" fn(
+        context: *mut Context,
+        labels: *const u64,
+        count: usize,
+        held: usize,
+        fork: *mut *mut Kv,
+        rows: *mut usize,
+    ) -> *mut Error,
+    /// Offers the first `count` rows of a store to the runtime's prefix cache. Each has a label, and the labels up to a row
+    /// that is not `RILLET_LABEL_TIED` must decide the content of all those rows. It waits for earlier writes.
+    pub prefix_store:
+        unsafe extern "C" fn(context: *mut Context, labels: *const u64, count: usize, kv: *mut Kv) -> *mut Error,
 
     /// The path of a file in the folder, relative to it; NULL past the last one. They are sorted.
     pub source_file: unsafe extern "C" fn(source: *const Source, index: usize) -> *const c_char,
@@ -226,6 +245,15 @@ pub struct Host {
         buffer: *mut *mut Buffer,
         data: *mut *mut c_void,
         dtype: *mut Dtype,
+    ) -> *mut Error,
+    /// While the model is being packed, stores `tensor` in place of the file's `name`; else it does nothing. The packed file
+    /// lists it as `packed/FORM/NAME`, and still lists `name`, which can then not be read. A name may have several forms.
+    pub weights_keep: unsafe extern "C" fn(
+        context: *mut Context,
+        weights: *const Weights,
+        name: *const c_char,
+        form: *const c_char,
+        tensor: *const Tensor,
     ) -> *mut Error,
     pub weights_release: unsafe extern "C" fn(weights: *mut Weights),
 

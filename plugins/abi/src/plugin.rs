@@ -168,6 +168,8 @@ pub struct DecoderTable {
             pictures: *const Tensor,
         ) -> *mut Error,
     >,
+    /// 1 rounds pixels to the nearest byte, and 0 rounds them down.
+    pub rounds_pixels: u32,
 }
 
 /// The extension `rillet.cache/1`, for the task `cache`. A fork goes on under another context, so it holds no scratch

@@ -51,7 +51,7 @@ impl rillet_sdk::Cache for Cache {
     }
 
     fn export(&self, context: &Context) -> Result<Map> {
-        let rows = self.memory.export(context, &self.model.config)?;
+        let rows = self.memory.export(context)?;
         Ok(self.intake.sizing.add_to(rows).with("seed", self.intake.seed))
     }
 }

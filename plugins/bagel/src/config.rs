@@ -1,12 +1,10 @@
 //! The three config files.
 
 use crate::rope::Rope;
-use rillet_nn::{Chooser, GATED_RUN, SplitHeads};
+use rillet_nn::autoencoder::LatentSpace;
+use rillet_nn::{Chooser, GATED_RUN, Section, SiglipConfig, SplitHeads, read_config};
 use rillet_sdk::{Result, Source, ensure, error};
 use serde_json::Value as Json;
-
-/// Beyond any network, and small enough that products of sizes cannot overflow.
-const LARGEST_SIZE: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub struct Config {
@@ -35,61 +33,22 @@ pub struct LatentConfig {
 
 #[derive(Clone, Copy)]
 pub struct VisionConfig {
-    pub width: usize,
-    pub mlp_width: usize,
-    pub heads: usize,
-    pub layers: usize,
+    pub tower: SiglipConfig,
     pub patch: usize,
     /// Of the position tables, in patches.
     pub side: usize,
     pub exact_gelu: bool,
 }
 
-/// One config, and its name for errors.
-pub struct Section<'a>(pub &'a str, pub &'a Json);
-
-impl Section<'_> {
-    pub fn number(&self, key: &str, usual: Option<f64>) -> Result<f64> {
-        let (Self(file, json), positive) = (self, |value: &f64| *value > 0.0);
-        let value = if json[key].is_null() { usual } else { json[key].as_f64().filter(positive) };
-        value.ok_or_else(|| error!(BadFile, "{file}: `{key}` is {}; it must be a number above 0", json[key]))
-    }
-
-    fn size_or(&self, key: &str, usual: Option<usize>) -> Result<usize> {
-        let (Self(file, json), sane) = (self, |size: &u64| (1..=LARGEST_SIZE).contains(size));
-        let size = if json[key].is_null() { usual } else { json[key].as_u64().filter(sane).map(|size| size as usize) };
-        size.ok_or_else(|| {
-            error!(BadFile, "{file}: `{key}` is {}; it must be a whole number from 1 to {LARGEST_SIZE}", json[key])
-        })
-    }
-
-    fn size(&self, key: &str) -> Result<usize> {
-        self.size_or(key, None)
-    }
-
-    fn choice<'a>(&self, key: &str, choices: &[&'a str]) -> Result<&'a str> {
-        let Self(file, json) = self;
-        let found = choices.iter().find(|choice| json[key].is_null() || json[key] == **choice);
-        found
-            .copied()
-            .ok_or_else(|| error!(Unsupported, "{file}: `{key}` is {}; it must be {}", json[key], choices.join(" or ")))
-    }
-}
-
-/// Null when the folder has no such file.
-pub fn read(source: &Source, file: &str) -> Result<Json> {
-    if source.has(file) { source.json(file) } else { Ok(Json::Null) }
-}
-
 /// A file of its own wins over its copy in `config.json`.
 fn part_of(source: &Source, main: &Json, name: &str) -> Result<Json> {
-    let found = [read(source, &format!("{name}.json"))?, main[name].clone()].into_iter().find(Json::is_object);
+    let found = [read_config(source, &format!("{name}.json"))?, main[name].clone()].into_iter().find(Json::is_object);
     found.ok_or_else(|| error!(NotFound, "the model's folder has no {name}.json, and config.json has no `{name}`"))
 }
 
 impl Config {
     pub fn read(source: &Source) -> Result<Self> {
-        let json = read(source, "config.json")?;
+        let json = read_config(source, "config.json")?;
         let (main, llm) =
             (Section("config.json", &json), Section("llm_config.json", &part_of(source, &json, "llm_config")?));
         llm.choice("hidden_act", &["silu"])?;
@@ -151,6 +110,10 @@ impl LatentConfig {
         })
     }
 
+    pub fn space(self) -> LatentSpace {
+        LatentSpace { channels: self.channels, downsample: self.downsample }
+    }
+
     pub fn token_width(self) -> usize {
         self.patch * self.patch * self.channels
     }
@@ -164,18 +127,10 @@ impl LatentConfig {
 impl VisionConfig {
     fn read(main: &Section, json: &Json) -> Result<Self> {
         let vit = Section("vit_config.json", json);
-        let (width, heads) = (vit.size("hidden_size")?, vit.size("num_attention_heads")?);
-        ensure!(
-            width.is_multiple_of(heads),
-            BadFile,
-            "vit_config.json: a width of {width} does not make {heads} heads"
-        );
+        let tower = SiglipConfig::read(&vit)?;
         Ok(Self {
-            width,
-            mlp_width: vit.size("intermediate_size")?,
-            heads,
             // The publishers drop the last one.
-            layers: vit.size("num_hidden_layers")? - 1,
+            tower: SiglipConfig { layers: tower.layers - 1, ..tower },
             patch: vit.size_or("patch_size", Some(14))?,
             side: main.size_or("vit_max_num_patch_per_side", Some(70))?,
             exact_gelu: main.choice("connector_act", &["gelu_pytorch_tanh", "gelu"])? == "gelu",

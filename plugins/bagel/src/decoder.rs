@@ -1,19 +1,20 @@
 //! The decoder, as the API sees it. Pictures do not depend on one another, so it has no state.
 
 use crate::{Bagel, vae};
-use rillet_sdk::{Context, Map, Object, Result, Tensor, bail};
+use rillet_nn::autoencoder::LatentSpace;
+use rillet_sdk::{Context, Map, Object, Result, Tensor};
 use std::sync::Arc;
 
 pub struct Decoder {
     network: Arc<vae::Decoder>,
-    channels: usize,
+    space: LatentSpace,
 }
 
 impl Object for Decoder {
     type Model = Bagel;
 
     fn create(context: &Context, model: &Arc<Bagel>, _task: &str, _options: &Map) -> Result<Self> {
-        Ok(Self { network: model.decoder(context)?, channels: model.config.latent()?.channels })
+        Ok(Self { network: model.decoder(context)?, space: model.config.latent()?.space() })
     }
 
     fn reset(&mut self, _context: &Context) -> Result<()> {
@@ -23,12 +24,7 @@ impl Object for Decoder {
 
 impl rillet_sdk::Decoder for Decoder {
     fn measure(&self, latents: &Tensor) -> Result<[usize; 3]> {
-        match *latents.shape() {
-            [count @ (1..), channels, height @ (1..), width @ (1..)] if channels == self.channels => {
-                Ok([count, height * vae::DOWNSAMPLE, width * vae::DOWNSAMPLE])
-            }
-            _ => bail!(InvalidArgument, "the latents are {latents:?}; they must be [count, {}, H, W]", self.channels),
-        }
+        self.space.measure(latents)
     }
 
     fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {

@@ -4,8 +4,9 @@ use crate::Bagel;
 use crate::items::embed;
 use crate::latent::{Generation, Grid};
 use crate::memory::Memory;
-use crate::pass::{Block, Keys, Pass};
+use crate::pass::{Block, Share, arrange};
 use crate::trunk::{self, Understanding};
+use rillet_nn::language::{Keys, Pass};
 use rillet_sdk::{Context, Result, Tensor};
 use std::ops::Range;
 use std::sync::Arc;
@@ -31,11 +32,12 @@ pub struct Denoiser<'a> {
 pub struct Rows<'a> {
     pub all: Tensor,
     pass: Pass<'a>,
+    shares: Vec<Share<'a>>,
 }
 
 impl Rows<'_> {
     pub fn latent(&self) -> Tensor {
-        self.all.slice(0, self.pass.shares[0].1.clone())
+        self.all.slice(0, self.shares[0].1.clone())
     }
 }
 
@@ -52,8 +54,8 @@ impl<'a> Denoiser<'a> {
         };
         let blocks: Vec<Block> =
             jobs.iter().flat_map(|job| job.branches.iter().map(|memory| block(job, memory))).collect();
-        let pass =
-            Pass::new(context, &model.config, &network.expert, Some(&generation.expert), &blocks, Keys::Passing)?;
+        let (pass, shares) =
+            arrange(context, &model.config, &network.expert, Some(&generation.expert), &blocks, Keys::Passing)?;
         let (all, mut done) = (context.activations(&[pass.places.shape()[0], model.config.width])?, 0);
         for Job { grid, latent, time, frozen, branches } in jobs {
             let rows = generation.embed(context, *grid, latent, *time, frozen)?;
@@ -68,11 +70,11 @@ impl<'a> Denoiser<'a> {
             &model.vocabulary()?.image_marks()?.repeat(blocks.len()),
             &all.slice(0, done..all.shape()[0]),
         )?;
-        Ok(Rows { all, pass })
+        Ok(Rows { all, pass, shares })
     }
 
     pub fn run(&self, rows: &Rows, layers: Range<usize>) -> Result<()> {
-        trunk::run(self.context, &self.model.config, &rows.pass, &rows.all, layers)
+        trunk::run(self.context, &self.model.config, &rows.pass, &rows.shares, &rows.all, layers)
     }
 
     pub fn run_all(&self, rows: &Rows) -> Result<()> {

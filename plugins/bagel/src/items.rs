@@ -2,11 +2,12 @@
 
 use crate::Bagel;
 use crate::memory::Memory;
-use crate::pass::{Block, Keys, Pass, staged};
+use crate::pass::{Block, arrange};
 use crate::sizes::{Sizes, Sizing};
 use crate::trunk;
-use rillet_nn::{Picture, gather, normal_frames};
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor, Value, bail};
+use rillet_nn::language::{Fingerprint, Keys};
+use rillet_nn::{Filter, Picture, gather, given_or_normal, staged};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail};
 
 pub enum Item {
     /// With START and END.
@@ -51,14 +52,13 @@ impl Intake {
                 canvas.latent_shape(canvas.grid(1, sizes.vae).map_err(|error| error.within("lower `vae_size`"))?);
             noise.map_or(Ok(()), |noise| noise.check_floats("noise", &shape[1..]))?;
         }
-        let picture = Picture::read(context, image)?.resized(sizes.base);
+        let picture = Picture::read(context, image)?.resized(sizes.base, Filter::Bicubic);
         Ok(Item::Image(Box::new(Image { picture, sizes, for_editing, noise: noise.cloned(), seed: self.seed })))
     }
 
     /// A request's `items`, `image` and `prompt`.
     pub fn items(&self, context: &Context, model: &Bagel, options: &Map, for_editing: bool) -> Result<Vec<Item>> {
-        let listed = |(index, item): (usize, &Value)| {
-            let Value::Map(item) = item else { unreachable!("the schema has maps") };
+        let listed = |(index, item): (usize, &Map)| {
             let read = || match (item.text("text"), item.tensor("image")) {
                 (Some(text), None) => Item::text(model, text),
                 (None, Some(image)) => self.image(context, model, image, for_editing, item.tensor("noise")),
@@ -66,7 +66,7 @@ impl Intake {
             };
             read().map_err(|error| error.within(format!("item {index}")))
         };
-        let items = options.list("items").unwrap_or_default().iter().enumerate().map(listed);
+        let items = options.maps("items").enumerate().map(listed);
         let image = options.tensor("image").map(|image| self.image(context, model, image, for_editing, None));
         items.chain(image).chain(options.text("prompt").map(|text| Item::text(model, text))).collect()
     }
@@ -109,21 +109,40 @@ pub fn embed(context: &Context, model: &Bagel, ids: &[u32], out: &Tensor) -> Res
     gather(context, &model.network(context)?.embedding, &staged(context, ids.iter().map(|id| *id as usize), None)?, out)
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Text,
     Patches,
     Latent,
 }
 
-fn store(context: &Context, model: &Bagel, memory: &mut Memory, x: &Tensor, kind: Kind) -> Result<()> {
-    let (config, network, count, past) = (&model.config, model.network(context)?, x.shape()[0], memory.rows());
-    let generation = (kind == Kind::Latent).then(|| model.generation(context)).transpose()?;
+/// Appends a row for each label. `fill` writes the inputs of the last of them, which the prefix cache lacks; those of a
+/// picture come whole.
+fn store(
+    context: &Context,
+    model: &Bagel,
+    memory: &mut Memory,
+    kind: Kind,
+    labels: &[u64],
+    fill: impl FnOnce(&Tensor) -> Result<()>,
+) -> Result<()> {
+    memory.check_room(model, labels.len())?;
     let positions: Vec<usize> =
-        (0..count).map(|row| memory.position() + if kind == Kind::Text { row } else { 0 }).collect();
-    memory.make_room(context, model, count)?;
+        (0..labels.len()).map(|row| memory.position() + if kind == Kind::Text { row } else { 0 }).collect();
+    let found = memory.recall(context, labels, &positions)?;
+    let (labels, positions) = (&labels[found..], &positions[found..]);
+    if labels.is_empty() {
+        return Ok(());
+    }
+    let (config, network, count, past) = (&model.config, model.network(context)?, labels.len(), memory.rows());
+    let (generation, x) = (
+        (kind == Kind::Latent).then(|| model.generation(context)).transpose()?,
+        context.activations(&[count, config.width])?,
+    );
+    fill(&x)?;
+    memory.past.make_room(context, count)?;
     let block = Block { memory, positions: positions.iter().map(|position| [*position; 3]).collect() };
-    let mut pass = Pass::new(
+    let (mut pass, shares) = arrange(
         context,
         config,
         &network.expert,
@@ -134,34 +153,46 @@ fn store(context: &Context, model: &Bagel, memory: &mut Memory, x: &Tensor, kind
     pass.ranges = (kind == Kind::Text)
         .then(|| staged(context, (0..count).flat_map(|row| [0, past + row + 1]), Some(2)))
         .transpose()?;
-    trunk::run(context, config, &pass, x, 0..config.layers)?;
-    context.check_finite(x, c"the context")?;
-    memory.commit(positions);
-    Ok(())
+    trunk::run(context, config, &pass, &shares, &x, 0..config.layers)?;
+    context.check_finite(&x, c"the context")?;
+    memory.commit(labels, positions);
+    memory.past.share(context)
 }
 
 pub fn append_ids(context: &Context, model: &Bagel, memory: &mut Memory, ids: &[u32]) -> Result<()> {
-    memory.check_room(model, ids.len())?;
-    let x = context.activations(&[ids.len(), model.config.width])?;
-    embed(context, model, ids, &x)?;
-    store(context, model, memory, &x, Kind::Text)
+    let labels: Vec<u64> = ids.iter().copied().map(u64::from).collect();
+    store(context, model, memory, Kind::Text, &labels, |x| embed(context, model, &ids[ids.len() - x.shape()[0]..], x))
+}
+
+/// Those of a picture's tokens, with OPEN and CLOSE.
+fn labels(fingerprint: &Fingerprint, tokens: usize) -> Vec<u64> {
+    (0..tokens + 2).map(|row| fingerprint.label(row, 0, row <= tokens)).collect()
 }
 
 impl Image {
+    fn fingerprint(&self, kind: Kind, [height, width]: [usize; 2], noise: &[f32]) -> Fingerprint {
+        self.picture.fingerprint(noise, &[kind as usize, height, width])
+    }
+
+    fn pixels(&self, size: [usize; 2]) -> Tensor {
+        self.picture.clone().resized(size, Filter::Bicubic).floats()
+    }
+
     fn append_patches(&self, context: &Context, model: &Bagel, memory: &mut Memory) -> Result<()> {
-        let ([open, close], count) = (
-            model.vocabulary()?.image_marks()?,
-            model.config.vision()?.grid(self.sizes.vit)?.iter().product::<usize>(),
-        );
-        let x = context.activations(&[count + 2, model.config.width])?;
-        embed(context, model, &[open], &x.slice(0, 0..1))?;
-        model.vision(context)?.encode(
+        let ([open, close], count) =
+            (model.vocabulary()?.image_marks()?, model.config.vision()?.grid(self.sizes.vit)?.iter().product());
+        store(
             context,
-            &self.picture.clone().resized(self.sizes.vit).floats(),
-            &x.slice(0, 1..count + 1),
-        )?;
-        embed(context, model, &[close], &x.slice(0, count + 1..count + 2))?;
-        store(context, model, memory, &x, Kind::Patches)
+            model,
+            memory,
+            Kind::Patches,
+            &labels(&self.fingerprint(Kind::Patches, self.sizes.vit, &[]), count),
+            |x| {
+                embed(context, model, &[open], &x.slice(0, 0..1))?;
+                model.vision(context)?.encode(context, &self.pixels(self.sizes.vit), &x.slice(0, 1..count + 1))?;
+                embed(context, model, &[close], &x.slice(0, count + 1..count + 2))
+            },
+        )
     }
 
     fn append_latent(&self, context: &Context, model: &Bagel, memory: &mut Memory) -> Result<()> {
@@ -169,16 +200,25 @@ impl Image {
         let grid = canvas.grid(1, self.sizes.vae)?;
         let (shape, count) = (canvas.latent_shape(grid), grid.tokens());
         // Sampling counts its draws from 0.
-        let seeded = || normal_frames(context, self.seed, usize::MAX - memory.position(), 0, &shape[1..]);
-        let noise = self.noise.clone().map_or_else(seeded, Ok)?;
-        let latent =
-            model.encoder(context)?.encode(context, &self.picture.clone().resized(self.sizes.vae).floats(), &noise)?;
-        let tokens = context
-            .to_host(&canvas.by_token(&latent.reshape(&shape)), Dtype::F32)?
-            .reshape(&[count, canvas.config.token_width()]);
-        let x = context.activations(&[count + 2, model.config.width])?;
-        context.copy(&model.generation(context)?.embed(context, grid, &tokens, 0.0, &[])?, &x.slice(0, 0..count))?;
-        embed(context, model, &model.vocabulary()?.image_marks()?, &x.slice(0, count..count + 2))?;
-        store(context, model, memory, &x, Kind::Latent)
+        let noise =
+            given_or_normal(context, self.noise.as_ref(), self.seed, usize::MAX - memory.position(), &shape[1..])?;
+        store(
+            context,
+            model,
+            memory,
+            Kind::Latent,
+            &labels(&self.fingerprint(Kind::Latent, self.sizes.vae, &noise.to_vec()), count),
+            |x| {
+                let latent = model.encoder(context)?.encode(context, &self.pixels(self.sizes.vae), &noise)?;
+                let tokens = context
+                    .to_host(&canvas.by_token(&latent.reshape(&shape)), Dtype::F32)?
+                    .reshape(&[count, canvas.config.token_width()]);
+                context.copy(
+                    &model.generation(context)?.embed(context, grid, &tokens, 0.0, &[])?,
+                    &x.slice(0, 0..count),
+                )?;
+                embed(context, model, &model.vocabulary()?.image_marks()?, &x.slice(0, count..count + 2))
+            },
+        )
     }
 }

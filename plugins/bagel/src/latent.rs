@@ -1,10 +1,10 @@
 //! Latent tokens: their grid, and their way into the trunk and out of it.
 
 use crate::config::{Config, LatentConfig};
-use crate::pass::staged;
+
 use crate::rope::Position;
 use crate::trunk::Expert;
-use rillet_nn::{Checkpoint, Linear, Loader, Norm, Sum, add_gathered, timestep_features};
+use rillet_nn::{Checkpoint, Linear, Loader, Norm, Sum, add_gathered, staged, timestep_features};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 
 const TIME_FEATURES: usize = 256;

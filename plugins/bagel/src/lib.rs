@@ -18,7 +18,7 @@ mod schedule;
 mod sizes;
 mod step_cache;
 mod tasks;
-mod token_pass;
+
 mod trunk;
 mod vae;
 mod vision;
@@ -42,7 +42,7 @@ impl Family for Bagel {
     ];
 
     fn claim(source: &Source, _options: &Map) -> u32 {
-        let named = config::read(source, "config.json").is_ok_and(|config| config["model_type"] == "bagel");
+        let named = rillet_nn::read_config(source, "config.json").is_ok_and(|config| config["model_type"] == "bagel");
         if named || ["llm_config.json", "ema.safetensors"].iter().all(|file| source.has(file)) { 10 } else { 0 }
     }
 

@@ -6,79 +6,13 @@ use crate::trunk::Understanding;
 use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
-use rillet_nn::{Checkpoint, Loader, Part, Shelf, Stock, Survey, Surveyed};
+use rillet_nn::{AnyPart, Checkpoint, Shared, Survey};
 use rillet_sdk::{Context, Map, Result, Source, ensure, error, unknown_name};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 const NETWORKS: [&str; 3] = ["ema.safetensors", "model.safetensors.index.json", "model.safetensors"];
 const VAE: &str = "ae.safetensors";
-
-type Build<T> = Arc<dyn Fn(&Loader) -> Result<T> + Send + Sync>;
-
-type Built<T> = (Arc<T>, Shelf);
-
-/// A part's file, its constructor, and the tensors that that reads.
-struct Plan<T>(Arc<Checkpoint>, Build<T>, Arc<BTreeSet<String>>);
-
-impl<T> Clone for Plan<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone(), self.1.clone(), self.2.clone())
-    }
-}
-
-/// Derived models share the parts that they do not change.
-struct Shared<T>(Arc<Part<Plan<T>, Built<T>>>);
-
-impl<T> Shared<T> {
-    fn survey(
-        context: &Context,
-        checkpoint: &Result<Arc<Checkpoint>>,
-        build: impl Fn(&Loader) -> Result<T> + Send + Sync + 'static,
-    ) -> Self {
-        let surveyed = checkpoint.clone().and_then(|checkpoint| {
-            let (Survey { bytes, names }, path) = (checkpoint.survey(context, &build)?, checkpoint.file.path.clone());
-            Ok(Surveyed { file: Plan(checkpoint, Arc::new(build), names.into()), path, bytes })
-        });
-        Self(Arc::new(Part::new(surveyed)))
-    }
-
-    fn names(&self) -> impl Iterator<Item = &String> {
-        self.0.file().into_iter().flat_map(|plan| plan.2.iter())
-    }
-
-    fn build(
-        context: &Context,
-        Plan(checkpoint, build, _): &Plan<T>,
-        shelf: Shelf,
-        replacements: &Map,
-    ) -> Result<Built<T>> {
-        let (stock, mut loader) = (Stock { shelf: shelf.into(), replacements }, checkpoint.loader(context));
-        loader.stock = Some(&stock);
-        Ok((build(&loader)?.into(), stock.shelf.take()))
-    }
-
-    fn loaded(&self, context: &Context) -> Result<Arc<Built<T>>> {
-        self.0.weights(context, |plan| Self::build(context, plan, Shelf::default(), &Map::new()))
-    }
-
-    fn get(&self, context: &Context) -> Result<Arc<T>> {
-        Ok(self.loaded(context)?.0.clone())
-    }
-
-    fn replacing(&self, context: &Context, tensors: &Map) -> Result<Self> {
-        if !self.names().any(|name| tensors.get(name).is_some()) {
-            return Ok(self.clone());
-        }
-        Ok(Self(self.0.holding(Self::build(context, self.0.file()?, self.loaded(context)?.1.clone(), tensors)?).into()))
-    }
-}
-
-impl<T> Clone for Shared<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
 
 #[derive(Clone)]
 pub struct Bagel {
@@ -121,7 +55,7 @@ impl Bagel {
             config,
             canvas,
         };
-        if let (Ok(main), Ok(_)) = (&main, model.network.0.file()) {
+        if let (Ok(main), true) = (&main, model.network.is_usable()) {
             main.report_unused(context, &Survey { bytes: 0, names: model.replaceable().cloned().collect() }, |_| false);
         }
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
@@ -129,23 +63,25 @@ impl Bagel {
         Ok((model, description))
     }
 
+    fn parts(&self) -> [(&str, &dyn AnyPart); 5] {
+        [
+            ("network", &self.network),
+            ("generation", &self.generation),
+            ("vision", &self.vision),
+            ("encoder", &self.encoder),
+            ("decoder", &self.decoder),
+        ]
+    }
+
     fn load_parts(&self, context: &Context, wanted: &[&str]) -> Result<()> {
-        wanted.iter().try_for_each(|name| match *name {
-            "network" => self.vocabulary().and_then(|_| self.network(context)).map(drop),
-            "generation" => self.generation(context).map(drop),
-            "vision" => self.vision(context).map(drop),
-            "encoder" => self.encoder(context).map(drop),
-            _ => self.decoder(context).map(drop),
-        })
+        if wanted.contains(&"network") {
+            self.vocabulary()?;
+        }
+        self.parts().iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, part)| part.load(context))
     }
 
     fn describe(&self) -> Map {
-        let parts = Map::new()
-            .with("network", self.network.0.describe())
-            .with("generation", self.generation.0.describe())
-            .with("vision", self.vision.0.describe())
-            .with("encoder", self.encoder.0.describe())
-            .with("decoder", self.decoder.0.describe());
+        let parts = self.parts().iter().fold(Map::new(), |all, (name, part)| all.with(name, part.describe()));
         let canvas = self.canvas.as_ref().ok();
         let vit_side = self.config.vision.map(|vision| vision.side * vision.patch);
         let within = |most: Option<usize>, usual: [usize; 2]| {
@@ -172,7 +108,7 @@ impl Bagel {
     }
 
     fn replaceable(&self) -> impl Iterator<Item = &String> {
-        self.network.names().chain(self.generation.names()).chain(self.vision.names())
+        self.network.names().into_iter().chain(self.generation.names()).chain(self.vision.names())
     }
 
     pub fn replacing(&self, context: &Context, tensors: &Map) -> Result<Self> {

@@ -1,6 +1,6 @@
 //! RoPE's frequencies, under each scaling.
 
-use crate::config::Section;
+use rillet_nn::Section;
 use rillet_sdk::{Result, Tensor, bail, error};
 use std::f64::consts::TAU;
 

@@ -5,8 +5,8 @@ use crate::branches::Branches;
 use crate::cache::Cache;
 use crate::items::{Intake, Item, append_ids};
 use crate::painter::Painter;
-use crate::token_pass::TokenPass;
-use crate::writer::{Rules, Writer};
+use crate::writer::Writer;
+use rillet_nn::language::TokenFeed;
 use rillet_sdk::{Context, Map, Object, Result, Step, Tensor, cache_option, ensure};
 use std::any::Any;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub struct Sampler {
     reencoded: bool,
     painter: Option<Painter>,
     /// It also serves the batches that this sampler leads.
-    token_pass: TokenPass,
+    feed: TokenFeed,
 }
 
 impl Object for Sampler {
@@ -39,8 +39,8 @@ impl Object for Sampler {
         let size = given.or(cache_option::<Cache>(options, "context").and_then(|cache| cache.memory.picture_size()));
         let painter = paints.then(|| Painter::new(context, model, options, size)).transpose()?;
         let writing = if paints { think } else { Some(options) };
-        let rules =
-            writing.map(|writing| Rules::read(model, options, writing.need("max_tokens", Map::count)?)).transpose()?;
+        let writer =
+            writing.map(|writing| Writer::new(model, options, writing.need("max_tokens", Map::count)?)).transpose()?;
         let mut branches = Branches::build(
             context,
             model,
@@ -53,7 +53,7 @@ impl Object for Sampler {
             model.vocabulary()?.image_marks()?;
             model.generation(context)?;
         }
-        let writer = rules.map(Writer::new);
+
         writer.iter().try_for_each(|writer| writer.check_room(model, &branches.main))?;
         // A thought goes to main alone, and a step cache treats each branch apart.
         if writer.is_some() || options.get("cache").is_some() {
@@ -68,19 +68,20 @@ impl Object for Sampler {
             reencode: think.is_some_and(|think| think.text("context") == Some("reencode")),
             reencoded: false,
             painter,
-            token_pass: TokenPass::default(),
+            feed: TokenFeed::default(),
         })
     }
 
     fn describe(&self) -> Map {
         let description =
-            Map::new().with("contexts", self.branches.describe()).with("graphs", self.token_pass.graphs_recorded());
+            Map::new().with("contexts", self.branches.describe()).with("graphs", self.feed.graphs_recorded());
         if let Some(painter) = &self.painter { painter.describe(description) } else { description }
     }
 
     fn reset(&mut self, context: &Context) -> Result<()> {
         self.branches.main.rewind(self.prompt_rows);
-        (self.writer, self.reencoded) = (self.writer.take().map(|writer| Writer::new(writer.rules)), false);
+        self.writer.iter_mut().for_each(Writer::reset);
+        self.reencoded = false;
         self.painter.iter_mut().try_for_each(|painter| painter.reset(context))
     }
 }
@@ -98,7 +99,7 @@ impl Sampler {
         if let Some(writer) = self.writer.as_ref().filter(|_| self.awaits_reencoding()) {
             let mut main = self.branches.main.fork(context)?;
             main.rewind(self.prompt_rows);
-            Item::text(&self.model, &writer.reply)?.append_to(context, &self.model, &mut main)?;
+            Item::text(&self.model, &writer.transcript.reply)?.append_to(context, &self.model, &mut main)?;
             (self.branches.main, self.reencoded) = (main, true);
         }
         Ok(())
@@ -110,7 +111,7 @@ impl rillet_sdk::Sampler for Sampler {
         let updates = self.painter.as_ref().map_or(0, Painter::updates_left);
         if let Some(writer) = self.writer.as_mut().filter(|writer| !writer.is_done()) {
             if writer.chosen.is_none() {
-                self.token_pass.run(context, &self.model, &mut [(writer, &mut self.branches.main)])?;
+                Writer::predict(context, &self.model, &mut self.feed, &mut [(writer, &mut self.branches.main)])?;
             }
             let step = writer.advance(&self.model, &mut self.branches.main)?;
             return Ok(if step.done && updates > 0 { Step { done: false, steps_left: updates, ..step } } else { step });
@@ -124,8 +125,8 @@ impl rillet_sdk::Sampler for Sampler {
         let (model, mut replies, mut images, mut leader) = (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
         for sampler in samplers {
             let (writing, unsettled) = (sampler.is_writing(), sampler.awaits_reencoding());
-            let Self { branches, writer, painter, token_pass, .. } = &mut **sampler;
-            leader.get_or_insert(token_pass);
+            let Self { branches, writer, painter, feed, .. } = &mut **sampler;
+            leader.get_or_insert(feed);
             match (writer, painter) {
                 // One that is at its limit fails in its own step.
                 (Some(writer), _) if writing && writer.check_room(&model, &branches.main).is_ok() => {
@@ -138,12 +139,14 @@ impl rillet_sdk::Sampler for Sampler {
             }
         }
         // Text waits for its pass, so it goes first.
-        leader.map_or(Ok(()), |token_pass| token_pass.run(context, &model, &mut replies))?;
+        leader
+            .filter(|_| !replies.is_empty())
+            .map_or(Ok(()), |feed| Writer::predict(context, &model, feed, &mut replies))?;
         if images.is_empty() { Ok(()) } else { Painter::predict(context, &model, &mut images) }
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
-        let text = self.writer.as_ref().and_then(|writer| writer.read(name));
+        let text = self.writer.as_ref().and_then(|writer| writer.transcript.read(name));
         text.unwrap_or_else(|| self.painter.as_ref().expect("the core has checked the name").read(context, name))
     }
 

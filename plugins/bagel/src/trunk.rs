@@ -1,9 +1,10 @@
 //! The language model. Each row goes through the weights of its own expert, and all share one attention.
 
 use crate::config::Config;
-use crate::pass::Pass;
-use rillet_nn::{FEW_ROWS, Joined, Linear, Loader, Norm, Operand, SplitHeads, Sum, gather};
-use rillet_sdk::{Context, Dtype, Result, Tensor, abi};
+use crate::pass::Share;
+use rillet_nn::language::{Keys, Pass};
+use rillet_nn::{Joined, Linear, Loader, Norm, Operand, SplitHeads, Sum, gather};
+use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::ops::Range;
 
 pub struct Expert {
@@ -82,8 +83,12 @@ impl Expert {
         })
     }
 
+    pub fn norm(&self) -> Norm<'_> {
+        Norm::rms(self.epsilon, &self.norm)
+    }
+
     pub fn final_norm(&self, context: &Context, x: &Tensor) -> Result<Tensor> {
-        Sum::new(x.clone()).normalize(context, Norm::rms(self.epsilon, &self.norm))
+        Sum::new(x.clone()).normalize(context, self.norm())
     }
 
     fn input_of(&self, context: &Context, linear: &Linear, x: &Tensor, weight: &Tensor) -> Result<Operand> {
@@ -110,19 +115,20 @@ impl Understanding {
     }
 }
 
-/// The most rows of several requests that the understanding expert takes at once. In FP8 more would be rounded, and a
-/// request's result would depend on its batch.
-pub fn most_shared_rows(context: &Context) -> usize {
-    if context.wants_fp8(abi::FP8_LINEARS) { FEW_ROWS } else { SplitHeads::MOST_TARGETS }
-}
-
 /// Runs these layers on `x`, in place. A pass that is only for the cache ends at the last keys.
-pub fn run(context: &Context, config: &Config, pass: &Pass, x: &Tensor, layers: Range<usize>) -> Result<()> {
+pub fn run(
+    context: &Context,
+    config: &Config,
+    pass: &Pass,
+    shares: &[Share],
+    x: &Tensor,
+    layers: Range<usize>,
+) -> Result<()> {
     let shape = [x.shape()[0], config.heads, config.head_size()];
     for index in layers {
         context.check_cancelled()?;
-        let (queries, targets) = (context.activations(&shape)?, pass.targets(context, config, index)?);
-        for (expert, rows) in &pass.shares {
+        let (queries, targets) = (context.activations(&shape)?, pass.targets(context, index)?);
+        for (expert, rows) in shares {
             let layer = &expert.layers[index];
             let h = expert.input_of(context, &layer.qkv, &x.slice(0, rows.clone()), &layer.input_norm)?;
             let split = SplitHeads {
@@ -131,22 +137,24 @@ pub fn run(context: &Context, config: &Config, pass: &Pass, x: &Tensor, layers: 
                 angles: &pass.angles,
                 norms: layer.head_norms.each_ref(),
                 epsilon: config.epsilon,
+                grouped: false,
+                turn_first: false,
                 queries: &queries,
                 targets: &targets,
             };
             split.run(context)?;
         }
-        if pass.only_stores() && index + 1 == config.layers {
+        if pass.keys == Keys::Stored && index + 1 == config.layers {
             return pass.attend(context, index, &targets, None);
         }
         let mut mixed = context.activations(&shape)?;
         pass.attend(context, index, &targets, Some([&queries, &mixed]))?;
-        if pass.shares.len() > 1 {
+        if shares.len() > 1 {
             // Attention has its rows block by block, and `x` expert by expert.
             gather(context, &mixed.reshape(x.shape()), &pass.places.at(1, 0), &queries.reshape(x.shape()))?;
             mixed = queries;
         }
-        for (expert, rows) in &pass.shares {
+        for (expert, rows) in shares {
             let (layer, own) = (&expert.layers[index], x.slice(0, rows.clone()));
             layer.out.add_into(context, &mixed.reshape(x.shape()).slice(0, rows.clone()), &own)?;
             let hidden = layer

@@ -1,101 +1,20 @@
 //! FLUX's VAE. Activations are `[1, H, W, C]`.
 
-use rillet_nn::{Conv, GroupNorm, Joined, Linear, Loader, PixelAttention, Upsample, combine};
+use rillet_nn::autoencoder::{Middle, NormedConv, Res, Time, sample_latent};
+use rillet_nn::{Conv, Loader, Upsample, combine};
 use rillet_sdk::{Context, Dtype, Geometry, Result, Tensor};
 
 const LEVELS: usize = 4;
 pub const DOWNSAMPLE: usize = 1 << (LEVELS - 1);
 const SCALE: f64 = 0.3611;
 const SHIFT: f64 = 0.1159;
-const EPSILON: f32 = 1e-6;
-
-fn conv(loader: &Loader, inputs: usize, outputs: usize) -> Result<Conv> {
-    Conv::load(loader, &[outputs, inputs, 3, 3])
-}
+const TIME: Time = Time::Absent;
 
 /// No config gives the widths.
 fn level_widths(loader: &Loader, levels: &str) -> Result<Vec<usize>> {
     (0..LEVELS)
         .map(|level| Ok(loader.checkpoint.shape::<4>(&format!("{levels}.{level}.block.0.conv1.weight"))?[0]))
         .collect()
-}
-
-struct NormedConv(GroupNorm, Conv);
-
-impl NormedConv {
-    fn load(loader: &Loader, suffix: &str, inputs: usize, outputs: usize) -> Result<Self> {
-        Ok(Self(
-            GroupNorm::load(&loader.at(format!("norm{suffix}")), inputs, EPSILON)?,
-            conv(&loader.at(format!("conv{suffix}")), inputs, outputs)?,
-        ))
-    }
-
-    fn apply(&self, context: &Context, x: Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-        let h = self.0.apply(context, &x, true)?;
-        drop(x);
-        self.1.apply_adding(context, &h, addend)
-    }
-}
-
-struct Res {
-    convs: [NormedConv; 2],
-    shortcut: Option<Linear>,
-}
-
-impl Res {
-    fn load(loader: &Loader, inputs: usize, outputs: usize) -> Result<Self> {
-        Ok(Self {
-            convs: [NormedConv::load(loader, "1", inputs, outputs)?, NormedConv::load(loader, "2", outputs, outputs)?],
-            shortcut: (inputs != outputs)
-                .then(|| Linear::load(&loader.at("nin_shortcut"), &[outputs, inputs, 1, 1]))
-                .transpose()?,
-        })
-    }
-
-    fn chain(loader: &Loader, count: usize, inputs: usize, outputs: usize) -> Result<Vec<Self>> {
-        (0..count)
-            .map(|index| Self::load(&loader.at("block").at(index), if index == 0 { inputs } else { outputs }, outputs))
-            .collect()
-    }
-
-    fn apply(&self, context: &Context, x: Tensor) -> Result<Tensor> {
-        context.check_cancelled()?;
-        let h = self.convs[0].apply(context, x.clone(), None)?;
-        let x = if let Some(shortcut) = &self.shortcut { shortcut.apply(context, &x)? } else { x };
-        self.convs[1].apply(context, h, Some(&x))
-    }
-}
-
-struct Middle {
-    blocks: [Res; 2],
-    norm: GroupNorm,
-    attention: PixelAttention,
-}
-
-impl Middle {
-    fn load(loader: &Loader, width: usize) -> Result<Self> {
-        let (attention, res) = (loader.at("attn_1"), |name| Res::load(&loader.at(name), width, width));
-        let qkv = Joined {
-            parts: &["q", "k", "v"].map(|name| (name, width)),
-            inputs: &[width, 1, 1],
-            biased: true,
-            ..Joined::default()
-        };
-        Ok(Self {
-            blocks: [res("block_1")?, res("block_2")?],
-            norm: GroupNorm::load(&attention.at("norm"), width, EPSILON)?,
-            attention: PixelAttention {
-                qkv: Linear::load_joined(&attention, qkv)?,
-                out: Linear::load(&attention.at("proj_out"), &[width, width, 1, 1])?,
-            },
-        })
-    }
-
-    fn apply(&self, context: &Context, x: Tensor) -> Result<Tensor> {
-        let x = self.blocks[0].apply(context, x)?;
-        self.attention.add_into(context, &self.norm.apply(context, &x, false)?, &x)?;
-        self.blocks[1].apply(context, x)
-    }
 }
 
 pub struct Encoder {
@@ -111,17 +30,17 @@ impl Encoder {
         let level = |index: usize| {
             let (loader, width) = (loader.at("down").at(index), widths[index]);
             let mut halving =
-                (index + 1 < LEVELS).then(|| conv(&loader.at("downsample.conv"), width, width)).transpose()?;
+                (index + 1 < LEVELS).then(|| TIME.conv(&loader.at("downsample.conv"), width, width)).transpose()?;
             halving.iter_mut().for_each(|conv| {
                 conv.geometry = Geometry { stride: [1, 2, 2], pad_before: [0; 3], pad_after: [0, 1, 1] }
             });
-            Ok((Res::chain(&loader, 2, widths[index.saturating_sub(1)], width)?, halving))
+            Ok((Res::chain(&loader, 2, TIME, widths[index.saturating_sub(1)], width)?, halving))
         };
         Ok(Self {
-            conv_in: conv(&loader.at("conv_in"), 3, widths[0])?,
+            conv_in: TIME.conv(&loader.at("conv_in"), 3, widths[0])?,
             levels: (0..LEVELS).map(level).collect::<Result<_>>()?,
-            middle: Middle::load(&loader.at("mid"), widths[LEVELS - 1])?,
-            head: NormedConv::load(&loader, "_out", widths[LEVELS - 1], 2 * channels)?,
+            middle: Middle::load(&loader.at("mid"), TIME, widths[LEVELS - 1])?,
+            head: NormedConv::load(&loader, "_out", TIME, widths[LEVELS - 1], 2 * channels)?,
         })
     }
 
@@ -140,14 +59,9 @@ impl Encoder {
             }
         }
         let moments = self.head.apply(context, self.middle.apply(context, x)?, None)?;
-        context.check_finite(&moments, c"the encoded picture")?;
-        let moments = context.to_host(&moments.at(0, 0).permute(&[2, 0, 1]), Dtype::F32)?.to_vec::<f32>();
-        let (means, log_variances) = moments.split_at(noise.elements());
-        let draws = means.iter().zip(log_variances).zip(context.to_host(noise, Dtype::F32)?.to_vec::<f32>());
-        let z = draws.map(|((mean, log_variance), noise)| {
+        sample_latent(context, &moments, noise, |mean, log_variance, noise| {
             SCALE as f32 * (mean + (log_variance / 2.0).exp() * noise - SHIFT as f32)
-        });
-        Ok(Tensor::from_f32(z.collect(), noise.shape()))
+        })
     }
 }
 
@@ -166,13 +80,13 @@ impl Decoder {
             let (loader, width) = (loader.at("up").at(index), widths[index]);
             let doubling =
                 (index > 0).then(|| Upsample::load(&loader.at("upsample.conv"), width, width)).transpose()?;
-            Ok((Res::chain(&loader, 3, widths[(index + 1).min(LEVELS - 1)], width)?, doubling))
+            Ok((Res::chain(&loader, 3, TIME, widths[(index + 1).min(LEVELS - 1)], width)?, doubling))
         };
         Ok(Self {
-            conv_in: conv(&loader.at("conv_in"), channels, widths[LEVELS - 1])?,
-            middle: Middle::load(&loader.at("mid"), widths[LEVELS - 1])?,
+            conv_in: TIME.conv(&loader.at("conv_in"), channels, widths[LEVELS - 1])?,
+            middle: Middle::load(&loader.at("mid"), TIME, widths[LEVELS - 1])?,
             levels: (0..LEVELS).rev().map(level).collect::<Result<_>>()?,
-            head: NormedConv::load(&loader, "_out", widths[0], 3)?,
+            head: NormedConv::load(&loader, "_out", TIME, widths[0], 3)?,
         })
     }
 

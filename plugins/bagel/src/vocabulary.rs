@@ -1,6 +1,6 @@
 //! Qwen2's tokenizer, from either form of its files.
 
-use crate::config;
+use rillet_nn::read_config;
 use rillet_sdk::{Result, Source, Tokenizer, ensure, error};
 use serde_json::{Value as Json, json};
 
@@ -19,7 +19,7 @@ pub struct Vocabulary {
 /// The `tokenizer.json` that `vocab.json` and `merges.txt` stand for.
 fn assemble(source: &Source) -> Result<Json> {
     let (merges, settings, mut vocab) =
-        (source.text("merges.txt")?, config::read(source, "tokenizer_config.json")?, source.json("vocab.json")?);
+        (source.text("merges.txt")?, read_config(source, "tokenizer_config.json")?, source.json("vocab.json")?);
     ensure!(vocab.is_object(), BadFile, "vocab.json must map tokens to ids");
     let merges: Vec<&str> = merges
         .lines()
@@ -62,9 +62,9 @@ impl Vocabulary {
                 .tokenizer_from(&assemble(source)?.to_string())
                 .map_err(|error| error.within("vocab.json and merges.txt"))?
         };
-        let id = |text: &str| match tokenizer.encode(text, 1)? {
-            (ids, 1) if (ids[0] as usize) < size => Ok(ids[0]),
-            _ => Err(error!(BadFile, "the tokenizer has no token {text} among the network's {size}")),
+        let id = |text: &str| {
+            let id = tokenizer.id(text)?.filter(|id| (*id as usize) < size);
+            id.ok_or_else(|| error!(BadFile, "the tokenizer has no token {text} among the network's {size}"))
         };
         let both = |first, second| Ok([id(first)?, id(second)?]);
         Ok(Self {
@@ -83,14 +83,9 @@ impl Vocabulary {
         self.image_marks.clone()
     }
 
-    pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
-        // Normalising can make three bytes of one.
-        Ok(self.tokenizer.encode(text, 3 * text.len() + 1)?.0)
-    }
-
     /// START, the text and END.
     pub fn block(&self, text: &str) -> Result<Vec<u32>> {
-        let ([start, end], ids) = (self.text_marks()?, self.ids(text)?);
+        let ([start, end], ids) = (self.text_marks()?, self.tokenizer.ids(text)?);
         let stray = ids.iter().find(|id| **id as usize >= self.size);
         ensure!(
             stray.is_none(),

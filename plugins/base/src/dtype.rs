@@ -80,7 +80,7 @@ pub fn fp8_scale(largest: f32) -> f32 {
 }
 
 /// To the nearest; what is too large becomes `FP8_MAX`.
-fn f32_to_fp8(value: f32) -> u8 {
+pub fn f32_to_fp8(value: f32) -> u8 {
     let size = value.abs().min(FP8_MAX);
     let code = if value.is_nan() {
         0x7f
@@ -93,7 +93,7 @@ fn f32_to_fp8(value: f32) -> u8 {
     (code | value.to_bits() >> 24 & 0x80) as u8
 }
 
-fn fp8_to_f32(bits: u8) -> f32 {
+pub fn fp8_to_f32(bits: u8) -> f32 {
     if bits & 0x7f == 0x7f {
         return f32::NAN;
     }

@@ -201,6 +201,14 @@ impl Map {
         self.list(name).unwrap_or_default().iter().filter_map(Value::as_str)
     }
 
+    /// The maps of a list; none when it is absent.
+    pub fn maps(&self, name: &str) -> impl Iterator<Item = &Self> {
+        self.list(name)
+            .unwrap_or_default()
+            .iter()
+            .filter_map(|item| if let Value::Map(map) = item { Some(map) } else { None })
+    }
+
     pub fn map(&self, name: &str) -> Option<&Self> {
         if let Some(Value::Map(map)) = self.get(name) { Some(map) } else { None }
     }

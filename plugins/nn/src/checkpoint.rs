@@ -1,7 +1,7 @@
 //! Reading a network's tensors by name, so that a constructor reads like its checkpoint.
 
-use crate::{Lora, Operand, Stock};
-use rillet_sdk::{Context, Dtype, Result, Tensor, WeightFile, WeightRequest, bail, ensure, error};
+use crate::{Lora, Stock};
+use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightFile, WeightRequest, bail, ensure, error};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -19,6 +19,8 @@ pub struct Checkpoint {
     /// From plain names to stored ones.
     names: BTreeMap<String, String>,
     alias: Option<Alias>,
+    /// The stored names that a packed file has only in other forms.
+    packed: BTreeSet<String>,
     pub adapters: Vec<Lora>,
 }
 
@@ -50,6 +52,7 @@ impl Checkpoint {
         };
         Ok(Self {
             names: file.tensors.keys().filter_map(plain).collect(),
+            packed: file.packed_tensors().map(str::to_owned).collect(),
             file,
             nest,
             alias: None,
@@ -146,17 +149,6 @@ impl Loader<'_> {
         Ok(self.shelved(&[request.name], |_| Ok((&self.fetch(request, None)?).into()))?.values)
     }
 
-    /// Reads a tensor and gives it in FP8, with a scale for each index of its first axis. Adapters are merged first.
-    pub fn fp8(&self, request: WeightRequest) -> Result<Operand> {
-        let (context, weight) = (self.context, self.fetch(request, Some(Dtype::Fp8))?);
-        if self.survey.is_some() {
-            return Ok((&weight).into());
-        }
-        let rows = weight.reshape(&[weight.shape()[0], weight.shape()[1..].iter().product()]);
-        let narrow = Operand::quantize(context, &rows, |dtype, shape| context.owned(dtype, shape))?;
-        Ok(Operand { values: narrow.values.reshape(weight.shape()), ..narrow })
-    }
-
     pub(crate) fn full_name(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
@@ -165,32 +157,59 @@ impl Loader<'_> {
         self.survey.is_some()
     }
 
-    /// `kept` is the type that a survey counts, if the tensor will be converted.
-    pub(crate) fn fetch(&self, request: WeightRequest, kept: Option<Dtype>) -> Result<Tensor> {
+    /// Checks a tensor's shape, and gives its name in the file and its adapters.
+    pub(crate) fn locate(&self, request: &WeightRequest) -> Result<(&str, Vec<Adapter<'_>>)> {
         let (checkpoint, name) = (self.checkpoint, self.full_name(request.name));
-        if let Some(given) =
-            self.stock.map(|stock| stock.replacement(self.context, &name, &request)).transpose()?.flatten()
+        let (stored, plain) = (checkpoint.stored_name(&name)?, checkpoint.plain(&name));
+        let (path, (shape, _)) = (&checkpoint.file.path, &checkpoint.file.tensors[stored]);
+        ensure!(shape == request.shape, BadFile, "{path}: `{plain}` has the shape {shape:?}, not {:?}", request.shape);
+        let adapters = checkpoint.adapters.iter().filter_map(|lora| lora.adapter(&[&name, &plain], shape).transpose());
+        Ok((stored, adapters.collect::<Result<_>>()?))
+    }
+
+    /// `kept_bytes` is what a survey counts, if the tensor will be converted.
+    pub(crate) fn fetch(&self, request: WeightRequest, kept_bytes: Option<usize>) -> Result<Tensor> {
+        let (context, file, name) = (self.context, &self.checkpoint.file, self.full_name(request.name));
+        if let Some(given) = self.stock.map(|stock| stock.replacement(context, &name, &request)).transpose()?.flatten()
         {
             return Ok(given);
         }
-        let (stored, plain) = (checkpoint.stored_name(&name)?, checkpoint.plain(&name));
-        let (path, (shape, dtype)) = (&checkpoint.file.path, &checkpoint.file.tensors[stored]);
-        ensure!(shape == request.shape, BadFile, "{path}: `{plain}` has the shape {shape:?}, not {:?}", request.shape);
-        let adapters = checkpoint.adapters.iter().filter_map(|lora| lora.adapter(&[&name, &plain], shape).transpose());
-        let adapters = adapters.collect::<Result<Vec<_>>>()?;
-        let Some(survey) = self.survey else {
-            return checkpoint.file.read(self.context, &WeightRequest { name: stored, adapters: &adapters, ..request });
-        };
-        let dtype = dtype.filter(|dtype| dtype.is_float());
-        let dtype = dtype
-            .ok_or_else(|| error!(Unsupported, "{path}: `{plain}` is quantised; use a file in BF16, F16 or F32"))?;
+        let ((stored, adapters), path) = (self.locate(&request)?, &file.path);
+        if !self.is_survey() {
+            return file.read(context, &WeightRequest { name: stored, adapters: &adapters, ..request });
+        }
+        ensure!(
+            !self.checkpoint.packed.contains(stored),
+            InvalidArgument,
+            "{path}: `{stored}` was packed with another precision, quantisation or adapter; pack the original model again"
+        );
+        let dtype = file.tensors[stored].1.filter(|dtype| dtype.is_float());
+        let dtype = dtype.ok_or_else(|| {
+            error!(
+                Unsupported,
+                "{path}: `{}` is quantised; use a file in BF16, F16 or F32",
+                self.checkpoint.plain(&name)
+            )
+        })?;
         let merged = if adapters.is_empty() { dtype } else { Dtype::F32 };
-        let loaded =
-            kept.or(request.dtype).unwrap_or(if self.context.is_cuda() { self.context.dtype() } else { merged });
-        let mut survey = survey.borrow_mut();
-        survey.bytes += request.rows.map_or(Tensor::bytes_for(loaded, shape)?, |_| 0);
-        survey.names.extend([name, plain]);
+        let loaded = request.dtype.unwrap_or(if context.is_cuda() { context.dtype() } else { merged });
+        let bytes = request.rows.map_or(Tensor::bytes_for(loaded, request.shape)?, |_| 0);
+        self.stand_in(request.name, kept_bytes.unwrap_or(bytes))
+    }
+
+    /// Counts a tensor in the survey.
+    pub(crate) fn stand_in(&self, name: &str, bytes: usize) -> Result<Tensor> {
+        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
+            let name = self.full_name(name);
+            survey.bytes += bytes;
+            survey.names.extend([self.checkpoint.plain(&name), name]);
+        }
         Tensor::host_zeros(Dtype::F32, &[0])
+    }
+
+    /// The type that a tensor has in the file.
+    pub fn stored_dtype(&self, name: &str) -> Result<Option<Dtype>> {
+        Ok(self.checkpoint.file.tensors[self.checkpoint.stored_name(&self.full_name(name))?].1)
     }
 
     /// In the type that suits products on this device.
@@ -200,6 +219,17 @@ impl Loader<'_> {
 
     pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.read(WeightRequest { name, shape, dtype: Some(Dtype::F32), ..Default::default() })
+    }
+
+    /// A matrix that is in no file, in the activations' type.
+    pub fn constant(&self, shape @ [rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
+        let (context, entries) =
+            (self.context, (0..rows * columns).map(|index| entry(index / columns, index % columns)));
+        if let Some(survey) = self.survey {
+            survey.borrow_mut().bytes += Tensor::bytes_for(context.dtype(), &shape)?;
+            return Tensor::host_zeros(Dtype::F32, &[0]);
+        }
+        context.keep(&context.to_host(&Tensor::from_f32(entries.collect(), &shape), context.dtype())?, context.dtype())
     }
 
     /// Works on a tensor that was really read.

@@ -8,7 +8,7 @@ use std::ffi::CStr;
 
 static SOURCE: &CStr = kernel_source!("choose.cu");
 
-const PARTS: usize = 64;
+const MOST_PARTS: usize = 64;
 const THREADS: usize = 256;
 
 /// The best score, its token and its logit; then the largest logit, and the sum of `exp(logit - that)`.
@@ -36,16 +36,57 @@ fn join(a: Candidate, b: Candidate) -> Candidate {
     [score, token, logit, top, a[4] * (a[3] - top).exp() + b[4] * (b[3] - top).exp()]
 }
 
+/// The largest of logit + this is a draw from their softmax.
+fn gumbel(key: u64, token: usize) -> f32 {
+    let uniform = (((split_mix(key, token as u64) >> 32) as f32 + 0.5) / 2f32.powi(32)).min(1f32.next_down());
+    -(-(-uniform).ln_1p()).ln()
+}
+
+/// The likeliest tokens: at most `count`, and of those the fewest that have this `share` of their probability.
+#[derive(Clone, Copy)]
+pub struct Likeliest {
+    pub count: usize,
+    pub share: f64,
+}
+
 impl Draw {
+    fn key(&self) -> u64 {
+        split_mix(split_mix(self.seed as u64, 0), self.number as u64)
+    }
+
     /// A row of the `draws` that [`Chooser::nominate`] takes.
     pub fn words(&self) -> [i32; 4] {
-        let key = split_mix(split_mix(self.seed as u64, 0), self.number as u64);
         [
             self.temperature.to_bits() as i32,
             self.forced.map_or(-1, |token| token as i32),
-            key as i32,
-            (key >> 32) as i32,
+            self.key() as i32,
+            (self.key() >> 32) as i32,
         ]
+    }
+
+    /// The same draw on the host, from the likeliest of some tokens with their logits. None if there are none.
+    pub fn among(&self, mut tokens: Vec<(u32, f32)>, Likeliest { count, share }: Likeliest) -> Option<u32> {
+        let (order, count) = (|a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)), count.max(1));
+        if self.temperature == 0.0 {
+            return tokens.into_iter().min_by(order).map(|(token, _)| token);
+        }
+        if count < tokens.len() {
+            tokens.select_nth_unstable_by(count, order);
+            tokens.truncate(count);
+        }
+        tokens.sort_unstable_by(order);
+        let top = tokens.first()?.1;
+        let weight = |logit: f32| f64::from((logit - top) / self.temperature).exp();
+        let mut missing = share * tokens.iter().map(|(_, logit)| weight(*logit)).sum::<f64>();
+        let kept = tokens.iter().position(|(_, logit)| {
+            missing -= weight(*logit);
+            missing <= 0.0
+        });
+        let scored = tokens.iter().take(kept.map_or(count, |last| last + 1));
+        scored
+            .map(|(token, logit)| (*token, logit / self.temperature + gumbel(self.key(), *token as usize)))
+            .min_by(order)
+            .map(|(token, _)| token)
     }
 }
 
@@ -55,13 +96,13 @@ impl Chooser {
     /// Tokens are held in floats.
     pub const MOST_TOKENS: usize = 1 << 24;
 
-    pub fn new(context: &Context, most_rows: usize) -> Result<Self> {
-        context.owned(Dtype::F32, &[most_rows, PARTS, NOBODY.len()]).map(Self)
+    pub fn new(context: &Context, most_rows: usize, tokens: usize) -> Result<Self> {
+        context.owned(Dtype::F32, &[most_rows, tokens.div_ceil(THREADS).clamp(1, MOST_PARTS), NOBODY.len()]).map(Self)
     }
 
     /// The device's share of the work, which a graph can hold. `logits` is f32 `[rows, tokens]`, and `draws` i32 `[rows, 4]`.
     pub fn nominate(&self, context: &Context, logits: &Tensor, draws: &Tensor) -> Result<()> {
-        let [rows, tokens] = logits.dims();
+        let ([rows, tokens], parts) = (logits.dims(), self.0.shape()[1]);
         let usable = |x: &Tensor, dtype| x.dtype() == dtype && x.is_dense() && x.device() == self.0.device();
         let fits = draws.shape() == [rows, 4]
             && draws.is_aligned(8)
@@ -73,7 +114,7 @@ impl Chooser {
         );
         if context.is_cuda() {
             let kernel =
-                Kernel::new(SOURCE, c"nominate").define("THREADS", THREADS).shape([PARTS, rows, 1], [THREADS, 1, 1]);
+                Kernel::new(SOURCE, c"nominate").define("THREADS", THREADS).shape([parts, rows, 1], [THREADS, 1, 1]);
             // SAFETY: the shapes were checked above.
             return unsafe {
                 context.launch(kernel.early(true).arg(logits).arg(tokens as u32).arg(draws).arg(&self.0))
@@ -84,21 +125,18 @@ impl Chooser {
             let (temperature, logits) = (f32::from_bits(temperature as u32), logits.at(0, run.start).to_vec::<f32>());
             let candidate = |token: usize| {
                 let logit = logits[token] / if temperature > 0.0 { temperature } else { 1.0 };
-                let uniform = || {
-                    (((split_mix(low | high << 32, token as u64) >> 32) as f32 + 0.5) / 2f32.powi(32))
-                        .min(1f32.next_down())
-                };
+
                 let score = match forced as i32 {
                     0.. => f32::from(token as u64 == forced),
-                    _ if temperature > 0.0 => logit - (-(-uniform()).ln_1p()).ln(),
+                    _ if temperature > 0.0 => logit + gumbel(low | high << 32, token),
                     _ => logit,
                 };
                 [score, token as f32, logit, logit, 1.0]
             };
-            for part in 0..PARTS {
+            for part in 0..parts {
                 // SAFETY: each row belongs to one thread.
                 unsafe {
-                    self.0.write(&[run.start, part], &(part..tokens).step_by(PARTS).map(candidate).fold(NOBODY, join))
+                    self.0.write(&[run.start, part], &(part..tokens).step_by(parts).map(candidate).fold(NOBODY, join))
                 };
             }
         })
@@ -111,6 +149,39 @@ impl Chooser {
             let [_, token, logit, top, total] = parts.iter().copied().fold(NOBODY, join);
             Choice { token: token as u32, log_prob: logit - top - total.ln() }
         };
-        Ok(candidates.as_chunks().0.chunks(PARTS).map(choose).collect())
+        Ok(candidates.as_chunks().0.chunks(self.0.shape()[1]).map(choose).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn draws_only_from_the_likeliest_in_their_proportions() {
+        let tokens: Vec<(u32, f32)> =
+            [0.1f32, 0.4, 0.05, 0.3, 0.15].iter().zip(0..).map(|(share, token)| (token, 2.0 * share.ln())).collect();
+        let frequencies = |temperature, count, share| {
+            let mut hits = [0; 5];
+            for number in 0..20_000 {
+                hits[Draw { temperature, forced: None, seed: 3, number }
+                    .among(tokens.clone(), Likeliest { count, share })
+                    .unwrap() as usize] += 1;
+            }
+            hits.map(|hits| f64::from(hits) / 20_000.0)
+        };
+        for (got, expected) in [
+            (frequencies(2.0, 9, 1.0), [0.1, 0.4, 0.05, 0.3, 0.15]),
+            (frequencies(2.0, 2, 1.0), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0, 0.0]),
+            (frequencies(2.0, 9, 0.75), [0.0, 8.0 / 17.0, 0.0, 6.0 / 17.0, 3.0 / 17.0]),
+            // The share is of what the count leaves.
+            (frequencies(2.0, 2, 0.5), [0.0, 1.0, 0.0, 0.0, 0.0]),
+            (frequencies(0.0, 9, 1.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
+        ] {
+            assert!(
+                got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() <= 0.05 * expected),
+                "{got:?}"
+            );
+        }
     }
 }

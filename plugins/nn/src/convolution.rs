@@ -2,6 +2,7 @@
 
 use crate::{Loader, Operand, Sum, combine};
 use rillet_sdk::{Context, Convolution, Dtype, Geometry, Result, Tensor, WeightRequest};
+use std::ops::Range;
 
 pub struct Conv {
     /// `[O, KT, KH, KW, C]`
@@ -14,6 +15,16 @@ impl Conv {
     /// `shape` is the stored `[O, C, (KT,) KH, KW]`. Rows and columns are padded to keep their size, and time is not.
     pub fn load(loader: &Loader, shape: &[usize]) -> Result<Self> {
         Self::load_with(loader, shape, |request| Ok((&loader.read(request)?).into()))
+    }
+
+    /// As `load`, with only the middle of its taps in time.
+    pub fn load_middle(loader: &Loader, shape: [usize; 5]) -> Result<Self> {
+        let (context, taps) = (loader.context, shape[2]);
+        let kept_bytes = Tensor::bytes_for(context.dtype(), &shape)? / taps;
+        let middle = |all: Tensor| context.keep(&all.slice(1, taps / 2..taps / 2 + 1), all.dtype());
+        Self::load_with(loader, &shape, |request| {
+            Ok((&loader.prepare(loader.fetch(request, Some(kept_bytes))?, middle)?).into())
+        })
     }
 
     /// In FP8, for FP8 inputs that all have one scale.
@@ -62,11 +73,31 @@ impl Conv {
         Ok(Sum::with_bias(out, &self.bias))
     }
 
-    /// As `apply`, with the bias and `addend` added.
+    /// As `apply`, with the bias and `addend` added. Time is padded with zeros to keep its length.
     pub fn apply_adding(&self, context: &Context, x: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
-        let (inputs, Operand { values, scales, .. }) = (std::slice::from_ref(x), &self.weight);
-        let out = context.activations(&self.geometry.output_shape(inputs, values))?;
-        let plain = Convolution::new(inputs, values, self.geometry, &out);
+        self.apply_to_frames(context, x, 0..x.shape()[0], addend)
+    }
+
+    /// As `apply_adding`, for some frames of the result.
+    pub fn apply_to_frames(
+        &self,
+        context: &Context,
+        x: &Tensor,
+        frames: Range<usize>,
+        addend: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let Operand { values, scales, .. } = &self.weight;
+        // Frames of zeros, in place of padding, keep the convolution on the fastest kernels.
+        let reach = values.shape()[1] / 2;
+        let missing = [reach.saturating_sub(frames.start), (frames.end + reach).saturating_sub(x.shape()[0])];
+        let mut inputs = vec![x.slice(0, frames.start + missing[0] - reach..frames.end + reach - missing[1])];
+        if missing != [0; 2] {
+            let zeros = context.scratch(x.dtype(), x.slice(0, 0..1).shape())?;
+            context.zero(&zeros)?;
+            inputs = [vec![zeros.clone(); missing[0]], inputs, vec![zeros; missing[1]]].concat();
+        }
+        let out = context.activations(&self.geometry.output_shape(&inputs, values))?;
+        let plain = Convolution::new(&inputs, values, self.geometry, &out);
         context.convolve(Convolution { weight_scales: scales.as_ref(), bias: Some(&self.bias), addend, ..plain })?;
         Ok(out)
     }

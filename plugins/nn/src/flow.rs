@@ -18,7 +18,8 @@ pub struct Schedule {
     pub timesteps: Vec<f64>,
 }
 
-fn warp(shift: f64, u: f64) -> f64 {
+/// Moves a level of noise towards 1.
+pub fn warp(shift: f64, u: f64) -> f64 {
     shift * u / (1.0 + (shift - 1.0) * u)
 }
 

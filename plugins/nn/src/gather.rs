@@ -11,6 +11,13 @@ pub fn indices(values: impl IntoIterator<Item = i32>, shape: &[usize]) -> Tensor
     Tensor::from_vec(values.into_iter().collect(), Dtype::I32, shape)
 }
 
+/// i32 on the device, for this call: `[values]`, or rows of a `width`.
+pub fn staged(context: &Context, values: impl IntoIterator<Item = usize>, width: Option<usize>) -> Result<Tensor> {
+    let values: Vec<i32> = values.into_iter().map(|value| value as i32).collect();
+    let shape = width.map_or(vec![values.len()], |width| vec![values.len() / width, width]);
+    context.stage(&indices(values, &shape), Dtype::I32)
+}
+
 /// One of a host tensor of i32. A negative one is beyond every table.
 pub(crate) fn index_at(indices: &Tensor, place: &[usize]) -> usize {
     assert!(indices.on_host() && indices.dtype() == Dtype::I32);

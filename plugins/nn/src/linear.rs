@@ -1,7 +1,7 @@
 //! `y = W x + b`, over the last axis.
 
 use crate::shelf::Stack;
-use crate::{FEW_ROWS, Loader, Norm, Operand, Sum, combine, largest};
+use crate::{FEW_ROWS, Loader, Norm, Operand, Sum, combine, exact_gelu, largest};
 use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Tensor, WeightRequest, abi};
 
 pub struct Linear {
@@ -29,7 +29,7 @@ pub struct Joined<'a> {
     pub large: bool,
     /// Whether up to [`FEW_ROWS`] rows of input then stay as they are, which is both faster and closer.
     pub spares_few_rows: bool,
-    /// Whether it gives `silu(first part) · second part`.
+    /// Whether it gives `silu(first part) · second part`, or of a lone part, `first half · silu(second half)`.
     pub gated: bool,
     /// The activations' type unless given.
     pub output: Option<Dtype>,
@@ -43,6 +43,14 @@ impl Linear {
     /// `shape` is the stored one: the outputs, then any axes that together are the inputs.
     pub fn load(loader: &Loader, shape: &[usize]) -> Result<Self> {
         Self::load_giving(loader, shape, loader.context.dtype())
+    }
+
+    /// Two modules, the second of which takes what the first gives.
+    pub fn load_pair(loader: &Loader, names: [&str; 2], [inputs, hidden, outputs]: [usize; 3]) -> Result<[Self; 2]> {
+        Ok([
+            Self::load(&loader.at(names[0]), &[hidden, inputs])?,
+            Self::load(&loader.at(names[1]), &[outputs, hidden])?,
+        ])
     }
 
     /// As `load`, for a layer whose output is not of the activations' type.
@@ -130,13 +138,18 @@ impl Linear {
         x.normalize_to_operand(context, norm, &mut input).map(|()| input)
     }
 
-    fn run(&self, context: &Context, x: Operand, out: Operand, gelu: bool, accumulate: bool) -> Result<()> {
-        let x = match x.scales {
-            None if self.takes_fp8(x.values.shape()) => {
-                Operand::quantize(context, &x.values, |dtype, shape| context.scratch(dtype, shape))?
+    /// `x` in the form that this layer takes.
+    pub fn rounded(&self, context: &Context, x: impl Into<Operand>) -> Result<Operand> {
+        match x.into() {
+            Operand { values, scales: None, .. } if self.takes_fp8(values.shape()) => {
+                Operand::quantize(context, &values, |dtype, shape| context.scratch(dtype, shape))
             }
-            _ => x,
-        };
+            x => Ok(x),
+        }
+    }
+
+    fn run(&self, context: &Context, x: Operand, out: Operand, gelu: bool, accumulate: bool) -> Result<()> {
+        let x = self.rounded(context, x)?;
         context.matmul(Matmul {
             a: &x.values.as_rows(),
             b: &self.weight.values,
@@ -170,6 +183,11 @@ impl Linear {
 
     pub fn apply_with_gelu(&self, context: &Context, x: impl Into<Operand>) -> Result<Tensor> {
         self.produce(context, x.into(), true)
+    }
+
+    /// As `apply_with_gelu`, in GELU's erf form.
+    pub fn apply_with_exact_gelu(&self, context: &Context, x: impl Into<Operand>) -> Result<Tensor> {
+        self.apply(context, x).and_then(|out| exact_gelu(context, &out).map(|()| out))
     }
 
     /// As `apply_with_gelu`, in the form that `next` takes.

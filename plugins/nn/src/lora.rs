@@ -1,7 +1,7 @@
 //! Low-rank adapters, which are merged into the weights as those are read.
 
 use crate::{Checkpoint, Survey};
-use rillet_sdk::{Adapter, Context, Result, ensure};
+use rillet_sdk::{Adapter, Context, Map, Result, Source, ensure};
 
 const DOWN: &str = ".lora_A.weight";
 const UP: &str = ".lora_B.weight";
@@ -14,6 +14,12 @@ pub struct Lora {
 }
 
 impl Lora {
+    /// From a map of `file`, `alpha` and `strength`. The other arguments are those of [`Checkpoint::new`].
+    pub fn open(source: &Source, lora: &Map, levels: &[&[&str]], prefixes: &[&str]) -> Result<Self> {
+        let checkpoint = Checkpoint::new(source.weights(lora.need("file", Map::text)?)?, levels, prefixes)?;
+        Ok(Self { checkpoint, alpha: lora.float("alpha"), strength: lora.float("strength").unwrap_or(1.0) })
+    }
+
     /// The update of a weight of this shape that goes by any of `names`.
     pub(crate) fn adapter(&self, names: &[&str], shape: &[usize]) -> Result<Option<Adapter<'_>>> {
         let (checkpoint, mut modules) =

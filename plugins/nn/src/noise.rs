@@ -24,6 +24,18 @@ pub fn normal_frames(context: &Context, seed: i64, draw: usize, first_frame: usi
     Ok(noise.reshape(shape))
 }
 
+/// A caller's noise of this shape, or else that of the seed, as host f32.
+pub fn given_or_normal(
+    context: &Context,
+    given: Option<&Tensor>,
+    seed: i64,
+    draw: usize,
+    shape: &[usize],
+) -> Result<Tensor> {
+    let checked = |noise: &Tensor| noise.check_floats("noise", shape).and_then(|()| context.to_host(noise, Dtype::F32));
+    given.map_or_else(|| normal_frames(context, seed, draw, 0, shape), checked)
+}
+
 #[cfg(test)]
 mod tests {
     use super::normal_values;

@@ -30,6 +30,15 @@ impl Operand {
         crate::Sum::new(x.clone()).normalize_to_operand(context, crate::Norm::default(), &mut operand).map(|()| operand)
     }
 
+    /// `x`, in scratch FP8 if this is FP8.
+    pub(crate) fn like(&self, context: &Context, x: &Tensor) -> Result<Self> {
+        if self.scales.is_some() {
+            Self::quantize(context, x, |dtype, shape| context.scratch(dtype, shape))
+        } else {
+            Ok(x.into())
+        }
+    }
+
     /// Part of a matrix.
     #[must_use]
     pub fn rows(&self, rows: Range<usize>) -> Self {

@@ -39,10 +39,17 @@ impl<File, Weights> Part<File, Weights> {
         if let Some(weights) = &*slot {
             return Ok(weights.clone());
         }
+        let _range = context.trace(c"load");
         let weights = load(self.file()?)?;
         // Other streams will read them.
         context.wait()?;
         Ok(slot.insert(Arc::new(weights)).clone())
+    }
+
+    /// What loading it would add.
+    pub fn unloaded_bytes(&self) -> Result<usize> {
+        let bytes = self.surveyed.as_ref().map_err(Clone::clone)?.bytes;
+        Ok(if self.weights.lock().unwrap_or_else(PoisonError::into_inner).is_some() { 0 } else { bytes })
     }
 
     pub fn describe(&self) -> Map {

@@ -1,6 +1,8 @@
 //! Pictures that callers give, as bytes on the host.
 
+use crate::language::Fingerprint;
 use rillet_sdk::{Context, Dtype, Result, Tensor, bail};
+use std::f64::consts::PI;
 
 /// Fixed-point weights have this many bits after the point.
 const WEIGHT_BITS: u32 = 22;
@@ -13,30 +15,56 @@ pub struct Picture {
     pub size: [usize; 2],
 }
 
-fn cubic(x: f64) -> f64 {
-    match x.abs() {
-        x if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
-        x if x < 2.0 => (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5,
-        _ => 0.0,
-    }
+/// Pillow's.
+#[derive(Clone, Copy)]
+pub enum Filter {
+    Triangle,
+    Bicubic,
+    Lanczos,
 }
 
-/// The first tap of one output, and the taps' weights.
-fn taps(from: usize, to: usize, output: usize) -> (usize, Vec<i32>) {
-    let ratio = from as f64 / to as f64;
-    let (centre, spread) = ((output as f64 + 0.5) * ratio, ratio.max(1.0));
-    let taps = (centre - 2.0 * spread + 0.5) as usize..from.min((centre + 2.0 * spread + 0.5) as usize);
-    let weights: Vec<f64> = taps.clone().map(|tap| cubic((tap as f64 - centre + 0.5) * spread.recip())).collect();
-    let total: f64 = weights.iter().sum();
-    (taps.start, weights.iter().map(|weight| (weight / total * f64::from(1 << WEIGHT_BITS)).round() as i32).collect())
+impl Filter {
+    fn reach(self) -> f64 {
+        match self {
+            Self::Triangle => 1.0,
+            Self::Bicubic => 2.0,
+            Self::Lanczos => 3.0,
+        }
+    }
+
+    fn at(self, x: f64) -> f64 {
+        let sinc = |x: f64| if x == 0.0 { 1.0 } else { (x * PI).sin() / (x * PI) };
+        match (self, x.abs()) {
+            (_, x) if x >= self.reach() => 0.0,
+            (Self::Triangle, x) => 1.0 - x,
+            (Self::Bicubic, x) if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
+            (Self::Bicubic, x) => (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5,
+            (Self::Lanczos, x) => sinc(x) * sinc(x / 3.0),
+        }
+    }
+
+    /// The first tap of one output, and the taps' weights.
+    pub fn taps(self, from: usize, to: usize, output: usize) -> (usize, Vec<f64>) {
+        let ratio = from as f64 / to as f64;
+        let (centre, spread) = ((output as f64 + 0.5) * ratio, ratio.max(1.0));
+        let taps =
+            (centre - self.reach() * spread + 0.5) as usize..from.min((centre + self.reach() * spread + 0.5) as usize);
+        let weights: Vec<f64> = taps.clone().map(|tap| self.at((tap as f64 - centre + 0.5) * spread.recip())).collect();
+        let total: f64 = weights.iter().sum();
+        (taps.start, weights.iter().map(|weight| weight / total).collect())
+    }
 }
 
 /// Resizes the middle axis of `[any, from, inner]`.
-fn resample(bytes: Vec<u8>, from: usize, to: usize, inner: usize) -> Vec<u8> {
+fn resample(bytes: Vec<u8>, filter: Filter, from: usize, to: usize, inner: usize) -> Vec<u8> {
     if from == to {
         return bytes;
     }
-    let outputs: Vec<_> = (0..to).map(|output| taps(from, to, output)).collect();
+    let fixed = |weights: Vec<f64>| {
+        weights.iter().map(|weight| (weight * f64::from(1 << WEIGHT_BITS)).round() as i32).collect()
+    };
+    let outputs: Vec<(usize, Vec<i32>)> =
+        (0..to).map(|output| filter.taps(from, to, output)).map(|(first, weights)| (first, fixed(weights))).collect();
     let (mut resized, mut sums) = (Vec::with_capacity(bytes.len() / from * to), vec![0; inner]);
     for (line, (first, weights)) in
         bytes.chunks(from * inner).flat_map(|line| outputs.iter().map(move |taps| (line, taps)))
@@ -76,11 +104,27 @@ impl Picture {
         })
     }
 
-    /// Bicubic, with exactly the bytes that Pillow gives.
+    /// With exactly the bytes that Pillow gives.
     #[must_use]
-    pub fn resized(self, size @ [height, width]: [usize; 2]) -> Self {
-        let bytes = resample(self.bytes, self.size[1], width, 3);
-        Self { bytes: resample(bytes, self.size[0], height, 3 * width), size }
+    pub fn resized(self, size @ [height, width]: [usize; 2], filter: Filter) -> Self {
+        let bytes = resample(self.bytes, filter, self.size[1], width, 3);
+        Self { bytes: resample(bytes, filter, self.size[0], height, 3 * width), size }
+    }
+
+    #[must_use]
+    pub fn cropped(&self, [top, left]: [usize; 2], size @ [height, width]: [usize; 2]) -> Self {
+        let lines = self.bytes.chunks(3 * self.size[1]).skip(top).take(height);
+        Self { bytes: lines.flat_map(|line| &line[3 * left..3 * (left + width)]).copied().collect(), size }
+    }
+
+    /// Stands for the picture with its noise, and whatever numbers decide how it is encoded.
+    pub fn fingerprint(&self, noise: &[f32], settings: &[usize]) -> Fingerprint {
+        let numbers: Vec<u8> = self.size.iter().chain(settings).flat_map(|number| number.to_le_bytes()).collect();
+        Fingerprint::of(&[
+            &self.bytes,
+            &noise.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>(),
+            &numbers,
+        ])
     }
 
     /// f32 `[height, width, 3]`, from -1 to 1.

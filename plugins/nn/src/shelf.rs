@@ -24,8 +24,19 @@ pub(crate) struct Stack<'a> {
     pub tail: &'a [usize],
     /// FP8 gives a scale for each row.
     pub dtype: Option<Dtype>,
-    /// Whether two parts take turns, in runs of [`GATED_RUN`].
+    /// Whether gates and values take turns, in runs of [`GATED_RUN`]. They are two parts, or one with the values first.
     pub gated: bool,
+}
+
+/// Writes the gates, as side 0, or the values.
+fn place_runs(context: &Context, half: &Tensor, whole: &Tensor, axis: usize, side: usize) -> Result<()> {
+    context.copy(&half.split(axis, GATED_RUN), &whole.split(axis, GATED_RUN).split(axis, 2).at(axis + 1, side))
+}
+
+/// From an axis that has all the values and then all the gates.
+pub(crate) fn interleave(context: &Context, stored: &Tensor, whole: &Tensor, axis: usize) -> Result<()> {
+    let halves = stored.split(axis, stored.shape()[axis] / 2);
+    (0..2).try_for_each(|side| place_runs(context, &halves.at(axis, 1 - side), whole, axis, side))
 }
 
 impl Stock<'_> {
@@ -58,7 +69,7 @@ impl Loader<'_> {
         Ok(new)
     }
 
-    fn replaces(&self, name: &str) -> bool {
+    pub(crate) fn replaces(&self, name: &str) -> bool {
         self.stock.is_some_and(|stock| stock.replacements.get(&self.full_name(name)).is_some())
     }
 
@@ -82,7 +93,7 @@ impl Loader<'_> {
                 .iter()
                 .map(|part| wanted(&part.0).then(|| fetch(part)).transpose())
                 .collect::<Result<Vec<_>>>()?;
-            if let (true, Some(Some(first))) = (parts.len() == 1 || self.is_survey(), parts.first()) {
+            if let (true, Some(Some(first))) = ((parts.len() == 1 && !stack.gated) || self.is_survey(), parts.first()) {
                 return Ok(first.clone());
             }
             let values = stack.join(context, old.as_ref(), &parts, |part| Some(&part.values))?;
@@ -111,9 +122,8 @@ impl Stack<'_> {
         let mut first = 0;
         for (index, (part, (_, rows))) in parts.iter().zip(&self.parts).enumerate() {
             match part.as_ref().and_then(field) {
-                Some(part) if self.gated => {
-                    context.copy(&part.split(0, GATED_RUN), &whole.split(0, GATED_RUN).split(0, 2).at(1, index))?
-                }
+                Some(part) if self.gated && parts.len() == 1 => interleave(context, part, &whole, 0)?,
+                Some(part) if self.gated => place_runs(context, part, &whole, 0, index)?,
                 Some(part) => context.copy(part, &whole.slice(0, first..first + rows))?,
                 None => {}
             }

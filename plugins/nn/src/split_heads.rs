@@ -17,6 +17,10 @@ pub struct SplitHeads<'a> {
     /// The RMS norms' f32 weights, of queries and of keys.
     pub norms: [&'a Tensor; 2],
     pub epsilon: f32,
+    /// Whether each key head and its value follow the queries that read them. Else all queries come first, then all keys.
+    pub grouped: bool,
+    /// Whether heads are turned before their norm.
+    pub turn_first: bool,
     pub queries: &'a Tensor,
     pub targets: &'a [Extent],
 }
@@ -43,6 +47,7 @@ impl SplitHeads<'_> {
         );
         let fits = Self::takes_head_size(head_size)
             && self.targets.len() <= Self::MOST_TARGETS
+            && query_heads.is_multiple_of(key_heads)
             && width == (query_heads + 2 * key_heads) * head_size
             && [self.joined, self.queries].iter().all(|x| is(x, dtype, &[]))
             && is(self.places, Dtype::I32, &[rows, 4])
@@ -65,6 +70,7 @@ impl SplitHeads<'_> {
             .map(|count| count as u32);
         let kernel =
             Kernel::new(SOURCE, c"split_heads").define("T", self.joined.dtype()).define("HEAD_SIZE", head_size);
+        let kernel = kernel.define("GROUPED", u8::from(self.grouped)).define("TURN_FIRST", u8::from(self.turn_first));
         let kernel = kernel.define("TARGETS", room).threads(rows * width / 16).early(rows <= FEW_ROWS);
         let kernel = [self.joined, self.places, self.angles, self.norms[0], self.norms[1], self.queries]
             .into_iter()
@@ -79,22 +85,33 @@ impl SplitHeads<'_> {
         let Extent { keys, values, .. } = &self.targets[target];
         let [mut x, mut weights, mut angles] = [(); 3].map(|()| vec![0.0; size]);
         self.angles.read(&[angle_row], &mut angles);
-        let parts = [
-            (self.queries, query_row, Some(self.norms[0]), 0),
-            (keys, key_row, Some(self.norms[1]), query_heads),
-            (values, key_row, None, query_heads + keys.shape()[1]),
-        ];
-        for (out, out_row, norm, first) in parts {
-            norm.inspect(|norm| norm.read(&[0], &mut weights));
+        let (key_heads, sharing) = (keys.shape()[1], query_heads / keys.shape()[1]);
+        let stored = |part: usize, head: usize| match (self.grouped, part) {
+            (_, 0) => head + if self.grouped { 2 * (head / sharing) } else { 0 },
+            (true, _) => head * (sharing + 2) + sharing + part - 1,
+            (false, _) => query_heads + (part - 1) * key_heads + head,
+        };
+        let turn = |x: &mut [f32]| {
+            let (low, high) = x.split_at_mut(size / 2);
+            for ((a, b), [cosine, sine]) in low.iter_mut().zip(high).zip(angles.as_chunks().0) {
+                (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
+            }
+        };
+        for (part, (out, out_row)) in
+            [(self.queries, query_row), (keys, key_row), (values, key_row)].into_iter().enumerate()
+        {
+            let norm = self.norms.get(part).inspect(|norm| norm.read(&[0], &mut weights));
             for head in 0..out.shape()[1] {
-                self.joined.read(&[row, (first + head) * size], &mut x);
+                self.joined.read(&[row, stored(part, head) * size], &mut x);
                 if norm.is_some() {
+                    if self.turn_first {
+                        turn(&mut x);
+                    }
                     let inverse =
                         (x.iter().map(|value| value * value).sum::<f32>() / size as f32 + self.epsilon).sqrt().recip();
                     x.iter_mut().zip(&weights).for_each(|(value, weight)| *value *= inverse * weight);
-                    let (low, high) = x.split_at_mut(size / 2);
-                    for ((a, b), [cosine, sine]) in low.iter_mut().zip(high).zip(angles.as_chunks().0) {
-                        (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
+                    if !self.turn_first {
+                        turn(&mut x);
                     }
                 }
                 // SAFETY: each row has places of its own.

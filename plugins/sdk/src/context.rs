@@ -62,7 +62,7 @@ pub struct Context {
     public: abi::Context,
 }
 
-/// A profiler's range, open until this drops.
+/// A stage of the runtime's profile and a profiler's range, open until this drops.
 pub struct Trace<'a>(&'a Context);
 
 impl Context {
@@ -153,6 +153,13 @@ impl Context {
     /// Scratch of the activations' type.
     pub fn activations(&self, shape: &[usize]) -> Result<Tensor> {
         self.scratch(self.dtype(), shape)
+    }
+
+    /// What can still be allocated.
+    pub fn available_bytes(&self) -> Result<usize> {
+        let mut bytes = 0;
+        // SAFETY: a place for the number.
+        unsafe { host_call!(self.host, memory_available(self.raw, &mut bytes)) }.map(|()| bytes)
     }
 
     /// Copies with any strides, converting floats, within or between the host and the device.

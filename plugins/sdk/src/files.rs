@@ -111,6 +111,28 @@ pub struct WeightRequest<'a> {
 }
 
 impl WeightFile {
+    /// The name under which a packed file lists what `keep` was given.
+    pub fn packed_name(name: &str, form: &str) -> String {
+        format!("packed/{form}/{name}")
+    }
+
+    /// The names under which `keep` was called when the file was packed.
+    pub fn packed_tensors(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().filter_map(|name| Some(name.strip_prefix("packed/")?.split_once('/')?.1))
+    }
+
+    /// If the model is being packed, stores `tensor` in place of `name`.
+    pub fn keep(&self, context: &Context, name: &str, form: &str, tensor: &Tensor) -> Result<()> {
+        let [name, form] = [name, form].map(c_string);
+        // SAFETY: our file, two strings and a live tensor.
+        unsafe {
+            host_call!(
+                context.host,
+                weights_keep(context.raw, self.file.raw, name.as_ptr(), form.as_ptr(), &tensor.to_abi())
+            )
+        }
+    }
+
     /// The result may be the file's own memory: never write to it.
     pub fn read(&self, context: &Context, request: &WeightRequest) -> Result<Tensor> {
         assert!(request.axes.is_none_or(|axes| axes.len() == request.shape.len()), "one axis for each side");
@@ -173,6 +195,17 @@ impl Tokenizer {
         }
         bytes.truncate(count);
         Ok(bytes)
+    }
+
+    /// Those of a whole text.
+    pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        // Normalising can make three bytes of one.
+        Ok(self.encode(text, 3 * text.len() + 1)?.0)
+    }
+
+    /// That of a text that is one token.
+    pub fn id(&self, token: &str) -> Result<Option<u32>> {
+        self.encode(token, 1).map(|(ids, count)| ids.first().copied().filter(|_| count == 1))
     }
 
     /// At most `most` ids, with no special token added, and how many the whole text has.

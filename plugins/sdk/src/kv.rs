@@ -77,6 +77,27 @@ impl Kv {
         Ok(Self { store: Held { raw, release: self.store.release }, ..*self })
     }
 
+    /// Becomes the longest prefix of these rows that the prefix cache has, if that is worth taking over the `held` ones. It gives
+    /// the rows that it then has.
+    pub fn recall(&mut self, context: &Context, labels: &[u64], held: usize) -> Result<usize> {
+        let (mut raw, mut rows) = (null_mut(), 0);
+        // SAFETY: that many labels, and places for the results.
+        unsafe {
+            host_call!(context.host, prefix_find(context.raw, labels.as_ptr(), labels.len(), held, &mut raw, &mut rows))
+        }?;
+        if raw.is_null() {
+            return Ok(held);
+        }
+        self.store = Held { raw, release: self.store.release };
+        Ok(rows)
+    }
+
+    /// Offers the prefix cache a row for each label.
+    pub fn share(&self, context: &Context, labels: &[u64]) -> Result<()> {
+        // SAFETY: that many labels, and our store.
+        unsafe { host_call!(context.host, prefix_store(context.raw, labels.as_ptr(), labels.len(), self.store.raw)) }
+    }
+
     /// Makes rows writable. The result changes whenever rows move, so it belongs in a graph's key.
     pub fn reserve(&mut self, context: &Context, rows: Span) -> Result<u64> {
         let mut generation = 0;

@@ -177,6 +177,7 @@ impl Extension {
                 lifecycle: &lifecycle::<D>(),
                 measure: Some(measure::<D>),
                 decode: Some(decode::<D>),
+                rounds_pixels: D::ROUNDS_PIXELS as u32,
             }
         };
         Self::new(c"rillet.decoder/1", table)

@@ -53,7 +53,7 @@ pub fn quantize_rows(threads: &Threads, from: &Tensor, to: &Tensor, scales: &Ten
     });
 }
 
-pub fn write_pixels(threads: &Threads, pictures: &Tensor, format: PixelFormat, rows: &Tensor) {
+pub fn write_pixels(threads: &Threads, pictures: &Tensor, format: PixelFormat, lift: f32, rows: &Tensor) {
     let [count, row_bytes] = rows.dims();
     let source = pictures.reshape(&[count, pictures.shape()[2] * 3]);
     threads.for_each_run(count, TASK_ELEMENTS / row_bytes, |run| {
@@ -64,7 +64,7 @@ pub fn write_pixels(threads: &Threads, pictures: &Tensor, format: PixelFormat, r
             let bytes = unsafe { std::slice::from_raw_parts_mut(rows.address(&[row]), row_bytes) };
             for (pixel, out) in values.as_chunks::<3>().0.iter().zip(bytes.chunks_exact_mut(format.pixel_bytes())) {
                 let pixel = pixel.map(|value| value.clamp(-1.0, 1.0));
-                let [r, g, b] = pixel.map(|value| (255.0 * ((value + 1.0) * 0.5)) as u8);
+                let [r, g, b] = pixel.map(|value| (255.0 * ((value + 1.0) * 0.5) + lift) as u8);
                 match format {
                     PixelFormat::Rgb8 => out.copy_from_slice(&[r, g, b]),
                     PixelFormat::Rgba8 => out.copy_from_slice(&[r, g, b, 255]),

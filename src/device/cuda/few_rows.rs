@@ -5,8 +5,12 @@ use crate::device::Matmul;
 use rillet_base::{Dtype, Kernel, Result, Tensor, include_c_str};
 use std::ffi::CStr;
 
-static SOURCE: &CStr =
-    include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/epilogue.cuh", "../../../kernels/few_rows.cu");
+static SOURCE: &CStr = include_c_str!(
+    "../../../kernels/prelude.cuh",
+    "../../../kernels/streaming.cuh",
+    "../../../kernels/epilogue.cuh",
+    "../../../kernels/few_rows.cu"
+);
 
 const MOST_ROWS: usize = 16;
 const BLOCK_COLUMNS: usize = 32;

@@ -198,11 +198,22 @@ impl Gpu {
         self.context.bind()
     }
 
-    /// The device, and how much of its memory is taken by this process and any other.
-    pub fn describe(&self) -> Result<Map> {
+    /// The free bytes, and all.
+    fn memory(&self) -> Result<[usize; 2]> {
         let (_bound, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: a context is current.
-        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| [free, total])
+    }
+
+    pub fn available_bytes(&self) -> Result<usize> {
+        // SAFETY: a live pool, which gives up only what nothing uses.
+        unsafe { driver!(cuMemPoolTrimTo(self.pool.0, 0)) }?;
+        Ok(self.memory()?[0])
+    }
+
+    /// The device, and how much of its memory is taken by this process and any other.
+    pub fn describe(&self) -> Result<Map> {
+        let [free, total] = self.memory()?;
         Ok(describe_device(self.index)?.with("memory_taken_bytes", total - free))
     }
 }

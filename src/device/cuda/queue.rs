@@ -182,12 +182,21 @@ impl Queue {
         unsafe { self.launch(kernel.arg(from).arg(to).arg(scales).arg(rows).arg(width as u32)) }
     }
 
-    pub fn write_pixels(&self, pictures: &Tensor, format: PixelFormat, rows: &Tensor) -> Result<()> {
+    pub fn write_pixels(&self, pictures: &Tensor, format: PixelFormat, lift: f32, rows: &Tensor) -> Result<()> {
         let (count, width) = (pictures.elements() / 3, pictures.shape()[2] as u32);
         let kernel = Kernel::new(ELEMENTS, c"write_pixels").define("T", pictures.dtype()).threads(count);
         // SAFETY: `rows` has a row of `width` pixels in this format for each row of the pictures.
         unsafe {
-            self.launch(kernel.arg(pictures).arg(rows).arg(count).arg(width).arg(rows.strides()[0]).arg(format as u32))
+            self.launch(
+                kernel
+                    .arg(pictures)
+                    .arg(rows)
+                    .arg(count)
+                    .arg(width)
+                    .arg(rows.strides()[0])
+                    .arg(format as u32)
+                    .arg(lift),
+            )
         }
     }
 }

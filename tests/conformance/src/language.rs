@@ -33,8 +33,9 @@ pub fn check_gather(trial: &mut Trial) -> Result<()> {
 pub fn check_split_heads(trial: &mut Trial) -> Result<()> {
     const EPSILON: f64 = 1e-2;
     let (context, dtype) = (trial.context, trial.context.dtype());
-    for shape @ [targets, each, query_heads, key_heads, size] in
-        [[1, 1, 1, 1, 16], [1, 37, 14, 2, 128], [5, 3, 3, 3, 64], [64, 1, 2, 1, 512]]
+    let shapes = [[1, 1, 1, 1, 16], [1, 37, 14, 2, 128], [5, 3, 3, 3, 64], [64, 1, 2, 1, 512]];
+    for shape @ ([targets, each, query_heads, key_heads, size], grouped, turn_first) in
+        shapes.into_iter().flat_map(|shape| [(shape, false, false), (shape, true, true)])
     {
         let (rows, angle) = (targets * each, |row: usize, pair: usize| (row * (pair + 1)) as f64 * 0.7);
         let joined = trial.operand(dtype, &[rows, (query_heads + 2 * key_heads) * size], 0)?;
@@ -54,14 +55,27 @@ pub fn check_split_heads(trial: &mut Trial) -> Result<()> {
             angles: &context.keep(&angle_table(3, size, angle), Dtype::F32)?,
             norms: [&norms[0].tensor, &norms[1].tensor],
             epsilon: EPSILON as f32,
+            grouped,
+            turn_first,
             queries: &queries.tensor,
             targets: &(0..targets).map(|target| Extent::new(part(0, target), part(1, target))).collect::<Vec<_>>(),
         };
         split.run(context)?;
+        // Where each head lies: the queries, then the keys, then the values.
+        let mut order: Vec<usize> = (0..query_heads + 2 * key_heads).collect();
+        if grouped {
+            order.sort_by_key(|head| {
+                head.checked_sub(query_heads).map_or(head * key_heads / query_heads, |rest| rest % key_heads)
+            });
+        }
+        let given = |row: usize, head: usize, channel: usize| {
+            joined.at(&[row, order.iter().position(|other| *other == head).expect("a head") * size + channel])
+        };
         let turned = |norm: usize, row: usize, head: usize, channel: usize| {
-            let x = |channel: usize| joined.at(&[row, head * size + channel]);
+            let (x, weights) = (|channel: usize| given(row, head, channel), &norms[norm].values);
             let deviation = ((0..size).map(|channel| x(channel).powi(2)).sum::<f64>() / size as f64 + EPSILON).sqrt();
-            let (pair, normed) = (channel % (size / 2), |channel| x(channel) / deviation * norms[norm].values[channel]);
+            let (pair, normed) =
+                (channel % (size / 2), |own| x(own) / deviation * weights[if turn_first { channel } else { own }]);
             let (a, b, (sine, cosine)) = (normed(pair), normed(pair + size / 2), angle(row % 3, pair).sin_cos());
             if channel == pair { a * cosine - b * sine } else { b * cosine + a * sine }
         };
@@ -71,7 +85,7 @@ pub fn check_split_heads(trial: &mut Trial) -> Result<()> {
         trial.compare((shape, "queries"), &queries, &expected, roundings(dtype))?;
         let element = |[which, row, head, channel]: [usize; 4]| match which {
             0 => turned(1, row, query_heads + head, channel),
-            _ => joined.at(&[row, (query_heads + key_heads + head) * size + channel]),
+            _ => given(row, query_heads + key_heads + head, channel),
         };
         trial.compare(
             (shape, "keys and values"),
@@ -84,7 +98,7 @@ pub fn check_split_heads(trial: &mut Trial) -> Result<()> {
 }
 
 fn choose(trial: &Trial, logits: &Tensor, draws: &[Draw]) -> Result<Vec<rillet_nn::Choice>> {
-    let chooser = Chooser::new(trial.context, draws.len())?;
+    let chooser = Chooser::new(trial.context, draws.len(), logits.shape()[1])?;
     chooser.nominate(
         trial.context,
         logits,

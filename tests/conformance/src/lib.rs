@@ -5,6 +5,7 @@ mod approximate;
 mod attention;
 mod convolution;
 mod copy;
+mod experts;
 mod language;
 mod layers;
 mod matmul;
@@ -51,6 +52,8 @@ impl Family for Conformance {
             "gather" => language::check_gather,
             "split_heads" => language::check_split_heads,
             "choose" => language::check_choose,
+            "experts" => experts::check,
+            "four_bits" => experts::check_four_bits,
             "group_norm" => layers::check_group_norm,
             "upsample" => convolution::check_upsample,
             other => rillet_sdk::bail!(InvalidArgument, "unknown operation `{other}`"),

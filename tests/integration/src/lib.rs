@@ -1,10 +1,10 @@
 //! What the tests of the built library, plugins and programs share.
 
-use rillet_rs::{Model, Options, Runtime, Sampler, Tensor};
+use rillet_rs::{Model, Observer, Options, Runtime, Sampler, Tensor};
 use serde_json::{Value as Json, json};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 /// The repository. A kit that runs elsewhere names it in `RILLET_TEST_SOURCE`.
 pub static SOURCE: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -43,6 +43,12 @@ impl Device {
         Runtime::new(&options).unwrap()
     }
 
+    pub fn logged_runtime(self, options: Json) -> (Runtime, &'static Log) {
+        LazyLock::force(&BUILD);
+        let log = Box::leak(Box::default());
+        (Runtime::observed(&changed(options, json!({"device": self.name()})), log).unwrap(), log)
+    }
+
     /// A golden checkpoint, by name.
     pub fn load(self, name: &str) -> Model {
         self.runtime(json!({})).load(&checkpoint(name), &json!({})).unwrap()
@@ -68,10 +74,13 @@ macro_rules! on_each_device {
     )*};
 }
 
-pub const FAMILIES: [&str; 2] = ["wan", "bagel"];
+pub const FAMILIES: [&str; 3] = ["wan", "bagel", "hunyuan"];
 
+/// `name` may start with its family, as in `hunyuan/tiny`. Else it is the first family's that has one.
 pub fn checkpoint(name: &str) -> PathBuf {
-    let paths = FAMILIES.map(|family| SOURCE.join("tests/golden").join(family).join("checkpoints").join(name));
+    let (families, name) =
+        name.split_once('/').map_or((FAMILIES.to_vec(), name), |(family, name)| (vec![family], name));
+    let paths = families.iter().map(|family| SOURCE.join("tests/golden").join(family).join("checkpoints").join(name));
     paths.into_iter().find(|path| path.exists()).unwrap_or_else(|| panic!("there is no checkpoint {name}"))
 }
 
@@ -142,18 +151,60 @@ pub fn varied(shape: &[usize]) -> Tensor {
     )
 }
 
+/// A JSON object with `changes` on top.
+pub fn changed(mut members: Json, changes: Json) -> Json {
+    members.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    members
+}
+
 /// A stream of 64x32 pixels in blocks of two latent frames, with `changes` on top.
 pub fn small_stream(changes: Json) -> Options {
-    let mut settings = json!({"width": 64, "height": 32, "num_frame_per_block": 2, "local_attn_size": 6, "sink_size": 2, "sampling_steps": 2});
-    settings.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    options(settings)
+    options(changed(
+        json!({"width": 64, "height": 32, "num_frame_per_block": 2, "local_attn_size": 6, "sink_size": 2, "sampling_steps": 2}),
+        changes,
+    ))
 }
 
 /// A small request of BAGEL's task `image`, with `changes` on top.
 pub fn small_image(changes: Json) -> Options {
-    let mut settings = json!({"width": 48, "height": 32, "steps": 4, "vae_size": [64, 32], "vit_size": [56, 28]});
-    settings.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    options(settings)
+    options(changed(
+        json!({"width": 48, "height": 32, "steps": 4, "vae_size": [64, 32], "vit_size": [56, 28]}),
+        changes,
+    ))
+}
+
+/// A small request of HunyuanImage-3's task `image`, with no reasoning, and with `changes` on top.
+pub fn small_painting(changes: Json) -> Options {
+    options(changed(
+        json!({"prompt": "a red fox", "system_prompt": "You draw pictures. Keep the light soft.", "bot_task": "image", "steps": 2}),
+        changes,
+    ))
+}
+
+/// A copy of a golden checkpoint with the files `a.safetensors` and `b.safetensors`, which adapt modules of these shapes.
+pub fn adapted_checkpoint(name: &str, modules: &[(&str, [usize; 2])]) -> tempfile::TempDir {
+    edited_checkpoint(name, |recipe, _| {
+        for (path, spread) in [("a.safetensors", -3), ("b.safetensors", -2)] {
+            let halves = |(module, [outputs, inputs]): &(&str, [usize; 2])| {
+                [("A", [4, *inputs]), ("B", [*outputs, 4])]
+                    .map(|(half, shape)| json!([format!("{module}.lora_{half}.weight"), "F32", shape, 0, spread]))
+            };
+            recipe["weights"]
+                .as_array_mut()
+                .unwrap()
+                .push(json!({"path": path, "tensors": modules.iter().flat_map(halves).collect::<Json>()}));
+        }
+    })
+}
+
+/// What a runtime has logged.
+#[derive(Default)]
+pub struct Log(pub Mutex<Vec<String>>);
+
+impl Observer for Log {
+    fn log(&self, _level: i32, message: &str) {
+        self.0.lock().unwrap().push(message.to_owned());
+    }
 }
 
 /// Bytes `[height, width, 3]`.

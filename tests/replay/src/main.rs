@@ -1,6 +1,7 @@
 //! Runs one golden case through the C API. `tests/golden/README.md` defines a case.
 
 mod bagel;
+mod hunyuan;
 mod wan;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -83,6 +84,7 @@ fn replay(arguments: Arguments) -> Result<()> {
     };
     let outputs = match json["family"].as_str() {
         Some("bagel") => bagel::replay(&case)?,
+        Some("hunyuan") => hunyuan::replay(&case)?,
         Some("wan") => wan::replay(&case)?,
         _ => bail!("the family {} cannot be replayed", json["family"]),
     };

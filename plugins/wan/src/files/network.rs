@@ -4,7 +4,7 @@ use super::{Preset, USUAL_TEXT_LEN, locate, names, sibling};
 use crate::network::{Config, Network, PATCH};
 
 use rillet_nn::{Checkpoint, Lora, Surveyed};
-use rillet_sdk::{Context, Dtype, Map, Result, Source, Value, WeightRequest, ensure, error};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, WeightRequest, ensure, error};
 use serde_json::{Value as Json, json};
 
 const LONGLIVE_1: &str = "longlive_base.pt";
@@ -104,19 +104,10 @@ fn open_adapters(context: &Context, source: &Source, options: &Map, path: &str) 
                 .warn(&format!("{path} was released with a lora.pt that is not beside it; long videos will be poor"));
         }
     }
-    let open = |lora: &Map| {
-        let file = source.weights(lora.need("file", Map::text)?)?;
-        let checkpoint = Checkpoint::new(
-            file,
-            &[&["generator_lora"]],
-            &["base_model.", "model.", "diffusion_model.", "transformer."],
-        )?;
-        Ok(Lora { checkpoint, alpha: lora.float("alpha"), strength: lora.float("strength").unwrap_or(1.0) })
+    let open = |lora| {
+        Lora::open(source, lora, &[&["generator_lora"]], &["base_model.", "model.", "diffusion_model.", "transformer."])
     };
-    let listed = options.list("lora").unwrap_or_default().iter();
-    let mut adapters: Vec<Lora> = listed
-        .filter_map(|lora| if let Value::Map(lora) = lora { Some(open(lora)) } else { None })
-        .collect::<Result<_>>()?;
+    let mut adapters: Vec<Lora> = options.maps("lora").map(open).collect::<Result<_>>()?;
     if let Some(own) = own.as_ref().map(open).transpose()?
         && !adapters.iter().map(|other| is_same(context, &own, other)).collect::<Result<Vec<_>>>()?.contains(&true)
     {

@@ -1,37 +1,21 @@
 //! Device operations and attention backends against plain f64 versions, through the plugin in `tests/conformance`.
 
-use rillet_integration::{BUILD, Device, assert_mentions, on_each_device, options, refusal};
-use rillet_rs::{Model, Observer, Runtime, abi};
+use rillet_integration::{BUILD, Device, Log, assert_mentions, on_each_device, options, refusal};
+use rillet_rs::{Model, abi};
 use serde_json::{Value as Json, json};
-use std::sync::Mutex;
 
-#[derive(Default)]
-struct Log(Mutex<Vec<String>>);
-
-impl Observer for Log {
-    fn log(&self, _level: i32, message: &str) {
-        self.0.lock().unwrap().push(message.to_owned());
-    }
-}
-
-fn load(device: Device, precision: &str, mut settings: Json, log: &'static Log) -> Model {
-    (settings["device"], settings["plugins"]) = (json!(device.name()), json!([BUILD.join("libconformance.so")]));
-    let folder = tempfile::tempdir().unwrap();
-    Runtime::observed(&settings, log)
-        .unwrap()
-        .load(folder.path(), &json!({"family": "conformance", "precision": precision}))
-        .unwrap()
+fn load(device: Device, precision: &str, mut settings: Json) -> (Model, &'static Log) {
+    settings["plugins"] = json!([BUILD.join("libconformance.so")]);
+    let ((runtime, log), folder) = (device.logged_runtime(settings), tempfile::tempdir().unwrap());
+    (runtime.load(folder.path(), &json!({"family": "conformance", "precision": precision})).unwrap(), log)
 }
 
 /// Gives what the runtime logged.
 fn check(device: Device, operation: &str, settings: Json) -> Vec<String> {
-    let (log, mut faults): (&Log, _) = (Box::leak(Box::default()), Vec::new());
+    let (mut logged, mut faults) = (Vec::new(), Vec::new());
     for precision in ["f32", "bf16"] {
-        let results = load(device, precision, settings.clone(), log)
-            .run("check", &options(json!({"operation": operation})))
-            .unwrap()
-            .json()
-            .unwrap();
+        let (model, log) = load(device, precision, settings.clone());
+        let results = model.run("check", &options(json!({"operation": operation}))).unwrap().json().unwrap();
         let cases = results["cases"].as_array().unwrap();
         assert!(!cases.is_empty());
         if operation == "attention_accuracy" {
@@ -40,10 +24,11 @@ fn check(device: Device, operation: &str, settings: Json) -> Vec<String> {
         let failed = cases
             .iter()
             .filter(|case| case["strays"] != 0 || case["error"].as_f64().unwrap() > case["limit"].as_f64().unwrap());
+        logged.append(&mut log.0.lock().unwrap());
         faults.extend(failed.map(|case| format!("{precision}: {case}")));
     }
     assert!(faults.is_empty(), "{faults:#?}");
-    log.0.lock().unwrap().clone()
+    logged
 }
 
 fn requests_run_by(backend: &str, device: Device) -> usize {
@@ -75,6 +60,8 @@ operations!(
     split_heads,
     choose,
     group_norm,
+    experts,
+    four_bits,
     attention_accuracy
 );
 
@@ -112,7 +99,7 @@ fn cudnn_attention_on_cuda() {
 
 #[test]
 fn a_panic_in_a_plugin_is_an_error() {
-    let model = load(Device::Cpu, "f32", json!({}), Box::leak(Box::default()));
+    let (model, _) = load(Device::Cpu, "f32", json!({}));
     assert_mentions(&refusal(model.run("panic", &options(json!({}))), abi::ERROR_INTERNAL), &["asked to", "lib.rs"]);
     model.run("check", &options(json!({"operation": "arithmetic"}))).unwrap();
 }

@@ -12,7 +12,7 @@ pub fn errors(case: &Path, device: Device, flags: &[&str]) -> Result<BTreeMap<St
     replay
         .arg(case)
         .arg("--model")
-        .arg(checkpoint(description["checkpoint"].as_str().unwrap()))
+        .arg(checkpoint(&["family", "checkpoint"].map(|key| description[key].as_str().unwrap()).join("/")))
         .arg("--out")
         .arg(out.path());
     let output = replay.args(["--device", device.name()]).args(flags).output().unwrap();

@@ -1,6 +1,6 @@
 //! Whole pipelines in this process, for compute-sanitizer to watch.
 
-use rillet_integration::{Device, checkpoint, options, small_image, varied, varied_picture};
+use rillet_integration::{Device, checkpoint, finished, options, small_image, small_painting, varied, varied_picture};
 use rillet_rs::{Sampler, abi};
 use serde_json::json;
 
@@ -51,5 +51,25 @@ fn an_edit_with_a_thought_beside_a_reply() {
         let mut decoder = model.decoder(&options(json!({}))).unwrap();
         decoder.push(&samplers[0].view("latents").unwrap()).unwrap();
         assert_eq!(decoder.take(abi::FORMAT_RGB8).unwrap().unwrap().width, 48);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn reasoning_and_a_painting_in_four_bits() {
+    for precision in ["bf16", "fp8"] {
+        let model = Device::Cuda
+            .runtime(json!({}))
+            .load(&checkpoint("hunyuan/tiny"), &json!({"precision": precision, "expert_bits": 4}))
+            .unwrap();
+        let request = small_painting(json!({"bot_task": "think", "max_new_tokens": 3, "steps": 1}))
+            .with_tensor("image", varied_picture(32, 32))
+            .unwrap();
+        let (latents, mut decoder) = (
+            finished(&mut model.sampler("image", &request).unwrap(), "latents"),
+            model.decoder(&options(json!({}))).unwrap(),
+        );
+        decoder.push(&latents.view()).unwrap();
+        assert_eq!(decoder.take(abi::FORMAT_RGB8).unwrap().unwrap().width, 128);
     }
 }

@@ -1,0 +1,118 @@
+//! What the benchmarks of images and text share. `docs/performance.md` says what each stage includes.
+
+use super::{Arguments, Stage, Timer};
+use crate::setup::Session;
+use anyhow::Result;
+use rillet_rs::{Decoder, Model, Options, Sampler, View, abi};
+use serde_json::{Value as Json, json};
+
+pub const WARM_UP: usize = 2;
+/// Tokens of each reply to a sample.
+pub const TOKENS: usize = 16;
+pub const BATCH: usize = 16;
+
+/// The names and the texts of a recipe's files.
+macro_rules! recipe {
+    ($folder:literal: $($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../../tests/golden/", $folder, "/", $name)))),*]
+    };
+}
+pub(super) use recipe;
+
+pub struct Subject<'a> {
+    session: &'a Session,
+    pub timer: Timer<'a>,
+    pub model: Model,
+    pub description: Json,
+    prompt_tokens: usize,
+    _folder: tempfile::TempDir,
+}
+
+pub fn pixels(decoder: &mut Decoder, latents: &View) -> Result<()> {
+    Ok(decoder.push(latents).and_then(|()| decoder.take(abi::FORMAT_RGB8).map(drop))?)
+}
+
+impl<'a> Subject<'a> {
+    /// The caller's model; or else the recipe's, with the `usual` options.
+    pub fn open(session: &'a Session, arguments: &Arguments, files: &[(&str, &str)], usual: Json) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        std::fs::create_dir(folder.path().join("files"))?;
+        files.iter().try_for_each(|(name, text)| std::fs::write(folder.path().join(name), text))?;
+        let model = match &arguments.model {
+            Some(path) => session.open(path)?,
+            None => session.runtime.load(folder.path(), &session.load_options(usual))?,
+        };
+        Ok(Self {
+            session,
+            timer: Timer::new(session, arguments),
+            description: model.describe()?,
+            model,
+            prompt_tokens: arguments.prompt_tokens.into(),
+            _folder: folder,
+        })
+    }
+
+    /// With the caller's settings. Prompts of different numbers start differently.
+    pub fn request(&self, task: &str, mut options: Json, number: usize) -> Json {
+        // A digit is always one token.
+        options["prompt"] = number
+            .to_string()
+            .chars()
+            .rev()
+            .chain(('0'..='9').cycle())
+            .take(self.prompt_tokens)
+            .collect::<String>()
+            .into();
+        self.session.settings.apply(&self.description["schema"]["tasks"][task]["options"], &mut options);
+        options
+    }
+
+    pub fn decoder(&self) -> Result<Decoder> {
+        let mut options = json!({});
+        self.session.settings.apply(&self.description["schema"]["tasks"]["decoder"]["options"], &mut options);
+        Ok(self.model.decoder(&Options::new(&options)?)?)
+    }
+
+    /// `image` and `text` are requests that last for every sample.
+    pub fn time(&self, stage: Stage, image: Json, text: Json) -> Result<Json> {
+        let (text, mut image) = (self.request("text", text, 0), self.request("image", image, 0));
+        let decoder = (stage == Stage::Decode).then(|| self.decoder()).transpose()?;
+        // What only the decoder takes is not an unknown name.
+        self.session.settings.apply(&self.description["schema"]["tasks"]["decoder"]["options"], &mut json!({}));
+        self.session.settings.apply_rest(&mut image);
+        let start = || self.model.sampler("image", &Options::new(&image)?);
+        match (stage, decoder) {
+            (Stage::Text, _) => write(&self.timer, &self.model, &text, 1),
+            (Stage::Batch, _) => write(&self.timer, &self.model, &text, BATCH),
+            (_, Some(mut decoder)) => {
+                let latents = start()?.read("latents")?;
+                self.timer.time("decoding", WARM_UP, (1, "pictures"), || pixels(&mut decoder, &latents.view()))
+            }
+            _ => {
+                let mut sampler = start()?;
+                self.timer
+                    .time("denoising", WARM_UP, (1, "steps"), || Ok(sampler.step().and_then(|_| sampler.wait())?))
+            }
+        }
+    }
+}
+
+fn write(timer: &Timer, model: &Model, options: &Json, replies: usize) -> Result<Json> {
+    let start = |seed: usize| {
+        let mut options = options.clone();
+        options["seed"] = seed.into();
+        model.sampler("text", &Options::new(&options)?)
+    };
+    let mut samplers: Vec<Sampler> = (0..replies).map(start).collect::<Result<_, _>>()?;
+    timer.time("writing", WARM_UP, (TOKENS * replies, "tokens"), || {
+        for _ in 0..TOKENS {
+            for (step, sampler) in Sampler::step_batch(&mut samplers)?.into_iter().zip(&mut samplers) {
+                sampler.read("text")?;
+                if step?.done {
+                    sampler.reset()?;
+                }
+            }
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,38 @@
+//! `rillet pack`
+
+use crate::console::{CONSOLE, items, plain};
+use crate::setup::{Flags, Session};
+use anyhow::{Result, bail};
+use serde_json::Value as Json;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The model's folder, or a weight file in it
+    model: PathBuf,
+    /// A new or empty folder
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(Arguments { model, output, flags }: &Arguments) -> Result<()> {
+    let session = Session::start(flags)?;
+    session.refuse_other_settings()?;
+    let (description, mut parts) = (session.open(model)?.describe()?, Vec::new());
+    for part in items(&description["schema"]["load"]["parts"]["items"]["choices"]) {
+        match description["parts"][plain(part)]["problem"].as_str() {
+            Some(problem) if part == "network" => bail!("{problem}"),
+            Some(problem) => CONSOLE.say(&format!("warning: the packed model will have no {}: {problem}", plain(part))),
+            None => parts.push(part.clone()),
+        }
+    }
+    let mut options = session.load_options(Json::Null);
+    if !parts.is_empty() {
+        options["parts"] = parts.into();
+    }
+    session.runtime.pack(model, &options, output)?;
+    CONSOLE.say(&format!("{}: packed", output.display()));
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! Rows of a sequence as an object of their own. A request takes as many of them as its own sequence starts with.
+
+use crate::Hunyuan;
+use crate::conversation::{Piece, Role};
+use crate::fit::Work;
+use crate::prefill::{Counters, Prefill};
+use crate::reference::Reference;
+use crate::sequence::{Sequence, token_of};
+use rillet_nn::language::{Past, TOKEN_BITS, token_tensor, whole_rows};
+use rillet_sdk::{Context, Dtype, Map, Object, Result, Tensor, abi, ensure};
+use std::sync::Arc;
+
+pub struct Cache {
+    pub model: Arc<Hunyuan>,
+    pub past: Past,
+}
+
+fn integers(context: &Context, given: &Tensor, name: &str, rows: usize, bound: usize) -> Result<Vec<u64>> {
+    ensure!(
+        given.dtype() == Dtype::I64 && given.shape() == [rows],
+        InvalidArgument,
+        "`{name}` is {given:?}; it must be i64 [{rows}]"
+    );
+    let values = context.to_host(given, Dtype::I64)?.to_vec::<u64>();
+    ensure!(
+        values.iter().all(|value| *value < bound as u64),
+        InvalidArgument,
+        "each of `{name}` must lie from 0 to {}",
+        bound - 1
+    );
+    Ok(values)
+}
+
+impl Object for Cache {
+    type Model = Hunyuan;
+
+    fn create(context: &Context, model: &Arc<Hunyuan>, _task: &str, options: &Map) -> Result<Self> {
+        let (config, mut past) = (&model.config, Past::new(context, model.config.layout())?);
+        if !options.0.is_empty() {
+            let rows = past.rows_of(options)?;
+            ensure!(
+                rows <= config.max_positions,
+                InvalidArgument,
+                "`keys` has {rows} rows; the model's limit is {}",
+                config.max_positions
+            );
+            let tokens = integers(context, options.need("tokens", Map::tensor)?, "tokens", rows, config.vocabulary)?;
+            let marks = options
+                .tensor("fingerprints")
+                .map(|given| integers(context, given, "fingerprints", rows, 1 << (u64::BITS - TOKEN_BITS)));
+            let marks = marks.unwrap_or(Ok(vec![0; rows]))?;
+            past.import(
+                context,
+                options,
+                tokens.iter().zip(marks).map(|(token, mark)| mark << TOKEN_BITS | token).collect(),
+            )?;
+        }
+        Ok(Self { model: model.clone(), past })
+    }
+
+    fn describe(&self) -> Map {
+        Map::new().with("length", self.past.rows())
+    }
+}
+
+impl rillet_sdk::Cache for Cache {
+    fn append(&mut self, context: &Context, updates: &Map) -> Result<()> {
+        let (model, labels) = (&*self.model, self.past.labels());
+        let number = labels.windows(2).filter(|pair| pair[0] & abi::LABEL_TIED > pair[1] & abi::LABEL_TIED).count();
+        let picture =
+            updates.get("image").map(|_| Reference::read(context, model, updates, updates, number)).transpose()?;
+        let pieces: Vec<Piece> = picture
+            .map(Piece::picture)
+            .into_iter()
+            .chain(updates.text("text").map(|text| Piece::Text(text.to_owned())))
+            .collect();
+        ensure!(!pieces.is_empty(), InvalidArgument, "give a `text` or an `image` to append");
+        let mut sequence = Sequence::after(model, labels)?;
+        pieces.iter().try_for_each(|piece| sequence.piece(Role::User, piece))?;
+        model.load_parts(
+            context,
+            &["network"],
+            Work { cached_rows: sequence.rows(), rows: sequence.rows() - labels.len(), ..Work::default() },
+        )?;
+        self.past = Prefill { context, model, sequence: &sequence, counters: &mut Counters::default() }
+            .run(&sequence.labels, Some(&self.past))?;
+        Ok(())
+    }
+
+    fn fork(&self, context: &Context) -> Result<Self> {
+        Ok(Self { model: self.model.clone(), past: self.past.fork(context)? })
+    }
+
+    fn truncate(&mut self, context: &Context, length: usize) -> Result<()> {
+        let labels = self.past.labels();
+        ensure!(
+            length <= labels.len(),
+            InvalidArgument,
+            "the cache has {} rows, so {length} cannot be kept",
+            labels.len()
+        );
+        let whole = whole_rows(&labels[..length]);
+        ensure!(
+            whole == length,
+            InvalidArgument,
+            "row {length} is within a picture, whose rows saw one another; keep {whole}, or all of it"
+        );
+        self.past.truncate(context, length)
+    }
+
+    fn export(&self, context: &Context) -> Result<Map> {
+        let (tokens, marks): (Vec<u32>, Vec<u64>) =
+            self.past.labels().iter().map(|label| (token_of(*label), label >> TOKEN_BITS)).unzip();
+        Ok(self
+            .past
+            .export(context)?
+            .with("tokens", token_tensor(&tokens))
+            .with("fingerprints", Tensor::from_vec(marks, Dtype::I64, &[tokens.len()])))
+    }
+}

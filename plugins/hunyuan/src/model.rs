@@ -1,0 +1,113 @@
+//! A model: its parts, each read when it is first needed.
+
+use crate::config::Config;
+use crate::fit::{self, Work};
+use crate::latent::Generation;
+use crate::presets::Presets;
+use crate::sizes::Resolutions;
+use crate::trunk::Trunk;
+use crate::vae;
+use crate::vision::Vision;
+use crate::vocabulary::Vocabulary;
+use rillet_nn::{AnyPart, Bits, Checkpoint, Lora, Shared, Survey};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail, error};
+use std::sync::Arc;
+
+const NETWORKS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
+
+pub struct Hunyuan {
+    pub config: Arc<Config>,
+    pub presets: Presets,
+    /// That of the experts in the file.
+    pub stored_dtype: Dtype,
+    vocabulary: Result<Vocabulary>,
+    pub network: Shared<Trunk>,
+    pub generation: Shared<Generation>,
+    pub vision: Shared<Vision>,
+    pub encoder: Shared<vae::Encoder>,
+    pub decoder: Shared<vae::Decoder>,
+}
+
+fn expert_bits(context: &Context, options: &Map) -> Result<(usize, Bits)> {
+    let count = options.count("expert_bits").unwrap_or(if context.wants_fp8(abi::FP8_LINEARS) { 8 } else { 16 });
+    match fit::EXPERT_BITS.into_iter().find(|(known, _)| *known == count) {
+        Some(found) => Ok(found),
+        None => bail!(InvalidArgument, "option `expert_bits` is {count}; it must be 4, 8 or 16"),
+    }
+}
+
+fn open_checkpoint(source: &Source, options: &Map) -> Result<Arc<Checkpoint>> {
+    let path = options.text("weights").or_else(|| NETWORKS.iter().find_map(|name| source.find(name)));
+    let path = path.ok_or_else(|| error!(NotFound, "the model's folder has no {}", NETWORKS.join(" or ")))?;
+    let mut checkpoint = Checkpoint::new(source.weights(path)?, &[], &[])?;
+    checkpoint.adapters = options
+        .maps("lora")
+        .map(|lora| Lora::open(source, lora, &[], &["base_model.model."]))
+        .collect::<Result<_>>()?;
+    Ok(checkpoint.into())
+}
+
+impl Hunyuan {
+    pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
+        let (bit_count, bits) = expert_bits(context, options)?;
+        let (config, file) = (Arc::new(Config::read(source, bits)?), open_checkpoint(source, options));
+        let stored = file
+            .clone()
+            .and_then(|file| file.loader(context).stored_dtype("model.layers.0.mlp.experts.0.down_proj.weight"));
+        let [a, b, c, d, e] = [(); 5].map(|()| config.clone());
+        let model = Self {
+            presets: Presets::read(source),
+            stored_dtype: stored.ok().flatten().unwrap_or(Dtype::Bf16),
+            vocabulary: Vocabulary::open(source, &config),
+            network: Shared::survey(context, &file, move |loader| Trunk::load(loader, &a)),
+            generation: Shared::survey(context, &file, move |loader| Generation::load(loader, &b)),
+            vision: Shared::survey(context, &file, move |loader| Vision::load(loader, c.vision, c.width)),
+            encoder: Shared::survey(context, &file, move |loader| vae::Encoder::load(loader, &d.vae)),
+            decoder: Shared::survey(context, &file, move |loader| vae::Decoder::load(loader, &e.vae)),
+            config,
+        };
+        if let (Ok(file), true) = (&file, model.network.is_usable()) {
+            let parts = model.parts();
+            let survey = Survey { bytes: 0, names: parts.iter().flat_map(|(_, part)| part.names()).cloned().collect() };
+            file.report_unused(context, &survey, |name| name.starts_with("vision_model.head."));
+            file.adapters.iter().try_for_each(|lora| lora.check_coverage(context, &survey))?;
+        }
+        model.load_parts(context, &options.texts("parts").collect::<Vec<_>>(), Work::default())?;
+        let description = Map::new()
+            .with("parts", model.parts().iter().fold(Map::new(), |all, (name, part)| all.with(name, part.describe())))
+            .with("defaults", model.config.defaults())
+            .with("default_task", "image")
+            .with("expert_bits", bit_count)
+            .with("max_context", model.config.max_positions)
+            .with("vocabulary", model.config.vocabulary)
+            .with("base_size", model.config.base_size);
+        Ok((model, description))
+    }
+
+    pub fn parts(&self) -> [(&str, &dyn AnyPart); 5] {
+        [
+            ("network", &self.network),
+            ("generation", &self.generation),
+            ("vision", &self.vision),
+            ("encoder", &self.encoder),
+            ("decoder", &self.decoder),
+        ]
+    }
+
+    /// Nothing is read unless all of them fit, with room for the work.
+    pub fn load_parts(&self, context: &Context, names: &[&str], work: Work) -> Result<()> {
+        if names.contains(&"network") {
+            self.vocabulary()?;
+            fit::check(context, self, names, work)?;
+        }
+        self.parts().iter().filter(|(name, _)| names.contains(name)).try_for_each(|(_, part)| part.load(context))
+    }
+
+    pub fn vocabulary(&self) -> Result<&Vocabulary> {
+        self.vocabulary.as_ref().map_err(Clone::clone)
+    }
+
+    pub fn resolutions(&self) -> Result<Resolutions> {
+        Ok(Resolutions { base: self.config.base_size, rows: self.vocabulary()?.ratios.len() })
+    }
+}

@@ -1,0 +1,100 @@
+//! Computing the keys and values of a sequence's first rows, or of those that nothing else has.
+
+use crate::sequence::{Sequence, token_of};
+use crate::{Hunyuan, trunk};
+use rillet_nn::language::{Keys, Pass, Past};
+use rillet_nn::{Sum, gather, staged};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
+use std::ops::Range;
+
+pub struct Prefill<'a> {
+    pub context: &'a Context,
+    pub model: &'a Hunyuan,
+    pub sequence: &'a Sequence<'a>,
+    pub counters: &'a mut Counters,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    computed_rows: usize,
+    reused_rows: usize,
+    encoded_pictures: usize,
+}
+
+impl Counters {
+    pub fn describe(&self) -> Map {
+        Map::new()
+            .with("computed_rows", self.computed_rows)
+            .with("reused_rows", self.reused_rows)
+            .with("encoded_pictures", self.encoded_pictures)
+    }
+}
+
+impl Prefill<'_> {
+    /// The rows with these labels, which are the sequence's first or their unconditional twins. It takes all that it can from
+    /// `start` and from the prefix cache.
+    pub fn run(&mut self, labels: &[u64], start: Option<&Past>) -> Result<Past> {
+        let context = self.context;
+        let mut past =
+            start.map_or_else(|| Past::new(context, self.model.config.layout()), |start| start.fork(context))?;
+        past.keep_common(context, labels)?;
+        past.recall(context, &labels[past.rows()..])?;
+        self.counters.reused_rows += past.rows();
+        self.compute(&mut past, labels, false).map(|_| past)
+    }
+
+    /// Computes every row, and also gives their final states.
+    pub fn run_whole(&mut self, labels: &[u64]) -> Result<(Past, Vec<f32>)> {
+        let mut past = Past::new(self.context, self.model.config.layout())?;
+        self.compute(&mut past, labels, true).map(|states| (past, states))
+    }
+
+    fn embed(&mut self, labels: &[u64], rows: Range<usize>) -> Result<Tensor> {
+        let Self { context, model, sequence, .. } = *self;
+        let (config, ids) =
+            (&model.config, staged(context, labels[rows.clone()].iter().map(|label| token_of(*label) as usize), None)?);
+        // One more in front, for the `<timestep>` of a picture whose span is the first thing to compute.
+        let x = context.activations(&[rows.len() + 1, config.width])?;
+        gather(context, &model.network.get(context)?.embedding, &ids, &x.slice(0, 1..rows.len() + 1))?;
+        for (start, reference) in sequence.references.iter().filter(|(start, _)| start + 1 >= rows.start) {
+            let latent = model.encoder.get(context)?.encode(context, &reference.vae_pixels(), &reference.noise)?;
+            let first = start + 1 - rows.start;
+            let separator = first + 1 + latent.shape()[1] * latent.shape()[2];
+            model.generation.get(context)?.embed(context, &[0.0], &latent, &x.slice(0, first..separator))?;
+            model.vision.get(context)?.encode(
+                context,
+                reference,
+                &x.slice(0, separator + 1..separator + 1 + config.vision.rows),
+            )?;
+            self.counters.encoded_pictures += 1;
+        }
+        Ok(x.slice(0, 1..rows.len() + 1))
+    }
+
+    fn compute(&mut self, past: &mut Past, labels: &[u64], states: bool) -> Result<Vec<f32>> {
+        let Self { context, model, sequence, .. } = *self;
+        let rows = past.rows()..labels.len();
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (network, _range) = (model.network.get(context)?, context.trace(c"prefill"));
+        let x = self.embed(labels, rows.clone())?;
+        past.make_room(context, rows.len())?;
+        let pass = Pass {
+            places: staged(context, (0..rows.len()).flat_map(|row| [row, 0, row, row]), Some(4))?,
+            angles: context.stage(&trunk::angles(&model.config, &sequence.positions[rows.clone()]), Dtype::F32)?,
+            ranges: Some(staged(context, rows.clone().flat_map(|row| [0, sequence.horizon(row)]), Some(2))?),
+            keys: Keys::Stored,
+            blocks: vec![(past, rows.len())],
+        };
+        network.run(context, &pass, &x, states)?;
+        context.check_finite(&x, c"the context")?;
+        past.commit(labels[rows.clone()].iter().copied());
+        past.share(context)?;
+        self.counters.computed_rows += rows.len();
+        if !states {
+            return Ok(Vec::new());
+        }
+        Ok(context.to_host(&Sum::new(x).normalize(context, network.final_norm())?, Dtype::F32)?.to_vec())
+    }
+}

@@ -1,0 +1,86 @@
+//! The tokenizer, and the special tokens by their names.
+
+use crate::config::Config;
+use rillet_sdk::{Result, Source, Tokenizer, ensure, error};
+
+/// The rows of the table of resolutions that every release has a token for, and all of them.
+const USUAL_RATIOS: usize = 33;
+const MOST_RATIOS: usize = 37;
+/// More than any token has, so a longer text cannot fit and is not worth tokenizing.
+const LONGEST_TOKEN: usize = 64;
+
+pub struct Vocabulary {
+    pub tokenizer: Tokenizer,
+    pub start: u32,
+    pub end: u32,
+    /// Each pair opens and closes.
+    pub image: [u32; 2],
+    pub think: [u32; 2],
+    pub recaption: [u32; 2],
+    pub answer: [u32; 2],
+    pub size: u32,
+    pub ratios: Vec<u32>,
+    /// What stands for a latent point or a patch.
+    pub point: u32,
+    pub separator: u32,
+    pub unconditional: u32,
+    /// `<timestep>`, and then those of `<guidance>` and `<timestep_r>` that the model takes.
+    pub scalars: Vec<u32>,
+    count: usize,
+    most_bytes: usize,
+}
+
+impl Vocabulary {
+    pub fn open(source: &Source, config: &Config) -> Result<Self> {
+        let (tokenizer, count) = (source.tokenizer("tokenizer.json")?, config.vocabulary);
+        let id = |name: &str| {
+            let id = tokenizer.id(name)?.filter(|id| (*id as usize) < count);
+            id.ok_or_else(|| error!(BadFile, "tokenizer.json has no token {name} among the network's {count}"))
+        };
+        let (tags, ratio) = (
+            |name: &str| Result::Ok([id(&format!("<{name}>"))?, id(&format!("</{name}>"))?]),
+            |row| id(&format!("<img_ratio_{row}>")),
+        );
+        let ratios = if (USUAL_RATIOS..MOST_RATIOS).all(|row| ratio(row).is_ok()) { MOST_RATIOS } else { USUAL_RATIOS };
+        let scalars = [("<timestep>", true), ("<guidance>", config.distilled), ("<timestep_r>", config.mean_flow)];
+        Ok(Self {
+            start: id("<|startoftext|>")?,
+            end: id("<|endoftext|>")?,
+            image: [id("<boi>")?, id("<eoi>")?],
+            think: tags("think")?,
+            recaption: tags("recaption")?,
+            answer: tags("answer")?,
+            size: id(&format!("<img_size_{}>", config.base_size))?,
+            ratios: (0..ratios).map(ratio).collect::<Result<_>>()?,
+            point: id("<img>")?,
+            separator: id("<joint_img_sep>")?,
+            unconditional: id("<cfg>")?,
+            scalars: scalars.iter().filter(|(_, taken)| *taken).map(|(name, _)| id(name)).collect::<Result<_>>()?,
+            tokenizer,
+            count,
+            most_bytes: LONGEST_TOKEN * config.max_positions,
+        })
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        ensure!(
+            text.len() <= self.most_bytes,
+            InvalidArgument,
+            "a text of {} bytes is too long; the most is {}",
+            text.len(),
+            self.most_bytes
+        );
+        let ids = self.tokenizer.ids(text)?;
+        match ids.iter().find(|id| **id as usize >= self.count) {
+            Some(stray) => {
+                Err(error!(BadFile, "the tokenizer gives the id {stray}, but the network has {}", self.count))
+            }
+            None => Ok(ids),
+        }
+    }
+
+    /// The row of the table of resolutions that a token stands for.
+    pub fn ratio_of(&self, token: u32) -> Option<usize> {
+        self.ratios.iter().position(|ratio| *ratio == token)
+    }
+}

@@ -1,0 +1,162 @@
+//! A reply as it is written.
+
+use crate::prefill::Prefill;
+use crate::rules::{Allowed, Rules};
+use crate::sequence::token_of;
+use crate::{Hunyuan, trunk};
+use rillet_nn::language::{Chosen, Feed, Past, Sampling, Speaker, TokenFeed, Transcript};
+use rillet_nn::{Choice, Draw, Likeliest};
+use rillet_sdk::{Context, Map, Result, Step, Tensor, error};
+
+/// The options of a reply.
+pub struct Manner {
+    rules: Rules,
+    sampling: Sampling,
+    likeliest: Likeliest,
+    max_tokens: usize,
+    keeps_states: bool,
+}
+
+pub struct Writer {
+    manner: Manner,
+    pub transcript: Transcript,
+    /// Every row but that of the latest token, which the next pass takes.
+    pub past: Past,
+    prompt_rows: usize,
+    /// The prompt's last token, and then the reply's.
+    fed: Vec<u32>,
+    /// The final states of the rows, if they are kept.
+    states: Vec<f32>,
+    done: bool,
+    /// The outcome of a pass that no step has taken yet.
+    pub chosen: Option<Chosen>,
+}
+
+impl Manner {
+    /// `room` is the rows that the reply may take.
+    pub fn read(model: &Hunyuan, task: &str, options: &Map, room: usize) -> Result<Self> {
+        let mut sampling = Sampling::read(options, model.config.vocabulary)?;
+        sampling.temperature *= f32::from(options.flag("do_sample"));
+        let count = Some(options.need("top_k", Map::count)?).filter(|count| *count > 0).unwrap_or(usize::MAX);
+        Ok(Self {
+            rules: Rules::read(model.vocabulary()?, task, options)?,
+            sampling,
+            likeliest: Likeliest { count, share: options.need("top_p", Map::float)? },
+            max_tokens: options.need("max_new_tokens", Map::count)?.min(room.max(1)),
+            keeps_states: options.flag("keep_hidden_states"),
+        })
+    }
+}
+
+impl Writer {
+    pub fn new(mut prefill: Prefill, manner: Manner, start: Option<&Past>) -> Result<Self> {
+        let (last, labels) = prefill.sequence.labels.split_last().expect("a sequence has its start");
+        let (past, states) =
+            if manner.keeps_states { prefill.run_whole(labels)? } else { (prefill.run(labels, start)?, Vec::new()) };
+        let transcript = Transcript::new(manner.sampling.clone());
+        Ok(Self {
+            manner,
+            transcript,
+            past,
+            prompt_rows: labels.len(),
+            fed: vec![token_of(*last)],
+            states,
+            done: false,
+            chosen: None,
+        })
+    }
+
+    pub fn reset(&mut self, model: &Hunyuan) {
+        self.past.rewind(self.prompt_rows);
+        self.fed.truncate(1);
+        self.states.truncate(self.prompt_rows * model.config.width);
+        (self.transcript, self.done, self.chosen) = (Transcript::new(self.manner.sampling.clone()), false, None);
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.done
+    }
+
+    /// One pass for the next token of each.
+    pub fn predict(context: &Context, model: &Hunyuan, feed: &mut TokenFeed, writers: &mut [&mut Self]) -> Result<()> {
+        let (network, positions) =
+            (model.network.get(context)?, writers.iter().map(|writer| [writer.past.rows(); 2]).collect::<Vec<_>>());
+        let feeds = writers.iter_mut().map(|Self { manner, transcript, past, fed, .. }| Feed {
+            past,
+            token: fed[fed.len() - 1],
+            draw: transcript.draw(),
+            rows_left: manner.max_tokens - transcript.tokens.len(),
+            wants_logits: true,
+            wants_hidden: manner.keeps_states,
+        });
+        let speaker = Speaker {
+            embedding: &network.embedding,
+            layers: &|context, pass, x| network.run(context, pass, x, true),
+            norm: network.final_norm(),
+            head: &network.head,
+        };
+        let chosen =
+            feed.run(context, &speaker, &mut feeds.collect::<Vec<_>>(), &trunk::angles(&model.config, &positions))?;
+        writers.iter_mut().zip(chosen).for_each(|(writer, chosen)| writer.chosen = Some(chosen));
+        Ok(())
+    }
+
+    /// The device's choice is from all the tokens. It stands if it is also a draw from those that the rules leave.
+    fn choose(&self, model: &Hunyuan, Chosen { choice, logits, .. }: &Chosen) -> Result<Choice> {
+        let (vocabulary, mut draw) = (model.vocabulary()?, self.transcript.draw());
+        let (allowed, scale) = (
+            self.manner.rules.allowed(vocabulary, &self.fed),
+            if draw.temperature > 0.0 { draw.temperature } else { 1.0 },
+        );
+        if draw.forced.is_some() || (draw.temperature == 0.0 && allowed.admits(vocabulary, choice.token)) {
+            return Ok(*choice);
+        }
+        if matches!(allowed, Allowed::Ratio) {
+            draw = Draw { temperature: 0.0, ..draw };
+        }
+        let mut left: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
+        left.retain(|(token, _)| allowed.admits(vocabulary, *token));
+        let token = draw.among(left, self.manner.likeliest).unwrap_or(choice.token);
+        Ok(Choice {
+            token,
+            log_prob: choice.log_prob + (logits[token as usize] - logits[choice.token as usize]) / scale,
+        })
+    }
+
+    /// Takes the outcome of the pass.
+    pub fn advance(&mut self, model: &Hunyuan) -> Result<Step> {
+        let (mut chosen, vocabulary) = (self.chosen.take().expect("a pass has run"), model.vocabulary()?);
+        chosen.choice = self.choose(model, &chosen)?;
+        let (token, Manner { rules, max_tokens, .. }) = (chosen.choice.token, &self.manner);
+        let stops = self.transcript.draw().forced.is_none() && rules.stops_at(token);
+        let bytes = if stops && !rules.shows_stop(vocabulary, token) {
+            Vec::new()
+        } else {
+            vocabulary.tokenizer.decode(token)?
+        };
+        let step = self.transcript.push(&chosen, &bytes, stops || self.fed.len() == *max_tokens)?;
+        self.past.commit(self.fed.last().map(|fed| u64::from(*fed)));
+        self.fed.push(token);
+        self.states.extend(chosen.hidden);
+        self.done = step.done;
+        Ok(step)
+    }
+
+    /// The reply up to the end of its reasoning, as the image stage takes it.
+    pub fn reasoning(&self) -> &str {
+        let reply = &self.transcript.reply;
+        let end = ["</recaption>", "</think>"].iter().find_map(|tag| Some(reply.find(tag)? + tag.len()));
+        &reply[..end.unwrap_or(reply.len())]
+    }
+
+    /// None for a name that is not one of text.
+    pub fn read(&self, model: &Hunyuan, name: &str) -> Option<Result<Tensor>> {
+        match name {
+            "hidden_states" if self.manner.keeps_states => {
+                Some(Ok(Tensor::from_f32(self.states.clone(), &[self.past.rows(), model.config.width])))
+            }
+            "hidden_states" => Some(Err(error!(State, "`hidden_states` needs the option `keep_hidden_states`"))),
+            _ => self.transcript.read(name),
+        }
+    }
+}

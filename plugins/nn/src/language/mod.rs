@@ -1,0 +1,23 @@
+//! What language models share: a context, a pass over blocks of it, and a reply a token at a time.
+
+mod feed;
+mod pass;
+mod past;
+mod transcript;
+
+pub use feed::{Chosen, Feed, Speaker, TokenFeed, most_shared_rows};
+pub use pass::{Keys, Pass};
+pub use past::{Fingerprint, Past, TOKEN_BITS, whole_rows};
+pub use transcript::{Sampling, Transcript, text_tensor, token_tensor};
+
+use rillet_sdk::{Map, Result, Tokenizer, Value};
+
+/// The tasks `tokenize` and `detokenize`.
+pub fn run_tokenizer(tokenizer: &Tokenizer, task: &str, options: &Map) -> Result<Map> {
+    if task == "tokenize" {
+        return Ok(Map::new().with("ids", token_tensor(&tokenizer.ids(options.need("text", Map::text)?)?)));
+    }
+    let ids = options.need("ids", Map::list)?.iter().filter_map(Value::as_float);
+    let bytes = ids.map(|id| tokenizer.decode(id as u32)).collect::<Result<Vec<_>>>()?.concat();
+    Ok(Map::new().with("text", text_tensor(&String::from_utf8_lossy(&bytes))))
+}

@@ -1,0 +1,162 @@
+//! Rows of keys and values, each with a label that says what it was made from. Rows never change, so forks share them,
+//! and so do requests that start alike.
+
+use rillet_sdk::{Context, Dtype, Extent, Kv, Map, Result, Span, Tensor, abi};
+use sha2::{Digest, Sha256};
+
+/// A label has its token in this many low bits. Those of text have nothing else.
+pub const TOKEN_BITS: u32 = 24;
+
+pub struct Past {
+    pub kv: Kv,
+    /// The layers, the key heads and the head size.
+    layout: [usize; 3],
+    labels: Vec<u64>,
+    /// The reserved rows that take the next ones.
+    pub room: Span,
+    /// A caller's rows may be anything, so they and all that follows them stay out of the prefix cache.
+    imported: bool,
+}
+
+/// How many of these rows are left when those that saw a later one are taken off the end.
+pub fn whole_rows(labels: &[u64]) -> usize {
+    labels.iter().rposition(|label| label & abi::LABEL_TIED == 0).map_or(0, |last| last + 1)
+}
+
+/// Stands for all that the rows of a picture depend on.
+pub struct Fingerprint([u64; 4]);
+
+impl Fingerprint {
+    pub fn of(parts: &[&[u8]]) -> Self {
+        let digest = parts
+            .iter()
+            .fold(Sha256::new(), |hasher, part| hasher.chain_update(part.len().to_le_bytes()).chain_update(part))
+            .finalize();
+        Self(std::array::from_fn(|word| u64::from_le_bytes(digest.as_chunks().0[word])))
+    }
+
+    /// Rows take its words in turn. A `tied` one sees the next.
+    pub fn label(&self, row: usize, token: u32, tied: bool) -> u64 {
+        (self.0[row % 4] >> (TOKEN_BITS + 1) | 1) << TOKEN_BITS
+            | u64::from(token)
+            | if tied { abi::LABEL_TIED } else { 0 }
+    }
+}
+
+impl Past {
+    pub fn new(context: &Context, layout @ [layers, heads, head_size]: [usize; 3]) -> Result<Self> {
+        let kv = Kv::new(context, layers, heads, head_size, false)?;
+        Ok(Self { kv, layout, labels: Vec::new(), room: Span::default(), imported: false })
+    }
+
+    pub fn fork(&self, context: &Context) -> Result<Self> {
+        let mut kv = self.kv.fork(context)?;
+        kv.truncate(context, self.rows())?;
+        Ok(Self { kv, labels: self.labels.clone(), room: Span::default(), ..*self })
+    }
+
+    pub fn rows(&self) -> usize {
+        self.labels.len()
+    }
+
+    pub fn labels(&self) -> &[u64] {
+        &self.labels
+    }
+
+    /// Scratch for the keys and values of rows that are not kept.
+    pub(super) fn passing(&self, context: &Context, rows: usize) -> Result<Extent> {
+        let shape = [rows, self.layout[1], self.layout[2]];
+        Ok(Extent::new(context.activations(&shape)?, context.activations(&shape)?))
+    }
+
+    pub fn has_room(&self) -> bool {
+        (self.room.start..self.room.start + self.room.count).contains(&self.rows())
+    }
+
+    /// Reserves rows of their own, so that none that a fork shares is copied.
+    pub fn make_room(&mut self, context: &Context, count: usize) -> Result<()> {
+        let room = Span { start: self.rows(), count };
+        self.truncate(context, room.start)?;
+        self.kv.reserve(context, room).map(|_| self.room = room)
+    }
+
+    /// Takes in rows that a pass has written to the room.
+    pub fn commit(&mut self, labels: impl IntoIterator<Item = u64>) {
+        self.labels.extend(labels);
+    }
+
+    /// Goes back to a length that it has had.
+    pub fn rewind(&mut self, rows: usize) {
+        self.labels.truncate(rows);
+        self.room = Span::default();
+    }
+
+    /// As `rewind`, and gives up the memory.
+    pub fn truncate(&mut self, context: &Context, rows: usize) -> Result<()> {
+        self.rewind(rows);
+        self.kv.truncate(context, rows)
+    }
+
+    /// Keeps only the rows that a sequence with these labels starts with. An imported row may be known by its token alone.
+    pub fn keep_common(&mut self, context: &Context, labels: &[u64]) -> Result<()> {
+        let matches =
+            |(own, other): &(&u64, &u64)| own == other || (self.imported && **own == **other % (1 << TOKEN_BITS));
+        let same = self.labels.iter().zip(labels).take_while(matches).count();
+        let rows = whole_rows(&labels[..same]);
+        self.truncate(context, rows)?;
+        self.labels.copy_from_slice(&labels[..rows]);
+        self.imported &= rows > 0;
+        Ok(())
+    }
+
+    /// Takes as many of the `following` rows as the prefix cache has, and gives their number.
+    pub fn recall(&mut self, context: &Context, following: &[u64]) -> Result<usize> {
+        if self.imported || following.is_empty() {
+            return Ok(0);
+        }
+        let found = self.kv.recall(context, &[&self.labels, following].concat(), self.rows())? - self.rows();
+        self.room = Span::default();
+        self.commit(following[..found].iter().copied());
+        Ok(found)
+    }
+
+    /// Offers the rows to the prefix cache.
+    pub fn share(&self, context: &Context) -> Result<()> {
+        if self.imported { Ok(()) } else { self.kv.share(context, &self.labels) }
+    }
+
+    fn shape(&self, rows: usize) -> [usize; 4] {
+        [self.layout[0], rows, self.layout[1], self.layout[2]]
+    }
+
+    /// Gives `keys` and `values`, as host f32 `[layers, rows, key heads, head size]`.
+    pub fn export(&self, context: &Context) -> Result<Map> {
+        let (shape, rows) = (self.shape(self.rows()), Span { start: 0, count: self.rows() });
+        let (keys, values) = (Tensor::host_zeros(Dtype::F32, &shape)?, Tensor::host_zeros(Dtype::F32, &shape)?);
+        (0..shape[0]).try_for_each(|layer| {
+            self.kv.read(context, layer, rows, &Extent::new(keys.at(0, layer), values.at(0, layer)))
+        })?;
+        Ok(Map::new().with("keys", keys).with("values", values))
+    }
+
+    /// Checks such options, and gives their rows.
+    pub fn rows_of(&self, options: &Map) -> Result<usize> {
+        let (keys, values) = (options.need("keys", Map::tensor)?, options.need("values", Map::tensor)?);
+        let rows = keys.shape().get(1).copied().unwrap_or(1);
+        keys.check_floats("keys", &self.shape(rows))
+            .and(values.check_floats("values", &self.shape(rows)))
+            .map(|()| rows)
+    }
+
+    /// Appends the rows of such options, with a label for each.
+    pub fn import(&mut self, context: &Context, options: &Map, labels: Vec<u64>) -> Result<()> {
+        let (keys, values) = (options.need("keys", Map::tensor)?, options.need("values", Map::tensor)?);
+        self.make_room(context, labels.len())?;
+        (0..self.layout[0]).try_for_each(|layer| {
+            self.kv.write(context, layer, self.room, &Extent::new(keys.at(0, layer), values.at(0, layer)))
+        })?;
+        self.imported |= !labels.is_empty();
+        self.commit(labels);
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! Weights in fewer bits: made one tensor at a time as they are read, or taken from a packed file.
+
+use crate::{Loader, Operand, four_bits};
+use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightFile, WeightRequest};
+use sha2::{Digest, Sha256};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bits {
+    /// As the precision has weights.
+    Whole,
+    Eight,
+    Four,
+}
+
+/// A matrix, or with one more axis in front, several.
+#[derive(Clone)]
+pub struct Quantized {
+    /// Floats or FP8 `[rows, depth]`, or the codes of four bits.
+    pub values: Tensor,
+    /// There in four bits.
+    pub tops: Option<Tensor>,
+    /// f32 `[rows]`, there in eight or four.
+    pub scales: Option<Tensor>,
+}
+
+/// The name of a form in a packed file, and its type and shape.
+type Part = (&'static str, (Dtype, Vec<usize>));
+
+impl Bits {
+    /// What a matrix takes; `whole` is the type that it would otherwise have.
+    pub fn bytes(self, [rows, depth]: [usize; 2], whole: Dtype) -> usize {
+        match self {
+            Self::Whole => rows * depth * whole.size(),
+            Self::Eight => rows * (depth + 4),
+            Self::Four => rows * (depth / 2 + depth / four_bits::GROUP + 4),
+        }
+    }
+}
+
+impl Quantized {
+    /// From dense floats on the device.
+    pub fn new(context: &Context, matrix: &Tensor, bits: Bits) -> Result<Self> {
+        Ok(match bits {
+            Bits::Whole => Self::whole(matrix.clone()),
+            Bits::Eight => Self::eight(to_fp8(context, matrix)?),
+            Bits::Four => Self::four(four_bits::quantize(context, matrix)?),
+        })
+    }
+
+    fn whole(values: Tensor) -> Self {
+        Self { values, tops: None, scales: None }
+    }
+
+    fn eight([values, scales, _]: [Tensor; 3]) -> Self {
+        Self { values, tops: None, scales: Some(scales) }
+    }
+
+    fn four([values, tops, scales]: [Tensor; 3]) -> Self {
+        Self { values, tops: Some(tops), scales: Some(scales) }
+    }
+}
+
+/// Gives the values, and the scale and the length of each index of the first axis.
+fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
+    let rows = weight.reshape(&[weight.shape()[0], weight.shape()[1..].iter().product()]);
+    let Operand { values, scales, lengths } =
+        Operand::quantize(context, &rows, |dtype, shape| context.owned(dtype, shape))?;
+    Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), lengths.expect("a norm made it")])
+}
+
+/// What is added to a form's name, so that weights that were packed with some adapters are never taken for others.
+fn tag(adapters: &[Adapter]) -> String {
+    let listed: String =
+        adapters.iter().map(|Adapter { file, scale, .. }| format!("{}*{:08x}\n", file.path, scale.to_bits())).collect();
+    let digits: String = Sha256::digest(listed)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    if adapters.is_empty() { String::new() } else { format!("+{digits}") }
+}
+
+impl Loader<'_> {
+    /// Reads a tensor and gives it in FP8, with a scale for each index of its first axis. Adapters are merged first.
+    pub fn fp8(&self, request: WeightRequest) -> Result<Operand> {
+        let [values, scales, lengths] = self.fp8_parts(request)?;
+        let [scales, lengths] = [scales, lengths].map(|vector| Some(vector).filter(|_| !self.is_survey()));
+        Ok(Operand { values, scales, lengths })
+    }
+
+    fn fp8_parts(&self, request: WeightRequest) -> Result<[Tensor; 3]> {
+        let (values, each_row) = ((Dtype::Fp8, request.shape.to_vec()), (Dtype::F32, request.shape[..1].to_vec()));
+        self.in_parts(request, [("fp8", values), ("fp8-scales", each_row.clone()), ("fp8-lengths", each_row)], to_fp8)
+    }
+
+    /// Reads a matrix. In four bits its rows are whole groups.
+    pub fn quantized(&self, name: &str, shape: [usize; 2], bits: Bits) -> Result<Quantized> {
+        let (request, [codes, tops, scales]) =
+            (WeightRequest { name, shape: &shape, ..Default::default() }, four_bits::parts(shape));
+        match bits {
+            Bits::Whole => self.fetch(request, None).map(Quantized::whole),
+            Bits::Eight => self.fp8_parts(request).map(Quantized::eight),
+            Bits::Four => self
+                .in_parts(request, [("q4", codes), ("q4-tops", tops), ("q4-scales", scales)], four_bits::quantize)
+                .map(Quantized::four),
+        }
+    }
+
+    /// The parts as a packed file has them, or else as `make` gives them from the tensor.
+    fn in_parts(
+        &self,
+        request: WeightRequest,
+        parts: [Part; 3],
+        make: fn(&Context, &Tensor) -> Result<[Tensor; 3]>,
+    ) -> Result<[Tensor; 3]> {
+        let (context, file) = (self.context, &self.checkpoint.file);
+        let bytes = parts.iter().map(|(_, (dtype, shape))| Tensor::bytes_for(*dtype, shape)).sum::<Result<usize>>()?;
+        let (stored, adapters) = self.locate(&request)?;
+        let forms = parts.each_ref().map(|(form, _)| format!("{form}{}", tag(&adapters)));
+        // Convolutions, whose axes are reordered, go on to change their scales.
+        let packable = request.axes.is_none() && !self.replaces(request.name);
+        let packed = packable && file.tensors.contains_key(&WeightFile::packed_name(stored, &forms[0]));
+        if packed && !self.is_survey() {
+            let [first, second, third] = std::array::from_fn(|index| {
+                let (name, (dtype, shape)) = (&WeightFile::packed_name(stored, &forms[index]), &parts[index].1);
+                file.read(context, &WeightRequest { name, shape, dtype: Some(*dtype), ..Default::default() })
+            });
+            return Ok([first?, second?, third?]);
+        }
+        let whole = if packed { self.stand_in(request.name, bytes) } else { self.fetch(request, Some(bytes)) }?;
+        if self.is_survey() {
+            return Ok([whole.clone(), whole.clone(), whole]);
+        }
+        let made = make(context, &whole)?;
+        forms
+            .iter()
+            .zip(&made)
+            .filter(|_| packable)
+            .try_for_each(|(form, part)| file.keep(context, stored, form, part))?;
+        Ok(made)
+    }
+}
