@@ -4,7 +4,7 @@ VENV ?= .venv
 
 BUILD := $(or $(CARGO_TARGET_DIR),target)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel hunyuan attention_cpu attention_cuda attention_cudnn attention_hopper)
+PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
 ROOT := $(DESTDIR)$(PREFIX)
 
 .PHONY: build venv demo test headers lint install gpu-kit

@@ -47,9 +47,9 @@ def report(title: str, block: Callable[[], None], warm_up: int) -> None:
         if event.device_time > 0:
             # One kernel serves several shapes, which their durations tell apart.
             times[event.name[:60], int(event.device_time).bit_length()].append(event.device_time / 1000)
-    print(f"{title}: {sum(map(sum, times.values())):.1f} ms of kernels")
+    print(f"{title}: {sum(map(sum, times.values())):.3f} ms of kernels")
     for (name, _), each in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
-        print(f"{sum(each):9.2f} ms {len(each):5} x {sum(each) / len(each):7.3f}  {name}")
+        print(f"{sum(each):9.3f} ms {len(each):5} x {sum(each) / len(each):8.4f}  {name}")
 
 
 def profile_wan(rillet: Library, model: ctypes.c_void_p) -> None:
@@ -85,11 +85,25 @@ def profile_images(rillet: Library, model: ctypes.c_void_p, **image_options: Any
     report("a token", lambda: rillet.call("sampler_step", text, step), warm_up=3)
 
 
+def profile_flood(rillet: Library, model: ctypes.c_void_p) -> None:
+    count, request = 32, rillet.options(prompt="0123456789" * 2, window=150)
+    samplers = (ctypes.c_void_p * count)(*(rillet.make("sampler_create", model, None, request) for _ in range(count)))
+    steps, errors = (ctypes.c_size_t * (5 * count))(*[40] * (5 * count)), (ctypes.c_void_p * count)()
+
+    def step(streams: int) -> None:
+        rillet.call("sampler_step_batch", samplers, ctypes.c_size_t(streams), steps, errors)
+        rillet.call("sampler_wait", ctypes.c_void_p(samplers[0]))
+
+    report(f"{count} streams", partial(step, count), warm_up=150)
+    report("one stream", partial(step, 1), warm_up=3)
+
+
 # Each one's recipe, its options of loading, and what to profile.
 FAMILIES: dict[str, tuple[str, dict[str, Any], Callable[[Library, ctypes.c_void_p], None]]] = {
     "wan": ("full-longlive2-5b", {}, profile_wan),
     "bagel": ("full-bagel-7b-mot", {}, profile_images),
     "hunyuan": ("full-instruct", {"expert_bits": 4}, partial(profile_images, bot_task="image")),
+    "flood": ("full-flood2-seed-path", {}, profile_flood),
 }
 
 

@@ -55,6 +55,8 @@ attend_mma(const __grid_constant__ Request request, f32 scale) {
     const Sequence sequence = request.sequence_of(blockIdx.x);
     const int skipped = (blockIdx.x - sequence.first_tile) * QUERY_TILE;
     const int first_query = sequence.first_query + skipped, queries = min((int)sequence.queries - skipped, QUERY_TILE);
+    let_next_start();
+    await_previous();
     load_tile<QUERY_TILE>(query_tile, request.queries.at<bf16>(first_query, head), request.queries.row_stride, queries);
 
     // Keys that no query of the tile sees are never loaded.

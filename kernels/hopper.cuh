@@ -100,8 +100,8 @@ template <int COUNT> INLINE void pin(i32 (&sums)[COUNT]) { EACH(i, COUNT) asm vo
 // A product of 64 rows takes 32 bytes of depth. Sum 4 j + 2 h + e of a lane is at column 8 j + 2 (lane % 4) + e, and at
 // row lane / 4 + 8 h of its warp's 16. Inline assembly must name each one.
 #define SLOTS_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define SLOTS_32 SLOTS_8 ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23" \
-    ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SLOTS_16 SLOTS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SLOTS_32 SLOTS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SLOTS_48 SLOTS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define SLOTS_64 SLOTS_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SLOTS_68 SLOTS_64 ", %64, %65, %66, %67"
@@ -111,7 +111,8 @@ template <int COUNT> INLINE void pin(i32 (&sums)[COUNT]) { EACH(i, COUNT) asm vo
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_4(kind, i) kind(sums[i]), kind(sums[i + 1]), kind(sums[i + 2]), kind(sums[i + 3])
 #define SUMS_8(kind, i) SUMS_4(kind, i), SUMS_4(kind, i + 4)
-#define SUMS_32(kind, i) SUMS_8(kind, i), SUMS_8(kind, i + 8), SUMS_8(kind, i + 16), SUMS_8(kind, i + 24)
+#define SUMS_16(kind, i) SUMS_8(kind, i), SUMS_8(kind, i + 8)
+#define SUMS_32(kind, i) SUMS_16(kind, i), SUMS_16(kind, i + 16)
 #define SUMS_48(kind, i) SUMS_32(kind, i), SUMS_8(kind, i + 32), SUMS_8(kind, i + 40)
 #define SUMS_64(kind, i) SUMS_32(kind, i), SUMS_32(kind, i + 32)
 #define SUMS_68(kind, i) SUMS_64(kind, i), SUMS_4(kind, i + 64)
@@ -131,6 +132,7 @@ template <int COUNT> INLINE void pin(i32 (&sums)[COUNT]) { EACH(i, COUNT) asm vo
         WGMMA("n" #columns "k32.f32.e4m3.e4m3", count, "+f", operands ", add, 1, 1", "l"(a), "l"(b)); \
     }
 PRODUCTS(16, 8, "%9, %10")
+PRODUCTS(32, 16, "%17, %18")
 PRODUCTS(64, 32, "%33, %34")
 PRODUCTS(96, 48, "%49, %50")
 PRODUCTS(128, 64, "%65, %66")

@@ -5,6 +5,7 @@ mod console;
 mod doctor;
 mod image;
 mod info;
+mod motion;
 mod output;
 mod pack;
 mod picture;
@@ -32,6 +33,8 @@ enum Command {
     Image(image::Arguments),
     /// Write a reply to a prompt and any pictures
     Text(text::Arguments),
+    /// Animate a skeleton
+    Motion(motion::Arguments),
     /// Show a model's family, files, memory and options
     Info(info::Arguments),
     /// Store a model as it is once quantised, so that the next start only reads it
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Command::Video(arguments) => video::run(&arguments),
         Command::Image(arguments) => image::run(&arguments),
         Command::Text(arguments) => text::run(&arguments),
+        Command::Motion(arguments) => motion::run(&arguments),
         Command::Info(arguments) => info::run(&arguments),
         Command::Pack(arguments) => pack::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),

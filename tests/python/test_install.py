@@ -24,8 +24,10 @@ def build(example, prefix, folder):
     if not shutil.which("pkg-config"):
         pytest.skip("needs pkg-config")
     flags = run("pkg-config", "--cflags", "--libs", "rillet", env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"})
-    strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
-    run("cc", *strict, EXAMPLE / f"{example}.c", *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", folder / example)
+    source = next((ROOT / "examples").glob(f"c*/{example}.c*"))
+    compiler = ["cc", "-std=c99"] if source.suffix == ".c" else ["c++", "-std=c++17", "-pthread"]
+    strict = ["-pedantic", "-Wall", "-Wextra", "-Werror"]
+    run(*compiler, *strict, source, *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", folder / example)
     return folder / example
 
 
@@ -41,6 +43,12 @@ def test_converse(prefix, tmp_path):
     assert said.startswith(b"> What is it?\n") and b"\n> Why?\n" in said and len(said) > 100
     header, picture = (tmp_path / "out.ppm").read_bytes().split(b"\n", 1)
     assert header == b"P6 192 48 255" and len(picture) == 192 * 48 * 3 and len(set(picture)) > 100
+
+
+def test_crowd(prefix, tmp_path):
+    lines = run(build("crowd", prefix, tmp_path), GOLDEN / "flood/checkpoints/flood-tiny", 2, 62).decode().splitlines()
+    assert [line.split(" is at ")[0] for line in lines] == [f"frame {n}: character {k}" for n in (0, 30) for k in (0, 1)]
+    assert all(0.8 < float(line.split()[-1]) < 1.8 for line in lines[2:])
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")

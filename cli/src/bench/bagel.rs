@@ -22,6 +22,6 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     let precision = &subject.description["options"]["precision"];
     Ok(json!({
         "work": format!("{width}x{height} with two branches, and text alone and in a batch of {BATCH}, {}", plain(precision)),
-        "width": width, "height": height, "precision": precision, "prompt_tokens": arguments.prompt_tokens, "stages": stages,
+        "width": width, "height": height, "precision": precision, "prompt_tokens": arguments.prompt_tokens(), "stages": stages,
     }))
 }

@@ -43,7 +43,7 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     let (precision, bits) = (&description["options"]["precision"], &description["expert_bits"]);
     Ok(json!({
         "work": format!("{width}x{height} and text, {} with experts of {bits} bits", plain(precision)),
-        "width": width, "height": height, "precision": precision, "expert_bits": bits, "prompt_tokens": arguments.prompt_tokens, "stages": stages,
+        "width": width, "height": height, "precision": precision, "expert_bits": bits, "prompt_tokens": arguments.prompt_tokens(), "stages": stages,
     }))
 }
 

@@ -36,8 +36,9 @@ impl<'a> Subject<'a> {
     /// The caller's model; or else the recipe's, with the `usual` options.
     pub fn open(session: &'a Session, arguments: &Arguments, files: &[(&str, &str)], usual: Json) -> Result<Self> {
         let folder = tempfile::tempdir()?;
-        std::fs::create_dir(folder.path().join("files"))?;
-        files.iter().try_for_each(|(name, text)| std::fs::write(folder.path().join(name), text))?;
+        for (path, text) in files.iter().map(|(name, text)| (folder.path().join(name), text)) {
+            path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, text))?;
+        }
         let model = match &arguments.model {
             Some(path) => session.open(path)?,
             None => session.runtime.load(folder.path(), &session.load_options(usual))?,
@@ -47,7 +48,7 @@ impl<'a> Subject<'a> {
             timer: Timer::new(session, arguments),
             description: model.describe()?,
             model,
-            prompt_tokens: arguments.prompt_tokens.into(),
+            prompt_tokens: arguments.prompt_tokens(),
             _folder: folder,
         })
     }

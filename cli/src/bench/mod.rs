@@ -2,6 +2,7 @@
 
 mod attention;
 mod bagel;
+mod flood;
 mod hunyuan;
 mod images;
 mod wan;
@@ -22,6 +23,8 @@ enum Name {
     Bagel,
     /// A step of HunyuanImage-3, its decoding, text, and a whole picture from the distilled model
     Hunyuan,
+    /// A step of FloodDiffusion, and how many streams keep 30 frames a second
+    Flood,
     /// Each attention backend, on the shapes of the released models
     Attention,
 }
@@ -38,6 +41,12 @@ enum Stage {
     Batch,
     /// From a prompt to pixels on the host
     Picture,
+    /// One character's frame, on the host
+    Step,
+    /// The same, with a new prompt every second
+    Steered,
+    /// As many characters as keep up
+    Crowd,
 }
 
 impl Stage {
@@ -58,9 +67,9 @@ pub struct Arguments {
     /// Timed runs of each stage
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
-    /// The prompt's length; padding costs nothing, so a longer one is slower
-    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u16).range(1..))]
-    prompt_tokens: u16,
+    /// The prompt's length: 128, or 24 for flood, unless given. Padding costs nothing, so a longer one is slower
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    prompt_tokens: Option<u16>,
     /// All that the benchmark has unless given
     #[arg(long, value_delimiter = ',')]
     stages: Vec<Stage>,
@@ -72,6 +81,10 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens.map_or(128, usize::from)
+    }
+
     /// Those of `known` that were asked for.
     fn stages(&self, known: &[Stage]) -> Result<Vec<Stage>> {
         if let Some(stage) = self.stages.iter().find(|stage| !known.contains(stage)) {
@@ -91,8 +104,13 @@ impl<'a> Timer<'a> {
         Self { runtime: &session.runtime, samples: arguments.samples.into() }
     }
 
-    /// Each run makes `count` of `unit`. The peak is all that the GPU has in use, CUDA's own memory included; on the CPU it
-    /// is what the runtime allocated.
+    /// All that the GPU has in use, CUDA's own memory included; on the CPU, what the runtime allocated.
+    fn taken_bytes(&self) -> Result<u64> {
+        let runtime = self.runtime.describe()?;
+        Ok(runtime["gpu"]["memory_taken_bytes"].as_u64().or(runtime["memory"]["used_bytes"].as_u64()).unwrap_or(0))
+    }
+
+    /// Each run makes `count` of `unit`.
     fn time(
         &self,
         stage: &str,
@@ -106,10 +124,7 @@ impl<'a> Timer<'a> {
             let start = Instant::now();
             run()?;
             seconds.push(start.elapsed().as_secs_f64());
-            let runtime = self.runtime.describe()?;
-            peak = peak.max(
-                runtime["gpu"]["memory_taken_bytes"].as_u64().or(runtime["memory"]["used_bytes"].as_u64()).unwrap_or(0),
-            );
+            peak = peak.max(self.taken_bytes()?);
         }
         let mut report = summary(&seconds[warm_up..]);
         (report["warm_up_seconds"], report["peak_bytes"]) = (seconds[..warm_up].into(), peak.into());
@@ -136,6 +151,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Name::Wan => wan::measure(&session, arguments)?,
         Name::Bagel => bagel::measure(&session, arguments)?,
         Name::Hunyuan => hunyuan::measure(&session, arguments)?,
+        Name::Flood => flood::measure(&session, arguments)?,
         Name::Attention => attention::measure(&session, arguments)?,
     };
     let probe = rillet_rs::probe()?;
@@ -152,7 +168,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let [seconds, peak] =
             [stage["median_seconds"].as_f64().unwrap_or(f64::NAN), console::gigabytes(&stage["peak_bytes"])];
         let (rate, unit) = (stage["count"].as_f64().unwrap_or(f64::NAN) / seconds, plain(&stage["unit"]));
-        lines.push(format!("{name:8}{seconds:9.4} s a run{peak:8.2} GB{rate:9.1} {unit} a second"));
+        let time = match stage["p99_seconds"].as_f64() {
+            Some(tail) => format!("{:9.3} ms a step, 99% within{:9.3} ms", 1e3 * seconds, 1e3 * tail),
+            None => format!("{seconds:9.4} s a run"),
+        };
+        let held = stage.get("streams_held").map_or(String::new(), |count| format!(": {count} streams keep up"));
+        lines.push(format!("{name:8}{time}{peak:8.2} GB{rate:9.1} {unit} a second{held}"));
     }
     console::print(&lines)
 }

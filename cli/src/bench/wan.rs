@@ -43,7 +43,7 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     let setting = |name: &str| number(options.get(name).unwrap_or(&description["defaults"]["stream"][name]));
     let (block, window, stride) =
         (setting("num_frame_per_block")?, setting("local_attn_size")?, number(&description["stride"])?);
-    let prompt = varied(&[arguments.prompt_tokens.into(), number(&description["network"]["text_width"])?]);
+    let prompt = varied(&[arguments.prompt_tokens(), number(&description["network"]["text_width"])?]);
     let request =
         Options::new(&options)?.with_tensor("negative_embeds", prompt.clone())?.with_tensor("prompt_embeds", prompt)?;
     let bench = Bench { timer: Timer::new(session, arguments), model, request, pictures: 4 * block };
@@ -66,7 +66,7 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     Ok(json!({
         "work": format!("{width}x{height}, blocks of {block} latent frames in a window of {window}, {}", plain(precision)),
         "width": width, "height": height, "block": block, "window": window, "precision": precision,
-        "prompt_tokens": arguments.prompt_tokens, "network": description["network"], "decoder": description["parts"]["decoder"]["file"], "stages": stages,
+        "prompt_tokens": arguments.prompt_tokens(), "network": description["network"], "decoder": description["parts"]["decoder"]["file"], "stages": stages,
     }))
 }
 

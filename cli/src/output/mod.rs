@@ -7,7 +7,7 @@ mod tensors;
 mod video;
 mod y4m;
 
-pub use destination::{Destination, labelled};
+pub use destination::{Destination, ending, labelled};
 pub use still::Still;
 use video::Encoder;
 pub use video::{Container, Format, Writer};

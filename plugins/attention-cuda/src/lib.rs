@@ -23,6 +23,8 @@ static PLAIN: &CStr = include_c_str!(
 
 const WARPS: usize = 4;
 const WIDEST_FUSED_HEAD: usize = 128;
+/// With more, the time to start does not matter.
+const MOST_EARLY_QUERIES: usize = 1024;
 /// The scores that the path for wide heads holds at a time, so that its memory grows only with the keys.
 const MOST_SCORES: usize = 1 << 24;
 
@@ -89,6 +91,9 @@ impl AttentionBackend for Path {
                     .define("STRIPS", strips)
                     .define("OUT", request.out.dtype())
                     .define("MASKED", u8::from(request.ranges.is_some() || request.bias.is_some()));
+                // It reads a table of sequences before it waits, so that must be among its arguments.
+                let kernel =
+                    kernel.early(request.queries.shape()[0] <= MOST_EARLY_QUERIES && workspace.elements() == 0);
                 (kernel.shared((tile + 2 * 64) * pitch * Dtype::Bf16.size()), tile, [32 * WARPS, 1, 1])
             }
         };

@@ -19,5 +19,5 @@ pub use kernel::{Argument, Kernel, heads_argument};
 pub use rillet_abi::{Device, Sequence, Span};
 pub use tensor::{HOST, MAX_RANK, Owner, Tensor};
 pub use tensor_map::{TensorMap, TensorMaps};
-pub use text::{decode_text, unknown_name};
+pub use text::{decode_text, lines, read_text, unknown_name};
 pub use value::{Handle, Map, Value};

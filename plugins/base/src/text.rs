@@ -1,6 +1,9 @@
 //! Text as people type and save it.
 
-use crate::{Error, Result, error};
+use crate::{Error, Result, ensure, error};
+use std::path::Path;
+
+const LARGEST_FILE: u64 = 1 << 30;
 
 /// The error for a name that is not among `known`. It offers the nearest one, or lists them when none is near.
 pub fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
@@ -16,6 +19,23 @@ pub fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = 
         }
         Some(_) => error!(InvalidArgument, "unknown {what} `{name}`; the choices are {}", known.join(", ")),
     }
+}
+
+/// A file that a user wrote, through [`decode_text`].
+pub fn read_text(path: &Path) -> Result<String> {
+    let io = |error| Error::io(path.display(), &error);
+    ensure!(
+        path.metadata().map_err(io)?.len() <= LARGEST_FILE,
+        BadFile,
+        "{} is too large for a text file",
+        path.display()
+    );
+    decode_text(&std::fs::read(path).map_err(io)?).map_err(|error| error.within(path.display()))
+}
+
+/// The lines that are not blank, trimmed, each with its number.
+pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty())
 }
 
 /// The text of a file in UTF-8 or UTF-16, without its byte-order mark and with `\n` ending its lines.

@@ -65,6 +65,22 @@ impl Checkpoint {
         self.alias = Some(Box::new(alias));
     }
 
+    /// From now on, `name` is read from another tensor of the file, which must have its shape.
+    pub fn redirect(&mut self, name: &str, stored: String) -> Result<()> {
+        let (file, shape_of) = (&self.file, |stored: &str| self.file.tensors.get(stored).map(|tensor| &tensor.0));
+        let (wanted, found) = (shape_of(self.stored_name(name)?), shape_of(&stored));
+        let found = found.ok_or_else(|| error!(BadFile, "{} has no tensor `{stored}`", file.path))?;
+        if let Some(wanted) = wanted.filter(|wanted| *wanted != found) {
+            bail!(
+                BadFile,
+                "{}: `{stored}` has the shape {found:?}, and stands for `{name}`, which has {wanted:?}",
+                file.path
+            );
+        }
+        self.names.insert(self.plain(name), stored);
+        Ok(())
+    }
+
     fn plain(&self, name: &str) -> String {
         self.alias.as_ref().map_or_else(|| name.to_owned(), |alias| alias(name))
     }
@@ -153,7 +169,7 @@ impl Loader<'_> {
         format!("{}{name}", self.prefix)
     }
 
-    pub(crate) fn is_survey(&self) -> bool {
+    pub fn is_survey(&self) -> bool {
         self.survey.is_some()
     }
 

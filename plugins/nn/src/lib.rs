@@ -41,7 +41,7 @@ pub use group_norm::GroupNorm;
 pub use history::{History, with_frames};
 pub use linear::{Joined, Linear};
 pub use lora::Lora;
-pub use noise::{given_or_normal, normal_frames};
+pub use noise::{given_or_normal, normal_frames, normal_values};
 pub use operand::Operand;
 pub use part::{Part, Surveyed};
 pub use picture::{Filter, Picture};

@@ -3,6 +3,7 @@
 use crate::shelf::Stack;
 use crate::{FEW_ROWS, Loader, Norm, Operand, Sum, combine, exact_gelu, largest};
 use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Tensor, WeightRequest, abi};
+use std::ops::Range;
 
 pub struct Linear {
     /// `[outputs, inputs]`
@@ -33,6 +34,8 @@ pub struct Joined<'a> {
     pub gated: bool,
     /// The activations' type unless given.
     pub output: Option<Dtype>,
+    /// The weights' type; what suits the device unless given.
+    pub dtype: Option<Dtype>,
 }
 
 fn suits_fp8(context: &Context, mut sides: impl Iterator<Item = usize>) -> bool {
@@ -98,7 +101,7 @@ impl Linear {
 
     pub fn load_joined(
         loader: &Loader,
-        Joined { parts, inputs, biased, large, spares_few_rows, gated, output }: Joined,
+        Joined { parts, inputs, biased, large, spares_few_rows, gated, output, dtype }: Joined,
     ) -> Result<Self> {
         let (output, width) = (output.unwrap_or(loader.context.dtype()), inputs.iter().product());
         let narrow = large && suits_fp8(loader.context, parts.iter().map(|part| part.1).chain([width]));
@@ -106,7 +109,7 @@ impl Linear {
             let parts = parts.iter().map(|(module, outputs)| (format!("{module}.{tensor}"), *outputs)).collect();
             loader.stack(&Stack { parts, tail, dtype, gated })
         };
-        let mut weight = stack("weight", inputs, narrow.then_some(Dtype::Fp8))?;
+        let mut weight = stack("weight", inputs, narrow.then_some(Dtype::Fp8).or(dtype))?;
         weight.values = loader.prepare(weight.values, |values| Ok(values.reshape(&[values.shape()[0], width])))?;
         let bias = biased.then(|| stack("bias", &[], Some(if narrow { Dtype::F32 } else { output }))).transpose()?;
         Ok(Self {
@@ -117,6 +120,23 @@ impl Linear {
             wide_rows: if spares_few_rows { FEW_ROWS } else { 0 },
             reach: None,
         })
+    }
+
+    /// The layer that gives only some of the outputs. It is neither gated nor FP8.
+    #[must_use]
+    pub fn outputs(&self, outputs: Range<usize>) -> Self {
+        let bias = self.bias.as_ref().map(|bias| bias.slice(0, outputs.clone()));
+        Self { weight: self.weight.rows(outputs), bias, reach: None, ..*self }
+    }
+
+    /// The layer with more inputs, which it ignores. It is not FP8.
+    pub fn padded(mut self, loader: &Loader, inputs: usize) -> Result<Self> {
+        self.weight.values = loader.prepare(self.weight.values, |weight| {
+            let wider = loader.context.owned(weight.dtype(), &[weight.shape()[0], inputs])?;
+            loader.context.zero(&wider)?;
+            loader.context.copy(&weight, &wider.slice(1, 0..weight.shape()[1])).map(|()| wider)
+        })?;
+        Ok(self)
     }
 
     fn takes_fp8(&self, shape: &[usize]) -> bool {
@@ -211,6 +231,10 @@ impl Linear {
 
     pub fn apply_into(&self, context: &Context, x: impl Into<Operand>, out: &Tensor) -> Result<()> {
         self.run(context, x.into(), out.into(), false, false)
+    }
+
+    pub fn apply_with_gelu_into(&self, context: &Context, x: impl Into<Operand>, out: &Tensor) -> Result<()> {
+        self.run(context, x.into(), out.into(), true, false)
     }
 
     pub fn add_into(&self, context: &Context, x: impl Into<Operand>, out: &Tensor) -> Result<()> {

@@ -5,7 +5,8 @@ use rand_chacha::rand_core::SeedableRng;
 use rand_distr::{Distribution, StandardNormal};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 
-fn normal_values(seed: i64, draw: usize, frame: usize, count: usize) -> Vec<f32> {
+/// One frame of [`normal_frames`].
+pub fn normal_values(seed: i64, draw: usize, frame: usize, count: usize) -> Vec<f32> {
     let mut key = [0; 32];
     key.as_chunks_mut().0.copy_from_slice(&[seed as u64, draw as u64, frame as u64, 0].map(u64::to_le_bytes));
     StandardNormal.sample_iter(ChaCha8Rng::from_seed(key)).take(count).collect()

@@ -47,6 +47,10 @@ impl<Key: PartialEq> Graphs<Key> {
         Ok(())
     }
 
+    pub fn holds(&self, key: &Key) -> bool {
+        self.0.iter().any(|(known, stage)| known == key && matches!(stage, Stage::Recorded(_)))
+    }
+
     pub fn recorded(&self) -> usize {
         self.0.iter().filter(|(_, stage)| matches!(stage, Stage::Recorded(_))).count()
     }

@@ -6,16 +6,16 @@ use crate::picture::{self, Fit};
 use crate::runner::Grid;
 use crate::vae::{self, VaeFile};
 use rillet_nn::Part;
-use rillet_nn::umt5::{Layers, Umt5};
+use rillet_nn::umt5::TextEncoder;
 use rillet_sdk::{Context, Dtype, Map, Result, Source, Tensor, abi, ensure};
 use std::sync::Arc;
 
 pub struct Wan {
     network: Part<NetworkFile, Network>,
-    text_encoder: Part<Umt5, Layers>,
+    pub text_encoder: TextEncoder,
     decoder: Part<VaeFile, vae::Decoder>,
     encoder: Part<VaeFile, vae::Encoder>,
-    stream_text_encoder: bool,
+
     /// Pixels to a latent point, on each side.
     pub stride: usize,
     /// The usual height and width, in pixels.
@@ -29,7 +29,8 @@ impl Wan {
         let options = settings.load_options(source, given)?;
         let network = Part::new(files::open_network(context, source, &options));
         let config = network.file().ok();
-        let text_encoder = Part::new(files::open_text_encoder(context, source, &options, config));
+        let text_encoder =
+            TextEncoder::new(context, files::open_text_encoder(context, source, &options, config), &options);
         let decoder = Part::new(files::open_decoder(context, source, &options, config));
         let encoder = Part::new(files::open_encoder(context, source, &options, config));
 
@@ -40,13 +41,12 @@ impl Wan {
         let preset =
             options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or(Preset::Wan);
         let (size, description) = settings.describe(preset, large, stride, files::scheduler_shift(source)?);
-        let stream_text_encoder =
-            options.get("stream_text_encoder").map_or(!context.is_cuda(), |_| options.flag("stream_text_encoder"));
-        let model = Self { network, text_encoder, decoder, encoder, stream_text_encoder, stride, size };
+
+        let model = Self { network, text_encoder, decoder, encoder, stride, size };
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let parts = Map::new()
             .with("network", model.network.describe())
-            .with("text_encoder", model.text_encoder.describe())
+            .with("text_encoder", model.text_encoder.part.describe())
             .with("decoder", model.decoder.describe())
             .with("encoder", model.encoder.describe());
         let network = model.network.file().ok().map(NetworkFile::describe);
@@ -67,7 +67,7 @@ impl Wan {
     fn load_parts(&self, context: &Context, wanted: &[&str]) -> Result<()> {
         let files = [
             ("network", self.network.file().map(drop)),
-            ("text_encoder", self.text_encoder.file().map(drop)),
+            ("text_encoder", self.text_encoder.part.file().map(drop)),
             ("decoder", self.decoder.file().map(drop)),
             ("encoder", self.encoder.file().map(drop)),
         ];
@@ -75,7 +75,7 @@ impl Wan {
         files.into_iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, file)| file)?;
         wanted.iter().try_for_each(|name| match *name {
             "network" => self.network(context).map(drop),
-            "text_encoder" => self.text_layers(context).map(drop),
+            "text_encoder" => self.text_encoder.layers(context).map(drop),
             "decoder" => self.decoder(context).map(drop),
             _ => self.encoder(context).map(drop),
         })
@@ -95,23 +95,6 @@ impl Wan {
 
     pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {
         self.encoder.weights(context, |file| vae::Encoder::load(&file.checkpoint.loader(context), file))
-    }
-
-    pub fn text_encoder(&self) -> Result<&Umt5> {
-        self.text_encoder.file()
-    }
-
-    fn text_layers(&self, context: &Context) -> Result<Option<Arc<Layers>>> {
-        (!self.stream_text_encoder)
-            .then(|| self.text_encoder.weights(context, |encoder| encoder.load(context)))
-            .transpose()
-    }
-
-    /// The ids, and their embeddings as scratch.
-    pub fn encode_text(&self, context: &Context, text: &str) -> Result<(Vec<usize>, Tensor)> {
-        let encoder = self.text_encoder()?;
-        let ids = encoder.tokenize(context, text)?;
-        encoder.encode(context, self.text_layers(context)?.as_deref(), &ids).map(|embeddings| (ids, embeddings))
     }
 
     /// The latent `[1, Z, H, W]` that a video starts from.

@@ -220,7 +220,7 @@ impl Sampler {
     /// Refuses now what would fail in a later step.
     fn check_script(&self, script: &Script) -> Result<()> {
         if script.needs_encoder()? {
-            self.model.text_encoder()?;
+            self.model.text_encoder.part.file()?;
         }
         let Some((layout, block)) = self.request.layout.as_ref().zip(script.first_cut()) else { return Ok(()) };
         let before = block

@@ -21,7 +21,7 @@ fn required<'a>(options: &'a Map, name: &str, pattern: &[usize]) -> Result<&'a T
 }
 
 fn encode_text(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
-    let (ids, embeddings) = model.encode_text(context, options.need("prompt", Map::text)?)?;
+    let (ids, embeddings) = model.text_encoder.encode(context, options.need("prompt", Map::text)?)?;
     let ids = Tensor::from_vec(ids.iter().map(|id| *id as i64).collect(), Dtype::I64, &[ids.len()]);
     Ok(Map::new().with("ids", ids).with("embeds", context.to_host(&embeddings, Dtype::F32)?))
 }

@@ -25,8 +25,9 @@ impl Conditioner {
             self.prompt.iter().chain(self.upcoming.iter().map(|(prompt, _)| prompt)).any(|known| known == prompt);
         if let Some(text) = prompt.text().filter(|_| !known) {
             let (model, text) = (model.clone(), text.to_owned());
-            let encode =
-                move |context: &Context| context.to_host(&model.encode_text(context, &text)?.1, context.dtype());
+            let encode = move |context: &Context| {
+                context.to_host(&model.text_encoder.encode(context, &text)?.1, context.dtype())
+            };
             self.upcoming = Some((prompt.clone(), Task::start(context, encode)?));
         }
         Ok(())
@@ -42,7 +43,7 @@ impl Conditioner {
                 self.upcoming.take_if(|_| !outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Cancelled));
                 outcome?
             }
-            (Prompt::Text(text), _) => model.encode_text(context, text)?.1,
+            (Prompt::Text(text), _) => model.text_encoder.encode(context, text)?.1,
             (Prompt::Embeddings(embeddings), _) => embeddings.clone(),
         };
         self.forget();

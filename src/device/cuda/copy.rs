@@ -6,10 +6,12 @@ use crate::device::{self, cpu};
 use rillet_base::{Dtype, Kernel, Result, Tensor, include_c_str};
 use std::collections::VecDeque;
 use std::ffi::CStr;
+use std::ops::RangeInclusive;
 
 static COPY: &CStr = include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/copy.cu");
 
-const SEGMENT_BYTES: usize = 8 << 20;
+/// A stream that uploads little, as each of a crowd's does, pins little.
+const SEGMENT_BYTES: RangeInclusive<usize> = 64 << 10..=8 << 20;
 const SEGMENTS: usize = 4;
 
 /// A ring of pinned memory. An upload waits only when the device is a whole ring behind.
@@ -21,17 +23,25 @@ pub struct Staging {
 }
 
 impl Staging {
-    /// Moves to a segment that the device has finished with.
-    fn advance(&mut self, cuda: &Queue) -> Result<()> {
+    /// Moves to a segment that the device has finished with, and that suits an upload of this size.
+    fn advance(&mut self, cuda: &Queue, bytes: usize) -> Result<()> {
+        let size = (16 * bytes).next_power_of_two().clamp(*SEGMENT_BYTES.start(), *SEGMENT_BYTES.end());
         let oldest_is_free = self.segments.front().map_or(Ok(false), |(_, uploaded)| uploaded.has_passed())?;
         if oldest_is_free || self.segments.len() == SEGMENTS {
             self.segments[0].1.wait()?;
+            if self.segments[0].0.bytes() < size {
+                self.segments[0].0 = cuda.gpu().pinned(size)?;
+            }
             self.segments.rotate_left(1);
         } else {
-            self.segments.push_back((cuda.gpu().pinned(SEGMENT_BYTES)?, Event::new(cuda.gpu())?));
+            self.segments.push_back((cuda.gpu().pinned(size)?, Event::new(cuda.gpu())?));
         }
         self.used = 0;
         Ok(())
+    }
+
+    fn room(&self) -> usize {
+        self.segments.back().map_or(0, |(segment, _)| segment.bytes() - self.used)
     }
 }
 
@@ -62,10 +72,10 @@ fn upload(queue: &device::Queue, cuda: &Queue, from: &Tensor, to: &Tensor) -> Re
     let bytes = unsafe { Tensor::from_raw(from.data(), from.device(), Dtype::U8, &[from.bytes()], None) };
     let (mut staging, mut done) = (cuda.staging.borrow_mut(), 0);
     while done < from.bytes() {
-        if staging.segments.is_empty() || staging.used == SEGMENT_BYTES {
-            staging.advance(cuda)?;
+        if staging.room() == 0 {
+            staging.advance(cuda, from.bytes())?;
         }
-        let count = (from.bytes() - done).min(SEGMENT_BYTES - staging.used);
+        let count = (from.bytes() - done).min(staging.room());
         let (segment, uploaded) = staging.segments.back().expect("a segment was just made");
         let place = segment.slice(0, staging.used..staging.used + count);
         cpu::copy(&queue.device.threads, &bytes.slice(0, done..done + count), &place);

@@ -4,7 +4,7 @@
 
 use super::epilogue::as_picture;
 use super::libraries::CUBLAS_LT;
-use super::{Gpu, Queue, Shared, copy, few_rows, hopper};
+use super::{Gpu, Queue, Shared, copy, few_rows, hopper, small_products};
 use crate::device::{self, Matmul};
 use cudarc::cublaslt::sys::{
     cublasComputeType_t as Compute, cublasLtEpilogue_t as Epilogue, cublasLtMatmulAlgo_t as Algorithm,
@@ -199,7 +199,12 @@ fn plan(Cublas { api, handle }: &Cublas, form: &Form) -> Result<Plan> {
 
 pub fn matmul(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
     match request.b.dtype() {
-        _ if few_rows::matmul(cuda, request)? || hopper::matmul(cuda, request)? => Ok(()),
+        _ if few_rows::matmul(cuda, request)?
+            || small_products::matmul(cuda, request)?
+            || hopper::matmul(cuda, request)? =>
+        {
+            Ok(())
+        }
         Dtype::Fp8 => finish_apart(queue, cuda, request),
         _ if request.epilogue.gated || (request.epilogue.gelu && request.out.dtype() == Dtype::F32) => {
             finish_apart(queue, cuda, request)

@@ -15,6 +15,7 @@ pub mod libraries;
 mod matmul;
 mod memory;
 mod queue;
+mod small_products;
 mod stream;
 
 pub use convolution::convolve;

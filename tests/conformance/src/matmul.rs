@@ -2,7 +2,7 @@ use crate::trial::{Trial, indices, roundings, scale_at, tensor_of};
 use rillet_sdk::{Dtype, Matmul, Result, abi};
 
 /// Rows, columns, depth, and the padding of each row.
-const SHAPES: [[usize; 4]; 15] = [
+const SHAPES: [[usize; 4]; 18] = [
     [2, 48, 4240, 0],
     [16, 4256, 80, 16],
     [9, 35, 336, 16],
@@ -18,6 +18,9 @@ const SHAPES: [[usize; 4]; 15] = [
     [256, 256, 520, 0],
     [513, 400, 144, 16],
     [1100, 48, 272, 0],
+    [300, 2050, 1096, 8],
+    [300, 3072, 64, 0],
+    [450, 3072, 72, 0],
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -74,7 +74,7 @@ macro_rules! on_each_device {
     )*};
 }
 
-pub const FAMILIES: [&str; 3] = ["wan", "bagel", "hunyuan"];
+pub const FAMILIES: [&str; 4] = ["wan", "bagel", "hunyuan", "flood"];
 
 /// `name` may start with its family, as in `hunyuan/tiny`. Else it is the first family's that has one.
 pub fn checkpoint(name: &str) -> PathBuf {
@@ -179,6 +179,21 @@ pub fn small_painting(changes: Json) -> Options {
         json!({"prompt": "a red fox", "system_prompt": "You draw pictures. Keep the light soft.", "bot_task": "image", "steps": 2}),
         changes,
     ))
+}
+
+/// A stream of FloodDiffusion with a window of 60 that needs no text encoder, with `changes` on top.
+pub fn small_motion(changes: Json, null_tokens: usize) -> Options {
+    let options =
+        options(changed(json!({"window": 60}), changes)).with_tensor("null_embeds", motion_features(null_tokens, 0));
+    options.unwrap().with_tensor("prompt_embeds", motion_features(5, 1)).unwrap()
+}
+
+/// Those of different numbers differ.
+pub fn motion_features(tokens: usize, number: usize) -> Tensor {
+    Tensor::floats(
+        &[tokens, 64],
+        (0..64 * tokens).map(|index| ((index * index % 8191 + 31 * number) as f32).sin()).collect(),
+    )
 }
 
 /// A copy of a golden checkpoint with the files `a.safetensors` and `b.safetensors`, which adapt modules of these shapes.

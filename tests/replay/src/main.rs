@@ -1,6 +1,7 @@
 //! Runs one golden case through the C API. `tests/golden/README.md` defines a case.
 
 mod bagel;
+mod flood;
 mod hunyuan;
 mod wan;
 
@@ -84,6 +85,7 @@ fn replay(arguments: Arguments) -> Result<()> {
     };
     let outputs = match json["family"].as_str() {
         Some("bagel") => bagel::replay(&case)?,
+        Some("flood") => flood::replay(&case)?,
         Some("hunyuan") => hunyuan::replay(&case)?,
         Some("wan") => wan::replay(&case)?,
         _ => bail!("the family {} cannot be replayed", json["family"]),

@@ -1,8 +1,10 @@
 //! The umT5 text encoder, with its tokenizer.
 
 mod clean;
+mod encoder;
 
 pub use clean::clean;
+pub use encoder::TextEncoder;
 
 use crate::{Checkpoint, Linear, Loader, Norm, Sum, Survey, multiply};
 use rillet_sdk::{Attention, Context, Dtype, Extent, Result, Tensor, Tokenizer, WeightFile, WeightRequest, ensure};

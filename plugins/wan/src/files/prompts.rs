@@ -1,12 +1,12 @@
 //! LongLive's prompt files. Each becomes a list of videos, with a prompt for every block.
 
 use crate::inputs::latent_frames;
-use rillet_sdk::{Context, Error, Map, Result, Value, bail, decode_text, ensure, error};
+use rillet_sdk::{Context, Error, Map, Result, Value, bail, ensure, error, lines, read_text};
 use serde_json::Value as Json;
 use std::path::{Path, PathBuf};
 
 const IMAGE_ENDINGS: [&str; 3] = ["png", "jpg", "jpeg"];
-const LARGEST_FILE: u64 = 1 << 30;
+
 /// Each is a string in the result.
 const MOST_BLOCKS: usize = 1 << 20;
 
@@ -41,22 +41,6 @@ pub fn read_prompts(context: &Context, options: &Map) -> Result<Map> {
         warn: &|message| context.warn(message),
     };
     Ok(Map::new().with("videos", timeline.read(path, from_images)?))
-}
-
-fn read_text(path: &Path) -> Result<String> {
-    let io = |error| Error::io(path.display(), &error);
-    ensure!(
-        path.metadata().map_err(io)?.len() <= LARGEST_FILE,
-        BadFile,
-        "{} is too large for a prompt file",
-        path.display()
-    );
-    decode_text(&std::fs::read(path).map_err(io)?).map_err(|error| error.within(path.display()))
-}
-
-/// The lines that are not blank, each with its number.
-fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty())
 }
 
 /// In name order, without hidden ones.

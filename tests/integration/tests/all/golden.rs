@@ -78,6 +78,12 @@ fn cuda_bf16() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn cuda_bf16_without_graphs() {
+    replay_all(Device::Cuda, "bf16", &["--set", "graphs=false"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn cuda_f32() {
     replay_all(Device::Cuda, "f32", &[]);
 }

@@ -10,6 +10,7 @@ mod golden;
 mod hunyuan;
 mod loading;
 mod memory;
+mod motion;
 mod packing;
 mod pictures;
 mod prefixes;

@@ -1,6 +1,8 @@
 //! Whole pipelines in this process, for compute-sanitizer to watch.
 
-use rillet_integration::{Device, checkpoint, finished, options, small_image, small_painting, varied, varied_picture};
+use rillet_integration::{
+    Device, checkpoint, finished, options, small_image, small_motion, small_painting, varied, varied_picture,
+};
 use rillet_rs::{Sampler, abi};
 use serde_json::json;
 
@@ -72,4 +74,16 @@ fn reasoning_and_a_painting_in_four_bits() {
         decoder.push(&latents.view()).unwrap();
         assert_eq!(decoder.take(abi::FORMAT_RGB8).unwrap().unwrap().width, 128);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn two_characters() {
+    let model = Device::Cuda.load("flood-tiny");
+    let mut samplers =
+        [1, 19].map(|null_tokens| model.sampler("motion", &small_motion(json!({}), null_tokens)).unwrap());
+    let steps: Vec<_> =
+        (0..31).flat_map(|_| Sampler::step_batch(&mut samplers).unwrap()).map(|step| step.unwrap().count).collect();
+    assert_eq!(steps.iter().sum::<usize>(), 4);
+    assert_eq!(samplers[1].read("frame").unwrap().shape(), [1, 138]);
 }

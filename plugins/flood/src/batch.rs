@@ -1,0 +1,87 @@
+//! Running the steps of one stream or many, as graphs where that pays.
+
+use crate::network::Network;
+use crate::pass::{Member, Pass, Shape, note_words, notes};
+use crate::window::ACTIVE;
+use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
+use std::sync::{Arc, OnceLock};
+
+/// With more streams the device takes longer than the launches do.
+const MOST_IN_GRAPH: usize = 4;
+
+/// Finished latents, `[streams, pose]`. Whoever reads first brings them all to the host.
+pub struct Finished {
+    on_device: Tensor,
+    on_host: OnceLock<Tensor>,
+}
+
+impl Finished {
+    pub fn new(on_device: Tensor) -> Arc<Self> {
+        Arc::new(Self { on_device, on_host: OnceLock::new() })
+    }
+
+    pub fn place(&self, stream: usize) -> Tensor {
+        self.on_device.at(0, stream)
+    }
+
+    /// It waits for the step.
+    pub fn read(&self, context: &Context, stream: usize) -> Result<Vec<f32>> {
+        let all = match self.on_host.get() {
+            Some(all) => all,
+            None => context.to_host(&self.on_device, Dtype::F32).map(|all| self.on_host.get_or_init(|| all))?,
+        };
+        Ok(all.at(0, stream).to_vec())
+    }
+}
+
+/// What a sampler runs steps with, its own and those of the batches that it leads.
+pub struct Runner {
+    /// On CUDA: the place from which every graph reads its notes.
+    notes: Option<Tensor>,
+    /// For one stream, and for several, so that batches never push out those that were prepared.
+    graphs: Option<[Graphs<(Shape, Dtype)>; 2]>,
+}
+
+impl Runner {
+    pub fn new(context: &Context, network: &Network, use_graph: bool) -> Result<Self> {
+        let notes = context.is_cuda().then(|| context.owned(Dtype::I32, &[MOST_IN_GRAPH, note_words(&network.config)]));
+        Ok(Self { notes: notes.transpose()?, graphs: (use_graph && context.is_cuda()).then(Default::default) })
+    }
+
+    pub fn may_record(&self) -> bool {
+        self.graphs.is_some()
+    }
+
+    pub fn recorded(&self) -> usize {
+        self.graphs.iter().flatten().map(Graphs::recorded).sum()
+    }
+
+    /// Records the graph of each length that a stream can have. It has no frame yet, so no latent changes.
+    pub fn prepare(&mut self, context: &Context, network: &Network, empty: Member) -> Result<()> {
+        // The longest goes first, so that the others fit in its scratch.
+        for length in (1..=empty.window.size / ACTIVE).rev() {
+            let members = [Member { rows: length * ACTIVE, ..empty.clone() }];
+            (0..2).try_for_each(|_| self.run(context, network, &members).map(drop))?;
+        }
+        context.wait()
+    }
+
+    /// Gives whether a graph ran. The members agree on their passes.
+    pub fn run(&mut self, context: &Context, network: &Network, members: &[Member]) -> Result<bool> {
+        let (shape, few) = (Shape::of(members), members.len() <= MOST_IN_GRAPH);
+        let uploaded = match &self.notes {
+            Some(place) if few => Some(place.slice(0, 0..members.len()))
+                .map(|place| context.copy(&notes(network, members), &place).map(|()| place)),
+            Some(_) => Some(context.keep(&notes(network, members), Dtype::I32)),
+            None => None,
+        };
+        let uploaded = uploaded.transpose()?;
+        let pass = Pass { shape, members, notes: uploaded.as_ref(), pooled: !few };
+        let Some(graphs) = self.graphs.as_mut().filter(|_| few).map(|both| &mut both[usize::from(members.len() > 1)])
+        else {
+            return network.step(context, &pass).map(|()| false);
+        };
+        let key = (shape, network.dtype);
+        graphs.run(context, key, &|context| network.step(context, &pass)).map(|()| graphs.holds(&key))
+    }
+}

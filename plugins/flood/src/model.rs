@@ -1,0 +1,80 @@
+//! A model: its network in each precision, its text encoder, and the prompts that it has encoded.
+
+use crate::config::Config;
+use crate::network::Network;
+use crate::recent::Recent;
+use crate::text::Features;
+use crate::{FPS, files, skeleton};
+use rillet_nn::umt5::TextEncoder;
+use rillet_nn::{AnyPart, Shared};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, ensure, error};
+use std::sync::Arc;
+
+pub struct Flood {
+    pub config: Config,
+    pub streams_per_pass: usize,
+    /// In f32, and in bf16.
+    networks: [Shared<Network>; 2],
+    text_encoder: TextEncoder,
+    encoded: Recent<(Arc<str>, Features)>,
+}
+
+impl Flood {
+    pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
+        ensure!(
+            options.text("precision") != Some("fp8"),
+            Unsupported,
+            "FloodDiffusion runs in bf16 or f32, and not in fp8"
+        );
+        let path = files::find_config(source, options)
+            .ok_or_else(|| error!(NotFound, "the model's folder has no checkpoints/NAME/config.yaml"))?;
+        let config = Config::parse(&path, &source.text(&path)?)?;
+        let (checkpoint, room) = (
+            files::open_network(source, options, &path, &config).map(Arc::new),
+            options.need("text_cache_tokens", Map::count)?,
+        );
+        let networks = [Dtype::F32, Dtype::Bf16].map(|dtype| {
+            let config = config.clone();
+            Shared::survey(context, &checkpoint, move |loader| Network::load(loader, &config, dtype, room))
+        });
+        let text_encoder =
+            TextEncoder::new(context, files::open_text_encoder(context, source, options, &path, &config), options);
+        let streams_per_pass = options.need("streams_per_pass", Map::count)?;
+        let model = Self { config, streams_per_pass, networks, text_encoder, encoded: Recent::new(room) };
+        options.texts("parts").try_for_each(|part| match part {
+            "network" => model.network(context, context.dtype()).map(drop),
+            _ => model.text_encoder.part.file().and_then(|_| model.text_encoder.layers(context)).map(drop),
+        })?;
+
+        let parts = Map::new()
+            .with("network", model.part(context.dtype()).describe())
+            .with("text_encoder", model.text_encoder.part.describe());
+        let description = Map::new()
+            .with("default_task", "motion")
+            .with("defaults", Map::new().with("motion", Map::new().with("precision", context.dtype().name())))
+            .with("motion_fps", FPS)
+            .with("network", model.config.describe())
+            .with("parts", parts)
+            .with("skeleton", model.config.has_skeleton.then(skeleton::describe));
+        Ok((model, description))
+    }
+
+    fn part(&self, dtype: Dtype) -> &Shared<Network> {
+        &self.networks[usize::from(dtype == Dtype::Bf16)]
+    }
+
+    pub fn network(&self, context: &Context, dtype: Dtype) -> Result<Arc<Network>> {
+        self.part(dtype).get(context)
+    }
+
+    pub fn encode(&self, context: &Context, prompt: &str) -> Result<Features> {
+        if let Some((_, features)) = self.encoded.find(|(known, _)| **known == *prompt) {
+            return Ok(features);
+        }
+        let features =
+            Features::new(context, "the features", &self.text_encoder.encode(context, prompt)?.1, &self.config)?;
+        // A long string can have few tokens.
+        self.encoded.add((prompt.into(), features.clone()), features.tokens + prompt.len() / 1024);
+        Ok(features)
+    }
+}

@@ -1,0 +1,276 @@
+//! A stream: one character.
+
+use crate::batch::{Finished, Runner};
+use crate::inputs::rows_of;
+use crate::model::Flood;
+use crate::network::Network;
+use crate::pass::{Member, Null};
+use crate::skeleton::{Placement, Skeleton};
+use crate::snapshot::{Snapshot, State};
+use crate::steering::{Noise, Steering};
+use crate::text::{Features, Prompt, Text};
+use crate::texts::Texts;
+use crate::window::{ACTIVE, Frame, Root, SIZES, Window};
+use rillet_sdk::{Context, Dtype, Map, Object, Result, Step, Tensor, Value, cache_option, ensure, error, unknown_name};
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub struct Sampler {
+    model: Arc<Flood>,
+    network: Arc<Network>,
+    state: State,
+    latents: Tensor,
+    texts: Texts,
+    guidance: f32,
+    null: Option<Arc<Null>>,
+    reset_history: bool,
+    skeleton: Skeleton,
+    start: Placement,
+    runner: Runner,
+    /// Whether a batch has taken the next step.
+    ahead: bool,
+    /// The latest committed frame: its root row, and where its latent is.
+    latest: Option<(Root, Arc<Finished>, usize)>,
+    /// The steps that ran without a graph, and with one.
+    steps_by_graph: [usize; 2],
+    seconds_preparing: f64,
+}
+
+fn check_buckets(options: &Map) -> Result<()> {
+    let buckets: Vec<f64> = options.need("text_buckets", Map::list)?.iter().filter_map(Value::as_float).collect();
+    let rising = !buckets.is_empty() && buckets.is_sorted_by(|bucket, next| bucket < next);
+    ensure!(rising, InvalidArgument, "`text_buckets` is {buckets:?}; it must have one or more, each above the last");
+    Ok(())
+}
+
+impl Object for Sampler {
+    type Model = Flood;
+
+    fn create(context: &Context, model: &Arc<Flood>, _: &str, options: &Map) -> Result<Self> {
+        let (size, pose) = (options.need("window", Map::count)?, model.config.pose);
+        ensure!(SIZES.contains(&size), InvalidArgument, "`window` is {size}; it must be one of {SIZES:?}");
+        check_buckets(options)?;
+        let seeded = Noise::Seeded(options.need("seed", Map::int)?);
+        let noise = rows_of(context, options, "noise", pose)?.map_or(seeded, |rows| Noise::Given(rows.into()));
+        let (skeleton, start) = (Skeleton::of(context, options)?, Placement::of(options));
+        let null_features = options
+            .tensor("null_embeds")
+            .map(|tensor| Features::new(context, "null_embeds", tensor, &model.config))
+            .transpose()?;
+
+        let network =
+            model.network(context, if options.text("precision") == Some("f32") { Dtype::F32 } else { Dtype::Bf16 })?;
+        let mut sampler = Self {
+            state: State { window: Window::new(size), steering: Steering::default(), noise, placement: start },
+            latents: context.owned(Dtype::F32, &[size, pose])?,
+            texts: Texts::new(null_features),
+            guidance: options.need("cfg_scale", Map::float)? as f32,
+            null: None,
+            reset_history: options.flag("reset_history"),
+            skeleton,
+            start,
+            runner: Runner::new(context, &network, options.flag("use_graph"))?,
+            ahead: false,
+            latest: None,
+            steps_by_graph: [0; 2],
+            seconds_preparing: 0.0,
+            model: model.clone(),
+            network,
+        };
+        context.zero(&sampler.latents)?;
+        if sampler.guidance != 1.0 {
+            let text = sampler.texts.empty(context, model, &sampler.network)?;
+            sampler.null = Some(Arc::new(Null { constants: text.constants(context, &sampler.network)?, text }));
+        }
+        sampler.prepare(context)?;
+        rillet_sdk::Sampler::update(&mut sampler, context, options).map(|()| sampler)
+    }
+
+    fn describe(&self) -> Map {
+        let graphs = Map::new()
+            .with("in_use", self.runner.recorded() > 0)
+            .with("recorded", self.runner.recorded())
+            .with("steps_replayed", self.steps_by_graph[1])
+            .with("steps_without", self.steps_by_graph[0])
+            .with("seconds_preparing", self.seconds_preparing);
+        self.state
+            .describe()
+            .with("cfg_scale", f64::from(self.guidance))
+            .with("precision", self.network.dtype.name())
+            .with("reset_history", self.reset_history)
+            .with("graphs", graphs)
+            .with("text_refreshes", self.texts.refreshes)
+    }
+
+    fn reset(&mut self, _: &Context) -> Result<()> {
+        (self.state.window, self.state.placement) = (Window::new(self.state.window.size), self.start);
+        (self.ahead, self.latest) = (false, None);
+        self.state.steering.rewind();
+        Ok(())
+    }
+}
+
+impl Sampler {
+    fn member(&self, window: Window<Prompt>, noise: Vec<f32>) -> Member {
+        let rows = window.visible().next_multiple_of(ACTIVE);
+        Member {
+            window,
+            rows,
+            latents: self.latents.clone(),
+            noise,
+            guidance: self.guidance,
+            null: self.null.clone(),
+            out: None,
+        }
+    }
+
+    /// Compiles and records whatever a step or a new prompt will need.
+    fn prepare(&mut self, context: &Context) -> Result<()> {
+        if self.runner.may_record() {
+            let (start, config) = (Instant::now(), &self.model.config);
+            let empty = self.member(self.state.window.clone(), vec![0.0; config.pose]);
+            self.runner.prepare(context, &self.network, empty)?;
+            Text::new(context, &self.network, Features { values: vec![0.0; config.text_width].into(), tokens: 1 })?;
+            self.seconds_preparing = start.elapsed().as_secs_f64();
+        }
+        Ok(())
+    }
+
+    /// Its part in the next step. Nothing changes until `commit`.
+    fn next(&mut self, context: &Context) -> Result<Member> {
+        let State { window, steering, noise, .. } = &self.state;
+        let noise = noise.of_frame(window.steps, self.model.config.pose)?;
+        let prompt = match &steering.prompt {
+            Some(prompt) => prompt.clone(),
+            None => Prompt { string: Some("".into()), text: self.texts.empty(context, &self.model, &self.network)? },
+        };
+        let mut window = window.clone();
+        window.step(Frame { root: steering.root(), prompt }, &steering.replan, self.reset_history);
+        Ok(self.member(window, noise))
+    }
+
+    fn commit(&mut self, window: Window<Prompt>, (finished, index): (Arc<Finished>, usize), by_graph: bool) {
+        self.texts.hold(&window.frames[0].prompt.text);
+        self.latest = window.finished().map(|frame| (frame.root, finished, index));
+        self.latest.iter().for_each(|(root, ..)| self.state.placement.advance(*root));
+        self.state.window = window;
+        self.state.steering.after_step();
+        self.steps_by_graph[usize::from(by_graph)] += 1;
+    }
+
+    fn latest_frame(&mut self, context: &Context) -> Result<Vec<f32>> {
+        let (root, finished, index) = self.latest.as_ref().ok_or_else(|| {
+            error!(
+                State,
+                "no frame is ready; a stream gives its first at step {ACTIVE}, and a restored one at its next step"
+            )
+        })?;
+        let frame = self.network.frame(*root, &finished.read(context, *index)?);
+        ensure!(frame.iter().all(|value| value.is_finite()), NotFinite, "a frame has NaN or infinite values");
+        self.texts.keep_only(&self.state.window);
+        Ok(frame)
+    }
+
+    /// The state of a snapshot, with its prompts in this stream's precision.
+    fn adopted(&mut self, context: &Context, Snapshot { state, .. }: &Snapshot) -> Result<State> {
+        let (theirs, own) = (state.window.size, self.state.window.size);
+        ensure!(theirs == own, InvalidArgument, "the snapshot has a window of {theirs}, and this stream one of {own}");
+        let (mut state, mut last) = (state.clone(), None::<Arc<Text>>);
+        let prompts = state.window.frames.iter_mut().map(|frame| &mut frame.prompt).chain(&mut state.steering.prompt);
+        for Prompt { text, .. } in prompts.filter(|prompt| prompt.text.tiles.dtype() != self.network.dtype) {
+            let same = last.take().filter(|last| last.features == text.features);
+            *text = same.map_or_else(|| self.texts.of(context, &self.network, text.features.clone()), Ok)?;
+            last = Some(text.clone());
+        }
+        Ok(state)
+    }
+}
+
+impl rillet_sdk::Sampler for Sampler {
+    fn step(&mut self, context: &Context) -> Result<Step> {
+        if !std::mem::take(&mut self.ahead) {
+            self.texts.limit(context, &self.state.window)?;
+            let members = [self.next(context)?];
+            let by_graph = self.runner.run(context, &self.network, &members)?;
+            let [Member { window, .. }] = members;
+            let slot = window.steps.saturating_sub(ACTIVE) % window.size;
+            self.commit(window, (Finished::new(self.latents.slice(0, slot..slot + 1)), 0), by_graph);
+        }
+        let window = &self.state.window;
+        Ok(match window.committed().checked_sub(1) {
+            Some(first) => Step { ready: Some(c"frame"), first, count: 1, ..Step::default() },
+            None => Step { steps_left: ACTIVE - window.steps, ..Step::default() },
+        })
+    }
+
+    fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
+        let (most, pose) = (samplers[0].model.streams_per_pass, samplers[0].model.config.pose);
+        let finished = Finished::new(context.owned(Dtype::F32, &[samplers.len(), pose])?);
+        // One that cannot step is left to fail alone.
+        let mut able = Vec::new();
+        for (index, sampler) in samplers.iter_mut().enumerate().filter(|(_, sampler)| !sampler.ahead) {
+            sampler.texts.limit(context, &sampler.state.window)?;
+            if let Ok(member) = sampler.next(context) {
+                able.push((
+                    (sampler.network.dtype.size(), member.passes()),
+                    index,
+                    Member { out: Some(finished.place(index)), ..member },
+                ));
+            }
+        }
+        able.sort_by_key(|(kind, ..)| *kind);
+        while let Some(&(kind, first, _)) = able.first() {
+            let alike = able.iter().take_while(|(other, ..)| *other == kind).count();
+            let (indices, members): (Vec<_>, Vec<_>) =
+                able.drain(..alike.div_ceil(alike.div_ceil(most))).map(|(_, index, member)| (index, member)).unzip();
+            let network = samplers[first].network.clone();
+            let by_graph = samplers[0].runner.run(context, &network, &members)?;
+            for (index, member) in indices.into_iter().zip(members) {
+                samplers[index].commit(member.window, (finished.clone(), index), by_graph);
+                samplers[index].ahead = true;
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
+        if name == "frame" {
+            return self
+                .latest_frame(context)
+                .map(|frame| Tensor::from_f32(frame, &[1, crate::config::ROOT + self.model.config.pose]));
+        }
+        ensure!(
+            self.model.config.has_skeleton,
+            Unsupported,
+            "this model's frames are not in the form mei138, so it gives no `{name}`"
+        );
+        let frame = self.latest_frame(context)?;
+        let [joints, rotations] = self.skeleton.poses([(self.state.placement, frame.as_slice())]);
+        Ok(if name == "joints" { joints } else { rotations })
+    }
+
+    fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
+        let snapshot = cache_option::<Snapshot>(updates, "snapshot");
+        let restored = snapshot.map(|snapshot| self.adopted(context, snapshot)).transpose()?;
+        let base = restored.as_ref().unwrap_or(&self.state);
+        let mut steering = base.steering.clone();
+        steering.follow(context, updates, base.window.pending())?;
+        steering.prompt = self.texts.prompt(context, &self.model, &self.network, updates, steering.prompt)?;
+
+        if let Some((snapshot, state)) = snapshot.zip(restored) {
+            context.copy(&snapshot.latents, &self.latents)?;
+            state.window.frames.iter().for_each(|frame| self.texts.hold(&frame.prompt.text));
+            (self.state, self.latest, self.ahead) = (state, None, false);
+        }
+        self.state.steering = steering;
+        Ok(())
+    }
+
+    fn fork_cache(&mut self, context: &Context, name: &str) -> Result<Box<dyn Any + Send>> {
+        if name != "snapshot" {
+            return Err(unknown_name("cache", name, ["snapshot"]));
+        }
+        Ok(Box::new(Snapshot { state: self.state.clone(), latents: context.to_host(&self.latents, Dtype::F32)? }))
+    }
+}

@@ -1,0 +1,83 @@
+//! What a stream has been told about its next steps, and where its noise comes from.
+
+use crate::config::ROOT;
+use crate::inputs::rows_of;
+use crate::text::Prompt;
+use crate::window::{Replan, Root};
+use rillet_nn::normal_values;
+use rillet_sdk::{Context, Map, Result, ensure, error};
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub struct Steering {
+    /// None until one is given, which stands for the empty one.
+    pub prompt: Option<Prompt>,
+    /// For the next steps, from `taken` on. The last one holds.
+    roots: Arc<[Root]>,
+    taken: usize,
+    pub replan: Replan,
+}
+
+impl Default for Steering {
+    fn default() -> Self {
+        Self { prompt: None, roots: [[0.0; ROOT]].into(), taken: 0, replan: Replan::default() }
+    }
+}
+
+impl Steering {
+    /// Takes `roots`, `path` and `replan_text`, for a stream with this many pending frames.
+    pub fn follow(&mut self, context: &Context, options: &Map, pending: usize) -> Result<()> {
+        let [roots, path] = ["roots", "path"].map(|name| rows_of(context, options, name, ROOT));
+        let (roots, path) = (roots?, path?);
+        ensure!(roots.is_none() || path.is_none(), InvalidArgument, "give `roots` or `path`, and not both");
+        if let Some(values) = roots {
+            (self.roots, self.taken, self.replan.roots) = (values.as_chunks().0.into(), 0, Vec::new());
+        }
+        if let Some(rows) = path.as_ref().map(|values| values.as_chunks::<ROOT>().0) {
+            let (count, needed) = (rows.len(), pending + 1);
+            ensure!(
+                count >= needed,
+                InvalidArgument,
+                "`path` has {count} rows; {pending} pending frames and the new one need {needed}"
+            );
+            (self.roots, self.taken, self.replan.roots) = ([rows[pending]].into(), 0, rows[..pending].to_vec());
+        }
+        if options.get("replan_text").is_some() {
+            self.replan.text = options.flag("replan_text");
+        }
+        Ok(())
+    }
+
+    pub fn root(&self) -> Root {
+        self.roots[self.taken.min(self.roots.len() - 1)]
+    }
+
+    pub fn after_step(&mut self) {
+        (self.taken, self.replan) = (self.taken + 1, Replan::default());
+    }
+
+    /// For a stream that starts again.
+    pub fn rewind(&mut self) {
+        (self.taken, self.replan) = (0, Replan::default());
+    }
+}
+
+#[derive(Clone)]
+pub enum Noise {
+    Seeded(i64),
+    /// A row for each frame.
+    Given(Arc<[f32]>),
+}
+
+impl Noise {
+    pub fn of_frame(&self, frame: usize, pose: usize) -> Result<Vec<f32>> {
+        match self {
+            Self::Seeded(seed) => Ok(normal_values(*seed, 0, frame, pose)),
+            Self::Given(rows) => rows
+                .chunks_exact(pose)
+                .nth(frame)
+                .map(<[f32]>::to_vec)
+                .ok_or_else(|| error!(State, "`noise` has no row for frame {frame}")),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The stateless tasks.
+
+use crate::config::ROOT;
+use crate::inputs::rows_of;
+use crate::model::Flood;
+use crate::path::{Path, Waypoint};
+use crate::skeleton::{FRAME, Placement, Skeleton};
+use crate::{path_file, prompt_file};
+use rillet_sdk::{Context, Map, Result, Tensor, bail, read_text};
+
+pub fn run(context: &Context, model: &Flood, task: &str, options: &Map) -> Result<Map> {
+    match task {
+        "encode_text" => {
+            let features = model.encode(context, options.need("prompt", Map::text)?)?;
+            Ok(Map::new().with(
+                "embeds",
+                Tensor::from_f32(features.values.to_vec(), &[features.tokens, model.config.text_width]),
+            ))
+        }
+        "recover" => recover(context, options),
+        "plan_path" => plan_path(options),
+        "read_prompts" => read_prompts(context, options),
+        _ => bail!(Internal, "the schema's task `{task}` has no code"),
+    }
+}
+
+fn recover(context: &Context, options: &Map) -> Result<Map> {
+    let (values, mut placement) =
+        (rows_of(context, options, "frames", FRAME)?.unwrap_or_default(), Placement::of(options));
+    let placed = values.chunks_exact(FRAME).map(|frame| {
+        placement.advance(std::array::from_fn(|index| frame[index]));
+        (placement, frame)
+    });
+    let [joints, rotations] = Skeleton::of(context, options)?.poses(placed);
+    Ok(Map::new().with("joints", joints).with("rotations", rotations))
+}
+
+fn listed_waypoints(options: &Map) -> Result<Vec<Waypoint>> {
+    let mut waypoints: Vec<Waypoint> = Vec::new();
+    for (index, fields) in options.maps("waypoints").enumerate() {
+        let place = [fields.need("x", Map::float)?, fields.need("z", Map::float)?].into();
+        let waypoint = Waypoint { place, seconds: fields.float("time"), heading: fields.float("heading") };
+        waypoint.check(waypoints.last()).map_err(|error| error.within(format!("waypoint {index}")))?;
+        waypoints.push(waypoint);
+    }
+    Ok(waypoints)
+}
+
+fn plan_path(options: &Map) -> Result<Map> {
+    let (speed, turn_rate) = (options.need("speed", Map::float)?, options.need("turn_rate", Map::float)?);
+    let Path { roots, places, first_heading } = match (options.text("file"), options.get("waypoints")) {
+        (Some(file), None) => path_file::parse(&read_text(file.as_ref())?)
+            .and_then(|waypoints| Path::through(&waypoints, speed, turn_rate))
+            .map_err(|error| error.within(file))?,
+        (None, Some(_)) => Path::through(&listed_waypoints(options)?, speed, turn_rate)?,
+        _ => bail!(InvalidArgument, "give `file` or `waypoints`, and not both"),
+    };
+    Ok(Map::new()
+        .with("start", Map::new().with("x", places[0].x).with("z", places[0].y).with("heading", first_heading))
+        .with("roots", Tensor::from_f32(roots.as_flattened().to_vec(), &[roots.len(), ROOT]))
+        .with(
+            "places",
+            Tensor::from_f32(places.iter().flat_map(|place| place.as_vec2().to_array()).collect(), &[places.len(), 2]),
+        ))
+}
+
+fn read_prompts(context: &Context, options: &Map) -> Result<Map> {
+    let (file, frames) = (options.need("file", Map::text)?, options.need("frames", Map::count)?);
+    let text = read_text(file.as_ref())?;
+    let prompts = prompt_file::parse(&text, frames).map_err(|error| error.within(file))?;
+    let (reached, count) = (prompts.iter().filter(|(start, _)| *start < frames).count(), prompts.len());
+    if reached < count {
+        context.warn(&format!("{frames} frames reach only {reached} of the {count} prompts in {file}"));
+    }
+    let listed =
+        prompts[..reached].iter().map(|(frame, prompt)| Map::new().with("frame", *frame).with("prompt", *prompt));
+    Ok(Map::new().with("prompts", listed.collect::<Vec<_>>()))
+}
