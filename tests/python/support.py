@@ -49,6 +49,15 @@ def relative_error(out, expected):
     return float((out.double() - expected.double()).norm() / expected.double().norm())
 
 
+def standing_model(folder):
+    """The tiny FloodDiffusion, with statistics that make every frame the rest pose, its pelvis 0.95 m above the root."""
+    (file,) = write_checkpoint(GOLDEN / "flood/checkpoints/flood-tiny", folder).rglob("model.ckpt")
+    state, unturned = torch.load(file)["state_dict"], [1.0, 0, 0, 0, 1, 0]
+    pose = {"mean": torch.tensor([*unturned, 0, 0.95, 0, *unturned * 21]), "std": torch.full([135], 1e-6)}
+    torch.save({"state_dict": state | pose}, file)
+    return folder
+
+
 def write_checkpoint(name, folder):
     """Writes a golden checkpoint, given by its path or by its name among Wan's, with the publishers' own writers."""
     book = json.loads((CHECKPOINTS / name / "recipe.json").read_text())

@@ -3,8 +3,9 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
-from support import CHECKPOINTS, GOLDEN, ROOT, run
+from support import CHECKPOINTS, GOLDEN, ROOT, run, standing_model
 
 EXAMPLE = ROOT / "examples/c"
 
@@ -46,9 +47,13 @@ def test_converse(prefix, tmp_path):
 
 
 def test_crowd(prefix, tmp_path):
-    lines = run(build("crowd", prefix, tmp_path), GOLDEN / "flood/checkpoints/flood-tiny", 2, 62).decode().splitlines()
+    lines = run(build("crowd", prefix, tmp_path), standing_model(tmp_path / "model"), 2, 62).decode().splitlines()
     assert [line.split(" is at ")[0] for line in lines] == [f"frame {n}: character {k}" for n in (0, 30) for k in (0, 1)]
-    assert all(0.8 < float(line.split()[-1]) < 1.8 for line in lines[2:])
+    for character, line in enumerate(lines[2:]):
+        # A frame keeps the row that it was given last, 29 ticks after its first.
+        headings = np.cumsum(0.02 * np.sin(np.arange(30, 60) / 30 + character))
+        place = [float(value) for value in line.split(" is at ")[1].split(",")]
+        assert place == pytest.approx([0.04 * np.sin(headings).sum(), 0.04 * np.cos(headings).sum()], abs=0.006)
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")

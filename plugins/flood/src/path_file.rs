@@ -100,6 +100,21 @@ fn cells(line: &str, separator: Option<u8>) -> Result<Vec<String>> {
     Ok(cells)
 }
 
+/// Margins go, and under titles so do remarks. A column with any number stays, so that a misspelt title is an error.
+fn drop_other_columns(table: &mut [(usize, Vec<String>)], has_titles: bool) {
+    let mut matters = vec![false; table.iter().map(|(_, cells)| cells.len()).max().unwrap_or(0)];
+    for (row, (_, cells)) in table.iter().enumerate() {
+        for (matters, cell) in matters.iter_mut().zip(cells) {
+            *matters |=
+                if has_titles { number(cell).is_ok() || row == 0 && column(cell).is_ok() } else { !cell.is_empty() };
+        }
+    }
+    for (_, cells) in table {
+        let mut matters = matters.iter();
+        cells.retain(|_| matters.next() == Some(&true));
+    }
+}
+
 fn from_table(text: &str) -> Result<Vec<Waypoint>> {
     // Lines keep their tabs, since those may stand around empty cells.
     let all: Vec<&str> = text.lines().collect();
@@ -114,18 +129,19 @@ fn from_table(text: &str) -> Result<Vec<Waypoint>> {
         .iter()
         .copied()
         .find(|separator| rows.first().is_some_and(|(_, line)| line.trim().as_bytes().contains(separator)));
-    let (mut waypoints, mut named, mut margin) = (Vec::new(), None, None);
+    let mut table = Vec::new();
     for (line, row) in rows {
-        let cells = cells(row, separator).map_err(on_line(line))?;
-        let Some(blank) = cells.iter().position(|cell| !cell.is_empty()) else { continue };
-        // A table need not start in the first column.
-        let (first, cells) = (margin.is_none(), &cells[blank.min(*margin.get_or_insert(blank))..]);
-        if first && cells.iter().all(|cell| number(cell).is_err()) {
-            named = Some(columns(cells.iter().map(String::as_str)).map_err(on_line(line))?);
-            continue;
-        }
+        table
+            .extend(Some((line, cells(row, separator).map_err(on_line(line))?)).filter(|(_, cells)| !cells.is_empty()));
+    }
+    let has_titles = table.first().is_some_and(|(_, cells)| cells.iter().all(|cell| number(cell).is_err()));
+    drop_other_columns(&mut table, has_titles);
+    let (titles, rows) = table.split_at(has_titles.into());
+    let named = titles.first().map(|(line, titles)| columns(titles.iter().map(String::as_str)).map_err(on_line(*line)));
+    let (mut waypoints, named) = (Vec::new(), named.transpose()?);
+    for (line, cells) in rows {
         let values: Result<Vec<f64>> = cells.iter().map(|cell| number(cell)).collect();
-        values.and_then(|values| add(&mut waypoints, named.as_deref(), &values)).map_err(on_line(line))?;
+        values.and_then(|values| add(&mut waypoints, named.as_deref(), &values)).map_err(on_line(*line))?;
     }
     Ok(waypoints)
 }
@@ -181,6 +197,7 @@ mod tests {
             "\"t\",\"x\",\"z\"\n\"0\",\"0\",\"0\"\n\"1,5\",\"\u{2212}2,25\",\"3\"",
             "\t\t\t\n\tz\tx\tframe\n\t0\t0\t0\n\t3\t-2.25\t45",
             "# a walk, drawn by eye\n\nseconds  x  y\n0 0 0\n1.5 -2.25 +3E0",
+            "name,t,,x,z,remarks\nstart,0,,0,0\ndoor,1.5,,-2.25,3,\"slow, then fast\"",
             "time, x_cm, y, z\n0, 0, 0.9, 0\n1.5, -225, 0.9, 3\u{a0}",
             r#"[{"t": 0, "x": 0, "z": 0}, {"t": 1.5, "x": -2.25, "z": 3}]"#,
             r#" {"waypoints": [{"time": 0, "x": 0, "z": 0}, {"z": 3, "x": -2.25, "frame": 45}]}"#,
@@ -202,9 +219,10 @@ mod tests {
             ("x;z\n1.234,5;0", "line 2: `1.234,5` is not a number"),
             ("0,o\n1,1", "line 1: `o` is not a number"),
             ("x,z\n0,NaN", "line 2: a value is not finite"),
-            ("x,z,headng", "line 1: unknown column `headng`; did you mean `heading`?"),
-            ("x (ft),z", "line 1: the column `x (ft)` has the unknown unit `ft`"),
+            ("x,z,headng\n0,0,1", "line 1: unknown column `headng`; did you mean `heading`?"),
+            ("x (ft),z\n0,0", "line 1: the column `x (ft)` has the unknown unit `ft`"),
             ("t,frame,x,z", "line 1: two columns"),
+            ("Walk in cm\nx,z\n0,0", "line 1: there must be an `x` and a `z`"),
             ("t,x", "line 1: there must be an `x` and a `z`"),
             ("t,x,z\n1,0,0\n1,1,1", "line 3: the time is not later"),
             ("[[0, 0],\n[1, 2],]", "line 2: this is not a JSON list"),

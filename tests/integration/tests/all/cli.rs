@@ -135,3 +135,16 @@ fn info_doctor_and_bench_report() {
     );
     assert!(report["commit"].is_string() && report["hardware"]["device"].is_string());
 }
+
+#[test]
+fn the_motion_bench_times_every_step() {
+    let mut bench = program("rillet");
+    bench.args("bench flood --json --device cpu --samples 1 --stages steered --set window=60 -m".split(' '));
+    let report: Json = serde_json::from_slice(&succeed(bench.arg(checkpoint("flood-tiny"))).stdout).unwrap();
+    let stage = &report["stages"]["steered"];
+    let seconds: Vec<f64> = serde_json::from_value(stage["seconds"].clone()).unwrap();
+    let p99 = stage["p99_seconds"].as_f64().unwrap();
+    assert_eq!(seconds.len(), 300);
+    assert!(seconds.contains(&p99) && seconds.iter().filter(|time| **time > p99).count() <= 3);
+    assert_eq!(report["work"], "a window of 60 with guidance 4.0, f32");
+}
