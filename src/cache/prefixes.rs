@@ -2,8 +2,7 @@
 
 use super::Kv;
 use crate::lock;
-use rillet_abi as abi;
-use rillet_base::{Map, Result};
+use rillet_base::{Map, Result, whole_rows};
 use std::collections::HashMap;
 use std::sync::Mutex;
 
@@ -37,7 +36,7 @@ impl Entry {
     fn common_rows(&self, model: u64, labels: &[u64]) -> usize {
         let same =
             self.labels.iter().zip(labels).take_while(|(own, other)| self.model == model && own == other).count();
-        labels[..same].iter().rposition(|label| label & abi::LABEL_TIED == 0).map_or(0, |last| last + 1)
+        whole_rows(&labels[..same])
     }
 }
 

@@ -103,9 +103,10 @@ impl Model {
         // These would make the next load depend on how and where this one ran.
         given.0.retain(|name, _| name != "parts" && (name != "precision" || chose_precision));
 
-        let released =
-            Arc::into_inner(source).map(|mut source| (source.packer.take(), source).1).zip(Arc::into_inner(packer));
-        let (source, packer) = released.ok_or_else(|| error!(Internal, "the family kept a weight file open"))?;
+        let still_open = || error!(Internal, "the family kept a weight file open");
+        let mut source = Arc::into_inner(source).ok_or_else(still_open)?;
+        source.packer = None;
+        let packer = Arc::into_inner(packer).ok_or_else(still_open)?;
         let (_bound, packer) = (runtime.device.bind()?, packer.into_inner().unwrap_or_else(PoisonError::into_inner));
         packer.finish(&Queue::new(&runtime.device)?, &source, &given, |done, total| {
             runtime.progress("packing", done as u64, total as u64)

@@ -4,7 +4,7 @@ use super::packed::{FORMAT, MANIFEST, Manifest};
 use super::{Source, safetensors};
 use crate::device::Queue;
 use crate::platform::entries_of;
-use rillet_base::{Error, Map, Result, Tensor, ensure, error};
+use rillet_base::{Error, Map, Result, Tensor, ensure, error, packed_name};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
@@ -46,7 +46,7 @@ impl Packer {
     /// `tensor` is dense host memory, and stands for the file's `name`, which has this `shape`.
     pub fn keep(&mut self, path: &str, (name, shape): (&str, &[usize]), form: &str, tensor: Tensor) -> Result<()> {
         self.manifest.weights.entry(path.to_owned()).or_default().replaced.insert(name.to_owned(), shape.to_vec());
-        self.add(path, format!("packed/{form}/{name}"), tensor)
+        self.add(path, packed_name(name, form), tensor)
     }
 
     fn add(&mut self, path: &str, name: String, tensor: Tensor) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The benchmark of BAGEL.
 
-use super::images::{BATCH, Subject, TOKENS, WARM_UP, recipe};
+use super::images::{BATCH, TOKENS, WARM_UP};
+use super::subject::{Subject, recipe};
 use super::{Arguments, Stage};
 use crate::console::plain;
 use crate::setup::Session;

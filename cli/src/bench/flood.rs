@@ -1,6 +1,6 @@
 //! The benchmark of FloodDiffusion. `docs/performance.md` says what each stage includes.
 
-use super::images::{Subject, recipe};
+use super::subject::{Subject, recipe};
 use super::{Arguments, Stage, summary};
 use crate::console::{CONSOLE, plain};
 use crate::setup::Session;

@@ -1,6 +1,7 @@
 //! The benchmark of HunyuanImage-3.
 
-use super::images::{Subject, TOKENS, WARM_UP, pixels, recipe};
+use super::images::{TOKENS, WARM_UP, pixels};
+use super::subject::{Subject, recipe};
 use super::{Arguments, Stage};
 use crate::console::plain;
 use crate::setup::Session;

@@ -1,7 +1,7 @@
 //! What the benchmarks of images and text share. `docs/performance.md` says what each stage includes.
 
-use super::{Arguments, Stage, Timer};
-use crate::setup::Session;
+use super::subject::Subject;
+use super::{Stage, Timer};
 use anyhow::Result;
 use rillet_rs::{Decoder, Model, Options, Sampler, View, abi};
 use serde_json::{Value as Json, json};
@@ -11,48 +11,11 @@ pub const WARM_UP: usize = 2;
 pub const TOKENS: usize = 16;
 pub const BATCH: usize = 16;
 
-/// The names and the texts of a recipe's files.
-macro_rules! recipe {
-    ($folder:literal: $($name:literal),*) => {
-        &[$(($name, include_str!(concat!("../../../tests/golden/", $folder, "/", $name)))),*]
-    };
-}
-pub(super) use recipe;
-
-pub struct Subject<'a> {
-    session: &'a Session,
-    pub timer: Timer<'a>,
-    pub model: Model,
-    pub description: Json,
-    prompt_tokens: usize,
-    _folder: tempfile::TempDir,
-}
-
 pub fn pixels(decoder: &mut Decoder, latents: &View) -> Result<()> {
     Ok(decoder.push(latents).and_then(|()| decoder.take(abi::FORMAT_RGB8).map(drop))?)
 }
 
-impl<'a> Subject<'a> {
-    /// The caller's model; or else the recipe's, with the `usual` options.
-    pub fn open(session: &'a Session, arguments: &Arguments, files: &[(&str, &str)], usual: Json) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
-        for (path, text) in files.iter().map(|(name, text)| (folder.path().join(name), text)) {
-            path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, text))?;
-        }
-        let model = match &arguments.model {
-            Some(path) => session.open(path)?,
-            None => session.runtime.load(folder.path(), &session.load_options(usual))?,
-        };
-        Ok(Self {
-            session,
-            timer: Timer::new(session, arguments),
-            description: model.describe()?,
-            model,
-            prompt_tokens: arguments.prompt_tokens(),
-            _folder: folder,
-        })
-    }
-
+impl Subject<'_> {
     /// With the caller's settings. Prompts of different numbers start differently.
     pub fn request(&self, task: &str, mut options: Json, number: usize) -> Json {
         // A digit is always one token.
@@ -77,16 +40,15 @@ impl<'a> Subject<'a> {
     /// `image` and `text` are requests that last for every sample.
     pub fn time(&self, stage: Stage, image: Json, text: Json) -> Result<Json> {
         let (text, mut image) = (self.request("text", text, 0), self.request("image", image, 0));
-        let decoder = (stage == Stage::Decode).then(|| self.decoder()).transpose()?;
         // What only the decoder takes is not an unknown name.
         self.session.settings.apply(&self.description["schema"]["tasks"]["decoder"]["options"], &mut json!({}));
         self.session.settings.apply_rest(&mut image);
         let start = || self.model.sampler("image", &Options::new(&image)?);
-        match (stage, decoder) {
-            (Stage::Text, _) => write(&self.timer, &self.model, &text, 1),
-            (Stage::Batch, _) => write(&self.timer, &self.model, &text, BATCH),
-            (_, Some(mut decoder)) => {
-                let latents = start()?.read("latents")?;
+        match stage {
+            Stage::Text => write(&self.timer, &self.model, &text, 1),
+            Stage::Batch => write(&self.timer, &self.model, &text, BATCH),
+            Stage::Decode => {
+                let (mut decoder, latents) = (self.decoder()?, start()?.read("latents")?);
                 self.timer.time("decoding", WARM_UP, (1, "pictures"), || pixels(&mut decoder, &latents.view()))
             }
             _ => {

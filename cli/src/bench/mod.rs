@@ -5,6 +5,7 @@ mod bagel;
 mod flood;
 mod hunyuan;
 mod images;
+mod subject;
 mod wan;
 
 use crate::console::{self, CONSOLE, members, plain};

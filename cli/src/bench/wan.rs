@@ -1,5 +1,6 @@
 //! The benchmark of streaming video. `docs/performance.md` says what each stage includes.
 
+use super::subject::{Subject, recipe};
 use super::{Arguments, Stage, Timer};
 use crate::console::plain;
 use crate::setup::Session;
@@ -7,7 +8,7 @@ use anyhow::{Context, Result};
 use rillet_rs::{Model, Options, Tensor, abi};
 use serde_json::{Value as Json, json};
 
-const RECIPE: &str = include_str!("../../../tests/golden/wan/checkpoints/full-longlive2-5b/recipe.json");
+const FILES: &[(&str, &str)] = recipe!("wan/checkpoints/full-longlive2-5b": "recipe.json");
 /// The first decodes a shorter block, and the second makes the plans of a whole one.
 const DECODER_WARM_UP: usize = 2;
 
@@ -22,17 +23,15 @@ fn varied(shape: &[usize]) -> Tensor {
 }
 
 struct Bench<'a> {
-    timer: Timer<'a>,
-    model: Model,
+    timer: &'a Timer<'a>,
+    model: &'a Model,
     request: Options,
     pictures: usize,
 }
 
 pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
-    let folder = tempfile::tempdir()?;
-    std::fs::write(folder.path().join("recipe.json"), RECIPE)?;
-    let model = session.open(arguments.model.as_deref().unwrap_or(folder.path()))?;
-    let description = model.describe()?;
+    let subject = Subject::open(session, arguments, FILES, json!({"parts": []}))?;
+    let description = &subject.description;
     let number = |value: &Json| {
         value.as_u64().map(|number| number as usize).with_context(|| plain(&description["parts"]["network"]["problem"]))
     };
@@ -46,7 +45,7 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     let prompt = varied(&[arguments.prompt_tokens(), number(&description["network"]["text_width"])?]);
     let request =
         Options::new(&options)?.with_tensor("negative_embeds", prompt.clone())?.with_tensor("prompt_embeds", prompt)?;
-    let bench = Bench { timer: Timer::new(session, arguments), model, request, pictures: 4 * block };
+    let bench = Bench { timer: &subject.timer, model: &subject.model, request, pictures: 4 * block };
 
     // One block beyond those that fill the cache, so that the clean pass sees it full too.
     let (warm_up, mut stages) = (window.div_ceil(block.max(1)) + 1, json!({}));

@@ -1,5 +1,6 @@
 //! Qwen2's tokenizer, from either form of its files.
 
+use rillet_nn::language::{special_id, text_ids};
 use rillet_nn::read_config;
 use rillet_sdk::{Result, Source, Tokenizer, ensure, error};
 use serde_json::{Value as Json, json};
@@ -62,10 +63,7 @@ impl Vocabulary {
                 .tokenizer_from(&assemble(source)?.to_string())
                 .map_err(|error| error.within("vocab.json and merges.txt"))?
         };
-        let id = |text: &str| {
-            let id = tokenizer.id(text)?.filter(|id| (*id as usize) < size);
-            id.ok_or_else(|| error!(BadFile, "the tokenizer has no token {text} among the network's {size}"))
-        };
+        let id = |name| special_id(&tokenizer, name, size);
         let both = |first, second| Ok([id(first)?, id(second)?]);
         Ok(Self {
             text_marks: both("<|im_start|>", "<|im_end|>"),
@@ -85,15 +83,8 @@ impl Vocabulary {
 
     /// START, the text and END.
     pub fn block(&self, text: &str) -> Result<Vec<u32>> {
-        let ([start, end], ids) = (self.text_marks()?, self.tokenizer.ids(text)?);
-        let stray = ids.iter().find(|id| **id as usize >= self.size);
-        ensure!(
-            stray.is_none(),
-            BadFile,
-            "the tokenizer gives the id {}, but the network has {}",
-            stray.unwrap_or(&0),
-            self.size
-        );
+        let ([start, end], ids) = (self.text_marks()?, text_ids(&self.tokenizer, text, self.size)?);
+
         Ok([&[start], &ids[..], &[end]].concat())
     }
 }

@@ -70,12 +70,14 @@ impl Runner {
     pub fn run(&mut self, context: &Context, network: &Network, members: &[Member]) -> Result<bool> {
         let (shape, few) = (Shape::of(members), members.len() <= MOST_IN_GRAPH);
         let uploaded = match &self.notes {
-            Some(place) if few => Some(place.slice(0, 0..members.len()))
-                .map(|place| context.copy(&notes(network, members), &place).map(|()| place)),
-            Some(_) => Some(context.keep(&notes(network, members), Dtype::I32)),
+            Some(all) if few => {
+                let place = all.slice(0, 0..members.len());
+                context.copy(&notes(network, members), &place)?;
+                Some(place)
+            }
+            Some(_) => Some(context.keep(&notes(network, members), Dtype::I32)?),
             None => None,
         };
-        let uploaded = uploaded.transpose()?;
         let pass = Pass { shape, members, notes: uploaded.as_ref(), pooled: !few };
         let Some(graphs) = self.graphs.as_mut().filter(|_| few).map(|both| &mut both[usize::from(members.len() > 1)])
         else {

@@ -5,9 +5,9 @@ use crate::conversation::{Piece, Role};
 use crate::fit::Work;
 use crate::prefill::{Counters, Prefill};
 use crate::reference::Reference;
-use crate::sequence::{Sequence, token_of};
-use rillet_nn::language::{Past, TOKEN_BITS, token_tensor, whole_rows};
-use rillet_sdk::{Context, Dtype, Map, Object, Result, Tensor, abi, ensure};
+use crate::sequence::Sequence;
+use rillet_nn::language::{Past, TOKEN_BITS, token_of, token_tensor};
+use rillet_sdk::{Context, Dtype, Map, Object, Result, Tensor, abi, ensure, whole_rows};
 use std::sync::Arc;
 
 pub struct Cache {

@@ -1,8 +1,8 @@
 //! Computing the keys and values of a sequence's first rows, or of those that nothing else has.
 
-use crate::sequence::{Sequence, token_of};
+use crate::sequence::Sequence;
 use crate::{Hunyuan, trunk};
-use rillet_nn::language::{Keys, Pass, Past};
+use rillet_nn::language::{Keys, Pass, Past, token_of};
 use rillet_nn::{Sum, gather, staged};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
 use std::ops::Range;

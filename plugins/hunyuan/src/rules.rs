@@ -63,15 +63,11 @@ impl Rules {
 
 impl Allowed {
     pub fn admits(&self, vocabulary: &Vocabulary, token: u32) -> bool {
-        let Vocabulary { image, point, unconditional, scalars, separator, size, ratios, .. } = vocabulary;
         match self {
             Self::Any => true,
             Self::Only(only) => token == *only,
-            Self::Ratio => ratios.contains(&token),
-            Self::Words => {
-                ![image[0], image[1], *point, *unconditional, scalars[0], *separator, *size].contains(&token)
-                    && !ratios.contains(&token)
-            }
+            Self::Ratio => vocabulary.ratios.contains(&token),
+            Self::Words => !vocabulary.is_pictorial(token),
         }
     }
 }

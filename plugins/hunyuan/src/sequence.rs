@@ -5,7 +5,7 @@ use crate::conversation::{Conversation, Piece, Role};
 use crate::reference::{Layout, Reference};
 use crate::sizes::Resolution;
 use crate::vocabulary::Vocabulary;
-use rillet_nn::language::TOKEN_BITS;
+use rillet_nn::language::token_of;
 use rillet_sdk::{Result, ensure};
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,10 +26,6 @@ pub struct Sequence<'a> {
     /// The rows that guidance replaces.
     conditions: Vec<Range<usize>>,
     drop_think: bool,
-}
-
-pub fn token_of(label: u64) -> u32 {
-    (label % (1 << TOKEN_BITS)) as u32
 }
 
 /// What a text stage wrote lacks its opening tag.

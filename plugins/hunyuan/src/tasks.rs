@@ -2,10 +2,10 @@
 
 use crate::conversation::Conversation;
 use crate::reference::Reference;
-use crate::sequence::{Sequence, token_of};
+use crate::sequence::Sequence;
 use crate::{Hunyuan, decoder, painter};
 use rillet_nn::given_or_normal;
-use rillet_nn::language::run_tokenizer;
+use rillet_nn::language::{run_tokenizer, token_of};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
 
 fn integers(values: Vec<usize>, shape: &[usize]) -> Tensor {
@@ -59,9 +59,10 @@ fn sequence(context: &Context, model: &Hunyuan, options: &Map) -> Result<Map> {
     let (conversation, task) = (Conversation::read(context, model, options)?, options.need("bot_task", Map::text)?);
     let mut sequence = Sequence::new(model, &conversation, options.text("cot_text").unwrap_or_default())?;
     let resolution = (task == "image").then(|| conversation.resolution(model, options)).transpose()?;
-    if resolution.map(|resolution| sequence.target(resolution)).transpose()?.is_none() {
-        sequence.opening(task)?;
-    }
+    match resolution {
+        Some(resolution) => sequence.target(resolution).map(drop),
+        None => sequence.opening(task),
+    }?;
     let (branches, count) = (resolution.map_or(Ok(1), |_| painter::branches(model, options))?, sequence.rows());
     let tokens =
         [sequence.labels.clone(), sequence.unconditional()].concat().into_iter().map(|label| token_of(label) as usize);

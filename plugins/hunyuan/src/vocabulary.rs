@@ -1,7 +1,8 @@
 //! The tokenizer, and the special tokens by their names.
 
 use crate::config::Config;
-use rillet_sdk::{Result, Source, Tokenizer, ensure, error};
+use rillet_nn::language::{special_id, text_ids};
+use rillet_sdk::{Result, Source, Tokenizer, ensure};
 
 /// The rows of the table of resolutions that every release has a token for, and all of them.
 const USUAL_RATIOS: usize = 33;
@@ -26,6 +27,8 @@ pub struct Vocabulary {
     pub unconditional: u32,
     /// `<timestep>`, and then those of `<guidance>` and `<timestep_r>` that the model takes.
     pub scalars: Vec<u32>,
+    /// For each id, whether it is one of those that make up a picture.
+    pictorial: Vec<bool>,
     count: usize,
     most_bytes: usize,
 }
@@ -33,17 +36,14 @@ pub struct Vocabulary {
 impl Vocabulary {
     pub fn open(source: &Source, config: &Config) -> Result<Self> {
         let (tokenizer, count) = (source.tokenizer("tokenizer.json")?, config.vocabulary);
-        let id = |name: &str| {
-            let id = tokenizer.id(name)?.filter(|id| (*id as usize) < count);
-            id.ok_or_else(|| error!(BadFile, "tokenizer.json has no token {name} among the network's {count}"))
-        };
+        let id = |name: &str| special_id(&tokenizer, name, count);
         let (tags, ratio) = (
             |name: &str| Result::Ok([id(&format!("<{name}>"))?, id(&format!("</{name}>"))?]),
             |row| id(&format!("<img_ratio_{row}>")),
         );
         let ratios = if (USUAL_RATIOS..MOST_RATIOS).all(|row| ratio(row).is_ok()) { MOST_RATIOS } else { USUAL_RATIOS };
         let scalars = [("<timestep>", true), ("<guidance>", config.distilled), ("<timestep_r>", config.mean_flow)];
-        Ok(Self {
+        let mut vocabulary = Self {
             start: id("<|startoftext|>")?,
             end: id("<|endoftext|>")?,
             image: [id("<boi>")?, id("<eoi>")?],
@@ -57,9 +57,16 @@ impl Vocabulary {
             unconditional: id("<cfg>")?,
             scalars: scalars.iter().filter(|(_, taken)| *taken).map(|(name, _)| id(name)).collect::<Result<_>>()?,
             tokenizer,
+            pictorial: vec![false; count],
             count,
             most_bytes: LONGEST_TOKEN * config.max_positions,
-        })
+        };
+        let Self { image, point, unconditional, scalars, separator, size, ratios, pictorial, .. } = &mut vocabulary;
+        for token in [image[0], image[1], *point, *unconditional, scalars[0], *separator, *size].iter().chain(&*ratios)
+        {
+            pictorial[*token as usize] = true;
+        }
+        Ok(vocabulary)
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
@@ -70,13 +77,11 @@ impl Vocabulary {
             text.len(),
             self.most_bytes
         );
-        let ids = self.tokenizer.ids(text)?;
-        match ids.iter().find(|id| **id as usize >= self.count) {
-            Some(stray) => {
-                Err(error!(BadFile, "the tokenizer gives the id {stray}, but the network has {}", self.count))
-            }
-            None => Ok(ids),
-        }
+        text_ids(&self.tokenizer, text, self.count)
+    }
+
+    pub fn is_pictorial(&self, token: u32) -> bool {
+        self.pictorial.get(token as usize) == Some(&true)
     }
 
     /// The row of the table of resolutions that a token stands for.

@@ -2,10 +2,10 @@
 
 use crate::prefill::Prefill;
 use crate::rules::{Allowed, Rules};
-use crate::sequence::token_of;
+
 use crate::{Hunyuan, trunk};
-use rillet_nn::language::{Chosen, Feed, Past, Sampling, Speaker, TokenFeed, Transcript};
-use rillet_nn::{Choice, Draw, Likeliest};
+use rillet_nn::language::{Chosen, Feed, Past, Sampling, Speaker, TokenFeed, Transcript, token_of};
+use rillet_nn::{Choice, Likeliest};
 use rillet_sdk::{Context, Map, Result, Step, Tensor, error};
 
 /// The options of a reply.
@@ -112,7 +112,7 @@ impl Writer {
             return Ok(*choice);
         }
         if matches!(allowed, Allowed::Ratio) {
-            draw = Draw { temperature: 0.0, ..draw };
+            draw.temperature = 0.0;
         }
         let mut left: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
         left.retain(|(token, _)| allowed.admits(vocabulary, *token));

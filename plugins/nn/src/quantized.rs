@@ -1,7 +1,7 @@
 //! Weights in fewer bits: made one tensor at a time as they are read, or taken from a packed file.
 
 use crate::{Loader, Operand, four_bits};
-use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightFile, WeightRequest};
+use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightRequest, packed_name};
 use sha2::{Digest, Sha256};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,10 +70,13 @@ fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
 
 /// What is added to a form's name, so that weights that were packed with some adapters are never taken for others.
 fn tag(adapters: &[Adapter]) -> String {
+    if adapters.is_empty() {
+        return String::new();
+    }
     let listed: String =
         adapters.iter().map(|Adapter { file, scale, .. }| format!("{}*{:08x}\n", file.path, scale.to_bits())).collect();
     let digits: String = Sha256::digest(listed)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-    if adapters.is_empty() { String::new() } else { format!("+{digits}") }
+    format!("+{digits}")
 }
 
 impl Loader<'_> {
@@ -112,13 +115,14 @@ impl Loader<'_> {
         let (context, file) = (self.context, &self.checkpoint.file);
         let bytes = parts.iter().map(|(_, (dtype, shape))| Tensor::bytes_for(*dtype, shape)).sum::<Result<usize>>()?;
         let (stored, adapters) = self.locate(&request)?;
-        let forms = parts.each_ref().map(|(form, _)| format!("{form}{}", tag(&adapters)));
+        let tag = tag(&adapters);
+        let forms = parts.each_ref().map(|(form, _)| format!("{form}{tag}"));
         // Convolutions, whose axes are reordered, go on to change their scales.
         let packable = request.axes.is_none() && !self.replaces(request.name);
-        let packed = packable && file.tensors.contains_key(&WeightFile::packed_name(stored, &forms[0]));
+        let packed = packable && file.tensors.contains_key(&packed_name(stored, &forms[0]));
         if packed && !self.is_survey() {
             let [first, second, third] = std::array::from_fn(|index| {
-                let (name, (dtype, shape)) = (&WeightFile::packed_name(stored, &forms[index]), &parts[index].1);
+                let (name, (dtype, shape)) = (&packed_name(stored, &forms[index]), &parts[index].1);
                 file.read(context, &WeightRequest { name, shape, dtype: Some(*dtype), ..Default::default() })
             });
             return Ok([first?, second?, third?]);

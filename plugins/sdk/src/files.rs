@@ -111,11 +111,6 @@ pub struct WeightRequest<'a> {
 }
 
 impl WeightFile {
-    /// The name under which a packed file lists what `keep` was given.
-    pub fn packed_name(name: &str, form: &str) -> String {
-        format!("packed/{form}/{name}")
-    }
-
     /// The names under which `keep` was called when the file was packed.
     pub fn packed_tensors(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().filter_map(|name| Some(name.strip_prefix("packed/")?.split_once('/')?.1))

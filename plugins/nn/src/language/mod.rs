@@ -7,10 +7,25 @@ mod transcript;
 
 pub use feed::{Chosen, Feed, Speaker, TokenFeed, most_shared_rows};
 pub use pass::{Keys, Pass};
-pub use past::{Fingerprint, Past, TOKEN_BITS, whole_rows};
+pub use past::{Fingerprint, Past, TOKEN_BITS, token_of};
 pub use transcript::{Sampling, Transcript, text_tensor, token_tensor};
 
-use rillet_sdk::{Map, Result, Tokenizer, Value};
+use rillet_sdk::{Map, Result, Tokenizer, Value, bail, error};
+
+/// That of a special token, which must be among the network's `count`.
+pub fn special_id(tokenizer: &Tokenizer, name: &str, count: usize) -> Result<u32> {
+    let id = tokenizer.id(name)?.filter(|id| (*id as usize) < count);
+    id.ok_or_else(|| error!(BadFile, "the tokenizer has no token {name} among the network's {count}"))
+}
+
+/// Those of a text, which must all be among the network's `count`.
+pub fn text_ids(tokenizer: &Tokenizer, text: &str, count: usize) -> Result<Vec<u32>> {
+    let ids = tokenizer.ids(text)?;
+    if let Some(stray) = ids.iter().find(|id| **id as usize >= count) {
+        bail!(BadFile, "the tokenizer gives the id {stray}, but the network has {count}");
+    }
+    Ok(ids)
+}
 
 /// The tasks `tokenize` and `detokenize`.
 pub fn run_tokenizer(tokenizer: &Tokenizer, task: &str, options: &Map) -> Result<Map> {

@@ -1,7 +1,7 @@
 //! Rows of keys and values, each with a label that says what it was made from. Rows never change, so forks share them,
 //! and so do requests that start alike.
 
-use rillet_sdk::{Context, Dtype, Extent, Kv, Map, Result, Span, Tensor, abi};
+use rillet_sdk::{Context, Dtype, Extent, Kv, Map, Result, Span, Tensor, abi, whole_rows};
 use sha2::{Digest, Sha256};
 
 /// A label has its token in this many low bits. Those of text have nothing else.
@@ -18,9 +18,8 @@ pub struct Past {
     imported: bool,
 }
 
-/// How many of these rows are left when those that saw a later one are taken off the end.
-pub fn whole_rows(labels: &[u64]) -> usize {
-    labels.iter().rposition(|label| label & abi::LABEL_TIED == 0).map_or(0, |last| last + 1)
+pub fn token_of(label: u64) -> u32 {
+    (label % (1 << TOKEN_BITS)) as u32
 }
 
 /// Stands for all that the rows of a picture depend on.
@@ -100,7 +99,7 @@ impl Past {
     /// Keeps only the rows that a sequence with these labels starts with. An imported row may be known by its token alone.
     pub fn keep_common(&mut self, context: &Context, labels: &[u64]) -> Result<()> {
         let matches =
-            |(own, other): &(&u64, &u64)| own == other || (self.imported && **own == **other % (1 << TOKEN_BITS));
+            |(own, other): &(&u64, &u64)| own == other || (self.imported && **own == u64::from(token_of(**other)));
         let same = self.labels.iter().zip(labels).take_while(matches).count();
         let rows = whole_rows(&labels[..same]);
         self.truncate(context, rows)?;
