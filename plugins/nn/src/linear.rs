@@ -122,7 +122,13 @@ impl Linear {
         })
     }
 
-    /// The layer that gives only some of the outputs. It is neither gated nor FP8.
+    /// The layer with no input rounded to FP8, for work that is seldom done.
+    #[must_use]
+    pub fn unrounded(self) -> Self {
+        Self { wide_rows: usize::MAX, ..self }
+    }
+
+/// The layer that gives only some of the outputs. It is neither gated nor FP8.
     #[must_use]
     pub fn outputs(&self, outputs: Range<usize>) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias.slice(0, outputs.clone()));

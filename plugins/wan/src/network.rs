@@ -113,11 +113,13 @@ impl Block {
     fn load(loader: &Loader, config: &Config) -> Result<Self> {
         let Config { width, ffn_width, .. } = *config;
         let norm3 = || Ok([loader.floats("norm3.weight", &[width])?, loader.floats("norm3.bias", &[width])?]);
-        Ok(Self {
+        let cross = Projections::load(&loader.at("cross_attn"), config)?;
+Ok(Self {
             modulation: modulation(loader, 6, width, &[1, 4])?,
             self_attention: Projections::load(&loader.at("self_attn"), config)?,
             norm3: config.cross_norm.then(norm3).transpose()?,
-            cross_attention: Projections::load(&loader.at("cross_attn"), config)?,
+            // Guidance multiplies the error of the prompt's keys and values, which are made only once.
+            cross_attention: Projections { k: cross.k.unrounded(), v: cross.v.unrounded(), ..cross },
             ffn: [
                 Linear::load_large(&loader.at("ffn.0"), &[ffn_width, width])?,
                 Linear::load_large(&loader.at("ffn.2"), &[width, ffn_width])?,

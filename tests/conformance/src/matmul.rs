@@ -37,6 +37,15 @@ enum Variant {
     BiasSwiGlu,
 }
 
+/// Many running sums let it use vectors.
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let ((a_runs, a_rest), (b_runs, b_rest), mut sums) = (a.as_chunks::<16>(), b.as_chunks::<16>(), [0.0; 16]);
+    for (a, b) in a_runs.iter().zip(b_runs) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
 pub fn check(trial: &mut Trial) -> Result<()> {
     use Variant::*;
     let context = trial.context;
@@ -98,11 +107,10 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                 out_scales: tensor_of(&out_scales),
             })?;
 
+            let columns =
+                if flipped { indices([n, k]).map(|[column, i]| b.values[i * n + column]).collect() } else { b.values.clone() };
             let element = |[row, column]: [usize; 2]| {
-                let dot: f64 = (0..k)
-                    .map(|i| a.values[row * k + i] * b.values[if flipped { i * n + column } else { column * k + i }])
-                    .sum();
-                let x = dot * scale_at(&a_scales, row) * scale_at(&b_scales, column)
+                let x = dot(&a.values[row * k..][..k], &columns[column * k..][..k]) * scale_at(&a_scales, row) * scale_at(&b_scales, column)
                     + if biased { bias.values[column] } else { 0.0 };
                 let x = if gelu {
                     x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
