@@ -350,10 +350,15 @@ impl Tensor {
 
     /// The elements of a dense host tensor, as the plain type `T` of the same size.
     #[track_caller]
-    pub fn to_vec<T: bytemuck::Pod>(&self) -> Vec<T> {
+    pub fn as_slice<T: bytemuck::Pod>(&self) -> &[T] {
         assert!(self.on_host() && self.is_dense() && size_of::<T>() == self.dtype.size(), "cannot list {self:?}");
         // SAFETY: dense, aligned host memory of this many elements, and any bits are a valid `T`.
-        unsafe { ffi::slice(self.data.cast::<T>(), self.elements(), "data") }.map(<[T]>::to_vec).unwrap_or_default()
+        unsafe { ffi::slice(self.data.cast::<T>(), self.elements(), "data") }.unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn to_vec<T: bytemuck::Pod>(&self) -> Vec<T> {
+        self.as_slice().to_vec()
     }
 }
 

@@ -5,10 +5,12 @@ use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, ensure};
 /// Far beyond any real value. Below it nothing overflows, so no stream can spoil the others in its batch.
 const LARGEST_VALUE: f32 = 1e6;
 
-pub fn sane_values(context: &Context, name: &str, tensor: &Tensor) -> Result<Vec<f32>> {
+/// Dense f32 on the host. It may be the caller's own memory.
+pub fn sane_floats(context: &Context, name: &str, tensor: &Tensor) -> Result<Tensor> {
     ensure!(tensor.dtype().is_float(), InvalidArgument, "`{name}` is {tensor:?}; it must be floats");
     let plain = tensor.on_host() && tensor.is_dense() && tensor.dtype() == Dtype::F32;
-    let values: Vec<f32> = if plain { tensor.to_vec() } else { context.to_host(tensor, Dtype::F32)?.to_vec() };
+    let floats = if plain { tensor.clone() } else { context.to_host(tensor, Dtype::F32)? };
+    let values: &[f32] = floats.as_slice();
     let sane = |value: &f32| value.abs() <= LARGEST_VALUE;
     // A fold does not stop early, so it runs on vectors.
     if !values.iter().fold(true, |all, value| all & sane(value)) {
@@ -19,7 +21,7 @@ pub fn sane_values(context: &Context, name: &str, tensor: &Tensor) -> Result<Vec
             values[index]
         );
     }
-    Ok(values)
+    Ok(floats)
 }
 
 /// The values of an option of one row, `[width]`, or of more, `[rows, width]`.
@@ -27,5 +29,5 @@ pub fn rows_of(context: &Context, options: &Map, name: &str, width: usize) -> Re
     let Some(tensor) = options.tensor(name) else { return Ok(None) };
     let fits = matches!(*tensor.shape(), [last] | [(1..), last] if last == width);
     ensure!(fits, InvalidArgument, "`{name}` is {tensor:?}; it must be one or more rows of {width} values");
-    sane_values(context, name, tensor).map(Some)
+    sane_floats(context, name, tensor).map(|floats| Some(floats.to_vec()))
 }

@@ -16,7 +16,7 @@ pub struct Flood {
     /// In f32, and in bf16.
     networks: [Shared<Network>; 2],
     text_encoder: TextEncoder,
-    encoded: Recent<(Arc<str>, Features)>,
+    encoded: Recent<(Arc<str>, Features<'static>)>,
 }
 
 impl Flood {
@@ -67,14 +67,14 @@ impl Flood {
         self.part(dtype).get(context)
     }
 
-    pub fn encode(&self, context: &Context, prompt: &str) -> Result<Features> {
+    pub fn encode(&self, context: &Context, prompt: &str) -> Result<Features<'static>> {
         if let Some((_, features)) = self.encoded.find(|(known, _)| **known == *prompt) {
             return Ok(features);
         }
-        let features =
-            Features::new(context, "the features", &self.text_encoder.encode(context, prompt)?.1, &self.config)?;
+        let (_, encoded) = self.text_encoder.encode(context, prompt)?;
+        let features = Features::new(context, "the features", &encoded, &self.config)?.kept_on_host(context)?;
         // A long string can have few tokens.
-        self.encoded.add((prompt.into(), features.clone()), features.tokens + prompt.len() / 1024);
+        self.encoded.add((prompt.into(), features.clone()), features.tokens() + prompt.len() / 1024);
         Ok(features)
     }
 }

@@ -56,7 +56,7 @@ impl Object for Sampler {
         let (skeleton, start) = (Skeleton::of(context, options)?, Placement::of(options));
         let null_features = options
             .tensor("null_embeds")
-            .map(|tensor| Features::new(context, "null_embeds", tensor, &model.config))
+            .map(|tensor| Features::new(context, "null_embeds", tensor, &model.config)?.kept_on_host(context))
             .transpose()?;
 
         let network =
@@ -131,7 +131,7 @@ impl Sampler {
             let (start, config) = (Instant::now(), &self.model.config);
             let empty = self.member(self.state.window.clone(), vec![0.0; config.pose]);
             self.runner.prepare(context, &self.network, empty)?;
-            Text::new(context, &self.network, Features { values: vec![0.0; config.text_width].into(), tokens: 1 })?;
+            self.texts.prepare(context, &self.network)?;
             self.seconds_preparing = start.elapsed().as_secs_f64();
         }
         Ok(())
@@ -179,8 +179,8 @@ impl Sampler {
         let (mut state, mut last) = (state.clone(), None::<Arc<Text>>);
         let prompts = state.window.frames.iter_mut().map(|frame| &mut frame.prompt).chain(&mut state.steering.prompt);
         for Prompt { text, .. } in prompts.filter(|prompt| prompt.text.tiles.dtype() != self.network.dtype) {
-            let same = last.take().filter(|last| last.features == text.features);
-            *text = same.map_or_else(|| self.texts.of(context, &self.network, text.features.clone()), Ok)?;
+            let same = last.take().filter(|last| last.features.digest == text.features.digest);
+            *text = same.map_or_else(|| self.texts.of(context, &self.network, &text.features), Ok)?;
             last = Some(text.clone());
         }
         Ok(state)

@@ -11,11 +11,7 @@ use rillet_sdk::{Context, Map, Result, Tensor, bail, read_text};
 pub fn run(context: &Context, model: &Flood, task: &str, options: &Map) -> Result<Map> {
     match task {
         "encode_text" => {
-            let features = model.encode(context, options.need("prompt", Map::text)?)?;
-            Ok(Map::new().with(
-                "embeds",
-                Tensor::from_f32(features.values.to_vec(), &[features.tokens, model.config.text_width]),
-            ))
+            Ok(Map::new().with("embeds", model.encode(context, options.need("prompt", Map::text)?)?.kept_on_host(context)?.values))
         }
         "recover" => recover(context, options),
         "plan_path" => plan_path(options),

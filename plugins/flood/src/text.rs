@@ -1,11 +1,13 @@
 //! A prompt's features, and the keys and values that each block makes of them.
 
 use crate::config::Config;
-use crate::inputs::sane_values;
+use crate::inputs::sane_floats;
 use crate::network::{EPSILON, Network};
 use rillet_nn::Norm;
-use rillet_sdk::{Context, Result, Tensor, ensure};
+use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor, ensure};
+use std::marker::PhantomData;
 use std::sync::Arc;
+use xxhash_rust::xxh3::xxh3_128;
 
 /// The tokens that attention takes at a time.
 pub const TILE: usize = 16;
@@ -13,71 +15,101 @@ pub const TILE: usize = 16;
 const RUN: usize = 2 * TILE;
 const MOST_TOKENS: usize = 1 << 14;
 
-/// The encoder's rows.
+/// The encoder's rows, which may be on loan from the caller.
 #[derive(Clone)]
-pub struct Features {
-    pub values: Arc<Vec<f32>>,
-    pub tokens: usize,
+pub struct Features<'a> {
+    /// f32 `[tokens, text width]`
+    pub values: Tensor,
+    /// Of the values, which are known by it.
+    pub digest: u128,
+    loan: PhantomData<&'a Tensor>,
 }
 
-impl PartialEq for Features {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.values, &other.values)
-            || bytemuck::cast_slice::<_, u8>(&self.values) == bytemuck::cast_slice::<_, u8>(&other.values)
-    }
-}
-
-impl Features {
-    pub fn new(context: &Context, name: &str, tensor: &Tensor, config: &Config) -> Result<Self> {
+impl<'a> Features<'a> {
+    pub fn new(context: &Context, name: &str, tensor: &'a Tensor, config: &Config) -> Result<Self> {
         let (width, tokens) = (config.text_width, tensor.shape().first().copied().unwrap_or(0));
         let fits = tensor.shape() == [tokens, width] && (1..=MOST_TOKENS).contains(&tokens);
         ensure!(fits, InvalidArgument, "`{name}` is {tensor:?}; it must be [1 to {MOST_TOKENS} tokens, {width}]");
-        Ok(Self { values: sane_values(context, name, tensor)?.into(), tokens })
+        let values = sane_floats(context, name, tensor)?;
+        Ok(Self { digest: xxh3_128(bytemuck::cast_slice(values.as_slice::<f32>())), values, loan: PhantomData })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.values.shape()[0]
+    }
+
+    pub fn kept_on_host(&self, context: &Context) -> Result<Features<'static>> {
+        Ok(Features { values: context.to_host(&self.values, Dtype::F32)?, digest: self.digest, loan: PhantomData })
+    }
+
+    fn kept_on_device(&self, context: &Context) -> Result<Features<'static>> {
+        Ok(Features { values: context.keep(&self.values, Dtype::F32)?, digest: self.digest, loan: PhantomData })
     }
 }
 
 /// Any stream of the model may read one, so each holds those that it uses until its work is done.
 pub struct Text {
-    pub features: Features,
+    /// For a snapshot that moves to the other precision.
+    pub features: Features<'static>,
     /// `[tiles, blocks, 2, TILE · width]`: the keys as `[TILE, width]`, times the weights of the queries' norm, and the
     /// values as `[width, TILE]`.
     pub tiles: Tensor,
 }
 
-impl Text {
-    pub fn new(context: &Context, network: &Network, features: Features) -> Result<Self> {
-        let (&Config { width, layers, text_width, .. }, dtype) = (&network.config, network.dtype);
-        let tiles = context.owned(dtype, &[features.tokens.next_multiple_of(RUN) / TILE, layers, 2, TILE * width])?;
-        for (run, values) in features.values.chunks(RUN * text_width).enumerate() {
-            let padded = Tensor::host_zeros(dtype, &[RUN * text_width])?;
-            // SAFETY: new memory, which nothing else has seen.
-            unsafe { padded.write(&[0], values) };
-            let (hidden, embedded) = (context.scratch(dtype, &[RUN, width])?, context.scratch(dtype, &[RUN, width])?);
-            network.text_embedding[0].apply_with_gelu_into(
-                context,
-                &context.stage(&padded.reshape(&[RUN, text_width]), dtype)?,
-                &hidden,
-            )?;
-            network.text_embedding[1].apply_into(context, &hidden, &embedded)?;
+/// Fixed places for one run, so that a graph can make it.
+pub struct TextMaker {
+    /// Beyond a run's last token it holds older rows, whose keys no query sees.
+    input: Tensor,
+    tiles: Tensor,
+    graph: Graphs<()>,
+}
 
-            let pairs = context.scratch(dtype, &[layers, RUN, 2 * width])?;
-            for (index, block) in network.blocks.iter().enumerate() {
-                block.cross_kv.apply_into(context, &embedded, &pairs.at(0, index))?;
-            }
-            let keys = pairs.as_rows().slice(1, 0..width);
-            Norm::rms(EPSILON, &network.text_gains).apply(context, &keys, &keys)?;
-            let (from, to) = (pairs.split(1, TILE).permute(&[1, 0, 2, 3]), tiles.split(0, RUN / TILE).at(0, run));
-            context.copy(&from.slice(3, 0..width), &to.at(2, 0).split(2, width))?;
-            context.copy(&from.slice(3, width..2 * width).permute(&[0, 1, 3, 2]), &to.at(2, 1).split(2, TILE))?;
+impl TextMaker {
+    pub fn new(context: &Context, network: &Network) -> Result<Self> {
+        let (&Config { width, layers, text_width, .. }, dtype) = (&network.config, network.dtype);
+        let input = context.owned(dtype, &[RUN, text_width])?;
+        context.zero(&input)?;
+        Ok(Self { input, tiles: context.owned(dtype, &[RUN / TILE, layers, 2, TILE * width])?, graph: Graphs::default() })
+    }
+
+    fn project(context: &Context, network: &Network, input: &Tensor, tiles: &Tensor) -> Result<()> {
+        let (&Config { width, layers, .. }, dtype) = (&network.config, network.dtype);
+        let (hidden, embedded) = (context.scratch(dtype, &[RUN, width])?, context.scratch(dtype, &[RUN, width])?);
+        network.text_embedding[0].apply_with_gelu_into(context, input, &hidden)?;
+        network.text_embedding[1].apply_into(context, &hidden, &embedded)?;
+
+        let pairs = context.scratch(dtype, &[layers, RUN, 2 * width])?;
+        for (index, block) in network.blocks.iter().enumerate() {
+            block.cross_kv.apply_into(context, &embedded, &pairs.at(0, index))?;
+        }
+        let keys = pairs.as_rows().slice(1, 0..width);
+        Norm::rms(EPSILON, &network.text_gains).apply(context, &keys, &keys)?;
+        let by_tile = pairs.split(1, TILE).permute(&[1, 0, 2, 3]);
+        context.copy(&by_tile.slice(3, 0..width), &tiles.at(2, 0).split(2, width))?;
+        context.copy(&by_tile.slice(3, width..2 * width).permute(&[0, 1, 3, 2]), &tiles.at(2, 1).split(2, TILE))
+    }
+
+    pub fn make(&mut self, context: &Context, network: &Network, features: &Features, use_graph: bool) -> Result<Text> {
+        let (features, tokens) = (features.kept_on_device(context)?, features.tokens());
+        let tiles = context.owned(network.dtype, &[&[tokens.div_ceil(RUN)], self.tiles.shape()].concat())?;
+        let project = |context: &Context| Self::project(context, network, &self.input, &self.tiles);
+        for (run, first) in (0..tokens).step_by(RUN).enumerate() {
+            let count = RUN.min(tokens - first);
+            context.copy(&features.values.slice(0, first..first + count), &self.input.slice(0, 0..count))?;
+            if use_graph { self.graph.run(context, (), &project) } else { project(context) }?;
+            context.copy(&self.tiles, &tiles.at(0, run))?;
         }
         // Other streams will read them.
         context.wait()?;
-        Ok(Self { features, tiles })
+        Ok(Text { features, tiles: tiles.reshape(&[&[tiles.shape()[0] * RUN / TILE], &self.tiles.shape()[1..]].concat()) })
     }
+}
+
+impl Text {
 
     /// For a text of one token, `[blocks, width]`: what cross-attention adds to every frame.
     pub fn constants(&self, context: &Context, network: &Network) -> Result<Option<Tensor>> {
-        if self.features.tokens > 1 {
+        if self.features.tokens() > 1 {
             return Ok(None);
         }
         let values = context.stage(&self.tiles.at(0, 0).at(1, 1).split(1, TILE).at(2, 0), network.dtype)?;
@@ -100,6 +132,6 @@ pub struct Prompt {
 impl PartialEq for Prompt {
     fn eq(&self, other: &Self) -> bool {
         self.string.as_ref().zip(other.string.as_ref()).is_none_or(|(own, other)| own == other)
-            && self.text.features == other.text.features
+            && self.text.features.digest == other.text.features.digest
     }
 }

@@ -2,16 +2,18 @@
 
 use crate::model::Flood;
 use crate::network::Network;
-use crate::text::{Features, Prompt, TILE, Text};
+use crate::text::{Features, Prompt, TILE, Text, TextMaker};
 use crate::window::Window;
-use rillet_sdk::{Context, Map, Result};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
 use std::sync::Arc;
 
 /// A stream that is never read waits for the device after this many new texts, and lets go of the old ones.
 const MOST_ADDED: usize = 16;
 
 pub struct Texts {
-    null_features: Option<Features>,
+    null_features: Option<Features<'static>>,
+    /// A stream with graphs keeps one.
+    maker: Option<TextMaker>,
     empty: Option<Arc<Text>>,
     /// Those that queued steps may read. Their memory is freed in another stream's order.
     held: Vec<Arc<Text>>,
@@ -21,16 +23,26 @@ pub struct Texts {
 }
 
 impl Texts {
-    pub fn new(null_features: Option<Features>) -> Self {
-        Self { null_features, empty: None, held: Vec::new(), added: 0, refreshes: 0 }
+    pub fn new(null_features: Option<Features<'static>>) -> Self {
+        Self { null_features, maker: None, empty: None, held: Vec::new(), added: 0, refreshes: 0 }
     }
 
-    pub fn of(&mut self, context: &Context, network: &Network, features: Features) -> Result<Arc<Text>> {
-        let fits = |text: &Arc<Text>| text.features == features;
+    /// Compiles and records what a new prompt will need.
+    pub fn prepare(&mut self, context: &Context, network: &Network) -> Result<()> {
+        let (maker, zeros) = (self.maker.insert(TextMaker::new(context, network)?), Tensor::host_zeros(Dtype::F32, &[1, network.config.text_width])?);
+        let features = Features::new(context, "zeros", &zeros, &network.config)?;
+        (0..2).try_for_each(|_| maker.make(context, network, &features, true).map(drop))
+    }
+
+    pub fn of(&mut self, context: &Context, network: &Network, features: &Features) -> Result<Arc<Text>> {
+        let fits = |text: &Arc<Text>| text.features.digest == features.digest;
         if let Some(text) = self.held.iter().find(|text| fits(text)).cloned().or_else(|| network.texts.find(fits)) {
             return Ok(text);
         }
-        let text = Arc::new(Text::new(context, network, features)?);
+        let text = Arc::new(match &mut self.maker {
+            Some(maker) => maker.make(context, network, features, true),
+            None => TextMaker::new(context, network)?.make(context, network, features, false),
+        }?);
         network.texts.add(text.clone(), TILE * text.tiles.shape()[0]);
         self.refreshes += 1;
         Ok(text)
@@ -42,7 +54,7 @@ impl Texts {
             return Ok(text.clone());
         }
         let features = self.null_features.clone().map_or_else(|| model.encode(context, ""), Ok)?;
-        self.of(context, network, features).map(|text| self.empty.insert(text).clone())
+        self.of(context, network, &features).map(|text| self.empty.insert(text).clone())
     }
 
     /// The prompt that the options give, else the `current` one.
@@ -57,10 +69,10 @@ impl Texts {
         let (string, kept) = (options.text("prompt"), current.as_ref().and_then(|prompt| prompt.string.as_deref()));
         let text = match (options.tensor("prompt_embeds"), string) {
             (Some(tensor), _) => {
-                self.of(context, network, Features::new(context, "prompt_embeds", tensor, &model.config)?)?
+                self.of(context, network, &Features::new(context, "prompt_embeds", tensor, &model.config)?)?
             }
             (None, Some("")) => self.empty(context, model, network)?,
-            (None, Some(new)) if kept != Some(new) => self.of(context, network, model.encode(context, new)?)?,
+            (None, Some(new)) if kept != Some(new) => self.of(context, network, &model.encode(context, new)?)?,
             (None, _) => return Ok(current),
         };
         Ok(Some(Prompt { string: string.map(Into::into), text }))

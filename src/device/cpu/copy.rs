@@ -6,12 +6,15 @@ use rillet_base::{Tensor, read_floats, write_floats};
 
 /// Elements that are gathered, converted and scattered at a time.
 const PIECE: usize = 1024;
+/// One dense run of this size is copied sooner than a thread wakes.
+const QUICK_BYTES: usize = 2 << 20;
 
 pub fn copy(threads: &Threads, from: &Tensor, to: &Tensor) {
     let axes = joined_axes(from, to);
     let (&(width, from_step, to_step), outer) = axes.split_last().expect("there is always an axis");
     let (from_size, to_size) = (from.dtype().size(), to.dtype().size());
-    threads.for_each_run(from.elements(), TASK_ELEMENTS, |run| {
+    let quick = from.dtype() == to.dtype() && outer.is_empty() && from_step == 1 && to_step == 1 && from.bytes() <= QUICK_BYTES;
+    threads.for_each_run(from.elements(), if quick { QUICK_BYTES } else { TASK_ELEMENTS }, |run| {
         let (mut gathered, mut converted, mut floats) = ([0u64; PIECE], [0u64; PIECE], [0f32; PIECE]);
         let (gathered, converted) = (gathered.as_mut_ptr().cast::<u8>(), converted.as_mut_ptr().cast::<u8>());
         let mut element = run.start;

@@ -13,7 +13,9 @@ pub fn first_non_finite(tensor: &Tensor) -> Option<usize> {
     (0..flat.elements()).step_by(PIECE).find_map(|start| {
         let values = &mut values[..PIECE.min(flat.elements() - start)];
         flat.read(&[start], values);
-        values.iter().position(|value| !value.is_finite()).map(|index| start + index)
+        // A fold does not stop early, so it runs on vectors.
+        let spoilt = values.iter().fold(false, |any, value| any | !value.is_finite());
+        spoilt.then(|| start + values.iter().take_while(|value| value.is_finite()).count())
     })
 }
 

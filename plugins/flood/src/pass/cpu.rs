@@ -208,10 +208,10 @@ impl Table for Rows<'_> {
             first += run.len();
             let Some(Text { features, tiles }) = run[0].text else { continue };
             let read = |tile: usize| [0, 1].map(|part| read_row(&tiles.at(0, tile).at(0, block), part));
-            let tiles: Vec<_> = (0..features.tokens.div_ceil(TILE)).map(read).collect();
+            let tiles: Vec<_> = (0..features.tokens().div_ceil(TILE)).map(read).collect();
             self.each_row(start..start + run.len(), |index, _| {
                 let mut values = read_row(&queries, index);
-                attend(&mut values, &tiles, features.tokens);
+                attend(&mut values, &tiles, features.tokens());
                 // SAFETY: each row belongs to one thread.
                 unsafe { queries.write(&[index], &values) };
             })?;

@@ -70,7 +70,7 @@ pub fn notes(network: &Network, members: &[Member]) -> Tensor {
             null: null.as_ref().map_or(0, |null| {
                 null.constants.as_ref().map_or(tiles(&null.text), |constants| constants.data().addr())
             }),
-            null_tokens: null.as_ref().map_or(0, |null| null.text.features.tokens as u32),
+            null_tokens: null.as_ref().map_or(0, |null| null.text.features.tokens() as u32),
             reads_prompts: member.reads_prompts().into(),
             window: window.size as u32,
             first_row,
@@ -79,7 +79,7 @@ pub fn notes(network: &Network, members: &[Member]) -> Tensor {
         }]));
         let frames = window.frames.iter().map(|frame| Frame {
             tiles: tiles(&frame.prompt.text),
-            tokens: frame.prompt.text.features.tokens as u32,
+            tokens: frame.prompt.text.features.tokens() as u32,
             root: network.normalized(frame.root),
         });
         words.extend(
