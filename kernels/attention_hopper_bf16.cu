@@ -141,11 +141,14 @@ attend_bf16(const __grid_constant__ Request request, const __grid_constant__ Ext
     extern __shared__ __align__(1024) u8 memory[];
     const u32 shared = shared_address(memory);
     const int warp = uniform(threadIdx.x / 32);
+    let_next_start();
     if (threadIdx.x == 0) {
         Ring<STAGES>{shared + BARRIERS_AT}.start(CONSUMER_WARPS);
         Ring<QUERY_STAGES>{shared + BARRIERS_AT + Ring<STAGES>::BYTES}.start(CONSUMER_WARPS);
+        prefetch(maps.queries), prefetch(maps.at[0].keys), prefetch(maps.at[0].values);
     }
     __syncthreads();
+    await_previous();
     if (warp >= CONSUMER_WARPS) {
         shrink_registers<PRODUCER_REGISTERS>();
         if (warp == CONSUMER_WARPS) produce(maps, request, extents, shared);

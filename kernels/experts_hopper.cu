@@ -15,6 +15,8 @@
 constexpr int TILE_SLOTS = 128, TILE_COLUMNS = 256, CONSUMER_WARPS = 8, DEPTH = ROW_BYTES / sizeof(T);
 // The tiles of slots that are taken across all the columns before the next, so that both operands stay in L2.
 constexpr int BAND = 12;
+// Each lane that reads a stage itself says when it is done.
+constexpr int RELEASING_LANES = FOUR_BITS ? 32 : 1;
 
 struct Shared {
     u8 inputs[STAGES][TILE_SLOTS * ROW_BYTES], weights[STAGES][TILE_COLUMNS * (FOUR_BITS ? GROUP_BYTES : ROW_BYTES)];
@@ -79,8 +81,7 @@ INLINE int row_of(int strip, int half) { return threadIdx.x / WARPGROUP * 128 + 
 template <int SUMS> INLINE void sum_tile(f32 (&sums)[2][SUMS], int steps, const Shared& shared, Ring<STAGES>& ring, int group) {
     Barrier last{0};
     auto release_last = [&] {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0 && last.address) last.arrive();
+        if (threadIdx.x % 32 < RELEASING_LANES && last.address) last.arrive();
     };
     for (int step = 0; step < steps; step++, last = ring.empty(), ring.advance()) {
         const u64 inputs = operand(shared_address(shared.inputs[ring.stage]));
@@ -153,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) expert_products(c
     Shared& shared = *(Shared*)memory;
     Ring<STAGES> ring{shared_address(shared.barriers)};
     const int warp = uniform(threadIdx.x / 32);
-    if (threadIdx.x == 0) ring.start(CONSUMER_WARPS);
+    if (threadIdx.x == 0) ring.start(CONSUMER_WARPS * RELEASING_LANES);
     __syncthreads();
     if (warp >= CONSUMER_WARPS) {
         shrink_registers<40>();

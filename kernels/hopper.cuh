@@ -66,6 +66,8 @@ INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier done) {
                  ::"r"(to), "l"(from), "r"(bytes), "r"(done.address) : "memory");
 }
 
+INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 // Coordinates go from the innermost axis out. What lies outside the tensor reads as zeros, and is not written.
 INLINE void load_box(u32 to, const TensorMap& map, int a, int b, int c, Barrier done) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"

@@ -21,7 +21,7 @@ INLINE void produce(const Maps& maps, int steps, u32 shared) {
     auto load_weights = [&](Ring<STAGES>& ring, int step) {
         load_box(shared + ring.stage * STAGE_BYTES + INPUT_BYTES, maps.weights, step * DEPTH, column, 0, ring.claim(STAGE_BYTES));
     };
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.inputs));
+    prefetch(maps.inputs);
     Ring<STAGES> ring = start;
     for (int step = 0; step < ahead; step++, ring.advance()) load_weights(ring, step);
     // The blocks of one column share out the fetching of its other weights into the L2 cache.

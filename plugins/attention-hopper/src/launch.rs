@@ -78,7 +78,10 @@ impl<'a> Batch<'a> {
     fn split(&self, context: &Context) -> Split {
         let tiles: usize = self.sequences.iter().map(|sequence| sequence.queries.count.div_ceil(QUERY_TILE)).sum();
         let keys = self.sequences.iter().map(|sequence| self.request.keys_of(sequence)).max().unwrap_or(0);
-        Split::choose(tiles * self.request.queries.shape()[1], keys.div_ceil(KEY_TILE), context.multiprocessors())
+        let (tiles, blocks) = (tiles * self.request.queries.shape()[1], context.multiprocessors());
+        // Ranges may hide nearly every key, and then the parts cost more than a last wave does.
+        let key_tiles = if self.request.ranges.is_some() && tiles > blocks { 1 } else { keys.div_ceil(KEY_TILE) };
+        Split::choose(tiles, key_tiles, blocks)
     }
 
     fn words(&self, split: &Split, scratch: &Scratch) -> Vec<usize> {
@@ -174,7 +177,7 @@ pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, scratc
         // SAFETY: the core has checked the request, and `score` what this kernel needs beyond that.
         unsafe {
             batch.launch(context, scratch, (c"attend_bf16", key_tile), kernel, |kernel| {
-                kernel.arg(rows.as_slice()).arg(request.scale).arg(maps.as_flattened())
+                kernel.early(true).arg(rows.as_slice()).arg(request.scale).arg(maps.as_flattened())
             })
         }?;
     }

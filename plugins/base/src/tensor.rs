@@ -204,6 +204,19 @@ impl Tensor {
         self.data.addr().is_multiple_of(bytes) && steps.all(|step| step.is_multiple_of(bytes))
     }
 
+    /// The same dense bytes as another type.
+    #[must_use]
+    #[track_caller]
+    pub fn reinterpret(&self, dtype: Dtype, shape: &[usize]) -> Self {
+        let fits = Self::bytes_for(dtype, shape).is_ok_and(|bytes| bytes == self.bytes());
+        assert!(
+            fits && self.is_dense() && self.data.addr().is_multiple_of(dtype.size()),
+            "{self:?} is no {dtype} {shape:?}"
+        );
+        // SAFETY: as many bytes, aligned, with the same owner.
+        unsafe { Self::from_raw(self.data, self.device, dtype, shape, self._owner.clone()) }
+    }
+
     fn set_dense(&mut self, shape: &[usize]) {
         self.rank = shape.len();
         self.shape[..shape.len()].copy_from_slice(shape);

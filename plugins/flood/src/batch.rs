@@ -3,6 +3,7 @@
 use crate::network::Network;
 use crate::pass::{Member, Pass, Shape, note_words, notes};
 use crate::window::ACTIVE;
+use crate::workspace::Workspace;
 use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
 use std::sync::{Arc, OnceLock};
 
@@ -40,12 +41,17 @@ pub struct Runner {
     notes: Option<Tensor>,
     /// For one stream, and for several, so that batches never push out those that were prepared.
     graphs: Option<[Graphs<(Shape, Dtype)>; 2]>,
+    pub workspace: Workspace,
 }
 
 impl Runner {
     pub fn new(context: &Context, network: &Network, use_graph: bool) -> Result<Self> {
         let notes = context.is_cuda().then(|| context.owned(Dtype::I32, &[MOST_IN_GRAPH, note_words(&network.config)]));
-        Ok(Self { notes: notes.transpose()?, graphs: (use_graph && context.is_cuda()).then(Default::default) })
+        Ok(Self {
+            notes: notes.transpose()?,
+            graphs: (use_graph && context.is_cuda()).then(Default::default),
+            workspace: Workspace::default(),
+        })
     }
 
     pub fn may_record(&self) -> bool {
@@ -69,16 +75,17 @@ impl Runner {
     /// Gives whether a graph ran. The members agree on their passes.
     pub fn run(&mut self, context: &Context, network: &Network, members: &[Member]) -> Result<bool> {
         let (shape, few) = (Shape::of(members), members.len() <= MOST_IN_GRAPH);
-        let uploaded = match &self.notes {
-            Some(all) if few => {
-                let place = all.slice(0, 0..members.len());
-                context.copy(&notes(network, members), &place)?;
-                Some(place)
-            }
-            Some(_) => Some(context.keep(&notes(network, members), Dtype::I32)?),
-            None => None,
+        let workspace = (!few).then(|| self.workspace.begin_pass());
+        let upload = |all: &Tensor| {
+            let notes = notes(network, members);
+            let place = workspace.map_or_else(
+                || Ok(all.slice(0, 0..members.len())),
+                |workspace| workspace.take(context, Dtype::I32, notes.shape()),
+            )?;
+            context.copy(&notes, &place).map(|()| place)
         };
-        let pass = Pass { shape, members, notes: uploaded.as_ref(), pooled: !few };
+        let uploaded = self.notes.as_ref().map(upload).transpose()?;
+        let pass = Pass { shape, members, notes: uploaded.as_ref(), workspace };
         let Some(graphs) = self.graphs.as_mut().filter(|_| few).map(|both| &mut both[usize::from(members.len() > 1)])
         else {
             return network.step(context, &pass).map(|()| false);

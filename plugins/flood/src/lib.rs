@@ -19,6 +19,7 @@ mod tasks;
 mod text;
 mod texts;
 mod window;
+mod workspace;
 
 use model::Flood;
 use rillet_sdk::{Context, Extension, Family, Map, Result, Source, export_plugin, include_c_str};

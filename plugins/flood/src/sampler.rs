@@ -207,6 +207,10 @@ impl rillet_sdk::Sampler for Sampler {
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
         let (most, pose) = (samplers[0].model.streams_per_pass, samplers[0].model.config.pose);
         let finished = Finished::new(context.owned(Dtype::F32, &[samplers.len(), pose])?);
+        // The leader's work is behind that of every other, so it may have the workspace of any.
+        if let Some(holder) = samplers.iter().position(|sampler| !sampler.runner.workspace.is_empty()) {
+            samplers[0].runner.workspace = std::mem::take(&mut samplers[holder].runner.workspace);
+        }
         // One that cannot step is left to fail alone.
         let mut able = Vec::new();
         for (index, sampler) in samplers.iter_mut().enumerate().filter(|(_, sampler)| !sampler.ahead) {

@@ -88,7 +88,8 @@ impl Skeleton {
     pub fn of(context: &Context, options: &Map) -> Result<Self> {
         let Some(given) = options.tensor("offsets") else { return Ok(Self(BODY.map(|(.., offset)| offset.into()))) };
         given.check_floats("offsets", &[JOINTS, 3])?;
-        sane_floats(context, "offsets", given).map(|floats| floats.to_vec())
+        sane_floats(context, "offsets", given)
+            .map(|floats| floats.to_vec())
             .map(|values| Self(std::array::from_fn(|joint| vector(&values[3 * joint..]))))
     }
 

@@ -69,7 +69,11 @@ impl TextMaker {
         let (&Config { width, layers, text_width, .. }, dtype) = (&network.config, network.dtype);
         let input = context.owned(dtype, &[RUN, text_width])?;
         context.zero(&input)?;
-        Ok(Self { input, tiles: context.owned(dtype, &[RUN / TILE, layers, 2, TILE * width])?, graph: Graphs::default() })
+        Ok(Self {
+            input,
+            tiles: context.owned(dtype, &[RUN / TILE, layers, 2, TILE * width])?,
+            graph: Graphs::default(),
+        })
     }
 
     fn project(context: &Context, network: &Network, input: &Tensor, tiles: &Tensor) -> Result<()> {
@@ -101,12 +105,14 @@ impl TextMaker {
         }
         // Other streams will read them.
         context.wait()?;
-        Ok(Text { features, tiles: tiles.reshape(&[&[tiles.shape()[0] * RUN / TILE], &self.tiles.shape()[1..]].concat()) })
+        Ok(Text {
+            features,
+            tiles: tiles.reshape(&[&[tiles.shape()[0] * RUN / TILE], &self.tiles.shape()[1..]].concat()),
+        })
     }
 }
 
 impl Text {
-
     /// For a text of one token, `[blocks, width]`: what cross-attention adds to every frame.
     pub fn constants(&self, context: &Context, network: &Network) -> Result<Option<Tensor>> {
         if self.features.tokens() > 1 {

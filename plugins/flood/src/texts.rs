@@ -29,7 +29,10 @@ impl Texts {
 
     /// Compiles and records what a new prompt will need.
     pub fn prepare(&mut self, context: &Context, network: &Network) -> Result<()> {
-        let (maker, zeros) = (self.maker.insert(TextMaker::new(context, network)?), Tensor::host_zeros(Dtype::F32, &[1, network.config.text_width])?);
+        let (maker, zeros) = (
+            self.maker.insert(TextMaker::new(context, network)?),
+            Tensor::host_zeros(Dtype::F32, &[1, network.config.text_width])?,
+        );
         let features = Features::new(context, "zeros", &zeros, &network.config)?;
         (0..2).try_for_each(|_| maker.make(context, network, &features, true).map(drop))
     }

@@ -128,7 +128,7 @@ impl Linear {
         Self { wide_rows: usize::MAX, ..self }
     }
 
-/// The layer that gives only some of the outputs. It is neither gated nor FP8.
+    /// The layer that gives only some of the outputs. It is neither gated nor FP8.
     #[must_use]
     pub fn outputs(&self, outputs: Range<usize>) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias.slice(0, outputs.clone()));

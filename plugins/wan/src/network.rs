@@ -114,7 +114,7 @@ impl Block {
         let Config { width, ffn_width, .. } = *config;
         let norm3 = || Ok([loader.floats("norm3.weight", &[width])?, loader.floats("norm3.bias", &[width])?]);
         let cross = Projections::load(&loader.at("cross_attn"), config)?;
-Ok(Self {
+        Ok(Self {
             modulation: modulation(loader, 6, width, &[1, 4])?,
             self_attention: Projections::load(&loader.at("self_attn"), config)?,
             norm3: config.cross_norm.then(norm3).transpose()?,

@@ -13,7 +13,8 @@ pub fn copy(threads: &Threads, from: &Tensor, to: &Tensor) {
     let axes = joined_axes(from, to);
     let (&(width, from_step, to_step), outer) = axes.split_last().expect("there is always an axis");
     let (from_size, to_size) = (from.dtype().size(), to.dtype().size());
-    let quick = from.dtype() == to.dtype() && outer.is_empty() && from_step == 1 && to_step == 1 && from.bytes() <= QUICK_BYTES;
+    let quick =
+        from.dtype() == to.dtype() && outer.is_empty() && from_step == 1 && to_step == 1 && from.bytes() <= QUICK_BYTES;
     threads.for_each_run(from.elements(), if quick { QUICK_BYTES } else { TASK_ELEMENTS }, |run| {
         let (mut gathered, mut converted, mut floats) = ([0u64; PIECE], [0u64; PIECE], [0f32; PIECE]);
         let (gathered, converted) = (gathered.as_mut_ptr().cast::<u8>(), converted.as_mut_ptr().cast::<u8>());

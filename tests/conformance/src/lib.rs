@@ -24,7 +24,8 @@ export_plugin!(families: [Conformance], attention_backends: []);
 impl Family for Conformance {
     const NAME: &'static CStr = c"conformance";
     const SCHEMA: &'static CStr = cr#"{"tasks": {
-        "check": {"kind": "run", "help": "check an operation", "options": {"operation": {"type": "string", "required": true}}},
+        "check": {"kind": "run", "help": "check an operation", "options": {"operation": {"type": "string", "required": true},
+            "light": {"type": "bool", "default": false, "help": "leave out the largest products"}}},
         "time_attention": {"kind": "run", "help": "time attention with heads of 128", "options": {
             "queries": {"type": "int", "min": 1}, "keys": {"type": "int", "min": 1}, "heads": {"type": "int", "min": 1}, "samples": {"type": "int"}}},
         "panic": {"kind": "run", "help": "panic inside the plugin"}
@@ -58,7 +59,7 @@ impl Family for Conformance {
             "upsample" => convolution::check_upsample,
             other => rillet_sdk::bail!(InvalidArgument, "unknown operation `{other}`"),
         };
-        let mut trial = Trial::new(context);
+        let mut trial = Trial::new(context, options.flag("light"));
         check(&mut trial).map(|()| Map::new().with("cases", trial.results))
     }
 }

@@ -53,7 +53,7 @@ pub fn check(trial: &mut Trial) -> Result<()> {
     for (shape @ [m, n, k, padding], dtypes) in SHAPES.into_iter().flat_map(|shape| types.map(|dtypes| (shape, dtypes)))
     {
         let [narrow_a, narrow] = dtypes.map(|dtype| dtype == Dtype::Fp8);
-        if narrow && !narrow_a && m > 64 {
+        if (narrow && !narrow_a && m > 64) || (trial.light && m * n * k > 1 << 27) {
             continue;
         }
         for variant in [Plain, Bias, BiasGelu, Gelu, BiasAccumulate, TransposedB, BiasToF32]
@@ -107,10 +107,15 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                 out_scales: tensor_of(&out_scales),
             })?;
 
-            let columns =
-                if flipped { indices([n, k]).map(|[column, i]| b.values[i * n + column]).collect() } else { b.values.clone() };
+            let columns = if flipped {
+                indices([n, k]).map(|[column, i]| b.values[i * n + column]).collect()
+            } else {
+                b.values.clone()
+            };
             let element = |[row, column]: [usize; 2]| {
-                let x = dot(&a.values[row * k..][..k], &columns[column * k..][..k]) * scale_at(&a_scales, row) * scale_at(&b_scales, column)
+                let x = dot(&a.values[row * k..][..k], &columns[column * k..][..k])
+                    * scale_at(&a_scales, row)
+                    * scale_at(&b_scales, column)
                     + if biased { bias.values[column] } else { 0.0 };
                 let x = if gelu {
                     x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())

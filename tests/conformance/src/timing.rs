@@ -28,7 +28,7 @@ pub fn time_attention(context: &Context, options: &Map) -> Result<Map> {
     let [queries, keys, count, samples] =
         ["queries", "keys", "heads", "samples"].map(|name| options.need(name, Map::count));
     let (queries, keys, count, approximate) = (queries?, keys?, count?, context.wants_fp8(abi::FP8_ATTENTION));
-    let (trial, all) = (&mut Trial::new(context), [Span { start: 0, count: keys }]);
+    let (trial, all) = (&mut Trial::new(context, false), [Span { start: 0, count: keys }]);
     let mut kv = Kv::new(context, 1, count, HEAD_SIZE, approximate)?;
     kv.reserve(context, all[0])?;
     let new = Extent::new(heads(trial, keys, count)?, heads(trial, keys, count)?);

@@ -10,6 +10,7 @@ const GUARD: usize = 64;
 
 pub struct Trial<'a> {
     pub context: &'a Context,
+    pub light: bool,
     random: ChaCha8Rng,
     pub results: Vec<Map>,
 }
@@ -68,8 +69,8 @@ impl Operand {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(context: &'a Context) -> Self {
-        Self { context, random: ChaCha8Rng::seed_from_u64(1), results: Vec::new() }
+    pub fn new(context: &'a Context, light: bool) -> Self {
+        Self { context, light, random: ChaCha8Rng::seed_from_u64(1), results: Vec::new() }
     }
 
     /// Normal values of eight significant bits, which every float type holds.

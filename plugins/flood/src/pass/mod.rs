@@ -11,6 +11,7 @@ pub use cuda::{note_words, notes};
 use crate::network::Network;
 use crate::text::{Prompt, Text};
 use crate::window::{ACTIVE, Window};
+use crate::workspace::Workspace;
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::ops::Range;
 use std::sync::Arc;
@@ -86,8 +87,8 @@ pub struct Pass<'a> {
     pub members: &'a [Member],
     /// On CUDA, what `notes` gave for the members. The kernels know them only through this.
     pub notes: Option<&'a Tensor>,
-    /// Whether its memory goes back to the pool afterwards, and does not stay in one sampler's arena.
-    pub pooled: bool,
+    /// Where its memory comes from, if not from the sampler's scratch.
+    pub workspace: Option<&'a Workspace>,
 }
 
 /// Both `[levels, width]`.
@@ -152,7 +153,7 @@ pub trait Table {
 
 impl Pass<'_> {
     pub fn allocate(&self, context: &Context, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
-        if self.pooled { context.owned(dtype, shape) } else { context.scratch(dtype, shape) }
+        self.workspace.map_or_else(|| context.scratch(dtype, shape), |workspace| workspace.take(context, dtype, shape))
     }
 
     /// Stores each new frame's noise, and writes the network's inputs for one pass.

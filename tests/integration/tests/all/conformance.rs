@@ -13,9 +13,11 @@ fn load(device: Device, precision: &str, mut settings: Json) -> (Model, &'static
 /// Gives what the runtime logged.
 fn check(device: Device, operation: &str, settings: Json) -> Vec<String> {
     let (mut logged, mut faults) = (Vec::new(), Vec::new());
-    for precision in ["f32", "bf16"] {
+    let light = std::env::var_os("RILLET_TEST_LIGHT").is_some();
+    for precision in ["f32", "bf16"].into_iter().skip(light.into()) {
         let (model, log) = load(device, precision, settings.clone());
-        let results = model.run("check", &options(json!({"operation": operation}))).unwrap().json().unwrap();
+        let results =
+            model.run("check", &options(json!({"operation": operation, "light": light}))).unwrap().json().unwrap();
         let cases = results["cases"].as_array().unwrap();
         assert!(!cases.is_empty());
         if operation == "attention_accuracy" {
