@@ -57,6 +57,12 @@
 // A fault in rillet or in a plugin.
 #define RILLET_ERROR_INTERNAL 10
 
+// A rank has failed, left or not answered in time. The runtime can only be released.
+#define RILLET_ERROR_RANKS 11
+
+// The room for the text that `rillet_ranks_id` writes, with its NUL.
+#define RILLET_RANKS_ID_BYTES 257
+
 // Something was ignored or changed, and the user should know.
 #define RILLET_LOG_WARNING 1
 
@@ -364,6 +370,10 @@ const char *rillet_version(void);
 // the runtime and of each family.
 struct rillet_error *rillet_probe(struct rillet_options **report);
 
+// Writes a new NCCL unique id in hexadecimal, with a NUL, to `RILLET_RANKS_ID_BYTES` bytes. One rank asks for it, and gives it
+// to all as the option `ranks_id`.
+struct rillet_error *rillet_ranks_id(char *id);
+
 // Loads the plugins and opens a device. `callbacks` may be NULL; else they must work until the runtime and all its
 // objects are released.
 struct rillet_error *rillet_runtime_create(const struct rillet_options *options,
@@ -371,8 +381,9 @@ struct rillet_error *rillet_runtime_create(const struct rillet_options *options,
                                            struct rillet_runtime **runtime);
 
 // Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory`, `gpu`, `prefix_cache` (its
-// size and counters) and, with that option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
-struct rillet_error *rillet_runtime_describe(const struct rillet_runtime *runtime, struct rillet_options **description);
+// size and counters), `sent_bytes` (to other ranks) and, with that option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
+struct rillet_error *rillet_runtime_describe(const struct rillet_runtime *runtime,
+                                             struct rillet_options **description);
 
 void rillet_runtime_release(struct rillet_runtime *runtime);
 

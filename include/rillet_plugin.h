@@ -245,6 +245,83 @@ typedef struct rillet_attention {
     size_t extent_count;
 } rillet_attention;
 
+// The ways in which a model can be split. A count of 0 or 1 means that it cannot be split that way.
+typedef struct rillet_divisible {
+    size_t size;
+    // Those of the attention whose tokens are split.
+    size_t heads;
+    size_t key_heads;
+    // The most tensor ranks that its layers have channels for.
+    size_t tensor_ranks;
+    // The most guidance branches of a request, and those of a usual one.
+    size_t branches;
+    size_t usual_branches;
+    // The fewest of any layer.
+    size_t experts;
+    // 1 when it honours `split_weights`.
+    uint32_t splits_weights;
+    // 1 when it is so large that its ranks should split the tensors, unless the user chooses.
+    uint32_t prefers_tensor_ranks;
+} rillet_divisible;
+
+// Some ranks, this one among them. Member `i` is rank `first + i * stride`.
+typedef struct rillet_group {
+    // This rank's place among the members.
+    size_t index;
+    size_t count;
+    size_t first;
+    size_t stride;
+} rillet_group;
+
+// This rank's part in a model.
+typedef struct rillet_layout {
+    // Set by the plugin.
+    size_t size;
+    struct rillet_group all;
+    // They have the same tokens, and each has some of the heads and channels.
+    struct rillet_group tensor;
+    // Each has a run of one branch's tokens.
+    struct rillet_group sequence;
+    // Branch `i` runs on member `i % count`.
+    struct rillet_group guidance;
+    // Those with the same heads and channels: the sequence groups of every guidance rank, one after another.
+    struct rillet_group replicas;
+    // 1 when each of `all` has whole experts of its own.
+    uint32_t split_experts;
+    // 1 when each of `sequence` keeps a part of each layer's weights, and gathers the rest as it comes to the layer.
+    uint32_t split_weights;
+} rillet_layout;
+
+// How some tokens are shared. A rank has the `front` ones, its own run and the `rear` ones, in that order.
+typedef struct rillet_cut {
+    // Joint tokens, which are the same on every rank.
+    size_t front;
+    size_t rear;
+    // The length of the run of each member of `sequence`.
+    const size_t *runs;
+} rillet_cut;
+
+// How one sequence of an attention is shared.
+typedef struct rillet_split {
+    struct rillet_cut queries;
+    // Those of its last extent, or its new tokens. Earlier extents are the same on every rank.
+    struct rillet_cut keys;
+} rillet_split;
+
+// Makes an attention span the ranks of `sequence`, which all ask for it. Each gives the queries and keys that it has, with
+// all their heads, and gets those queries' results. `ranges` and `bias` are whole, as one rank would give them. There is no
+// FP8 input and no log-sum-exp.
+typedef struct rillet_splitting {
+    size_t size;
+    // One for each sequence.
+    const struct rillet_split *splits;
+    // Unless 0, only this many channels of each query and key head are not zero, and only they are sent.
+    size_t channels;
+    // Optional: writes the queries. It is called once the keys and values are on their way.
+    rillet_error *(*make_queries)(void *user, struct rillet_context *context);
+    void *user;
+} rillet_splitting;
+
 // The shape of one token's keys in a KV store.
 typedef struct rillet_kv_layout {
     size_t size;
@@ -253,6 +330,8 @@ typedef struct rillet_kv_layout {
     size_t head_size;
     // 1 lets a backend keep the rows in an 8-bit form of its own. The store then takes no `transform_keys`.
     uint32_t approximate;
+    // 1 for a store that only calls with `splitting` write to. A rank then keeps every row, and only its own heads.
+    uint32_t split_heads;
 } rillet_kv_layout;
 
 // One context's share of a `rillet_kv_attention`.
@@ -296,6 +375,9 @@ typedef struct rillet_kv_attention {
                                     const rillet_tensor *stored,
                                     const rillet_tensor *out);
     void *user;
+    // Optional. The `tokens` and `queries` of a sequence are then those that this rank has, and its `writes` take those
+    // of all. `transform_keys` sees only this rank's heads.
+    const struct rillet_splitting *splitting;
 } rillet_kv_attention;
 
 // A tensor in a weight file.
@@ -318,6 +400,13 @@ typedef struct rillet_adapter {
     float scale;
 } rillet_adapter;
 
+// An axis of a stored tensor is `blocks` equal blocks, and `run` is taken from each. With no blocks, all of it is.
+typedef struct rillet_weight_part {
+    size_t axis;
+    size_t blocks;
+    struct rillet_span run;
+} rillet_weight_part;
+
 // Asks for one tensor of a weight file, dense and on the context's device.
 typedef struct rillet_weight_request {
     size_t size;
@@ -336,6 +425,8 @@ typedef struct rillet_weight_request {
     // Merged in f32 before the conversion.
     const struct rillet_adapter *adapters;
     size_t adapter_count;
+    // Optional: the part to read, in place of all. Not with `rows`.
+    struct rillet_weight_part part;
 } rillet_weight_request;
 
 // The host table. It lasts until the process ends. Entries that return an error return NULL on success, and write
@@ -395,7 +486,7 @@ typedef struct rillet_host {
     // Cancels the task, and waits for it to stop.
     void (*task_release)(struct rillet_task *task);
     rillet_error *(*launch)(struct rillet_context *context, const struct rillet_launch *launch);
-    // Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn` or `nvrtc`.
+    // Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn`, `nvrtc` or `nccl`.
     rillet_error *(*library_symbol)(struct rillet_context *context, const char *library, const char *name, void **symbol);
     // Lends this context's handle until the current call returns: for `cuda` its `CUstream`, on which all device work must
     // go; for `cublasLt`; or for `cudnn`, with the stream set. While a graph is recorded it gives
@@ -415,6 +506,38 @@ typedef struct rillet_host {
     rillet_error *(*convolve)(struct rillet_context *context, const struct rillet_convolution *request);
     // Runs the request on the backend that the user named, else on the one that scores it highest.
     rillet_error *(*attend)(struct rillet_context *context, const struct rillet_attention *request);
+    // While a model loads, lets the core choose its layout or check the user's. With several ranks, a family that never
+    // calls it is refused.
+    rillet_error *(*ranks_arrange)(struct rillet_context *context, const struct rillet_divisible *divisible);
+    rillet_error *(*ranks_layout)(struct rillet_context *context, struct rillet_layout *layout);
+    // Starts to give every member all of a dense tensor. Each has filled a run of its first axis, and `runs` has their
+    // lengths. Call `ranks_finish` before the tensor is used or released.
+    //
+    // Here and below, all the members make the same calls in the same order, and a graph can hold them. They are not for
+    // loading, a task's thread, `read`, `describe`, or a decoder without `across_ranks`.
+    rillet_error *(*ranks_gather)(struct rillet_context *context,
+                                  const struct rillet_group *group,
+                                  const rillet_tensor *whole,
+                                  const size_t *runs);
+    // Puts later work behind every gather that has been started.
+    rillet_error *(*ranks_finish)(struct rillet_context *context);
+    // Adds the members' dense `parts` to dense `out`, in f32 and in the members' order. Without `runs`, `out` has their
+    // shape, and must be the same on all. With them, it is this member's run of their first axis.
+    rillet_error *(*ranks_sum)(struct rillet_context *context,
+                               const struct rillet_group *group,
+                               const rillet_tensor *parts,
+                               const size_t *runs,
+                               const rillet_tensor *out);
+    // On CUDA, calls `body` with the `ncclComm_t` of all the ranks and the `CUstream` that its work must go on, in order
+    // with the context's. The communicator does not block, so `body` makes one call or one group, and may leave it in
+    // progress. It must not use the context.
+    rillet_error *(*ranks_lend)(struct rillet_context *context, rillet_error *(*body)(void *user,
+                                                                                      void *communicator,
+                                                                                      void *stream), void *user);
+    // As `attend`, over tokens that the ranks share.
+    rillet_error *(*attend_split)(struct rillet_context *context,
+                                  const struct rillet_attention *request,
+                                  const struct rillet_splitting *splitting);
     // Makes a store with no rows.
     rillet_error *(*kv_create)(struct rillet_context *context,
                                const struct rillet_kv_layout *layout,
@@ -445,6 +568,11 @@ typedef struct rillet_host {
                              struct rillet_span rows,
                              const rillet_tensor *keys,
                              const rillet_tensor *values);
+    // Copies the store of member `from` over those of the others, which have reserved the same rows in the same way.
+    rillet_error *(*kv_broadcast)(struct rillet_context *context,
+                                  struct rillet_kv *kv,
+                                  const struct rillet_group *group,
+                                  size_t from);
     void (*kv_release)(struct rillet_kv *kv);
     // Gives a fork of the longest prefix of these rows that the context's model has stored, and its length. The fork is
     // NULL unless that is worth taking over the `held` rows, which the caller has already.

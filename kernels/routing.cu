@@ -1,7 +1,11 @@
 // Sending tokens to their experts, and bringing the results back.
 // needs: experts.cuh
-// check: -DT=bf16 -DEXPERTS=64 -DCHOSEN=8
-// check: -DT=f32 -DEXPERTS=3 -DCHOSEN=1
+// check: -DT=bf16 -DEXPERTS=64 -DCHOSEN=8 -DFIRST_HELD=0 -DHELD=64
+// check: -DT=f32 -DEXPERTS=3 -DCHOSEN=1 -DFIRST_HELD=1 -DHELD=2
+
+// That of a choice whose expert is on another rank. Tiles number the HELD experts from 0.
+constexpr u32 NO_SLOT = ~0u;
+INLINE bool is_real(u32 slot) { return HELD == EXPERTS || slot != NO_SLOT; }
 
 // A warp takes a token. The shares are the softmax of the chosen logits.
 extern "C" __global__ void route(const f32* logits, u32 tokens, u32* choices, f32* shares) {
@@ -31,17 +35,17 @@ extern "C" __global__ void route(const f32* logits, u32 tokens, u32* choices, f3
 
 // One block, with a thread for each expert at least. The order within an expert varies, and no result depends on it.
 extern "C" __global__ void sort(const u32* choices, u32 count, u32* slots, u32* sources, Tile* tiles, int most_tiles, int tile_slots) {
-    __shared__ int counts[EXPERTS], starts[EXPERTS], used;
+    __shared__ int counts[HELD], starts[HELD], used;
     const int own = threadIdx.x;
     let_next_start();
-    if (own < EXPERTS) counts[own] = 0;
+    if (own < HELD) counts[own] = 0;
     await_previous();
     __syncthreads();
-    for (u32 i = own; i < count; i += blockDim.x) slots[i] = atomicAdd(&counts[choices[i]], 1);
+    for (u32 i = own; i < count; i += blockDim.x) slots[i] = choices[i] - FIRST_HELD < HELD ? atomicAdd(&counts[choices[i] - FIRST_HELD], 1) : NO_SLOT;
     __syncthreads();
-    if (own < EXPERTS) {
+    if (own < HELD) {
         int start = 0, tile = 0, all = 0;
-        for (int expert = 0; expert < EXPERTS; expert++) {
+        for (int expert = 0; expert < HELD; expert++) {
             const int needed = (counts[expert] + tile_slots - 1) >> (__ffs(tile_slots) - 1);
             if (expert < own) start += counts[expert], tile += needed;
             all += needed;
@@ -52,7 +56,8 @@ extern "C" __global__ void sort(const u32* choices, u32 count, u32* slots, u32* 
     }
     __syncthreads();
     for (int tile = used + own; tile < most_tiles; tile += blockDim.x) tiles[tile] = {0, 0, 0, used};
-    for (u32 i = own; i < count; i += blockDim.x) sources[slots[i] += starts[choices[i]]] = i / CHOSEN;
+    for (u32 i = own; i < count; i += blockDim.x)
+        if (is_real(slots[i])) sources[slots[i] += starts[choices[i] - FIRST_HELD]] = i / CHOSEN;
 }
 
 // Copies each row of `pieces` times 16 bytes to its slots, with its scale if it has one.
@@ -62,6 +67,7 @@ extern "C" __global__ void spread(const uint4* rows, const f32* scales, u64 toke
     const uint4 value = rows[thread_index()];
     EACH(choice, CHOSEN) {
         const u64 slot = slots[token * CHOSEN + choice];
+        if (!is_real(slot)) continue;
         out[slot * pieces + piece] = value;
         if (scales && piece == 0) out_scales[slot] = scales[token];
     }
@@ -73,9 +79,9 @@ extern "C" __global__ void collect(const T* results, const u32* slots, const f32
     await_previous();
     const u64 at = 8 * thread_index(), token = at / width;
     if (token >= tokens) return;
-    f32 sums[8], terms[CHOSEN][8];
+    f32 sums[8], terms[CHOSEN][8] = {};
     load(x + at, sums);
-    EACH(choice, CHOSEN) load(results + (u64)slots[token * CHOSEN + choice] * width + at % width, terms[choice]);
+    EACH(choice, CHOSEN) if (const u32 slot = slots[token * CHOSEN + choice]; is_real(slot)) load(results + (u64)slot * width + at % width, terms[choice]);
     EACH(choice, CHOSEN) EACH(i, 8) sums[i] += shares[token * CHOSEN + choice] * terms[choice][i];
     store(sums, x + at);
 }

@@ -62,10 +62,10 @@ INLINE float2 row_largest_and_sum(f32 x, f32 y) {
 #define EACH_ELEMENT _Pragma("unroll") for (int i = 0; i < VECTOR; i++)
 
 extern "C" __global__ void __launch_bounds__(LANES * ROWS)
-rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 out_stride, u32 count, u32 group_rows,
+rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 out_stride, u32 count, u32 group_rows, u32 first_row,
      Table bias, Table gate, Table scale, Table shift, Rotation rotation, f32 epsilon, f32 gain, f32* scales, f32* lengths) {
     // Threads beyond the last row repeat it without storing, so that every one reaches the barriers.
-    const u32 asked = blockIdx.x * ROWS + threadIdx.y, row = min(asked, count - 1), group = row / group_rows;
+    const u32 asked = blockIdx.x * ROWS + threadIdx.y, row = min(asked, count - 1), number = first_row + row, group = number / group_rows;
     const bool real = asked < count;
     f32 value[ITEMS][VECTOR] = {}, term[VECTOR], factor[VECTOR];
     let_next_start();
@@ -108,7 +108,7 @@ rows(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 
             if (has(SILU)) y[i] = silu(y[i]);
         }
         if constexpr (has(ROTATE)) {
-            const u32 frame = row / (u32)rotation.place_count, place = row % (u32)rotation.place_count;
+            const u32 frame = number / (u32)rotation.place_count, place = number % (u32)rotation.place_count;
             const int channel = column % HEAD_SIZE;
             load(rotation.frames + (u64)frame * HEAD_SIZE + channel, factor);
             load(rotation.places + (u64)place * HEAD_SIZE + channel, term);

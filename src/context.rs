@@ -1,12 +1,13 @@
 //! What every call into a plugin receives: a queue, and the way back to the runtime.
 
+use crate::comm::{Layout, Wishes, World};
 use crate::device::Queue;
 use crate::device::cuda;
 use crate::host;
 use crate::objects::Runtime;
 use crate::profile::OpenStage;
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, Error, Map, Owner, Result, bail, ensure};
+use rillet_base::{Attention, Dtype, Error, Map, Owner, Result, bail, ensure, error};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -47,6 +48,11 @@ pub struct Context {
     pub precision: Precision,
     /// The number of the model that it works for.
     pub model: u64,
+    /// What the user chose, while the model loads and has no layout yet.
+    pub wishes: Cell<Option<Wishes>>,
+    pub layout: Cell<Layout>,
+    /// Whether every rank makes its calls.
+    pub collective: bool,
     pub cancel: Arc<AtomicBool>,
     shielded: Cell<bool>,
     has_recorded: Cell<bool>,
@@ -86,6 +92,9 @@ impl Context {
             runtime: runtime.clone(),
             precision,
             model,
+            wishes: Cell::default(),
+            layout: Cell::new(Layout::ALONE),
+            collective: false,
             cancel,
             shielded,
             has_recorded,
@@ -105,7 +114,35 @@ impl Context {
         // SAFETY: plugins return null or an error from the host table.
         let outcome = unsafe { host::take_error(entry(self.as_abi())) };
         let result = self.result.take();
-        outcome.map(|()| result)
+        outcome.map(|()| result).inspect_err(|error| self.note_failure(error))
+    }
+
+    pub fn layout(&self) -> Layout {
+        self.layout.get()
+    }
+
+    pub fn world(&self) -> Result<&World> {
+        let world = self.runtime.world.as_ref().filter(|_| self.collective);
+        world.ok_or_else(|| error!(InvalidArgument, "this call is one rank's own, and cannot reach others"))
+    }
+
+    /// The other ranks would wait for this one.
+    pub fn note_failure(&self, error: &Error) {
+        self.world().iter().for_each(|world| world.note_failure(error));
+    }
+
+    /// Chooses the layout of the model that is loading.
+    pub fn arrange(&self, model: &abi::Divisible) -> Result<()> {
+        let wishes =
+            self.wishes.take().ok_or_else(|| error!(State, "the ranks are arranged once, as a model loads"))?;
+        let (layout, warning) = Layout::choose(
+            self.runtime.world.as_ref().map_or([0, 1], |world| [world.rank, world.count]),
+            wishes,
+            model,
+        )?;
+        warning.iter().for_each(|warning| self.runtime.log(abi::LOG_WARNING, warning));
+        self.layout.set(layout);
+        Ok(())
     }
 
     /// One request to cancel stops one call.

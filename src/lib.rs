@@ -2,6 +2,7 @@
 
 mod api;
 mod cache;
+mod comm;
 mod context;
 mod device;
 mod host;

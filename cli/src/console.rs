@@ -3,6 +3,7 @@
 use indicatif::{ProgressBar, ProgressStyle};
 use rillet_rs::{Observer, abi};
 use serde_json::Value as Json;
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::sync::LazyLock;
 
@@ -13,12 +14,26 @@ pub static CONSOLE: LazyLock<Console> = LazyLock::new(|| {
     Console(ProgressBar::no_length().with_style(style))
 });
 
+thread_local! {
+    static SPEAKS: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Sets whether this thread's messages, progress and reports are shown. One rank speaks for all.
+pub fn speak(speaks: bool) {
+    SPEAKS.set(speaks);
+}
+
 impl Console {
     pub fn say(&self, message: &str) {
-        let _ = self.0.suspend(|| writeln!(io::stderr(), "{message}"));
+        if SPEAKS.get() {
+            let _ = self.0.suspend(|| writeln!(io::stderr(), "{message}"));
+        }
     }
 
     pub fn show(&self, stage: &str, done: u64, total: Option<u64>) {
+        if !SPEAKS.get() {
+            return;
+        }
         if self.0.message() != stage {
             self.0.reset();
             self.0.set_message(stage.to_owned());
@@ -28,7 +43,9 @@ impl Console {
     }
 
     pub fn clear(&self) {
-        self.0.finish_and_clear();
+        if SPEAKS.get() {
+            self.0.finish_and_clear();
+        }
     }
 }
 
@@ -49,7 +66,7 @@ impl Observer for Console {
 
 pub fn print(lines: &[String]) -> anyhow::Result<()> {
     CONSOLE.clear();
-    Ok(lines.iter().try_for_each(|line| writeln!(io::stdout(), "{line}"))?)
+    Ok(lines.iter().filter(|_| SPEAKS.get()).try_for_each(|line| writeln!(io::stdout(), "{line}"))?)
 }
 
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {

@@ -5,7 +5,7 @@ use crate::output::{Destination, Still, labelled};
 use crate::request::{self, Request};
 use crate::setup::parse_size;
 use anyhow::{Result, bail, ensure};
-use rillet_rs::{Options, Sampler};
+use rillet_rs::{Options, Rank, Sampler};
 use serde_json::json;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -32,12 +32,18 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    arguments.request.flags.on_ranks(|rank| run_as(arguments, rank))
+}
+
+fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let Arguments { size, output, count, steps, guidance, .. } = arguments;
     let (still, path) =
         (Still::of(output)?, |take: i64| if *count > 1 { labelled(output, &take.to_string()) } else { output.clone() });
     ensure!(guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
-    let destinations: Vec<_> = (0..*count).map(|take| Destination::create(&path(take))).collect::<Result<_>>()?;
-    let (mut request, mut decoder_options) = (Request::open(&arguments.request, "image")?, json!({}));
+    let destinations: Vec<_> = (0..*count)
+        .map(|take| rank.leads().then(|| Destination::create(&path(take))).transpose())
+        .collect::<Result<_>>()?;
+    let (mut request, mut decoder_options) = (Request::open(&arguments.request, rank, "image")?, json!({}));
     let undecodable = request.description["parts"]["decoder"]["problem"].as_str().map(str::to_owned);
     if let Some(problem) = undecodable.as_ref().filter(|_| still != Still::Safetensors) {
         bail!("{problem}; only latents can be written, to a .safetensors file");
@@ -48,8 +54,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     options["steps"] = json!(steps);
     request.set(["guidance_scale", "cfg_text_scale"], *guidance);
     let mut samplers: Vec<Sampler> = (0..*count).map(|take| request.sampler(take)).collect::<Result<_>>()?;
-    let mut decoder =
-        undecodable.is_none().then(|| request.model.decoder(&Options::new(&decoder_options)?)).transpose()?;
+    let decodes = undecodable.is_none() && (rank.leads() || decoder_options["across_ranks"] == true);
+    let mut decoder = decodes.then(|| request.model.decoder(&Options::new(&decoder_options)?)).transpose()?;
 
     let start = Instant::now();
     finish(&mut samplers)?;
@@ -59,7 +65,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Some(decoder) => decoder.push(&latents.view()).and_then(|()| decoder.take(still.pixel_format()))?,
             None => None,
         };
-        still.write(destination, picture.as_ref(), latents)?;
+        destination.map_or(Ok(()), |destination| still.write(destination, picture.as_ref(), latents))?;
         let made = sampler.describe()?;
         CONSOLE.say(&format!(
             "{}: {}x{}, made in {:.1} s",

@@ -3,6 +3,7 @@
 use crate::console::{self, gigabytes, items, members, plain};
 use crate::setup::{Flags, Session};
 use anyhow::{Result, bail};
+use rillet_rs::Rank;
 use serde_json::Value as Json;
 use std::path::PathBuf;
 
@@ -20,7 +21,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let session = Session::start(&arguments.flags)?;
+    arguments.flags.on_ranks(|rank| run_as(arguments, rank))
+}
+
+fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
+    let session = Session::start(&arguments.flags, rank)?;
     session.refuse_other_settings()?;
     let description = session.open(&arguments.model)?.describe()?;
     if arguments.json {

@@ -56,12 +56,13 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
     };
+    console::speak(true);
     console::CONSOLE.clear();
     match outcome {
         // A reader that has seen enough, such as a player or `head`, is no failure.
         Err(error) if !console::is_closed_pipe(&error) => {
             console::CONSOLE.say(&format!("error: {error:#}"));
-            ExitCode::FAILURE
+            rillet_rs::exit_code(error.downcast_ref()).into()
         }
         _ => ExitCode::SUCCESS,
     }

@@ -3,6 +3,7 @@
 use crate::console::{CONSOLE, items, plain};
 use crate::setup::{Flags, Session};
 use anyhow::{Result, bail};
+use rillet_rs::Rank;
 use serde_json::Value as Json;
 use std::path::PathBuf;
 
@@ -17,8 +18,12 @@ pub struct Arguments {
     flags: Flags,
 }
 
-pub fn run(Arguments { model, output, flags }: &Arguments) -> Result<()> {
-    let session = Session::start(flags)?;
+pub fn run(arguments: &Arguments) -> Result<()> {
+    arguments.flags.on_ranks(|rank| run_as(arguments, rank))
+}
+
+fn run_as(Arguments { model, output, flags }: &Arguments, rank: &Rank) -> Result<()> {
+    let session = Session::start(flags, rank)?;
     session.refuse_other_settings()?;
     let (description, mut parts) = (session.open(model)?.describe()?, Vec::new());
     for part in items(&description["schema"]["load"]["parts"]["items"]["choices"]) {

@@ -4,7 +4,7 @@ use crate::console::{CONSOLE, plain};
 use crate::picture;
 use crate::setup::{Flags, Session};
 use anyhow::{Result, bail};
-use rillet_rs::{Model, Options, Tensor};
+use rillet_rs::{Model, Options, Rank, Tensor};
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;
 
@@ -23,7 +23,7 @@ pub struct Arguments {
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i64>,
     #[command(flatten)]
-    flags: Flags,
+    pub flags: Flags,
 }
 
 pub struct Request {
@@ -37,9 +37,9 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn open(arguments: &Arguments, task: &'static str) -> Result<Self> {
+    pub fn open(arguments: &Arguments, rank: &Rank, task: &'static str) -> Result<Self> {
         let pictures = arguments.image.iter().map(|path| picture::read(path)).collect::<Result<_>>()?;
-        let session = Session::start(&arguments.flags)?;
+        let session = Session::start(&arguments.flags, rank)?;
         let model = session.open(&arguments.model)?;
         let description = model.describe()?;
         if description["schema"]["tasks"][task].is_null() {

@@ -1,8 +1,8 @@
 //! The flags that commands share, and the runtime and model that they ask for.
 
-use crate::console::{CONSOLE, gigabytes, members, plain};
-use anyhow::{Context, Result, bail, ensure};
-use rillet_rs::{Model, Runtime, Settings};
+use crate::console::{self, CONSOLE, gigabytes, members, plain};
+use anyhow::{Context, Result, bail};
+use rillet_rs::{Model, Rank, Runtime, Settings};
 use serde_json::{Value as Json, json};
 use std::path::Path;
 
@@ -23,9 +23,9 @@ pub struct Flags {
     /// The publisher's YAML file of settings
     #[arg(long, value_name = "FILE")]
     config: Option<String>,
-    /// Devices to split the work over
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    ranks: usize,
+    /// Devices to split the work over; 1, or those of the job that torchrun, mpirun or srun started, unless given
+    #[arg(long, value_name = "N")]
+    ranks: Option<usize>,
     /// The most memory to allocate on the device, such as 24G
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     memory: Option<u64>,
@@ -37,6 +37,8 @@ pub struct Flags {
 pub struct Session {
     pub runtime: Runtime,
     pub settings: Settings,
+    /// Whether it is the rank that writes the results.
+    pub leads: bool,
     options: Json,
     load: Json,
 }
@@ -78,11 +80,23 @@ fn adapter(text: &str) -> Json {
     json!({"file": from_here(file), "strength": strength})
 }
 
+impl Flags {
+    /// Calls `work` as each rank.
+    pub fn on_ranks(&self, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
+        let mut options = json!({});
+        Settings::parse(&self.set)?.apply(&json!({"alone": {}}), &mut options);
+        rillet_rs::on_ranks(self.ranks, self.device.as_deref(), options["alone"] == true, |rank| {
+            console::speak(rank.leads());
+            work(rank)
+        })
+    }
+}
+
 impl Session {
-    pub fn start(flags: &Flags) -> Result<Self> {
-        ensure!(flags.ranks == 1, "--ranks is {}; this version runs on one device", flags.ranks);
+    pub fn start(flags: &Flags, rank: &Rank) -> Result<Self> {
         let (settings, probe) = (Settings::parse(&flags.set)?, rillet_rs::probe()?);
         let mut options = json!({"device": flags.device, "memory_budget": flags.memory});
+        rank.apply(&mut options);
         settings.apply(&probe["runtime_options"], &mut options);
         let runtime = Runtime::observed(&options, &*CONSOLE)?;
 
@@ -90,18 +104,23 @@ impl Session {
         let [weights, config] = [&flags.weights, &flags.config].map(|path| path.as_deref().map(from_here));
         let mut load = json!({"precision": flags.precision, "lora": adapters, "weights": weights, "config": config});
         members(&probe["families"]).for_each(|(_, schema)| settings.apply(&schema["load"], &mut load));
-        Ok(Self { runtime, settings, options, load })
+        Ok(Self { runtime, settings, leads: rank.leads(), options, load })
     }
 
-    /// The same, on another device.
+    /// The same, on another device and as one rank.
     pub fn on_device(&self, device: &str) -> Result<Self> {
         let mut options = self.options.clone();
         options["device"] = device.into();
+        let mut load = self.load.clone();
+        for all in [&mut options, &mut load].into_iter().filter_map(Json::as_object_mut) {
+            all.retain(|name, _| !name.contains("rank") && !name.starts_with("split_"));
+        }
         Ok(Self {
             runtime: Runtime::observed(&options, &*CONSOLE)?,
             settings: Settings::parse(&[])?,
+            leads: true,
             options,
-            load: self.load.clone(),
+            load,
         })
     }
 

@@ -3,6 +3,7 @@
 use crate::console::CONSOLE;
 use crate::request::{self, Request};
 use anyhow::Result;
+use rillet_rs::Rank;
 use std::io::Write;
 
 #[derive(clap::Args)]
@@ -15,16 +16,22 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut request = Request::open(&arguments.request, "text")?;
+    arguments.request.flags.on_ranks(|rank| run_as(arguments, rank))
+}
+
+fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
+    let mut request = Request::open(&arguments.request, rank, "text")?;
     request.set(["max_tokens", "max_new_tokens"], arguments.max_tokens);
     let (mut sampler, mut out) = (request.sampler(0)?, std::io::stdout());
     CONSOLE.clear();
     loop {
         let done = sampler.step()?.done;
-        out.write_all(sampler.read("text")?.bytes())?;
-        if done {
-            return Ok(writeln!(out)?);
+        if rank.leads() {
+            out.write_all(&[sampler.read("text")?.bytes(), if done { b"\n" } else { b"" }].concat())?;
+            out.flush()?;
         }
-        out.flush()?;
+        if done {
+            return Ok(());
+        }
     }
 }

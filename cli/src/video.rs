@@ -5,7 +5,7 @@ use crate::output::{Container, Destination, Format, Writer, labelled};
 use crate::picture;
 use crate::setup::{Flags, Session, parse_size};
 use anyhow::{Context, Result, bail, ensure};
-use rillet_rs::{Decoder, Model, Options, Sampler};
+use rillet_rs::{Decoder, Model, Options, Rank, Sampler};
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;
 use std::time::Instant;
@@ -62,6 +62,13 @@ struct Job {
     output: PathBuf,
 }
 
+impl Job {
+    fn request(&self) -> Result<Options> {
+        let options = Options::new(&self.options)?;
+        self.image.iter().try_fold(options, |options, path| Ok(options.with_tensor("image", picture::read(path)?)?))
+    }
+}
+
 struct Studio<'a> {
     arguments: &'a Arguments,
     model: Model,
@@ -72,9 +79,13 @@ struct Studio<'a> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    arguments.flags.on_ranks(|rank| run_as(arguments, rank))
+}
+
+fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let container = Container::of(&arguments.output)?;
     ensure!(!arguments.endless || container == Container::StandardOutput, "--endless needs `-o -`");
-    let session = Session::start(&arguments.flags)?;
+    let session = Session::start(&arguments.flags, rank)?;
     let model = session.open(&arguments.model)?;
     let description = model.describe()?;
     ensure!(
@@ -92,6 +103,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let elsewhere = arguments
         .decoder_device
         .as_ref()
+        .filter(|_| session.leads)
         .map(|device| session.on_device(device)?.open(&arguments.model))
         .transpose()?;
     let studio = Studio { arguments, model, elsewhere, description, task };
@@ -110,7 +122,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if arguments.flags.device.is_none() {
         CONSOLE.say(&format!("device: {}", session.device_name()?));
     }
-    jobs.iter().try_for_each(|job| studio.make(job, container, &decoder_options))
+    ensure!(decoder_options["across_ranks"] != true, "`across_ranks` is for pictures; rank 0 decodes a video");
+    jobs.iter().try_for_each(|job| {
+        if session.leads { studio.make(job, container, &decoder_options) } else { studio.follow(job) }
+    })
 }
 
 impl Studio<'_> {
@@ -172,12 +187,15 @@ impl Studio<'_> {
         Ok(Job { options, image: self.arguments.image.clone().or(video["image"].as_str().map(PathBuf::from)), output })
     }
 
+    /// The part of a rank that neither decodes nor writes.
+    fn follow(&self, job: &Job) -> Result<()> {
+        let mut sampler = self.model.sampler(&self.task, &job.request()?)?;
+        while !sampler.step()?.done {}
+        Ok(sampler.wait()?)
+    }
+
     fn make(&self, job: &Job, container: Container, decoder_options: &Json) -> Result<()> {
-        let mut options = Options::new(&job.options)?;
-        if let Some(path) = &job.image {
-            options = options.with_tensor("image", picture::read(path)?)?;
-        }
-        let destination = Destination::create(&job.output)?;
+        let (options, destination) = (job.request()?, Destination::create(&job.output)?);
         let decoder_options = Options::new(decoder_options)?;
         // The two load their weights side by side.
         let (sampler, decoder) = std::thread::scope(|scope| {

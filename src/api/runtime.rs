@@ -1,6 +1,7 @@
+use super::error::guard;
 use super::handle::{self, Options, Runtime};
 use super::options::given;
-use crate::objects;
+use crate::{comm, objects};
 use rillet_abi as abi;
 use rillet_base::ffi;
 use std::ffi::c_char;
@@ -17,6 +18,19 @@ pub extern "C" fn rillet_version() -> *const c_char {
 pub unsafe extern "C" fn rillet_probe(report: *mut *mut Options) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(report, || Ok(objects::probe()?.into())) }
+}
+
+/// Writes a new NCCL unique id in hexadecimal, with a NUL, to `RILLET_RANKS_ID_BYTES` bytes. One rank asks for it, and gives it
+/// to all as the option `ranks_id`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_ranks_id(id: *mut c_char) -> *mut abi::Error {
+    guard(|| {
+        // SAFETY: the caller keeps to the header.
+        let place = unsafe { ffi::output(id.cast::<[u8; abi::RANKS_ID_BYTES]>(), "id") }?;
+        let text = comm::unique_id()?;
+        place.write(std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0)));
+        Ok(())
+    })
 }
 
 /// Loads the plugins and opens a device. `callbacks` may be NULL; else they must work until the runtime and all its
@@ -38,7 +52,7 @@ pub unsafe extern "C" fn rillet_runtime_create(
 }
 
 /// Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory`, `gpu`, `prefix_cache` (its
-/// size and counters) and, with that option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
+/// size and counters), `sent_bytes` (to other ranks) and, with that option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_runtime_describe(
     runtime: *const Runtime,

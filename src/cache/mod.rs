@@ -1,15 +1,18 @@
 //! KV storage: numbered rows in counted extents. It knows nothing of windows; the family says which rows to write and
 //! to read.
 
+mod attend;
 mod prefixes;
 
+pub use attend::{KeyTransform, KvAttention, KvSequence};
 pub use prefixes::Prefixes;
 
+use crate::comm;
 use crate::context::Context;
 use crate::device::cuda::Stream;
 use crate::registry::Backend;
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, Extent, Packed, Result, Sequence, Span, Tensor, ensure, error};
+use rillet_base::{Dtype, Extent, Group, Heads, Packed, Result, Span, Tensor, ensure, error};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -21,6 +24,8 @@ pub struct Kv {
     layers: usize,
     heads: usize,
     head_size: usize,
+    /// Whether its heads are only this rank's part of those that Ulysses shares.
+    split_heads: bool,
     /// The backend in whose own form the rows are kept, if any.
     packer: Option<Backend>,
     /// One that a fork shares is read-only.
@@ -54,8 +59,19 @@ impl Kv {
     pub fn new(context: &Context, layout: &abi::KvLayout) -> Result<Self> {
         let abi::KvLayout { layers, heads, head_size, .. } = *layout;
         ensure!(layers > 0 && heads > 0 && head_size > 0, InvalidArgument, "a KV layout has a side of 0");
+        let (split_heads, ulysses) = (layout.split_heads != 0, context.layout().ulysses());
+        let heads = if split_heads { Heads::share([heads; 2], ulysses.count, ulysses.index).keys.len() } else { heads };
         let packer = context.runtime.attention.packer(context, heads, head_size).filter(|_| layout.approximate != 0);
-        Ok(Self { layers, heads, head_size, packer, extents: Vec::new(), generation: next_generation(), user: None })
+        Ok(Self {
+            layers,
+            heads,
+            head_size,
+            split_heads,
+            packer,
+            extents: Vec::new(),
+            generation: next_generation(),
+            user: None,
+        })
     }
 
     fn rows(&self) -> usize {
@@ -83,6 +99,23 @@ impl Kv {
     /// The address and the size of each extent's memory.
     fn allocations(&self) -> impl Iterator<Item = (usize, usize)> {
         self.extents.iter().map(|extent| (extent.memory.data().addr(), extent.memory.bytes()))
+    }
+
+    /// The longest prefix that is kept on every rank and how many rows it has, if that is more than the `held` ones.
+    pub fn recall(context: &Context, labels: &[u64], held: usize) -> Result<Option<(Self, usize)>> {
+        let found = context.queue.device.prefixes.find(context.model, labels, held)?;
+        let Ok(world) = context.world() else { return Ok(found) };
+        // Their memory differs, so they may have evicted differently.
+        let rows = world.tell(found.as_ref().map_or(0, |(_, rows)| *rows))?.into_iter().min().unwrap_or(0);
+        found.filter(|_| rows > 0).map(|(mut kv, _)| kv.truncate(rows).map(|()| (kv, rows))).transpose()
+    }
+
+    pub fn broadcast(&mut self, context: &Context, group: Group, from: usize) -> Result<()> {
+        if from != group.index {
+            self.reserve(context, Span { start: 0, count: self.rows() })?;
+        }
+        self.use_from(context)?;
+        self.extents.iter().try_for_each(|extent| comm::broadcast(context, group, &extent.memory, from))
     }
 
     /// Offers the prefix cache a row for each label.
@@ -258,63 +291,4 @@ impl Drop for Kv {
     fn drop(&mut self) {
         let _ = self.settle();
     }
-}
-
-pub struct KvSequence<'a> {
-    pub kv: &'a mut Kv,
-    pub tokens: usize,
-    pub queries: usize,
-    pub writes: &'a [Span],
-    pub reads: &'a [Span],
-}
-
-/// Takes a sequence's number, a row, the keys stored from that row on, and the place for their replacements.
-pub type KeyTransform<'a> = &'a dyn Fn(usize, usize, &Tensor, &Tensor) -> Result<()>;
-
-/// Stores `new`, then runs `attention`, if any, after filling in its sequences and extents.
-pub fn store_and_attend(
-    context: &Context,
-    layer: usize,
-    new: &Extent,
-    sequences: &mut [KvSequence],
-    attention: Option<Attention>,
-    transform: Option<KeyTransform>,
-) -> Result<()> {
-    let tokens = sequences.iter().fold(0usize, |sum, sequence| sum.saturating_add(sequence.tokens));
-    let fits = new.keys.rank() == 3 && new.keys.shape() == new.values.shape() && new.rows() == tokens;
-    ensure!(fits, InvalidArgument, "keys {:?} and values {:?} are not those of {tokens} tokens", new.keys, new.values);
-    let (mut start, mut unstored) = (0, Vec::new());
-    for KvSequence { kv, tokens, writes, .. } in sequences.iter_mut() {
-        kv.use_from(context)?;
-        let rows = start..start + *tokens;
-        let own = Extent::new(new.keys.slice(0, rows.clone()), new.values.slice(0, rows));
-        if !writes.is_empty() {
-            kv.store(context, layer, writes, &own)?;
-        }
-        unstored.push(Some(own).filter(|_| writes.is_empty() && *tokens > 0));
-        start += *tokens;
-    }
-    let Some(mut attention) = attention else { return Ok(()) };
-    attention.sequences.clear();
-    let mut start = 0;
-    for (number, KvSequence { kv, queries, reads, .. }) in sequences.iter().enumerate() {
-        let first = attention.extents.len();
-        for span in *reads {
-            for piece in kv.pieces(*span)? {
-                let mut extent = kv.view(layer, &piece)?;
-                if let Some(transform) = transform {
-                    ensure!(extent.packed.is_none(), InvalidArgument, "an approximate store takes no `transform_keys`");
-                    let keys = context.queue.scratch(extent.keys.dtype(), extent.keys.shape())?;
-                    transform(number, piece.first_row, &extent.keys, &keys)?;
-                    extent.keys = keys;
-                }
-                attention.extents.push(extent);
-            }
-        }
-        attention.extents.extend(unstored[number].take());
-        let extents = Span { start: first, count: attention.extents.len() - first };
-        attention.sequences.push(Sequence { queries: Span { start, count: *queries }, extents });
-        start = start.saturating_add(*queries);
-    }
-    context.attend(&attention)
 }

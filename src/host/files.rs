@@ -98,6 +98,7 @@ unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest
             Ok(Adapter { weights: &open_weights(raw.weights)?.weights, down, up, scale: raw.scale })
         };
         Ok(ReadRequest {
+            part: Some(raw.part).filter(|part| part.blocks > 0),
             name: ffi::text(raw.name, "the name")?,
             shape: ffi::slice(raw.shape.cast(), rank, "the shape")?,
             dtype: (raw.dtype != abi::Dtype::default()).then(|| Dtype::from_abi(raw.dtype)).transpose()?,

@@ -1,7 +1,8 @@
 //! KV storage.
 
+use super::ranks::with_splitting;
 use super::{give, take_error, tensor, with_context};
-use crate::cache::{KeyTransform, Kv, KvSequence, store_and_attend};
+use crate::cache::{KeyTransform, Kv, KvAttention, KvSequence};
 use rillet_abi as abi;
 use rillet_base::{Attention, Extent, Result, Tensor, ensure, error, ffi};
 use std::ffi::c_void;
@@ -89,7 +90,7 @@ pub unsafe extern "C" fn attend(context: *mut abi::Context, request: *const abi:
                 let reads = ffi::slice(raw.reads, raw.read_count, "the reads")?;
                 Ok(KvSequence { kv: store(raw.kv)?, tokens: raw.tokens, queries: raw.queries, writes, reads })
             };
-            let mut sequences = listed.iter().map(sequence).collect::<Result<Vec<_>>>()?;
+            let sequences = listed.iter().map(sequence).collect::<Result<Vec<_>>>()?;
             let attention = |queries: Tensor| {
                 ensure!(queries.rank() == 3, InvalidArgument, "queries {queries:?} are not [count, heads, head size]");
                 let plain = Attention::new(queries, Vec::new(), Tensor::from_abi(&raw.out)?);
@@ -109,7 +110,11 @@ pub unsafe extern "C" fn attend(context: *mut abi::Context, request: *const abi:
             });
             let new = Extent::new(Tensor::from_abi(&raw.keys)?, Tensor::from_abi(&raw.values)?);
             let transform = transform.as_ref().map(|transform| transform as KeyTransform);
-            store_and_attend(context, raw.layer, &new, &mut sequences, attention, transform)
+            let request = KvAttention { layer: raw.layer, new, sequences, attention, transform };
+            if raw.splitting.is_null() {
+                return request.run(context);
+            }
+            with_splitting(context, raw.splitting, listed.len(), |splitting| request.run_split(context, splitting))
         })
     }
 }
@@ -139,6 +144,18 @@ pub unsafe extern "C" fn read(
     }
 }
 
+pub unsafe extern "C" fn broadcast(
+    context: *mut abi::Context,
+    kv: *mut abi::Kv,
+    group: *const abi::Group,
+    from: usize,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| store(kv)?.broadcast(context, *ffi::reference(group, "the group")?, from))
+    }
+}
+
 pub unsafe extern "C" fn release(kv: *mut abi::Kv) {
     // SAFETY: `create` or `fork` made it.
     unsafe { super::release::<Kv, _>(kv) }
@@ -156,8 +173,7 @@ pub unsafe extern "C" fn find_prefix(
     unsafe {
         with_context(context, |context| {
             let (fork, rows) = (ffi::output(fork, "fork")?, ffi::output(rows, "rows")?);
-            let found =
-                context.queue.device.prefixes.find(context.model, ffi::slice(labels, count, "the labels")?, held)?;
+            let found = Kv::recall(context, ffi::slice(labels, count, "the labels")?, held)?;
             rows.write(found.as_ref().map_or(0, |(_, rows)| *rows));
             fork.write(found.map_or(std::ptr::null_mut(), |(kv, _)| give(kv)));
             Ok(())

@@ -6,6 +6,7 @@ mod compute;
 mod files;
 mod kv;
 mod memory;
+mod ranks;
 mod report;
 mod task;
 mod tokenizer;
@@ -49,6 +50,13 @@ pub static TABLE: abi::Host = abi::Host {
     matmul: compute::matmul,
     convolve: compute::convolve,
     attend: compute::attend,
+    ranks_arrange: ranks::arrange,
+    ranks_layout: ranks::layout,
+    ranks_gather: ranks::gather,
+    ranks_finish: ranks::finish,
+    ranks_sum: ranks::sum,
+    ranks_lend: ranks::lend,
+    attend_split: ranks::attend,
     kv_create: kv::create,
     kv_fork: kv::fork,
     kv_reserve: kv::reserve,
@@ -56,6 +64,7 @@ pub static TABLE: abi::Host = abi::Host {
     kv_attend: kv::attend,
     kv_truncate: kv::truncate,
     kv_read: kv::read,
+    kv_broadcast: kv::broadcast,
     kv_release: kv::release,
     prefix_find: kv::find_prefix,
     prefix_store: kv::store_prefix,

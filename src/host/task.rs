@@ -41,6 +41,7 @@ pub unsafe extern "C" fn start(
                 Context::new(&context.runtime, context.precision, context.model)?,
                 user as usize,
             );
+            own.layout.set(context.layout());
             let (cancel, (sender, outcome)) = (own.cancel.clone(), channel());
             let work = move || {
                 let _bound = own.runtime.device.bind()?;

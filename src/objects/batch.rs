@@ -4,6 +4,7 @@
 use super::Sampler;
 use super::sampler::{Loan, begin_step};
 use super::stateful::State;
+use crate::comm::World;
 use crate::context::Context;
 use rillet_abi as abi;
 use rillet_base::{Result, ensure};
@@ -29,8 +30,10 @@ pub fn step_batch(samplers: &[&Sampler]) -> Result<Vec<Result<abi::Step>>> {
 /// They are of one model.
 fn step_group<'a>(samplers: &[&'a Sampler]) -> Vec<Result<abi::Step>> {
     let bound = samplers[0].object.model.runtime.device.bind();
+    let turn = samplers[0].object.model.runtime.take_turn();
     let begin = |sampler: &&'a Sampler| -> Result<Held<'a>> {
         bound.as_ref().map_err(Clone::clone)?;
+        turn.as_ref().map_err(Clone::clone)?;
         let mut state = sampler.object.hold()?;
         state.attempt(begin_step).map(|()| state)
     };
@@ -47,7 +50,7 @@ fn step_group<'a>(samplers: &[&'a Sampler]) -> Vec<Result<abi::Step>> {
     samplers.iter().zip(held).map(finish).collect()
 }
 
-/// It fails only when the streams could not be put in order.
+/// It fails only when the streams could not be put in order, or the ranks have stopped.
 fn prepare(members: &[(&Sampler, &Context)]) -> Result<()> {
     let [(first, leader), followers @ ..] = members else { return Ok(()) };
     let Some(prepare) = first.table.prepare_batch.filter(|_| !followers.is_empty()) else { return Ok(()) };
@@ -57,6 +60,7 @@ fn prepare(members: &[(&Sampler, &Context)]) -> Result<()> {
     // SAFETY: a plugin's entry, given distinct objects of its own, which are all held.
     let outcome = leader.shielded(|| leader.call(|context| unsafe { prepare(context, raws.as_ptr(), raws.len()) }));
 
+    leader.runtime.world.iter().try_for_each(World::check)?;
     if let Err(error) = outcome {
         leader.runtime.log(abi::LOG_WARNING, &format!("a batch's samplers step one by one: {error}"));
     }

@@ -42,7 +42,7 @@ impl Cache {
         parent: &Context,
         fork: impl FnOnce(*mut abi::Context, *mut *mut c_void) -> *mut abi::Error,
     ) -> Result<Self> {
-        let (table, context, mut raw) = (table_of(model)?, model.context()?, std::ptr::null_mut());
+        let (table, context, mut raw) = (table_of(model)?, model.context(true)?, std::ptr::null_mut());
         parent.call(|parent| fork(parent, &mut raw))?;
         // SAFETY: the caller's promise.
         let object = unsafe { Stateful::adopt(model, table.lifecycle, KIND, Map::new(), context, raw) }?;
@@ -51,6 +51,7 @@ impl Cache {
 
     pub fn append(&self, given: &Map) -> Result<()> {
         let append = entry(self.table.append, "append")?;
+        let _turn = self.object.model.runtime.together("appending to a cache", given)?;
         self.object.enter(|state| {
             let outcome = self.object.update(state, KIND, given, append);
             state.context.release_scratch();
@@ -60,6 +61,7 @@ impl Cache {
 
     pub fn truncate(&self, length: usize) -> Result<()> {
         let truncate = entry(self.table.truncate, "truncate")?;
+        let _turn = self.object.model.runtime.together("truncating a cache", &Map::new().with("length", length))?;
         // SAFETY: a plugin's entry, given its own object.
         self.object
             .enter(|state| state.context.call(|context| unsafe { truncate(context, self.object.raw(), length) }))
@@ -68,6 +70,7 @@ impl Cache {
 
     pub fn export(&self) -> Result<Map> {
         let contents = entry(self.table.contents, "contents")?;
+        let _turn = self.object.model.runtime.together("exporting a cache", &Map::new())?;
         // SAFETY: a plugin's entry, given its own object.
         self.object.enter(|state| state.context.call(|context| unsafe { contents(context, self.object.raw()) }))
     }

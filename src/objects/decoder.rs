@@ -76,6 +76,8 @@ impl Decoder {
     pub fn push(&self, latents: &Tensor) -> Result<()> {
         let (measure, decode) = (entry(self.table.measure, "measure")?, entry(self.table.decode, "decode")?);
         let limit = self.object.options.need("queue_pictures", Map::count)?;
+        let agree = || self.object.model.runtime.together("decoding", &Map::new().with("latents", latents.clone()));
+        let _turn = self.object.options.flag("across_ranks").then(agree).transpose()?;
         self.object.enter(|State { context, own, .. }| {
             let (queue, raw, mut shape) = (&context.queue, self.object.raw(), [0, 0, 0, 3]);
             ensure!(

@@ -2,12 +2,13 @@
 
 use super::Runtime;
 use super::inputs::{detached, with_inputs};
+use crate::comm::{Layout, Wishes};
 use crate::context::{Context, Precision};
 use crate::device::Queue;
 use crate::registry::{Family, entry};
 use crate::weights::{Packer, Source};
 use rillet_base::ffi::c_string;
-use rillet_base::{Map, Result, bail, ensure, error, unknown_name};
+use rillet_base::{Map, Result, Value, bail, ensure, error, unknown_name};
 use std::ffi::c_void;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,6 +18,7 @@ pub struct Model {
     pub runtime: Arc<Runtime>,
     pub family: Arc<Family>,
     pub precision: Precision,
+    layout: Layout,
     raw: usize,
     /// No other model has it, so that none takes this one's prefixes.
     number: u64,
@@ -88,13 +90,25 @@ fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -
 
 impl Model {
     pub fn load(runtime: &Arc<Runtime>, path: &Path, given: &Map) -> Result<Arc<Self>> {
-        let (source, given) = locate(runtime, path, given)?;
-        Self::load_from(runtime, source.into(), path, &given)
+        let load = || {
+            locate(runtime, path, given)
+                .and_then(|(source, given)| Self::load_from(runtime, source.into(), path, &given))
+        };
+        let Some(world) = &runtime.world else { return load() };
+        // Each rank may load other parts ahead of time.
+        let (_bound, _turn) =
+            (runtime.device.bind()?, runtime.together("loading a model", &given.clone().with("parts", Value::Null))?);
+        world.compare_outcomes(load().map(|model| (model.clone(), model.source.digests())))
     }
 
     pub fn pack(runtime: &Arc<Runtime>, path: &Path, given: &Map, destination: &Path) -> Result<()> {
         let (chose_precision, (mut source, mut given)) =
             (given.get("precision").is_some(), locate(runtime, path, given)?);
+        ensure!(
+            runtime.world.is_none(),
+            InvalidArgument,
+            "a model is packed by one rank, and then loads on any number"
+        );
         ensure!(source.packed_options().is_none(), InvalidArgument, "{} is packed already", path.display());
         let packer = Arc::new(Mutex::new(Packer::new(destination)?));
         source.packer = Some(packer.clone());
@@ -120,24 +134,31 @@ impl Model {
         let options = family.schema.load.resolve(given, None)?.with("family", family.name);
         let precision = Precision::of(&options);
         let context = Context::new(runtime, precision, number)?;
+        context.wishes.set(Some(Wishes::of(&options)));
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
         let described = options.with_abi(|options| {
             // SAFETY: a plugin's entry. The source stays until the model is released.
             context.call(|context| unsafe { load(context, std::ptr::from_ref(&*source).cast(), options, &mut raw) })
         })?;
-        let description = described.with("family", family.name).with("options", detached(&options));
+        let (layout, name) = (context.layout(), family.name);
+        let unsplit = context.wishes.take().is_some() && runtime.world.is_some();
+        let description = described.with("family", name).with("options", layout.in_force(detached(&options)));
         let loaded = context.queue.wait();
         let (runtime, loader) = (runtime.clone(), Mutex::new(context));
-        let model = Self { runtime, family, precision, raw: raw as usize, number, description, loader, source };
+        let model = Self { runtime, family, precision, layout, raw: raw as usize, number, description, loader, source };
+        ensure!(!unsplit, Unsupported, "the {name} family runs on one rank");
         loaded.map(|()| Arc::new(model))
     }
 
     pub fn derive(self: &Arc<Self>, given: &Map) -> Result<Arc<Self>> {
         ensure!(self.family.schema.can_derive(), Unsupported, "the {} family derives no models", self.family.name);
+        ensure!(!self.layout.splits_weights(), Unsupported, "a model with `split_weights` derives no others");
+        let _turn = self.runtime.together("deriving a model", given)?;
         let (options, derive) =
             (self.family.schema.derive.resolve(given, None)?, entry(self.family.table.derive, "derive")?);
         let _bound = self.runtime.device.bind()?;
         let (context, mut raw) = (Context::new(&self.runtime, self.precision, next_number())?, None);
+        context.layout.set(self.layout);
         let outcome = with_inputs(&context, self, &options, |options| {
             let mut made = std::ptr::null_mut();
             // SAFETY: a plugin's entry, given its own model and a place for the new one.
@@ -150,17 +171,25 @@ impl Model {
             runtime: self.runtime.clone(),
             family: self.family.clone(),
             precision: self.precision,
+            layout: self.layout,
             raw,
             number: context.model,
             description: self.description.clone(),
             loader: Mutex::new(context),
             source: self.source.clone(),
         });
-        outcome.map(|()| Arc::new(model.expect("the plugin succeeded")))
+        let outcome = outcome.map(|()| Arc::new(model.expect("the plugin succeeded")));
+        match &self.runtime.world {
+            Some(world) => world.compare_outcomes(outcome.map(|model| (model, Default::default()))),
+            None => outcome,
+        }
     }
 
-    pub fn context(&self) -> Result<Box<Context>> {
-        Context::new(&self.runtime, self.precision, self.number)
+    /// `collective` is whether every rank makes its calls.
+    pub fn context(&self, collective: bool) -> Result<Box<Context>> {
+        let mut context = Context::new(&self.runtime, self.precision, self.number)?;
+        (context.layout, context.collective) = (self.layout.into(), collective);
+        Ok(context)
     }
 
     pub fn raw(&self) -> *mut c_void {
@@ -183,9 +212,10 @@ impl Model {
     }
 
     pub fn run(self: &Arc<Self>, task: &str, given: &Map) -> Result<Map> {
+        let _turn = self.runtime.together(&format!("running `{task}`"), given)?;
         let (options, run) = (self.options_for("run", task, given)?, entry(self.family.table.run, "run")?);
         let _bound = self.runtime.device.bind()?;
-        let context = self.context()?;
+        let context = self.context(true)?;
         let result = with_inputs(&context, self, &options, |options| {
             // SAFETY: a plugin's entry, given its own model.
             context.call(|context| unsafe { run(context, self.raw(), c_string(task).as_ptr(), options) })

@@ -1,6 +1,7 @@
 //! A runtime: plugins, one device, and the caller's callbacks.
 
 use crate::cache::Prefixes;
+use crate::comm::World;
 use crate::device::cpu::Threads;
 use crate::device::cuda::{self, Gpu, GpuSettings, libraries};
 use crate::device::{Device, Ledger};
@@ -12,11 +13,13 @@ use rillet_abi as abi;
 use rillet_base::ffi::c_string;
 use rillet_base::{Map, Result, bail, ensure};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard};
 
 pub struct Runtime {
     pub attention: Router,
+    /// None for one rank.
+    pub world: Option<World>,
     pub device: Arc<Device>,
     pub registry: Registry,
     pub graphs: bool,
@@ -84,8 +87,13 @@ impl Runtime {
         });
         options.set("device", device.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.index)));
         options.set("threads", device.threads.count());
+        let world = World::join(&device, &options)?;
+        if let Some(World { rank, count, .. }) = &world {
+            options = options.with("rank", *rank).with("ranks", *count);
+        }
         Ok(Arc::new(Self {
             attention,
+            world,
             device,
             registry,
             graphs: options.flag("graphs"),
@@ -93,6 +101,17 @@ impl Runtime {
             options,
             callbacks,
         }))
+    }
+
+    /// Begins a call that every rank makes, once they agree on it.
+    pub fn together(&self, call: &str, options: &Map) -> Result<Option<MutexGuard<'_, ()>>> {
+        let (_bound, turn) = (self.device.bind()?, self.take_turn()?);
+        self.world.iter().try_for_each(|world| world.agree(call, options)).map(|()| turn)
+    }
+
+    /// As `together`, for a step: there is nothing to agree on, so it does not wait.
+    pub fn take_turn(&self) -> Result<Option<MutexGuard<'_, ()>>> {
+        self.world.as_ref().map(World::take_turn).transpose()
     }
 
     pub fn log(&self, level: i32, message: &str) {
@@ -117,6 +136,7 @@ impl Runtime {
         Ok(describe_plugins(&self.registry)
             .with("options", self.options.clone())
             .with("memory", memory)
+            .with("sent_bytes", self.world.as_ref().map(World::sent_bytes))
             .with("prefix_cache", self.device.prefixes.describe())
             .with("profile", self.profile.as_ref().map(Profile::describe))
             .with("gpu", gpu))
@@ -127,6 +147,7 @@ impl Drop for Runtime {
     fn drop(&mut self) {
         let _bound = self.device.bind();
         self.attention.release_plans();
+        self.world = None;
     }
 }
 

@@ -46,6 +46,7 @@ impl Sampler {
     }
 
     pub fn step(&self) -> Result<abi::Step> {
+        let _turn = self.object.model.runtime.take_turn()?;
         self.object.enter(|state| begin_step(state).and_then(|()| self.finish_step(state)))
     }
 
@@ -58,6 +59,7 @@ impl Sampler {
 
     pub fn update(&self, given: &Map) -> Result<()> {
         let update = entry(self.table.update, "update")?;
+        let _turn = self.object.model.runtime.together("updating a sampler", given)?;
         self.object.enter(|state| recall_loan(state).and_then(|()| self.object.update(state, "sampler", given, update)))
     }
 
@@ -103,6 +105,7 @@ impl Sampler {
 
     pub fn fork_cache(&self, name: &str) -> Result<Cache> {
         let fork = entry(self.table.fork_cache, "fork_cache")?;
+        let _turn = self.object.model.runtime.together("forking a sampler's cache", &Map::new().with("name", name))?;
         self.object.enter(|state| {
             // SAFETY: a plugin's entry, which makes an object of its cache extension.
             state.context.shielded(|| unsafe {

@@ -40,11 +40,14 @@ impl<Own: Default> Stateful<Own> {
         task: &str,
         given: &Map,
     ) -> Result<Self> {
+        let collective = kind != "decoder" || given.flag("across_ranks");
+        let _turn =
+            collective.then(|| model.runtime.together(&format!("making a {kind} for `{task}`"), given)).transpose()?;
         let options = model.options_for(kind, task, given)?;
         // SAFETY: the caller's promise.
         let create = entry(unsafe { ffi::growable(lifecycle, "a lifecycle") }?.create, "create")?;
         let _bound = model.runtime.device.bind()?;
-        let (context, mut raw) = (model.context()?, std::ptr::null_mut());
+        let (context, mut raw) = (model.context(collective)?, std::ptr::null_mut());
         let mut made = false;
         let outcome = with_inputs(&context, model, &options, |options| {
             let task = c_string(task);
@@ -167,6 +170,7 @@ impl<Own> State<Own> {
             bail!(State, "an earlier call failed, so the object must be reset or released: {failure}");
         }
         let outcome = self.context.queue.raised().and_then(|()| catch_panic(|| body(self)));
+        outcome.as_ref().err().into_iter().for_each(|error| self.context.note_failure(error));
         self.failure = outcome.as_ref().err().filter(|error| error.kind.spoils_state()).cloned();
         outcome
     }

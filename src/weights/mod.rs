@@ -21,6 +21,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use xxhash_rust::xxh3::Xxh3;
 
 pub struct Entry {
     pub shape: Vec<usize>,
@@ -72,6 +73,30 @@ impl Weights {
             _ => safetensors::entries(&file),
         };
         Ok(Self { entries: read().map_err(|error| error.within(&shown))?, path: shown })
+    }
+
+    /// Of every name and shape, and of the start of some tensors, so that it reads little.
+    fn fingerprint(&self) -> u64 {
+        const SAMPLES: usize = 32;
+        const SAMPLE_BYTES: usize = 256;
+        let mut hasher = Xxh3::new();
+        for (index, (name, Entry { shape, data, .. })) in self.entries.iter().enumerate() {
+            hasher.update(name.as_bytes());
+            hasher.update(bytemuck::cast_slice(shape));
+            match data {
+                Data::Mapped { file, bytes, .. } if index.is_multiple_of(self.entries.len().div_ceil(SAMPLES)) => {
+                    hasher.update(
+                        file.get(bytes.start..bytes.end.min(bytes.start.saturating_add(SAMPLE_BYTES)))
+                            .unwrap_or_default(),
+                    );
+                }
+                Data::Recipe(Recipe { seed, center, spread }) => {
+                    hasher.update(&[seed.to_le_bytes(), f64::from(center + spread).to_le_bytes()].concat())
+                }
+                _ => {}
+            }
+        }
+        hasher.digest()
     }
 
     pub fn entry(&self, name: &str) -> Result<&Entry> {

@@ -2,7 +2,8 @@
 
 use super::{Data, Entry, Weights, elements_of};
 use crate::device::{Epilogue, Matmul, Queue};
-use rillet_base::{Dtype, Result, Tensor, bail, ensure, error};
+use rillet_abi::WeightPart;
+use rillet_base::{Dtype, Result, Tensor, bail, ensure, error, part_of, part_shape};
 
 pub struct Adapter<'a> {
     pub weights: &'a Weights,
@@ -19,6 +20,7 @@ pub struct ReadRequest<'a> {
     pub axes: Option<Vec<usize>>,
     pub rows: Option<&'a [usize]>,
     pub adapters: Vec<Adapter<'a>>,
+    pub part: Option<WeightPart>,
 }
 
 impl Entry {
@@ -91,10 +93,15 @@ impl Weights {
             tensor = converted(queue, &tensor, Dtype::F32)?;
             request.adapters.iter().try_for_each(|adapter| adapter.merge_into(queue, &tensor))?;
         }
+        let dtype = request.dtype.unwrap_or(if queue.cuda.is_some() { compute } else { tensor.dtype() });
+        if let Some(part) = request.part {
+            ensure!(request.rows.is_none(), InvalidArgument, "a weight is read by rows or in part, and not both");
+            // A copy, since a view would keep the whole.
+            tensor = converted(queue, &part_of(&tensor, part)?, dtype)?.reshape(&part_shape(tensor.shape(), part));
+        }
         if let Some(axes) = &request.axes {
             tensor = tensor.permute(axes);
         }
-        let dtype = request.dtype.unwrap_or(if queue.cuda.is_some() { compute } else { tensor.dtype() });
         let ready = tensor.dtype() == dtype && tensor.is_dense() && tensor.device() == queue.device.id();
         if ready { Ok(tensor) } else { converted(queue, &tensor, dtype) }
     }

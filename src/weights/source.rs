@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use xxhash_rust::xxh3::xxh3_64;
 
 const DEEPEST: usize = 4;
 const MOST_ENTRIES: usize = 20_000;
@@ -27,6 +28,8 @@ pub struct Source {
     pub files: Vec<CString>,
     /// Small files whose bytes have been lent to a plugin.
     lent: Mutex<HashMap<String, Arc<[u8]>>>,
+    /// Of the weight files that have been opened.
+    fingerprints: Mutex<BTreeMap<String, u64>>,
 }
 
 #[derive(Deserialize)]
@@ -83,6 +86,7 @@ impl Source {
             packer: None,
             files: files.iter().map(|file| c_string(file)).collect(),
             lent: Mutex::default(),
+            fingerprints: Mutex::default(),
         })
     }
 
@@ -117,7 +121,22 @@ impl Source {
         Ok(lent[path].clone())
     }
 
+    /// Of each file that has been read, or for weights, sampled.
+    pub fn digests(&self) -> BTreeMap<String, u64> {
+        lock(&self.lent)
+            .iter()
+            .map(|(path, bytes)| (path.clone(), xxh3_64(bytes)))
+            .chain(lock(&self.fingerprints).clone())
+            .collect()
+    }
+
     pub fn weights(&self, path: &str) -> Result<Weights> {
+        let weights = self.open_weights(path)?;
+        lock(&self.fingerprints).insert(path.to_owned(), weights.fingerprint());
+        Ok(weights)
+    }
+
+    fn open_weights(&self, path: &str) -> Result<Weights> {
         if let Some((manifest, folder)) = &self.packed
             && let Some(file) = manifest.weights.get(path)
         {

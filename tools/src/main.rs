@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 const PUBLIC_TYPES: &str = "plugins/abi/src/public.rs";
 const PUBLIC: [&str; 2] = [PUBLIC_TYPES, "src/api/mod.rs"];
-const PLUGIN: [&str; 3] = ["plugins/abi/src/host.rs", "plugins/abi/src/requests.rs", "plugins/abi/src/plugin.rs"];
+const PLUGIN: [&str; 4] =
+    ["plugins/abi/src/host.rs", "plugins/abi/src/ranks.rs", "plugins/abi/src/requests.rs", "plugins/abi/src/plugin.rs"];
 const HANDLES: &str = "src/api/handle.rs";
 
 fn root() -> PathBuf {

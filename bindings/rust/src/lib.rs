@@ -1,6 +1,8 @@
 //! Safe Rust over `rillet.h`, which documents each call. The library is opened when it is first needed.
 
 mod error;
+mod job;
+mod launch;
 mod library;
 mod objects;
 mod options;
@@ -9,10 +11,11 @@ mod settings;
 mod tensor;
 
 pub use error::{Error, Result};
+pub use launch::{Rank, exit_code, on_ranks};
 pub use library::open_library;
 pub use objects::{Cache, Canceller, Decoder, Model, Pictures, Sampler, Step};
 pub use options::Options;
 pub use rillet_abi as abi;
-pub use runtime::{Observer, Runtime, probe};
+pub use runtime::{Observer, Runtime, probe, ranks_id};
 pub use settings::Settings;
 pub use tensor::{Data, Tensor, View, read_tensors, serialize_tensors, write_tensors};

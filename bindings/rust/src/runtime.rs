@@ -25,6 +25,13 @@ pub fn probe() -> Result<Json> {
     Options::from(unsafe { create!(probe(), options_release) }?).json()
 }
 
+/// A new NCCL unique id, for the option `ranks_id`.
+pub fn ranks_id() -> Result<String> {
+    let mut id = [0; abi::RANKS_ID_BYTES];
+    // SAFETY: that much room, in which the call leaves a string.
+    unsafe { call!(ranks_id(id.as_mut_ptr())).map(|()| CStr::from_ptr(id.as_ptr()).to_string_lossy().into_owned()) }
+}
+
 impl Runtime {
     pub fn new(options: &Json) -> Result<Self> {
         Self::create(options, std::ptr::null())

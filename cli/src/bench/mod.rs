@@ -11,7 +11,7 @@ mod wan;
 use crate::console::{self, CONSOLE, members, plain};
 use crate::setup::{Flags, Session, parse_size};
 use anyhow::{Result, bail};
-use rillet_rs::Runtime;
+use rillet_rs::{Rank, Runtime};
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;
 use std::time::Instant;
@@ -119,17 +119,21 @@ impl<'a> Timer<'a> {
         (count, unit): (usize, &str),
         mut run: impl FnMut() -> Result<()>,
     ) -> Result<Json> {
-        let (mut seconds, mut peak) = (Vec::new(), 0);
+        let (mut seconds, mut peak, mut sent) = (Vec::new(), 0, Vec::new());
         for index in 0..warm_up + self.samples {
             CONSOLE.show(stage, index as u64, Some((warm_up + self.samples) as u64));
             let start = Instant::now();
             run()?;
             seconds.push(start.elapsed().as_secs_f64());
             peak = peak.max(self.taken_bytes()?);
+            sent.extend(self.runtime.describe()?["sent_bytes"].as_u64());
         }
         let mut report = summary(&seconds[warm_up..]);
         (report["warm_up_seconds"], report["peak_bytes"]) = (seconds[..warm_up].into(), peak.into());
         (report["count"], report["unit"]) = (count.into(), unit.into());
+        if let [.., before, after] = sent[..] {
+            report["sent_bytes"] = (after - before).into();
+        }
         Ok(report)
     }
 }
@@ -147,7 +151,11 @@ fn processor() -> Option<String> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let session = Session::start(&arguments.flags)?;
+    arguments.flags.on_ranks(|rank| run_as(arguments, rank))
+}
+
+fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
+    let session = Session::start(&arguments.flags, rank)?;
     let mut report = match arguments.name {
         Name::Wan => wan::measure(&session, arguments)?,
         Name::Bagel => bagel::measure(&session, arguments)?,
@@ -174,7 +182,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             None => format!("{seconds:9.4} s a run"),
         };
         let held = stage.get("streams_held").map_or(String::new(), |count| format!(": {count} streams keep up"));
-        lines.push(format!("{name:8}{time}{peak:8.2} GB{rate:9.1} {unit} a second{held}"));
+        let sent = stage
+            .get("sent_bytes")
+            .map_or(String::new(), |bytes| format!(", {:.3} GB sent a run", console::gigabytes(bytes)));
+        lines.push(format!("{name:8}{time}{peak:8.2} GB{rate:9.1} {unit} a second{held}{sent}"));
     }
     console::print(&lines)
 }

@@ -9,7 +9,7 @@ use crate::setup::{Flags, Session, parse_size};
 use anyhow::{Context, Result, bail, ensure};
 use glam::Vec3;
 
-use rillet_rs::{Model, Options, Pictures, Sampler, Tensor};
+use rillet_rs::{Model, Options, Pictures, Rank, Sampler, Tensor};
 use serde_json::{Value as Json, json};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
@@ -151,6 +151,10 @@ fn positions(sampler: &mut Sampler) -> Result<Vec<Vec3>> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    arguments.flags.on_ranks(|rank| run_as(arguments, rank))
+}
+
+fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let kind = ending(&arguments.output);
     ensure!(
         ["bvh", "npy", "mp4"].contains(&kind.as_str()),
@@ -160,7 +164,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     ensure!(kind == "npy" || arguments.values == "frame", "--values applies only to a .npy file");
     ensure!(arguments.guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
     ensure!(arguments.speed.is_none_or(f32::is_finite), "--speed must be a finite number");
-    let session = Session::start(&arguments.flags)?;
+    let session = Session::start(&arguments.flags, rank)?;
     let model = session.open(&arguments.model)?;
     let description = model.describe()?;
     let Some(fps) = description["motion_fps"].as_u64().map(|fps| fps as usize) else {

@@ -1,8 +1,8 @@
 //! What the core offers to plugins.
 
 use crate::{
-    Attention, Convolution, Device, Dtype, Error, KvAttention, KvLayout, Launch, Matmul, Span, Tensor, Value,
-    WeightInfo, WeightRequest,
+    Attention, Convolution, Device, Divisible, Dtype, Error, Group, KvAttention, KvLayout, Launch, Layout, Matmul,
+    Span, Splitting, Tensor, Value, WeightInfo, WeightRequest,
 };
 use core::ffi::{c_char, c_void};
 
@@ -145,7 +145,7 @@ pub struct Host {
     /// Cancels the task, and waits for it to stop.
     pub task_release: unsafe extern "C" fn(task: *mut Task),
     pub launch: unsafe extern "C" fn(context: *mut Context, launch: *const Launch) -> *mut Error,
-    /// Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn` or `nvrtc`.
+    /// Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn`, `nvrtc` or `nccl`.
     pub library_symbol: unsafe extern "C" fn(
         context: *mut Context,
         library: *const c_char,
@@ -175,6 +175,47 @@ pub struct Host {
     pub convolve: unsafe extern "C" fn(context: *mut Context, request: *const Convolution) -> *mut Error,
     /// Runs the request on the backend that the user named, else on the one that scores it highest.
     pub attend: unsafe extern "C" fn(context: *mut Context, request: *const Attention) -> *mut Error,
+
+    /// While a model loads, lets the core choose its layout or check the user's. With several ranks, a family that never
+    /// calls it is refused.
+    pub ranks_arrange: unsafe extern "C" fn(context: *mut Context, divisible: *const Divisible) -> *mut Error,
+    pub ranks_layout: unsafe extern "C" fn(context: *mut Context, layout: *mut Layout) -> *mut Error,
+    /// Starts to give every member all of a dense tensor. Each has filled a run of its first axis, and `runs` has their
+    /// lengths. Call `ranks_finish` before the tensor is used or released.
+    ///
+    /// Here and below, all the members make the same calls in the same order, and a graph can hold them. They are not for
+    /// loading, a task's thread, `read`, `describe`, or a decoder without `across_ranks`.
+    pub ranks_gather: unsafe extern "C" fn(
+        context: *mut Context,
+        group: *const Group,
+        whole: *const Tensor,
+        runs: *const usize,
+    ) -> *mut Error,
+    /// Puts later work behind every gather that has been started.
+    pub ranks_finish: unsafe extern "C" fn(context: *mut Context) -> *mut Error,
+    /// Adds the members' dense `parts` to dense `out`, in f32 and in the members' order. Without `runs`, `out` has their
+    /// shape, and must be the same on all. With them, it is this member's run of their first axis.
+    pub ranks_sum: unsafe extern "C" fn(
+        context: *mut Context,
+        group: *const Group,
+        parts: *const Tensor,
+        runs: *const usize,
+        out: *const Tensor,
+    ) -> *mut Error,
+    /// On CUDA, calls `body` with the `ncclComm_t` of all the ranks and the `CUstream` that its work must go on, in order
+    /// with the context's. The communicator does not block, so `body` makes one call or one group, and may leave it in
+    /// progress. It must not use the context.
+    pub ranks_lend: unsafe extern "C" fn(
+        context: *mut Context,
+        body: unsafe extern "C" fn(user: *mut c_void, communicator: *mut c_void, stream: *mut c_void) -> *mut Error,
+        user: *mut c_void,
+    ) -> *mut Error,
+    /// As `attend`, over tokens that the ranks share.
+    pub attend_split: unsafe extern "C" fn(
+        context: *mut Context,
+        request: *const Attention,
+        splitting: *const Splitting,
+    ) -> *mut Error,
 
     /// Makes a store with no rows.
     pub kv_create: unsafe extern "C" fn(context: *mut Context, layout: *const KvLayout, kv: *mut *mut Kv) -> *mut Error,
@@ -206,6 +247,9 @@ pub struct Host {
         keys: *const Tensor,
         values: *const Tensor,
     ) -> *mut Error,
+    /// Copies the store of member `from` over those of the others, which have reserved the same rows in the same way.
+    pub kv_broadcast:
+        unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, group: *const Group, from: usize) -> *mut Error,
     pub kv_release: unsafe extern "C" fn(kv: *mut Kv),
     /// Gives a fork of the longest prefix of these rows that the context's model has stored, and its length. The fork is
     /// NULL unless that is worth taking over the `held` rows, which the caller has already.

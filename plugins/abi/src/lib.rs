@@ -8,9 +8,11 @@
 pub mod host;
 pub mod plugin;
 pub mod public;
+pub mod ranks;
 pub mod requests;
 
 pub use host::*;
 pub use plugin::*;
 pub use public::*;
+pub use ranks::*;
 pub use requests::*;

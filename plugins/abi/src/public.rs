@@ -22,6 +22,11 @@ pub const ERROR_CANCELLED: i32 = 8;
 pub const ERROR_STATE: i32 = 9;
 /// A fault in rillet or in a plugin.
 pub const ERROR_INTERNAL: i32 = 10;
+/// A rank has failed, left or not answered in time. The runtime can only be released.
+pub const ERROR_RANKS: i32 = 11;
+
+/// The room for the text that `rillet_ranks_id` writes, with its NUL.
+pub const RANKS_ID_BYTES: usize = 257;
 
 /// Something was ignored or changed, and the user should know.
 pub const LOG_WARNING: i32 = 1;

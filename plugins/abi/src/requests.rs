@@ -1,6 +1,6 @@
 //! The requests that a plugin passes to the host table. An optional tensor is absent when it is all zeros.
 
-use crate::{Context, Dtype, Error, Kv, Tensor, Weights};
+use crate::{Context, Dtype, Error, Kv, Splitting, Tensor, Weights};
 use core::ffi::{c_char, c_void};
 
 pub const ACTIVATION_NONE: u32 = 0;
@@ -149,6 +149,8 @@ pub struct KvLayout {
     pub head_size: usize,
     /// 1 lets a backend keep the rows in an 8-bit form of its own. The store then takes no `transform_keys`.
     pub approximate: u32,
+    /// 1 for a store that only calls with `splitting` write to. A rank then keeps every row, and only its own heads.
+    pub split_heads: u32,
 }
 
 /// One context's share of a `rillet_kv_attention`.
@@ -200,6 +202,9 @@ pub struct KvAttention {
         ) -> *mut Error,
     >,
     pub user: *mut c_void,
+    /// Optional. The `tokens` and `queries` of a sequence are then those that this rank has, and its `writes` take those
+    /// of all. `transform_keys` sees only this rank's heads.
+    pub splitting: *const Splitting,
 }
 
 /// A CUDA kernel and one launch of it. The source is compiled on first use and cached on disk.
@@ -248,6 +253,15 @@ pub struct Adapter {
     pub scale: f32,
 }
 
+/// An axis of a stored tensor is `blocks` equal blocks, and `run` is taken from each. With no blocks, all of it is.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct WeightPart {
+    pub axis: usize,
+    pub blocks: usize,
+    pub run: Span,
+}
+
 /// Asks for one tensor of a weight file, dense and on the context's device.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -268,4 +282,6 @@ pub struct WeightRequest {
     /// Merged in f32 before the conversion.
     pub adapters: *const Adapter,
     pub adapter_count: usize,
+    /// Optional: the part to read, in place of all. Not with `rows`.
+    pub part: WeightPart,
 }

@@ -3,6 +3,7 @@
 use crate::rope::Rope;
 use rillet_nn::autoencoder::LatentSpace;
 use rillet_nn::{Chooser, GATED_RUN, Section, SiglipConfig, SplitHeads, read_config};
+use rillet_sdk::abi::Divisible;
 use rillet_sdk::{Result, Source, ensure, error};
 use serde_json::Value as Json;
 
@@ -84,6 +85,24 @@ impl Config {
                 .then(|| VisionConfig::read(&main, &part_of(source, &json, "vit_config")?))
                 .transpose()?,
         })
+    }
+
+    /// The channels that tensor ranks take at a time. FP8 needs multiples of 16.
+    pub fn mlp_unit(&self) -> usize {
+        if self.mlp_width.is_multiple_of(2 * GATED_RUN) { 2 * GATED_RUN } else { GATED_RUN }
+    }
+
+    pub fn divisible(&self) -> Divisible {
+        let (heads, key_heads, tensor_ranks) = (self.heads, self.key_heads, self.mlp_width / self.mlp_unit());
+        Divisible {
+            heads,
+            key_heads,
+            tensor_ranks,
+            branches: 3,
+            usual_branches: 2,
+            splits_weights: 1,
+            ..Divisible::default()
+        }
     }
 
     pub fn head_size(&self) -> usize {

@@ -6,7 +6,7 @@ use crate::pass::{Block, arrange};
 use crate::sizes::{Sizes, Sizing};
 use crate::trunk;
 use rillet_nn::language::{Fingerprint, Keys};
-use rillet_nn::{Filter, Picture, gather, given_or_normal, staged};
+use rillet_nn::{Filter, Picture, given_or_normal, staged};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail};
 
 pub enum Item {
@@ -106,7 +106,7 @@ impl Item {
 
 /// Writes the embeddings of some tokens.
 pub fn embed(context: &Context, model: &Bagel, ids: &[u32], out: &Tensor) -> Result<()> {
-    gather(context, &model.network(context)?.embedding, &staged(context, ids.iter().map(|id| *id as usize), None)?, out)
+    model.network(context)?.embedding.embed(context, ids.iter().copied(), out)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -142,7 +142,7 @@ fn store(
     fill(&x)?;
     memory.past.make_room(context, count)?;
     let block = Block { memory, positions: positions.iter().map(|position| [*position; 3]).collect() };
-    let (mut pass, shares) = arrange(
+    let (mut pass, runs) = arrange(
         context,
         config,
         &network.expert,
@@ -153,7 +153,7 @@ fn store(
     pass.ranges = (kind == Kind::Text)
         .then(|| staged(context, (0..count).flat_map(|row| [0, past + row + 1]), Some(2)))
         .transpose()?;
-    trunk::run(context, config, &pass, &shares, &x, 0..config.layers)?;
+    trunk::run(context, config, &pass, &runs, &x, 0..config.layers)?;
     context.check_finite(&x, c"the context")?;
     memory.commit(labels, positions);
     memory.past.share(context)
@@ -214,7 +214,7 @@ impl Image {
                     .to_host(&canvas.by_token(&latent.reshape(&shape)), Dtype::F32)?
                     .reshape(&[count, canvas.config.token_width()]);
                 context.copy(
-                    &model.generation(context)?.embed(context, grid, &tokens, 0.0, &[])?,
+                    &model.generation(context)?.embed(context, grid, &tokens, 0..count, 0.0, &[])?,
                     &x.slice(0, 0..count),
                 )?;
                 embed(context, model, &model.vocabulary()?.image_marks()?, &x.slice(0, count..count + 2))

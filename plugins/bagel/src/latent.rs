@@ -6,6 +6,7 @@ use crate::rope::Position;
 use crate::trunk::Expert;
 use rillet_nn::{Checkpoint, Linear, Loader, Norm, Sum, add_gathered, staged, timestep_features};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
+use std::ops::Range;
 
 const TIME_FEATURES: usize = 256;
 const TABLE: &str = "latent_pos_embed.pos_embed";
@@ -116,17 +117,33 @@ impl Generation {
         })
     }
 
-    /// The f32 rows of `[tokens, token width]` at a time. Those that are `frozen` are at time 0.
-    pub fn embed(&self, context: &Context, grid: Grid, tokens: &Tensor, time: f32, frozen: &[bool]) -> Result<Tensor> {
-        let (rows, side) = (self.input.apply(context, &context.stage(tokens, context.dtype())?)?, self.canvas.side);
+    /// The f32 rows of a run of `[tokens, token width]` at a time. Those that are `frozen` are at time 0.
+    pub fn embed(
+        &self,
+        context: &Context,
+        grid: Grid,
+        tokens: &Tensor,
+        run: Range<usize>,
+        time: f32,
+        frozen: &[bool],
+    ) -> Result<Tensor> {
+        let (rows, side) = (
+            self.input.apply(context, &context.stage(&tokens.slice(0, run.clone()), context.dtype())?)?,
+            self.canvas.side,
+        );
         let features = context.stage(&timestep_features(&[time.into(), 0.0], TIME_FEATURES), context.dtype())?;
         let hidden =
             Sum::new(self.time[0].apply(context, &features)?).normalize(context, Norm::default().then_silu())?;
-        let which =
-            staged(context, (0..grid.tokens()).map(|token| usize::from(frozen.get(token) == Some(&true))), None)?;
+        let which = staged(context, run.clone().map(|token| usize::from(frozen.get(token) == Some(&true))), None)?;
         add_gathered(context, &self.time[1].apply(context, &hidden)?, &which, &rows)?;
-        let places =
-            staged(context, grid.places().map(|[frame, row, column]| (frame * side + row) * side + column), None)?;
+        let places = staged(
+            context,
+            grid.places()
+                .take(run.end)
+                .skip(run.start)
+                .map(|[frame, row, column]| (frame * side + row) * side + column),
+            None,
+        )?;
         add_gathered(context, &self.table, &places, &rows).map(|()| rows)
     }
 

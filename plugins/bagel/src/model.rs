@@ -36,6 +36,7 @@ fn open_file(source: &Source, path: Option<&str>, usual: &[&str]) -> Result<Arc<
 impl Bagel {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
         let (config, main) = (Config::read(source)?, open_file(source, options.text("weights"), &NETWORKS));
+        context.arrange(config.divisible())?;
         let canvas = main.clone().and_then(|main| Canvas::read(&main, &config));
         let vae = config.latent().and_then(|latent| {
             let file = open_file(source, None, &[VAE])?;

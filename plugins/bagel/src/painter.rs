@@ -7,8 +7,10 @@ use crate::guidance::Guidance;
 use crate::latent::{Canvas, Grid};
 use crate::schedule::{self, Schedule, Update};
 use crate::step_cache::StepCache;
+use rillet_nn::ranks::{holdings, own_tokens};
 use rillet_nn::{combine, gather, indices, normal_frames};
 use rillet_sdk::{Context, Dtype, Map, Result, Step, Tensor, Value, bail, ensure, error};
+use std::ops::Range;
 
 const USUAL_SIDE: usize = 1024;
 
@@ -135,18 +137,23 @@ impl Painter {
             latent: &self.latent,
             time,
             frozen: &self.frozen,
-            branches: branches.distinct(self.guidance.guides(time)),
+            branches: (0..).zip(branches.distinct(self.guidance.guides(time))).collect(),
         }
     }
 
-    fn take_rows(&mut self, denoiser: &Denoiser, normed: &Tensor) -> Result<()> {
-        let branches = normed.shape()[0] / self.grid.tokens();
-        denoiser.generation.velocity_into(
-            denoiser.context,
-            normed,
-            &self.velocities.slice(0, 0..branches).as_rows(),
-        )?;
-        self.predicted = Some(branches);
+    /// `rows` is where each branch is in `normed`.
+    fn take_rows(&mut self, denoiser: &Denoiser, normed: &Tensor, rows: &[Range<usize>]) -> Result<()> {
+        let (context, tokens) = (denoiser.context, self.grid.tokens());
+        for (branch, rows) in rows.iter().enumerate() {
+            let (velocity, first) = (self.velocities.at(0, branch), own_tokens(context, tokens).start);
+            denoiser.generation.velocity_into(
+                context,
+                &normed.slice(0, rows.clone()),
+                &velocity.slice(0, first..first + rows.len()),
+            )?;
+            context.gather(context.layout().replicas, &velocity, &holdings(context, branch, tokens))?;
+        }
+        self.predicted = Some(rows.len());
         Ok(())
     }
 
@@ -154,13 +161,12 @@ impl Painter {
     pub fn predict(context: &Context, model: &Bagel, requests: &mut [(&mut Self, &Branches)]) -> Result<()> {
         let (_range, denoiser) = (context.trace(c"denoising pass"), Denoiser::new(context, model)?);
         let jobs: Vec<Job> = requests.iter().map(|(painter, branches)| painter.job(branches)).collect();
-        let (rows, counts) =
-            (denoiser.embed(&jobs)?, jobs.iter().map(|job| job.branches.len() * job.grid.tokens()).collect::<Vec<_>>());
+        let (rows, places): (_, Vec<_>) = (denoiser.embed(&jobs)?, jobs.iter().map(|job| job.rows(context)).collect());
         denoiser.run_all(&rows)?;
-        let (normed, mut done) = (denoiser.norm(&rows.latent())?, 0);
-        for ((painter, _), count) in requests.iter_mut().zip(counts) {
-            painter.take_rows(&denoiser, &normed.slice(0, done..done + count))?;
-            done += count;
+        let mut normed = denoiser.norm(&rows.latent())?;
+        for ((painter, _), places) in requests.iter_mut().zip(places) {
+            painter.take_rows(&denoiser, &normed, &places)?;
+            normed = normed.slice(0, places.last().map_or(0, |last| last.end)..normed.shape()[0]);
         }
         Ok(())
     }
@@ -170,11 +176,12 @@ impl Painter {
             return Self::predict(context, model, &mut [(self, branches)]);
         }
         let (denoiser, mut cache) = (Denoiser::new(context, model)?, self.step_cache.take().expect("looked at above"));
-        let outcome = cache.run(&denoiser, self.job(branches), self.step);
+        let job = self.job(branches);
+        let (places, outcome) = (job.rows(context), cache.run(&denoiser, job, self.step));
         self.step_cache = Some(cache);
         let (normed, reused) = outcome?;
         self.reused[self.step] = reused.into();
-        self.take_rows(&denoiser, &normed)
+        self.take_rows(&denoiser, &normed, &places)
     }
 
     /// On the host.

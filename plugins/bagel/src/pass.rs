@@ -19,7 +19,7 @@ pub struct Block<'a> {
 }
 
 /// A run of rows, and its expert.
-pub type Share<'a> = (&'a Expert, Range<usize>);
+pub type Run<'a> = (&'a Expert, Range<usize>);
 
 /// With `generation`, that expert has all but the first and last row of each block.
 pub fn arrange<'a>(
@@ -29,7 +29,7 @@ pub fn arrange<'a>(
     generation: Option<&'a Expert>,
     blocks: &[Block<'a>],
     keys: Keys,
-) -> Result<(Pass<'a>, Vec<Share<'a>>)> {
+) -> Result<(Pass<'a>, Vec<Run<'a>>)> {
     let (mut distinct, mut generated, mut understood) = (Vec::new(), Vec::new(), Vec::new());
     for Block { positions, .. } in blocks {
         for (index, position) in positions.iter().enumerate() {
@@ -47,6 +47,7 @@ pub fn arrange<'a>(
         angles: context.stage(&config.rope.table(&distinct), Dtype::F32)?,
         ranges: None,
         keys,
+        dealt: None,
         blocks: blocks.iter().map(|block| (&block.memory.past, block.positions.len())).collect(),
     };
     Ok((pass, generation.map(|expert| (expert, 0..split)).into_iter().chain(runs).collect()))

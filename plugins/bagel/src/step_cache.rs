@@ -2,8 +2,10 @@
 //! None changes until its layers have run, so a step that is cancelled can be taken again.
 
 use crate::denoise::{Denoiser, Job};
-use rillet_nn::{combine, distance};
+use rillet_nn::combine;
+use rillet_nn::ranks::runs_branch;
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, ensure};
+use std::ops::Range;
 
 /// From x⁴ down.
 const TEA_POLYNOMIAL: [f64; 5] = [1.33313129e6, -1.68644226e5, 7.95050740e3, -163.747873, 1.26352397];
@@ -104,34 +106,33 @@ struct Series {
 
 impl Taylor {
     fn run(&mut self, denoiser: &Denoiser, job: Job) -> Result<(Tensor, bool)> {
-        let (context, tokens) = (denoiser.context, job.grid.tokens());
+        let (context, places) = (denoiser.context, job.rows(denoiser.context));
         let due = |series: &Series| {
             series.derivatives.is_empty()
                 || series.passes < self.warmup
                 || series.passes - series.last_computed == self.interval
         };
         let computed: Vec<usize> = (0..job.branches.len()).filter(|branch| due(&self.branches[*branch])).collect();
-        let out = context.scratch(Dtype::F32, &[job.branches.len(), tokens, denoiser.model.config.width])?;
+        let out = context.scratch(Dtype::F32, &[places.iter().map(Range::len).sum(), denoiser.model.config.width])?;
         let mut fresh = Vec::new();
         if !computed.is_empty() {
-            let rows = denoiser.embed(&[Job {
-                branches: computed.iter().map(|branch| job.branches[*branch]).collect(),
-                ..job.clone()
-            }])?;
+            let job = Job { branches: computed.iter().map(|branch| job.branches[*branch]).collect(), ..job.clone() };
+            let (places, rows) = (job.rows(context), denoiser.embed(&[job])?);
             denoiser.run_all(&rows)?;
-            fresh = (0..computed.len())
-                .map(|index| context.keep(&rows.latent().split(0, tokens).at(0, index), Dtype::F32))
+            fresh = places
+                .into_iter()
+                .map(|place| context.keep(&rows.all.slice(0, place), Dtype::F32))
                 .collect::<Result<_>>()?;
         }
         for (branch, output) in computed.iter().zip(fresh) {
             let series = &mut self.branches[*branch];
             series.restart(context, output, if series.passes + 1 >= self.warmup { self.order } else { 0 })?;
         }
-        for (branch, series) in self.branches.iter_mut().enumerate().take(job.branches.len()) {
-            series.predict(context, &out.at(0, branch))?;
+        for (series, place) in self.branches.iter_mut().zip(places) {
+            series.predict(context, &out.slice(0, place))?;
             series.passes += 1;
         }
-        Ok((denoiser.norm(&out.as_rows())?, computed.first() != Some(&0)))
+        Ok((denoiser.norm(&out)?, computed.first() != Some(&0)))
     }
 }
 
@@ -158,19 +159,19 @@ impl Series {
 }
 
 pub struct Blocks {
-    middle: std::ops::Range<usize>,
+    middle: Range<usize>,
     warmup: usize,
     threshold: f64,
     max_run: usize,
     /// The latest steps that were reused.
     run: usize,
-    /// What the first layers added, and what the middle ones did.
-    stored: Option<[Tensor; 2]>,
+    /// The number of branches, what the first layers added, and what the middle ones did.
+    stored: Option<(usize, [Tensor; 2])>,
 }
 
 impl Blocks {
     fn run(&mut self, denoiser: &Denoiser, job: Job, step: usize) -> Result<(Tensor, bool)> {
-        let (context, rows) = (denoiser.context, denoiser.embed(&[job])?);
+        let (context, branches, rows) = (denoiser.context, job.branches.len(), denoiser.embed(&[job])?);
         let added_by = |layers| {
             let change = context.keep(&rows.all, Dtype::F32)?;
             denoiser.run(&rows, layers).and_then(|()| subtract_from(context, &rows.all, &change)).map(|()| change)
@@ -179,11 +180,12 @@ impl Blocks {
         let stored = self
             .stored
             .as_ref()
-            .filter(|[old, _]| step >= self.warmup && self.run < self.max_run && old.shape() == first.shape());
-        let change = stored.map(|[old, _]| distance(context, &first, old)).transpose()?;
+            .filter(|(old, _)| step >= self.warmup && self.run < self.max_run && *old == branches)
+            .map(|(_, added)| added);
+        let change = stored.map(|[old, _]| denoiser.distance(&first, old, rows.latent().shape()[0])).transpose()?;
         let fresh = match stored.filter(|_| change.is_some_and(|[change, size]| change / size < self.threshold)) {
             Some([_, middle]) => add_to(context, &rows.all, middle).map(|()| None)?,
-            None => Some([first, added_by(self.middle.clone())?]),
+            None => Some((branches, [first, added_by(self.middle.clone())?])),
         };
         denoiser.run(&rows, self.middle.end..denoiser.model.config.layers)?;
         self.run = if fresh.is_none() { self.run + 1 } else { 0 };
@@ -203,25 +205,32 @@ pub struct Tea {
 
 impl Tea {
     fn run(&mut self, denoiser: &Denoiser, job: Job) -> Result<(Tensor, bool)> {
-        let (context, tokens, branches) = (denoiser.context, job.grid.tokens(), job.branches.len());
-        let rows = denoiser.embed(&[job])?;
-        let input = context.owned(Dtype::F32, &[tokens + 2, rows.all.shape()[1]])?;
+        let (context, places, width) = (denoiser.context, job.rows(denoiser.context), denoiser.model.config.width);
+        let (branches, count, rows) = (places.len(), ((job.grid.tokens() + 2) * width) as f64, denoiser.embed(&[job])?);
         // The last block's tokens lie just before the first one's OPEN and CLOSE.
-        context.copy(&rows.all.slice(0, (branches - 1) * tokens..branches * tokens + 2), &input)?;
-        let change = self.last_input.as_ref().map(|last| distance(context, &input, last)).transpose()?;
-        let rescaled = |[change, size]: [f64; 2]| {
+        let (tokens, end) = (places.iter().map(Range::len).max().unwrap_or(0), rows.latent().shape()[0]);
+        let input = context.keep(&rows.all.slice(0, end - tokens..rows.all.shape()[0].min(end + 2)), Dtype::F32)?;
+        // Every branch has the same input, so the first one's ranks speak for all.
+        let own = |all: &Tensor| all.slice(0, 0..if runs_branch(context, 0) { all.shape()[0] } else { 0 });
+        let change = self
+            .last_input
+            .as_ref()
+            .map(|last| denoiser.distance(&own(&input), &own(last), places[0].len()))
+            .transpose()?;
+        let rescaled = |sums: [f64; 2]| {
+            let [change, size] = sums.map(|sum| sum / count);
             TEA_POLYNOMIAL.iter().fold(0.0, |sum, term| sum * change / (size + 1e-8) + term).abs()
         };
         let sum = self.sum + change.map_or(f64::INFINITY, rescaled);
         let (reused, mut out) = (sum < self.threshold && self.stored.len() >= branches, rows.latent());
-        let of_branch = |all: &Tensor, branch: usize| all.split(0, tokens).at(0, branch);
+        let of_branch = |all: &Tensor, branch: usize| all.slice(0, places[branch].clone());
         if reused {
             (0..branches).try_for_each(|branch| add_to(context, &of_branch(&out, branch), &self.stored[branch]))?;
         } else {
             denoiser.run_all(&rows)?;
             out = denoiser.norm(&out)?;
-            let added = |branch| {
-                let change = context.keep(&input.slice(0, 0..tokens), Dtype::F32)?;
+            let added = |branch: usize| {
+                let change = context.keep(&input.slice(0, 0..places[branch].len()), Dtype::F32)?;
                 subtract_from(context, &of_branch(&out, branch), &change).map(|()| change)
             };
             let fresh = (0..branches).map(added).collect::<Result<Vec<_>>>()?;

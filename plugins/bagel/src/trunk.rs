@@ -1,18 +1,20 @@
 //! The language model. Each row goes through the weights of its own expert, and all share one attention.
 
 use crate::config::Config;
-use crate::pass::Share;
-use rillet_nn::language::{Keys, Pass};
-use rillet_nn::{Joined, Linear, Loader, Norm, Operand, SplitHeads, Sum, gather};
+use crate::pass::Run;
+use rillet_nn::language::{Embedding, Keys, Pass};
+use rillet_nn::ranks::{add_parts, own_channels, own_heads, scaled};
+use rillet_nn::{Joined, Layers, Linear, Loader, Matrices, Norm, Operand, Share, SplitHeads, Sum, gather};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::ops::Range;
 
 pub struct Expert {
-    layers: Vec<Layer>,
+    layers: Layers<Layer>,
     norm: Tensor,
     epsilon: f32,
 }
 
+#[derive(Clone)]
 struct Layer {
     input_norm: Tensor,
     qkv: Linear,
@@ -25,7 +27,7 @@ struct Layer {
 
 /// All that text needs.
 pub struct Understanding {
-    pub embedding: Tensor,
+    pub embedding: Embedding,
     pub expert: Expert,
     pub head: Linear,
 }
@@ -38,6 +40,11 @@ impl Layer {
         let norm = |loader: &Loader, name: &str, size| loader.floats(&format!("{name}{suffix}.weight"), &[size]);
         let [q, k, v, o] = ["q", "k", "v", "o"].map(|name| format!("{name}_proj{suffix}"));
         let large = || Joined { large: true, spares_few_rows: suffix.is_empty(), ..Joined::default() };
+        let (heads, channels) = (
+            own_heads(loader.context, [config.heads, config.key_heads]),
+            own_channels(loader.context, mlp_width, config.mlp_unit()),
+        );
+        let [queries, keys] = [&heads.queries, &heads.keys].map(|heads| scaled(heads, config.head_size()));
         Ok(Self {
             input_norm: norm(loader, "input_layernorm", width)?,
             qkv: Linear::load_joined(
@@ -46,6 +53,7 @@ impl Layer {
                     parts: &[(&q, width), (&k, key_width), (&v, key_width)],
                     inputs: &[width],
                     biased: true,
+                    share: Share::Outputs(&[queries.clone(), keys.clone(), keys]),
                     ..large()
                 },
             )?,
@@ -53,7 +61,10 @@ impl Layer {
                 norm(&attention, "q_norm", config.head_size())?,
                 norm(&attention, "k_norm", config.head_size())?,
             ],
-            out: Linear::load_joined(&attention, Joined { parts: &[(&o, width)], inputs: &[width], ..large() })?,
+            out: Linear::load_joined(
+                &attention,
+                Joined { parts: &[(&o, width)], inputs: &[width], share: Share::Inputs(&queries), ..large() },
+            )?,
             mlp_norm: norm(loader, "post_attention_layernorm", width)?,
             gate_and_up: Linear::load_joined(
                 &mlp,
@@ -61,14 +72,26 @@ impl Layer {
                     parts: &[("gate_proj", mlp_width), ("up_proj", mlp_width)],
                     inputs: &[width],
                     gated: true,
+                    share: Share::Outputs(&[channels.clone(), channels.clone()]),
                     ..large()
                 },
             )?,
             down: Linear::load_joined(
                 &mlp,
-                Joined { parts: &[("down_proj", width)], inputs: &[mlp_width], ..large() },
+                Joined {
+                    parts: &[("down_proj", width)],
+                    inputs: &[mlp_width],
+                    share: Share::Inputs(&channels),
+                    ..large()
+                },
             )?,
         })
+    }
+}
+
+impl Matrices for Layer {
+    fn matrices(&mut self) -> Vec<&mut Tensor> {
+        [&mut self.qkv, &mut self.out, &mut self.gate_and_up, &mut self.down].map(Linear::matrix).into()
     }
 }
 
@@ -77,7 +100,9 @@ impl Expert {
     pub fn load(loader: &Loader, config: &Config, suffix: &str, stage: &str) -> Result<Self> {
         let model = loader.at("language_model.model");
         Ok(Self {
-            layers: model.layers(stage, "layers", config.layers, |loader| Layer::load(loader, config, suffix))?,
+            layers: Layers::load(&model, stage, "layers", config.layers, |loader, _| {
+                Layer::load(loader, config, suffix)
+            })?,
             norm: model.floats(&format!("norm{suffix}.weight"), &[config.width])?,
             epsilon: config.epsilon,
         })
@@ -108,7 +133,7 @@ impl Understanding {
             ..Joined::default()
         };
         Ok(Self {
-            embedding: loader.matrix("language_model.model.embed_tokens.weight", &[vocabulary, width])?,
+            embedding: Embedding::load(loader, "language_model.model.embed_tokens.weight", [vocabulary, width])?,
             expert: Expert::load(loader, config, "", "loading the network")?,
             head: Linear::load_joined(loader, head)?,
         })
@@ -120,16 +145,24 @@ pub fn run(
     context: &Context,
     config: &Config,
     pass: &Pass,
-    shares: &[Share],
+    runs: &[Run],
     x: &Tensor,
     layers: Range<usize>,
 ) -> Result<()> {
-    let shape = [x.shape()[0], config.heads, config.head_size()];
-    for index in layers {
-        context.check_cancelled()?;
+    let heads = own_heads(context, [config.heads, config.key_heads]).queries.len();
+    let (shape, flat) = ([x.shape()[0], heads, config.head_size()], [x.shape()[0], heads * config.head_size()]);
+    let by_expert: Vec<&[Run]> = runs.chunk_by(|one, next| std::ptr::eq(one.0, next.0)).collect();
+    let mut cursors: Vec<_> = by_expert.iter().map(|runs| runs[0].0.layers.each(context, layers.clone())).collect();
+    for index in layers.filter(|_| !pass.blocks.is_empty()) {
+        let in_hand: Vec<_> = cursors.iter_mut().flat_map(Iterator::next).collect::<Result<_>>()?;
+        let shares = || {
+            in_hand
+                .iter()
+                .zip(&by_expert)
+                .flat_map(|((_, layer), runs)| runs.iter().map(move |(expert, rows)| (expert, layer, rows)))
+        };
         let (queries, targets) = (context.activations(&shape)?, pass.targets(context, index)?);
-        for (expert, rows) in shares {
-            let layer = &expert.layers[index];
+        for (expert, layer, rows) in shares() {
             let h = expert.input_of(context, &layer.qkv, &x.slice(0, rows.clone()), &layer.input_norm)?;
             let split = SplitHeads {
                 joined: &layer.qkv.apply(context, h)?,
@@ -149,19 +182,22 @@ pub fn run(
         }
         let mut mixed = context.activations(&shape)?;
         pass.attend(context, index, &targets, Some([&queries, &mixed]))?;
-        if shares.len() > 1 {
+        if runs.len() > 1 {
             // Attention has its rows block by block, and `x` expert by expert.
-            gather(context, &mixed.reshape(x.shape()), &pass.places.at(1, 0), &queries.reshape(x.shape()))?;
+            gather(context, &mixed.reshape(&flat), &pass.places.at(1, 0), &queries.reshape(&flat))?;
             mixed = queries;
         }
-        for (expert, rows) in shares {
-            let (layer, own) = (&expert.layers[index], x.slice(0, rows.clone()));
-            layer.out.add_into(context, &mixed.reshape(x.shape()).slice(0, rows.clone()), &own)?;
-            let hidden = layer
-                .gate_and_up
-                .apply(context, expert.input_of(context, &layer.gate_and_up, &own, &layer.mlp_norm)?)?;
-            layer.down.add_into(context, &hidden, &own)?;
-        }
+        add_parts(context, x, |sum| {
+            shares().try_for_each(|(_, layer, rows)| {
+                layer.out.add_into(context, &mixed.reshape(&flat).slice(0, rows.clone()), &sum.slice(0, rows.clone()))
+            })
+        })?;
+        add_parts(context, x, |sum| {
+            shares().try_for_each(|(expert, layer, rows)| {
+                let h = expert.input_of(context, &layer.gate_and_up, &x.slice(0, rows.clone()), &layer.mlp_norm)?;
+                layer.down.add_into(context, &layer.gate_and_up.apply(context, h)?, &sum.slice(0, rows.clone()))
+            })
+        })?;
     }
     Ok(())
 }

@@ -1,5 +1,8 @@
 //! Rules of the plugin ABI that both of its sides apply.
 
+use crate::{MAX_RANK, Result, Tensor, error};
+use rillet_abi::WeightPart;
+
 /// How many of these rows are left when those that saw a later one are taken off the end.
 pub fn whole_rows(labels: &[u64]) -> usize {
     labels.iter().rposition(|label| label & rillet_abi::LABEL_TIED == 0).map_or(0, |last| last + 1)
@@ -8,4 +11,22 @@ pub fn whole_rows(labels: &[u64]) -> usize {
 /// The name under which a packed file lists a form of a tensor.
 pub fn packed_name(name: &str, form: &str) -> String {
     format!("packed/{form}/{name}")
+}
+
+/// The view of a stored tensor that `part` names, with its axis cut into the blocks and the run of each.
+pub fn part_of(whole: &Tensor, WeightPart { axis, blocks, run }: WeightPart) -> Result<Tensor> {
+    let block =
+        whole.shape().get(axis).filter(|side| **side > 0 && side.is_multiple_of(blocks)).map(|side| side / blocks);
+    let block = block.filter(|block| run.start.saturating_add(run.count) <= *block && whole.rank() < MAX_RANK);
+    let block =
+        block.ok_or_else(|| error!(InvalidArgument, "{whole:?} has no {run:?} in {blocks} blocks of axis {axis}"))?;
+    Ok(whole.split(axis, block).slice(axis + 1, run.start..run.start + run.count))
+}
+
+/// The shape of that part once it is read.
+pub fn part_shape(whole: &[usize], part: WeightPart) -> Vec<usize> {
+    let side = |(axis, side): (usize, &usize)| {
+        if axis == part.axis && part.blocks > 0 { part.blocks * part.run.count } else { *side }
+    };
+    whole.iter().enumerate().map(side).collect()
 }

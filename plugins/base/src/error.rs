@@ -22,13 +22,14 @@ pub enum ErrorKind {
     Cancelled = abi::ERROR_CANCELLED,
     State = abi::ERROR_STATE,
     Internal = abi::ERROR_INTERNAL,
+    Ranks = abi::ERROR_RANKS,
 }
 
 impl ErrorKind {
     /// An unknown code counts as internal.
     pub fn from_code(code: i32) -> Self {
         use ErrorKind::*;
-        [InvalidArgument, NotFound, BadFile, Unsupported, OutOfMemory, Device, NotFinite, Cancelled, State]
+        [InvalidArgument, NotFound, BadFile, Unsupported, OutOfMemory, Device, NotFinite, Cancelled, State, Ranks]
             .into_iter()
             .find(|kind| *kind as i32 == code)
             .unwrap_or(Internal)
@@ -36,7 +37,7 @@ impl ErrorKind {
 
     /// Whether an object that raised this may be in a state that it cannot go on from.
     pub fn spoils_state(self) -> bool {
-        matches!(self, Self::Device | Self::NotFinite | Self::Internal)
+        matches!(self, Self::Device | Self::NotFinite | Self::Internal | Self::Ranks)
     }
 }
 

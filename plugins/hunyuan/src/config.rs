@@ -2,7 +2,8 @@
 
 use rillet_nn::autoencoder::LatentSpace;
 use rillet_nn::{Bits, Mixture, Section, SiglipConfig, SplitHeads, read_config};
-use rillet_sdk::{Map, Result, Source, ensure, error};
+use rillet_sdk::abi::Divisible;
+use rillet_sdk::{Map, Result, Source, Span, ensure, error};
 use serde_json::{Value as Json, json};
 
 const FILE: &str = "config.json";
@@ -139,6 +140,23 @@ impl Config {
         [self.layers.len(), self.key_heads, self.head_size]
     }
 
+    pub fn divisible(&self) -> Divisible {
+        let least =
+            |count: fn(&Mixture) -> usize| self.layers.iter().map(|(mixture, _)| count(mixture)).min().unwrap_or(0);
+        let branches = if self.distilled { 1 } else { 2 };
+        Divisible {
+            heads: self.heads,
+            key_heads: self.key_heads,
+            tensor_ranks: least(|mixture| mixture.hidden / mixture.unit()),
+            branches,
+            usual_branches: branches,
+            experts: least(|mixture| mixture.experts),
+            splits_weights: 1,
+            prefers_tensor_ranks: 1,
+            ..Divisible::default()
+        }
+    }
+
     /// The release's own values of each task's options.
     pub fn defaults(&self) -> Map {
         let copy = |options: &Map, keys: &[&str]| {
@@ -167,7 +185,14 @@ fn read_layers(main: &Section, width: usize, bits: Bits) -> Result<Vec<(Mixture,
     let (experts, chosen, hidden, shared) =
         (each("num_experts")?, each("moe_topk")?, each("moe_intermediate_size")?, each("num_shared_expert")?);
     let layer = |index: usize| {
-        let mixture = Mixture { experts: experts[index], chosen: chosen[index], width, hidden: hidden[index], bits };
+        let mixture = Mixture {
+            experts: experts[index],
+            chosen: chosen[index],
+            width,
+            hidden: hidden[index],
+            bits,
+            held: Span { start: 0, count: experts[index] },
+        };
         mixture.check().map(|()| (mixture, shared[index])).map_err(|error| error.within(FILE))
     };
     (0..count).map(layer).collect()

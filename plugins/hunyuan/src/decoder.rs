@@ -1,25 +1,41 @@
 //! The decoder, as the API sees it. Pictures do not depend on one another, so it has no state.
 
 use crate::{Hunyuan, tiles};
-use rillet_sdk::{Context, Map, Object, Result, Tensor};
+use rillet_sdk::{Context, Group, Map, Object, Result, Tensor};
 use std::sync::Arc;
 
 pub struct Decoder {
     model: Arc<Hunyuan>,
     tiled: bool,
+    /// Those that share the tiles.
+    ranks: Option<Group>,
 }
 
 /// From floats `[Z, H, W]`, pixels `[f H, f W, 3]`.
-pub fn decode(context: &Context, model: &Hunyuan, latent: &Tensor, tiled: bool) -> Result<Tensor> {
+pub fn decode(
+    context: &Context,
+    model: &Hunyuan,
+    latent: &Tensor,
+    tiled: bool,
+    ranks: Option<Group>,
+) -> Result<Tensor> {
     let network = model.decoder.get(context)?;
-    if tiled { tiles::decode(context, &network, &model.config.vae, latent) } else { network.decode(context, latent) }
+    if tiled {
+        tiles::decode(context, &network, &model.config.vae, latent, ranks)
+    } else {
+        network.decode(context, latent)
+    }
 }
 
 impl Object for Decoder {
     type Model = Hunyuan;
 
     fn create(context: &Context, model: &Arc<Hunyuan>, _task: &str, options: &Map) -> Result<Self> {
-        model.decoder.get(context).map(|_| Self { model: model.clone(), tiled: options.flag("tiled") })
+        model.decoder.get(context).map(|_| Self {
+            model: model.clone(),
+            tiled: options.flag("tiled"),
+            ranks: options.flag("across_ranks").then(|| context.layout().all),
+        })
     }
 
     fn reset(&mut self, _context: &Context) -> Result<()> {
@@ -36,7 +52,10 @@ impl rillet_sdk::Decoder for Decoder {
 
     fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
         (0..latents.shape()[0]).try_for_each(|index| {
-            context.copy(&decode(context, &self.model, &latents.at(0, index), self.tiled)?, &pictures.at(0, index))
+            context.copy(
+                &decode(context, &self.model, &latents.at(0, index), self.tiled, self.ranks)?,
+                &pictures.at(0, index),
+            )
         })
     }
 }

@@ -65,7 +65,9 @@ pub fn check(context: &Context, model: &Hunyuan, parts: &[&str], work: Work) -> 
     let whole = if context.is_cuda() { dtype } else { model.stored_dtype };
     let experts = |bits: Option<Bits>| {
         let each = config.layers.iter().map(|(mixture, _)| Mixture { bits: bits.unwrap_or(mixture.bits), ..*mixture });
-        each.map(|mixture| mixture.check().ok().map(|()| mixture.bytes(whole))).sum::<Option<usize>>()
+        let (layout, own) = (context.layout(), |mixture: Mixture| mixture.own(context).0.bytes(whole));
+        let ranks = if layout.split_weights != 0 { layout.sequence.count } else { 1 };
+        each.map(|mixture| mixture.check().ok().map(|()| own(mixture) / ranks)).sum::<Option<usize>>()
     };
     let rest = needed.saturating_sub(experts(None).unwrap_or(0));
     let settings: Vec<_> = EXPERT_BITS

@@ -51,6 +51,7 @@ impl Hunyuan {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
         let (bit_count, bits) = expert_bits(context, options)?;
         let (config, file) = (Arc::new(Config::read(source, bits)?), open_checkpoint(source, options));
+        context.arrange(config.divisible())?;
         let stored = file
             .clone()
             .and_then(|file| file.loader(context).stored_dtype("model.layers.0.mlp.experts.0.down_proj.weight"));

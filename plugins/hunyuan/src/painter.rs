@@ -4,9 +4,10 @@ use crate::prefill::Prefill;
 use crate::schedule::Schedule;
 use crate::sizes::Resolution;
 use crate::{Hunyuan, trunk};
-use rillet_nn::language::{Keys, Pass, Past};
+use rillet_nn::language::{Dealt, Keys, Pass, Past};
+use rillet_nn::ranks::{own_tokens, owner_of, runs_branch};
 use rillet_nn::{combine, given_or_normal, staged};
-use rillet_sdk::{Context, Dtype, Map, Result, Step, Tensor, bail, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Step, Tensor, bail, ensure, runs_of, shares};
 use std::ops::Range;
 
 /// The options that do not depend on what the text stage writes.
@@ -152,43 +153,73 @@ impl Painter {
             .collect()
     }
 
+    /// The branches that this rank runs.
+    fn own_branches(&self, context: &Context) -> Vec<usize> {
+        (0..self.prefixes.len()).filter(|branch| runs_branch(context, *branch)).collect()
+    }
+
+    /// Writes this rank's run of the step's rows and their angles, once for each of its branches. Down needs the whole image.
+    fn embed(&self, context: &Context, model: &Hunyuan, x: &Tensor, angles: &Tensor) -> Result<()> {
+        let (whole, own) = (
+            context.activations(&[self.horizons.len(), model.config.width])?,
+            own_tokens(context, self.horizons.len()),
+        );
+        if x.elements() > 0 {
+            model.generation.get(context)?.embed(context, &self.scalars(model), &self.latent, &whole)?;
+            for (from, to) in [(&whole, x), (&self.angles, angles)]
+                .map(|(from, to)| (from.slice(0, own.clone()), to.split(0, own.len())))
+            {
+                context.copy(&from.split(0, own.len()).broadcast(to.shape()), &to)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// From this rank's rows after the trunk, every branch's velocity.
+    fn take_rows(&mut self, context: &Context, model: &Hunyuan, x: &Tensor) -> Result<()> {
+        let (layout, tokens, time) = (context.layout(), self.horizons.len(), self.settings.schedule.time(self.step));
+        let (generation, own) = (model.generation.get(context)?, own_tokens(context, tokens));
+        for (index, branch) in self.own_branches(context).into_iter().enumerate() {
+            let whole = context.activations(&[tokens, model.config.width])?;
+            context.copy(&x.slice(0, index * own.len()..(index + 1) * own.len()), &whole.slice(0, own.clone()))?;
+            context.gather(layout.sequence, &whole, &shares(tokens, layout.sequence.count))?;
+            let points = whole.slice(0, model.vocabulary()?.scalars.len()..tokens);
+            generation.velocity_into(context, &points, time, &self.velocities.at(0, branch))?;
+        }
+        for branch in 0..self.prefixes.len() {
+            context.broadcast(layout.guidance, &self.velocities.at(0, branch), owner_of(context, branch))?;
+        }
+        self.phase = Phase::Predicted;
+        Ok(())
+    }
+
     /// One pass for the next step of each.
     pub fn predict(context: &Context, model: &Hunyuan, painters: &mut [&mut Self]) -> Result<()> {
-        let (network, generation, _range) =
-            (model.network.get(context)?, model.generation.get(context)?, context.trace(c"denoising pass"));
-        let blocks: Vec<_> = painters
-            .iter()
-            .flat_map(|painter| painter.prefixes.iter().map(|past| (past, painter.horizons.len())))
-            .collect();
-        let count = blocks.iter().map(|(_, rows)| rows).sum();
+        let (network, _range) = (model.network.get(context)?, context.trace(c"denoising pass"));
+        let (mut blocks, mut everywhere, mut horizons, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for painter in &*painters {
+            let (branches, rows) = (painter.own_branches(context), own_tokens(context, painter.horizons.len()).len());
+            blocks.extend(branches.iter().map(|branch| (&painter.prefixes[*branch], rows)));
+            everywhere.extend((0..painter.prefixes.len()).map(|branch| (branch, painter.horizons.len())));
+            horizons.extend(painter.horizons.repeat(branches.len()));
+            counts.push(branches.len() * rows);
+        }
+        let count = counts.iter().sum();
         let (x, angles) = (
             context.activations(&[count, model.config.width])?,
             context.scratch(Dtype::F32, &[count, model.config.head_size])?,
         );
-        let (mut horizons, mut shares) = (Vec::new(), Vec::new());
-        for painter in &*painters {
-            let own = horizons.len()..horizons.len() + painter.prefixes.len() * painter.horizons.len();
-            let [rows, angles] = [&x, &angles].map(|all| all.slice(0, own.clone()).split(0, painter.horizons.len()));
-            generation.embed(context, &painter.scalars(model), &painter.latent, &rows.at(0, 0))?;
-            (1..painter.prefixes.len()).try_for_each(|branch| context.copy(&rows.at(0, 0), &rows.at(0, branch)))?;
-            context.copy(&painter.angles.split(0, painter.horizons.len()).broadcast(angles.shape()), &angles)?;
-            horizons.extend(painter.horizons.repeat(painter.prefixes.len()));
-            shares.push(rows);
+        for (painter, rows) in painters.iter().zip(runs_of(&counts)) {
+            painter.embed(context, model, &x.slice(0, rows.clone()), &angles.slice(0, rows))?;
         }
         let places = staged(context, (0..count).flat_map(|row| [row, 0, row, row]), Some(4))?;
         let ranges = Some(staged(context, horizons.into_iter().flat_map(|horizon| [0, horizon]), Some(2))?);
-        network.run(context, &Pass { places, angles, ranges, keys: Keys::Passing, blocks }, &x, true)?;
-        for (painter, rows) in painters.iter_mut().zip(shares) {
-            let (points, time) = (
-                rows.slice(1, model.vocabulary()?.scalars.len()..rows.shape()[1]),
-                painter.settings.schedule.time(painter.step),
-            );
-            (0..painter.prefixes.len()).try_for_each(|branch| {
-                generation.velocity_into(context, &points.at(0, branch), time, &painter.velocities.at(0, branch))
-            })?;
-            painter.phase = Phase::Predicted;
-        }
-        Ok(())
+        let dealt = Some(Dealt::new(context, &everywhere, 0));
+        network.run(context, &Pass { places, angles, ranges, keys: Keys::Passing, blocks, dealt }, &x, true)?;
+        painters
+            .iter_mut()
+            .zip(runs_of(&counts))
+            .try_for_each(|(painter, rows)| painter.take_rows(context, model, &x.slice(0, rows)))
     }
 
     fn denoise(&mut self, context: &Context, model: &Hunyuan) -> Result<()> {

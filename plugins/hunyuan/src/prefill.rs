@@ -3,7 +3,7 @@
 use crate::sequence::Sequence;
 use crate::{Hunyuan, trunk};
 use rillet_nn::language::{Keys, Pass, Past, token_of};
-use rillet_nn::{Sum, gather, staged};
+use rillet_nn::{Sum, staged};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
 use std::ops::Range;
 
@@ -51,11 +51,10 @@ impl Prefill<'_> {
 
     fn embed(&mut self, labels: &[u64], rows: Range<usize>) -> Result<Tensor> {
         let Self { context, model, sequence, .. } = *self;
-        let (config, ids) =
-            (&model.config, staged(context, labels[rows.clone()].iter().map(|label| token_of(*label) as usize), None)?);
+        let (config, ids) = (&model.config, labels[rows.clone()].iter().copied().map(token_of));
         // One more in front, for the `<timestep>` of a picture whose span is the first thing to compute.
         let x = context.activations(&[rows.len() + 1, config.width])?;
-        gather(context, &model.network.get(context)?.embedding, &ids, &x.slice(0, 1..rows.len() + 1))?;
+        model.network.get(context)?.embedding.embed(context, ids, &x.slice(0, 1..rows.len() + 1))?;
         for (start, reference) in sequence.references.iter().filter(|(start, _)| start + 1 >= rows.start) {
             let latent = model.encoder.get(context)?.encode(context, &reference.vae_pixels(), &reference.noise)?;
             let first = start + 1 - rows.start;
@@ -86,6 +85,7 @@ impl Prefill<'_> {
             ranges: Some(staged(context, rows.clone().flat_map(|row| [0, sequence.horizon(row)]), Some(2))?),
             keys: Keys::Stored,
             blocks: vec![(past, rows.len())],
+            dealt: None,
         };
         network.run(context, &pass, &x, states)?;
         context.check_finite(&x, c"the context")?;

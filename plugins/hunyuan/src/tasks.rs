@@ -46,7 +46,8 @@ pub fn run(context: &Context, model: &Hunyuan, task: &str, options: &Map) -> Res
             let latent = options.need("latent", Map::tensor)?;
             config.vae.space.check_latent("latent", latent)?;
             let pixels = context.stage(
-                &decoder::decode(context, model, latent, options.flag("tiled"))?.permute(&[2, 0, 1]),
+                &decoder::decode(context, model, latent, options.flag("tiled"), Some(context.layout().all))?
+                    .permute(&[2, 0, 1]),
                 Dtype::F32,
             )?;
             context.check_finite(&pixels, c"the decoded picture")?;

@@ -2,7 +2,7 @@
 
 use crate::config::VaeConfig;
 use crate::vae::Decoder;
-use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
+use rillet_sdk::{Context, Dtype, Group, Result, Tensor, ensure};
 
 /// Dense RGB.
 struct Tile {
@@ -26,8 +26,14 @@ impl Tile {
     }
 }
 
-/// As [`Decoder::decode`]. With more than one tile, the result is on the host.
-pub fn decode(context: &Context, decoder: &Decoder, config: &VaeConfig, latent: &Tensor) -> Result<Tensor> {
+/// As [`Decoder::decode`]. With more than one tile, the result is on the host. The `ranks` take the tiles in turn.
+pub fn decode(
+    context: &Context,
+    decoder: &Decoder,
+    config: &VaeConfig,
+    latent: &Tensor,
+    ranks: Option<Group>,
+) -> Result<Tensor> {
     let ([_, height, width], factor) = (latent.dims(), config.space.downsample);
     ensure!(
         config.tile_pixels.is_multiple_of(4 * factor),
@@ -41,13 +47,21 @@ pub fn decode(context: &Context, decoder: &Decoder, config: &VaeConfig, latent: 
     }
     let (stride, out, mut above) =
         (side / 4 * 3, Tensor::host_zeros(Dtype::F32, &[height * factor, width * factor, 3])?, Vec::new());
+    let (rank, count) = ranks.map_or((0, 1), |ranks| (ranks.index, ranks.count));
+    let corners = (0..height).step_by(stride).flat_map(|top| (0..width).step_by(stride).map(move |left| (top, left)));
+    let decode = |(number, (top, left)): (usize, (usize, usize))| {
+        let part = latent.slice(1, top..height.min(top + side)).slice(2, left..width.min(left + side));
+        let pixels = context.owned(Dtype::F32, &[part.shape()[1] * factor, part.shape()[2] * factor, 3])?;
+        if number % count == rank {
+            context.copy(&decoder.decode(context, &part)?, &pixels)?;
+        }
+        Ok(pixels)
+    };
+    let mut decoded = corners.enumerate().map(decode).collect::<Result<Vec<_>>>()?.into_iter().enumerate();
     for top in (0..height).step_by(stride) {
         let mut row: Vec<Tile> = Vec::new();
-        for left in (0..width).step_by(stride) {
-            let pixels = decoder.decode(
-                context,
-                &latent.slice(1, top..height.min(top + side)).slice(2, left..width.min(left + side)),
-            )?;
+        for (left, (number, pixels)) in (0..width).step_by(stride).zip(&mut decoded) {
+            ranks.map_or(Ok(()), |ranks| context.broadcast(ranks, &pixels, number % count))?;
             let mut tile = Tile {
                 values: context.to_host(&pixels, Dtype::F32)?.to_vec(),
                 size: [pixels.shape()[0], pixels.shape()[1]],

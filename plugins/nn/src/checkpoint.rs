@@ -1,7 +1,7 @@
 //! Reading a network's tensors by name, so that a constructor reads like its checkpoint.
 
 use crate::{Lora, Stock};
-use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightFile, WeightRequest, bail, ensure, error};
+use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightFile, WeightRequest, bail, ensure, error, part_shape};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -209,7 +209,7 @@ impl Loader<'_> {
         })?;
         let merged = if adapters.is_empty() { dtype } else { Dtype::F32 };
         let loaded = request.dtype.unwrap_or(if context.is_cuda() { context.dtype() } else { merged });
-        let bytes = request.rows.map_or(Tensor::bytes_for(loaded, request.shape)?, |_| 0);
+        let bytes = request.rows.map_or(Tensor::bytes_for(loaded, &part_shape(request.shape, request.part))?, |_| 0);
         self.stand_in(request.name, kept_bytes.unwrap_or(bytes))
     }
 
@@ -221,6 +221,15 @@ impl Loader<'_> {
             survey.names.extend([self.checkpoint.plain(&name), name]);
         }
         Tensor::host_zeros(Dtype::F32, &[0])
+    }
+
+    /// Builds something of which only one part in `parts` will be kept.
+    pub(crate) fn discounted<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (before, built) = (self.survey.map_or(0, |survey| survey.borrow().bytes), build()?);
+        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
+            survey.bytes = before + (survey.bytes - before).div_ceil(parts);
+        }
+        Ok(built)
     }
 
     /// The type that a tensor has in the file.

@@ -2,9 +2,11 @@
 
 use crate::shelf::Stack;
 use crate::{FEW_ROWS, Loader, Norm, Operand, Sum, combine, exact_gelu, largest};
-use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Tensor, WeightRequest, abi};
+use rillet_sdk::abi::{self, WeightPart};
+use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Span, Tensor, WeightRequest, part_shape};
 use std::ops::Range;
 
+#[derive(Clone)]
 pub struct Linear {
     /// `[outputs, inputs]`
     weight: Operand,
@@ -36,6 +38,24 @@ pub struct Joined<'a> {
     pub output: Option<Dtype>,
     /// The weights' type; what suits the device unless given.
     pub dtype: Option<Dtype>,
+    pub share: Share<'a>,
+}
+
+/// What a tensor rank has of a layer.
+#[derive(Clone, Copy, Default)]
+pub enum Share<'a> {
+    #[default]
+    All,
+    /// A run of each part; of a lone gated part, of each half.
+    Outputs(&'a [Range<usize>]),
+    /// The ranks' results are then to be summed. Such a layer has no bias.
+    Inputs(&'a Range<usize>),
+}
+
+/// A run of each of `blocks` along an axis of this length; the default for all of it.
+pub(crate) fn weight_part(axis: usize, side: usize, blocks: usize, run: &Range<usize>) -> WeightPart {
+    let part = WeightPart { axis, blocks, run: Span { start: run.start, count: run.len() } };
+    if blocks * run.len() == side { WeightPart::default() } else { part }
 }
 
 fn suits_fp8(context: &Context, mut sides: impl Iterator<Item = usize>) -> bool {
@@ -101,13 +121,24 @@ impl Linear {
 
     pub fn load_joined(
         loader: &Loader,
-        Joined { parts, inputs, biased, large, spares_few_rows, gated, output, dtype }: Joined,
+        Joined { parts, inputs, biased, large, spares_few_rows, gated, output, dtype, share }: Joined,
     ) -> Result<Self> {
-        let (output, width) = (output.unwrap_or(loader.context.dtype()), inputs.iter().product());
-        let narrow = large && suits_fp8(loader.context, parts.iter().map(|part| part.1).chain([width]));
+        let output = output.unwrap_or(loader.context.dtype());
+        let read = |index: usize| match share {
+            Share::All => WeightPart::default(),
+            Share::Outputs(runs) => {
+                weight_part(0, parts[index].1, if gated && parts.len() == 1 { 2 } else { 1 }, &runs[index])
+            }
+            Share::Inputs(run) => weight_part(1, inputs[0], 1, run),
+        };
+        assert!(!biased || !matches!(share, Share::Inputs(_)), "every rank would add the bias");
+        let sides = |index: usize| part_shape(&[parts[index].1, inputs.iter().product()], read(index));
+        let (narrow, width) = (large && suits_fp8(loader.context, (0..parts.len()).flat_map(sides)), sides(0)[1]);
         let stack = |tensor: &str, tail: &[usize], dtype| {
-            let parts = parts.iter().map(|(module, outputs)| (format!("{module}.{tensor}"), *outputs)).collect();
-            loader.stack(&Stack { parts, tail, dtype, gated })
+            let named = |(index, (module, outputs)): (usize, &(&str, usize))| {
+                (format!("{module}.{tensor}"), *outputs, read(index))
+            };
+            loader.stack(&Stack { parts: parts.iter().enumerate().map(named).collect(), tail, dtype, gated })
         };
         let mut weight = stack("weight", inputs, narrow.then_some(Dtype::Fp8).or(dtype))?;
         weight.values = loader.prepare(weight.values, |values| Ok(values.reshape(&[values.shape()[0], width])))?;
@@ -120,6 +151,11 @@ impl Linear {
             wide_rows: if spares_few_rows { FEW_ROWS } else { 0 },
             reach: None,
         })
+    }
+
+    /// Its weights, without their scales.
+    pub fn matrix(&mut self) -> &mut Tensor {
+        &mut self.weight.values
     }
 
     /// The layer with no input rounded to FP8, for work that is seldom done.

@@ -1,7 +1,8 @@
 //! Weights in fewer bits: made one tensor at a time as they are read, or taken from a packed file.
 
 use crate::{Loader, Operand, four_bits};
-use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightRequest, packed_name};
+use rillet_sdk::abi::WeightPart;
+use rillet_sdk::{Adapter, Context, Dtype, Result, Span, Tensor, WeightRequest, packed_name, part_shape};
 use sha2::{Digest, Sha256};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,8 +24,19 @@ pub struct Quantized {
     pub scales: Option<Tensor>,
 }
 
-/// The name of a form in a packed file, and its type and shape.
-type Part = (&'static str, (Dtype, Vec<usize>));
+/// The name of a form in a packed file, its type and its shape, and what is read of it.
+type Part = (&'static str, (Dtype, Vec<usize>), WeightPart);
+
+/// The same part of what has one value for each row.
+fn of_rows(part: WeightPart) -> WeightPart {
+    if part.axis == 0 { part } else { WeightPart::default() }
+}
+
+/// The same part of four bits' codes or tops, which have the groups first.
+fn of_groups(part @ WeightPart { axis, run, .. }: WeightPart) -> WeightPart {
+    let groups = Span { start: run.start / four_bits::GROUP, count: run.count / four_bits::GROUP };
+    if axis == 0 { WeightPart { axis: 1, ..part } } else { WeightPart { axis: 0, run: groups, ..part } }
+}
 
 impl Bits {
     /// What a matrix takes; `whole` is the type that it would otherwise have.
@@ -89,18 +101,31 @@ impl Loader<'_> {
 
     fn fp8_parts(&self, request: WeightRequest) -> Result<[Tensor; 3]> {
         let (values, each_row) = ((Dtype::Fp8, request.shape.to_vec()), (Dtype::F32, request.shape[..1].to_vec()));
-        self.in_parts(request, [("fp8", values), ("fp8-scales", each_row.clone()), ("fp8-lengths", each_row)], to_fp8)
+        let rows = of_rows(request.part);
+        self.in_parts(
+            request,
+            [("fp8", values, request.part), ("fp8-scales", each_row.clone(), rows), ("fp8-lengths", each_row, rows)],
+            to_fp8,
+        )
     }
 
     /// Reads a matrix. In four bits its rows are whole groups.
-    pub fn quantized(&self, name: &str, shape: [usize; 2], bits: Bits) -> Result<Quantized> {
+    pub fn quantized(&self, name: &str, shape: [usize; 2], part: WeightPart, bits: Bits) -> Result<Quantized> {
         let (request, [codes, tops, scales]) =
-            (WeightRequest { name, shape: &shape, ..Default::default() }, four_bits::parts(shape));
+            (WeightRequest { name, shape: &shape, part, ..Default::default() }, four_bits::parts(shape));
         match bits {
             Bits::Whole => self.fetch(request, None).map(Quantized::whole),
             Bits::Eight => self.fp8_parts(request).map(Quantized::eight),
             Bits::Four => self
-                .in_parts(request, [("q4", codes), ("q4-tops", tops), ("q4-scales", scales)], four_bits::quantize)
+                .in_parts(
+                    request,
+                    [
+                        ("q4", codes, of_groups(part)),
+                        ("q4-tops", tops, of_groups(part)),
+                        ("q4-scales", scales, of_rows(part)),
+                    ],
+                    four_bits::quantize,
+                )
                 .map(Quantized::four),
         }
     }
@@ -113,17 +138,23 @@ impl Loader<'_> {
         make: fn(&Context, &Tensor) -> Result<[Tensor; 3]>,
     ) -> Result<[Tensor; 3]> {
         let (context, file) = (self.context, &self.checkpoint.file);
-        let bytes = parts.iter().map(|(_, (dtype, shape))| Tensor::bytes_for(*dtype, shape)).sum::<Result<usize>>()?;
+        let bytes = parts
+            .iter()
+            .map(|(_, (dtype, shape), part)| Tensor::bytes_for(*dtype, &part_shape(shape, *part)))
+            .sum::<Result<usize>>()?;
         let (stored, adapters) = self.locate(&request)?;
         let tag = tag(&adapters);
-        let forms = parts.each_ref().map(|(form, _)| format!("{form}{tag}"));
+        let forms = parts.each_ref().map(|(form, ..)| format!("{form}{tag}"));
         // Convolutions, whose axes are reordered, go on to change their scales.
         let packable = request.axes.is_none() && !self.replaces(request.name);
         let packed = packable && file.tensors.contains_key(&packed_name(stored, &forms[0]));
         if packed && !self.is_survey() {
             let [first, second, third] = std::array::from_fn(|index| {
-                let (name, (dtype, shape)) = (&packed_name(stored, &forms[index]), &parts[index].1);
-                file.read(context, &WeightRequest { name, shape, dtype: Some(*dtype), ..Default::default() })
+                let (name, (_, (dtype, shape), part)) = (&packed_name(stored, &forms[index]), &parts[index]);
+                file.read(
+                    context,
+                    &WeightRequest { name, shape, dtype: Some(*dtype), part: *part, ..Default::default() },
+                )
             });
             return Ok([first?, second?, third?]);
         }

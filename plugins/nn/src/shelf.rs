@@ -1,7 +1,8 @@
 //! Tensors as they were loaded, so that a constructor can run again with some replaced and share all the others.
 
 use crate::{Loader, Operand};
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor, WeightRequest, abi};
+use rillet_sdk::abi::{self, WeightPart};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, WeightRequest, part_of, part_shape};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
@@ -19,8 +20,8 @@ pub struct Stock<'a> {
 
 /// Tensors that are loaded as one, joined along their first axis.
 pub(crate) struct Stack<'a> {
-    /// Each one's name and first side.
-    pub parts: Vec<(String, usize)>,
+    /// Each one's name, its first side, and what is read of it.
+    pub parts: Vec<(String, usize, WeightPart)>,
     pub tail: &'a [usize],
     /// FP8 gives a scale for each row.
     pub dtype: Option<Dtype>,
@@ -44,6 +45,10 @@ impl Stock<'_> {
     pub(crate) fn replacement(&self, context: &Context, name: &str, request: &WeightRequest) -> Result<Option<Tensor>> {
         let Some(given) = self.replacements.tensor(name) else { return Ok(None) };
         given.check_floats(name, request.shape)?;
+        let given = match request.part {
+            WeightPart { blocks: 0, .. } => given.clone(),
+            part => context.to_host(&part_of(given, part)?, given.dtype())?.reshape(&part_shape(request.shape, part)),
+        };
         let given = request.axes.map_or(given.clone(), |axes| given.permute(axes));
         // An upload that also converts would leave its scratch in the arena for the life of the model.
         let dtype = request.dtype.unwrap_or(context.dtype());
@@ -75,8 +80,9 @@ impl Loader<'_> {
 
     pub(crate) fn stack(&self, stack: &Stack) -> Result<Operand> {
         let (context, narrow) = (self.context, stack.dtype == Some(Dtype::Fp8));
-        let fetch = |(name, rows): &(String, usize)| {
-            let request = WeightRequest { name, shape: &[&[*rows], stack.tail].concat(), ..Default::default() };
+        let fetch = |(name, rows, part): &(String, usize, WeightPart)| {
+            let request =
+                WeightRequest { name, shape: &[&[*rows], stack.tail].concat(), part: *part, ..Default::default() };
             let mut part = if narrow {
                 self.fp8(request)?
             } else {
@@ -85,7 +91,7 @@ impl Loader<'_> {
             part.lengths = None;
             Result::Ok(part)
         };
-        let names: Vec<&str> = stack.parts.iter().map(|(name, _)| name.as_str()).collect();
+        let names: Vec<&str> = stack.parts.iter().map(|(name, ..)| name.as_str()).collect();
         self.shelved(&names, |old| {
             let wanted = |name: &str| old.is_none() || self.replaces(name);
             let parts = stack
@@ -116,11 +122,11 @@ impl Stack<'_> {
         let all = || old.into_iter().chain(parts.iter().flatten()).filter_map(field);
         let widest = all().max_by_key(|tensor| tensor.dtype().size()).expect("a stack has parts");
         let dtype = if all().all(|tensor| tensor.dtype() == widest.dtype()) { widest.dtype() } else { Dtype::F32 };
-        let whole =
-            context.owned(dtype, &[&[self.parts.iter().map(|part| part.1).sum()], &widest.shape()[1..]].concat())?;
+        let lengths: Vec<usize> = self.parts.iter().map(|(_, rows, part)| part_shape(&[*rows], *part)[0]).collect();
+        let whole = context.owned(dtype, &[&[lengths.iter().sum()], &widest.shape()[1..]].concat())?;
         old.and_then(field).map_or(Ok(()), |old| context.copy(old, &whole))?;
         let mut first = 0;
-        for (index, (part, (_, rows))) in parts.iter().zip(&self.parts).enumerate() {
+        for (index, (part, rows)) in parts.iter().zip(lengths).enumerate() {
             match part.as_ref().and_then(field) {
                 Some(part) if self.gated && parts.len() == 1 => interleave(context, part, &whole, 0)?,
                 Some(part) if self.gated => place_runs(context, part, &whole, 0, index)?,

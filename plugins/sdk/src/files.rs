@@ -4,7 +4,7 @@ use crate::Context;
 use crate::context::{Held, Host, host_call};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Dtype, Result, Tensor, decode_text, error};
+use rillet_base::{Dtype, Result, Tensor, decode_text, error, part_shape};
 use std::collections::BTreeMap;
 use std::ptr::{null, null_mut};
 
@@ -100,7 +100,7 @@ pub struct Adapter<'a> {
 }
 
 /// `rillet_weight_request` documents the fields.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct WeightRequest<'a> {
     pub name: &'a str,
     pub shape: &'a [usize],
@@ -108,6 +108,7 @@ pub struct WeightRequest<'a> {
     pub axes: Option<&'a [usize]>,
     pub rows: Option<&'a [usize]>,
     pub adapters: &'a [Adapter<'a>],
+    pub part: abi::WeightPart,
 }
 
 impl WeightFile {
@@ -153,6 +154,7 @@ impl WeightFile {
             row_count: request.rows.map_or(0, <[_]>::len),
             adapters: adapters.as_ptr(),
             adapter_count: adapters.len(),
+            part: request.part,
         };
         let (mut buffer, mut data, mut dtype) = (null_mut(), null_mut(), abi::Dtype::default());
         // SAFETY: all that the request points to lives until the call returns, which gives memory of this shape.
@@ -161,7 +163,8 @@ impl WeightFile {
                 context.host,
                 weights_read(context.raw, self.file.raw, &raw, &mut buffer, &mut data, &mut dtype)
             )?;
-            let side = |axis: usize| request.rows.filter(|_| axis == 0).map_or(request.shape[axis], <[_]>::len);
+            let read = part_shape(request.shape, request.part);
+            let side = |axis: usize| request.rows.filter(|_| axis == 0).map_or(read[axis], <[_]>::len);
             let shape: Vec<_> =
                 (0..request.shape.len()).map(|i| side(request.axes.map_or(i, |axes| axes[i]))).collect();
             Ok(context.tensor(buffer, data, Dtype::from_abi(dtype)?, &shape))

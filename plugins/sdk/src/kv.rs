@@ -1,9 +1,9 @@
 //! KV storage in the core.
 
-use crate::Context;
 use crate::context::{Held, host_call};
+use crate::{Context, Splitting};
 use rillet_abi as abi;
-use rillet_base::{Extent, Result, Span, Tensor};
+use rillet_base::{Extent, Group, Result, Span, Tensor};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
@@ -50,11 +50,32 @@ pub struct KvAttention<'a> {
     pub queries: Option<Queries<'a>>,
     pub ranges: Option<&'a Tensor>,
     pub transform_keys: Option<KeyTransform<'a>>,
+    pub splitting: Option<Splitting<'a>>,
 }
 
 impl Kv {
     /// With `approximate`, the rows may be kept in 8 bits, and then take no `transform_keys`.
     pub fn new(context: &Context, layers: usize, heads: usize, head_size: usize, approximate: bool) -> Result<Self> {
+        Self::create(context, [layers, heads, head_size], approximate, false)
+    }
+
+    /// One that only calls with a [`Splitting`] write to, and of which a rank keeps only its own heads.
+    pub fn split_by_head(
+        context: &Context,
+        layers: usize,
+        heads: usize,
+        head_size: usize,
+        approximate: bool,
+    ) -> Result<Self> {
+        Self::create(context, [layers, heads, head_size], approximate, true)
+    }
+
+    fn create(
+        context: &Context,
+        [layers, heads, head_size]: [usize; 3],
+        approximate: bool,
+        split_heads: bool,
+    ) -> Result<Self> {
         let (layout, mut raw) = (
             abi::KvLayout {
                 size: size_of::<abi::KvLayout>(),
@@ -62,6 +83,7 @@ impl Kv {
                 heads,
                 head_size,
                 approximate: approximate.into(),
+                split_heads: split_heads.into(),
             },
             null_mut(),
         );
@@ -129,6 +151,12 @@ impl Kv {
         Ok(Extent::new(place(keys)?, place(values)?))
     }
 
+    /// Makes it the store of member `from`, which has reserved the same rows in the same way.
+    pub fn broadcast(&mut self, context: &Context, group: Group, from: usize) -> Result<()> {
+        // SAFETY: our store.
+        unsafe { host_call!(context.host, kv_broadcast(context.raw, self.store.raw, &group, from)) }
+    }
+
     /// Forgets the rows from this one on.
     pub fn truncate(&mut self, context: &Context, rows: usize) -> Result<()> {
         // SAFETY: our store.
@@ -162,7 +190,15 @@ impl Kv {
     ) -> Result<()> {
         let asking = queries.map_or(0, |queries| queries.heads.shape()[0]);
         let sequences = &[KvSequence { kv: self, tokens: new.rows(), queries: asking, writes, reads }];
-        context.attend_stored(KvAttention { layer, new, sequences, queries, ranges: None, transform_keys })
+        context.attend_stored(KvAttention {
+            layer,
+            new,
+            sequences,
+            queries,
+            ranges: None,
+            transform_keys,
+            splitting: None,
+        })
     }
 }
 
@@ -185,7 +221,7 @@ impl Context {
                 })
             }
         }
-        let KvAttention { layer, new, sequences, queries, ranges, transform_keys } = request;
+        let KvAttention { layer, new, sequences, queries, ranges, transform_keys, splitting } = request;
         let sequence = |KvSequence { kv, tokens, queries, writes, reads }: &KvSequence| abi::KvSequence {
             kv: kv.store.raw,
             tokens: *tokens,
@@ -213,8 +249,11 @@ impl Context {
             user: transform_keys
                 .as_ref()
                 .map_or(null_mut(), |transform| std::ptr::from_ref(transform).cast_mut().cast()),
+            splitting: std::ptr::null(),
         };
         // SAFETY: all that the request points to lives until the call returns.
-        unsafe { host_call!(self.host, kv_attend(self.raw, &raw)) }
+        let attend =
+            |splitting| unsafe { host_call!(self.host, kv_attend(self.raw, &abi::KvAttention { splitting, ..raw })) };
+        splitting.map_or_else(|| attend(raw.splitting), |splitting| splitting.with_abi(self, sequences.len(), attend))
     }
 }

@@ -10,6 +10,7 @@ mod graphs;
 mod kv;
 mod object_tables;
 mod operations;
+mod ranks;
 mod task;
 
 pub use backend::{AttentionBackend, Plan, backend_table};
@@ -21,6 +22,7 @@ pub use graphs::Graphs;
 pub use kv::{KeyTransform, Kv, KvAttention, KvRows, KvSequence, Queries};
 pub use object_tables::{Extension, cache_option};
 pub use operations::{Convolution, Geometry, Matmul};
+pub use ranks::{Gathering, MakeQueries, Splitting};
 pub use rillet_abi as abi;
 pub use rillet_base::*;
 pub use task::Task;

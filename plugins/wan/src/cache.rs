@@ -22,13 +22,13 @@ impl Cache {
     }
 
     /// A fork for a sampler with this layout.
-    pub fn continued_by(&self, context: &Context, layout: &Layout) -> Result<Memory> {
+    pub fn continued_by(&self, context: &Context, layout: &Layout, branch: usize) -> Result<Memory> {
         let mut pairs = self.memory.layout.settings().into_iter().zip(layout.settings());
         if let Some(((name, own), (_, given))) = pairs.find(|(own, given)| own != given) {
             bail!(InvalidArgument, "it was made with {name} at {own}, and the sampler has {given}");
         }
         ensure!(!self.memory.open, State, "an append to it did not finish; repeat that append");
-        self.memory.fork(context)
+        self.memory.fork_for(context, branch)
     }
 }
 
@@ -42,7 +42,7 @@ impl Object for Cache {
             rules: Rules::from_options(options)?,
             kept_channels: kept_channels(config.head_size(), options.float("qk_quant_ratio")),
         };
-        Ok(Self::holding(model, Memory::new(context, config, layout)?))
+        Ok(Self::holding(model, Memory::new(context, config, layout, true)?))
     }
 
     fn describe(&self) -> Map {

@@ -6,6 +6,7 @@ use crate::network::{Config, Text};
 use crate::runner::{Grid, Keys, Runner};
 use crate::script::Prompt;
 use crate::window::{Pass, Recache, Rules, Window};
+use rillet_nn::ranks::{owner_of, runs_branch};
 use rillet_sdk::{Context, Dtype, Kv, Map, Result, Span, Tensor, abi};
 
 /// What the stored keys depend on, besides the model.
@@ -38,14 +39,14 @@ impl Layout {
         ]
     }
 
-    fn rows(&self) -> Span {
-        Span { start: 0, count: self.rules.capacity * self.grid.tokens() }
+    fn rows(&self, held: bool) -> Span {
+        Span { start: 0, count: if held { self.rules.capacity * self.grid.tokens() } else { 0 } }
     }
 
     /// Relative positions turn the stored keys in every pass, so those stay as they are.
     fn empty_store(&self, context: &Context, config: &Config) -> Result<Kv> {
         let approximate = context.wants_fp8(abi::FP8_ATTENTION) && !self.rules.relative;
-        Kv::new(context, config.layers, config.heads, config.head_size(), approximate)
+        Kv::split_by_head(context, config.layers, config.heads, config.head_size(), approximate)
     }
 
     /// The most frames that one pass can have.
@@ -58,6 +59,8 @@ pub struct Memory {
     pub layout: Layout,
     pub window: Window,
     kv: Kv,
+    /// Whether this rank runs the branch. If not, it has no rows, and only follows the window.
+    held: bool,
     /// The network's inputs for the latest frames, frame `f` at `f % window`, if a rebuild can need them.
     recent: Option<Tensor>,
     /// The prompt of the latest block.
@@ -69,16 +72,17 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn new(context: &Context, config: &Config, layout: Layout) -> Result<Self> {
+    pub fn new(context: &Context, config: &Config, layout: Layout, held: bool) -> Result<Self> {
         let Layout { grid, rules, .. } = &layout;
 
         let mut kv = layout.empty_store(context, config)?;
-        kv.reserve(context, layout.rows())?;
+        kv.reserve(context, layout.rows(held))?;
         let recent = (rules.recache != Recache::None)
             .then(|| context.owned(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
         Ok(Self {
             window: Window::new(rules.clone()),
             kv,
+            held,
             recent: recent.transpose()?,
             layout,
             prompt: None,
@@ -98,12 +102,27 @@ impl Memory {
         })
     }
 
+    /// A fork of what every rank holds, for a branch.
+    pub fn fork_for(&self, context: &Context, branch: usize) -> Result<Self> {
+        let mut fork = Self { held: runs_branch(context, branch), ..self.fork(context)? };
+        fork.kv.truncate(context, self.layout.rows(fork.held).count).map(|()| fork)
+    }
+
+    /// A fork of this branch, which every rank holds.
+    pub fn fork_for_all(&self, context: &Context, branch: usize) -> Result<Self> {
+        let mut fork = Self { held: true, ..self.fork(context)? };
+        if !self.held {
+            fork.kv.reserve(context, self.layout.rows(true))?;
+        }
+        fork.kv.broadcast(context, context.layout().guidance, owner_of(context, branch)).map(|()| fork)
+    }
+
     /// The store is made anew, since old rows would bear on the scales of packed ones beside them.
     pub fn clear(&mut self, context: &Context, config: &Config) -> Result<()> {
         self.kv = self.layout.empty_store(context, config)?;
         (self.window, self.prompt, self.stale, self.open) =
             (Window::new(self.layout.rules.clone()), None, false, false);
-        self.kv.reserve(context, self.layout.rows()).map(drop)
+        self.kv.reserve(context, self.layout.rows(self.held)).map(drop)
     }
 
     /// Notes the next block's prompt, and rebuilds the cache under `text` if the rules ask for that.
@@ -163,6 +182,9 @@ impl Memory {
     }
 
     fn store(&mut self, context: &Context, runner: &mut Runner, text: &Text, pass: &Pass) -> Result<()> {
+        if !self.held {
+            return Ok(());
+        }
         let Rules { relative, context_noise, .. } = self.layout.rules;
         runner.run(
             context,

@@ -42,6 +42,18 @@ impl Wan {
             options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or(Preset::Wan);
         let (size, description) = settings.describe(preset, large, stride, files::scheduler_shift(source)?);
 
+        let (heads, defaults) = (config.map_or(1, |file| file.config.heads), description.map("defaults"));
+        let guidance = description.text("default_task").and_then(|task| defaults?.map(task)?.float("guidance_scale"));
+        let usual_branches = if guidance.is_some_and(|scale| scale != 1.0) { 2 } else { 1 };
+        context.arrange(abi::Divisible {
+            heads,
+            key_heads: heads,
+            branches: 2,
+            usual_branches,
+            splits_weights: 1,
+            ..Default::default()
+        })?;
+
         let model = Self { network, text_encoder, decoder, encoder, stride, size };
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let parts = Map::new()

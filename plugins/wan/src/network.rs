@@ -1,7 +1,8 @@
 //! The diffusion transformer.
 
-use rillet_nn::{Linear, Loader, Norm, Operand, Rotation, Sum, combine};
-use rillet_sdk::{Attention, Context, Dtype, Extent, Queries, Result, Tensor, abi};
+use rillet_nn::{Layers, Linear, Loader, Matrices, Norm, Operand, Rotation, Sum, combine};
+use rillet_sdk::{Attention, Context, Cut, Dtype, Extent, Queries, Result, Split, Splitting, Tensor, abi, runs_of};
+use std::ops::Range;
 
 /// Latent rows and columns to a token.
 pub const PATCH: usize = 2;
@@ -35,11 +36,12 @@ pub struct Network {
     text_embedding: [Linear; 2],
     time_embedding: [Linear; 2],
     time_projection: Linear,
-    blocks: Vec<Block>,
+    blocks: Layers<Block>,
     head_modulation: Tensor,
     head: Linear,
 }
 
+#[derive(Clone)]
 struct Block {
     modulation: Tensor,
     self_attention: Projections,
@@ -48,6 +50,7 @@ struct Block {
     ffn: [Linear; 2],
 }
 
+#[derive(Clone)]
 struct Projections {
     q: Linear,
     k: Linear,
@@ -68,10 +71,45 @@ pub struct Text {
 
 /// Where self-attention's keys and values go, and what its queries see.
 pub trait SelfAttention {
-    /// The place for a layer's new keys and values. They are those of the last tokens.
-    fn target(&self, context: &Context, layer: usize) -> Result<Extent>;
-    /// Takes the new keys and values, and attends with the queries if there are any.
-    fn attend(&self, context: &Context, layer: usize, new: &Extent, queries: Option<Queries>) -> Result<()>;
+    /// How many of the last tokens give keys and values.
+    fn new_tokens(&self) -> usize;
+    /// Where they will be kept, if they can be made there.
+    fn target(&self, context: &Context, layer: usize) -> Result<Option<Extent>>;
+    /// Takes this rank's new keys and values, and attends with its queries if there are any.
+    fn attend(
+        &self,
+        context: &Context,
+        layer: usize,
+        new: &Extent,
+        queries: Option<Queries>,
+        splitting: Splitting,
+    ) -> Result<()>;
+}
+
+/// This rank's run of a pass's tokens, and of those that give keys.
+struct Run {
+    tokens: Range<usize>,
+    keys: Range<usize>,
+    split: [Split; 1],
+}
+
+impl Run {
+    fn new(context: &Context, tokens: usize, new_tokens: usize) -> Self {
+        let sequence = context.layout().sequence;
+        let (queries, own) = (Cut::even(tokens, sequence.count), sequence.index..sequence.index + 1);
+        let runs = runs_of(&queries.runs).map(|run| run.len().min(run.end.saturating_sub(tokens - new_tokens)));
+        let keys = Cut { runs: runs.collect(), ..queries };
+        Self { tokens: queries.runs_at(own.clone()), keys: keys.runs_at(own), split: [Split { queries, keys }] }
+    }
+
+    /// Its rows, where tables and angles are for those of every rank.
+    fn of_tokens(&self, x: Tensor) -> Sum {
+        Sum::new(x).within(self.tokens.start, self.split[0].queries.total())
+    }
+
+    fn of_keys(&self, x: Tensor) -> Sum {
+        Sum::new(x).within(self.keys.start, self.split[0].keys.total())
+    }
 }
 
 pub struct Inputs<'a> {
@@ -84,6 +122,15 @@ pub struct Inputs<'a> {
     pub key_rotation: &'a Rotation,
     pub attention: &'a dyn SelfAttention,
 }
+
+impl Inputs<'_> {
+    fn splitting<'a>(&self, run: &'a Run) -> Splitting<'a> {
+        Splitting { channels: Some(self.query_rotation.kept_channels), ..Splitting::new(&run.split) }
+    }
+}
+
+/// A layer's number, and one of its attentions.
+type Layer<'a> = (usize, &'a Projections);
 
 /// Reads `[1, count, width]`, with 1 added to the rows that scale, so that `1 + m` is never computed again.
 fn modulation(loader: &Loader, count: usize, width: usize, scaling_rows: &[usize]) -> Result<Tensor> {
@@ -128,6 +175,14 @@ impl Block {
     }
 }
 
+impl Matrices for Block {
+    /// Those that make the prompt's keys and values stay whole, since a rank needs them at a time of its own.
+    fn matrices(&mut self) -> Vec<&mut Tensor> {
+        let Self { self_attention: Projections { q, k, v, o, .. }, cross_attention: cross, ffn: [up, down], .. } = self;
+        [q, k, v, o, &mut cross.q, &mut cross.o, up, down].map(Linear::matrix).into()
+    }
+}
+
 impl Text {
     pub fn new(context: &Context, config: &Config) -> Result<Self> {
         let rows = context.owned(context.dtype(), &[config.layers, 2, config.text_len, config.width])?;
@@ -161,18 +216,20 @@ impl Network {
                 giving_f32("time_embedding.2", width)?,
             ],
             time_projection: giving_f32("time_projection.1", 6 * width)?,
-            blocks: loader
-                .layers("loading the network", "blocks", config.layers, |loader| Block::load(loader, config))?,
+            blocks: Layers::load(loader, "loading the network", "blocks", config.layers, |loader, _| {
+                Block::load(loader, config)
+            })?,
             head_modulation: modulation(&loader.at("head"), 2, width, &[1])?,
             head: giving_f32("head.head", PATCH * PATCH * out_channels)?,
         })
     }
 
-    /// Norms over all channels and rotates, in place.
+    /// Norms over all channels and rotates, in place. `rows` says which tokens they are.
     fn finish_projection(
         &self,
         context: &Context,
         x: &Tensor,
+        rows: impl Fn(Tensor) -> Sum,
         weight: &Option<Tensor>,
         rotation: Option<&Rotation>,
     ) -> Result<()> {
@@ -180,7 +237,7 @@ impl Network {
         if norm.is_none() && rotation.is_none() {
             Ok(())
         } else {
-            Norm { rotation, ..norm.unwrap_or_default() }.apply(context, x, x)
+            rows(x.clone()).finish_into(context, Norm { rotation, ..norm.unwrap_or_default() }, x)
         }
     }
 
@@ -199,10 +256,10 @@ impl Network {
         context.copy(&Tensor::from_f32(bias.collect(), &[*text_len]), &text.bias)?;
 
         let c = self.text_embedding[1].apply(context, &self.text_embedding[0].apply_with_gelu(context, &padded)?)?;
-        for (layer, Block { cross_attention, .. }) in self.blocks.iter().enumerate() {
+        for (layer, Block { cross_attention, .. }) in self.blocks.as_kept().enumerate() {
             let [keys, values] = text.of_layer(layer);
             cross_attention.k.apply_into(context, &c, &keys)?;
-            self.finish_projection(context, &keys, &cross_attention.norm_k, None)?;
+            self.finish_projection(context, &keys, Sum::new, &cross_attention.norm_k, None)?;
             cross_attention.v.apply_into(context, &c, &values)?;
         }
         Ok(())
@@ -217,34 +274,34 @@ impl Network {
         let by_patch = |latents: &Tensor| latents.split(3, PATCH).split(2, PATCH).permute(&[0, 2, 4, 3, 5, 1]);
 
         let patches = context.stage(&by_patch(inputs.latents).permute(&[0, 1, 2, 5, 3, 4]), context.dtype())?;
-        let mut x = Sum::new(
-            self.patch_embedding
-                .apply(context, &patches.reshape(&[frames * rows * columns, channels * PATCH * PATCH]))?,
-        );
+        let patches = patches.reshape(&[frames * rows * columns, channels * PATCH * PATCH]);
+        let run = Run::new(context, patches.shape()[0], inputs.attention.new_tokens());
+        let mut x = run.of_tokens(self.patch_embedding.apply(context, &patches.slice(0, run.tokens.clone()))?);
 
         let silu = |x: Tensor| Sum::new(x).normalize(context, Norm::default().then_silu());
         let e = self.time_embedding[1]
             .apply(context, &silu(self.time_embedding[0].apply(context, inputs.time_features)?)?)?;
         let time = self.time_projection.apply(context, &silu(e.clone())?)?;
 
-        for (layer, block) in self.blocks.iter().enumerate() {
-            context.check_cancelled()?;
+        for next in self.blocks.each(context, 0..self.config.layers) {
+            let (layer, block) = next?;
             let modulation = context.scratch(Dtype::F32, &[frames, 6, width])?;
             combine(context, &[(1.0, &time), (1.0, &block.modulation)], &modulation)?;
             let m = [0, 1, 2, 3, 4, 5].map(|index| modulation.at(1, index));
 
             let h = block.self_attention.q.normalized_input(context, &mut x, Norm::layer(epsilon, &m[1], &m[0]))?;
-            let new = self.keys_and_values(context, layer, &h, inputs)?;
-            if velocity.is_none() && layer + 1 == self.blocks.len() {
+            let weights = (layer, &block.self_attention);
+            let new = self.keys_and_values(context, weights, &h, &run, inputs)?;
+            if velocity.is_none() && layer + 1 == self.config.layers {
                 context.check_finite(&new.keys, c"the cache")?;
-                return inputs.attention.attend(context, layer, &new, None);
+                return inputs.attention.attend(context, layer, &new, None, inputs.splitting(&run));
             }
-            x.add(context, self.attend_to_frames(context, layer, h, &new, inputs)?, Some(&m[2]))?;
+            x.add(context, self.attend_to_frames(context, weights, h, &new, &run, inputs)?, Some(&m[2]))?;
 
             let norm3 =
                 block.norm3.as_ref().map(|[weight, bias]| Norm::layer(epsilon, weight, bias)).unwrap_or_default();
             let h = block.cross_attention.q.normalized_input(context, &mut x, norm3)?;
-            let mixed = self.attend_to_text(context, layer, h, inputs.text)?;
+            let mixed = self.attend_to_text(context, (layer, &block.cross_attention), h, inputs.text)?;
             block.cross_attention.o.add_into(context, mixed, &x.value(context)?)?;
 
             let h = block.ffn[0].normalized_input(context, &mut x, Norm::layer(epsilon, &m[4], &m[3]))?;
@@ -257,49 +314,68 @@ impl Network {
             let sum = context.scratch(Dtype::F32, &[frames, width])?;
             combine(context, &[(1.0, &e), (1.0, &self.head_modulation.at(0, index))], &sum).map(|()| sum)
         });
-        let y = self.head.apply(context, &x.normalize(context, Norm::layer(epsilon, &scale?, &shift?))?)?;
+        let y = context.scratch(Dtype::F32, &[frames * rows * columns, PATCH * PATCH * out_channels])?;
+        self.head.apply_into(
+            context,
+            &x.normalize(context, Norm::layer(epsilon, &scale?, &shift?))?,
+            &y.slice(0, run.tokens),
+        )?;
+        context.gather(context.layout().sequence, &y, &run.split[0].queries.runs)?;
         context.copy(&y.reshape(&[frames, rows, columns, PATCH, PATCH, out_channels]), &by_patch(velocity))?;
         context.check_finite(velocity, c"the network's output")
     }
 
-    fn keys_and_values(&self, context: &Context, layer: usize, h: &Operand, inputs: &Inputs) -> Result<Extent> {
-        let (weights, new) = (&self.blocks[layer].self_attention, inputs.attention.target(context, layer)?);
-        let tokens = h.values.shape()[0];
-        let h = h.rows(tokens - new.rows()..tokens);
+    fn keys_and_values(
+        &self,
+        context: &Context,
+        (layer, weights): Layer,
+        h: &Operand,
+        run: &Run,
+        inputs: &Inputs,
+    ) -> Result<Extent> {
+        let h = h.rows(run.tokens.len() - run.keys.len()..run.tokens.len());
+        let scratch = || context.activations(h.values.shape()).map(|rows| self.by_head(&rows));
+        let new =
+            inputs.attention.target(context, layer)?.map_or_else(|| Ok(Extent::new(scratch()?, scratch()?)), Ok)?;
         let [keys, values] = [&new.keys, &new.values].map(|place| place.reshape(h.values.shape()));
         weights.v.apply_into(context, &h, &values)?;
         weights.k.apply_into(context, &h, &keys)?;
-        self.finish_projection(context, &keys, &weights.norm_k, Some(inputs.key_rotation))?;
+        self.finish_projection(context, &keys, |keys| run.of_keys(keys), &weights.norm_k, Some(inputs.key_rotation))?;
         Ok(new)
     }
 
     fn attend_to_frames(
         &self,
         context: &Context,
-        layer: usize,
+        (layer, weights): Layer,
         h: Operand,
         new: &Extent,
+        run: &Run,
         inputs: &Inputs,
     ) -> Result<Tensor> {
-        let weights = &self.blocks[layer].self_attention;
-        let q = weights.q.apply(context, &h)?;
-        self.finish_projection(context, &q, &weights.norm_q, Some(inputs.query_rotation))?;
-        // `h` has been read for the last time, so it takes the result.
+        let q = context.activations(h.values.shape())?;
+        let make_queries = |context: &Context| {
+            weights.q.apply_into(context, &h, &q)?;
+            self.finish_projection(context, &q, |q| run.of_tokens(q), &weights.norm_q, Some(inputs.query_rotation))
+        };
+        // After that, `h` has been read for the last time, so it takes the result.
         let (heads, out, approximate) =
             (&self.by_head(&q), &self.by_head(&h.values), context.wants_fp8(abi::FP8_ATTENTION));
+        let (queries, splitting) =
+            (Queries { heads, out, out_scales: h.scales.as_ref(), approximate }, inputs.splitting(run));
         inputs.attention.attend(
             context,
             layer,
             new,
-            Some(Queries { heads, out, out_scales: h.scales.as_ref(), approximate }),
+            Some(queries),
+            Splitting { make_queries: Some(&make_queries), ..splitting },
         )?;
         weights.o.apply_into(context, &h, &q).map(|()| q)
     }
 
-    fn attend_to_text(&self, context: &Context, layer: usize, h: Operand, text: &Text) -> Result<Operand> {
-        let weights = &self.blocks[layer].cross_attention;
+    fn attend_to_text(&self, context: &Context, (layer, weights): Layer, h: Operand, text: &Text) -> Result<Operand> {
         let q = weights.q.apply(context, &h)?;
-        self.finish_projection(context, &q, &weights.norm_q, None)?;
+        self.finish_projection(context, &q, Sum::new, &weights.norm_q, None)?;
         let [keys, values] = text.of_layer(layer).map(|rows| self.by_head(&rows));
         let bias = text.bias.strided(0, &[q.shape()[0], self.config.heads, text.keys], &[0, 0, 1]);
         let request = Attention::new(self.by_head(&q), vec![Extent::new(keys, values)], self.by_head(&h.values));

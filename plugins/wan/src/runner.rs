@@ -3,7 +3,10 @@
 use crate::network::{Inputs, Network, PATCH, SelfAttention, Text};
 use crate::window::Pass;
 use rillet_nn::{Norm, Rotation, angle_table, timestep_features};
-use rillet_sdk::{Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvRows, Queries, Result, Span, Tensor};
+use rillet_sdk::{
+    Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span,
+    Splitting, Tensor,
+};
 use std::sync::Arc;
 
 const ROPE_BASE: f64 = 10000.0;
@@ -155,11 +158,7 @@ impl Runner {
         let (attention, key_rotation): (Box<dyn SelfAttention>, _) = match keys {
             Keys::Own { positions, ranges } => {
                 self.upload_angles(context, positions, &self.rotation.frames)?;
-                let config = &self.network.config;
-                (
-                    Box::new(Own { shape: [frames * self.grid.tokens(), config.heads, config.head_size()], ranges }),
-                    self.rotation.clone(),
-                )
+                (Box::new(Own { tokens: frames * self.grid.tokens(), ranges }), self.rotation.clone())
             }
             Keys::Cached { kv, pass, relative } => {
                 self.upload_angles(context, &pass.positions, &self.rotation.frames)?;
@@ -198,23 +197,33 @@ impl Runner {
 }
 
 struct Own<'a> {
-    shape: [usize; 3],
+    tokens: usize,
     ranges: Option<&'a Tensor>,
 }
 
 impl SelfAttention for Own<'_> {
-    fn target(&self, context: &Context, _layer: usize) -> Result<Extent> {
-        Ok(Extent::new(context.activations(&self.shape)?, context.activations(&self.shape)?))
+    fn new_tokens(&self) -> usize {
+        self.tokens
     }
 
-    fn attend(&self, context: &Context, _layer: usize, new: &Extent, queries: Option<Queries>) -> Result<()> {
+    fn target(&self, _context: &Context, _layer: usize) -> Result<Option<Extent>> {
+        Ok(None)
+    }
+
+    fn attend(
+        &self,
+        context: &Context,
+        _layer: usize,
+        new: &Extent,
+        queries: Option<Queries>,
+        splitting: Splitting,
+    ) -> Result<()> {
         let Some(Queries { heads, out, out_scales, approximate }) = queries else { return Ok(()) };
-        context.attend(&Attention {
-            ranges: self.ranges.cloned(),
-            out_scales: out_scales.cloned(),
-            approximate,
-            ..Attention::new(heads.clone(), vec![new.clone()], out.clone())
-        })
+        let plain = Attention::new(heads.clone(), vec![new.clone()], out.clone());
+        context.attend_split(
+            &Attention { ranges: self.ranges.cloned(), out_scales: out_scales.cloned(), approximate, ..plain },
+            splitting,
+        )
     }
 }
 
@@ -227,11 +236,22 @@ struct Cached<'a> {
 }
 
 impl SelfAttention for Cached<'_> {
-    fn target(&self, context: &Context, layer: usize) -> Result<Extent> {
-        self.kv.target(context, layer, &self.writes)
+    fn new_tokens(&self) -> usize {
+        self.writes.iter().map(|rows| rows.count).sum()
     }
 
-    fn attend(&self, context: &Context, layer: usize, new: &Extent, queries: Option<Queries>) -> Result<()> {
+    fn target(&self, context: &Context, layer: usize) -> Result<Option<Extent>> {
+        (context.layout().sequence.count == 1).then(|| self.kv.target(context, layer, &self.writes)).transpose()
+    }
+
+    fn attend(
+        &self,
+        context: &Context,
+        layer: usize,
+        new: &Extent,
+        queries: Option<Queries>,
+        splitting: Splitting,
+    ) -> Result<()> {
         let rotate = self.stored_rotation.as_ref().map(|all| {
             move |context: &Context, row: usize, stored: &Tensor, out: &Tensor| {
                 let frames = all.frames.slice(0, row / all.places.shape()[0]..all.frames.shape()[0]);
@@ -242,8 +262,17 @@ impl SelfAttention for Cached<'_> {
             }
         });
         let transform_keys = rotate.as_ref().map(|rotate| rotate as KeyTransform);
-        let rows = KvRows { writes: &self.writes, reads: &self.reads };
-        self.kv.attend(context, layer, new, rows, queries, transform_keys)
+        let (Self { kv, writes, reads, .. }, asking) = (self, queries.map_or(0, |queries| queries.heads.shape()[0]));
+        let sequences = &[KvSequence { kv, tokens: new.rows(), queries: asking, writes, reads }];
+        context.attend_stored(KvAttention {
+            layer,
+            new,
+            sequences,
+            queries,
+            ranges: None,
+            transform_keys,
+            splitting: Some(splitting),
+        })
     }
 }
 

@@ -10,6 +10,7 @@ use crate::request::{self, Request};
 use crate::runner::{Keys, Runner};
 use crate::script::Script;
 use crate::text::Conditioner;
+use rillet_nn::ranks::{owner_of, runs_branch};
 use rillet_nn::{Solver, combine, normal_frames};
 use rillet_sdk::{Context, Dtype, Map, Object, Result, Step, Tensor, bail, cache_option, ensure, unknown_name};
 use std::any::Any;
@@ -64,12 +65,15 @@ impl Object for Sampler {
         let network = model.network(context)?;
         let shape = request.grid.shape(request.block, network.config.out_channels);
 
-        let branch = |((name, cache), text): ((&str, Option<&Cache>), Conditioner)| {
+        let branch = |(index, text): (usize, Conditioner)| {
+            let (name, cache) = (CACHE_NAMES[index], caches[index]);
             let memory = match (&request.layout, cache) {
-                (Some(layout), Some(cache)) => {
-                    Some(cache.continued_by(context, layout).map_err(|error| error.within(format!("`{name}`")))?)
+                (Some(layout), Some(cache)) => Some(
+                    cache.continued_by(context, layout, index).map_err(|error| error.within(format!("`{name}`")))?,
+                ),
+                (Some(layout), None) => {
+                    Some(Memory::new(context, &network.config, layout.clone(), runs_branch(context, index))?)
                 }
-                (Some(layout), None) => Some(Memory::new(context, &network.config, layout.clone())?),
                 (None, _) => None,
             };
             let seen = memory.as_ref().map_or(0, |memory| memory.window.frames);
@@ -80,8 +84,7 @@ impl Object for Sampler {
             );
             Ok(Branch { text, memory, velocity: context.owned(Dtype::F32, &shape)? })
         };
-        let branches = CACHE_NAMES.into_iter().zip(caches).zip(texts).map(branch);
-        let mut branches: Vec<Branch> = branches.collect::<Result<_>>()?;
+        let mut branches: Vec<Branch> = texts.into_iter().enumerate().map(branch).collect::<Result<_>>()?;
         let last_prompt = caches[0].and_then(|cache| cache.memory.prompt.clone());
         branches
             .iter_mut()
@@ -207,7 +210,7 @@ impl rillet_sdk::Sampler for Sampler {
             bail!(State, "a cache can be forked only between blocks");
         }
         self.close_block(context)?;
-        let memory = self.branches[index].memory.as_ref().expect("counted above").fork(context)?;
+        let memory = self.branches[index].memory.as_ref().expect("counted above").fork_for_all(context, index)?;
         Ok(Box::new(Cache::holding(&self.model, memory)))
     }
 }
@@ -306,7 +309,8 @@ impl Sampler {
         let (offset, scale) = self.request.offset_and_scale;
         let positions: Vec<f64> = frames.clone().map(|frame| (frame as f64 + offset) * scale).collect();
         let velocities: Vec<Tensor> = self.branches.iter().map(|branch| branch.velocity.slice(0, 0..count)).collect();
-        for (Branch { text, memory, .. }, velocity) in self.branches.iter_mut().zip(&velocities) {
+        let branches = self.branches.iter_mut().zip(&velocities).enumerate();
+        for (_, (Branch { text, memory, .. }, velocity)) in branches.filter(|(index, _)| runs_branch(context, *index)) {
             match memory {
                 Some(memory) => memory.predict(context, &mut self.runner, &timesteps, &text.text, velocity)?,
                 None => self.runner.run(
@@ -317,6 +321,9 @@ impl Sampler {
                     Some(velocity),
                 )?,
             }
+        }
+        for (index, velocity) in velocities.iter().enumerate() {
+            context.broadcast(context.layout().guidance, velocity, owner_of(context, index))?;
         }
         if let Some((scale, _)) = self.request.guidance {
             combine(context, &[(scale, &velocities[0]), (1.0 - scale, &velocities[1])], &velocities[0])?;

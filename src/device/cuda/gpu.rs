@@ -4,12 +4,12 @@ use super::kernels::Kernels;
 use super::memory::PinnedPool;
 use super::{Shared, convolution, driver, libraries, matmul};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
-use rillet_base::{Map, Result, TensorMaps, bail, ensure, error};
+use rillet_base::{Error, Map, Result, TensorMaps, bail, ensure, error};
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::ptr::null_mut;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub struct GpuSettings<'a> {
     /// An index or a UUID; none for the first device, or that of `context`.
@@ -34,6 +34,8 @@ pub struct Gpu {
     pub(super) caller_stream: Shared<sys::CUstream>,
     pub(super) pool: Shared<sys::CUmemoryPool>,
     pub(super) pinned: PinnedPool,
+    /// Set when the ranks have stopped, since what they were exchanging is then not there.
+    pub broken: Arc<OnceLock<Error>>,
     pub(super) kernels: Kernels,
     pub(super) cublas: OnceLock<Result<matmul::Cublas>>,
     pub(super) convolutions: convolution::Plans,
@@ -186,6 +188,7 @@ impl Gpu {
             caller_stream: Shared(settings.caller_stream as _),
             pool: Shared(pool),
             pinned: PinnedPool::default(),
+            broken: Arc::default(),
             kernels,
             cublas: OnceLock::new(),
             convolutions: Default::default(),

@@ -37,7 +37,13 @@ pub static CUDNN: Library = Library::new(
     "cudnnGetVersion",
     "cuDNN 9, or run `pip install nvidia-cudnn-cu13` (`nvidia-cudnn-cu12` for drivers before 580)",
 );
-pub static ALL: [&Library; 4] = [&DRIVER, &NVRTC, &CUBLAS_LT, &CUDNN];
+pub static NCCL: Library = Library::new(
+    "nccl",
+    &[("libnccl.so.2", 0)],
+    "ncclCommSplit",
+    "NCCL 2.18 or later, or run `pip install nvidia-nccl-cu13` (`nvidia-nccl-cu12` for drivers before 580); only several ranks need it",
+);
+pub static ALL: [&Library; 5] = [&DRIVER, &NVRTC, &CUBLAS_LT, &CUDNN, &NCCL];
 
 pub fn named(name: &str) -> Result<&'static Library> {
     let found = ALL.into_iter().find(|library| library.name == name);

@@ -74,7 +74,7 @@ impl Queue {
     }
 
     /// Makes a library call now, or whenever the graph that is being recorded runs.
-    pub(super) fn call(&self, call: impl Fn(&Stream) -> Result<()> + Send + 'static) -> Result<()> {
+    pub fn call(&self, call: impl Fn(&Stream) -> Result<()> + Send + 'static) -> Result<()> {
         match &mut *self.recording.borrow_mut() {
             Some(graph) => graph.add_call(Box::new(call)),
             None => call(&self.stream)?,
@@ -89,6 +89,7 @@ impl Queue {
     }
 
     pub fn raised(&self) -> Result<()> {
+        self.gpu().broken.get().cloned().map_or(Ok(()), Err)?;
         // SAFETY: a pinned word of ours; the device may write it at any time.
         let stage = unsafe { self.raised.data().cast::<u32>().read_volatile() } as usize;
         stage.checked_sub(1).map_or(Ok(()), |index| Err(not_finite(&self.stages.borrow()[index])))

@@ -2,7 +2,7 @@
 
 use super::{Gpu, Shared, check, driver};
 use cudarc::driver::sys::{self, CUresult};
-use rillet_base::Result;
+use rillet_base::{Result, Tensor};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub(super) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let (mut raw, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: a place for the stream; the driver clamps the priority.
         unsafe { driver!(cuStreamCreateWithPriority(&mut raw, flags, gpu.priority)) }?;
@@ -27,6 +27,12 @@ impl Stream {
         let _bound = self.gpu.bind()?;
         // SAFETY: a live stream.
         unsafe { driver!(cuStreamSynchronize(self.raw.0)) }
+    }
+
+    /// Queues a write to the first four bytes of pinned memory.
+    pub fn write_word(&self, pinned: &Tensor, value: u32) -> Result<()> {
+        // SAFETY: a live stream, and the driver refuses an address that it has not mapped.
+        unsafe { driver!(cuStreamWriteValue32_v2(self.raw.0, pinned.data() as u64, value, 0)) }
     }
 
     pub fn is_idle(&self) -> Result<bool> {

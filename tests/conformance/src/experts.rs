@@ -2,7 +2,7 @@
 
 use crate::trial::{Operand, Trial, indices, limit, rounded_to_fp8, roundings};
 use rillet_nn::{Bits, Experts, Mixture, Quantized, Routed};
-use rillet_sdk::{Dtype, Result, Tensor, fp8_scale, fp8_to_f32};
+use rillet_sdk::{Dtype, Result, Span, Tensor, fp8_scale, fp8_to_f32};
 
 /// Tokens, experts, chosen, width and hidden width. They reach every tile size, partial tiles, and more tiles than a band.
 const SHAPES: [[usize; 5]; 7] = [
@@ -53,12 +53,18 @@ fn through_fp8(row: &[f64]) -> Vec<f64> {
         .collect()
 }
 
-fn mixture_of(weights: &[[Vec<f64>; 2]], chosen: usize, x: &[f64], logits: &[f64], rounds: bool) -> Vec<f64> {
+fn mixture_of(
+    weights: &[[Vec<f64>; 2]],
+    Mixture { chosen, held, .. }: Mixture,
+    x: &[f64],
+    logits: &[f64],
+    rounds: bool,
+) -> Vec<f64> {
     let mut order: Vec<usize> = (0..logits.len()).collect();
     order.sort_by(|a, b| logits[*b].total_cmp(&logits[*a]));
     let (total, mut sum) =
         (order[..chosen].iter().map(|expert| logits[*expert].exp()).sum::<f64>(), vec![0.0; x.len()]);
-    for expert in &order[..chosen] {
+    for expert in order[..chosen].iter().filter(|expert| (held.start..held.start + held.count).contains(expert)) {
         let both = product(&weights[*expert][0], x);
         let (values, gates) = both.split_at(both.len() / 2);
         let hidden: Vec<f64> =
@@ -70,8 +76,7 @@ fn mixture_of(weights: &[[Vec<f64>; 2]], chosen: usize, x: &[f64], logits: &[f64
 }
 
 fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<()> {
-    let (context, dtype, Mixture { experts, chosen, width, bits, .. }) =
-        (trial.context, trial.context.dtype(), mixture);
+    let (context, dtype, Mixture { experts, width, bits, .. }) = (trial.context, trial.context.dtype(), mixture);
     let (mut matrices, mut weights) = (Vec::new(), Vec::new());
     for _ in 0..experts {
         let [gated, down] = mixture.shapes().map(|shape @ [rows, depth]| {
@@ -119,7 +124,7 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
             &out.tensor,
         )?;
         let inputs = if rounds { &rounded_rows } else { &rows.values }.chunks(width).zip(logits.values.chunks(experts));
-        let added = inputs.flat_map(|(x, logits)| mixture_of(&weights, chosen, x, logits, rounds));
+        let added = inputs.flat_map(|(x, logits)| mixture_of(&weights, mixture, x, logits, rounds));
         let expected: Vec<f64> = added.zip(before).map(|(added, before)| added + f64::from(before)).collect();
         // A hidden value that is near a tie may round to either side in FP8.
         let flips = if !rounds {
@@ -138,9 +143,13 @@ pub fn check(trial: &mut Trial) -> Result<()> {
     for ([tokens, experts, chosen, width, hidden], bits) in
         SHAPES.into_iter().flat_map(|shape| [Bits::Whole, Bits::Eight, Bits::Four].map(|bits| (shape, bits)))
     {
-        let mixture = Mixture { experts, chosen, width, hidden, bits };
+        let mixture = Mixture { experts, chosen, width, hidden, bits, held: Span { start: 0, count: experts } };
         if mixture.check().is_ok() {
             check_mixture(trial, mixture, tokens)?;
+        }
+        // As on one of several ranks, with the expert that is never chosen among its own.
+        if bits == Bits::Four && experts > 2 && mixture.check().is_ok() {
+            check_mixture(trial, Mixture { held: Span { start: 1, count: experts.div_ceil(2) }, ..mixture }, tokens)?;
         }
     }
     Ok(())

@@ -9,10 +9,11 @@ mod experts;
 mod language;
 mod layers;
 mod matmul;
+mod ranks;
 mod timing;
 mod trial;
 
-use rillet_sdk::{Context, Family, Map, Result, Source, export_plugin};
+use rillet_sdk::{Context, Family, Map, Result, Source, abi, export_plugin};
 use std::ffi::CStr;
 use std::sync::Arc;
 use trial::Trial;
@@ -31,7 +32,8 @@ impl Family for Conformance {
         "panic": {"kind": "run", "help": "panic inside the plugin"}
     }}"#;
 
-    fn load(_context: &Context, _source: Source, _options: &Map) -> Result<(Self, Map)> {
+    fn load(context: &Context, _source: Source, _options: &Map) -> Result<(Self, Map)> {
+        context.arrange(abi::Divisible { heads: 12, key_heads: 12, tensor_ranks: 4, ..Default::default() })?;
         Ok((Self, Map::new()))
     }
 
@@ -45,6 +47,9 @@ impl Family for Conformance {
             "convolution" => convolution::check,
             "attention_accuracy" => approximate::check_accuracy,
             "store" => approximate::check_store,
+            "split_attention" => ranks::check_split_attention,
+            "collectives" => ranks::check_collectives,
+            "communicator" => ranks::check_communicator,
             "copy" => copy::check,
             "matmul" => matmul::check,
             "rows" => layers::check_rows,

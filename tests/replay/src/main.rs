@@ -5,9 +5,9 @@ mod flood;
 mod hunyuan;
 mod wan;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Parser;
-use rillet_rs::{Model, Observer, Runtime, Settings, Tensor, abi};
+use rillet_rs::{Model, Observer, Rank, Runtime, Settings, Tensor, abi, exit_code, on_ranks};
 use serde_json::{Value as Json, json};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use std::process::ExitCode;
 type Tensors = BTreeMap<String, Tensor>;
 
 /// Runs one golden case through the C API, and writes its outputs as safetensors.
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 #[command(version)]
 struct Arguments {
     /// The folder of case.json and inputs.safetensors
@@ -32,8 +32,12 @@ struct Arguments {
     /// f32, bf16 or fp8
     #[arg(long)]
     precision: Option<String>,
-    #[arg(long, default_value_t = 1)]
-    ranks: usize,
+    /// Ranks to split the work over; 1, or those of the launcher's job, unless given
+    #[arg(long)]
+    ranks: Option<usize>,
+    /// Every other rank writes its outputs too, to OUT with its number as the ending
+    #[arg(long)]
+    each_rank: bool,
     /// Any option of the runtime, the model or the task
     #[arg(long, value_name = "NAME=VALUE")]
     set: Vec<String>,
@@ -44,6 +48,8 @@ struct Case {
     params: Json,
     inputs: Tensors,
     settings: Settings,
+    /// Its options.
+    runtime: Json,
     arguments: Arguments,
 }
 
@@ -59,7 +65,7 @@ impl Observer for Warnings {
 
 impl Case {
     fn load(&self, family: &str, mut options: Json) -> Result<Model> {
-        let (probe, mut runtime) = (rillet_rs::probe()?, json!({"device": self.arguments.device}));
+        let (probe, mut runtime) = (rillet_rs::probe()?, self.runtime.clone());
         (options["family"], options["precision"]) = (json!(family), json!(self.arguments.precision));
         self.settings.apply(&probe["runtime_options"], &mut runtime);
         self.settings.apply(&probe["families"][family]["load"], &mut options);
@@ -71,8 +77,9 @@ impl Case {
     }
 }
 
-fn replay(arguments: Arguments) -> Result<()> {
-    ensure!(arguments.ranks == 1, "--ranks is {}; this version runs on one", arguments.ranks);
+fn replay(arguments: Arguments, rank: &Rank) -> Result<()> {
+    let mut runtime = json!({"device": arguments.device});
+    rank.apply(&mut runtime);
     let (file, inputs) = (arguments.case.join("case.json"), arguments.case.join("inputs.safetensors"));
     let text = std::fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;
     let json: Json = serde_json::from_str(&text).with_context(|| format!("{} is not valid JSON", file.display()))?;
@@ -81,6 +88,7 @@ fn replay(arguments: Arguments) -> Result<()> {
         params: Json::Object(json["params"].as_object().cloned().unwrap_or_default()),
         inputs: if inputs.exists() { rillet_rs::read_tensors(&inputs, |_| true)? } else { Tensors::new() },
         settings: Settings::parse(&arguments.set)?,
+        runtime,
         arguments,
     };
     let outputs = match json["family"].as_str() {
@@ -90,11 +98,19 @@ fn replay(arguments: Arguments) -> Result<()> {
         Some("wan") => wan::replay(&case)?,
         _ => bail!("the family {} cannot be replayed", json["family"]),
     };
-    Ok(rillet_rs::write_tensors(&case.arguments.out, &outputs)?)
+    let Arguments { out, each_rank, .. } = &case.arguments;
+    let path =
+        if rank.leads() { Some(out.clone()) } else { each_rank.then(|| out.with_extension(rank.index().to_string())) };
+    Ok(path.map_or(Ok(()), |path| rillet_rs::write_tensors(&path, &outputs))?)
 }
 
 fn main() -> ExitCode {
-    replay(Arguments::parse())
-        .inspect_err(|error| eprintln!("error: {error:#}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    let arguments = Arguments::parse();
+    let Err(error) =
+        on_ranks(arguments.ranks, arguments.device.as_deref(), false, |rank| replay(arguments.clone(), rank))
+    else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("error: {error:#}");
+    exit_code(error.downcast_ref()).into()
 }

@@ -33,8 +33,11 @@ fn product(context: &Context, x: &Operand, matrix: &Quantized, activation: u32) 
 pub fn add_into(context: &Context, experts: &Experts, rows: &Operand, logits: &Tensor, x: &Tensor) -> Result<()> {
     let (width, mut sums) = (x.shape()[1], context.to_host(x, Dtype::F32)?.to_vec::<f32>());
     let mut result = vec![0.0; width];
-    for (expert, routes) in
-        route(logits, experts.mixture.chosen).iter().enumerate().filter(|(_, routes)| !routes.is_empty())
+    for (expert, routes) in route(logits, experts.mixture.chosen)[experts.mixture.held.start..]
+        [..experts.mixture.held.count]
+        .iter()
+        .enumerate()
+        .filter(|(_, routes)| !routes.is_empty())
     {
         let tokens = staged(context, routes.iter().map(|(token, _)| *token), None)?;
         let own = |all: &Tensor| {

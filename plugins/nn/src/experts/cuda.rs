@@ -58,7 +58,7 @@ impl<'a> Plan<'a> {
             _ => WIDE_TILE,
         };
         let (most_tiles, numbers) =
-            (count.min(count / tile_slots + mixture.experts), || context.scratch(Dtype::I32, &[count]));
+            (count.min(count / tile_slots + mixture.held.count), || context.scratch(Dtype::I32, &[count]));
         let (shares, tiles) = (context.scratch(Dtype::F32, &[count])?, context.scratch(Dtype::I32, &[most_tiles, 4])?);
         let (plan, choices) = (
             Self { context, mixture, tokens, tile_slots, slots: numbers()?, shares, sources: numbers()?, tiles },
@@ -86,6 +86,8 @@ impl<'a> Plan<'a> {
             .define("T", self.context.dtype())
             .define("EXPERTS", self.mixture.experts)
             .define("CHOSEN", self.mixture.chosen)
+            .define("FIRST_HELD", self.mixture.held.start)
+            .define("HELD", self.mixture.held.count)
     }
 
     fn general(&self, entry: &'static CStr, matrices: &Quantized, gated: bool) -> Kernel {
@@ -115,8 +117,8 @@ impl<'a> Plan<'a> {
 
     /// Quantised weights as bf16, with their scales.
     fn expand(&self, matrices: &Quantized, shape @ [outputs, depth]: [usize; 2]) -> Result<Quantized> {
-        let values = self.context.scratch(Dtype::Bf16, &[self.mixture.experts, outputs, depth])?;
-        let kernel = self.general(c"expand", matrices, false).shape([outputs, self.mixture.experts, 1], [256, 1, 1]);
+        let values = self.context.scratch(Dtype::Bf16, &[self.mixture.held.count, outputs, depth])?;
+        let kernel = self.general(c"expand", matrices, false).shape([outputs, self.mixture.held.count, 1], [256, 1, 1]);
         // SAFETY: a block for each row of each expert.
         unsafe { self.context.launch(kernel.arg(words(matrices, shape).as_slice()).arg(&values)) }?;
         Ok(Quantized { values, tops: None, scales: matrices.scales.clone() })

@@ -3,9 +3,12 @@
 mod cpu;
 mod cuda;
 
+use crate::linear::weight_part;
+use crate::ranks::own_channels;
 use crate::shelf::interleave;
-use crate::{Bits, GATED_RUN, Loader, Operand, Quantized, four_bits};
-use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
+use crate::{Bits, FEW_ROWS, GATED_RUN, Loader, Operand, Quantized, four_bits};
+use rillet_sdk::{Context, Dtype, Result, Span, Tensor, abi, ensure, runs_of, share};
+use std::ops::Range;
 
 /// Bounds the scratch memory, which is several times the tokens' own.
 const MOST_TOKENS: usize = 12_288;
@@ -17,8 +20,11 @@ pub struct Mixture {
     pub width: usize,
     pub hidden: usize,
     pub bits: Bits,
+    /// The experts whose weights are here. What the others would add is left out.
+    pub held: Span,
 }
 
+#[derive(Clone)]
 pub struct Experts {
     mixture: Mixture,
     /// Each with an axis of experts in front. The first has its gates and values in runs.
@@ -37,13 +43,13 @@ pub struct Routed {
 
 impl Mixture {
     pub fn check(self) -> Result<()> {
-        let Self { experts, chosen, width, hidden, bits } = self;
+        let Self { experts, chosen, width, hidden, .. } = self;
         ensure!(
             (1..=experts.min(32)).contains(&chosen) && experts <= 1024,
             Unsupported,
             "a token cannot have {chosen} of {experts} experts; the most is 32 of 1024"
         );
-        let unit = if bits == Bits::Four { four_bits::GROUP } else { 2 * GATED_RUN };
+        let unit = self.unit();
         ensure!(
             width.is_multiple_of(unit) && hidden.is_multiple_of(unit),
             Unsupported,
@@ -52,13 +58,36 @@ impl Mixture {
         Ok(())
     }
 
+    /// What the sides of its matrices must be multiples of.
+    pub fn unit(self) -> usize {
+        if self.bits == Bits::Four { four_bits::GROUP } else { 2 * GATED_RUN }
+    }
+
+    /// This rank's part, and its hidden channels: whole experts with `split_experts`, and else a run of each.
+    pub fn own(self, context: &Context) -> (Self, Range<usize>) {
+        let layout = context.layout();
+        if layout.split_experts != 0 {
+            let held = share(self.experts, layout.all.count, layout.all.index);
+            return (Self { held: Span { start: held.start, count: held.len() }, ..self }, 0..self.hidden);
+        }
+        // The fast kernels need whole groups.
+        let grouped =
+            self.hidden.is_multiple_of(four_bits::GROUP) && self.hidden >= four_bits::GROUP * layout.tensor.count;
+        let channels = own_channels(context, self.hidden, if grouped { four_bits::GROUP } else { self.unit() });
+        (Self { hidden: channels.len(), ..self }, channels)
+    }
+
     /// Of one expert's two matrices. The first has its values and then its gates.
     pub fn shapes(self) -> [[usize; 2]; 2] {
         [[2 * self.hidden, self.width], [self.width, self.hidden]]
     }
 
+    fn holds(self, expert: usize) -> bool {
+        expert.wrapping_sub(self.held.start) < self.held.count
+    }
+
     pub fn bytes(self, whole: Dtype) -> usize {
-        self.experts * self.shapes().iter().map(|shape| self.bits.bytes(*shape, whole)).sum::<usize>()
+        self.held.count * self.shapes().iter().map(|shape| self.bits.bytes(*shape, whole)).sum::<usize>()
     }
 
     /// About the most scratch that this many tokens need.
@@ -111,17 +140,28 @@ fn stack(
 
 impl Experts {
     /// Each expert is the module of its number, and has weights of these two names.
-    pub fn load(loader: &Loader, mixture: Mixture, names: [&str; 2]) -> Result<Self> {
+    pub fn load(loader: &Loader, whole: Mixture, names: [&str; 2]) -> Result<Self> {
+        let (mixture, channels) = whole.own(loader.context);
+        let parts = [weight_part(0, 2 * whole.hidden, 2, &channels), weight_part(1, whole.hidden, 1, &channels)];
         let matrix = |expert: usize, which: usize| {
-            loader.at(expert).quantized(names[which], mixture.shapes()[which], mixture.bits)
+            loader.at(expert).quantized(names[which], whole.shapes()[which], parts[which], whole.bits)
         };
         if !loader.is_survey() {
             return Self::new(loader.context, mixture, matrix);
         }
-        mixture.check()?;
-        let first = [matrix(0, 0)?, matrix(0, 1)?];
-        (2..2 * mixture.experts).try_for_each(|index| matrix(index / 2, index % 2).map(drop))?;
-        Ok(Self { mixture, matrices: first })
+        whole.check()?;
+        let mut first = Vec::new();
+        for (expert, which) in (0..whole.experts).flat_map(|expert| [(expert, 0), (expert, 1)]) {
+            // Those of other ranks are checked too, and take no room.
+            let parts = if mixture.holds(expert) { 1 } else { usize::MAX };
+            first.extend(Some(loader.discounted(parts, || matrix(expert, which))?).filter(|_| expert == 0));
+        }
+        Ok(Self { mixture, matrices: [first.remove(0), first.remove(0)] })
+    }
+
+    /// Without their scales.
+    pub fn matrices(&mut self) -> [&mut Tensor; 2] {
+        self.matrices.each_mut().map(|matrices| &mut matrices.values)
     }
 
     /// `matrix` takes an expert and an index of [`Mixture::shapes`].
@@ -131,8 +171,9 @@ impl Experts {
         matrix: impl Fn(usize, usize) -> Result<Quantized>,
     ) -> Result<Self> {
         mixture.check()?;
-        let [gated, down] =
-            [0, 1].map(|which| stack(context, mixture.experts, which == 0, |expert| matrix(expert, which)));
+        let [gated, down] = [0, 1].map(|which| {
+            stack(context, mixture.held.count, which == 0, |index| matrix(mixture.held.start + index, which))
+        });
         let matrices = [gated?, down?];
         for (Quantized { values, tops, .. }, shape) in matrices.iter().zip(mixture.shapes()) {
             let expected = if tops.is_some() { four_bits::parts(shape)[0].1.clone() } else { shape.to_vec() };
@@ -144,6 +185,33 @@ impl Experts {
     /// Whether the activations of this many tokens are rounded to FP8, if they are also given so.
     pub fn rounds(&self, context: &Context, tokens: usize) -> bool {
         self.mixture.bits != Bits::Whole && (!context.is_cuda() || cuda::suits_hopper(context, self.mixture, tokens))
+    }
+
+    /// As `add_into`. With `split_experts`, it also adds what the other replicas' experts make of these rows. `holdings` is the
+    /// rows of each replica; none when all have the same.
+    pub fn add_across(&self, context: &Context, routed: Routed, holdings: Option<&[usize]>, x: &Tensor) -> Result<()> {
+        let layout @ abi::Layout { replicas, .. } = context.layout();
+        if layout.split_experts == 0 || replicas.count == 1 {
+            return self.add_into(context, routed, x);
+        }
+        let gathered = |own: &Tensor, runs: &[usize]| {
+            let all = context.scratch(own.dtype(), &[runs.iter().sum(), own.shape()[1]])?;
+            context.copy(own, &all.slice(0, runs_of(runs).nth(replicas.index).expect("a run for each member")))?;
+            context.gather(replicas, &all, runs).map(|()| all)
+        };
+        let routed = match holdings {
+            None => routed,
+            Some(runs) => {
+                let rows = gathered(&routed.rows, runs)?;
+                let narrow = context.wants_fp8(abi::FP8_LINEARS) && rows.shape()[0] > FEW_ROWS;
+                let rounded =
+                    narrow.then(|| Operand::quantize(context, &rows, |dtype, shape| context.scratch(dtype, shape)));
+                Routed { logits: gathered(&routed.logits, runs)?, rounded: rounded.transpose()?, rows }
+            }
+        };
+        let parts = context.activations(routed.rows.shape())?;
+        context.zero(&parts)?;
+        self.add_into(context, routed, &parts).and_then(|()| context.sum_into(replicas, &parts, holdings, x))
     }
 
     /// Adds to `x`, which is shaped and typed as the rows. Nothing waits for the device.

@@ -1,8 +1,8 @@
 //! The pass that gives each of several replies its next token. All that changes from one token to the next goes through
 //! fixed buffers, so the pass is one graph.
 
-use super::{Keys, Pass, Past};
-use crate::{Choice, Chooser, Draw, FEW_ROWS, Linear, Norm, SplitHeads, gather, indices};
+use super::{Embedding, Keys, Pass, Past};
+use crate::{Choice, Chooser, Draw, FEW_ROWS, Linear, Norm, SplitHeads, indices};
 use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor, abi};
 
 /// Of each reply: its places, its draw, its range of keys and its token.
@@ -12,8 +12,7 @@ const ROOM_ROWS: usize = 1024;
 
 /// A model, as the pass needs it.
 pub struct Speaker<'a> {
-    /// `[vocabulary, width]`
-    pub embedding: &'a Tensor,
+    pub embedding: &'a Embedding,
     /// Runs every layer on the rows, in place.
     pub layers: &'a dyn Fn(&Context, &Pass, &Tensor) -> Result<()>,
     pub norm: Norm<'a>,
@@ -71,13 +70,13 @@ impl Buffers {
     }
 
     /// Gives the sections.
-    fn upload(&self, context: &Context, feeds: &[Feed]) -> Result<[Tensor; 4]> {
+    fn upload(&self, context: &Context, embedding: &Embedding, feeds: &[Feed]) -> Result<[Tensor; 4]> {
         let (count, mut sections) = (feeds.len(), SECTIONS.map(|_| Vec::new()));
         for (index, Feed { past, token, draw, .. }) in feeds.iter().enumerate() {
             sections[0].extend([index, index, past.rows() - past.room.start, index].map(|number| number as i32));
             sections[1].extend(draw.words());
             sections[2].extend([0, past.rows() as i32 + 1]);
-            sections[3].push(*token as i32);
+            sections[3].push(embedding.row_of(*token));
         }
         let length = count * SECTIONS.iter().sum::<usize>();
         context.copy(&indices(sections.concat(), &[length]), &self.numbers.slice(0, 0..length))?;
@@ -101,14 +100,15 @@ impl Buffers {
             past.kv.reserve(context, past.room)
         };
         let (count, generations) = (feeds.len(), feeds.iter_mut().map(reserve).collect::<Result<_>>()?);
-        let [places, draws, ranges, ids] = self.upload(context, feeds)?;
+        let [places, draws, ranges, ids] = self.upload(context, speaker.embedding, feeds)?;
         context.copy(angles, &self.angles.slice(0, 0..count))?;
         let blocks = feeds.iter().map(|feed| (&*feed.past, 1)).collect();
-        let pass = Pass { places, angles: self.angles.clone(), ranges: Some(ranges), keys: Keys::Tokens, blocks };
+        let pass =
+            Pass { places, angles: self.angles.clone(), ranges: Some(ranges), keys: Keys::Tokens, blocks, dealt: None };
         let [hidden, logits] = [&self.hidden, &self.logits].map(|all| all.slice(0, 0..count));
         self.graphs.run(context, generations, &|context| {
             let x = context.activations(hidden.shape())?;
-            gather(context, speaker.embedding, &ids.at(1, 0), &x)?;
+            speaker.embedding.look_up(context, &ids.at(1, 0), &x)?;
             (speaker.layers)(context, &pass, &x)?;
             speaker.norm.apply(context, &x, &hidden)?;
             speaker.head.apply_into(context, &hidden, &logits)?;
@@ -143,7 +143,7 @@ impl TokenFeed {
             let buffers = match self.0.take().filter(|buffers| buffers.logits.shape()[0] >= feeds.len()) {
                 Some(buffers) => buffers,
                 None => {
-                    Buffers::new(context, feeds.len().next_power_of_two(), speaker.embedding.dims(), angles.shape()[1])?
+                    Buffers::new(context, feeds.len().next_power_of_two(), speaker.embedding.shape, angles.shape()[1])?
                 }
             };
             let angles = angles.slice(0, chosen.len()..chosen.len() + feeds.len());

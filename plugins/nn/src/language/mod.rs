@@ -1,12 +1,14 @@
 //! What language models share: a context, a pass over blocks of it, and a reply a token at a time.
 
+mod embedding;
 mod feed;
 mod pass;
 mod past;
 mod transcript;
 
+pub use embedding::Embedding;
 pub use feed::{Chosen, Feed, Speaker, TokenFeed, most_shared_rows};
-pub use pass::{Keys, Pass};
+pub use pass::{Dealt, Keys, Pass};
 pub use past::{Fingerprint, Past, TOKEN_BITS, token_of};
 pub use transcript::{Sampling, Transcript, text_tensor, token_tensor};
 

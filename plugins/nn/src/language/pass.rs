@@ -1,7 +1,8 @@
 //! One pass over packed blocks, each of which follows a context: where each row lies, and what it attends to.
 
 use super::Past;
-use rillet_sdk::{Context, Extent, KvAttention, KvSequence, Queries, Result, Span, Tensor, abi};
+use crate::ranks::{owner_of, runs_branch};
+use rillet_sdk::{Context, Cut, Extent, KvAttention, KvSequence, Queries, Result, Span, Split, Splitting, Tensor, abi};
 
 /// What becomes of the blocks' keys and values.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,6 +23,30 @@ pub struct Pass<'a> {
     pub keys: Keys,
     /// Each block's context and its number of rows.
     pub blocks: Vec<(&'a Past, usize)>,
+    /// None when every replica has the same rows.
+    pub dealt: Option<Dealt>,
+}
+
+/// How the rows of a pass are shared among the ranks.
+pub struct Dealt {
+    /// One for each of this rank's blocks.
+    splits: Vec<Split>,
+    /// The rows of each of the layout's `replicas`.
+    pub holdings: Vec<usize>,
+}
+
+impl Dealt {
+    /// `blocks` has the branch and the tokens of each block on any rank. Each also has `marks` joint rows at either end.
+    pub fn new(context: &Context, blocks: &[(usize, usize)], marks: usize) -> Self {
+        let (layout, mut splits) = (context.layout(), Vec::new());
+        let (ranks, mut holdings) = (layout.sequence.count, vec![0; layout.replicas.count]);
+        for (branch, tokens) in blocks {
+            let cut = Cut { front: marks, rear: marks, ..Cut::even(*tokens, ranks) };
+            (0..ranks).for_each(|rank| holdings[owner_of(context, *branch) * ranks + rank] += cut.held_by(rank));
+            splits.extend(runs_branch(context, *branch).then(|| Split { queries: cut.clone(), keys: cut }));
+        }
+        Self { splits, holdings }
+    }
 }
 
 impl Pass<'_> {
@@ -67,6 +92,7 @@ impl Pass<'_> {
             queries,
             ranges: self.ranges.as_ref(),
             transform_keys: None,
+            splitting: self.dealt.as_ref().map(|dealt| Splitting::new(&dealt.splits)),
         })
     }
 }

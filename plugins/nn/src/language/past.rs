@@ -1,8 +1,10 @@
 //! Rows of keys and values, each with a label that says what it was made from. Rows never change, so forks share them,
 //! and so do requests that start alike.
 
-use rillet_sdk::{Context, Dtype, Extent, Kv, Map, Result, Span, Tensor, abi, whole_rows};
+use crate::ranks::own_heads;
+use rillet_sdk::{Context, Dtype, Extent, Heads, Kv, Map, Result, Span, Tensor, abi, whole_rows};
 use sha2::{Digest, Sha256};
+use std::ops::Range;
 
 /// A label has its token in this many low bits. Those of text have nothing else.
 pub const TOKEN_BITS: u32 = 24;
@@ -11,6 +13,8 @@ pub struct Past {
     pub kv: Kv,
     /// The layers, the key heads and the head size.
     layout: [usize; 3],
+    /// The key heads of this tensor rank.
+    held: Range<usize>,
     labels: Vec<u64>,
     /// The reserved rows that take the next ones.
     pub room: Span,
@@ -44,14 +48,15 @@ impl Fingerprint {
 
 impl Past {
     pub fn new(context: &Context, layout @ [layers, heads, head_size]: [usize; 3]) -> Result<Self> {
-        let kv = Kv::new(context, layers, heads, head_size, false)?;
-        Ok(Self { kv, layout, labels: Vec::new(), room: Span::default(), imported: false })
+        let held = own_heads(context, [heads; 2]).keys;
+        let kv = Kv::new(context, layers, held.len(), head_size, false)?;
+        Ok(Self { kv, layout, held, labels: Vec::new(), room: Span::default(), imported: false })
     }
 
     pub fn fork(&self, context: &Context) -> Result<Self> {
         let mut kv = self.kv.fork(context)?;
         kv.truncate(context, self.rows())?;
-        Ok(Self { kv, labels: self.labels.clone(), room: Span::default(), ..*self })
+        Ok(Self { kv, labels: self.labels.clone(), held: self.held.clone(), room: Span::default(), ..*self })
     }
 
     pub fn rows(&self) -> usize {
@@ -64,7 +69,7 @@ impl Past {
 
     /// Scratch for the keys and values of rows that are not kept.
     pub(super) fn passing(&self, context: &Context, rows: usize) -> Result<Extent> {
-        let shape = [rows, self.layout[1], self.layout[2]];
+        let shape = [rows, self.held.len(), self.layout[2]];
         Ok(Extent::new(context.activations(&shape)?, context.activations(&shape)?))
     }
 
@@ -132,9 +137,25 @@ impl Past {
     pub fn export(&self, context: &Context) -> Result<Map> {
         let (shape, rows) = (self.shape(self.rows()), Span { start: 0, count: self.rows() });
         let (keys, values) = (Tensor::host_zeros(Dtype::F32, &shape)?, Tensor::host_zeros(Dtype::F32, &shape)?);
-        (0..shape[0]).try_for_each(|layer| {
-            self.kv.read(context, layer, rows, &Extent::new(keys.at(0, layer), values.at(0, layer)))
-        })?;
+        let (tensor, mut done) = (context.layout().tensor, 0);
+        for (member, heads) in
+            (0..tensor.count).map(|member| (member, Heads::share([shape[2]; 2], tensor.count, member).keys))
+        {
+            // Ranks that outnumber the key heads repeat them.
+            if std::mem::replace(&mut done, heads.end) == heads.end {
+                continue;
+            }
+            for layer in 0..shape[0] {
+                let both = context.activations(&[2, rows.count, heads.len(), shape[3]])?;
+                if member == tensor.index {
+                    self.kv.read(context, layer, rows, &Extent::new(both.at(0, 0), both.at(0, 1)))?;
+                }
+                context.broadcast(tensor, &both, member)?;
+                (0..).zip([&keys, &values]).try_for_each(|(which, all)| {
+                    context.copy(&both.at(0, which), &all.at(0, layer).slice(1, heads.clone()))
+                })?;
+            }
+        }
         Ok(Map::new().with("keys", keys).with("values", values))
     }
 
@@ -150,6 +171,7 @@ impl Past {
     /// Appends the rows of such options, with a label for each.
     pub fn import(&mut self, context: &Context, options: &Map, labels: Vec<u64>) -> Result<()> {
         let (keys, values) = (options.need("keys", Map::tensor)?, options.need("values", Map::tensor)?);
+        let [keys, values] = [keys, values].map(|all| all.slice(2, self.held.clone()));
         self.make_room(context, labels.len())?;
         (0..self.layout[0]).try_for_each(|layer| {
             self.kv.write(context, layer, self.room, &Extent::new(keys.at(0, layer), values.at(0, layer)))

@@ -37,9 +37,10 @@ fn run_rows(job: &Job, rows: Range<usize>) {
     // The bias, the gate, the scale and the shift, which change nothing until they are read.
     let mut tables = [0.0, 1.0, 1.0, 0.0].map(|neutral| vec![neutral; width]);
     for row in rows.clone() {
-        if row == rows.start || row.is_multiple_of(job.group_rows) {
+        let number = job.first_row + row;
+        if row == rows.start || number.is_multiple_of(job.group_rows) {
             for (table, values) in job.tables.iter().zip(&mut tables) {
-                table.iter().for_each(|table| table.read(&[row / job.group_rows], values));
+                table.iter().for_each(|table| table.read(&[number / job.group_rows], values));
             }
         }
         let [bias, gate, scale, shift] = &tables;
@@ -69,7 +70,7 @@ fn run_rows(job: &Job, rows: Range<usize>) {
             }
         }
         if let Some(rotation) = job.norm.rotation {
-            rotate(rotation, row, &mut x);
+            rotate(rotation, number, &mut x);
         }
         let own_scale = job.measures.as_ref().map(|[scales, lengths]| {
             let scale = fp8_scale(x.iter().fold(0.0, |largest, value| value.abs().max(largest)));

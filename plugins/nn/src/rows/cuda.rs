@@ -63,7 +63,8 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
     for matrix in [Some(x), branch.as_ref(), out.as_ref()] {
         kernel = kernel.arg(matrix).arg(stride(matrix));
     }
-    kernel = kernel.arg(u32::try_from(rows).expect("too many rows")).arg(job.group_rows as u32);
+    kernel =
+        kernel.arg(u32::try_from(rows).expect("too many rows")).arg(job.group_rows as u32).arg(job.first_row as u32);
     for table in tables.each_ref().map(Option::as_ref) {
         kernel = kernel.arg([table.map_or(0, |table| table.data() as isize), stride(table)].as_slice());
     }

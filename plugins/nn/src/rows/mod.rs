@@ -56,6 +56,8 @@ pub struct Sum {
     bias: Option<Tensor>,
     branch: Option<Tensor>,
     gate: Option<Tensor>,
+    /// The first row and the number of rows of the whole that it is a run of.
+    within: Option<[usize; 2]>,
 }
 
 /// One pass, with every tensor a matrix.
@@ -69,13 +71,21 @@ struct Job<'a> {
     /// The bias, the gate, the scale and the shift, each `[groups, width]`.
     tables: [Option<Tensor>; 4],
     group_rows: usize,
+    /// For the tables and the angles, the number of the first row.
+    first_row: usize,
     norm: Norm<'a>,
 }
 
 impl Sum {
     /// The sum will be written over `base`.
     pub fn new(base: Tensor) -> Self {
-        Self { base, bias: None, branch: None, gate: None }
+        Self { base, bias: None, branch: None, gate: None, within: None }
+    }
+
+    /// The rows are those from `first` on of `all`, which the tables and the angles are for.
+    #[must_use]
+    pub fn within(self, first: usize, all: usize) -> Self {
+        Self { within: Some([first, all]), ..self }
     }
 
     pub fn with_bias(base: Tensor, bias: &Tensor) -> Self {
@@ -143,7 +153,13 @@ impl Sum {
         let gate = self.gate.take();
         with_frames(runs).try_for_each(|(frames, out)| {
             let (base, branch) = (self.base.slice(0, frames.clone()), branch.as_ref().map(|all| all.slice(0, frames)));
-            Self { base, bias: bias.clone(), branch, gate: gate.clone() }.run(context, keep_sum, norm, Some(out), None)
+            Self { base, bias: bias.clone(), branch, gate: gate.clone(), within: None }.run(
+                context,
+                keep_sum,
+                norm,
+                Some(out),
+                None,
+            )
         })
     }
 
@@ -164,6 +180,11 @@ impl Sum {
         let [rows, width] = x.dims();
         let tables = [bias.as_ref(), gate.as_ref(), norm.scale, norm.shift].map(|table| table.map(Tensor::as_rows));
         let groups = tables.iter().flatten().map(|table| table.shape()[0]).max().unwrap_or(1);
+        let [first_row, all_rows] = self.within.unwrap_or([0, rows]);
+        assert!(
+            all_rows.is_multiple_of(groups) && first_row + rows <= all_rows,
+            "{all_rows} rows do not make {groups} groups"
+        );
         let job = Job {
             x,
             branch: branch.as_ref().map(Tensor::as_rows),
@@ -171,10 +192,11 @@ impl Sum {
             measures,
             write_sum,
             tables: tables.map(|table| table.map(|table| table.broadcast(&[groups, width]))),
-            group_rows: rows / groups,
+            group_rows: all_rows / groups,
+            first_row,
             norm,
         };
-        job.check(context, groups);
+        job.check(context);
         if context.is_cuda() { cuda::run(context, &job) } else { cpu::run(context, &job) }
     }
 }
@@ -190,10 +212,10 @@ impl Job<'_> {
     }
 
     /// What both devices rely on to stay within the tensors.
-    fn check(&self, context: &Context, groups: usize) {
+    fn check(&self, context: &Context) {
         let [rows, width] = self.x.dims();
         let usable = |tensor: &Tensor| tensor.is_dense_from(1) && tensor.on_host() != context.is_cuda();
-        assert!(rows.is_multiple_of(groups), "{rows} rows do not make {groups} groups");
+
         assert!(
             self.matrices().all(|matrix| usable(matrix) && matrix.shape() == [rows, width]),
             "unlike rows beside {:?}",
@@ -214,7 +236,7 @@ impl Job<'_> {
             let ([frame_count, head_size], [place_count, same]) = (frames.dims(), places.dims());
             let fits = head_size == same && head_size.is_multiple_of(2) && width.is_multiple_of(head_size);
             assert!(
-                fits && frame_count * place_count >= rows && frames.is_dense() && places.is_dense(),
+                fits && frame_count * place_count >= self.first_row + rows && frames.is_dense() && places.is_dense(),
                 "angles do not suit {:?}",
                 self.x
             );

@@ -141,7 +141,7 @@ impl Umt5 {
                 dtype: Some(Dtype::F32),
                 rows: Some(&buckets),
                 axes: Some(&[1, 0]),
-                adapters: &[],
+                ..Default::default()
             })?,
             norm2: loader.floats("norm2.weight", &[width])?,
             gate: linear("ffn.gate.0", ffn_width, width)?,

@@ -10,24 +10,28 @@ fn load(device: Device, precision: &str, mut settings: Json) -> (Model, &'static
     (runtime.load(folder.path(), &json!({"family": "conformance", "precision": precision})).unwrap(), log)
 }
 
+/// The cases of an operation that are beyond their limits.
+pub fn faults_of(model: &Model, operation: &str, light: bool) -> Vec<Json> {
+    let results =
+        model.run("check", &options(json!({"operation": operation, "light": light}))).unwrap().json().unwrap();
+    let cases = results["cases"].as_array().unwrap();
+    assert!(!cases.is_empty());
+    if operation == "attention_accuracy" {
+        println!("{results}");
+    }
+    let failed =
+        |case: &&Json| case["strays"] != 0 || case["error"].as_f64().unwrap() > case["limit"].as_f64().unwrap();
+    cases.iter().filter(failed).cloned().collect()
+}
+
 /// Gives what the runtime logged.
 fn check(device: Device, operation: &str, settings: Json) -> Vec<String> {
     let (mut logged, mut faults) = (Vec::new(), Vec::new());
     let light = std::env::var_os("RILLET_TEST_LIGHT").is_some();
     for precision in ["f32", "bf16"].into_iter().skip(light.into()) {
         let (model, log) = load(device, precision, settings.clone());
-        let results =
-            model.run("check", &options(json!({"operation": operation, "light": light}))).unwrap().json().unwrap();
-        let cases = results["cases"].as_array().unwrap();
-        assert!(!cases.is_empty());
-        if operation == "attention_accuracy" {
-            println!("{precision}: {results}");
-        }
-        let failed = cases
-            .iter()
-            .filter(|case| case["strays"] != 0 || case["error"].as_f64().unwrap() > case["limit"].as_f64().unwrap());
+        faults.extend(faults_of(&model, operation, light).iter().map(|case| format!("{precision}: {case}")));
         logged.append(&mut log.0.lock().unwrap());
-        faults.extend(failed.map(|case| format!("{precision}: {case}")));
     }
     assert!(faults.is_empty(), "{faults:#?}");
     logged

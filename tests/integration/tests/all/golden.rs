@@ -7,19 +7,27 @@ use std::path::{Path, PathBuf};
 
 /// The error of each output that is checked, or what `rillet-replay` said as it failed.
 pub fn errors(case: &Path, device: Device, flags: &[&str]) -> Result<BTreeMap<String, f64>, String> {
-    let (description, out) = (read_json(&case.join("case.json")), tempfile::NamedTempFile::new().unwrap());
+    let (description, folder) = (read_json(&case.join("case.json")), tempfile::tempdir().unwrap());
+    let out = folder.path().join("out.0");
     let mut replay = program("rillet-replay");
     replay
         .arg(case)
         .arg("--model")
         .arg(checkpoint(&["family", "checkpoint"].map(|key| description[key].as_str().unwrap()).join("/")))
         .arg("--out")
-        .arg(out.path());
+        .arg(&out)
+        .arg("--each-rank");
     let output = replay.args(["--device", device.name()]).args(flags).output().unwrap();
     if !output.status.success() {
         return Err(String::from_utf8_lossy(&output.stderr).into_owned());
     }
-    let [outputs, expected] = [out.path(), &case.join("expected.safetensors")]
+    let files: Vec<_> =
+        folder.path().read_dir().unwrap().map(|file| std::fs::read(file.unwrap().path()).unwrap()).collect();
+    let ranks = flags.windows(2).find(|pair| pair[0] == "--ranks").map_or(1, |pair| pair[1].parse().unwrap());
+    if files.len() != ranks || files.iter().any(|file| *file != files[0]) {
+        return Err("the ranks do not end with the same bits".into());
+    }
+    let [outputs, expected] = [&out, &case.join("expected.safetensors")]
         .map(|path| read_tensors(path, |name| !name.starts_with("probe.")).unwrap());
     let error = |name: &String| {
         Some(relative_error(&outputs[name], &expected[name])).filter(|error| !error.is_nan()).unwrap_or(f64::INFINITY)
@@ -28,7 +36,7 @@ pub fn errors(case: &Path, device: Device, flags: &[&str]) -> Result<BTreeMap<St
 }
 
 /// Prints each output's error, and gives those beyond their limits.
-fn faults(case: &Path, device: Device, precision: &str, flags: &[&str]) -> Vec<String> {
+pub fn faults(case: &Path, device: Device, precision: &str, flags: &[&str]) -> Vec<String> {
     let (name, limits) = (case.file_name().unwrap().display(), &read_json(&case.join("case.json"))["outputs"]);
     let check = |(output, error): (String, f64)| {
         let limit = limits[&output][precision].as_f64()?;
@@ -42,22 +50,27 @@ fn faults(case: &Path, device: Device, precision: &str, flags: &[&str]) -> Vec<S
     }
 }
 
-fn cases() -> Vec<PathBuf> {
+pub fn cases() -> Vec<PathBuf> {
     let folders = FAMILIES.map(|family| SOURCE.join("tests/golden").join(family).join("cases").read_dir().unwrap());
     let cases: Vec<_> = folders.into_iter().flatten().map(|entry| entry.unwrap().path()).collect();
     assert!(!cases.is_empty());
     cases
 }
 
-fn replay_all(device: Device, precision: &str, flags: &[&str]) {
-    let replay = |case: &PathBuf| faults(case, device, precision, flags);
-    let (cases, threads) = (cases(), std::thread::available_parallelism().unwrap().get().min(8));
+/// Runs at most `most` at a time. `check` gives an item's faults.
+pub fn check_all<T: Sync>(items: &[T], most: usize, check: impl Fn(&T) -> Vec<String> + Sync) {
+    let threads = std::thread::available_parallelism().unwrap().get().min(most);
     let faults: Vec<String> = std::thread::scope(|scope| {
-        let share = |first| cases.iter().skip(first).step_by(threads).flat_map(replay).collect::<Vec<_>>();
+        let check = &check;
+        let share = move |first| items.iter().skip(first).step_by(threads).flat_map(check).collect::<Vec<_>>();
         let workers: Vec<_> = (0..threads).map(|first| scope.spawn(move || share(first))).collect();
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
     });
     assert!(faults.is_empty(), "{faults:#?}");
+}
+
+fn replay_all(device: Device, precision: &str, flags: &[&str]) {
+    check_all(&cases(), 8, |case| faults(case, device, precision, flags));
 }
 
 #[test]
