@@ -16,6 +16,10 @@
 // on an object that takes one at a time gets RILLET_ERROR_STATE. Each call binds the runtime's CUDA context, and puts
 // the caller's back.
 //
+// Ranks. Runtimes with the option `ranks` share each model. They all make the same calls on it, its samplers and its caches,
+// in the same order and from one thread at a time. Describing, reading, waiting, decoders and releasing are each rank's own.
+// A refusal is made on all. Any other failure of one, a cancel included, is RILLET_ERROR_RANKS on the others.
+//
 // Stream order. Each sampler, decoder and cache works on a stream of its own. Device memory comes and goes in the order
 // of the caller's stream, the runtime's option `cuda_stream`: an input is read after the work queued there before the
 // call, and an output is ready for the work queued there after it. Host memory is ready when the call returns. Only the

@@ -282,6 +282,8 @@ typedef struct rillet_layout {
     struct rillet_group tensor;
     // Each has a run of one branch's tokens.
     struct rillet_group sequence;
+    // Those of `sequence` that share the heads within attention.
+    struct rillet_group ulysses;
     // Branch `i` runs on member `i % count`.
     struct rillet_group guidance;
     // Those with the same heads and channels: the sequence groups of every guidance rank, one after another.

@@ -34,6 +34,10 @@ impl Wishes {
             split_weights: options.flag("split_weights"),
         }
     }
+
+    pub fn ask_for_several(&self) -> bool {
+        self.degrees.iter().any(|degree| *degree > Some(1)) || self.split_experts || self.split_weights
+    }
 }
 
 fn spell(degrees: impl IntoIterator<Item = Option<usize>>) -> String {
@@ -165,6 +169,7 @@ impl Layout {
             all: self.all(),
             tensor: self.group(0..1),
             sequence: self.sequence(),
+            ulysses: self.ulysses(),
             guidance: self.group(3..4),
             replicas: self.group(1..4),
             split_experts: self.split_experts.into(),

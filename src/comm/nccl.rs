@@ -167,9 +167,10 @@ impl Link {
         let ready = Event::new(&source.gpu)?;
         ready.record(source.raw).and_then(|()| ready.hold(self.stream.raw))?;
         self.mark()?;
-        // SAFETY: it is live.
         self.with(|comm| {
-            body(comm, self.stream.raw.0.cast()).and_then(|()| unsafe { self.api.settle(comm, self.timeout, SILENCE) })
+            body(comm, self.stream.raw.0.cast())?;
+            // SAFETY: it is live.
+            unsafe { self.api.settle(comm, self.timeout, SILENCE) }
         })?;
         self.mark()
     }
@@ -191,6 +192,11 @@ impl Link {
     }
 }
 
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let thread = std::thread::Builder::new().name("rillet-ranks".into()).spawn(work);
+    thread.map_err(|error| error!(OutOfMemory, "cannot start a thread: {error}"))
+}
+
 fn cuda_of(queue: &Queue) -> &cuda::Queue {
     queue.cuda.as_ref().expect("NCCL's ranks are on CUDA")
 }
@@ -207,8 +213,6 @@ impl Nccl {
     pub fn split_from(gpu: &Arc<Gpu>, lent: usize, timeout: Duration) -> Result<(Arc<Self>, [usize; 2])> {
         let (api, stream, lent, [mut rank, mut count, mut device]) =
             (Api::open()?, Stream::new(gpu)?, lent as Comm, [0; 3]);
-        // NCCL's own thread fills it in, perhaps after we have given up.
-        let comm: &AtomicPtr<c_void> = Box::leak(Box::default());
         // SAFETY: the caller vouches for its communicator, and each call has a place for its result.
         unsafe {
             api.check((api.ncclCommUserRank)(lent, &mut rank))?;
@@ -220,10 +224,21 @@ impl Nccl {
                 "`nccl_comm` is on cuda:{device}, and the runtime on cuda:{}",
                 gpu.index
             );
-            api.check((api.ncclCommSplit)(lent, 0, rank, comm.as_ptr(), &NOT_BLOCKING))?;
-            api.settle(lent, timeout, ABSENCE)?;
         }
-        Ok((Self::adopt(api, comm.load(Ordering::Acquire), stream, timeout)?, [rank as usize, count as usize]))
+        // The caller's communicator may block, so a thread that can be left behind does the splitting.
+        let (own, lent, (sender, outcome)) = (gpu.clone(), lent as usize, channel());
+        let split = move || {
+            // If that does not block, NCCL's own thread fills this in, perhaps after we have given up.
+            let (_bound, comm): (_, &AtomicPtr<c_void>) = (own.bind()?, Box::leak(Box::default()));
+            // SAFETY: as above.
+            unsafe {
+                api.check((api.ncclCommSplit)(lent as Comm, 0, rank, comm.as_ptr(), &NOT_BLOCKING))?;
+                api.settle(lent as Comm, timeout, ABSENCE).map(|()| Shared(comm.load(Ordering::Acquire)))
+            }
+        };
+        spawn(move || drop(sender.send(split())))?;
+        let comm = outcome.recv_timeout(timeout).map_err(|_| timed_out(timeout, ABSENCE))??;
+        Ok((Self::adopt(api, comm.0, stream, timeout)?, [rank as usize, count as usize]))
     }
 
     fn adopt(api: Api, comm: Comm, stream: Stream, timeout: Duration) -> Result<Arc<Self>> {
@@ -235,8 +250,7 @@ impl Nccl {
         // SAFETY: it is live.
         nccl.link.with(|comm| unsafe { api.settle(comm, timeout, ABSENCE) })?;
         let (link, (sender, stop)) = (nccl.link.clone(), channel());
-        let thread = std::thread::Builder::new().name("rillet-ranks".into()).spawn(move || drop(link.watch(&stop)));
-        nccl.watcher = Some((sender, thread.map_err(|error| error!(OutOfMemory, "cannot start a thread: {error}"))?));
+        nccl.watcher = Some((sender, spawn(move || drop(link.watch(&stop)))?));
         Ok(Arc::new(nccl))
     }
 

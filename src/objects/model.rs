@@ -140,8 +140,8 @@ impl Model {
             // SAFETY: a plugin's entry. The source stays until the model is released.
             context.call(|context| unsafe { load(context, std::ptr::from_ref(&*source).cast(), options, &mut raw) })
         })?;
-        let (layout, name) = (context.layout(), family.name);
-        let unsplit = context.wishes.take().is_some() && runtime.world.is_some();
+        let (layout, name, unheeded) = (context.layout(), family.name, context.wishes.take());
+        let unsplit = unheeded.is_some_and(|wishes| runtime.world.is_some() || wishes.ask_for_several());
         let description = described.with("family", name).with("options", layout.in_force(detached(&options)));
         let loaded = context.queue.wait();
         let (runtime, loader) = (runtime.clone(), Mutex::new(context));

@@ -149,7 +149,9 @@ pub fn on_ranks<E: From<Error> + Send>(
         };
     }
     let count = count.unwrap_or(1);
-    if count <= 1 || alone {
+    // The core refuses too many, before any is started.
+    let too_many = || Result::Ok(Some(count as u64) > probe()?["runtime_options"]["ranks"]["max"].as_u64());
+    if count <= 1 || alone || too_many()? {
         return work(&Rank(json!({"ranks": count})));
     }
     if let Some(gpus) = gpus_of(device)? {

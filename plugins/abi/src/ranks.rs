@@ -46,6 +46,8 @@ pub struct Layout {
     pub tensor: Group,
     /// Each has a run of one branch's tokens.
     pub sequence: Group,
+    /// Those of `sequence` that share the heads within attention.
+    pub ulysses: Group,
     /// Branch `i` runs on member `i % count`.
     pub guidance: Group,
     /// Those with the same heads and channels: the sequence groups of every guidance rank, one after another.

@@ -7,7 +7,7 @@ use crate::runner::Grid;
 use crate::vae::{self, VaeFile};
 use rillet_nn::Part;
 use rillet_nn::umt5::TextEncoder;
-use rillet_sdk::{Context, Dtype, Map, Result, Source, Tensor, abi, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, Tensor, abi, ensure, share};
 use std::sync::Arc;
 
 pub struct Wan {
@@ -65,10 +65,12 @@ impl Wan {
         let window = description.map("defaults").and_then(|defaults| defaults.map("stream")?.count("local_attn_size"));
         let cache_bytes = model.network_config().ok().zip(window).and_then(|(config, window)| {
             let tokens = Grid(size.map(|side| side / stride)).tokens();
+            let ulysses = context.layout().ulysses;
+            let width = share(config.heads, ulysses.count, ulysses.index).len() * config.head_size();
             let packed = context.wants_fp8(abi::FP8_ATTENTION) && context.compute_capability() == 90;
             Tensor::bytes_for(
                 if packed { Dtype::Fp8 } else { context.dtype() },
-                &[config.layers, 2, window, tokens, config.width],
+                &[config.layers, 2, window, tokens, width],
             )
             .ok()
         });

@@ -1,6 +1,6 @@
 //! Golden cases and the command line, on several ranks.
 
-use crate::golden::{cases, check_all, faults};
+use crate::golden::{cases, check_all, errors, faults};
 use rillet_integration::*;
 use rillet_rs::read_tensors;
 use std::path::{Path, PathBuf};
@@ -80,7 +80,7 @@ fn every_case_passes_in_the_layout_that_is_chosen() {
     });
 }
 
-fn check_in_bf16(device: Device) {
+fn golden_cases_pass_in_bf16(device: Device) {
     let runs = [
         ("wan/cases/stream-qk-truncation", "u2"),
         ("wan/cases/generate-guided", "r2"),
@@ -97,6 +97,24 @@ fn check_in_bf16(device: Device) {
         ("hunyuan/cases/t2i-cfg", "u2 experts"),
     ];
     check_all(&runs, 4, |(case, layout)| faults_in(layout, &SOURCE.join("tests/golden").join(case), device, "bf16"));
+}
+
+fn fewer_bits_lose_no_more_than_on_one_rank(device: Device) {
+    let runs = [
+        ("wan/cases/stream-multishot", "u2", "--precision=fp8"),
+        ("bagel/cases/t2i-global", "t2", "--precision=fp8"),
+        ("hunyuan/cases/forward", "u2 experts", "--precision=fp8 --set=expert_bits=4"),
+    ];
+    check_all(&runs, 3, |(case, layout, bits)| {
+        let worst = |ranks: Vec<String>| {
+            let flags: Vec<_> = bits.split(' ').chain(ranks.iter().map(String::as_str)).collect();
+            errors(&SOURCE.join("tests/golden").join(case), device, &flags).unwrap().into_values().fold(0.0, f64::max)
+        };
+        let (whole, split) = (worst(Vec::new()), worst(flags(layout)));
+        println!("{case}: {whole:.4} on one rank, {split:.4} with {layout}");
+        // The two round at other places, so their errors are alike and not equal.
+        Vec::from_iter((split > 1.25 * whole).then(|| format!("{case}: {split} against {whole}")))
+    });
 }
 
 /// The latents and the pictures that a command writes.
@@ -124,7 +142,21 @@ fn assert_as_one_rank(command: Command, arguments: &str, model: &str, device: De
     split.iter().zip(&whole).for_each(|(split, whole)| assert_close(device, split, whole));
 }
 
-on_each_device!(check_in_bf16);
+fn a_rank_may_have_no_token(device: Device) {
+    let runs = [
+        (
+            "video -p fox --size 32x32 --frames 9 --steps 1 --set num_frame_per_block=1 --set sink_size=1",
+            "longlive2-tiny",
+            "u2",
+        ),
+        ("image -p fox --size 16x16 --steps 2", "bagel/tiny", "r2"),
+    ];
+    for (arguments, model, layout) in runs {
+        assert_as_one_rank(program("rillet"), arguments, model, device, &flags(layout));
+    }
+}
+
+on_each_device!(a_rank_may_have_no_token, golden_cases_pass_in_bf16, fewer_bits_lose_no_more_than_on_one_rank);
 
 #[test]
 fn the_command_line_gives_what_one_rank_does() {
@@ -137,6 +169,18 @@ fn the_command_line_gives_what_one_rank_does() {
         succeed(program("rillet").args(arguments).arg(checkpoint("bagel/tiny"))).stdout
     };
     assert_eq!(reply("2"), reply("1"));
+}
+
+#[test]
+fn a_rank_alone_counts_what_it_would_send() {
+    let mut bench = program("rillet");
+    bench.args(
+        "bench bagel --device cpu --size 64x64 --samples 1 --stages denoise --json --ranks 4 --set alone=true -m"
+            .split(' '),
+    );
+    let report: serde_json::Value =
+        serde_json::from_slice(&succeed(bench.arg(checkpoint("bagel/tiny"))).stdout).unwrap();
+    assert!(report["stages"]["denoise"]["sent_bytes"].as_u64().unwrap() > 0);
 }
 
 #[test]
