@@ -47,7 +47,7 @@ install: build
 	install -D -t "$(ROOT)/lib/rillet/tools" $(BUILD)/libconformance.so
 	install $(BUILD)/librillet.so "$(ROOT)/lib/librillet.so.1"
 	ln -sf librillet.so.1 "$(ROOT)/lib/librillet.so"
-	install -D -m 644 -t "$(ROOT)/include" include/*.h
+	install -D -m 644 -t "$(ROOT)/include" include/*
 	install -d "$(ROOT)/lib/pkgconfig" "$(ROOT)/lib/cmake/rillet"
 	sed 's/@VERSION@/$(VERSION)/' tools/package/rillet.pc > "$(ROOT)/lib/pkgconfig/rillet.pc"
 	sed 's/@VERSION@/$(VERSION)/' tools/package/rillet-config-version.cmake > "$(ROOT)/lib/cmake/rillet/rillet-config-version.cmake"

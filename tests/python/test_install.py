@@ -1,4 +1,4 @@
-"""The C examples, built against an installed tree that has since been moved."""
+"""The C and C++ examples, built against an installed tree that has since been moved."""
 
 import os
 import shutil
@@ -6,8 +6,6 @@ import shutil
 import numpy as np
 import pytest
 from support import CHECKPOINTS, GOLDEN, ROOT, run, standing_model
-
-EXAMPLE = ROOT / "examples/c"
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +19,14 @@ def test_the_program_finds_its_plugins(prefix):
     assert f"{prefix}/lib/rillet/librillet_wan.so family wan" in run(prefix / "bin/rillet", "doctor").decode()
 
 
-def build(example, prefix, folder):
+def build(example, prefix, folder, *more_flags):
     if not shutil.which("pkg-config"):
         pytest.skip("needs pkg-config")
     flags = run("pkg-config", "--cflags", "--libs", "rillet", env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"})
-    source = next((ROOT / "examples").glob(f"c*/{example}.c*"))
+    source = next(path for tree in ("examples", "tests") for path in (ROOT / tree).glob(f"c*/{example}.c*"))
     compiler = ["cc", "-std=c99"] if source.suffix == ".c" else ["c++", "-std=c++17", "-pthread"]
     strict = ["-pedantic", "-Wall", "-Wextra", "-Werror"]
-    run(*compiler, *strict, source, *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", folder / example)
+    run(*compiler, *strict, *more_flags, source, *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", folder / example)
     return folder / example
 
 
@@ -56,8 +54,18 @@ def test_crowd(prefix, tmp_path):
         assert place == pytest.approx([0.04 * np.sin(headings).sum(), 0.04 * np.cos(headings).sum()], abs=0.006)
 
 
+def test_the_cpp_handles_release_each_object_once(prefix, tmp_path):
+    run(
+        build("handles", prefix, tmp_path, "-fsanitize=address,undefined"), GOLDEN / "bagel/checkpoints/tiny", tmp_path / "packed"
+    )
+
+
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 def test_cmake(prefix, tmp_path):
-    run("cmake", "-S", EXAMPLE, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", tmp_path)
-    assert f"{prefix}/lib/librillet.so.1" in run("ldd", tmp_path / "stream").decode()
+    for language, target in ("c", "stream"), ("cpp", "steer"):
+        run("cmake", "-S", ROOT / "examples" / language, "-B", tmp_path / language, f"-DCMAKE_PREFIX_PATH={prefix}")
+        run("cmake", "--build", tmp_path / language, "--target", target)
+        assert f"{prefix}/lib/librillet.so.1" in run("ldd", tmp_path / language / target).decode()
+    model, first_block = CHECKPOINTS / "longlive2-tiny", 29 * 256 * 128 * 3
+    plain, steered = run(tmp_path / "c/stream", model, "A fox."), run(tmp_path / "cpp/steer", model, "A fox.", "A hen.")
+    assert len(steered) == len(plain) and steered[:first_block] == plain[:first_block] and steered != plain

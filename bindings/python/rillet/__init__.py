@@ -1,0 +1,52 @@
+"""Generative models, a step at a time."""
+
+from ._cache import Cache
+from ._decoder import Decoder, PixelFormat
+from ._errors import (
+    BadFileError,
+    CancelledError,
+    DeviceError,
+    Error,
+    InternalError,
+    InvalidArgumentError,
+    NotFiniteError,
+    NotFoundError,
+    OutOfMemoryError,
+    RanksError,
+    StateError,
+    UnsupportedError,
+)
+from ._model import Model
+from ._runtime import Runtime, load, probe, ranks_id, version
+from ._sampler import Sampler, Step, step_batch
+from ._tensors import View
+from ._video import Video
+
+__all__ = [
+    "BadFileError",
+    "Cache",
+    "CancelledError",
+    "Decoder",
+    "DeviceError",
+    "Error",
+    "InternalError",
+    "InvalidArgumentError",
+    "Model",
+    "NotFiniteError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "PixelFormat",
+    "RanksError",
+    "Runtime",
+    "Sampler",
+    "StateError",
+    "Step",
+    "UnsupportedError",
+    "Video",
+    "View",
+    "load",
+    "probe",
+    "ranks_id",
+    "step_batch",
+    "version",
+]

@@ -1,0 +1,31 @@
+"""`rillet_cache`"""
+
+from typing import Any
+
+from ._interrupts import interruptible
+from ._library import c_int64, call
+from ._object import Object, results
+from ._options import options_of
+
+
+class Cache(Object):
+    """The keys, values and position of one context. A call that is given it takes a fork."""
+
+    _KIND = "cache"
+
+    def append(self, **context: Any) -> None:
+        """Runs the model over more context."""
+        options = options_of(context, self._place.cuda_stream)
+        interruptible(lambda: call("cache_append", self._handle, options))
+
+    def fork(self) -> "Cache":
+        """A cache that shares this one's memory until either is written."""
+        return Cache(self._child("cache", "cache_fork"), self._place)
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first items, as the description's `length` counts them."""
+        call("cache_truncate", self._handle, c_int64(length, "the length", least=0))
+
+    def export(self) -> dict[str, Any]:
+        """The options with which `Model.cache` makes an equal cache."""
+        return results("cache_export", self._handle)

@@ -1,0 +1,74 @@
+"""`rillet_decoder`"""
+
+from ctypes import c_int64 as Count
+from ctypes import sizeof
+from typing import Literal
+
+from . import _abi
+from ._errors import InvalidArgumentError
+from ._interrupts import interruptible
+from ._library import c_int64, call
+from ._object import Object
+from ._tensors import Array, Borrowed, View, copy_of, dense_tensor
+
+PixelFormat = Literal["rgb8", "rgba8", "bgra8", "rgb32f"]
+
+_BYTE, _FLOAT = _abi.Dtype(_abi.DTYPE_UINT, 8, 1), _abi.Dtype(_abi.DTYPE_FLOAT, 32, 1)
+_HOST = _abi.Device(_abi.DEVICE_CPU, 0)
+_FORMATS = {
+    "rgb8": (_abi.FORMAT_RGB8, _BYTE, 3),
+    "rgba8": (_abi.FORMAT_RGBA8, _BYTE, 4),
+    "bgra8": (_abi.FORMAT_BGRA8, _BYTE, 4),
+    "rgb32f": (_abi.FORMAT_RGB32F, _FLOAT, 3),
+}
+
+
+def check_format(format: str) -> None:
+    if format not in _FORMATS:
+        raise InvalidArgumentError(f"the format `{format}` is not one of {', '.join(_FORMATS)}")
+
+
+class Decoder(Object):
+    """A streaming decoder of latents. Its pictures are [count, height, width, channels]."""
+
+    _KIND = "decoder"
+
+    def push(self, latents: object) -> None:
+        """Decodes the next latents. On CUDA it queues the work and returns."""
+        tensor = Borrowed(latents, self._place.cuda_stream, "the latents")
+        interruptible(lambda: call("decoder_push", self._handle, tensor.raw))
+
+    def ready(self) -> int:
+        """How many pictures can be taken without waiting."""
+        ready = Count()
+        call("decoder_poll", self._handle, ready)
+        return ready.value
+
+    def take(self, format: PixelFormat = "rgb8", most: int | None = None) -> Array | None:
+        """A copy, on the host, of pictures of the oldest push that has any left."""
+        pictures = self._take(format, most, _HOST)
+        return None if pictures is None else copy_of(pictures)
+
+    def take_view(self, format: PixelFormat = "rgb8", most: int | None = None) -> View | None:
+        """The same on the runtime's device, with no copy and no wait."""
+        pictures = self._take(format, most, self._place.device)
+        return None if pictures is None else self._lend(pictures)
+
+    def _take(self, format: PixelFormat, most: int | None, device: _abi.Device) -> _abi.Tensor | None:
+        check_format(format)
+        code, dtype, channels = _FORMATS[format]
+        frames = _abi.Frames(
+            sizeof(_abi.Frames), code, device.kind, capacity=0 if most is None else c_int64(most, "`most`", least=1)
+        )
+        self._end_loans()
+        call("decoder_take", self._handle, frames)
+        return (
+            dense_tensor(frames.data, device, dtype, [frames.count, frames.height, frames.width, channels])
+            if frames.count
+            else None
+        )
+
+    def reset(self) -> None:
+        """Drops the waiting pictures and starts a new video. It also mends a decoder that has failed."""
+        self._end_loans()
+        call("decoder_reset", self._handle)

@@ -1,0 +1,81 @@
+"""Finding the library, calling it, and owning its handles."""
+
+import ctypes
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import _abi
+from ._errors import Error, InvalidArgumentError, NotFoundError, from_code
+
+NATIVE = Path(__file__).parent / "native"
+
+
+def show_nvidia_wheels() -> None:
+    """The library cannot see `sys.path`, and an environment need not be activated."""
+    known = [folder for folder in os.environ.get("RILLET_CUDA_PATH", "").split(os.pathsep) if folder]
+    wheels = [str(folder) for site in sys.path if os.path.isabs(site) for folder in sorted(Path(site).glob("nvidia/*/lib"))]
+    if wheels:
+        os.environ["RILLET_CUDA_PATH"] = os.pathsep.join(dict.fromkeys(known + wheels))
+
+
+@functools.cache
+def functions() -> dict[str, Any]:
+    show_nvidia_wheels()
+    try:
+        library = ctypes.CDLL(os.environ.get("RILLET_LIBRARY") or str(NATIVE / "lib/librillet.so.1"))
+    except OSError as error:
+        raise NotFoundError(f"{error}; install the package with pip, or set RILLET_LIBRARY to a librillet.so") from None
+    signatures = {name: (ctypes.c_void_p, arguments) for name, arguments in _abi.FALLIBLE.items()} | _abi.INFALLIBLE
+    return {
+        name: ctypes.CFUNCTYPE(result, *arguments)((f"rillet_{name}", library))
+        for name, (result, arguments) in signatures.items()
+    }
+
+
+def take_error(raw: int) -> Error:
+    table = functions()
+    try:
+        return from_code(table["error_code"](raw), table["error_message"](raw).decode())
+    finally:
+        table["error_release"](raw)
+
+
+def call(name: str, *arguments: object) -> None:
+    if raw := functions()[name](*arguments):
+        raise take_error(raw)
+
+
+class Handle:
+    """What the function `maker` writes last. It is released with its last reference, so never during a call."""
+
+    def __init__(self, kind: str, maker: str, *arguments: object, needs: object = None) -> None:
+        self._as_parameter_ = ctypes.c_void_p()
+        self._release = functions()[f"{kind}_release"]
+        self.needs = [needs]
+        call(maker, *arguments, self._as_parameter_)
+
+    def __del__(self) -> None:
+        if self._as_parameter_:
+            self._release(self._as_parameter_)
+
+
+def c_string(text: str | os.PathLike[str], what: str) -> bytes:
+    try:
+        encoded = str.encode(os.fspath(text))
+    except TypeError:
+        raise InvalidArgumentError(f"{what} must be a string, not {type(text).__name__}") from None
+    except UnicodeError:
+        raise InvalidArgumentError(f"{what} is not valid Unicode") from None
+    if b"\0" in encoded:
+        raise InvalidArgumentError(f"{what} holds a NUL character")
+    return encoded
+
+
+def c_int64(number: int, what: str, least: int = -(2**63)) -> int:
+    """ctypes would drop the high bits of a number that does not fit."""
+    if not least <= number < 2**63:
+        raise InvalidArgumentError(f"{what} is {number}, and must be from {least} to {2**63 - 1}")
+    return number

@@ -1,0 +1,84 @@
+"""`rillet_model`, and the usual requests in one call each."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from ._cache import Cache
+from ._decoder import Decoder, PixelFormat, check_format
+from ._errors import InternalError, UnsupportedError
+from ._interrupts import interruptible
+from ._library import Handle, c_string
+from ._object import Object, results
+from ._options import options_of
+from ._sampler import Sampler
+from ._tensors import Array, View
+from ._video import Video
+
+Pictures = TypeVar("Pictures", Array, View)
+
+
+class Model(Object):
+    """Weights that never change. Keyword arguments are the options that `rillet info` lists."""
+
+    _KIND = "model"
+
+    def _make(self, kind: str, maker: str, values: dict[str, Any], *before: object) -> Handle:
+        options = options_of(values, self._place.cuda_stream)
+        return interruptible(lambda: self._child(kind, maker, *before, options))
+
+    def sampler(self, task: str | None = None, /, **options: Any) -> Sampler:
+        """Starts a request, of the model's `default_task` unless another is given."""
+        name = None if task is None else c_string(task, "the task")
+        return Sampler(self._make("sampler", "sampler_create", options, name), self._place)
+
+    def decoder(self, **options: Any) -> Decoder:
+        return Decoder(self._make("decoder", "decoder_create", options), self._place)
+
+    def cache(self, **options: Any) -> Cache:
+        return Cache(self._make("cache", "cache_create", options), self._place)
+
+    def derive(self, **options: Any) -> "Model":
+        """A model that differs by these options, and shares the rest."""
+        return Model(self._make("model", "model_derive", options), self._place)
+
+    def run(self, task: str, /, **options: Any) -> dict[str, Any]:
+        """The outputs of a stateless task, such as `encode_text`."""
+        name, request = c_string(task, "the task"), options_of(options, self._place.cuda_stream)
+        return interruptible(lambda: results("model_run", self._handle, name, request))
+
+    def stream(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Video[Array]:
+        """A video in NumPy arrays. It is endless, if the model can be, unless `pixel_frames` gives its length."""
+        return self._video(Decoder.take, format, {"prompt": prompt, **options})
+
+    def stream_views(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Video[View]:
+        """The same on the runtime's device, with no copy. Each block lasts until the next is asked for."""
+        return self._video(Decoder.take_view, format, {"prompt": prompt, **options})
+
+    def _video(
+        self, take: Callable[[Decoder, PixelFormat, int | None], Pictures | None], format: PixelFormat, options: dict[str, Any]
+    ) -> Video[Pictures]:
+        check_format(format)
+        description = self.describe()
+        if "fps" not in description or "decoder" not in description["schema"]["tasks"]:
+            raise UnsupportedError(f"the {description['family']} family makes no video")
+        sampler, decoder = self.sampler(**options), self.decoder()
+        length = options.get("pixel_frames")
+        return Video(sampler, decoder, partial(take, decoder, format), None if length is None else int(length))
+
+    def image(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Array:
+        """A picture, as [height, width, channels]."""
+        check_format(format)
+        with self.sampler("image", prompt=prompt, **options) as sampler, self.decoder() as decoder:
+            for _ in sampler:
+                # Else Ctrl-C would wait for every step that a GPU has queued.
+                sampler.wait()
+            decoder.push(sampler.view("latents"))
+            if (pictures := decoder.take(format, 1)) is None:
+                raise InternalError("the decoder gave no picture")
+            return pictures.squeeze(0)
+
+    def text(self, prompt: str | None = None, **options: Any) -> Iterator[str]:
+        """A reply, in pieces as they are written."""
+        sampler = self.sampler("text", prompt=prompt, **options)
+        return filter(None, (sampler.read("text").tobytes().decode() for _ in sampler))

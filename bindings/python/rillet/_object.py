@@ -1,0 +1,76 @@
+"""What runtimes, models, samplers, caches and decoders share."""
+
+import json
+from ctypes import c_char_p
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from . import _abi
+from ._errors import StateError
+from ._library import Handle, call
+from ._tensors import View, copy_of
+
+
+@dataclass(frozen=True)
+class Place:
+    """A runtime's device, and the caller's stream there."""
+
+    device: _abi.Device
+    cuda_stream: int
+
+
+def results(maker: str, *arguments: object) -> dict[str, Any]:
+    """The options that the function `maker` writes, with copies of their tensors."""
+    options, text, tensor = Handle("options", maker, *arguments), c_char_p(), _abi.Tensor()
+    call("options_get_json", options, None, text)
+    values: dict[str, Any] = json.loads(text.value or b"{}")
+    for name, value in values.items():
+        if isinstance(value, dict) and value.keys() == {"dtype", "shape"}:
+            call("options_get_tensor", options, name.encode(), tensor)
+            values[name] = copy_of(tensor)
+    return values
+
+
+class Object:
+    _KIND: ClassVar[str]
+
+    def __init__(self, handle: Handle, place: Place) -> None:
+        self._open_handle: Handle | None = handle
+        self._place = place
+        self._views: list[View] = []
+
+    @property
+    def _handle(self) -> Handle:
+        if (handle := self._open_handle) is None:
+            raise StateError(f"the {self._KIND} is closed")
+        return handle
+
+    def _child(self, kind: str, maker: str, *arguments: object) -> Handle:
+        handle = self._handle
+        return Handle(kind, maker, handle, *arguments, needs=handle.needs[0])
+
+    def _lend(self, tensor: _abi.Tensor) -> View:
+        self._views.append(View(tensor, self._handle, self._place.cuda_stream))
+        return self._views[-1]
+
+    def _end_loans(self) -> None:
+        while self._views:
+            self._views.pop()._expire()
+
+    def describe(self) -> dict[str, Any]:
+        """The options in force, and whatever else the object tells of itself."""
+        return results(f"{self._KIND}_describe", self._handle)
+
+    def close(self) -> None:
+        """Frees it without waiting for garbage collection. What was made from it goes on working."""
+        self._end_loans()
+        self._open_handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError(f"a {self._KIND} cannot be copied or pickled")

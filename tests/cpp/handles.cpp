@@ -1,0 +1,82 @@
+// rillet.hpp's ownership, errors and conversions. Usage: handles BAGEL_MODEL EMPTY_FOLDER
+#include <rillet.hpp>
+
+#include <cassert>
+#include <cstring>
+
+using namespace rillet;
+
+template <class Work> static bool fails(int32_t code, const char *words, Work work) {
+    try {
+        work();
+    } catch (const Error &error) {
+        return error.code() == code && std::strstr(error.what(), words);
+    }
+    return false;
+}
+
+static std::string reply(Sampler sampler) {
+    while (!sampler.step().done) {}
+    sampler.wait();
+    assert(sampler.poll());
+    const rillet_tensor tokens = sampler.read("tokens", RILLET_DEVICE_CPU);
+    return {static_cast<const char *>(tokens.data), static_cast<size_t>(tokens.shape[0]) * sizeof(int64_t)};
+}
+
+static void options_keep_their_types() {
+    Options options;
+    options.set("a", "text").set("b", true).set("c", 3u).set("d", 0.5f).set("e", std::string("é")).set("f", Options());
+    options.set_bytes("g", "xyz", 3).set_json("h", "[1]").append("i", Options().set("j", -1));
+    assert(options.get_json() == R"({"a":"text","b":true,"c":3,"d":0.5,"e":"é","f":{},"g":{"bytes":3},"h":[1],"i":[{"j":-1}]})");
+    assert(options.get_int("c") == 3 && options.get_float("d") == 0.5 && options.get_string("a") == "text");
+    assert(fails(RILLET_ERROR_NOT_FOUND, "z", [&] { options.get_int("z"); }));
+    assert(fails(RILLET_ERROR_INVALID_ARGUMENT, "NUL", [&] { options.set("a", std::string("x\0y", 3)); }));
+    assert(fails(RILLET_ERROR_INVALID_ARGUMENT, "too large", [&] { options.set("c", UINT64_MAX); }));
+}
+
+static void moves_hand_over_ownership(const Model &model) {
+    static_assert(!std::is_copy_constructible_v<Cache> && std::is_nothrow_move_assignable_v<Cache>);
+    Cache first = model.cache(), second = std::move(first), &same = second;
+    assert(!first && second);
+    second = std::move(same);
+    second = second.fork();
+    assert(Cache(second.detach()).describe().get_int("length") == 0 && !second);
+    assert(fails(RILLET_ERROR_INVALID_ARGUMENT, "cache", [&] { first.describe(); }));
+}
+
+static void caches_and_packs_give_the_same_reply(const Runtime &runtime, const Model &model, const Model &packed) {
+    Cache cache = model.cache();
+    cache.append(Options().set("text", "What is it?"));
+    const auto from = [](const Model &model, const Cache &cache) {
+        return reply(model.sampler("text", Options().set("context", cache).set("max_tokens", 4)));
+    };
+    assert(from(model, cache) == from(packed, packed.cache(cache.export_contents())));
+    cache.truncate(0);
+    assert(cache.describe().get_int("length") == 0 && runtime.describe().get_json("families") != "[]");
+}
+
+static void a_batch_keeps_each_error_apart(const Model &model) {
+    Options request;
+    request.set("prompt", "Why?").set("max_tokens", 4);
+    Sampler going = model.sampler("text", request), cancelled = model.sampler("text", request);
+    cancelled.cancel();
+    const auto outcomes = step_batch(std::vector{&going, &cancelled});
+    assert(!outcomes[0].error && outcomes[0].step.count == 1 && outcomes[1].error->code() == RILLET_ERROR_CANCELLED);
+    going.reset();
+    assert(reply(std::move(going)) == reply(std::move(cancelled)));
+}
+
+int main(int, char **argv) {
+    const Runtime runtime = Runtime::create(Options().set("device", "cpu"));
+    assert(fails(RILLET_ERROR_NOT_FOUND, "no-such-model", [&] { runtime.load("no-such-model"); }));
+    const Model model = runtime.load(argv[1]);
+    const Options tokens = model.run("tokenize", Options().set("text", "Why?"));
+    assert(tokens.get_tensor("ids").shape[0] > 0 && model.describe().get_string("family") == "bagel");
+    assert(probe().get_json("families").find("bagel") != std::string::npos);
+    runtime.pack(argv[1], {}, argv[2]);
+
+    options_keep_their_types();
+    moves_hand_over_ownership(model);
+    caches_and_packs_give_the_same_reply(runtime, model, runtime.load(argv[2]));
+    a_batch_keeps_each_error_apart(model);
+}
