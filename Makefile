@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
 ROOT := $(DESTDIR)$(PREFIX)
 
-.PHONY: build venv demo test headers lint install gpu-kit
+.PHONY: build venv demo test headers reference lint install gpu-kit
 
 build:
 	cargo build --release --workspace --locked
@@ -32,6 +32,9 @@ test: build venv
 headers: build
 	$(BUILD)/rillet-tools include
 
+reference: build
+	$(PYTHON) tools/options_reference.py $(BUILD)/rillet > docs/options.md
+
 lint: build venv
 	cargo fmt --check
 	cargo clippy --release --workspace --all-targets --locked -- --deny warnings
@@ -39,6 +42,7 @@ lint: build venv
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	tools/check_interface $(BUILD)
+	$(VENV)/bin/python tools/options_reference.py $(BUILD)/rillet | diff -u docs/options.md -
 	$(VENV)/bin/python tools/check_kernels.py
 
 install: build

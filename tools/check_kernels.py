@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 KERNELS = Path(__file__).parent.parent / "kernels"
+EXAMPLES = KERNELS.parent / "examples"
 TARGETS = ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
 WHEEL = Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib")
 # NVRTC opens its built-ins by name, and finds them in a wheel only when they are already loaded.
@@ -40,8 +41,12 @@ def directives(text: str, name: str) -> list[str]:
 
 def check(file: Path, keep: Path | None) -> bool:
     text = file.read_text()
-    source = "".join((KERNELS / name).read_text() for name in ["prelude.cuh", *directives(text, "needs"), file.name])
-    variants = directives(text, "check")
+    if file.is_relative_to(EXAMPLES):
+        # An outsider's kernel has neither our prelude nor our directives.
+        source, variants = text, [""]
+    else:
+        source = "".join((KERNELS / name).read_text() for name in ["prelude.cuh", *directives(text, "needs"), file.name])
+        variants = directives(text, "check")
     passed = bool(variants)
     for target in directives(text, "target") or TARGETS:
         for index, variant in enumerate(variants):
@@ -58,7 +63,7 @@ def check(file: Path, keep: Path | None) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, default=sorted(KERNELS.glob("*.cu")))
+    parser.add_argument("files", nargs="*", type=Path, default=sorted([*KERNELS.glob("*.cu"), *EXAMPLES.rglob("*.cu")]))
     parser.add_argument("--keep", type=Path, help="write the binaries to this folder, and report registers and spills")
     arguments = parser.parse_args()
     with ThreadPoolExecutor() as pool:

@@ -1,10 +1,12 @@
 //! The rillet program. It uses nothing but `rillet.h`.
 
 mod bench;
+mod check;
 mod console;
 mod doctor;
 mod image;
 mod info;
+mod live;
 mod motion;
 mod output;
 mod pack;
@@ -29,6 +31,8 @@ struct Arguments {
 enum Command {
     /// Make a video
     Video(video::Arguments),
+    /// Play an endless video in a browser, and steer it
+    Live(live::Arguments),
     /// Make a picture, or edit one
     Image(image::Arguments),
     /// Write a reply to a prompt and any pictures
@@ -41,6 +45,8 @@ enum Command {
     Pack(pack::Arguments),
     /// Show the devices, libraries and plugins, and why any is unusable
     Doctor(doctor::Arguments),
+    /// Test a plugin's families and attention backends
+    CheckPlugin(check::Arguments),
     /// Measure a family's speed
     Bench(bench::Arguments),
 }
@@ -48,12 +54,14 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Video(arguments) => video::run(&arguments),
+        Command::Live(arguments) => live::run(&arguments),
         Command::Image(arguments) => image::run(&arguments),
         Command::Text(arguments) => text::run(&arguments),
         Command::Motion(arguments) => motion::run(&arguments),
         Command::Info(arguments) => info::run(&arguments),
         Command::Pack(arguments) => pack::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::CheckPlugin(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
     };
     console::speak(true);

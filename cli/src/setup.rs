@@ -25,7 +25,7 @@ pub struct Flags {
     config: Option<String>,
     /// Devices to split the work over; 1, or those of the job that torchrun, mpirun or srun started, unless given
     #[arg(long, value_name = "N")]
-    ranks: Option<usize>,
+    pub ranks: Option<usize>,
     /// The most memory to allocate on the device, such as 24G
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     memory: Option<u64>,

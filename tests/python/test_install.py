@@ -8,13 +8,6 @@ import pytest
 from support import CHECKPOINTS, GOLDEN, ROOT, run, standing_model
 
 
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("install")
-    run("make", "-C", ROOT, "--old-file=build", "install", f"PREFIX={folder}/first")
-    return (folder / "first").rename(folder / "moved")
-
-
 def test_the_program_finds_its_plugins(prefix):
     assert f"{prefix}/lib/rillet/librillet_wan.so family wan" in run(prefix / "bin/rillet", "doctor").decode()
 

@@ -16,7 +16,8 @@ const ABANDONED: u8 = 3;
 /// How long ranks get to end by themselves once one has failed.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// The runtime's options that make it one rank.
+/// The runtime's options that make it one rank. The default is the only one.
+#[derive(Default)]
 pub struct Rank(Json);
 
 impl Rank {

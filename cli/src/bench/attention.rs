@@ -1,37 +1,19 @@
 //! Each attention backend on the shapes that matter, beside the router's choice.
 
 use super::{Arguments, summary};
+use crate::check::{CHOICES, conformance_plugin};
 use crate::console::{CONSOLE, items, plain};
 use crate::setup::Session;
-use anyhow::{Context, Result};
-use rillet_rs::{Observer, Options, Runtime};
+use anyhow::Result;
+use rillet_rs::{Options, Runtime};
 use serde_json::{Value as Json, json};
-use std::path::Path;
-use std::sync::Mutex;
 
 /// Queries, keys and heads: Wan 5B with its cache full and in its first block, Wan 1.3B, a short prompt, and one token.
 const SHAPES: [[usize; 3]; 5] =
     [[7040, 28160, 24], [7040, 7040, 24], [4680, 18720, 12], [7040, 129, 24], [1, 4096, 28]];
-/// Where a build and an installed tree have the plugin that makes the requests.
-const PLUGIN: [&str; 2] = ["libconformance.so", "rillet/tools/libconformance.so"];
-
-/// The backend that was last given a request.
-struct Chosen(Mutex<String>);
-
-static CHOSEN: Chosen = Chosen(Mutex::new(String::new()));
-
-impl Observer for Chosen {
-    fn log(&self, _level: i32, message: &str) {
-        if let (Some((_, name)), Ok(mut chosen)) = (message.split_once(" runs on "), self.0.lock()) {
-            *chosen = name.trim_matches('`').to_owned();
-        }
-    }
-}
 
 pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
-    let (description, folder) = (session.runtime.describe()?, plain(&rillet_rs::probe()?["folder"]));
-    let plugin = PLUGIN.iter().map(|path| Path::new(&folder).join(path)).find(|path| path.exists());
-    let (plugin, empty) = (plugin.with_context(|| format!("{folder} has no {}", PLUGIN[1]))?, tempfile::tempdir()?);
+    let (description, plugin, empty) = (session.runtime.describe()?, conformance_plugin()?, tempfile::tempdir()?);
     let (on_gpu, mut results) = (!description["gpu"].is_null(), Vec::new());
     for asked in [&Json::Null]
         .into_iter()
@@ -40,7 +22,7 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
         for precision in if on_gpu { &["bf16", "fp8"][..] } else { &["f32"] } {
             let runtime = Runtime::observed(
                 &json!({"device": description["options"]["device"], "attention_backend": asked, "plugins": [plugin]}),
-                &CHOSEN,
+                &CHOICES,
             )?;
             let model = runtime.load(empty.path(), &json!({"family": "conformance", "precision": precision}))?;
             // Only the router's choice is timed in 8 bits, and a CPU gets a sixteenth of each side.
@@ -51,8 +33,7 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
                 let seconds: Vec<f64> = serde_json::from_value(
                     model.run("time_attention", &Options::new(&request)?)?.json()?["seconds"].take(),
                 )?;
-                let (mut result, backend) =
-                    (summary(&seconds), CHOSEN.0.lock().map(|name| name.clone()).unwrap_or_default());
+                let (mut result, backend) = (summary(&seconds), CHOICES.take().pop().unwrap_or_default());
                 result["tflops"] = (512e-12 * (queries * keys * heads) as f64
                     / result["median_seconds"].as_f64().unwrap_or(f64::NAN))
                 .into();

@@ -1,0 +1,81 @@
+//! `rillet check-plugin`
+
+mod backend;
+mod family;
+
+use crate::console::{self, items, plain};
+pub use backend::CHOICES;
+
+use anyhow::{Context, Result, bail, ensure};
+use rillet_rs::{Runtime, Settings};
+use serde_json::{Value as Json, json};
+use std::path::{Path, PathBuf};
+
+/// Where a build and an installed tree have the plugin that makes attention requests.
+const CONFORMANCE: [&str; 2] = ["libconformance.so", "rillet/tools/libconformance.so"];
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The plugin's shared library
+    file: PathBuf,
+    /// For a family: one of its models, the smaller the better
+    #[arg(short, long)]
+    model: Option<PathBuf>,
+    /// cpu or cuda[:N]; a GPU if one works unless given
+    #[arg(long)]
+    device: Option<String>,
+    /// An option for loading, and for each task that has it; the value is JSON or a bare string
+    #[arg(long, value_name = "NAME=VALUE")]
+    set: Vec<String>,
+}
+
+#[derive(Default)]
+struct Report {
+    passed: usize,
+    failed: usize,
+}
+
+impl Report {
+    fn record(&mut self, check: &str, outcome: Result<()>) -> Result<()> {
+        *if outcome.is_ok() { &mut self.passed } else { &mut self.failed } += 1;
+        console::print(&[
+            outcome.map_or_else(|fault| format!("FAILED   {check}: {fault:#}"), |()| format!("ok       {check}"))
+        ])
+    }
+
+    fn skip(&self, check: &str, reason: &str) -> Result<()> {
+        console::print(&[format!("skipped  {check}: {reason}")])
+    }
+}
+
+pub fn conformance_plugin() -> Result<PathBuf> {
+    let folder = plain(&rillet_rs::probe()?["folder"]);
+    let found = CONFORMANCE.iter().map(|path| Path::new(&folder).join(path)).find(|path| path.exists());
+    found.with_context(|| format!("{folder} has no {}", CONFORMANCE[1]))
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let file = arguments.file.to_str().context("the plugin's path is not UTF-8")?;
+    let description = Runtime::new(&json!({"device": arguments.device, "plugins": [file]}))?.describe()?;
+    let (offers, device) = (&description["plugins"][0], plain(&description["options"]["device"]));
+    let (settings, mut report) = (Settings::parse(&arguments.set)?, Report::default());
+    console::print(&[format!("{file} on {device}")])?;
+
+    let families: Vec<&Json> = items(&offers["families"]).collect();
+    match (&arguments.model, families.first()) {
+        (Some(model), Some(_)) => family::check(file, &device, model, &families, &settings, &mut report)?,
+        (Some(_), None) => bail!("the plugin has no family, so it takes no model"),
+        (None, Some(name)) => bail!("the family {} needs a model to be checked with; give one with -m", plain(name)),
+        (None, None) => {}
+    }
+    if let Some(name) = settings.unused().next() {
+        bail!("`{name}` is not an option of loading, or of any task");
+    }
+    for name in items(&offers["attention_backends"]) {
+        backend::check(file, &device, &plain(name), &mut report)?;
+    }
+    let Report { passed, failed } = report;
+    ensure!(failed == 0, "{failed} of {} checks failed", passed + failed);
+    ensure!(passed > 0, "nothing could be checked on {device}");
+    console::print(&[format!("all {passed} checks passed")])
+}

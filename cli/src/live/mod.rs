@@ -1,0 +1,77 @@
+//! `rillet live`
+
+mod player;
+mod server;
+
+use crate::console::{CONSOLE, plain};
+use crate::picture;
+use crate::setup::{Flags, Session, parse_size};
+use anyhow::{Context, Result, ensure};
+use player::Player;
+use rillet_rs::Rank;
+use serde_json::json;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The model's folder, or a weight file in it
+    #[arg(short, long)]
+    model: PathBuf,
+    /// What to show first; the page asks unless given
+    #[arg(short, long, allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A PNG, JPEG or WebP picture to start from
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+    /// In pixels; the model's usual size unless given
+    #[arg(long, value_name = "WxH", value_parser = parse_size)]
+    size: Option<[usize; 2]>,
+    /// Decides the noise
+    #[arg(long, allow_negative_numbers = true)]
+    seed: Option<i64>,
+    /// The port on 127.0.0.1; 0 takes any that is free
+    #[arg(long, default_value_t = 8470)]
+    port: u16,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    ensure!(
+        arguments.flags.ranks.is_none_or(|count| count == 1),
+        "`rillet live` runs on one device, so it takes no --ranks"
+    );
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.port))
+        .with_context(|| format!("cannot listen on port {}; choose another with --port", arguments.port))?;
+    let session = Session::start(&arguments.flags, &Rank::default())?;
+    let mut player = open(arguments, &session)?;
+    CONSOLE.clear();
+    CONSOLE.say(&format!("device: {}", session.device_name()?));
+    CONSOLE.say(&format!("open http://{}/", listener.local_addr()?));
+    server::serve(listener, move |command| player.obey(command))
+}
+
+fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
+    let model = session.open(&arguments.model)?;
+    let description = model.describe()?;
+    let tasks = &description["schema"]["tasks"];
+    ensure!(
+        description["default_task"] == "stream",
+        "this {} model does not stream video; `rillet info` lists its tasks",
+        plain(&description["family"])
+    );
+    let [width, height] = [0, 1].map(|side| arguments.size.map(|size| size[side]));
+    let mut options = json!({"prompt": arguments.prompt, "width": width, "height": height, "seed": arguments.seed});
+    let mut decoder_options = json!({});
+    session.settings.apply(&tasks["decoder"]["options"], &mut decoder_options);
+    session.settings.apply(&tasks["stream"]["options"], &mut options);
+    session.settings.apply_rest(&mut options);
+    for name in ["pixel_frames", "prompts"] {
+        ensure!(
+            options[name].is_null(),
+            "`{name}` is for `rillet video`; this stream is endless, and steered from the page"
+        );
+    }
+    Player::new(model, options, arguments.image.as_deref().map(picture::read).transpose()?, &decoder_options)
+}

@@ -1,0 +1,6 @@
+# A plugin needs rillet's headers, and links nothing of it.
+heat.so: heat.c spread.inc
+	$(CC) -std=c99 -O2 -pedantic -Wall -Wextra $(CFLAGS) -shared -fPIC $$(pkg-config --cflags rillet) heat.c -o $@
+
+spread.inc: spread.cu
+	sed 's/[\\"]/\\&/g; s/.*/"&\\n"/' $< > $@

@@ -1,0 +1,119 @@
+"""The example plugins, built as an outsider would, and `rillet check-plugin` on them and on broken copies."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import BUILD, CHECKPOINTS, ROOT, run
+
+EXAMPLES = ROOT / "examples/plugins"
+HEAT_MODEL = EXAMPLES / "heat/model"
+
+
+def check(prefix, plugin, *flags):
+    result = subprocess.run(
+        [prefix / "bin/rillet", "check-plugin", plugin, "--device=cpu", *flags], capture_output=True, text=True
+    )
+    return result.returncode, result.stdout + result.stderr
+
+
+def failures(report):
+    return re.findall(r"^FAILED +\w+: (.*?):", report, re.MULTILINE)
+
+
+def replace(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+def heat(prefix, tmp_path, old="", new=""):
+    folder = shutil.copytree(EXAMPLES / "heat", tmp_path / "heat")
+    replace(folder / "heat.c", old, new)
+    run("make", "-B", "-C", folder, env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig", "CFLAGS": "-Werror"})
+    return folder / "heat.so"
+
+
+def test_the_c_family_computes_and_conforms(prefix, tmp_path):
+    plugin = heat(prefix, tmp_path)
+    status, report = check(prefix, plugin, "-m", HEAT_MODEL)
+    assert status == 0 and "all 7 checks passed" in report, report
+    script = f"""
+import rillet
+sampler = rillet.load({str(HEAT_MODEL)!r}, plugins=[{str(plugin)!r}], device="cpu").sampler(cells=7, steps=2)
+print(len(list(sampler)), (sampler.read("heat") * 16).tolist())"""
+    variables = {"PYTHONPATH": ROOT / "bindings/python", "RILLET_LIBRARY": prefix / "lib/librillet.so"}
+    assert run(sys.executable, "-c", script, env=os.environ | variables) == b"2 [6.0, 4.0, 1.0, 0.0, 0.0, 1.0, 4.0]\n"
+
+    assert "give one with -m" in check(prefix, plugin)[1]
+    assert "not this plugin's" in check(prefix, plugin, "-m", CHECKPOINTS / "longlive2-tiny")[1]
+    assert "`cels` is not an option" in check(prefix, plugin, "-m", HEAT_MODEL, "--set=cels=3")[1]
+    status, report = check(prefix, plugin, "-m", HEAT_MODEL, "--set=cells=0")
+    assert status == 1 and "nothing could be checked" in report
+    assert "no `rillet_plugin_entry`" in check(prefix, prefix / "lib/librillet.so")[1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "failure"),
+    [
+        ("float hot = 1.0f;", "static float hot; hot++;", "spread repeats itself"),
+        ("self->taken = 0)", "self->taken)", "spread resets"),
+        ("if (self->taken == self->steps) return", "if (self->taken < 0) return", "spread refuses a step past its end"),
+        ("if (((sampler *)object)->buffer) context", "if (!object) context", "frees its memory"),
+        ('report->ready = "heat"', 'report->ready = "cold"', "spread steps, and lends its outputs"),
+    ],
+)
+def test_a_broken_family_fails(prefix, tmp_path, old, new, failure):
+    status, report = check(prefix, heat(prefix, tmp_path, old, new), "-m", HEAT_MODEL)
+    assert status == 1 and failure in failures(report), report
+
+
+def test_our_own_plugins_conform(prefix):
+    options = ["prompt=A fox.", "width=32", "height=32", "pixel_frames=33", "sampling_steps=2"]
+    wan = ["-m", CHECKPOINTS / "longlive2-tiny", *(f"--set={option}" for option in options)]
+    status, report = check(prefix, BUILD / "librillet_wan.so", *wan)
+    assert status == 0 and "ok       wan: stream goes on after a cancel" in report, report
+    assert "nothing could be checked on cpu" in check(prefix, BUILD / "librillet_attention_cudnn.so")[1]
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The source as a git repository, whether or not this checkout is one."""
+    left_out = shutil.ignore_patterns(".*", "target", "gpu-kit", "golden", "formats", "native")
+    folder = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "rillet", ignore=left_out)
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=", "commit", "--no-gpg-sign", "-m", "source"],
+    ):
+        run("git", "-C", folder, *command)
+    return folder
+
+
+def test_the_rust_backend_conforms_until_it_is_broken(prefix, repository, tmp_path):
+    folder = shutil.copytree(EXAMPLES / "plain-attention", tmp_path / "plain")
+    replace(folder / "Cargo.toml", 'path = "../../../plugins/sdk"', f'git = "{repository.as_uri()}"')
+
+    def built_and_checked():
+        run("cargo", "build", "--release", "--target-dir", tmp_path / "target", cwd=folder)
+        return check(prefix, tmp_path / "target/release/libplain_attention.so")
+
+    status, report = built_and_checked()
+    assert status == 0 and "ok       plain: awkward shapes in bf16" in report, report
+    replace(folder / "src/lib.rs", "head / request.group()", "0")
+    status, report = built_and_checked()
+    assert status == 1 and failures(report)[0].startswith("awkward shapes in f32"), report
+
+
+def test_the_sdk_s_crates_can_be_packaged(repository, tmp_path):
+    run(
+        "cargo",
+        "package",
+        "--target-dir",
+        tmp_path,
+        *(f"--package=rillet-{name}" for name in ("abi", "base", "sdk")),
+        cwd=repository,
+    )
+    assert len(list(tmp_path.glob("package/*.crate"))) == 3
