@@ -18,12 +18,17 @@ pub const CORE_JSON: &str = include_str!("schema.json");
 pub static CORE: LazyLock<CoreSchema> =
     LazyLock::new(|| serde_json::from_str(CORE_JSON).expect("schema.json is valid"));
 
+/// For each role, the names that its file may have, each followed by patterns for the files that go with it.
+type Files = BTreeMap<String, Vec<Vec<String>>>;
+
 #[derive(Deserialize)]
 struct Published {
     #[serde(default)]
     load: Options,
     #[serde(default)]
     derive: Options,
+    #[serde(default)]
+    files: Files,
     #[serde(default)]
     groups: BTreeMap<String, Options>,
     tasks: BTreeMap<String, Task>,
@@ -34,6 +39,7 @@ struct Published {
 pub struct Schema {
     pub load: Options,
     pub derive: Options,
+    files: Files,
     pub tasks: BTreeMap<String, Task>,
 }
 
@@ -79,7 +85,7 @@ struct Spec {
 
 impl Schema {
     pub fn parse(json: &str) -> Result<Self> {
-        let Published { mut load, derive, groups, mut tasks } =
+        let Published { mut load, derive, files, groups, mut tasks } =
             serde_json::from_str(json).map_err(|error| error!(BadFile, "its schema is not valid: {error}"))?;
         load.add(&CORE.load);
         for task in tasks.values_mut() {
@@ -90,7 +96,7 @@ impl Schema {
                 task.options.add(&CORE.decoder);
             }
         }
-        Ok(Self { load, derive, tasks })
+        Ok(Self { load, derive, files, tasks })
     }
 
     pub fn can_derive(&self) -> bool {

@@ -11,7 +11,7 @@ const LONGEST_DEFAULT: usize = 28;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's folder, or a weight file in it
+    /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     model: PathBuf,
     /// Print the whole description as JSON
     #[arg(long)]

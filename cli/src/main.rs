@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod console;
 mod doctor;
+mod hub;
 mod image;
 mod info;
 mod live;

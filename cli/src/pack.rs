@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's folder, or a weight file in it
+    /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     model: PathBuf,
     /// A new or empty folder
     #[arg(short, long, value_name = "DIR")]
@@ -25,6 +25,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn run_as(Arguments { model, output, flags }: &Arguments, rank: &Rank) -> Result<()> {
     let session = Session::start(flags, rank)?;
     session.refuse_other_settings()?;
+    let model = &session.locate(model)?;
     let (description, mut parts) = (session.open(model)?.describe()?, Vec::new());
     for part in items(&description["schema"]["load"]["parts"]["items"]["choices"]) {
         match description["parts"][plain(part)]["problem"].as_str() {

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's folder, or a weight file in it
+    /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     #[arg(short, long)]
     model: PathBuf,
     /// What to make, or to ask

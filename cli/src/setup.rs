@@ -1,10 +1,11 @@
 //! The flags that commands share, and the runtime and model that they ask for.
 
 use crate::console::{self, CONSOLE, gigabytes, members, plain};
+use crate::hub;
 use anyhow::{Context, Result, bail};
 use rillet_rs::{Model, Rank, Runtime, Settings};
 use serde_json::{Value as Json, json};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -104,6 +105,7 @@ impl Session {
         let [weights, config] = [&flags.weights, &flags.config].map(|path| path.as_deref().map(from_here));
         let mut load = json!({"precision": flags.precision, "lora": adapters, "weights": weights, "config": config});
         members(&probe["families"]).for_each(|(_, schema)| settings.apply(&schema["load"], &mut load));
+        hub::fetch_options(&mut load)?;
         Ok(Self { runtime, settings, leads: rank.leads(), options, load })
     }
 
@@ -132,9 +134,14 @@ impl Session {
             .collect()
     }
 
+    /// A model's path, or where it has been fetched to if that is a name on the hub.
+    pub fn locate(&self, model: &Path) -> Result<PathBuf> {
+        hub::model(model, &self.load)
+    }
+
     /// No weights are read until they are needed, so that a bad request is refused at once.
     pub fn open(&self, path: &Path) -> Result<Model> {
-        Ok(self.runtime.load(path, &self.load_options(json!({"parts": []})))?)
+        Ok(self.runtime.load(&self.locate(path)?, &self.load_options(json!({"parts": []})))?)
     }
 
     /// For a command that runs no task.

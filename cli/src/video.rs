@@ -12,7 +12,7 @@ use std::time::Instant;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's folder, or a weight file in it
+    /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     #[arg(short, long)]
     model: PathBuf,
     /// What to show

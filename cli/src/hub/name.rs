@@ -1,0 +1,77 @@
+//! `hf://OWNER/REPOSITORY[@REVISION][/PATH]`
+
+use anyhow::{Context, Result};
+use std::path::Path;
+
+#[derive(Debug, PartialEq)]
+pub struct Name {
+    pub owner: String,
+    pub repository: String,
+    pub revision: Option<String>,
+    /// A file or a folder; empty for the root.
+    pub path: String,
+}
+
+pub fn stays_inside(path: &str) -> bool {
+    path.split('/').all(|part| !["", ".", ".."].contains(&part))
+}
+
+impl Name {
+    /// None without the prefix.
+    pub fn parse(text: &str) -> Result<Option<Self>> {
+        let parse =
+            |rest| Self::bare(rest).with_context(|| format!("`{text}` is not hf://OWNER/REPOSITORY[@REVISION][/PATH]"));
+        text.strip_prefix("hf://").map(parse).transpose()
+    }
+
+    /// A model needs no prefix, unless it could be a path that was mistyped.
+    pub fn of_model(path: &Path) -> Result<Option<Self>> {
+        let text = path.to_str().unwrap_or_default();
+        let bare = || Self::bare(text).filter(|name| name.path.is_empty() && !Path::new(&name.owner).exists());
+        Ok(Self::parse(text)?.or_else(bare))
+    }
+
+    fn bare(text: &str) -> Option<Self> {
+        let text = Some(text.strip_suffix('/').unwrap_or(text)).filter(|text| stays_inside(text))?;
+        let (owner, rest) = text.split_once('/')?;
+        let (repository, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let (repository, revision) =
+            repository.split_once('@').map_or((repository, None), |(name, revision)| (name, Some(revision)));
+        let is_word = |word: &&str| {
+            word.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+        };
+        [owner, repository].iter().chain(&revision).all(is_word).then(|| Self {
+            owner: owner.into(),
+            repository: repository.into(),
+            revision: revision.map(Into::into),
+            path: path.into(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tells_names_from_paths() {
+        let of = |text: &str| Name::of_model(Path::new(text));
+        let name = |revision: Option<&str>, path: &str| {
+            Some(Name {
+                owner: "Wan-AI".into(),
+                repository: "Wan2.2".into(),
+                revision: revision.map(Into::into),
+                path: path.into(),
+            })
+        };
+        assert_eq!(of("Wan-AI/Wan2.2").unwrap(), name(None, ""));
+        assert_eq!(of("hf://Wan-AI/Wan2.2@v1/vae/a b.pt").unwrap(), name(Some("v1"), "vae/a b.pt"));
+        for path in ["model", "./a", "../a", "/a/b", "a/b/c", "src/missing", "~/a", "a b/c"] {
+            assert_eq!(of(path).unwrap(), None, "{path}");
+        }
+        for wrong in ["hf://a", "hf://a/b/../c", "hf://a/b@", "hf://a/b?c"] {
+            assert!(of(wrong).is_err(), "{wrong}");
+        }
+    }
+}
