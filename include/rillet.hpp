@@ -132,6 +132,32 @@ class Options : public Owned<rillet_options> {
     }
 };
 
+// A file or a buffer that holds saved state. It borrows either.
+struct Saved : rillet_storage {
+    Saved(const char *file) : rillet_storage{sizeof(rillet_storage), file, nullptr, 0, 0} {}
+    Saved(const std::string &file) : Saved(static_cast<const char *>(Text(file))) {}
+    Saved(const void *bytes, size_t count) : rillet_storage{sizeof(rillet_storage), nullptr, const_cast<void *>(bytes), count, 0} {}
+    Saved(const std::vector<unsigned char> &bytes) : Saved(bytes.data(), bytes.size()) {}
+};
+
+namespace detail {
+
+template <class Function, class Handle> void save(Function function, Handle *handle, const char *path) {
+    Saved file(path ? path : "");
+    check(function(handle, &file));
+}
+
+template <class Function, class Handle> std::vector<unsigned char> save(Function function, Handle *handle) {
+    Saved size(nullptr, 0);
+    check(function(handle, &size));
+    std::vector<unsigned char> bytes(size.used);
+    Saved buffer(bytes);
+    check(function(handle, &buffer));
+    return bytes;
+}
+
+}  // namespace detail
+
 class Cache : public Owned<rillet_cache> {
   public:
     using Owned::Owned;
@@ -140,6 +166,8 @@ class Cache : public Owned<rillet_cache> {
     Cache fork() { return detail::written<Cache>(rillet_cache_fork, get()); }
     void truncate(size_t length) { check(rillet_cache_truncate(get(), length)); }
     Options export_contents() { return detail::written<Options>(rillet_cache_export, get()); }
+    void save(Text path) { detail::save(rillet_cache_save, get(), path); }
+    std::vector<unsigned char> save() { return detail::save(rillet_cache_save, get()); }
     Options describe() { return detail::written<Options>(rillet_cache_describe, get()); }
 };
 
@@ -162,6 +190,9 @@ class Sampler : public Owned<rillet_sampler> {
     void cancel() const noexcept { rillet_sampler_cancel(get()); }
     void reset() { check(rillet_sampler_reset(get())); }
     Cache fork_cache(Text name) { return detail::written<Cache>(rillet_sampler_fork_cache, get(), name); }
+    Sampler fork() { return detail::written<Sampler>(rillet_sampler_fork, get()); }
+    void save(Text path) { detail::save(rillet_sampler_save, get(), path); }
+    std::vector<unsigned char> save() { return detail::save(rillet_sampler_save, get()); }
     Options describe() { return detail::written<Options>(rillet_sampler_describe, get()); }
 };
 
@@ -207,6 +238,9 @@ class Decoder : public Owned<rillet_decoder> {
         return wanted;
     }
     void reset() { check(rillet_decoder_reset(get())); }
+    Decoder fork() { return detail::written<Decoder>(rillet_decoder_fork, get()); }
+    void save(Text path) { detail::save(rillet_decoder_save, get(), path); }
+    std::vector<unsigned char> save() { return detail::save(rillet_decoder_save, get()); }
     Options describe() { return detail::written<Options>(rillet_decoder_describe, get()); }
 };
 
@@ -221,6 +255,9 @@ class Model : public Owned<rillet_model> {
     Sampler sampler(const Options &options) const { return sampler(nullptr, options); }
     Decoder decoder(const Options &options = {}) const { return detail::written<Decoder>(rillet_decoder_create, get(), options.get()); }
     Cache cache(const Options &options = {}) const { return detail::written<Cache>(rillet_cache_create, get(), options.get()); }
+    Sampler load_sampler(const Saved &saved) const { return detail::written<Sampler>(rillet_sampler_load, get(), &saved); }
+    Decoder load_decoder(const Saved &saved) const { return detail::written<Decoder>(rillet_decoder_load, get(), &saved); }
+    Cache load_cache(const Saved &saved) const { return detail::written<Cache>(rillet_cache_load, get(), &saved); }
     Model derive(const Options &options) const { return detail::written<Model>(rillet_model_derive, get(), options.get()); }
     Options run(Text task, const Options &options = {}) const {
         return detail::written<Options>(rillet_model_run, get(), task, options.get());

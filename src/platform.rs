@@ -1,10 +1,12 @@
-//! What is specific to Linux: opening shared libraries, and where things are kept.
+//! What is specific to Linux: opening shared libraries, forks, and where things are kept.
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use std::env;
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// A shared library that stays loaded until the process ends.
 #[derive(Clone, Copy)]
@@ -84,4 +86,16 @@ pub fn available_memory() -> usize {
     let listing = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let kibibytes = |line: &str| line.strip_prefix("MemAvailable:")?.strip_suffix("kB")?.trim().parse::<usize>().ok();
     listing.lines().find_map(kibibytes).map_or(usize::MAX, |count| count << 10)
+}
+
+/// How many times `fork` lies between the process that first asked and this one.
+pub fn forks() -> u64 {
+    static FORKS: AtomicU64 = AtomicU64::new(0);
+    static WATCH: Once = Once::new();
+    extern "C" fn count() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only changes an atomic, which a child may do.
+    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(count)) });
+    FORKS.load(Ordering::Relaxed)
 }

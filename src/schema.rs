@@ -12,6 +12,8 @@ pub struct CoreSchema {
     pub runtime: Options,
     pub load: Options,
     pub decoder: Options,
+    /// For loading and deriving, in a family that asks for them.
+    adapters: Options,
 }
 
 pub const CORE_JSON: &str = include_str!("schema.json");
@@ -27,6 +29,8 @@ struct Published {
     load: Options,
     #[serde(default)]
     derive: Options,
+    #[serde(default)]
+    adapters: bool,
     #[serde(default)]
     files: Files,
     #[serde(default)]
@@ -85,9 +89,13 @@ struct Spec {
 
 impl Schema {
     pub fn parse(json: &str) -> Result<Self> {
-        let Published { mut load, derive, files, groups, mut tasks } =
+        let Published { mut load, mut derive, adapters, files, groups, mut tasks } =
             serde_json::from_str(json).map_err(|error| error!(BadFile, "its schema is not valid: {error}"))?;
         load.add(&CORE.load);
+        if adapters {
+            load.add(&CORE.adapters);
+            derive.add(&CORE.adapters);
+        }
         for task in tasks.values_mut() {
             for name in &task.groups {
                 task.options.add(groups.get(name).ok_or_else(|| error!(BadFile, "its schema has no group `{name}`"))?);
@@ -131,10 +139,28 @@ impl Options {
         Ok(checked)
     }
 
+    /// Options as a description has them, less those that stood for tensors and caches, and with the defaults of any that
+    /// have been added since.
+    pub fn restored(&self, described: &Map) -> Result<Map> {
+        let mut values = self.check_given(&self.defaults())?;
+        values.0.extend(self.check_given(&self.without_handles(described))?.0);
+        Ok(values)
+    }
+
+    fn without_handles(&self, described: &Map) -> Map {
+        let kept = |(name, value): (&String, &Value)| {
+            Some((name.clone(), self.0.get(name).map_or(Some(value.clone()), |spec| spec.without_handles(value))?))
+        };
+        Map(described.0.iter().filter_map(kept).collect())
+    }
+
+    fn defaults(&self) -> Map {
+        Map(self.0.iter().filter_map(|(name, spec)| Some((name.clone(), spec.default.clone()?.into()))).collect())
+    }
+
     /// The values in force: those given, else the model's defaults, else the schema's.
     pub fn resolve(&self, given: &Map, model_defaults: Option<&Map>) -> Result<Map> {
-        let own = self.0.iter().filter_map(|(name, spec)| Some((name.clone(), spec.default.clone()?.into())));
-        let mut values = self.check_given(&Map(own.collect()))?;
+        let mut values = self.check_given(&self.defaults())?;
         let from_model = model_defaults.map(|defaults| self.check_given(defaults)).transpose();
         values.0.extend(from_model.map_err(|error| error.within("the model's settings"))?.unwrap_or_default().0);
         values.0.extend(self.check_given(given)?.0);
@@ -146,6 +172,21 @@ impl Options {
 }
 
 impl Spec {
+    fn without_handles(&self, described: &Value) -> Option<Value> {
+        match (described, &self.items, &self.fields) {
+            _ if ["tensor", "cache", "bytes"].contains(&self.type_name.as_str()) => None,
+            (Value::List(items), Some(spec), _) => {
+                Some(Value::List(items.iter().filter_map(|item| spec.without_handles(item)).collect()))
+            }
+            (Value::Map(map), _, Some(fields)) => {
+                let kept = fields.without_handles(map);
+                let whole = fields.0.iter().all(|(name, spec)| !spec.required || kept.get(name).is_some());
+                whole.then(|| kept.into())
+            }
+            _ => Some(described.clone()),
+        }
+    }
+
     fn check(&self, value: &Value) -> Result<Value> {
         let value = match (self.type_name.as_str(), value) {
             ("float", Value::Int(number)) => Value::Float(*number as f64),

@@ -1,6 +1,7 @@
 use super::error::guard;
 use super::handle::{self, Cache, Model, Options};
 use super::options::given;
+use super::storage;
 use crate::objects;
 use rillet_abi as abi;
 use std::sync::Arc;
@@ -43,6 +44,24 @@ pub unsafe extern "C" fn rillet_cache_truncate(cache: *mut Cache, length: usize)
 pub unsafe extern "C" fn rillet_cache_export(cache: *mut Cache, contents: *mut *mut Options) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(contents, || Ok(handle::object(cache)?.export()?.into())) }
+}
+
+/// Writes the whole cache.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_cache_save(cache: *mut Cache, storage: *mut abi::Storage) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { storage::save(&**handle::object(cache)?, storage) })
+}
+
+/// Makes a cache from one that was saved with this model.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_cache_load(
+    model: *const Model,
+    storage: *const abi::Storage,
+    cache: *mut *mut Cache,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(cache, || storage::load(handle::object(model)?, storage).map(Arc::new)) }
 }
 
 /// Gives what the cache holds, as its family tells it.

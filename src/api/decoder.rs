@@ -1,7 +1,8 @@
 use super::error::guard;
 use super::handle::{self, Decoder, Model, Options};
 use super::options::given;
-use crate::objects;
+use super::storage;
+use crate::objects::{self, Savable};
 use rillet_abi as abi;
 use rillet_base::{Tensor, ffi};
 
@@ -50,6 +51,31 @@ pub unsafe extern "C" fn rillet_decoder_take(decoder: *mut Decoder, frames: *mut
 pub unsafe extern "C" fn rillet_decoder_reset(decoder: *mut Decoder) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     guard(|| unsafe { handle::object(decoder) }?.reset())
+}
+
+/// Makes a decoder at the same point of the video. No picture may be waiting.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_fork(decoder: *mut Decoder, fork: *mut *mut Decoder) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(fork, || handle::object(decoder)?.duplicate()) }
+}
+
+/// Writes what the decoder remembers of its video. No picture may be waiting.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_save(decoder: *mut Decoder, storage: *mut abi::Storage) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { storage::save(handle::object(decoder)?, storage) })
+}
+
+/// Makes a decoder from one that was saved with this model.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_load(
+    model: *const Model,
+    storage: *const abi::Storage,
+    decoder: *mut *mut Decoder,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(decoder, || storage::load(handle::object(model)?, storage)) }
 }
 
 /// Gives the same entries as `rillet_sampler_describe`.

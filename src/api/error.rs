@@ -25,7 +25,12 @@ pub unsafe fn take_error(error: *mut abi::Error) -> Result<()> {
     Err(Error::new(error.kind, error.message.to_string_lossy()))
 }
 
+/// The body of a function of `rillet.h`.
 pub fn guard(body: impl FnOnce() -> Result<()>) -> *mut abi::Error {
+    report(|| super::calls::counted(body))
+}
+
+pub fn report(body: impl FnOnce() -> Result<()>) -> *mut abi::Error {
     catch_panic(body).map_or_else(give_error, |()| std::ptr::null_mut())
 }
 

@@ -1,8 +1,9 @@
 //! Opaque handles. Each carries a tag, so that one of the wrong kind is an error.
 
+use super::calls;
 use super::error::{guard, quietly};
 use super::options::Values;
-use crate::objects;
+use crate::{objects, platform};
 use rillet_base::{Result, ensure, ffi};
 use std::sync::Arc;
 
@@ -37,7 +38,7 @@ pub struct Decoder {
 }
 
 pub trait Handle {
-    type Object;
+    type Object: Send + 'static;
     const NAME: &'static str;
     const TAG: u64;
 }
@@ -64,6 +65,8 @@ handles! {
 #[repr(C)]
 struct Tagged<T> {
     tag: u64,
+    /// The process's, when it was made.
+    forks: u64,
     object: T,
 }
 
@@ -79,6 +82,25 @@ unsafe fn checked<H: Handle>(handle: *const H) -> Result<*mut Tagged<H::Object>>
 /// # Safety
 /// `handle` is null or a handle of any kind that lives for `'a`.
 pub unsafe fn object<'a, H: Handle>(handle: *const H) -> Result<&'a H::Object> {
+    // SAFETY: the tag proves the type.
+    let Tagged { forks, object, .. } = unsafe { &*checked(handle)? };
+    if H::TAG != Options::TAG {
+        calls::forbid_callback()?;
+        ensure!(
+            *forks == platform::forks(),
+            State,
+            "this {} was made before fork(), and its threads and device stayed in the parent; make a new runtime",
+            H::NAME
+        );
+    }
+    Ok(object)
+}
+
+/// As `object`, for a use that is safe even in a callback or after a fork.
+///
+/// # Safety
+/// As for `object`.
+pub unsafe fn object_anywhere<'a, H: Handle>(handle: *const H) -> Result<&'a H::Object> {
     // SAFETY: the tag proves the type.
     Ok(unsafe { &(*checked(handle)?).object })
 }
@@ -98,7 +120,7 @@ pub unsafe fn create<H: Handle>(out: *mut *mut H, make: impl FnOnce() -> Result<
     guard(|| {
         // SAFETY: the caller's promise.
         let out = unsafe { ffi::output(out, &format!("the place for the {}", H::NAME)) }?;
-        out.write(Box::into_raw(Box::new(Tagged { tag: H::TAG, object: make()? })).cast());
+        out.write(Box::into_raw(Box::new(Tagged { tag: H::TAG, forks: platform::forks(), object: make()? })).cast());
         Ok(())
     })
 }
@@ -106,6 +128,10 @@ pub unsafe fn create<H: Handle>(out: *mut *mut H, make: impl FnOnce() -> Result<
 /// # Safety
 /// `handle` is null or a live handle of any kind. If it is of this kind, it is not used again.
 pub unsafe fn release<H: Handle>(handle: *mut H) {
-    // SAFETY: the tag proves that `create` boxed this type.
-    quietly(|| unsafe { checked(handle).map(|tagged| drop(Box::from_raw(tagged))) });
+    quietly(|| {
+        // SAFETY: the tag proves that `create` boxed this type.
+        let Ok(tagged) = (unsafe { checked(handle).map(|tagged| Box::from_raw(tagged)) }) else { return };
+        // The parent's objects would wait for threads that this process does not have.
+        if tagged.forks == platform::forks() { calls::dispose(tagged) } else { std::mem::forget(tagged) }
+    });
 }

@@ -3,6 +3,7 @@
 //! Every function's safety rests on the caller keeping to that header: its pointers are null or as documented there.
 
 mod cache;
+pub mod calls;
 mod decoder;
 pub mod error;
 mod handle;
@@ -10,3 +11,4 @@ mod model;
 mod options;
 mod runtime;
 mod sampler;
+mod storage;

@@ -7,8 +7,8 @@ use rillet_base::ffi;
 use std::ffi::c_char;
 use std::path::Path;
 
-/// Loads a model from a folder, or from a weight file and the folder that it lies in. Its files must not be changed in
-/// place while it lives.
+/// Loads a model from a folder, or from a weight file and the folder that it lies in. Its files may be renamed, replaced
+/// or deleted while it lives. If one is changed in place, a part that has yet to be read fails with `RILLET_ERROR_BAD_FILE`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_model_load(
     runtime: *const Runtime,
@@ -52,7 +52,8 @@ pub unsafe extern "C" fn rillet_model_derive(
     unsafe { handle::create(derived, || handle::object(model)?.derive(given(options)?)) }
 }
 
-/// Gives `family`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the family adds.
+/// Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the
+/// family adds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_model_describe(model: *const Model, description: *mut *mut Options) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.

@@ -1,7 +1,8 @@
 use super::error::{guard, quietly};
 use super::handle::{self, Cache, Model, Options, Sampler};
 use super::options::given;
-use crate::objects;
+use super::storage;
+use crate::objects::{self, Savable};
 use rillet_abi as abi;
 use rillet_base::{Result, ensure, ffi};
 use std::ffi::c_char;
@@ -116,7 +117,8 @@ pub unsafe extern "C" fn rillet_sampler_wait(sampler: *mut Sampler) -> *mut abi:
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_sampler_cancel(sampler: *const Sampler) {
     // SAFETY: the caller keeps to the header.
-    quietly(|| unsafe { handle::object(sampler) }.map(|sampler| sampler.object.cancel.store(true, Ordering::Relaxed)));
+    let sampler = || unsafe { handle::object_anywhere(sampler) };
+    quietly(|| sampler().map(|sampler| sampler.object.cancel.store(true, Ordering::Relaxed)));
 }
 
 /// Starts the request again from its first step, as last steered. It also mends a sampler that has failed. A family
@@ -136,6 +138,31 @@ pub unsafe extern "C" fn rillet_sampler_fork_cache(
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(cache, || handle::object(sampler)?.fork_cache(ffi::text(name, "the name")?).map(Arc::new)) }
+}
+
+/// Makes a sampler that goes on from the same step. The two share their caches' memory until either writes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_fork(sampler: *mut Sampler, fork: *mut *mut Sampler) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(fork, || handle::object(sampler)?.duplicate()) }
+}
+
+/// Writes the whole request, after any step. It waits for the queued steps.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_save(sampler: *mut Sampler, storage: *mut abi::Storage) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    guard(|| unsafe { storage::save(handle::object(sampler)?, storage) })
+}
+
+/// Makes a sampler from one that was saved with this model.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_sampler_load(
+    model: *const Model,
+    storage: *const abi::Storage,
+    sampler: *mut *mut Sampler,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe { handle::create(sampler, || storage::load(handle::object(model)?, storage)) }
 }
 
 /// Gives `task`, `options` (those in force at the start), `attention_backends` (those that have run), `failure`, and

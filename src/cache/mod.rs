@@ -3,9 +3,11 @@
 
 mod attend;
 mod prefixes;
+mod saved;
 
 pub use attend::{KeyTransform, KvAttention, KvSequence};
 pub use prefixes::Prefixes;
+pub use saved::KvForm;
 
 use crate::comm;
 use crate::context::Context;
@@ -31,6 +33,8 @@ pub struct Kv {
     /// One that a fork shares is read-only.
     extents: Vec<Rows>,
     generation: u64,
+    /// Rows from a file may have been computed in another precision, so no other request takes them.
+    loaded: bool,
     /// The stream that last used the rows. They may have been allocated on another.
     user: Option<Arc<Stream>>,
 }
@@ -70,6 +74,7 @@ impl Kv {
             packer,
             extents: Vec::new(),
             generation: next_generation(),
+            loaded: false,
             user: None,
         })
     }
@@ -122,7 +127,7 @@ impl Kv {
     pub fn share_prefix(&self, context: &Context, labels: &[u64]) -> Result<()> {
         let prefixes = &context.queue.device.prefixes;
         ensure!(labels.len() <= self.rows(), InvalidArgument, "{} labels are more than the store's rows", labels.len());
-        if prefixes.is_off() || labels.is_empty() {
+        if prefixes.is_off() || labels.is_empty() || self.loaded {
             return Ok(());
         }
         // Rows that were not finite must not reach other requests.

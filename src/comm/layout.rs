@@ -181,6 +181,13 @@ impl Layout {
     pub fn in_force(&self, options: Map) -> Map {
         AXES.iter().zip(self.degrees).fold(options, |options, (name, degree)| options.with(name, degree))
     }
+
+    /// Which share of an object's state is this rank's. Saved state holds these words.
+    pub fn share(&self) -> String {
+        let split = AXES.iter().zip(self.degrees).filter(|(_, degree)| *degree > 1);
+        let axes: Vec<String> = split.map(|(name, degree)| format!("{name}={degree}")).collect();
+        if axes.is_empty() { "one rank".into() } else { format!("rank {} of {}", self.rank, axes.join(", ")) }
+    }
 }
 
 #[cfg(test)]

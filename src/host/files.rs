@@ -1,7 +1,7 @@
 //! A model's files: settings and weights.
 
 use super::{give, release, tensor, with_context};
-use crate::api::error::guard;
+use crate::api::error::report;
 use crate::lock;
 use crate::weights::{Adapter, Packer, ReadRequest, Source, Weights};
 use rillet_abi as abi;
@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 /// A weight file, with its listing in C form.
 struct OpenWeights {
     weights: Weights,
+    digest: u64,
     /// The path that it was opened by, and who takes its tensors while the model is packed.
     packing: Option<(String, Arc<Mutex<Packer>>)>,
     infos: Vec<abi::WeightInfo>,
@@ -44,7 +45,7 @@ pub unsafe extern "C" fn source_read(
     count: *mut usize,
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header; the source keeps the bytes.
-    guard(|| unsafe {
+    report(|| unsafe {
         let (bytes, count) = (ffi::output(bytes, "bytes")?, ffi::output(count, "count")?);
         let content = source(folder)?.lend(ffi::text(path, "the path")?)?;
         bytes.write(content.as_ptr());
@@ -59,10 +60,11 @@ pub unsafe extern "C" fn weights_open(
     opened: *mut *mut abi::Weights,
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header. The listing points into heap memory that moves with neither map nor vector.
-    guard(|| unsafe {
+    report(|| unsafe {
         let opened = ffi::output(opened, "weights")?;
         let (source, path) = (source(folder)?, ffi::text(path, "the path")?);
-        let (weights, packing) = (source.weights(path)?, source.packer.clone().map(|packer| (path.to_owned(), packer)));
+        let ((weights, digest), packing) =
+            (source.weights(path)?, source.packer.clone().map(|packer| (path.to_owned(), packer)));
         packing.iter().for_each(|(path, packer)| lock(packer).note_opened(path));
         let names: Vec<_> = weights.entries.keys().map(|name| c_string(name)).collect();
         let infos = weights.entries.values().zip(&names).map(|(entry, name)| abi::WeightInfo {
@@ -71,7 +73,7 @@ pub unsafe extern "C" fn weights_open(
             ndim: entry.shape.len() as i32,
             shape: entry.shape.as_ptr().cast(),
         });
-        opened.write(give(OpenWeights { infos: infos.collect(), weights, packing, _names: names }));
+        opened.write(give(OpenWeights { infos: infos.collect(), weights, digest, packing, _names: names }));
         Ok(())
     })
 }
@@ -84,6 +86,11 @@ pub unsafe extern "C" fn weights_info(weights: *const abi::Weights, index: usize
         .map_or(std::ptr::null(), std::ptr::from_ref)
 }
 
+pub unsafe extern "C" fn weights_digest(weights: *const abi::Weights) -> u64 {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { open_weights(weights) }.map_or(0, |open| open.digest)
+}
+
 unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest<'a>> {
     // SAFETY: the plugin keeps to the header. A negative side or row reads as a huge one, which no tensor has.
     unsafe {
@@ -94,7 +101,8 @@ unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest
         let is_order = |axes: &[i32]| (0..raw.ndim).all(|axis| axes.contains(&axis));
         ensure!(axes.is_none_or(is_order), InvalidArgument, "{axes:?} is not an order of {rank} axes");
         let adapter = |raw: &abi::Adapter| {
-            let (down, up) = (ffi::text(raw.down, "an adapter's name")?, ffi::text(raw.up, "an adapter's name")?);
+            let down = ffi::text(raw.down, "an adapter's name")?;
+            let up = (!raw.up.is_null()).then(|| ffi::text(raw.up, "an adapter's name")).transpose()?;
             Ok(Adapter { weights: &open_weights(raw.weights)?.weights, down, up, scale: raw.scale })
         };
         Ok(ReadRequest {

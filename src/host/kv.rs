@@ -42,6 +42,22 @@ pub unsafe extern "C" fn fork(
     }
 }
 
+pub unsafe extern "C" fn restore(
+    context: *mut abi::Context,
+    kv: *mut abi::Kv,
+    saved: *const abi::Kv,
+    rows: *mut usize,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header, so `saved` is the core's own store and not `kv`.
+    unsafe {
+        with_context(context, |context| {
+            let saved = ffi::reference(saved.cast(), "the saved store")?;
+            ffi::output(rows, "rows")?.write(store(kv)?.restore(context, saved)?);
+            Ok(())
+        })
+    }
+}
+
 pub unsafe extern "C" fn reserve(
     context: *mut abi::Context,
     kv: *mut abi::Kv,

@@ -11,7 +11,7 @@ mod report;
 mod task;
 mod tokenizer;
 
-use crate::api::error::{self, guard};
+use crate::api::error;
 use crate::context::Context;
 use rillet_abi as abi;
 use rillet_base::{Result, Tensor, ffi};
@@ -59,6 +59,7 @@ pub static TABLE: abi::Host = abi::Host {
     attend_split: ranks::attend,
     kv_create: kv::create,
     kv_fork: kv::fork,
+    kv_restore: kv::restore,
     kv_reserve: kv::reserve,
     kv_target: kv::target,
     kv_attend: kv::attend,
@@ -72,6 +73,7 @@ pub static TABLE: abi::Host = abi::Host {
     source_read: files::source_read,
     weights_open: files::weights_open,
     weights_info: files::weights_info,
+    weights_digest: files::weights_digest,
     weights_read: files::weights_read,
     weights_keep: files::weights_keep,
     weights_release: files::weights_release,
@@ -84,7 +86,7 @@ pub static TABLE: abi::Host = abi::Host {
 /// Runs an entry's body on the context that the core gave to the plugin.
 unsafe fn with_context(context: *mut abi::Context, body: impl FnOnce(&Context) -> Result<()>) -> *mut abi::Error {
     // SAFETY: the only contexts that plugins have are ours.
-    guard(|| body(unsafe { ffi::reference(context.cast(), "the context") }?))
+    error::report(|| body(unsafe { ffi::reference(context.cast(), "the context") }?))
 }
 
 unsafe fn tensor(raw: *const abi::Tensor) -> Result<Tensor> {

@@ -2,6 +2,7 @@
 
 use super::with_context;
 use crate::api::error::{give_error, rillet_error_release};
+use crate::cache::Kv;
 use rillet_abi as abi;
 use rillet_base::{Error, ErrorKind, Map, Value, bail, ffi};
 use std::ffi::{CStr, c_char};
@@ -17,7 +18,7 @@ pub unsafe extern "C" fn error_create(code: i32, message: *const c_char) -> *mut
 }
 
 pub unsafe extern "C" fn set_result(context: *mut abi::Context, map: *const abi::Value) -> *mut abi::Error {
-    // SAFETY: the plugin keeps to the header; each borrowed tensor is replaced by a copy.
+    // SAFETY: the plugin keeps to the header; each borrowed tensor is replaced by a copy, and each store by a fork.
     unsafe {
         with_context(context, |context| {
             let mut map = Map::from_abi(map)?;
@@ -25,6 +26,7 @@ pub unsafe extern "C" fn set_result(context: *mut abi::Context, map: *const abi:
                 match value {
                     Value::Tensor(tensor) => **tensor = context.queue.to_host(tensor)?,
                     Value::Cache(_) => bail!(InvalidArgument, "a result cannot hold a cache"),
+                    Value::Kv(store) => *value = ffi::reference(store.address as *const Kv, "a store")?.fork()?.into(),
                     _ => {}
                 }
                 Ok(())

@@ -1,14 +1,14 @@
 //! Tokenizers.
 
 use super::give;
-use crate::api::error::guard;
+use crate::api::error::report;
 use rillet_abi as abi;
 use rillet_base::{Result, error, ffi};
 use tokenizers::{DecoderWrapper, Tokenizer};
 
 pub unsafe extern "C" fn create(json: *const u8, bytes: usize, made: *mut *mut abi::Tokenizer) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
-    guard(|| unsafe {
+    report(|| unsafe {
         let (made, unusable) =
             (ffi::output(made, "tokenizer")?, |error| error!(BadFile, "it is not a tokenizer: {error}"));
         let mut tokenizer = Tokenizer::from_bytes(ffi::slice(json, bytes, "the JSON")?).map_err(unusable)?;
@@ -40,7 +40,7 @@ pub unsafe extern "C" fn encode(
     count: *mut usize,
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header; no more than `capacity` ids are written.
-    guard(|| unsafe {
+    report(|| unsafe {
         let (tokenizer, count) =
             (ffi::reference(tokenizer.cast::<Tokenizer>(), "the tokenizer")?, ffi::output(count, "count")?);
         let text = str::from_utf8(ffi::slice(text, text_bytes, "the text")?)
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn decode(
     count: *mut usize,
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header; no more than `capacity` bytes are written.
-    guard(|| unsafe {
+    report(|| unsafe {
         let (token, count) =
             (bytes_of(ffi::reference(tokenizer.cast(), "the tokenizer")?, id)?, ffi::output(count, "count")?);
         copy_out(&token, bytes, capacity, "bytes")?;

@@ -1,7 +1,7 @@
 //! The keys, values and position of one context, as the caller holds them.
 
-use super::Model;
 use super::stateful::Stateful;
+use super::{Model, Savable};
 use crate::context::Context;
 use crate::registry::entry;
 use rillet_abi as abi;
@@ -26,11 +26,24 @@ fn table_of(model: &Model) -> Result<abi::CacheTable> {
     unsafe { model.family.extension(c"rillet.cache/1") }
 }
 
+impl Savable for Cache {
+    const KIND: &str = KIND;
+    type Own = ();
+
+    fn object(&self) -> &Stateful<()> {
+        &self.object
+    }
+
+    fn assemble(model: &Model, make: impl FnOnce(*const abi::Lifecycle) -> Result<Stateful<()>>) -> Result<Self> {
+        let table = table_of(model)?;
+        Ok(Self { object: make(table.lifecycle)?, table })
+    }
+}
+
 impl Cache {
     pub fn create(model: &Arc<Model>, options: &Map) -> Result<Self> {
-        let table = table_of(model)?;
         // SAFETY: the lifecycle of this family's caches.
-        Ok(Self { object: unsafe { Stateful::create(model, table.lifecycle, KIND, KIND, options) }?, table })
+        Self::assemble(model, |lifecycle| unsafe { Stateful::create(model, lifecycle, KIND, KIND, options) })
     }
 
     /// Runs `fork` on the parent's context, and gives the result a context of its own.

@@ -1,8 +1,8 @@
 //! A streaming decoder: the plugin makes pictures, and the core queues and delivers them.
 
-use super::Model;
 use super::inputs::check_tensor;
 use super::stateful::{State, Stateful};
+use super::{Model, Savable};
 use crate::device::cuda::Event;
 use crate::device::{PixelFormat, Queue};
 use crate::registry::entry;
@@ -64,13 +64,34 @@ impl Pictures {
     }
 }
 
+impl Savable for Decoder {
+    const KIND: &str = KIND;
+    type Own = Pictures;
+
+    fn object(&self) -> &Stateful<Pictures> {
+        &self.object
+    }
+
+    fn assemble(model: &Model, make: impl FnOnce(*const abi::Lifecycle) -> Result<Stateful<Pictures>>) -> Result<Self> {
+        // SAFETY: the ABI defines this table for this name.
+        let table: abi::DecoderTable = unsafe { model.family.extension(c"rillet.decoder/1") }?;
+        Ok(Self { object: make(table.lifecycle)?, table })
+    }
+
+    fn save_own(own: &Pictures) -> Result<Map> {
+        ensure!(own.count() == 0, State, "{} pictures are waiting; take them first", own.count());
+        Ok(Map::new().with("taken", own.taken))
+    }
+
+    fn restore_own(saved: &Map) -> Result<Pictures> {
+        Ok(Pictures { taken: saved.need("taken", Map::count)?, ..Pictures::default() })
+    }
+}
+
 impl Decoder {
     pub fn create(model: &Arc<Model>, options: &Map) -> Result<Self> {
-        // SAFETY: the ABI defines this table for this name, and its lifecycle is that of decoders.
-        unsafe {
-            let table: abi::DecoderTable = model.family.extension(c"rillet.decoder/1")?;
-            Ok(Self { object: Stateful::create(model, table.lifecycle, KIND, KIND, options)?, table })
-        }
+        // SAFETY: the lifecycle of this family's decoders.
+        Self::assemble(model, |lifecycle| unsafe { Stateful::create(model, lifecycle, KIND, KIND, options) })
     }
 
     pub fn push(&self, latents: &Tensor) -> Result<()> {

@@ -3,10 +3,12 @@
 mod batch;
 mod cache;
 mod decoder;
+mod identity;
 mod inputs;
 mod model;
 mod runtime;
 mod sampler;
+mod saving;
 mod stateful;
 
 pub use batch::step_batch;
@@ -15,3 +17,4 @@ pub use decoder::Decoder;
 pub use model::Model;
 pub use runtime::{Runtime, probe};
 pub use sampler::Sampler;
+pub use saving::Savable;

@@ -1,7 +1,7 @@
 //! A loaded model.
 
-use super::Runtime;
 use super::inputs::{detached, with_inputs};
+use super::{Runtime, identity};
 use crate::comm::{Layout, Wishes};
 use crate::context::{Context, Precision};
 use crate::device::Queue;
@@ -18,11 +18,13 @@ pub struct Model {
     pub runtime: Arc<Runtime>,
     pub family: Arc<Family>,
     pub precision: Precision,
-    layout: Layout,
+    pub layout: Layout,
     raw: usize,
     /// No other model has it, so that none takes this one's prefixes.
     number: u64,
     description: Map,
+    /// A digest of those that it was derived with.
+    given_tensors: u64,
     /// The context that loaded it, which also releases it.
     loader: Mutex<Box<Context>>,
     /// Derived models share it.
@@ -142,10 +144,22 @@ impl Model {
         })?;
         let (layout, name, unheeded) = (context.layout(), family.name, context.wishes.take());
         let unsplit = unheeded.is_some_and(|wishes| runtime.world.is_some() || wishes.ask_for_several());
+        let described = identity::or_of_files(described, &source);
         let description = described.with("family", name).with("options", layout.in_force(detached(&options)));
         let loaded = context.queue.wait();
         let (runtime, loader) = (runtime.clone(), Mutex::new(context));
-        let model = Self { runtime, family, precision, layout, raw: raw as usize, number, description, loader, source };
+        let model = Self {
+            runtime,
+            family,
+            precision,
+            layout,
+            raw: raw as usize,
+            number,
+            description,
+            given_tensors: 0,
+            loader,
+            source,
+        };
         ensure!(!unsplit, Unsupported, "the {name} family runs on one rank");
         loaded.map(|()| Arc::new(model))
     }
@@ -153,17 +167,27 @@ impl Model {
     pub fn derive(self: &Arc<Self>, given: &Map) -> Result<Arc<Self>> {
         ensure!(self.family.schema.can_derive(), Unsupported, "the {} family derives no models", self.family.name);
         ensure!(!self.layout.splits_weights(), Unsupported, "a model with `split_weights` derives no others");
+        ensure!(
+            given.0.keys().any(|name| given.get(name).is_some()),
+            InvalidArgument,
+            "no option says how the model is to differ"
+        );
         let _turn = self.runtime.together("deriving a model", given)?;
         let (options, derive) =
             (self.family.schema.derive.resolve(given, None)?, entry(self.family.table.derive, "derive")?);
         let _bound = self.runtime.device.bind()?;
         let (context, mut raw) = (Context::new(&self.runtime, self.precision, next_number())?, None);
         context.layout.set(self.layout);
-        let outcome = with_inputs(&context, self, &options, |options| {
+        let (mut description, mut given_tensors) = (self.description.clone(), self.given_tensors);
+        let outcome = with_inputs(&context, self, &options, |lent| {
             let mut made = std::ptr::null_mut();
             // SAFETY: a plugin's entry, given its own model and a place for the new one.
-            context.call(|context| unsafe { derive(context, self.raw(), options, &mut made) })?;
+            let changes = context.call(|context| unsafe { derive(context, self.raw(), lent, &mut made) })?;
             raw = Some(made as usize);
+            let mut in_force = description.map("options").cloned().unwrap_or_default();
+            in_force.0.extend(detached(&options).0);
+            description.0.extend(changes.with("options", in_force).0);
+            given_tensors = identity::with_tensors(&context.queue, given_tensors, &options)?;
             context.queue.wait()
         });
         // A model that exists is adopted even when something failed afterwards, so that it is released.
@@ -174,7 +198,8 @@ impl Model {
             layout: self.layout,
             raw,
             number: context.model,
-            description: self.description.clone(),
+            description,
+            given_tensors,
             loader: Mutex::new(context),
             source: self.source.clone(),
         });
@@ -197,7 +222,13 @@ impl Model {
     }
 
     pub fn describe(&self) -> Map {
-        self.description.clone().with("schema", serde_json::json!(self.family.schema))
+        let description = self.description.clone().with("fingerprint", self.fingerprint());
+        Map(description.0.into_iter().filter(|(name, _)| name != "identity").collect())
+            .with("schema", serde_json::json!(self.family.schema))
+    }
+
+    pub fn fingerprint(&self) -> String {
+        identity::fingerprint(self.family.name, &self.description, self.given_tensors)
     }
 
     /// The sampler task that suits this model.

@@ -1,5 +1,6 @@
 //! A runtime: plugins, one device, and the caller's callbacks.
 
+use crate::api::calls::in_callback;
 use crate::cache::Prefixes;
 use crate::comm::World;
 use crate::device::cpu::Threads;
@@ -39,7 +40,7 @@ impl Callbacks {
     fn log(&self, level: i32, message: &str) {
         if let Some(log) = self.0.log {
             // SAFETY: the caller's function, with its own pointer and a string.
-            unsafe { log(self.0.user, level, c_string(message).as_ptr()) };
+            in_callback(|| unsafe { log(self.0.user, level, c_string(message).as_ptr()) });
         }
     }
 }
@@ -121,7 +122,8 @@ impl Runtime {
     pub fn progress(&self, stage: &str, done: u64, total: u64) -> Result<()> {
         let abi::Callbacks { progress, user, .. } = self.callbacks.0;
         // SAFETY: the caller's function, with its own pointer and a string.
-        let stop = progress.is_some_and(|report| unsafe { report(user, c_string(stage).as_ptr(), done, total) } != 0);
+        let stop = progress
+            .is_some_and(|report| in_callback(|| unsafe { report(user, c_string(stage).as_ptr(), done, total) }) != 0);
         ensure!(!stop, Cancelled, "cancelled while {stage}");
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! A request in flight.
 
 use super::stateful::{State, Stateful};
-use super::{Cache, Model};
+use super::{Cache, Model, Savable};
 use crate::registry::entry;
 use rillet_abi as abi;
 use rillet_base::ffi::c_string;
@@ -37,12 +37,9 @@ pub(super) fn begin_step(state: &mut State<Loan>) -> Result<()> {
 
 impl Sampler {
     pub fn create(model: &Arc<Model>, task: Option<&str>, options: &Map) -> Result<Self> {
-        // SAFETY: the ABI defines this table for this name, and its lifecycle is that of samplers.
-        unsafe {
-            let table: abi::SamplerTable = model.family.extension(c"rillet.sampler/1")?;
-            let task = task.unwrap_or(model.default_task());
-            Ok(Self { object: Stateful::create(model, table.lifecycle, "sampler", task, options)?, table })
-        }
+        let task = task.unwrap_or(model.default_task());
+        // SAFETY: the lifecycle of this family's samplers.
+        Self::assemble(model, |lifecycle| unsafe { Stateful::create(model, lifecycle, Self::KIND, task, options) })
     }
 
     pub fn step(&self) -> Result<abi::Step> {
@@ -114,6 +111,21 @@ impl Sampler {
                 })
             })
         })
+    }
+}
+
+impl Savable for Sampler {
+    const KIND: &str = "sampler";
+    type Own = Loan;
+
+    fn object(&self) -> &Stateful<Loan> {
+        &self.object
+    }
+
+    fn assemble(model: &Model, make: impl FnOnce(*const abi::Lifecycle) -> Result<Stateful<Loan>>) -> Result<Self> {
+        // SAFETY: the ABI defines this table for this name.
+        let table: abi::SamplerTable = unsafe { model.family.extension(c"rillet.sampler/1") }?;
+        Ok(Self { object: make(table.lifecycle)?, table })
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Stateful<Own> {
     pub task: String,
     pub options: Map,
     raw: usize,
-    lifecycle: abi::Lifecycle,
+    pub(super) lifecycle: abi::Lifecycle,
     pub model: Arc<Model>,
 }
 
@@ -28,6 +28,11 @@ pub struct State<Own> {
     pub context: Box<Context>,
     pub own: Own,
     failure: Option<Error>,
+}
+
+/// Whether every rank makes the calls on an object with these options.
+pub fn is_collective(kind: &str, options: &Map) -> bool {
+    kind != "decoder" || options.flag("across_ranks")
 }
 
 impl<Own: Default> Stateful<Own> {
@@ -40,7 +45,7 @@ impl<Own: Default> Stateful<Own> {
         task: &str,
         given: &Map,
     ) -> Result<Self> {
-        let collective = kind != "decoder" || given.flag("across_ranks");
+        let collective = is_collective(kind, given);
         let _turn =
             collective.then(|| model.runtime.together(&format!("making a {kind} for `{task}`"), given)).transpose()?;
         let options = model.options_for(kind, task, given)?;

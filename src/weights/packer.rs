@@ -1,5 +1,6 @@
 //! Writing a packed model. The family loads as usual and hands over what it quantises; all else is then copied.
 
+use super::entry::Selection;
 use super::packed::{FORMAT, MANIFEST, Manifest};
 use super::{Source, safetensors};
 use crate::device::Queue;
@@ -76,12 +77,16 @@ impl Packer {
         progress: impl Fn(usize, usize) -> Result<()>,
     ) -> Result<()> {
         for path in self.manifest.weights.keys().cloned().collect::<Vec<_>>() {
-            let weights = source.weights(&path)?;
+            let (weights, _) = source.weights(&path)?;
             for (index, (name, entry)) in weights.entries.iter().enumerate() {
                 progress(index, weights.entries.len())?;
                 // No family can read a type that the core does not know.
                 if entry.dtype.is_ok() && !self.manifest.weights[&path].replaced.contains_key(name) {
-                    self.add(&path, name.clone(), queue.to_host(&weights.stored(queue, name, &entry.shape, None)?)?)?;
+                    self.add(
+                        &path,
+                        name.clone(),
+                        queue.to_host(&weights.stored(queue, name, &entry.shape, Selection::All)?)?,
+                    )?;
                 }
             }
             self.write_shard(&path)?;

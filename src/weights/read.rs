@@ -1,14 +1,16 @@
 //! From a stored tensor to one that a model can use: checked, merged, reordered, converted and on the device.
 
-use super::{Data, Entry, Weights, elements_of};
+use super::Weights;
+use super::entry::{Selection, select};
 use crate::device::{Epilogue, Matmul, Queue};
 use rillet_abi::WeightPart;
-use rillet_base::{Dtype, Result, Tensor, bail, ensure, error, part_of, part_shape};
+use rillet_base::{Dtype, Result, Tensor, bail, ensure, error, same_shape};
 
+/// `rillet_adapter` documents the fields.
 pub struct Adapter<'a> {
     pub weights: &'a Weights,
     pub down: &'a str,
-    pub up: &'a str,
+    pub up: Option<&'a str>,
     pub scale: f32,
 }
 
@@ -23,87 +25,56 @@ pub struct ReadRequest<'a> {
     pub part: Option<WeightPart>,
 }
 
-impl Entry {
-    /// The tensor as stored, or some rows of it: a view of the file, or else new memory.
-    fn stored(&self, queue: &Queue, dtype: Dtype, rows: Option<&[usize]>) -> Result<Tensor> {
-        let whole = match &self.data {
-            Data::Mapped { file, bytes, strides } => {
-                let elements = elements_of(file, bytes.clone(), dtype)?;
-                match strides {
-                    Some(strides) => elements.strided(0, &self.shape, bytemuck::cast_slice(strides)),
-                    None => elements.reshape(&self.shape),
-                }
-            }
-            Data::Replaced => bail!(
-                InvalidArgument,
-                "it was packed with another precision, quantisation or adapter; pack the original model again"
-            ),
-            Data::Recipe(recipe) if rows.is_none() => {
-                let made = queue.owned(dtype, &self.shape)?;
-                queue.synthesize(*recipe, 0, &made)?;
-                made
-            }
-            Data::Recipe(recipe) => {
-                let width: usize = self.shape[1..].iter().product();
-                return self.gather(dtype, rows, |row, to| queue.synthesize(*recipe, row * width, to));
-            }
-        };
-        if rows.is_none() { Ok(whole) } else { self.gather(dtype, rows, |row, to| queue.copy(&whole.at(0, row), to)) }
-    }
-
-    fn gather(
-        &self,
-        dtype: Dtype,
-        rows: Option<&[usize]>,
-        fill: impl Fn(usize, &Tensor) -> Result<()>,
-    ) -> Result<Tensor> {
-        let rows = rows.unwrap_or_default();
-        let gathered = Tensor::host_zeros(dtype, &[&[rows.len()], &self.shape[1..]].concat())?;
-        rows.iter().enumerate().try_for_each(|(index, row)| fill(*row, &gathered.at(0, index)))?;
-        Ok(gathered)
-    }
-}
-
 impl Weights {
-    pub(super) fn stored(&self, queue: &Queue, name: &str, shape: &[usize], rows: Option<&[usize]>) -> Result<Tensor> {
+    pub(super) fn stored(&self, queue: &Queue, name: &str, shape: &[usize], selection: Selection) -> Result<Tensor> {
         let (entry, path) = (self.entry(name)?, &self.path);
-        ensure!(entry.shape == shape, BadFile, "{path}: `{name}` has the shape {:?}, not {shape:?}", entry.shape);
+        ensure!(
+            same_shape(&entry.shape, shape),
+            BadFile,
+            "{path}: `{name}` has the shape {:?}, not {shape:?}",
+            entry.shape
+        );
         let dtype = entry.dtype.clone().map_err(|dtype| {
-            error!(Unsupported, "{path}: `{name}` is stored as {dtype}; use a file in BF16, F16 or F32")
+            error!(Unsupported, "{path}: `{name}` is stored as {dtype}; use a file in BF16, F16, F32, FP8 or GGUF")
         })?;
-        let exists = |row: &usize| shape.first().is_some_and(|count| row < count);
-        let within = rows.is_none_or(|rows| !shape.is_empty() && rows.iter().all(exists));
-        ensure!(within, InvalidArgument, "{path}: a row was asked for that `{name}` {shape:?} does not have");
-        entry.stored(queue, dtype, rows).map_err(|error| error.within(format!("{path}: `{name}`")))
+        if let Selection::Rows(rows) = selection {
+            let within = shape.first().is_some_and(|count| rows.iter().all(|row| row < count));
+            ensure!(within, InvalidArgument, "{path}: a row was asked for that `{name}` {shape:?} does not have");
+        }
+        entry.read(queue, dtype, shape, selection).map_err(|error| error.within(format!("{path}: `{name}`")))
     }
 
     /// `compute` is the context's type.
     pub fn read(&self, queue: &Queue, compute: Dtype, request: &ReadRequest) -> Result<Tensor> {
-        let mut tensor = self.stored(queue, request.name, request.shape, request.rows)?;
-        let floats = tensor.dtype().is_float();
-        let wanted = request.dtype.is_none_or(Dtype::is_float);
-        let fits = (floats && wanted) || request.dtype == Some(tensor.dtype());
+        let selection = match (request.rows, request.part) {
+            (None, None) => Selection::All,
+            (Some(rows), None) => Selection::Rows(rows),
+            (None, Some(part)) => Selection::Part(part),
+            _ => bail!(InvalidArgument, "a weight is read by rows or in part, and not both"),
+        };
+        let merges = !request.adapters.is_empty();
+        let mut tensor =
+            self.stored(queue, request.name, request.shape, if merges { Selection::All } else { selection })?;
+        let floats = tensor.dtype().is_float() && request.dtype.is_none_or(Dtype::is_float);
+        let fits = floats || (request.dtype == Some(tensor.dtype()) && !merges);
         ensure!(fits, Unsupported, "{}: `{}` is stored as {}", self.path, request.name, tensor.dtype());
-        if !request.adapters.is_empty() {
-            ensure!(
-                request.rows.is_none() && tensor.rank() >= 2,
-                InvalidArgument,
-                "only a whole matrix takes adapters"
-            );
+        if merges {
             tensor = converted(queue, &tensor, Dtype::F32)?;
             request.adapters.iter().try_for_each(|adapter| adapter.merge_into(queue, &tensor))?;
+            tensor = select(queue, tensor, selection)?;
         }
-        let dtype = request.dtype.unwrap_or(if queue.cuda.is_some() { compute } else { tensor.dtype() });
-        if let Some(part) = request.part {
-            ensure!(request.rows.is_none(), InvalidArgument, "a weight is read by rows or in part, and not both");
-            // A copy, since a view would keep the whole.
-            tensor = converted(queue, &part_of(&tensor, part)?, dtype)?.reshape(&part_shape(tensor.shape(), part));
-        }
+        let keeps_width = queue.cuda.is_none() && !self.entry(request.name)?.is_decoded();
+        let dtype = request.dtype.unwrap_or(if keeps_width { tensor.dtype() } else { compute });
         if let Some(axes) = &request.axes {
             tensor = tensor.permute(axes);
         }
-        let ready = tensor.dtype() == dtype && tensor.is_dense() && tensor.device() == queue.device.id();
-        if ready { Ok(tensor) } else { converted(queue, &tensor, dtype) }
+        // What is decoded is not yet counted against the budget.
+        let counted = !self.entry(request.name)?.is_decoded() && tensor.device() == queue.device.id();
+        if counted && tensor.dtype() == dtype && tensor.is_dense() {
+            Ok(tensor)
+        } else {
+            converted(queue, &tensor, dtype)
+        }
     }
 }
 
@@ -131,19 +102,32 @@ fn storage_order(tensor: &Tensor) -> Vec<usize> {
 }
 
 impl Adapter<'_> {
+    /// As dense f32 of this shape, to which the stored one must flatten.
+    fn factor(&self, queue: &Queue, name: &str, shape: [usize; 2]) -> Result<Tensor> {
+        let (stored, path) = (&self.weights.entry(name)?.shape, &self.weights.path);
+        let whole = self.weights.stored(queue, name, stored, Selection::All)?;
+        let fits = whole.dtype().is_float() && Some(whole.elements()) == shape[0].checked_mul(shape[1]);
+        ensure!(fits, BadFile, "{path}: `{name}` is {whole:?}, which does not make a matrix of floats {shape:?}");
+        Ok(converted(queue, &whole, Dtype::F32)?.reshape(&shape))
+    }
+
     fn merge_into(&self, queue: &Queue, weight: &Tensor) -> Result<()> {
-        let outputs = weight.shape()[0];
-        let inputs = weight.elements() / outputs.max(1);
-        let rank = self.weights.entry(self.down)?.shape.first().copied().unwrap_or(0);
-        let down = converted(queue, &self.weights.stored(queue, self.down, &[rank, inputs], None)?, Dtype::F32)?;
-        let up = Tensor::host_zeros(Dtype::F32, &[outputs, rank])?;
-        queue.copy(&self.weights.stored(queue, self.up, &[outputs, rank], None)?, &up)?;
-        let scaled = Tensor::from_f32(up.to_vec::<f32>().iter().map(|value| value * self.scale).collect(), up.shape());
-        let (a, out) = (converted(queue, &scaled, Dtype::F32)?, weight.reshape(&[outputs, inputs]));
+        // A whole difference is the product of the number 1 and a row.
+        let (up, down) = match self.up {
+            Some(up) => {
+                let outputs = weight.shape().first().copied().unwrap_or(1);
+                let rank = self.weights.entry(self.down)?.shape.first().copied().unwrap_or(0);
+                let down = self.factor(queue, self.down, [rank, weight.elements() / outputs.max(1)])?;
+                (queue.to_host(&self.factor(queue, up, [outputs, rank])?)?, down)
+            }
+            None => (Tensor::from_f32(vec![1.0], &[1, 1]), self.factor(queue, self.down, [1, weight.elements()])?),
+        };
+        let scaled =
+            Tensor::from_f32(up.as_slice::<f32>().iter().map(|value| value * self.scale).collect(), up.shape());
         queue.matmul(&Matmul {
-            a,
+            a: converted(queue, &scaled, Dtype::F32)?,
             b: down.permute(&[1, 0]),
-            out,
+            out: weight.reshape(&[up.shape()[0], down.shape()[1]]),
             constant_b: false,
             epilogue: Epilogue { accumulate: true, ..Epilogue::default() },
         })

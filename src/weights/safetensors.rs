@@ -1,15 +1,14 @@
 //! The safetensors container.
 
-use super::Entry;
-use memmap2::Mmap;
+use super::entry::{Entry, Place};
+use super::file::OpenFile;
+use super::{LARGEST_HEADER, check_whole, codecs};
 use rillet_base::{Dtype, Result, Tensor, ensure, error};
 use safetensors::tensor::{Metadata, TensorView};
 use safetensors::{Dtype as Stored, SafeTensorError};
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-
-const LARGEST_HEADER: usize = 100_000_000;
 
 const TYPES: [(Stored, Dtype); 8] = [
     (Stored::F32, Dtype::F32),
@@ -22,21 +21,24 @@ const TYPES: [(Stored, Dtype); 8] = [
     (Stored::I64, Dtype::I64),
 ];
 
-pub fn entries(file: &Arc<Mmap>) -> Result<BTreeMap<String, Entry>> {
-    let header = file.split_first_chunk().map(|(length, rest)| (usize::from_le_bytes(*length), rest));
-    let (length, rest) = header
-        .filter(|(length, rest)| *length <= LARGEST_HEADER && rest.starts_with(b"{"))
-        .ok_or_else(|| error!(BadFile, "this is neither safetensors nor a torch.save archive"))?;
-    ensure!(length <= rest.len(), BadFile, "the file ends within its header; download it again");
-    let metadata: Metadata =
-        serde_json::from_slice(&rest[..length]).map_err(|error| error!(BadFile, "its header is damaged: {error}"))?;
-    let missing = metadata.data_len().saturating_sub(rest.len() - length);
-    ensure!(missing == 0, BadFile, "the file is cut short: {missing} bytes are missing; download it again");
+pub fn entries(file: &Arc<OpenFile>) -> Result<BTreeMap<String, Entry>> {
+    let start = file.bytes(0, 9)?;
+    let length =
+        start.split_first_chunk().filter(|(_, rest)| rest == b"{").map(|(length, _)| usize::from_le_bytes(*length));
+    let length = length.ok_or_else(|| error!(BadFile, "this is not safetensors, GGUF or a torch.save archive"))?;
+    ensure!(length <= LARGEST_HEADER, BadFile, "its header has {length} bytes; the most is {LARGEST_HEADER}");
+    ensure!(8 + length <= file.length, BadFile, "the file ends within its header; download it again");
+    let metadata: Metadata = serde_json::from_slice(&file.bytes(8, length)?)
+        .map_err(|error| error!(BadFile, "its header is damaged: {error}"))?;
+    check_whole(metadata.data_len().saturating_add(8 + length), file)?;
     let entry = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
-        let known = TYPES.iter().find(|(stored, _)| *stored == info.dtype);
-        let dtype = known.map(|(_, dtype)| *dtype).ok_or_else(|| format!("{:?}", info.dtype));
-        let bytes = 8 + length + info.data_offsets.0..8 + length + info.data_offsets.1;
-        let entry = Entry::mapped(file, bytes, dtype, info.shape.clone(), None);
+        let place =
+            Place { file: file.clone(), bytes: 8 + length + info.data_offsets.0..8 + length + info.data_offsets.1 };
+        let entry = match TYPES.iter().find(|(stored, _)| *stored == info.dtype) {
+            Some((_, dtype)) => Entry::plain(place, *dtype, info.shape.clone(), None),
+            None if info.dtype == Stored::F8_E5M2 => Entry::coded(place, &codecs::E5M2, info.shape.clone()),
+            None => Entry::unreadable(format!("{:?}", info.dtype), info.shape.clone()),
+        };
         Ok((name.clone(), entry.map_err(|error| error.within(format!("`{name}`")))?))
     };
     metadata.tensors().into_iter().map(entry).collect()

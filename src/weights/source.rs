@@ -2,12 +2,11 @@
 
 use super::packed::{MANIFEST, Manifest};
 use super::recipe::RecipeBook;
-use super::{Packer, Weights};
+use super::{Packer, Weights, scales, shards};
 use crate::lock;
 use crate::platform::entries_of;
 use rillet_base::ffi::c_string;
-use rillet_base::{Error, Result, decode_text, ensure, error};
-use serde::Deserialize;
+use rillet_base::{Error, Result, decode_text, ensure};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
@@ -29,12 +28,7 @@ pub struct Source {
     /// Small files whose bytes have been lent to a plugin.
     lent: Mutex<HashMap<String, Arc<[u8]>>>,
     /// Of the weight files that have been opened.
-    fingerprints: Mutex<BTreeMap<String, u64>>,
-}
-
-#[derive(Deserialize)]
-struct ShardIndex {
-    weight_map: BTreeMap<String, String>,
+    sampled: Mutex<BTreeMap<String, u64>>,
 }
 
 pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
@@ -86,7 +80,7 @@ impl Source {
             packer: None,
             files: files.iter().map(|file| c_string(file)).collect(),
             lent: Mutex::default(),
-            fingerprints: Mutex::default(),
+            sampled: Mutex::default(),
         })
     }
 
@@ -126,14 +120,21 @@ impl Source {
         lock(&self.lent)
             .iter()
             .map(|(path, bytes)| (path.clone(), xxh3_64(bytes)))
-            .chain(lock(&self.fingerprints).clone())
+            .chain(lock(&self.sampled).clone())
             .collect()
     }
 
-    pub fn weights(&self, path: &str) -> Result<Weights> {
+    /// Sorted, so that they do not depend on paths.
+    pub fn weight_digests(&self) -> BTreeSet<u64> {
+        lock(&self.sampled).values().copied().collect()
+    }
+
+    /// With their digest.
+    pub fn weights(&self, path: &str) -> Result<(Weights, u64)> {
         let weights = self.open_weights(path)?;
-        lock(&self.fingerprints).insert(path.to_owned(), weights.fingerprint());
-        Ok(weights)
+        let digest = weights.digest()?;
+        lock(&self.sampled).insert(path.to_owned(), digest);
+        Ok((weights, digest))
     }
 
     fn open_weights(&self, path: &str) -> Result<Weights> {
@@ -142,30 +143,19 @@ impl Source {
         {
             return file.open(folder, path);
         }
-        if path.ends_with(".index.json") { self.shards(path) } else { self.one_file(path) }
+        let (shown, open) = (self.resolve(path).display().to_string(), |path: &str| self.one_file(path));
+        let Weights { path, entries } = match shards::siblings(path) {
+            Some(paths) => Weights { entries: shards::by_names(&paths, &open)?, path: shown },
+            None if path.ends_with(".index.json") => Weights {
+                entries: shards::by_index(path, &shown, &decode_text(&self.read(path)?)?, &open)?,
+                path: shown,
+            },
+            None => open(path)?,
+        };
+        Ok(Weights { entries: scales::fold(entries).map_err(|error| error.within(&path))?, path })
     }
 
     fn one_file(&self, path: &str) -> Result<Weights> {
         self.recipe.as_ref().and_then(|book| book.open(path)).map_or_else(|| Weights::open(&self.resolve(path)), Ok)
-    }
-
-    /// Opens every shard, so that an incomplete download is found before anything is loaded.
-    fn shards(&self, path: &str) -> Result<Weights> {
-        let shown = self.resolve(path).display().to_string();
-        let index: ShardIndex = serde_json::from_str(&decode_text(&self.read(path)?)?)
-            .map_err(|error| error!(BadFile, "{shown} is not an index of shards: {error}"))?;
-        let (mut shards, mut entries) = (HashMap::new(), BTreeMap::new());
-        for (name, file) in index.weight_map {
-            if !shards.contains_key(&file) {
-                let shard = self.one_file(&Path::new(path).with_file_name(&file).to_string_lossy());
-                shards.insert(file.clone(), shard.map_err(|error| error.within(format!("a shard of {shown}")))?);
-            }
-            let entry = shards.get_mut(&file).and_then(|shard| shard.entries.remove(&name));
-            entries.insert(
-                name.clone(),
-                entry.ok_or_else(|| error!(BadFile, "{file} lacks `{name}`, which {shown} lists"))?,
-            );
-        }
-        Ok(Weights { path: shown, entries })
     }
 }

@@ -1,24 +1,25 @@
 //! `torch.save` archives: a zip of one pickle and the raw bytes of each storage.
 
-use super::Entry;
+use super::entry::{Data, Entry, Place};
+use super::file::OpenFile;
 use super::pickle::{self, Id, Node, Pickle};
-use memmap2::Mmap;
-use rillet_base::{Dtype, Result, ensure, error};
+use super::{LONGEST_NAME, codecs};
+use rillet_base::{Dtype, MAX_RANK, Result, ensure, error};
 use std::collections::{BTreeMap, HashMap};
-use std::io::Cursor;
+use std::io::BufReader;
 use std::ops::Range;
 use std::sync::Arc;
 
 const LARGEST_PICKLE: usize = 64 << 20;
+const E5M2: &str = "torch.float8_e5m2";
 const DEEPEST: usize = 8;
-const LONGEST_NAME: usize = 1024;
 /// Shared containers are walked once for each path to them, which could be made to take for ever.
 const MOST_VISITS: usize = 2_000_000;
 
 /// Where each member's bytes lie, by its name without the archive's top folder.
-fn members(file: &[u8]) -> Result<HashMap<String, Range<usize>>> {
+fn members(file: &OpenFile) -> Result<HashMap<String, Range<usize>>> {
     let damaged = |error| error!(BadFile, "the archive is damaged or cut short ({error}); download it again");
-    let mut archive = zip::ZipArchive::new(Cursor::new(file)).map_err(damaged)?;
+    let mut archive = zip::ZipArchive::new(BufReader::new(&file.file)).map_err(damaged)?;
     let mut members = HashMap::new();
     for index in 0..archive.len() {
         let member = archive.by_index_raw(index).map_err(damaged)?;
@@ -27,19 +28,20 @@ fn members(file: &[u8]) -> Result<HashMap<String, Range<usize>>> {
         ensure!(stored, Unsupported, "`{name}` in the archive is compressed, which torch.save never does");
         let start = member.data_start().unwrap_or(u64::MAX) as usize;
         let bytes = start..start.saturating_add(member.size() as usize);
-        ensure!(bytes.end <= file.len(), BadFile, "`{name}` reaches beyond the end of the archive");
+        ensure!(bytes.end <= file.length, BadFile, "`{name}` reaches beyond the end of the archive");
         members.insert(name.split_once('/').map_or(&*name, |(_, rest)| rest).to_owned(), bytes);
     }
     Ok(members)
 }
 
-pub fn entries(file: &Arc<Mmap>) -> Result<BTreeMap<String, Entry>> {
+pub fn entries(file: &Arc<OpenFile>) -> Result<BTreeMap<String, Entry>> {
     let members = members(file)?;
     let data = members.get("data.pkl").ok_or_else(|| error!(BadFile, "this zip is not a torch.save archive"))?;
     ensure!(data.len() <= LARGEST_PICKLE, BadFile, "its pickle is larger than {LARGEST_PICKLE} bytes");
-    let big_endian = members.get("byteorder").is_some_and(|bytes| file[bytes.clone()] == *b"big");
+    let big_endian =
+        members.get("byteorder").is_some_and(|bytes| file.bytes(bytes.start, 3).is_ok_and(|order| order == b"big"));
     ensure!(!big_endian, Unsupported, "it was saved on a big-endian machine");
-    let pickle = pickle::parse(&file[data.clone()])?;
+    let pickle = pickle::parse(&file.bytes(data.start, data.len())?)?;
     let mut walk = Walk { pickle: &pickle, file, members: &members, entries: BTreeMap::new(), visits: 0 };
     walk.visit(pickle.root, "", 0)?;
     Ok(walk.entries)
@@ -47,7 +49,7 @@ pub fn entries(file: &Arc<Mmap>) -> Result<BTreeMap<String, Entry>> {
 
 struct Walk<'a> {
     pickle: &'a Pickle,
-    file: &'a Arc<Mmap>,
+    file: &'a Arc<OpenFile>,
     members: &'a HashMap<String, Range<usize>>,
     entries: BTreeMap<String, Entry>,
     visits: usize,
@@ -101,7 +103,7 @@ impl<'a> Walk<'a> {
     }
 
     fn counts(&self, id: Id) -> Option<Vec<usize>> {
-        self.items(id)?.iter().map(|item| self.count(*item)).collect()
+        self.items(id)?.iter().take(MAX_RANK + 1).map(|item| self.count(*item)).collect()
     }
 
     /// The arguments are the storage, the offset, the shape, the strides, two unused ones, and in the third version
@@ -111,19 +113,29 @@ impl<'a> Walk<'a> {
         let Node::Persistent(storage) = self.pickle.nodes[storage] else { return None };
         let [_, kind, key, ..] = *self.items(storage)? else { return None };
         let Node::Text(key) = &self.pickle.nodes[key] else { return None };
-        let dtype = match arguments.get(6).and_then(|id| self.global(*id)).or(self.global(kind))? {
-            "torch.FloatStorage" => Ok(Dtype::F32),
-            "torch.BFloat16Storage" => Ok(Dtype::Bf16),
-            "torch.HalfStorage" => Ok(Dtype::F16),
-            "torch.DoubleStorage" => Ok(Dtype::F64),
-            "torch.ByteStorage" => Ok(Dtype::U8),
-            "torch.IntStorage" => Ok(Dtype::I32),
-            "torch.LongStorage" => Ok(Dtype::I64),
-            other => Err(other.to_owned()),
+        let kind = arguments.get(6).and_then(|id| self.global(*id)).or(self.global(kind))?;
+        let dtype = match kind {
+            "torch.FloatStorage" => Dtype::F32,
+            "torch.BFloat16Storage" => Dtype::Bf16,
+            "torch.HalfStorage" => Dtype::F16,
+            "torch.DoubleStorage" => Dtype::F64,
+            "torch.ByteStorage" => Dtype::U8,
+            "torch.IntStorage" => Dtype::I32,
+            "torch.LongStorage" => Dtype::I64,
+            "torch.float8_e4m3fn" | E5M2 => Dtype::Fp8,
+            other => return Some(Entry::unreadable(other.to_owned(), self.counts(shape)?)),
         };
         let bytes = self.members.get(&format!("data/{key}"))?;
-        let skipped = self.count(offset)?.checked_mul(dtype.as_ref().map_or(0, |dtype| dtype.size()))?;
-        let start = bytes.start.checked_add(skipped).filter(|start| *start <= bytes.end)?;
-        Some(Entry::mapped(self.file, start..bytes.end, dtype, self.counts(shape)?, Some(self.counts(strides)?)))
+        let start = bytes
+            .start
+            .checked_add(self.count(offset)?.checked_mul(dtype.size())?)
+            .filter(|start| *start <= bytes.end)?;
+        let place = Place { file: self.file.clone(), bytes: start..bytes.end };
+        Some(Entry::plain(place, dtype, self.counts(shape)?, Some(self.counts(strides)?)).and_then(|entry| {
+            match entry.data {
+                Data::Dense(place) if kind == E5M2 => Entry::coded(place, &codecs::E5M2, entry.shape),
+                _ => Ok(entry),
+            }
+        }))
     }
 }

@@ -66,6 +66,16 @@ static void a_batch_keeps_each_error_apart(const Model &model) {
     assert(reply(std::move(going)) == reply(std::move(cancelled)));
 }
 
+static void saved_samplers_give_the_same_reply(const Model &model, const std::string &file) {
+    Sampler sampler = model.sampler("text", Options().set("prompt", "Why?").set("max_tokens", 4));
+    sampler.step();
+    sampler.save(file);
+    const std::string whole = reply(sampler.fork());
+    assert(reply(model.load_sampler(file)) == whole && reply(model.load_sampler(sampler.save())) == whole);
+    assert(fails(RILLET_ERROR_INVALID_ARGUMENT, "not a cache", [&] { model.load_cache(file); }));
+    assert(model.load_cache(model.cache().save()) && model.load_decoder(model.decoder().fork().save()));
+}
+
 int main(int, char **argv) {
     const Runtime runtime = Runtime::create(Options().set("device", "cpu"));
     assert(fails(RILLET_ERROR_NOT_FOUND, "no-such-model", [&] { runtime.load("no-such-model"); }));
@@ -79,4 +89,5 @@ int main(int, char **argv) {
     moves_hand_over_ownership(model);
     caches_and_packs_give_the_same_reply(runtime, model, runtime.load(argv[2]));
     a_batch_keeps_each_error_apart(model);
+    saved_samplers_give_the_same_reply(model, argv[2] + std::string(".state"));
 }

@@ -64,6 +64,10 @@ class Frames(Structure):
     )
 
 
+class Storage(Structure):
+    _fields_ = (("size", c_size_t), ("path", c_char_p), ("buffer", c_void_p), ("buffer_size", c_size_t), ("used", c_size_t))
+
+
 class Callbacks(Structure):
     _fields_ = (("size", c_size_t), ("user", c_void_p), ("log", Log), ("progress", Progress))
 
@@ -88,12 +92,17 @@ FALLIBLE: dict[str, list[type]] = {
     "cache_describe": [_handle, _place],
     "cache_export": [_handle, _place],
     "cache_fork": [_handle, _place],
+    "cache_load": [_handle, POINTER(Storage), _place],
+    "cache_save": [_handle, POINTER(Storage)],
     "cache_truncate": [_handle, c_size_t],
     "decoder_create": [_handle, _handle, _place],
     "decoder_describe": [_handle, _place],
+    "decoder_fork": [_handle, _place],
+    "decoder_load": [_handle, POINTER(Storage), _place],
     "decoder_poll": [_handle, POINTER(c_int64)],
     "decoder_push": [_handle, POINTER(Tensor)],
     "decoder_reset": [_handle],
+    "decoder_save": [_handle, POINTER(Storage)],
     "decoder_take": [_handle, POINTER(Frames)],
     "model_derive": [_handle, _handle, _place],
     "model_describe": [_handle, _place],
@@ -119,10 +128,13 @@ FALLIBLE: dict[str, list[type]] = {
     "runtime_describe": [_handle, _place],
     "sampler_create": [_handle, _text, _handle, _place],
     "sampler_describe": [_handle, _place],
+    "sampler_fork": [_handle, _place],
     "sampler_fork_cache": [_handle, _text, _place],
+    "sampler_load": [_handle, POINTER(Storage), _place],
     "sampler_poll": [_handle, POINTER(c_int32)],
     "sampler_read": [_handle, _text, c_int32, POINTER(Tensor)],
     "sampler_reset": [_handle],
+    "sampler_save": [_handle, POINTER(Storage)],
     "sampler_step": [_handle, POINTER(Step)],
     "sampler_step_batch": [POINTER(_handle), c_size_t, POINTER(Step), _place],
     "sampler_update": [_handle, _handle],

@@ -4,11 +4,12 @@ from typing import Any
 
 from ._interrupts import interruptible
 from ._library import c_int64, call
-from ._object import Object, results
+from ._object import results
 from ._options import options_of
+from ._saving import Stateful
 
 
-class Cache(Object):
+class Cache(Stateful):
     """The keys, values and position of one context. A call that is given it takes a fork."""
 
     _KIND = "cache"
@@ -17,10 +18,6 @@ class Cache(Object):
         """Runs the model over more context."""
         options = options_of(context, self._place.cuda_stream)
         interruptible(lambda: call("cache_append", self._handle, options))
-
-    def fork(self) -> "Cache":
-        """A cache that shares this one's memory until either is written."""
-        return Cache(self._child("cache", "cache_fork"), self._place)
 
     def truncate(self, length: int) -> None:
         """Keeps the first items, as the description's `length` counts them."""

@@ -8,7 +8,7 @@ from . import _abi
 from ._errors import InvalidArgumentError
 from ._interrupts import interruptible
 from ._library import c_int64, call
-from ._object import Object
+from ._saving import Stateful
 from ._tensors import Array, Borrowed, View, copy_of, dense_tensor
 
 PixelFormat = Literal["rgb8", "rgba8", "bgra8", "rgb32f"]
@@ -28,7 +28,7 @@ def check_format(format: str) -> None:
         raise InvalidArgumentError(f"the format `{format}` is not one of {', '.join(_FORMATS)}")
 
 
-class Decoder(Object):
+class Decoder(Stateful):
     """A streaming decoder of latents. Its pictures are [count, height, width, channels]."""
 
     _KIND = "decoder"

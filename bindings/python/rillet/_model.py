@@ -12,6 +12,7 @@ from ._library import Handle, c_string
 from ._object import Object, results
 from ._options import options_of
 from ._sampler import Sampler
+from ._saving import File, storage_of
 from ._tensors import Array, View
 from ._video import Video
 
@@ -37,6 +38,19 @@ class Model(Object):
 
     def cache(self, **options: Any) -> Cache:
         return Cache(self._make("cache", "cache_create", options), self._place)
+
+    def _load(self, kind: str, saved: File | bytes) -> Handle:
+        return interruptible(lambda: self._child(kind, f"{kind}_load", storage_of(saved)))
+
+    def load_sampler(self, saved: File | bytes) -> Sampler:
+        """One that was saved with this model, from its file or its bytes."""
+        return Sampler(self._load("sampler", saved), self._place)
+
+    def load_decoder(self, saved: File | bytes) -> Decoder:
+        return Decoder(self._load("decoder", saved), self._place)
+
+    def load_cache(self, saved: File | bytes) -> Cache:
+        return Cache(self._load("cache", saved), self._place)
 
     def derive(self, **options: Any) -> "Model":
         """A model that differs by these options, and shares the rest."""

@@ -9,8 +9,8 @@ from ._cache import Cache
 from ._errors import CancelledError, Error
 from ._interrupts import interruptible
 from ._library import c_string, call, functions, take_error
-from ._object import Object
 from ._options import options_of
+from ._saving import Stateful
 from ._tensors import Array, View, copy_of
 
 
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     done: bool
 
 
-class Sampler(Object):
+class Sampler(Stateful):
     """One request in flight. Iterating takes its steps to the end."""
 
     _KIND = "sampler"

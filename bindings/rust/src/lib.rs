@@ -7,6 +7,7 @@ mod library;
 mod objects;
 mod options;
 mod runtime;
+mod saving;
 mod settings;
 mod tensor;
 

@@ -58,6 +58,8 @@ functions! {
     fn cache_describe(Raw, *mut Raw) -> Status;
     fn cache_truncate(Raw, usize) -> Status;
     fn cache_export(Raw, *mut Raw) -> Status;
+    fn cache_save(Raw, *mut abi::Storage) -> Status;
+    fn cache_load(Raw, *const abi::Storage, *mut Raw) -> Status;
     fn cache_release(Raw);
     fn sampler_create(Raw, Text, Raw, *mut Raw) -> Status;
     fn sampler_step(Raw, *mut abi::Step) -> Status;
@@ -69,6 +71,9 @@ functions! {
     fn sampler_reset(Raw) -> Status;
     fn sampler_fork_cache(Raw, Text, *mut Raw) -> Status;
     fn sampler_describe(Raw, *mut Raw) -> Status;
+    fn sampler_fork(Raw, *mut Raw) -> Status;
+    fn sampler_save(Raw, *mut abi::Storage) -> Status;
+    fn sampler_load(Raw, *const abi::Storage, *mut Raw) -> Status;
     fn sampler_release(Raw);
     fn decoder_create(Raw, Raw, *mut Raw) -> Status;
     fn decoder_push(Raw, *const abi::Tensor) -> Status;
@@ -76,6 +81,9 @@ functions! {
     fn decoder_take(Raw, *mut abi::Frames) -> Status;
     fn decoder_reset(Raw) -> Status;
     fn decoder_describe(Raw, *mut Raw) -> Status;
+    fn decoder_fork(Raw, *mut Raw) -> Status;
+    fn decoder_save(Raw, *mut abi::Storage) -> Status;
+    fn decoder_load(Raw, *const abi::Storage, *mut Raw) -> Status;
     fn decoder_release(Raw);
 }
 

@@ -8,11 +8,11 @@ use std::ffi::CStr;
 use std::sync::Arc;
 
 pub struct Model(pub(crate) Handle);
-pub struct Cache(Handle);
-pub struct Sampler(Arc<Handle>);
+pub struct Cache(pub(crate) Handle);
+pub struct Sampler(pub(crate) Arc<Handle>);
 /// Cancels a sampler's steps from any thread.
 pub struct Canceller(Arc<Handle>);
-pub struct Decoder(Handle);
+pub struct Decoder(pub(crate) Handle);
 
 macro_rules! describe {
     ($($object:ty: $function:ident;)*) => {$(
@@ -186,6 +186,11 @@ impl Sampler {
         unsafe { call!(sampler_reset(self.0.raw)) }
     }
 
+    pub fn fork(&self) -> Result<Self> {
+        // SAFETY: a live handle.
+        unsafe { create!(sampler_fork(self.0.raw), sampler_release) }.map(Arc::new).map(Self)
+    }
+
     pub fn fork_cache(&mut self, name: &str) -> Result<Cache> {
         // SAFETY: a live handle and a string.
         unsafe { create!(sampler_fork_cache(self.0.raw, c_string(name)?.as_ptr()), cache_release) }.map(Cache)
@@ -220,6 +225,11 @@ impl Pictures<'_> {
 }
 
 impl Decoder {
+    pub fn fork(&self) -> Result<Self> {
+        // SAFETY: a live handle.
+        unsafe { create!(decoder_fork(self.0.raw), decoder_release) }.map(Self)
+    }
+
     pub fn push(&mut self, latents: &View) -> Result<()> {
         // SAFETY: a live handle and a live tensor.
         latents.with_abi(|raw| unsafe { call!(decoder_push(self.0.raw, raw)) })

@@ -221,6 +221,9 @@ pub struct Host {
     pub kv_create: unsafe extern "C" fn(context: *mut Context, layout: *const KvLayout, kv: *mut *mut Kv) -> *mut Error,
     /// Makes a store that shares every row with `kv` until one of the two reserves it. It waits for earlier writes.
     pub kv_fork: unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, fork: *mut *mut Kv) -> *mut Error,
+    /// Gives `kv` the rows of `saved`, a store among an object's state, and their number. The two must have one shape.
+    pub kv_restore:
+        unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, saved: *const Kv, rows: *mut usize) -> *mut Error,
     /// Makes rows writable: missing ones are added as one extent of zeros, and shared ones are copied. Small extents
     /// may be joined. `generation` changes whenever rows move, which outdates graphs.
     pub kv_reserve:
@@ -281,6 +284,8 @@ pub struct Host {
         unsafe extern "C" fn(source: *const Source, path: *const c_char, weights: *mut *mut Weights) -> *mut Error,
     /// Describes a tensor until the file is released; NULL past the last one.
     pub weights_info: unsafe extern "C" fn(weights: *const Weights, index: usize) -> *const WeightInfo,
+    /// A hash of every name and shape, and of a sample of every tensor. It is the same in every version.
+    pub weights_digest: unsafe extern "C" fn(weights: *const Weights) -> u64,
     /// Gives read-only dense memory, its type, and the buffer that keeps it alive.
     pub weights_read: unsafe extern "C" fn(
         context: *mut Context,

@@ -23,6 +23,8 @@ pub const VALUE_MAP: u32 = 7;
 pub const VALUE_TENSOR: u32 = 8;
 /// `data` is a cache that this family made for this model.
 pub const VALUE_CACHE: u32 = 9;
+/// `data` is a `rillet_kv`. Only an object's state has these.
+pub const VALUE_KV: u32 = 10;
 
 /// A typed value. All that it points to is borrowed for one call.
 #[repr(C)]
@@ -50,7 +52,8 @@ pub struct Family {
     /// Optional: how sure the family is that a folder is its own, from 0 (it is not) to 100. The options are as the
     /// caller gave them.
     pub claim: Option<unsafe extern "C" fn(context: *mut Context, source: *const Source, options: *const Value) -> u32>,
-    /// Its result describes the model. There, `defaults` maps a task to values that replace the schema's defaults.
+    /// Its result describes the model. There, `defaults` maps a task to values that replace the schema's defaults, and
+    /// the string `identity` tells these weights from any others that saved state would not suit.
     pub load: Option<
         unsafe extern "C" fn(
             context: *mut Context,
@@ -70,7 +73,7 @@ pub struct Family {
         ) -> *mut Error,
     >,
     /// Optional: makes a model that differs from `parent` by the schema's `derive` options, and shares the rest. Either may
-    /// be released first.
+    /// be released first. Its result replaces entries of the description.
     pub derive: Option<
         unsafe extern "C" fn(
             context: *mut Context,
@@ -106,6 +109,21 @@ pub struct Lifecycle {
     pub describe: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void) -> *mut Error>,
     /// Optional: goes back to the start.
     pub reset: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void) -> *mut Error>,
+    /// Optional: its result is the object's whole state. With it and `restore`, the core saves, loads and forks the object.
+    pub save: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void) -> *mut Error>,
+    /// Makes an object from what `save` gave, perhaps in another process, version or precision. The options are those that
+    /// the first was made with, less their tensors and caches. The state's tensors are on the host. It may come from a file,
+    /// so check it.
+    pub restore: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            model: *const c_void,
+            task: *const c_char,
+            options: *const Value,
+            state: *const Value,
+            object: *mut *mut c_void,
+        ) -> *mut Error,
+    >,
 }
 
 /// The extension `rillet.sampler/1`, for tasks of the kind `sampler`.
@@ -226,7 +244,7 @@ pub struct AttentionBackend {
     /// 1 when it can write an FP8 `out`. Else it is asked for the context's type, and the core converts.
     pub writes_fp8: u32,
     /// Optional: the bytes that this many rows take in the backend's own 8-bit form, or 0 if it has none for these heads on
-    /// this device. Zero bytes must stand for rows of zeros.
+    /// this device. Zero bytes must stand for rows of zeros. Saved state holds the form, so it must never change.
     pub packed_bytes:
         Option<unsafe extern "C" fn(context: *mut Context, rows: usize, heads: usize, head_size: usize) -> usize>,
     /// Writes the extent's keys and values to its `packed`, from `packed_row` on. Here they are real tensors. Other rows may

@@ -149,8 +149,25 @@ pub struct Frames {
     pub count: i64,
 }
 
+/// Where saved state goes, or comes from: a file, or else the caller's buffer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Storage {
+    /// `sizeof(rillet_storage)`.
+    pub size: usize,
+    /// A save replaces this file whole, or not at all.
+    pub path: *const c_char,
+    /// Host memory. A save with neither this nor a path only sets `used`.
+    pub buffer: *mut c_void,
+    /// Bytes in `buffer`. A load ignores any that follow the state.
+    pub buffer_size: usize,
+    /// A save sets it to the bytes that the state takes.
+    pub used: usize,
+}
+
 /// A runtime's callbacks. Either may be NULL. They may run on any thread, several at once, while the runtime or any
-/// of its objects lives, and must not call those.
+/// of its objects lives. They may use options and errors, cancel a sampler, and release a handle, which then goes once
+/// no call is running. Any other call from them gets `RILLET_ERROR_STATE`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Callbacks {

@@ -241,14 +241,14 @@ pub struct WeightInfo {
     pub shape: *const i64,
 }
 
-/// A low-rank update: `weight += scale * up · down`.
+/// An update of a weight: `weight += scale * up · down`. Axes after a factor's first count as one.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Adapter {
     pub weights: *const Weights,
     /// The name of a `[rank, in]` tensor.
     pub down: *const c_char,
-    /// The name of an `[out, rank]` tensor.
+    /// The name of an `[out, rank]` tensor. With NULL, `down` is the whole difference.
     pub up: *const c_char,
     pub scale: f32,
 }
@@ -268,15 +268,15 @@ pub struct WeightPart {
 pub struct WeightRequest {
     pub size: usize,
     pub name: *const c_char,
-    /// The shape that it must have in the file.
+    /// The shape that it must have in the file, which may lack sides of 1 in front.
     pub shape: *const i64,
     pub ndim: i32,
-    /// The type wanted. Zero asks for what suits `matmul` and `convolve`: the stored type on the CPU, with no copy where
-    /// possible, and the context's on CUDA.
+    /// The type wanted. Zero asks for what suits `matmul` and `convolve`: the context's on CUDA and for
+    /// a tensor that is stored quantised, and else the stored type.
     pub dtype: Dtype,
     /// Optional: `ndim` axes of the stored tensor, in the order wanted.
     pub axes: *const i32,
-    /// Optional: the indices along the first axis to read, in place of all. Not with adapters.
+    /// Optional: the indices along the first axis to read, in place of all.
     pub rows: *const i64,
     pub row_count: usize,
     /// Merged in f32 before the conversion.

@@ -4,7 +4,7 @@ use crate::Bagel;
 use crate::cache::Cache;
 use crate::items::Item;
 use crate::memory::Memory;
-use rillet_sdk::{Context, Map, Result, cache_option, error, unknown_name};
+use rillet_sdk::{Context, Map, Result, Saved, cache_option, error, unknown_name};
 
 /// The options that give each branch its context.
 const NAMES: [&str; 3] = ["context", "no_text_context", "no_image_context"];
@@ -52,6 +52,21 @@ impl Branches {
             .zip(&mut branches.no_text)
             .try_for_each(|(negative, memory)| negative.append_to(context, model, memory))?;
         Ok(branches)
+    }
+
+    pub fn save(&self) -> Map {
+        let memories = [Some(&self.main), self.no_text.as_ref(), self.no_image.as_ref()];
+        NAMES.iter().zip(memories).fold(Map::new(), |all, (name, memory)| all.with(name, memory.map(Memory::save)))
+    }
+
+    pub fn restore(context: &Context, model: &Bagel, state: Saved, used: usize) -> Result<Self> {
+        let memory = |state| Memory::restore(context, model, state);
+        Ok(Self {
+            main: memory(state.part(NAMES[0])?)?,
+            no_text: (used > 1).then(|| memory(state.part(NAMES[1])?)).transpose()?,
+            no_image: state.optional(NAMES[2]).filter(|_| used > 2).map(memory).transpose()?,
+            used,
+        })
     }
 
     fn append(&mut self, context: &Context, model: &Bagel, item: &Item) -> Result<()> {

@@ -3,7 +3,7 @@
 use crate::Bagel;
 use crate::items::{Intake, Item};
 use crate::memory::Memory;
-use rillet_sdk::{Context, Map, Object, Result, ensure};
+use rillet_sdk::{Context, Map, Object, Result, Saved, ensure};
 use std::sync::Arc;
 
 pub struct Cache {
@@ -25,6 +25,18 @@ impl Object for Cache {
 
     fn describe(&self) -> Map {
         self.memory.describe()
+    }
+
+    fn save(&self, _context: &Context) -> Result<Map> {
+        Ok(self.intake.add_to(self.memory.save()))
+    }
+
+    fn restore(context: &Context, model: &Arc<Bagel>, _task: &str, _options: &Map, state: Saved) -> Result<Self> {
+        Ok(Self {
+            model: model.clone(),
+            intake: Intake::read(model, state.0)?,
+            memory: Memory::restore(context, model, state)?,
+        })
     }
 }
 
@@ -51,7 +63,6 @@ impl rillet_sdk::Cache for Cache {
     }
 
     fn export(&self, context: &Context) -> Result<Map> {
-        let rows = self.memory.export(context)?;
-        Ok(self.intake.sizing.add_to(rows).with("seed", self.intake.seed))
+        Ok(self.intake.add_to(self.memory.export(context)?))
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{Bagel, vae};
 use rillet_nn::autoencoder::LatentSpace;
-use rillet_sdk::{Context, Map, Object, Result, Tensor};
+use rillet_sdk::{Context, Map, Object, Result, Saved, Tensor};
 use std::sync::Arc;
 
 pub struct Decoder {
@@ -15,6 +15,15 @@ impl Object for Decoder {
 
     fn create(context: &Context, model: &Arc<Bagel>, _task: &str, _options: &Map) -> Result<Self> {
         Ok(Self { network: model.decoder(context)?, space: model.config.latent()?.space() })
+    }
+
+    /// Each picture is decoded by itself, so nothing is remembered.
+    fn save(&self, _context: &Context) -> Result<Map> {
+        Ok(Map::new())
+    }
+
+    fn restore(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map, _state: Saved) -> Result<Self> {
+        Self::create(context, model, task, options)
     }
 
     fn reset(&mut self, _context: &Context) -> Result<()> {

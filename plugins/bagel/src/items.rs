@@ -36,6 +36,11 @@ impl Intake {
         Ok(Self { sizing: Sizing::read(&model.config, options)?, seed: options.need("seed", Map::int)? })
     }
 
+    /// As the options that `read` takes.
+    pub fn add_to(&self, options: Map) -> Map {
+        self.sizing.add_to(options).with("seed", self.seed)
+    }
+
     pub fn image(
         &self,
         context: &Context,

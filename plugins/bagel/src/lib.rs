@@ -50,8 +50,8 @@ impl Family for Bagel {
         Self::open(context, &source, options)
     }
 
-    fn derive(&self, context: &Context, options: &Map) -> Result<Self> {
-        self.replacing(context, options.need("tensors", Map::map)?)
+    fn derive(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        self.changed(context, options)
     }
 
     fn run(self: &Arc<Self>, context: &Context, task: &str, options: &Map) -> Result<Map> {

@@ -4,7 +4,7 @@ use crate::Bagel;
 use crate::config::Config;
 use crate::sizes::pair;
 use rillet_nn::language::Past;
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, bail, ensure, numbers, plain};
 
 const LAST_POSITION: usize = 1_000_000_000;
 
@@ -16,6 +16,10 @@ pub struct Memory {
     pictures: Vec<(usize, [usize; 2])>,
 }
 
+fn are_sane(positions: &[usize]) -> bool {
+    positions.is_sorted() && positions.last().is_none_or(|last| *last < LAST_POSITION)
+}
+
 impl Memory {
     pub fn new(context: &Context, config: &Config) -> Result<Self> {
         let past = Past::new(context, [config.layers, config.key_heads, config.head_size()])?;
@@ -24,6 +28,19 @@ impl Memory {
 
     pub fn fork(&self, context: &Context) -> Result<Self> {
         Ok(Self { past: self.past.fork(context)?, positions: self.positions.clone(), pictures: self.pictures.clone() })
+    }
+
+    pub fn save(&self) -> Map {
+        self.past.save().with("positions", numbers(&self.positions, Dtype::I64)).with("pictures", plain(&self.pictures))
+    }
+
+    pub fn restore(context: &Context, model: &Bagel, state: Saved) -> Result<Self> {
+        let past =
+            Past::restore(context, [model.config.layers, model.config.key_heads, model.config.head_size()], state)?;
+        let positions = state.numbers("positions", Dtype::I64)?;
+        state.check("positions", positions.len() == past.rows() && are_sane(&positions))?;
+        let memory = Self { past, positions, pictures: state.plain("pictures")? };
+        memory.check_room(model, 0).map(|()| memory)
     }
 
     pub fn rows(&self) -> usize {
@@ -115,8 +132,11 @@ impl Memory {
             (None, Some(next)) if rows > 0 => vec![next - 1; rows],
             _ => bail!(InvalidArgument, "with `keys`, give either `positions` as i64 [{rows}] or `position`"),
         };
-        let sane = positions.is_sorted() && positions.last().is_none_or(|last| *last < LAST_POSITION);
-        ensure!(sane, InvalidArgument, "`positions` must never fall, and lie from 0 to {LAST_POSITION}");
+        ensure!(
+            are_sane(&positions),
+            InvalidArgument,
+            "`positions` must never fall, and lie from 0 to {LAST_POSITION}"
+        );
         memory.past.import(context, options, vec![0; rows])?;
         memory.positions = positions;
         if options.get("picture_size").is_some() {

@@ -18,6 +18,8 @@ const VAE: &str = "ae.safetensors";
 pub struct Bagel {
     pub config: Config,
     pub max_context: usize,
+    source: Source,
+    main: Result<Arc<Checkpoint>>,
     vocabulary: Result<Arc<Vocabulary>>,
     canvas: Result<Canvas>,
     network: Shared<Understanding>,
@@ -36,6 +38,7 @@ fn open_file(source: &Source, path: Option<&str>, usual: &[&str]) -> Result<Arc<
 impl Bagel {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
         let (config, main) = (Config::read(source)?, open_file(source, options.text("weights"), &NETWORKS));
+        let main = main.and_then(|main| main.adapted(context, source, options));
         context.arrange(config.divisible())?;
         let canvas = main.clone().and_then(|main| Canvas::read(&main, &config));
         let vae = config.latent().and_then(|latent| {
@@ -53,11 +56,14 @@ impl Bagel {
             vision: Shared::survey(context, &main, move |loader| Vision::load(loader, c.vision()?, c.width)),
             encoder: Shared::survey(context, &vae, move |loader| vae::Encoder::load(loader, channels)),
             decoder: Shared::survey(context, &vae, move |loader| vae::Decoder::load(loader, channels)),
+            source: source.clone(),
+            main: main.clone(),
             config,
             canvas,
         };
         if let (Ok(main), true) = (&main, model.network.is_usable()) {
             main.report_unused(context, &Survey { bytes: 0, names: model.replaceable().cloned().collect() }, |_| false);
+            main.check_adapters(context, &model.replaceable().collect::<Vec<_>>())?;
         }
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let description = model.describe();
@@ -100,6 +106,7 @@ impl Bagel {
                     .iter()
                     .fold(Map::new(), |all, task| all.with(task, sizes.clone())),
             )
+            .with("identity", self.main.as_ref().ok().map(|main| main.identity()))
             .with("parts", parts)
             .with("default_task", if canvas.is_some() { "image" } else { "text" })
             .with("max_context", self.max_context)
@@ -112,7 +119,11 @@ impl Bagel {
         self.network.names().into_iter().chain(self.generation.names()).chain(self.vision.names())
     }
 
-    pub fn replacing(&self, context: &Context, tensors: &Map) -> Result<Self> {
+    pub fn changed(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        let (main, tensors) = (
+            self.main.clone()?.adapted(context, &self.source, options)?,
+            options.map("tensors").cloned().unwrap_or_default(),
+        );
         let known: BTreeSet<&str> = self.replaceable().map(String::as_str).collect();
         for name in tensors.0.keys() {
             if !known.contains(name.as_str()) {
@@ -120,12 +131,18 @@ impl Bagel {
             }
             ensure!(tensors.tensor(name).is_some(), InvalidArgument, "`{name}` must be a tensor");
         }
-        Ok(Self {
-            network: self.network.replacing(context, tensors)?,
-            generation: self.generation.replacing(context, tensors)?,
-            vision: self.vision.replacing(context, tensors)?,
+        if options.get("lora").is_some() {
+            main.check_adapters(context, &self.replaceable().collect::<Vec<_>>())?;
+        }
+        let model = Self {
+            network: self.network.derive(context, &main, &tensors)?,
+            generation: self.generation.derive(context, &main, &tensors)?,
+            vision: self.vision.derive(context, &main, &tensors)?,
+            main: Ok(main),
             ..self.clone()
-        })
+        };
+        let description = model.describe();
+        Ok((model, description))
     }
 
     pub fn vocabulary(&self) -> Result<&Vocabulary> {

@@ -9,7 +9,7 @@ use crate::schedule::{self, Schedule, Update};
 use crate::step_cache::StepCache;
 use rillet_nn::ranks::{holdings, own_tokens};
 use rillet_nn::{combine, gather, indices, normal_frames};
-use rillet_sdk::{Context, Dtype, Map, Result, Step, Tensor, Value, bail, ensure, error};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, Value, bail, ensure, error, numbers, plain};
 use std::ops::Range;
 
 const USUAL_SIDE: usize = 1024;
@@ -71,7 +71,7 @@ impl Painter {
                 .get_mut(token as usize)
                 .ok_or_else(|| error!(InvalidArgument, "`frozen` has {token}, and there are {tokens} tokens"))? = true;
         }
-        let floats = |count: usize| context.owned(Dtype::F32, &[count, tokens, token_width]);
+        let floats = |count: usize| context.zeros(Dtype::F32, &[count, tokens, token_width]);
         let first = noise.cloned().map_or_else(|| normal_frames(context, seed, 0, 0, &shape), Ok)?;
         let mut painter = Self {
             step_cache: options.map("cache").map(|cache| StepCache::read(cache, model.config.layers)).transpose()?,
@@ -95,6 +95,39 @@ impl Painter {
             frozen,
         };
         painter.reset(context).map(|()| painter)
+    }
+
+    /// `height`, `width`, `noise` and `step_noise` are as the options of those names.
+    pub fn save(&self) -> Map {
+        let ([_, rows, columns], stride) = (self.grid.0, self.canvas.config.stride());
+        Map::new()
+            .with("height", rows * stride)
+            .with("width", columns * stride)
+            .with("noise", self.first.clone())
+            .with("step_noise", self.step_noise.clone())
+            .with("latent", self.latent.clone())
+            .with("previous", self.previous.clone())
+            .with("velocity", self.velocity.clone())
+            .with("trajectory", self.trajectory.clone())
+            .with("step", self.step)
+            .with("stepped", self.stepped)
+            .with("log_probs", numbers(&self.log_probs, Dtype::F32))
+            .with("reused", plain(&self.reused))
+            .with("step_cache", self.step_cache.as_ref().map(StepCache::save))
+    }
+
+    pub fn restore(context: &Context, model: &Bagel, options: &Map, state: Saved) -> Result<Self> {
+        let mut own =
+            Self::new(context, model, &state.over(options, &["height", "width", "noise", "step_noise"]), None)?;
+        let tensors = [("latent", &own.latent), ("previous", &own.previous), ("velocity", &own.velocity)];
+        tensors.into_iter().try_for_each(|(name, tensor)| state.fill(context, name, tensor))?;
+        own.trajectory.iter().try_for_each(|all| state.fill(context, "trajectory", all))?;
+        own.step_cache.iter_mut().try_for_each(|cache| cache.restore(context, state.part("step_cache")?))?;
+        (own.step, own.stepped) = (state.plain("step")?, state.plain("stepped")?);
+        (own.log_probs, own.reused) = (state.numbers("log_probs", Dtype::F32)?, state.plain("reused")?);
+        let updates = own.schedule.updates();
+        state.check("step", (usize::from(own.stepped)..=updates).contains(&own.step))?;
+        state.check("log_probs", [own.log_probs.len(), own.reused.len()] == [updates; 2]).map(|()| own)
     }
 
     pub fn reset(&mut self, context: &Context) -> Result<()> {

@@ -7,7 +7,7 @@ use crate::items::{Intake, Item, append_ids};
 use crate::painter::Painter;
 use crate::writer::Writer;
 use rillet_nn::language::TokenFeed;
-use rillet_sdk::{Context, Map, Object, Result, Step, Tensor, cache_option, ensure};
+use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, cache_option, ensure};
 use std::any::Any;
 use std::sync::Arc;
 
@@ -26,11 +26,15 @@ pub struct Sampler {
     feed: TokenFeed,
 }
 
+fn reencodes(options: &Map) -> bool {
+    options.map("think").is_some_and(|think| think.text("context") == Some("reencode"))
+}
+
 impl Object for Sampler {
     type Model = Bagel;
 
     fn create(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map) -> Result<Self> {
-        let (intake, paints, think) = (Intake::read(model, options)?, task == "image", options.map("think"));
+        let (intake, paints) = (Intake::read(model, options)?, task == "image");
         let items = intake.items(context, model, options, paints)?;
         let given = items
             .iter()
@@ -38,9 +42,7 @@ impl Object for Sampler {
             .find_map(|item| if let Item::Image(image) = item { Some(image.sizes.base) } else { None });
         let size = given.or(cache_option::<Cache>(options, "context").and_then(|cache| cache.memory.picture_size()));
         let painter = paints.then(|| Painter::new(context, model, options, size)).transpose()?;
-        let writing = if paints { think } else { Some(options) };
-        let writer =
-            writing.map(|writing| Writer::new(model, options, writing.need("max_tokens", Map::count)?)).transpose()?;
+        let writer = Writer::of(model, paints, options)?;
         let mut branches = Branches::build(
             context,
             model,
@@ -65,7 +67,7 @@ impl Object for Sampler {
             prompt_rows: branches.main.rows(),
             branches,
             writer,
-            reencode: think.is_some_and(|think| think.text("context") == Some("reencode")),
+            reencode: reencodes(options),
             reencoded: false,
             painter,
             feed: TokenFeed::default(),
@@ -76,6 +78,39 @@ impl Object for Sampler {
         let description =
             Map::new().with("contexts", self.branches.describe()).with("graphs", self.feed.graphs_recorded());
         if let Some(painter) = &self.painter { painter.describe(description) } else { description }
+    }
+
+    fn save(&self, _context: &Context) -> Result<Map> {
+        Ok(Map::new()
+            .with("branches", self.branches.save())
+            .with("prompt_rows", self.prompt_rows)
+            .with("transcript", self.writer.as_ref().map(|writer| writer.transcript.save()))
+            .with("reencoded", self.reencoded)
+            .with("painter", self.painter.as_ref().map(Painter::save)))
+    }
+
+    fn restore(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map, state: Saved) -> Result<Self> {
+        let paints = task == "image";
+        let painter = paints.then(|| Painter::restore(context, model, options, state.part("painter")?)).transpose()?;
+        let used = painter.as_ref().map_or(1, |painter| painter.guidance.branches());
+        let (branches, prompt_rows) =
+            (Branches::restore(context, model, state.part("branches")?, used)?, state.plain("prompt_rows")?);
+        state.check("prompt_rows", prompt_rows <= branches.main.rows())?;
+        let mut writer = Writer::of(model, paints, options)?;
+        writer.iter_mut().try_for_each(|writer| writer.restore(model, state.part("transcript")?))?;
+        model.network(context)?;
+        paints.then(|| model.generation(context)).transpose()?;
+        Ok(Self {
+            model: model.clone(),
+            intake: Intake::read(model, options)?,
+            branches,
+            prompt_rows,
+            writer,
+            reencode: reencodes(options),
+            reencoded: state.plain("reencoded")?,
+            painter,
+            feed: TokenFeed::default(),
+        })
     }
 
     fn reset(&mut self, context: &Context) -> Result<()> {

@@ -4,7 +4,7 @@
 use crate::denoise::{Denoiser, Job};
 use rillet_nn::combine;
 use rillet_nn::ranks::runs_branch;
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, ensure};
 use std::ops::Range;
 
 /// From x⁴ down.
@@ -69,6 +69,49 @@ impl StepCache {
             Self::Blocks(blocks) => (blocks.run, blocks.stored) = (0, None),
             Self::Tea(tea) => (tea.sum, tea.last_input, tea.stored) = (0.0, None, Vec::new()),
         }
+    }
+
+    pub fn save(&self) -> Map {
+        match self {
+            Self::Taylor(taylor) => {
+                let series = |Series { passes, last_computed, derivatives }: &Series| {
+                    Map::new()
+                        .with("passes", *passes)
+                        .with("last_computed", *last_computed)
+                        .with("derivatives", derivatives.clone())
+                };
+                Map::new().with("branches", taylor.branches.iter().map(series).collect::<Vec<_>>())
+            }
+            Self::Blocks(Blocks { run, stored, .. }) => {
+                let (branches, added) = stored.clone().unzip();
+                Map::new().with("run", *run).with("branches", branches).with("added", added.map(Vec::from))
+            }
+            Self::Tea(Tea { sum, last_input, stored, .. }) => {
+                Map::new().with("sum", *sum).with("last_input", last_input.clone()).with("added", stored.clone())
+            }
+        }
+    }
+
+    pub fn restore(&mut self, context: &Context, state: Saved) -> Result<()> {
+        let keep = |tensor| context.keep(tensor, Dtype::F32);
+        match self {
+            Self::Taylor(taylor) => {
+                for (series, saved) in taylor.branches.iter_mut().zip(state.parts("branches")) {
+                    (series.passes, series.last_computed) = (saved.plain("passes")?, saved.plain("last_computed")?);
+                    series.derivatives = saved.tensors("derivatives").map(keep).collect::<Result<_>>()?;
+                }
+            }
+            Self::Blocks(blocks) => {
+                let added = state.tensors("added").map(keep).collect::<Result<Vec<_>>>()?;
+                blocks.run = state.plain("run")?;
+                blocks.stored = state.plain::<Option<usize>>("branches")?.zip(added.try_into().ok());
+            }
+            Self::Tea(tea) => {
+                (tea.sum, tea.last_input) = (state.plain("sum")?, state.0.tensor("last_input").map(keep).transpose()?);
+                tea.stored = state.tensors("added").map(keep).collect::<Result<_>>()?;
+            }
+        }
+        Ok(())
     }
 
     pub fn run(&mut self, denoiser: &Denoiser, job: Job, step: usize) -> Result<(Tensor, bool)> {

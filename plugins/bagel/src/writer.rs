@@ -3,7 +3,7 @@
 use crate::memory::Memory;
 use crate::{Bagel, trunk};
 use rillet_nn::language::{Chosen, Feed, Sampling, Speaker, TokenFeed, Transcript};
-use rillet_sdk::{Context, Map, Result, Step};
+use rillet_sdk::{Context, Map, Result, Saved, Step};
 
 pub struct Writer {
     pub transcript: Transcript,
@@ -14,9 +14,16 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(model: &Bagel, options: &Map, max_tokens: usize) -> Result<Self> {
+    /// None for a request that only paints.
+    pub fn of(model: &Bagel, paints: bool, options: &Map) -> Result<Option<Self>> {
+        let Some(writing) = (if paints { options.map("think") } else { Some(options) }) else { return Ok(None) };
         let transcript = Transcript::new(Sampling::read(options, model.config.vocabulary)?);
-        Ok(Self { transcript, max_tokens, marks: model.vocabulary()?.text_marks()?, chosen: None })
+        let (max_tokens, marks) = (writing.need("max_tokens", Map::count)?, model.vocabulary()?.text_marks()?);
+        Ok(Some(Self { transcript, max_tokens, marks, chosen: None }))
+    }
+
+    pub fn restore(&mut self, model: &Bagel, transcript: Saved) -> Result<()> {
+        self.transcript.restore(transcript, model.config.vocabulary, self.max_tokens)
     }
 
     pub fn reset(&mut self) {

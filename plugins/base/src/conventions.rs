@@ -13,6 +13,11 @@ pub fn packed_name(name: &str, form: &str) -> String {
     format!("packed/{form}/{name}")
 }
 
+/// Whether a stored tensor serves for one of another shape. GGUF's tools drop sides of 1 from the front.
+pub fn same_shape(stored: &[usize], wanted: &[usize]) -> bool {
+    wanted.strip_suffix(stored).is_some_and(|dropped| dropped.iter().all(|side| *side == 1))
+}
+
 /// The view of a stored tensor that `part` names, with its axis cut into the blocks and the run of each.
 pub fn part_of(whole: &Tensor, WeightPart { axis, blocks, run }: WeightPart) -> Result<Tensor> {
     let block =

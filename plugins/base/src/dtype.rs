@@ -19,6 +19,8 @@ pub enum Dtype {
 }
 
 impl Dtype {
+    pub const ALL: [Self; 8] = [Self::F32, Self::Bf16, Self::F16, Self::F64, Self::Fp8, Self::U8, Self::I32, Self::I64];
+
     pub const fn size(self) -> usize {
         match self {
             Self::Fp8 | Self::U8 => 1,
@@ -59,8 +61,7 @@ impl Dtype {
     }
 
     pub fn from_abi(raw: abi::Dtype) -> Result<Self> {
-        use Dtype::*;
-        [F32, Bf16, F16, F64, Fp8, U8, I32, I64].into_iter().find(|dtype| dtype.to_abi() == raw).ok_or_else(|| {
+        Self::ALL.into_iter().find(|dtype| dtype.to_abi() == raw).ok_or_else(|| {
             error!(InvalidArgument, "unknown element type: code {}, {} bits, {} lanes", raw.code, raw.bits, raw.lanes)
         })
     }

@@ -9,7 +9,7 @@ use std::ffi::c_void;
 
 const MAX_DEPTH: usize = 32;
 
-/// An object that a plugin made, and what keeps it alive.
+/// An object that the other side of the ABI knows by its address, and what keeps it alive.
 #[derive(Clone, Debug)]
 pub struct Handle {
     pub address: usize,
@@ -28,6 +28,7 @@ pub enum Value {
     Map(Map),
     Tensor(Box<Tensor>),
     Cache(Handle),
+    Kv(Handle),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -47,6 +48,7 @@ impl Value {
             Self::Map(_) => "map",
             Self::Tensor(_) => "tensor",
             Self::Cache(_) => "cache",
+            Self::Kv(_) => "kv",
         }
     }
 
@@ -74,7 +76,7 @@ impl Value {
             Self::List(items) => items.iter().map(Self::to_json).collect(),
             Self::Map(map) => map.to_json(),
             Self::Tensor(tensor) => json!({ "dtype": tensor.dtype().name(), "shape": tensor.shape() }),
-            Self::Cache(_) => json!({ "cache": true }),
+            Self::Cache(_) | Self::Kv(_) => json!({ self.type_name(): true }),
         }
     }
 
@@ -108,6 +110,7 @@ impl Value {
             Self::Map(map) => map.to_abi(keep),
             Self::Tensor(tensor) => abi::Value { data: kept(vec![tensor.to_abi()], keep), ..of(abi::VALUE_TENSOR) },
             Self::Cache(handle) => abi::Value { data: handle.address as *const c_void, ..of(abi::VALUE_CACHE) },
+            Self::Kv(handle) => abi::Value { data: handle.address as *const c_void, ..of(abi::VALUE_KV) },
         }
     }
 
@@ -135,6 +138,7 @@ impl Value {
                 }
                 abi::VALUE_TENSOR => Tensor::from_abi(ffi::reference(raw.data.cast(), "a tensor")?)?.into(),
                 abi::VALUE_CACHE => Self::Cache(Handle { address: raw.data as usize, owner: None }),
+                abi::VALUE_KV => Self::Kv(Handle { address: raw.data as usize, owner: None }),
                 other => bail!(Unsupported, "unknown kind of value {other}"),
             })
         }

@@ -46,6 +46,10 @@ impl Family for Flood {
         Self::open(context, &source, options)
     }
 
+    fn derive(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        self.adapted(context, options)
+    }
+
     fn run(self: &Arc<Self>, context: &Context, task: &str, options: &Map) -> Result<Map> {
         tasks::run(context, self, task, options)
     }

@@ -6,17 +6,20 @@ use crate::recent::Recent;
 use crate::text::Features;
 use crate::{FPS, files, skeleton};
 use rillet_nn::umt5::TextEncoder;
-use rillet_nn::{AnyPart, Shared};
+use rillet_nn::{AnyPart, Checkpoint, Shared};
 use rillet_sdk::{Context, Dtype, Map, Result, Source, ensure, error};
 use std::sync::Arc;
 
+#[derive(Clone)]
 pub struct Flood {
     pub config: Config,
     pub streams_per_pass: usize,
     /// In f32, and in bf16.
     networks: [Shared<Network>; 2],
-    text_encoder: TextEncoder,
-    encoded: Recent<(Arc<str>, Features<'static>)>,
+    source: Source,
+    checkpoint: Result<Arc<Checkpoint>>,
+    text_encoder: Arc<TextEncoder>,
+    encoded: Arc<Recent<(Arc<str>, Features<'static>)>>,
 }
 
 impl Flood {
@@ -30,7 +33,8 @@ impl Flood {
             .ok_or_else(|| error!(NotFound, "the model's folder has no checkpoints/NAME/config.yaml"))?;
         let config = Config::parse(&path, &source.text(&path)?)?;
         let (checkpoint, room) = (
-            files::open_network(source, options, &path, &config).map(Arc::new),
+            files::open_network(source, options, &path, &config)
+                .and_then(|checkpoint| checkpoint.adapted(context, source, options)),
             options.need("text_cache_tokens", Map::count)?,
         );
         let networks = [Dtype::F32, Dtype::Bf16].map(|dtype| {
@@ -40,7 +44,11 @@ impl Flood {
         let text_encoder =
             TextEncoder::new(context, files::open_text_encoder(context, source, options, &path, &config), options);
         let streams_per_pass = options.need("streams_per_pass", Map::count)?;
-        let model = Self { config, streams_per_pass, networks, text_encoder, encoded: Recent::new(room) };
+        if let (Ok(checkpoint), true) = (&checkpoint, networks[0].is_usable()) {
+            checkpoint.check_adapters(context, &networks[0].names())?;
+        }
+        let (source, text_encoder, encoded) = (source.clone(), text_encoder.into(), Recent::new(room).into());
+        let model = Self { config, streams_per_pass, networks, source, checkpoint, text_encoder, encoded };
         options.texts("parts").try_for_each(|part| match part {
             "network" => model.network(context, context.dtype()).map(drop),
             _ => model.text_encoder.part.file().and_then(|_| model.text_encoder.layers(context)).map(drop),
@@ -50,6 +58,7 @@ impl Flood {
             .with("network", model.part(context.dtype()).describe())
             .with("text_encoder", model.text_encoder.part.describe());
         let description = Map::new()
+            .with("identity", model.checkpoint.as_ref().ok().map(|checkpoint| checkpoint.identity()))
             .with("default_task", "motion")
             .with("defaults", Map::new().with("motion", Map::new().with("precision", context.dtype().name())))
             .with("motion_fps", FPS)
@@ -57,6 +66,14 @@ impl Flood {
             .with("parts", parts)
             .with("skeleton", model.config.has_skeleton.then(skeleton::describe));
         Ok((model, description))
+    }
+
+    pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        let checkpoint = self.checkpoint.clone()?.adapted(context, &self.source, options)?;
+        checkpoint.check_adapters(context, &self.networks[0].names())?;
+        let [wide, narrow] = self.networks.each_ref().map(|network| network.derive(context, &checkpoint, &Map::new()));
+        let description = Map::new().with("identity", checkpoint.identity());
+        Ok((Self { networks: [wide?, narrow?], checkpoint: Ok(checkpoint), ..self.clone() }, description))
     }
 
     fn part(&self, dtype: Dtype) -> &Shared<Network> {

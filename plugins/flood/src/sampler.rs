@@ -1,7 +1,6 @@
 //! A stream: one character.
 
 use crate::batch::{Finished, Runner};
-use crate::inputs::rows_of;
 use crate::model::Flood;
 use crate::network::Network;
 use crate::pass::{Member, Null};
@@ -11,7 +10,9 @@ use crate::steering::{Noise, Steering};
 use crate::text::{Features, Prompt, Text};
 use crate::texts::Texts;
 use crate::window::{ACTIVE, Frame, Root, SIZES, Window};
-use rillet_sdk::{Context, Dtype, Map, Object, Result, Step, Tensor, Value, cache_option, ensure, error, unknown_name};
+use rillet_sdk::{
+    Context, Dtype, Map, Object, Result, Saved, Step, Tensor, Value, cache_option, ensure, error, plain, unknown_name,
+};
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
@@ -51,8 +52,7 @@ impl Object for Sampler {
         let (size, pose) = (options.need("window", Map::count)?, model.config.pose);
         ensure!(SIZES.contains(&size), InvalidArgument, "`window` is {size}; it must be one of {SIZES:?}");
         check_buckets(options)?;
-        let seeded = Noise::Seeded(options.need("seed", Map::int)?);
-        let noise = rows_of(context, options, "noise", pose)?.map_or(seeded, |rows| Noise::Given(rows.into()));
+        let noise = Noise::read(context, options, pose)?;
         let (skeleton, start) = (Skeleton::of(context, options)?, Placement::of(options));
         let null_features = options
             .tensor("null_embeds")
@@ -63,7 +63,7 @@ impl Object for Sampler {
             model.network(context, if options.text("precision") == Some("f32") { Dtype::F32 } else { Dtype::Bf16 })?;
         let mut sampler = Self {
             state: State { window: Window::new(size), steering: Steering::default(), noise, placement: start },
-            latents: context.owned(Dtype::F32, &[size, pose])?,
+            latents: context.zeros(Dtype::F32, &[size, pose])?,
             texts: Texts::new(null_features),
             guidance: options.need("cfg_scale", Map::float)? as f32,
             null: None,
@@ -78,7 +78,6 @@ impl Object for Sampler {
             model: model.clone(),
             network,
         };
-        context.zero(&sampler.latents)?;
         if sampler.guidance != 1.0 {
             let text = sampler.texts.empty(context, model, &sampler.network)?;
             sampler.null = Some(Arc::new(Null { constants: text.constants(context, &sampler.network)?, text }));
@@ -101,6 +100,35 @@ impl Object for Sampler {
             .with("reset_history", self.reset_history)
             .with("graphs", graphs)
             .with("text_refreshes", self.texts.refreshes)
+    }
+
+    fn save(&self, context: &Context) -> Result<Map> {
+        let latest = |(root, finished, index): &(Root, Arc<Finished>, usize)| {
+            let latent = Tensor::from_f32(finished.read(context, *index)?, &[1, self.model.config.pose]);
+            Ok(Map::new().with("root", plain(root)).with("latent", latent))
+        };
+        let state = self.state.save(&self.latents)?.with("null_embeds", self.texts.null_values());
+        Ok(state
+            .with("skeleton", self.skeleton.save())
+            .with("ahead", self.ahead)
+            .with("latest", self.latest.as_ref().map(latest).transpose()?))
+    }
+
+    fn restore(context: &Context, model: &Arc<Flood>, task: &str, options: &Map, saved: Saved) -> Result<Self> {
+        let mut own =
+            Self::create(context, model, task, &saved.over(options, &["null_embeds"]).with("prompt", Value::Null))?;
+        let state = State::restore(context, &own.network, &mut own.texts, saved)?;
+        saved.check("window", state.window.size == own.state.window.size)?;
+        saved.fill(context, "latents", &own.latents)?;
+        state.window.frames.iter().for_each(|frame| own.texts.hold(&frame.prompt.text));
+        let latest = |latest: Saved| {
+            let latent = context.owned(Dtype::F32, &[1, model.config.pose])?;
+            latest.fill(context, "latent", &latent)?;
+            Ok((latest.plain("root")?, Finished::new(latent), 0))
+        };
+        (own.state, own.latest) = (state, saved.optional("latest").map(latest).transpose()?);
+        (own.skeleton, own.ahead) = (Skeleton::restore(saved, "skeleton")?, saved.plain("ahead")?);
+        Ok(own)
     }
 
     fn reset(&mut self, _: &Context) -> Result<()> {

@@ -3,7 +3,7 @@
 use crate::inputs::sane_floats;
 use crate::window::Root;
 use glam::{DMat3, DVec3};
-use rillet_sdk::{Context, Map, Result, Tensor};
+use rillet_sdk::{Context, Map, Result, Saved, Tensor, Value, plain};
 
 /// The values of a frame.
 pub const FRAME: usize = 138;
@@ -59,6 +59,14 @@ impl Placement {
         Self { heading, ground: DVec3::new(x, 0.0, z), started: false }
     }
 
+    pub fn save(&self) -> Value {
+        plain(&(self.heading, self.ground.to_array(), self.started))
+    }
+
+    pub fn restore(state: Saved, name: &str) -> Result<Self> {
+        state.plain(name).map(|(heading, ground, started)| Self { heading, ground: DVec3::from_array(ground), started })
+    }
+
     pub fn advance(&mut self, root: Root) {
         if std::mem::replace(&mut self.started, true) {
             let [turn, x, z] = root.map(f64::from);
@@ -91,6 +99,14 @@ impl Skeleton {
         sane_floats(context, "offsets", given)
             .map(|floats| floats.to_vec())
             .map(|values| Self(std::array::from_fn(|joint| vector(&values[3 * joint..]))))
+    }
+
+    pub fn save(&self) -> Value {
+        plain(&self.0.map(|offset| offset.to_array()))
+    }
+
+    pub fn restore(state: Saved, name: &str) -> Result<Self> {
+        state.plain(name).map(|offsets: [[f64; 3]; JOINTS]| Self(offsets.map(DVec3::from_array)))
     }
 
     /// Positions `[frames, joints, 3]`, and rotations from each parent `[frames, joints, 3, 3]`.

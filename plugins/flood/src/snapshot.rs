@@ -1,11 +1,13 @@
 //! A stream's state, and a copy of it to return to.
 
 use crate::model::Flood;
+use crate::network::Network;
 use crate::skeleton::Placement;
 use crate::steering::{Noise, Steering};
-use crate::text::Prompt;
+use crate::text::{Features, Prompt};
+use crate::texts::Texts;
 use crate::window::Window;
-use rillet_sdk::{Cache, Context, Map, Object, Result, Tensor, bail};
+use rillet_sdk::{Cache, Context, Dtype, Map, Object, Result, Saved, Tensor, bail, error, plain};
 use std::sync::Arc;
 
 /// All but the latents, which are on the device.
@@ -18,6 +20,50 @@ pub struct State {
 }
 
 impl State {
+    /// Each prompt is kept once, with its features, so that loading needs no encoder.
+    pub fn save(&self, latents: &Tensor) -> Result<Map> {
+        let mut prompts: Vec<Prompt> = Vec::new();
+        let mut number_of = |prompt: &Prompt| {
+            let known = prompts.iter().position(|known| known == prompt && known.string == prompt.string);
+            known.unwrap_or_else(|| {
+                prompts.push(prompt.clone());
+                prompts.len() - 1
+            })
+        };
+        let window = self.window.with_prompts(|prompt| Result::<_>::Ok(number_of(prompt)))?;
+        let steering = self.steering.save().with("prompt", self.steering.prompt.as_ref().map(number_of));
+        let prompt = |Prompt { string, text }: &Prompt| {
+            Map::new().with("string", string.as_deref()).with("features", text.features.values.clone())
+        };
+        Ok(Map::new()
+            .with("prompts", prompts.iter().map(prompt).collect::<Vec<_>>())
+            .with("window", plain(&window))
+            .with("steering", steering)
+            .with("noise", self.noise.save(latents.shape()[1]))
+            .with("placement", self.placement.save())
+            .with("latents", latents.clone()))
+    }
+
+    pub fn restore(context: &Context, network: &Network, texts: &mut Texts, state: Saved) -> Result<Self> {
+        let prompt = |saved: Saved| {
+            let features = Features::new(context, "features", saved.tensor("features")?, &network.config)?;
+            Ok(Prompt { string: saved.0.text("string").map(Into::into), text: texts.of(context, network, &features)? })
+        };
+        let prompts = state.parts("prompts").into_iter().map(prompt).collect::<Result<Vec<_>>>()?;
+        let at = |number: &usize| {
+            prompts.get(*number).cloned().ok_or_else(|| error!(BadFile, "there is no prompt {number}"))
+        };
+        let (window, steering): (Window<usize>, _) = (state.plain("window")?, state.part("steering")?);
+        state.check("window", window.is_sound())?;
+        let steered = steering.plain::<Option<usize>>("prompt")?.as_ref().map(at).transpose()?;
+        Ok(Self {
+            window: window.with_prompts(at)?,
+            steering: Steering::restore(context, steering, steered)?,
+            noise: Noise::read(context, state.part("noise")?.0, network.config.pose)?,
+            placement: Placement::restore(state, "placement")?,
+        })
+    }
+
     pub fn describe(&self) -> Map {
         let window = &self.window;
         Map::new()
@@ -47,6 +93,16 @@ impl Object for Snapshot {
 
     fn describe(&self) -> Map {
         self.state.describe()
+    }
+
+    fn save(&self, _: &Context) -> Result<Map> {
+        self.state.save(&self.latents)
+    }
+
+    fn restore(context: &Context, model: &Arc<Flood>, _: &str, _: &Map, saved: Saved) -> Result<Self> {
+        let state = State::restore(context, &*model.network(context, context.dtype())?, &mut Texts::new(None), saved)?;
+        let latents = Tensor::host_zeros(Dtype::F32, &[state.window.size, model.config.pose])?;
+        saved.fill(context, "latents", &latents).map(|()| Self { state, latents })
     }
 }
 

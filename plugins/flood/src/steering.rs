@@ -5,7 +5,7 @@ use crate::inputs::rows_of;
 use crate::text::Prompt;
 use crate::window::{Replan, Root};
 use rillet_nn::normal_values;
-use rillet_sdk::{Context, Map, Result, ensure, error};
+use rillet_sdk::{Context, Map, Result, Saved, Tensor, ensure, error, plain};
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -48,6 +48,18 @@ impl Steering {
         Ok(())
     }
 
+    /// All but the prompt.
+    pub fn save(&self) -> Map {
+        let roots = Tensor::from_f32(self.roots.as_flattened().to_vec(), &[self.roots.len(), ROOT]);
+        Map::new().with("roots", roots).with("taken", self.taken).with("replan", plain(&self.replan))
+    }
+
+    pub fn restore(context: &Context, state: Saved, prompt: Option<Prompt>) -> Result<Self> {
+        let mut steering = Self::default();
+        steering.follow(context, &state.over(&Map::new(), &["roots"]), 0)?;
+        Ok(Self { prompt, taken: state.plain("taken")?, replan: state.plain("replan")?, ..steering })
+    }
+
     pub fn root(&self) -> Root {
         self.roots[self.taken.min(self.roots.len() - 1)]
     }
@@ -70,6 +82,20 @@ pub enum Noise {
 }
 
 impl Noise {
+    /// From the options `noise` and `seed`.
+    pub fn read(context: &Context, options: &Map, pose: usize) -> Result<Self> {
+        let seeded = || options.need("seed", Map::int).map(Self::Seeded);
+        rows_of(context, options, "noise", pose)?.map_or_else(seeded, |rows| Ok(Self::Given(rows.into())))
+    }
+
+    /// As the options that `read` takes.
+    pub fn save(&self, pose: usize) -> Map {
+        match self {
+            Self::Seeded(seed) => Map::new().with("seed", *seed),
+            Self::Given(rows) => Map::new().with("noise", Tensor::from_f32(rows.to_vec(), &[rows.len() / pose, pose])),
+        }
+    }
+
     pub fn of_frame(&self, frame: usize, pose: usize) -> Result<Vec<f32>> {
         match self {
             Self::Seeded(seed) => Ok(normal_values(*seed, 0, frame, pose)),

@@ -60,6 +60,12 @@ impl Texts {
         self.of(context, network, &features).map(|text| self.empty.insert(text).clone())
     }
 
+    /// Those of the empty prompt, if they are known.
+    pub fn null_values(&self) -> Option<Tensor> {
+        let features = self.null_features.as_ref().or(self.empty.as_ref().map(|text| &text.features));
+        features.map(|features| features.values.clone())
+    }
+
     /// The prompt that the options give, else the `current` one.
     pub fn prompt(
         &mut self,

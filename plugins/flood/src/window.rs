@@ -1,6 +1,7 @@
 //! Which frames a step sees, with their prompts and root rows. It holds no tensor.
 
 use crate::config::ROOT;
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 
 /// The frames that are being denoised, and the updates that each gets.
@@ -10,13 +11,14 @@ pub const LARGEST: usize = SIZES[3];
 
 pub type Root = [f32; ROOT];
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Frame<Prompt> {
     pub root: Root,
     pub prompt: Prompt,
 }
 
-#[derive(Clone)]
+/// Saved state holds it, by these names.
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Window<Prompt> {
     pub size: usize,
     /// By age: the newest comes first.
@@ -28,7 +30,7 @@ pub struct Window<Prompt> {
 }
 
 /// What a step does to the pending frames before it adds its own.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Replan {
     /// Their new root rows, oldest first.
     pub roots: Vec<Root>,
@@ -39,6 +41,21 @@ pub struct Replan {
 impl<Prompt: Clone + PartialEq> Window<Prompt> {
     pub fn new(size: usize) -> Self {
         Self { size, frames: VecDeque::new(), steps: 0, cutoff: 0, resets: 0 }
+    }
+
+    /// The same window, with each prompt in another form.
+    pub fn with_prompts<Other, E>(
+        &self,
+        mut convert: impl FnMut(&Prompt) -> Result<Other, E>,
+    ) -> Result<Window<Other>, E> {
+        let frames = self.frames.iter().map(|frame| Ok(Frame { root: frame.root, prompt: convert(&frame.prompt)? }));
+        let Self { size, steps, cutoff, resets, .. } = *self;
+        Ok(Window { size, frames: frames.collect::<Result<_, E>>()?, steps, cutoff, resets })
+    }
+
+    /// Whether steps could have led to one from a file.
+    pub fn is_sound(&self) -> bool {
+        SIZES.contains(&self.size) && self.frames.len() == self.steps.min(self.size) && self.cutoff <= self.committed()
     }
 
     pub fn pending(&self) -> usize {

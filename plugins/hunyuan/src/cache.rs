@@ -7,7 +7,7 @@ use crate::prefill::{Counters, Prefill};
 use crate::reference::Reference;
 use crate::sequence::Sequence;
 use rillet_nn::language::{Past, TOKEN_BITS, token_of, token_tensor};
-use rillet_sdk::{Context, Dtype, Map, Object, Result, Tensor, abi, ensure, whole_rows};
+use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Tensor, abi, ensure, whole_rows};
 use std::sync::Arc;
 
 pub struct Cache {
@@ -60,6 +60,17 @@ impl Object for Cache {
 
     fn describe(&self) -> Map {
         Map::new().with("length", self.past.rows())
+    }
+
+    fn save(&self, _context: &Context) -> Result<Map> {
+        Ok(self.past.save())
+    }
+
+    fn restore(context: &Context, model: &Arc<Hunyuan>, _task: &str, _options: &Map, state: Saved) -> Result<Self> {
+        let past = Past::restore(context, model.config.layout(), state)?;
+        let known = past.labels().iter().all(|label| (token_of(*label) as usize) < model.config.vocabulary);
+        state.check("labels", known && past.rows() <= model.config.max_positions)?;
+        Ok(Self { model: model.clone(), past })
     }
 }
 

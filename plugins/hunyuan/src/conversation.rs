@@ -3,7 +3,7 @@
 use crate::Hunyuan;
 use crate::reference::{Layout, Reference};
 use crate::sizes::Resolution;
-use rillet_sdk::{Context, Map, Result, bail, ensure};
+use rillet_sdk::{Context, Map, Result, Saved, bail, ensure};
 use std::sync::Arc;
 
 const MOST_PICTURES: usize = 3;
@@ -36,6 +36,30 @@ impl Piece {
 impl Conversation {
     /// From `items`, `image`, `image_sizes` and `prompt`, in that order.
     pub fn read(context: &Context, model: &Hunyuan, options: &Map) -> Result<Self> {
+        let pieces = Self::read_pieces(context, model, options)?;
+        let system = model.presets.choose(context, options, model.config.instruct)?;
+        Ok(Self { system, pieces, drop_think: options.flag("drop_think") })
+    }
+
+    /// Its `items` are as the option of that name. A sampler's pictures all have content.
+    pub fn save(&self) -> Map {
+        let item = |(role, piece): &(Role, Piece)| {
+            let item = match piece {
+                Piece::Text(text) => Map::new().with("text", text.as_str()),
+                Piece::Picture(_, reference) => reference.as_deref().map(Reference::as_item).unwrap_or_default(),
+            };
+            item.with("role", (*role == Role::Assistant).then_some("assistant"))
+        };
+        Map::new().with("system", self.system.as_str()).with("items", self.pieces.iter().map(item).collect::<Vec<_>>())
+    }
+
+    pub fn restore(context: &Context, model: &Hunyuan, options: &Map, state: Saved) -> Result<Self> {
+        let items = state.over(&Map::new().with("vit_padding", options.text("vit_padding")), &["items"]);
+        let pieces = Self::read_pieces(context, model, &items)?;
+        Ok(Self { system: state.plain("system")?, pieces, drop_think: options.flag("drop_think") })
+    }
+
+    fn read_pieces(context: &Context, model: &Hunyuan, options: &Map) -> Result<Vec<(Role, Piece)>> {
         let alone = options.tensor("image").map(|image| Map::new().with("image", image.clone()));
         let (items, sizes): (Vec<&Map>, Vec<&Map>) =
             (options.maps("items").chain(&alone).collect(), options.maps("image_sizes").collect());
@@ -68,11 +92,7 @@ impl Conversation {
             InvalidArgument,
             "give a `prompt`, or `items` that end with the user's turn"
         );
-        Ok(Self {
-            system: model.presets.choose(context, options, model.config.instruct)?,
-            pieces,
-            drop_think: options.flag("drop_think"),
-        })
+        Ok(pieces)
     }
 
     pub fn first_picture(&self) -> Option<Layout> {

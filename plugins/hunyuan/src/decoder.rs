@@ -1,7 +1,7 @@
 //! The decoder, as the API sees it. Pictures do not depend on one another, so it has no state.
 
 use crate::{Hunyuan, tiles};
-use rillet_sdk::{Context, Group, Map, Object, Result, Tensor};
+use rillet_sdk::{Context, Group, Map, Object, Result, Saved, Tensor};
 use std::sync::Arc;
 
 pub struct Decoder {
@@ -36,6 +36,15 @@ impl Object for Decoder {
             tiled: options.flag("tiled"),
             ranks: options.flag("across_ranks").then(|| context.layout().all),
         })
+    }
+
+    /// Each picture is decoded by itself, so nothing is remembered.
+    fn save(&self, _context: &Context) -> Result<Map> {
+        Ok(Map::new())
+    }
+
+    fn restore(context: &Context, model: &Arc<Hunyuan>, task: &str, options: &Map, _state: Saved) -> Result<Self> {
+        Self::create(context, model, task, options)
     }
 
     fn reset(&mut self, _context: &Context) -> Result<()> {

@@ -9,18 +9,21 @@ use crate::trunk::Trunk;
 use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
-use rillet_nn::{AnyPart, Bits, Checkpoint, Lora, Shared, Survey};
+use rillet_nn::{AnyPart, Bits, Checkpoint, Shared, Survey};
 use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail, error};
 use std::sync::Arc;
 
 const NETWORKS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
 
+#[derive(Clone)]
 pub struct Hunyuan {
     pub config: Arc<Config>,
-    pub presets: Presets,
+    pub presets: Arc<Presets>,
     /// That of the experts in the file.
     pub stored_dtype: Dtype,
-    vocabulary: Result<Vocabulary>,
+    source: Source,
+    checkpoint: Result<Arc<Checkpoint>>,
+    vocabulary: Result<Arc<Vocabulary>>,
     pub network: Shared<Trunk>,
     pub generation: Shared<Generation>,
     pub vision: Shared<Vision>,
@@ -36,30 +39,27 @@ fn expert_bits(context: &Context, options: &Map) -> Result<(usize, Bits)> {
     }
 }
 
-fn open_checkpoint(source: &Source, options: &Map) -> Result<Arc<Checkpoint>> {
+fn open_checkpoint(context: &Context, source: &Source, options: &Map) -> Result<Arc<Checkpoint>> {
     let path = options.text("weights").or_else(|| NETWORKS.iter().find_map(|name| source.find(name)));
     let path = path.ok_or_else(|| error!(NotFound, "the model's folder has no {}", NETWORKS.join(" or ")))?;
-    let mut checkpoint = Checkpoint::new(source.weights(path)?, &[], &[])?;
-    checkpoint.adapters = options
-        .maps("lora")
-        .map(|lora| Lora::open(source, lora, &[], &["base_model.model."]))
-        .collect::<Result<_>>()?;
-    Ok(checkpoint.into())
+    Checkpoint::new(source.weights(path)?, &[], &[])?.adapted(context, source, options)
 }
 
 impl Hunyuan {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
         let (bit_count, bits) = expert_bits(context, options)?;
-        let (config, file) = (Arc::new(Config::read(source, bits)?), open_checkpoint(source, options));
+        let (config, file) = (Arc::new(Config::read(source, bits)?), open_checkpoint(context, source, options));
         context.arrange(config.divisible())?;
         let stored = file
             .clone()
             .and_then(|file| file.loader(context).stored_dtype("model.layers.0.mlp.experts.0.down_proj.weight"));
         let [a, b, c, d, e] = [(); 5].map(|()| config.clone());
         let model = Self {
-            presets: Presets::read(source),
+            presets: Presets::read(source).into(),
+            source: source.clone(),
+            checkpoint: file.clone(),
             stored_dtype: stored.ok().flatten().unwrap_or(Dtype::Bf16),
-            vocabulary: Vocabulary::open(source, &config),
+            vocabulary: Vocabulary::open(source, &config).map(Arc::new),
             network: Shared::survey(context, &file, move |loader| Trunk::load(loader, &a)),
             generation: Shared::survey(context, &file, move |loader| Generation::load(loader, &b)),
             vision: Shared::survey(context, &file, move |loader| Vision::load(loader, c.vision, c.width)),
@@ -68,14 +68,14 @@ impl Hunyuan {
             config,
         };
         if let (Ok(file), true) = (&file, model.network.is_usable()) {
-            let parts = model.parts();
-            let survey = Survey { bytes: 0, names: parts.iter().flat_map(|(_, part)| part.names()).cloned().collect() };
+            let survey = Survey { bytes: 0, names: model.names().into_iter().cloned().collect() };
             file.report_unused(context, &survey, |name| name.starts_with("vision_model.head."));
-            file.adapters.iter().try_for_each(|lora| lora.check_coverage(context, &survey))?;
+            file.check_adapters(context, &model.names())?;
         }
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>(), Work::default())?;
         let description = Map::new()
             .with("parts", model.parts().iter().fold(Map::new(), |all, (name, part)| all.with(name, part.describe())))
+            .with("identity", file.ok().map(|file| file.identity()))
             .with("defaults", model.config.defaults())
             .with("default_task", "image")
             .with("expert_bits", bit_count)
@@ -83,6 +83,25 @@ impl Hunyuan {
             .with("vocabulary", model.config.vocabulary)
             .with("base_size", model.config.base_size);
         Ok((model, description))
+    }
+
+    pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        let (checkpoint, none) = (self.checkpoint.clone()?.adapted(context, &self.source, options)?, &Map::new());
+        checkpoint.check_adapters(context, &self.names())?;
+        let model = Self {
+            network: self.network.derive(context, &checkpoint, none)?,
+            generation: self.generation.derive(context, &checkpoint, none)?,
+            vision: self.vision.derive(context, &checkpoint, none)?,
+            encoder: self.encoder.derive(context, &checkpoint, none)?,
+            decoder: self.decoder.derive(context, &checkpoint, none)?,
+            checkpoint: Ok(checkpoint.clone()),
+            ..self.clone()
+        };
+        Ok((model, Map::new().with("identity", checkpoint.identity())))
+    }
+
+    fn names(&self) -> Vec<&String> {
+        self.parts().into_iter().flat_map(|(_, part)| part.names()).collect()
     }
 
     pub fn parts(&self) -> [(&str, &dyn AnyPart); 5] {
@@ -105,7 +124,7 @@ impl Hunyuan {
     }
 
     pub fn vocabulary(&self) -> Result<&Vocabulary> {
-        self.vocabulary.as_ref().map_err(Clone::clone)
+        self.vocabulary.as_deref().map_err(Clone::clone)
     }
 
     pub fn resolutions(&self) -> Result<Resolutions> {

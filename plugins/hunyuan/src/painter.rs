@@ -7,7 +7,8 @@ use crate::{Hunyuan, trunk};
 use rillet_nn::language::{Dealt, Keys, Pass, Past};
 use rillet_nn::ranks::{own_tokens, owner_of, runs_branch};
 use rillet_nn::{combine, given_or_normal, staged};
-use rillet_sdk::{Context, Dtype, Map, Result, Step, Tensor, bail, ensure, runs_of, shares};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, bail, ensure, plain, runs_of, shares};
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 /// The options that do not depend on what the text stage writes.
@@ -19,12 +20,13 @@ pub struct Settings {
     pub branches: usize,
     seed: i64,
     /// On the host.
-    noise: Option<Tensor>,
+    pub noise: Option<Tensor>,
     tea_threshold: Option<f64>,
     separate_advance: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// Saved state holds it, by these names.
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
 enum Phase {
     Fresh,
     /// A pass has filled each branch's velocity.
@@ -95,11 +97,56 @@ impl Painter {
         active: Range<usize>,
         start: Option<&Past>,
     ) -> Result<Self> {
-        let Prefill { context, model, sequence, .. } = prefill;
+        let sequence = prefill.sequence;
         let mut prefixes = vec![prefill.run(&sequence.labels[..active.start], start)?];
         if settings.branches > 1 {
             prefixes.push(prefill.run(&sequence.unconditional()[..active.start], prefixes.first())?);
         }
+        Self::with_prefixes(prefill, settings, resolution, active, prefixes)
+    }
+
+    pub fn save(&self) -> Map {
+        Map::new()
+            .with("prefixes", self.prefixes.iter().map(Past::save).collect::<Vec<_>>())
+            .with("latent", self.latent.clone())
+            .with("velocity", self.velocity.clone())
+            .with("velocities", self.velocities.clone())
+            .with("step", self.step)
+            .with("phase", plain(&self.phase))
+            .with("has_velocity", self.has_velocity)
+            .with("reused", plain(&self.reused))
+    }
+
+    pub fn restore(
+        prefill: Prefill,
+        settings: &Settings,
+        resolution: Resolution,
+        active: Range<usize>,
+        state: Saved,
+    ) -> Result<Self> {
+        let (context, layout, steps) = (prefill.context, prefill.model.config.layout(), settings.schedule.steps());
+        let prefixes = state.parts("prefixes").into_iter().map(|past| Past::restore(context, layout, past));
+        let prefixes = prefixes.collect::<Result<Vec<_>>>()?;
+        state.check(
+            "prefixes",
+            prefixes.len() == settings.branches && prefixes.iter().all(|past| past.rows() == active.start),
+        )?;
+        let mut own = Self::with_prefixes(prefill, settings, resolution, active, prefixes)?;
+        for (name, tensor) in [("latent", &own.latent), ("velocity", &own.velocity), ("velocities", &own.velocities)] {
+            state.fill(context, name, tensor)?;
+        }
+        (own.step, own.phase) = (state.plain("step")?, state.plain("phase")?);
+        (own.has_velocity, own.reused) = (state.plain("has_velocity")?, state.plain("reused")?);
+        state.check("step", own.step <= steps && own.reused.len() == steps).map(|()| own)
+    }
+
+    fn with_prefixes(
+        Prefill { context, model, sequence, .. }: Prefill,
+        settings: &Settings,
+        resolution: Resolution,
+        active: Range<usize>,
+        prefixes: Vec<Past>,
+    ) -> Result<Self> {
         let (shape, steps, generation) =
             (latent_shape(model, resolution), settings.schedule.steps(), model.generation.get(context)?);
         let skips =
@@ -112,8 +159,8 @@ impl Painter {
             horizons: active.map(|row| sequence.horizon(row)).collect(),
             skips: skips.unwrap_or(Ok(vec![false; steps]))?,
             latent: context.owned(Dtype::F32, &shape)?,
-            velocity: context.owned(Dtype::F32, &shape)?,
-            velocities: context.owned(Dtype::F32, &[&[settings.branches], &shape[..]].concat())?,
+            velocity: context.zeros(Dtype::F32, &shape)?,
+            velocities: context.zeros(Dtype::F32, &[&[settings.branches], &shape[..]].concat())?,
             step: 0,
             phase: Phase::Fresh,
             has_velocity: false,

@@ -5,6 +5,7 @@ use crate::{Hunyuan, trunk};
 use rillet_nn::language::{Keys, Pass, Past, token_of};
 use rillet_nn::{Sum, staged};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 pub struct Prefill<'a> {
@@ -14,7 +15,8 @@ pub struct Prefill<'a> {
     pub counters: &'a mut Counters,
 }
 
-#[derive(Default)]
+/// Saved state holds it, by these names.
+#[derive(Default, Deserialize, Serialize)]
 pub struct Counters {
     computed_rows: usize,
     reused_rows: usize,

@@ -5,7 +5,7 @@ use crate::config::VisionConfig;
 use crate::sizes::{Resolution, aspect};
 use rillet_nn::language::Fingerprint;
 use rillet_nn::{Filter, Picture, given_or_normal};
-use rillet_sdk::{Context, Map, Result, Tensor, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, ensure};
 
 /// Beyond this, nearly all of a picture would be cropped away, at a great cost in memory.
 const LONGEST_ASPECT: usize = 64;
@@ -78,6 +78,14 @@ impl Reference {
             noise,
             encodes_padding,
         })
+    }
+
+    /// As the item that `read` takes.
+    pub fn as_item(&self) -> Map {
+        let Picture { bytes, size: [height, width] } = self.picture.clone();
+        Map::new()
+            .with("image", Tensor::from_vec(bytes, Dtype::U8, &[height, width, 3]))
+            .with("noise", self.noise.clone())
     }
 
     /// f32 `[H, W, 3]`: scaled to cover its resolution, and cropped to the middle.

@@ -10,7 +10,7 @@ use crate::sequence::Sequence;
 use crate::sizes::Resolution;
 use crate::writer::{Manner, Writer};
 use rillet_nn::language::{Past, TokenFeed, text_tensor};
-use rillet_sdk::{Context, Map, Object, Result, Step, Tensor, cache_option, ensure, error, unknown_name};
+use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, cache_option, ensure, error, plain, unknown_name};
 use std::any::Any;
 use std::sync::Arc;
 
@@ -27,6 +27,14 @@ pub struct Sampler {
     counters: Counters,
     /// It also serves the batches that this sampler leads.
     feed: TokenFeed,
+}
+
+/// Where a stage's rows come from.
+#[derive(Clone, Copy)]
+enum Start<'a> {
+    /// They are computed, but for any that this cache has.
+    Afresh(Option<&'a Past>),
+    Saved(Saved<'a>),
 }
 
 struct Image {
@@ -64,7 +72,57 @@ impl Object for Sampler {
     type Model = Hunyuan;
 
     fn create(context: &Context, model: &Arc<Hunyuan>, task: &str, options: &Map) -> Result<Self> {
-        let conversation = Conversation::read(context, model, options)?;
+        let start = Start::Afresh(cache_option::<Cache>(options, "context").map(|cache| &cache.past));
+        Self::new(context, model, task, options, Conversation::read(context, model, options)?, start)
+    }
+
+    fn save(&self, _context: &Context) -> Result<Map> {
+        Ok(Map::new()
+            .with("conversation", self.conversation.save())
+            .with("noise", self.image.as_ref().and_then(|image| image.settings.noise.clone()))
+            .with("writer", self.writer.as_ref().map(Writer::save))
+            .with("painter", self.painter.as_ref().map(Painter::save))
+            .with("counters", plain(&self.counters)))
+    }
+
+    fn restore(context: &Context, model: &Arc<Hunyuan>, task: &str, options: &Map, state: Saved) -> Result<Self> {
+        let conversation = Conversation::restore(context, model, options, state.part("conversation")?)?;
+        let sampler =
+            Self::new(context, model, task, &state.over(options, &["noise"]), conversation, Start::Saved(state))?;
+        Ok(Self { counters: state.plain("counters")?, ..sampler })
+    }
+
+    fn describe(&self) -> Map {
+        let description = self.counters.describe().with("graphs", self.feed.graphs_recorded());
+        let Some(image) = &self.image else { return description };
+        let planned = Some(image.resolution).filter(|_| !image.auto_size);
+        let size =
+            self.painter.as_ref().map(|painter| painter.resolution).or(planned).map(|resolution| resolution.size);
+        let description = description
+            .with("height", size.map(|size| size[0]))
+            .with("width", size.map(|size| size[1]))
+            .with("updates", image.settings.schedule.steps());
+        if let Some(painter) = &self.painter { painter.describe(description) } else { description }
+    }
+
+    fn reset(&mut self, context: &Context) -> Result<()> {
+        if let Some(writer) = &mut self.writer {
+            writer.reset(&self.model);
+            self.painter = None;
+        }
+        self.painter.iter_mut().try_for_each(|painter| painter.reset(context))
+    }
+}
+
+impl Sampler {
+    fn new(
+        context: &Context,
+        model: &Arc<Hunyuan>,
+        task: &str,
+        options: &Map,
+        conversation: Conversation,
+        start: Start,
+    ) -> Result<Self> {
         let image = (task == "image").then(|| Image::read(context, model, &conversation, options)).transpose()?;
         let cot_text = image.as_ref().and_then(|image| image.cot_text.as_deref()).unwrap_or("");
         let mut sequence = Sequence::new(model, &conversation, cot_text)?;
@@ -103,13 +161,13 @@ impl Object for Sampler {
             work,
         )?;
 
-        let (start, mut counters) =
-            (cache_option::<Cache>(options, "context").map(|cache| &cache.past), Counters::default());
-        let writer = manner
-            .map(|manner| {
-                Writer::new(Prefill { context, model, sequence: &sequence, counters: &mut counters }, manner, start)
-            })
-            .transpose()?;
+        let mut counters = Counters::default();
+        let prefill = Prefill { context, model, sequence: &sequence, counters: &mut counters };
+        let writer = |manner| match start {
+            Start::Afresh(past) => Writer::new(prefill, manner, past),
+            Start::Saved(state) => Writer::restore(prefill, manner, state.part("writer")?),
+        };
+        let writer = manner.map(writer).transpose()?;
         let mut sampler = Self {
             model: model.clone(),
             conversation,
@@ -119,32 +177,12 @@ impl Object for Sampler {
             counters,
             feed: TokenFeed::default(),
         };
-        sampler.prepare_image(context, start).map(|()| sampler)
-    }
-
-    fn describe(&self) -> Map {
-        let description = self.counters.describe().with("graphs", self.feed.graphs_recorded());
-        let Some(image) = &self.image else { return description };
-        let planned = Some(image.resolution).filter(|_| !image.auto_size);
-        let size =
-            self.painter.as_ref().map(|painter| painter.resolution).or(planned).map(|resolution| resolution.size);
-        let description = description
-            .with("height", size.map(|size| size[0]))
-            .with("width", size.map(|size| size[1]))
-            .with("updates", image.settings.schedule.steps());
-        if let Some(painter) = &self.painter { painter.describe(description) } else { description }
-    }
-
-    fn reset(&mut self, context: &Context) -> Result<()> {
-        if let Some(writer) = &mut self.writer {
-            writer.reset(&self.model);
-            self.painter = None;
+        match start {
+            Start::Saved(state) if sampler.writer.is_some() && state.optional("painter").is_none() => Ok(sampler),
+            _ => sampler.prepare_image(context, start).map(|()| sampler),
         }
-        self.painter.iter_mut().try_for_each(|painter| painter.reset(context))
     }
-}
 
-impl Sampler {
     fn is_writing(&self) -> bool {
         self.writer.as_ref().is_some_and(|writer| !writer.is_done())
     }
@@ -155,7 +193,7 @@ impl Sampler {
     }
 
     /// Makes the painter once it is due. It goes on from the text stage's rows if there are any, else from `start`.
-    fn prepare_image(&mut self, context: &Context, start: Option<&Past>) -> Result<()> {
+    fn prepare_image(&mut self, context: &Context, start: Start) -> Result<()> {
         let Some(image) = self.image.as_ref().filter(|_| self.painter.is_none() && !self.is_writing()) else {
             return Ok(());
         };
@@ -170,18 +208,19 @@ impl Sampler {
         let mut sequence = Sequence::new(model, &self.conversation, self.cot_text())?;
         let active = sequence.target(resolution)?;
         let prefill = Prefill { context, model, sequence: &sequence, counters: &mut self.counters };
-        self.painter = Some(Painter::new(
-            prefill,
-            &image.settings,
-            resolution,
-            active,
-            writer.map(|writer| &writer.past).or(start),
-        )?);
+        self.painter = Some(match start {
+            Start::Afresh(past) => {
+                Painter::new(prefill, &image.settings, resolution, active, writer.map(|writer| &writer.past).or(past))
+            }
+            Start::Saved(state) => {
+                Painter::restore(prefill, &image.settings, resolution, active, state.part("painter")?)
+            }
+        }?);
         Ok(())
     }
 
     fn painter(&mut self, context: &Context) -> Result<&mut Painter> {
-        self.prepare_image(context, None)?;
+        self.prepare_image(context, Start::Afresh(None))?;
         self.painter.as_mut().ok_or_else(|| error!(State, "the picture starts when the text stage has ended"))
     }
 }

@@ -6,7 +6,7 @@ use crate::rules::{Allowed, Rules};
 use crate::{Hunyuan, trunk};
 use rillet_nn::language::{Chosen, Feed, Past, Sampling, Speaker, TokenFeed, Transcript, token_of};
 use rillet_nn::{Choice, Likeliest};
-use rillet_sdk::{Context, Map, Result, Step, Tensor, error};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, error, numbers};
 
 /// The options of a reply.
 pub struct Manner {
@@ -64,6 +64,27 @@ impl Writer {
             done: false,
             chosen: None,
         })
+    }
+
+    pub fn save(&self) -> Map {
+        Map::new()
+            .with("transcript", self.transcript.save())
+            .with("past", self.past.save())
+            .with("states", numbers(&self.states, Dtype::F32))
+            .with("done", self.done)
+    }
+
+    pub fn restore(Prefill { context, model, sequence, .. }: Prefill, manner: Manner, state: Saved) -> Result<Self> {
+        let (config, mut transcript) = (&model.config, Transcript::new(manner.sampling.clone()));
+        transcript.restore(state.part("transcript")?, config.vocabulary, manner.max_tokens)?;
+        let (last, labels) = sequence.labels.split_last().expect("a sequence has its start");
+        let (past, states) =
+            (Past::restore(context, config.layout(), state.part("past")?)?, state.numbers("states", Dtype::F32)?);
+        let (fed, done): (_, bool) = ([&[token_of(*last)], &transcript.tokens[..]].concat(), state.plain("done")?);
+        state.check("past", past.rows() == labels.len() + transcript.tokens.len())?;
+        state.check("states", states.len() == usize::from(manner.keeps_states) * past.rows() * config.width)?;
+        state.check("done", done || transcript.tokens.len() < manner.max_tokens)?;
+        Ok(Self { manner, transcript, past, prompt_rows: labels.len(), fed, states, done, chosen: None })
     }
 
     pub fn reset(&mut self, model: &Hunyuan) {

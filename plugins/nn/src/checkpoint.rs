@@ -1,19 +1,25 @@
 //! Reading a network's tensors by name, so that a constructor reads like its checkpoint.
 
+use crate::lora::check_fit;
 use crate::{Lora, Stock};
-use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightFile, WeightRequest, bail, ensure, error, part_shape};
+use rillet_sdk::{
+    Adapter, Context, Dtype, Map, Result, Source, Tensor, WeightFile, WeightRequest, bail, ensure, error, part_shape,
+    same_shape,
+};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::sync::Arc;
 
 /// What training code wraps around a module's name.
 const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod."];
 
-type Alias = Box<dyn Fn(&str) -> String + Send + Sync>;
+type Alias = Arc<dyn Fn(&str) -> String + Send + Sync>;
 
 /// One state dict of a weight file.
+#[derive(Clone)]
 pub struct Checkpoint {
-    pub file: WeightFile,
+    pub file: Arc<WeightFile>,
     /// The keys that it was found under, such as `generator/`.
     pub nest: String,
     /// From plain names to stored ones.
@@ -22,6 +28,8 @@ pub struct Checkpoint {
     /// The stored names that a packed file has only in other forms.
     packed: BTreeSet<String>,
     pub adapters: Vec<Lora>,
+    /// Another name by which adapters may know a tensor.
+    pub adapter_alias: Option<fn(&str) -> String>,
 }
 
 /// What a constructor asked for.
@@ -41,9 +49,6 @@ impl Checkpoint {
             let mut deeper = keys.iter().map(|key| format!("{nest}{key}/"));
             nest = deeper.find(|deeper| file.tensors.keys().any(|name| name.starts_with(deeper))).unwrap_or(nest);
         }
-        if file.tensors.keys().any(|name| name.ends_with("quantized_weight_values")) {
-            bail!(Unsupported, "{} holds NVFP4 weights; use the release in BF16", file.path);
-        }
         let plain = |stored: &String| {
             let name = stored.strip_prefix(&nest).filter(|name| !name.contains('/'))?;
             let name = WRAPPERS.iter().fold(name.to_owned(), |name, wrapper| name.replace(wrapper, ""));
@@ -53,16 +58,17 @@ impl Checkpoint {
         Ok(Self {
             names: file.tensors.keys().filter_map(plain).collect(),
             packed: file.packed_tensors().map(str::to_owned).collect(),
-            file,
+            file: file.into(),
             nest,
             alias: None,
             adapters: Vec::new(),
+            adapter_alias: None,
         })
     }
 
     /// From now on, a name is asked for in one naming and looked up as `alias` turns it.
     pub fn set_alias(&mut self, alias: impl Fn(&str) -> String + Send + Sync + 'static) {
-        self.alias = Some(Box::new(alias));
+        self.alias = Some(Arc::new(alias));
     }
 
     /// From now on, `name` is read from another tensor of the file, which must have its shape.
@@ -83,6 +89,34 @@ impl Checkpoint {
 
     fn plain(&self, name: &str) -> String {
         self.alias.as_ref().map_or_else(|| name.to_owned(), |alias| alias(name))
+    }
+
+    fn adapter_names(&self, name: &str) -> Vec<String> {
+        [name.to_owned(), self.plain(name)].into_iter().chain(self.adapter_alias.map(|alias| alias(name))).collect()
+    }
+
+    pub(crate) fn adapters_of(&self, name: &str) -> Vec<Adapter<'_>> {
+        let names = if self.adapters.is_empty() { Vec::new() } else { self.adapter_names(name) };
+        self.adapters.iter().flat_map(|lora| lora.adapters(&names)).collect()
+    }
+
+    /// Refuses an adapter that changes none of these tensors, and warns of one that has updates for others.
+    pub fn check_adapters(&self, context: &Context, names: &[&String]) -> Result<()> {
+        let names = || names.iter().flat_map(|name| self.adapter_names(name));
+        self.adapters.iter().try_for_each(|lora| lora.check_coverage(context, names()))
+    }
+
+    /// With the adapters of the option `lora` in place of its own, if that is given.
+    pub fn adapted(&self, context: &Context, source: &Source, options: &Map) -> Result<Arc<Self>> {
+        let adapters = options.get("lora").map(|_| Lora::open_all(context, source, options)).transpose()?;
+        Ok(Self { adapters: adapters.unwrap_or_else(|| self.adapters.clone()), ..self.clone() }.into())
+    }
+
+    /// For a model's description. It tells these weights from others, wherever their files are.
+    pub fn identity(&self) -> String {
+        self.adapters
+            .iter()
+            .fold(format!("{:016x}/{}", self.file.digest, self.nest), |all, lora| all + &lora.identity())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -162,7 +196,7 @@ impl Loader<'_> {
         if request.rows.is_some() {
             return self.fetch(request, None);
         }
-        Ok(self.shelved(&[request.name], |_| Ok((&self.fetch(request, None)?).into()))?.values)
+        self.shelved(&[request.name], |_| self.fetch(request, None))
     }
 
     pub(crate) fn full_name(&self, name: &str) -> String {
@@ -178,9 +212,14 @@ impl Loader<'_> {
         let (checkpoint, name) = (self.checkpoint, self.full_name(request.name));
         let (stored, plain) = (checkpoint.stored_name(&name)?, checkpoint.plain(&name));
         let (path, (shape, _)) = (&checkpoint.file.path, &checkpoint.file.tensors[stored]);
-        ensure!(shape == request.shape, BadFile, "{path}: `{plain}` has the shape {shape:?}, not {:?}", request.shape);
-        let adapters = checkpoint.adapters.iter().filter_map(|lora| lora.adapter(&[&name, &plain], shape).transpose());
-        Ok((stored, adapters.collect::<Result<_>>()?))
+        ensure!(
+            same_shape(shape, request.shape),
+            BadFile,
+            "{path}: `{plain}` has the shape {shape:?}, not {:?}",
+            request.shape
+        );
+        let adapters = checkpoint.adapters_of(&name);
+        adapters.iter().try_for_each(|adapter| check_fit(adapter, request.shape)).map(|()| (stored, adapters))
     }
 
     /// `kept_bytes` is what a survey counts, if the tensor will be converted.
@@ -203,7 +242,7 @@ impl Loader<'_> {
         let dtype = dtype.ok_or_else(|| {
             error!(
                 Unsupported,
-                "{path}: `{}` is quantised; use a file in BF16, F16 or F32",
+                "{path}: `{}` is not stored as floats; use a file in BF16, F16, F32, FP8 or GGUF",
                 self.checkpoint.plain(&name)
             )
         })?;

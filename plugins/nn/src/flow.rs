@@ -80,12 +80,12 @@ impl Schedule {
 pub struct Solver {
     pub schedule: Schedule,
     /// The last three predictions of the clean sample, in turn, and then the corrected sample.
-    memory: Tensor,
+    pub memory: Tensor,
 }
 
 impl Solver {
     pub fn new(context: &Context, schedule: Schedule, most_elements: usize) -> Result<Self> {
-        Ok(Self { schedule, memory: context.owned(Dtype::F32, &[4, most_elements])? })
+        Ok(Self { schedule, memory: context.zeros(Dtype::F32, &[4, most_elements])? })
     }
 
     /// Whether step `i` needs fresh noise.

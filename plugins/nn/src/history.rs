@@ -1,6 +1,6 @@
 //! The past frames that causal convolutions keep between chunks. A frame stays where it was written.
 
-use rillet_sdk::{Context, Dtype, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, ensure};
 
 /// A pass takes each convolution's frames in the order of the network's layers.
 #[derive(Default)]
@@ -16,6 +16,18 @@ impl History {
     /// Starts the next chunk.
     pub fn rewind(&mut self) {
         self.next = 0;
+    }
+
+    pub fn save(&self) -> Value {
+        self.kept.iter().map(|frames| Map::new().with("frames", frames.clone())).collect::<Vec<_>>().into()
+    }
+
+    pub fn restore(context: &Context, layers: &[Saved]) -> Result<Self> {
+        let keep = |frame: &Tensor| {
+            context.keep(frame, if frame.dtype().is_float() { context.dtype() } else { frame.dtype() })
+        };
+        let kept = layers.iter().map(|layer| layer.tensors("frames").map(keep).collect()).collect::<Result<_>>()?;
+        Ok(Self { kept, ..Self::default() })
     }
 
     fn frame(&mut self, context: &Context, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
@@ -40,6 +52,12 @@ impl History {
             self.kept.push(zeros);
         }
         let mut runs = self.kept[self.next].clone();
+        let fits = |run: &Tensor| run.dtype() == dtype && run.shape().split_first() == Some((&1, frame));
+        ensure!(
+            runs.len() == past && runs.iter().all(fits),
+            State,
+            "the frames that were loaded do not suit this network"
+        );
         if shape[0] > lasting {
             runs.push(context.scratch(dtype, &[&[shape[0] - lasting], frame].concat())?);
         }

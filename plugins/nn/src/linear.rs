@@ -108,7 +108,8 @@ impl Linear {
             return Self::load(loader, shape);
         }
         let (mut weight, bias) = (
-            loader.fp8(WeightRequest { name: "weight", shape, ..Default::default() })?,
+            loader
+                .shelved(&["weight"], |_| loader.fp8(WeightRequest { name: "weight", shape, ..Default::default() }))?,
             loader.floats("bias", &shape[..1])?,
         );
         let reach = |lengths: Tensor| {

@@ -22,14 +22,6 @@ impl<File, Weights> Part<File, Weights> {
         Self { surveyed, weights: Mutex::default() }
     }
 
-    /// The same part with other weights.
-    pub fn holding(&self, weights: Weights) -> Self
-    where
-        File: Clone,
-    {
-        Self { surveyed: self.surveyed.clone(), weights: Mutex::new(Some(Arc::new(weights))) }
-    }
-
     pub fn file(&self) -> Result<&File> {
         self.surveyed.as_ref().map(|surveyed| &surveyed.file).map_err(Clone::clone)
     }

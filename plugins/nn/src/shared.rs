@@ -1,7 +1,7 @@
 //! A part of a model that one constructor builds from one checkpoint.
 
 use crate::{Checkpoint, Loader, Part, Shelf, Stock, Survey, Surveyed};
-use rillet_sdk::{Context, Map, Result};
+use rillet_sdk::{Context, Map, Result, bail};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -9,12 +9,30 @@ type Build<T> = Arc<dyn Fn(&Loader) -> Result<T> + Send + Sync>;
 
 type Built<T> = (Arc<T>, Shelf);
 
-/// A part's file, its constructor, and the tensors that that reads.
-struct Plan<T>(Arc<Checkpoint>, Build<T>, Arc<BTreeSet<String>>);
+struct Plan<T> {
+    checkpoint: Arc<Checkpoint>,
+    build: Build<T>,
+    /// The tensors that it reads.
+    names: BTreeSet<String>,
+    /// Those that came from the caller, and that the file therefore cannot give again.
+    given: BTreeSet<String>,
+}
 
-impl<T> Clone for Plan<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone(), self.1.clone(), self.2.clone())
+impl<T> Plan<T> {
+    fn survey(
+        context: &Context,
+        checkpoint: Arc<Checkpoint>,
+        build: Build<T>,
+        given: BTreeSet<String>,
+    ) -> Result<Surveyed<Self>> {
+        let (Survey { bytes, names }, path) = (checkpoint.survey(context, &*build)?, checkpoint.file.path.clone());
+        Ok(Surveyed { file: Self { checkpoint, build, names, given }, path, bytes })
+    }
+
+    fn build(&self, context: &Context, stock: Stock) -> Result<Built<T>> {
+        let mut loader = self.checkpoint.loader(context);
+        loader.stock = Some(&stock);
+        Ok(((self.build)(&loader)?.into(), stock.shelf.take()))
     }
 }
 
@@ -27,37 +45,44 @@ impl<T> Shared<T> {
         checkpoint: &Result<Arc<Checkpoint>>,
         build: impl Fn(&Loader) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
-        let surveyed = checkpoint.clone().and_then(|checkpoint| {
-            let (Survey { bytes, names }, path) = (checkpoint.survey(context, &build)?, checkpoint.file.path.clone());
-            Ok(Surveyed { file: Plan(checkpoint, Arc::new(build), names.into()), path, bytes })
-        });
+        let surveyed = checkpoint
+            .clone()
+            .and_then(|checkpoint| Plan::survey(context, checkpoint, Arc::new(build), BTreeSet::new()));
         Self(Arc::new(Part::new(surveyed)))
     }
 
-    fn build(
-        context: &Context,
-        Plan(checkpoint, build, _): &Plan<T>,
-        shelf: Shelf,
-        replacements: &Map,
-    ) -> Result<Built<T>> {
-        let (stock, mut loader) = (Stock { shelf: shelf.into(), replacements }, checkpoint.loader(context));
-        loader.stock = Some(&stock);
-        Ok((build(&loader)?.into(), stock.shelf.take()))
-    }
-
     fn loaded(&self, context: &Context) -> Result<Arc<Built<T>>> {
-        self.0.weights(context, |plan| Self::build(context, plan, Shelf::default(), &Map::new()))
+        let stock = Stock { shelf: Default::default(), replacements: &Map::new(), stale: &BTreeSet::new() };
+        self.0.weights(context, |plan| plan.build(context, stock))
     }
 
     pub fn get(&self, context: &Context) -> Result<Arc<T>> {
         Ok(self.loaded(context)?.0.clone())
     }
 
-    pub fn replacing(&self, context: &Context, tensors: &Map) -> Result<Self> {
-        if !self.names().iter().any(|name| tensors.get(name).is_some()) {
+    /// The part with the adapters of `checkpoint`, and with `replacements` for some tensors. What changes is read again and
+    /// never unmerged, so no rounding is left behind.
+    pub fn derive(&self, context: &Context, checkpoint: &Arc<Checkpoint>, replacements: &Map) -> Result<Self> {
+        let Ok(old) = self.0.file() else { return Ok(self.clone()) };
+        let updates = |checkpoint: &Checkpoint, name: &str| -> Vec<_> {
+            checkpoint.adapters_of(name).iter().map(|adapter| (adapter.file.digest, adapter.scale)).collect()
+        };
+        let (replaced, others): (BTreeSet<_>, BTreeSet<_>) =
+            old.names.iter().cloned().partition(|name| replacements.get(name).is_some());
+        let stale: BTreeSet<_> =
+            others.into_iter().filter(|name| updates(&old.checkpoint, name) != updates(checkpoint, name)).collect();
+        if replaced.is_empty() && stale.is_empty() {
             return Ok(self.clone());
         }
-        Ok(Self(self.0.holding(Self::build(context, self.0.file()?, self.loaded(context)?.1.clone(), tensors)?).into()))
+        if let Some(name) = stale.intersection(&old.given).next() {
+            bail!(InvalidArgument, "`{name}` was given as a tensor, so its adapters cannot change");
+        }
+        let part = Part::new(Ok(Plan::survey(context, checkpoint.clone(), old.build.clone(), &old.given | &replaced)?));
+        if self.0.unloaded_bytes()? == 0 || !replaced.is_empty() {
+            let stock = Stock { shelf: self.loaded(context)?.1.clone().into(), replacements, stale: &stale };
+            part.weights(context, |plan| plan.build(context, stock))?;
+        }
+        Ok(Self(part.into()))
     }
 }
 
@@ -74,7 +99,7 @@ pub trait AnyPart {
 
 impl<T> AnyPart for Shared<T> {
     fn names(&self) -> Vec<&String> {
-        self.0.file().into_iter().flat_map(|plan| plan.2.iter()).collect()
+        self.0.file().into_iter().flat_map(|plan| &plan.names).collect()
     }
 
     fn is_usable(&self) -> bool {

@@ -3,19 +3,23 @@
 use crate::{Loader, Operand};
 use rillet_sdk::abi::{self, WeightPart};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, WeightRequest, part_of, part_shape};
+use std::any::Any;
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 /// The gates, or the values, that follow one another in a weight for SwiGLU.
 pub const GATED_RUN: usize = abi::SWIGLU_RUN as usize;
 
 #[derive(Clone, Default)]
-pub struct Shelf(BTreeMap<String, Operand>);
+pub struct Shelf(BTreeMap<String, Arc<dyn Any + Send + Sync>>);
 
 /// A shelf that a loader takes from and adds to, and the tensors that replace the file's.
 pub struct Stock<'a> {
     pub shelf: RefCell<Shelf>,
     pub replacements: &'a Map,
+    /// The tensors whose adapters are not those that they were shelved with.
+    pub stale: &'a BTreeSet<String>,
 }
 
 /// Tensors that are loaded as one, joined along their first axis.
@@ -58,24 +62,28 @@ impl Stock<'_> {
 }
 
 impl Loader<'_> {
-    /// What the shelf has for these names unless one is replaced, else what `make` gives from that.
-    pub(crate) fn shelved(
+    /// What the shelf has for these names unless one has changed, else what `make` gives from that.
+    pub(crate) fn shelved<T: Clone + Send + Sync + 'static>(
         &self,
-        names: &[&str],
-        make: impl FnOnce(Option<Operand>) -> Result<Operand>,
-    ) -> Result<Operand> {
-        let (Some(stock), key) = (self.stock, self.full_name(names[0])) else { return make(None) };
-        let old = stock.shelf.borrow().0.get(&key).cloned();
+        names: &[impl AsRef<str>],
+        make: impl FnOnce(Option<T>) -> Result<T>,
+    ) -> Result<T> {
+        let (Some(stock), key) = (self.stock, self.full_name(names[0].as_ref())) else { return make(None) };
+        let old = stock.shelf.borrow().0.get(&key).and_then(|old| old.downcast_ref::<T>()).cloned();
         let new = match old {
-            Some(old) if !names.iter().any(|name| self.replaces(name)) => old,
+            Some(old) if !names.iter().any(|name| self.changes(name.as_ref())) => old,
             old => make(old)?,
         };
-        stock.shelf.borrow_mut().0.insert(key, new.clone());
+        stock.shelf.borrow_mut().0.insert(key, Arc::new(new.clone()));
         Ok(new)
     }
 
     pub(crate) fn replaces(&self, name: &str) -> bool {
         self.stock.is_some_and(|stock| stock.replacements.get(&self.full_name(name)).is_some())
+    }
+
+    fn changes(&self, name: &str) -> bool {
+        self.replaces(name) || self.stock.is_some_and(|stock| stock.stale.contains(&self.full_name(name)))
     }
 
     pub(crate) fn stack(&self, stack: &Stack) -> Result<Operand> {
@@ -92,8 +100,8 @@ impl Loader<'_> {
             Result::Ok(part)
         };
         let names: Vec<&str> = stack.parts.iter().map(|(name, ..)| name.as_str()).collect();
-        self.shelved(&names, |old| {
-            let wanted = |name: &str| old.is_none() || self.replaces(name);
+        self.shelved(&names, |old: Option<Operand>| {
+            let wanted = |name: &str| old.is_none() || self.changes(name);
             let parts = stack
                 .parts
                 .iter()

@@ -145,6 +145,12 @@ impl Context {
         self.allocate(abi::MEMORY_OWNED, dtype, shape)
     }
 
+    /// Zeros to keep.
+    pub fn zeros(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        let tensor = self.owned(dtype, shape)?;
+        self.zero(&tensor).map(|()| tensor)
+    }
+
     /// Memory for this call, with no set content.
     pub fn scratch(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
         self.allocate(abi::MEMORY_SCRATCH, dtype, shape)

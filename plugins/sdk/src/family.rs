@@ -2,7 +2,7 @@
 //!
 //! Tensors among the options are borrowed for the call: copy what you keep.
 
-use crate::{Context, Extension, Source};
+use crate::{Context, Extension, Saved, Source};
 use rillet_base::{Map, Result, Tensor, bail};
 use std::any::Any;
 use std::ffi::CStr;
@@ -21,7 +21,8 @@ pub trait Family: Send + Sync + Sized + 'static {
     /// Gives the model and its description.
     fn load(context: &Context, source: Source, options: &Map) -> Result<(Self, Map)>;
 
-    fn derive(&self, _context: &Context, _options: &Map) -> Result<Self> {
+    /// Gives the model, and the entries in which its description differs.
+    fn derive(&self, _context: &Context, _options: &Map) -> Result<(Self, Map)> {
         bail!(Unsupported, "this family derives no models")
     }
 
@@ -42,6 +43,22 @@ pub trait Object: Send + Sized + 'static {
 
     fn reset(&mut self, _context: &Context) -> Result<()> {
         bail!(Unsupported, "this object cannot be reset")
+    }
+
+    /// The whole state, for saving and forking. Its stores must be the object's own, which outlast the call.
+    fn save(&self, _context: &Context) -> Result<Map> {
+        bail!(Unsupported, "this object cannot be saved or forked")
+    }
+
+    /// `options` are those that `create` had, less their tensors and caches.
+    fn restore(
+        _context: &Context,
+        _model: &Arc<Self::Model>,
+        _task: &str,
+        _options: &Map,
+        _state: Saved,
+    ) -> Result<Self> {
+        bail!(Unsupported, "this object cannot be loaded")
     }
 }
 

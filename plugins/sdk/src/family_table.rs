@@ -87,9 +87,8 @@ pub const fn family_table<F: Family>() -> abi::Family {
         // SAFETY: the core's arguments.
         unsafe {
             Context::guard(context, |context| {
-                model::<F>(parent)?
-                    .derive(context, &Map::from_abi(options)?)
-                    .map(|derived| out.write(give_model(derived)))
+                let (derived, description) = model::<F>(parent)?.derive(context, &Map::from_abi(options)?)?;
+                context.set_result(&description).map(|()| out.write(give_model(derived)))
             })
         }
     }

@@ -67,7 +67,7 @@ impl Source {
                 let shape = ffi::slice(info.shape.cast::<usize>(), info.ndim as usize, "a shape")?.to_vec();
                 shapes.insert(ffi::text(info.name, "a name")?.to_owned(), (shape, Dtype::from_abi(info.dtype).ok()));
             }
-            Ok(WeightFile { file, path: path.to_owned(), tensors: shapes })
+            Ok(WeightFile { file, path: path.to_owned(), tensors: shapes, digest: (self.host.0.weights_digest)(raw) })
         }
     }
 
@@ -89,13 +89,15 @@ pub struct WeightFile {
     pub path: String,
     /// Each tensor's shape, and its type if the core can read that.
     pub tensors: BTreeMap<String, (Vec<usize>, Option<Dtype>)>,
+    /// Of the names, the shapes and a sample of every tensor.
+    pub digest: u64,
 }
 
-/// `weight += scale * up · down`
+/// `weight += scale * up · down`, or with no `up`, `weight += scale * down`.
 pub struct Adapter<'a> {
     pub file: &'a WeightFile,
     pub down: &'a str,
-    pub up: &'a str,
+    pub up: Option<&'a str>,
     pub scale: f32,
 }
 
@@ -129,17 +131,16 @@ impl WeightFile {
         }
     }
 
-    /// The result may be the file's own memory: never write to it.
     pub fn read(&self, context: &Context, request: &WeightRequest) -> Result<Tensor> {
         assert!(request.axes.is_none_or(|axes| axes.len() == request.shape.len()), "one axis for each side");
         let name = c_string(request.name);
         let axes: Option<Vec<i32>> = request.axes.map(|axes| axes.iter().map(|axis| *axis as i32).collect());
         let names: Vec<_> =
-            request.adapters.iter().map(|adapter| (c_string(adapter.down), c_string(adapter.up))).collect();
+            request.adapters.iter().map(|adapter| (c_string(adapter.down), adapter.up.map(c_string))).collect();
         let adapters = request.adapters.iter().zip(&names).map(|(adapter, (down, up))| abi::Adapter {
             weights: adapter.file.file.raw,
             down: down.as_ptr(),
-            up: up.as_ptr(),
+            up: up.as_ref().map_or(null(), |up| up.as_ptr()),
             scale: adapter.scale,
         });
         let adapters: Vec<_> = adapters.collect();

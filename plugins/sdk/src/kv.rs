@@ -3,7 +3,7 @@
 use crate::context::{Held, host_call};
 use crate::{Context, Splitting};
 use rillet_abi as abi;
-use rillet_base::{Extent, Group, Result, Span, Tensor};
+use rillet_base::{Extent, Group, Handle, Result, Span, Tensor, Value};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
@@ -97,6 +97,20 @@ impl Kv {
         // SAFETY: our store and a place for the fork.
         unsafe { host_call!(context.host, kv_fork(context.raw, self.store.raw, &mut raw)) }?;
         Ok(Self { store: Held { raw, release: self.store.release }, ..*self })
+    }
+
+    /// Stands for the store in the result of `Object::save`.
+    pub fn saved(&self) -> Value {
+        Value::Kv(Handle { address: self.store.raw.addr(), owner: None })
+    }
+
+    /// # Safety
+    /// `saved` is the address of a store in the state of the current call.
+    pub(crate) unsafe fn restore(&mut self, context: &Context, saved: usize) -> Result<usize> {
+        let mut rows = 0;
+        // SAFETY: our store, the caller's promise, and a place for the number.
+        unsafe { host_call!(context.host, kv_restore(context.raw, self.store.raw, saved as _, &mut rows)) }?;
+        Ok(rows)
     }
 
     /// Becomes the longest prefix of these rows that the prefix cache has, if that is worth taking over the `held` ones. It gives

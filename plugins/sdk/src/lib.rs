@@ -11,6 +11,7 @@ mod kv;
 mod object_tables;
 mod operations;
 mod ranks;
+mod saved;
 mod task;
 
 pub use backend::{AttentionBackend, Plan, backend_table};
@@ -25,6 +26,7 @@ pub use operations::{Convolution, Geometry, Matmul};
 pub use ranks::{Gathering, MakeQueries, Splitting};
 pub use rillet_abi as abi;
 pub use rillet_base::*;
+pub use saved::{Saved, numbers, plain};
 pub use task::Task;
 
 /// Defines `rillet_plugin_entry`. Every entry that it leads to catches panics, which the core could not do for it.

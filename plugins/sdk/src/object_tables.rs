@@ -1,8 +1,8 @@
 //! The C tables that lead to samplers, decoders and caches.
 
-use crate::Context;
 use crate::family::{Cache, Decoder, Object, Sampler};
 use crate::family_table::{model, release};
+use crate::{Context, Saved};
 use rillet_abi as abi;
 use rillet_base::{Map, Result, Tensor, Value, error, ffi};
 use std::any::Any;
@@ -264,11 +264,37 @@ const fn lifecycle<O: Object>() -> abi::Lifecycle {
         unsafe { with_object(context, raw, |context, object: &mut O| object.reset(context)) }
     }
 
+    unsafe extern "C" fn save<O: Object>(context: *mut abi::Context, raw: *mut c_void) -> *mut abi::Error {
+        // SAFETY: the core's arguments.
+        unsafe { with_object(context, raw, |context, object: &mut O| context.set_result(&object.save(context)?)) }
+    }
+
+    unsafe extern "C" fn restore<O: Object>(
+        context: *mut abi::Context,
+        raw: *const c_void,
+        task: *const c_char,
+        options: *const abi::Value,
+        state: *const abi::Value,
+        out: *mut *mut c_void,
+    ) -> *mut abi::Error {
+        // SAFETY: the core's arguments.
+        unsafe {
+            Context::guard(context, |context| {
+                let (task, options, state) =
+                    (ffi::text(task, "the task")?, Map::from_abi(options)?, Map::from_abi(state)?);
+                O::restore(context, model(raw)?, task, &options, Saved(&state))
+                    .map(|object| out.write(give(Box::new(object))))
+            })
+        }
+    }
+
     abi::Lifecycle {
         size: size_of::<abi::Lifecycle>(),
         create: Some(create::<O>),
         release: Some(release::<Slot>),
         describe: Some(describe::<O>),
         reset: Some(reset::<O>),
+        save: Some(save::<O>),
+        restore: Some(restore::<O>),
     }
 }

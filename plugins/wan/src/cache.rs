@@ -4,9 +4,10 @@ use crate::Wan;
 use crate::inputs::{self, POSITIVE, shaped};
 use crate::memory::{Layout, Memory};
 use crate::runner::{Runner, kept_channels};
+use crate::script::Prompts;
 use crate::text::Conditioner;
 use crate::window::Rules;
-use rillet_sdk::{Context, Map, Object, Result, bail, ensure, error};
+use rillet_sdk::{Context, Map, Object, Result, Saved, bail, ensure, error};
 use std::sync::Arc;
 
 pub struct Cache {
@@ -47,6 +48,17 @@ impl Object for Cache {
 
     fn describe(&self) -> Map {
         self.memory.describe()
+    }
+
+    fn save(&self, _context: &Context) -> Result<Map> {
+        let mut prompts = Prompts::default();
+        Ok(self.memory.save(&mut prompts).with("prompts", prompts.save()))
+    }
+
+    fn restore(context: &Context, model: &Arc<Wan>, _task: &str, _options: &Map, state: Saved) -> Result<Self> {
+        let config = model.network_config()?;
+        let prompts = Prompts::restore(context, config, &state.parts("prompts"))?;
+        Ok(Self::holding(model, Memory::restore(context, config, state, &prompts, true)?))
     }
 }
 
@@ -96,5 +108,13 @@ impl rillet_sdk::Cache for Cache {
 
     fn fork(&self, context: &Context) -> Result<Self> {
         Ok(Self::holding(&self.model, self.memory.fork(context)?))
+    }
+
+    fn truncate(&mut self, _context: &Context, _length: usize) -> Result<()> {
+        bail!(Unsupported, "a rolling cache has evicted what its earlier frames saw; fork it at the point to return to")
+    }
+
+    fn export(&self, _context: &Context) -> Result<Map> {
+        bail!(Unsupported, "a rolling cache has no plain layout; use rillet_cache_save")
     }
 }

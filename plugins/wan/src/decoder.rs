@@ -2,11 +2,15 @@
 
 use crate::Wan;
 use crate::vae::{self, Stream, TIME_STRIDE};
-use rillet_sdk::{Context, Map, Object, Result, Tensor, ensure};
+use rillet_sdk::{Context, Map, Object, Result, Saved, Tensor, abi, ensure, plain};
 use std::sync::Arc;
+
+const TORN: &str = "an earlier push failed halfway, so the decoder must be reset";
 
 pub struct Decoder {
     network: Arc<vae::Decoder>,
+    /// That of its weights, which the model's fingerprint leaves out.
+    identity: String,
     stream: Stream,
     /// The latents' height and width, from the first push on.
     size: Option<[usize; 2]>,
@@ -18,11 +22,34 @@ impl Object for Decoder {
     type Model = Wan;
 
     fn create(context: &Context, model: &Arc<Wan>, _task: &str, _options: &Map) -> Result<Self> {
-        Ok(Self { network: model.decoder(context)?, stream: Stream::default(), size: None, torn: false })
+        let (network, identity) = (model.decoder(context)?, model.decoder_identity()?);
+        Ok(Self { network, identity, stream: Stream::default(), size: None, torn: false })
     }
 
     fn describe(&self) -> Map {
         Map::new().with("latent_frames", self.stream.latent_frames)
+    }
+
+    fn save(&self, context: &Context) -> Result<Map> {
+        ensure!(!self.torn, State, "{TORN}");
+        let state = self.stream.save().with("identity", self.identity.as_str()).with("size", plain(&self.size));
+        Ok(state.with("fp8", context.wants_fp8(abi::FP8_CONVOLUTIONS)))
+    }
+
+    fn restore(context: &Context, model: &Arc<Wan>, task: &str, options: &Map, state: Saved) -> Result<Self> {
+        let (decoder, fp8) = (Self::create(context, model, task, options)?, state.plain::<bool>("fp8")?);
+        ensure!(
+            state.plain::<String>("identity")? == decoder.identity,
+            InvalidArgument,
+            "it was saved with another VAE"
+        );
+        ensure!(
+            fp8 == context.wants_fp8(abi::FP8_CONVOLUTIONS),
+            Unsupported,
+            "it was saved {} FP8 convolutions, and loads only so",
+            if fp8 { "with" } else { "without" }
+        );
+        Ok(Self { stream: Stream::restore(context, state)?, size: state.plain("size")?, ..decoder })
     }
 
     fn reset(&mut self, _context: &Context) -> Result<()> {
@@ -33,7 +60,7 @@ impl Object for Decoder {
 
 impl rillet_sdk::Decoder for Decoder {
     fn measure(&self, latents: &Tensor) -> Result<[usize; 3]> {
-        ensure!(!self.torn, State, "an earlier push failed halfway, so the decoder must be reset");
+        ensure!(!self.torn, State, "{TORN}");
         let shape = self.network.shape;
         let [height, width] = self.size.unwrap_or([0, 0]);
         crate::inputs::check_shape("latents", latents, &[0, shape.channels, height, width])?;

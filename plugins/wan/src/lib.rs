@@ -42,6 +42,10 @@ impl Family for Wan {
         Self::open(context, &source, options)
     }
 
+    fn derive(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        self.adapted(context, options)
+    }
+
     fn run(self: &Arc<Self>, context: &Context, task: &str, options: &Map) -> Result<Map> {
         tasks::run(context, self, task, options)
     }

@@ -2,12 +2,12 @@
 //!
 //! Each method that runs the network changes the window only once that has succeeded, so it can be called again.
 
-use crate::network::{Config, Text};
+use crate::network::{Config, PATCH, Text};
 use crate::runner::{Grid, Keys, Runner};
-use crate::script::Prompt;
+use crate::script::{Prompt, Prompts};
 use crate::window::{Pass, Recache, Rules, Window};
 use rillet_nn::ranks::{owner_of, runs_branch};
-use rillet_sdk::{Context, Dtype, Kv, Map, Result, Span, Tensor, abi};
+use rillet_sdk::{Context, Dtype, Kv, Map, Result, Saved, Span, Tensor, abi, plain};
 
 /// What the stored keys depend on, besides the model.
 #[derive(Clone, Debug, PartialEq)]
@@ -78,7 +78,7 @@ impl Memory {
         let mut kv = layout.empty_store(context, config)?;
         kv.reserve(context, layout.rows(held))?;
         let recent = (rules.recache != Recache::None)
-            .then(|| context.owned(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
+            .then(|| context.zeros(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
         Ok(Self {
             window: Window::new(rules.clone()),
             kv,
@@ -99,6 +99,44 @@ impl Memory {
             recent: self.recent.as_ref().map(|recent| context.keep(recent, Dtype::F32)).transpose()?,
             prompt: self.prompt.clone(),
             ..*self
+        })
+    }
+
+    pub fn save(&self, prompts: &mut Prompts) -> Map {
+        Map::new()
+            .with("grid", plain(&self.layout.grid.0))
+            .with("kept_channels", self.layout.kept_channels)
+            .with("window", plain(&self.window))
+            .with("kv", self.kv.saved())
+            .with("recent", self.recent.clone())
+            .with("prompt", self.prompt.as_ref().map(|prompt| prompts.number_of(prompt)))
+            .with("stale", self.stale)
+            .with("open", self.open)
+    }
+
+    pub fn restore(context: &Context, config: &Config, state: Saved, prompts: &Prompts, held: bool) -> Result<Self> {
+        let (window, grid, kept_channels): (Window, _, _) =
+            (state.plain("window")?, Grid(state.plain("grid")?), state.plain("kept_channels")?);
+        state.check("window", window.is_sound())?;
+        state.check("grid", grid.0.iter().all(|side| (1..1 << 16).contains(side) && side.is_multiple_of(PATCH)))?;
+        state.check("kept_channels", kept_channels <= config.head_size().next_multiple_of(8))?;
+        let layout = Layout { grid, rules: window.rules.clone(), kept_channels };
+        let mut kv = layout.empty_store(context, config)?;
+        state.check("kv", state.store(context, "kv", &mut kv)? == layout.rows(held).count)?;
+        let recent = || {
+            let recent = state.tensor("recent")?;
+            recent.check_floats("recent", &grid.shape(layout.rules.window, config.in_channels))?;
+            context.keep(recent, Dtype::F32)
+        };
+        Ok(Self {
+            recent: (layout.rules.recache != Recache::None).then(recent).transpose()?,
+            prompt: prompts.named(state, "prompt")?,
+            stale: state.plain("stale")?,
+            open: state.plain("open")?,
+            layout,
+            window,
+            kv,
+            held,
         })
     }
 

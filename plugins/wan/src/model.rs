@@ -5,17 +5,22 @@ use crate::network::{Config, Network};
 use crate::picture::{self, Fit};
 use crate::runner::Grid;
 use crate::vae::{self, VaeFile};
-use rillet_nn::Part;
 use rillet_nn::umt5::TextEncoder;
+use rillet_nn::{AnyPart, Part, Shared};
 use rillet_sdk::{Context, Dtype, Map, Result, Source, Tensor, abi, ensure, share};
 use std::sync::Arc;
 
-pub struct Wan {
-    network: Part<NetworkFile, Network>,
-    pub text_encoder: TextEncoder,
-    decoder: Part<VaeFile, vae::Decoder>,
-    encoder: Part<VaeFile, vae::Encoder>,
+/// A config that a folder runs with, unless another is given.
+const OWN_CONFIG: &str = "rillet.yaml";
 
+#[derive(Clone)]
+pub struct Wan {
+    source: Source,
+    network_file: Result<NetworkFile>,
+    network: Shared<Network>,
+    pub text_encoder: Arc<TextEncoder>,
+    decoder: Arc<Part<VaeFile, vae::Decoder>>,
+    encoder: Arc<Part<VaeFile, vae::Encoder>>,
     /// Pixels to a latent point, on each side.
     pub stride: usize,
     /// The usual height and width, in pixels.
@@ -24,15 +29,18 @@ pub struct Wan {
 
 impl Wan {
     pub fn open(context: &Context, source: &Source, given: &Map) -> Result<(Self, Map)> {
-        let settings =
-            given.text("config").map(|path| Settings::read(context, source, path)).transpose()?.unwrap_or_default();
+        let config =
+            given.text("config").or((source.has(OWN_CONFIG) && given.get("preset").is_none()).then_some(OWN_CONFIG));
+        let settings = config.map(|path| Settings::read(context, source, path)).transpose()?.unwrap_or_default();
         let options = settings.load_options(source, given)?;
-        let network = Part::new(files::open_network(context, source, &options));
-        let config = network.file().ok();
+        let network_file = files::open_network(context, source, &options);
+        let (config, sizes) = (network_file.as_ref().ok(), network_file.clone().map(|file| file.config));
+        let checkpoint = network_file.clone().map(|file| file.checkpoint);
+        let network = Shared::survey(context, &checkpoint, move |loader| Network::load(loader, &sizes.clone()?));
         let text_encoder =
-            TextEncoder::new(context, files::open_text_encoder(context, source, &options, config), &options);
-        let decoder = Part::new(files::open_decoder(context, source, &options, config));
-        let encoder = Part::new(files::open_encoder(context, source, &options, config));
+            TextEncoder::new(context, files::open_text_encoder(context, source, &options, config), &options).into();
+        let decoder = Arc::new(Part::new(files::open_decoder(context, source, &options, config)));
+        let encoder = Arc::new(Part::new(files::open_encoder(context, source, &options, config)));
 
         let shape = decoder.file().or(encoder.file()).ok().map(|vae| vae.shape);
         let channels = config.map(|file| file.config.out_channels).or(shape.map(|shape| shape.channels));
@@ -54,14 +62,14 @@ impl Wan {
             ..Default::default()
         })?;
 
-        let model = Self { network, text_encoder, decoder, encoder, stride, size };
+        let model =
+            Self { source: source.clone(), network_file, network, text_encoder, decoder, encoder, stride, size };
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let parts = Map::new()
             .with("network", model.network.describe())
             .with("text_encoder", model.text_encoder.part.describe())
             .with("decoder", model.decoder.describe())
             .with("encoder", model.encoder.describe());
-        let network = model.network.file().ok().map(NetworkFile::describe);
         let window = description.map("defaults").and_then(|defaults| defaults.map("stream")?.count("local_attn_size"));
         let cache_bytes = model.network_config().ok().zip(window).and_then(|(config, window)| {
             let tokens = Grid(size.map(|side| side / stride)).tokens();
@@ -74,13 +82,27 @@ impl Wan {
             )
             .ok()
         });
-        let description = description.with("cache_bytes", cache_bytes);
-        Ok((model, description.with("parts", parts).with("network", network).with("latent_channels", channels)))
+        let description =
+            description.with("cache_bytes", cache_bytes).with("parts", parts).with("latent_channels", channels);
+        Ok(model.described(description))
+    }
+
+    fn described(self, description: Map) -> (Self, Map) {
+        let file = self.network_file.as_ref().ok();
+        let description = description.with("identity", file.map(|file| file.checkpoint.identity()));
+        let description = description.with("network", file.map(NetworkFile::describe));
+        (self, description)
+    }
+
+    pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        let file = self.network_file.clone()?.adapted(context, &self.source, options)?;
+        let network = self.network.derive(context, &file.checkpoint, &Map::new())?;
+        Ok(Self { network_file: Ok(file), network, ..self.clone() }.described(Map::new()))
     }
 
     fn load_parts(&self, context: &Context, wanted: &[&str]) -> Result<()> {
         let files = [
-            ("network", self.network.file().map(drop)),
+            ("network", self.network_config().map(drop)),
             ("text_encoder", self.text_encoder.part.file().map(drop)),
             ("decoder", self.decoder.file().map(drop)),
             ("encoder", self.encoder.file().map(drop)),
@@ -96,15 +118,19 @@ impl Wan {
     }
 
     pub fn network_config(&self) -> Result<&Config> {
-        Ok(&self.network.file()?.config)
+        self.network_file.as_ref().map(|file| &file.config).map_err(Clone::clone)
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Network>> {
-        self.network.weights(context, |file| Network::load(&file.checkpoint.loader(context), &file.config))
+        self.network.get(context)
     }
 
     pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {
         self.decoder.weights(context, |file| vae::Decoder::load(&file.checkpoint.loader(context), file))
+    }
+
+    pub fn decoder_identity(&self) -> Result<String> {
+        self.decoder.file().map(|file| file.checkpoint.identity())
     }
 
     pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {

@@ -7,10 +7,10 @@ use crate::memory::Layout;
 use crate::network::{Config, PATCH};
 use crate::picture::{self, Fit};
 use crate::runner::{Grid, kept_channels};
-use crate::script::{Prompt, Script};
+use crate::script::{Prompt, Prompts, Script};
 use crate::window::Rules;
 use rillet_nn::{Method, Schedule};
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor, Value, bail, cache_option, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, bail, cache_option, ensure};
 
 pub struct Request {
     pub grid: Grid,
@@ -181,6 +181,41 @@ impl Request {
             cut_prefix,
             first_latent,
         })
+    }
+
+    /// What the options do not keep. Its tensors have the names of theirs.
+    pub fn save(&self, model: &Wan, prompts: &mut Prompts) -> Map {
+        let [height, width] = self.grid.0.map(|side| side * model.stride);
+        Map::new()
+            .with("height", height)
+            .with("width", width)
+            .with("independent_first_frame", self.leading_frame)
+            .with("noise", self.noise.clone())
+            .with("renoise", self.renoise.clone())
+            .with("initial_latents", self.given.clone())
+            .with("conditioning", self.conditioning.clone())
+            .with("first_latent", self.first_latent.clone())
+            .with("script", self.script.save(prompts))
+            .with("negative", self.guidance.as_ref().map(|(_, negative)| prompts.number_of(negative)))
+    }
+
+    /// As `read`, so that a file is checked as a request is.
+    pub fn restore(
+        context: &Context,
+        model: &Wan,
+        (streaming, options, schedule, start): (bool, &Map, &Schedule, usize),
+        state: Saved,
+        prompts: &Prompts,
+    ) -> Result<Self> {
+        let names =
+            ["height", "width", "independent_first_frame", "noise", "renoise", "initial_latents", "conditioning"];
+        let options = state.over(options, &names).with("prompt", "").with("prompts", Value::Null);
+        let mut request = Self::read(context, model, streaming, &options, schedule, start)?;
+        request.script = Script::restore(state.part("script")?, prompts)?;
+        request.guidance = request.guidance.map(|(scale, _)| scale).zip(prompts.named(state, "negative")?);
+        let first = shaped(state.0, "first_latent", &request.grid.shape(1, model.network_config()?.out_channels))?;
+        request.first_latent = first.map(|latent| context.keep(latent, Dtype::F32)).transpose()?;
+        Ok(request)
     }
 
     pub fn given_frames(&self) -> usize {

@@ -1,7 +1,9 @@
 //! The prompt of each block, and which blocks start a shot.
 
+use crate::inputs::{self, POSITIVE};
+use crate::network::Config;
 use rillet_nn::umt5::Umt5;
-use rillet_sdk::{Result, Tensor};
+use rillet_sdk::{Context, Map, Result, Saved, Tensor, Value, error, plain};
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
@@ -23,6 +25,43 @@ impl PartialEq for Prompt {
 impl Prompt {
     pub fn text(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+/// The distinct prompts of a saved state, which names them by number. So embeddings that were one stay one.
+#[derive(Default)]
+pub struct Prompts(Vec<Prompt>);
+
+impl Prompts {
+    pub fn number_of(&mut self, prompt: &Prompt) -> usize {
+        self.0.iter().rposition(|known| known == prompt).unwrap_or_else(|| {
+            self.0.push(prompt.clone());
+            self.0.len() - 1
+        })
+    }
+
+    fn at(&self, number: usize) -> Result<Prompt> {
+        self.0.get(number).cloned().ok_or_else(|| error!(BadFile, "there is no prompt {number}"))
+    }
+
+    /// The one whose number is the entry `name`, if there is one.
+    pub fn named(&self, state: Saved, name: &str) -> Result<Option<Prompt>> {
+        state.plain::<Option<usize>>(name)?.map(|number| self.at(number)).transpose()
+    }
+
+    pub fn save(self) -> Value {
+        let as_options = |prompt| match prompt {
+            Prompt::Text(text) => Map::new().with(POSITIVE[0], text),
+            Prompt::Embeddings(embeddings) => Map::new().with(POSITIVE[1], embeddings),
+        };
+        self.0.into_iter().map(as_options).collect::<Vec<_>>().into()
+    }
+
+    pub fn restore(context: &Context, config: &Config, saved: &[Saved]) -> Result<Self> {
+        let read = |saved: &Saved| {
+            inputs::prompt(context, saved.0, config, POSITIVE)?.ok_or_else(|| error!(BadFile, "a prompt is empty"))
+        };
+        saved.iter().map(read).collect::<Result<_>>().map(Self)
     }
 }
 
@@ -76,6 +115,18 @@ impl Script {
             script.cues.splice(1.., later.cloned());
         }
         script
+    }
+
+    pub fn save(&self, prompts: &mut Prompts) -> Map {
+        let cues: Vec<_> = self.cues.iter().map(|cue| (prompts.number_of(&cue.prompt), cue.cut)).collect();
+        Map::new().with("first_block", self.first_block).with("cues", plain(&cues))
+    }
+
+    pub fn restore(state: Saved, prompts: &Prompts) -> Result<Self> {
+        let cues: Vec<(usize, bool)> = state.plain("cues")?;
+        state.check("cues", cues.last().is_some_and(|(_, cut)| !cut))?;
+        let cues = cues.into_iter().map(|(number, cut)| Ok(Cue { prompt: prompts.at(number)?, cut }));
+        Ok(Self { first_block: state.plain("first_block")?, cues: cues.collect::<Result<_>>()? })
     }
 
     pub fn cue(&self, block: usize) -> &Cue {

@@ -1,15 +1,17 @@
 //! The prompt that a branch is conditioned on.
 
 use crate::Wan;
+use crate::inputs::check_shape;
 use crate::network::{Config, Network, Text};
-use crate::script::Prompt;
-use rillet_sdk::{Context, ErrorKind, Result, Task, Tensor};
+use crate::script::{Prompt, Prompts};
+use rillet_sdk::{Context, ErrorKind, Map, Result, Saved, Task, Tensor};
 use std::sync::Arc;
 
 /// Cross-attention's keys and values, made again only when the prompt changes.
 pub struct Conditioner {
     pub text: Text,
-    prompt: Option<Prompt>,
+    /// With its embeddings, so that a fork need not encode it again.
+    prompt: Option<(Prompt, Tensor)>,
     /// A later prompt, and the work of encoding it.
     upcoming: Option<(Prompt, Task<Tensor>)>,
 }
@@ -21,8 +23,7 @@ impl Conditioner {
 
     /// Starts to encode a prompt beside the blocks that come before it.
     pub fn prepare(&mut self, context: &Context, model: &Arc<Wan>, prompt: &Prompt) -> Result<()> {
-        let known =
-            self.prompt.iter().chain(self.upcoming.iter().map(|(prompt, _)| prompt)).any(|known| known == prompt);
+        let known = self.holds(prompt) || self.upcoming.as_ref().is_some_and(|(upcoming, _)| upcoming == prompt);
         if let Some(text) = prompt.text().filter(|_| !known) {
             let (model, text) = (model.clone(), text.to_owned());
             let encode = move |context: &Context| {
@@ -34,7 +35,7 @@ impl Conditioner {
     }
 
     pub fn set(&mut self, context: &Context, model: &Wan, network: &Network, prompt: &Prompt) -> Result<()> {
-        if self.prompt.as_ref() == Some(prompt) {
+        if self.holds(prompt) {
             return Ok(());
         }
         let embeddings = match (prompt, &mut self.upcoming) {
@@ -43,13 +44,40 @@ impl Conditioner {
                 self.upcoming.take_if(|_| !outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Cancelled));
                 outcome?
             }
-            (Prompt::Text(text), _) => model.text_encoder.encode(context, text)?.1,
+            (Prompt::Text(text), _) => context.keep(&model.text_encoder.encode(context, text)?.1, context.dtype())?,
             (Prompt::Embeddings(embeddings), _) => embeddings.clone(),
         };
+        self.adopt(context, network, prompt.clone(), embeddings)
+    }
+
+    fn adopt(&mut self, context: &Context, network: &Network, prompt: Prompt, embeddings: Tensor) -> Result<()> {
         self.forget();
         network.set_text(context, &embeddings, &mut self.text)?;
-        self.prompt = Some(prompt.clone());
+        self.prompt = Some((prompt, embeddings));
         Ok(())
+    }
+
+    fn holds(&self, prompt: &Prompt) -> bool {
+        self.prompt.as_ref().is_some_and(|(own, _)| own == prompt)
+    }
+
+    pub fn save(&self, prompts: &mut Prompts) -> Map {
+        let Some((prompt, embeddings)) = &self.prompt else { return Map::new() };
+        Map::new()
+            .with("prompt", prompts.number_of(prompt))
+            .with("embeddings", prompt.text().map(|_| embeddings.clone()))
+    }
+
+    pub fn restore(context: &Context, network: &Network, state: Saved, prompts: &Prompts) -> Result<Self> {
+        let (config, mut restored) = (&network.config, Self::new(context, &network.config)?);
+        let Some(prompt) = prompts.named(state, "prompt")? else { return Ok(restored) };
+        let embeddings = match &prompt {
+            Prompt::Embeddings(embeddings) => embeddings.clone(),
+            Prompt::Text(_) => context.to_host(state.tensor("embeddings")?, context.dtype())?,
+        };
+        check_shape("embeddings", &embeddings, &[0, config.text_width])?;
+        state.check("embeddings", embeddings.shape()[0] <= config.text_len)?;
+        restored.adopt(context, network, prompt, embeddings).map(|()| restored)
     }
 
     pub fn forget(&mut self) {

@@ -42,6 +42,21 @@ impl Threads {
         }
     }
 
+    /// `body` takes the index of a chunk's first item, and the chunk.
+    pub fn try_for_each_chunk<T: Send, E: Send>(
+        &self,
+        items: &mut [T],
+        chunk: usize,
+        body: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        if items.len() <= chunk || self.count() < 2 {
+            return body(0, items);
+        }
+        self.0.install(|| {
+            items.par_chunks_mut(chunk).enumerate().try_for_each(|(index, items)| body(index * chunk, items))
+        })
+    }
+
     /// Cuts `0..count` into runs of `run`.
     pub fn for_each_run(&self, count: usize, run: usize, body: impl Fn(Range<usize>) + Sync) {
         let run = run.max(1);

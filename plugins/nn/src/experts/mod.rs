@@ -147,7 +147,9 @@ impl Experts {
             loader.at(expert).quantized(names[which], whole.shapes()[which], parts[which], whole.bits)
         };
         if !loader.is_survey() {
-            return Self::new(loader.context, mixture, matrix);
+            let all: Vec<_> =
+                (0..whole.experts).flat_map(|expert| names.map(|name| format!("{expert}.{name}"))).collect();
+            return loader.shelved(&all, |_| Self::new(loader.context, mixture, matrix));
         }
         whole.check()?;
         let mut first = Vec::new();

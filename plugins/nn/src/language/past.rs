@@ -2,7 +2,9 @@
 //! and so do requests that start alike.
 
 use crate::ranks::own_heads;
-use rillet_sdk::{Context, Dtype, Extent, Heads, Kv, Map, Result, Span, Tensor, abi, whole_rows};
+use rillet_sdk::{
+    Context, Dtype, Extent, Heads, Kv, Map, Result, Saved, Span, Tensor, abi, numbers, plain, whole_rows,
+};
 use sha2::{Digest, Sha256};
 use std::ops::Range;
 
@@ -57,6 +59,26 @@ impl Past {
         let mut kv = self.kv.fork(context)?;
         kv.truncate(context, self.rows())?;
         Ok(Self { kv, labels: self.labels.clone(), held: self.held.clone(), room: Span::default(), ..*self })
+    }
+
+    pub fn save(&self) -> Map {
+        Map::new()
+            .with("kv", self.kv.saved())
+            .with("labels", numbers(&self.labels, Dtype::I64))
+            .with("room", plain(&[self.room.start, self.room.count]))
+            .with("imported", self.imported)
+    }
+
+    pub fn restore(context: &Context, layout: [usize; 3], state: Saved) -> Result<Self> {
+        let ([start, count], labels) = (state.plain::<[usize; 2]>("room")?, state.numbers("labels", Dtype::I64)?);
+        let mut past = Self {
+            labels,
+            room: Span { start, count },
+            imported: state.plain("imported")?,
+            ..Self::new(context, layout)?
+        };
+        let stored = state.store(context, "kv", &mut past.kv)?;
+        state.check("kv", past.rows().max(start.saturating_add(count)) <= stored).map(|()| past)
     }
 
     pub fn rows(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use super::Chosen;
 use crate::Draw;
-use rillet_sdk::{Dtype, Map, Result, Step, Tensor, Value, ensure, error};
+use rillet_sdk::{Dtype, Map, Result, Saved, Step, Tensor, Value, ensure, error, numbers, plain};
 
 /// The options `temperature`, `seed`, `forced_tokens` and `keep_logits`.
 #[derive(Clone)]
@@ -67,6 +67,28 @@ impl Transcript {
     pub fn new(sampling: Sampling) -> Self {
         let (tokens, log_probs, logits, reply, unfinished) = Default::default();
         Self { sampling, tokens, reply, log_probs, logits, unfinished, piece: 0 }
+    }
+
+    pub fn save(&self) -> Map {
+        Map::new()
+            .with("tokens", numbers(&self.tokens, Dtype::I32))
+            .with("log_probs", numbers(&self.log_probs, Dtype::F32))
+            .with("logits", numbers(&self.logits, Dtype::F32))
+            .with("reply", self.reply.as_str())
+            .with("unfinished", plain(&self.unfinished))
+            .with("piece", self.piece)
+    }
+
+    pub fn restore(&mut self, state: Saved, vocabulary: usize, most_tokens: usize) -> Result<()> {
+        (self.tokens, self.log_probs) = (state.numbers("tokens", Dtype::I32)?, state.numbers("log_probs", Dtype::F32)?);
+        (self.logits, self.reply) = (state.numbers("logits", Dtype::F32)?, state.plain("reply")?);
+        (self.unfinished, self.piece) = (state.plain("unfinished")?, state.plain("piece")?);
+        let passes = self.tokens.len();
+        state
+            .check("tokens", passes <= most_tokens && self.tokens.iter().all(|token| (*token as usize) < vocabulary))?;
+        state.check("log_probs", self.log_probs.len() == passes)?;
+        state.check("logits", self.logits.len() == usize::from(self.sampling.keep_logits) * passes * vocabulary)?;
+        state.check("piece", self.reply.is_char_boundary(self.piece))
     }
 
     /// That of the next token.

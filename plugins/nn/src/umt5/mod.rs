@@ -65,6 +65,22 @@ fn transformers_name(name: &str) -> String {
     }
 }
 
+fn gguf_name(name: &str) -> String {
+    const PARTS: [(&str, &str); 10] = [
+        ("token_embedding.", "token_embd."),
+        ("blocks.", "enc.blk."),
+        (".norm1.", ".attn_norm."),
+        (".norm2.", ".ffn_norm."),
+        (".attn.", ".attn_"),
+        (".pos_embedding.embedding.", ".attn_rel_b."),
+        (".ffn.gate.0.", ".ffn_gate."),
+        (".ffn.fc1.", ".ffn_up."),
+        (".ffn.fc2.", ".ffn_down."),
+        ("^norm.", "enc.output_norm."),
+    ];
+    PARTS.iter().fold(format!("^{name}"), |name, (from, to)| name.replace(from, to)).replace('^', "")
+}
+
 fn bucket(query: usize, key: usize) -> usize {
     let distance = query.abs_diff(key);
     let near = if distance < 8 { distance } else { 7 + BUCKET_STARTS.partition_point(|start| *start <= distance) };
@@ -72,12 +88,17 @@ fn bucket(query: usize, key: usize) -> usize {
 }
 
 impl Umt5 {
-    /// Takes the tensor names of Wan or of `transformers`, and the sizes from the shapes.
+    /// Takes the tensor names of Wan, `transformers` or GGUF, and the sizes from the shapes.
     pub fn open(file: WeightFile, tokenizer: Tokenizer, most_tokens: usize) -> Result<Self> {
-        let mut checkpoint = Checkpoint::new(file, &[], &[])?;
-        let layers = checkpoint.count_layers("blocks.").max(checkpoint.count_layers("encoder.block."));
+        let mut checkpoint = Checkpoint::new(file, &[], &["text_encoders.", "umt5xxl.", "transformer."])?;
+        let layers = ["blocks.", "encoder.block.", "enc.blk."]
+            .map(|prefix| checkpoint.count_layers(prefix))
+            .into_iter()
+            .fold(0, usize::max);
         if checkpoint.has("encoder.final_layer_norm.weight") || checkpoint.has("shared.weight") {
             checkpoint.set_alias(transformers_name);
+        } else if checkpoint.has("token_embd.weight") {
+            checkpoint.set_alias(gguf_name);
         }
         let [vocabulary, width] = checkpoint.shape("token_embedding.weight")?;
         let [inner_width, _] = checkpoint.shape("blocks.0.attn.q.weight")?;
@@ -99,7 +120,8 @@ impl Umt5 {
             loader.floats("norm.weight", &[self.width])?;
             self.layers_from(loader)
         })?;
-        self.checkpoint.report_unused(context, &survey, |name| name == "encoder.embed_tokens.weight");
+        self.checkpoint
+            .report_unused(context, &survey, |name| ["encoder.embed_tokens.weight", "spiece_model"].contains(&name));
         Ok(survey)
     }
 

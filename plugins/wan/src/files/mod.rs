@@ -2,6 +2,7 @@
 
 mod names;
 mod network;
+mod places;
 mod presets;
 mod prompts;
 mod settings;
@@ -12,21 +13,15 @@ pub use prompts::read_prompts;
 pub use settings::Settings;
 
 use crate::vae::{self, Statistics, VaeFile};
+use places::{NETWORK, Role, STREAMING_FILES, TEXT_ENCODER, TOKENIZER, VAE_2_1, VAE_2_2};
 use rillet_nn::Surveyed;
 use rillet_nn::umt5::Umt5;
-use rillet_sdk::{Context, Map, Result, Source, ensure, error};
+use rillet_sdk::{Context, Map, Result, Source, ensure};
 use std::path::Path;
 
-const TEXT_ENCODERS: [&str; 3] =
-    ["models_t5_umt5-xxl-enc-bf16.pth", "text_encoder/model.safetensors.index.json", "text_encoder/model.safetensors"];
-const TOKENIZERS: [&str; 3] = ["umt5-xxl/tokenizer.json", "tokenizer/tokenizer.json", "tokenizer.json"];
-const VAES: [&str; 4] = [
-    "Wan2.2_VAE.pth",
-    "Wan2.1_VAE.pth",
-    "vae/diffusion_pytorch_model.safetensors.index.json",
-    "vae/diffusion_pytorch_model.safetensors",
-];
 const USUAL_TEXT_LEN: usize = 512;
+/// Of the weight files in an unknown folder.
+const MOST_TRIED: usize = 8;
 
 pub fn is_wan(source: &Source, options: &Map) -> bool {
     let class_is_wan = |file: &str| {
@@ -39,17 +34,13 @@ pub fn is_wan(source: &Source, options: &Map) -> bool {
             .weights(path)
             .is_ok_and(|file| file.tensors.keys().any(|name| marks.iter().any(|mark| name.ends_with(mark))))
     };
-    network::STREAMING_FILES.iter().chain(&VAES[..2]).chain(&TEXT_ENCODERS[..1]).any(|name| source.find(name).is_some())
+    let released = STREAMING_FILES.iter().chain(&VAE_2_2.usual[..2]).chain(&TEXT_ENCODER.usual[..1]);
+    // Other families' networks are made of the same parts, but lie in no folder with Wan's VAE.
+    let has_vae = || [VAE_2_1, VAE_2_2].iter().any(|role| !role.repackaged(source).is_empty());
+    released.into_iter().any(|name| source.find(name).is_some())
         || ["model_index.json", "config.json"].into_iter().any(class_is_wan)
         || options.text("weights").is_some_and(holds_network)
-}
-
-/// The file that `option` names, else the first of `usual` that the folder has.
-fn locate<'a>(source: &'a Source, options: &'a Map, option: &str, usual: &[&str]) -> Result<&'a str> {
-    let found = options.text(option).or_else(|| usual.iter().find_map(|name| source.find(name)));
-    found.ok_or_else(|| {
-        error!(NotFound, "the model's folder has no {}; add one, or set the option `{option}`", usual.join(" or "))
-    })
+        || (has_vae() && NETWORK.repackaged(source).into_iter().take(MOST_TRIED).any(holds_network))
 }
 
 /// A file beside `path`, if there is one.
@@ -65,8 +56,8 @@ pub fn open_text_encoder(
     options: &Map,
     network: Option<&NetworkFile>,
 ) -> Result<Surveyed<Umt5>> {
-    let path = locate(source, options, "text_encoder_file", &TEXT_ENCODERS)?;
-    let tokenizer = source.tokenizer(locate(source, options, "tokenizer_file", &TOKENIZERS)?)?;
+    let path = TEXT_ENCODER.locate(source, options)?;
+    let tokenizer = source.tokenizer(TOKENIZER.locate(source, options)?)?;
     let encoder =
         Umt5::open(source.weights(path)?, tokenizer, network.map_or(USUAL_TEXT_LEN, |file| file.config.text_len))?;
     if let Some(NetworkFile { checkpoint, config, .. }) = network {
@@ -81,13 +72,8 @@ pub fn open_text_encoder(
     Ok(Surveyed { bytes: encoder.survey(context)?.bytes, file: encoder, path: path.to_owned() })
 }
 
-/// A folder may hold both of Wan's VAEs; the one for the network's channels comes first.
-fn usual_vaes(network: Option<&NetworkFile>) -> [&'static str; 4] {
-    let mut names = VAES;
-    if network.is_some_and(|file| file.config.out_channels == 16) {
-        names.swap(0, 1);
-    }
-    names
+fn vae_role(network: Option<&NetworkFile>) -> Role {
+    if network.is_some_and(|file| file.config.out_channels == 16) { VAE_2_1 } else { VAE_2_2 }
 }
 
 fn open_vae(source: &Source, path: &str, network: Option<&NetworkFile>) -> Result<VaeFile> {
@@ -114,7 +100,7 @@ pub fn open_decoder(
     options: &Map,
     network: Option<&NetworkFile>,
 ) -> Result<Surveyed<VaeFile>> {
-    let path = locate(source, options, "vae_file", &usual_vaes(network))?;
+    let path = vae_role(network).locate(source, options)?;
     let file = open_vae(source, path, network)?;
     let survey = file.checkpoint.survey(context, |loader| vae::Decoder::load(loader, &file))?;
     file.checkpoint.report_unused(context, &survey, VaeFile::is_not_for_decoding);
@@ -128,11 +114,8 @@ pub fn open_encoder(
     options: &Map,
     network: Option<&NetworkFile>,
 ) -> Result<Surveyed<VaeFile>> {
-    let usual = usual_vaes(network);
-    let path = usual
-        .iter()
-        .find_map(|name| source.find(name))
-        .map_or_else(|| locate(source, options, "vae_file", &usual), Ok)?;
+    let (role, none) = (vae_role(network), Map::new());
+    let path = role.locate(source, &none).or_else(|_| role.locate(source, options))?;
     let file = open_vae(source, path, network)?;
     let survey = file.checkpoint.survey(context, |loader| vae::Encoder::load(loader, &file))?;
     Ok(Surveyed { bytes: survey.bytes, file, path: path.to_owned() })

@@ -1,37 +1,45 @@
 //! The network's file, its sizes and its adapters.
 
-use super::{Preset, USUAL_TEXT_LEN, locate, names, sibling};
+use super::places::{LONGLIVE_1, NETWORK, STREAMING_FILES};
+use super::{Preset, USUAL_TEXT_LEN, names, sibling};
 use crate::network::{Config, Network, PATCH};
-
-use rillet_nn::{Checkpoint, Lora, Surveyed};
-use rillet_sdk::{Context, Dtype, Map, Result, Source, WeightRequest, ensure, error};
+use rillet_nn::{Checkpoint, Lora};
+use rillet_sdk::{Context, Map, Result, Source, ensure, error};
 use serde_json::{Value as Json, json};
+use std::sync::Arc;
 
-const LONGLIVE_1: &str = "longlive_base.pt";
-pub const STREAMING_FILES: [&str; 2] = ["model_bf16.pt", LONGLIVE_1];
-const FILES: [&str; 6] = [
-    STREAMING_FILES[0],
-    STREAMING_FILES[1],
-    "transformer/diffusion_pytorch_model.safetensors.index.json",
-    "transformer/diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.safetensors.index.json",
-    "diffusion_pytorch_model.safetensors",
-];
 const USUAL_HEAD_SIZE: usize = 128;
 /// Beyond any network, and small enough that products of sizes cannot overflow.
 const LARGEST_SIZE: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub struct NetworkFile {
-    pub checkpoint: Checkpoint,
+    pub checkpoint: Arc<Checkpoint>,
+    /// The release's or the config's.
+    own_adapter: Option<Lora>,
     pub config: Config,
     pub preset: Preset,
 }
 
 impl NetworkFile {
+    /// With its own adapter, unless the option `lora` lists that too, and then with those.
+    pub fn adapted(&self, context: &Context, source: &Source, options: &Map) -> Result<Self> {
+        let mut checkpoint = Checkpoint::clone(&self.checkpoint);
+        checkpoint.adapters = Lora::open_all(context, source, options)?;
+        // Paths cannot tell two adapters apart, and many are called `lora.pt`.
+        let own = self
+            .own_adapter
+            .clone()
+            .filter(|own| checkpoint.adapters.iter().all(|other| other.file.digest != own.file.digest));
+        checkpoint.adapters.splice(0..0, own);
+        let survey = checkpoint.survey(context, |loader| Network::load(loader, &self.config))?;
+        checkpoint.check_adapters(context, &survey.names.iter().collect::<Vec<_>>())?;
+        Ok(Self { checkpoint: checkpoint.into(), ..self.clone() })
+    }
+
     pub fn describe(&self) -> Map {
         let Config { width, ffn_width, heads, layers, text_width, text_len, .. } = self.config;
-        let adapters: Vec<&str> =
-            self.checkpoint.adapters.iter().map(|lora| lora.checkpoint.file.path.as_str()).collect();
+        let adapters: Vec<&str> = self.checkpoint.adapters.iter().map(|lora| lora.file.path.as_str()).collect();
         let sizes = [
             ("width", width),
             ("ffn_width", ffn_width),
@@ -44,8 +52,8 @@ impl NetworkFile {
     }
 }
 
-pub fn open_network(context: &Context, source: &Source, options: &Map) -> Result<Surveyed<NetworkFile>> {
-    let path = locate(source, options, "weights", &FILES)?;
+pub fn open_network(context: &Context, source: &Source, options: &Map) -> Result<NetworkFile> {
+    let path = NETWORK.locate(source, options)?;
     let nests = if options.flag("use_ema") {
         ["generator_ema", "generator", "model"]
     } else {
@@ -59,17 +67,16 @@ pub fn open_network(context: &Context, source: &Source, options: &Map) -> Result
         checkpoint.set_alias(names::diffusers_name);
     }
     let config = read_config(&checkpoint, &ConfigFile::find(source, path)?)?;
-    checkpoint.adapters = open_adapters(context, source, options, path)?;
-    let survey = checkpoint.survey(context, |loader| Network::load(loader, &config))?;
-    checkpoint.report_unused(context, &survey, |_| false);
-    checkpoint.adapters.iter().try_for_each(|lora| lora.check_coverage(context, &survey))?;
-    let preset = guess_preset(source, path, &checkpoint, &config);
-    Ok(Surveyed { file: NetworkFile { checkpoint, config, preset }, path: path.to_owned(), bytes: survey.bytes })
+    checkpoint.adapter_alias = Some(names::diffusers_name);
+    checkpoint.report_unused(context, &checkpoint.survey(context, |loader| Network::load(loader, &config))?, |_| false);
+    let (preset, own_adapter) =
+        (guess_preset(source, path, &checkpoint, &config), own_adapter(context, source, options, path)?);
+    NetworkFile { checkpoint: checkpoint.into(), own_adapter, config, preset }.adapted(context, source, options)
 }
 
 /// Nothing in the tensors tells a streaming network from a whole-clip one, but only the former's trainers nest them.
 fn guess_preset(source: &Source, path: &str, checkpoint: &Checkpoint, config: &Config) -> Preset {
-    let replaces_streaming = !FILES.iter().any(|name| path.ends_with(name))
+    let replaces_streaming = !NETWORK.usual.iter().any(|name| path.ends_with(name))
         && STREAMING_FILES.iter().any(|name| source.find(name).is_some());
     let streams = checkpoint.nest.starts_with("generator")
         || STREAMING_FILES.iter().any(|name| path.ends_with(name))
@@ -84,18 +91,7 @@ fn guess_preset(source: &Source, path: &str, checkpoint: &Checkpoint, config: &C
     }
 }
 
-/// Whether two adapters are one, by their names and their first tensor. Paths cannot tell, and many are called `lora.pt`.
-fn is_same(context: &Context, one: &Lora, other: &Lora) -> Result<bool> {
-    let first = |Lora { checkpoint, .. }: &Lora| {
-        let Some((name, (shape, _))) = checkpoint.file.tensors.first_key_value() else { return Ok(Vec::new()) };
-        let tensor = checkpoint.file.read(context, &WeightRequest { name, shape, ..Default::default() })?;
-        context.to_host(&tensor, Dtype::F32).map(|values| values.to_vec::<u32>())
-    };
-    Ok(one.checkpoint.file.tensors == other.checkpoint.file.tensors && first(one)? == first(other)?)
-}
-
-/// The release's or the config's own adapter, unless the caller lists that too, and then the caller's.
-fn open_adapters(context: &Context, source: &Source, options: &Map, path: &str) -> Result<Vec<Lora>> {
+fn own_adapter(context: &Context, source: &Source, options: &Map, path: &str) -> Result<Option<Lora>> {
     let mut own = options.map("config_lora").cloned();
     if path.ends_with(LONGLIVE_1) && options.flag("released_lora") {
         own = sibling(source, path, "lora.pt").map(|file| Map::new().with("file", file));
@@ -104,16 +100,7 @@ fn open_adapters(context: &Context, source: &Source, options: &Map, path: &str) 
                 .warn(&format!("{path} was released with a lora.pt that is not beside it; long videos will be poor"));
         }
     }
-    let open = |lora| {
-        Lora::open(source, lora, &[&["generator_lora"]], &["base_model.", "model.", "diffusion_model.", "transformer."])
-    };
-    let mut adapters: Vec<Lora> = options.maps("lora").map(open).collect::<Result<_>>()?;
-    if let Some(own) = own.as_ref().map(open).transpose()?
-        && !adapters.iter().map(|other| is_same(context, &own, other)).collect::<Result<Vec<_>>>()?.contains(&true)
-    {
-        adapters.insert(0, own);
-    }
-    Ok(adapters)
+    own.map(|own| Lora::open(context, source, &own)).transpose()
 }
 
 /// Wan's `config.json` or that of diffusers; null when the folder has neither.

@@ -13,7 +13,7 @@ pub use encoder::Encoder;
 pub use statistics::Statistics;
 
 use rillet_nn::{Checkpoint, History};
-use rillet_sdk::{Result, Tensor, WeightFile, bail};
+use rillet_sdk::{Context, Map, Result, Saved, Tensor, WeightFile, bail};
 
 /// Pictures to each latent frame but the first.
 pub const TIME_STRIDE: usize = 4;
@@ -56,6 +56,24 @@ pub struct Stream {
 }
 
 impl Stream {
+    pub fn save(&self) -> Map {
+        Map::new()
+            .with("latent_frames", self.latent_frames)
+            .with("history", self.history.save())
+            .with("later_history", self.later_history.save())
+            .with("final_history", self.final_history.save())
+    }
+
+    pub fn restore(context: &Context, state: Saved) -> Result<Self> {
+        let history = |name| History::restore(context, &state.parts(name));
+        Ok(Self {
+            latent_frames: state.plain("latent_frames")?,
+            history: history("history")?,
+            later_history: history("later_history")?,
+            final_history: history("final_history")?,
+        })
+    }
+
     /// Starts the next chunk, and gives whether it is the video's first frame.
     fn advance(&mut self) -> bool {
         self.history.rewind();

@@ -1,11 +1,12 @@
 //! Which frames a stream's cache holds, where, and at what positions. No tensor is involved.
 
 use rillet_sdk::{Map, Result, ensure};
+use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::ops::Range;
 
 /// What a new prompt does to the cache.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Recache {
     None,
     KeepSink,
@@ -13,7 +14,7 @@ pub enum Recache {
 }
 
 /// Sizes are in latent frames.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Rules {
     pub block: usize,
     pub window: usize,
@@ -95,7 +96,7 @@ impl Rules {
 }
 
 /// A cached frame. Its slot is its place in storage, which eviction never moves.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Entry {
     pub frame: usize,
     pub slot: usize,
@@ -112,7 +113,8 @@ pub struct Pass {
     pub attends: Vec<Entry>,
 }
 
-#[derive(Clone)]
+/// Saved state holds it, by these names.
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Window {
     pub rules: Rules,
     pub list: Vec<Entry>,
@@ -138,6 +140,19 @@ impl Window {
             recent: VecDeque::new(),
             rules,
         }
+    }
+
+    /// Whether one from a file keeps within its store.
+    pub fn is_sound(&self) -> bool {
+        let Rules { block, window, capacity, sink, .. } = self.rules;
+        let sizes = (1..=window).contains(&block) && sink <= window - block && window <= capacity && capacity < 1 << 16;
+        let list = self.list.len() <= capacity.min(self.frames) && self.list.iter().all(|entry| entry.slot < capacity);
+        let pin = self.pin.as_ref().is_none_or(|pin| pin.start <= pin.end && pin.end <= self.list.len());
+        sizes
+            && list
+            && pin
+            && self.block.0 <= block.min(self.list.len())
+            && self.recent.len() == window.min(self.frames)
     }
 
     /// The length of the list's prefix that eviction spares.

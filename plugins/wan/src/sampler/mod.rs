@@ -2,6 +2,8 @@
 //!
 //! A block's clean pass waits for the next block's first step: its frames are out sooner, and the last needs none.
 
+mod saving;
+
 use crate::Wan;
 use crate::cache::Cache;
 use crate::inputs::{self, POSITIVE};
@@ -11,8 +13,8 @@ use crate::runner::{Keys, Runner};
 use crate::script::Script;
 use crate::text::Conditioner;
 use rillet_nn::ranks::{owner_of, runs_branch};
-use rillet_nn::{Solver, combine, normal_frames};
-use rillet_sdk::{Context, Dtype, Map, Object, Result, Step, Tensor, bail, cache_option, ensure, unknown_name};
+use rillet_nn::{Schedule, Solver, combine, normal_frames};
+use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Step, Tensor, bail, cache_option, ensure, unknown_name};
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
@@ -63,7 +65,6 @@ impl Object for Sampler {
             texts.push(text);
         }
         let network = model.network(context)?;
-        let shape = request.grid.shape(request.block, network.config.out_channels);
 
         let branch = |(index, text): (usize, Conditioner)| {
             let (name, cache) = (CACHE_NAMES[index], caches[index]);
@@ -82,30 +83,12 @@ impl Object for Sampler {
                 InvalidArgument,
                 "with guidance, `cache` and `negative_cache` must hold the same frames"
             );
-            Ok(Branch { text, memory, velocity: context.owned(Dtype::F32, &shape)? })
+            Ok((text, memory))
         };
-        let mut branches: Vec<Branch> = texts.into_iter().enumerate().map(branch).collect::<Result<_>>()?;
+        let mut branches: Vec<_> = texts.into_iter().enumerate().map(branch).collect::<Result<_>>()?;
         let last_prompt = caches[0].and_then(|cache| cache.memory.prompt.clone());
-        branches
-            .iter_mut()
-            .flat_map(|branch| &mut branch.memory)
-            .for_each(|memory| memory.prompt = last_prompt.clone());
-        let (longest, slots) =
-            request.layout.as_ref().map_or((request.block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
-        let sampler = Self {
-            model: model.clone(),
-            runner: Runner::new(context, network, request.grid, longest, slots, request.kept_channels)?,
-            solver: Solver::new(context, schedule, shape.iter().product())?,
-            branches,
-            sample: context.owned(Dtype::F32, &shape)?,
-            result: context.owned(Dtype::F32, &shape)?,
-            finished: start..start,
-            first_generated: start + request.given_frames(),
-            blocks_begun: 0,
-            step: None,
-            steered: false,
-            request,
-        };
+        branches.iter_mut().flat_map(|(_, memory)| memory).for_each(|memory| memory.prompt = last_prompt.clone());
+        let sampler = Self::new(context, model, request, schedule, branches, start)?;
         sampler.check_script(&sampler.request.script)?;
         if let Some((_, negative)) = &sampler.request.guidance {
             sampler.check_script(&Script::holding(negative.clone()))?;
@@ -124,6 +107,14 @@ impl Object for Sampler {
             .with("timesteps", self.solver.schedule.timesteps.clone())
             .with("prompt", self.request.script.cue(self.blocks_begun.saturating_sub(1)).prompt.text())
             .with("graphs", self.runner.graphs_recorded())
+    }
+
+    fn save(&self, _context: &Context) -> Result<Map> {
+        Ok(saving::save(self))
+    }
+
+    fn restore(context: &Context, model: &Arc<Wan>, task: &str, options: &Map, state: Saved) -> Result<Self> {
+        saving::restore(context, model, task == "stream", options, state)
     }
 
     fn reset(&mut self, context: &Context) -> Result<()> {
@@ -216,6 +207,36 @@ impl rillet_sdk::Sampler for Sampler {
 }
 
 impl Sampler {
+    /// `start` is how many frames the memories have seen.
+    fn new(
+        context: &Context,
+        model: &Arc<Wan>,
+        request: Request,
+        schedule: Schedule,
+        branches: Vec<(Conditioner, Option<Memory>)>,
+        start: usize,
+    ) -> Result<Self> {
+        let network = model.network(context)?;
+        let shape = request.grid.shape(request.block, network.config.out_channels);
+        let branch = |(text, memory)| Ok(Branch { text, memory, velocity: context.owned(Dtype::F32, &shape)? });
+        let (longest, slots) =
+            request.layout.as_ref().map_or((request.block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
+        Ok(Self {
+            model: model.clone(),
+            branches: branches.into_iter().map(branch).collect::<Result<_>>()?,
+            runner: Runner::new(context, network, request.grid, longest, slots, request.kept_channels)?,
+            solver: Solver::new(context, schedule, shape.iter().product())?,
+            sample: context.zeros(Dtype::F32, &shape)?,
+            result: context.zeros(Dtype::F32, &shape)?,
+            finished: start..start,
+            first_generated: start + request.given_frames(),
+            blocks_begun: 0,
+            step: None,
+            steered: false,
+            request,
+        })
+    }
+
     fn is_done(&self) -> bool {
         self.request.length.is_some_and(|length| self.finished.end >= length)
     }

@@ -1,0 +1,38 @@
+"""`rillet_storage`: saving and forking samplers, caches and decoders."""
+
+import os
+from ctypes import addressof, c_char, c_char_p, c_void_p, cast, sizeof
+from typing import Self
+
+from . import _abi
+from ._interrupts import interruptible
+from ._library import c_string, call
+from ._object import Object
+
+File = str | os.PathLike[str]
+
+
+def storage_of(saved: File | bytes) -> _abi.Storage:
+    """It borrows the bytes."""
+    if isinstance(saved, bytes):
+        return _abi.Storage(sizeof(_abi.Storage), None, cast(c_char_p(saved), c_void_p), len(saved))
+    return _abi.Storage(sizeof(_abi.Storage), c_string(os.fspath(saved), "the path"))
+
+
+class Stateful(Object):
+    def fork(self) -> Self:
+        """Another that goes on from here. The two share their caches' memory until either writes."""
+        return type(self)(interruptible(lambda: self._child(self._KIND, f"{self._KIND}_fork")), self._place)
+
+    def save(self, path: File) -> None:
+        """Writes its whole state. The file is replaced whole, or not at all."""
+        call(f"{self._KIND}_save", self._handle, storage_of(os.fsdecode(path)))
+
+    def to_bytes(self) -> bytes:
+        """What `save` would write."""
+        storage = _abi.Storage(sizeof(_abi.Storage))
+        call(f"{self._KIND}_save", self._handle, storage)
+        buffer = (c_char * storage.used)()
+        storage.buffer, storage.buffer_size = addressof(buffer), len(buffer)
+        call(f"{self._KIND}_save", self._handle, storage)
+        return buffer.raw

@@ -1,0 +1,238 @@
+//! One tensor of a weight file, and reading it as it is stored.
+
+use super::codecs::Codec;
+use super::file::{OpenFile, Runs};
+use super::scales;
+use crate::device::{Queue, Recipe};
+use rillet_abi::WeightPart;
+use rillet_base::{Dtype, MAX_RANK, Result, Tensor, bail, ensure, error, part_of, part_shape};
+use std::ops::Range;
+use std::sync::Arc;
+use xxhash_rust::xxh3::Xxh3;
+
+/// What goes to a GPU at a time, through host memory.
+const PIECE_BYTES: usize = 16 << 20;
+const SAMPLE_BYTES: usize = 2048;
+
+pub struct Entry {
+    pub shape: Vec<usize>,
+    /// The file's own name for a type that cannot be read.
+    pub dtype: Result<Dtype, String>,
+    pub(super) data: Data,
+}
+
+#[derive(Clone)]
+pub struct Place {
+    pub file: Arc<OpenFile>,
+    pub bytes: Range<usize>,
+}
+
+pub enum Data {
+    Dense(Place),
+    /// In elements.
+    Strided(Place, Vec<usize>),
+    /// It reads as f32, as does the next.
+    Coded(Place, &'static Codec),
+    Scaled {
+        values: Box<Entry>,
+        scales: Box<Entry>,
+    },
+    Recipe(Recipe),
+    /// A packed file has it only in other forms.
+    Replaced,
+}
+
+/// What is read of a tensor.
+#[derive(Clone, Copy)]
+pub enum Selection<'a> {
+    All,
+    Rows(&'a [usize]),
+    Part(WeightPart),
+}
+
+fn check_rank(shape: &[usize]) -> Result<()> {
+    ensure!(shape.len() <= MAX_RANK, Unsupported, "it has {} dimensions; the most is {MAX_RANK}", shape.len());
+    Ok(())
+}
+
+impl Place {
+    /// Keeps the bytes that a tensor of this shape needs. `None` is more than can be counted.
+    fn narrowed(self, needed: Option<usize>, shape: &[usize]) -> Result<Self> {
+        let needed = needed.filter(|needed| self.bytes.end <= self.file.length && *needed <= self.bytes.len());
+        let needed = needed.ok_or_else(|| error!(BadFile, "its shape {shape:?} reaches beyond its data"))?;
+        Ok(Self { bytes: self.bytes.start..self.bytes.start + needed, ..self })
+    }
+
+    fn read_to_host(&self, queue: &Queue, runs: Runs, skipped: usize, to: &Tensor) -> Result<()> {
+        assert!(to.on_host() && to.is_dense());
+        // SAFETY: every caller has just made this tensor, so nothing else is using its bytes.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(to.data(), to.bytes()) };
+        self.file.read(&queue.device.threads, Runs { start: self.bytes.start + runs.start, ..runs }, skipped, bytes)
+    }
+
+    fn read(&self, queue: &Queue, runs: Runs, to: &Tensor) -> Result<()> {
+        if to.on_host() {
+            return self.read_to_host(queue, runs, 0, to);
+        }
+        let (total, to) = (to.bytes(), to.reinterpret(Dtype::U8, &[to.bytes()]));
+        let buffer = Tensor::host_zeros(Dtype::U8, &[total.min(PIECE_BYTES)])?;
+        (0..total).step_by(PIECE_BYTES).try_for_each(|first| {
+            let piece = buffer.slice(0, 0..PIECE_BYTES.min(total - first));
+            self.read_to_host(queue, runs, first, &piece)?;
+            queue.copy(&piece, &to.slice(0, first..first + piece.bytes()))
+        })
+    }
+}
+
+impl Entry {
+    pub(super) fn plain(place: Place, dtype: Dtype, shape: Vec<usize>, strides: Option<Vec<usize>>) -> Result<Self> {
+        check_rank(&shape)?;
+        let dense = Tensor::bytes_for(dtype, &shape).ok();
+        let is_dense = |strides: &[usize]| {
+            let axes = (0..shape.len()).filter(|axis| shape[*axis] > 1);
+            strides.len() == shape.len()
+                && axes.into_iter().all(|axis| strides[axis] == shape[axis + 1..].iter().product::<usize>())
+        };
+        let data = match strides.filter(|strides| dense.is_some_and(|bytes| bytes > 0) && !is_dense(strides)) {
+            None => Data::Dense(place.narrowed(dense, &shape)?),
+            Some(strides) => {
+                let mut axes = shape.iter().zip(&strides);
+                let last =
+                    axes.try_fold(0usize, |last, (side, stride)| last.checked_add((side - 1).checked_mul(*stride)?));
+                let reach = last.and_then(|last| last.checked_add(1)?.checked_mul(dtype.size()));
+                Data::Strided(place.narrowed(reach.filter(|_| strides.len() == shape.len()), &shape)?, strides)
+            }
+        };
+        Ok(Self { shape, dtype: Ok(dtype), data })
+    }
+
+    pub(super) fn coded(place: Place, codec: &'static Codec, shape: Vec<usize>) -> Result<Self> {
+        check_rank(&shape)?;
+        let elements = Tensor::bytes_for(Dtype::F32, &shape).ok().map(|bytes| bytes / 4);
+        let needed = elements.and_then(|elements| elements.div_ceil(codec.elements).checked_mul(codec.bytes));
+        Ok(Self { data: Data::Coded(place.narrowed(needed, &shape)?, codec), shape, dtype: Ok(Dtype::F32) })
+    }
+
+    pub(super) fn unreadable(dtype: String, shape: Vec<usize>) -> Result<Self> {
+        check_rank(&shape).map(|()| Self { shape, dtype: Err(dtype), data: Data::Replaced })
+    }
+
+    /// Whether its type is only what it is decoded to.
+    pub fn is_decoded(&self) -> bool {
+        matches!(self.data, Data::Coded(..) | Data::Scaled { .. })
+    }
+
+    /// Hashes a small tensor whole, and the middle of any other.
+    pub(super) fn sample(&self, hasher: &mut Xxh3) -> Result<()> {
+        match &self.data {
+            Data::Dense(Place { file, bytes })
+            | Data::Strided(Place { file, bytes }, _)
+            | Data::Coded(Place { file, bytes }, _) => {
+                let count = bytes.len().min(SAMPLE_BYTES);
+                hasher.update(&file.bytes(bytes.start + (bytes.len() - count) / 2, count)?);
+            }
+            Data::Scaled { values, scales } => values.sample(hasher).and_then(|()| scales.sample(hasher))?,
+            Data::Recipe(Recipe { seed, center, spread }) => {
+                hasher.update(&[&seed.to_le_bytes()[..], &center.to_le_bytes(), &spread.to_le_bytes()].concat())
+            }
+            Data::Replaced => {}
+        }
+        Ok(())
+    }
+
+    /// New memory, on the host or the device. `shape` is the tensor's, but for sides of 1 in front.
+    pub(super) fn read(&self, queue: &Queue, dtype: Dtype, shape: &[usize], selection: Selection) -> Result<Tensor> {
+        let gather = |rows: &[usize], fill: &dyn Fn(usize, &Tensor) -> Result<()>| {
+            let gathered = Tensor::host_zeros(dtype, &[&[rows.len()], &shape[1..]].concat())?;
+            rows.iter().enumerate().try_for_each(|(index, row)| fill(*row, &gathered.at(0, index))).map(|()| gathered)
+        };
+        let whole = match (&self.data, selection) {
+            (Data::Replaced, _) => {
+                bail!(
+                    InvalidArgument,
+                    "it was packed with another precision, quantisation or adapter; pack the original model again"
+                )
+            }
+            (Data::Dense(place), Selection::Rows(rows)) => {
+                return gather(rows, &|row, to| place.read(queue, Runs::one(row * to.bytes(), to.bytes()), to));
+            }
+            (Data::Dense(place), Selection::Part(part)) => {
+                let (runs, read) = (runs_of_part(dtype, shape, part)?, queue.owned(dtype, &part_shape(shape, part))?);
+                return place.read(queue, runs, &read).map(|()| read);
+            }
+            (Data::Dense(place), Selection::All) => {
+                let read = queue.owned(dtype, shape)?;
+                return place.read(queue, Runs::one(0, read.bytes()), &read).map(|()| read);
+            }
+            (Data::Recipe(recipe), Selection::Rows(rows)) => {
+                return gather(rows, &|row, to| queue.synthesize(*recipe, row * to.elements(), to));
+            }
+            (Data::Recipe(recipe), _) => {
+                let made = queue.owned(dtype, shape)?;
+                queue.synthesize(*recipe, 0, &made).map(|()| made)?
+            }
+            (Data::Strided(place, strides), _) => {
+                let reach = Tensor::host_zeros(dtype, &[place.bytes.len() / dtype.size()])?;
+                place.read(queue, Runs::one(0, reach.bytes()), &reach)?;
+                queue.to_host(&reach.strided(0, &self.shape, bytemuck::cast_slice(strides)))?.reshape(shape)
+            }
+            (_, Selection::Rows(rows)) => return gather(rows, &|row, to| self.decode(queue, row * to.elements(), to)),
+            _ => {
+                let decoded = Tensor::host_zeros(Dtype::F32, shape)?;
+                self.decode(queue, 0, &decoded).map(|()| decoded)?
+            }
+        };
+        select(queue, whole, selection)
+    }
+
+    /// Fills new, dense f32 on the host with the elements from `first` on.
+    pub(super) fn decode(&self, queue: &Queue, first: usize, to: &Tensor) -> Result<()> {
+        assert!(to.on_host() && to.is_dense() && to.dtype() == Dtype::F32);
+        // SAFETY: checked above, and every caller has just made the tensor. Each use ends before the next begins.
+        let floats = || unsafe { std::slice::from_raw_parts_mut(to.data().cast::<f32>(), to.elements()) };
+        match &self.data {
+            Data::Coded(place, codec) => {
+                let blocks = first / codec.elements..(first + to.elements()).div_ceil(codec.elements);
+                let bytes = Tensor::host_zeros(Dtype::U8, &[blocks.len() * codec.bytes])?;
+                place.read(queue, Runs::one(blocks.start * codec.bytes, bytes.bytes()), &bytes)?;
+                codec.decode(&queue.device.threads, bytes.as_slice(), first % codec.elements, floats());
+            }
+            Data::Scaled { values, scales } => {
+                let factors = Tensor::host_zeros(Dtype::F32, &scales.shape)?;
+                scales.decode(queue, 0, &factors).and_then(|()| values.decode(queue, first, to))?;
+                scales::apply(&queue.device.threads, &self.shape, &factors, first, floats());
+            }
+            _ => {
+                let dtype = self.dtype.clone().map_err(|dtype| error!(Unsupported, "it is stored as {dtype}"))?;
+                let all = self.read(queue, dtype, &self.shape, Selection::All)?;
+                let wanted = all.reshape(&[all.elements()]).slice(0, first..first + to.elements());
+                queue.copy(&wanted.reshape(to.shape()), to)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn runs_of_part(dtype: Dtype, shape: &[usize], part @ WeightPart { axis, blocks, run }: WeightPart) -> Result<Runs> {
+    // The view checks the part, and is never read.
+    part_of(&Tensor::host_zeros(dtype, &vec![1; shape.len()])?.broadcast(shape), part)?;
+    let inner = dtype.size() * shape[axis + 1..].iter().product::<usize>();
+    Ok(Runs { start: run.start * inner, length: run.count * inner, stride: shape[axis] / blocks * inner })
+}
+
+/// A copy, since a view would keep the whole.
+pub fn select(queue: &Queue, whole: Tensor, selection: Selection) -> Result<Tensor> {
+    match selection {
+        Selection::All => Ok(whole),
+        Selection::Rows(rows) => {
+            let gathered = Tensor::host_zeros(whole.dtype(), &[&[rows.len()], &whole.shape()[1..]].concat())?;
+            let copy = |(index, row): (usize, &usize)| queue.copy(&whole.at(0, *row), &gathered.at(0, index));
+            rows.iter().enumerate().try_for_each(copy).map(|()| gathered)
+        }
+        Selection::Part(part) => {
+            let view = part_of(&whole, part)?;
+            let copy = queue.owned(whole.dtype(), view.shape())?;
+            queue.copy(&view, &copy).map(|()| copy.reshape(&part_shape(whole.shape(), part)))
+        }
+    }
+}
