@@ -130,6 +130,20 @@ typedef struct rillet_runtime rillet_runtime;
 // One request in flight. One thread at a time may use it, but any may cancel it.
 typedef struct rillet_sampler rillet_sampler;
 
+// Where saved state goes, or comes from: a file, or else the caller's buffer.
+typedef struct rillet_storage {
+    // `sizeof(rillet_storage)`.
+    size_t size;
+    // A save replaces this file whole, or not at all.
+    const char *path;
+    // Host memory. A save with neither this nor a path only sets `used`.
+    void *buffer;
+    // Bytes in `buffer`. A load ignores any that follow the state.
+    size_t buffer_size;
+    // A save sets it to the bytes that the state takes.
+    size_t used;
+} rillet_storage;
+
 // Where memory lives. Same layout as `DLDevice`.
 typedef struct rillet_device {
     // A `RILLET_DEVICE_*` value.
@@ -189,7 +203,8 @@ typedef struct rillet_frames {
 } rillet_frames;
 
 // A runtime's callbacks. Either may be NULL. They may run on any thread, several at once, while the runtime or any
-// of its objects lives, and must not call those.
+// of its objects lives. They may use options and errors, cancel a sampler, and release a handle, which then goes once
+// no call is running. Any other call from them gets `RILLET_ERROR_STATE`.
 typedef struct rillet_callbacks {
     // `sizeof(rillet_callbacks)`.
     size_t size;
@@ -238,6 +253,14 @@ struct rillet_error *rillet_cache_truncate(struct rillet_cache *cache, size_t le
 // has the same weights.
 struct rillet_error *rillet_cache_export(struct rillet_cache *cache, struct rillet_options **contents);
 
+// Writes the whole cache.
+struct rillet_error *rillet_cache_save(struct rillet_cache *cache, struct rillet_storage *storage);
+
+// Makes a cache from one that was saved with this model.
+struct rillet_error *rillet_cache_load(const struct rillet_model *model,
+                                       const struct rillet_storage *storage,
+                                       struct rillet_cache **cache);
+
 // Gives what the cache holds, as its family tells it.
 struct rillet_error *rillet_cache_describe(struct rillet_cache *cache, struct rillet_options **description);
 
@@ -262,6 +285,17 @@ struct rillet_error *rillet_decoder_take(struct rillet_decoder *decoder, struct 
 // Drops the waiting pictures and starts a new video. It also mends a decoder that has failed.
 struct rillet_error *rillet_decoder_reset(struct rillet_decoder *decoder);
 
+// Makes a decoder at the same point of the video. No picture may be waiting.
+struct rillet_error *rillet_decoder_fork(struct rillet_decoder *decoder, struct rillet_decoder **fork);
+
+// Writes what the decoder remembers of its video. No picture may be waiting.
+struct rillet_error *rillet_decoder_save(struct rillet_decoder *decoder, struct rillet_storage *storage);
+
+// Makes a decoder from one that was saved with this model.
+struct rillet_error *rillet_decoder_load(const struct rillet_model *model,
+                                         const struct rillet_storage *storage,
+                                         struct rillet_decoder **decoder);
+
 // Gives the same entries as `rillet_sampler_describe`.
 struct rillet_error *rillet_decoder_describe(struct rillet_decoder *decoder, struct rillet_options **description);
 
@@ -275,8 +309,8 @@ const char *rillet_error_message(const struct rillet_error *error);
 
 void rillet_error_release(struct rillet_error *error);
 
-// Loads a model from a folder, or from a weight file and the folder that it lies in. Its files must not be changed in
-// place while it lives.
+// Loads a model from a folder, or from a weight file and the folder that it lies in. Its files may be renamed, replaced
+// or deleted while it lives. If one is changed in place, a part that has yet to be read fails with `RILLET_ERROR_BAD_FILE`.
 struct rillet_error *rillet_model_load(const struct rillet_runtime *runtime,
                                        const char *path,
                                        const struct rillet_options *options,
@@ -295,8 +329,10 @@ struct rillet_error *rillet_model_derive(const struct rillet_model *model,
                                          const struct rillet_options *options,
                                          struct rillet_model **derived);
 
-// Gives `family`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the family adds.
-struct rillet_error *rillet_model_describe(const struct rillet_model *model, struct rillet_options **description);
+// Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the
+// family adds.
+struct rillet_error *rillet_model_describe(const struct rillet_model *model,
+                                           struct rillet_options **description);
 
 // Runs a stateless task, such as encoding text, and waits for it. Tensors among the outputs are on the host.
 struct rillet_error *rillet_model_run(const struct rillet_model *model,
@@ -438,6 +474,17 @@ struct rillet_error *rillet_sampler_reset(struct rillet_sampler *sampler);
 struct rillet_error *rillet_sampler_fork_cache(struct rillet_sampler *sampler,
                                                const char *name,
                                                struct rillet_cache **cache);
+
+// Makes a sampler that goes on from the same step. The two share their caches' memory until either writes.
+struct rillet_error *rillet_sampler_fork(struct rillet_sampler *sampler, struct rillet_sampler **fork);
+
+// Writes the whole request, after any step. It waits for the queued steps.
+struct rillet_error *rillet_sampler_save(struct rillet_sampler *sampler, struct rillet_storage *storage);
+
+// Makes a sampler from one that was saved with this model.
+struct rillet_error *rillet_sampler_load(const struct rillet_model *model,
+                                         const struct rillet_storage *storage,
+                                         struct rillet_sampler **sampler);
 
 // Gives `task`, `options` (those in force at the start), `attention_backends` (those that have run), `failure`, and
 // what the family adds.

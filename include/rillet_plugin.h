@@ -76,6 +76,9 @@ struct rillet_context;
 // `data` is a cache that this family made for this model.
 #define RILLET_VALUE_CACHE 9
 
+// `data` is a `rillet_kv`. Only an object's state has these.
+#define RILLET_VALUE_KV 10
+
 // Keeps memory alive.
 typedef struct rillet_buffer rillet_buffer;
 
@@ -392,12 +395,12 @@ typedef struct rillet_weight_info {
     const int64_t *shape;
 } rillet_weight_info;
 
-// A low-rank update: `weight += scale * up · down`.
+// An update of a weight: `weight += scale * up · down`. Axes after a factor's first count as one.
 typedef struct rillet_adapter {
     const struct rillet_weights *weights;
     // The name of a `[rank, in]` tensor.
     const char *down;
-    // The name of an `[out, rank]` tensor.
+    // The name of an `[out, rank]` tensor. With NULL, `down` is the whole difference.
     const char *up;
     float scale;
 } rillet_adapter;
@@ -413,15 +416,15 @@ typedef struct rillet_weight_part {
 typedef struct rillet_weight_request {
     size_t size;
     const char *name;
-    // The shape that it must have in the file.
+    // The shape that it must have in the file, which may lack sides of 1 in front.
     const int64_t *shape;
     int32_t ndim;
-    // The type wanted. Zero asks for what suits `matmul` and `convolve`: the stored type on the CPU, with no copy where
-    // possible, and the context's on CUDA.
+    // The type wanted. Zero asks for what suits `matmul` and `convolve`: the context's on CUDA and for
+    // a tensor that is stored quantised, and else the stored type.
     rillet_dtype dtype;
     // Optional: `ndim` axes of the stored tensor, in the order wanted.
     const int32_t *axes;
-    // Optional: the indices along the first axis to read, in place of all. Not with adapters.
+    // Optional: the indices along the first axis to read, in place of all.
     const int64_t *rows;
     size_t row_count;
     // Merged in f32 before the conversion.
@@ -546,6 +549,11 @@ typedef struct rillet_host {
                                struct rillet_kv **kv);
     // Makes a store that shares every row with `kv` until one of the two reserves it. It waits for earlier writes.
     rillet_error *(*kv_fork)(struct rillet_context *context, struct rillet_kv *kv, struct rillet_kv **fork);
+    // Gives `kv` the rows of `saved`, a store among an object's state, and their number. The two must have one shape.
+    rillet_error *(*kv_restore)(struct rillet_context *context,
+                                struct rillet_kv *kv,
+                                const struct rillet_kv *saved,
+                                size_t *rows);
     // Makes rows writable: missing ones are added as one extent of zeros, and shared ones are copied. Small extents
     // may be joined. `generation` changes whenever rows move, which outdates graphs.
     rillet_error *(*kv_reserve)(struct rillet_context *context,
@@ -602,6 +610,8 @@ typedef struct rillet_host {
     rillet_error *(*weights_open)(const struct rillet_source *source, const char *path, struct rillet_weights **weights);
     // Describes a tensor until the file is released; NULL past the last one.
     const struct rillet_weight_info *(*weights_info)(const struct rillet_weights *weights, size_t index);
+    // A hash of every name and shape, and of a sample of every tensor. It is the same in every version.
+    uint64_t (*weights_digest)(const struct rillet_weights *weights);
     // Gives read-only dense memory, its type, and the buffer that keeps it alive.
     rillet_error *(*weights_read)(struct rillet_context *context,
                                   const struct rillet_weights *weights,
@@ -663,7 +673,8 @@ typedef struct rillet_family {
     uint32_t (*claim)(struct rillet_context *context,
                       const struct rillet_source *source,
                       const struct rillet_value *options);
-    // Its result describes the model. There, `defaults` maps a task to values that replace the schema's defaults.
+    // Its result describes the model. There, `defaults` maps a task to values that replace the schema's defaults, and
+    // the string `identity` tells these weights from any others that saved state would not suit.
     rillet_error *(*load)(struct rillet_context *context,
                           const struct rillet_source *source,
                           const struct rillet_value *options,
@@ -675,7 +686,7 @@ typedef struct rillet_family {
                          const char *task,
                          const struct rillet_value *options);
     // Optional: makes a model that differs from `parent` by the schema's `derive` options, and shares the rest. Either may
-    // be released first.
+    // be released first. Its result replaces entries of the description.
     rillet_error *(*derive)(struct rillet_context *context,
                             const void *parent,
                             const struct rillet_value *options,
@@ -701,6 +712,17 @@ typedef struct rillet_lifecycle {
     rillet_error *(*describe)(struct rillet_context *context, void *object);
     // Optional: goes back to the start.
     rillet_error *(*reset)(struct rillet_context *context, void *object);
+    // Optional: its result is the object's whole state. With it and `restore`, the core saves, loads and forks the object.
+    rillet_error *(*save)(struct rillet_context *context, void *object);
+    // Makes an object from what `save` gave, perhaps in another process, version or precision. The options are those that
+    // the first was made with, less their tensors and caches. The state's tensors are on the host. It may come from a file,
+    // so check it.
+    rillet_error *(*restore)(struct rillet_context *context,
+                             const void *model,
+                             const char *task,
+                             const struct rillet_value *options,
+                             const struct rillet_value *state,
+                             void **object);
 } rillet_lifecycle;
 
 // The extension `rillet.sampler/1`, for tasks of the kind `sampler`.
@@ -778,7 +800,7 @@ typedef struct rillet_attention_backend {
     // 1 when it can write an FP8 `out`. Else it is asked for the context's type, and the core converts.
     uint32_t writes_fp8;
     // Optional: the bytes that this many rows take in the backend's own 8-bit form, or 0 if it has none for these heads on
-    // this device. Zero bytes must stand for rows of zeros.
+    // this device. Zero bytes must stand for rows of zeros. Saved state holds the form, so it must never change.
     size_t (*packed_bytes)(struct rillet_context *context, size_t rows, size_t heads, size_t head_size);
     // Writes the extent's keys and values to its `packed`, from `packed_row` on. Here they are real tensors. Other rows may
     // change by rounding.

@@ -1,5 +1,17 @@
+import os
+
 import pytest
-from support import ROOT, run
+from support import BUILD, ROOT, run
+
+
+@pytest.fixture(scope="module")
+def built_library():
+    """Makes the Python package use it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RILLET_LIBRARY", str(BUILD / "librillet.so"))
+        # So that what the package adds is undone.
+        patch.setenv("RILLET_CUDA_PATH", os.environ.get("RILLET_CUDA_PATH", ""))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import gguf
+import numpy as np
 import torch
 from baseline import recipe
 from safetensors.torch import load_file, save_file
@@ -73,3 +75,20 @@ def write_checkpoint(name, folder):
             state = {key: state}
         torch.save(state, path)
     return folder
+
+
+def write_gguf(path, tensors):
+    """Each tensor is its data, and its type unless that is the array's own."""
+    writer = gguf.GGUFWriter(path, "wan")
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def wan_velocity(model):
+    """One pass of a tiny network of 48 channels, on fixed inputs."""
+    latents, text = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(2, 48, 2, 4), (3, 128)])
+    return model.run("forward", latents=latents, timesteps=np.float32([900, 400]), prompt_embeds=text)["velocity"]

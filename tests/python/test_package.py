@@ -20,18 +20,11 @@ from rillet._tensors import Borrowed, dense_tensor
 from safetensors.numpy import load_file
 from support import BUILD, CHECKPOINTS, GOLDEN, ROOT, run
 
+pytestmark = pytest.mark.usefixtures("built_library")
+
 WAN, BAGEL = CHECKPOINTS / "longlive2-tiny", GOLDEN / "bagel/checkpoints/tiny"
 SMALL = {"width": 64, "height": 32}
 HEADER = (ROOT / "include/rillet.h").read_text()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def built_library():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RILLET_LIBRARY", str(BUILD / "librillet.so"))
-        # So that what the package adds is undone.
-        patch.setenv("RILLET_CUDA_PATH", os.environ.get("RILLET_CUDA_PATH", ""))
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -286,3 +279,20 @@ thread.start(), thread.join(), say()
         sys.executable, "-c", script, env=os.environ | {"PYTHONPATH": str(ROOT / "bindings/python")}, timeout=120
     ).splitlines()
     assert len(lines) == 3 and len(set(lines)) == 1
+
+
+def test_a_stream_goes_on_in_a_new_process(wan, fox, tmp_path):
+    with wan.stream("A fox.", **SMALL) as video:
+        seen = len(next(video))
+        video.sampler.step()
+        video.sampler.save(tmp_path / "sampler")
+        (tmp_path / "decoder").write_bytes(video.decoder.fork().to_bytes())
+    script = f"""
+import pathlib, sys, rillet
+model = rillet.load({str(WAN)!r}, device="cpu")
+sampler, decoder = model.load_sampler("sampler"), model.load_decoder(pathlib.Path("decoder").read_bytes())
+decoder.push(sampler.view(next(step.ready for step in sampler if step.ready)))
+sys.stdout.buffer.write(decoder.take().tobytes())
+"""
+    pictures = run(sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT / "bindings/python")})
+    assert pictures == fox[seen : seen + 32].tobytes()

@@ -19,5 +19,6 @@ mod ranks;
 mod reasoning;
 mod refusals;
 mod sanitized;
+mod saving;
 mod steering;
 mod training;

@@ -403,3 +403,21 @@ fn a_packed_model_is_read_in_parts() {
         split.iter().for_each(|latents| assert_close(Device::Cpu, latents, &whole));
     }
 }
+
+#[test]
+fn each_rank_saves_and_loads_its_own_share() {
+    let request = || small_stream(json!({"prompt": "a"}));
+    let shares = on_threads(2, |_, runtime| {
+        let runtime = Device::Cpu.runtime(runtime);
+        let models = [(); 2].map(|()| runtime.load(&checkpoint("longlive2-tiny"), &json!({})).unwrap());
+        crate::saving::assert_goes_on(&models, "stream", &request(), 5, &|_, _| ());
+        models[0].sampler("stream", &request()).unwrap().to_bytes().unwrap()
+    });
+    let alone = Sampler::from_bytes(&Device::Cpu.load("longlive2-tiny"), &shares[1]);
+    assert_mentions(&refusal(alone, abi::ERROR_INVALID_ARGUMENT), &["saved by rank 1 of", "this is one rank"]);
+    on_threads(2, |_, runtime| {
+        let model = Device::Cpu.runtime(runtime).load(&checkpoint("longlive2-tiny"), &json!({})).unwrap();
+        assert_mentions(&refusal(Sampler::from_bytes(&model, &shares[0]), abi::ERROR_INVALID_ARGUMENT), &["rank 0 of"]);
+        model.sampler("stream", &request()).unwrap().advance().unwrap();
+    });
+}
