@@ -58,6 +58,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let mut decoder = decodes.then(|| request.model.decoder(&Options::new(&decoder_options)?)).transpose()?;
 
     let start = Instant::now();
+    let _stops: Vec<_> = samplers.iter().map(crate::interrupt::cancels).collect();
     finish(&mut samplers)?;
     for (take, (sampler, destination)) in (0..).zip(samplers.iter_mut().zip(destinations)) {
         let latents = sampler.read("latents")?;

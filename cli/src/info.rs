@@ -56,6 +56,8 @@ fn report(description: &Json, device: &str, runtime: &Json) -> Vec<String> {
         ));
     }
 
+    lines.extend(description.get("plan").map(plan).unwrap_or_default());
+
     lines.push("\nOptions of the runtime".into());
     lines.extend(options(runtime, &Json::Null));
     lines.push("\nOptions of loading".into());
@@ -65,6 +67,22 @@ fn report(description: &Json, device: &str, runtime: &Json) -> Vec<String> {
         lines.extend(options(&task["options"], &description["defaults"][name]));
     }
     lines
+}
+
+fn plan(plan: &Json) -> Vec<String> {
+    let measures = [
+        ("release_encoders", "encoders are read for each use, and released"),
+        ("tile_decoder", "the decoder works in tiles"),
+        ("stream_layers", "layers are streamed, and as many stay on the device as there is room for"),
+    ];
+    let taken: Vec<_> =
+        measures.iter().filter(|(name, _)| plan[name] == true).map(|(_, text)| format!("  {text}")).collect();
+    let [peak, room] = ["peak_bytes", "available_bytes"].map(|name| gigabytes(&plan[name]));
+    let verdict = if plan["fits"] == true { "" } else { ", so only a smaller request can fit" };
+    let summary = format!(
+        "\nPlan for a request of the usual size\n  it needs about {peak:.2} GB, of {room:.2} GB available{verdict}"
+    );
+    [vec![summary], if taken.is_empty() { vec!["  every part stays in memory".into()] } else { taken }].concat()
 }
 
 fn options<'a>(schema: &'a Json, defaults: &'a Json) -> impl Iterator<Item = String> {

@@ -7,6 +7,7 @@ mod doctor;
 mod hub;
 mod image;
 mod info;
+mod interrupt;
 mod live;
 mod motion;
 mod output;
@@ -67,6 +68,10 @@ fn main() -> ExitCode {
     };
     console::speak(true);
     console::CONSOLE.clear();
+    if let Some(code) = interrupt::exit_code() {
+        console::CONSOLE.say("interrupted");
+        return code.into();
+    }
     match outcome {
         // A reader that has seen enough, such as a player or `head`, is no failure.
         Err(error) if !console::is_closed_pipe(&error) => {

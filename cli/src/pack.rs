@@ -38,6 +38,7 @@ fn run_as(Arguments { model, output, flags }: &Arguments, rank: &Rank) -> Result
     if !parts.is_empty() {
         options["parts"] = parts.into();
     }
+    crate::interrupt::watch();
     session.runtime.pack(model, &options, output)?;
     CONSOLE.say(&format!("{}: packed", output.display()));
     Ok(())

@@ -1,14 +1,21 @@
 //! Reading a picture from a file.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use image::{DynamicImage, ImageDecoder, ImageReader};
 use rillet_rs::{Data, Tensor};
 use std::path::Path;
+
+const MOST_PIXELS: u64 = 1 << 28;
 
 /// Bytes `[height, width, 4]`, turned as the camera was held.
 pub fn read(path: &Path) -> Result<Tensor> {
     let decode = || -> Result<DynamicImage> {
         let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
+        let (width, height) = decoder.dimensions();
+        ensure!(
+            u64::from(width) * u64::from(height) <= MOST_PIXELS,
+            "it is {width}x{height}, and the most is {MOST_PIXELS} pixels"
+        );
         let orientation = decoder.orientation()?;
         let mut picture = DynamicImage::from_decoder(decoder)?;
         picture.apply_orientation(orientation);

@@ -1,9 +1,9 @@
 //! `rillet video`
 
-use crate::console::{CONSOLE, items, plain};
+use crate::console::{CONSOLE, gigabytes, items, plain};
 use crate::output::{Container, Destination, Format, Writer, labelled};
-use crate::picture;
 use crate::setup::{Flags, Session, parse_size};
+use crate::{interrupt, picture};
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Decoder, Model, Options, Rank, Sampler};
 use serde_json::{Value as Json, json};
@@ -204,6 +204,13 @@ impl Studio<'_> {
         });
         let (mut sampler, mut decoder) = (sampler?, decoder??);
         let (request, wanted) = (sampler.describe()?, job.options["pixel_frames"].as_u64());
+        // A stream that does not fit fails at its first block, but a clip only once it is all denoised.
+        ensure!(
+            request["plan"]["fits"] != false || self.task == "stream" || self.elsewhere.is_some(),
+            "making and decoding this clip needs about {:.2} GB, and {:.2} GB is available; lower --size or --frames, or use --decoder-device",
+            gigabytes(&request["plan"]["peak_bytes"]),
+            gigabytes(&request["plan"]["available_bytes"])
+        );
         let number =
             |value: &Json| value.as_u64().map(|number| number as usize).context("the model does not make video");
         let format = Format {
@@ -214,8 +221,8 @@ impl Studio<'_> {
         let mut writer = Writer::start(container, destination, format, wanted)?;
 
         let start = Instant::now();
-        stream(&mut sampler, &mut decoder, &mut writer, &request, self.elsewhere.is_some())?;
-        let (pictures, seconds) = (writer.finish()?, start.elapsed().as_secs_f64());
+        let work = stream(&mut sampler, &mut decoder, &mut writer, &request, self.elsewhere.is_some());
+        let (pictures, seconds) = (writer.finish_after(work)?, start.elapsed().as_secs_f64());
         let Format { width, height, fps } = format;
         CONSOLE.say(&format!(
             "{}: {pictures} pictures of {width}x{height} at {fps} a second, made in {seconds:.1} s",
@@ -235,7 +242,7 @@ fn stream(
 ) -> Result<()> {
     let (steps, total) = (items(&request["timesteps"]).count() as u64, request["total_latent_frames"].as_u64());
     let block = request["options"]["num_frame_per_block"].as_u64().or(total).unwrap_or(1);
-    let (mut taken_steps, mut in_flight) = (0, 0);
+    let (_stops, mut taken_steps, mut in_flight) = (interrupt::cancels(sampler), 0, 0);
     loop {
         CONSOLE.show("denoising", taken_steps, total.map(|total| total.div_ceil(block) * steps));
         let step = sampler.step()?;

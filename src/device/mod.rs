@@ -5,9 +5,11 @@ mod arena;
 pub mod cpu;
 pub mod cuda;
 mod memory;
+mod parking;
 mod requests;
 
 pub use memory::Ledger;
+pub use parking::{Loan, Parked, Parking};
 pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
 
 use crate::cache::Prefixes;
@@ -25,6 +27,7 @@ pub struct Device {
     pub ledger: Arc<Ledger>,
     /// They give way to any allocation that would otherwise fail.
     pub prefixes: Prefixes,
+    pub parking: Parking,
     pub gpu: Option<Arc<cuda::Gpu>>,
 }
 
@@ -33,13 +36,16 @@ impl Device {
         self.gpu.as_ref().map_or(HOST, |gpu| abi::Device { kind: abi::DEVICE_CUDA, index: gpu.index })
     }
 
+    fn free_bytes(&self) -> Result<usize> {
+        self.gpu.as_ref().map_or_else(|| Ok(platform::available_memory()), |gpu| gpu.available_bytes())
+    }
+
     pub fn available_bytes(&self) -> Result<usize> {
-        let free = self.gpu.as_ref().map_or_else(|| Ok(platform::available_memory()), |gpu| gpu.available_bytes())?;
         let allowed = self
             .ledger
             .budget
             .map_or(usize::MAX, |budget| budget.saturating_sub(self.ledger.used.load(Ordering::Relaxed)));
-        Ok(free.min(allowed).saturating_add(self.prefixes.bytes()))
+        Ok(self.free_bytes()?.min(allowed).saturating_add(self.prefixes.bytes() + self.parking.kept_bytes()))
     }
 
     /// Makes the CUDA context current on this thread until the guard drops.
@@ -70,9 +76,16 @@ impl Queue {
                 None => memory::allocate_host(charge),
             }
         };
-        match attempt() {
-            Err(error) if error.kind == ErrorKind::OutOfMemory && self.device.prefixes.evict_all() => attempt(),
-            outcome => outcome,
+        let Device { ledger, parking, prefixes, .. } = &*self.device;
+        while ledger.used.load(Ordering::Relaxed).saturating_add(bytes) > self.device.parking_limit()
+            && parking.evict_one()
+        {}
+        loop {
+            match attempt() {
+                Err(error) if error.kind == ErrorKind::OutOfMemory && (prefixes.evict_all() || parking.evict_one()) => {
+                }
+                outcome => return outcome,
+            }
         }
     }
 

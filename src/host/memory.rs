@@ -1,9 +1,11 @@
 //! Allocating, copying and waiting.
 
 use super::{give, release, tensor, with_context};
+use crate::device::{Loan, Parked};
 use rillet_abi as abi;
-use rillet_base::{Owner, bail, ffi};
+use rillet_base::{Owner, bail, error, ffi};
 use std::ffi::{c_char, c_void};
+use std::sync::Arc;
 
 pub unsafe extern "C" fn allocate(
     context: *mut abi::Context,
@@ -33,6 +35,58 @@ pub unsafe extern "C" fn allocate(
 pub unsafe extern "C" fn buffer_release(buffer: *mut abi::Buffer) {
     // SAFETY: every buffer is an `Owner`.
     unsafe { release::<Owner, _>(buffer) }
+}
+
+pub unsafe extern "C" fn parked_create(
+    context: *mut abi::Context,
+    from: *const abi::Tensor,
+    parked: *mut *mut abi::Parked,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            ffi::output(parked, "parked")?.write(give(Parked::new(&context.queue, &tensor(from)?)?));
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn parked_fetch(
+    context: *mut abi::Context,
+    parked: *const abi::Parked,
+    buffer: *mut *mut abi::Buffer,
+    data: *mut *mut c_void,
+    lifetime: *mut u32,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let (buffer, data, lifetime) =
+                (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(lifetime, "lifetime")?);
+            context.queue.cuda.iter().try_for_each(|cuda| cuda.decline_recording("streamed layers"))?;
+            let (address, owner, passing) =
+                ffi::reference(parked.cast::<Arc<Parked>>(), "parked")?.fetch(&context.queue)?;
+            buffer.write(give::<Owner, _>(owner));
+            data.write(address.cast());
+            lifetime.write(if passing { abi::MEMORY_SCRATCH } else { abi::MEMORY_OWNED });
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn parked_wait(context: *mut abi::Context, buffer: *const abi::Buffer) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header, and every buffer is an `Owner`.
+    unsafe {
+        with_context(context, |_| {
+            let loan = ffi::reference(buffer.cast::<Owner>(), "the buffer")?.downcast_ref::<Loan>();
+            loan.ok_or_else(|| error!(InvalidArgument, "the buffer is not that of a fetch"))?.wait()
+        })
+    }
+}
+
+pub unsafe extern "C" fn parked_release(parked: *mut abi::Parked) {
+    // SAFETY: `parked_create` made it.
+    unsafe { release::<Arc<Parked>, _>(parked) }
 }
 
 pub unsafe extern "C" fn copy(

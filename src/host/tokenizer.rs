@@ -3,8 +3,10 @@
 use super::give;
 use crate::api::error::report;
 use rillet_abi as abi;
-use rillet_base::{Result, error, ffi};
+use rillet_base::{Result, ensure, error, ffi};
 use tokenizers::{DecoderWrapper, Tokenizer};
+
+const LONGEST_TEXT: usize = 4 << 20;
 
 pub unsafe extern "C" fn create(json: *const u8, bytes: usize, made: *mut *mut abi::Tokenizer) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
@@ -43,6 +45,11 @@ pub unsafe extern "C" fn encode(
     report(|| unsafe {
         let (tokenizer, count) =
             (ffi::reference(tokenizer.cast::<Tokenizer>(), "the tokenizer")?, ffi::output(count, "count")?);
+        ensure!(
+            text_bytes <= LONGEST_TEXT,
+            InvalidArgument,
+            "a text of {text_bytes} bytes is too long; the most is {LONGEST_TEXT}"
+        );
         let text = str::from_utf8(ffi::slice(text, text_bytes, "the text")?)
             .map_err(|_| error!(InvalidArgument, "the text is not UTF-8"))?;
         let encoding =

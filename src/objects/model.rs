@@ -117,7 +117,9 @@ impl Model {
         let source = Arc::new(source);
         given.set("family", Self::load_from(runtime, source.clone(), path, &given)?.family.name);
         // These would make the next load depend on how and where this one ran.
-        given.0.retain(|name, _| name != "parts" && (name != "precision" || chose_precision));
+        given.0.retain(|name, _| {
+            !["parts", "stream_layers"].contains(&name.as_str()) && (name != "precision" || chose_precision)
+        });
 
         let still_open = || error!(Internal, "the family kept a weight file open");
         let mut source = Arc::into_inner(source).ok_or_else(still_open)?;

@@ -5,7 +5,7 @@ use crate::cache::Prefixes;
 use crate::comm::World;
 use crate::device::cpu::Threads;
 use crate::device::cuda::{self, Gpu, GpuSettings, libraries};
-use crate::device::{Device, Ledger};
+use crate::device::{Device, Ledger, Parking};
 use crate::platform;
 use crate::profile::Profile;
 use crate::registry::{Registry, Router};
@@ -84,6 +84,7 @@ impl Runtime {
             threads: Threads::new(options.count("threads"))?,
             ledger: Arc::new(Ledger { budget: options.count("memory_budget"), ..Ledger::default() }),
             prefixes: Prefixes::new(options.need("prefix_cache_bytes", Map::count)?),
+            parking: Parking::default(),
             gpu: open_gpu(&options, &callbacks)?.map(Arc::new),
         });
         options.set("device", device.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.index)));
@@ -129,11 +130,14 @@ impl Runtime {
     }
 
     pub fn describe(&self) -> Result<Map> {
-        let ledger = &self.device.ledger;
+        let Device { ledger, parking, .. } = &*self.device;
         let memory = Map::new()
             .with("used_bytes", ledger.used.load(Relaxed))
             .with("peak_bytes", ledger.peak.load(Relaxed))
-            .with("allocations", ledger.allocations.load(Relaxed));
+            .with("allocations", ledger.allocations.load(Relaxed))
+            .with("streamed_layer_bytes", parking.parked_bytes())
+            .with("kept_layer_bytes", parking.kept_bytes())
+            .with("fetched_bytes", parking.fetched_bytes.load(Relaxed));
         let gpu = self.device.gpu.as_ref().map(|gpu| gpu.describe()).transpose()?;
         Ok(describe_plugins(&self.registry)
             .with("options", self.options.clone())

@@ -102,9 +102,7 @@ fn skeleton(arguments: &Arguments, description: &Json) -> Result<Vec<Joint>> {
     };
     let mut joints: Vec<Joint> = items(&description["skeleton"]).map(joint).collect::<Result<_>>()?;
     if let Some(path) = &arguments.offsets {
-        let read = || {
-            Ok(serde_json::from_str::<Vec<[f32; 3]>>(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?)
-        };
+        let read = || Ok(serde_json::from_str::<Vec<[f32; 3]>>(&rillet_base::read_text(path)?)?);
         let offsets = anyhow::Result::<_>::with_context(read(), || {
             format!("cannot read a list of [x, y, z] from {}", path.display())
         })?;
@@ -130,7 +128,7 @@ struct Take {
 
 impl Take {
     fn each_frame(&mut self, mut write: impl FnMut(&mut Sampler) -> Result<()>) -> Result<()> {
-        let mut written = 0;
+        let (_stops, mut written) = (crate::interrupt::cancels(&self.sampler), 0);
         while written < self.frames {
             if let Some(next) = self.prompts.pop_if(|next| next["frame"] == self.steps) {
                 self.sampler.update(&Options::new(&json!({"prompt": next["prompt"]}))?)?;
@@ -251,9 +249,9 @@ fn write_npy(take: &mut Take, destination: Destination, output: &str) -> Result<
 fn write_video(take: &mut Take, destination: Destination, mut scene: drawing::Scene, format: Format) -> Result<()> {
     let (mut writer, Format { width, height, .. }) =
         (Writer::start(Container::Mp4, destination, format, None)?, format);
-    take.each_frame(|sampler| {
+    let work = take.each_frame(|sampler| {
         let bytes = scene.draw(&positions(sampler)?, [width, height])?;
         writer.add_pictures(&Pictures { bytes: &bytes, width, height, first: 0, count: 1 })
-    })?;
-    writer.finish().map(drop)
+    });
+    writer.finish_after(work).map(drop)
 }

@@ -1,5 +1,6 @@
 //! A file that appears whole or not at all.
 
+use crate::interrupt;
 use anyhow::{Context, Result, ensure};
 use std::fs::File;
 use std::io::IsTerminal;
@@ -46,6 +47,7 @@ impl Destination {
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         ensure!(folder.is_dir(), "there is no folder {}", folder.display());
+        interrupt::watch();
         let usual = std::fs::Permissions::from_mode(0o666);
         let (file, partial) = tempfile::Builder::new()
             .prefix("rillet-")
@@ -53,7 +55,15 @@ impl Destination {
             .permissions(usual)
             .tempfile_in(folder)?
             .into_parts();
+        interrupt::removes(partial.to_path_buf());
         Ok(Self { file, path, partial: Some(partial) })
+    }
+
+    /// For work that was cut short, which must not take the place of a file that is there.
+    pub fn spare_existing(&mut self) {
+        let others = (1..).map(|count| labelled(&self.path, &format!("interrupted-{count}")));
+        let free = [self.path.clone()].into_iter().chain(others).find(|path| !path.exists());
+        self.path = free.filter(|_| self.partial.is_some()).unwrap_or(self.path.clone());
     }
 
     /// Puts the file in its place, once `write` has finished it.

@@ -2,7 +2,8 @@
 
 use super::destination::ending;
 use super::{Destination, mp4, tensors, y4m};
-
+use crate::console::CONSOLE;
+use crate::interrupt;
 use anyhow::{Context, Result, anyhow, bail};
 use rillet_rs::{Pictures, Tensor, abi};
 use std::path::Path;
@@ -110,8 +111,18 @@ impl Writer {
         outcome.with_context(|| format!("cannot write {}", self.destination.path.display()))
     }
 
-    /// Gives how many pictures the file has.
-    pub fn finish(mut self) -> Result<u64> {
+    /// Gives how many pictures the file has. If `work` was interrupted, the pictures so far still make a video.
+    pub fn finish_after(mut self, work: Result<()>) -> Result<u64> {
+        let Err(error) = work else { return self.finish() };
+        if interrupt::exit_code().is_some() && self.written > 0 {
+            self.destination.spare_existing();
+            let path = self.destination.path.clone();
+            CONSOLE.say(&format!("{}: the first {} pictures", path.display(), self.finish()?));
+        }
+        Err(error)
+    }
+
+    fn finish(mut self) -> Result<u64> {
         let encoder = self.join()?;
         self.destination.finish(|_| encoder.finish(&self.latents)).map(|()| self.written)
     }

@@ -22,6 +22,11 @@ pub const FP8_CONVOLUTIONS: u32 = 4;
 /// The bit of a row's label that says that the row saw the next one, so that no prefix can end at it.
 pub const LABEL_TIED: u64 = 0x8000_0000_0000_0000;
 
+/// Weights whose home is off the device. Any thread may fetch them.
+pub struct Parked {
+    _opaque: [u8; 0],
+}
+
 /// Keeps memory alive.
 pub struct Buffer {
     _opaque: [u8; 0],
@@ -113,6 +118,21 @@ pub struct Host {
     pub buffer_release: unsafe extern "C" fn(buffer: *mut Buffer),
     /// The bytes that can still be allocated, by the device and by the budget.
     pub memory_available: unsafe extern "C" fn(context: *mut Context, bytes: *mut usize) -> *mut Error,
+    /// Copies a dense tensor off the device: to pinned host memory, or for the CPU to a temporary file.
+    pub parked_create:
+        unsafe extern "C" fn(context: *mut Context, tensor: *const Tensor, parked: *mut *mut Parked) -> *mut Error,
+    /// Starts to bring its bytes back, beside the context's later work. Release `buffer` before the call into the plugin
+    /// returns. `lifetime` is `RILLET_MEMORY_OWNED` if the device has room to keep them for later fetches. A graph cannot hold this.
+    pub parked_fetch: unsafe extern "C" fn(
+        context: *mut Context,
+        parked: *const Parked,
+        buffer: *mut *mut Buffer,
+        data: *mut *mut c_void,
+        lifetime: *mut u32,
+    ) -> *mut Error,
+    /// Puts the context's later work behind a fetch.
+    pub parked_wait: unsafe extern "C" fn(context: *mut Context, buffer: *const Buffer) -> *mut Error,
+    pub parked_release: unsafe extern "C" fn(parked: *mut Parked),
     /// Copies between tensors of one shape that do not overlap, with any strides, converting between float types. A host
     /// source is free to change on return. A copy to the host waits.
     pub copy: unsafe extern "C" fn(context: *mut Context, from: *const Tensor, to: *const Tensor) -> *mut Error,

@@ -2,17 +2,22 @@
 
 use crate::config::Config;
 use crate::latent::{Canvas, Generation};
+use crate::painter::USUAL_SIDE;
 use crate::trunk::Understanding;
 use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
-use rillet_nn::{AnyPart, Checkpoint, Shared, Survey};
+use rillet_nn::{AnyPart, Checkpoint, Fit, Measures, Needs, Plan, Shared, bytes_of};
 use rillet_sdk::{Context, Map, Result, Source, ensure, error, unknown_name};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 const NETWORKS: [&str; 3] = ["ema.safetensors", "model.safetensors.index.json", "model.safetensors"];
 const VAE: &str = "ae.safetensors";
+const USUAL_ROWS: usize = 2048;
+/// About how many tensors of the trunk's width a pass holds, and how many values the decoder does for each pixel.
+const WIDE_TENSORS: usize = 6;
+const VALUES_A_PIXEL: usize = 1024;
 
 #[derive(Clone)]
 pub struct Bagel {
@@ -27,6 +32,19 @@ pub struct Bagel {
     vision: Shared<Vision>,
     encoder: Shared<vae::Encoder>,
     decoder: Shared<vae::Decoder>,
+    fit: Arc<Fit>,
+    /// For a request with no options, before anything was loaded.
+    plan: Option<Plan>,
+}
+
+/// What a request will do.
+#[derive(Clone, Copy)]
+pub struct Work {
+    /// Those of its contexts.
+    pub rows: usize,
+    /// The tokens of its picture, if it makes one, and its guidance branches.
+    pub tokens: usize,
+    pub branches: usize,
 }
 
 fn open_file(source: &Source, path: Option<&str>, usual: &[&str]) -> Result<Arc<Checkpoint>> {
@@ -48,7 +66,9 @@ impl Bagel {
         });
         let ([a, b, c], channels, room) =
             ([(); 3].map(|()| config.clone()), config.latent.map_or(0, |latent| latent.channels), canvas.clone());
-        let model = Self {
+        let mut model = Self {
+            fit: Fit::new(context, options.choice("stream_layers"))?.into(),
+            plan: None,
             max_context: options.count("max_context").unwrap_or(config.max_positions),
             vocabulary: Vocabulary::open(source, config.vocabulary).map(Arc::new),
             network: Shared::survey(context, &main, move |loader| Understanding::load(loader, &a)),
@@ -62,9 +82,10 @@ impl Bagel {
             canvas,
         };
         if let (Ok(main), true) = (&main, model.network.is_usable()) {
-            main.report_unused(context, &Survey { bytes: 0, names: model.replaceable().cloned().collect() }, |_| false);
+            main.report_unused(context, &model.replaceable().cloned().collect(), |_| false);
             main.check_adapters(context, &model.replaceable().collect::<Vec<_>>())?;
         }
+        model.plan = Some(model.fit.plan(&model.usual_needs(context)));
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let description = model.describe();
         Ok((model, description))
@@ -84,7 +105,48 @@ impl Bagel {
         if wanted.contains(&"network") {
             self.vocabulary()?;
         }
-        self.parts().iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, part)| part.load(context))
+        let parts = self.parts();
+        parts
+            .iter()
+            .filter(|(name, _)| wanted.contains(name))
+            .try_for_each(|(_, part)| part.load(context, self.streams(context)?))
+    }
+
+    fn needs(&self, context: &Context, Work { rows, tokens, branches }: Work) -> Needs {
+        let (config, size) = (&self.config, context.dtype().size());
+        let cache = bytes_of(&[rows, config.layers, 2, config.key_heads, config.head_size(), size]);
+        let pass = bytes_of(&[rows.max(tokens * branches), WIDE_TENSORS * config.width + config.mlp_width, size]);
+        let stride = config.latent.map_or(0, |latent| latent.stride());
+        let painting = [self.generation.footprint(), self.decoder.footprint()].into_iter().filter(|_| tokens > 0);
+        let encoders = [self.vision.footprint().bytes, self.encoder.footprint().bytes];
+        Needs {
+            parts: painting.chain([self.network.footprint()]).collect(),
+            // They are done with before the first step.
+            encoders: [encoders.iter().sum(), 0],
+            work: cache + pass / context.layout().sequence.count,
+            decoding: [bytes_of(&[tokens, stride, stride, VALUES_A_PIXEL, size]); 2],
+        }
+    }
+
+    fn usual_needs(&self, context: &Context) -> Needs {
+        let side =
+            self.canvas.as_ref().map_or(0, |canvas| USUAL_SIDE.min(canvas.largest_side()) / canvas.config.stride());
+        self.needs(context, Work { rows: USUAL_ROWS.min(self.max_context), tokens: side * side, branches: 3 })
+    }
+
+    /// The parts that are loaded from now on keep to it.
+    pub fn adopt_plan(&self, context: &Context, work: Work) -> Plan {
+        let plan = self.fit.plan(&self.needs(context, work));
+        self.fit.adopt(plan);
+        plan
+    }
+
+    fn measures(&self, context: &Context) -> Measures {
+        self.fit.measures(|| self.usual_needs(context))
+    }
+
+    fn streams(&self, context: &Context) -> Result<bool> {
+        self.fit.check_weights(&[self.network.footprint()]).map(|()| self.measures(context).stream_layers)
     }
 
     fn describe(&self) -> Map {
@@ -108,6 +170,7 @@ impl Bagel {
             )
             .with("identity", self.main.as_ref().ok().map(|main| main.identity()))
             .with("parts", parts)
+            .with("plan", self.plan.as_ref().map(Plan::describe))
             .with("default_task", if canvas.is_some() { "image" } else { "text" })
             .with("max_context", self.max_context)
             .with("vocabulary", self.config.vocabulary)
@@ -154,19 +217,19 @@ impl Bagel {
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
-        self.network.get(context)
+        self.network.get_streaming(context, || self.streams(context))
     }
 
     pub fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
-        self.generation.get(context)
+        self.generation.get_streaming(context, || self.streams(context))
     }
 
     pub fn vision(&self, context: &Context) -> Result<Arc<Vision>> {
-        self.vision.get(context)
+        self.vision.get_if_kept(context, !self.measures(context).release_encoders)
     }
 
     pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {
-        self.encoder.get(context)
+        self.encoder.get_if_kept(context, !self.measures(context).release_encoders)
     }
 
     pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {

@@ -12,11 +12,11 @@ use rillet_nn::{combine, gather, indices, normal_frames};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, Value, bail, ensure, error, numbers, plain};
 use std::ops::Range;
 
-const USUAL_SIDE: usize = 1024;
+pub const USUAL_SIDE: usize = 1024;
 
 pub struct Painter {
     canvas: Canvas,
-    grid: Grid,
+    pub grid: Grid,
     schedule: Schedule,
     pub guidance: Guidance,
     step_cache: Option<StepCache>,

@@ -4,8 +4,10 @@ use crate::Bagel;
 use crate::branches::Branches;
 use crate::cache::Cache;
 use crate::items::{Intake, Item, append_ids};
+use crate::model::Work;
 use crate::painter::Painter;
 use crate::writer::Writer;
+use rillet_nn::Plan;
 use rillet_nn::language::TokenFeed;
 use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, cache_option, ensure};
 use std::any::Any;
@@ -24,6 +26,12 @@ pub struct Sampler {
     painter: Option<Painter>,
     /// It also serves the batches that this sampler leads.
     feed: TokenFeed,
+    plan: Plan,
+}
+
+fn adopt_plan(context: &Context, model: &Bagel, rows: usize, painter: Option<&Painter>) -> Plan {
+    let (tokens, branches) = painter.map_or((0, 1), |painter| (painter.grid.tokens(), painter.guidance.branches()));
+    model.adopt_plan(context, Work { rows, tokens, branches })
 }
 
 fn reencodes(options: &Map) -> bool {
@@ -43,6 +51,8 @@ impl Object for Sampler {
         let size = given.or(cache_option::<Cache>(options, "context").and_then(|cache| cache.memory.picture_size()));
         let painter = paints.then(|| Painter::new(context, model, options, size)).transpose()?;
         let writer = Writer::of(model, paints, options)?;
+        let rows = items.iter().map(|item| item.rows(model)).sum::<Result<_>>()?;
+        let plan = adopt_plan(context, model, rows, painter.as_ref());
         let mut branches = Branches::build(
             context,
             model,
@@ -71,12 +81,15 @@ impl Object for Sampler {
             reencoded: false,
             painter,
             feed: TokenFeed::default(),
+            plan,
         })
     }
 
     fn describe(&self) -> Map {
-        let description =
-            Map::new().with("contexts", self.branches.describe()).with("graphs", self.feed.graphs_recorded());
+        let description = Map::new()
+            .with("contexts", self.branches.describe())
+            .with("graphs", self.feed.graphs_recorded())
+            .with("plan", self.plan.describe());
         if let Some(painter) = &self.painter { painter.describe(description) } else { description }
     }
 
@@ -96,6 +109,7 @@ impl Object for Sampler {
         let (branches, prompt_rows) =
             (Branches::restore(context, model, state.part("branches")?, used)?, state.plain("prompt_rows")?);
         state.check("prompt_rows", prompt_rows <= branches.main.rows())?;
+        let plan = adopt_plan(context, model, branches.main.rows(), painter.as_ref());
         let mut writer = Writer::of(model, paints, options)?;
         writer.iter_mut().try_for_each(|writer| writer.restore(model, state.part("transcript")?))?;
         model.network(context)?;
@@ -110,6 +124,7 @@ impl Object for Sampler {
             reencoded: state.plain("reencoded")?,
             painter,
             feed: TokenFeed::default(),
+            plan,
         })
     }
 

@@ -179,6 +179,11 @@ impl Map {
         matches!(self.get(name), Some(Value::Bool(true)))
     }
 
+    /// As `flag`, for a switch that may be left open.
+    pub fn choice(&self, name: &str) -> Option<bool> {
+        self.get(name).map(|_| self.flag(name))
+    }
+
     pub fn int(&self, name: &str) -> Option<i64> {
         if let Some(Value::Int(value)) = self.get(name) { Some(*value) } else { None }
     }

@@ -6,7 +6,7 @@ use crate::recent::Recent;
 use crate::text::Features;
 use crate::{FPS, files, skeleton};
 use rillet_nn::umt5::TextEncoder;
-use rillet_nn::{AnyPart, Checkpoint, Shared};
+use rillet_nn::{AnyPart, Checkpoint, Fit, Needs, Shared};
 use rillet_sdk::{Context, Dtype, Map, Result, Source, ensure, error};
 use std::sync::Arc;
 
@@ -49,6 +49,15 @@ impl Flood {
         }
         let (source, text_encoder, encoded) = (source.clone(), text_encoder.into(), Recent::new(room).into());
         let model = Self { config, streams_per_pass, networks, source, checkpoint, text_encoder, encoded };
+        let parts = vec![model.part(context.dtype()).footprint()];
+        let plan = Fit::new(context, Some(false))?.plan(&Needs {
+            parts,
+            encoders: model.text_encoder.needs(),
+            ..Needs::default()
+        });
+        if plan.measures.release_encoders {
+            model.text_encoder.release();
+        }
         options.texts("parts").try_for_each(|part| match part {
             "network" => model.network(context, context.dtype()).map(drop),
             _ => model.text_encoder.part.file().and_then(|_| model.text_encoder.layers(context)).map(drop),
@@ -58,6 +67,7 @@ impl Flood {
             .with("network", model.part(context.dtype()).describe())
             .with("text_encoder", model.text_encoder.part.describe());
         let description = Map::new()
+            .with("plan", plan.describe())
             .with("identity", model.checkpoint.as_ref().ok().map(|checkpoint| checkpoint.identity()))
             .with("default_task", "motion")
             .with("defaults", Map::new().with("motion", Map::new().with("precision", context.dtype().name())))

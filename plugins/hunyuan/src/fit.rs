@@ -2,7 +2,7 @@
 
 use crate::Hunyuan;
 use crate::config::Config;
-use rillet_nn::{AnyPart, Bits, Mixture};
+use rillet_nn::{AnyPart, Bits, Fit, Mixture, Needs, Plan, amount};
 use rillet_sdk::{Context, Dtype, Result, bail};
 
 /// The values of the option `expert_bits`.
@@ -25,14 +25,6 @@ pub struct Work {
     pub decodes: bool,
 }
 
-fn amount(bytes: usize) -> String {
-    if bytes < 1_000_000_000 {
-        format!("{:.1} MB", bytes as f64 / 1e6)
-    } else {
-        format!("{:.1} GB", bytes as f64 / 1e9)
-    }
-}
-
 impl Work {
     fn bytes(self, config: &Config, dtype: Dtype) -> usize {
         let experts =
@@ -42,6 +34,15 @@ impl Work {
             + (cache + TRUNK_TENSORS * self.rows * config.width + VAE_TENSORS * 4 * self.pixels * config.vae.widths[0])
                 * dtype.size()
     }
+}
+
+/// That of a guided picture of the usual size.
+pub fn usual_plan(context: &Context, model: &Hunyuan) -> Result<Plan> {
+    let (config, pixels) = (&model.config, model.config.base_size.pow(2));
+    let work = Work { rows: 2 * pixels / config.vae.space.downsample.pow(2), pixels, ..Work::default() };
+    let parts = vec![model.network.footprint(), model.generation.footprint(), model.decoder.footprint()];
+    let needs = Needs { parts, work: work.bytes(config, context.dtype()), ..Needs::default() };
+    Ok(Fit::new(context, Some(model.streams))?.plan(&needs))
 }
 
 /// Once the network is in memory, an allocation that fails speaks for itself.
@@ -57,6 +58,8 @@ pub fn check(context: &Context, model: &Hunyuan, parts: &[&str], work: Work) -> 
         .map(|(_, part)| part.unloaded_bytes())
         .sum::<Result<usize>>()?;
     let weights = weights + if work.decodes { model.decoder.unloaded_bytes().unwrap_or(0) } else { 0 };
+    let network = model.network.footprint();
+    let weights = weights - (network.bytes - network.when(model.streams));
     let (needed, free) = (weights + work.bytes(config, dtype), context.available_bytes()?);
     if needed <= free {
         return Ok(());
@@ -81,8 +84,11 @@ pub fn check(context: &Context, model: &Hunyuan, parts: &[&str], work: Work) -> 
         .map(|(count, bytes)| format!("`expert_bits={count}` ({})", amount(*bytes)))
         .collect();
     let advice = match settings.last() {
+        _ if model.streams => "its layers are streamed already".into(),
         _ if !fitting.is_empty() => format!("it would fit with {}", fitting.join(" or ")),
-        Some((count, bytes)) => format!("even with `expert_bits={count}` it needs {}", amount(*bytes)),
+        Some((count, bytes)) => {
+            format!("even with `expert_bits={count}` it needs {}; try `stream_layers`", amount(*bytes))
+        }
         None => "its experts can be made no smaller".into(),
     };
     bail!(

@@ -9,7 +9,7 @@ use crate::trunk::Trunk;
 use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
-use rillet_nn::{AnyPart, Bits, Checkpoint, Shared, Survey};
+use rillet_nn::{AnyPart, Bits, Checkpoint, Shared};
 use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail, error};
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ pub struct Hunyuan {
     pub presets: Arc<Presets>,
     /// That of the experts in the file.
     pub stored_dtype: Dtype,
+    pub streams: bool,
     source: Source,
     checkpoint: Result<Arc<Checkpoint>>,
     vocabulary: Result<Arc<Vocabulary>>,
@@ -56,6 +57,7 @@ impl Hunyuan {
         let [a, b, c, d, e] = [(); 5].map(|()| config.clone());
         let model = Self {
             presets: Presets::read(source).into(),
+            streams: options.flag("stream_layers"),
             source: source.clone(),
             checkpoint: file.clone(),
             stored_dtype: stored.ok().flatten().unwrap_or(Dtype::Bf16),
@@ -68,15 +70,17 @@ impl Hunyuan {
             config,
         };
         if let (Ok(file), true) = (&file, model.network.is_usable()) {
-            let survey = Survey { bytes: 0, names: model.names().into_iter().cloned().collect() };
-            file.report_unused(context, &survey, |name| name.starts_with("vision_model.head."));
+            let used = model.names().into_iter().cloned().collect();
+            file.report_unused(context, &used, |name| name.starts_with("vision_model.head."));
             file.check_adapters(context, &model.names())?;
         }
+        let plan = fit::usual_plan(context, &model)?;
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>(), Work::default())?;
         let description = Map::new()
             .with("parts", model.parts().iter().fold(Map::new(), |all, (name, part)| all.with(name, part.describe())))
             .with("identity", file.ok().map(|file| file.identity()))
             .with("defaults", model.config.defaults())
+            .with("plan", plan.describe())
             .with("default_task", "image")
             .with("expert_bits", bit_count)
             .with("max_context", model.config.max_positions)
@@ -120,7 +124,10 @@ impl Hunyuan {
             self.vocabulary()?;
             fit::check(context, self, names, work)?;
         }
-        self.parts().iter().filter(|(name, _)| names.contains(name)).try_for_each(|(_, part)| part.load(context))
+        self.parts()
+            .iter()
+            .filter(|(name, _)| names.contains(name))
+            .try_for_each(|(_, part)| part.load(context, self.streams))
     }
 
     pub fn vocabulary(&self) -> Result<&Vocabulary> {

@@ -37,6 +37,8 @@ pub struct Checkpoint {
 pub struct Survey {
     /// What the tensors take once loaded.
     pub bytes: usize,
+    /// What each layer that can be streamed takes of that.
+    pub layers: Vec<usize>,
     pub names: BTreeSet<String>,
 }
 
@@ -166,9 +168,9 @@ impl Checkpoint {
         Loader { context, checkpoint: self, prefix: String::new(), survey: None, stock: None }
     }
 
-    /// Warns of tensors that no survey asked for and that `expected` does not excuse.
-    pub fn report_unused(&self, context: &Context, survey: &Survey, expected: impl Fn(&str) -> bool) {
-        let unused: Vec<_> = self.names().filter(|name| !survey.names.contains(*name) && !expected(name)).collect();
+    /// Warns of tensors that are not `used`, and that `expected` does not excuse.
+    pub fn report_unused(&self, context: &Context, used: &BTreeSet<String>, expected: impl Fn(&str) -> bool) {
+        let unused: Vec<_> = self.names().filter(|name| !used.contains(*name) && !expected(name)).collect();
         if let Some(first) = unused.first() {
             context.warn(&format!("{}: {} tensors are not used, such as `{first}`", self.file.path, unused.len()));
         }
@@ -264,9 +266,23 @@ impl Loader<'_> {
 
     /// Builds something of which only one part in `parts` will be kept.
     pub(crate) fn discounted<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (before, built) = (self.survey.map_or(0, |survey| survey.borrow().bytes), build()?);
+        let (before, built) = (self.surveyed_bytes(), build()?);
         if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
             survey.bytes = before + (survey.bytes - before).div_ceil(parts);
+        }
+        Ok(built)
+    }
+
+    fn surveyed_bytes(&self) -> usize {
+        self.survey.map_or(0, |survey| survey.borrow().bytes)
+    }
+
+    /// As [`Self::discounted`], for a layer: one that is kept whole can be streamed.
+    pub(crate) fn counted_as_layer<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (before, built) = (self.surveyed_bytes(), self.discounted(parts, build)?);
+        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut).filter(|_| parts == 1) {
+            let kept = survey.bytes - before;
+            survey.layers.push(kept);
         }
         Ok(built)
     }

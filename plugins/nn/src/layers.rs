@@ -1,43 +1,57 @@
-//! A network's layers. With `split_weights` a rank keeps one run of each layer's bytes, and the next layer is gathered while
-//! this one computes.
+//! A network's layers. They stay on the device, unless the ranks share them or they are streamed. Then a later layer is on its way
+//! while this one computes.
 
-use crate::Loader;
-use rillet_sdk::{Context, Dtype, Gathering, Result, Tensor, runs_of, shares};
+use crate::{Loader, Stock};
+use rillet_sdk::{Context, Dtype, Fetching, Gathering, Parked, Result, Tensor, runs_of, shares};
 use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::ops::Range;
 
 const ALIGNMENT: usize = 256;
+/// Layers that are asked for early cannot give way to other memory.
+const MOST_AHEAD: usize = 3;
 
 pub trait Matrices: Clone {
+    /// False if one rank goes through these layers at a time of its own, so that each needs all of them.
+    const SPLITS: bool = true;
+
     /// Its large tensors, which are dense.
     fn matrices(&mut self) -> Vec<&mut Tensor>;
 }
 
-/// What is kept of a layer's matrices, which are thought of as one run of bytes.
-struct Shard {
-    own: Tensor,
+/// A layer's matrices, as one run of bytes that is elsewhere.
+struct Absent {
+    home: Home,
     /// Each matrix's type and shape, and its place.
     forms: Vec<(Dtype, Vec<usize>, Range<usize>)>,
-    runs: Vec<usize>,
 }
 
-pub struct Layers<T>(Vec<(T, Option<Shard>)>);
+enum Home {
+    /// This rank's run, and the length of each rank's.
+    Ranks(Tensor, Vec<usize>),
+    Parked(Parked),
+}
 
-impl Shard {
-    fn take(context: &Context, layer: &mut impl Matrices) -> Result<Self> {
-        let (matrices, group) = (layer.matrices(), context.layout().sequence);
+enum Coming<'a> {
+    Gathering(Gathering<'a>),
+    Fetching(Fetching),
+}
+
+pub struct Layers<T>(Vec<(T, Option<Absent>)>);
+
+impl Absent {
+    /// With one rank, the bytes are parked.
+    fn take(context: &Context, layer: &mut impl Matrices, ranks: usize) -> Result<Self> {
+        let (matrices, index) = (layer.matrices(), if ranks > 1 { context.layout().sequence.index } else { 0 });
         let lengths: Vec<_> = matrices.iter().map(|matrix| matrix.bytes().next_multiple_of(ALIGNMENT)).collect();
-        let runs: Vec<_> = shares(lengths.iter().sum::<usize>() / ALIGNMENT, group.count)
-            .iter()
-            .map(|units| units * ALIGNMENT)
-            .collect();
-        let kept = runs_of(&runs).nth(group.index).expect("a run for each member");
-        let (own, mut forms) = (context.owned(Dtype::U8, &[kept.len()])?, Vec::new());
+        let runs: Vec<_> =
+            shares(lengths.iter().sum::<usize>() / ALIGNMENT, ranks).iter().map(|units| units * ALIGNMENT).collect();
+        let kept = runs_of(&runs).nth(index).expect("a run for each member");
+        let (own, mut forms) = (context.zeros(Dtype::U8, &[kept.len()])?, Vec::new());
         for (matrix, Range { start, .. }) in matrices.into_iter().zip(runs_of(&lengths)) {
-            let (whole, end) = (std::mem::replace(matrix, Tensor::host_zeros(Dtype::F32, &[0])?), |whole: &Tensor| {
-                start + whole.bytes()
-            });
-            let (from, to) = (start.max(kept.start), end(&whole).min(kept.end));
+            let whole = std::mem::replace(matrix, Tensor::host_zeros(Dtype::F32, &[0])?);
+            let end = start + whole.bytes();
+            let (from, to) = (start.max(kept.start), end.min(kept.end));
             if from < to {
                 let bytes = whole.reinterpret(Dtype::U8, &[whole.bytes()]);
                 context.copy(
@@ -45,16 +59,28 @@ impl Shard {
                     &own.slice(0, from - kept.start..to - kept.start),
                 )?;
             }
-            forms.push((whole.dtype(), whole.shape().to_vec(), start..end(&whole)));
+            forms.push((whole.dtype(), whole.shape().to_vec(), start..end));
         }
-        Ok(Self { own, forms, runs })
+        Ok(Self {
+            home: if ranks > 1 { Home::Ranks(own, runs) } else { Home::Parked(Parked::new(context, &own)?) },
+            forms,
+        })
     }
 
-    fn gather<'a>(&self, context: &'a Context) -> Result<Gathering<'a>> {
-        let (whole, group) = (context.scratch(Dtype::U8, &[self.runs.iter().sum()])?, context.layout().sequence);
-        context
-            .copy(&self.own, &whole.slice(0, runs_of(&self.runs).nth(group.index).expect("a run for each member")))?;
-        context.start_gather(group, &whole, &self.runs)
+    fn send_for<'a>(&self, context: &'a Context) -> Result<Coming<'a>> {
+        let (own, runs) = match &self.home {
+            Home::Parked(parked) => return parked.fetch(context).map(Coming::Fetching),
+            Home::Ranks(own, runs) => (own, runs),
+        };
+        let (whole, group) = (context.scratch(Dtype::U8, &[runs.iter().sum()])?, context.layout().sequence);
+        context.copy(own, &whole.slice(0, runs_of(runs).nth(group.index).expect("a run for each member")))?;
+        context.start_gather(group, &whole, runs).map(Coming::Gathering)
+    }
+}
+
+impl Coming<'_> {
+    fn takes_scratch(&self) -> bool {
+        !matches!(self, Self::Fetching(fetching) if !fetching.is_passing)
     }
 }
 
@@ -68,26 +94,22 @@ impl<T: Matrices> Layers<T> {
         build: impl Fn(&Loader, usize) -> Result<T>,
     ) -> Result<Self> {
         let (layout, mut loader) = (loader.context.layout(), loader.clone());
-        let ranks = if layout.split_weights != 0 { layout.sequence.count } else { 1 };
+        let ranks = if layout.split_weights != 0 && T::SPLITS { layout.sequence.count } else { 1 };
+        let leaves = ranks > 1 || loader.stock.is_some_and(|Stock { streams, .. }| *streams);
         // A shelf would keep the whole of each.
-        loader.stock = loader.stock.filter(|_| ranks == 1);
+        loader.stock = loader.stock.filter(|_| !leaves);
         let layer = |index: usize| {
-            let mut layer = loader.discounted(ranks, || build(&loader.at(module).at(index), index))?;
-            let shard =
-                (ranks > 1 && !loader.is_survey()).then(|| Shard::take(loader.context, &mut layer)).transpose()?;
-            loader.progress(stage, index + 1, count).map(|()| (layer, shard))
+            let mut layer = loader.counted_as_layer(ranks, || build(&loader.at(module).at(index), index))?;
+            let absent = (leaves && !loader.is_survey()).then(|| Absent::take(loader.context, &mut layer, ranks));
+            let absent = absent.transpose()?;
+            loader.progress(stage, index + 1, count).map(|()| (layer, absent))
         };
         (0..count).map(layer).collect::<Result<_>>().map(Self)
     }
 
-    /// Without their [`Matrices`], if those are split.
-    pub fn as_kept(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().map(|(layer, _)| layer)
-    }
-
-    /// Gives these layers in turn, each with its number. Every rank of the sequence group must go through them.
+    /// Gives these layers in turn, each with its number. If they are split, every rank of the sequence group must go through them.
     pub fn each<'a>(&'a self, context: &'a Context, layers: Range<usize>) -> Cursor<'a, T> {
-        Cursor { context, all: self, left: layers, ahead: None }
+        Cursor { context, all: self, left: layers, ahead: VecDeque::new() }
     }
 }
 
@@ -95,19 +117,29 @@ pub struct Cursor<'a, T> {
     context: &'a Context,
     all: &'a Layers<T>,
     left: Range<usize>,
-    ahead: Option<Gathering<'a>>,
+    /// The first of those that are left.
+    ahead: VecDeque<Coming<'a>>,
 }
 
 impl<'a, T: Matrices> Cursor<'a, T> {
     fn layer(&mut self, index: usize) -> Result<Cow<'a, T>> {
         self.context.check_cancelled()?;
-        let (layer, shard) = &self.all.0[index];
-        let Some(shard) = shard else { return Ok(Cow::Borrowed(layer)) };
-        let (bytes, mut layer) =
-            (self.ahead.take().map_or_else(|| shard.gather(self.context), Ok)?.finish()?, layer.clone());
-        let next = self.left.clone().next().and_then(|next| self.all.0[next].1.as_ref());
-        self.ahead = next.map(|shard| shard.gather(self.context)).transpose()?;
-        for (matrix, (dtype, shape, place)) in layer.matrices().into_iter().zip(&shard.forms) {
+        let (layer, absent) = &self.all.0[index];
+        let Some(absent) = absent else { return Ok(Cow::Borrowed(layer)) };
+        let bytes = match self.ahead.pop_front().map_or_else(|| absent.send_for(self.context), Ok)? {
+            Coming::Gathering(gathering) => gathering.finish(),
+            Coming::Fetching(fetching) => fetching.finish(self.context),
+        }?;
+        for next in self.left.clone().take(MOST_AHEAD).skip(self.ahead.len()) {
+            match &self.all.0[next].1 {
+                Some(next) if !self.ahead.iter().any(Coming::takes_scratch) => {
+                    self.ahead.push_back(next.send_for(self.context)?)
+                }
+                _ => break,
+            }
+        }
+        let mut layer = layer.clone();
+        for (matrix, (dtype, shape, place)) in layer.matrices().into_iter().zip(&absent.forms) {
             *matrix = bytes.slice(0, place.clone()).reinterpret(*dtype, shape);
         }
         Ok(Cow::Owned(layer))

@@ -38,10 +38,29 @@ impl<File, Weights> Part<File, Weights> {
         Ok(slot.insert(Arc::new(weights)).clone())
     }
 
+    /// As `weights`, but unless `keep`, those that are not loaded yet are read for this use alone.
+    pub fn weights_if_kept(
+        &self,
+        context: &Context,
+        keep: bool,
+        load: impl FnOnce(&File) -> Result<Weights>,
+    ) -> Result<Arc<Weights>> {
+        if keep || self.loaded().is_some() { self.weights(context, load) } else { load(self.file()?).map(Arc::new) }
+    }
+
+    pub fn loaded(&self) -> Option<Arc<Weights>> {
+        self.weights.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// What its weights take; 0 if it is unusable.
+    pub fn bytes(&self) -> usize {
+        self.surveyed.as_ref().map_or(0, |surveyed| surveyed.bytes)
+    }
+
     /// What loading it would add.
     pub fn unloaded_bytes(&self) -> Result<usize> {
         let bytes = self.surveyed.as_ref().map_err(Clone::clone)?.bytes;
-        Ok(if self.weights.lock().unwrap_or_else(PoisonError::into_inner).is_some() { 0 } else { bytes })
+        Ok(if self.loaded().is_some() { 0 } else { bytes })
     }
 
     pub fn describe(&self) -> Map {

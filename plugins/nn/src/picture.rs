@@ -82,10 +82,12 @@ impl Picture {
     /// The height and width of bytes `[H, W, C]`: grey or RGB, each with or without alpha.
     pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
         match (image.dtype(), image.shape()) {
-            (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 1..=4]) => Ok([*height, *width]),
+            (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 1..=4]) if height * width <= 1 << 28 => {
+                Ok([*height, *width])
+            }
             _ => bail!(
                 InvalidArgument,
-                "`image` is {image:?}; it must be bytes of [height, width, 1 to 4], with sides up to 65535"
+                "`image` is {image:?}; it must be bytes of [height, width, 1 to 4], with sides up to 65535 and up to 2^28 pixels"
             ),
         }
     }

@@ -1,43 +1,51 @@
 //! A part of a model that one constructor builds from one checkpoint.
 
-use crate::{Checkpoint, Loader, Part, Shelf, Stock, Survey, Surveyed};
-use rillet_sdk::{Context, Map, Result, bail};
+use crate::{Checkpoint, Footprint, Loader, Part, Shelf, Stock, Survey, Surveyed};
+use rillet_sdk::{Context, Map, Result, bail, ensure};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 type Build<T> = Arc<dyn Fn(&Loader) -> Result<T> + Send + Sync>;
 
-type Built<T> = (Arc<T>, Shelf);
+struct Built<T> {
+    weights: Arc<T>,
+    shelf: Shelf,
+    streams: bool,
+}
 
-struct Plan<T> {
+struct Recipe<T> {
     checkpoint: Arc<Checkpoint>,
     build: Build<T>,
     /// The tensors that it reads.
     names: BTreeSet<String>,
     /// Those that came from the caller, and that the file therefore cannot give again.
     given: BTreeSet<String>,
+    footprint: Footprint,
 }
 
-impl<T> Plan<T> {
+impl<T> Recipe<T> {
     fn survey(
         context: &Context,
         checkpoint: Arc<Checkpoint>,
         build: Build<T>,
         given: BTreeSet<String>,
     ) -> Result<Surveyed<Self>> {
-        let (Survey { bytes, names }, path) = (checkpoint.survey(context, &*build)?, checkpoint.file.path.clone());
-        Ok(Surveyed { file: Self { checkpoint, build, names, given }, path, bytes })
+        let (Survey { bytes, layers, names }, path) =
+            (checkpoint.survey(context, &*build)?, checkpoint.file.path.clone());
+        let footprint =
+            Footprint { bytes, layer_bytes: layers.iter().sum(), largest_layer: layers.into_iter().max().unwrap_or(0) };
+        Ok(Surveyed { file: Self { checkpoint, build, names, given, footprint }, path, bytes })
     }
 
     fn build(&self, context: &Context, stock: Stock) -> Result<Built<T>> {
         let mut loader = self.checkpoint.loader(context);
         loader.stock = Some(&stock);
-        Ok(((self.build)(&loader)?.into(), stock.shelf.take()))
+        Ok(Built { weights: (self.build)(&loader)?.into(), shelf: stock.shelf.take(), streams: stock.streams })
     }
 }
 
 /// Derived models share the parts that they do not change.
-pub struct Shared<T>(Arc<Part<Plan<T>, Built<T>>>);
+pub struct Shared<T>(Arc<Part<Recipe<T>, Built<T>>>);
 
 impl<T> Shared<T> {
     pub fn survey(
@@ -47,17 +55,33 @@ impl<T> Shared<T> {
     ) -> Self {
         let surveyed = checkpoint
             .clone()
-            .and_then(|checkpoint| Plan::survey(context, checkpoint, Arc::new(build), BTreeSet::new()));
+            .and_then(|checkpoint| Recipe::survey(context, checkpoint, Arc::new(build), BTreeSet::new()));
         Self(Arc::new(Part::new(surveyed)))
     }
 
-    fn loaded(&self, context: &Context) -> Result<Arc<Built<T>>> {
-        let stock = Stock { shelf: Default::default(), replacements: &Map::new(), stale: &BTreeSet::new() };
-        self.0.weights(context, |plan| plan.build(context, stock))
+    fn read(&self, context: &Context, keep: bool, streams: bool) -> Result<Arc<T>> {
+        let stock = Stock { shelf: Default::default(), replacements: &Map::new(), stale: &BTreeSet::new(), streams };
+        Ok(self.0.weights_if_kept(context, keep, |recipe| recipe.build(context, stock))?.weights.clone())
     }
 
     pub fn get(&self, context: &Context) -> Result<Arc<T>> {
-        Ok(self.loaded(context)?.0.clone())
+        self.read(context, true, false)
+    }
+
+    /// If it is not loaded yet, `streams` says whether its layers are to be streamed.
+    pub fn get_streaming(&self, context: &Context, streams: impl FnOnce() -> Result<bool>) -> Result<Arc<T>> {
+        self.0.loaded().map_or_else(|| self.read(context, true, streams()?), |built| Ok(built.weights.clone()))
+    }
+
+    /// Unless `keep`, one that is not loaded yet is read for this use alone.
+    pub fn get_if_kept(&self, context: &Context, keep: bool) -> Result<Arc<T>> {
+        self.read(context, keep, false)
+    }
+
+    /// Once it is loaded whole, it has no layers to stream.
+    pub fn footprint(&self) -> Footprint {
+        let footprint = self.0.file().map(|recipe| recipe.footprint).unwrap_or_default();
+        if self.0.loaded().is_some_and(|built| !built.streams) { Footprint::whole(footprint.bytes) } else { footprint }
     }
 
     /// The part with the adapters of `checkpoint`, and with `replacements` for some tensors. What changes is read again and
@@ -77,10 +101,19 @@ impl<T> Shared<T> {
         if let Some(name) = stale.intersection(&old.given).next() {
             bail!(InvalidArgument, "`{name}` was given as a tensor, so its adapters cannot change");
         }
-        let part = Part::new(Ok(Plan::survey(context, checkpoint.clone(), old.build.clone(), &old.given | &replaced)?));
-        if self.0.unloaded_bytes()? == 0 || !replaced.is_empty() {
-            let stock = Stock { shelf: self.loaded(context)?.1.clone().into(), replacements, stale: &stale };
-            part.weights(context, |plan| plan.build(context, stock))?;
+        let part =
+            Part::new(Ok(Recipe::survey(context, checkpoint.clone(), old.build.clone(), &old.given | &replaced)?));
+        if !replaced.is_empty() {
+            self.get(context)?;
+        }
+        if let Some(old) = self.0.loaded() {
+            ensure!(
+                !old.streams || replaced.is_empty(),
+                Unsupported,
+                "tensors cannot be replaced while layers are streamed"
+            );
+            let stock = Stock { shelf: old.shelf.clone().into(), replacements, stale: &stale, streams: old.streams };
+            part.weights(context, |recipe| recipe.build(context, stock))?;
         }
         Ok(Self(part.into()))
     }
@@ -93,13 +126,13 @@ pub trait AnyPart {
     fn is_usable(&self) -> bool;
     /// What loading it would add.
     fn unloaded_bytes(&self) -> Result<usize>;
-    fn load(&self, context: &Context) -> Result<()>;
+    fn load(&self, context: &Context, streams: bool) -> Result<()>;
     fn describe(&self) -> Map;
 }
 
 impl<T> AnyPart for Shared<T> {
     fn names(&self) -> Vec<&String> {
-        self.0.file().into_iter().flat_map(|plan| &plan.names).collect()
+        self.0.file().into_iter().flat_map(|recipe| &recipe.names).collect()
     }
 
     fn is_usable(&self) -> bool {
@@ -110,8 +143,8 @@ impl<T> AnyPart for Shared<T> {
         self.0.unloaded_bytes()
     }
 
-    fn load(&self, context: &Context) -> Result<()> {
-        self.loaded(context).map(drop)
+    fn load(&self, context: &Context, streams: bool) -> Result<()> {
+        self.read(context, true, streams).map(drop)
     }
 
     fn describe(&self) -> Map {

@@ -20,6 +20,8 @@ pub struct Stock<'a> {
     pub replacements: &'a Map,
     /// The tensors whose adapters are not those that they were shelved with.
     pub stale: &'a BTreeSet<String>,
+    /// Whether layers are streamed. Those are neither shelved nor replaced.
+    pub streams: bool,
 }
 
 /// Tensors that are loaded as one, joined along their first axis.

@@ -9,8 +9,9 @@ const TORN: &str = "an earlier push failed halfway, so the decoder must be reset
 
 pub struct Decoder {
     network: Arc<vae::Decoder>,
-    /// That of its weights, which the model's fingerprint leaves out.
-    identity: String,
+    model: Arc<Wan>,
+    /// The user's choice.
+    tiled: Option<bool>,
     stream: Stream,
     /// The latents' height and width, from the first push on.
     size: Option<[usize; 2]>,
@@ -21,25 +22,25 @@ pub struct Decoder {
 impl Object for Decoder {
     type Model = Wan;
 
-    fn create(context: &Context, model: &Arc<Wan>, _task: &str, _options: &Map) -> Result<Self> {
-        let (network, identity) = (model.decoder(context)?, model.decoder_identity()?);
-        Ok(Self { network, identity, stream: Stream::default(), size: None, torn: false })
+    fn create(context: &Context, model: &Arc<Wan>, _task: &str, options: &Map) -> Result<Self> {
+        let (network, tiled) = (model.decoder(context)?, options.choice("tiled"));
+        Ok(Self { network, model: model.clone(), tiled, stream: Stream::default(), size: None, torn: false })
     }
 
     fn describe(&self) -> Map {
-        Map::new().with("latent_frames", self.stream.latent_frames)
+        Map::new().with("latent_frames", self.stream.latent_frames).with("tiled", self.stream.tiled)
     }
 
     fn save(&self, context: &Context) -> Result<Map> {
         ensure!(!self.torn, State, "{TORN}");
-        let state = self.stream.save().with("identity", self.identity.as_str()).with("size", plain(&self.size));
+        let state = self.stream.save().with("identity", self.model.decoder_identity()?).with("size", plain(&self.size));
         Ok(state.with("fp8", context.wants_fp8(abi::FP8_CONVOLUTIONS)))
     }
 
     fn restore(context: &Context, model: &Arc<Wan>, task: &str, options: &Map, state: Saved) -> Result<Self> {
         let (decoder, fp8) = (Self::create(context, model, task, options)?, state.plain::<bool>("fp8")?);
         ensure!(
-            state.plain::<String>("identity")? == decoder.identity,
+            state.plain::<String>("identity")? == model.decoder_identity()?,
             InvalidArgument,
             "it was saved with another VAE"
         );
@@ -71,6 +72,9 @@ impl rillet_sdk::Decoder for Decoder {
 
     fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
         let (_range, [frames, _, height, width]) = (context.trace(c"decode"), latents.dims());
+        if self.stream.latent_frames == 0 {
+            self.stream.tiled = self.tiled.map_or_else(|| self.model.tiles_decoder(context, [height, width]), Ok)?;
+        }
         (self.size, self.torn) = (Some([height, width]), true);
         let mut done = 0;
         for frame in 0..frames {

@@ -6,8 +6,8 @@ mod files;
 mod inputs;
 mod memory;
 mod model;
+mod needs;
 mod network;
-
 mod picture;
 mod request;
 mod runner;

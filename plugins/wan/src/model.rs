@@ -1,13 +1,15 @@
 //! A model: its four parts, and the settings that go with them.
 
 use crate::files::{self, NetworkFile, Preset, Settings};
+use crate::inputs::latent_frames;
+use crate::needs::Work;
 use crate::network::{Config, Network};
-use crate::picture::{self, Fit};
+use crate::picture;
 use crate::runner::Grid;
 use crate::vae::{self, VaeFile};
 use rillet_nn::umt5::TextEncoder;
-use rillet_nn::{AnyPart, Part, Shared};
-use rillet_sdk::{Context, Dtype, Map, Result, Source, Tensor, abi, ensure, share};
+use rillet_nn::{AnyPart, Fit, Footprint, Measures, Needs, Part, Plan, Shared, bytes_of};
+use rillet_sdk::{Context, Map, Result, Source, Tensor, abi, ensure};
 use std::sync::Arc;
 
 /// A config that a folder runs with, unless another is given.
@@ -25,6 +27,21 @@ pub struct Wan {
     pub stride: usize,
     /// The usual height and width, in pixels.
     pub size: [usize; 2],
+    fit: Arc<Fit>,
+    /// That of a request with no options.
+    usual: Work,
+}
+
+/// From a model's description.
+fn usual_work(description: &Map, grid: Grid, branches: usize) -> Work {
+    let stream = description.map("defaults").and_then(|defaults| defaults.map("stream")).cloned().unwrap_or_default();
+    let [block, window] = ["num_frame_per_block", "local_attn_size"].map(|name| stream.count(name).unwrap_or(1));
+    if description.text("default_task") == Some("stream") {
+        let rebuilds = stream.text("recache").is_some_and(|recache| recache != "none");
+        return Work { grid, block, pass: if rebuilds { window } else { block }, cached: window, branches };
+    }
+    let block = latent_frames(description.count("pixel_frames").unwrap_or(1).max(1));
+    Work { grid, block, pass: block, cached: 0, branches }
 }
 
 impl Wan {
@@ -62,8 +79,21 @@ impl Wan {
             ..Default::default()
         })?;
 
-        let model =
-            Self { source: source.clone(), network_file, network, text_encoder, decoder, encoder, stride, size };
+        let fit = Fit::new(context, options.choice("stream_layers"))?.into();
+        let usual = usual_work(&description, Grid(size.map(|side| side / stride)), usual_branches);
+        let model = Self {
+            source: source.clone(),
+            network_file,
+            network,
+            text_encoder,
+            decoder,
+            encoder,
+            stride,
+            size,
+            fit,
+            usual,
+        };
+        let plan = model.fit.plan(&model.needs(context, usual));
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let parts = Map::new()
             .with("network", model.network.describe())
@@ -71,19 +101,12 @@ impl Wan {
             .with("decoder", model.decoder.describe())
             .with("encoder", model.encoder.describe());
         let window = description.map("defaults").and_then(|defaults| defaults.map("stream")?.count("local_attn_size"));
-        let cache_bytes = model.network_config().ok().zip(window).and_then(|(config, window)| {
-            let tokens = Grid(size.map(|side| side / stride)).tokens();
-            let ulysses = context.layout().ulysses;
-            let width = share(config.heads, ulysses.count, ulysses.index).len() * config.head_size();
-            let packed = context.wants_fp8(abi::FP8_ATTENTION) && context.compute_capability() == 90;
-            Tensor::bytes_for(
-                if packed { Dtype::Fp8 } else { context.dtype() },
-                &[config.layers, 2, window, tokens, width],
-            )
-            .ok()
-        });
-        let description =
-            description.with("cache_bytes", cache_bytes).with("parts", parts).with("latent_channels", channels);
+        let cache = model.network_config().ok().zip(window);
+        let description = description
+            .with("cache_bytes", cache.map(|(config, cached)| Work { cached, ..usual }.cache_bytes(context, config)))
+            .with("plan", plan.describe())
+            .with("parts", parts)
+            .with("latent_channels", channels);
         Ok(model.described(description))
     }
 
@@ -109,6 +132,9 @@ impl Wan {
         ];
         // A fault in any file is found before minutes go into another.
         files.into_iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, file)| file)?;
+        if !wanted.is_empty() && self.measures(context).release_encoders {
+            self.text_encoder.release();
+        }
         wanted.iter().try_for_each(|name| match *name {
             "network" => self.network(context).map(drop),
             "text_encoder" => self.text_encoder.layers(context).map(drop),
@@ -117,12 +143,45 @@ impl Wan {
         })
     }
 
+    fn needs(&self, context: &Context, work: Work) -> Needs {
+        let [kept, passing] = self.text_encoder.needs();
+        Needs {
+            parts: vec![self.network.footprint(), Footprint::whole(self.decoder.bytes())],
+            // The picture's encoder is done with before a sampler takes its memory.
+            encoders: [kept + self.encoder.bytes(), passing],
+            work: self.network_config().map_or(0, |config| work.sampler_bytes(context, config)),
+            decoding: self.decoder.file().map_or([0; 2], |vae| work.decoding_bytes(context, vae)),
+        }
+    }
+
+    /// The parts that are loaded from now on keep to it.
+    pub fn adopt_plan(&self, context: &Context, work: Work) -> Plan {
+        let plan = self.fit.plan(&self.needs(context, work));
+        self.fit.adopt(plan);
+        if plan.measures.release_encoders {
+            self.text_encoder.release();
+        }
+        plan
+    }
+
+    fn measures(&self, context: &Context) -> Measures {
+        self.fit.measures(|| self.needs(context, self.usual))
+    }
+
+    /// For latents of this height and width.
+    pub fn tiles_decoder(&self, context: &Context, [height, width]: [usize; 2]) -> Result<bool> {
+        let whole = bytes_of(&[height, width, vae::Decoder::bytes_a_point(context, self.decoder.file()?, false)]);
+        Ok(self.fit.measures(Needs::default).tile_decoder || whole > context.available_bytes()?)
+    }
+
     pub fn network_config(&self) -> Result<&Config> {
         self.network_file.as_ref().map(|file| &file.config).map_err(Clone::clone)
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Network>> {
-        self.network.get(context)
+        self.network.get_streaming(context, || {
+            self.fit.check_weights(&[self.network.footprint()]).map(|()| self.measures(context).stream_layers)
+        })
     }
 
     pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {
@@ -134,11 +193,18 @@ impl Wan {
     }
 
     pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {
-        self.encoder.weights(context, |file| vae::Encoder::load(&file.checkpoint.loader(context), file))
+        let keep = !self.measures(context).release_encoders;
+        self.encoder.weights_if_kept(context, keep, |file| vae::Encoder::load(&file.checkpoint.loader(context), file))
     }
 
     /// The latent `[1, Z, H, W]` that a video starts from.
-    pub fn encode_first_picture(&self, context: &Context, image: &Tensor, grid: Grid, fit: Fit) -> Result<Tensor> {
+    pub fn encode_first_picture(
+        &self,
+        context: &Context,
+        image: &Tensor,
+        grid: Grid,
+        fit: picture::Fit,
+    ) -> Result<Tensor> {
         ensure!(
             self.encoder.file()?.shape.packed,
             Unsupported,

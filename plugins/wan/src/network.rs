@@ -37,6 +37,7 @@ pub struct Network {
     time_embedding: [Linear; 2],
     time_projection: Linear,
     blocks: Layers<Block>,
+    text_blocks: Layers<TextBlock>,
     head_modulation: Tensor,
     head: Linear,
 }
@@ -46,8 +47,23 @@ struct Block {
     modulation: Tensor,
     self_attention: Projections,
     norm3: Option<[Tensor; 2]>,
-    cross_attention: Projections,
+    cross_attention: CrossProjections,
     ffn: [Linear; 2],
+}
+
+#[derive(Clone)]
+struct CrossProjections {
+    q: Linear,
+    o: Linear,
+    norm_q: Option<Tensor>,
+}
+
+/// The rest of a block's cross-attention, which runs only for a new prompt.
+#[derive(Clone)]
+struct TextBlock {
+    k: Linear,
+    v: Linear,
+    norm_k: Option<Tensor>,
 }
 
 #[derive(Clone)]
@@ -129,7 +145,7 @@ impl Inputs<'_> {
     }
 }
 
-/// A layer's number, and one of its attentions.
+/// A layer's number, and its self-attention.
 type Layer<'a> = (usize, &'a Projections);
 
 /// Reads `[1, count, width]`, with 1 added to the rows that scale, so that `1 + m` is never computed again.
@@ -141,18 +157,43 @@ fn modulation(loader: &Loader, count: usize, width: usize, scaling_rows: &[usize
     })
 }
 
+fn square(loader: &Loader, config: &Config, name: &str) -> Result<Linear> {
+    Linear::load_large(&loader.at(name), &[config.width; 2])
+}
+
+fn qk_norm(loader: &Loader, config: &Config, name: &str) -> Result<Option<Tensor>> {
+    config.qk_norm.then(|| loader.at(name).floats("weight", &[config.width])).transpose()
+}
+
 impl Projections {
     fn load(loader: &Loader, config: &Config) -> Result<Self> {
-        let linear = |name: &str| Linear::load_large(&loader.at(name), &[config.width; 2]);
-        let norm = |name: &str| config.qk_norm.then(|| loader.at(name).floats("weight", &[config.width])).transpose();
         Ok(Self {
-            q: linear("q")?,
-            k: linear("k")?,
-            v: linear("v")?,
-            o: linear("o")?,
-            norm_q: norm("norm_q")?,
-            norm_k: norm("norm_k")?,
+            q: square(loader, config, "q")?,
+            k: square(loader, config, "k")?,
+            v: square(loader, config, "v")?,
+            o: square(loader, config, "o")?,
+            norm_q: qk_norm(loader, config, "norm_q")?,
+            norm_k: qk_norm(loader, config, "norm_k")?,
         })
+    }
+}
+
+impl TextBlock {
+    /// Guidance multiplies the error of the prompt's keys and values, which are made only once.
+    fn load(loader: &Loader, config: &Config) -> Result<Self> {
+        Ok(Self {
+            k: square(loader, config, "k")?.unrounded(),
+            v: square(loader, config, "v")?.unrounded(),
+            norm_k: qk_norm(loader, config, "norm_k")?,
+        })
+    }
+}
+
+impl Matrices for TextBlock {
+    const SPLITS: bool = false;
+
+    fn matrices(&mut self) -> Vec<&mut Tensor> {
+        [&mut self.k, &mut self.v].map(Linear::matrix).into()
     }
 }
 
@@ -160,13 +201,16 @@ impl Block {
     fn load(loader: &Loader, config: &Config) -> Result<Self> {
         let Config { width, ffn_width, .. } = *config;
         let norm3 = || Ok([loader.floats("norm3.weight", &[width])?, loader.floats("norm3.bias", &[width])?]);
-        let cross = Projections::load(&loader.at("cross_attn"), config)?;
+        let cross = &loader.at("cross_attn");
         Ok(Self {
             modulation: modulation(loader, 6, width, &[1, 4])?,
             self_attention: Projections::load(&loader.at("self_attn"), config)?,
             norm3: config.cross_norm.then(norm3).transpose()?,
-            // Guidance multiplies the error of the prompt's keys and values, which are made only once.
-            cross_attention: Projections { k: cross.k.unrounded(), v: cross.v.unrounded(), ..cross },
+            cross_attention: CrossProjections {
+                q: square(cross, config, "q")?,
+                o: square(cross, config, "o")?,
+                norm_q: qk_norm(cross, config, "norm_q")?,
+            },
             ffn: [
                 Linear::load_large(&loader.at("ffn.0"), &[ffn_width, width])?,
                 Linear::load_large(&loader.at("ffn.2"), &[width, ffn_width])?,
@@ -176,7 +220,6 @@ impl Block {
 }
 
 impl Matrices for Block {
-    /// Those that make the prompt's keys and values stay whole, since a rank needs them at a time of its own.
     fn matrices(&mut self) -> Vec<&mut Tensor> {
         let Self { self_attention: Projections { q, k, v, o, .. }, cross_attention: cross, ffn: [up, down], .. } = self;
         [q, k, v, o, &mut cross.q, &mut cross.o, up, down].map(Linear::matrix).into()
@@ -219,6 +262,9 @@ impl Network {
             blocks: Layers::load(loader, "loading the network", "blocks", config.layers, |loader, _| {
                 Block::load(loader, config)
             })?,
+            text_blocks: Layers::load(loader, "loading the prompt's layers", "blocks", config.layers, |loader, _| {
+                TextBlock::load(&loader.at("cross_attn"), config)
+            })?,
             head_modulation: modulation(&loader.at("head"), 2, width, &[1])?,
             head: giving_f32("head.head", PATCH * PATCH * out_channels)?,
         })
@@ -256,11 +302,12 @@ impl Network {
         context.copy(&Tensor::from_f32(bias.collect(), &[*text_len]), &text.bias)?;
 
         let c = self.text_embedding[1].apply(context, &self.text_embedding[0].apply_with_gelu(context, &padded)?)?;
-        for (layer, Block { cross_attention, .. }) in self.blocks.as_kept().enumerate() {
+        for next in self.text_blocks.each(context, 0..self.config.layers) {
+            let (layer, block) = next?;
             let [keys, values] = text.of_layer(layer);
-            cross_attention.k.apply_into(context, &c, &keys)?;
-            self.finish_projection(context, &keys, Sum::new, &cross_attention.norm_k, None)?;
-            cross_attention.v.apply_into(context, &c, &values)?;
+            block.k.apply_into(context, &c, &keys)?;
+            self.finish_projection(context, &keys, Sum::new, &block.norm_k, None)?;
+            block.v.apply_into(context, &c, &values)?;
         }
         Ok(())
     }
@@ -301,7 +348,7 @@ impl Network {
             let norm3 =
                 block.norm3.as_ref().map(|[weight, bias]| Norm::layer(epsilon, weight, bias)).unwrap_or_default();
             let h = block.cross_attention.q.normalized_input(context, &mut x, norm3)?;
-            let mixed = self.attend_to_text(context, (layer, &block.cross_attention), h, inputs.text)?;
+            let mixed = self.attend_to_text(context, layer, &block.cross_attention, h, inputs.text)?;
             block.cross_attention.o.add_into(context, mixed, &x.value(context)?)?;
 
             let h = block.ffn[0].normalized_input(context, &mut x, Norm::layer(epsilon, &m[4], &m[3]))?;
@@ -373,7 +420,14 @@ impl Network {
         weights.o.apply_into(context, &h, &q).map(|()| q)
     }
 
-    fn attend_to_text(&self, context: &Context, (layer, weights): Layer, h: Operand, text: &Text) -> Result<Operand> {
+    fn attend_to_text(
+        &self,
+        context: &Context,
+        layer: usize,
+        weights: &CrossProjections,
+        h: Operand,
+        text: &Text,
+    ) -> Result<Operand> {
         let q = weights.q.apply(context, &h)?;
         self.finish_projection(context, &q, Sum::new, &weights.norm_q, None)?;
         let [keys, values] = text.of_layer(layer).map(|rows| self.by_head(&rows));

@@ -4,12 +4,13 @@ use crate::Wan;
 use crate::cache::Cache;
 use crate::inputs::{self, NEGATIVE, POSITIVE, grid_of, latent_frames, shaped};
 use crate::memory::Layout;
+use crate::needs::Work;
 use crate::network::{Config, PATCH};
 use crate::picture::{self, Fit};
 use crate::runner::{Grid, kept_channels};
 use crate::script::{Prompt, Prompts, Script};
 use crate::window::Rules;
-use rillet_nn::{Method, Schedule};
+use rillet_nn::{Method, Plan, Schedule};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, bail, cache_option, ensure};
 
 pub struct Request {
@@ -37,6 +38,7 @@ pub struct Request {
     pub given: Option<Tensor>,
     pub first_latent: Option<Tensor>,
     pub conditioning: Option<Tensor>,
+    pub plan: Plan,
 }
 
 pub fn schedule(options: &Map) -> Result<Schedule> {
@@ -161,10 +163,25 @@ impl Request {
         let script = script(context, options, config, &cut_prefix, start > 0)?;
         let scale = options.need("guidance_scale", Map::float)?;
         let negative = if scale == 1.0 { None } else { inputs::prompt(context, options, config, NEGATIVE)? };
+        let (blocks, prompts) = (
+            generated.saturating_sub(usize::from(leading_frame)) / block + usize::from(leading_frame),
+            options.texts("prompts").count(),
+        );
+        if length.is_some() && prompts > blocks {
+            context.warn(&format!(
+                "`prompts` has {prompts} prompts, and the video only {blocks} blocks, so the last are not used"
+            ));
+        }
+        let layout = rules.map(|rules| Layout { grid, rules, kept_channels });
+        let (pass, cached) =
+            layout.as_ref().map_or((block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
+        let plan = model
+            .adopt_plan(context, Work { grid, block, pass, cached, branches: 1 + usize::from(negative.is_some()) });
         let first_latent = image.map(|image| model.encode_first_picture(context, image, grid, fit)).transpose()?;
         let keep = |tensor: Option<&Tensor>| tensor.map(|tensor| context.keep(tensor, Dtype::F32)).transpose();
         Ok(Self {
-            layout: rules.map(|rules| Layout { grid, rules, kept_channels }),
+            layout,
+            plan,
             offset_and_scale: (options.need("temporal_offset", Map::float)?, options.need("t_scale", Map::float)?),
             guidance: negative.map(|negative| (scale, negative)),
             seed: options.need("seed", Map::int)?,

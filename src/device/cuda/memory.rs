@@ -48,7 +48,7 @@ impl Gpu {
     /// Host bytes that the device can reach. Drop them only when no queued work uses them.
     pub fn pinned(self: &Arc<Self>, bytes: usize) -> Result<Tensor> {
         // Sizes are rounded so that the pool has few of them.
-        let size = bytes.next_power_of_two().max(4096);
+        let size = bytes.next_power_of_two().clamp(4096, bytes.max(1).next_multiple_of(8 << 20));
         let reused = {
             let mut idle = lock(&self.pinned.0);
             idle.iter().position(|(_, held)| *held == size).map(|index| idle.swap_remove(index).0)

@@ -2,13 +2,13 @@
 
 use super::copy::Staging;
 use super::kernels::Launch;
-use super::{Event, Gpu, Graph, Stream, convolution, matmul, memory};
+use super::{Event, Gpu, Graph, Stream, convolution, driver, matmul, memory};
 use crate::device::memory::Charge;
 use crate::device::requests::not_finite;
 use crate::device::{PixelFormat, Recipe};
 use rillet_abi as abi;
 use rillet_base::{Dtype, Kernel, Owner, Result, Tensor, ensure, ffi, include_c_str};
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::ffi::CStr;
 use std::sync::Arc;
 
@@ -23,6 +23,8 @@ pub struct Queue {
     raised: Tensor,
     stages: RefCell<Vec<String>>,
     handover: Event,
+    /// For uploads that go on beside the stream's work.
+    aside: OnceCell<Stream>,
     recording: RefCell<Option<Graph>>,
 }
 
@@ -36,6 +38,7 @@ impl Queue {
             raised: gpu.pinned(size_of::<u32>())?,
             stages: RefCell::default(),
             handover: Event::new(gpu)?,
+            aside: OnceCell::new(),
             recording: RefCell::default(),
         };
         queue.forget_raised();
@@ -61,7 +64,7 @@ impl Queue {
 
     /// What goes straight to the stream would run now, and not with the graph.
     pub fn decline_recording(&self, library: &str) -> Result<()> {
-        ensure!(!self.is_recording(), Unsupported, "a graph cannot hold calls into {library}");
+        ensure!(!self.is_recording(), Unsupported, "a graph cannot hold work with {library}");
         Ok(())
     }
 
@@ -113,6 +116,21 @@ impl Queue {
         }
         self.handover.record(other.stream.raw)?;
         self.handover.hold(self.stream.raw)
+    }
+
+    /// Starts a copy after the work so far, which later work does not wait for. Both tensors must outlast the event.
+    pub fn upload_aside(&self, pinned: &Tensor, to: &Tensor) -> Result<Event> {
+        let aside = match self.aside.get() {
+            Some(aside) => aside,
+            None => Stream::new(self.gpu()).map(|made| self.aside.get_or_init(|| made))?,
+        };
+        let arrived = Event::new(self.gpu())?;
+        self.handover.record(self.stream.raw)?;
+        self.handover.hold(aside.raw)?;
+        assert!(pinned.is_dense() && to.is_dense() && pinned.bytes() == to.bytes());
+        // SAFETY: two dense tensors of one size.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(to.data() as u64, pinned.data().cast(), to.bytes(), aside.raw.0)) }?;
+        arrived.record(aside.raw).map(|()| arrived)
     }
 
     pub fn lead_caller(&self) -> Result<()> {

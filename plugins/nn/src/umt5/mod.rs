@@ -120,8 +120,9 @@ impl Umt5 {
             loader.floats("norm.weight", &[self.width])?;
             self.layers_from(loader)
         })?;
-        self.checkpoint
-            .report_unused(context, &survey, |name| ["encoder.embed_tokens.weight", "spiece_model"].contains(&name));
+        self.checkpoint.report_unused(context, &survey.names, |name| {
+            ["encoder.embed_tokens.weight", "spiece_model"].contains(&name)
+        });
         Ok(survey)
     }
 

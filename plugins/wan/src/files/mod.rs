@@ -103,7 +103,7 @@ pub fn open_decoder(
     let path = vae_role(network).locate(source, options)?;
     let file = open_vae(source, path, network)?;
     let survey = file.checkpoint.survey(context, |loader| vae::Decoder::load(loader, &file))?;
-    file.checkpoint.report_unused(context, &survey, VaeFile::is_not_for_decoding);
+    file.checkpoint.report_unused(context, &survey.names, VaeFile::is_not_for_decoding);
     Ok(Surveyed { bytes: survey.bytes, file, path: path.to_owned() })
 }
 

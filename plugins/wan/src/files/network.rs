@@ -3,7 +3,7 @@
 use super::places::{LONGLIVE_1, NETWORK, STREAMING_FILES};
 use super::{Preset, USUAL_TEXT_LEN, names, sibling};
 use crate::network::{Config, Network, PATCH};
-use rillet_nn::{Checkpoint, Lora};
+use rillet_nn::{Checkpoint, Lora, Survey};
 use rillet_sdk::{Context, Map, Result, Source, ensure, error};
 use serde_json::{Value as Json, json};
 use std::sync::Arc;
@@ -24,6 +24,10 @@ pub struct NetworkFile {
 impl NetworkFile {
     /// With its own adapter, unless the option `lora` lists that too, and then with those.
     pub fn adapted(&self, context: &Context, source: &Source, options: &Map) -> Result<Self> {
+        Ok(self.adapted_and_surveyed(context, source, options)?.0)
+    }
+
+    fn adapted_and_surveyed(&self, context: &Context, source: &Source, options: &Map) -> Result<(Self, Survey)> {
         let mut checkpoint = Checkpoint::clone(&self.checkpoint);
         checkpoint.adapters = Lora::open_all(context, source, options)?;
         // Paths cannot tell two adapters apart, and many are called `lora.pt`.
@@ -34,7 +38,7 @@ impl NetworkFile {
         checkpoint.adapters.splice(0..0, own);
         let survey = checkpoint.survey(context, |loader| Network::load(loader, &self.config))?;
         checkpoint.check_adapters(context, &survey.names.iter().collect::<Vec<_>>())?;
-        Ok(Self { checkpoint: checkpoint.into(), ..self.clone() })
+        Ok((Self { checkpoint: checkpoint.into(), ..self.clone() }, survey))
     }
 
     pub fn describe(&self) -> Map {
@@ -68,10 +72,12 @@ pub fn open_network(context: &Context, source: &Source, options: &Map) -> Result
     }
     let config = read_config(&checkpoint, &ConfigFile::find(source, path)?)?;
     checkpoint.adapter_alias = Some(names::diffusers_name);
-    checkpoint.report_unused(context, &checkpoint.survey(context, |loader| Network::load(loader, &config))?, |_| false);
     let (preset, own_adapter) =
         (guess_preset(source, path, &checkpoint, &config), own_adapter(context, source, options, path)?);
-    NetworkFile { checkpoint: checkpoint.into(), own_adapter, config, preset }.adapted(context, source, options)
+    let plain = NetworkFile { checkpoint: checkpoint.into(), own_adapter, config, preset };
+    let (file, survey) = plain.adapted_and_surveyed(context, source, options)?;
+    file.checkpoint.report_unused(context, &survey.names, |_| false);
+    Ok(file)
 }
 
 /// Nothing in the tensors tells a streaming network from a whole-clip one, but only the former's trainers nest them.

@@ -106,6 +106,7 @@ impl Object for Sampler {
             .with("total_latent_frames", self.request.length)
             .with("timesteps", self.solver.schedule.timesteps.clone())
             .with("prompt", self.request.script.cue(self.blocks_begun.saturating_sub(1)).prompt.text())
+            .with("plan", self.request.plan.describe())
             .with("graphs", self.runner.graphs_recorded())
     }
 

@@ -1,14 +1,17 @@
 //! From latents to pictures.
 
 use super::parts::{Middle, NormedConv, PAST, Res};
-use super::{Shape, Stream, VaeFile};
-use rillet_nn::{Conv, Duplicate, Linear, Loader, Norm, Sum, Upsample};
-use rillet_sdk::{Context, Dtype, Result, Tensor};
+use super::{Shape, Stream, TIME_STRIDE, VaeFile};
+use rillet_nn::{Conv, Duplicate, History, Linear, Loader, Norm, Sum, Upsample};
+use rillet_sdk::{Context, Dtype, Result, Tensor, share};
 
 /// The widths after `conv1` and after each stage, as multiples of the last.
 const WIDTHS: [usize; 5] = [4, 4, 4, 2, 1];
 const STAGES: usize = 4;
 const TEMPORAL_STAGES: usize = 2;
+const MOST_STRIPS: usize = 4;
+/// The rows before the last upsampling that a strip needs beyond its own: eight 3×3 convolutions follow, at twice the height.
+const HALO: usize = 4;
 
 pub struct Decoder {
     pub shape: Shape,
@@ -102,25 +105,76 @@ impl Decoder {
             self.post_quant.apply_into(context, &z, &runs[0])
         })?;
         let mut x = self.middle.apply(context, &mut stream.history, self.conv_in.apply(context, &joined)?)?;
-        let [early @ .., late, last] = &self.stages[..] else { unreachable!("there are four stages") };
+        let [early @ .., late, _] = &self.stages[..] else { unreachable!("there are four stages") };
         for stage in early {
             x = stage.upsample(context, self.shape, first, stage.refine(context, stream, first, x)?)?;
         }
-        let (refined, history) = (late.refine(context, stream, first, x)?, &mut stream.final_history);
-        // The last stage is by far the largest in memory, so it takes one picture at a time.
-        for picture in 0..pictures.shape()[0] {
-            let part = |all: &Tensor| all.slice(0, picture..picture + 1);
-            history.rewind();
-            let x = Res::all(
-                &last.blocks,
+        let (all, count) = (x.value(context)?, pictures.shape()[0]);
+        let run = if stream.tiled { 1 } else { count };
+        for start in (0..count).step_by(run) {
+            stream.late_history.rewind();
+            let (mut x, input) = Res::chain(
+                &late.blocks,
                 context,
-                history,
-                late.upsample(context, self.shape, first, refined.each_ref().map(part))?,
+                &mut stream.late_history,
+                Sum::new(all.slice(0, start..start + run)),
             )?;
-            let (points, pixels) =
-                (self.head.apply(context, history, x)?.value(context)?, self.shape.points_of(&part(pictures)));
-            context.copy(&points.reshape(pixels.shape()), &pixels)?;
+            let refined = [x.value(context)?, input];
+            // The last stage is by far the largest in memory, so it takes one picture at a time.
+            for picture in 0..run {
+                let refined = refined.each_ref().map(|all| all.slice(0, picture..picture + 1));
+                self.finish(context, stream, first, refined, &pictures.slice(0, start + picture..start + picture + 1))?;
+            }
         }
         Ok(())
+    }
+
+    /// The last upsampling and all that follows it, for one picture.
+    fn finish(
+        &self,
+        context: &Context,
+        stream: &mut Stream,
+        first: bool,
+        refined: [Tensor; 2],
+        picture: &Tensor,
+    ) -> Result<()> {
+        let ([.., late, last], rows) = (&self.stages[..], refined[0].shape()[1]) else {
+            unreachable!("there are four stages")
+        };
+        let strips = if stream.tiled { (rows / (4 * HALO)).clamp(1, MOST_STRIPS) } else { 1 };
+        stream.final_histories.resize_with(strips, History::default);
+        for (strip, history) in stream.final_histories.iter_mut().enumerate() {
+            let own = share(rows, strips, strip);
+            let seen = own.start.saturating_sub(HALO)..rows.min(own.end + HALO);
+            history.rewind();
+            let x =
+                late.upsample(context, self.shape, first, refined.each_ref().map(|all| all.slice(1, seen.clone())))?;
+            let x = Res::all(&last.blocks, context, history, x)?;
+            let points = self.head.apply(context, history, x)?.value(context)?;
+            let pixels = self.shape.points_of(picture).slice(1, 2 * own.start..2 * own.end);
+            let kept = points.slice(1, 2 * (own.start - seen.start)..2 * (own.end - seen.start));
+            context.copy(&kept.reshape(pixels.shape()), &pixels)?;
+        }
+        Ok(())
+    }
+
+    /// About what a stream's frames and activations take, for each point of the latents.
+    pub fn bytes_a_point(context: &Context, file: &VaeFile, tiled: bool) -> usize {
+        let (base, size) =
+            (file.checkpoint.shape::<5>("decoder.head.2.weight").map_or(0, |shape| shape[1]), context.dtype().size());
+        let stage = |index: usize| {
+            let width = base * WIDTHS[index + 1];
+            let inputs = base * WIDTHS[index] / if index == 0 || file.shape.packed { 1 } else { 2 };
+            let (is_last, frames) = (index + 1 == STAGES, [1, 2, TIME_STRIDE, 1][index]);
+            let at_once = if tiled && index >= TEMPORAL_STAGES { 1 } else { frames };
+            let narrow = if Conv::suits_fp8(context, width) { 1 } else { size };
+            let past = (PAST * (inputs + 5 * width) + at_once.min(PAST) * (inputs + width)) * narrow
+                + (PAST + 1) * width * size;
+            let passing = (frames * inputs + 4 * at_once * width) * size;
+            let (past, passing) = if tiled && is_last { (past * 9 / 8, passing / 3) } else { (past, passing) };
+            // The early stages' scratch is used again by the later ones.
+            (past + if index >= TEMPORAL_STAGES { passing } else { 0 }) << (2 * index)
+        };
+        (0..STAGES).map(stage).sum()
     }
 }

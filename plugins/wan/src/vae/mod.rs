@@ -51,8 +51,12 @@ pub struct Stream {
     history: History,
     /// For those of the upsampling in time, which begin with the second.
     later_history: History,
-    /// For those after the last upsampling, which take one picture at a time.
-    final_history: History,
+    /// For those after the last upsampling in time.
+    late_history: History,
+    /// For those after the last upsampling, which take one picture at a time: one for each strip.
+    final_histories: Vec<History>,
+    /// Whether the decoder takes its largest stages in parts. It is settled at the first frame.
+    pub tiled: bool,
 }
 
 impl Stream {
@@ -61,16 +65,24 @@ impl Stream {
             .with("latent_frames", self.latent_frames)
             .with("history", self.history.save())
             .with("later_history", self.later_history.save())
-            .with("final_history", self.final_history.save())
+            .with("late_history", self.late_history.save())
+            .with(
+                "strips",
+                self.final_histories.iter().map(|strip| Map::new().with("history", strip.save())).collect::<Vec<_>>(),
+            )
+            .with("tiled", self.tiled)
     }
 
     pub fn restore(context: &Context, state: Saved) -> Result<Self> {
         let history = |name| History::restore(context, &state.parts(name));
+        let strip = |strip: Saved| History::restore(context, &strip.parts("history"));
         Ok(Self {
             latent_frames: state.plain("latent_frames")?,
             history: history("history")?,
             later_history: history("later_history")?,
-            final_history: history("final_history")?,
+            late_history: history("late_history")?,
+            final_histories: state.parts("strips").into_iter().map(strip).collect::<Result<_>>()?,
+            tiled: state.plain("tiled")?,
         })
     }
 

@@ -61,9 +61,11 @@ fn wan_goes_on(device: Device) {
         15 => sampler.reset().unwrap(),
         _ => {}
     };
-    let rebuilding = json!({"prompt": "a", "recache": "keep_sink", "use_relative_rope": true, "sample_solver": "renoise"});
+    let rebuilding =
+        json!({"prompt": "a", "recache": "keep_sink", "use_relative_rope": true, "sample_solver": "renoise"});
     assert_goes_on(&models, "stream", &small_stream(rebuilding), 18, steer);
-    let guided = json!({"prompts": ["a", "b", "The scene transitions. c"], "guidance_scale": 2, "negative_prompt": "d"});
+    let guided =
+        json!({"prompts": ["a", "b", "The scene transitions. c"], "guidance_scale": 2, "negative_prompt": "d"});
     let guided = small_stream(changed(guided, json!({"sampling_steps": 4}))).with_tensor("image", varied(&[3, 32, 64]));
     assert_goes_on(&models, "stream", &guided.unwrap(), 16, UNSTEERED);
     let extended = small_stream(json!({"prompt": "a"})).with_tensor("initial_latents", varied(&[2, 48, 2, 4])).unwrap();
@@ -77,17 +79,33 @@ fn wan_goes_on(device: Device) {
 
 fn bagel_goes_on(device: Device) {
     let models = [(); 2].map(|()| load(device, "tiny", json!({})));
-    let again: Steering = &|step, sampler| (step == 4).then(|| sampler.reset().unwrap()).unwrap_or(());
+    let again: Steering = &|step, sampler| {
+        if step == 4 {
+            sampler.reset().unwrap();
+        }
+    };
     let question = options(json!({"prompt": "Why?", "max_tokens": 5, "temperature": 1, "keep_logits": true}));
     assert_goes_on(&models, "text", &question, 7, again);
     let edit = json!({"prompt": "a", "think": {"max_tokens": 2}, "trajectory": true, "sde": {"noise_level": 0.5}});
-    assert_goes_on(&models, "image", &small_image(edit).with_tensor("image", varied_picture(32, 48)).unwrap(), 9, again);
+    assert_goes_on(
+        &models,
+        "image",
+        &small_image(edit).with_tensor("image", varied_picture(32, 48)).unwrap(),
+        9,
+        again,
+    );
     for cache in [
         json!({"kind": "taylor", "warmup": 2, "interval": 2}),
         json!({"kind": "blocks", "warmup": 1, "threshold": 9}),
         json!({"kind": "tea", "threshold": 1e12}),
     ] {
-        assert_goes_on(&models, "image", &small_image(json!({"prompt": "a", "steps": 7, "cache": cache})), 6, UNSTEERED);
+        assert_goes_on(
+            &models,
+            "image",
+            &small_image(json!({"prompt": "a", "steps": 7, "cache": cache})),
+            6,
+            UNSTEERED,
+        );
     }
 }
 
@@ -95,7 +113,11 @@ fn hunyuan_goes_on(device: Device) {
     let models = [(); 2].map(|()| load(device, "hunyuan/tiny", json!({})));
     let question = json!({"prompt": "a", "system_prompt": "b", "max_new_tokens": 4, "do_sample": true, "keep_hidden_states": true});
     assert_goes_on(&models, "text", &options(question), 4, UNSTEERED);
-    let again: Steering = &|step, sampler| (step == 3).then(|| sampler.reset().unwrap()).unwrap_or(());
+    let again: Steering = &|step, sampler| {
+        if step == 3 {
+            sampler.reset().unwrap();
+        }
+    };
     let reasoned = small_painting(json!({"bot_task": "think", "max_new_tokens": 2}));
     assert_goes_on(&models, "image", &reasoned.with_tensor("image", varied_picture(32, 48)).unwrap(), 7, again);
     let halves = small_painting(json!({"separate_advance": true, "cache": {"threshold": 1e9}}));
@@ -109,7 +131,8 @@ fn flood_goes_on(device: Device) {
         20 => sampler.update(&options(json!({})).with_tensor("path", varied(&[30, 3])).unwrap()).unwrap(),
         _ => {}
     };
-    let request = small_motion(json!({"reset_history": true, "start": {"x": 1.5}}), 2).with_tensor("roots", varied(&[9, 3]));
+    let request =
+        small_motion(json!({"reset_history": true, "start": {"x": 1.5}}), 2).with_tensor("roots", varied(&[9, 3]));
     assert_goes_on(&models, "motion", &request.unwrap().with_tensor("offsets", varied(&[22, 3])).unwrap(), 36, steer);
 }
 
@@ -120,7 +143,8 @@ fn two_forks_go_their_own_ways(device: Device) {
     let mut second = first.fork().unwrap();
     update(&mut second, json!({"prompt": "b"}));
     let turns: Vec<_> = (0..3).map(|_| [blocks(&mut second, 1), blocks(&mut first, 1)]).collect();
-    let [steered, straight] = [0, 1].map(|own| Tensor::join(&turns.iter().map(|turn| turn[own].clone()).collect::<Vec<_>>()));
+    let [steered, straight] =
+        [0, 1].map(|own| Tensor::join(&turns.iter().map(|turn| turn[own].clone()).collect::<Vec<_>>()));
     assert_eq!(straight, streamed(&model, json!({"prompt": "a"}), 5).rows(4..10));
     assert_eq!(steered, streamed(&model, json!({"prompts": ["a", "a", "b"]}), 5).rows(4..10));
     assert_ne!(steered, straight);
@@ -134,14 +158,21 @@ fn decoded(decoder: &mut Decoder, latents: &Tensor) -> (usize, Tensor) {
 
 fn a_decoder_goes_on(device: Device) {
     for precision in ["bf16", "fp8"] {
-        let (model, latents) = (load(device, "longlive2-tiny", json!({"precision": precision})), varied(&[4, 48, 2, 2]));
+        let (model, latents) =
+            (load(device, "longlive2-tiny", json!({"precision": precision})), varied(&[4, 48, 2, 2]));
         let [mut plain, mut moved] = [(); 2].map(|()| model.decoder(&options(json!({}))).unwrap());
         for frame in 0..4 {
             moved = Decoder::from_bytes(&model, &moved.to_bytes().unwrap()).unwrap().fork().unwrap();
-            assert!(decoded(&mut moved, &latents.rows(frame..frame + 1)) == decoded(&mut plain, &latents.rows(frame..frame + 1)));
+            assert!(
+                decoded(&mut moved, &latents.rows(frame..frame + 1))
+                    == decoded(&mut plain, &latents.rows(frame..frame + 1))
+            );
         }
         let light = load(device, "longlive2-tiny", json!({"precision": precision, "vae_file": "MG-LightVAE.pth"}));
-        assert_mentions(&refusal(Decoder::from_bytes(&light, &moved.to_bytes().unwrap()), abi::ERROR_BAD_FILE), &["another VAE"]);
+        assert_mentions(
+            &refusal(Decoder::from_bytes(&light, &moved.to_bytes().unwrap()), abi::ERROR_BAD_FILE),
+            &["another VAE"],
+        );
         moved.push(&latents.view()).unwrap();
         assert_mentions(&refusal(moved.to_bytes(), abi::ERROR_STATE), &["16 pictures are waiting"]);
     }
@@ -161,11 +192,23 @@ fn samplers_of_format_1_go_on(device: Device) {
     let reply = json!({"prompt": "a", "forced_tokens": [7, 8, 9, 10]});
     let short = json!({"prompt": "a", "system_prompt": "", "guidance_scale": 1});
     for (model, task, request, [before, after], output) in [
-        ("wan/longlive2-tiny", "stream", small_stream(json!({"prompt": "a", "width": 32, "recache": "all"})), [7, 3], "latents"),
+        (
+            "wan/longlive2-tiny",
+            "stream",
+            small_stream(json!({"prompt": "a", "width": 32, "recache": "all"})),
+            [7, 3],
+            "latents",
+        ),
         ("wan/longlive2-tiny", "generate", options(clip), [2, 1], "latents"),
         ("bagel/tiny", "text", options(changed(reply.clone(), json!({"max_tokens": 4}))), [2, 2], "token_log_probs"),
         ("bagel/tiny", "image", small_image(json!({"prompt": "a", "cache": {"kind": "taylor"}})), [2, 1], "latent"),
-        ("hunyuan/tiny", "text", options(changed(reply, json!({"system_prompt": "", "max_new_tokens": 4}))), [2, 2], "token_log_probs"),
+        (
+            "hunyuan/tiny",
+            "text",
+            options(changed(reply, json!({"system_prompt": "", "max_new_tokens": 4}))),
+            [2, 2],
+            "token_log_probs",
+        ),
         ("hunyuan/tiny", "image", small_painting(short), [1, 1], "latent"),
         ("flood/flood-tiny", "motion", small_motion(json!({}), 1), [31, 2], "frame"),
     ] {
@@ -182,8 +225,22 @@ fn caches_and_decoders_of_format_1_go_on(device: Device) {
     let reply = json!({"prompt": "a", "forced_tokens": [7, 8]});
     let requests: [(_, _, _, &dyn Fn() -> Options, _, _); 4] = [
         ("wan/longlive2-tiny", "stream", "cache", &|| small_stream(json!({"prompt": "a", "width": 32})), 2, "latents"),
-        ("bagel/tiny", "text", "context", &|| options(changed(reply.clone(), json!({"max_tokens": 2}))), 2, "token_log_probs"),
-        ("hunyuan/tiny", "text", "context", &|| options(changed(reply.clone(), json!({"system_prompt": ""}))), 2, "token_log_probs"),
+        (
+            "bagel/tiny",
+            "text",
+            "context",
+            &|| options(changed(reply.clone(), json!({"max_tokens": 2}))),
+            2,
+            "token_log_probs",
+        ),
+        (
+            "hunyuan/tiny",
+            "text",
+            "context",
+            &|| options(changed(reply.clone(), json!({"system_prompt": ""}))),
+            2,
+            "token_log_probs",
+        ),
         ("flood/flood-tiny", "motion", "snapshot", &|| small_motion(json!({}), 1), 30, "frame"),
     ];
     for (model, task, option, request, steps, output) in requests {
@@ -200,11 +257,13 @@ fn caches_and_decoders_of_format_1_go_on(device: Device) {
         assert_eq!(from(&Cache::from_bytes(&model, &fresh.to_bytes().unwrap()).unwrap()), from(&fresh), "{name}");
     }
 
-    let (model, latents) = (load(device, "longlive2-tiny", json!({"vae_file": "MG-LightVAE.pth"})), varied(&[3, 48, 1, 1]));
+    let (model, latents) =
+        (load(device, "longlive2-tiny", json!({"vae_file": "MG-LightVAE.pth"})), varied(&[3, 48, 1, 1]));
     let mut fresh = model.decoder(&options(json!({}))).unwrap();
     decoded(&mut fresh, &latents.rows(0..2));
     let mut loaded = Decoder::load(&model, &committed("wan.decoder", |path| fresh.save(path))).unwrap();
-    let [(first, pictures), (_, expected)] = [&mut loaded, &mut fresh].map(|decoder| decoded(decoder, &latents.rows(2..3)));
+    let [(first, pictures), (_, expected)] =
+        [&mut loaded, &mut fresh].map(|decoder| decoded(decoder, &latents.rows(2..3)));
     assert_eq!(first, 5);
     assert_close(device, &pictures, &expected);
 }
@@ -226,7 +285,10 @@ fn damaged_and_foreign_state_is_refused() {
     ] {
         assert_mentions(&refusal(Sampler::from_bytes(&model, &bytes), code), &[cause]);
     }
-    assert_mentions(&refusal(Cache::from_bytes(&model, &whole), abi::ERROR_INVALID_ARGUMENT), &["a sampler, not a cache"]);
+    assert_mentions(
+        &refusal(Cache::from_bytes(&model, &whole), abi::ERROR_INVALID_ARGUMENT),
+        &["a sampler, not a cache"],
+    );
     let adapted = model.derive(&options(json!({"lora": {"file": "a.safetensors"}}))).unwrap();
     for other in [&adapted, &Device::Cpu.load("longlive1-tiny"), &Device::Cpu.load("tiny")] {
         assert_mentions(&refusal(Sampler::from_bytes(other, &whole), abi::ERROR_INVALID_ARGUMENT), &["another model"]);
@@ -240,7 +302,10 @@ fn damaged_and_foreign_state_is_refused() {
 fn a_save_that_fails_spoils_nothing() {
     let (model, folder) = (Device::Cpu.load("longlive2-tiny"), tempfile::tempdir().unwrap());
     let mut sampler = model.sampler("stream", &small_stream(json!({"prompt": "a"}))).unwrap();
-    assert_mentions(&refusal(sampler.save(&folder.path().join("no/a")), abi::ERROR_NOT_FOUND), &["cannot write", "no/a"]);
+    assert_mentions(
+        &refusal(sampler.save(&folder.path().join("no/a")), abi::ERROR_NOT_FOUND),
+        &["cannot write", "no/a"],
+    );
     assert_mentions(&refusal(sampler.save(folder.path()), abi::ERROR_INVALID_ARGUMENT), &["not a plain file"]);
     assert_mentions(&refusal(Sampler::load(&model, &folder.path().join("b")), abi::ERROR_NOT_FOUND), &["/b"]);
 

@@ -1,0 +1,53 @@
+//! Ctrl-C and SIGTERM, for commands that write files. The first stops the work in good order, and the second ends the program.
+
+use rillet_rs::{Canceller, Sampler};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+
+static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
+static SAMPLERS: Mutex<Vec<Weak<Canceller>>> = Mutex::new(Vec::new());
+static PARTIAL_FILES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn lock<T>(list: &Mutex<T>) -> MutexGuard<'_, T> {
+    list.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn on_signal(signal: i32) {
+    if EXIT_CODE.swap(128 + signal as u8, Ordering::SeqCst) != 0 {
+        lock(&PARTIAL_FILES).iter().for_each(|path| _ = std::fs::remove_file(path));
+        signal_hook::low_level::exit(128 + signal);
+    }
+    lock(&SAMPLERS).iter().filter_map(Weak::upgrade).for_each(|sampler| sampler.cancel());
+}
+
+/// Until this is called, a signal simply ends the program.
+pub fn watch() {
+    static START: Once = Once::new();
+    START.call_once(|| {
+        if let Ok(mut signals) = Signals::new([SIGINT, SIGTERM]) {
+            std::thread::spawn(move || signals.forever().for_each(on_signal));
+        }
+    });
+}
+
+/// A file that must not be left behind.
+pub fn removes(partial: PathBuf) {
+    lock(&PARTIAL_FILES).push(partial);
+}
+
+/// An interrupt cancels the sampler's step, for as long as the result is kept.
+#[must_use]
+pub fn cancels(sampler: &Sampler) -> Arc<Canceller> {
+    let canceller = Arc::new(sampler.canceller());
+    lock(&SAMPLERS).push(Arc::downgrade(&canceller));
+    exit_code().inspect(|_| canceller.cancel());
+    canceller
+}
+
+/// The usual one for the signal, once there has been one.
+pub fn exit_code() -> Option<u8> {
+    Some(EXIT_CODE.load(Ordering::SeqCst)).filter(|code| *code != 0)
+}

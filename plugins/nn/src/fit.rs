@@ -1,0 +1,165 @@
+//! The memory plan: what a model gives up, if anything, to stay within the device or the budget.
+
+use rillet_sdk::{Context, Map, Result, ensure, headroom};
+use std::sync::{Mutex, PoisonError};
+
+/// Those of a network that are on the device at once when it is streamed: one in use, and one on its way.
+const LAYERS_IN_HAND: usize = 2;
+
+/// What a part's weights take.
+#[derive(Clone, Copy, Default)]
+pub struct Footprint {
+    pub bytes: usize,
+    /// Of those, the layers that can be streamed.
+    pub layer_bytes: usize,
+    pub largest_layer: usize,
+}
+
+/// What a request takes, in bytes.
+#[derive(Default)]
+pub struct Needs {
+    /// The parts that stay.
+    pub parts: Vec<Footprint>,
+    /// If they stay, and while one is used and then released.
+    pub encoders: [usize; 2],
+    /// Caches and activations.
+    pub work: usize,
+    /// The decoder's state and activations: whole, and in tiles.
+    pub decoding: [usize; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Measures {
+    pub release_encoders: bool,
+    pub tile_decoder: bool,
+    pub stream_layers: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub measures: Measures,
+    peak: usize,
+    room: usize,
+}
+
+/// One model's plans.
+pub struct Fit {
+    /// When the model was opened.
+    available: usize,
+    headroom: usize,
+    /// The user's choice.
+    stream_layers: Option<bool>,
+    /// Those of every plan that has been adopted.
+    taken: Mutex<Option<Measures>>,
+}
+
+pub fn amount(bytes: usize) -> String {
+    if bytes < 1_000_000_000 {
+        format!("{:.1} MB", bytes as f64 / 1e6)
+    } else {
+        format!("{:.1} GB", bytes as f64 / 1e9)
+    }
+}
+
+/// Sizes come from requests, so their products may be absurd.
+pub fn bytes_of(factors: &[usize]) -> usize {
+    factors.iter().fold(1usize, |product, factor| product.saturating_mul(*factor)).min(1 << 56)
+}
+
+impl Footprint {
+    pub fn whole(bytes: usize) -> Self {
+        Self { bytes, ..Self::default() }
+    }
+
+    pub fn when(self, streamed: bool) -> usize {
+        let saved = self.layer_bytes.saturating_sub(LAYERS_IN_HAND * self.largest_layer);
+        self.bytes - if streamed { saved } else { 0 }
+    }
+}
+
+impl Needs {
+    fn weights(&self, streamed: bool) -> usize {
+        self.parts.iter().map(|part| part.when(streamed)).sum()
+    }
+
+    fn peak(&self, Measures { release_encoders, tile_decoder, stream_layers }: Measures) -> usize {
+        let varying = self.encoders[usize::from(release_encoders)] + self.decoding[usize::from(tile_decoder)];
+        self.weights(stream_layers) + self.work + varying
+    }
+}
+
+impl Plan {
+    pub fn fits(&self) -> bool {
+        self.peak <= self.room
+    }
+
+    pub fn describe(&self) -> Map {
+        Map::new()
+            .with("peak_bytes", self.peak)
+            .with("available_bytes", self.room)
+            .with("fits", self.fits())
+            .with("release_encoders", self.measures.release_encoders)
+            .with("tile_decoder", self.measures.tile_decoder)
+            .with("stream_layers", self.measures.stream_layers)
+    }
+}
+
+impl Fit {
+    pub fn new(context: &Context, stream_layers: Option<bool>) -> Result<Self> {
+        let available = context.available_bytes()?.min(1 << 56);
+        Ok(Self { available, headroom: headroom(available, context.is_cuda()), stream_layers, taken: Mutex::default() })
+    }
+
+    /// The one that gives up least among those that fit, or else the one that takes least memory.
+    pub fn plan(&self, needs: &Needs) -> Plan {
+        let plans =
+            [(false, false, false), (true, false, false), (true, true, false), (true, false, true), (true, true, true)];
+        let plans = plans.map(|(release_encoders, tile_decoder, stream_layers): (bool, bool, bool)| {
+            let measures = Measures {
+                release_encoders: release_encoders && needs.encoders[1] < needs.encoders[0],
+                tile_decoder: tile_decoder && needs.decoding[1] < needs.decoding[0],
+                stream_layers: self
+                    .stream_layers
+                    .unwrap_or(stream_layers && needs.weights(true) < needs.weights(false)),
+            };
+            Plan { measures, peak: needs.peak(measures), room: self.available - self.headroom }
+        });
+        plans.into_iter().find(Plan::fits).unwrap_or(plans[plans.len() - 1])
+    }
+
+    /// For weights that are loaded before any request. If the usual one could never fit, the user has a smaller one in mind.
+    pub fn plan_ahead(&self, usual: Needs) -> Plan {
+        let smaller =
+            || self.plan(&Needs { work: self.available / 4, decoding: [0; 2], parts: usual.parts.clone(), ..usual });
+        Some(self.plan(&usual)).filter(Plan::fits).unwrap_or_else(smaller)
+    }
+
+    /// Refuses weights that cannot fit, before any is read.
+    pub fn check_weights(&self, parts: &[Footprint]) -> Result<()> {
+        let streamed = self.stream_layers != Some(false);
+        let least: usize = parts.iter().map(|part| part.when(streamed)).sum();
+        ensure!(
+            least <= self.available,
+            OutOfMemory,
+            "the weights need {}{}, and the device and the memory budget leave {}",
+            amount(least),
+            if streamed { " even with their layers streamed" } else { " without `stream_layers`" },
+            amount(self.available)
+        );
+        Ok(())
+    }
+
+    pub fn adopt(&self, plan: Plan) {
+        let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        let taken = taken.get_or_insert_default();
+        taken.release_encoders |= plan.measures.release_encoders;
+        taken.tile_decoder |= plan.measures.tile_decoder;
+        taken.stream_layers |= plan.measures.stream_layers;
+    }
+
+    /// The measures in force. Until a plan has been adopted, they are those for the `usual` request.
+    pub fn measures(&self, usual: impl FnOnce() -> Needs) -> Measures {
+        let taken = *self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        taken.unwrap_or_else(|| self.plan_ahead(usual()).measures)
+    }
+}

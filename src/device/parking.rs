@@ -1,0 +1,208 @@
+//! Weights whose home is off the device: in pinned host memory, or for the CPU in a file. The device keeps copies of as many as
+//! there is room for, and those give way to any other allocation. So no estimate decides how many layers are streamed.
+
+use super::cuda::{Event, Stream};
+use super::{Device, Queue};
+use crate::{lock, platform};
+use rillet_base::{Dtype, ErrorKind, Owner, Result, Tensor, ensure, error, headroom};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+/// `2³² / φ`. Its multiples put any number of the highest ranks evenly among the layers, so that copies hide behind computing.
+const SPREAD: u32 = 0x9e37_79b9;
+
+#[derive(Default)]
+pub struct Parking {
+    all: Mutex<Vec<Weak<Parked>>>,
+    made: AtomicUsize,
+    fetches: AtomicUsize,
+    /// What has been brought to the device.
+    pub fetched_bytes: AtomicUsize,
+}
+
+enum Home {
+    Pinned(Tensor),
+    File(File),
+}
+
+pub struct Parked {
+    home: Home,
+    bytes: usize,
+    /// Of those in use, the highest stay on the device.
+    rank: u32,
+    last_fetch: AtomicUsize,
+    kept: Mutex<Option<Arc<DeviceCopy>>>,
+}
+
+struct DeviceCopy {
+    memory: Tensor,
+    arrived: Option<Event>,
+    /// The streams that may have queued work on it.
+    users: Mutex<Vec<Arc<Stream>>>,
+}
+
+/// It keeps a copy on the device until it drops.
+pub struct Loan {
+    copy: Arc<DeviceCopy>,
+    stream: Option<Arc<Stream>>,
+}
+
+fn no_room_on_disk(error: std::io::Error) -> rillet_base::Error {
+    error!(OutOfMemory, "streamed layers cannot be kept in the cache folder: {error}; set RILLET_CACHE_DIR")
+}
+
+impl Parked {
+    pub fn new(queue: &Queue, tensor: &Tensor) -> Result<Arc<Self>> {
+        ensure!(tensor.is_dense(), InvalidArgument, "{tensor:?} is not dense");
+        let (bytes, parking) = (tensor.reinterpret(Dtype::U8, &[tensor.bytes()]), &queue.device.parking);
+        let home = match &queue.device.gpu {
+            Some(gpu) => {
+                let pinned =
+                    gpu.pinned(bytes.bytes()).map_err(|error| error.within("host memory for streamed layers"))?;
+                queue.copy(&bytes, &pinned).map(|()| Home::Pinned(pinned))?
+            }
+            None => {
+                let folder = platform::cache_folder().filter(|folder| std::fs::create_dir_all(folder).is_ok());
+                let file = folder.and_then(|folder| tempfile::tempfile_in(folder).ok());
+                let file = file.map_or_else(tempfile::tempfile, Ok).map_err(no_room_on_disk)?;
+                file.write_all_at(bytes.as_slice(), 0).map(|()| Home::File(file)).map_err(no_room_on_disk)?
+            }
+        };
+        let rank = (parking.made.fetch_add(1, Relaxed) as u32 + 1).wrapping_mul(SPREAD);
+        let parked = Arc::new(Self { home, bytes: bytes.bytes(), rank, last_fetch: 0.into(), kept: Mutex::default() });
+        let mut all = lock(&parking.all);
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&parked));
+        Ok(parked)
+    }
+
+    fn is_spare(&self) -> bool {
+        lock(&self.kept).as_ref().is_some_and(|copy| Arc::strong_count(copy) == 1)
+    }
+
+    fn evict(&self) {
+        let evicted = lock(&self.kept).take_if(|copy| Arc::strong_count(copy) == 1);
+        // Its memory is freed in the order of only one of them.
+        evicted.iter().for_each(|copy| lock(&copy.users).iter().for_each(|stream| _ = stream.wait()));
+    }
+
+    fn bring(&self, queue: &Queue, memory: Tensor) -> Result<Arc<DeviceCopy>> {
+        let arrived = match (&self.home, &queue.cuda) {
+            (Home::Pinned(pinned), Some(cuda)) => Some(cuda.upload_aside(pinned, &memory)?),
+            (Home::File(file), None) => {
+                // SAFETY: host memory of this size, which was just allocated.
+                let place = unsafe { std::slice::from_raw_parts_mut(memory.data(), self.bytes) };
+                file.read_exact_at(place, 0).map(|()| None).map_err(no_room_on_disk)?
+            }
+            _ => return Err(error!(InvalidArgument, "these weights were parked on another device")),
+        };
+        queue.device.parking.fetched_bytes.fetch_add(self.bytes, Relaxed);
+        Ok(Arc::new(DeviceCopy { memory, arrived, users: Mutex::default() }))
+    }
+
+    /// Starts to bring the bytes to the device, and also gives whether they take scratch.
+    pub fn fetch(&self, queue: &Queue) -> Result<(*mut u8, Owner, bool)> {
+        let (parking, kept) = (&queue.device.parking, lock(&self.kept).clone());
+        let stays = kept.is_some() || parking.clear_room_for(&queue.device, self)?;
+        self.last_fetch.store(parking.fetches.fetch_add(1, Relaxed) + 1, Relaxed);
+        let (copy, stays) = match kept {
+            Some(copy) => (copy, true),
+            None => match stays.then(|| queue.owned(Dtype::U8, &[self.bytes])) {
+                Some(Ok(memory)) => (self.bring(queue, memory)?, true),
+                Some(Err(error)) if error.kind != ErrorKind::OutOfMemory => return Err(error),
+                _ => (self.bring(queue, queue.scratch(Dtype::U8, &[self.bytes])?)?, false),
+            },
+        };
+        let loan = Loan { copy: copy.clone(), stream: queue.cuda.as_ref().map(|cuda| cuda.stream.clone()) };
+        if stays {
+            let mut users = lock(&copy.users);
+            let new = loan.stream.clone().filter(|own| users.iter().all(|user| !Arc::ptr_eq(user, own)));
+            users.extend(new);
+            drop(users);
+            lock(&self.kept).get_or_insert(copy);
+        }
+        Ok((loan.copy.memory.data(), Arc::new(loan), !stays))
+    }
+}
+
+impl Loan {
+    /// Puts its stream's later work behind the copy.
+    pub fn wait(&self) -> Result<()> {
+        self.copy
+            .arrived
+            .as_ref()
+            .zip(self.stream.as_ref())
+            .map_or(Ok(()), |(arrived, stream)| arrived.hold(stream.raw))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // The memory may be used again at once.
+        let _ = self.wait();
+    }
+}
+
+impl Parking {
+    fn live(&self) -> Vec<Arc<Parked>> {
+        lock(&self.all).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Whether the last two rounds have fetched it, and then its rank.
+    fn worth(&self, parked: &Parked, count: usize) -> (bool, u32) {
+        let last = parked.last_fetch.load(Relaxed);
+        (last > 0 && self.fetches.load(Relaxed).saturating_sub(last) <= 2 * count, parked.rank)
+    }
+
+    /// Those whose copies can go, the least worth first, and how many are parked in all.
+    fn spares(&self) -> (Vec<Arc<Parked>>, usize) {
+        let mut spares = self.live();
+        let count = spares.len();
+        spares.retain(|parked| parked.is_spare());
+        spares.sort_by_cached_key(|parked| self.worth(parked, count));
+        (spares, count)
+    }
+
+    /// Gives whether a copy of `wanted` can stay, if need be in the place of those that are worth less.
+    fn clear_room_for(&self, device: &Device, wanted: &Parked) -> Result<bool> {
+        let (mut missing, (spares, count)) = (wanted.bytes.saturating_sub(device.unclaimed_bytes()?), self.spares());
+        let (worth @ (in_use, _), mut displaced) = (self.worth(wanted, count), Vec::new());
+        for spare in spares.iter().filter(|spare| in_use && self.worth(spare, count) < worth) {
+            if missing > 0 {
+                displaced.push(spare);
+                missing = missing.saturating_sub(spare.bytes);
+            }
+        }
+        displaced.iter().filter(|_| missing == 0).for_each(|spare| spare.evict());
+        Ok(missing == 0)
+    }
+
+    /// Gives whether there was a copy to evict.
+    pub fn evict_one(&self) -> bool {
+        self.spares().0.first().map(|spare| spare.evict()).is_some()
+    }
+
+    pub fn kept_bytes(&self) -> usize {
+        self.live().iter().filter(|parked| lock(&parked.kept).is_some()).map(|parked| parked.bytes).sum()
+    }
+
+    pub fn parked_bytes(&self) -> usize {
+        self.live().iter().map(|parked| parked.bytes).sum()
+    }
+}
+
+impl Device {
+    /// The budget, less what copies leave free of it.
+    pub(super) fn parking_limit(&self) -> usize {
+        self.ledger.budget.map_or(usize::MAX, |budget| budget - headroom(budget, self.gpu.is_some()))
+    }
+
+    /// What copies may still take.
+    fn unclaimed_bytes(&self) -> Result<usize> {
+        const LEFT_TO_OTHERS: usize = 1 << 29;
+        let allowed = self.parking_limit().saturating_sub(self.ledger.used.load(Relaxed));
+        Ok(allowed.min(self.free_bytes()?.saturating_sub(LEFT_TO_OTHERS)))
+    }
+}
