@@ -88,6 +88,9 @@ typedef struct rillet_graph rillet_graph;
 // Numbered rows of keys and values, for every layer.
 typedef struct rillet_kv rillet_kv;
 
+// Weights whose home is off the device. Any thread may fetch them.
+typedef struct rillet_parked rillet_parked;
+
 // A model's folder. It stays valid, on any thread, until the model is released.
 typedef struct rillet_source rillet_source;
 
@@ -465,6 +468,20 @@ typedef struct rillet_host {
     void (*buffer_release)(struct rillet_buffer *buffer);
     // The bytes that can still be allocated, by the device and by the budget.
     rillet_error *(*memory_available)(struct rillet_context *context, size_t *bytes);
+    // Copies a dense tensor off the device: to pinned host memory, or for the CPU to a temporary file.
+    rillet_error *(*parked_create)(struct rillet_context *context,
+                                   const rillet_tensor *tensor,
+                                   struct rillet_parked **parked);
+    // Starts to bring its bytes back, beside the context's later work. Release `buffer` before the call into the plugin
+    // returns. `lifetime` is `RILLET_MEMORY_OWNED` if the device has room to keep them for later fetches. A graph cannot hold this.
+    rillet_error *(*parked_fetch)(struct rillet_context *context,
+                                  const struct rillet_parked *parked,
+                                  struct rillet_buffer **buffer,
+                                  void **data,
+                                  uint32_t *lifetime);
+    // Puts the context's later work behind a fetch.
+    rillet_error *(*parked_wait)(struct rillet_context *context, const struct rillet_buffer *buffer);
+    void (*parked_release)(struct rillet_parked *parked);
     // Copies between tensors of one shape that do not overlap, with any strides, converting between float types. A host
     // source is free to change on return. A copy to the host waits.
     rillet_error *(*copy)(struct rillet_context *context, const rillet_tensor *from, const rillet_tensor *to);

@@ -3,26 +3,49 @@
 use rillet_abi as abi;
 use rillet_base::ffi::c_string;
 use rillet_base::{Error, ErrorKind, Result, catch_panic};
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 
+const TAG: u64 = u64::from_le_bytes(*b"rillet:e");
+const NOT_AN_ERROR: &CStr = c"the handle is not a rillet_error";
+
+#[repr(C)]
 struct OwnedError {
+    /// As every handle has.
+    tag: u64,
     kind: ErrorKind,
     message: CString,
 }
 
 pub fn give_error(error: Error) -> *mut abi::Error {
-    Box::into_raw(Box::new(OwnedError { kind: error.kind, message: c_string(&error.message) })).cast()
+    Box::into_raw(Box::new(OwnedError { tag: TAG, kind: error.kind, message: c_string(&error.message) })).cast()
 }
 
 /// # Safety
-/// `error` is null or from `give_error`, and is not used again.
-pub unsafe fn take_error(error: *mut abi::Error) -> Result<()> {
-    if error.is_null() {
-        return Ok(());
+/// `error` is null or a handle of any kind that lives for `'a`.
+unsafe fn read<'a>(error: *const abi::Error) -> Option<(ErrorKind, &'a CStr)> {
+    // SAFETY: every handle starts with its tag, which proves the type.
+    unsafe {
+        if *error.cast::<u64>().as_ref()? != TAG {
+            return Some((ErrorKind::InvalidArgument, NOT_AN_ERROR));
+        }
+        let OwnedError { kind, message, .. } = &*error.cast();
+        Some((*kind, message))
     }
-    // SAFETY: the caller's promise.
-    let error = unsafe { Box::from_raw(error.cast::<OwnedError>()) };
-    Err(Error::new(error.kind, error.message.to_string_lossy()))
+}
+
+/// # Safety
+/// `error` is null or a live handle. An error is not used again.
+pub unsafe fn take_error(error: *mut abi::Error) -> Result<()> {
+    // SAFETY: the caller's promise; one with this tag is from `give_error`.
+    unsafe {
+        let Some(taken) = read(error).map(|(kind, text)| Error::new(kind, text.to_string_lossy())) else {
+            return Ok(());
+        };
+        if *error.cast::<u64>() == TAG {
+            drop(Box::from_raw(error.cast::<OwnedError>()));
+        }
+        Err(taken)
+    }
 }
 
 /// The body of a function of `rillet.h`.
@@ -43,14 +66,14 @@ pub fn quietly<T>(body: impl FnOnce() -> T) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_error_code(error: *const abi::Error) -> i32 {
     // SAFETY: null or one of ours.
-    unsafe { error.cast::<OwnedError>().as_ref() }.map_or(0, |error| error.kind as i32)
+    unsafe { read(error) }.map_or(0, |(kind, _)| kind as i32)
 }
 
 /// What went wrong, for people. It lasts as long as the error. Empty for NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_error_message(error: *const abi::Error) -> *const c_char {
     // SAFETY: null or one of ours.
-    unsafe { error.cast::<OwnedError>().as_ref() }.map_or(c"".as_ptr(), |error| error.message.as_ptr())
+    unsafe { read(error) }.map_or(c"", |(_, message)| message).as_ptr()
 }
 
 #[unsafe(no_mangle)]

@@ -12,6 +12,8 @@ pub const ALIGNMENT: usize = 256;
 #[derive(Default)]
 pub struct Ledger {
     pub budget: Option<usize>,
+    /// The number of a request that is to fail, and the requests so far.
+    pub failing: Option<(usize, AtomicUsize)>,
     pub used: AtomicUsize,
     pub peak: AtomicUsize,
     pub allocations: AtomicUsize,
@@ -38,6 +40,12 @@ impl Ledger {
         for peak in lock(&self.watchers).iter().filter_map(Weak::upgrade) {
             peak.fetch_max(used, Relaxed);
         }
+    }
+
+    pub fn check_injected_failure(&self) -> Result<()> {
+        let fails = self.failing.as_ref().is_some_and(|(number, made)| made.fetch_add(1, Relaxed) + 1 == *number);
+        ensure!(!fails, OutOfMemory, "this allocation fails, as `failing_allocation` asks");
+        Ok(())
     }
 
     pub fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {

@@ -69,6 +69,7 @@ impl Queue {
 
     /// Memory that lasts as long as its owner.
     pub fn allocate(&self, bytes: usize) -> Result<(*mut u8, Owner)> {
+        self.device.ledger.check_injected_failure()?;
         let attempt = || {
             let charge = self.device.ledger.charge(bytes)?;
             match &self.cuda {
@@ -90,6 +91,7 @@ impl Queue {
     }
 
     pub fn allocate_scratch(&self, bytes: usize) -> Result<(*mut u8, Owner)> {
+        self.device.ledger.check_injected_failure()?;
         self.arena.take(bytes, |bytes| self.allocate(bytes))
     }
 

@@ -82,7 +82,11 @@ impl Runtime {
         let attention = Router::new(&registry, options.text("attention_backend"))?;
         let device = Arc::new(Device {
             threads: Threads::new(options.count("threads"))?,
-            ledger: Arc::new(Ledger { budget: options.count("memory_budget"), ..Ledger::default() }),
+            ledger: Arc::new(Ledger {
+                budget: options.count("memory_budget"),
+                failing: options.count("failing_allocation").map(|number| (number, 0.into())),
+                ..Ledger::default()
+            }),
             prefixes: Prefixes::new(options.need("prefix_cache_bytes", Map::count)?),
             parking: Parking::default(),
             gpu: open_gpu(&options, &callbacks)?.map(Arc::new),

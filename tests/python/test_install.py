@@ -1,6 +1,7 @@
 """The C and C++ examples, built against an installed tree that has since been moved."""
 
 import os
+import re
 import shutil
 
 import numpy as np
@@ -51,6 +52,15 @@ def test_the_cpp_handles_release_each_object_once(prefix, tmp_path):
     run(
         build("handles", prefix, tmp_path, "-fsanitize=address,undefined"), GOLDEN / "bagel/checkpoints/tiny", tmp_path / "packed"
     )
+
+
+@pytest.mark.skipif(not shutil.which("valgrind"), reason="needs Valgrind")
+def test_misuse_is_refused_with_no_stray_access_or_leak(prefix, tmp_path):
+    functions = re.findall(r"(rillet_\w+)\(", (ROOT / "include/rillet.h").read_text())
+    assert {name for name in functions if f"{name}(" not in (ROOT / "tests/c/misuse.c").read_text()} == {"rillet_version"}
+    checks = "--quiet --error-exitcode=9 --leak-check=full --show-leak-kinds=definite --errors-for-leak-kinds=definite".split()
+    program, plugins = build("misuse", prefix, tmp_path, "-g"), {"RILLET_PLUGIN_PATH": f"{prefix}/lib/rillet/tools"}
+    run("valgrind", *checks, program, CHECKPOINTS / "longlive2-tiny", env=os.environ | plugins, cwd=tmp_path)
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")

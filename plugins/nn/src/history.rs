@@ -18,6 +18,11 @@ impl History {
         self.next = 0;
     }
 
+    /// Frees the frames that the next chunk would have written into.
+    pub fn shrink(&mut self) {
+        self.spare.clear();
+    }
+
     pub fn save(&self) -> Value {
         self.kept.iter().map(|frames| Map::new().with("frames", frames.clone())).collect::<Vec<_>>().into()
     }

@@ -111,6 +111,10 @@ impl Decoder {
         }
         let (all, count) = (x.value(context)?, pictures.shape()[0]);
         let run = if stream.tiled { 1 } else { count };
+        if stream.tiled {
+            stream.history.shrink();
+            stream.later_history.shrink();
+        }
         for start in (0..count).step_by(run) {
             stream.late_history.rewind();
             let (mut x, input) = Res::chain(
@@ -120,6 +124,9 @@ impl Decoder {
                 Sum::new(all.slice(0, start..start + run)),
             )?;
             let refined = [x.value(context)?, input];
+            if stream.tiled {
+                stream.late_history.shrink();
+            }
             // The last stage is by far the largest in memory, so it takes one picture at a time.
             for picture in 0..run {
                 let refined = refined.each_ref().map(|all| all.slice(0, picture..picture + 1));
@@ -154,6 +161,9 @@ impl Decoder {
             let pixels = self.shape.points_of(picture).slice(1, 2 * own.start..2 * own.end);
             let kept = points.slice(1, 2 * (own.start - seen.start)..2 * (own.end - seen.start));
             context.copy(&kept.reshape(pixels.shape()), &pixels)?;
+            if stream.tiled {
+                history.shrink();
+            }
         }
         Ok(())
     }
@@ -168,8 +178,8 @@ impl Decoder {
             let (is_last, frames) = (index + 1 == STAGES, [1, 2, TIME_STRIDE, 1][index]);
             let at_once = if tiled && index >= TEMPORAL_STAGES { 1 } else { frames };
             let narrow = if Conv::suits_fp8(context, width) { 1 } else { size };
-            let past = (PAST * (inputs + 5 * width) + at_once.min(PAST) * (inputs + width)) * narrow
-                + (PAST + 1) * width * size;
+            let spare = if tiled { 0 } else { at_once.min(PAST) * (inputs + width) * narrow + width * size };
+            let past = PAST * ((inputs + 5 * width) * narrow + width * size) + spare;
             let passing = (frames * inputs + 4 * at_once * width) * size;
             let (past, passing) = if tiled && is_last { (past * 9 / 8, passing / 3) } else { (past, passing) };
             // The early stages' scratch is used again by the later ones.

@@ -82,6 +82,38 @@ fn an_endless_stream_ends_with_its_reader() {
 }
 
 #[test]
+fn an_interrupt_keeps_the_pictures_so_far_and_spares_a_file() {
+    let folder = tempfile::tempdir().unwrap();
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        let mut command = video(folder.path(), &format!("-p fox --frames 1000000 --seed {signal} -o out.y4m"));
+        let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+        let has_pictures = |name: &String| {
+            name.ends_with(".partial") && folder.path().join(name).metadata().is_ok_and(|file| file.len() > 10_000)
+        };
+        while !names_in(folder.path()).iter().any(has_pictures) {
+            assert!(child.try_wait().unwrap().is_none());
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        // SAFETY: it takes no pointer, and the child has not been reaped.
+        unsafe { libc::kill(child.id() as i32, signal) };
+        assert_eq!(child.wait().unwrap().code(), Some(128 + signal));
+    }
+    assert_eq!(names_in(folder.path()), ["out-interrupted-1.y4m", "out.y4m"]);
+    for (name, seed) in [("out.y4m", libc::SIGINT), ("out-interrupted-1.y4m", libc::SIGTERM)] {
+        let kept = std::fs::read(folder.path().join(name)).unwrap();
+        let whole = format!("-p fox --frames {} --seed {seed} -o -", kept.len() / (64 * 48 + "FRAME\n".len()));
+        assert!(kept == succeed(&mut video(folder.path(), &whole)).stdout, "{name}");
+    }
+}
+
+#[test]
+fn a_clip_that_could_not_be_decoded_is_refused_at_once() {
+    let flags = "-p a --set preset=wan --frames 40001 --memory 800MB -o out.mp4";
+    let output = video(tempfile::tempdir().unwrap().path(), flags).output().unwrap();
+    assert_mentions(&String::from_utf8(output.stderr).unwrap(), &["this clip needs", "--frames"]);
+}
+
+#[test]
 fn a_failure_is_one_message_and_spares_the_output() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("out.mp4"), "earlier").unwrap();
@@ -112,6 +144,11 @@ fn info_doctor_and_bench_report() {
     let text = |command: &mut Command| String::from_utf8(succeed(command).stdout).unwrap();
     let info = text(program("rillet").args(["info", "--device", "cpu"]).arg(checkpoint("full-longlive2-5b")));
     assert_mentions(&info, &["longlive2", "10.00 GB  model_bf16.pt", "local_attn_size: int = 32"]);
+    let small = ["info", "--device", "cpu", "--precision", "bf16", "--memory", "20GB"];
+    assert_mentions(
+        &text(program("rillet").args(small).arg(checkpoint("full-longlive2-5b"))),
+        &["layers are streamed"],
+    );
 
     let plugins = tempfile::tempdir().unwrap();
     std::fs::write(plugins.path().join("broken.so"), "no library").unwrap();

@@ -5,6 +5,8 @@ mod cli;
 mod conformance;
 mod contexts;
 mod decoder;
+mod exhaustion;
+mod fitting;
 mod fp8;
 mod golden;
 mod hunyuan;

@@ -1,0 +1,140 @@
+//! A model stays within a budget, and gives what it gives without one.
+
+use rillet_integration::*;
+use rillet_rs::{Model, Runtime, Tensor, abi};
+use serde_json::{Value as Json, json};
+use std::path::Path;
+
+on_each_device!(
+    streamed_layers_give_the_same_bits,
+    wan_keeps_its_plan,
+    bagel_keeps_its_plan,
+    samplers_on_two_threads_share_streamed_layers,
+    tiles_give_the_whole_picture,
+);
+
+const LAYERS: usize = 32;
+
+/// A checkpoint whose first layer's rows are repeated, since streaming saves nothing on two layers.
+fn deepened(name: &str, prefix: &str, count: &str) -> tempfile::TempDir {
+    edited_checkpoint(name, |recipe, config| {
+        let (rows, first) = (network_rows(recipe), format!("{prefix}.0."));
+        let model: Vec<_> = rows.iter().filter(|row| row[0].as_str().unwrap().contains(&first)).cloned().collect();
+        let present = config.pointer_mut(count).unwrap();
+        for layer in present.as_u64().unwrap() as usize..LAYERS {
+            rows.extend(model.iter().cloned().map(|mut row| {
+                row[0] = row[0].as_str().unwrap().replace(&first, &format!("{prefix}.{layer}.")).into();
+                row
+            }));
+        }
+        *present = LAYERS.into();
+    })
+}
+
+fn deep_wan() -> tempfile::TempDir {
+    deepened("longlive2-tiny", "blocks", "/num_layers")
+}
+
+fn counter(runtime: &Runtime, name: &str) -> u64 {
+    runtime.describe().unwrap()["memory"][name].as_u64().unwrap()
+}
+
+/// Gives the sampler's plan and the pictures.
+fn video(model: &Model) -> (Json, Tensor) {
+    let mut sampler = model.sampler("stream", &small_stream(json!({"prompt": "a"}))).unwrap();
+    let mut decoder = model.decoder(&options(json!({}))).unwrap();
+    let block = |_| {
+        decoder.push(&blocks(&mut sampler, 1).view()).unwrap();
+        decoder.take(abi::FORMAT_RGB32F).unwrap().unwrap().planar()
+    };
+    let pictures = Tensor::join(&(0..2).map(block).collect::<Vec<_>>());
+    (sampler.describe().unwrap()["plan"].take(), pictures)
+}
+
+fn picture(model: &Model) -> (Json, Tensor) {
+    let edit = small_image(json!({"prompt": "a", "steps": 3})).with_tensor("image", varied_picture(32, 48));
+    let mut sampler = model.sampler("image", &edit.unwrap()).unwrap();
+    let mut decoder = model.decoder(&options(json!({}))).unwrap();
+    decoder.push(&finished(&mut sampler, "latents").view()).unwrap();
+    (sampler.describe().unwrap()["plan"].take(), decoder.take(abi::FORMAT_RGB32F).unwrap().unwrap().planar())
+}
+
+fn streamed_layers_give_the_same_bits(device: Device) {
+    let painting = |model: &Model| finished(&mut model.sampler("image", &small_painting(json!({}))).unwrap(), "latent");
+    let cases: [(&str, Json, &dyn Fn(&Model) -> Tensor); 4] = [
+        ("longlive2-tiny", json!({}), &|model| video(model).1),
+        ("longlive2-tiny", json!({"precision": "fp8"}), &|model| video(model).1),
+        ("bagel/tiny", json!({}), &|model| picture(model).1),
+        ("hunyuan/tiny", json!({"expert_bits": 4}), &painting),
+    ];
+    for (name, settings, run) in cases {
+        let [kept, streamed] = [false, true].map(|streams| {
+            let runtime = device.runtime(json!({}));
+            let settings = changed(settings.clone(), json!({"stream_layers": streams}));
+            let result = run(&runtime.load(&checkpoint(name), &settings).unwrap());
+            assert_eq!(counter(&runtime, "fetched_bytes") > 0, streams, "{name}");
+            result
+        });
+        assert!(kept == streamed, "{name}");
+    }
+}
+
+fn assert_keeps_plan(device: Device, folder: &Path, settings: Json, run: fn(&Model) -> (Json, Tensor)) {
+    let lazy = changed(settings, json!({"parts": []}));
+    let runtime = device.runtime(json!({}));
+    let (plan, expected) = run(&runtime.load(folder, &lazy).unwrap());
+    let (peak, estimate) = (counter(&runtime, "peak_bytes"), plan["peak_bytes"].as_f64().unwrap());
+    assert!(plan["stream_layers"] == false && (0.8..1.25).contains(&(estimate / peak as f64)), "{plan} for {peak}");
+
+    let runtime = device.runtime(json!({"memory_budget": peak * 3 / 4}));
+    let model = runtime.load(folder, &lazy).unwrap();
+    let (plan, out) = run(&model);
+    assert!(plan["stream_layers"] == true && plan["fits"] == true, "{plan}");
+    assert_close(device, &out, &expected);
+    let [kept, all] = ["kept_layer_bytes", "streamed_layer_bytes"].map(|name| counter(&runtime, name));
+    assert!(0 < kept && kept < all && counter(&runtime, "peak_bytes") <= peak * 3 / 4, "{kept} of {all} stay");
+    drop(model);
+    assert_eq!(counter(&runtime, "used_bytes"), 0);
+
+    let runtime = device.runtime(json!({"memory_budget": peak / 50}));
+    let message = refusal(runtime.load(folder, &json!({"parts": ["network"]})), abi::ERROR_OUT_OF_MEMORY);
+    assert_mentions(&message, &["the weights need"]);
+    assert_eq!(counter(&runtime, "peak_bytes"), 0);
+}
+
+fn wan_keeps_its_plan(device: Device) {
+    assert_keeps_plan(device, deep_wan().path(), json!({"vae_file": "MG-LightVAE.pth"}), video);
+}
+
+fn bagel_keeps_its_plan(device: Device) {
+    let folder = deepened("bagel/tiny", "language_model.model.layers", "/llm_config/num_hidden_layers");
+    assert_keeps_plan(device, folder.path(), json!({}), picture);
+}
+
+fn samplers_on_two_threads_share_streamed_layers(device: Device) {
+    let (folder, runtime) = (deep_wan(), device.runtime(json!({})));
+    let run = |model: &Model, seed: usize| streamed(model, json!({"prompt": "a", "seed": seed}), 2);
+    let settings = json!({"parts": [], "stream_layers": true, "stream_text_encoder": true});
+    let model = runtime.load(folder.path(), &settings).unwrap();
+    let expected = [0, 1].map(|seed| run(&model, seed));
+    let runtime = device.runtime(json!({"memory_budget": counter(&runtime, "peak_bytes") * 9 / 10}));
+    let model = &runtime.load(folder.path(), &settings).unwrap();
+    let out = std::thread::scope(|scope| {
+        [0, 1].map(|seed| scope.spawn(move || run(model, seed))).map(|thread| thread.join().unwrap())
+    });
+    assert!(out == expected && counter(&runtime, "fetched_bytes") > counter(&runtime, "streamed_layer_bytes"));
+}
+
+fn tiles_give_the_whole_picture(device: Device) {
+    for (name, channels) in [("longlive2-tiny", 48), ("longlive1-tiny", 16)] {
+        let [(whole, most), (tiled, less)] = [false, true].map(|tiled| {
+            let runtime = device.runtime(json!({}));
+            let model = runtime.load(&checkpoint(name), &json!({"parts": []})).unwrap();
+            let mut decoder = model.decoder(&options(json!({"tiled": tiled}))).unwrap();
+            decoder.push(&varied(&[3, channels, 24, 6]).view()).unwrap();
+            (decoder.take(abi::FORMAT_RGB32F).unwrap().unwrap().planar(), counter(&runtime, "peak_bytes"))
+        });
+        assert_close(device, &tiled, &whole);
+        assert!(less < most, "{name}: {less} bytes in tiles, and {most} whole");
+    }
+}
