@@ -7,7 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
 ROOT := $(DESTDIR)$(PREFIX)
 
-.PHONY: build venv demo test headers reference lint install gpu-kit
+.PHONY: build venv demo test headers reference freeze lint install gpu-kit
 
 build:
 	cargo build --release --workspace --locked
@@ -34,6 +34,10 @@ headers: build
 
 reference: build
 	$(PYTHON) tools/options_reference.py $(BUILD)/rillet > docs/options.md
+
+freeze: headers venv
+	cp include/rillet.h include/rillet_plugin.h tests/abi
+	$(VENV)/bin/python tools/abi_record.py $(BUILD)/rillet > tests/abi/record.txt
 
 lint: build venv
 	cargo fmt --check

@@ -37,7 +37,9 @@ def write(path, network, pattern, down="lora_A", up="lora_B", alpha=None, seed=0
     for module, other in IN_DIFFUSERS.items():
         name = pattern.format(wan=module, diffusers=other, kohya=module.replace(".", "_"))
         a, b = factors(network[f"{module}.weight"], seed)
-        state |= {f"{name}.{down}.weight": a, f"{name}.{up}.weight": b} | ({} if alpha is None else {f"{name}.alpha": alpha.clone()})
+        state |= {f"{name}.{down}.weight": a, f"{name}.{up}.weight": b} | (
+            {} if alpha is None else {f"{name}.alpha": alpha.clone()}
+        )
         changes[f"{module}.weight"] = b @ a
     save_file(state, path)
     return changes
@@ -48,7 +50,9 @@ def load(folder, **options):
 
 
 def assert_merged(model, folder, network, scratch, *scaled_changes, **options):
-    merged = {name: sum((scale * changes.get(name, 0) for scale, changes in scaled_changes), tensor) for name, tensor in network.items()}
+    merged = {
+        name: sum((scale * changes.get(name, 0) for scale, changes in scaled_changes), tensor) for name, tensor in network.items()
+    }
     save_file(merged, scratch / "merged.safetensors")
     got, expected = wan_velocity(model), wan_velocity(load(folder, weights=str(scratch / "merged.safetensors"), **options))
     assert np.linalg.norm(got - expected) < 1e-3 * np.linalg.norm(wan_velocity(load(folder, **options)) - expected)
@@ -81,7 +85,10 @@ def test_several_with_strengths_and_whole_differences(folder, network, tmp_path)
     targets |= {"blocks.1.diff_m": "blocks.1.modulation", "blocks.0.self_attn.q.diff": "blocks.0.self_attn.q.weight"}
     second = {name: network[name].flip(-1) / 2 for name in targets.values()}
     save_file({f"diffusion_model.{name}": second[target] for name, target in targets.items()}, tmp_path / "b.safetensors")
-    lora = [{"file": str(tmp_path / "a.safetensors"), "strength": -0.5}, {"file": str(tmp_path / "b.safetensors"), "strength": 0.75}]
+    lora = [
+        {"file": str(tmp_path / "a.safetensors"), "strength": -0.5},
+        {"file": str(tmp_path / "b.safetensors"), "strength": 0.75},
+    ]
     assert_merged(load(folder, lora=lora), folder, network, tmp_path, (-0.5, first), (0.75, second))
     assert_merged(load(folder).derive(lora=lora), folder, network, tmp_path, (-0.5, first), (0.75, second))
 
@@ -103,7 +110,11 @@ def test_what_does_not_apply_is_counted(folder, network, tmp_path, caplog):
     for tensors, error, cause in [
         (strays, rillet.BadFileError, "no tensor is a `lora_A`"),
         (state | {"blocks.0.self_attn.q.dora_scale": torch.ones(256)}, rillet.UnsupportedError, "DoRA"),
-        (state | {"blocks.1.ffn.2.lora_B.weight": torch.ones(9, RANK)}, rillet.BadFileError, r"do not fit a weight of \[256, 512\]"),
+        (
+            state | {"blocks.1.ffn.2.lora_B.weight": torch.ones(9, RANK)},
+            rillet.BadFileError,
+            r"do not fit a weight of \[256, 512\]",
+        ),
     ]:
         save_file(tensors, path)
         with pytest.raises(error, match=cause):
@@ -124,7 +135,12 @@ def after_steps(task, count, output, **request):
     ("checkpoint", "module", "shape", "run"),
     [
         ("wan/checkpoints/longlive2-tiny", "blocks.0.self_attn.k", (256, 256), wan_velocity),
-        ("bagel/checkpoints/tiny", "language_model.model.layers.0.mlp.up_proj", (768, 512), after_steps("text", 1, "token_log_probs")),
+        (
+            "bagel/checkpoints/tiny",
+            "language_model.model.layers.0.mlp.up_proj",
+            (768, 512),
+            after_steps("text", 1, "token_log_probs"),
+        ),
         ("hunyuan/checkpoints/tiny", "model.layers.0.self_attn.o_proj", (256, 512), after_steps("text", 1, "token_log_probs")),
         ("flood/checkpoints/flood-tiny", "blocks.0.self_attn.v", (256, 256), after_steps("motion", 30, "frame", cfg_scale=1)),
     ],

@@ -86,8 +86,8 @@ impl Decoder {
         let [_, base, ..] = file.checkpoint.shape::<5>("decoder.head.2.weight")?;
         Ok(Self {
             shape,
-            std: file.statistics.table(loader.context, |_, std| std)?,
-            mean: file.statistics.table(loader.context, |mean, _| mean)?,
+            std: file.statistics.table(loader, |_, std| std)?,
+            mean: file.statistics.table(loader, |mean, _| mean)?,
             post_quant: Linear::load(&loader.at("conv2"), &[channels, channels, 1, 1, 1])?,
             conv_in: Conv::load(&decoder.at("conv1"), &[base * WIDTHS[0], channels, 3, 3, 3])?,
             middle: Middle::load(&decoder.at("middle"), base * WIDTHS[0], true)?,

@@ -1,6 +1,7 @@
 //! The mean and the deviation of each latent channel, which the released weight files do not hold.
 
-use rillet_sdk::{Context, Dtype, Result, Tensor};
+use rillet_nn::Loader;
+use rillet_sdk::{Dtype, Result, Tensor};
 
 const MEAN_2_2: [f32; 48] = [
     -0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174, 0.1838, 0.1557, -0.1382, 0.0542, 0.2813, 0.0891, 0.157,
@@ -39,8 +40,8 @@ impl Statistics {
     }
 
     /// One value for each channel, from its mean and its deviation, on the device.
-    pub fn table(&self, context: &Context, value: fn(f32, f32) -> f32) -> Result<Tensor> {
+    pub fn table(&self, loader: &Loader, value: fn(f32, f32) -> f32) -> Result<Tensor> {
         let values = self.mean.iter().zip(&self.std).map(|(mean, std)| value(*mean, *std)).collect();
-        context.keep(&Tensor::from_f32(values, &[self.mean.len()]), Dtype::F32)
+        loader.prepare(Tensor::from_f32(values, &[self.mean.len()]), |table| loader.context.keep(&table, Dtype::F32))
     }
 }

@@ -9,6 +9,7 @@ on_each_device!(
     a_conversation_reuses_its_rows,
     a_context_moves_to_another_runtime,
     truncating_undoes_appends,
+    caches_hold_their_own_rows_after_any_history,
     branches_share_their_prefix,
     limits_are_named_and_change_nothing,
     a_long_reply_outgrows_its_room,
@@ -131,6 +132,46 @@ fn truncating_undoes_appends(device: Device) {
         (cache.describe().unwrap()["position"].clone(), logits_after(&model, &fork)),
         (json!(length(&cache)), of_fork)
     );
+}
+
+/// Each cache is mirrored by the list of its texts, with its length before each.
+fn caches_hold_their_own_rows_after_any_history(device: Device) {
+    let (runtime, mut state) = (device.runtime(json!({"prefix_cache_bytes": 0})), 1u64);
+    let mut below = |count: usize| {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 33) as usize % count
+    };
+    let model = runtime.load(&checkpoint("tiny"), &json!({})).unwrap();
+    let used = || runtime.describe().unwrap()["memory"]["used_bytes"].take();
+    let (before, mut all) = (used(), vec![(empty(&model), Vec::<(String, usize)>::new())]);
+    for _ in 0..300 {
+        let (chosen, count) = (below(all.len()), all.len());
+        let (cache, texts) = &mut all[chosen];
+        match below(10) {
+            0 if count < 4 => {
+                let fork = (cache.fork().unwrap(), texts.clone());
+                all.push(fork);
+            }
+            1 if !texts.is_empty() => {
+                let kept = texts.len() - 1 - below(texts.len().min(4));
+                cache.truncate(texts.split_off(kept)[0].1).unwrap();
+            }
+            2 => *cache = Cache::from_bytes(&model, &cache.to_bytes().unwrap()).unwrap(),
+            3 if count > 1 => {
+                let ((cache, texts), mut plain) = (all.swap_remove(chosen), empty(&model));
+                texts.iter().for_each(|(words, _)| plain.append(&text(words)).unwrap());
+                assert_eq!(length(&cache), length(&plain));
+                assert_close(device, &logits_after(&model, &cache), &logits_after(&model, &plain));
+            }
+            _ => {
+                let words = below(1 << 30).to_string().split_off(below(4));
+                texts.push((words.clone(), length(cache)));
+                cache.append(&text(&words)).unwrap();
+            }
+        }
+    }
+    drop(all);
+    assert_eq!(used(), before);
 }
 
 fn branches_share_their_prefix(device: Device) {

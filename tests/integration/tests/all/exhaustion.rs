@@ -58,7 +58,7 @@ impl Run {
         };
         let points = (1..).step_by(stride).take_while(fails).count();
         println!("{}: {points} allocations failed", self.model);
-        assert!(points >= 5, "the failures were not seen");
+        assert!(points >= 5 && !fails(&(2 + points * stride)), "allocation {} failed unseen", 1 + points * stride);
     }
 }
 

@@ -1,11 +1,11 @@
-//! Memory does not grow with the length of a stream.
+//! Memory does not grow with the length of a stream, or with the number of runs.
 
-use rillet_integration::{Device, checkpoint, on_each_device, options, small_stream, succeed};
+use rillet_integration::{Device, checkpoint, on_each_device, options, small_motion, small_stream, succeed};
 use rillet_rs::abi;
 use serde_json::json;
 use std::process::Command;
 
-on_each_device!(memory_is_flat);
+on_each_device!(memory_is_flat, runs_leave_nothing_behind);
 
 /// The allocator's free lists move a little; one lost tensor descriptor a block would be more.
 const HEAP_SLACK: usize = 64 << 10;
@@ -16,18 +16,53 @@ fn heap_bytes() -> usize {
     counters.uordblks + counters.hblkhd
 }
 
+/// The heap is the whole process's, so a test runs again alone. Gives whether that has been done.
+fn has_run_alone(test: &str, device: Device) -> bool {
+    if std::env::var_os("RILLET_TEST_ALONE").is_some() {
+        return false;
+    }
+    let (name, mut alone) =
+        (format!("memory::{test}::{}", device.name()), Command::new(std::env::current_exe().unwrap()));
+    alone
+        .args(["--exact", &name, "--include-ignored", "--nocapture"])
+        .env("RILLET_TEST_ALONE", "1")
+        .env("RILLET_TEST_BUILD", &*rillet_integration::BUILD);
+    let report = String::from_utf8(succeed(&mut alone).stdout).unwrap();
+    println!("{report}");
+    assert!(report.contains("1 passed"));
+    true
+}
+
+fn runs_leave_nothing_behind(device: Device) {
+    if has_run_alone("runs_leave_nothing_behind", device) {
+        return;
+    }
+    let run = |cycles: usize| {
+        for _ in 0..cycles / 50 {
+            let runtime = device.runtime(json!({}));
+            for _ in 0..50 {
+                let model = runtime.load(&checkpoint("flood-tiny"), &json!({})).unwrap();
+                model.sampler("motion", &small_motion(json!({}), 1)).unwrap().step().unwrap();
+            }
+            assert_eq!(runtime.describe().unwrap()["memory"]["used_bytes"], 0);
+        }
+        // A runtime's threads end a moment after it.
+        let is_ours = |task: std::fs::DirEntry| {
+            std::fs::read(task.path().join("comm")).is_ok_and(|name| name.starts_with(b"rillet"))
+        };
+        while std::fs::read_dir("/proc/self/task").unwrap().flatten().any(is_ours) {
+            std::thread::yield_now();
+        }
+        (heap_bytes(), std::fs::read_dir("/proc/self/fd").unwrap().count())
+    };
+    let (early, late) = (run(100), run(1000));
+    println!("heap bytes and open files after 100 cycles: {early:?}; after 1000 more: {late:?}");
+    assert!(late.0 <= early.0 + HEAP_SLACK && late.1 == early.1);
+}
+
 fn memory_is_flat(device: Device) {
-    // The heap is the whole process's, so the test runs again alone.
-    if std::env::var_os("RILLET_TEST_ALONE").is_none() {
-        let (name, mut alone) =
-            (format!("memory::memory_is_flat::{}", device.name()), Command::new(std::env::current_exe().unwrap()));
-        alone
-            .args(["--exact", &name, "--include-ignored", "--nocapture"])
-            .env("RILLET_TEST_ALONE", "1")
-            .env("RILLET_TEST_BUILD", &*rillet_integration::BUILD);
-        let report = String::from_utf8(succeed(&mut alone).stdout).unwrap();
-        println!("{report}");
-        return assert!(report.contains("1 passed"));
+    if has_run_alone("memory_is_flat", device) {
+        return;
     }
     let runtime = device.runtime(json!({}));
     let model = runtime.load(&checkpoint("longlive2-tiny"), &json!({"vae_file": "MG-LightVAE.pth"})).unwrap();
