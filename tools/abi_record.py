@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pycparser import CParser, c_ast, c_generator
+from pycparser import CParser, c_ast, c_generator  # type: ignore[import-untyped]
 
 INCLUDE = Path(__file__).parents[1] / "include"
 HEADERS = ["rillet.h", "rillet_plugin.h"]
@@ -43,7 +43,8 @@ def printing_statements() -> Iterator[str]:
         if fields[0].name != "size":
             yield f'printf("size {node.name} = %zu\\n", sizeof({node.name}));'
         for field in fields:
-            yield f'printf("field {node.name}.{field.name} at %zu: {type_of(field.type)}\\n", offsetof({node.name}, {field.name}));'
+            offset = f"offsetof({node.name}, {field.name})"
+            yield f'printf("field {node.name}.{field.name} at %zu: {type_of(field.type)}\\n", {offset});'
 
 
 def header_facts() -> list[str]:

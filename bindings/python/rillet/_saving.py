@@ -35,4 +35,4 @@ class Stateful(Object):
         buffer = (c_char * storage.used)()
         storage.buffer, storage.buffer_size = addressof(buffer), len(buffer)
         call(f"{self._KIND}_save", self._handle, storage)
-        return buffer.raw
+        return bytes(buffer)

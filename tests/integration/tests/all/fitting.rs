@@ -112,17 +112,23 @@ fn bagel_keeps_its_plan(device: Device) {
 }
 
 fn samplers_on_two_threads_share_streamed_layers(device: Device) {
-    let (folder, runtime) = (deep_wan(), device.runtime(json!({})));
-    let run = |model: &Model, seed: usize| streamed(model, json!({"prompt": "a", "seed": seed}), 2);
-    let settings = json!({"parts": [], "stream_layers": true, "stream_text_encoder": true});
-    let model = runtime.load(folder.path(), &settings).unwrap();
-    let expected = [0, 1].map(|seed| run(&model, seed));
-    let runtime = device.runtime(json!({"memory_budget": counter(&runtime, "peak_bytes") * 9 / 10}));
-    let model = &runtime.load(folder.path(), &settings).unwrap();
-    let out = std::thread::scope(|scope| {
-        [0, 1].map(|seed| scope.spawn(move || run(model, seed))).map(|thread| thread.join().unwrap())
-    });
-    assert!(out == expected && counter(&runtime, "fetched_bytes") > counter(&runtime, "streamed_layer_bytes"));
+    let folder = deep_wan();
+    let run = |runtime: &Runtime| {
+        let settings = json!({"parts": [], "stream_layers": true, "stream_text_encoder": true});
+        let model = runtime.load(folder.path(), &settings).unwrap();
+        let samplers =
+            [0, 1].map(|seed| model.sampler("stream", &small_stream(json!({"prompt": "a", "seed": seed}))).unwrap());
+        let latents = std::thread::scope(|scope| {
+            samplers
+                .map(|mut sampler| scope.spawn(move || (blocks(&mut sampler, 2), sampler)))
+                .map(|thread| thread.join().unwrap())
+        });
+        (latents.map(|(latents, _)| latents), counter(runtime, "streamed_layer_bytes"))
+    };
+    let roomy = device.runtime(json!({}));
+    let (expected, layers) = run(&roomy);
+    let tight = device.runtime(json!({"memory_budget": counter(&roomy, "peak_bytes") - layers / 4}));
+    assert!(run(&tight).0 == expected && counter(&tight, "fetched_bytes") > 2 * layers);
 }
 
 fn tiles_give_the_whole_picture(device: Device) {
