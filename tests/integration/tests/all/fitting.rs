@@ -15,6 +15,8 @@ on_each_device!(
 
 const LAYERS: usize = 32;
 
+type Run<'a> = &'a dyn Fn(&Model) -> Tensor;
+
 /// A checkpoint whose first layer's rows are repeated, since streaming saves nothing on two layers.
 fn deepened(name: &str, prefix: &str, count: &str) -> tempfile::TempDir {
     edited_checkpoint(name, |recipe, config| {
@@ -61,7 +63,7 @@ fn picture(model: &Model) -> (Json, Tensor) {
 
 fn streamed_layers_give_the_same_bits(device: Device) {
     let painting = |model: &Model| finished(&mut model.sampler("image", &small_painting(json!({}))).unwrap(), "latent");
-    let cases: [(&str, Json, &dyn Fn(&Model) -> Tensor); 4] = [
+    let cases: [(&str, Json, Run); 4] = [
         ("longlive2-tiny", json!({}), &|model| video(model).1),
         ("longlive2-tiny", json!({"precision": "fp8"}), &|model| video(model).1),
         ("bagel/tiny", json!({}), &|model| picture(model).1),
