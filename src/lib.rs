@@ -14,9 +14,4 @@ mod saved;
 mod schema;
 mod weights;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// Locks shared state that stays consistent through a panic: tables and free lists.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use rillet_base::lock;

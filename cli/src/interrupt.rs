@@ -1,19 +1,16 @@
 //! Ctrl-C and SIGTERM, for commands that write files. The first stops the work in good order, and the second ends the program.
 
+use rillet_base::lock;
 use rillet_rs::{Canceller, Sampler};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 static SAMPLERS: Mutex<Vec<Weak<Canceller>>> = Mutex::new(Vec::new());
 static PARTIAL_FILES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
-
-fn lock<T>(list: &Mutex<T>) -> MutexGuard<'_, T> {
-    list.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 fn on_signal(signal: i32) {
     if EXIT_CODE.swap(128 + signal as u8, Ordering::SeqCst) != 0 {

@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use image::{DynamicImage, ImageDecoder, ImageReader};
+use rillet_base::MOST_PIXELS;
 use rillet_rs::{Data, Tensor};
 use std::path::Path;
-
-const MOST_PIXELS: u64 = 1 << 28;
 
 /// Bytes `[height, width, 4]`, turned as the camera was held.
 pub fn read(path: &Path) -> Result<Tensor> {
@@ -13,7 +12,7 @@ pub fn read(path: &Path) -> Result<Tensor> {
         let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
         let (width, height) = decoder.dimensions();
         ensure!(
-            u64::from(width) * u64::from(height) <= MOST_PIXELS,
+            u64::from(width) * u64::from(height) <= MOST_PIXELS as u64,
             "it is {width}x{height}, and the most is {MOST_PIXELS} pixels"
         );
         let orientation = decoder.orientation()?;

@@ -195,9 +195,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_released_models_get_sensible_layouts() {
-        let wan = Divisible { heads: 24, key_heads: 24, branches: 2, ..Default::default() };
-        let bagel = Divisible {
+    fn each_kind_of_model_gets_a_sensible_layout() {
+        let ungrouped = Divisible { heads: 24, key_heads: 24, branches: 2, ..Default::default() };
+        let grouped = Divisible {
             heads: 28,
             key_heads: 4,
             tensor_ranks: 148,
@@ -205,11 +205,11 @@ mod tests {
             usual_branches: 2,
             ..Default::default()
         };
-        let hunyuan = Divisible { heads: 32, key_heads: 8, tensor_ranks: 24, prefers_tensor_ranks: 1, ..bagel };
+        let tensor_first = Divisible { heads: 32, key_heads: 8, tensor_ranks: 24, prefers_tensor_ranks: 1, ..grouped };
         let usual = |model, count| Layout::choose([0, count], Wishes::default(), &model).unwrap().0.degrees;
-        assert_eq!([4, 5, 8].map(|count| usual(wan, count)), [[1, 4, 1, 1], [1, 5, 1, 1], [1, 8, 1, 1]]);
-        assert_eq!([2, 3, 8].map(|count| usual(bagel, count)), [[1, 1, 1, 2], [1, 1, 3, 1], [1, 4, 1, 2]]);
-        assert_eq!([2, 8].map(|count| usual(hunyuan, count)), [[2, 1, 1, 1], [8, 1, 1, 1]]);
+        assert_eq!([4, 5, 8].map(|count| usual(ungrouped, count)), [[1, 4, 1, 1], [1, 5, 1, 1], [1, 8, 1, 1]]);
+        assert_eq!([2, 3, 8].map(|count| usual(grouped, count)), [[1, 1, 1, 2], [1, 1, 3, 1], [1, 4, 1, 2]]);
+        assert_eq!([2, 8].map(|count| usual(tensor_first, count)), [[2, 1, 1, 1], [8, 1, 1, 1]]);
     }
 
     #[test]

@@ -134,11 +134,8 @@ impl Bagel {
         self.needs(context, Work { rows: USUAL_ROWS.min(self.max_context), tokens: side * side, branches: 3 })
     }
 
-    /// The parts that are loaded from now on keep to it.
     pub fn adopt_plan(&self, context: &Context, work: Work) -> Plan {
-        let plan = self.fit.plan(&self.needs(context, work));
-        self.fit.adopt(plan);
-        plan
+        self.fit.adopt(&self.needs(context, work))
     }
 
     fn measures(&self, context: &Context) -> Measures {
@@ -146,7 +143,7 @@ impl Bagel {
     }
 
     fn streams(&self, context: &Context) -> Result<bool> {
-        self.fit.check_weights(&[self.network.footprint()]).map(|()| self.measures(context).stream_layers)
+        self.fit.streams(self.network.footprint(), || self.usual_needs(context))
     }
 
     fn describe(&self) -> Map {

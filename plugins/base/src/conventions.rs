@@ -3,6 +3,9 @@
 use crate::{MAX_RANK, Result, Tensor, error};
 use rillet_abi::WeightPart;
 
+/// Of a picture that a caller gives.
+pub const MOST_PIXELS: usize = 1 << 28;
+
 /// How many of these rows are left when those that saw a later one are taken off the end.
 pub fn whole_rows(labels: &[u64]) -> usize {
     labels.iter().rposition(|label| label & rillet_abi::LABEL_TIED == 0).map_or(0, |last| last + 1)

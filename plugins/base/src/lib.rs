@@ -15,7 +15,7 @@ mod text;
 mod value;
 
 pub use attention::{Attention, Extent, Packed};
-pub use conventions::{headroom, packed_name, part_of, part_shape, same_shape, whole_rows};
+pub use conventions::{MOST_PIXELS, headroom, packed_name, part_of, part_shape, same_shape, whole_rows};
 pub use dtype::{Dtype, FP8_MAX, f32_to_fp8, fp8_scale, fp8_to_f32, read_floats, write_floats};
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use kernel::{Argument, Kernel, heads_argument};
@@ -25,3 +25,10 @@ pub use tensor::{HOST, MAX_RANK, Owner, Tensor};
 pub use tensor_map::{TensorMap, TensorMaps};
 pub use text::{decode_text, lines, read_text, unknown_name};
 pub use value::{Handle, Map, Value};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks shared state that stays consistent through a panic: tables and free lists.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

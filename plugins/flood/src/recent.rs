@@ -1,7 +1,8 @@
 //! The things that were used last, up to a total size.
 
+use rillet_sdk::lock;
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 pub struct Recent<T> {
     /// Each with its size, the latest first.
@@ -14,12 +15,8 @@ impl<T: Clone> Recent<T> {
         Self { items: Mutex::default(), room }
     }
 
-    fn lock(&self) -> MutexGuard<'_, VecDeque<(T, usize)>> {
-        self.items.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn find(&self, wanted: impl Fn(&T) -> bool) -> Option<T> {
-        let mut items = self.lock();
+        let mut items = lock(&self.items);
         let found = items.iter().position(|(item, _)| wanted(item)).and_then(|index| items.remove(index))?;
         items.push_front(found.clone());
         Some(found.0)
@@ -29,7 +26,7 @@ impl<T: Clone> Recent<T> {
         if size > self.room {
             return;
         }
-        let (mut items, mut total) = (self.lock(), 0);
+        let (mut items, mut total) = (lock(&self.items), 0);
         items.push_front((item, size));
         items.retain(|(_, size)| {
             total += size;

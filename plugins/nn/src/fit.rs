@@ -1,7 +1,7 @@
 //! The memory plan: what a model gives up, if anything, to stay within the device or the budget.
 
-use rillet_sdk::{Context, Map, Result, ensure, headroom};
-use std::sync::{Mutex, PoisonError};
+use rillet_sdk::{Context, Map, Result, ensure, headroom, lock};
+use std::sync::Mutex;
 
 /// Those of a network that are on the device at once when it is streamed: one in use, and one on its way.
 const LAYERS_IN_HAND: usize = 2;
@@ -128,16 +128,16 @@ impl Fit {
     }
 
     /// For weights that are loaded before any request. If the usual one could never fit, the user has a smaller one in mind.
-    pub fn plan_ahead(&self, usual: Needs) -> Plan {
+    fn plan_ahead(&self, usual: Needs) -> Plan {
         let smaller =
             || self.plan(&Needs { work: self.available / 4, decoding: [0; 2], parts: usual.parts.clone(), ..usual });
         Some(self.plan(&usual)).filter(Plan::fits).unwrap_or_else(smaller)
     }
 
-    /// Refuses weights that cannot fit, before any is read.
-    pub fn check_weights(&self, parts: &[Footprint]) -> Result<()> {
+    /// Whether to stream a network that is about to be read. One that cannot fit is refused.
+    pub fn streams(&self, network: Footprint, usual: impl FnOnce() -> Needs) -> Result<bool> {
         let streamed = self.stream_layers != Some(false);
-        let least: usize = parts.iter().map(|part| part.when(streamed)).sum();
+        let least = network.when(streamed);
         ensure!(
             least <= self.available,
             OutOfMemory,
@@ -146,20 +146,23 @@ impl Fit {
             if streamed { " even with their layers streamed" } else { " without `stream_layers`" },
             amount(self.available)
         );
-        Ok(())
+        Ok(self.measures(usual).stream_layers)
     }
 
-    pub fn adopt(&self, plan: Plan) {
-        let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Makes a plan, which the parts that are loaded from now on keep to.
+    pub fn adopt(&self, needs: &Needs) -> Plan {
+        let plan = self.plan(needs);
+        let mut taken = lock(&self.taken);
         let taken = taken.get_or_insert_default();
         taken.release_encoders |= plan.measures.release_encoders;
         taken.tile_decoder |= plan.measures.tile_decoder;
         taken.stream_layers |= plan.measures.stream_layers;
+        plan
     }
 
     /// The measures in force. Until a plan has been adopted, they are those for the `usual` request.
     pub fn measures(&self, usual: impl FnOnce() -> Needs) -> Measures {
-        let taken = *self.taken.lock().unwrap_or_else(PoisonError::into_inner);
+        let taken = *lock(&self.taken);
         taken.unwrap_or_else(|| self.plan_ahead(usual()).measures)
     }
 }

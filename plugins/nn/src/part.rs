@@ -1,7 +1,7 @@
 //! A part of a model: its file is checked when the model opens, and its weights are read when they are first needed.
 
-use rillet_sdk::{Context, Map, Result};
-use std::sync::{Arc, Mutex, PoisonError};
+use rillet_sdk::{Context, Map, Result, lock};
+use std::sync::{Arc, Mutex};
 
 #[derive(Clone)]
 pub struct Surveyed<File> {
@@ -27,7 +27,7 @@ impl<File, Weights> Part<File, Weights> {
     }
 
     pub fn weights(&self, context: &Context, load: impl FnOnce(&File) -> Result<Weights>) -> Result<Arc<Weights>> {
-        let mut slot = self.weights.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slot = lock(&self.weights);
         if let Some(weights) = &*slot {
             return Ok(weights.clone());
         }
@@ -49,7 +49,7 @@ impl<File, Weights> Part<File, Weights> {
     }
 
     pub fn loaded(&self) -> Option<Arc<Weights>> {
-        self.weights.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.weights).clone()
     }
 
     /// What its weights take; 0 if it is unusable.

@@ -1,7 +1,7 @@
 //! Pictures that callers give, as bytes on the host.
 
 use crate::language::Fingerprint;
-use rillet_sdk::{Context, Dtype, Result, Tensor, bail};
+use rillet_sdk::{Context, Dtype, MOST_PIXELS, Result, Tensor, bail};
 use std::f64::consts::PI;
 
 /// Fixed-point weights have this many bits after the point.
@@ -82,7 +82,7 @@ impl Picture {
     /// The height and width of bytes `[H, W, C]`: grey or RGB, each with or without alpha.
     pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
         match (image.dtype(), image.shape()) {
-            (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 1..=4]) if height * width <= 1 << 28 => {
+            (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 1..=4]) if height * width <= MOST_PIXELS => {
                 Ok([*height, *width])
             }
             _ => bail!(

@@ -3,9 +3,9 @@
 use crate::Context;
 use crate::context::{Held, host_call};
 use rillet_abi as abi;
-use rillet_base::{Result, error};
+use rillet_base::{Result, error, lock};
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 type Body = Box<dyn Fn(&Context) -> Result<()> + Send + Sync>;
 
@@ -26,9 +26,7 @@ impl<T: Send + 'static> Task<T> {
         }
         let (result, mut raw) = (Arc::new(Mutex::new(None)), std::ptr::null_mut());
         let slot = result.clone();
-        let body: Arc<Body> = Arc::new(Box::new(move |context| {
-            work(context).map(|value| *slot.lock().unwrap_or_else(PoisonError::into_inner) = Some(value))
-        }));
+        let body: Arc<Body> = Arc::new(Box::new(move |context| work(context).map(|value| *lock(&slot) = Some(value))));
         // SAFETY: a callback that any thread may run, with its own data, and a place for the task.
         unsafe {
             host_call!(context.host, task_start(context.raw, call, Arc::as_ptr(&body).cast_mut().cast(), &mut raw))
@@ -40,10 +38,6 @@ impl<T: Send + 'static> Task<T> {
     pub fn wait(&mut self, context: &Context) -> Result<T> {
         // SAFETY: our task.
         unsafe { host_call!(context.host, task_wait(context.raw, self.task.raw)) }?;
-        self.result
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take()
-            .ok_or_else(|| error!(Internal, "a task gave nothing"))
+        lock(&self.result).take().ok_or_else(|| error!(Internal, "a task gave nothing"))
     }
 }

@@ -154,10 +154,8 @@ impl Wan {
         }
     }
 
-    /// The parts that are loaded from now on keep to it.
     pub fn adopt_plan(&self, context: &Context, work: Work) -> Plan {
-        let plan = self.fit.plan(&self.needs(context, work));
-        self.fit.adopt(plan);
+        let plan = self.fit.adopt(&self.needs(context, work));
         if plan.measures.release_encoders {
             self.text_encoder.release();
         }
@@ -179,9 +177,8 @@ impl Wan {
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Network>> {
-        self.network.get_streaming(context, || {
-            self.fit.check_weights(&[self.network.footprint()]).map(|()| self.measures(context).stream_layers)
-        })
+        self.network
+            .get_streaming(context, || self.fit.streams(self.network.footprint(), || self.needs(context, self.usual)))
     }
 
     pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {
