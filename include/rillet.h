@@ -52,7 +52,7 @@
 // A result held NaN or an infinity.
 #define RILLET_ERROR_NOT_FINITE 7
 
-// The call was cancelled, and can be made again.
+// The call was cancelled. It can be made again, unless its function says otherwise.
 #define RILLET_ERROR_CANCELLED 8
 
 // The object cannot do this now: it has finished, failed or filled up, or another thread is using it.
@@ -112,7 +112,7 @@
 // The keys, values and position of one context. One thread at a time may use it.
 typedef struct rillet_cache rillet_cache;
 
-// A streaming decoder of latents. One thread at a time may use it.
+// A streaming decoder of latents. One thread at a time may use it, but any may cancel it.
 typedef struct rillet_decoder rillet_decoder;
 
 // A code and a message. Whoever receives one releases it.
@@ -203,7 +203,7 @@ typedef struct rillet_frames {
 } rillet_frames;
 
 // A runtime's callbacks. Either may be NULL. They may run on any thread, several at once, while the runtime or any
-// of its objects lives. They may use options and errors, cancel a sampler, and release a handle, which then goes once
+// of its objects lives. They may use options and errors, cancel, and release a handle, which then goes once
 // no call is running. Any other call from them gets `RILLET_ERROR_STATE`.
 typedef struct rillet_callbacks {
     // `sizeof(rillet_callbacks)`.
@@ -272,7 +272,7 @@ struct rillet_error *rillet_decoder_create(const struct rillet_model *model,
                                            struct rillet_decoder **decoder);
 
 // Decodes the next latents, from the host or from this runtime's device. On CUDA it queues the work and returns. A push
-// that runs out of memory halfway may leave the decoder refusing others until it is reset.
+// that is cancelled or runs out of memory halfway may leave the decoder refusing others until it is reset.
 struct rillet_error *rillet_decoder_push(struct rillet_decoder *decoder, const struct rillet_tensor *latents);
 
 // Gives how many pictures can be taken to the host without waiting for the decoder.
@@ -281,6 +281,10 @@ struct rillet_error *rillet_decoder_poll(struct rillet_decoder *decoder, int64_t
 // Takes pictures of the oldest push that has any left. Taking to the host waits for that push alone; taking to the
 // device does not wait.
 struct rillet_error *rillet_decoder_take(struct rillet_decoder *decoder, struct rillet_frames *frames);
+
+// Makes the push in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. The pictures of earlier pushes
+// can still be taken. Any thread may call it.
+void rillet_decoder_cancel(const struct rillet_decoder *decoder);
 
 // Drops the waiting pictures and starts a new video. It also mends a decoder that has failed.
 struct rillet_error *rillet_decoder_reset(struct rillet_decoder *decoder);

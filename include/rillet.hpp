@@ -237,6 +237,7 @@ class Decoder : public Owned<rillet_decoder> {
         check(rillet_decoder_take(get(), &wanted));
         return wanted;
     }
+    void cancel() const noexcept { rillet_decoder_cancel(get()); }
     void reset() { check(rillet_decoder_reset(get())); }
     Decoder fork() { return detail::written<Decoder>(rillet_decoder_fork, get()); }
     void save(Text path) { detail::save(rillet_decoder_save, get(), path); }

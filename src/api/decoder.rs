@@ -1,4 +1,4 @@
-use super::error::guard;
+use super::error::{guard, quietly};
 use super::handle::{self, Decoder, Model, Options};
 use super::options::given;
 use super::storage;
@@ -18,7 +18,7 @@ pub unsafe extern "C" fn rillet_decoder_create(
 }
 
 /// Decodes the next latents, from the host or from this runtime's device. On CUDA it queues the work and returns. A push
-/// that runs out of memory halfway may leave the decoder refusing others until it is reset.
+/// that is cancelled or runs out of memory halfway may leave the decoder refusing others until it is reset.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_push(decoder: *mut Decoder, latents: *const abi::Tensor) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
@@ -44,6 +44,15 @@ pub unsafe extern "C" fn rillet_decoder_take(decoder: *mut Decoder, frames: *mut
         frames.write(handle::object(decoder)?.take(ffi::sized(frames, "rillet_frames")?)?);
         Ok(())
     })
+}
+
+/// Makes the push in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. The pictures of earlier pushes
+/// can still be taken. Any thread may call it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_decoder_cancel(decoder: *const Decoder) {
+    // SAFETY: the caller keeps to the header.
+    let decoder = || unsafe { handle::object_anywhere(decoder) };
+    quietly(|| decoder().map(|decoder| decoder.object.cancel()));
 }
 
 /// Drops the waiting pictures and starts a new video. It also mends a decoder that has failed.

@@ -32,7 +32,7 @@ pub struct Sampler {
     _opaque: [u8; 0],
 }
 
-/// A streaming decoder of latents. One thread at a time may use it.
+/// A streaming decoder of latents. One thread at a time may use it, but any may cancel it.
 pub struct Decoder {
     _opaque: [u8; 0],
 }

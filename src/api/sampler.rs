@@ -7,7 +7,6 @@ use rillet_abi as abi;
 use rillet_base::{Result, ensure, ffi};
 use std::ffi::c_char;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 /// Starts a request. A NULL task is the model's `default_task`.
 #[unsafe(no_mangle)]
@@ -118,7 +117,7 @@ pub unsafe extern "C" fn rillet_sampler_wait(sampler: *mut Sampler) -> *mut abi:
 pub unsafe extern "C" fn rillet_sampler_cancel(sampler: *const Sampler) {
     // SAFETY: the caller keeps to the header.
     let sampler = || unsafe { handle::object_anywhere(sampler) };
-    quietly(|| sampler().map(|sampler| sampler.object.cancel.store(true, Ordering::Relaxed)));
+    quietly(|| sampler().map(|sampler| sampler.object.cancel()));
 }
 
 /// Starts the request again from its first step, as last steered. It also mends a sampler that has failed. A family

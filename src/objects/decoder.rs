@@ -111,6 +111,7 @@ impl Decoder {
             check_tensor(context, latents).map_err(|error| error.within("the latents"))?;
             // SAFETY: a plugin's entry, given its own object and room for three numbers.
             context.call(|context| unsafe { measure(context, raw, &latents.to_abi(), shape.as_mut_ptr()) })?;
+            context.check_cancelled()?;
             let (batch, own_copy) =
                 (own.batch(queue, context.precision.dtype, &shape)?, queue.scratch(Dtype::F32, latents.shape())?);
             if latents.on_host() {

@@ -9,13 +9,13 @@ use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
 use rillet_base::{Error, Map, Result, bail, catch_panic};
 use std::ffi::c_void;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 /// `Own` is what the core keeps for this kind of object.
 pub struct Stateful<Own> {
     state: Mutex<State<Own>>,
-    pub cancel: Arc<AtomicBool>,
+    cancel: Arc<AtomicBool>,
     pub task: String,
     pub options: Map,
     raw: usize,
@@ -94,6 +94,11 @@ impl<Own: Default> Stateful<Own> {
 impl<Own> Stateful<Own> {
     pub fn raw(&self) -> *mut c_void {
         self.raw as _
+    }
+
+    /// Takes no lock, so it is safe beside any other call.
+    pub fn cancel(&self) {
+        self.cancel.store(true, Ordering::Relaxed);
     }
 
     pub fn hold(&self) -> Result<MutexGuard<'_, State<Own>>> {

@@ -116,6 +116,7 @@ static void give_as_decoder(void *wrong) {
     BAD(rillet_decoder_fork(wrong, &no_decoder));
     BAD(rillet_decoder_save(wrong, &storage));
     BAD(rillet_decoder_describe(wrong, &no_options));
+    rillet_decoder_cancel(wrong);
     rillet_decoder_release(wrong);
 }
 

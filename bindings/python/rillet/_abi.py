@@ -145,6 +145,7 @@ FALLIBLE: dict[str, list[type]] = {
 INFALLIBLE: dict[str, tuple[type | None, list[type]]] = {
     "error_code": (c_int32, [_handle]),
     "error_message": (_text, [_handle]),
+    "decoder_cancel": (None, [_handle]),
     "sampler_cancel": (None, [_handle]),
     "version": (_text, []),
     **{f"{kind}_release": (None, [_handle]) for kind in ("cache", "decoder", "error", "model", "options", "runtime", "sampler")},

@@ -7,7 +7,7 @@ from typing import Literal
 from . import _abi
 from ._errors import InvalidArgumentError
 from ._interrupts import interruptible
-from ._library import c_int64, call
+from ._library import c_int64, call, functions
 from ._saving import Stateful
 from ._tensors import Array, Borrowed, View, copy_of, dense_tensor
 
@@ -67,6 +67,13 @@ class Decoder(Stateful):
             if frames.count
             else None
         )
+
+    def cancel(self) -> None:
+        """Makes the push in progress, or else the next, raise `CancelledError`. Any thread may call it.
+
+        A video's decoder that was stopped halfway must be reset.
+        """
+        functions()["decoder_cancel"](self._open_handle)
 
     def reset(self) -> None:
         """Drops the waiting pictures and starts a new video. It also mends a decoder that has failed."""

@@ -50,7 +50,7 @@ class NotFiniteError(Error, ArithmeticError):
 
 
 class CancelledError(Error):
-    """The call was cancelled, and can be made again."""
+    """The call was cancelled. It can be made again, unless its function says otherwise."""
 
     code = 8
 

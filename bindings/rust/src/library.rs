@@ -79,6 +79,7 @@ functions! {
     fn decoder_push(Raw, *const abi::Tensor) -> Status;
     fn decoder_poll(Raw, *mut i64) -> Status;
     fn decoder_take(Raw, *mut abi::Frames) -> Status;
+    fn decoder_cancel(Raw);
     fn decoder_reset(Raw) -> Status;
     fn decoder_describe(Raw, *mut Raw) -> Status;
     fn decoder_fork(Raw, *mut Raw) -> Status;

@@ -1,6 +1,6 @@
 //! A model, and the objects that are made from one. Each keeps its parents alive.
 
-use crate::library::{Handle, Raw, api, c_string, call, check, create};
+use crate::library::{Api, Handle, Raw, api, c_string, call, check, create};
 use crate::{Options, Result, Tensor, View};
 use rillet_abi as abi;
 use serde_json::Value as Json;
@@ -10,9 +10,13 @@ use std::sync::Arc;
 pub struct Model(pub(crate) Handle);
 pub struct Cache(pub(crate) Handle);
 pub struct Sampler(pub(crate) Arc<Handle>);
-/// Cancels a sampler's steps from any thread.
-pub struct Canceller(Arc<Handle>);
-pub struct Decoder(pub(crate) Handle);
+pub struct Decoder(pub(crate) Arc<Handle>);
+
+/// Cancels a sampler's steps, or a decoder's pushes, from any thread.
+pub struct Canceller {
+    handle: Arc<Handle>,
+    function: fn(&Api) -> unsafe extern "C" fn(Raw),
+}
 
 macro_rules! describe {
     ($($object:ty: $function:ident;)*) => {$(
@@ -53,7 +57,7 @@ impl Model {
 
     pub fn decoder(&self, options: &Options) -> Result<Decoder> {
         // SAFETY: live handles.
-        unsafe { create!(decoder_create(self.0.raw, options.raw()), decoder_release) }.map(Decoder)
+        unsafe { create!(decoder_create(self.0.raw, options.raw()), decoder_release) }.map(Arc::new).map(Decoder)
     }
 
     pub fn cache(&self, options: &Options) -> Result<Cache> {
@@ -178,7 +182,7 @@ impl Sampler {
     }
 
     pub fn canceller(&self) -> Canceller {
-        Canceller(self.0.clone())
+        Canceller { handle: self.0.clone(), function: |api| api.sampler_cancel }
     }
 
     pub fn reset(&mut self) -> Result<()> {
@@ -199,8 +203,8 @@ impl Sampler {
 
 impl Canceller {
     pub fn cancel(&self) {
-        // SAFETY: a live handle.
-        let _ = api().map(|api| unsafe { (api.sampler_cancel)(self.0.raw) });
+        // SAFETY: a live handle, of the kind that the function takes.
+        let _ = api().map(|api| unsafe { (self.function)(api)(self.handle.raw) });
     }
 }
 
@@ -227,7 +231,7 @@ impl Pictures<'_> {
 impl Decoder {
     pub fn fork(&self) -> Result<Self> {
         // SAFETY: a live handle.
-        unsafe { create!(decoder_fork(self.0.raw), decoder_release) }.map(Self)
+        unsafe { create!(decoder_fork(self.0.raw), decoder_release) }.map(Arc::new).map(Self)
     }
 
     pub fn push(&mut self, latents: &View) -> Result<()> {
@@ -261,6 +265,10 @@ impl Decoder {
         let mut frames = abi::Frames { size: size_of::<abi::Frames>(), ..frames };
         // SAFETY: the caller's promise.
         unsafe { call!(decoder_take(self.0.raw, &mut frames)) }.map(|()| frames)
+    }
+
+    pub fn canceller(&self) -> Canceller {
+        Canceller { handle: self.0.clone(), function: |api| api.decoder_cancel }
     }
 
     pub fn reset(&mut self) -> Result<()> {

@@ -16,7 +16,7 @@ pub const ERROR_OUT_OF_MEMORY: i32 = 5;
 pub const ERROR_DEVICE: i32 = 6;
 /// A result held NaN or an infinity.
 pub const ERROR_NOT_FINITE: i32 = 7;
-/// The call was cancelled, and can be made again.
+/// The call was cancelled. It can be made again, unless its function says otherwise.
 pub const ERROR_CANCELLED: i32 = 8;
 /// The object cannot do this now: it has finished, failed or filled up, or another thread is using it.
 pub const ERROR_STATE: i32 = 9;
@@ -166,7 +166,7 @@ pub struct Storage {
 }
 
 /// A runtime's callbacks. Either may be NULL. They may run on any thread, several at once, while the runtime or any
-/// of its objects lives. They may use options and errors, cancel a sampler, and release a handle, which then goes once
+/// of its objects lives. They may use options and errors, cancel, and release a handle, which then goes once
 /// no call is running. Any other call from them gets `RILLET_ERROR_STATE`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]

@@ -5,7 +5,7 @@ use crate::vae::{self, Stream, TIME_STRIDE};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Tensor, abi, ensure, plain};
 use std::sync::Arc;
 
-const TORN: &str = "an earlier push failed halfway, so the decoder must be reset";
+const TORN: &str = "an earlier push stopped halfway, so the decoder must be reset";
 
 pub struct Decoder {
     network: Arc<vae::Decoder>,

@@ -45,6 +45,7 @@ impl NormedConv {
         shape: Vec<usize>,
         fill: impl FnOnce(Norm, &[Tensor]) -> Result<()>,
     ) -> Result<Sum> {
+        context.check_cancelled()?;
         let norm = Norm { out_scale: self.input_scale, ..self.norm.norm().then_silu() };
         self.conv.apply(
             context,

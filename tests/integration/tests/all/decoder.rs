@@ -1,10 +1,15 @@
 //! Taking pictures: formats, the caller's buffers, device memory and the queue.
 
-use rillet_integration::{Device, assert_mentions, on_each_device, options, refusal, varied};
-use rillet_rs::{Decoder, abi};
+use rillet_integration::{Device, Driver, assert_mentions, checkpoint, on_each_device, options, refusal, varied};
+use rillet_rs::{Decoder, Tensor, abi};
 use serde_json::json;
 
-on_each_device!(formats_agree, a_pitched_buffer_takes_whole_pictures, the_queue_is_bounded_and_ordered);
+on_each_device!(
+    formats_agree,
+    a_pitched_buffer_takes_whole_pictures,
+    the_queue_is_bounded_and_ordered,
+    a_cancel_before_a_push_changes_nothing
+);
 
 const ROW: usize = 48;
 const HEIGHT: usize = 32;
@@ -86,47 +91,66 @@ fn the_queue_is_bounded_and_ordered(device: Device) {
     assert_eq!(decoder.take(abi::FORMAT_RGB8).unwrap().unwrap().bytes, bytes(device, abi::FORMAT_RGB8));
 }
 
+fn pushed(decoder: &mut Decoder, latents: &Tensor) -> rillet_rs::Result<Vec<u8>> {
+    decoder.push(&latents.view())?;
+    Ok(decoder.take(abi::FORMAT_RGB32F)?.unwrap().bytes.to_vec())
+}
+
+fn a_cancel_before_a_push_changes_nothing(device: Device) {
+    let (mut decoder, mut untouched, frame) = (filled(device), filled(device), varied(&[1, 48, 2, 3]));
+    decoder.canceller().cancel();
+    refusal(decoder.push(&frame.view()), abi::ERROR_CANCELLED);
+    for decoder in [&mut decoder, &mut untouched] {
+        assert_eq!(decoder.take(abi::FORMAT_RGB8).unwrap().unwrap().count, 5);
+    }
+    assert_eq!(pushed(&mut decoder, &frame).unwrap(), pushed(&mut untouched, &frame).unwrap());
+}
+
+/// On the CPU alone, since on CUDA a push only queues its work.
+#[test]
+fn another_thread_stops_a_long_push() {
+    for (name, channels, remembers) in
+        [("longlive2-tiny", 48, true), ("bagel/tiny", 16, false), ("hunyuan/tiny", 16, false)]
+    {
+        let runtime = Device::Cpu.runtime(json!({}));
+        let model = runtime.load(&checkpoint(name), &json!({})).unwrap();
+        let [mut decoder, mut untouched] = [(); 2].map(|()| model.decoder(&options(json!({}))).unwrap());
+        let used = || runtime.describe().unwrap()["memory"]["used_bytes"].clone();
+        let (idle, canceller, long) = (used(), decoder.canceller(), varied(&[1000, channels, 2, 3]));
+        std::thread::scope(|scope| {
+            let push = scope.spawn(|| decoder.push(&long.view()));
+            // A push takes memory once it has begun.
+            while used() == idle && !push.is_finished() {
+                std::thread::yield_now();
+            }
+            canceller.cancel();
+            refusal(push.join().unwrap(), abi::ERROR_CANCELLED);
+        });
+
+        let frame = varied(&[1, channels, 2, 3]);
+        assert_eq!(decoder.ready().unwrap(), 0, "{name}");
+        if remembers {
+            assert_mentions(&refusal(pushed(&mut decoder, &frame), abi::ERROR_STATE), &["halfway", "reset"]);
+            decoder.reset().unwrap();
+        }
+        assert_eq!(pushed(&mut decoder, &frame).unwrap(), pushed(&mut untouched, &frame).unwrap(), "{name}");
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn pictures_go_to_cuda_memory_in_the_default_streams_order() {
     let (mut decoder, expected, size) =
         (filled(Device::Cuda), bytes(Device::Cuda, abi::FORMAT_RGB8), 2 * HEIGHT * PITCH);
-    // SAFETY: the driver's functions with their documented types, on memory of the sizes given.
-    unsafe {
-        let driver = libloading::Library::new("libcuda.so.1").unwrap();
-        let call = |name: &str, a: usize, b: usize, c: usize| {
-            assert_eq!(
-                driver.get::<unsafe extern "C" fn(usize, usize, usize) -> i32>(name).unwrap()(a, b, c),
-                0,
-                "{name}"
-            )
-        };
-        let download = |address: usize, count: usize| {
-            let mut host = vec![0u8; count];
-            call("cuMemcpyDtoH_v2", host.as_mut_ptr() as usize, address, count);
-            host
-        };
-        let (mut context, mut buffer) = (0usize, 0usize);
-        call("cuDevicePrimaryCtxRetain", &raw mut context as usize, 0, 0);
-        call("cuCtxSetCurrent", context, 0, 0);
-        call("cuMemAlloc_v2", &raw mut buffer as usize, size, 0);
-        call("cuMemsetD8_v2", buffer, 0xAB, size);
-        let on_device = abi::Frames { device: abi::DEVICE_CUDA, ..Default::default() };
-        assert_eq!(
-            decoder
-                .take_frames(abi::Frames {
-                    buffer: buffer as _,
-                    buffer_size: size,
-                    buffer_row_pitch: PITCH,
-                    ..on_device
-                })
-                .unwrap()
-                .count,
-            2
-        );
-        let (first, rest) = expected.split_at(2 * HEIGHT * 3 * ROW);
-        assert_rows(&download(buffer, size), first);
-        assert_eq!(download(decoder.take_frames(on_device).unwrap().data as usize, rest.len()), rest);
-        call("cuMemFree_v2", buffer, 0, 0);
-    }
+    let driver = Driver::open();
+    driver.use_primary_context();
+    let buffer = driver.filled(0xAB, size);
+    let on_device = abi::Frames { device: abi::DEVICE_CUDA, ..Default::default() };
+    let own = abi::Frames { buffer: buffer as _, buffer_size: size, buffer_row_pitch: PITCH, ..on_device };
+    let (first, rest) = expected.split_at(2 * HEIGHT * 3 * ROW);
+    // SAFETY: the buffer has the size that is given.
+    let mut take = |frames| unsafe { decoder.take_frames(frames) }.unwrap();
+    assert_eq!(take(own).count, 2);
+    assert_rows(&driver.download(buffer, size, 0), first);
+    assert_eq!(driver.download(take(on_device).data as usize, rest.len(), 0), rest);
 }
