@@ -52,12 +52,13 @@ pub fn named(name: &str) -> Result<&'static Library> {
 
 /// `13000` for CUDA 13.0; none without a driver.
 pub fn driver_version() -> Option<i32> {
-    DRIVER.open().ok().filter(|_| {
+    // cudarc panics on a missing library or function.
+    DRIVER.symbol("cuDriverGetVersion").ok().filter(|_| {
         // SAFETY: it opens the library that has just been found.
         unsafe { cudarc::driver::sys::is_culib_present() }
     })?;
     let mut version = 0;
-    // SAFETY: the library is there, and this function needs no initialisation.
+    // SAFETY: the function is there, and needs no initialisation.
     unsafe { super::driver!(cuDriverGetVersion(&mut version)) }.ok().map(|()| version)
 }
 
