@@ -67,5 +67,6 @@ gpu-kit: build
 	cp "$$(cargo test --release --workspace --locked --test all --no-run --message-format json \
 		| sed -n 's/.*"executable":"\([^"]*\/all-[^"]*\)".*/\1/p')" gpu-kit/target/release/tests
 	strip gpu-kit/target/release/*
-	XZ_OPT="-1 -T0" tar -cJf gpu-kit/kit.tar.xz --exclude __pycache__ bench tests/golden tests/formats -C gpu-kit target
+	XZ_OPT="-1 -T0" tar -cJf gpu-kit/kit.tar.xz --exclude __pycache__ bench bindings/python examples include \
+		tests/golden tests/formats tests/python/test_cuda.py -C gpu-kit target
 	rm -r gpu-kit/target && cp tools/kit/run gpu-kit

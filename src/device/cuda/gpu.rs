@@ -3,7 +3,7 @@
 use super::kernels::Kernels;
 use super::memory::PinnedPool;
 use super::{Shared, convolution, driver, libraries, matmul};
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstreamCaptureMode as CaptureMode};
 use rillet_base::{Error, Map, Result, TensorMaps, bail, ensure, error};
 use std::ffi::CStr;
 use std::marker::PhantomData;
@@ -52,19 +52,33 @@ struct Context {
 }
 
 /// While this lives, a context is current on this thread; then the caller's is again.
-pub struct Binding(PhantomData<*const ()>);
+pub struct Binding {
+    callers_mode: CaptureMode,
+    _this_thread: PhantomData<*const ()>,
+}
+
+/// In any other mode, waiting for a stream or allocating would ruin a graph that the host is capturing meanwhile.
+const OWN_MODE: CaptureMode = CaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 
 impl Context {
     fn bind(&self) -> Result<Binding> {
         // SAFETY: the context is retained, or the caller keeps it alive as `rillet.h` requires.
-        unsafe { driver!(cuCtxPushCurrent_v2(self.raw.0)) }.map(|()| Binding(PhantomData))
+        unsafe { driver!(cuCtxPushCurrent_v2(self.raw.0)) }?;
+        let mut binding = Binding { callers_mode: OWN_MODE, _this_thread: PhantomData };
+        // SAFETY: it swaps a valid mode with this thread's.
+        unsafe { driver!(cuThreadExchangeStreamCaptureMode(&mut binding.callers_mode)) }.map(|()| binding)
     }
 }
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        // SAFETY: it undoes the push that made this binding, on the same thread.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        // SAFETY: it undoes the calls that made this binding, on the same thread.
+        unsafe {
+            if self.callers_mode != OWN_MODE {
+                sys::cuThreadExchangeStreamCaptureMode(&mut self.callers_mode);
+            }
+            sys::cuCtxPopCurrent_v2(&mut null_mut());
+        }
     }
 }
 

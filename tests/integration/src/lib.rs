@@ -1,5 +1,9 @@
 //! What the tests of the built library, plugins and programs share.
 
+mod driver;
+
+pub use driver::Driver;
+
 use rillet_rs::{Model, Observer, Options, Runtime, Sampler, Tensor};
 use serde_json::{Value as Json, json};
 use std::path::{Path, PathBuf};
@@ -118,6 +122,22 @@ pub fn succeed(command: &mut Command) -> Output {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
     output
+}
+
+/// For a test that needs a process to itself: runs it again in one, unless this is that one. Gives whether it has.
+pub fn has_run_alone() -> bool {
+    if std::env::var_os("RILLET_TEST_ALONE").is_some() {
+        return false;
+    }
+    let (test, mut alone) = (std::thread::current(), Command::new(std::env::current_exe().unwrap()));
+    alone
+        .args(["--exact", test.name().expect("a test's thread has its name"), "--include-ignored", "--nocapture"])
+        .env("RILLET_TEST_ALONE", "1")
+        .env("RILLET_TEST_BUILD", &*BUILD);
+    let report = String::from_utf8(succeed(&mut alone).stdout).unwrap();
+    println!("{report}");
+    assert!(report.contains(" 1 passed"));
+    true
 }
 
 /// The message of a call that must fail with this code.

@@ -9,6 +9,7 @@ mod exhaustion;
 mod fitting;
 mod fp8;
 mod golden;
+mod hosting;
 mod hunyuan;
 mod layouts;
 mod loading;

@@ -1,40 +1,23 @@
-//! Memory does not grow with the length of a stream, or with the number of runs.
+//! Memory does not grow with the length of a stream or the number of runs, and only linearly with a request.
 
-use rillet_integration::{Device, checkpoint, on_each_device, options, small_motion, small_stream, succeed};
+use rillet_integration::*;
 use rillet_rs::abi;
 use serde_json::json;
-use std::process::Command;
 
 on_each_device!(memory_is_flat, runs_leave_nothing_behind);
 
 /// The allocator's free lists move a little; one lost tensor descriptor a block would be more.
 const HEAP_SLACK: usize = 64 << 10;
 
+/// The whole process's, so a test of it runs alone.
 fn heap_bytes() -> usize {
     // SAFETY: it only reads the allocator's counters.
     let counters = unsafe { libc::mallinfo2() };
     counters.uordblks + counters.hblkhd
 }
 
-/// The heap is the whole process's, so a test runs again alone. Gives whether that has been done.
-fn has_run_alone(test: &str, device: Device) -> bool {
-    if std::env::var_os("RILLET_TEST_ALONE").is_some() {
-        return false;
-    }
-    let (name, mut alone) =
-        (format!("memory::{test}::{}", device.name()), Command::new(std::env::current_exe().unwrap()));
-    alone
-        .args(["--exact", &name, "--include-ignored", "--nocapture"])
-        .env("RILLET_TEST_ALONE", "1")
-        .env("RILLET_TEST_BUILD", &*rillet_integration::BUILD);
-    let report = String::from_utf8(succeed(&mut alone).stdout).unwrap();
-    println!("{report}");
-    assert!(report.contains("1 passed"));
-    true
-}
-
 fn runs_leave_nothing_behind(device: Device) {
-    if has_run_alone("runs_leave_nothing_behind", device) {
+    if has_run_alone() {
         return;
     }
     let run = |cycles: usize| {
@@ -61,7 +44,7 @@ fn runs_leave_nothing_behind(device: Device) {
 }
 
 fn memory_is_flat(device: Device) {
-    if has_run_alone("memory_is_flat", device) {
+    if has_run_alone() {
         return;
     }
     let runtime = device.runtime(json!({}));
@@ -86,4 +69,23 @@ fn memory_is_flat(device: Device) {
     assert!(["used_bytes", "peak_bytes"].iter().all(|name| early.0[name] == late.0[name]) && early.2 == late.2);
     assert!(late.1 <= early.1 + HEAP_SLACK);
     assert_eq!(run(1000..1010).0["allocations"], late.0["allocations"], "a steady block allocated");
+}
+
+#[test]
+fn an_edits_memory_grows_in_step_with_its_tokens() {
+    let measure = |words: usize| {
+        let runtime = Device::Cpu.runtime(json!({"prefix_cache_bytes": 0}));
+        let model = runtime.load(&checkpoint("hunyuan/tiny"), &json!({})).unwrap();
+        let picture = || options(json!({})).with_tensor("image", varied_picture(128, 128)).unwrap();
+        let request = small_painting(json!({"steps": 1, "guidance_scale": 1, "prompt": " a".repeat(words)}));
+        let request = request.with_item("items", picture()).unwrap().with_item("items", picture()).unwrap();
+        let mut sampler = model.sampler("image", &request).unwrap();
+        finished(&mut sampler, "latent");
+        let rows = sampler.describe().unwrap()["computed_rows"].as_f64().unwrap();
+        (rows, runtime.describe().unwrap()["memory"]["peak_bytes"].as_f64().unwrap())
+    };
+    let [(few_rows, small_peak), (many_rows, large_peak)] = [2500, 7500].map(measure);
+    println!("{small_peak} bytes for {few_rows} rows, and {large_peak} for {many_rows}");
+    assert!(large_peak / many_rows < small_peak / few_rows);
+    assert!(large_peak < 4.0 * many_rows * many_rows, "no less than one head's scores");
 }

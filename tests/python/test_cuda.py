@@ -1,0 +1,41 @@
+"""The package beside PyTorch on a GPU. The GPU kit runs this file by itself, so it takes nothing from its neighbours."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rillet
+import torch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("RILLET_TEST_BUILD", ROOT / "target/release"))
+WAN = ROOT / "tests/golden/wan/checkpoints/longlive2-tiny"
+REQUEST = {"width": 64, "height": 32, "pixel_frames": 150}
+
+
+@pytest.fixture(scope="module")
+def expected():
+    # PyTorch has loaded its own cuBLASLt and cuDNN before rillet looks for them.
+    ones = torch.ones(1, 8, 8, 8, device="cuda")
+    assert torch.nn.functional.conv2d(ones @ ones, ones).item() == 8**4
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RILLET_LIBRARY", str(BUILD / "librillet.so"))
+        yield np.concatenate(list(rillet.load(WAN, device="cuda").stream("A fox.", **REQUEST)))
+
+
+@pytest.mark.parametrize("make_stream", [torch.cuda.default_stream, torch.cuda.Stream])
+def test_pytorch_works_on_views_in_its_stream_s_order(expected, make_stream):
+    stream = make_stream()
+    model = rillet.load(WAN, device="cuda", cuda_stream=stream.cuda_stream)
+    with torch.cuda.stream(stream):
+        inverted = torch.cat([255 - torch.from_dlpack(view) for view in model.stream_views("A fox.", **REQUEST)])
+        assert inverted.is_cuda and np.array_equal(inverted.cpu().numpy(), 255 - expected)
+
+
+def test_a_tensor_on_the_gpu_is_an_input(expected):
+    model = rillet.load(WAN, device="cuda")
+    embeds = torch.from_numpy(model.run("encode_text", prompt="A fox.")["embeds"]).cuda()
+    assert np.array_equal(np.concatenate(list(model.stream(prompt_embeds=embeds, **REQUEST))), expected)
