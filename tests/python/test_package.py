@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -171,6 +172,33 @@ def test_caches_fork_export_and_outlive_their_parents():
     assert cache.describe()["length"] == 0 < fork.describe()["length"]
     assert np.array_equal(*(finished(sampler, "tokens") for sampler in samplers))
     assert samplers[0].fork_cache("context").describe()["length"] > fork.describe()["length"]
+
+
+def test_a_decoder_can_be_cancelled(bagel):
+    decoder, latents = bagel.decoder(), np.ones((1, 16, 2, 2), np.float32)
+    decoder.cancel()
+    with pytest.raises(rillet.CancelledError):
+        decoder.push(latents)
+    decoder.push(latents)
+    assert decoder.take().shape == (1, 16, 16, 3)
+
+
+def test_each_runtime_hears_its_own_progress():
+    def stages(model, meet):
+        heard = []
+
+        def progress(*report):
+            if not heard:
+                meet()
+            heard.append(report)
+
+        rillet.load(model, device="cpu", progress=progress)
+        return sorted(heard)
+
+    alone, both_loading = [stages(model, lambda: None) for model in (WAN, BAGEL)], threading.Barrier(2, timeout=60)
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(stages, (WAN, BAGEL), [both_loading.wait] * 2)) == alone
+    assert all(alone) and alone[0] != alone[1]
 
 
 def test_a_batch_returns_each_failure_in_its_place(bagel):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import BUILD, CHECKPOINTS, ROOT, run
+from support import BUILD, CHECKPOINTS, ROOT, refusal, run
 
 EXAMPLES = ROOT / "examples/plugins"
 HEAT_MODEL = EXAMPLES / "heat/model"
@@ -53,6 +53,20 @@ print(len(list(sampler)), (sampler.read("heat") * 16).tolist())"""
     status, report = check(prefix, plugin, "-m", HEAT_MODEL, "--set=cells=0")
     assert status == 1 and "nothing could be checked" in report
     assert "no `rillet_plugin_entry`" in check(prefix, prefix / "lib/librillet.so")[1]
+
+
+def test_a_plugin_of_another_abi_is_skipped_and_named_when_it_is_missed(prefix, tmp_path, monkeypatch):
+    monkeypatch.setenv("RILLET_PLUGIN_PATH", str(heat(prefix, tmp_path, ".abi = RILLET_PLUGIN_ABI", ".abi = 99").parent))
+    assert b"longlive2" in run(BUILD / "rillet", "info", CHECKPOINTS / "longlive2-tiny")
+    for flags in [], ["--set", "family=heat"]:
+        assert "heat.so was skipped: it is for ABI 99" in refusal("info", HEAT_MODEL, *flags)
+
+
+def test_the_benchmark_of_calls_runs(prefix, tmp_path):
+    linking = [f"-L{prefix}/lib", "-lrillet", f"-Wl,-rpath,{prefix}/lib"]
+    run("cc", "-Wall", "-Werror", f"-I{prefix}/include", ROOT / "bench/call_overhead.c", *linking, "-o", tmp_path / "bench")
+    report = run(tmp_path / "bench", HEAT_MODEL, "cpu", env={"RILLET_PLUGIN_PATH": heat(prefix, tmp_path).parent})
+    assert re.match(rb"cpu: \d+\.\d\d microseconds a step", report)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,16 @@
 import collections
 import functools
 import json
+import logging
 import os
+import shutil
 
+import numpy as np
 import pytest
+import rillet
 import torch
 from safetensors.torch import load_file
-from support import CASES, refusal, relative_error, replay_folder, write_checkpoint
+from support import CASES, GOLDEN, refusal, relative_error, replay_folder, wan_velocity, write_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +76,69 @@ def test_damaged_files_are_named(network):
     assert "before 1.6" in refusal("info", path.parent)
 
 
-def test_a_short_shard_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("nests", "options", "chosen"),
+    [
+        (["model"], {}, "model"),
+        (["generator_ema", "model"], {}, "generator_ema"),
+        (["generator", "generator_ema"], {}, "generator"),
+        (["generator", "generator_ema"], {"use_ema": True}, "generator_ema"),
+    ],
+)
+def test_the_nest_that_is_used_is_named(network, built_library, caplog, nests, options, chosen):
+    path, state = network
+    expected = wan_velocity(rillet.load(path.parent, device="cpu"))
+    other = {name: 2 * tensor for name, tensor in state.items()}
+    torch.save({nest: state if nest == chosen else other for nest in nests}, path)
+    with caplog.at_level(logging.INFO, "rillet"):
+        assert np.array_equal(wan_velocity(rillet.load(path.parent, device="cpu", **options)), expected)
+    assert f"under `{chosen}`" in caplog.text
+
+
+def test_unused_tensors_are_reported(network, built_library, caplog):
+    path, state = network
+    rillet.load(path.parent, device="cpu")
+    assert not caplog.records
+    torch.save({"generator": state | {"model.extra.weight": torch.ones(2), "model.extra.bias": torch.ones(2)}}, path)
+    rillet.load(path.parent, device="cpu")
+    (record,) = caplog.records
+    assert "model_bf16.pt: 2 tensors are not used, such as `extra." in record.message
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "stage"),
+    [("model_bf16.pt", "blocks.1.ffn.0.weight", "network"), ("Wan2.2_VAE.pth", "decoder.conv1.weight", "decoded pictures")],
+)
+def test_one_nan_weight_is_an_error_and_no_video(network, tmp_path, file, name, stage):
+    path = network[0].with_name(file)
+    content = torch.load(path)
+    (tensor,) = (tensor for key, tensor in content.get("generator", content).items() if key.endswith(name))
+    tensor.view(-1)[-1] = torch.nan
+    torch.save(content, path)
+    message = refusal("video", "-m", path.parent, *"-p fox --size 32x32 --frames 1 --device cpu -o".split(), tmp_path / "out.mp4")
+    assert "NaN" in message and stage in message and not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("wan", "wan22-tiny"), ("bagel", "tiny"), ("hunyuan", "tiny"), ("flood", "flood-tiny")]
+)
+def test_the_contents_decide_the_family_and_links_are_followed(tmp_path, built_library, family, name):
+    files, folder = (
+        write_checkpoint(GOLDEN / family / "checkpoints" / name, tmp_path / "files"),
+        tmp_path / "Wan-BAGEL-3.0.safetensors",
+    )
+    shutil.copytree(files, folder, copy_function=os.symlink)
+    plain, linked = (rillet.load(path, device="cpu").describe() for path in (files, folder))
+    assert (linked["family"], linked["fingerprint"]) == (family, plain["fingerprint"])
+
+
+def test_an_incomplete_shard_is_named(tmp_path):
     shard = sorted(write_checkpoint("wan22-tiny", tmp_path).glob("diffusion_pytorch_model*.safetensors"))[-1]
     shard.write_bytes(shard.read_bytes()[:-100])
     message = refusal("info", tmp_path)
     assert shard.name in message and "100 bytes are missing" in message
+    shard.unlink()
+    assert shard.name in refusal("info", tmp_path)
+    shard.symlink_to("gone")
+    message = refusal("info", tmp_path)
+    assert shard.name in message and "link" in message

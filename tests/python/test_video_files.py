@@ -30,3 +30,21 @@ def test_a_file_holds_the_pictures(tmp_path, ending, codec):
     # The files keep colour at half the size, and these pictures are noise.
     coarse = [torch.nn.functional.avg_pool2d(video, 8) for video in (decoded, exact)]
     assert (coarse[0] - coarse[1]).abs().mean() < 0.15 * (coarse[1] - coarse[1].roll(1, 0)).abs().mean() + 1
+
+
+@pytest.mark.parametrize(
+    ("model", "frames", "from_a_picture", "rate"),
+    [
+        ("longlive2-tiny", 147, False, 24),
+        ("longlive2-tiny", 33, True, 24),
+        ("wan22-tiny", 33, True, 24),
+        ("longlive1-tiny", 14, False, 16),
+    ],
+)
+def test_a_file_has_the_length_asked_for_and_the_model_s_rate(tmp_path, model, frames, from_a_picture, rate):
+    picture, video = tmp_path / "start.png", tmp_path / "out.mp4"
+    run("ffmpeg", "-f", "lavfi", "-i", "testsrc=size=32x32", "-frames:v", 1, picture)
+    flags = f"-p fox --size 32x32 --frames {frames} --device cpu".split() + ["--image", picture] * from_a_picture
+    run(BUILD / "rillet", "video", "-m", CHECKPOINTS / model, *flags, *["--steps", 2] * (model == "wan22-tiny"), "-o", video)
+    [stream] = json.loads(run("ffprobe", "-of", "json", "-show_streams", "-count_frames", video))["streams"]
+    assert (stream["nb_read_frames"], stream["r_frame_rate"]) == (str(frames), f"{rate}/1")

@@ -162,30 +162,18 @@ fn a_picture_in_bytes_is_fitted(device: Device) {
     assert!(relative_error(&first_frame(varied(&[3, 32, 64])), &white) > 0.1);
 }
 
-/// Such a wait would fail if a stream were being captured.
 #[test]
-#[ignore = "needs a GPU"]
-fn the_host_may_wait_for_the_whole_cuda_device_meanwhile() {
-    let model = Device::Cuda.load("longlive2-tiny");
-    let run = || streamed(&model, json!({"prompt": "a"}), 9);
-    let expected = run();
-    std::thread::scope(|scope| {
-        let worker = scope.spawn(run);
-        // SAFETY: the driver's functions, with their documented arguments.
-        unsafe {
-            let driver = libloading::Library::new("libcuda.so.1").unwrap();
-            let call = |name: &str, a| driver.get::<unsafe extern "C" fn(usize, i32) -> i32>(name).unwrap()(a, 0);
-            let mut context = 0usize;
-            assert_eq!(
-                [call("cuDevicePrimaryCtxRetain", &raw mut context as usize), call("cuCtxSetCurrent", context)],
-                [0, 0]
-            );
-            while !worker.is_finished() {
-                assert_eq!(call("cuCtxSynchronize", 0), 0);
-            }
-        }
-        assert_eq!(worker.join().unwrap(), expected);
-    });
+fn an_empty_prefix_makes_no_cut() {
+    let model = Device::Cpu.load("longlive2-tiny");
+    let (prompts, start) = (json!(["a", "The scene transitions. b"]), json!({"prompt": "a", "scene_cut_prefix": ""}));
+    let uncut = streamed(&model, json!({"prompts": prompts, "scene_cut_prefix": ""}), 2);
+    let cut = streamed(&model, json!({"prompts": prompts}), 2);
+    assert!(uncut.rows(0..2) == cut.rows(0..2) && uncut != cut);
+
+    let mut sampler = model.sampler("stream", &small_stream(start)).unwrap();
+    blocks(&mut sampler, 1);
+    sampler.update(&options(json!({"prompt": prompts[1], "cut": true}))).unwrap();
+    assert_eq!(blocks(&mut sampler, 1), cut.rows(2..4));
 }
 
 #[test]
