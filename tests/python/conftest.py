@@ -1,6 +1,8 @@
 import os
+import threading
 
 import pytest
+from hub_server import Hub
 from support import BUILD, ROOT, run
 
 
@@ -20,3 +22,11 @@ def prefix(tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     run("make", "-C", ROOT, "--old-file=build", "install", f"PREFIX={folder}/first")
     return (folder / "first").rename(folder / "moved")
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()

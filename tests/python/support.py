@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -31,6 +32,11 @@ def refusal(*arguments):
     result = subprocess.run([BUILD / "rillet", *arguments], capture_output=True, text=True)
     assert result.returncode == 1, result
     return result.stderr
+
+
+def snippets(page, language):
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    return [text for marked, text in blocks if marked == language]
 
 
 def replay_folder(case, model):

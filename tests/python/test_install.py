@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import CHECKPOINTS, GOLDEN, ROOT, run, standing_model
+from support import CHECKPOINTS, GOLDEN, ROOT, run, snippets, standing_model
 
 
 def test_the_program_finds_its_plugins(prefix):
@@ -17,7 +17,7 @@ def build(example, prefix, folder, *more_flags):
     if not shutil.which("pkg-config"):
         pytest.skip("needs pkg-config")
     flags = run("pkg-config", "--cflags", "--libs", "rillet", env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"})
-    source = next(path for tree in ("examples", "tests") for path in (ROOT / tree).glob(f"c*/{example}.c*"))
+    source = next(path for tree in (ROOT / "examples", ROOT / "tests", folder) for path in tree.glob(f"c*/{example}.c*"))
     compiler = ["cc", "-std=c99"] if source.suffix == ".c" else ["c++", "-std=c++17", "-pthread"]
     strict = ["-pedantic", "-Wall", "-Wextra", "-Werror"]
     run(*compiler, *strict, *more_flags, source, *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", folder / example)
@@ -27,6 +27,15 @@ def build(example, prefix, folder, *more_flags):
 def test_stream(prefix, tmp_path):
     pictures = run(build("stream", prefix, tmp_path), CHECKPOINTS / "longlive2-tiny", "A red fox.")
     assert len(pictures) == 61 * 256 * 128 * 3 and len(set(pictures)) > 100
+
+
+def test_the_manual_s_sampler_is_saved_and_goes_on(prefix, tmp_path):
+    (snippet,), loop = snippets("docs/state.md", "c"), "    for (rillet_step"
+    (tmp_path / "c").mkdir()
+    (tmp_path / "c/resume.c").write_text((ROOT / "examples/c/stream.c").read_text().replace(loop, snippet + loop))
+    programs = [build(example, prefix, tmp_path) for example in ("stream", "resume")]
+    plain, resumed = (run(program, CHECKPOINTS / "longlive2-tiny", "A fox.", cwd=tmp_path) for program in programs)
+    assert resumed == plain and (tmp_path / "fox.sampler").exists()
 
 
 def test_converse(prefix, tmp_path):

@@ -1,5 +1,6 @@
 """The example plugins, built as an outsider would, and `rillet check-plugin` on them and on broken copies."""
 
+import json
 import os
 import re
 import shutil
@@ -7,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import BUILD, CHECKPOINTS, ROOT, refusal, run
+from support import BUILD, CHECKPOINTS, ROOT, refusal, run, snippets
 
 EXAMPLES = ROOT / "examples/plugins"
 HEAT_MODEL = EXAMPLES / "heat/model"
@@ -40,6 +41,7 @@ def test_the_c_family_computes_and_conforms(prefix, tmp_path):
     plugin = heat(prefix, tmp_path)
     status, report = check(prefix, plugin, "-m", HEAT_MODEL)
     assert status == 0 and "all 7 checks passed" in report, report
+    assert b"spread (sampler)" in run(prefix / "bin/rillet", "info", HEAT_MODEL, env={"RILLET_PLUGIN_PATH": plugin.parent})
     script = f"""
 import rillet
 sampler = rillet.load({str(HEAT_MODEL)!r}, plugins=[{str(plugin)!r}], device="cpu").sampler(cells=7, steps=2)
@@ -60,6 +62,13 @@ def test_a_plugin_of_another_abi_is_skipped_and_named_when_it_is_missed(prefix, 
     assert b"longlive2" in run(BUILD / "rillet", "info", CHECKPOINTS / "longlive2-tiny")
     for flags in [], ["--set", "family=heat"]:
         assert "heat.so was skipped: it is for ABI 99" in refusal("info", HEAT_MODEL, *flags)
+
+
+def test_the_manual_s_schema_is_accepted(prefix, tmp_path):
+    (schema,) = snippets("docs/plugins.md", "json")
+    plugin = heat(prefix, tmp_path, ".schema = SCHEMA", f".schema = SCHEMA[0] ? {json.dumps(schema)} : NULL")
+    report = run(BUILD / "rillet", "info", HEAT_MODEL, env={"RILLET_PLUGIN_PATH": plugin.parent})
+    assert all(text in report for text in (b"draw", b"decides the noise", b"denoising steps"))
 
 
 def test_the_benchmark_of_calls_runs(prefix, tmp_path):

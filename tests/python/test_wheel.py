@@ -1,12 +1,11 @@
 """The wheel, installed in a fresh environment outside the checkout."""
 
 import os
-import re
 import shutil
 import sys
 
 import pytest
-from support import CHECKPOINTS, GOLDEN, ROOT, run
+from support import CHECKPOINTS, GOLDEN, ROOT, run, snippets
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +42,7 @@ def test_the_manual_s_examples_run_and_have_the_right_types(environment, tmp_pat
     models = {"LongLive-2.0-5B": CHECKPOINTS / "longlive2-tiny", "BAGEL-7B-MoT": GOLDEN / "bagel/checkpoints/tiny"}
     for name, folder in models.items():
         (tmp_path / name).symlink_to(folder)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    examples = snippets("docs/python.md", "python")
     assert examples
     (tmp_path / "manual.py").write_text("\n".join(examples))
     inside(environment, "python", "manual.py", folder=tmp_path)

@@ -1,0 +1,100 @@
+"""The manual's `rillet` commands, run on small models and sizes.
+
+Its other examples are in `test_wheel`, `test_install` and `test_plugins`, and `torchrun` is in the GPU tests.
+"""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+from urllib.request import urlopen
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import BUILD, CHECKPOINTS, GOLDEN, ROOT, run, snippets
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+WAN, FLOOD = CHECKPOINTS / "longlive2-tiny-4heads", GOLDEN / "flood/checkpoints/flood-tiny"
+BAGEL, HUNYUAN = (GOLDEN / family / "checkpoints/tiny" for family in ("bagel", "hunyuan"))
+SMALL = {
+    "video": ["--size=64x64", "--frames=5"],
+    "live": ["--size=32x32", "--port=0"],
+    "image": ["--steps=2"],
+    "bench": ["--size=64x64", "--prompt-tokens=8", "--samples=1", "-m", "MODEL"],
+}
+
+
+def commands(page):
+    """Without their optional parts, and numbers of samples."""
+    lines = "".join(snippets(page, "sh")).replace("\\\n", "").splitlines()
+    lines = [re.sub(r" \[--.*?\]| --samples \d+", "", line) for line in lines if line.startswith("rillet")]
+    return [words for line in lines if "check-plugin" not in (words := shlex.split(line, comments=True))]
+
+
+def model_for(page, words):
+    if Path(page).stem in ("hunyuan", "packing", "parallel") and "video" not in words:
+        return HUNYUAN
+    return FLOOD if "motion" in words else BAGEL if {"image", "text", "bagel"} & set(words) else WAN
+
+
+def write_inputs(folder):
+    for name in "fox.jpg", "photo.jpg":
+        run("ffmpeg", "-f", "lavfi", "-i", "testsrc=size=64x64", "-frames:v", 1, folder / name)
+    for name in "style", "motion":
+        factors = {"lora_A": torch.ones(2, 512) / 512, "lora_B": torch.ones(512, 2)}
+        save_file(
+            {f"blocks.0.self_attn.q.{key}.weight": factor for key, factor in factors.items()}, folder / f"{name}.safetensors"
+        )
+    (folder / "path.csv").write_text(snippets("docs/flood.md", "")[0])
+    (folder / "prompts.txt").write_text("0: a person walks\n2.5s: a person runs\n")
+
+
+def publish_releases(hub):
+    for base, longlive, checkpoint, network in [
+        ("Wan2.2-TI2V-5B", "LongLive-2.0-5B", "longlive2-tiny", ["model_bf16.pt"]),
+        ("Wan2.1-T2V-1.3B", "LongLive-1.3B", "longlive1-tiny", ["longlive_base.pt", "lora.pt"]),
+    ]:
+        hub.publish(f"Wan-AI/{base}", checkpoint)
+        files = hub.repositories[f"Wan-AI/{base}"]
+        hub.repositories[f"Efficient-Large-Model/{longlive}"] = {file: files.pop(file) for file in network if file in files}
+    hub.publish("caiyiyi1998/FloodDiffusion2", FLOOD)
+    files = hub.repositories["caiyiyi1998/FloodDiffusion2"]
+    hub.repositories["small/encoder"] = {
+        file.split("/", 2)[2]: files.pop(file) for file in list(files) if file.startswith("deps/")
+    }
+
+
+def watch(process):
+    """What an endless command shows first."""
+    if "live" in process.args:
+        address = next(found[1] for line in process.stderr if (found := re.match(rb"open (\S+)", line)))
+        assert b"Steer" in urlopen(address.decode()).read()
+    else:
+        assert process.stdout.read(1 << 16).startswith(b"YUV4MPEG2")
+        process.stdout.close()
+        assert process.wait() == 0
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_the_commands_run(page, hub):
+    write_inputs(hub.folder)
+    if page == "docs/cli.md":
+        publish_releases(hub)
+    for words in commands(page):
+        arguments = words[1 : words.index("|") if "|" in words else None]
+        if "motion" in words:
+            # The small models do not share a text encoder, as the released ones do.
+            arguments = [word.replace("Wan-AI/Wan2.1-T2V-1.3B", "small/encoder") for word in arguments]
+        arguments += SMALL.get(arguments[0], []) + ["--device=cpu"] * (arguments[0] != "doctor")
+        arguments = [model_for(page, words) if word == "MODEL" else word for word in arguments]
+        command, place = [BUILD / "rillet", *arguments], {"cwd": hub.folder, "env": hub.variables()}
+        if "live" in words or "--endless" in words:
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **place) as process:
+                try:
+                    watch(process)
+                finally:
+                    process.kill()
+        else:
+            printed = run(*command, **place)
+            assert any(hub.folder.glob(Path(words[words.index("-o") + 1]).stem + "*")) if "-o" in words else printed
