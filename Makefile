@@ -1,6 +1,7 @@
 PREFIX ?= /usr/local
 PYTHON ?= python3
 VENV ?= .venv
+DEMO ?= demo.mp4
 
 BUILD := $(or $(CARGO_TARGET_DIR),target)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -14,9 +15,7 @@ build:
 	ln -sf librillet.so $(BUILD)/librillet.so.1
 
 demo: build
-	$(BUILD)/rillet video -m tests/golden/wan/checkpoints/longlive2-tiny -p "A red fox runs through fresh snow." \
-		--size 256x128 --frames 96 -o demo.mp4
-	@echo "demo.mp4 comes from a tiny model with made-up weights, so it shows moving noise."
+	$(BUILD)/rillet video -m examples/demo/model --prompts examples/demo/tour.jsonl --frames 125 --device cpu -o $(DEMO)
 
 venv: $(VENV)/installed
 

@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["vae", "network"])
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "model", help="the model's folder")
-    parser.add_argument("--minutes", type=float, default=4 if on_gpu else 90)
+    parser.add_argument("--minutes", type=float, default=4 if on_gpu else 45)
     parser.add_argument("--clips", type=int, default=64 if on_gpu else 4, help="in each step")
     arguments = parser.parse_args()
 

@@ -39,6 +39,7 @@ def model_for(page, words):
 
 
 def write_inputs(folder):
+    (folder / "examples").symlink_to(ROOT / "examples")
     for name in "fox.jpg", "photo.jpg":
         run("ffmpeg", "-f", "lavfi", "-i", "testsrc=size=64x64", "-frames:v", 1, folder / name)
     for name in "style", "motion":
