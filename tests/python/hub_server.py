@@ -60,6 +60,11 @@ class Hub(ThreadingHTTPServer):
         self.repositories[name] = files | {"assets/teaser.mp4": b"?", "optimizer.pt": b"?", "a note #1.txt": b"!"}
         return folder
 
+    def move_text_encoder(self, name, other):
+        """From a FloodDiffusion release to the top of a repository of its own."""
+        files = self.repositories[name]
+        self.repositories[other] = {file.split("/", 2)[2]: files.pop(file) for file in list(files) if file.startswith("deps/")}
+
     def variables(self):
         return {"HF_HOME": self.folder / "home", "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 import torch
 from baseline import recipe
 from safetensors.torch import load_file, save_file
@@ -32,6 +33,16 @@ def refusal(*arguments):
     result = subprocess.run([BUILD / "rillet", *arguments], capture_output=True, text=True)
     assert result.returncode == 1, result
     return result.stderr
+
+
+def build_client(source, prefix, folder, *more_flags):
+    if not shutil.which("pkg-config"):
+        pytest.skip("needs pkg-config")
+    flags = run("pkg-config", "--cflags", "--libs", "rillet", env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"})
+    compiler = ["cc", "-std=c99"] if source.suffix == ".c" else ["c++", "-std=c++17", "-pthread"]
+    strict = ["-pedantic", "-Wall", "-Wextra", "-Werror"]
+    run(*compiler, *strict, *more_flags, source, *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", folder / source.stem)
+    return folder / source.stem
 
 
 def snippets(page, language):

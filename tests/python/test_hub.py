@@ -49,8 +49,7 @@ def test_a_family_takes_its_text_encoder_from_another_repository(hub):
         hub.publish("some/motion", GOLDEN / "flood/checkpoints/flood-tiny"),
         ["-p", "a person walks", "--frames=3", "--device=cpu"],
     )
-    files = hub.repositories["some/motion"]
-    hub.repositories["wan/base"] = {file.split("/", 2)[2]: files.pop(file) for file in list(files) if file.startswith("deps/")}
+    hub.move_text_encoder("some/motion", "wan/base")
     hub.output("motion", "-m", folder, *flags, "-o", "expected.npy")
     hub.output(
         "motion",

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import CHECKPOINTS, GOLDEN, ROOT, run, snippets, standing_model
+from support import CHECKPOINTS, GOLDEN, ROOT, build_client, run, snippets, standing_model
 
 
 def test_the_program_finds_its_plugins(prefix):
@@ -14,14 +14,8 @@ def test_the_program_finds_its_plugins(prefix):
 
 
 def build(example, prefix, folder, *more_flags):
-    if not shutil.which("pkg-config"):
-        pytest.skip("needs pkg-config")
-    flags = run("pkg-config", "--cflags", "--libs", "rillet", env=os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"})
-    source = next(path for tree in (ROOT / "examples", ROOT / "tests", folder) for path in tree.glob(f"c*/{example}.c*"))
-    compiler = ["cc", "-std=c99"] if source.suffix == ".c" else ["c++", "-std=c++17", "-pthread"]
-    strict = ["-pedantic", "-Wall", "-Wextra", "-Werror"]
-    run(*compiler, *strict, *more_flags, source, *flags.decode().split(), f"-Wl,-rpath,{prefix}/lib", "-o", folder / example)
-    return folder / example
+    source = next(path for tree in ("examples", "tests") for path in (ROOT / tree).glob(f"c*/{example}.c*"))
+    return build_client(source, prefix, folder, *more_flags)
 
 
 def test_stream(prefix, tmp_path):
@@ -31,9 +25,8 @@ def test_stream(prefix, tmp_path):
 
 def test_the_manual_s_sampler_is_saved_and_goes_on(prefix, tmp_path):
     (snippet,), loop = snippets("docs/state.md", "c"), "    for (rillet_step"
-    (tmp_path / "c").mkdir()
-    (tmp_path / "c/resume.c").write_text((ROOT / "examples/c/stream.c").read_text().replace(loop, snippet + loop))
-    programs = [build(example, prefix, tmp_path) for example in ("stream", "resume")]
+    (tmp_path / "resume.c").write_text((ROOT / "examples/c/stream.c").read_text().replace(loop, snippet + loop))
+    programs = build("stream", prefix, tmp_path), build_client(tmp_path / "resume.c", prefix, tmp_path)
     plain, resumed = (run(program, CHECKPOINTS / "longlive2-tiny", "A fox.", cwd=tmp_path) for program in programs)
     assert resumed == plain and (tmp_path / "fox.sampler").exists()
 

@@ -60,10 +60,7 @@ def publish_releases(hub):
         files = hub.repositories[f"Wan-AI/{base}"]
         hub.repositories[f"Efficient-Large-Model/{longlive}"] = {file: files.pop(file) for file in network if file in files}
     hub.publish("caiyiyi1998/FloodDiffusion2", FLOOD)
-    files = hub.repositories["caiyiyi1998/FloodDiffusion2"]
-    hub.repositories["small/encoder"] = {
-        file.split("/", 2)[2]: files.pop(file) for file in list(files) if file.startswith("deps/")
-    }
+    hub.move_text_encoder("caiyiyi1998/FloodDiffusion2", "small/encoder")
 
 
 def watch(process):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import BUILD, CHECKPOINTS, ROOT, refusal, run, snippets
+from support import BUILD, CHECKPOINTS, ROOT, build_client, refusal, run, snippets
 
 EXAMPLES = ROOT / "examples/plugins"
 HEAT_MODEL = EXAMPLES / "heat/model"
@@ -72,9 +72,8 @@ def test_the_manual_s_schema_is_accepted(prefix, tmp_path):
 
 
 def test_the_benchmark_of_calls_runs(prefix, tmp_path):
-    linking = [f"-L{prefix}/lib", "-lrillet", f"-Wl,-rpath,{prefix}/lib"]
-    run("cc", "-Wall", "-Werror", f"-I{prefix}/include", ROOT / "bench/call_overhead.c", *linking, "-o", tmp_path / "bench")
-    report = run(tmp_path / "bench", HEAT_MODEL, "cpu", env={"RILLET_PLUGIN_PATH": heat(prefix, tmp_path).parent})
+    program = build_client(ROOT / "bench/call_overhead.c", prefix, tmp_path)
+    report = run(program, HEAT_MODEL, "cpu", env={"RILLET_PLUGIN_PATH": heat(prefix, tmp_path).parent})
     assert re.match(rb"cpu: \d+\.\d\d microseconds a step", report)
 
 
