@@ -63,6 +63,11 @@ def publish_releases(hub):
     hub.move_text_encoder("caiyiyi1998/FloodDiffusion2", "small/encoder")
 
 
+def versions(output):
+    """Of the file and its numbered siblings, which an earlier command may have written too."""
+    return {(path, path.stat().st_mtime_ns) for path in output.parent.glob(f"{output.stem}*{output.suffix}")}
+
+
 def watch(process):
     """What an endless command shows first."""
     if "live" in process.args:
@@ -93,6 +98,10 @@ def test_the_commands_run(page, hub):
                     watch(process)
                 finally:
                     process.kill()
+        elif "-o" in words:
+            output = hub.folder / words[words.index("-o") + 1]
+            earlier = versions(output)
+            run(*command, **place)
+            assert versions(output) - earlier, words
         else:
-            printed = run(*command, **place)
-            assert any(hub.folder.glob(Path(words[words.index("-o") + 1]).stem + "*")) if "-o" in words else printed
+            assert run(*command, **place), words
