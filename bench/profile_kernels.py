@@ -64,7 +64,7 @@ def profile_wan(rillet: Library, model: ctypes.c_void_p) -> None:
         rillet.call("sampler_wait", sampler)
 
     def decode() -> None:
-        rillet.call("sampler_read", sampler, b"latents", 0, latents)
+        rillet.call("sampler_read", sampler, b"latents", -1, latents)
         rillet.call("decoder_push", decoder, latents)
         rillet.call("decoder_take", decoder, frames)
 

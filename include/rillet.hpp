@@ -98,8 +98,8 @@ class Options : public Owned<rillet_options> {
   public:
     using Owned::Owned;
 
-    Options &set(Text name, Text value) { return change(rillet_options_set_string, name, value); }
-    template <class Number, std::enable_if_t<std::is_arithmetic_v<Number>, int> = 0> Options &set(Text name, Number value) {
+    Options &set(Text name, Text value) & { return change(rillet_options_set_string, name, value); }
+    template <class Number, std::enable_if_t<std::is_arithmetic_v<Number>, int> = 0> Options &set(Text name, Number value) & {
         if constexpr (std::is_same_v<Number, bool>) return change(rillet_options_set_bool, name, value);
         else if constexpr (std::is_floating_point_v<Number>) return change(rillet_options_set_float, name, static_cast<double>(value));
         else if (value > 0 && static_cast<uint64_t>(value) > static_cast<uint64_t>(INT64_MAX))
@@ -107,19 +107,26 @@ class Options : public Owned<rillet_options> {
         else return change(rillet_options_set_int, name, static_cast<int64_t>(value));
     }
     // The data is borrowed, and must be valid during each call that receives these options.
-    Options &set(Text name, const rillet_tensor &tensor) { return change(rillet_options_set_tensor, name, &tensor); }
-    Options &set(Text name, const Owned<rillet_cache> &cache) { return change(rillet_options_set_cache, name, cache.get()); }
-    Options &set(Text name, const Options &map) {
+    Options &set(Text name, const rillet_tensor &tensor) & { return change(rillet_options_set_tensor, name, &tensor); }
+    Options &set(Text name, const Owned<rillet_cache> &cache) & { return change(rillet_options_set_cache, name, cache.get()); }
+    Options &set(Text name, const Options &map) & {
         return map ? change(rillet_options_set_map, name, map.get()) : set_json(name, "{}");
     }
-    Options &set_bytes(Text name, const void *bytes, size_t count) { return change(rillet_options_set_bytes, name, bytes, count); }
-    Options &set_json(Text name, Text json) { return change(rillet_options_set_json, name, json); }
-    Options &append(Text name, const Options &map) { return change(rillet_options_append_map, name, map.get()); }
+    Options &set_bytes(Text name, const void *bytes, size_t count) & { return change(rillet_options_set_bytes, name, bytes, count); }
+    Options &set_json(Text name, Text json) & { return change(rillet_options_set_json, name, json); }
+    Options &append(Text name, const Options &map) & { return change(rillet_options_append_map, name, map.get()); }
+
+    // A temporary stays one, so that a chain can be moved from, and no reference outlives it.
+    template <class Value> Options set(Text name, const Value &value) && { return std::move(set(name, value)); }
+    Options set_bytes(Text name, const void *bytes, size_t count) && { return std::move(set_bytes(name, bytes, count)); }
+    Options set_json(Text name, Text json) && { return std::move(set_json(name, json)); }
+    Options append(Text name, const Options &map) && { return std::move(append(name, map)); }
 
     int64_t get_int(Text name) const { return detail::written<int64_t>(rillet_options_get_int, get(), name); }
     double get_float(Text name) const { return detail::written<double>(rillet_options_get_float, get(), name); }
     std::string get_string(Text name) const { return detail::written<const char *>(rillet_options_get_string, get(), name); }
     std::string get_json(Text name = nullptr) const { return detail::written<const char *>(rillet_options_get_json, get(), name); }
+    Options get_map(Text name) const { return detail::written<Options>(rillet_options_get_map, get(), name); }
     // It lasts as long as these options, so a temporary gives none.
     rillet_tensor get_tensor(Text name) const & { return detail::written<rillet_tensor>(rillet_options_get_tensor, get(), name); }
     rillet_tensor get_tensor(Text name) const && = delete;
@@ -182,7 +189,7 @@ class Sampler : public Owned<rillet_sampler> {
         return step;
     }
     void update(const Options &updates) { check(rillet_sampler_update(get(), updates.get())); }
-    rillet_tensor read(Text name, int32_t device = 0) {
+    rillet_tensor read(Text name, int32_t device = RILLET_DEVICE_ANY) {
         return detail::written<rillet_tensor>(rillet_sampler_read, get(), name, device);
     }
     bool poll() { return detail::written<int32_t>(rillet_sampler_poll, get()) != 0; }
@@ -280,7 +287,7 @@ class Runtime : public Owned<rillet_runtime> {
     Options describe() const { return detail::written<Options>(rillet_runtime_describe, get()); }
 };
 
-inline Options probe() { return detail::written<Options>(rillet_probe); }
+inline Options probe(const Options &options = {}) { return detail::written<Options>(rillet_probe, options.get()); }
 
 inline std::string ranks_id() {
     char id[RILLET_RANKS_ID_BYTES];

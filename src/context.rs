@@ -163,6 +163,10 @@ impl Context {
         outcome
     }
 
+    pub fn call_shielded(&self, entry: impl FnOnce(*mut abi::Context) -> *mut abi::Error) -> Result<Map> {
+        self.shielded(|| self.call(entry))
+    }
+
     /// Gives back the scratch of work that does not repeat, unless a graph refers to it.
     pub fn release_scratch(&self) {
         if !self.has_recorded.get() {

@@ -10,11 +10,16 @@ use std::sync::LazyLock;
 #[derive(Deserialize)]
 pub struct CoreSchema {
     pub runtime: Options,
+    pub probe: Options,
     pub load: Options,
     pub decoder: Options,
     /// For loading and deriving, in a family that asks for them.
     adapters: Options,
 }
+
+const TYPES: [&str; 9] = ["bool", "int", "float", "string", "bytes", "list", "map", "tensor", "cache"];
+/// The core's options that a family may describe in its own way.
+const REFINABLE: [&str; 2] = ["parts", "weights"];
 
 pub const CORE_JSON: &str = include_str!("schema.json");
 pub static CORE: LazyLock<CoreSchema> =
@@ -24,6 +29,7 @@ pub static CORE: LazyLock<CoreSchema> =
 type Files = BTreeMap<String, Vec<Vec<String>>>;
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Published {
     #[serde(default)]
     load: Options,
@@ -48,6 +54,7 @@ pub struct Schema {
 }
 
 #[derive(Deserialize, serde::Serialize)]
+#[serde(deny_unknown_fields)]
 pub struct Task {
     /// `run`, `sampler`, `decoder` or `cache`.
     pub kind: String,
@@ -66,6 +73,7 @@ pub struct Task {
 pub struct Options(BTreeMap<String, Spec>);
 
 #[derive(Clone, Deserialize, serde::Serialize)]
+#[serde(deny_unknown_fields)]
 struct Spec {
     #[serde(rename = "type")]
     type_name: String,
@@ -75,6 +83,9 @@ struct Spec {
     default: Option<Json>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     required: bool,
+    /// A packed model does not keep it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    transient: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     min: Option<serde_json::Number>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -91,17 +102,24 @@ impl Schema {
     pub fn parse(json: &str) -> Result<Self> {
         let Published { mut load, mut derive, adapters, files, groups, mut tasks } =
             serde_json::from_str(json).map_err(|error| error!(BadFile, "its schema is not valid: {error}"))?;
-        load.add(&CORE.load);
+        load.validate()?;
+        derive.validate()?;
+        load.add_cores(&CORE.load)?;
         if adapters {
-            load.add(&CORE.adapters);
-            derive.add(&CORE.adapters);
+            load.add_cores(&CORE.adapters)?;
+            derive.add_cores(&CORE.adapters)?;
         }
-        for task in tasks.values_mut() {
+        for (title, task) in &mut tasks {
+            let known = ["run", "sampler"].contains(&task.kind.as_str())
+                || ["decoder", "cache"].contains(&title.as_str()) && task.kind == *title;
+            ensure!(known, BadFile, "its schema's task `{title}` cannot be of the kind `{}`", task.kind);
             for name in &task.groups {
                 task.options.add(groups.get(name).ok_or_else(|| error!(BadFile, "its schema has no group `{name}`"))?);
             }
+            task.options.validate()?;
+            task.updates.validate()?;
             if task.kind == "decoder" {
-                task.options.add(&CORE.decoder);
+                task.options.add_cores(&CORE.decoder)?;
             }
         }
         Ok(Self { load, derive, files, tasks })
@@ -124,6 +142,31 @@ impl Options {
         for (name, spec) in &others.0 {
             self.0.entry(name.clone()).or_insert_with(|| spec.clone());
         }
+    }
+
+    fn add_cores(&mut self, cores: &Self) -> Result<()> {
+        if let Some(name) =
+            cores.0.keys().find(|name| self.0.contains_key(*name) && !REFINABLE.contains(&name.as_str()))
+        {
+            bail!(BadFile, "its schema defines `{name}`, which is the core's");
+        }
+        self.add(cores);
+        Ok(())
+    }
+
+    fn validate(&self) -> Result<()> {
+        self.0.iter().try_for_each(|(name, spec)| {
+            ensure!(
+                !name.starts_with("rillet_"),
+                BadFile,
+                "its schema defines `{name}`, and such names are the core's"
+            );
+            spec.validate().map_err(|error| error!(BadFile, "its schema's option `{name}`: {error}"))
+        })
+    }
+
+    pub fn is_transient(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|spec| spec.transient)
     }
 
     /// The given values alone, each converted to its option's type. A null counts as not given.
@@ -172,6 +215,15 @@ impl Options {
 }
 
 impl Spec {
+    fn validate(&self) -> Result<()> {
+        if !TYPES.contains(&self.type_name.as_str()) {
+            return Err(unknown_name("type", &self.type_name, TYPES));
+        }
+        self.items.iter().try_for_each(|items| items.validate())?;
+        self.fields.iter().try_for_each(Options::validate)?;
+        self.default.iter().try_for_each(|default| self.check(&default.clone().into()).map(drop))
+    }
+
     fn without_handles(&self, described: &Value) -> Option<Value> {
         match (described, &self.items, &self.fields) {
             _ if ["tensor", "cache", "bytes"].contains(&self.type_name.as_str()) => None,
@@ -246,6 +298,26 @@ mod tests {
         .unwrap();
         let [Value::Map(given), Value::Map(defaults)] = [given, defaults].map(Value::from) else { unreachable!() };
         Ok(options.resolve(&given, Some(&defaults))?.to_json())
+    }
+
+    #[test]
+    fn a_faulty_schema_is_refused_by_name() {
+        let loading = |name: &str, option: Json| json!({"load": {name: option}, "tasks": {}});
+        let task = |name: &str, kind: &str| json!({"tasks": {name: {"kind": kind, "help": ""}}});
+        for (schema, cause) in [
+            (loading("steps", json!({"type": "integer"})), "integer"),
+            (loading("steps", json!({"type": "int", "maximum": 3})), "maximum"),
+            (loading("steps", json!({"type": "int", "default": 4, "max": 3})), "steps"),
+            (loading("sizes", json!({"type": "list", "items": {"type": "size"}})), "sizes"),
+            (loading("precision", json!({"type": "int"})), "`precision`, which is the core's"),
+            (loading("rillet_mine", json!({"type": "int"})), "rillet_mine"),
+            (task("draw", "samplers"), "samplers"),
+            (task("pictures", "decoder"), "pictures"),
+        ] {
+            let message = Schema::parse(&schema.to_string()).err().unwrap().message;
+            assert!(message.contains(cause), "{message}");
+        }
+        assert!(Schema::parse(&loading("weights", json!({"type": "string"})).to_string()).is_ok());
     }
 
     #[test]

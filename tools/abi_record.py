@@ -33,7 +33,7 @@ def printing_statements() -> Iterator[str]:
     text = "\n".join((INCLUDE / header).read_text() for header in HEADERS)
     for name in re.findall(r"^#define (RILLET_\w+) \S", text, re.MULTILINE):
         yield f'printf("constant {name} = %lld\\n", (long long){name});'
-    plain = subprocess.check_output(["cc", "-E", "-P", "-"], input=re.sub(r"#include .*", "", text), text=True)
+    plain = subprocess.check_output(["cc", "-E", "-P", "-D__attribute__(x)=", "-"], input=re.sub(r"#include .*", "", text), text=True)
     for node in CParser().parse("".join(f"typedef int {name};" for name in INTEGERS) + plain).ext[len(INTEGERS) :]:
         fields = getattr(getattr(node.type, "type", None), "decls", None)
         if not fields:
@@ -42,6 +42,9 @@ def printing_statements() -> Iterator[str]:
             continue
         if fields[0].name != "size":
             yield f'printf("size {node.name} = %zu\\n", sizeof({node.name}));'
+        else:
+            end = f"offsetof({node.name}, {fields[-1].name}) + sizeof((({node.name} *)0)->{fields[-1].name})"
+            yield f'_Static_assert({end} == sizeof({node.name}), "a later field would lie in the padding of {node.name}");'
         for field in fields:
             offset = f"offsetof({node.name}, {field.name})"
             yield f'printf("field {node.name}.{field.name} at %zu: {type_of(field.type)}\\n", {offset});'
@@ -68,6 +71,7 @@ def option_facts(place: str, options: dict[str, Any] | None) -> Iterator[str]:
 def schema_facts(program: str) -> Iterator[str]:
     probe = json.loads(subprocess.check_output([program, "doctor", "--json"]))
     yield from option_facts("runtime", probe["runtime_options"])
+    yield from option_facts("probe", probe["probe_options"])
     for family, schema in probe["families"].items():
         for call in "load", "derive":
             yield from option_facts(f"{family}.{call}", schema.get(call))

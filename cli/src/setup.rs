@@ -95,7 +95,7 @@ impl Flags {
 
 impl Session {
     pub fn start(flags: &Flags, rank: &Rank) -> Result<Self> {
-        let (settings, probe) = (Settings::parse(&flags.set)?, rillet_rs::probe()?);
+        let (settings, probe) = (Settings::parse(&flags.set)?, rillet_rs::probe_plugins()?);
         let mut options = json!({"device": flags.device, "memory_budget": flags.memory});
         rank.apply(&mut options);
         settings.apply(&probe["runtime_options"], &mut options);

@@ -73,7 +73,7 @@ static void edit(rillet_model *model, rillet_cache *conversation, rillet_cache *
 
     rillet_frames frames = {.size = sizeof frames, .format = RILLET_FORMAT_RGB8};
     check(rillet_decoder_create(model, NULL, &decoder));
-    check(rillet_sampler_read(sampler, "latents", 0, &latents));
+    check(rillet_sampler_read(sampler, "latents", RILLET_DEVICE_ANY, &latents));
     check(rillet_decoder_push(decoder, &latents));
     check(rillet_decoder_take(decoder, &frames));
     FILE *file = fopen(path, "wb");

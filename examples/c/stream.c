@@ -23,7 +23,7 @@ int main(int argc, char **argv) {
         if (!step.ready) continue;
         rillet_tensor latents;
         rillet_frames frames = {.size = sizeof frames, .format = RILLET_FORMAT_RGB8};
-        check(rillet_sampler_read(sampler, step.ready, 0, &latents));
+        check(rillet_sampler_read(sampler, step.ready, RILLET_DEVICE_ANY, &latents));
         check(rillet_decoder_push(decoder, &latents));
         check(rillet_decoder_take(decoder, &frames));
         fwrite(frames.data, frames.row_pitch, frames.count * frames.height, stdout);

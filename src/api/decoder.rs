@@ -35,19 +35,19 @@ pub unsafe extern "C" fn rillet_decoder_poll(decoder: *mut Decoder, ready: *mut 
     })
 }
 
-/// Takes pictures of the oldest push that has any left. Taking to the host waits for that push alone; taking to the
-/// device does not wait.
+/// Takes pictures of the oldest push that has any left. Taking to the host waits for that push alone. Taking to the
+/// device does not wait, unless three pushes or more have been waiting at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_take(decoder: *mut Decoder, frames: *mut abi::Frames) -> *mut abi::Error {
-    // SAFETY: the caller keeps to the header; `sized` has shown that a whole struct fits.
+    // SAFETY: the caller keeps to the header; `sized` has accepted the struct.
     guard(|| unsafe {
-        frames.write(handle::object(decoder)?.take(ffi::sized(frames, "rillet_frames")?)?);
+        ffi::write_back(frames, &handle::object(decoder)?.take(ffi::sized(frames, "rillet_frames")?)?);
         Ok(())
     })
 }
 
 /// Makes the push in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. The pictures of earlier pushes
-/// can still be taken. Any thread may call it.
+/// can still be taken. A reset withdraws the cancel. Any thread may call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_cancel(decoder: *const Decoder) {
     // SAFETY: the caller keeps to the header.

@@ -22,7 +22,7 @@ pub struct Model {
     _opaque: [u8; 0],
 }
 
-/// The keys, values and position of one context. One thread at a time may use it.
+/// The keys, values and position of one context. One thread at a time may use it, but any number may give it as an option.
 pub struct Cache {
     _opaque: [u8; 0],
 }

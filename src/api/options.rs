@@ -69,6 +69,20 @@ unsafe fn set(options: *mut Options, name: *const c_char, make: impl FnOnce() ->
     unsafe { change(options, make, |map, value| ffi::text(name, "the name").map(|name| map.set(name, value))) }
 }
 
+unsafe fn find<T>(
+    options: *const Options,
+    name: *const c_char,
+    wanted: &str,
+    convert: impl FnOnce(&Values, &Value) -> Option<T>,
+) -> Result<T> {
+    // SAFETY: the caller keeps to the header.
+    let (values, name) = unsafe { (handle::object(options)?, ffi::text(name, "the name")?) };
+    let missing = || error!(NotFound, "{}", unknown_name("name", name, values.map.0.keys().map(String::as_str)));
+    let value = values.map.0.get(name).ok_or_else(missing)?;
+    convert(values, value)
+        .ok_or_else(|| error!(InvalidArgument, "`{name}` is of type {}, not {wanted}", value.type_name()))
+}
+
 unsafe fn get<T>(
     options: *const Options,
     name: *const c_char,
@@ -78,11 +92,7 @@ unsafe fn get<T>(
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     guard(|| unsafe {
-        let (values, name) = (handle::object(options)?, ffi::text(name, "the name")?);
-        let missing = || error!(NotFound, "{}", unknown_name("name", name, values.map.0.keys().map(String::as_str)));
-        let value = values.map.0.get(name).ok_or_else(missing)?;
-        let mistyped = || error!(InvalidArgument, "`{name}` is of type {}, not {wanted}", value.type_name());
-        ffi::output(out, "the place for the value")?.write(convert(values, value).ok_or_else(mistyped)?);
+        ffi::output(out, "the place for the value")?.write(find(options, name, wanted, convert)?);
         Ok(())
     })
 }
@@ -282,6 +292,26 @@ pub unsafe extern "C" fn rillet_options_get_tensor(
         |_: &Values, value: &Value| if let Value::Tensor(tensor) = value { Some(tensor.to_abi()) } else { None };
     // SAFETY: the caller keeps to the header.
     unsafe { get(options, name, tensor, "tensor", convert) }
+}
+
+/// Makes a copy of a map, for the caller to release. Its tensors last as long as either holds them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rillet_options_get_map(
+    options: *const Options,
+    name: *const c_char,
+    map: *mut *mut Options,
+) -> *mut abi::Error {
+    // SAFETY: the caller keeps to the header.
+    unsafe {
+        handle::create(map, || {
+            find(
+                options,
+                name,
+                "map",
+                |_, value| if let Value::Map(map) = value { Some(map.clone().into()) } else { None },
+            )
+        })
+    }
 }
 
 /// One value as JSON, or with a NULL name all of them. A tensor appears as its type and shape.

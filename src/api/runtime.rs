@@ -13,11 +13,11 @@ pub extern "C" fn rillet_version() -> *const c_char {
 }
 
 /// Reports this machine's GPUs, CUDA libraries and plugins, with the reason why any cannot be used, and the schemas of
-/// the runtime and of each family.
+/// the runtime and of each family. The options are `plugins`, as a runtime's, and `cuda`: false leaves CUDA untouched.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rillet_probe(report: *mut *mut Options) -> *mut abi::Error {
+pub unsafe extern "C" fn rillet_probe(options: *const Options, report: *mut *mut Options) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe { handle::create(report, || Ok(objects::probe()?.into())) }
+    unsafe { handle::create(report, || Ok(objects::probe(given(options)?)?.into())) }
 }
 
 /// Writes a new NCCL unique id in hexadecimal, with a NUL, to `RILLET_RANKS_ID_BYTES` bytes. One rank asks for it, and gives it

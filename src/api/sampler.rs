@@ -25,13 +25,14 @@ pub unsafe extern "C" fn rillet_sampler_create(
     }
 }
 
-/// Takes one step: one denoising step, one token or one frame. On CUDA it queues the work and returns.
+/// Takes one step: one denoising step, one token or one frame. On CUDA it queues the work and returns, unless the
+/// host needs the result, as it does a token.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_sampler_step(sampler: *mut Sampler, step: *mut abi::Step) -> *mut abi::Error {
-    // SAFETY: the caller keeps to the header; `growable` has shown that a whole step fits.
+    // SAFETY: the caller keeps to the header; `growable` has accepted the step.
     guard(|| unsafe {
-        let size = ffi::growable(step, "rillet_step")?.size;
-        step.write(abi::Step { size, ..handle::object(sampler)?.step()? });
+        ffi::growable(step, "rillet_step")?;
+        ffi::write_back(step, &handle::object(sampler)?.step()?);
         Ok(())
     })
 }
@@ -48,7 +49,7 @@ pub unsafe extern "C" fn rillet_sampler_step_batch(
     steps: *mut abi::Step,
     errors: *mut *mut abi::Error,
 ) -> *mut abi::Error {
-    // SAFETY: the caller keeps to the header; the steps are `size` apart, and `growable` shows that a whole one fits.
+    // SAFETY: the caller keeps to the header; the steps are `size` apart, and each has that size.
     guard(|| unsafe {
         let samplers = ffi::slice(samplers, count, "the samplers")?.iter().map(|sampler| handle::object(*sampler));
         let samplers = samplers.collect::<Result<Vec<_>>>()?;
@@ -56,14 +57,11 @@ pub unsafe extern "C" fn rillet_sampler_step_batch(
             return Ok(());
         }
         let size = ffi::growable(steps, "rillet_step")?.size;
-        ensure!(
-            size.is_multiple_of(align_of::<abi::Step>()),
-            InvalidArgument,
-            "{size} is not the size of a rillet_step"
-        );
+        let alike = (0..count).all(|index| *steps.byte_add(index * size).cast::<usize>() == size);
+        ensure!(alike, InvalidArgument, "each rillet_step must have its `size` set");
         ffi::output(errors, "errors")?;
         for (index, outcome) in objects::step_batch(&samplers)?.into_iter().enumerate() {
-            let outcome = outcome.map(|step| steps.byte_add(index * size).write(abi::Step { size, ..step }));
+            let outcome = outcome.map(|step| ffi::write_back(steps.byte_add(index * size), &step));
             errors.add(index).write(guard(|| outcome));
         }
         Ok(())
@@ -77,8 +75,9 @@ pub unsafe extern "C" fn rillet_sampler_update(sampler: *mut Sampler, updates: *
     guard(|| unsafe { handle::object(sampler)?.update(given(updates)?) })
 }
 
-/// Lends an output until the next step, update, read, reset or release. With `device` 0 it stays where it is, with no
-/// copy and no wait. With `RILLET_DEVICE_CPU` it comes to the host.
+/// Lends an output, dense and for reading only, until the next step, update, read, reset or release. With
+/// `RILLET_DEVICE_ANY` it stays where it is, and with `RILLET_DEVICE_CPU` it comes to the host. An output on the host waits
+/// for its step; one on the device does not.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_sampler_read(
     sampler: *mut Sampler,
@@ -112,7 +111,7 @@ pub unsafe extern "C" fn rillet_sampler_wait(sampler: *mut Sampler) -> *mut abi:
 }
 
 /// Makes the step in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. That step can be taken again.
-/// Any thread may call it.
+/// A reset withdraws the cancel. Any thread may call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_sampler_cancel(sampler: *const Sampler) {
     // SAFETY: the caller keeps to the header.

@@ -21,7 +21,7 @@ unsafe fn read<'a>(storage: *const abi::Storage) -> Result<(abi::Storage, Option
 /// # Safety
 /// The caller keeps to the header.
 pub unsafe fn save(object: &impl Savable, storage: *mut abi::Storage) -> Result<()> {
-    // SAFETY: the caller's promise; `read` has shown that a whole struct is there.
+    // SAFETY: the caller's promise; `read` has accepted the struct, and every release's has `used`.
     unsafe {
         let target = match read(storage)? {
             (_, Some(path)) => Target::File(path),

@@ -58,6 +58,9 @@ fn heads_by_rank(model: &Divisible, [tensor, ulysses, ..]: [usize; 4]) -> impl I
 
 /// The share of the ranks' time in attention that is spent idle.
 fn waste(model: &Divisible, degrees: [usize; 4]) -> f64 {
+    if model.heads == 0 {
+        return 0.0;
+    }
     1.0 - model.heads as f64 / (heads_by_rank(model, degrees).max().unwrap_or(1) * degrees[0] * degrees[1]) as f64
 }
 
@@ -68,11 +71,7 @@ impl Layout {
     pub fn choose([rank, count]: [usize; 2], wishes: Wishes, model: &Divisible) -> Result<(Self, Option<String>)> {
         let Wishes { split_experts, split_weights, .. } = wishes;
         let Divisible { heads, key_heads, experts, .. } = *model;
-        ensure!(
-            heads > 0 && heads.is_multiple_of(key_heads),
-            InvalidArgument,
-            "{heads} heads cannot share {key_heads} key heads"
-        );
+        ensure!(heads.is_multiple_of(key_heads), InvalidArgument, "{heads} heads cannot share {key_heads} key heads");
         ensure!(
             !split_experts || experts >= count,
             InvalidArgument,
@@ -87,7 +86,7 @@ impl Layout {
         let works = |degrees @ [tensor, ulysses, ring, guidance]: &[usize; 4]| {
             *tensor <= model.tensor_ranks.max(1)
                 && *guidance <= model.branches.max(1)
-                && heads_by_rank(model, *degrees).all(|heads| heads > 0)
+                && if heads == 0 { ulysses * ring == 1 } else { heads_by_rank(model, *degrees).all(|heads| heads > 0) }
                 && (!split_weights || ulysses * ring > 1)
         };
         let mut possible: Vec<_> = every.filter(works).collect();
@@ -105,6 +104,11 @@ impl Layout {
             degrees.iter().zip(wishes.degrees).all(|(degree, wish)| wish.is_none_or(|wish| wish == *degree))
         };
         let Some(&degrees) = possible.iter().find(wished) else {
+            ensure!(
+                !possible.is_empty() || split_weights,
+                InvalidArgument,
+                "this model cannot be split among {count} ranks"
+            );
             ensure!(
                 !possible.is_empty(),
                 InvalidArgument,
@@ -163,9 +167,9 @@ impl Layout {
         self.split_weights
     }
 
-    pub fn to_abi(self) -> abi::Layout {
-        abi::Layout {
-            size: size_of::<abi::Layout>(),
+    pub fn to_abi(self) -> abi::RanksLayout {
+        abi::RanksLayout {
+            size: size_of::<abi::RanksLayout>(),
             all: self.all(),
             tensor: self.group(0..1),
             sequence: self.sequence(),
@@ -210,6 +214,14 @@ mod tests {
         assert_eq!([4, 5, 8].map(|count| usual(ungrouped, count)), [[1, 4, 1, 1], [1, 5, 1, 1], [1, 8, 1, 1]]);
         assert_eq!([2, 3, 8].map(|count| usual(grouped, count)), [[1, 1, 1, 2], [1, 1, 3, 1], [1, 4, 1, 2]]);
         assert_eq!([2, 8].map(|count| usual(tensor_first, count)), [[2, 1, 1, 1], [8, 1, 1, 1]]);
+    }
+
+    #[test]
+    fn a_model_with_no_heads_keeps_its_tokens_whole() {
+        let model = Divisible { branches: 2, ..Default::default() };
+        let choose = |count| Layout::choose([0, count], Wishes::default(), &model).map(|(layout, _)| layout.degrees);
+        assert_eq!(choose(2).unwrap(), [1, 1, 1, 2]);
+        assert!(choose(3).unwrap_err().message.contains("cannot be split among 3"));
     }
 
     #[test]

@@ -96,13 +96,13 @@ impl World {
         match self.turn.try_lock() {
             Ok(turn) => Ok(turn),
             Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => bail!(State, "another thread is in a call that the ranks make together"),
+            Err(TryLockError::WouldBlock) => bail!(Busy, "another thread is in a call that the ranks make together"),
         }
     }
 
     /// Ends the group, unless it is a refusal: those follow from the request, so every rank makes them at the same point.
     pub fn note_failure(&self, cause: &Error) {
-        if matches!(cause.kind, ErrorKind::InvalidArgument | ErrorKind::Unsupported | ErrorKind::State) {
+        if cause.kind.is_refusal() {
             return;
         }
         let own = || error!(Ranks, "rank {} stopped: {cause}", self.rank);

@@ -68,6 +68,7 @@ pub unsafe extern "C" fn weights_open(
         packing.iter().for_each(|(path, packer)| lock(packer).note_opened(path));
         let names: Vec<_> = weights.entries.keys().map(|name| c_string(name)).collect();
         let infos = weights.entries.values().zip(&names).map(|(entry, name)| abi::WeightInfo {
+            size: size_of::<abi::WeightInfo>(),
             name: name.as_ptr(),
             dtype: entry.dtype.as_ref().map(|dtype| dtype.to_abi()).unwrap_or_default(),
             ndim: entry.shape.len() as i32,

@@ -56,19 +56,19 @@ pub unsafe extern "C" fn parked_fetch(
     parked: *const abi::Parked,
     buffer: *mut *mut abi::Buffer,
     data: *mut *mut c_void,
-    lifetime: *mut u32,
+    kept: *mut u32,
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
-            let (buffer, data, lifetime) =
-                (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(lifetime, "lifetime")?);
+            let (buffer, data, kept) =
+                (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(kept, "kept")?);
             context.queue.cuda.iter().try_for_each(|cuda| cuda.decline_recording("streamed layers"))?;
             let (address, owner, passing) =
                 ffi::reference(parked.cast::<Arc<Parked>>(), "parked")?.fetch(&context.queue)?;
             buffer.write(give::<Owner, _>(owner));
             data.write(address.cast());
-            lifetime.write(if passing { abi::MEMORY_SCRATCH } else { abi::MEMORY_OWNED });
+            kept.write(u32::from(!passing));
             Ok(())
         })
     }

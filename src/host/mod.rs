@@ -4,11 +4,11 @@
 
 mod compute;
 mod files;
+mod job;
 mod kv;
 mod memory;
 mod ranks;
 mod report;
-mod task;
 mod tokenizer;
 
 use crate::api::error;
@@ -42,9 +42,9 @@ pub static TABLE: abi::Host = abi::Host {
     check_finite: memory::check_finite,
     wait: memory::wait,
     parallel_for: compute::parallel_for,
-    task_start: task::start,
-    task_wait: task::wait,
-    task_release: task::release,
+    job_start: job::start,
+    job_wait: job::wait,
+    job_release: job::release,
     launch: compute::launch,
     library_symbol: compute::library_symbol,
     library_handle: compute::library_handle,

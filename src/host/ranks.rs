@@ -12,12 +12,12 @@ pub unsafe extern "C" fn arrange(context: *mut abi::Context, divisible: *const a
     unsafe { with_context(context, |context| context.arrange(&ffi::growable(divisible, "rillet_divisible")?)) }
 }
 
-pub unsafe extern "C" fn layout(context: *mut abi::Context, layout: *mut abi::Layout) -> *mut abi::Error {
-    // SAFETY: the plugin keeps to the header, and its size covers a layout.
+pub unsafe extern "C" fn layout(context: *mut abi::Context, layout: *mut abi::RanksLayout) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header, and `growable` has accepted the layout.
     unsafe {
         with_context(context, |context| {
-            let size = ffi::growable(layout, "rillet_layout")?.size;
-            layout.write(abi::Layout { size, ..context.layout().to_abi() });
+            ffi::growable(layout, "rillet_ranks_layout")?;
+            ffi::write_back(layout, &context.layout().to_abi());
             Ok(())
         })
     }

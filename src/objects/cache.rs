@@ -7,12 +7,14 @@ use crate::registry::entry;
 use rillet_abi as abi;
 use rillet_base::{Map, Result};
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 const KIND: &str = "cache";
 
 pub struct Cache {
     pub object: Stateful<()>,
+    /// Held by a call that has this among its options, so that such calls take turns and none is refused.
+    pub(super) lending: Mutex<()>,
     table: abi::CacheTable,
 }
 
@@ -36,7 +38,7 @@ impl Savable for Cache {
 
     fn assemble(model: &Model, make: impl FnOnce(*const abi::Lifecycle) -> Result<Stateful<()>>) -> Result<Self> {
         let table = table_of(model)?;
-        Ok(Self { object: make(table.lifecycle)?, table })
+        Ok(Self { object: make(table.lifecycle)?, lending: Mutex::default(), table })
     }
 }
 
@@ -59,7 +61,7 @@ impl Cache {
         parent.call(|parent| fork(parent, &mut raw))?;
         // SAFETY: the caller's promise.
         let object = unsafe { Stateful::adopt(model, table.lifecycle, KIND, Map::new(), context, raw) }?;
-        parent.queue.wait().map(|()| Self { object, table })
+        parent.queue.wait().map(|()| Self { object, lending: Mutex::default(), table })
     }
 
     pub fn append(&self, given: &Map) -> Result<()> {
@@ -82,7 +84,7 @@ impl Cache {
     }
 
     pub fn export(&self) -> Result<Map> {
-        let contents = entry(self.table.contents, "contents")?;
+        let contents = entry(self.table.export_contents, "export_contents")?;
         let _turn = self.object.model.runtime.together("exporting a cache", &Map::new())?;
         // SAFETY: a plugin's entry, given its own object.
         self.object.enter(|state| state.context.call(|context| unsafe { contents(context, self.object.raw()) }))

@@ -103,7 +103,7 @@ impl Decoder {
             let (queue, raw, mut shape) = (&context.queue, self.object.raw(), [0, 0, 0, 3]);
             ensure!(
                 own.count() < limit,
-                State,
+                Full,
                 "{} pictures are waiting; take some first, or raise `queue_pictures`",
                 own.count()
             );
@@ -147,7 +147,21 @@ impl Decoder {
     }
 
     pub fn reset(&self) -> Result<()> {
-        self.object.reset(|own| *own = Pictures { lent: std::mem::take(&mut own.lent), ..Pictures::default() })
+        self.recall()?;
+        self.object.reset(|own| {
+            *own =
+                Pictures { delivery: own.delivery.take(), lent: std::mem::take(&mut own.lent), ..Pictures::default() }
+        })
+    }
+
+    /// Waits for the takes in flight, and for the caller's reading of any device memory that was lent.
+    fn recall(&self) -> Result<()> {
+        let (_bound, state) = (self.object.model.runtime.device.bind()?, self.object.hold()?);
+        let Pictures { delivery: Some(delivery), lent: [_, on_device], .. } = &state.own else { return Ok(()) };
+        if on_device.is_some() {
+            delivery.follow_caller()?;
+        }
+        delivery.wait()
     }
 
     /// Takes pictures of the oldest push.
@@ -221,6 +235,12 @@ impl Decoder {
                 ..frames
             })
         })
+    }
+}
+
+impl Drop for Decoder {
+    fn drop(&mut self) {
+        let _ = self.recall();
     }
 }
 

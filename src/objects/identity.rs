@@ -3,11 +3,11 @@
 
 use crate::device::Queue;
 use crate::weights::Source;
-use rillet_base::{Map, Result, Value};
-use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+use rillet_base::{Dtype, Map, Result, Tensor, Value};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// Of a large tensor.
-const SAMPLED_ELEMENTS: usize = 1024;
+const SAMPLED_ELEMENTS: usize = 1 << 16;
 
 /// A family that does not say what its state depends on depends on all the weights that it opened.
 pub fn or_of_files(description: Map, source: &Source) -> Map {
@@ -17,29 +17,36 @@ pub fn or_of_files(description: Map, source: &Source) -> Map {
     description.with("identity", format!("{:x?}", source.weight_digests()))
 }
 
-/// Adds a sample of each tensor among `options` to `digest`.
-pub fn with_tensors(queue: &Queue, mut digest: u64, options: &Map) -> Result<u64> {
-    for (name, value) in &options.0 {
-        match value {
-            Value::Map(map) => digest = with_tensors(queue, digest, map)?,
-            Value::Tensor(tensor) => {
-                let (mut sample, mut hasher) = ((**tensor).clone(), Xxh3::with_seed(digest));
-                for axis in 0..sample.rank() {
-                    let (side, inner) = (sample.shape()[axis], sample.shape()[axis + 1..].iter().product::<usize>());
-                    sample = sample.slice(axis, 0..side.min(SAMPLED_ELEMENTS.div_ceil(inner.max(1))));
-                }
-                let sample = queue.to_host(&sample)?;
-                hasher.update(name.as_bytes());
-                hasher.update(sample.reinterpret(rillet_base::Dtype::U8, &[sample.bytes()]).as_slice());
-                digest = hasher.digest();
-            }
-            _ => {}
-        }
+/// Evenly spread along each axis.
+fn sample_of(tensor: &Tensor) -> Tensor {
+    let mut sample = tensor.clone();
+    while sample.elements() > SAMPLED_ELEMENTS {
+        let (axis, side) = sample.shape().iter().copied().enumerate().max_by_key(|(_, side)| *side).unwrap_or_default();
+        sample = sample.slice(axis, 0..side / 2 * 2).split(axis, 2).at(axis + 1, 0);
     }
-    Ok(digest)
+    sample
 }
 
-pub fn fingerprint(family: &str, description: &Map, given_tensors: u64) -> String {
+/// Adds the options that a model is derived with to `digest`: a sample of each tensor, and with `whole` all the rest.
+pub fn with_options(queue: &Queue, digest: u64, value: &Value, whole: bool) -> Result<u64> {
+    let add = |digest, bytes: &[u8]| xxh3_64_with_seed(bytes, digest);
+    match value {
+        Value::Map(map) => map.0.iter().try_fold(digest, |digest, (name, value)| {
+            let with_value = with_options(queue, digest, value, whole)?;
+            Ok(if with_value == digest { digest } else { add(with_value, name.as_bytes()) })
+        }),
+        Value::List(items) => items.iter().try_fold(digest, |digest, item| with_options(queue, digest, item, whole)),
+        Value::Tensor(tensor) => {
+            let sample = queue.to_host(&sample_of(tensor))?;
+            Ok(add(digest, sample.reinterpret(Dtype::U8, &[sample.bytes()]).as_slice()))
+        }
+        Value::Bytes(bytes) if whole => Ok(add(digest, bytes)),
+        other if whole => Ok(add(digest, other.to_json().to_string().as_bytes())),
+        _ => Ok(digest),
+    }
+}
+
+pub fn fingerprint(family: &str, description: &Map, derivation: u64) -> String {
     let identity = description.text("identity").unwrap_or_default();
-    format!("{:016x}", xxh3_64(format!("{family}\n{identity}\n{given_tensors:x}").as_bytes()))
+    format!("{:016x}", xxh3_64(format!("{family}\n{identity}\n{derivation:x}").as_bytes()))
 }

@@ -47,6 +47,9 @@ pub fn with_inputs<T>(
         }
         Ok(())
     })?;
+    // In one order for all threads, so that none waits in a circle.
+    caches.sort_by_key(Arc::as_ptr);
+    let _turns: Vec<_> = caches.iter().map(|cache| crate::lock(&cache.lending)).collect();
     let held = caches.iter().map(|cache| cache.object.hold_settled()).collect::<Result<Vec<_>>>()?;
     if on_device {
         context.queue.follow_caller()?;

@@ -23,8 +23,8 @@ pub struct Model {
     /// No other model has it, so that none takes this one's prefixes.
     number: u64,
     description: Map,
-    /// A digest of those that it was derived with.
-    given_tensors: u64,
+    /// A digest of what it was derived with.
+    derivation: u64,
     /// The context that loaded it, which also releases it.
     loader: Mutex<Box<Context>>,
     /// Derived models share it.
@@ -115,10 +115,11 @@ impl Model {
         let packer = Arc::new(Mutex::new(Packer::new(destination)?));
         source.packer = Some(packer.clone());
         let source = Arc::new(source);
-        given.set("family", Self::load_from(runtime, source.clone(), path, &given)?.family.name);
+        let family = Self::load_from(runtime, source.clone(), path, &given)?.family.clone();
+        given.set("family", family.name);
         // These would make the next load depend on how and where this one ran.
         given.0.retain(|name, _| {
-            !["parts", "stream_layers"].contains(&name.as_str()) && (name != "precision" || chose_precision)
+            name != "parts" && !family.schema.load.is_transient(name) && (name != "precision" || chose_precision)
         });
 
         let still_open = || error!(Internal, "the family kept a weight file open");
@@ -133,7 +134,7 @@ impl Model {
 
     fn load_from(runtime: &Arc<Runtime>, source: Arc<Source>, path: &Path, given: &Map) -> Result<Arc<Self>> {
         let (_bound, number) = (runtime.device.bind()?, next_number());
-
+        source.note_options(given)?;
         let family = choose_family(&*Context::new(runtime, Precision::of(given), number)?, &source, given, path)?;
         let options = family.schema.load.resolve(given, None)?.with("family", family.name);
         let precision = Precision::of(&options);
@@ -158,7 +159,7 @@ impl Model {
             raw: raw as usize,
             number,
             description,
-            given_tensors: 0,
+            derivation: 0,
             loader,
             source,
         };
@@ -177,10 +178,11 @@ impl Model {
         let _turn = self.runtime.together("deriving a model", given)?;
         let (options, derive) =
             (self.family.schema.derive.resolve(given, None)?, entry(self.family.table.derive, "derive")?);
+        self.source.note_options(given)?;
         let _bound = self.runtime.device.bind()?;
         let (context, mut raw) = (Context::new(&self.runtime, self.precision, next_number())?, None);
         context.layout.set(self.layout);
-        let (mut description, mut given_tensors) = (self.description.clone(), self.given_tensors);
+        let (mut description, mut derivation) = (self.description.clone(), self.derivation);
         let outcome = with_inputs(&context, self, &options, |lent| {
             let mut made = std::ptr::null_mut();
             // SAFETY: a plugin's entry, given its own model and a place for the new one.
@@ -188,8 +190,9 @@ impl Model {
             raw = Some(made as usize);
             let mut in_force = description.map("options").cloned().unwrap_or_default();
             in_force.0.extend(detached(&options).0);
+            let unidentified = changes.get("identity").is_none();
             description.0.extend(changes.with("options", in_force).0);
-            given_tensors = identity::with_tensors(&context.queue, given_tensors, &options)?;
+            derivation = identity::with_options(&context.queue, derivation, &options.clone().into(), unidentified)?;
             context.queue.wait()
         });
         // A model that exists is adopted even when something failed afterwards, so that it is released.
@@ -201,7 +204,7 @@ impl Model {
             raw,
             number: context.model,
             description,
-            given_tensors,
+            derivation,
             loader: Mutex::new(context),
             source: self.source.clone(),
         });
@@ -224,13 +227,16 @@ impl Model {
     }
 
     pub fn describe(&self) -> Map {
-        let description = self.description.clone().with("fingerprint", self.fingerprint());
+        let description = (self.description.clone())
+            .with("fingerprint", self.fingerprint())
+            .with("default_task", self.default_task())
+            .with("defaults", self.description.map("defaults").cloned().unwrap_or_default());
         Map(description.0.into_iter().filter(|(name, _)| name != "identity").collect())
             .with("schema", serde_json::json!(self.family.schema))
     }
 
     pub fn fingerprint(&self) -> String {
-        identity::fingerprint(self.family.name, &self.description, self.given_tensors)
+        identity::fingerprint(self.family.name, &self.description, self.derivation)
     }
 
     /// The sampler task that suits this model.

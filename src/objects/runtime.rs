@@ -171,15 +171,21 @@ fn describe_plugins(registry: &Registry) -> Map {
 }
 
 /// What this machine offers, and why anything cannot be used.
-pub fn probe() -> Result<Map> {
-    let (devices, problem) =
-        cuda::list_devices().map_or_else(|error| (Vec::new(), Some(error.message)), |all| (all, None));
+pub fn probe(given: &Map) -> Result<Map> {
+    let options = CORE.probe.resolve(given, None)?;
     let core: serde_json::Value = serde_json::from_str(CORE_JSON).unwrap_or_default();
-    Ok(describe_plugins(&Registry::discover(std::iter::empty())?)
+    let report = describe_plugins(&Registry::discover(options.texts("plugins"))?)
         .with("version", env!("CARGO_PKG_VERSION"))
         .with("folder", platform::own_folder().map(|folder| folder.display().to_string()))
         .with("cache_folder", platform::cache_folder().map(|folder| folder.display().to_string()))
         .with("runtime_options", core["runtime"].clone())
+        .with("probe_options", core["probe"].clone());
+    if !options.flag("cuda") {
+        return Ok(report);
+    }
+    let (devices, problem) =
+        cuda::list_devices().map_or_else(|error| (Vec::new(), Some(error.message)), |all| (all, None));
+    Ok(report
         .with("cuda_version", libraries::driver_version().map(i64::from))
         .with("cuda_problem", problem)
         .with("gpus", devices)

@@ -70,7 +70,7 @@ impl Sampler {
         self.object.reset(|_| ())
     }
 
-    /// `device` is a `RILLET_DEVICE_*` value, or 0 for wherever the output is.
+    /// `device` is a `RILLET_DEVICE_*` value.
     pub fn read(&self, name: &str, device: i32) -> Result<abi::Tensor> {
         let outputs = &self.object.model.family.schema.task("sampler", &self.object.task)?.outputs;
         if !outputs.contains_key(name) {
@@ -82,14 +82,20 @@ impl Sampler {
             let (queue, mut raw) = (&state.context.queue, abi::Tensor::default());
             // SAFETY: a plugin's entry, which lends a tensor until the next call.
             let mut tensor = unsafe {
-                state.context.call(|context| read(context, self.object.raw(), c_string(name).as_ptr(), &mut raw))?;
+                state
+                    .context
+                    .call_shielded(|context| read(context, self.object.raw(), c_string(name).as_ptr(), &mut raw))?;
                 Tensor::from_abi(&raw)?
             };
-            if device == abi::DEVICE_CPU && !tensor.on_host() {
+            if tensor.on_host() && !tensor.is_dense() || !tensor.on_host() && device == abi::DEVICE_CPU {
                 tensor = queue.to_host(&tensor)?;
+            } else if !tensor.is_dense() {
+                let dense = queue.owned(tensor.dtype(), tensor.shape())?;
+                queue.copy(&tensor, &dense)?;
+                tensor = dense;
             }
             ensure!(
-                device == 0 || device == tensor.device().kind,
+                device == abi::DEVICE_ANY || device == tensor.device().kind,
                 InvalidArgument,
                 "`{name}` cannot be had on device kind {device}"
             );

@@ -106,7 +106,7 @@ impl<Own> Stateful<Own> {
             Ok(state) => Ok(state),
             Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => {
-                bail!(State, "the object is in use, by another thread or by this one's caller")
+                bail!(Busy, "the object is in use, by another thread or by this one's caller")
             }
         }
     }
@@ -135,7 +135,7 @@ impl<Own> Stateful<Own> {
         let updates = self.model.family.schema.task(kind, &self.task)?.updates.check_given(given)?;
         with_inputs(&state.context, &self.model, &updates, |updates| {
             // SAFETY: a plugin's entry, given its own object.
-            state.context.call(|context| unsafe { entry(context, self.raw(), updates) }).map(drop)
+            state.context.call_shielded(|context| unsafe { entry(context, self.raw(), updates) }).map(drop)
         })
     }
 
@@ -158,7 +158,7 @@ impl<Own> Stateful<Own> {
             .with("failure", state.failure.as_ref().map(|error| error.message.as_str())))
     }
 
-    /// Also mends an object that has failed.
+    /// Also mends an object that has failed, and withdraws a cancel.
     pub fn reset(&self, reset_own: impl FnOnce(&mut Own)) -> Result<()> {
         let (_bound, mut state) = (self.model.runtime.device.bind()?, self.hold()?);
         let reset = entry(self.lifecycle.reset, "reset")?;
@@ -166,7 +166,14 @@ impl<Own> Stateful<Own> {
             cuda.stream.wait()?;
         }
         // SAFETY: a plugin's entry, given its own object.
-        state.context.call(|context| unsafe { reset(context, self.raw()) })?;
+        if let Err(error) = state.context.call_shielded(|context| unsafe { reset(context, self.raw()) }) {
+            // Unless it was refused, it may have stopped halfway.
+            if !error.kind.is_refusal() {
+                state.failure = Some(error.clone());
+            }
+            return Err(error);
+        }
+        self.cancel.store(false, Ordering::Relaxed);
         state.context.queue.cuda.iter().for_each(|cuda| cuda.forget_raised());
         state.failure = None;
         reset_own(&mut state.own);

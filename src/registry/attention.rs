@@ -131,7 +131,9 @@ impl Router {
     }
 
     fn plan_for(&self, context: &Context, request: &Attention) -> Result<Arc<Plan>> {
-        let form = form_of(request);
+        let mut form = form_of(request);
+        // A backend may score and plan by these.
+        form.extend([context.precision.dtype as isize, context.precision.fp8_parts as isize]);
         {
             let Plans { by_form, clock } = &mut *lock(&self.plans);
             *clock += 1;

@@ -50,7 +50,7 @@ pub fn entry<F>(function: Option<F>, verb: &str) -> Result<F> {
 impl Family {
     /// # Safety
     /// `T` is the table that the ABI defines for `name`.
-    pub unsafe fn extension<T: Copy>(&self, name: &CStr) -> Result<T> {
+    pub unsafe fn extension<T: abi::Growable>(&self, name: &CStr) -> Result<T> {
         // SAFETY: a plugin's entry, given a string.
         let found = self.table.extension.map(|find| unsafe { find(name.as_ptr()) }).filter(|table| !table.is_null());
         let found = found.ok_or_else(|| error!(Unsupported, "the {} family has no {name:?}", self.name))?;
@@ -104,6 +104,12 @@ impl Registry {
                 "it is for ABI {}, not {}",
                 plugin.abi,
                 abi::PLUGIN_ABI
+            );
+            ensure!(
+                plugin.host_size <= size_of::<abi::Host>(),
+                Unsupported,
+                "it needs a later rillet than {}",
+                env!("CARGO_PKG_VERSION")
             );
             let family = |raw: &*const abi::Family| {
                 let table = ffi::growable(*raw, "a family")?;

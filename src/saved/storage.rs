@@ -44,8 +44,7 @@ pub struct Writer<'a> {
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> Error {
-    let kind = if error.kind() == io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::BadFile };
-    Error::new(kind, format!("cannot write {}: {}", path.display(), error.kind()))
+    Error::new(ErrorKind::of_io(error), format!("cannot write {}: {}", path.display(), error.kind()))
 }
 
 impl<'a> Writer<'a> {

@@ -26,7 +26,7 @@ pub struct Packer {
 }
 
 fn unwritable(folder: &Path, cause: impl std::fmt::Display) -> Error {
-    error!(BadFile, "cannot write {}: {cause}", folder.display())
+    error!(Io, "cannot write {}: {cause}", folder.display())
 }
 
 impl Packer {

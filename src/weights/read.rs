@@ -56,7 +56,7 @@ impl Weights {
         let mut tensor =
             self.stored(queue, request.name, request.shape, if merges { Selection::All } else { selection })?;
         let floats = tensor.dtype().is_float() && request.dtype.is_none_or(Dtype::is_float);
-        let fits = floats || (request.dtype == Some(tensor.dtype()) && !merges);
+        let fits = floats || (request.dtype.is_none_or(|wanted| wanted == tensor.dtype()) && !merges);
         ensure!(fits, Unsupported, "{}: `{}` is stored as {}", self.path, request.name, tensor.dtype());
         if merges {
             tensor = converted(queue, &tensor, Dtype::F32)?;
@@ -64,7 +64,7 @@ impl Weights {
             tensor = select(queue, tensor, selection)?;
         }
         let keeps_width = queue.cuda.is_none() && !self.entry(request.name)?.is_decoded();
-        let dtype = request.dtype.unwrap_or(if keeps_width { tensor.dtype() } else { compute });
+        let dtype = request.dtype.unwrap_or(if keeps_width || !floats { tensor.dtype() } else { compute });
         if let Some(axes) = &request.axes {
             tensor = tensor.permute(axes);
         }

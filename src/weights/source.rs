@@ -6,10 +6,11 @@ use super::{Packer, Weights, scales, shards};
 use crate::lock;
 use crate::platform::entries_of;
 use rillet_base::ffi::c_string;
-use rillet_base::{Error, Result, decode_text, ensure};
+use rillet_base::{Error, Map, Result, decode_text, ensure};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -25,6 +26,8 @@ pub struct Source {
     /// There while the model is being packed.
     pub packer: Option<Arc<Mutex<Packer>>>,
     pub files: Vec<CString>,
+    /// Whether an option has named a file of the working directory, beside which others may then be sought.
+    names_working_directory: AtomicBool,
     /// Small files whose bytes have been lent to a plugin.
     lent: Mutex<HashMap<String, Arc<[u8]>>>,
     /// Of the weight files that have been opened.
@@ -79,6 +82,7 @@ impl Source {
             packed,
             packer: None,
             files: files.iter().map(|file| c_string(file)).collect(),
+            names_working_directory: AtomicBool::new(false),
             lent: Mutex::default(),
             sampled: Mutex::default(),
         })
@@ -95,10 +99,25 @@ impl Source {
         outside.map(|(path, bytes)| Ok((path.clone(), decode_text(bytes)?))).collect()
     }
 
-    /// The file in the folder if there is one, else the path as it stands.
+    fn is_only_outside(&self, path: &str) -> bool {
+        self.root.join(path).symlink_metadata().is_err() && Path::new(path).exists()
+    }
+
+    pub fn note_options(&self, options: &Map) -> Result<()> {
+        options.clone().visit_leaves(&mut |value| {
+            let named = value
+                .as_str()
+                .is_some_and(|name| !name.contains('/') && self.is_only_outside(name) && Path::new(name).is_file());
+            self.names_working_directory.fetch_or(named, Relaxed);
+            Ok(())
+        })
+    }
+
+    /// The file in the folder if there is one, else the path as it stands. A family's own `config.json` is not to be
+    /// whichever lies where the program runs.
     pub(super) fn resolve(&self, path: &str) -> PathBuf {
-        let inside = self.root.join(path);
-        if inside.symlink_metadata().is_err() && Path::new(path).exists() { path.into() } else { inside }
+        let may_be_outside = path.contains('/') || self.names_working_directory.load(Relaxed);
+        if may_be_outside && self.is_only_outside(path) { path.into() } else { self.root.join(path) }
     }
 
     pub fn read(&self, path: &str) -> Result<Vec<u8>> {

@@ -2,7 +2,8 @@
 //
 // Errors. A function that can fail returns NULL, or an error for the caller to release. Outputs are written only on
 // success. A refused call changes nothing. After RILLET_ERROR_DEVICE, NOT_FINITE or INTERNAL a sampler, decoder or cache
-// has failed: it can be described, reset or released, and its model is unharmed. The library never prints or exits.
+// has failed: it can be described or released, a sampler or decoder reset, and its model is unharmed. The library never
+// prints or exits.
 //
 // Ownership. Release each handle once, in any order: a child keeps its parents alive. Releasing NULL does nothing.
 // Strings are UTF-8. Arguments are borrowed for the call, unless stated.
@@ -13,7 +14,7 @@
 // Structs. One that starts with `size` may grow. Zero it, then set `size` to its `sizeof`.
 //
 // Threads. Each handle's type says which threads may use it; none is tied to the thread that made it. A second thread
-// on an object that takes one at a time gets RILLET_ERROR_STATE. Each call binds the runtime's CUDA context, and puts
+// on an object that takes one at a time gets RILLET_ERROR_BUSY. Each call binds the runtime's CUDA context, and puts
 // the caller's back.
 //
 // Ranks. Runtimes with the option `ranks` share each model. They all make the same calls on it, its samplers and its caches,
@@ -34,7 +35,8 @@
 // An argument, option or input is wrong. Nothing was changed.
 #define RILLET_ERROR_INVALID_ARGUMENT 1
 
-// A file, library, device, plugin or name does not exist.
+// A file, library, device or plugin does not exist, or a getter's name is not among the options. An unknown option,
+// task or output is an invalid argument.
 #define RILLET_ERROR_NOT_FOUND 2
 
 // A file is damaged, or does not hold what the model needs.
@@ -55,7 +57,7 @@
 // The call was cancelled. It can be made again, unless its function says otherwise.
 #define RILLET_ERROR_CANCELLED 8
 
-// The object cannot do this now: it has finished, failed or filled up, or another thread is using it.
+// The object cannot do this now: it has finished or failed, or has not come so far.
 #define RILLET_ERROR_STATE 9
 
 // A fault in rillet or in a plugin.
@@ -63,6 +65,15 @@
 
 // A rank has failed, left or not answered in time. The runtime can only be released.
 #define RILLET_ERROR_RANKS 11
+
+// Another thread is using the object. The call can be made again.
+#define RILLET_ERROR_BUSY 12
+
+// The object's queue is full. The call can be made again once something has been taken.
+#define RILLET_ERROR_FULL 13
+
+// The system could not read or write a file: a permission is missing, say, or the disk is full.
+#define RILLET_ERROR_IO 14
 
 // The room for the text that `rillet_ranks_id` writes, with its NUL.
 #define RILLET_RANKS_ID_BYTES 257
@@ -75,6 +86,9 @@
 
 // Detail for diagnosis.
 #define RILLET_LOG_DEBUG 3
+
+// For `rillet_sampler_read`: wherever the output is.
+#define RILLET_DEVICE_ANY -1
 
 // Host memory (DLPack's `kDLCPU`).
 #define RILLET_DEVICE_CPU 1
@@ -109,7 +123,7 @@
 // Three floats a pixel, in [-1, 1]: red, green, blue.
 #define RILLET_FORMAT_RGB32F 3
 
-// The keys, values and position of one context. One thread at a time may use it.
+// The keys, values and position of one context. One thread at a time may use it, but any number may give it as an option.
 typedef struct rillet_cache rillet_cache;
 
 // A streaming decoder of latents. One thread at a time may use it, but any may cancel it.
@@ -225,7 +239,7 @@ typedef struct rillet_step {
     int64_t first;
     // How many items became ready.
     int64_t count;
-    // Steps still to take before the next output is ready.
+    // Steps still to take before the next output is ready; 0 only when the request has finished.
     int32_t steps_left;
     // 1 when the request has finished.
     int32_t done;
@@ -278,12 +292,12 @@ struct rillet_error *rillet_decoder_push(struct rillet_decoder *decoder, const s
 // Gives how many pictures can be taken to the host without waiting for the decoder.
 struct rillet_error *rillet_decoder_poll(struct rillet_decoder *decoder, int64_t *ready);
 
-// Takes pictures of the oldest push that has any left. Taking to the host waits for that push alone; taking to the
-// device does not wait.
+// Takes pictures of the oldest push that has any left. Taking to the host waits for that push alone. Taking to the
+// device does not wait, unless three pushes or more have been waiting at once.
 struct rillet_error *rillet_decoder_take(struct rillet_decoder *decoder, struct rillet_frames *frames);
 
 // Makes the push in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. The pictures of earlier pushes
-// can still be taken. Any thread may call it.
+// can still be taken. A reset withdraws the cancel. Any thread may call it.
 void rillet_decoder_cancel(const struct rillet_decoder *decoder);
 
 // Drops the waiting pictures and starts a new video. It also mends a decoder that has failed.
@@ -404,6 +418,11 @@ struct rillet_error *rillet_options_get_tensor(const struct rillet_options *opti
                                                const char *name,
                                                struct rillet_tensor *tensor);
 
+// Makes a copy of a map, for the caller to release. Its tensors last as long as either holds them.
+struct rillet_error *rillet_options_get_map(const struct rillet_options *options,
+                                            const char *name,
+                                            struct rillet_options **map);
+
 // One value as JSON, or with a NULL name all of them. A tensor appears as its type and shape.
 struct rillet_error *rillet_options_get_json(const struct rillet_options *options, const char *name, const char **json);
 
@@ -411,8 +430,8 @@ struct rillet_error *rillet_options_get_json(const struct rillet_options *option
 const char *rillet_version(void);
 
 // Reports this machine's GPUs, CUDA libraries and plugins, with the reason why any cannot be used, and the schemas of
-// the runtime and of each family.
-struct rillet_error *rillet_probe(struct rillet_options **report);
+// the runtime and of each family. The options are `plugins`, as a runtime's, and `cuda`: false leaves CUDA untouched.
+struct rillet_error *rillet_probe(const struct rillet_options *options, struct rillet_options **report);
 
 // Writes a new NCCL unique id in hexadecimal, with a NUL, to `RILLET_RANKS_ID_BYTES` bytes. One rank asks for it, and gives it
 // to all as the option `ranks_id`.
@@ -437,7 +456,8 @@ struct rillet_error *rillet_sampler_create(const struct rillet_model *model,
                                            const struct rillet_options *options,
                                            struct rillet_sampler **sampler);
 
-// Takes one step: one denoising step, one token or one frame. On CUDA it queues the work and returns.
+// Takes one step: one denoising step, one token or one frame. On CUDA it queues the work and returns, unless the
+// host needs the result, as it does a token.
 struct rillet_error *rillet_sampler_step(struct rillet_sampler *sampler, struct rillet_step *step);
 
 // Takes one step of each of `count` distinct samplers. Those of one model share its passes where the family can, and
@@ -453,8 +473,9 @@ struct rillet_error *rillet_sampler_step_batch(struct rillet_sampler *const *sam
 // Steers the request, with the task's `updates`.
 struct rillet_error *rillet_sampler_update(struct rillet_sampler *sampler, const struct rillet_options *updates);
 
-// Lends an output until the next step, update, read, reset or release. With `device` 0 it stays where it is, with no
-// copy and no wait. With `RILLET_DEVICE_CPU` it comes to the host.
+// Lends an output, dense and for reading only, until the next step, update, read, reset or release. With
+// `RILLET_DEVICE_ANY` it stays where it is, and with `RILLET_DEVICE_CPU` it comes to the host. An output on the host waits
+// for its step; one on the device does not.
 struct rillet_error *rillet_sampler_read(struct rillet_sampler *sampler,
                                          const char *name,
                                          int32_t device,
@@ -467,7 +488,7 @@ struct rillet_error *rillet_sampler_poll(struct rillet_sampler *sampler, int32_t
 struct rillet_error *rillet_sampler_wait(struct rillet_sampler *sampler);
 
 // Makes the step in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. That step can be taken again.
-// Any thread may call it.
+// A reset withdraws the cancel. Any thread may call it.
 void rillet_sampler_cancel(const struct rillet_sampler *sampler);
 
 // Starts the request again from its first step, as last steered. It also mends a sampler that has failed. A family

@@ -5,7 +5,11 @@
 // it. Whoever allocates, frees.
 //
 // A struct that starts with `size` only grows, by fields whose zero value means "as before". Zero it, then set `size` to
-// its `sizeof`. A struct without one is frozen. `docs/plugins.md` is the guide.
+// its `sizeof`. In one that the core made, touch no field beyond its `size`. A struct without one is frozen.
+//
+// An optional tensor is absent when it is all zeros. A tensor may have any strides, unless it is said to be dense. An
+// error that the host table gives is the plugin's, to return or to release. Each release entry accepts NULL. An entry
+// that takes no context may be called on any thread. `docs/plugins.md` is the guide.
 
 #ifndef RILLET_PLUGIN_H
 #define RILLET_PLUGIN_H
@@ -85,6 +89,9 @@ typedef struct rillet_buffer rillet_buffer;
 // Recorded device work.
 typedef struct rillet_graph rillet_graph;
 
+// Work on a thread of its own.
+typedef struct rillet_job rillet_job;
+
 // Numbered rows of keys and values, for every layer.
 typedef struct rillet_kv rillet_kv;
 
@@ -93,9 +100,6 @@ typedef struct rillet_parked rillet_parked;
 
 // A model's folder. It stays valid, on any thread, until the model is released.
 typedef struct rillet_source rillet_source;
-
-// Work on a thread of its own.
-typedef struct rillet_task rillet_task;
 
 // A `tokenizer.json`. Any thread may use it.
 typedef struct rillet_tokenizer rillet_tokenizer;
@@ -172,6 +176,11 @@ typedef struct rillet_convolution {
     // Dense `[T, H, W, C]` that follow one another in time, so that earlier frames need not be copied to join them.
     const rillet_tensor *inputs;
     size_t input_count;
+    uint32_t stride[3];
+    // Zeros before the input, on each axis.
+    uint32_t pad_before[3];
+    // Zeros after it.
+    uint32_t pad_after[3];
     // Dense `[O, KT, KH, KW, C]`.
     rillet_tensor weight;
     // For FP8: dense f32 `[O]`, which multiplies each sum.
@@ -182,11 +191,6 @@ typedef struct rillet_convolution {
     rillet_tensor addend;
     // `[T', H', W', O]`, with dense channels.
     rillet_tensor out;
-    uint32_t stride[3];
-    // Zeros before the input, on each axis.
-    uint32_t pad_before[3];
-    // Zeros after it.
-    uint32_t pad_after[3];
 } rillet_convolution;
 
 // A run of consecutive items.
@@ -251,10 +255,10 @@ typedef struct rillet_attention {
     size_t extent_count;
 } rillet_attention;
 
-// The ways in which a model can be split. A count of 0 or 1 means that it cannot be split that way.
+// The ways in which a model can be split. But for the heads, a count of 0 or 1 means that it cannot be split that way.
 typedef struct rillet_divisible {
     size_t size;
-    // Those of the attention whose tokens are split.
+    // Those of the attention whose tokens are split. With one head they go round a ring, and with 0 they stay whole.
     size_t heads;
     size_t key_heads;
     // The most tensor ranks that its layers have channels for.
@@ -280,7 +284,7 @@ typedef struct rillet_group {
 } rillet_group;
 
 // This rank's part in a model.
-typedef struct rillet_layout {
+typedef struct rillet_ranks_layout {
     // Set by the plugin.
     size_t size;
     struct rillet_group all;
@@ -298,7 +302,7 @@ typedef struct rillet_layout {
     uint32_t split_experts;
     // 1 when each of `sequence` keeps a part of each layer's weights, and gathers the rest as it comes to the layer.
     uint32_t split_weights;
-} rillet_layout;
+} rillet_ranks_layout;
 
 // How some tokens are shared. A rank has the `front` ones, its own run and the `rear` ones, in that order.
 typedef struct rillet_cut {
@@ -390,6 +394,7 @@ typedef struct rillet_kv_attention {
 
 // A tensor in a weight file.
 typedef struct rillet_weight_info {
+    size_t size;
     // The keys that lead to it, joined by `/`: `generator/blocks.0.ffn.0.weight`.
     const char *name;
     // Zero for a type that the host cannot read.
@@ -423,7 +428,7 @@ typedef struct rillet_weight_request {
     const int64_t *shape;
     int32_t ndim;
     // The type wanted. Zero asks for what suits `matmul` and `convolve`: the context's on CUDA and for
-    // a tensor that is stored quantised, and else the stored type.
+    // a tensor that is stored quantised, and else the stored type. Integers stay as they are.
     rillet_dtype dtype;
     // Optional: `ndim` axes of the stored tensor, in the order wanted.
     const int32_t *axes;
@@ -473,12 +478,12 @@ typedef struct rillet_host {
                                    const rillet_tensor *tensor,
                                    struct rillet_parked **parked);
     // Starts to bring its bytes back, beside the context's later work. Release `buffer` before the call into the plugin
-    // returns. `lifetime` is `RILLET_MEMORY_OWNED` if the device has room to keep them for later fetches. A graph cannot hold this.
+    // returns. `kept` is 1 if the device has room to keep them for later fetches. A graph cannot hold this.
     rillet_error *(*parked_fetch)(struct rillet_context *context,
                                   const struct rillet_parked *parked,
                                   struct rillet_buffer **buffer,
                                   void **data,
-                                  uint32_t *lifetime);
+                                  uint32_t *kept);
     // Puts the context's later work behind a fetch.
     rillet_error *(*parked_wait)(struct rillet_context *context, const struct rillet_buffer *buffer);
     void (*parked_release)(struct rillet_parked *parked);
@@ -498,15 +503,15 @@ typedef struct rillet_host {
                          size_t count,
                          void (*body)(void *user, size_t index),
                          void *user);
-    // Calls `body` on a new thread, with a context of its own, and returns. The task may outlast the current call.
-    rillet_error *(*task_start)(struct rillet_context *context,
-                                rillet_error *(*body)(void *user, struct rillet_context *context),
-                                void *user,
-                                struct rillet_task **task);
-    // Waits for `body` and its device work, and gives its error, once. If the caller cancels, the task goes on.
-    rillet_error *(*task_wait)(struct rillet_context *context, struct rillet_task *task);
-    // Cancels the task, and waits for it to stop.
-    void (*task_release)(struct rillet_task *task);
+    // Calls `body` on a new thread, with a context of its own, and returns. The job may outlast the current call.
+    rillet_error *(*job_start)(struct rillet_context *context,
+                               rillet_error *(*body)(void *user, struct rillet_context *context),
+                               void *user,
+                               struct rillet_job **job);
+    // Waits for `body` and its device work, and gives its error, once. If the caller cancels, the job goes on.
+    rillet_error *(*job_wait)(struct rillet_context *context, struct rillet_job *job);
+    // Cancels the job, and waits for it to stop.
+    void (*job_release)(struct rillet_job *job);
     rillet_error *(*launch)(struct rillet_context *context, const struct rillet_launch *launch);
     // Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn`, `nvrtc` or `nccl`.
     rillet_error *(*library_symbol)(struct rillet_context *context, const char *library, const char *name, void **symbol);
@@ -531,12 +536,12 @@ typedef struct rillet_host {
     // While a model loads, lets the core choose its layout or check the user's. With several ranks, a family that never
     // calls it is refused.
     rillet_error *(*ranks_arrange)(struct rillet_context *context, const struct rillet_divisible *divisible);
-    rillet_error *(*ranks_layout)(struct rillet_context *context, struct rillet_layout *layout);
+    rillet_error *(*ranks_layout)(struct rillet_context *context, struct rillet_ranks_layout *layout);
     // Starts to give every member all of a dense tensor. Each has filled a run of its first axis, and `runs` has their
     // lengths. Call `ranks_finish` before the tensor is used or released.
     //
-    // Here and below, all the members make the same calls in the same order, and a graph can hold them. They are not for
-    // loading, a task's thread, `read`, `describe`, or a decoder without `across_ranks`.
+    // All the members make this call, `ranks_sum`, `ranks_lend`, `attend_split` and `kv_broadcast` in the same order, and a
+    // graph can hold them. They are not for loading, a job's thread, `read`, `describe`, or a decoder without `across_ranks`.
     rillet_error *(*ranks_gather)(struct rillet_context *context,
                                   const struct rillet_group *group,
                                   const rillet_tensor *whole,
@@ -602,7 +607,7 @@ typedef struct rillet_host {
                                   size_t from);
     void (*kv_release)(struct rillet_kv *kv);
     // Gives a fork of the longest prefix of these rows that the context's model has stored, and its length. The fork is
-    // NULL unless that is worth taking over the `held` rows, which the caller has already.
+    // NULL unless that is worth taking over the `held` rows, which the caller has already. With several ranks, all call it.
     rillet_error *(*prefix_find)(struct rillet_context *context,
                                  const uint64_t *labels,
                                  size_t count,
@@ -617,13 +622,14 @@ typedef struct rillet_host {
                                   struct rillet_kv *kv);
     // The path of a file in the folder, relative to it; NULL past the last one. They are sorted.
     const char *(*source_file)(const struct rillet_source *source, size_t index);
-    // Reads a small file. Here and below, `path` is looked up in the folder and then taken as it stands. The bytes last
-    // as long as the source.
+    // Reads a small file. The bytes last as long as the source. `path` is looked up in the folder, and then taken as it
+    // stands; but a bare name is sought in the working directory only if an option has named a file there.
     rillet_error *(*source_read)(const struct rillet_source *source,
                                  const char *path,
                                  const uint8_t **bytes,
                                  size_t *count);
-    // Opens safetensors, an index of shards, or a `torch.save` archive. Nothing in the file is run.
+    // Opens safetensors, shards or their index, GGUF, or a `torch.save` archive, found as by `source_read`. Nothing in the
+    // file is run.
     rillet_error *(*weights_open)(const struct rillet_source *source, const char *path, struct rillet_weights **weights);
     // Describes a tensor until the file is released; NULL past the last one.
     const struct rillet_weight_info *(*weights_info)(const struct rillet_weights *weights, size_t index);
@@ -685,12 +691,13 @@ typedef struct rillet_family {
     const char *name;
     // JSON: the family's load options and tasks. `docs/plugins.md` gives the format.
     const char *schema;
-    // Optional: how sure the family is that a folder is its own, from 0 (it is not) to 100. The options are as the
-    // caller gave them.
+    // Optional: how sure the family is that a folder is its own, from 0 (it is not) to 100. The options are the caller's
+    // and those that the folder implies, unchecked.
     uint32_t (*claim)(struct rillet_context *context,
                       const struct rillet_source *source,
                       const struct rillet_value *options);
-    // Its result describes the model. There, `defaults` maps a task to values that replace the schema's defaults, and
+    // Its result describes the model. There, `default_task` names the sampler task that suits it, `defaults` maps a task
+    // to values that replace the schema's defaults, and
     // the string `identity` tells these weights from any others that saved state would not suit.
     rillet_error *(*load)(struct rillet_context *context,
                           const struct rillet_source *source,
@@ -703,7 +710,8 @@ typedef struct rillet_family {
                          const char *task,
                          const struct rillet_value *options);
     // Optional: makes a model that differs from `parent` by the schema's `derive` options, and shares the rest. Either may
-    // be released first. Its result replaces entries of the description.
+    // be released first. Its result replaces entries of the description; without a new `identity`, the options tell it
+    // from its parent.
     rillet_error *(*derive)(struct rillet_context *context,
                             const void *parent,
                             const struct rillet_value *options,
@@ -715,8 +723,8 @@ typedef struct rillet_family {
 // The entries that every stateful object of a family has.
 //
 // An entry that fails with `RILLET_ERROR_INVALID_ARGUMENT`, `NOT_FOUND`, `BAD_FILE`, `UNSUPPORTED`, `OUT_OF_MEMORY`,
-// `CANCELLED` or `STATE` must leave the object fit for the same call again. After any other error the core calls only
-// `describe`, `reset` and `release`.
+// `CANCELLED`, `STATE`, `BUSY`, `FULL` or `IO` must leave the object fit for the same call again. After any other error the
+// core calls only `describe`, `reset` and `release`.
 typedef struct rillet_lifecycle {
     size_t size;
     rillet_error *(*create)(struct rillet_context *context,
@@ -727,13 +735,13 @@ typedef struct rillet_lifecycle {
     void (*release)(struct rillet_context *context, void *object);
     // Optional: its result is the object's present state.
     rillet_error *(*describe)(struct rillet_context *context, void *object);
-    // Optional: goes back to the start.
+    // Optional: goes back to the start. If it runs out of memory halfway, the object counts as failed.
     rillet_error *(*reset)(struct rillet_context *context, void *object);
     // Optional: its result is the object's whole state. With it and `restore`, the core saves, loads and forks the object.
     rillet_error *(*save)(struct rillet_context *context, void *object);
     // Makes an object from what `save` gave, perhaps in another process, version or precision. The options are those that
-    // the first was made with, less their tensors and caches. The state's tensors are on the host. It may come from a file,
-    // so check it.
+    // the first was made with, less their tensors, caches and bytes. The state's tensors are on the host. It may come from
+    // a file, so check it.
     rillet_error *(*restore)(struct rillet_context *context,
                              const void *model,
                              const char *task,
@@ -746,6 +754,7 @@ typedef struct rillet_lifecycle {
 typedef struct rillet_sampler_table {
     size_t size;
     const struct rillet_lifecycle *lifecycle;
+    // Fills `step`, which comes zeroed. A step after the last fails with `RILLET_ERROR_STATE`.
     rillet_error *(*step)(struct rillet_context *context, void *sampler, rillet_step *step);
     // Lends an output, on the host or the device, until the next call on the sampler.
     rillet_error *(*read)(struct rillet_context *context, void *sampler, const char *name, rillet_tensor *tensor);
@@ -763,7 +772,10 @@ typedef struct rillet_sampler_table {
 typedef struct rillet_decoder_table {
     size_t size;
     const struct rillet_lifecycle *lifecycle;
-    // Checks the latents' shape, and writes three numbers: the pictures that they will give, the height and the width.
+    // 1 rounds pixels to the nearest byte, and 0 rounds them down.
+    uint32_t rounds_pixels;
+    // Checks the latents' shape, and writes three numbers: the pictures that they will give, the height and the width. The
+    // latents are the caller's, of any float type and strides, and their elements are not to be read.
     rillet_error *(*measure)(struct rillet_context *context, void *decoder, const rillet_tensor *latents, size_t *shape);
     // Decodes dense f32 latents on the device into `pictures`: dense `[count, height, width, 3]` of the context's type,
     // RGB from -1 to 1. The core clamps them.
@@ -771,8 +783,6 @@ typedef struct rillet_decoder_table {
                             void *decoder,
                             const rillet_tensor *latents,
                             const rillet_tensor *pictures);
-    // 1 rounds pixels to the nearest byte, and 0 rounds them down.
-    uint32_t rounds_pixels;
 } rillet_decoder_table;
 
 // The extension `rillet.cache/1`, for the task `cache`. A fork goes on under another context, so it holds no scratch
@@ -786,10 +796,11 @@ typedef struct rillet_cache_table {
     // Optional: keeps the first `length` items.
     rillet_error *(*truncate)(struct rillet_context *context, void *cache, size_t length);
     // Optional: its result is the options with which `create` makes an equal cache.
-    rillet_error *(*contents)(struct rillet_context *context, void *cache);
+    rillet_error *(*export_contents)(struct rillet_context *context, void *cache);
 } rillet_cache_table;
 
-// How a backend will run requests of one form: the same shapes, strides, types, sequences and 16-byte alignment.
+// How a backend will run requests of one form: the same shapes, strides, types, sequences and 16-byte alignment,
+// on contexts of one precision.
 typedef struct rillet_attention_plan {
     // Set by the core.
     size_t size;
@@ -797,7 +808,8 @@ typedef struct rillet_attention_plan {
     size_t workspace_bytes;
 } rillet_attention_plan;
 
-// An attention backend. The core has checked every request that it passes.
+// An attention backend. The core has checked every request that it passes. A field that is added to `rillet_attention`
+// reaches only the backends that accept it, by a field that is added here.
 typedef struct rillet_attention_backend {
     size_t size;
     const char *name;
@@ -818,6 +830,7 @@ typedef struct rillet_attention_backend {
     uint32_t writes_fp8;
     // Optional: the bytes that this many rows take in the backend's own 8-bit form, or 0 if it has none for these heads on
     // this device. Zero bytes must stand for rows of zeros. Saved state holds the form, so it must never change.
+    // A store is packed by the backend that the user named, else by the first loaded that has a form.
     size_t (*packed_bytes)(struct rillet_context *context, size_t rows, size_t heads, size_t head_size);
     // Writes the extent's keys and values to its `packed`, from `packed_row` on. Here they are real tensors. Other rows may
     // change by rounding.
@@ -829,6 +842,9 @@ typedef struct rillet_plugin {
     size_t size;
     // `RILLET_PLUGIN_ABI`.
     uint32_t abi;
+    // How much of the host table it calls, as `sizeof(rillet_host)`; a core with less skips it. With 0 it looks at the
+    // table's `size` itself.
+    size_t host_size;
     const struct rillet_family *const *families;
     size_t family_count;
     const struct rillet_attention_backend *const *attention_backends;
@@ -839,3 +855,11 @@ typedef struct rillet_plugin {
 typedef const struct rillet_plugin *(*rillet_plugin_entry_fn)(const struct rillet_host *host);
 
 #endif  /* RILLET_PLUGIN_H */
+
+#ifdef __cplusplus
+extern "C"
+#endif
+#ifdef __GNUC__
+__attribute__((visibility("default")))
+#endif
+const struct rillet_plugin *rillet_plugin_entry(const struct rillet_host *host);

@@ -84,7 +84,7 @@ static void give_as_sampler(void *wrong) {
     BAD(rillet_sampler_step(wrong, &step));
     BAD(rillet_sampler_step_batch(batch, 1, &step, errors));
     BAD(rillet_sampler_update(wrong, NULL));
-    BAD(rillet_sampler_read(wrong, "latents", 0, &latents));
+    BAD(rillet_sampler_read(wrong, "latents", RILLET_DEVICE_ANY, &latents));
     BAD(rillet_sampler_poll(wrong, &idle));
     BAD(rillet_sampler_wait(wrong));
     BAD(rillet_sampler_reset(wrong));
@@ -136,7 +136,7 @@ static void give_wrong_handles(void) {
 
 static void give_null_arguments(const char *path) {
     rillet_error *errors[1];
-    BAD(rillet_probe(NULL));
+    BAD(rillet_probe(NULL, NULL));
     BAD(rillet_ranks_id(NULL));
     BAD(rillet_runtime_create(NULL, NULL, NULL));
     BAD(rillet_runtime_describe(runtime, NULL));
@@ -159,12 +159,13 @@ static void give_null_arguments(const char *path) {
     BAD(rillet_options_get_string(request, "prompt", NULL));
     BAD(rillet_options_get_tensor(request, NULL, &latents));
     BAD(rillet_options_get_json(request, NULL, NULL));
+    BAD(rillet_options_get_map(request, "prompt", NULL));
     BAD(rillet_sampler_create(model, NULL, request, NULL));
     BAD(rillet_sampler_step_batch(NULL, 1, &step, errors));
     BAD(rillet_sampler_step_batch(&sampler, 1, NULL, errors));
     BAD(rillet_sampler_step_batch(&sampler, 1, &step, NULL));
-    BAD(rillet_sampler_read(sampler, NULL, 0, &latents));
-    BAD(rillet_sampler_read(sampler, "latents", 0, NULL));
+    BAD(rillet_sampler_read(sampler, NULL, RILLET_DEVICE_ANY, &latents));
+    BAD(rillet_sampler_read(sampler, "latents", RILLET_DEVICE_ANY, NULL));
     BAD(rillet_sampler_poll(sampler, NULL));
     BAD(rillet_sampler_fork_cache(sampler, NULL, &no_cache));
     BAD(rillet_sampler_fork_cache(sampler, "cache", NULL));
@@ -274,7 +275,7 @@ int main(int count, char **arguments) {
     OK(rillet_sampler_create(model, NULL, request, &sampler));
     OK(rillet_sampler_step(sampler, &step));
     OK(rillet_sampler_fork_cache(sampler, "cache", &cache));
-    OK(rillet_sampler_read(sampler, "latents", 0, &latents));
+    OK(rillet_sampler_read(sampler, "latents", RILLET_DEVICE_ANY, &latents));
     OK(rillet_decoder_create(model, NULL, &decoder));
 
     give_wrong_handles();
@@ -291,7 +292,7 @@ int main(int count, char **arguments) {
     OK(rillet_model_load(runtime, arguments[1], settings, &no_model));
     OK(rillet_decoder_create(doomed = no_model, NULL, &decoder));
     require(!doomed, "the callback never ran");
-    OK(rillet_sampler_read(sampler, "latents", 0, &latents));
+    OK(rillet_sampler_read(sampler, "latents", RILLET_DEVICE_ANY, &latents));
     OK(rillet_decoder_push(decoder, &latents));
     OK(rillet_decoder_take(decoder, &frames));
     require(frames.count == 1, "the decoder outlives its model's handle");

@@ -82,7 +82,9 @@ int main(int, char **argv) {
     const Model model = runtime.load(argv[1]);
     const Options tokens = model.run("tokenize", Options().set("text", "Why?"));
     assert(tokens.get_tensor("ids").shape[0] > 0 && model.describe().get_string("family") == "bagel");
-    assert(probe().get_json("families").find("bagel") != std::string::npos);
+    Options quick = Options().set("cuda", false);
+    assert(probe(quick).get_map("families").get_map("bagel").get_json("tasks") != "{}");
+    assert(probe(quick).get_json().find("\"gpus\"") == std::string::npos && probe().get_json("gpus")[0] == '[');
     runtime.pack(argv[1], {}, argv[2]);
 
     options_keep_their_types();

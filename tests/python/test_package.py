@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import re
+import shutil
 import signal
 import sys
 import threading
@@ -172,6 +173,14 @@ def test_caches_fork_export_and_outlive_their_parents():
     assert cache.describe()["length"] == 0 < fork.describe()["length"]
     assert np.array_equal(*(finished(sampler, "tokens") for sampler in samplers))
     assert samplers[0].fork_cache("context").describe()["length"] > fork.describe()["length"]
+
+
+def test_a_model_takes_no_file_from_the_working_directory_unasked(tmp_path, monkeypatch):
+    folder = shutil.copytree(GOLDEN / "bagel/checkpoints/tiny", tmp_path / "model")
+    shutil.move(folder / "files/merges.txt", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(rillet.NotFoundError, match="merges.txt"):
+        rillet.load(folder, device="cpu").sampler("text", prompt="a")
 
 
 def test_a_decoder_can_be_cancelled(bagel):

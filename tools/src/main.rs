@@ -11,6 +11,9 @@ const PUBLIC: [&str; 2] = [PUBLIC_TYPES, "src/api/mod.rs"];
 const PLUGIN: [&str; 4] =
     ["plugins/abi/src/host.rs", "plugins/abi/src/ranks.rs", "plugins/abi/src/requests.rs", "plugins/abi/src/plugin.rs"];
 const HANDLES: &str = "src/api/handle.rs";
+/// So that a plugin's compiler checks its type, and exports it unmangled.
+const ENTRY: &str = "#ifdef __cplusplus\nextern \"C\"\n#endif\n#ifdef __GNUC__\n__attribute__((visibility(\"default\")))\n#endif\n\
+const struct rillet_plugin *rillet_plugin_entry(const struct rillet_host *host);";
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
@@ -45,6 +48,7 @@ fn write(path: &Path, preamble: &str, sources: &[&str], declared: &[&str], inclu
         includes: included.iter().map(|_| "rillet.h".into()).collect(),
         // A context and the host table refer to each other.
         after_includes: included.first().map(|_| "\nstruct rillet_context;".into()),
+        trailer: included.first().map(|_| ENTRY.into()),
         cpp_compat: true,
         usize_is_size_t: true,
         style: Style::Both,

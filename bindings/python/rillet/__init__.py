@@ -4,11 +4,14 @@ from ._cache import Cache
 from ._decoder import Decoder, PixelFormat
 from ._errors import (
     BadFileError,
+    BusyError,
     CancelledError,
     DeviceError,
     Error,
+    FullError,
     InternalError,
     InvalidArgumentError,
+    IoError,
     NotFiniteError,
     NotFoundError,
     OutOfMemoryError,
@@ -24,13 +27,16 @@ from ._video import Video
 
 __all__ = [
     "BadFileError",
+    "BusyError",
     "Cache",
     "CancelledError",
     "Decoder",
     "DeviceError",
     "Error",
+    "FullError",
     "InternalError",
     "InvalidArgumentError",
+    "IoError",
     "Model",
     "NotFiniteError",
     "NotFoundError",

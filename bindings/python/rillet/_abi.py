@@ -18,7 +18,7 @@ from ctypes import (
 
 RANKS_ID_BYTES = 257
 LOG_WARNING, LOG_INFO = 1, 2
-DEVICE_CPU, DEVICE_CUDA = 1, 2
+DEVICE_ANY, DEVICE_CPU, DEVICE_CUDA = -1, 1, 2
 DTYPE_INT, DTYPE_UINT, DTYPE_FLOAT = 0, 1, 2
 FORMAT_RGB8, FORMAT_RGBA8, FORMAT_BGRA8, FORMAT_RGB32F = 0, 1, 2, 3
 
@@ -122,7 +122,7 @@ FALLIBLE: dict[str, list[type]] = {
     "options_set_map": [_handle, _text, _handle],
     "options_set_string": [_handle, _text, _text],
     "options_set_tensor": [_handle, _text, POINTER(Tensor)],
-    "probe": [_place],
+    "probe": [_handle, _place],
     "ranks_id": [_text],
     "runtime_create": [_handle, POINTER(Callbacks), _place],
     "runtime_describe": [_handle, _place],

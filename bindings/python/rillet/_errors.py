@@ -14,7 +14,7 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class NotFoundError(Error, LookupError):
-    """A file, library, device, plugin or name does not exist."""
+    """A file, library, device or plugin does not exist."""
 
     code = 2
 
@@ -56,7 +56,7 @@ class CancelledError(Error):
 
 
 class StateError(Error):
-    """The object has finished, failed, filled up or been closed, or another thread is using it."""
+    """The object has finished, failed or been closed, or has not come so far."""
 
     code = 9
 
@@ -71,6 +71,24 @@ class RanksError(Error):
     """A rank has failed, left or not answered in time."""
 
     code = 11
+
+
+class BusyError(Error):
+    """Another thread is using the object. The call can be made again."""
+
+    code = 12
+
+
+class FullError(Error):
+    """The object's queue is full. The call can be made again once something has been taken."""
+
+    code = 13
+
+
+class IoError(Error, OSError):
+    """The system could not read or write a file."""
+
+    code = 14
 
 
 _KINDS = {kind.code: kind for kind in Error.__subclasses__()}

@@ -60,13 +60,13 @@ class Runtime(Object):
 
 def load(path: Path, /, *, progress: Progress | None = None, **options: Any) -> Model:
     """Loads a model on a runtime of its own. The options of both may be given."""
-    of_runtime = {name: options.pop(name) for name in options.keys() & probe()["runtime_options"].keys()}
+    of_runtime = {name: options.pop(name) for name in options.keys() & probe(cuda=False)["runtime_options"].keys()}
     return Runtime(progress=progress, **of_runtime).load(path, **options)
 
 
-def probe() -> dict[str, Any]:
+def probe(**options: Any) -> dict[str, Any]:
     """This machine's GPUs, CUDA libraries and plugins, with the reason why any cannot be used."""
-    return results("probe")
+    return results("probe", options_of(options))
 
 
 def ranks_id() -> str:

@@ -76,8 +76,8 @@ class Sampler(Stateful):
         return copy_of(self._output(name, _abi.DEVICE_CPU))
 
     def view(self, name: str) -> View:
-        """An output where it is, with no copy and no wait."""
-        return self._lend(self._output(name, 0))
+        """An output where it is, for reading only. One on the device does not wait for its step."""
+        return self._lend(self._output(name, _abi.DEVICE_ANY))
 
     def _output(self, name: str, device: int) -> _abi.Tensor:
         tensor = _abi.Tensor()

@@ -2,7 +2,7 @@
 //! environment, so each process is this program started again with them.
 
 use crate::job::Job;
-use crate::{Error, Result, abi, probe, ranks_id};
+use crate::{Error, Result, abi, probe, probe_plugins, ranks_id};
 use serde_json::{Value as Json, json};
 use std::io::Write;
 use std::os::unix::process::CommandExt;
@@ -151,7 +151,7 @@ pub fn on_ranks<E: From<Error> + Send>(
     }
     let count = count.unwrap_or(1);
     // The core refuses too many, before any is started.
-    let too_many = || Result::Ok(Some(count as u64) > probe()?["runtime_options"]["ranks"]["max"].as_u64());
+    let too_many = || Result::Ok(Some(count as u64) > probe_plugins()?["runtime_options"]["ranks"]["max"].as_u64());
     if count <= 1 || alone || too_many()? {
         return work(&Rank(json!({"ranks": count})));
     }

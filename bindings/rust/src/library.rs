@@ -29,7 +29,7 @@ macro_rules! functions {
 }
 
 functions! {
-    fn probe(*mut Raw) -> Status;
+    fn probe(Raw, *mut Raw) -> Status;
     fn ranks_id(*mut c_char) -> Status;
     fn error_code(Status) -> i32;
     fn error_message(Status) -> Text;

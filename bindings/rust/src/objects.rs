@@ -167,9 +167,9 @@ impl Sampler {
         }
     }
 
-    /// An output where it is, with no copy and no wait.
+    /// An output where it is. One on the device does not wait for its step.
     pub fn view(&mut self, name: &str) -> Result<View<'_>> {
-        self.lend(name, 0)
+        self.lend(name, abi::DEVICE_ANY)
     }
 
     pub fn read(&mut self, name: &str) -> Result<Tensor> {

@@ -21,8 +21,18 @@ pub struct Runtime(Handle);
 
 /// This machine's devices, libraries and plugins.
 pub fn probe() -> Result<Json> {
-    // SAFETY: a place for the report.
-    Options::from(unsafe { create!(probe(), options_release) }?).json()
+    probe_with(true)
+}
+
+/// As [`probe`], without starting CUDA.
+pub fn probe_plugins() -> Result<Json> {
+    probe_with(false)
+}
+
+fn probe_with(cuda: bool) -> Result<Json> {
+    let options = Options::new(&serde_json::json!({"cuda": cuda}))?;
+    // SAFETY: a live handle, and a place for the report.
+    Options::from(unsafe { create!(probe(options.raw()), options_release) }?).json()
 }
 
 /// A new NCCL unique id, for the option `ranks_id`.

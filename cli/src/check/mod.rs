@@ -49,7 +49,7 @@ impl Report {
 }
 
 pub fn conformance_plugin() -> Result<PathBuf> {
-    let folder = plain(&rillet_rs::probe()?["folder"]);
+    let folder = plain(&rillet_rs::probe_plugins()?["folder"]);
     let found = CONFORMANCE.iter().map(|path| Path::new(&folder).join(path)).find(|path| path.exists());
     found.with_context(|| format!("{folder} has no {}", CONFORMANCE[1]))
 }

@@ -45,7 +45,7 @@ fn is_small(file: &str) -> bool {
 
 impl Roles {
     pub fn of_every_family() -> Result<Self> {
-        let (probe, mut roles) = (rillet_rs::probe()?, Vec::new());
+        let (probe, mut roles) = (rillet_rs::probe_plugins()?, Vec::new());
         for (_, schema) in members(&probe["families"]) {
             for (role, choices) in
                 serde_json::from_value::<BTreeMap<String, Vec<Vec<String>>>>(schema["files"].clone())?

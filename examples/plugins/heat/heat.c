@@ -145,7 +145,8 @@ const rillet_plugin *rillet_plugin_entry(const rillet_host *host) {
     static const rillet_family family = {
         .size = sizeof family, .name = "heat", .schema = SCHEMA, .claim = claim, .load = load, .model_release = model_release, .extension = extension};
     static const rillet_family *const families[] = {&family};
-    static const rillet_plugin plugin = {.size = sizeof plugin, .abi = RILLET_PLUGIN_ABI, .families = families, .family_count = 1};
+    static const rillet_plugin plugin = {
+        .size = sizeof plugin, .abi = RILLET_PLUGIN_ABI, .host_size = sizeof *host, .families = families, .family_count = 1};
     (void)host;
     return &plugin;
 }

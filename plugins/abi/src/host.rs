@@ -1,7 +1,7 @@
 //! What the core offers to plugins.
 
 use crate::{
-    Attention, Convolution, Device, Divisible, Dtype, Error, Group, KvAttention, KvLayout, Launch, Layout, Matmul,
+    Attention, Convolution, Device, Divisible, Dtype, Error, Group, KvAttention, KvLayout, Launch, Matmul, RanksLayout,
     Span, Splitting, Tensor, Value, WeightInfo, WeightRequest,
 };
 use core::ffi::{c_char, c_void};
@@ -43,7 +43,7 @@ pub struct Kv {
 }
 
 /// Work on a thread of its own.
-pub struct Task {
+pub struct Job {
     _opaque: [u8; 0],
 }
 
@@ -122,13 +122,13 @@ pub struct Host {
     pub parked_create:
         unsafe extern "C" fn(context: *mut Context, tensor: *const Tensor, parked: *mut *mut Parked) -> *mut Error,
     /// Starts to bring its bytes back, beside the context's later work. Release `buffer` before the call into the plugin
-    /// returns. `lifetime` is `RILLET_MEMORY_OWNED` if the device has room to keep them for later fetches. A graph cannot hold this.
+    /// returns. `kept` is 1 if the device has room to keep them for later fetches. A graph cannot hold this.
     pub parked_fetch: unsafe extern "C" fn(
         context: *mut Context,
         parked: *const Parked,
         buffer: *mut *mut Buffer,
         data: *mut *mut c_void,
-        lifetime: *mut u32,
+        kept: *mut u32,
     ) -> *mut Error,
     /// Puts the context's later work behind a fetch.
     pub parked_wait: unsafe extern "C" fn(context: *mut Context, buffer: *const Buffer) -> *mut Error,
@@ -153,17 +153,17 @@ pub struct Host {
         body: unsafe extern "C" fn(user: *mut c_void, index: usize),
         user: *mut c_void,
     ),
-    /// Calls `body` on a new thread, with a context of its own, and returns. The task may outlast the current call.
-    pub task_start: unsafe extern "C" fn(
+    /// Calls `body` on a new thread, with a context of its own, and returns. The job may outlast the current call.
+    pub job_start: unsafe extern "C" fn(
         context: *mut Context,
         body: unsafe extern "C" fn(user: *mut c_void, context: *mut Context) -> *mut Error,
         user: *mut c_void,
-        task: *mut *mut Task,
+        job: *mut *mut Job,
     ) -> *mut Error,
-    /// Waits for `body` and its device work, and gives its error, once. If the caller cancels, the task goes on.
-    pub task_wait: unsafe extern "C" fn(context: *mut Context, task: *mut Task) -> *mut Error,
-    /// Cancels the task, and waits for it to stop.
-    pub task_release: unsafe extern "C" fn(task: *mut Task),
+    /// Waits for `body` and its device work, and gives its error, once. If the caller cancels, the job goes on.
+    pub job_wait: unsafe extern "C" fn(context: *mut Context, job: *mut Job) -> *mut Error,
+    /// Cancels the job, and waits for it to stop.
+    pub job_release: unsafe extern "C" fn(job: *mut Job),
     pub launch: unsafe extern "C" fn(context: *mut Context, launch: *const Launch) -> *mut Error,
     /// Finds a function in the process's one copy of `cuda`, `cublasLt`, `cudnn`, `nvrtc` or `nccl`.
     pub library_symbol: unsafe extern "C" fn(
@@ -199,12 +199,12 @@ pub struct Host {
     /// While a model loads, lets the core choose its layout or check the user's. With several ranks, a family that never
     /// calls it is refused.
     pub ranks_arrange: unsafe extern "C" fn(context: *mut Context, divisible: *const Divisible) -> *mut Error,
-    pub ranks_layout: unsafe extern "C" fn(context: *mut Context, layout: *mut Layout) -> *mut Error,
+    pub ranks_layout: unsafe extern "C" fn(context: *mut Context, layout: *mut RanksLayout) -> *mut Error,
     /// Starts to give every member all of a dense tensor. Each has filled a run of its first axis, and `runs` has their
     /// lengths. Call `ranks_finish` before the tensor is used or released.
     ///
-    /// Here and below, all the members make the same calls in the same order, and a graph can hold them. They are not for
-    /// loading, a task's thread, `read`, `describe`, or a decoder without `across_ranks`.
+    /// All the members make this call, `ranks_sum`, `ranks_lend`, `attend_split` and `kv_broadcast` in the same order, and a
+    /// graph can hold them. They are not for loading, a job's thread, `read`, `describe`, or a decoder without `across_ranks`.
     pub ranks_gather: unsafe extern "C" fn(
         context: *mut Context,
         group: *const Group,
@@ -275,7 +275,7 @@ pub struct Host {
         unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, group: *const Group, from: usize) -> *mut Error,
     pub kv_release: unsafe extern "C" fn(kv: *mut Kv),
     /// Gives a fork of the longest prefix of these rows that the context's model has stored, and its length. The fork is
-    /// NULL unless that is worth taking over the `held` rows, which the caller has already.
+    /// NULL unless that is worth taking over the `held` rows, which the caller has already. With several ranks, all call it.
     pub prefix_find: unsafe extern "C" fn(
         context: *mut Context,
         labels: *const u64,
@@ -291,15 +291,16 @@ pub struct Host {
 
     /// The path of a file in the folder, relative to it; NULL past the last one. They are sorted.
     pub source_file: unsafe extern "C" fn(source: *const Source, index: usize) -> *const c_char,
-    /// Reads a small file. Here and below, `path` is looked up in the folder and then taken as it stands. The bytes last
-    /// as long as the source.
+    /// Reads a small file. The bytes last as long as the source. `path` is looked up in the folder, and then taken as it
+    /// stands; but a bare name is sought in the working directory only if an option has named a file there.
     pub source_read: unsafe extern "C" fn(
         source: *const Source,
         path: *const c_char,
         bytes: *mut *const u8,
         count: *mut usize,
     ) -> *mut Error,
-    /// Opens safetensors, an index of shards, or a `torch.save` archive. Nothing in the file is run.
+    /// Opens safetensors, shards or their index, GGUF, or a `torch.save` archive, found as by `source_read`. Nothing in the
+    /// file is run.
     pub weights_open:
         unsafe extern "C" fn(source: *const Source, path: *const c_char, weights: *mut *mut Weights) -> *mut Error,
     /// Describes a tensor until the file is released; NULL past the last one.

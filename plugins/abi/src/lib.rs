@@ -5,12 +5,14 @@
 //! frozen.
 #![no_std]
 
+mod growth;
 pub mod host;
 pub mod plugin;
 pub mod public;
 pub mod ranks;
 pub mod requests;
 
+pub use growth::Growable;
 pub use host::*;
 pub use plugin::*;
 pub use public::*;

@@ -49,10 +49,11 @@ pub struct Family {
     pub name: *const c_char,
     /// JSON: the family's load options and tasks. `docs/plugins.md` gives the format.
     pub schema: *const c_char,
-    /// Optional: how sure the family is that a folder is its own, from 0 (it is not) to 100. The options are as the
-    /// caller gave them.
+    /// Optional: how sure the family is that a folder is its own, from 0 (it is not) to 100. The options are the caller's
+    /// and those that the folder implies, unchecked.
     pub claim: Option<unsafe extern "C" fn(context: *mut Context, source: *const Source, options: *const Value) -> u32>,
-    /// Its result describes the model. There, `defaults` maps a task to values that replace the schema's defaults, and
+    /// Its result describes the model. There, `default_task` names the sampler task that suits it, `defaults` maps a task
+    /// to values that replace the schema's defaults, and
     /// the string `identity` tells these weights from any others that saved state would not suit.
     pub load: Option<
         unsafe extern "C" fn(
@@ -73,7 +74,8 @@ pub struct Family {
         ) -> *mut Error,
     >,
     /// Optional: makes a model that differs from `parent` by the schema's `derive` options, and shares the rest. Either may
-    /// be released first. Its result replaces entries of the description.
+    /// be released first. Its result replaces entries of the description; without a new `identity`, the options tell it
+    /// from its parent.
     pub derive: Option<
         unsafe extern "C" fn(
             context: *mut Context,
@@ -89,8 +91,8 @@ pub struct Family {
 /// The entries that every stateful object of a family has.
 ///
 /// An entry that fails with `RILLET_ERROR_INVALID_ARGUMENT`, `NOT_FOUND`, `BAD_FILE`, `UNSUPPORTED`, `OUT_OF_MEMORY`,
-/// `CANCELLED` or `STATE` must leave the object fit for the same call again. After any other error the core calls only
-/// `describe`, `reset` and `release`.
+/// `CANCELLED`, `STATE`, `BUSY`, `FULL` or `IO` must leave the object fit for the same call again. After any other error the
+/// core calls only `describe`, `reset` and `release`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Lifecycle {
@@ -107,13 +109,13 @@ pub struct Lifecycle {
     pub release: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void)>,
     /// Optional: its result is the object's present state.
     pub describe: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void) -> *mut Error>,
-    /// Optional: goes back to the start.
+    /// Optional: goes back to the start. If it runs out of memory halfway, the object counts as failed.
     pub reset: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void) -> *mut Error>,
     /// Optional: its result is the object's whole state. With it and `restore`, the core saves, loads and forks the object.
     pub save: Option<unsafe extern "C" fn(context: *mut Context, object: *mut c_void) -> *mut Error>,
     /// Makes an object from what `save` gave, perhaps in another process, version or precision. The options are those that
-    /// the first was made with, less their tensors and caches. The state's tensors are on the host. It may come from a file,
-    /// so check it.
+    /// the first was made with, less their tensors, caches and bytes. The state's tensors are on the host. It may come from
+    /// a file, so check it.
     pub restore: Option<
         unsafe extern "C" fn(
             context: *mut Context,
@@ -132,6 +134,7 @@ pub struct Lifecycle {
 pub struct SamplerTable {
     pub size: usize,
     pub lifecycle: *const Lifecycle,
+    /// Fills `step`, which comes zeroed. A step after the last fails with `RILLET_ERROR_STATE`.
     pub step: Option<unsafe extern "C" fn(context: *mut Context, sampler: *mut c_void, step: *mut Step) -> *mut Error>,
     /// Lends an output, on the host or the device, until the next call on the sampler.
     pub read: Option<
@@ -167,7 +170,10 @@ pub struct SamplerTable {
 pub struct DecoderTable {
     pub size: usize,
     pub lifecycle: *const Lifecycle,
-    /// Checks the latents' shape, and writes three numbers: the pictures that they will give, the height and the width.
+    /// 1 rounds pixels to the nearest byte, and 0 rounds them down.
+    pub rounds_pixels: u32,
+    /// Checks the latents' shape, and writes three numbers: the pictures that they will give, the height and the width. The
+    /// latents are the caller's, of any float type and strides, and their elements are not to be read.
     pub measure: Option<
         unsafe extern "C" fn(
             context: *mut Context,
@@ -186,8 +192,6 @@ pub struct DecoderTable {
             pictures: *const Tensor,
         ) -> *mut Error,
     >,
-    /// 1 rounds pixels to the nearest byte, and 0 rounds them down.
-    pub rounds_pixels: u32,
 }
 
 /// The extension `rillet.cache/1`, for the task `cache`. A fork goes on under another context, so it holds no scratch
@@ -205,10 +209,11 @@ pub struct CacheTable {
     /// Optional: keeps the first `length` items.
     pub truncate: Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void, length: usize) -> *mut Error>,
     /// Optional: its result is the options with which `create` makes an equal cache.
-    pub contents: Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void) -> *mut Error>,
+    pub export_contents: Option<unsafe extern "C" fn(context: *mut Context, cache: *mut c_void) -> *mut Error>,
 }
 
-/// How a backend will run requests of one form: the same shapes, strides, types, sequences and 16-byte alignment.
+/// How a backend will run requests of one form: the same shapes, strides, types, sequences and 16-byte alignment,
+/// on contexts of one precision.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct AttentionPlan {
@@ -218,7 +223,8 @@ pub struct AttentionPlan {
     pub workspace_bytes: usize,
 }
 
-/// An attention backend. The core has checked every request that it passes.
+/// An attention backend. The core has checked every request that it passes. A field that is added to `rillet_attention`
+/// reaches only the backends that accept it, by a field that is added here.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct AttentionBackend {
@@ -245,6 +251,7 @@ pub struct AttentionBackend {
     pub writes_fp8: u32,
     /// Optional: the bytes that this many rows take in the backend's own 8-bit form, or 0 if it has none for these heads on
     /// this device. Zero bytes must stand for rows of zeros. Saved state holds the form, so it must never change.
+    /// A store is packed by the backend that the user named, else by the first loaded that has a form.
     pub packed_bytes:
         Option<unsafe extern "C" fn(context: *mut Context, rows: usize, heads: usize, head_size: usize) -> usize>,
     /// Writes the extent's keys and values to its `packed`, from `packed_row` on. Here they are real tensors. Other rows may
@@ -259,6 +266,9 @@ pub struct Plugin {
     pub size: usize,
     /// `RILLET_PLUGIN_ABI`.
     pub abi: u32,
+    /// How much of the host table it calls, as `sizeof(rillet_host)`; a core with less skips it. With 0 it looks at the
+    /// table's `size` itself.
+    pub host_size: usize,
     pub families: *const *const Family,
     pub family_count: usize,
     pub attention_backends: *const *const AttentionBackend,

@@ -4,7 +4,8 @@ use core::ffi::{c_char, c_void};
 
 /// An argument, option or input is wrong. Nothing was changed.
 pub const ERROR_INVALID_ARGUMENT: i32 = 1;
-/// A file, library, device, plugin or name does not exist.
+/// A file, library, device or plugin does not exist, or a getter's name is not among the options. An unknown option,
+/// task or output is an invalid argument.
 pub const ERROR_NOT_FOUND: i32 = 2;
 /// A file is damaged, or does not hold what the model needs.
 pub const ERROR_BAD_FILE: i32 = 3;
@@ -18,12 +19,18 @@ pub const ERROR_DEVICE: i32 = 6;
 pub const ERROR_NOT_FINITE: i32 = 7;
 /// The call was cancelled. It can be made again, unless its function says otherwise.
 pub const ERROR_CANCELLED: i32 = 8;
-/// The object cannot do this now: it has finished, failed or filled up, or another thread is using it.
+/// The object cannot do this now: it has finished or failed, or has not come so far.
 pub const ERROR_STATE: i32 = 9;
 /// A fault in rillet or in a plugin.
 pub const ERROR_INTERNAL: i32 = 10;
 /// A rank has failed, left or not answered in time. The runtime can only be released.
 pub const ERROR_RANKS: i32 = 11;
+/// Another thread is using the object. The call can be made again.
+pub const ERROR_BUSY: i32 = 12;
+/// The object's queue is full. The call can be made again once something has been taken.
+pub const ERROR_FULL: i32 = 13;
+/// The system could not read or write a file: a permission is missing, say, or the disk is full.
+pub const ERROR_IO: i32 = 14;
 
 /// The room for the text that `rillet_ranks_id` writes, with its NUL.
 pub const RANKS_ID_BYTES: usize = 257;
@@ -35,6 +42,8 @@ pub const LOG_INFO: i32 = 2;
 /// Detail for diagnosis.
 pub const LOG_DEBUG: i32 = 3;
 
+/// For `rillet_sampler_read`: wherever the output is.
+pub const DEVICE_ANY: i32 = -1;
 /// Host memory (DLPack's `kDLCPU`).
 pub const DEVICE_CPU: i32 = 1;
 /// CUDA device memory (`kDLCUDA`).
@@ -112,7 +121,7 @@ pub struct Step {
     pub first: i64,
     /// How many items became ready.
     pub count: i64,
-    /// Steps still to take before the next output is ready.
+    /// Steps still to take before the next output is ready; 0 only when the request has finished.
     pub steps_left: i32,
     /// 1 when the request has finished.
     pub done: i32,

@@ -3,12 +3,12 @@
 use crate::{Context, Error};
 use core::ffi::c_void;
 
-/// The ways in which a model can be split. A count of 0 or 1 means that it cannot be split that way.
+/// The ways in which a model can be split. But for the heads, a count of 0 or 1 means that it cannot be split that way.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Divisible {
     pub size: usize,
-    /// Those of the attention whose tokens are split.
+    /// Those of the attention whose tokens are split. With one head they go round a ring, and with 0 they stay whole.
     pub heads: usize,
     pub key_heads: usize,
     /// The most tensor ranks that its layers have channels for.
@@ -38,7 +38,7 @@ pub struct Group {
 /// This rank's part in a model.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct RanksLayout {
     /// Set by the plugin.
     pub size: usize,
     pub all: Group,

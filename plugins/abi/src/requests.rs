@@ -52,6 +52,11 @@ pub struct Convolution {
     /// Dense `[T, H, W, C]` that follow one another in time, so that earlier frames need not be copied to join them.
     pub inputs: *const Tensor,
     pub input_count: usize,
+    pub stride: [u32; 3],
+    /// Zeros before the input, on each axis.
+    pub pad_before: [u32; 3],
+    /// Zeros after it.
+    pub pad_after: [u32; 3],
     /// Dense `[O, KT, KH, KW, C]`.
     pub weight: Tensor,
     /// For FP8: dense f32 `[O]`, which multiplies each sum.
@@ -62,11 +67,6 @@ pub struct Convolution {
     pub addend: Tensor,
     /// `[T', H', W', O]`, with dense channels.
     pub out: Tensor,
-    pub stride: [u32; 3],
-    /// Zeros before the input, on each axis.
-    pub pad_before: [u32; 3],
-    /// Zeros after it.
-    pub pad_after: [u32; 3],
 }
 
 /// A run of keys and their values. Every element is finite, seen or not.
@@ -233,6 +233,7 @@ pub struct Launch {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct WeightInfo {
+    pub size: usize,
     /// The keys that lead to it, joined by `/`: `generator/blocks.0.ffn.0.weight`.
     pub name: *const c_char,
     /// Zero for a type that the host cannot read.
@@ -272,7 +273,7 @@ pub struct WeightRequest {
     pub shape: *const i64,
     pub ndim: i32,
     /// The type wanted. Zero asks for what suits `matmul` and `convolve`: the context's on CUDA and for
-    /// a tensor that is stored quantised, and else the stored type.
+    /// a tensor that is stored quantised, and else the stored type. Integers stay as they are.
     pub dtype: Dtype,
     /// Optional: `ndim` axes of the stored tensor, in the order wanted.
     pub axes: *const i32,

@@ -134,7 +134,7 @@ impl Bagel {
         self.needs(context, Work { rows: USUAL_ROWS.min(self.max_context), tokens: side * side, branches: 3 })
     }
 
-    pub fn adopt_plan(&self, context: &Context, work: Work) -> Plan {
+    pub fn adopt_plan(&self, context: &Context, work: Work) -> Result<Plan> {
         self.fit.adopt(&self.needs(context, work))
     }
 

@@ -142,15 +142,18 @@ impl Painter {
         (self.step, self.stepped, self.predicted) = (step, false, None);
     }
 
+    /// Puts back the tokens that never change.
+    fn hold_frozen(&self, context: &Context, latent: &Tensor) -> Result<()> {
+        if self.frozen.is_empty() {
+            return Ok(());
+        }
+        let which = (0..).zip(&self.frozen).map(|(token, frozen)| if *frozen { token } else { -1 });
+        gather(context, &self.first, &context.stage(&indices(which, &[self.frozen.len()]), Dtype::I32)?, latent)
+    }
+
+    /// It takes no memory, so it cannot fail halfway for lack of any.
     fn set_latent(&self, context: &Context, latent: &Tensor) -> Result<()> {
         context.copy(latent, &self.latent)?;
-        if !self.frozen.is_empty() {
-            let which = indices(
-                (0..).zip(&self.frozen).map(|(token, frozen)| if *frozen { token } else { -1 }),
-                &[self.frozen.len()],
-            );
-            gather(context, &self.first, &context.stage(&which, Dtype::I32)?, &self.latent)?;
-        }
         self.trajectory.as_ref().map_or(Ok(()), |trajectory| context.copy(&self.latent, &trajectory.at(0, self.step)))
     }
 
@@ -205,16 +208,16 @@ impl Painter {
     }
 
     fn predict_alone(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<()> {
-        if self.step_cache.is_none() {
+        // A step that fails must leave the cache as it was.
+        let Some(mut cache) = self.step_cache.clone() else {
             return Self::predict(context, model, &mut [(self, branches)]);
-        }
-        let (denoiser, mut cache) = (Denoiser::new(context, model)?, self.step_cache.take().expect("looked at above"));
-        let job = self.job(branches);
-        let (places, outcome) = (job.rows(context), cache.run(&denoiser, job, self.step));
-        self.step_cache = Some(cache);
-        let (normed, reused) = outcome?;
-        self.reused[self.step] = reused.into();
-        self.take_rows(&denoiser, &normed, &places)
+        };
+        let (denoiser, job) = (Denoiser::new(context, model)?, self.job(branches));
+        let places = job.rows(context);
+        let (normed, reused) = cache.run(&denoiser, job, self.step)?;
+        self.take_rows(&denoiser, &normed, &places)?;
+        (self.step_cache, self.reused[self.step]) = (Some(cache), reused.into());
+        Ok(())
     }
 
     /// On the host.
@@ -241,6 +244,7 @@ impl Painter {
             &[(of_x, &self.latent), (of_velocity, &self.velocity), (spread.unwrap_or(0.0), &next)],
             &next,
         )?;
+        self.hold_frozen(context, &next)?;
         context.copy(&self.latent, &self.previous)?;
         (self.step, self.stepped, self.predicted) = (self.step + 1, true, None);
         self.set_latent(context, &next)?;
@@ -288,7 +292,11 @@ impl Painter {
             InvalidArgument,
             "`log_prob` is that of a step that has just been taken"
         );
-        let latent = latent.map(|latent| context.stage(latent, Dtype::F32)).transpose()?;
+        let held = |given: &Tensor| {
+            let own = context.scratch(Dtype::F32, given.shape())?;
+            context.copy(given, &own).and_then(|()| self.hold_frozen(context, &own)).map(|()| own)
+        };
+        let latent = latent.map(held).transpose()?;
         match (log_prob, &latent) {
             (Some(given), _) => self.log_probs[self.step - 1] = given as f32,
             (None, Some(latent)) if revises => self.log_probs[self.step - 1] = self.log_prob_of(context, latent)?,

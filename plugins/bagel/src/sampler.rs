@@ -29,7 +29,7 @@ pub struct Sampler {
     plan: Plan,
 }
 
-fn adopt_plan(context: &Context, model: &Bagel, rows: usize, painter: Option<&Painter>) -> Plan {
+fn adopt_plan(context: &Context, model: &Bagel, rows: usize, painter: Option<&Painter>) -> Result<Plan> {
     let (tokens, branches) = painter.map_or((0, 1), |painter| (painter.grid.tokens(), painter.guidance.branches()));
     model.adopt_plan(context, Work { rows, tokens, branches })
 }
@@ -52,7 +52,7 @@ impl Object for Sampler {
         let painter = paints.then(|| Painter::new(context, model, options, size)).transpose()?;
         let writer = Writer::of(model, paints, options)?;
         let rows = items.iter().map(|item| item.rows(model)).sum::<Result<_>>()?;
-        let plan = adopt_plan(context, model, rows, painter.as_ref());
+        let plan = adopt_plan(context, model, rows, painter.as_ref())?;
         let mut branches = Branches::build(
             context,
             model,
@@ -109,7 +109,7 @@ impl Object for Sampler {
         let (branches, prompt_rows) =
             (Branches::restore(context, model, state.part("branches")?, used)?, state.plain("prompt_rows")?);
         state.check("prompt_rows", prompt_rows <= branches.main.rows())?;
-        let plan = adopt_plan(context, model, branches.main.rows(), painter.as_ref());
+        let plan = adopt_plan(context, model, branches.main.rows(), painter.as_ref())?;
         let mut writer = Writer::of(model, paints, options)?;
         writer.iter_mut().try_for_each(|writer| writer.restore(model, state.part("transcript")?))?;
         model.network(context)?;

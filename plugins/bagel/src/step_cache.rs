@@ -10,6 +10,8 @@ use std::ops::Range;
 /// From x⁴ down.
 const TEA_POLYNOMIAL: [f64; 5] = [1.33313129e6, -1.68644226e5, 7.95050740e3, -163.747873, 1.26352397];
 
+/// Its tensors are never written once they are stored, so a clone can be stepped and then dropped.
+#[derive(Clone)]
 pub enum StepCache {
     Taylor(Taylor),
     Blocks(Blocks),
@@ -133,6 +135,7 @@ fn add_to(context: &Context, x: &Tensor, term: &Tensor) -> Result<()> {
     combine(context, &[(1.0, &context.stage(x, Dtype::F32)?), (1.0, term)], x)
 }
 
+#[derive(Clone)]
 pub struct Taylor {
     warmup: usize,
     interval: usize,
@@ -140,7 +143,7 @@ pub struct Taylor {
     branches: [Series; 3],
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Series {
     passes: usize,
     last_computed: usize,
@@ -183,8 +186,9 @@ impl Series {
     fn restart(&mut self, context: &Context, output: Tensor, order: usize) -> Result<()> {
         let gap = (self.passes - self.last_computed) as f64;
         for (k, old) in std::mem::replace(&mut self.derivatives, vec![output]).into_iter().take(order).enumerate() {
-            combine(context, &[(gap.recip(), &self.derivatives[k]), (-gap.recip(), &old)], &old)?;
-            self.derivatives.push(old);
+            let next = context.owned(Dtype::F32, old.shape())?;
+            combine(context, &[(gap.recip(), &self.derivatives[k]), (-gap.recip(), &old)], &next)?;
+            self.derivatives.push(next);
         }
         self.last_computed = self.passes;
         Ok(())
@@ -201,6 +205,7 @@ impl Series {
     }
 }
 
+#[derive(Clone)]
 pub struct Blocks {
     middle: Range<usize>,
     warmup: usize,
@@ -237,6 +242,7 @@ impl Blocks {
     }
 }
 
+#[derive(Clone)]
 pub struct Tea {
     threshold: f64,
     sum: f64,

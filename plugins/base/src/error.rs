@@ -3,6 +3,7 @@
 use rillet_abi as abi;
 use std::cell::Cell;
 use std::fmt::{self, Display};
+use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
@@ -23,16 +24,47 @@ pub enum ErrorKind {
     State = abi::ERROR_STATE,
     Internal = abi::ERROR_INTERNAL,
     Ranks = abi::ERROR_RANKS,
+    Busy = abi::ERROR_BUSY,
+    Full = abi::ERROR_FULL,
+    Io = abi::ERROR_IO,
 }
 
 impl ErrorKind {
     /// An unknown code counts as internal.
     pub fn from_code(code: i32) -> Self {
         use ErrorKind::*;
-        [InvalidArgument, NotFound, BadFile, Unsupported, OutOfMemory, Device, NotFinite, Cancelled, State, Ranks]
-            .into_iter()
-            .find(|kind| *kind as i32 == code)
-            .unwrap_or(Internal)
+        [
+            InvalidArgument,
+            NotFound,
+            BadFile,
+            Unsupported,
+            OutOfMemory,
+            Device,
+            NotFinite,
+            Cancelled,
+            State,
+            Ranks,
+            Busy,
+            Full,
+            Io,
+        ]
+        .into_iter()
+        .find(|kind| *kind as i32 == code)
+        .unwrap_or(Internal)
+    }
+
+    /// A file that ends early, or is not text where text is due, is bad; the system is not at fault.
+    pub fn of_io(error: &io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::NotFound => Self::NotFound,
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData => Self::BadFile,
+            _ => Self::Io,
+        }
+    }
+
+    /// Whether it follows from the request alone, and so comes before any work.
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Self::InvalidArgument | Self::Unsupported | Self::State | Self::Full)
     }
 
     /// Whether an object that raised this may be in a state that it cannot go on from.
@@ -58,9 +90,8 @@ impl Error {
         Self::new(self.kind, format!("{place}: {}", self.message))
     }
 
-    pub fn io(path: impl Display, error: &std::io::Error) -> Self {
-        let kind = if error.kind() == std::io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::BadFile };
-        Self::new(kind, format!("cannot read {path}: {error}"))
+    pub fn io(path: impl Display, error: &io::Error) -> Self {
+        Self::new(ErrorKind::of_io(error), format!("cannot read {path}: {error}"))
     }
 }
 

@@ -227,7 +227,7 @@ impl rillet_sdk::Sampler for Sampler {
         }
         let window = &self.state.window;
         Ok(match window.committed().checked_sub(1) {
-            Some(first) => Step { ready: Some(c"frame"), first, count: 1, ..Step::default() },
+            Some(first) => Step { ready: Some(c"frame"), first, count: 1, steps_left: 1, ..Step::default() },
             None => Step { steps_left: ACTIVE - window.steps, ..Step::default() },
         })
     }

@@ -43,7 +43,7 @@ impl Family for Hunyuan {
 
     fn claim(source: &Source, _options: &Map) -> u32 {
         // The text, so that a damaged config gets this family's error.
-        let config = source.text("config.json").unwrap_or_default();
+        let config = source.has("config.json").then(|| source.text("config.json").ok()).flatten().unwrap_or_default();
         if ["HunyuanImage3ForCausalMM", "hunyuan_image_3_moe"].iter().any(|name| config.contains(name)) {
             10
         } else {

@@ -149,15 +149,23 @@ impl Fit {
         Ok(self.measures(usual).stream_layers)
     }
 
-    /// Makes a plan, which the parts that are loaded from now on keep to.
-    pub fn adopt(&self, needs: &Needs) -> Plan {
+    /// Makes a plan, which the parts that are loaded from now on keep to. So that one absurd request does not slow all
+    /// later ones, it is refused here if its work is too large for any error in the estimate.
+    pub fn adopt(&self, needs: &Needs) -> Result<Plan> {
+        ensure!(
+            needs.work / 2 <= self.available,
+            OutOfMemory,
+            "the request's KV cache and activations need about {} bytes, and the device and the memory budget leave {}",
+            needs.work,
+            self.available
+        );
         let plan = self.plan(needs);
         let mut taken = lock(&self.taken);
         let taken = taken.get_or_insert_default();
         taken.release_encoders |= plan.measures.release_encoders;
         taken.tile_decoder |= plan.measures.tile_decoder;
         taken.stream_layers |= plan.measures.stream_layers;
-        plan
+        Ok(plan)
     }
 
     /// The measures in force. Until a plan has been adopted, they are those for the `usual` request.

@@ -11,7 +11,8 @@ fn give_model<F: Family>(model: F) -> *mut c_void {
     Box::into_raw(Box::<Box<dyn Any + Send + Sync>>::new(Box::new(Arc::new(model)))).cast()
 }
 
-/// The model that the core passed.
+/// # Safety
+/// `raw` is a model that the core passed to the current call.
 pub(crate) unsafe fn model<'a, F: Family>(raw: *const c_void) -> Result<&'a Arc<F>> {
     // SAFETY: `give_model` boxed it, and the core releases it after all its objects.
     let any = unsafe { &*raw.cast::<Box<dyn Any + Send + Sync>>() };

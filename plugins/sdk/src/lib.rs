@@ -7,13 +7,13 @@ mod family;
 mod family_table;
 mod files;
 mod graphs;
+mod job;
 mod kv;
 mod object_tables;
 mod operations;
 mod parked;
 mod ranks;
 mod saved;
-mod task;
 
 pub use backend::{AttentionBackend, Plan, backend_table};
 pub use context::{Context, Trace};
@@ -21,6 +21,7 @@ pub use family::{Cache, Decoder, Family, Object, Sampler, Step};
 pub use family_table::family_table;
 pub use files::{Adapter, Source, Tokenizer, WeightFile, WeightRequest};
 pub use graphs::Graphs;
+pub use job::Job;
 pub use kv::{KeyTransform, Kv, KvAttention, KvRows, KvSequence, Queries};
 pub use object_tables::{Extension, cache_option};
 pub use operations::{Convolution, Geometry, Matmul};
@@ -29,7 +30,6 @@ pub use ranks::{Gathering, MakeQueries, Splitting};
 pub use rillet_abi as abi;
 pub use rillet_base::*;
 pub use saved::{Saved, numbers, plain};
-pub use task::Task;
 
 /// Defines `rillet_plugin_entry`. Every entry that it leads to catches panics, which the core could not do for it.
 ///
@@ -40,19 +40,19 @@ pub use task::Task;
 macro_rules! export_plugin {
     (families: [$($family:ty),*], attention_backends: [$($backend:ty),*]) => {
         #[unsafe(no_mangle)]
-        extern "C" fn rillet_plugin_entry(host: *const $crate::abi::Host) -> *const $crate::abi::Plugin {
+        extern "C" fn rillet_plugin_entry(_host: *const $crate::abi::Host) -> *const $crate::abi::Plugin {
             const FAMILIES: &[*const $crate::abi::Family] = &[$(&$crate::family_table::<$family>()),*];
             const BACKENDS: &[*const $crate::abi::AttentionBackend] = &[$(&$crate::backend_table::<$backend>()),*];
             const PLUGIN: &$crate::abi::Plugin = &$crate::abi::Plugin {
                 size: size_of::<$crate::abi::Plugin>(),
                 abi: $crate::abi::PLUGIN_ABI,
+                host_size: size_of::<$crate::abi::Host>(),
                 families: FAMILIES.as_ptr(),
                 family_count: FAMILIES.len(),
                 attention_backends: BACKENDS.as_ptr(),
                 attention_backend_count: BACKENDS.len(),
             };
-            // SAFETY: the core passes its table, which starts with its size. An older core lacks entries that we call.
-            if unsafe { *host.cast::<usize>() } < size_of::<$crate::abi::Host>() { std::ptr::null() } else { PLUGIN }
+            PLUGIN
         }
     };
 }

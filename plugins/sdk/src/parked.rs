@@ -30,13 +30,13 @@ impl Parked {
     }
 
     pub fn fetch(&self, context: &Context) -> Result<Fetching> {
-        let (mut buffer, mut data, mut lifetime) = (null_mut(), null_mut(), 0);
+        let (mut buffer, mut data, mut kept) = (null_mut(), null_mut(), 0);
         // SAFETY: places for the results, which are then that many bytes and their owner.
         let bytes = unsafe {
-            host_call!(context.host, parked_fetch(context.raw, self.held.raw, &mut buffer, &mut data, &mut lifetime))?;
+            host_call!(context.host, parked_fetch(context.raw, self.held.raw, &mut buffer, &mut data, &mut kept))?;
             context.tensor(buffer, data, Dtype::U8, &[self.bytes])
         };
-        Ok(Fetching { bytes, buffer, is_passing: lifetime == abi::MEMORY_SCRATCH })
+        Ok(Fetching { bytes, buffer, is_passing: kept == 0 })
     }
 }
 

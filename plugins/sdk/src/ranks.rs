@@ -86,10 +86,10 @@ impl Context {
         }
     }
 
-    pub fn layout(&self) -> abi::Layout {
+    pub fn layout(&self) -> abi::RanksLayout {
         // SAFETY: zeros are a valid layout, and its size is set.
         unsafe {
-            let mut layout = abi::Layout { size: size_of::<abi::Layout>(), ..std::mem::zeroed() };
+            let mut layout = abi::RanksLayout { size: size_of::<abi::RanksLayout>(), ..std::mem::zeroed() };
             host_call!(self.host, ranks_layout(self.raw, &mut layout)).expect("the core knows this size");
             layout
         }

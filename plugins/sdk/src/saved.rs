@@ -68,7 +68,7 @@ impl<'a> Saved<'a> {
         from.check_floats(name, to.shape()).and_then(|()| context.copy(from, to))
     }
 
-    /// Gives `kv` the rows of a store, and their number.
+    /// Gives `kv` the rows of a store, and their number. The state must be that which the current call was given.
     pub fn store(self, context: &Context, name: &str, kv: &mut Kv) -> Result<usize> {
         let Some(Value::Kv(saved)) = self.0.get(name) else { return Err(Self::wrong(name)) };
         // SAFETY: only the core makes such values for a plugin, and it keeps their stores during the call.

@@ -4,7 +4,7 @@ use crate::Wan;
 use crate::inputs::{self, POSITIVE, shaped};
 use crate::memory::{Layout, Memory};
 use crate::runner::{Runner, kept_channels};
-use crate::script::Prompts;
+use crate::script::{Prompt, Prompts};
 use crate::text::Conditioner;
 use crate::window::Rules;
 use rillet_sdk::{Context, Map, Object, Result, Saved, bail, ensure, error};
@@ -97,7 +97,8 @@ impl rillet_sdk::Cache for Cache {
         text.set(context, &self.model, &runner.network, &prompt)?;
         if memory.open {
             let begun = memory.window.pass().frames.len();
-            ensure!(begun == frames, State, "an append of {begun} frames did not finish; repeat that one");
+            let same_text = memory.prompt.as_ref().and_then(Prompt::text) == prompt.text();
+            ensure!(begun == frames && same_text, State, "an append of {begun} frames did not finish; repeat that one");
         } else {
             memory.follow_prompt(context, runner, &prompt, &text.text)?;
             memory.open_block(frames, cut);

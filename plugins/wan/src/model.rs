@@ -154,12 +154,12 @@ impl Wan {
         }
     }
 
-    pub fn adopt_plan(&self, context: &Context, work: Work) -> Plan {
-        let plan = self.fit.adopt(&self.needs(context, work));
+    pub fn adopt_plan(&self, context: &Context, work: Work) -> Result<Plan> {
+        let plan = self.fit.adopt(&self.needs(context, work))?;
         if plan.measures.release_encoders {
             self.text_encoder.release();
         }
-        plan
+        Ok(plan)
     }
 
     fn measures(&self, context: &Context) -> Measures {

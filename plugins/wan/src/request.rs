@@ -176,7 +176,7 @@ impl Request {
         let (pass, cached) =
             layout.as_ref().map_or((block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
         let plan = model
-            .adopt_plan(context, Work { grid, block, pass, cached, branches: 1 + usize::from(negative.is_some()) });
+            .adopt_plan(context, Work { grid, block, pass, cached, branches: 1 + usize::from(negative.is_some()) })?;
         let first_latent = image.map(|image| model.encode_first_picture(context, image, grid, fit)).transpose()?;
         let keep = |tensor: Option<&Tensor>| tensor.map(|tensor| context.keep(tensor, Dtype::F32)).transpose();
         Ok(Self {

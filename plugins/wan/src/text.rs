@@ -4,7 +4,7 @@ use crate::Wan;
 use crate::inputs::check_shape;
 use crate::network::{Config, Network, Text};
 use crate::script::{Prompt, Prompts};
-use rillet_sdk::{Context, ErrorKind, Map, Result, Saved, Task, Tensor};
+use rillet_sdk::{Context, ErrorKind, Job, Map, Result, Saved, Tensor};
 use std::sync::Arc;
 
 /// Cross-attention's keys and values, made again only when the prompt changes.
@@ -13,7 +13,7 @@ pub struct Conditioner {
     /// With its embeddings, so that a fork need not encode it again.
     prompt: Option<(Prompt, Tensor)>,
     /// A later prompt, and the work of encoding it.
-    upcoming: Option<(Prompt, Task<Tensor>)>,
+    upcoming: Option<(Prompt, Job<Tensor>)>,
 }
 
 impl Conditioner {
@@ -29,7 +29,7 @@ impl Conditioner {
             let encode = move |context: &Context| {
                 context.to_host(&model.text_encoder.encode(context, &text)?.1, context.dtype())
             };
-            self.upcoming = Some((prompt.clone(), Task::start(context, encode)?));
+            self.upcoming = Some((prompt.clone(), Job::start(context, encode)?));
         }
         Ok(())
     }
@@ -39,8 +39,8 @@ impl Conditioner {
             return Ok(());
         }
         let embeddings = match (prompt, &mut self.upcoming) {
-            (_, Some((upcoming, task))) if upcoming == prompt => {
-                let outcome = task.wait(context);
+            (_, Some((upcoming, job))) if upcoming == prompt => {
+                let outcome = job.wait(context);
                 self.upcoming.take_if(|_| !outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Cancelled));
                 outcome?
             }

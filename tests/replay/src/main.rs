@@ -65,7 +65,7 @@ impl Observer for Warnings {
 
 impl Case {
     fn load(&self, family: &str, mut options: Json) -> Result<Model> {
-        let (probe, mut runtime) = (rillet_rs::probe()?, self.runtime.clone());
+        let (probe, mut runtime) = (rillet_rs::probe_plugins()?, self.runtime.clone());
         (options["family"], options["precision"]) = (json!(family), json!(self.arguments.precision));
         self.settings.apply(&probe["runtime_options"], &mut runtime);
         self.settings.apply(&probe["families"][family]["load"], &mut options);

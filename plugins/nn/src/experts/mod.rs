@@ -192,7 +192,7 @@ impl Experts {
     /// As `add_into`. With `split_experts`, it also adds what the other replicas' experts make of these rows. `holdings` is the
     /// rows of each replica; none when all have the same.
     pub fn add_across(&self, context: &Context, routed: Routed, holdings: Option<&[usize]>, x: &Tensor) -> Result<()> {
-        let layout @ abi::Layout { replicas, .. } = context.layout();
+        let layout @ abi::RanksLayout { replicas, .. } = context.layout();
         if layout.split_experts == 0 || replicas.count == 1 {
             return self.add_into(context, routed, x);
         }

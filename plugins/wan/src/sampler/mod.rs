@@ -202,7 +202,11 @@ impl rillet_sdk::Sampler for Sampler {
             bail!(State, "a cache can be forked only between blocks");
         }
         self.close_block(context)?;
-        let memory = self.branches[index].memory.as_ref().expect("counted above").fork_for_all(context, index)?;
+        let mut memory = self.branches[index].memory.as_ref().expect("counted above").fork_for_all(context, index)?;
+        // Here the negative branch follows the positive prompt, but an append goes on under the cache's own.
+        if let Some((_, negative)) = self.request.guidance.as_ref().filter(|_| index > 0 && memory.prompt.is_some()) {
+            memory.prompt = Some(negative.clone());
+        }
         Ok(Box::new(Cache::holding(&self.model, memory)))
     }
 }

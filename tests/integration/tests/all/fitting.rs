@@ -11,6 +11,7 @@ on_each_device!(
     bagel_keeps_its_plan,
     samplers_on_two_threads_share_streamed_layers,
     tiles_give_the_whole_picture,
+    an_absurd_request_changes_no_later_one,
 );
 
 const LAYERS: usize = 32;
@@ -79,6 +80,15 @@ fn streamed_layers_give_the_same_bits(device: Device) {
         });
         assert!(kept == streamed, "{name}");
     }
+}
+
+fn an_absurd_request_changes_no_later_one(device: Device) {
+    let (folder, runtime) = (deep_wan(), device.runtime(json!({"memory_budget": 1u64 << 32})));
+    let model = runtime.load(folder.path(), &json!({"parts": []})).unwrap();
+    let absurd = model.sampler("stream", &small_stream(json!({"prompt": "a", "width": 16384, "height": 16384})));
+    assert_mentions(&refusal(absurd, abi::ERROR_OUT_OF_MEMORY), &["KV cache and activations", "4294967296"]);
+    streamed(&model, json!({"prompt": "a"}), 1);
+    assert_eq!(counter(&runtime, "streamed_layer_bytes"), 0);
 }
 
 fn assert_keeps_plan(device: Device, folder: &Path, settings: Json, run: fn(&Model) -> (Json, Tensor)) {

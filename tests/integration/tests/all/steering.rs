@@ -11,8 +11,10 @@ on_each_device!(
     an_update_equals_the_same_script,
     a_seed_decides_the_bits_on_any_thread,
     a_cancelled_step_can_be_taken_again,
-    a_reset_keeps_the_latest_prompt,
+    a_reset_keeps_the_latest_prompt_and_no_cancel,
     a_forked_cache_goes_on_as_its_sampler,
+    threads_start_from_one_cache_at_once,
+    a_negative_cache_goes_on_under_its_own_prompt,
     positions_have_no_limit,
     a_picture_in_bytes_is_fitted,
 );
@@ -102,12 +104,13 @@ fn a_cancelled_step_can_be_taken_again(device: Device) {
     assert_eq!(Tensor::join(&results), streamed(&model, settings, 6));
 }
 
-fn a_reset_keeps_the_latest_prompt(device: Device) {
+fn a_reset_keeps_the_latest_prompt_and_no_cancel(device: Device) {
     let model = device.load("longlive2-tiny");
     let mut sampler = model.sampler("stream", &small_stream(json!({"prompt": "a"}))).unwrap();
     blocks(&mut sampler, 4);
     sampler.update(&options(json!({"prompt": "b", "cut": true}))).unwrap();
     sampler.step().unwrap();
+    sampler.canceller().cancel();
     sampler.reset().unwrap();
     assert_eq!(blocks(&mut sampler, 4), streamed(&model, json!({"prompt": "b"}), 4));
 }
@@ -136,6 +139,37 @@ fn a_forked_cache_goes_on_as_its_sampler(device: Device) {
             model.sampler("stream", &small_stream(json!({"prompt": "a"})).with_cache("cache", cache).unwrap()).unwrap();
         assert_eq!(blocks(&mut resumed, 3), expected);
     }
+}
+
+fn threads_start_from_one_cache_at_once(device: Device) {
+    let model = device.load("longlive2-tiny");
+    let mut sampler = model.sampler("stream", &small_stream(json!({"prompt": "a"}))).unwrap();
+    blocks(&mut sampler, 1);
+    let (cache, expected) = (sampler.fork_cache("cache").unwrap(), blocks(&mut sampler, 1));
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            let (model, expected) = (&model, &expected);
+            let request = small_stream(json!({"prompt": "a"})).with_cache("cache", &cache).unwrap();
+            scope.spawn(move || {
+                let mut samplers = [(); 8].map(|()| model.sampler("stream", &request).unwrap());
+                assert_eq!(blocks(&mut samplers[7], 1), *expected);
+            });
+        }
+    });
+}
+
+fn a_negative_cache_goes_on_under_its_own_prompt(device: Device) {
+    let request = || small_stream(json!({"prompt": "a", "negative_prompt": "b", "guidance_scale": 3}));
+    let model = device.load("longlive2-tiny");
+    let mut sampler = model.sampler("stream", &request()).unwrap();
+    blocks(&mut sampler, 1);
+    let caches = ["cache", "negative_cache"].map(|name| (name, sampler.fork_cache(name).unwrap()));
+    let (second, third) = (blocks(&mut sampler, 1), blocks(&mut sampler, 1));
+    let resumed = caches.into_iter().fold(request(), |request, (name, mut cache)| {
+        cache.append(&options(json!({})).with_tensor("latents", second.clone()).unwrap()).unwrap();
+        request.with_cache(name, &cache).unwrap()
+    });
+    assert_eq!(blocks(&mut model.sampler("stream", &resumed).unwrap(), 1), third);
 }
 
 /// Attention sees only differences of position.

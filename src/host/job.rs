@@ -14,13 +14,13 @@ use std::time::Duration;
 /// How often a wait looks for a request to cancel.
 const POLL: Duration = Duration::from_millis(5);
 
-struct Task {
+struct Job {
     outcome: Receiver<Result<()>>,
     cancel: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Drop for Task {
+impl Drop for Job {
     fn drop(&mut self) {
         self.cancel.store(true, Ordering::Relaxed);
         let _ = self.thread.take().map(JoinHandle::join);
@@ -31,13 +31,13 @@ pub unsafe extern "C" fn start(
     context: *mut abi::Context,
     body: unsafe extern "C" fn(*mut c_void, *mut abi::Context) -> *mut abi::Error,
     user: *mut c_void,
-    task: *mut *mut abi::Task,
+    job: *mut *mut abi::Job,
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header, and has agreed that `body` runs on another thread.
     unsafe {
         with_context(context, |context| {
-            let (task, own, user) = (
-                ffi::output(task, "task")?,
+            let (job, own, user) = (
+                ffi::output(job, "job")?,
                 Context::new(&context.runtime, context.precision, context.model)?,
                 user as usize,
             );
@@ -48,32 +48,32 @@ pub unsafe extern "C" fn start(
                 take_error(body(user as _, own.as_abi())).and_then(|()| own.queue.wait())
             };
             let thread = std::thread::Builder::new()
-                .name("rillet-task".into())
+                .name("rillet-job".into())
                 .spawn(move || drop(sender.send(catch_panic(work))));
             let thread = thread.map_err(|error| error!(OutOfMemory, "cannot start a thread: {error}"))?;
-            task.write(give(Task { outcome, cancel, thread: Some(thread) }));
+            job.write(give(Job { outcome, cancel, thread: Some(thread) }));
             Ok(())
         })
     }
 }
 
-pub unsafe extern "C" fn wait(context: *mut abi::Context, task: *mut abi::Task) -> *mut abi::Error {
+pub unsafe extern "C" fn wait(context: *mut abi::Context, job: *mut abi::Job) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
-            let task = ffi::reference(task.cast::<Task>(), "the task")?;
+            let job = ffi::reference(job.cast::<Job>(), "the job")?;
             loop {
-                match task.outcome.recv_timeout(POLL) {
+                match job.outcome.recv_timeout(POLL) {
                     Ok(outcome) => return outcome,
                     Err(RecvTimeoutError::Timeout) => context.check_cancelled()?,
-                    Err(RecvTimeoutError::Disconnected) => return Err(error!(State, "the task has been waited for")),
+                    Err(RecvTimeoutError::Disconnected) => return Err(error!(State, "the job has been waited for")),
                 }
             }
         })
     }
 }
 
-pub unsafe extern "C" fn release(task: *mut abi::Task) {
+pub unsafe extern "C" fn release(job: *mut abi::Job) {
     // SAFETY: `start` made it.
-    unsafe { super::release::<Task, _>(task) }
+    unsafe { super::release::<Job, _>(job) }
 }
