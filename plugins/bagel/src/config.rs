@@ -1,7 +1,7 @@
 //! The three config files.
 
 use crate::rope::Rope;
-use rillet_nn::autoencoder::LatentSpace;
+use rillet_nn::stills::LatentSpace;
 use rillet_nn::{Chooser, GATED_RUN, Section, SiglipConfig, SplitHeads, read_config};
 use rillet_sdk::abi::Divisible;
 use rillet_sdk::{Result, Source, ensure, error};

@@ -1,7 +1,7 @@
 //! The decoder, as the API sees it. Pictures do not depend on one another, so it has no state.
 
 use crate::{Bagel, vae};
-use rillet_nn::autoencoder::LatentSpace;
+use rillet_nn::stills::{LatentSpace, decode_each};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Tensor};
 use std::sync::Arc;
 
@@ -37,8 +37,6 @@ impl rillet_sdk::Decoder for Decoder {
     }
 
     fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
-        (0..latents.shape()[0]).try_for_each(|index| {
-            context.copy(&self.network.decode(context, &latents.at(0, index))?, &pictures.at(0, index))
-        })
+        decode_each(context, latents, pictures, |latent| self.network.decode(context, latent))
     }
 }

@@ -1,10 +1,10 @@
 //! The pass that gives velocities: a block for each branch of each request.
 
 use crate::Bagel;
-use crate::items::embed;
 use crate::latent::{Generation, Grid};
 use crate::memory::Memory;
 use crate::pass::{Block, Run, arrange};
+use crate::prefill::embed;
 use crate::trunk::{self, Understanding};
 use rillet_nn::distance;
 use rillet_nn::language::{Dealt, Keys, Pass};

@@ -12,6 +12,7 @@ mod memory;
 mod model;
 mod painter;
 mod pass;
+mod prefill;
 mod rope;
 mod sampler;
 mod schedule;

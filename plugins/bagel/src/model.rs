@@ -8,7 +8,7 @@ use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
 use rillet_nn::{AnyPart, Checkpoint, Fit, Measures, Needs, Plan, Shared, bytes_of};
-use rillet_sdk::{Context, Map, Result, Source, ensure, error, unknown_name};
+use rillet_sdk::{Context, Map, Result, Source, ensure, unknown_name};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -47,20 +47,14 @@ pub struct Work {
     pub branches: usize,
 }
 
-fn open_file(source: &Source, path: Option<&str>, usual: &[&str]) -> Result<Arc<Checkpoint>> {
-    let path = path.or_else(|| usual.iter().find_map(|name| source.find(name)));
-    let path = path.ok_or_else(|| error!(NotFound, "the model's folder has no {}", usual.join(" or ")))?;
-    Checkpoint::new(source.weights(path)?, &[], &[]).map(Arc::new)
-}
-
 impl Bagel {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
-        let (config, main) = (Config::read(source)?, open_file(source, options.text("weights"), &NETWORKS));
+        let (config, main) = (Config::read(source)?, Checkpoint::find(source, options.text("weights"), &NETWORKS));
         let main = main.and_then(|main| main.adapted(context, source, options));
         context.arrange(config.divisible())?;
         let canvas = main.clone().and_then(|main| Canvas::read(&main, &config));
         let vae = config.latent().and_then(|latent| {
-            let file = open_file(source, None, &[VAE])?;
+            let file = Checkpoint::find(source, None, &[VAE])?;
             ensure!(latent.downsample == vae::DOWNSAMPLE, Unsupported, "config.json is for another VAE than FLUX's");
             Ok(file)
         });

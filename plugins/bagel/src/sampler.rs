@@ -3,9 +3,10 @@
 use crate::Bagel;
 use crate::branches::Branches;
 use crate::cache::Cache;
-use crate::items::{Intake, Item, append_ids};
+use crate::items::{Intake, Item};
 use crate::model::Work;
 use crate::painter::Painter;
+use crate::prefill::append_ids;
 use crate::writer::Writer;
 use rillet_nn::Plan;
 use rillet_nn::language::TokenFeed;

@@ -3,15 +3,17 @@
 use crate::Bagel;
 use crate::sizes::{Sizes, Sizing};
 use rillet_nn::language::run_tokenizer;
-use rillet_nn::{Filter, Picture, given_or_normal};
+use rillet_nn::{Filter, Picture};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail};
 
 pub fn run(context: &Context, model: &Bagel, task: &str, options: &Map) -> Result<Map> {
+    let space = || model.config.latent().map(|latent| latent.space());
     match task {
         "tokenize" | "detokenize" => run_tokenizer(&model.vocabulary()?.tokenizer, task, options),
         "prepare_image" => prepare_image(context, model, options),
-        "encode_image" => encode_image(context, model, options),
-        _ => decode_latent(context, model, options.need("latent", Map::tensor)?),
+        "encode_image" => space()?
+            .encode_task(context, options, |pixels, noise| model.encoder(context)?.encode(context, pixels, noise)),
+        _ => space()?.decode_task(context, options, |latent| model.decoder(context)?.decode(context, latent)),
     }
 }
 
@@ -31,18 +33,4 @@ fn prepare_image(context: &Context, model: &Bagel, options: &Map) -> Result<Map>
         .with("vit_pixels", vit.floats().permute(&[2, 0, 1]))
         .with("vae_rgb", bytes(vae))
         .with("vit_rgb", bytes(vit)))
-}
-
-fn encode_image(context: &Context, model: &Bagel, options: &Map) -> Result<Map> {
-    let pixels = options.need("pixels", Map::tensor)?;
-    let shape = model.config.latent()?.space().shape_for(pixels)?;
-    let noise = given_or_normal(context, options.tensor("noise"), options.need("seed", Map::int)?, 0, &shape)?;
-    Ok(Map::new().with("latent", model.encoder(context)?.encode(context, &pixels.permute(&[1, 2, 0]), &noise)?))
-}
-
-fn decode_latent(context: &Context, model: &Bagel, latent: &Tensor) -> Result<Map> {
-    model.config.latent()?.space().check_latent("latent", latent)?;
-    let pixels = model.decoder(context)?.decode(context, latent)?;
-    context.check_finite(&pixels, c"the decoded picture")?;
-    Ok(Map::new().with("pixels", context.to_host(&pixels.permute(&[2, 0, 1]), Dtype::F32)?))
 }

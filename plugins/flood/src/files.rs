@@ -11,14 +11,9 @@ const ENCODER: &str = "${dirs.deps}/t5_umt5-xxl-enc-bf16/models_t5_umt5-xxl-enc-
 const TOKENIZER_FOLDER: &str = "${dirs.deps}/t5_umt5-xxl-enc-bf16/google/umt5-xxl";
 const AVERAGES: &str = "ema_state/shadow_params/";
 
-fn beside(path: &str, name: &str) -> String {
-    Path::new(path).with_file_name(name).to_string_lossy().into_owned()
-}
-
 /// The config that the options lead to, else that of the released checkpoint, else any that follows a path.
 pub fn find_config(source: &Source, options: &Map) -> Option<String> {
-    let own =
-        options.text("weights").map(|weights| beside(weights, "config.yaml")).filter(|path| source.text(path).is_ok());
+    let own = options.text("weights").and_then(|weights| source.settings_beside(weights, "config.yaml"));
     let listed = || source.files.iter().map(String::as_str).filter(|file| Path::new(file).ends_with("config.yaml"));
     let naming = |class: &str| listed().find(|file| source.text(file).is_ok_and(|text| text.contains(class)));
     let usual = || source.find(RELEASED).or_else(|| naming("DiffForcingPosition")).or_else(|| naming("DiffForcing"));
@@ -71,7 +66,10 @@ fn parameters(layers: usize) -> Vec<String> {
 
 /// Its parameters are the averaged ones, if the file has those.
 pub fn open_network(source: &Source, options: &Map, config_path: &str, config: &Config) -> Result<Checkpoint> {
-    let path = options.text("weights").map_or_else(|| beside(config_path, "model.ckpt"), str::to_owned);
+    let path = options.text("weights").map_or_else(
+        || Path::new(config_path).with_file_name("model.ckpt").to_string_lossy().into_owned(),
+        str::to_owned,
+    );
     let mut checkpoint = Checkpoint::new(source.weights(&path)?, &[&["state_dict"]], &["model."])?;
     let layers = checkpoint.count_layers("blocks.");
     ensure!(layers == config.layers, BadFile, "{path} has {layers} blocks, but {config_path} says {}", config.layers);
@@ -121,7 +119,6 @@ pub fn open_text_encoder(
         _ => fault,
     })?;
     let encoder = Umt5::open(weights, tokenizer, config.most_tokens)?;
-    let (gives, takes) = (encoder.width, config.text_width);
-    ensure!(gives == takes, BadFile, "{path} gives text of width {gives}, but {config_path} takes {takes}");
+    encoder.check_width(config.text_width, config_path)?;
     Ok(Surveyed { bytes: encoder.survey(context)?.bytes, file: encoder, path })
 }

@@ -3,9 +3,11 @@
 mod batch;
 mod config;
 mod files;
+mod held_texts;
 mod inputs;
 mod model;
 mod network;
+mod noise;
 mod pass;
 mod path;
 mod path_file;
@@ -17,7 +19,6 @@ mod snapshot;
 mod steering;
 mod tasks;
 mod text;
-mod texts;
 mod window;
 mod workspace;
 

@@ -1,14 +1,15 @@
 //! A stream: one character.
 
 use crate::batch::{Finished, Runner};
+use crate::held_texts::Texts;
 use crate::model::Flood;
 use crate::network::Network;
+use crate::noise::Noise;
 use crate::pass::{Member, Null};
 use crate::skeleton::{Placement, Skeleton};
 use crate::snapshot::{Snapshot, State};
-use crate::steering::{Noise, Steering};
+use crate::steering::Steering;
 use crate::text::{Features, Prompt, Text};
-use crate::texts::Texts;
 use crate::window::{ACTIVE, Frame, Root, SIZES, Window};
 use rillet_sdk::{
     Context, Dtype, Map, Object, Result, Saved, Step, Tensor, Value, cache_option, ensure, error, plain, unknown_name,

@@ -1,11 +1,12 @@
 //! A stream's state, and a copy of it to return to.
 
+use crate::held_texts::Texts;
 use crate::model::Flood;
 use crate::network::Network;
+use crate::noise::Noise;
 use crate::skeleton::Placement;
-use crate::steering::{Noise, Steering};
+use crate::steering::Steering;
 use crate::text::{Features, Prompt};
-use crate::texts::Texts;
 use crate::window::Window;
 use rillet_sdk::{Cache, Context, Dtype, Map, Object, Result, Saved, Tensor, bail, error, plain};
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! `config.json` and `generation_config.json`.
 
-use rillet_nn::autoencoder::LatentSpace;
+use rillet_nn::stills::LatentSpace;
 use rillet_nn::{Bits, Mixture, Section, SiglipConfig, SplitHeads, read_config};
 use rillet_sdk::abi::Divisible;
 use rillet_sdk::{Map, Result, Source, Span, ensure, error};

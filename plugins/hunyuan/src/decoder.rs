@@ -1,6 +1,7 @@
 //! The decoder, as the API sees it. Pictures do not depend on one another, so it has no state.
 
 use crate::{Hunyuan, tiles};
+use rillet_nn::stills::decode_each;
 use rillet_sdk::{Context, Group, Map, Object, Result, Saved, Tensor};
 use std::sync::Arc;
 
@@ -60,11 +61,6 @@ impl rillet_sdk::Decoder for Decoder {
     }
 
     fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
-        (0..latents.shape()[0]).try_for_each(|index| {
-            context.copy(
-                &decode(context, &self.model, &latents.at(0, index), self.tiled, self.ranks)?,
-                &pictures.at(0, index),
-            )
-        })
+        decode_each(context, latents, pictures, |latent| decode(context, &self.model, latent, self.tiled, self.ranks))
     }
 }

@@ -10,7 +10,7 @@ use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
 use rillet_nn::{AnyPart, Bits, Checkpoint, Shared};
-use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail, error};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail};
 use std::sync::Arc;
 
 const NETWORKS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
@@ -40,16 +40,12 @@ fn expert_bits(context: &Context, options: &Map) -> Result<(usize, Bits)> {
     }
 }
 
-fn open_checkpoint(context: &Context, source: &Source, options: &Map) -> Result<Arc<Checkpoint>> {
-    let path = options.text("weights").or_else(|| NETWORKS.iter().find_map(|name| source.find(name)));
-    let path = path.ok_or_else(|| error!(NotFound, "the model's folder has no {}", NETWORKS.join(" or ")))?;
-    Checkpoint::new(source.weights(path)?, &[], &[])?.adapted(context, source, options)
-}
-
 impl Hunyuan {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
         let (bit_count, bits) = expert_bits(context, options)?;
-        let (config, file) = (Arc::new(Config::read(source, bits)?), open_checkpoint(context, source, options));
+        let (config, file) =
+            (Arc::new(Config::read(source, bits)?), Checkpoint::find(source, options.text("weights"), &NETWORKS));
+        let file = file.and_then(|file| file.adapted(context, source, options));
         context.arrange(config.divisible())?;
         let stored = file
             .clone()

@@ -56,7 +56,7 @@ pub struct Painter {
     reused: Vec<i64>,
 }
 
-/// How many rows of the sequence a request with these options has.
+/// How many guidance branches a request with these options has.
 pub fn branches(model: &Hunyuan, options: &Map) -> Result<usize> {
     Ok(1 + usize::from(options.need("guidance_scale", Map::float)? > 1.0 && !model.config.distilled))
 }

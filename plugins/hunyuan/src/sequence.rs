@@ -181,7 +181,7 @@ impl<'a> Sequence<'a> {
         }
     }
 
-    /// The labels of the row that guidance compares with.
+    /// The labels of the branch that guidance compares with.
     pub fn unconditional(&self) -> Vec<u64> {
         let mut labels = self.labels.clone();
         self.conditions.iter().for_each(|rows| labels[rows.clone()].fill(self.vocabulary.unconditional.into()));

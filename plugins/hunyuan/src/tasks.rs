@@ -4,7 +4,6 @@ use crate::conversation::Conversation;
 use crate::reference::Reference;
 use crate::sequence::Sequence;
 use crate::{Hunyuan, decoder, painter};
-use rillet_nn::given_or_normal;
 use rillet_nn::language::{run_tokenizer, token_of};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
 
@@ -30,29 +29,13 @@ pub fn run(context: &Context, model: &Hunyuan, task: &str, options: &Map) -> Res
             context.check_finite(&rows, c"the vision encoder's output")?;
             Ok(Map::new().with("embedding", context.to_host(&rows, Dtype::F32)?))
         }
-        "encode_image" => {
-            let pixels = options.need("pixels", Map::tensor)?;
-            let noise = given_or_normal(
-                context,
-                options.tensor("noise"),
-                options.need("seed", Map::int)?,
-                0,
-                &config.vae.space.shape_for(pixels)?,
-            )?;
-            Ok(Map::new()
-                .with("latent", model.encoder.get(context)?.encode(context, &pixels.permute(&[1, 2, 0]), &noise)?))
-        }
-        _ => {
-            let latent = options.need("latent", Map::tensor)?;
-            config.vae.space.check_latent("latent", latent)?;
-            let pixels = context.stage(
-                &decoder::decode(context, model, latent, options.flag("tiled"), Some(context.layout().all))?
-                    .permute(&[2, 0, 1]),
-                Dtype::F32,
-            )?;
-            context.check_finite(&pixels, c"the decoded picture")?;
-            Ok(Map::new().with("pixels", context.to_host(&pixels, Dtype::F32)?))
-        }
+        "encode_image" => config
+            .vae
+            .space
+            .encode_task(context, options, |pixels, noise| model.encoder.get(context)?.encode(context, pixels, noise)),
+        _ => config.vae.space.decode_task(context, options, |latent| {
+            decoder::decode(context, model, latent, options.flag("tiled"), Some(context.layout().all))
+        }),
     }
 }
 

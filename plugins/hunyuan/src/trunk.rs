@@ -1,4 +1,4 @@
-//! The decoder: attention and a mixture of experts in each layer, for text and pictures alike.
+//! The transformer: attention and a mixture of experts in each layer, for text and pictures alike.
 
 use crate::config::Config;
 use crate::sequence::Position;

@@ -2,7 +2,7 @@
 //! `[T, H, W, C]`.
 
 use crate::{Conv, GroupNorm, Joined, Linear, Loader, PixelAttention};
-use rillet_sdk::{Context, Dtype, Result, Tensor, bail};
+use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 const EPSILON: f32 = 1e-6;
 
@@ -134,45 +134,4 @@ pub fn sample_latent(
         draws.map(|((mean, log_variance), noise)| latent(*mean, *log_variance, noise)).collect(),
         noise.shape(),
     ))
-}
-
-/// The size of a VAE's latents.
-#[derive(Clone, Copy)]
-pub struct LatentSpace {
-    pub channels: usize,
-    /// Pixels to a point, on each side.
-    pub downsample: usize,
-}
-
-impl LatentSpace {
-    /// The number, the height and the width of the pictures that a decoder is given.
-    pub fn measure(self, latents: &Tensor) -> Result<[usize; 3]> {
-        match *latents.shape() {
-            [count @ (1..), channels, height @ (1..), width @ (1..)] if channels == self.channels => {
-                Ok([count, height * self.downsample, width * self.downsample])
-            }
-            _ => bail!(InvalidArgument, "the latents are {latents:?}; they must be [count, {}, H, W]", self.channels),
-        }
-    }
-
-    /// For one picture's, which a caller gave under this name.
-    pub fn check_latent(self, name: &str, latent: &Tensor) -> Result<()> {
-        let side = |axis: usize| latent.shape().get(axis).map_or(1, |side| (*side).max(1));
-        latent.check_floats(name, &[self.channels, side(1), side(2)])
-    }
-
-    /// That of the latent of a caller's `pixels`.
-    pub fn shape_for(self, pixels: &Tensor) -> Result<[usize; 3]> {
-        match (pixels.shape(), self.downsample) {
-            (&[3, height @ (1..), width @ (1..)], unit)
-                if height % unit == 0 && width % unit == 0 && pixels.dtype().is_float() =>
-            {
-                Ok([self.channels, height / unit, width / unit])
-            }
-            (_, unit) => bail!(
-                InvalidArgument,
-                "`pixels` is {pixels:?}; it must be floats of [3, height, width], in multiples of {unit}"
-            ),
-        }
-    }
 }

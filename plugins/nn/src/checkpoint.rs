@@ -1,14 +1,8 @@
-//! Reading a network's tensors by name, so that a constructor reads like its checkpoint.
+//! A network's tensors within a weight file: their plain names, and the adapters that go with them.
 
-use crate::lora::check_fit;
-use crate::{Lora, Stock};
-use rillet_sdk::{
-    Adapter, Context, Dtype, Map, Result, Source, Tensor, WeightFile, WeightRequest, bail, ensure, error, part_shape,
-    same_shape,
-};
-use std::cell::RefCell;
+use crate::Lora;
+use rillet_sdk::{Adapter, Context, Map, Result, Source, WeightFile, bail, error};
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
 use std::sync::Arc;
 
 /// What training code wraps around a module's name.
@@ -26,23 +20,20 @@ pub struct Checkpoint {
     names: BTreeMap<String, String>,
     alias: Option<Alias>,
     /// The stored names that a packed file has only in other forms.
-    packed: BTreeSet<String>,
+    pub(crate) packed: BTreeSet<String>,
     pub adapters: Vec<Lora>,
     /// Another name by which adapters may know a tensor.
     pub adapter_alias: Option<fn(&str) -> String>,
 }
 
-/// What a constructor asked for.
-#[derive(Default)]
-pub struct Survey {
-    /// What the tensors take once loaded.
-    pub bytes: usize,
-    /// What each layer that can be streamed takes of that.
-    pub layers: Vec<usize>,
-    pub names: BTreeSet<String>,
-}
-
 impl Checkpoint {
+    /// The file that the user has `given`, else the first of the `usual` ones that the folder has.
+    pub fn find(source: &Source, given: Option<&str>, usual: &[&str]) -> Result<Arc<Self>> {
+        let path = given.or_else(|| usual.iter().find_map(|name| source.find(name)));
+        let path = path.ok_or_else(|| error!(NotFound, "the model's folder has no {}", usual.join(" or ")))?;
+        Self::new(source.weights(path)?, &[], &[]).map(Arc::new)
+    }
+
     /// At each of `levels`, descends into the first key that is there. Wrappers, and then each of `prefixes`, are taken
     /// off the names.
     pub fn new(file: WeightFile, levels: &[&[&str]], prefixes: &[&str]) -> Result<Self> {
@@ -89,7 +80,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn plain(&self, name: &str) -> String {
+    pub(crate) fn plain(&self, name: &str) -> String {
         self.alias.as_ref().map_or_else(|| name.to_owned(), |alias| alias(name))
     }
 
@@ -157,182 +148,11 @@ impl Checkpoint {
         self.names().filter_map(number).max().map_or(0, |last| usize::from(last) + 1)
     }
 
-    /// Runs a constructor without reading anything, to check every name and shape.
-    pub fn survey<T>(&self, context: &Context, build: impl FnOnce(&Loader) -> Result<T>) -> Result<Survey> {
-        let survey = RefCell::default();
-        build(&Loader { context, checkpoint: self, prefix: String::new(), survey: Some(&survey), stock: None })?;
-        Ok(survey.take())
-    }
-
-    pub fn loader<'a>(&'a self, context: &'a Context) -> Loader<'a> {
-        Loader { context, checkpoint: self, prefix: String::new(), survey: None, stock: None }
-    }
-
     /// Warns of tensors that are not `used`, and that `expected` does not excuse.
     pub fn report_unused(&self, context: &Context, used: &BTreeSet<String>, expected: impl Fn(&str) -> bool) {
         let unused: Vec<_> = self.names().filter(|name| !used.contains(*name) && !expected(name)).collect();
         if let Some(first) = unused.first() {
             context.warn(&format!("{}: {} tensors are not used, such as `{first}`", self.file.path, unused.len()));
         }
-    }
-}
-
-/// A checkpoint, seen from within one module.
-#[derive(Clone)]
-pub struct Loader<'a> {
-    pub context: &'a Context,
-    pub checkpoint: &'a Checkpoint,
-    prefix: String,
-    survey: Option<&'a RefCell<Survey>>,
-    pub stock: Option<&'a Stock<'a>>,
-}
-
-impl Loader<'_> {
-    #[must_use]
-    pub fn at(&self, module: impl Display) -> Self {
-        Self { prefix: format!("{}{module}.", self.prefix), ..self.clone() }
-    }
-
-    /// Reads a tensor. In a survey the result is an empty stand-in, so pass it through `prepare` before any use.
-    pub fn read(&self, request: WeightRequest) -> Result<Tensor> {
-        if request.rows.is_some() {
-            return self.fetch(request, None);
-        }
-        self.shelved(&[request.name], |_| self.fetch(request, None))
-    }
-
-    pub(crate) fn full_name(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
-    }
-
-    pub fn is_survey(&self) -> bool {
-        self.survey.is_some()
-    }
-
-    /// Checks a tensor's shape, and gives its name in the file and its adapters.
-    pub(crate) fn locate(&self, request: &WeightRequest) -> Result<(&str, Vec<Adapter<'_>>)> {
-        let (checkpoint, name) = (self.checkpoint, self.full_name(request.name));
-        let (stored, plain) = (checkpoint.stored_name(&name)?, checkpoint.plain(&name));
-        let (path, (shape, _)) = (&checkpoint.file.path, &checkpoint.file.tensors[stored]);
-        ensure!(
-            same_shape(shape, request.shape),
-            BadFile,
-            "{path}: `{plain}` has the shape {shape:?}, not {:?}",
-            request.shape
-        );
-        let adapters = checkpoint.adapters_of(&name);
-        adapters.iter().try_for_each(|adapter| check_fit(adapter, request.shape)).map(|()| (stored, adapters))
-    }
-
-    /// `kept_bytes` is what a survey counts, if the tensor will be converted.
-    pub(crate) fn fetch(&self, request: WeightRequest, kept_bytes: Option<usize>) -> Result<Tensor> {
-        let (context, file, name) = (self.context, &self.checkpoint.file, self.full_name(request.name));
-        if let Some(given) = self.stock.map(|stock| stock.replacement(context, &name, &request)).transpose()?.flatten()
-        {
-            return Ok(given);
-        }
-        let ((stored, adapters), path) = (self.locate(&request)?, &file.path);
-        if !self.is_survey() {
-            return file.read(context, &WeightRequest { name: stored, adapters: &adapters, ..request });
-        }
-        ensure!(
-            !self.checkpoint.packed.contains(stored),
-            InvalidArgument,
-            "{path}: `{stored}` was packed with another precision, quantisation or adapter; pack the original model again"
-        );
-        let dtype = file.tensors[stored].1.filter(|dtype| dtype.is_float());
-        let dtype = dtype.ok_or_else(|| {
-            error!(
-                Unsupported,
-                "{path}: `{}` is not stored as floats; use a file in BF16, F16, F32, FP8 or GGUF",
-                self.checkpoint.plain(&name)
-            )
-        })?;
-        let merged = if adapters.is_empty() { dtype } else { Dtype::F32 };
-        let loaded = request.dtype.unwrap_or(if context.is_cuda() { context.dtype() } else { merged });
-        let bytes = request.rows.map_or(Tensor::bytes_for(loaded, &part_shape(request.shape, request.part))?, |_| 0);
-        self.stand_in(request.name, kept_bytes.unwrap_or(bytes))
-    }
-
-    /// Counts a tensor in the survey.
-    pub(crate) fn stand_in(&self, name: &str, bytes: usize) -> Result<Tensor> {
-        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
-            let name = self.full_name(name);
-            survey.bytes += bytes;
-            survey.names.extend([self.checkpoint.plain(&name), name]);
-        }
-        Tensor::host_zeros(Dtype::F32, &[0])
-    }
-
-    /// Builds something of which only one part in `parts` will be kept.
-    pub(crate) fn discounted<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (before, built) = (self.surveyed_bytes(), build()?);
-        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
-            survey.bytes = before + (survey.bytes - before).div_ceil(parts);
-        }
-        Ok(built)
-    }
-
-    fn surveyed_bytes(&self) -> usize {
-        self.survey.map_or(0, |survey| survey.borrow().bytes)
-    }
-
-    /// As [`Self::discounted`], for a layer: one that is kept whole can be streamed.
-    pub(crate) fn counted_as_layer<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (before, built) = (self.surveyed_bytes(), self.discounted(parts, build)?);
-        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut).filter(|_| parts == 1) {
-            let kept = survey.bytes - before;
-            survey.layers.push(kept);
-        }
-        Ok(built)
-    }
-
-    /// The type that a tensor has in the file.
-    pub fn stored_dtype(&self, name: &str) -> Result<Option<Dtype>> {
-        Ok(self.checkpoint.file.tensors[self.checkpoint.stored_name(&self.full_name(name))?].1)
-    }
-
-    /// In the type that suits products on this device.
-    pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        self.read(WeightRequest { name, shape, ..Default::default() })
-    }
-
-    pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        self.read(WeightRequest { name, shape, dtype: Some(Dtype::F32), ..Default::default() })
-    }
-
-    /// A matrix that is in no file, in the activations' type.
-    pub fn constant(&self, shape @ [rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
-        let (context, entries) =
-            (self.context, (0..rows * columns).map(|index| entry(index / columns, index % columns)));
-        if let Some(survey) = self.survey {
-            survey.borrow_mut().bytes += Tensor::bytes_for(context.dtype(), &shape)?;
-            return Tensor::host_zeros(Dtype::F32, &[0]);
-        }
-        context.keep(&context.to_host(&Tensor::from_f32(entries.collect(), &shape), context.dtype())?, context.dtype())
-    }
-
-    /// Works on a tensor that was really read.
-    pub fn prepare(&self, tensor: Tensor, work: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        if self.survey.is_some() { Ok(tensor) } else { work(tensor) }
-    }
-
-    /// Builds `count` layers under `module`, reporting progress.
-    pub fn layers<T>(
-        &self,
-        stage: &str,
-        module: &str,
-        count: usize,
-        build: impl Fn(&Self) -> Result<T>,
-    ) -> Result<Vec<T>> {
-        let layer = |index: usize| {
-            let layer = build(&self.at(module).at(index))?;
-            self.progress(stage, index + 1, count).map(|()| layer)
-        };
-        (0..count).map(layer).collect()
-    }
-
-    pub fn progress(&self, stage: &str, done: usize, total: usize) -> Result<()> {
-        if self.survey.is_some() { Ok(()) } else { self.context.progress(stage, done, total) }
     }
 }

@@ -65,11 +65,10 @@ fn read_alpha(context: &Context, file: &WeightFile, name: &str) -> Result<f64> {
 
 /// PEFT keeps alpha beside the weights. Also gives the power of the rank that it is divided by.
 fn configured_alpha(source: &Source, path: &str) -> Result<(Option<f64>, f64)> {
-    let config = Path::new(path).with_file_name("adapter_config.json").to_string_lossy().into_owned();
     let by_peft = Path::new(path).file_stem().is_some_and(|stem| stem == "adapter_model");
-    if !by_peft || !(source.has(&config) || Path::new(&config).exists()) {
+    let Some(config) = by_peft.then(|| source.settings_beside(path, "adapter_config.json")).flatten() else {
         return Ok((None, 1.0));
-    }
+    };
     let json = source.json(&config)?;
     let patterned = json["alpha_pattern"].as_object().is_some_and(|pattern| !pattern.is_empty());
     ensure!(!patterned, Unsupported, "{config} has an `alpha_pattern`; merge this adapter with PEFT");

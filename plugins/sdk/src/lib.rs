@@ -5,7 +5,6 @@ mod backend;
 mod context;
 mod family;
 mod family_table;
-mod files;
 mod graphs;
 mod job;
 mod kv;
@@ -14,12 +13,14 @@ mod operations;
 mod parked;
 mod ranks;
 mod saved;
+mod source;
+mod tokenizer;
+mod weights;
 
 pub use backend::{AttentionBackend, Plan, backend_table};
 pub use context::{Context, Trace};
 pub use family::{Cache, Decoder, Family, Object, Sampler, Step};
 pub use family_table::family_table;
-pub use files::{Adapter, Source, Tokenizer, WeightFile, WeightRequest};
 pub use graphs::Graphs;
 pub use job::Job;
 pub use kv::{KeyTransform, Kv, KvAttention, KvRows, KvSequence, Queries};
@@ -30,6 +31,9 @@ pub use ranks::{Gathering, MakeQueries, Splitting};
 pub use rillet_abi as abi;
 pub use rillet_base::*;
 pub use saved::{Saved, numbers, plain};
+pub use source::Source;
+pub use tokenizer::Tokenizer;
+pub use weights::{Adapter, WeightFile, WeightRequest};
 
 /// Defines `rillet_plugin_entry`. Every entry that it leads to catches panics, which the core could not do for it.
 ///

@@ -1,8 +1,6 @@
 //! Preparing a first picture as the publishers do.
 
-use image::RgbImage;
-use image::imageops::{self, FilterType};
-use rillet_nn::Picture;
+use rillet_nn::{Filter, Picture};
 use rillet_sdk::{Context, Dtype, Result, Tensor, bail, ensure};
 
 /// How a picture is brought to the video's size.
@@ -49,30 +47,23 @@ pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], fit: Fit) ->
         );
         return Ok(image.split(0, 3));
     }
-    let picture = RgbImage::from_vec(width as u32, height as u32, Picture::read(context, image)?.bytes)
-        .expect("the size is its own");
-    let values =
-        fitted(&picture, size.map(|side| side as u32), fit).iter().map(|byte| f32::from(*byte) / 127.5 - 1.0).collect();
-    Ok(Tensor::from_f32(values, &[1, size[0], size[1], 3]).permute(&[0, 3, 1, 2]))
+    Ok(fitted(Picture::read(context, image)?, size, fit).floats().permute(&[2, 0, 1]).split(0, 3))
 }
 
-fn fitted(picture: &RgbImage, [height, width]: [u32; 2], fit: Fit) -> RgbImage {
+fn fitted(picture: Picture, size: [usize; 2], fit: Fit) -> Picture {
     if fit == Fit::Stretch {
-        return imageops::resize(picture, width, height, FilterType::Triangle);
+        return picture.resized(size, Filter::Triangle);
     }
     // Cropping first bounds the work for a picture of an extreme shape.
-    let scale = (f64::from(width) / f64::from(picture.width())).max(f64::from(height) / f64::from(picture.height()));
-    let [across, down] = [(width, picture.width()), (height, picture.height())]
-        .map(|(side, whole)| ((f64::from(side) / scale).round() as u32).clamp(1, whole));
-    let centre =
-        imageops::crop_imm(picture, (picture.width() - across) / 2, (picture.height() - down) / 2, across, down);
-    imageops::resize(&*centre, width, height, FilterType::Lanczos3)
+    let (axes, whole) = ([0, 1], picture.size);
+    let scale = axes.map(|axis| size[axis] as f64 / whole[axis] as f64).into_iter().fold(0.0, f64::max);
+    let kept = axes.map(|axis| ((size[axis] as f64 / scale).round() as usize).clamp(1, whole[axis]));
+    picture.cropped(axes.map(|axis| (whole[axis] - kept[axis]) / 2), kept).resized(size, Filter::Lanczos)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use image::Rgb;
 
     #[test]
     fn picks_a_size_of_the_pictures_shape() {
@@ -82,9 +73,10 @@ mod tests {
 
     #[test]
     fn covering_crops_the_sides_and_stretching_keeps_them() {
-        let picture = RgbImage::from_fn(300, 100, |x, _| Rgb([if (100..200).contains(&x) { 200 } else { 0 }; 3]));
-        assert_eq!(fitted(&picture, [32, 32], Fit::Cover).get_pixel(0, 0).0, [200; 3]);
-        let stretched = fitted(&picture, [32, 32], Fit::Stretch);
-        assert_eq!([stretched.get_pixel(0, 0).0[0], stretched.get_pixel(16, 0).0[0]], [0, 200]);
+        let bytes = (0..100 * 300).flat_map(|pixel| [if (100..200).contains(&(pixel % 300)) { 200 } else { 0 }; 3]);
+        let picture = Picture { bytes: bytes.collect(), size: [100, 300] };
+        assert_eq!(fitted(picture.clone(), [32, 32], Fit::Cover).bytes[..3], [200; 3]);
+        let stretched = fitted(picture, [32, 32], Fit::Stretch).bytes;
+        assert_eq!([stretched[0], stretched[3 * 16]], [0, 200]);
     }
 }

@@ -88,6 +88,13 @@ fn bucket(query: usize, key: usize) -> usize {
 }
 
 impl Umt5 {
+    /// `user` is the file of the network that is to take its text.
+    pub fn check_width(&self, takes: usize, user: &str) -> Result<()> {
+        let (path, gives) = (&self.checkpoint.file.path, self.width);
+        ensure!(gives == takes, BadFile, "{path} gives text of width {gives}, but {user} takes {takes}");
+        Ok(())
+    }
+
     /// Takes the tensor names of Wan, `transformers` or GGUF, and the sizes from the shapes.
     pub fn open(file: WeightFile, tokenizer: Tokenizer, most_tokens: usize) -> Result<Self> {
         let mut checkpoint = Checkpoint::new(file, &[], &["text_encoders.", "umt5xxl.", "transformer."])?;

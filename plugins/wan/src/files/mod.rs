@@ -1,5 +1,6 @@
 //! Finding a model's files in the Wan, LongLive and diffusers layouts, and checking that they belong together.
 
+mod defaults;
 mod names;
 mod network;
 mod places;
@@ -17,7 +18,6 @@ use places::{NETWORK, Role, STREAMING_FILES, TEXT_ENCODER, TOKENIZER, VAE_2_1, V
 use rillet_nn::Surveyed;
 use rillet_nn::umt5::Umt5;
 use rillet_sdk::{Context, Map, Result, Source, ensure};
-use std::path::Path;
 
 const USUAL_TEXT_LEN: usize = 512;
 /// Of the weight files in an unknown folder.
@@ -43,13 +43,6 @@ pub fn is_wan(source: &Source, options: &Map) -> bool {
         || (has_vae() && NETWORK.repackaged(source).into_iter().take(MOST_TRIED).any(holds_network))
 }
 
-/// A file beside `path`, if there is one.
-fn sibling(source: &Source, path: &str, name: &str) -> Option<String> {
-    let sibling = Path::new(path).with_file_name(name).to_string_lossy().into_owned();
-    let exists = if source.has(path) { source.has(&sibling) } else { Path::new(&sibling).exists() };
-    exists.then_some(sibling)
-}
-
 pub fn open_text_encoder(
     context: &Context,
     source: &Source,
@@ -61,13 +54,7 @@ pub fn open_text_encoder(
     let encoder =
         Umt5::open(source.weights(path)?, tokenizer, network.map_or(USUAL_TEXT_LEN, |file| file.config.text_len))?;
     if let Some(NetworkFile { checkpoint, config, .. }) = network {
-        let (gives, takes) = (encoder.width, config.text_width);
-        ensure!(
-            gives == takes,
-            BadFile,
-            "{path} gives text of width {gives}, but {} takes {takes}",
-            checkpoint.file.path
-        );
+        encoder.check_width(config.text_width, &checkpoint.file.path)?;
     }
     Ok(Surveyed { bytes: encoder.survey(context)?.bytes, file: encoder, path: path.to_owned() })
 }
@@ -78,7 +65,7 @@ fn vae_role(network: Option<&NetworkFile>) -> Role {
 
 fn open_vae(source: &Source, path: &str, network: Option<&NetworkFile>) -> Result<VaeFile> {
     let config =
-        sibling(source, path, "config.json").map(|config| source.json(&config)).transpose()?.unwrap_or_default();
+        source.settings_beside(path, "config.json").map(|config| source.json(&config)).transpose()?.unwrap_or_default();
     let numbers = |key: &str| serde_json::from_value::<Vec<f32>>(config[key].clone()).ok();
     let statistics = numbers("latents_mean").zip(numbers("latents_std")).map(|(mean, std)| Statistics { mean, std });
     let file = VaeFile::open(source.weights(path)?, statistics)?;

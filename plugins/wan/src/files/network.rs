@@ -1,16 +1,14 @@
 //! The network's file, its sizes and its adapters.
 
 use super::places::{LONGLIVE_1, NETWORK, STREAMING_FILES};
-use super::{Preset, USUAL_TEXT_LEN, names, sibling};
+use super::{Preset, USUAL_TEXT_LEN, names};
 use crate::network::{Config, Network, PATCH};
-use rillet_nn::{Checkpoint, Lora, Survey};
-use rillet_sdk::{Context, Map, Result, Source, ensure, error};
+use rillet_nn::{Checkpoint, Lora, Section, Survey};
+use rillet_sdk::{Context, Map, Result, Source, ensure};
 use serde_json::{Value as Json, json};
 use std::sync::Arc;
 
 const USUAL_HEAD_SIZE: usize = 128;
-/// Beyond any network, and small enough that products of sizes cannot overflow.
-const LARGEST_SIZE: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub struct NetworkFile {
@@ -100,7 +98,7 @@ fn guess_preset(source: &Source, path: &str, checkpoint: &Checkpoint, config: &C
 fn own_adapter(context: &Context, source: &Source, options: &Map, path: &str) -> Result<Option<Lora>> {
     let mut own = options.map("config_lora").cloned();
     if path.ends_with(LONGLIVE_1) && options.flag("released_lora") {
-        own = sibling(source, path, "lora.pt").map(|file| Map::new().with("file", file));
+        own = source.weights_beside(path, "lora.pt").map(|file| Map::new().with("file", file));
         if own.is_none() && options.get("lora").is_none() {
             context
                 .warn(&format!("{path} was released with a lora.pt that is not beside it; long videos will be poor"));
@@ -121,7 +119,7 @@ impl ConfigFile {
         let usual = ["transformer/config.json", "config.json"]
             .into_iter()
             .filter_map(|name| source.find(name).map(str::to_owned));
-        for path in sibling(source, weights, "config.json").into_iter().chain(usual) {
+        for path in source.settings_beside(weights, "config.json").into_iter().chain(usual) {
             let json = source.json(&path)?;
             if json.get("ffn_dim").is_some() {
                 return Ok(Self { path, json });
@@ -132,13 +130,10 @@ impl ConfigFile {
 
     /// The value of the first of these keys that is set.
     fn size(&self, keys: &[&str]) -> Result<Option<usize>> {
-        let Some((key, value)) = keys.iter().map(|key| (key, &self.json[key])).find(|(_, value)| !value.is_null())
-        else {
-            return Ok(None);
-        };
-        let size = value.as_u64().filter(|size| (1..=LARGEST_SIZE).contains(size));
-        size.map(|size| Some(size as usize))
-            .ok_or_else(|| error!(BadFile, "{}: `{key}` is {value}, which is not a size", self.path))
+        keys.iter()
+            .find(|key| !self.json[key].is_null())
+            .map(|key| Section(&self.path, &self.json).size(key))
+            .transpose()
     }
 
     fn switch(&self, key: &str) -> Option<bool> {

@@ -1,0 +1,81 @@
+//! How the latents and the pixels of still pictures pass to and from the caller.
+
+use crate::given_or_normal;
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail};
+
+/// The size of a VAE's latents.
+#[derive(Clone, Copy)]
+pub struct LatentSpace {
+    pub channels: usize,
+    /// Pixels to a point, on each side.
+    pub downsample: usize,
+}
+
+impl LatentSpace {
+    /// The number, the height and the width of the pictures that a decoder is given.
+    pub fn measure(self, latents: &Tensor) -> Result<[usize; 3]> {
+        match *latents.shape() {
+            [count @ (1..), channels, height @ (1..), width @ (1..)] if channels == self.channels => {
+                Ok([count, height * self.downsample, width * self.downsample])
+            }
+            _ => bail!(InvalidArgument, "the latents are {latents:?}; they must be [count, {}, H, W]", self.channels),
+        }
+    }
+
+    /// For one picture's, which a caller gave under this name.
+    pub fn check_latent(self, name: &str, latent: &Tensor) -> Result<()> {
+        let side = |axis: usize| latent.shape().get(axis).map_or(1, |side| (*side).max(1));
+        latent.check_floats(name, &[self.channels, side(1), side(2)])
+    }
+
+    /// That of the latent of a caller's `pixels`.
+    pub fn shape_for(self, pixels: &Tensor) -> Result<[usize; 3]> {
+        match (pixels.shape(), self.downsample) {
+            (&[3, height @ (1..), width @ (1..)], unit)
+                if height % unit == 0 && width % unit == 0 && pixels.dtype().is_float() =>
+            {
+                Ok([self.channels, height / unit, width / unit])
+            }
+            (_, unit) => bail!(
+                InvalidArgument,
+                "`pixels` is {pixels:?}; it must be floats of [3, height, width], in multiples of {unit}"
+            ),
+        }
+    }
+
+    /// The task `encode_image`. `encode` takes pixels `[H, W, 3]` and the noise.
+    pub fn encode_task(
+        self,
+        context: &Context,
+        options: &Map,
+        encode: impl FnOnce(&Tensor, &Tensor) -> Result<Tensor>,
+    ) -> Result<Map> {
+        let (pixels, seed) = (options.need("pixels", Map::tensor)?, options.need("seed", Map::int)?);
+        let noise = given_or_normal(context, options.tensor("noise"), seed, 0, &self.shape_for(pixels)?)?;
+        Ok(Map::new().with("latent", encode(&pixels.permute(&[1, 2, 0]), &noise)?))
+    }
+
+    /// The task `decode_latent`. `decode` gives pixels `[H, W, 3]`.
+    pub fn decode_task(
+        self,
+        context: &Context,
+        options: &Map,
+        decode: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Map> {
+        let latent = options.need("latent", Map::tensor)?;
+        self.check_latent("latent", latent)?;
+        let pixels = context.stage(&decode(latent)?.permute(&[2, 0, 1]), Dtype::F32)?;
+        context.check_finite(&pixels, c"the decoded picture")?;
+        Ok(Map::new().with("pixels", context.to_host(&pixels, Dtype::F32)?))
+    }
+}
+
+/// A decoder's push, for pictures that do not depend on one another.
+pub fn decode_each(
+    context: &Context,
+    latents: &Tensor,
+    pictures: &Tensor,
+    decode: impl Fn(&Tensor) -> Result<Tensor>,
+) -> Result<()> {
+    (0..latents.shape()[0]).try_for_each(|index| context.copy(&decode(&latents.at(0, index))?, &pictures.at(0, index)))
+}

@@ -1,0 +1,54 @@
+//! A `tokenizer.json`, as the core runs it.
+
+use crate::context::{Held, Host, host_call};
+use rillet_abi as abi;
+use rillet_base::Result;
+
+pub struct Tokenizer {
+    pub(crate) tokenizer: Held<abi::Tokenizer>,
+    pub(crate) host: Host,
+}
+
+impl Tokenizer {
+    /// A token's bytes, which may be part of a character.
+    pub fn decode(&self, id: u32) -> Result<Vec<u8>> {
+        let (mut bytes, mut count) = (Vec::new(), 32);
+        while count > bytes.len() {
+            bytes.resize(count, 0);
+            // SAFETY: room for that many bytes.
+            unsafe {
+                host_call!(
+                    self.host,
+                    tokenizer_decode(self.tokenizer.raw, id, bytes.as_mut_ptr(), bytes.len(), &mut count)
+                )
+            }?;
+        }
+        bytes.truncate(count);
+        Ok(bytes)
+    }
+
+    /// Those of a whole text.
+    pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
+        // Normalising can make three bytes of one.
+        Ok(self.encode(text, 3 * text.len() + 1)?.0)
+    }
+
+    /// That of a text that is one token.
+    pub fn id(&self, token: &str) -> Result<Option<u32>> {
+        self.encode(token, 1).map(|(ids, count)| ids.first().copied().filter(|_| count == 1))
+    }
+
+    /// At most `most` ids, with no special token added, and how many the whole text has.
+    pub fn encode(&self, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
+        let (mut ids, mut count) = (vec![0; most], 0);
+        // SAFETY: the text's bytes, and room for `most` ids.
+        unsafe {
+            host_call!(
+                self.host,
+                tokenizer_encode(self.tokenizer.raw, text.as_ptr(), text.len(), ids.as_mut_ptr(), most, &mut count)
+            )
+        }?;
+        ids.truncate(count);
+        Ok((ids, count))
+    }
+}
