@@ -105,7 +105,7 @@ def main() -> None:
     budget = round(1e9 * (arguments.budget_gb or case.budget_gb))
 
     free, bound = (measure(case, arguments.device, limit) for limit in (None, budget))
-    print(f"{'budget, GB':>10}{'step, s':>10}{'decode, s':>11}{'allocated, GB':>15}{'on the GPU, GB':>16}{'fetched a step, GB':>20}")
+    print("budget, GB   step, s  decode, s  allocated, GB  on the GPU, GB  fetched a step, GB")
     for name, run in ("none", free), (f"{budget / 1e9:g}", bound):
         step, fetched = statistics.mean(run.seconds), statistics.mean(run.fetched_bytes) / 1e9
         peaks = f"{run.allocated_peak / 1e9:15.3f}{run.device_peak / 1e9:16.3f}"
@@ -116,7 +116,7 @@ def main() -> None:
     print(f"the last pictures' bytes differ by {difference.mean():.3f} on average, and by {difference.max()} at most")
     if arguments.device != "cpu":
         rate = bytes_a_second_to(arguments.device)
-        print(f"at {rate / 1e9:.1f} GB/s to the device, a step's fetches take {statistics.mean(bound.fetched_bytes) / rate:.4f} s")
+        print(f"at {rate / 1e9:.1f} GB/s, a step's fetches take {statistics.mean(bound.fetched_bytes) / rate:.4f} s")
 
 
 if __name__ == "__main__":

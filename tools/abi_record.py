@@ -33,7 +33,9 @@ def printing_statements() -> Iterator[str]:
     text = "\n".join((INCLUDE / header).read_text() for header in HEADERS)
     for name in re.findall(r"^#define (RILLET_\w+) \S", text, re.MULTILINE):
         yield f'printf("constant {name} = %lld\\n", (long long){name});'
-    plain = subprocess.check_output(["cc", "-E", "-P", "-D__attribute__(x)=", "-"], input=re.sub(r"#include .*", "", text), text=True)
+    plain = subprocess.check_output(
+        ["cc", "-E", "-P", "-D__attribute__(x)=", "-"], input=re.sub(r"#include .*", "", text), text=True
+    )
     for node in CParser().parse("".join(f"typedef int {name};" for name in INTEGERS) + plain).ext[len(INTEGERS) :]:
         fields = getattr(getattr(node.type, "type", None), "decls", None)
         if not fields:

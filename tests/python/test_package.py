@@ -179,7 +179,7 @@ def test_a_model_takes_no_file_from_the_working_directory_unasked(tmp_path, monk
     folder = shutil.copytree(GOLDEN / "bagel/checkpoints/tiny", tmp_path / "model")
     shutil.move(folder / "files/merges.txt", tmp_path)
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(rillet.NotFoundError, match="merges.txt"):
+    with pytest.raises(rillet.NotFoundError, match=r"merges\.txt"):
         rillet.load(folder, device="cpu").sampler("text", prompt="a")
 
 
