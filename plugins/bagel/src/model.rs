@@ -188,6 +188,10 @@ impl Bagel {
         if options.get("lora").is_some() {
             main.check_adapters(context, &self.replaceable().collect::<Vec<_>>())?;
         }
+        // Replacing needs the network loaded, and that must keep to the memory plan.
+        if self.network.names().into_iter().any(|name| tensors.get(name).is_some()) {
+            self.network(context)?;
+        }
         let model = Self {
             network: self.network.derive(context, &main, &tensors)?,
             generation: self.generation.derive(context, &main, &tensors)?,

@@ -12,6 +12,7 @@ on_each_device!(
     samplers_on_two_threads_share_streamed_layers,
     tiles_give_the_whole_picture,
     an_absurd_request_changes_no_later_one,
+    replacing_a_tensor_does_not_end_streaming,
 );
 
 const LAYERS: usize = 32;
@@ -89,6 +90,16 @@ fn an_absurd_request_changes_no_later_one(device: Device) {
     assert_mentions(&refusal(absurd, abi::ERROR_OUT_OF_MEMORY), &["KV cache and activations", "4294967296"]);
     streamed(&model, json!({"prompt": "a"}), 1);
     assert_eq!(counter(&runtime, "streamed_layer_bytes"), 0);
+}
+
+fn replacing_a_tensor_does_not_end_streaming(device: Device) {
+    let model = device
+        .runtime(json!({}))
+        .load(&checkpoint("bagel/tiny"), &json!({"parts": [], "stream_layers": true}))
+        .unwrap();
+    let tensors = options(json!({})).with_tensor("language_model.model.norm.weight", varied(&[1])).unwrap();
+    let derived = model.derive(&options(json!({})).with_map("tensors", tensors).unwrap());
+    assert_mentions(&refusal(derived, abi::ERROR_UNSUPPORTED), &["while layers are streamed"]);
 }
 
 fn assert_keeps_plan(device: Device, folder: &Path, settings: Json, run: fn(&Model) -> (Json, Tensor)) {
