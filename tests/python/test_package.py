@@ -53,7 +53,7 @@ def finished(sampler, output):
 def test_the_declarations_are_the_header_s(tmp_path):
     declared = {name: arguments for name, (_, arguments) in _abi.INFALLIBLE.items()} | _abi.FALLIBLE
     prototypes = dict(re.findall(r"rillet_(\w+)\(([^)]*)\);", re.sub("//.*", "", HEADER)))
-    assert prototypes.keys() - declared.keys() == {f"options_get_{kind}" for kind in ("int", "float", "string")}
+    assert prototypes.keys() - declared.keys() == {f"options_get_{kind}" for kind in ("int", "float", "string", "map")}
     scalars = {"int32_t": ctypes.c_int32, "int64_t": ctypes.c_int64, "size_t": ctypes.c_size_t, "double": ctypes.c_double}
     for name, arguments in declared.items():
         expected = [None if "*" in text else scalars[text.split()[0]] for text in prototypes[name].split(",") if text != "void"]
@@ -177,10 +177,17 @@ def test_caches_fork_export_and_outlive_their_parents():
 
 def test_a_model_takes_no_file_from_the_working_directory_unasked(tmp_path, monkeypatch):
     folder = shutil.copytree(GOLDEN / "bagel/checkpoints/tiny", tmp_path / "model")
+    (folder / "files/tokenizer.json").unlink()
     shutil.move(folder / "files/merges.txt", tmp_path)
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(rillet.NotFoundError, match=r"merges\.txt"):
+    with pytest.raises(rillet.NotFoundError, match=r"files/merges\.txt"):
         rillet.load(folder, device="cpu").sampler("text", prompt="a")
+
+
+def test_the_system_s_refusal_is_not_a_bad_file(bagel, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(rillet.IoError, match="cannot write"):
+        bagel.decoder().save(tmp_path / "file/state")
 
 
 def test_a_decoder_can_be_cancelled(bagel):
