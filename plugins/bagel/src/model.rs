@@ -188,14 +188,11 @@ impl Bagel {
         if options.get("lora").is_some() {
             main.check_adapters(context, &self.replaceable().collect::<Vec<_>>())?;
         }
-        // Replacing needs the network loaded, and that must keep to the memory plan.
-        if self.network.names().into_iter().any(|name| tensors.get(name).is_some()) {
-            self.network(context)?;
-        }
+        let streams = || self.streams(context);
         let model = Self {
-            network: self.network.derive(context, &main, &tensors)?,
-            generation: self.generation.derive(context, &main, &tensors)?,
-            vision: self.vision.derive(context, &main, &tensors)?,
+            network: self.network.derive_replacing(context, &main, &tensors, streams)?,
+            generation: self.generation.derive_replacing(context, &main, &tensors, streams)?,
+            vision: self.vision.derive_replacing(context, &main, &tensors, || Ok(false))?,
             main: Ok(main),
             ..self.clone()
         };

@@ -81,7 +81,7 @@ impl Flood {
     pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
         let checkpoint = self.checkpoint.clone()?.adapted(context, &self.source, options)?;
         checkpoint.check_adapters(context, &self.networks[0].names())?;
-        let [wide, narrow] = self.networks.each_ref().map(|network| network.derive(context, &checkpoint, &Map::new()));
+        let [wide, narrow] = self.networks.each_ref().map(|network| network.derive(context, &checkpoint));
         let description = Map::new().with("identity", checkpoint.identity());
         Ok((Self { networks: [wide?, narrow?], checkpoint: Ok(checkpoint), ..self.clone() }, description))
     }

@@ -86,14 +86,14 @@ impl Hunyuan {
     }
 
     pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
-        let (checkpoint, none) = (self.checkpoint.clone()?.adapted(context, &self.source, options)?, &Map::new());
+        let checkpoint = self.checkpoint.clone()?.adapted(context, &self.source, options)?;
         checkpoint.check_adapters(context, &self.names())?;
         let model = Self {
-            network: self.network.derive(context, &checkpoint, none)?,
-            generation: self.generation.derive(context, &checkpoint, none)?,
-            vision: self.vision.derive(context, &checkpoint, none)?,
-            encoder: self.encoder.derive(context, &checkpoint, none)?,
-            decoder: self.decoder.derive(context, &checkpoint, none)?,
+            network: self.network.derive(context, &checkpoint)?,
+            generation: self.generation.derive(context, &checkpoint)?,
+            vision: self.vision.derive(context, &checkpoint)?,
+            encoder: self.encoder.derive(context, &checkpoint)?,
+            decoder: self.decoder.derive(context, &checkpoint)?,
             checkpoint: Ok(checkpoint.clone()),
             ..self.clone()
         };

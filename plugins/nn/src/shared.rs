@@ -84,9 +84,19 @@ impl<T> Shared<T> {
         if self.0.loaded().is_some_and(|built| !built.streams) { Footprint::whole(footprint.bytes) } else { footprint }
     }
 
-    /// The part with the adapters of `checkpoint`, and with `replacements` for some tensors. What changes is read again and
-    /// never unmerged, so no rounding is left behind.
-    pub fn derive(&self, context: &Context, checkpoint: &Arc<Checkpoint>, replacements: &Map) -> Result<Self> {
+    /// The part with the adapters of `checkpoint`. What changes is read again and never unmerged, so no rounding is left behind.
+    pub fn derive(&self, context: &Context, checkpoint: &Arc<Checkpoint>) -> Result<Self> {
+        self.derive_replacing(context, checkpoint, &Map::new(), || Ok(false))
+    }
+
+    /// Also with `replacements` for some tensors. Those need the part loaded, so `streams` is as for [`Self::get_streaming`].
+    pub fn derive_replacing(
+        &self,
+        context: &Context,
+        checkpoint: &Arc<Checkpoint>,
+        replacements: &Map,
+        streams: impl FnOnce() -> Result<bool>,
+    ) -> Result<Self> {
         let Ok(old) = self.0.file() else { return Ok(self.clone()) };
         let updates = |checkpoint: &Checkpoint, name: &str| -> Vec<_> {
             checkpoint.adapters_of(name).iter().map(|adapter| (adapter.file.digest, adapter.scale)).collect()
@@ -104,7 +114,7 @@ impl<T> Shared<T> {
         let part =
             Part::new(Ok(Recipe::survey(context, checkpoint.clone(), old.build.clone(), &old.given | &replaced)?));
         if !replaced.is_empty() {
-            self.get(context)?;
+            self.get_streaming(context, streams)?;
         }
         if let Some(old) = self.0.loaded() {
             ensure!(

@@ -119,7 +119,7 @@ impl Wan {
 
     pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
         let file = self.network_file.clone()?.adapted(context, &self.source, options)?;
-        let network = self.network.derive(context, &file.checkpoint, &Map::new())?;
+        let network = self.network.derive(context, &file.checkpoint)?;
         Ok(Self { network_file: Ok(file), network, ..self.clone() }.described(Map::new()))
     }
 

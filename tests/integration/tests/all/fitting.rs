@@ -97,9 +97,11 @@ fn replacing_a_tensor_does_not_end_streaming(device: Device) {
         .runtime(json!({}))
         .load(&checkpoint("bagel/tiny"), &json!({"parts": [], "stream_layers": true}))
         .unwrap();
-    let tensors = options(json!({})).with_tensor("language_model.model.norm.weight", varied(&[1])).unwrap();
-    let derived = model.derive(&options(json!({})).with_map("tensors", tensors).unwrap());
-    assert_mentions(&refusal(derived, abi::ERROR_UNSUPPORTED), &["while layers are streamed"]);
+    for name in ["language_model.model.norm.weight", "language_model.model.norm_moe_gen.weight"] {
+        let tensors = options(json!({})).with_tensor(name, varied(&[1])).unwrap();
+        let derived = model.derive(&options(json!({})).with_map("tensors", tensors).unwrap());
+        assert_mentions(&refusal(derived, abi::ERROR_UNSUPPORTED), &["while layers are streamed"]);
+    }
 }
 
 fn assert_keeps_plan(device: Device, folder: &Path, settings: Json, run: fn(&Model) -> (Json, Tensor)) {
