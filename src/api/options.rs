@@ -302,16 +302,7 @@ pub unsafe extern "C" fn rillet_options_get_map(
     map: *mut *mut Options,
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe {
-        handle::create(map, || {
-            find(
-                options,
-                name,
-                "map",
-                |_, value| if let Value::Map(map) = value { Some(map.clone().into()) } else { None },
-            )
-        })
-    }
+    unsafe { handle::create(map, || find(options, name, "map", |_, value| value.as_map().cloned().map(Values::from))) }
 }
 
 /// One value as JSON, or with a NULL name all of them. A tensor appears as its type and shape.

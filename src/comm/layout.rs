@@ -104,16 +104,10 @@ impl Layout {
             degrees.iter().zip(wishes.degrees).all(|(degree, wish)| wish.is_none_or(|wish| wish == *degree))
         };
         let Some(&degrees) = possible.iter().find(wished) else {
-            ensure!(
-                !possible.is_empty() || split_weights,
-                InvalidArgument,
-                "this model cannot be split among {count} ranks"
-            );
-            ensure!(
-                !possible.is_empty(),
-                InvalidArgument,
-                "`split_weights` needs two or more `ulysses_ranks` or `ring_ranks`"
-            );
+            if possible.is_empty() && split_weights {
+                bail!(InvalidArgument, "`split_weights` needs two or more `ulysses_ranks` or `ring_ranks`");
+            }
+            ensure!(!possible.is_empty(), InvalidArgument, "this model cannot be split among {count} ranks");
             let listed: Vec<_> = possible
                 .iter()
                 .map(|degrees| spell(degrees.map(|degree| Some(degree).filter(|degree| *degree > 1 || count == 1))))

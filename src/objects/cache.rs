@@ -57,11 +57,13 @@ impl Cache {
         parent: &Context,
         fork: impl FnOnce(*mut abi::Context, *mut *mut c_void) -> *mut abi::Error,
     ) -> Result<Self> {
-        let (table, context, mut raw) = (table_of(model)?, model.context(true)?, std::ptr::null_mut());
-        parent.call(|parent| fork(parent, &mut raw))?;
-        // SAFETY: the caller's promise.
-        let object = unsafe { Stateful::adopt(model, table.lifecycle, KIND, Map::new(), context, raw) }?;
-        parent.queue.wait().map(|()| Self { object, lending: Mutex::default(), table })
+        let cache = Self::assemble(model, |lifecycle| {
+            let (context, mut raw) = (model.context(true)?, std::ptr::null_mut());
+            parent.call(|parent| fork(parent, &mut raw))?;
+            // SAFETY: the caller's promise.
+            unsafe { Stateful::adopt(model, lifecycle, KIND, Map::new(), context, raw) }
+        })?;
+        parent.queue.wait().map(|()| cache)
     }
 
     pub fn append(&self, given: &Map) -> Result<()> {

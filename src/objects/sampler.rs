@@ -87,10 +87,10 @@ impl Sampler {
                     .call_shielded(|context| read(context, self.object.raw(), c_string(name).as_ptr(), &mut raw))?;
                 Tensor::from_abi(&raw)?
             };
-            if tensor.on_host() && !tensor.is_dense() || !tensor.on_host() && device == abi::DEVICE_CPU {
-                tensor = queue.to_host(&tensor)?;
-            } else if !tensor.is_dense() {
-                let dense = queue.owned(tensor.dtype(), tensor.shape())?;
+            let on_host = tensor.on_host() || device == abi::DEVICE_CPU;
+            if on_host != tensor.on_host() || !tensor.is_dense() {
+                let (dtype, shape) = (tensor.dtype(), tensor.shape());
+                let dense = if on_host { Tensor::host_zeros(dtype, shape) } else { queue.owned(dtype, shape) }?;
                 queue.copy(&tensor, &dense)?;
                 tensor = dense;
             }

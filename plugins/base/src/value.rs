@@ -60,6 +60,10 @@ impl Value {
         }
     }
 
+    pub fn as_map(&self) -> Option<&Map> {
+        if let Self::Map(map) = self { Some(map) } else { None }
+    }
+
     pub fn as_str(&self) -> Option<&str> {
         if let Self::String(text) = self { Some(text) } else { None }
     }
@@ -212,14 +216,11 @@ impl Map {
 
     /// The maps of a list; none when it is absent.
     pub fn maps(&self, name: &str) -> impl Iterator<Item = &Self> {
-        self.list(name)
-            .unwrap_or_default()
-            .iter()
-            .filter_map(|item| if let Value::Map(map) = item { Some(map) } else { None })
+        self.list(name).unwrap_or_default().iter().filter_map(Value::as_map)
     }
 
     pub fn map(&self, name: &str) -> Option<&Self> {
-        if let Some(Value::Map(map)) = self.get(name) { Some(map) } else { None }
+        self.get(name)?.as_map()
     }
 
     /// A tensor that came through the ABI is borrowed: copy it to keep it beyond the call.

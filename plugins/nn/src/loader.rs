@@ -1,8 +1,7 @@
 //! Reading a network's tensors by name, so that a constructor reads like its checkpoint.
 
-use crate::Checkpoint;
-use crate::Stock;
 use crate::lora::check_fit;
+use crate::{Checkpoint, Stock};
 use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightRequest, ensure, error, part_shape, same_shape};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
