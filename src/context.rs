@@ -207,12 +207,12 @@ impl Context {
     }
 
     fn graph_queue(&self) -> Result<&cuda::Queue> {
+        // A graph reuses the places that were free when it was recorded. This comes first, so that the CPU finds the fault too.
+        ensure!(!self.queue.holds_scratch(), InvalidArgument, "scratch memory is held across a graph");
         let cuda = self.cuda("a graph")?;
         if !self.runtime.graphs {
             bail!(Unsupported, "graphs are turned off");
         }
-        // A graph reuses the places that were free when it was recorded.
-        ensure!(!self.queue.holds_scratch(), InvalidArgument, "scratch memory is held across a graph");
         Ok(cuda)
     }
 

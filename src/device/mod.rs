@@ -77,10 +77,8 @@ impl Queue {
                 None => memory::allocate_host(charge),
             }
         };
-        let Device { ledger, parking, prefixes, .. } = &*self.device;
-        while ledger.used.load(Ordering::Relaxed).saturating_add(bytes) > self.device.parking_limit()
-            && parking.evict_one()
-        {}
+        let Device { parking, prefixes, .. } = &*self.device;
+        self.device.make_room_for(bytes)?;
         loop {
             match attempt() {
                 Err(error) if error.kind == ErrorKind::OutOfMemory && (prefixes.evict_all() || parking.evict_one()) => {

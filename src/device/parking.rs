@@ -83,9 +83,13 @@ impl Parked {
     }
 
     fn evict(&self) {
-        let evicted = lock(&self.kept).take_if(|copy| Arc::strong_count(copy) == 1);
-        // Its memory is freed in the order of only one of them.
-        evicted.iter().for_each(|copy| lock(&copy.users).iter().for_each(|stream| _ = stream.wait()));
+        let Some(copy) = lock(&self.kept).take_if(|copy| Arc::strong_count(copy) == 1) else { return };
+        let users = lock(&copy.users).clone();
+        let wait = || users.iter().for_each(|stream| _ = stream.wait());
+        // Its memory is freed in the order of only one of them, and leaves the pool only at a later wait.
+        wait();
+        drop(copy);
+        wait();
     }
 
     fn bring(&self, queue: &Queue, memory: Tensor) -> Result<Arc<DeviceCopy>> {
@@ -194,15 +198,29 @@ impl Parking {
 }
 
 impl Device {
-    /// The budget, less what copies leave free of it.
-    pub(super) fn parking_limit(&self) -> usize {
-        self.ledger.budget.map_or(usize::MAX, |budget| budget - headroom(budget, self.gpu.is_some()))
+    /// The most that may be allocated while copies stay: the budget, less the driver's share and the pool's gaps.
+    fn parking_limit(&self) -> Result<usize> {
+        /// The pool grows in large pieces, which would outweigh a tiny budget.
+        const GAPS_IN_HEADROOM: usize = 64 << 20;
+        let Some(budget) = self.ledger.budget else { return Ok(usize::MAX) };
+        let pool = self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.trim_pool().and_then(|()| gpu.pool_bytes()))?;
+        let gaps = pool.saturating_sub(self.ledger.used.load(Relaxed) + GAPS_IN_HEADROOM);
+        Ok(budget.saturating_sub(headroom(budget, self.gpu.is_some()) + gaps))
+    }
+
+    /// Evicts the copies that an allocation would take over the limit.
+    pub(super) fn make_room_for(&self, bytes: usize) -> Result<()> {
+        if self.ledger.budget.is_some() && self.parking.kept_bytes() > 0 {
+            let limit = self.parking_limit()?;
+            while self.ledger.used.load(Relaxed).saturating_add(bytes) > limit && self.parking.evict_one() {}
+        }
+        Ok(())
     }
 
     /// What copies may still take.
     fn unclaimed_bytes(&self) -> Result<usize> {
         const LEFT_TO_OTHERS: usize = 1 << 29;
-        let allowed = self.parking_limit().saturating_sub(self.ledger.used.load(Relaxed));
+        let allowed = self.parking_limit()?.saturating_sub(self.ledger.used.load(Relaxed));
         Ok(allowed.min(self.free_bytes()?.saturating_sub(LEFT_TO_OTHERS)))
     }
 }

@@ -4,7 +4,6 @@ use crate::Bagel;
 use crate::latent::{Generation, Grid};
 use crate::memory::Memory;
 use crate::pass::{Block, Run, arrange};
-use crate::prefill::embed;
 use crate::trunk::{self, Understanding};
 use rillet_nn::distance;
 use rillet_nn::language::{Dealt, Keys, Pass};
@@ -20,6 +19,8 @@ pub struct Job<'a> {
     pub latent: &'a Tensor,
     pub time: f32,
     pub frozen: &'a [bool],
+    /// The embeddings of OPEN and CLOSE.
+    pub marks: &'a Tensor,
     /// Each with its number.
     pub branches: Vec<(usize, &'a Memory)>,
 }
@@ -87,12 +88,8 @@ impl<'a> Denoiser<'a> {
                 done += count;
             }
         }
-        embed(
-            context,
-            model,
-            &model.vocabulary()?.image_marks()?.repeat(blocks.len()),
-            &all.slice(0, done..all.shape()[0]),
-        )?;
+        let marks = all.slice(0, done..all.shape()[0]).split(0, 2);
+        jobs.first().map_or(Ok(()), |job| context.copy(&job.marks.split(0, 2).broadcast(marks.shape()), &marks))?;
         Ok(Rows { all, pass, runs })
     }
 

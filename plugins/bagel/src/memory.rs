@@ -140,7 +140,10 @@ impl Memory {
         memory.past.import(context, options, vec![0; rows])?;
         memory.positions = positions;
         if options.get("picture_size").is_some() {
-            memory.mark_picture(pair(options, "picture_size")?.map(|side| side as usize));
+            // Only a picture's rows share a position.
+            let last = memory.positions.windows(2).rposition(|two| two[0] == two[1]).map_or(0, |row| row + 1);
+            let size = pair(options, "picture_size")?.map(|side| side as usize);
+            memory.pictures.extend((rows > 0).then_some((last, size)));
         }
         Ok(memory)
     }

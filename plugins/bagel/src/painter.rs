@@ -5,6 +5,7 @@ use crate::branches::Branches;
 use crate::denoise::{Denoiser, Job};
 use crate::guidance::Guidance;
 use crate::latent::{Canvas, Grid};
+use crate::prefill::embed;
 use crate::schedule::{self, Schedule, Update};
 use crate::step_cache::StepCache;
 use rillet_nn::ranks::{holdings, own_tokens};
@@ -25,6 +26,8 @@ pub struct Painter {
     step_noise: Option<Tensor>,
     /// One for each token, or none.
     frozen: Vec<bool>,
+    /// Kept, so that no step reads the table of tokens, which may be streamed.
+    marks: Tensor,
     /// Each f32 `[tokens, token width]`: the first latent, the present one, the one before it, and the velocity between.
     first: Tensor,
     latent: Tensor,
@@ -77,6 +80,7 @@ impl Painter {
             step_cache: options.map("cache").map(|cache| StepCache::read(cache, model.config.layers)).transpose()?,
             step_noise: step_noise.map(|noise| context.to_host(noise, Dtype::F32)).transpose()?,
             first: context.keep(&first, Dtype::F32)?,
+            marks: context.owned(context.dtype(), &[2, model.config.width])?,
             latent: floats(1)?.at(0, 0),
             previous: floats(1)?.at(0, 0),
             velocity: floats(1)?.at(0, 0),
@@ -95,6 +99,12 @@ impl Painter {
             frozen,
         };
         painter.reset(context).map(|()| painter)
+    }
+
+    /// Reads the weights that its steps need, so it follows the memory plan.
+    pub fn prepare(&self, context: &Context, model: &Bagel) -> Result<()> {
+        embed(context, model, &model.vocabulary()?.image_marks()?, &self.marks)?;
+        model.generation(context).map(drop)
     }
 
     /// `height`, `width`, `noise` and `step_noise` are as the options of those names.
@@ -173,6 +183,7 @@ impl Painter {
             latent: &self.latent,
             time,
             frozen: &self.frozen,
+            marks: &self.marks,
             branches: (0..).zip(branches.distinct(self.guidance.guides(time))).collect(),
         }
     }

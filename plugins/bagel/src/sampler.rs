@@ -62,10 +62,7 @@ impl Object for Sampler {
             painter.as_ref().map_or(1, |painter| painter.guidance.branches()),
         )?;
         model.network(context)?;
-        if paints {
-            model.vocabulary()?.image_marks()?;
-            model.generation(context)?;
-        }
+        painter.iter().try_for_each(|painter| painter.prepare(context, model))?;
 
         writer.iter().try_for_each(|writer| writer.check_room(model, &branches.main))?;
         // A thought goes to main alone, and a step cache treats each branch apart.
@@ -114,7 +111,7 @@ impl Object for Sampler {
         let mut writer = Writer::of(model, paints, options)?;
         writer.iter_mut().try_for_each(|writer| writer.restore(model, state.part("transcript")?))?;
         model.network(context)?;
-        paints.then(|| model.generation(context)).transpose()?;
+        painter.iter().try_for_each(|painter| painter.prepare(context, model))?;
         Ok(Self {
             model: model.clone(),
             intake: Intake::read(model, options)?,

@@ -4,7 +4,7 @@ use crate::config::Config;
 use crate::pass::Run;
 use rillet_nn::language::{Embedding, Keys, Pass};
 use rillet_nn::ranks::{add_parts, own_channels, own_heads, scaled};
-use rillet_nn::{Joined, Layers, Linear, Loader, Matrices, Norm, Operand, Share, SplitHeads, Sum, gather};
+use rillet_nn::{Joined, Layers, Linear, Loader, Matrices, Norm, Operand, Share, SplitHeads, Streamable, Sum, gather};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::ops::Range;
 
@@ -29,7 +29,7 @@ struct Layer {
 pub struct Understanding {
     pub embedding: Embedding,
     pub expert: Expert,
-    pub head: Linear,
+    pub head: Streamable<Linear>,
 }
 
 impl Layer {
@@ -135,7 +135,7 @@ impl Understanding {
         Ok(Self {
             embedding: Embedding::load(loader, "language_model.model.embed_tokens.weight", [vocabulary, width])?,
             expert: Expert::load(loader, config, "", "loading the network")?,
-            head: Linear::load_joined(loader, head)?,
+            head: Streamable::load(loader, |loader| Linear::load_joined(loader, head))?,
         })
     }
 }

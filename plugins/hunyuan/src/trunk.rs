@@ -5,8 +5,8 @@ use crate::sequence::Position;
 use rillet_nn::language::{Embedding, Keys, Pass};
 use rillet_nn::ranks::{add_parts, own_channels, own_heads, scaled};
 use rillet_nn::{
-    Experts, GATED_RUN, Joined, Layers, Linear, Loader, Matrices, Mixture, Norm, Routed, Share, SplitHeads, Sum,
-    angle_table,
+    Experts, GATED_RUN, Joined, Layers, Linear, Loader, Matrices, Mixture, Norm, Routed, Share, SplitHeads, Streamable,
+    Sum, angle_table,
 };
 use rillet_sdk::{Context, Dtype, Heads, Matmul, Result, Tensor, WeightRequest};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub struct Trunk {
     pub embedding: Embedding,
     layers: Layers<Layer>,
     norm: Tensor,
-    pub head: Linear,
+    pub head: Streamable<Linear>,
 }
 
 #[derive(Clone)]
@@ -139,7 +139,9 @@ impl Trunk {
             embedding: Embedding::load(loader, "model.wte.weight", shape)?,
             layers: Layers::load(loader, "loading the network", "model.layers", count, layer)?,
             norm: loader.floats("model.ln_f.weight", &[config.width])?,
-            head: large(loader, "lm_head", shape, Joined { output: Some(Dtype::F32), ..Joined::default() })?,
+            head: Streamable::load(loader, |loader| {
+                large(loader, "lm_head", shape, Joined { output: Some(Dtype::F32), ..Joined::default() })
+            })?,
         })
     }
 

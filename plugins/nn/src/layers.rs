@@ -1,7 +1,7 @@
 //! A network's layers. They stay on the device, unless the ranks share them or they are streamed. Then a later layer is on its way
 //! while this one computes.
 
-use crate::{Loader, Stock};
+use crate::{Linear, Loader, Stock};
 use rillet_sdk::{Context, Dtype, Fetching, Gathering, Parked, Result, Tensor, runs_of, shares};
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -38,6 +38,25 @@ enum Coming<'a> {
 }
 
 pub struct Layers<T>(Vec<(T, Option<Absent>)>);
+
+/// A large weight outside the layers. It is streamed when they are, so it takes no room while nothing reads it.
+pub struct Streamable<T>(Layers<T>);
+
+impl Matrices for Tensor {
+    const SPLITS: bool = false;
+
+    fn matrices(&mut self) -> Vec<&mut Tensor> {
+        vec![self]
+    }
+}
+
+impl Matrices for Linear {
+    const SPLITS: bool = false;
+
+    fn matrices(&mut self) -> Vec<&mut Tensor> {
+        vec![self.matrix()]
+    }
+}
 
 impl Absent {
     /// With one rank, the bytes are parked.
@@ -84,6 +103,28 @@ impl Coming<'_> {
     }
 }
 
+fn load_layer<T: Matrices>(loader: &Loader, build: impl FnOnce(&Loader) -> Result<T>) -> Result<(T, Option<Absent>)> {
+    let (layout, mut loader) = (loader.context.layout(), loader.clone());
+    let ranks = if layout.split_weights != 0 && T::SPLITS { layout.sequence.count } else { 1 };
+    let leaves = ranks > 1 || loader.stock.is_some_and(|Stock { streams, .. }| *streams);
+    // A shelf would keep the whole of it.
+    loader.stock = loader.stock.filter(|_| !leaves);
+    let mut layer = loader.counted_as_layer(ranks, || build(&loader))?;
+    let absent =
+        (leaves && !loader.is_survey()).then(|| Absent::take(loader.context, &mut layer, ranks)).transpose()?;
+    Ok((layer, absent))
+}
+
+impl<T: Matrices> Streamable<T> {
+    pub fn load(loader: &Loader, build: impl FnOnce(&Loader) -> Result<T>) -> Result<Self> {
+        load_layer(loader, build).map(|only| Self(Layers(vec![only])))
+    }
+
+    pub fn get<'a>(&'a self, context: &'a Context) -> Result<Cow<'a, T>> {
+        self.0.each(context, 1..1).layer(0)
+    }
+}
+
 impl<T: Matrices> Layers<T> {
     /// As [`Loader::layers`]. `build` also takes the layer's number.
     pub fn load(
@@ -93,16 +134,9 @@ impl<T: Matrices> Layers<T> {
         count: usize,
         build: impl Fn(&Loader, usize) -> Result<T>,
     ) -> Result<Self> {
-        let (layout, mut loader) = (loader.context.layout(), loader.clone());
-        let ranks = if layout.split_weights != 0 && T::SPLITS { layout.sequence.count } else { 1 };
-        let leaves = ranks > 1 || loader.stock.is_some_and(|Stock { streams, .. }| *streams);
-        // A shelf would keep the whole of each.
-        loader.stock = loader.stock.filter(|_| !leaves);
         let layer = |index: usize| {
-            let mut layer = loader.counted_as_layer(ranks, || build(&loader.at(module).at(index), index))?;
-            let absent = (leaves && !loader.is_survey()).then(|| Absent::take(loader.context, &mut layer, ranks));
-            let absent = absent.transpose()?;
-            loader.progress(stage, index + 1, count).map(|()| (layer, absent))
+            let layer = load_layer(loader, |loader| build(&loader.at(module).at(index), index))?;
+            loader.progress(stage, index + 1, count).map(|()| layer)
         };
         (0..count).map(layer).collect::<Result<_>>().map(Self)
     }
@@ -123,7 +157,6 @@ pub struct Cursor<'a, T> {
 
 impl<'a, T: Matrices> Cursor<'a, T> {
     fn layer(&mut self, index: usize) -> Result<Cow<'a, T>> {
-        self.context.check_cancelled()?;
         let (layer, absent) = &self.all.0[index];
         let Some(absent) = absent else { return Ok(Cow::Borrowed(layer)) };
         let bytes = match self.ahead.pop_front().map_or_else(|| absent.send_for(self.context), Ok)? {
@@ -150,6 +183,6 @@ impl<'a, T: Matrices> Iterator for Cursor<'a, T> {
     type Item = Result<(usize, Cow<'a, T>)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.left.next().map(|index| Ok((index, self.layer(index)?)))
+        self.left.next().map(|index| Ok((index, self.context.check_cancelled().and_then(|()| self.layer(index))?)))
     }
 }

@@ -45,7 +45,7 @@ pub use flow::{Method, Schedule, Solver, timestep_features, warp};
 pub use gather::{add_gathered, gather, indices, staged};
 pub use group_norm::GroupNorm;
 pub use history::{History, with_frames};
-pub use layers::{Cursor, Layers, Matrices};
+pub use layers::{Cursor, Layers, Matrices, Streamable};
 pub use linear::{Joined, Linear, Share};
 pub use loader::{Loader, Survey};
 pub use lora::Lora;

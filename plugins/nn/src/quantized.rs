@@ -77,7 +77,9 @@ fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
     let rows = weight.reshape(&[weight.shape()[0], weight.shape()[1..].iter().product()]);
     let Operand { values, scales, lengths } =
         Operand::quantize(context, &rows, |dtype, shape| context.owned(dtype, shape))?;
-    Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), lengths.expect("a norm made it")])
+    // The lengths are scratch, which weights must not hold.
+    let lengths = context.keep(&lengths.expect("a norm made it"), Dtype::F32)?;
+    Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), lengths])
 }
 
 /// What is added to a form's name, so that weights that were packed with some adapters are never taken for others.

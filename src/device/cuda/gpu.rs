@@ -222,16 +222,28 @@ impl Gpu {
         unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| [free, total])
     }
 
-    pub fn available_bytes(&self) -> Result<usize> {
+    pub fn trim_pool(&self) -> Result<()> {
         // SAFETY: a live pool, which gives up only what nothing uses.
-        unsafe { driver!(cuMemPoolTrimTo(self.pool.0, 0)) }?;
+        unsafe { driver!(cuMemPoolTrimTo(self.pool.0, 0)) }
+    }
+
+    /// Our allocations, and the gaps between them.
+    pub fn pool_bytes(&self) -> Result<usize> {
+        let (mut bytes, reserved) = (0u64, sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+        // SAFETY: a live pool, and a place of the attribute's type.
+        unsafe { driver!(cuMemPoolGetAttribute(self.pool.0, reserved, (&raw mut bytes).cast())) }
+            .map(|()| bytes as usize)
+    }
+
+    pub fn available_bytes(&self) -> Result<usize> {
+        self.trim_pool()?;
         Ok(self.memory()?[0])
     }
 
     /// The device, and how much of its memory is taken by this process and any other.
     pub fn describe(&self) -> Result<Map> {
         let [free, total] = self.memory()?;
-        Ok(describe_device(self.index)?.with("memory_taken_bytes", total - free))
+        Ok(describe_device(self.index)?.with("memory_taken_bytes", total - free).with("pool_bytes", self.pool_bytes()?))
     }
 }
 

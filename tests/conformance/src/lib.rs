@@ -8,6 +8,7 @@ mod copy;
 mod experts;
 mod language;
 mod layers;
+mod libraries;
 mod matmul;
 mod ranks;
 mod timing;
@@ -51,6 +52,7 @@ impl Family for Conformance {
             "collectives" => ranks::check_collectives,
             "communicator" => ranks::check_communicator,
             "copy" => copy::check,
+            "libraries" => libraries::check,
             "matmul" => matmul::check,
             "rows" => layers::check_rows,
             "fp8_layers" => layers::check_fp8,

@@ -2,12 +2,12 @@
 
 use crate::linear::weight_part;
 use crate::ranks::{add_parts, own_channels};
-use crate::{Loader, add_gathered, gather, indices};
+use crate::{Loader, Streamable, add_gathered, gather, indices};
 use rillet_sdk::{Context, Dtype, Result, Tensor, WeightRequest};
 use std::ops::Range;
 
 pub struct Embedding {
-    table: Tensor,
+    table: Streamable<Tensor>,
     held: Range<usize>,
     /// The vocabulary and the width.
     pub shape: [usize; 2],
@@ -18,7 +18,7 @@ impl Embedding {
         let held = own_channels(loader.context, shape[0], 1);
         let request =
             WeightRequest { name, shape: &shape, part: weight_part(0, shape[0], 1, &held), ..Default::default() };
-        Ok(Self { table: loader.read(request)?, held, shape })
+        Ok(Self { table: Streamable::load(loader, |loader| loader.read(request))?, held, shape })
     }
 
     /// A token's row in this rank's table, or -1.
@@ -28,11 +28,12 @@ impl Embedding {
 
     /// `rows` is what `row_of` gave, on the device.
     pub(super) fn look_up(&self, context: &Context, rows: &Tensor, out: &Tensor) -> Result<()> {
+        let table = self.table.get(context)?;
         if context.layout().tensor.count == 1 {
-            return gather(context, &self.table, rows, out);
+            return gather(context, &table, rows, out);
         }
         context.zero(out)?;
-        add_parts(context, out, |part| add_gathered(context, &self.table, rows, part))
+        add_parts(context, out, |part| add_gathered(context, &table, rows, part))
     }
 
     pub fn embed(&self, context: &Context, tokens: impl IntoIterator<Item = u32>, out: &Tensor) -> Result<()> {

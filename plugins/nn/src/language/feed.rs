@@ -2,7 +2,7 @@
 //! fixed buffers, so the pass is one graph.
 
 use super::{Embedding, Keys, Pass, Past};
-use crate::{Choice, Chooser, Draw, FEW_ROWS, Linear, Norm, SplitHeads, indices};
+use crate::{Choice, Chooser, Draw, FEW_ROWS, Linear, Norm, SplitHeads, Streamable, indices};
 use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor, abi};
 
 /// Of each reply: its places, its draw, its range of keys and its token.
@@ -16,7 +16,7 @@ pub struct Speaker<'a> {
     /// Runs every layer on the rows, in place.
     pub layers: &'a dyn Fn(&Context, &Pass, &Tensor) -> Result<()>,
     pub norm: Norm<'a>,
-    pub head: &'a Linear,
+    pub head: &'a Streamable<Linear>,
 }
 
 /// One reply's share. Its row is written to the room, and is left for the caller to commit.
@@ -111,7 +111,7 @@ impl Buffers {
             speaker.embedding.look_up(context, &ids.at(1, 0), &x)?;
             (speaker.layers)(context, &pass, &x)?;
             speaker.norm.apply(context, &x, &hidden)?;
-            speaker.head.apply_into(context, &hidden, &logits)?;
+            speaker.head.get(context)?.apply_into(context, &hidden, &logits)?;
             self.chooser.nominate(context, &logits, &draws)
         })?;
         let chosen = |(index, (feed, choice)): (usize, (&Feed, Choice))| {

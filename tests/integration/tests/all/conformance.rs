@@ -71,6 +71,12 @@ operations!(
     attention_accuracy
 );
 
+#[test]
+#[ignore = "needs a GPU"]
+fn a_plugin_calls_cublas_on_the_cores_stream() {
+    check(Device::Cuda, "libraries", json!({}));
+}
+
 /// The paths of the cards that have no kernels of ours for these.
 #[test]
 #[ignore = "needs a GPU"]

@@ -65,11 +65,17 @@ fn picture(model: &Model) -> (Json, Tensor) {
 
 fn streamed_layers_give_the_same_bits(device: Device) {
     let painting = |model: &Model| finished(&mut model.sampler("image", &small_painting(json!({}))).unwrap(), "latent");
-    let cases: [(&str, Json, Run); 4] = [
+    let reply = |model: &Model, limit: &str| {
+        let request = options(json!({"prompt": "a", limit: 4, "keep_logits": true}));
+        finished(&mut model.sampler("text", &request).unwrap(), "logits")
+    };
+    let cases: [(&str, Json, Run); 6] = [
         ("longlive2-tiny", json!({}), &|model| video(model).1),
         ("longlive2-tiny", json!({"precision": "fp8"}), &|model| video(model).1),
         ("bagel/tiny", json!({}), &|model| picture(model).1),
+        ("bagel/tiny", json!({"precision": "fp8"}), &|model| reply(model, "max_tokens")),
         ("hunyuan/tiny", json!({"expert_bits": 4}), &painting),
+        ("hunyuan/tiny", json!({}), &|model| reply(model, "max_new_tokens")),
     ];
     for (name, settings, run) in cases {
         let [kept, streamed] = [false, true].map(|streams| {
@@ -109,6 +115,7 @@ fn assert_keeps_plan(device: Device, folder: &Path, settings: Json, run: fn(&Mod
     let runtime = device.runtime(json!({}));
     let (plan, expected) = run(&runtime.load(folder, &lazy).unwrap());
     let (peak, estimate) = (counter(&runtime, "peak_bytes"), plan["peak_bytes"].as_f64().unwrap());
+    println!("{plan} for a peak of {peak}");
     assert!(plan["stream_layers"] == false && (0.8..1.25).contains(&(estimate / peak as f64)), "{plan} for {peak}");
 
     let runtime = device.runtime(json!({"memory_budget": peak * 3 / 4}));
