@@ -136,6 +136,15 @@ impl Queue {
         }
     }
 
+    /// Fills a dense tensor in pieces. `write` takes the index of a byte, and host memory for the bytes from there on.
+    pub fn fill(&self, to: &Tensor, write: impl Fn(usize, &Tensor) -> Result<()>) -> Result<()> {
+        assert!(to.is_dense());
+        match &self.cuda {
+            Some(cuda) if !to.on_host() => cuda::upload_pieces(cuda, to, write),
+            _ => write(0, to),
+        }
+    }
+
     /// A dense copy in host memory.
     pub fn to_host(&self, tensor: &Tensor) -> Result<Tensor> {
         let host = Tensor::host_zeros(tensor.dtype(), tensor.shape())?;

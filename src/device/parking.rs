@@ -200,10 +200,10 @@ impl Parking {
 impl Device {
     /// The most that may be allocated while copies stay: the budget, less the driver's share and the pool's gaps.
     fn parking_limit(&self) -> Result<usize> {
-        /// The pool grows in large pieces, which would outweigh a tiny budget.
-        const GAPS_IN_HEADROOM: usize = 64 << 20;
+        /// The pools grow in large pieces, which would outweigh a tiny budget.
+        const GAPS_IN_HEADROOM: usize = 128 << 20;
         let Some(budget) = self.ledger.budget else { return Ok(usize::MAX) };
-        let pool = self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.trim_pool().and_then(|()| gpu.pool_bytes()))?;
+        let pool = self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.pools.trim().and_then(|()| gpu.pools.bytes()))?;
         let gaps = pool.saturating_sub(self.ledger.used.load(Relaxed) + GAPS_IN_HEADROOM);
         Ok(budget.saturating_sub(headroom(budget, self.gpu.is_some()) + gaps))
     }

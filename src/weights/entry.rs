@@ -10,8 +10,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
-/// What goes to a GPU at a time, through host memory.
-const PIECE_BYTES: usize = 16 << 20;
 const SAMPLE_BYTES: usize = 2048;
 
 pub struct Entry {
@@ -63,23 +61,12 @@ impl Place {
         Ok(Self { bytes: self.bytes.start..self.bytes.start + needed, ..self })
     }
 
-    fn read_to_host(&self, queue: &Queue, runs: Runs, skipped: usize, to: &Tensor) -> Result<()> {
-        assert!(to.on_host() && to.is_dense());
-        // SAFETY: every caller has just made this tensor, so nothing else is using its bytes.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(to.data(), to.bytes()) };
-        self.file.read(&queue.device.threads, Runs { start: self.bytes.start + runs.start, ..runs }, skipped, bytes)
-    }
-
     fn read(&self, queue: &Queue, runs: Runs, to: &Tensor) -> Result<()> {
-        if to.on_host() {
-            return self.read_to_host(queue, runs, 0, to);
-        }
-        let (total, to) = (to.bytes(), to.reinterpret(Dtype::U8, &[to.bytes()]));
-        let buffer = Tensor::host_zeros(Dtype::U8, &[total.min(PIECE_BYTES)])?;
-        (0..total).step_by(PIECE_BYTES).try_for_each(|first| {
-            let piece = buffer.slice(0, 0..PIECE_BYTES.min(total - first));
-            self.read_to_host(queue, runs, first, &piece)?;
-            queue.copy(&piece, &to.slice(0, first..first + piece.bytes()))
+        let runs = Runs { start: self.bytes.start + runs.start, ..runs };
+        queue.fill(to, |skipped, piece| {
+            // SAFETY: dense host memory that nothing else is using: staging, or a tensor that the caller has just made.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(piece.data(), piece.bytes()) };
+            self.file.read(&queue.device.threads, runs, skipped, bytes)
         })
     }
 }

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 /// What one thread reads at a time.
-const TASK_BYTES: usize = 1 << 20;
+const TASK_BYTES: usize = 1 << 19;
 
 pub struct OpenFile {
     pub file: File,

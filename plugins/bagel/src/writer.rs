@@ -71,7 +71,7 @@ impl Writer {
             token: writer.next(),
             draw: writer.transcript.draw(),
             rows_left: writer.passes_left().min(model.max_context - memory.rows()),
-            wants_logits: writer.transcript.sampling.keep_logits,
+            wants_logits: Box::new(|_| writer.transcript.sampling.keep_logits),
             wants_hidden: false,
             past: &mut memory.past,
         });

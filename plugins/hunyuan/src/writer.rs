@@ -5,7 +5,7 @@ use crate::rules::{Allowed, Rules};
 
 use crate::{Hunyuan, trunk};
 use rillet_nn::language::{Chosen, Feed, Past, Sampling, Speaker, TokenFeed, Transcript, token_of};
-use rillet_nn::{Choice, Likeliest};
+use rillet_nn::{Choice, Draw, Likeliest};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, error, numbers};
 
 /// The options of a reply.
@@ -46,6 +46,11 @@ impl Manner {
             keeps_states: options.flag("keep_hidden_states"),
         })
     }
+}
+
+/// The device's choice is from all the tokens. It stands if it is also a draw from those that the rules leave.
+fn stands(draw: Draw, is_allowed: bool) -> bool {
+    draw.forced.is_some() || (draw.temperature == 0.0 && is_allowed)
 }
 
 impl Writer {
@@ -102,13 +107,18 @@ impl Writer {
     pub fn predict(context: &Context, model: &Hunyuan, feed: &mut TokenFeed, writers: &mut [&mut Self]) -> Result<()> {
         let (network, positions) =
             (model.network.get(context)?, writers.iter().map(|writer| [writer.past.rows(); 2]).collect::<Vec<_>>());
-        let feeds = writers.iter_mut().map(|Self { manner, transcript, past, fed, .. }| Feed {
-            past,
-            token: fed[fed.len() - 1],
-            draw: transcript.draw(),
-            rows_left: manner.max_tokens - transcript.tokens.len(),
-            wants_logits: true,
-            wants_hidden: manner.keeps_states,
+        let vocabulary = model.vocabulary()?;
+        let feeds = writers.iter_mut().map(|Self { manner, transcript, past, fed, .. }| {
+            let (draw, allowed) = (transcript.draw(), manner.rules.allowed(vocabulary, fed));
+            let keeps_logits = transcript.sampling.keep_logits;
+            Feed {
+                past,
+                token: fed[fed.len() - 1],
+                draw,
+                rows_left: manner.max_tokens - transcript.tokens.len(),
+                wants_logits: Box::new(move |token| keeps_logits || !stands(draw, allowed.admits(vocabulary, token))),
+                wants_hidden: manner.keeps_states,
+            }
         });
         let speaker = Speaker {
             embedding: &network.embedding,
@@ -122,14 +132,13 @@ impl Writer {
         Ok(())
     }
 
-    /// The device's choice is from all the tokens. It stands if it is also a draw from those that the rules leave.
     fn choose(&self, model: &Hunyuan, Chosen { choice, logits, .. }: &Chosen) -> Result<Choice> {
         let (vocabulary, mut draw) = (model.vocabulary()?, self.transcript.draw());
         let (allowed, scale) = (
             self.manner.rules.allowed(vocabulary, &self.fed),
             if draw.temperature > 0.0 { draw.temperature } else { 1.0 },
         );
-        if draw.forced.is_some() || (draw.temperature == 0.0 && allowed.admits(vocabulary, choice.token)) {
+        if stands(draw, allowed.admits(vocabulary, choice.token)) {
             return Ok(*choice);
         }
         if matches!(allowed, Allowed::Ratio) {

@@ -15,6 +15,7 @@ const THREADS: usize = 256;
 type Candidate = [f32; 5];
 const NOBODY: Candidate = [f32::NEG_INFINITY, 0.0, 0.0, -1e30, 0.0];
 
+#[derive(Clone, Copy)]
 pub struct Draw {
     /// 0 takes the first largest logit.
     pub temperature: f32,

@@ -67,18 +67,26 @@ pub fn copy(queue: &device::Queue, cuda: &Queue, from: &Tensor, to: &Tensor) -> 
 }
 
 fn upload(queue: &device::Queue, cuda: &Queue, from: &Tensor, to: &Tensor) -> Result<()> {
-    cuda.forbid_recording("a copy from the host")?;
     // SAFETY: the bytes of a dense tensor, which outlives this view.
     let bytes = unsafe { Tensor::from_raw(from.data(), from.device(), Dtype::U8, &[from.bytes()], None) };
+    upload_pieces(cuda, to, |first, piece| {
+        cpu::copy(&queue.device.threads, &bytes.slice(0, first..first + piece.bytes()), piece);
+        Ok(())
+    })
+}
+
+/// `to` is dense. `write` takes the index of a byte, and pinned memory for the bytes from there on.
+pub fn upload_pieces(cuda: &Queue, to: &Tensor, write: impl Fn(usize, &Tensor) -> Result<()>) -> Result<()> {
+    cuda.forbid_recording("a copy from the host")?;
     let (mut staging, mut done) = (cuda.staging.borrow_mut(), 0);
-    while done < from.bytes() {
+    while done < to.bytes() {
         if staging.room() == 0 {
-            staging.advance(cuda, from.bytes())?;
+            staging.advance(cuda, to.bytes())?;
         }
-        let count = (from.bytes() - done).min(staging.room());
+        let count = (to.bytes() - done).min(staging.room());
         let (segment, uploaded) = staging.segments.back().expect("a segment was just made");
         let place = segment.slice(0, staging.used..staging.used + count);
-        cpu::copy(&queue.device.threads, &bytes.slice(0, done..done + count), &place);
+        write(done, &place)?;
         // SAFETY: `count` bytes lie in both, and `place` is not written again until the event has passed.
         unsafe {
             driver!(cuMemcpyHtoDAsync_v2(to.data().add(done) as u64, place.data().cast(), count, cuda.stream.raw.0))

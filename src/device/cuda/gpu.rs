@@ -1,7 +1,7 @@
-//! One GPU: its context, its memory pool, and the caches that its streams share.
+//! One GPU: its context, its memory pools, and the caches that its streams share.
 
 use super::kernels::Kernels;
-use super::memory::PinnedPool;
+use super::memory::{DevicePools, PinnedPool};
 use super::{Shared, convolution, driver, libraries, matmul};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstreamCaptureMode as CaptureMode};
 use rillet_base::{Error, Map, Result, TensorMaps, bail, ensure, error};
@@ -32,7 +32,7 @@ pub struct Gpu {
     pub(super) overlaps_kernels: bool,
     pub(super) priority: i32,
     pub(super) caller_stream: Shared<sys::CUstream>,
-    pub(super) pool: Shared<sys::CUmemoryPool>,
+    pub pools: DevicePools,
     pub(super) pinned: PinnedPool,
     /// Set when the ranks have stopped, since what they were exchanging is then not there.
     pub broken: Arc<OnceLock<Error>>,
@@ -181,16 +181,6 @@ impl Gpu {
         let resolve = || unsafe { TensorMaps::resolve(|name| libraries::DRIVER.symbol(name)) };
         let tensor_maps = (compute_capability == 90 && !settings.library_products).then(resolve).transpose()?;
         let _bound = context.bind()?;
-        let mut pool = null_mut();
-        // SAFETY: zero is the default of every other property.
-        unsafe {
-            let mut properties = std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
-            (&raw mut (*properties.as_mut_ptr()).allocType)
-                .write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
-            let location = sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: index };
-            (&raw mut (*properties.as_mut_ptr()).location).write(location);
-            driver!(cuMemPoolCreate(&mut pool, properties.as_ptr()))?;
-        }
         Ok(Self {
             index,
             compute_capability,
@@ -200,7 +190,7 @@ impl Gpu {
             library_products: settings.library_products,
             overlaps_kernels: compute_capability >= 90 && libraries::driver_version() >= Some(12030),
             caller_stream: Shared(settings.caller_stream as _),
-            pool: Shared(pool),
+            pools: DevicePools::new(index)?,
             pinned: PinnedPool::default(),
             broken: Arc::default(),
             kernels,
@@ -222,28 +212,17 @@ impl Gpu {
         unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| [free, total])
     }
 
-    pub fn trim_pool(&self) -> Result<()> {
-        // SAFETY: a live pool, which gives up only what nothing uses.
-        unsafe { driver!(cuMemPoolTrimTo(self.pool.0, 0)) }
-    }
-
-    /// Our allocations, and the gaps between them.
-    pub fn pool_bytes(&self) -> Result<usize> {
-        let (mut bytes, reserved) = (0u64, sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
-        // SAFETY: a live pool, and a place of the attribute's type.
-        unsafe { driver!(cuMemPoolGetAttribute(self.pool.0, reserved, (&raw mut bytes).cast())) }
-            .map(|()| bytes as usize)
-    }
-
     pub fn available_bytes(&self) -> Result<usize> {
-        self.trim_pool()?;
+        self.pools.trim()?;
         Ok(self.memory()?[0])
     }
 
     /// The device, and how much of its memory is taken by this process and any other.
     pub fn describe(&self) -> Result<Map> {
         let [free, total] = self.memory()?;
-        Ok(describe_device(self.index)?.with("memory_taken_bytes", total - free).with("pool_bytes", self.pool_bytes()?))
+        Ok(describe_device(self.index)?
+            .with("memory_taken_bytes", total - free)
+            .with("pool_bytes", self.pools.bytes()?))
     }
 }
 
@@ -256,6 +235,6 @@ impl Drop for Gpu {
         self.kernels.unload();
         self.pinned.free_all();
         // SAFETY: every allocation holds this GPU, so all have been freed or queued to be.
-        unsafe { sys::cuMemPoolDestroy(self.pool.0) };
+        unsafe { self.pools.destroy() };
     }
 }

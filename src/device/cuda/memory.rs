@@ -1,12 +1,64 @@
-//! Device memory from the GPU's stream-ordered pool, and pinned host memory. Neither waits for the whole device when
+//! Device memory from the GPU's stream-ordered pools, and pinned host memory. Neither waits for the whole device when
 //! it is given back, as `cuMemFree` and `cuMemFreeHost` would.
 
-use super::{Gpu, Stream, driver};
+use super::{Gpu, Shared, Stream, driver};
 use crate::device::memory::Charge;
 use crate::lock;
 use cudarc::driver::sys;
 use rillet_base::{Dtype, ErrorKind, HOST, Owner, Result, Tensor, error};
 use std::sync::{Arc, Mutex};
+
+/// A pool gives memory back only in large pieces. So small blocks have their own, or each bias that is loaded between two
+/// passing matrices would hold one such piece.
+pub struct DevicePools([Shared<sys::CUmemoryPool>; 2]);
+
+const LARGEST_SMALL_BLOCK: usize = 2 << 20;
+
+impl DevicePools {
+    pub(super) fn new(device: i32) -> Result<Self> {
+        let create = || {
+            let (mut pool, mut properties) =
+                (std::ptr::null_mut(), std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed());
+            let location =
+                sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device };
+            // SAFETY: zero is the default of every other property.
+            unsafe {
+                (&raw mut (*properties.as_mut_ptr()).allocType)
+                    .write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
+                (&raw mut (*properties.as_mut_ptr()).location).write(location);
+                driver!(cuMemPoolCreate(&mut pool, properties.as_ptr())).map(|()| Shared(pool))
+            }
+        };
+        Ok(Self([create()?, create()?]))
+    }
+
+    fn for_block_of(&self, bytes: usize) -> sys::CUmemoryPool {
+        self.0[usize::from(bytes > LARGEST_SMALL_BLOCK)].0
+    }
+
+    pub fn trim(&self) -> Result<()> {
+        // SAFETY: a live pool, which gives up only what nothing uses.
+        self.0.iter().try_for_each(|pool| unsafe { driver!(cuMemPoolTrimTo(pool.0, 0)) })
+    }
+
+    /// The blocks, and the gaps between them.
+    pub fn bytes(&self) -> Result<usize> {
+        let reserved = |pool: &Shared<sys::CUmemoryPool>| {
+            let (mut bytes, attribute) = (0u64, sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+            // SAFETY: a live pool, and a place of the attribute's type.
+            unsafe { driver!(cuMemPoolGetAttribute(pool.0, attribute, (&raw mut bytes).cast())) }
+                .map(|()| bytes as usize)
+        };
+        self.0.iter().map(reserved).sum()
+    }
+
+    /// # Safety
+    /// Every block has been freed or is queued to be, and nothing uses the pools again.
+    pub(super) unsafe fn destroy(&self) {
+        // SAFETY: the caller's promise.
+        self.0.iter().for_each(|pool| _ = unsafe { sys::cuMemPoolDestroy(pool.0) });
+    }
+}
 
 struct DeviceBlock {
     address: sys::CUdeviceptr,
@@ -16,10 +68,9 @@ struct DeviceBlock {
 
 /// Memory that is ready, and is freed, in the order of `stream`.
 pub fn allocate(stream: &Arc<Stream>, charge: Charge) -> Result<(*mut u8, Owner)> {
-    let mut address = 0;
+    let (mut address, pool) = (0, stream.gpu.pools.for_block_of(charge.bytes));
     // SAFETY: a place for the address, and a live pool and stream.
-    let allocated =
-        unsafe { driver!(cuMemAllocFromPoolAsync(&mut address, charge.bytes, stream.gpu.pool.0, stream.raw.0)) };
+    let allocated = unsafe { driver!(cuMemAllocFromPoolAsync(&mut address, charge.bytes, pool, stream.raw.0)) };
     allocated.map_err(|error| match error.kind {
         ErrorKind::OutOfMemory => error!(OutOfMemory, "the GPU has no room for {} more bytes", charge.bytes),
         _ => error,

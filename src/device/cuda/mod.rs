@@ -19,7 +19,7 @@ mod small_products;
 mod stream;
 
 pub use convolution::convolve;
-pub use copy::copy;
+pub use copy::{copy, upload_pieces};
 pub use gpu::{Binding, Gpu, GpuSettings, list_devices};
 pub use graph::Graph;
 pub use matmul::matmul;

@@ -26,7 +26,8 @@ pub struct Feed<'a> {
     pub draw: Draw,
     /// The most rows that the reply may still add.
     pub rows_left: usize,
-    pub wants_logits: bool,
+    /// From the token that the device chose.
+    pub wants_logits: Box<dyn Fn(u32) -> bool + 'a>,
     pub wants_hidden: bool,
 }
 
@@ -122,7 +123,11 @@ impl Buffers {
                     Ok(Vec::new())
                 }
             };
-            Ok(Chosen { choice, logits: row(&logits, feed.wants_logits)?, hidden: row(&hidden, feed.wants_hidden)? })
+            Ok(Chosen {
+                choice,
+                logits: row(&logits, (feed.wants_logits)(choice.token))?,
+                hidden: row(&hidden, feed.wants_hidden)?,
+            })
         };
         feeds.iter().zip(self.chooser.choices(context, count)?).enumerate().map(chosen).collect()
     }
