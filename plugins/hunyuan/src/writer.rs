@@ -144,9 +144,9 @@ impl Writer {
         if matches!(allowed, Allowed::Ratio) {
             draw.temperature = 0.0;
         }
-        let mut left: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
-        left.retain(|(token, _)| allowed.admits(vocabulary, *token));
-        let token = draw.among(left, self.manner.likeliest).unwrap_or(choice.token);
+        let token = draw
+            .among(logits, |token| allowed.admits(vocabulary, token), self.manner.likeliest)
+            .unwrap_or(choice.token);
         Ok(Choice {
             token,
             log_prob: choice.log_prob + (logits[token as usize] - logits[choice.token as usize]) / scale,

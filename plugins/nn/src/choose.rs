@@ -4,6 +4,7 @@ use crate::gather::index_at;
 use crate::kernel_source;
 use rillet_sdk::math::split_mix;
 use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor};
+use std::cmp::Ordering;
 use std::ffi::CStr;
 
 static SOURCE: &CStr = kernel_source!("choose.cu");
@@ -50,6 +51,28 @@ pub struct Likeliest {
     pub share: f64,
 }
 
+fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+}
+
+/// Up to `count` tokens with their logits, in order. Most fall below the least so far, and cost one comparison.
+fn likeliest(logits: &[f32], allowed: impl Fn(u32) -> bool, count: usize) -> Vec<(u32, f32)> {
+    let (mut found, mut least) = (Vec::new(), f32::NEG_INFINITY);
+    for (token, logit) in (0..).zip(logits.iter().copied()) {
+        if logit < least || !allowed(token) {
+            continue;
+        }
+        found.push((token, logit));
+        if found.len() == count.saturating_mul(2) {
+            least = found.select_nth_unstable_by(count - 1, likelier_first).1.1;
+            found.truncate(count);
+        }
+    }
+    found.sort_unstable_by(likelier_first);
+    found.truncate(count);
+    found
+}
+
 impl Draw {
     fn key(&self) -> u64 {
         split_mix(split_mix(self.seed as u64, 0), self.number as u64)
@@ -65,17 +88,17 @@ impl Draw {
         ]
     }
 
-    /// The same draw on the host, from the likeliest of some tokens with their logits. None if there are none.
-    pub fn among(&self, mut tokens: Vec<(u32, f32)>, Likeliest { count, share }: Likeliest) -> Option<u32> {
-        let (order, count) = (|a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)), count.max(1));
+    /// The same draw on the host, from the likeliest of the tokens that are allowed. None if there are none.
+    pub fn among(
+        &self,
+        logits: &[f32],
+        allowed: impl Fn(u32) -> bool,
+        Likeliest { count, share }: Likeliest,
+    ) -> Option<u32> {
         if self.temperature == 0.0 {
-            return tokens.into_iter().min_by(order).map(|(token, _)| token);
+            return likeliest(logits, allowed, 1).first().map(|(token, _)| *token);
         }
-        if count < tokens.len() {
-            tokens.select_nth_unstable_by(count, order);
-            tokens.truncate(count);
-        }
-        tokens.sort_unstable_by(order);
+        let tokens = likeliest(logits, allowed, count.max(1));
         let top = tokens.first()?.1;
         let weight = |logit: f32| f64::from((logit - top) / self.temperature).exp();
         let mut missing = share * tokens.iter().map(|(_, logit)| weight(*logit)).sum::<f64>();
@@ -83,10 +106,10 @@ impl Draw {
             missing -= weight(*logit);
             missing <= 0.0
         });
-        let scored = tokens.iter().take(kept.map_or(count, |last| last + 1));
+        let scored = tokens.iter().take(kept.map_or(tokens.len(), |last| last + 1));
         scored
             .map(|(token, logit)| (*token, logit / self.temperature + gumbel(self.key(), *token as usize)))
-            .min_by(order)
+            .min_by(likelier_first)
             .map(|(token, _)| token)
     }
 }
@@ -159,14 +182,26 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_likeliest_are_those_of_a_whole_sort() {
+        // With many ties.
+        let logits: Vec<f32> =
+            (0..5000u32).map(|token| (token.wrapping_mul(0x9e37_79b9) >> 24) as f32 - 99.0).collect();
+        let allowed = |token: u32| token % 7 != 3;
+        let mut all: Vec<_> = (0..).zip(logits.iter().copied()).filter(|(token, _)| allowed(*token)).collect();
+        all.sort_by(likelier_first);
+        for count in [1, 2, 33, 1024, 4999, usize::MAX] {
+            assert_eq!(likeliest(&logits, allowed, count), all[..count.min(all.len())], "{count}");
+        }
+    }
+
+    #[test]
     fn draws_only_from_the_likeliest_in_their_proportions() {
-        let tokens: Vec<(u32, f32)> =
-            [0.1f32, 0.4, 0.05, 0.3, 0.15].iter().zip(0..).map(|(share, token)| (token, 2.0 * share.ln())).collect();
+        let logits = [0.1f32, 0.4, 0.05, 0.3, 0.15].map(|share| 2.0 * share.ln());
         let frequencies = |temperature, count, share| {
             let mut hits = [0; 5];
             for number in 0..20_000 {
                 hits[Draw { temperature, forced: None, seed: 3, number }
-                    .among(tokens.clone(), Likeliest { count, share })
+                    .among(&logits, |_| true, Likeliest { count, share })
                     .unwrap() as usize] += 1;
             }
             hits.map(|hits| f64::from(hits) / 20_000.0)
