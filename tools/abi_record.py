@@ -84,5 +84,14 @@ def schema_facts(program: str) -> Iterator[str]:
             yield from (f"output {family}.{name}.{output}" for output in task.get("outputs") or {})
 
 
+def command_facts(program: str) -> Iterator[str]:
+    def help_of(*command: str) -> str:
+        return subprocess.check_output([program, *command, "-h"], text=True)
+
+    for command in re.findall(r"^  (?!help)([a-z][\w-]*) ", help_of(), re.MULTILINE):
+        for short, long, value in re.findall(r"^ +(?:(-\w), )?(--[\w-]+)( <)?", help_of(command), re.MULTILINE):
+            yield from (f"flag {command} {name}{' VALUE' if value else ''}" for name in (short, long) if name)
+
+
 if __name__ == "__main__":
-    print(*header_facts(), *schema_facts(sys.argv[1]), sep="\n")
+    print(*header_facts(), *schema_facts(sys.argv[1]), *command_facts(sys.argv[1]), sep="\n")

@@ -14,7 +14,7 @@ use std::time::Instant;
 pub struct Arguments {
     #[command(flatten)]
     request: request::Arguments,
-    /// In pixels; that of the last --image, or the model's usual size, unless given
+    /// In pixels; that of an --image, or the model's usual size, unless given
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<[usize; 2]>,
     /// A .png, .jpg or .safetensors file

@@ -1,18 +1,17 @@
 //! `rillet info`
 
 use crate::console::{self, gigabytes, items, members, plain};
-use crate::setup::{Flags, Session};
+use crate::setup::{Flags, ModelWithOptionalFlag, Session};
 use anyhow::{Result, bail};
 use rillet_rs::Rank;
 use serde_json::Value as Json;
-use std::path::PathBuf;
 
 const LONGEST_DEFAULT: usize = 28;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelWithOptionalFlag,
     /// Print the whole description as JSON
     #[arg(long)]
     json: bool,
@@ -27,7 +26,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let session = Session::start(&arguments.flags, rank)?;
     session.refuse_other_settings()?;
-    let description = session.open(&arguments.model)?.describe()?;
+    let description = session.open(arguments.model.path())?.describe()?;
     if arguments.json {
         console::print(&[format!("{description:#}")])?;
     } else {
@@ -62,13 +61,16 @@ fn report(description: &Json, device: &str, runtime: &Json) -> Vec<String> {
 
     lines.extend(description.get("plan").map(plan).unwrap_or_default());
 
-    lines.push("\nOptions of the runtime".into());
-    lines.extend(options(runtime, &Json::Null));
-    lines.push("\nOptions of loading".into());
-    lines.extend(options(&description["schema"]["load"], &Json::Null));
-    for (name, task) in members(&description["schema"]["tasks"]) {
+    let (schema, none) = (&description["schema"], &Json::Null);
+    for (title, own) in [("the runtime", runtime), ("loading", &schema["load"]), ("deriving", &schema["derive"])] {
+        lines.extend(members(own).next().map(|_| format!("\nOptions of {title}")));
+        lines.extend(options(own, none, ""));
+    }
+    for (name, task) in members(&schema["tasks"]) {
         lines.push(format!("\n{name} ({}): {}", plain(&task["kind"]), plain(&task["help"])));
-        lines.extend(options(&task["options"], &description["defaults"][name]));
+        lines.extend(options(&task["options"], &description["defaults"][name], ""));
+        lines.extend(members(&task["updates"]).next().map(|_| " its updates".into()));
+        lines.extend(options(&task["updates"], none, ""));
     }
     lines
 }
@@ -89,16 +91,28 @@ fn plan(plan: &Json) -> Vec<String> {
     [vec![summary], if taken.is_empty() { vec!["  every part stays in memory".into()] } else { taken }].concat()
 }
 
-fn options<'a>(schema: &'a Json, defaults: &'a Json) -> impl Iterator<Item = String> {
-    members(schema).map(|(name, spec)| {
+fn kind(spec: &Json) -> String {
+    let choices: Vec<String> = items(&spec["choices"]).map(plain).collect();
+    let [least, most] = ["min", "max"].map(|bound| spec.get(bound).map(plain).unwrap_or_default());
+    match (choices.is_empty(), least.is_empty() && most.is_empty()) {
+        (false, _) => choices.join("|"),
+        (true, true) => plain(&spec["type"]),
+        (true, false) => format!("{} {least}..{most}", plain(&spec["type"])),
+    }
+}
+
+/// The fields of a map follow it, further in.
+fn options(schema: &Json, defaults: &Json, indent: &str) -> Vec<String> {
+    let lines = |(name, spec): (&String, &Json)| {
         let default = [&defaults[name.as_str()], &spec["default"]]
             .into_iter()
             .find(|value| !value.is_null())
             .map(Json::to_string);
         let default = default
             .map(|text| if text.len() > LONGEST_DEFAULT { " = (see --json)".into() } else { format!(" = {text}") });
-        let choices: Vec<String> = items(&spec["choices"]).map(plain).collect();
-        let kind = if choices.is_empty() { plain(&spec["type"]) } else { choices.join("|") };
-        format!("  {:52}{}", format!("{name}: {kind}{}  ", default.unwrap_or_default()), plain(&spec["help"]))
-    })
+        let heading = format!("{indent}{name}: {}{}  ", kind(spec), default.unwrap_or_default());
+        let fields = options(&spec.get("items").unwrap_or(spec)["fields"], &Json::Null, &format!("{indent}  "));
+        [vec![format!("  {heading:52}{}", plain(&spec["help"]))], fields].concat()
+    };
+    members(schema).flat_map(lines).collect()
 }

@@ -18,7 +18,7 @@ mod setup;
 mod text;
 mod video;
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, Parser, Subcommand};
 use std::process::ExitCode;
 
 /// Runs generative models a step at a time.
@@ -29,21 +29,32 @@ struct Arguments {
     command: Command,
 }
 
+/// For a shared flag that no family of ours has a use for in a command.
+fn hidden(flag: Arg) -> Arg {
+    flag.hide(true)
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Make a video
     Video(video::Arguments),
     /// Play an endless video in a browser, and steer it
+    #[command(mut_arg("ranks", hidden))]
     Live(live::Arguments),
     /// Make a picture, or edit one
+    #[command(mut_arg("config", hidden))]
     Image(image::Arguments),
     /// Write a reply to a prompt and any pictures
+    #[command(mut_arg("config", hidden))]
     Text(text::Arguments),
     /// Animate a skeleton
+    #[command(mut_arg("ranks", hidden))]
+    #[command(mut_arg("precision", |flag| flag.help("f32 or bf16; f32 on the CPU and bf16 on CUDA unless given")))]
     Motion(motion::Arguments),
     /// Show a model's family, files, memory and options
     Info(info::Arguments),
     /// Store a model as it is once quantised, so that the next start only reads it
+    #[command(mut_arg("ranks", hidden))]
     Pack(pack::Arguments),
     /// Show the devices, libraries and plugins, and why any is unusable
     Doctor(doctor::Arguments),

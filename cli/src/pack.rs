@@ -1,7 +1,7 @@
 //! `rillet pack`
 
 use crate::console::{CONSOLE, items, plain};
-use crate::setup::{Flags, Session};
+use crate::setup::{Flags, ModelWithOptionalFlag, Session};
 use anyhow::{Result, bail};
 use rillet_rs::Rank;
 use serde_json::Value as Json;
@@ -9,8 +9,8 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelWithOptionalFlag,
     /// A new or empty folder
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
@@ -25,7 +25,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn run_as(Arguments { model, output, flags }: &Arguments, rank: &Rank) -> Result<()> {
     let session = Session::start(flags, rank)?;
     session.refuse_other_settings()?;
-    let model = &session.locate(model)?;
+    session.refuse_setting("parts", "every usable part is packed")?;
+    session.announce_device(flags)?;
+    let model = &session.locate(model.path())?;
     let (description, mut parts) = (session.open(model)?.describe()?, Vec::new());
     for part in items(&description["schema"]["load"]["parts"]["items"]["choices"]) {
         match description["parts"][plain(part)]["problem"].as_str() {

@@ -1,6 +1,6 @@
 //! What `rillet image` and `rillet text` share: a request of pictures and a prompt.
 
-use crate::console::{CONSOLE, plain};
+use crate::console::plain;
 use crate::picture;
 use crate::setup::{Flags, Session};
 use anyhow::{Result, bail};
@@ -45,9 +45,7 @@ impl Request {
         if description["schema"]["tasks"][task].is_null() {
             bail!("the {} family has no task `{task}`; `rillet info` lists its own", plain(&description["family"]));
         }
-        if arguments.flags.device.is_none() {
-            CONSOLE.say(&format!("device: {}", session.device_name()?));
-        }
+        session.announce_device(&arguments.flags)?;
         Ok(Self {
             session,
             model,

@@ -2,7 +2,7 @@
 
 use crate::console::{self, CONSOLE, gigabytes, members, plain};
 use crate::hub;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Model, Rank, Runtime, Settings};
 use serde_json::{Value as Json, json};
 use std::path::{Path, PathBuf};
@@ -30,9 +30,26 @@ pub struct Flags {
     /// The most memory to allocate on the device, such as 24G
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     memory: Option<u64>,
-    /// Any option that `rillet info` lists; the value is JSON or a bare string
+    /// An option of the runtime, of loading or of the task that runs, as `rillet info` lists them; the value is JSON or a bare string
     #[arg(long, value_name = "NAME=VALUE")]
     set: Vec<String>,
+}
+
+/// For the commands that need little else.
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct ModelWithOptionalFlag {
+    /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
+    model: Option<PathBuf>,
+    /// The same
+    #[arg(short = 'm', long = "model", value_name = "MODEL")]
+    flagged: Option<PathBuf>,
+}
+
+impl ModelWithOptionalFlag {
+    pub fn path(&self) -> &Path {
+        self.model.as_ref().or(self.flagged.as_ref()).expect("one is required")
+    }
 }
 
 pub struct Session {
@@ -66,11 +83,25 @@ pub fn parse_size(text: &str) -> Result<[usize; 2]> {
 }
 
 /// The library looks in the model's folder first, but a file that the user can see from here is the one that is meant.
-fn from_here(path: &str) -> String {
-    std::path::absolute(path)
-        .ok()
-        .filter(|path| path.exists())
-        .map_or(path.to_owned(), |path| path.to_string_lossy().into_owned())
+fn find_from_here(value: &mut Json) {
+    match value {
+        Json::String(path) => {
+            if let Some(found) = std::path::absolute(&path).ok().filter(|path| path.exists()) {
+                *path = found.to_string_lossy().into_owned();
+            }
+        }
+        Json::Array(items) => items.iter_mut().for_each(find_from_here),
+        Json::Object(fields) => fields.values_mut().for_each(find_from_here),
+        _ => {}
+    }
+}
+
+/// Makes the files among the options of loading ones that the library can open.
+pub fn locate_files(load: &mut Json) -> Result<()> {
+    let names_a_file = |name: &str| ["weights", "config", "lora"].contains(&name) || name.ends_with("_file");
+    let options = load.as_object_mut().into_iter().flatten();
+    options.filter(|(name, _)| names_a_file(name)).for_each(|(_, value)| find_from_here(value));
+    hub::fetch_options(load)
 }
 
 fn adapter(text: &str) -> Json {
@@ -78,10 +109,17 @@ fn adapter(text: &str) -> Json {
         .rsplit_once(':')
         .and_then(|(file, strength)| Some((file, strength.parse::<f64>().ok().filter(|value| value.is_finite())?)));
     let (file, strength) = split.filter(|_| !Path::new(text).exists()).unwrap_or((text, 1.0));
-    json!({"file": from_here(file), "strength": strength})
+    json!({"file": file, "strength": strength})
 }
 
 impl Flags {
+    /// Whether none but `--device` is given.
+    pub fn has_only_device(&self) -> bool {
+        let Self { device: _, precision, lora, weights, config, ranks, memory, set } = self;
+        let texts = [precision, weights, config].into_iter().flatten().chain(lora).chain(set);
+        texts.count() == 0 && memory.is_none() && ranks.is_none_or(|count| count == 1)
+    }
+
     /// Calls `work` as each rank.
     pub fn on_ranks(&self, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
         let mut options = json!({});
@@ -102,10 +140,10 @@ impl Session {
         let runtime = Runtime::observed(&options, &*CONSOLE)?;
 
         let adapters = (!flags.lora.is_empty()).then(|| flags.lora.iter().map(|text| adapter(text)).collect::<Json>());
-        let [weights, config] = [&flags.weights, &flags.config].map(|path| path.as_deref().map(from_here));
-        let mut load = json!({"precision": flags.precision, "lora": adapters, "weights": weights, "config": config});
+        let mut load =
+            json!({"precision": flags.precision, "lora": adapters, "weights": flags.weights, "config": flags.config});
         members(&probe["families"]).for_each(|(_, schema)| settings.apply(&schema["load"], &mut load));
-        hub::fetch_options(&mut load)?;
+        locate_files(&mut load)?;
         Ok(Self { runtime, settings, leads: rank.leads(), options, load })
     }
 
@@ -141,7 +179,41 @@ impl Session {
 
     /// No weights are read until they are needed, so that a bad request is refused at once.
     pub fn open(&self, path: &Path) -> Result<Model> {
-        Ok(self.runtime.load(&self.locate(path)?, &self.load_options(json!({"parts": []})))?)
+        self.load(&self.locate(path)?, json!({"parts": []}))
+    }
+
+    /// Also refuses a setting that is no option of anything.
+    pub fn load(&self, path: &Path, usual: Json) -> Result<Model> {
+        let model = self.runtime.load(path, &self.load_options(usual))?;
+        if self.settings.unused().next().is_some() {
+            let (schema, runtime) =
+                (model.describe()?["schema"].take(), rillet_rs::probe_plugins()?["runtime_options"].take());
+            let of_tasks = members(&schema["tasks"]).map(|(_, task)| &task["options"]);
+            let known: Vec<&str> =
+                of_tasks.chain([&runtime, &schema["load"]]).flat_map(members).map(|(name, _)| name.as_str()).collect();
+            if let Some(name) = self.settings.unused().find(|name| !known.contains(name)) {
+                let near = rillet_base::nearest_name(name, known);
+                let hint = near.map_or("`rillet info` lists them".into(), |near| format!("did you mean `{near}`?"));
+                bail!("unknown option `{name}`; {hint}");
+            }
+        }
+        Ok(model)
+    }
+
+    /// For an option that the command fills itself.
+    pub fn refuse_setting(&self, name: &str, reason: &str) -> Result<()> {
+        let mut given = json!({});
+        self.settings.apply(&json!({name: {}}), &mut given);
+        ensure!(given.get(name).is_none(), "`{name}` cannot be set here; {reason}");
+        Ok(())
+    }
+
+    /// Says which device was taken, if the user did not choose.
+    pub fn announce_device(&self, flags: &Flags) -> Result<()> {
+        if flags.device.is_none() {
+            CONSOLE.say(&format!("device: {}", self.device_name()?));
+        }
+        Ok(())
     }
 
     /// For a command that runs no task.

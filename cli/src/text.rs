@@ -10,7 +10,7 @@ use std::io::Write;
 pub struct Arguments {
     #[command(flatten)]
     request: request::Arguments,
-    /// The most tokens to make
+    /// The most tokens to choose; BAGEL's last only ends the reply
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
 }

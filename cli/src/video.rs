@@ -24,9 +24,6 @@ pub struct Arguments {
     /// A PNG, JPEG or WebP picture to start from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
-    /// In pixels; the model's usual size unless given
-    #[arg(long, value_name = "WxH", value_parser = parse_size)]
-    size: Option<[usize; 2]>,
     /// Pictures in the file; the model's usual number unless given
     #[arg(long, value_name = "N")]
     frames: Option<usize>,
@@ -42,6 +39,18 @@ pub struct Arguments {
     /// Where to decode, if not on --device: cpu or cuda[:N]
     #[arg(long, value_name = "DEVICE")]
     decoder_device: Option<String>,
+    #[command(flatten)]
+    sampling: Sampling,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+/// The flags that `rillet live` also has.
+#[derive(clap::Args)]
+pub struct Sampling {
+    /// In pixels; the model's usual size unless given
+    #[arg(long, value_name = "WxH", value_parser = parse_size)]
+    size: Option<[usize; 2]>,
     /// Decides the noise
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i64>,
@@ -51,8 +60,17 @@ pub struct Arguments {
     /// The guidance scale; 1 is none
     #[arg(long, allow_negative_numbers = true)]
     guidance: Option<f64>,
-    #[command(flatten)]
-    flags: Flags,
+}
+
+impl Sampling {
+    pub fn options(&self, prompt: Option<&str>) -> Result<Json> {
+        let Self { size, seed, steps, guidance } = self;
+        ensure!(guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
+        Ok(json!({
+            "prompt": prompt, "width": size.map(|size| size[0]), "height": size.map(|size| size[1]), "seed": seed,
+            "sampling_steps": steps, "denoising_step_list": steps.map(|_| json!([])), "guidance_scale": guidance,
+        }))
+    }
 }
 
 /// One video to make.
@@ -119,9 +137,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     if let Some(job) = jobs.iter().find(|job| !outputs.insert(&job.output)) {
         bail!("two videos would be written to {}; give their pictures different names", job.output.display());
     }
-    if arguments.flags.device.is_none() {
-        CONSOLE.say(&format!("device: {}", session.device_name()?));
-    }
+    session.announce_device(&arguments.flags)?;
     ensure!(decoder_options["across_ranks"] != true, "`across_ranks` is for pictures; rank 0 decodes a video");
     jobs.iter().try_for_each(|job| {
         if session.leads { studio.make(job, container, &decoder_options) } else { studio.follow(job) }
@@ -134,21 +150,27 @@ impl Studio<'_> {
     }
 
     fn plan(&self, session: &Session) -> Result<Vec<Job>> {
-        let Arguments { prompt, prompts, size, frames, seed, steps, guidance, .. } = self.arguments;
-        ensure!(guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
-        let span = frames.map_or(self.description["pixel_frames"].clone(), Json::from);
-        let length = if self.arguments.endless { Json::Null } else { span.clone() };
-        let mut options = json!({
-            "prompt": prompt, "width": size.map(|size| size[0]), "height": size.map(|size| size[1]), "pixel_frames": length,
-            "seed": seed, "sampling_steps": steps, "denoising_step_list": steps.map(|_| json!([])), "guidance_scale": guidance,
-        });
-        let mut reading = json!({"path": prompts, "pixel_frames": span});
-        session.settings.apply(self.schema("read_prompts"), &mut reading);
+        let Arguments { prompt, prompts, frames, endless, sampling, .. } = self.arguments;
+        let mut options = sampling.options(prompt.as_deref())?;
+        options["pixel_frames"] = json!(frames);
         session.settings.apply(self.schema(&self.task), &mut options);
+        let (is_given, has_span) =
+            (!options["prompt"].is_null() || !options["prompts"].is_null(), !options["pixel_frames"].is_null());
+        ensure!(!is_given || prompts.is_none(), "give either --prompts, or a prompt with --set");
+        ensure!(
+            !(is_given && has_span && *endless),
+            "an endless video has a number of frames only to spread --prompts over"
+        );
+        let span = if has_span { options["pixel_frames"].take() } else { self.description["pixel_frames"].clone() };
+        options["pixel_frames"] = if *endless { Json::Null } else { span.clone() };
+        let mut reading = json!({"path": prompts, "pixel_frames": span});
+        if !is_given {
+            session.settings.apply(self.schema("read_prompts"), &mut reading);
+        }
         session.settings.apply_rest(&mut options);
 
         let listed = !reading["path"].is_null() || !self.description["defaults"]["read_prompts"]["path"].is_null();
-        let videos = if !options["prompt"].is_null() || !options["prompts"].is_null() {
+        let videos = if is_given {
             json!([{}])
         } else {
             ensure!(listed, "give a prompt with -p, or a file of them with --prompts");

@@ -17,6 +17,6 @@ pub use library::open_library;
 pub use objects::{Cache, Canceller, Decoder, Model, Pictures, Sampler, Step};
 pub use options::Options;
 pub use rillet_abi as abi;
-pub use runtime::{Observer, Runtime, probe, probe_plugins, ranks_id};
+pub use runtime::{Observer, Runtime, probe, probe_plugins, probe_with, ranks_id};
 pub use settings::Settings;
 pub use tensor::{Data, Tensor, View, read_tensors, serialize_tensors, write_tensors};

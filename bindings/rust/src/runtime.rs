@@ -21,16 +21,17 @@ pub struct Runtime(Handle);
 
 /// This machine's devices, libraries and plugins.
 pub fn probe() -> Result<Json> {
-    probe_with(true)
+    probe_with(&serde_json::json!({}))
 }
 
 /// As [`probe`], without starting CUDA.
 pub fn probe_plugins() -> Result<Json> {
-    probe_with(false)
+    probe_with(&serde_json::json!({"cuda": false}))
 }
 
-fn probe_with(cuda: bool) -> Result<Json> {
-    let options = Options::new(&serde_json::json!({"cuda": cuda}))?;
+/// As [`probe`], with options.
+pub fn probe_with(options: &Json) -> Result<Json> {
+    let options = Options::new(options)?;
     // SAFETY: a live handle, and a place for the report.
     Options::from(unsafe { create!(probe(options.raw()), options_release) }?).json()
 }

@@ -4,7 +4,7 @@ use super::subject::Subject;
 use super::{Stage, Timer};
 use anyhow::Result;
 use rillet_rs::{Decoder, Model, Options, Sampler, View, abi};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 pub const WARM_UP: usize = 2;
 /// Tokens of each reply to a sample.
@@ -31,17 +31,9 @@ impl Subject<'_> {
         options
     }
 
-    pub fn decoder(&self) -> Result<Decoder> {
-        let mut options = json!({});
-        self.session.settings.apply(&self.description["schema"]["tasks"]["decoder"]["options"], &mut options);
-        Ok(self.model.decoder(&Options::new(&options)?)?)
-    }
-
     /// `image` and `text` are requests that last for every sample.
     pub fn time(&self, stage: Stage, image: Json, text: Json) -> Result<Json> {
         let (text, mut image) = (self.request("text", text, 0), self.request("image", image, 0));
-        // What only the decoder takes is not an unknown name.
-        self.session.settings.apply(&self.description["schema"]["tasks"]["decoder"]["options"], &mut json!({}));
         self.session.settings.apply_rest(&mut image);
         let start = || self.model.sampler("image", &Options::new(&image)?);
         match stage {

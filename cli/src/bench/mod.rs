@@ -10,13 +10,13 @@ mod wan;
 
 use crate::console::{self, CONSOLE, members, plain};
 use crate::setup::{Flags, Session, parse_size};
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rillet_rs::{Rank, Runtime};
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;
 use std::time::Instant;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Name {
     /// A block of LongLive with its cache full, and the decoding of it
     Wan,
@@ -50,9 +50,13 @@ enum Stage {
     Crowd,
 }
 
+fn as_typed(value: &impl clap::ValueEnum) -> String {
+    value.to_possible_value().map_or(String::new(), |value| value.get_name().to_owned())
+}
+
 impl Stage {
     fn name(self) -> String {
-        clap::ValueEnum::to_possible_value(&self).map_or(String::new(), |value| value.get_name().to_owned())
+        as_typed(&self)
     }
 }
 
@@ -62,7 +66,7 @@ pub struct Arguments {
     /// The model; made-up weights of the released shapes unless given
     #[arg(short, long)]
     model: Option<PathBuf>,
-    /// In pixels; the model's usual size unless given
+    /// In pixels; the model's usual size for wan, and else 1024x1024, unless given
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<[usize; 2]>,
     /// Timed runs of each stage
@@ -82,6 +86,18 @@ pub struct Arguments {
 }
 
 impl Arguments {
+    fn refuse_what_is_unused(&self) -> Result<()> {
+        let Self { name, model, size, prompt_tokens, stages, flags, .. } = self;
+        let is_bare = model.is_none()
+            && size.is_none()
+            && prompt_tokens.is_none()
+            && stages.is_empty()
+            && flags.has_only_device();
+        ensure!(is_bare || *name != Name::Attention, "this benchmark takes only --device, --samples and --json");
+        ensure!(size.is_none() || *name != Name::Flood, "this benchmark takes no --size");
+        Ok(())
+    }
+
     fn prompt_tokens(&self) -> usize {
         self.prompt_tokens.map_or(128, usize::from)
     }
@@ -155,6 +171,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
+    arguments.refuse_what_is_unused()?;
     let session = Session::start(&arguments.flags, rank)?;
     let mut report = match arguments.name {
         Name::Wan => wan::measure(&session, arguments)?,

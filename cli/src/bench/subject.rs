@@ -1,10 +1,11 @@
 //! The model that a benchmark measures.
 
-use super::{Arguments, Timer};
+use super::{Arguments, Timer, as_typed};
+use crate::console::plain;
 use crate::setup::Session;
-use anyhow::Result;
-use rillet_rs::Model;
-use serde_json::Value as Json;
+use anyhow::{Result, ensure};
+use rillet_rs::{Decoder, Model, Options};
+use serde_json::{Value as Json, json};
 
 /// The names and the texts of a recipe's files.
 macro_rules! recipe {
@@ -20,6 +21,7 @@ pub struct Subject<'a> {
     pub model: Model,
     pub description: Json,
     pub prompt_tokens: usize,
+    decoder_options: Json,
     _folder: tempfile::TempDir,
 }
 
@@ -32,15 +34,25 @@ impl<'a> Subject<'a> {
         }
         let model = match &arguments.model {
             Some(path) => session.open(path)?,
-            None => session.runtime.load(folder.path(), &session.load_options(usual))?,
+            None => session.load(folder.path(), usual)?,
         };
+        let (description, wanted) = (model.describe()?, as_typed(&arguments.name));
+        let family = plain(&description["family"]);
+        ensure!(family == wanted, "this benchmark is for the family {wanted}, and the model is of {family}");
+        let mut decoder_options = json!({});
+        session.settings.apply(&description["schema"]["tasks"]["decoder"]["options"], &mut decoder_options);
         Ok(Self {
+            decoder_options,
             session,
             timer: Timer::new(session, arguments),
-            description: model.describe()?,
+            description,
             model,
             prompt_tokens: arguments.prompt_tokens(),
             _folder: folder,
         })
+    }
+
+    pub fn decoder(&self) -> Result<Decoder> {
+        Ok(self.model.decoder(&Options::new(&self.decoder_options)?)?)
     }
 }

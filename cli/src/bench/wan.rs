@@ -1,11 +1,11 @@
 //! The benchmark of streaming video. `docs/performance.md` says what each stage includes.
 
 use super::subject::{Subject, recipe};
-use super::{Arguments, Stage, Timer};
+use super::{Arguments, Stage};
 use crate::console::plain;
 use crate::setup::Session;
 use anyhow::{Context, Result};
-use rillet_rs::{Model, Options, Tensor, abi};
+use rillet_rs::{Options, Tensor, abi};
 use serde_json::{Value as Json, json};
 
 const FILES: &[(&str, &str)] = recipe!("wan/checkpoints/full-longlive2-5b": "recipe.json");
@@ -23,8 +23,7 @@ fn varied(shape: &[usize]) -> Tensor {
 }
 
 struct Bench<'a> {
-    timer: &'a Timer<'a>,
-    model: &'a Model,
+    subject: &'a Subject<'a>,
     request: Options,
     pictures: usize,
 }
@@ -45,7 +44,7 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     let prompt = varied(&[arguments.prompt_tokens(), number(&description["network"]["text_width"])?]);
     let request =
         Options::new(&options)?.with_tensor("negative_embeds", prompt.clone())?.with_tensor("prompt_embeds", prompt)?;
-    let bench = Bench { timer: &subject.timer, model: &subject.model, request, pictures: 4 * block };
+    let bench = Bench { subject: &subject, request, pictures: 4 * block };
 
     // One block beyond those that fill the cache, so that the clean pass sees it full too.
     let (warm_up, mut stages) = (window.div_ceil(block.max(1)) + 1, json!({}));
@@ -71,18 +70,18 @@ pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
 
 impl Bench<'_> {
     fn time(&self, stage: &str, warm_up: usize, block: impl FnMut() -> Result<()>) -> Result<Json> {
-        self.timer.time(stage, warm_up, (self.pictures, "pictures"), block)
+        self.subject.timer.time(stage, warm_up, (self.pictures, "pictures"), block)
     }
 
     fn denoise(&self, warm_up: usize) -> Result<Json> {
-        let mut sampler = self.model.sampler("stream", &self.request)?;
+        let mut sampler = self.subject.model.sampler("stream", &self.request)?;
         let mut report = self.time("denoising", warm_up, || Ok(sampler.advance().and_then(|_| sampler.wait())?))?;
         report["attention_backends"] = sampler.describe()?["attention_backends"].take();
         Ok(report)
     }
 
     fn decode(&self, latents: &Tensor) -> Result<Json> {
-        let mut decoder = self.model.decoder(&Options::new(&json!({}))?)?;
+        let mut decoder = self.subject.decoder()?;
         self.time("decoding", DECODER_WARM_UP, || {
             Ok(decoder.push(&latents.view()).and_then(|()| decoder.take(abi::FORMAT_RGB8).map(drop))?)
         })
@@ -90,7 +89,7 @@ impl Bench<'_> {
 
     fn stream(&self, warm_up: usize) -> Result<Json> {
         let (mut sampler, mut decoder) =
-            (self.model.sampler("stream", &self.request)?, self.model.decoder(&Options::new(&json!({}))?)?);
+            (self.subject.model.sampler("stream", &self.request)?, self.subject.decoder()?);
         let mut in_flight = false;
         // Pictures lag a block behind, hence one more to warm up.
         self.time("streaming", warm_up + 1, || {

@@ -2,6 +2,8 @@
 
 use super::Report;
 use crate::console::{CONSOLE, members, plain};
+use crate::hub;
+use crate::setup::locate_files;
 use anyhow::{Context, Result, anyhow, ensure};
 use rillet_rs::{Data, Model, Options, Runtime, Sampler, Settings, Step, Tensor, abi};
 use serde_json::{Value as Json, json};
@@ -35,16 +37,18 @@ pub fn check(
         Runtime::observed(&json!({"device": device, "plugins": [file], "prefix_cache_bytes": 0}), &*CONSOLE)
     };
     let (runtime, mut load) = (start(device)?, json!({"precision": "f32"}));
-    let description = runtime.load(folder, &load)?.describe()?;
+    let probe = rillet_rs::probe_with(&json!({"cuda": false, "plugins": [file]}))?;
+    families.iter().for_each(|family| settings.apply(&probe["families"][plain(family)]["load"], &mut load));
+    locate_files(&mut load)?;
+    let folder = &hub::model(folder, &load)?;
+    let model = runtime.load(folder, &load)?;
+    let description = model.describe()?;
     let family = plain(&description["family"]);
     ensure!(
         families.contains(&&description["family"]),
         "{} is a model of the family {family}, which is not this plugin's",
         folder.display()
     );
-    settings.apply(&description["schema"]["load"], &mut load);
-
-    let model = runtime.load(folder, &load)?;
     let on_cpu = (device != "cpu").then(|| start("cpu")?.load(folder, &load));
     for (name, schema) in members(&description["schema"]["tasks"]) {
         let (mut task, title) = (Task { model: &model, name, options: json!({}) }, format!("{family}: {name}"));

@@ -5,7 +5,8 @@ mod server;
 
 use crate::console::{CONSOLE, plain};
 use crate::picture;
-use crate::setup::{Flags, Session, parse_size};
+use crate::setup::{Flags, Session};
+use crate::video::Sampling;
 use anyhow::{Context, Result, ensure};
 use player::Player;
 use rillet_rs::Rank;
@@ -24,12 +25,8 @@ pub struct Arguments {
     /// A PNG, JPEG or WebP picture to start from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
-    /// In pixels; the model's usual size unless given
-    #[arg(long, value_name = "WxH", value_parser = parse_size)]
-    size: Option<[usize; 2]>,
-    /// Decides the noise
-    #[arg(long, allow_negative_numbers = true)]
-    seed: Option<i64>,
+    #[command(flatten)]
+    sampling: Sampling,
     /// The port on 127.0.0.1; 0 takes any that is free
     #[arg(long, default_value_t = 8470)]
     port: u16,
@@ -61,8 +58,7 @@ fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
         "this {} model does not stream video; `rillet info` lists its tasks",
         plain(&description["family"])
     );
-    let [width, height] = [0, 1].map(|side| arguments.size.map(|size| size[side]));
-    let mut options = json!({"prompt": arguments.prompt, "width": width, "height": height, "seed": arguments.seed});
+    let mut options = arguments.sampling.options(arguments.prompt.as_deref())?;
     let mut decoder_options = json!({});
     session.settings.apply(&tasks["decoder"]["options"], &mut decoder_options);
     session.settings.apply(&tasks["stream"]["options"], &mut options);

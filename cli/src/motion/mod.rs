@@ -16,10 +16,11 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 const USUAL_FRAMES: usize = 150;
+const USUAL_SIZE: [usize; 2] = [768, 576];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The model's folder, or a checkpoint in it
+    /// The model's folder, a checkpoint in it, or OWNER/NAME on the Hugging Face hub
     #[arg(short, long)]
     model: PathBuf,
     /// What the character does
@@ -46,9 +47,9 @@ pub struct Arguments {
     /// A JSON list of each joint's [x, y, z] from its parent, in place of the model's own skeleton
     #[arg(long, value_name = "FILE")]
     offsets: Option<PathBuf>,
-    /// Of an .mp4 file, in pixels
-    #[arg(long, value_name = "WxH", default_value = "768x576", value_parser = parse_size)]
-    size: [usize; 2],
+    /// Of an .mp4 file, in pixels; 768x576 unless given
+    #[arg(long, value_name = "WxH", value_parser = parse_size)]
+    size: Option<[usize; 2]>,
     /// Decides the noise
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i64>,
@@ -160,9 +161,11 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         arguments.output.display()
     );
     ensure!(kind == "npy" || arguments.values == "frame", "--values applies only to a .npy file");
+    ensure!(kind == "mp4" || arguments.size.is_none(), "--size applies only to an .mp4 file");
     ensure!(arguments.guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
     ensure!(arguments.speed.is_none_or(f32::is_finite), "--speed must be a finite number");
     let session = Session::start(&arguments.flags, rank)?;
+    session.refuse_setting("roots", "give --path or --speed")?;
     let model = session.open(&arguments.model)?;
     let description = model.describe()?;
     let Some(fps) = description["motion_fps"].as_u64().map(|fps| fps as usize) else {
@@ -196,22 +199,16 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         let offsets = joints.iter().flat_map(|joint| joint.offset.to_array()).collect();
         options = options.with_tensor("offsets", Tensor::floats(&[joints.len(), 3], offsets))?;
     }
-    if arguments.flags.device.is_none() {
-        CONSOLE.say(&format!("device: {}", session.device_name()?));
-    }
+    session.announce_device(&arguments.flags)?;
 
     let destination = Destination::create(&arguments.output)?;
     let (mut take, start) =
         (Take { sampler: model.sampler("motion", &options)?, prompts, steps: 0, frames }, Instant::now());
+    let [width, height] = arguments.size.unwrap_or(USUAL_SIZE);
     match kind.as_str() {
         "bvh" => write_bvh(&mut take, destination, &joints, fps),
         "npy" => write_npy(&mut take, destination, &arguments.values),
-        _ => write_video(
-            &mut take,
-            destination,
-            drawing::Scene::new(&joints, &places),
-            Format { width: arguments.size[0], height: arguments.size[1], fps },
-        ),
+        _ => write_video(&mut take, destination, drawing::Scene::new(&joints, &places), Format { width, height, fps }),
     }?;
     CONSOLE.say(&format!(
         "{}: {frames} frames at {fps} a second, made in {:.1} s",

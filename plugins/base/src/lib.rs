@@ -23,7 +23,7 @@ pub use rillet_abi::{Device, Group, Sequence, Span};
 pub use shares::{Cut, Heads, Split, runs_of, share, shares};
 pub use tensor::{HOST, MAX_RANK, Owner, Tensor};
 pub use tensor_map::{TensorMap, TensorMaps};
-pub use text::{decode_text, lines, read_text, unknown_name};
+pub use text::{decode_text, lines, nearest_name, read_text, unknown_name};
 pub use value::{Handle, Map, Value};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

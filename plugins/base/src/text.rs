@@ -8,17 +8,20 @@ const LARGEST_FILE: u64 = 1 << 30;
 /// The error for a name that is not among `known`. It offers the nearest one, or lists them when none is near.
 pub fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
     let known: Vec<&str> = known.into_iter().collect();
+    match nearest_name(name, known.iter().copied()) {
+        Some(near) => error!(InvalidArgument, "unknown {what} `{name}`; did you mean `{near}`?"),
+        None if known.is_empty() => error!(InvalidArgument, "unknown {what} `{name}`; there are none"),
+        None => error!(InvalidArgument, "unknown {what} `{name}`; the choices are {}", known.join(", ")),
+    }
+}
+
+/// The one that was probably meant, if any is close.
+pub fn nearest_name<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let closeness = |other: &str| {
         let contained = name.len() > 2 && (other.contains(name) || name.contains(other));
         strsim::normalized_damerau_levenshtein(name, other) + if contained { 0.4 } else { 0.0 }
     };
-    match known.iter().max_by(|a, b| closeness(a).total_cmp(&closeness(b))) {
-        None => error!(InvalidArgument, "unknown {what} `{name}`; there are none"),
-        Some(near) if closeness(near) >= 0.55 => {
-            error!(InvalidArgument, "unknown {what} `{name}`; did you mean `{near}`?")
-        }
-        Some(_) => error!(InvalidArgument, "unknown {what} `{name}`; the choices are {}", known.join(", ")),
-    }
+    known.into_iter().max_by(|a, b| closeness(a).total_cmp(&closeness(b))).filter(|near| closeness(near) >= 0.55)
 }
 
 /// A file that a user wrote, through [`decode_text`].

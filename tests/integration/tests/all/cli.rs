@@ -122,6 +122,12 @@ fn a_failure_is_one_message_and_spares_the_output() {
         ("-p a -o out.gif", ".mp4"),
         ("-p a -o missing/out.mp4", "no folder missing"),
         ("-p a -o out.mp4 --set sink_sise=1", "`sink_size`"),
+        ("-p a -o out.mp4 --set precison=bf16", "`precision`"),
+        ("-p a -o out.mp4 --set chunks_per_shot=2", "`chunks_per_shot`"),
+        ("-p a -o out.mp4 --set vae_file=out.mp4", "not safetensors"),
+        ("--prompts none.txt --set prompt=a -o out.mp4", "either"),
+        ("-p a --endless --frames 5 -o -", "--prompts"),
+        ("-p a --endless --set pixel_frames=5 -o -", "--prompts"),
         ("-p a -o out.mp4 --frames 0", "least is 1"),
         ("-p a -o out.mp4 --image out.mp4", "PNG, JPEG or WebP"),
         ("-p a -o out.mp4 --weights none.pt", "none.pt"),
@@ -140,10 +146,32 @@ fn a_failure_is_one_message_and_spares_the_output() {
 }
 
 #[test]
+fn what_would_be_ignored_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    for (arguments, model, cause) in [
+        ("bench attention", "flood-tiny", "only --device"),
+        ("bench flood --size 64x64", "flood-tiny", "--size"),
+        ("bench wan", "bagel/tiny", "family wan"),
+        ("bench bagel --stages text --set bogus=1", "bagel/tiny", "`bogus`"),
+        ("bench wan --stages decode --size 32x32 --set tiled=3", "longlive2-tiny", "`tiled`"),
+        ("motion -p a --size 64x64 -o a.bvh", "flood-tiny", "--size"),
+        ("motion -p a --set roots=[0,0,1] -o a.bvh", "flood-tiny", "`roots`"),
+        ("pack --set parts=[] -o packed", "flood-tiny", "`parts`"),
+    ] {
+        let mut command = program("rillet");
+        command.current_dir(&folder).args(arguments.split(' ')).args(["--device", "cpu", "-m"]).arg(checkpoint(model));
+        assert_mentions(&String::from_utf8(command.output().unwrap().stderr).unwrap(), &["error: ", cause]);
+    }
+    assert!(names_in(folder.path()).is_empty());
+}
+
+#[test]
 fn info_doctor_and_bench_report() {
     let text = |command: &mut Command| String::from_utf8(succeed(command).stdout).unwrap();
     let info = text(program("rillet").args(["info", "--device", "cpu"]).arg(checkpoint("full-longlive2-5b")));
-    assert_mentions(&info, &["longlive2", "10.00 GB  model_bf16.pt", "local_attn_size: int = 32"]);
+    assert_mentions(&info, &["longlive2", "10.00 GB  model_bf16.pt", "local_attn_size: int ", " = 32 "]);
+    let nested = text(program("rillet").args(["info", "--device", "cpu", "-m"]).arg(checkpoint("bagel/tiny")));
+    assert_mentions(&nested, &["\n    max_tokens: int 1..16777216 = 1000", "for_editing", "Options of deriving"]);
     let small = ["info", "--device", "cpu", "--precision", "bf16", "--memory", "20GB"];
     assert_mentions(
         &text(program("rillet").args(small).arg(checkpoint("full-longlive2-5b"))),
