@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -274,14 +275,21 @@ def press_ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
-def test_ctrl_c_cancels_loading():
-    reports = []
+def signal_without_waking_the_main_thread():
+    time.sleep(0.1)
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("interrupt", [press_ctrl_c, signal_without_waking_the_main_thread])
+def test_ctrl_c_cancels_loading(interrupt):
+    reports, deadline = [], time.monotonic() + 60
 
     def progress(*report):
+        if not reports:
+            interrupt()
         reports.append(report)
-        press_ctrl_c()
-        while not rillet._interrupts.is_interrupted():
-            os.sched_yield()
+        while not rillet._interrupts.is_interrupted() and time.monotonic() < deadline:
+            time.sleep(0.001)
 
     with pytest.raises(KeyboardInterrupt):
         rillet.load(WAN, device="cpu", progress=progress)

@@ -8,6 +8,9 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+# A signal that comes just before a wait, or to another thread, does not end that wait.
+_SECONDS_BETWEEN_LOOKS = 0.05
+
 
 class _Job(Generic[T]):
     result: T
@@ -65,7 +68,8 @@ def interruptible(work: Callable[[], T], cancel: Callable[[], None] = lambda: No
     job = _Job(work)
     try:
         _workers[0].put(job.run)
-        job.running.acquire()
+        while not job.running.acquire(timeout=_SECONDS_BETWEEN_LOOKS):
+            pass
     except BaseException:
         job.interrupted = True
         cancel()
