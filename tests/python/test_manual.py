@@ -32,6 +32,10 @@ def commands(page):
     return [words for line in lines if "check-plugin" not in (words := shlex.split(line, comments=True))]
 
 
+def small_flags(words):
+    return [flag for flag in SMALL.get(words[0], []) if "--endless" not in words or "frames" not in flag]
+
+
 def model_for(page, words):
     if Path(page).stem in ("hunyuan", "packing", "parallel") and "video" not in words:
         return HUNYUAN
@@ -89,7 +93,7 @@ def test_the_commands_run(page, hub):
         if "motion" in words:
             # The small models do not share a text encoder, as the released ones do.
             arguments = [word.replace("Wan-AI/Wan2.1-T2V-1.3B", "small/encoder") for word in arguments]
-        arguments += SMALL.get(arguments[0], []) + ["--device=cpu"] * (arguments[0] != "doctor")
+        arguments += small_flags(arguments) + ["--device=cpu"] * (arguments[0] != "doctor")
         arguments = [model_for(page, words) if word == "MODEL" else word for word in arguments]
         command, place = [BUILD / "rillet", *arguments], {"cwd": hub.folder, "env": hub.variables()}
         if "live" in words or "--endless" in words:
