@@ -271,6 +271,14 @@ def test_logs_and_progress(caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
+@pytest.fixture
+def hearing_ctrl_c():
+    """A shell's background job starts with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def press_ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
@@ -281,7 +289,7 @@ def signal_without_waking_the_main_thread():
 
 
 @pytest.mark.parametrize("interrupt", [press_ctrl_c, signal_without_waking_the_main_thread])
-def test_ctrl_c_cancels_loading(interrupt):
+def test_ctrl_c_cancels_loading(hearing_ctrl_c, interrupt):
     reports, deadline = [], time.monotonic() + 60
 
     def progress(*report):
@@ -297,7 +305,7 @@ def test_ctrl_c_cancels_loading(interrupt):
 
 
 @pytest.mark.parametrize("in_time", [True, False])
-def test_a_video_goes_on_after_ctrl_c(wan, fox, monkeypatch, in_time):
+def test_a_video_goes_on_after_ctrl_c(hearing_ctrl_c, wan, fox, monkeypatch, in_time):
     video, table = wan.stream("A fox.", pixel_frames=70, **SMALL), rillet._library.functions()
     step, cancel, cancelled, calls = table["sampler_step"], table["sampler_cancel"], threading.Event(), []
 
