@@ -169,7 +169,7 @@ fn what_would_be_ignored_is_refused() {
 fn info_doctor_and_bench_report() {
     let text = |command: &mut Command| String::from_utf8(succeed(command).stdout).unwrap();
     let info = text(program("rillet").args(["info", "--device", "cpu"]).arg(checkpoint("full-longlive2-5b")));
-    assert_mentions(&info, &["longlive2", "10.00 GB  model_bf16.pt", "local_attn_size: int ", " = 32 "]);
+    assert_mentions(&info, &["longlive2", "10.00 GB  model_bf16.pt", "local_attn_size: int 1..16384 = 32"]);
     let nested = text(program("rillet").args(["info", "--device", "cpu", "-m"]).arg(checkpoint("bagel/tiny")));
     assert_mentions(&nested, &["\n    max_tokens: int 1..16777216 = 1000", "for_editing", "Options of deriving"]);
     let small = ["info", "--device", "cpu", "--precision", "bf16", "--memory", "20GB"];

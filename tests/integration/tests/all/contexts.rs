@@ -95,6 +95,7 @@ fn a_context_moves_to_another_runtime(device: Device) {
     assert_eq!(keys.shape(), [3, length(&cache), 2, 128]);
     let mut moved = there.cache(&contents).unwrap();
     assert_eq!(moved.export().unwrap().tensor("keys").unwrap(), keys);
+    assert_eq!(moved.export().unwrap().json().unwrap()["picture_size"], json!([32, 48]));
     let mut shorter = moved.fork().unwrap();
     shorter.truncate(length(&cache) - 1).unwrap();
     assert_eq!(shorter.export().unwrap().json().unwrap()["picture_size"], json!([32, 48]));
