@@ -43,12 +43,12 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let destinations: Vec<_> = (0..*count)
         .map(|take| rank.leads().then(|| Destination::create(&path(take))).transpose())
         .collect::<Result<_>>()?;
-    let (mut request, mut decoder_options) = (Request::open(&arguments.request, rank, "image")?, json!({}));
+    let mut request = Request::open(&arguments.request, rank, "image")?;
     let undecodable = request.description["parts"]["decoder"]["problem"].as_str().map(str::to_owned);
     if let Some(problem) = undecodable.as_ref().filter(|_| still != Still::Safetensors) {
         bail!("{problem}; only latents can be written, to a .safetensors file");
     }
-    request.session.settings.apply(request.schema("decoder"), &mut decoder_options);
+    let decoder_options = request.session.decoder_options(&request.description);
     let options = &mut request.options;
     (options["width"], options["height"]) = (json!(size.map(|size| size[0])), json!(size.map(|size| size[1])));
     options["steps"] = json!(steps);

@@ -30,11 +30,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     if arguments.json {
         console::print(&[format!("{description:#}")])?;
     } else {
-        console::print(&report(
-            &description,
-            &session.device_name()?,
-            &rillet_rs::probe_plugins()?["runtime_options"],
-        ))?;
+        console::print(&report(&description, &session.device_name()?, &session.runtime_schema))?;
     }
     description["parts"]["network"]["problem"].as_str().map_or(Ok(()), |problem| bail!("{problem}"))
 }

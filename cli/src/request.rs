@@ -56,7 +56,7 @@ impl Request {
         })
     }
 
-    pub fn schema(&self, task: &str) -> &Json {
+    fn schema(&self, task: &str) -> &Json {
         &self.description["schema"]["tasks"][task]["options"]
     }
 

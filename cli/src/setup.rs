@@ -57,6 +57,8 @@ pub struct Session {
     pub settings: Settings,
     /// Whether it is the rank that writes the results.
     pub leads: bool,
+    /// The schema of the runtime's options.
+    pub runtime_schema: Json,
     options: Json,
     load: Json,
 }
@@ -83,25 +85,33 @@ pub fn parse_size(text: &str) -> Result<[usize; 2]> {
 }
 
 /// The library looks in the model's folder first, but a file that the user can see from here is the one that is meant.
-fn find_from_here(value: &mut Json) {
+fn find_from_here(path: &mut String) {
+    if let Some(found) = std::path::absolute(&path).ok().filter(|path| path.exists()) {
+        *path = found.to_string_lossy().into_owned();
+    }
+}
+
+fn strings_in(value: &mut Json) -> Vec<&mut String> {
     match value {
-        Json::String(path) => {
-            if let Some(found) = std::path::absolute(&path).ok().filter(|path| path.exists()) {
-                *path = found.to_string_lossy().into_owned();
-            }
-        }
-        Json::Array(items) => items.iter_mut().for_each(find_from_here),
-        Json::Object(fields) => fields.values_mut().for_each(find_from_here),
-        _ => {}
+        Json::String(text) => vec![text],
+        Json::Array(items) => items.iter_mut().flat_map(strings_in).collect(),
+        Json::Object(fields) => fields.values_mut().flat_map(strings_in).collect(),
+        _ => Vec::new(),
     }
 }
 
 /// Makes the files among the options of loading ones that the library can open.
 pub fn locate_files(load: &mut Json) -> Result<()> {
-    let names_a_file = |name: &str| ["weights", "config", "lora"].contains(&name) || name.ends_with("_file");
-    let options = load.as_object_mut().into_iter().flatten();
-    options.filter(|(name, _)| names_a_file(name)).for_each(|(_, value)| find_from_here(value));
-    hub::fetch_options(load)
+    for (name, value) in load.as_object_mut().into_iter().flatten() {
+        let names_a_file = ["weights", "config", "lora"].contains(&name.as_str()) || name.ends_with("_file");
+        for text in strings_in(value) {
+            if names_a_file {
+                find_from_here(text);
+            }
+            hub::fetch_option(name, text)?;
+        }
+    }
+    Ok(())
 }
 
 fn adapter(text: &str) -> Json {
@@ -122,9 +132,8 @@ impl Flags {
 
     /// Calls `work` as each rank.
     pub fn on_ranks(&self, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
-        let mut options = json!({});
-        Settings::parse(&self.set)?.apply(&json!({"alone": {}}), &mut options);
-        rillet_rs::on_ranks(self.ranks, self.device.as_deref(), options["alone"] == true, |rank| {
+        let alone = Settings::parse(&self.set)?.get("alone") == Some(true.into());
+        rillet_rs::on_ranks(self.ranks, self.device.as_deref(), alone, |rank| {
             console::speak(rank.leads());
             work(rank)
         })
@@ -133,7 +142,7 @@ impl Flags {
 
 impl Session {
     pub fn start(flags: &Flags, rank: &Rank) -> Result<Self> {
-        let (settings, probe) = (Settings::parse(&flags.set)?, rillet_rs::probe_plugins()?);
+        let (settings, mut probe) = (Settings::parse(&flags.set)?, rillet_rs::probe_plugins()?);
         let mut options = json!({"device": flags.device, "memory_budget": flags.memory});
         rank.apply(&mut options);
         settings.apply(&probe["runtime_options"], &mut options);
@@ -144,7 +153,14 @@ impl Session {
             json!({"precision": flags.precision, "lora": adapters, "weights": flags.weights, "config": flags.config});
         members(&probe["families"]).for_each(|(_, schema)| settings.apply(&schema["load"], &mut load));
         locate_files(&mut load)?;
-        Ok(Self { runtime, settings, leads: rank.leads(), options, load })
+        Ok(Self {
+            runtime,
+            settings,
+            leads: rank.leads(),
+            runtime_schema: probe["runtime_options"].take(),
+            options,
+            load,
+        })
     }
 
     /// The same, on another device and as one rank.
@@ -159,6 +175,7 @@ impl Session {
             runtime: Runtime::observed(&options, &*CONSOLE)?,
             settings: Settings::parse(&[])?,
             leads: true,
+            runtime_schema: self.runtime_schema.clone(),
             options,
             load,
         })
@@ -186,11 +203,13 @@ impl Session {
     pub fn load(&self, path: &Path, usual: Json) -> Result<Model> {
         let model = self.runtime.load(path, &self.load_options(usual))?;
         if self.settings.unused().next().is_some() {
-            let (schema, runtime) =
-                (model.describe()?["schema"].take(), rillet_rs::probe_plugins()?["runtime_options"].take());
+            let schema = model.describe()?["schema"].take();
             let of_tasks = members(&schema["tasks"]).map(|(_, task)| &task["options"]);
-            let known: Vec<&str> =
-                of_tasks.chain([&runtime, &schema["load"]]).flat_map(members).map(|(name, _)| name.as_str()).collect();
+            let known: Vec<&str> = of_tasks
+                .chain([&self.runtime_schema, &schema["load"]])
+                .flat_map(members)
+                .map(|(name, _)| name.as_str())
+                .collect();
             if let Some(name) = self.settings.unused().find(|name| !known.contains(name)) {
                 let near = rillet_base::nearest_name(name, known);
                 let hint = near.map_or("`rillet info` lists them".into(), |near| format!("did you mean `{near}`?"));
@@ -200,11 +219,16 @@ impl Session {
         Ok(model)
     }
 
+    /// The settings that the decoder of the described model takes.
+    pub fn decoder_options(&self, description: &Json) -> Json {
+        let mut options = json!({});
+        self.settings.apply(&description["schema"]["tasks"]["decoder"]["options"], &mut options);
+        options
+    }
+
     /// For an option that the command fills itself.
     pub fn refuse_setting(&self, name: &str, reason: &str) -> Result<()> {
-        let mut given = json!({});
-        self.settings.apply(&json!({name: {}}), &mut given);
-        ensure!(given.get(name).is_none(), "`{name}` cannot be set here; {reason}");
+        ensure!(self.settings.get(name).is_none(), "`{name}` cannot be set here; {reason}");
         Ok(())
     }
 

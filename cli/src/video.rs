@@ -125,8 +125,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         .map(|device| session.on_device(device)?.open(&arguments.model))
         .transpose()?;
     let studio = Studio { arguments, model, elsewhere, description, task };
-    let mut decoder_options = json!({});
-    session.settings.apply(studio.schema("decoder"), &mut decoder_options);
+    let decoder_options = session.decoder_options(&studio.description);
     let jobs = studio.plan(&session)?;
     ensure!(
         jobs.len() == 1 || container != Container::StandardOutput,

@@ -33,6 +33,11 @@ impl Settings {
         assignments.iter().map(setting).collect::<Result<_>>().map(Self)
     }
 
+    /// The last value given under a name. Looking does not count as taking it.
+    pub fn get(&self, name: &str) -> Option<Json> {
+        self.0.iter().rfind(|setting| setting.name == name).map(|setting| setting.value(&Json::Null))
+    }
+
     /// Puts into the object `options` the settings that `schema`, a map of options, has.
     pub fn apply(&self, schema: &Json, options: &mut Json) {
         for setting in self.0.iter().filter(|setting| schema.get(&setting.name).is_some()) {

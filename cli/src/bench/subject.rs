@@ -5,7 +5,7 @@ use crate::console::plain;
 use crate::setup::Session;
 use anyhow::{Result, ensure};
 use rillet_rs::{Decoder, Model, Options};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 /// The names and the texts of a recipe's files.
 macro_rules! recipe {
@@ -39,10 +39,8 @@ impl<'a> Subject<'a> {
         let (description, wanted) = (model.describe()?, as_typed(&arguments.name));
         let family = plain(&description["family"]);
         ensure!(family == wanted, "this benchmark is for the family {wanted}, and the model is of {family}");
-        let mut decoder_options = json!({});
-        session.settings.apply(&description["schema"]["tasks"]["decoder"]["options"], &mut decoder_options);
         Ok(Self {
-            decoder_options,
+            decoder_options: session.decoder_options(&description),
             session,
             timer: Timer::new(session, arguments),
             description,

@@ -4,7 +4,6 @@ mod name;
 mod repository;
 mod selection;
 
-use crate::console::members;
 use anyhow::{Context, Result, ensure};
 use name::Name;
 use repository::Repository;
@@ -28,25 +27,13 @@ pub fn model(path: &Path, load: &Json) -> Result<PathBuf> {
     fetch().with_context(|| format!("{} is not a path here, and cannot be fetched", path.display()))
 }
 
-/// Replaces each `hf://` string among the options of loading with the path of its file.
-pub fn fetch_options(load: &mut Json) -> Result<()> {
-    let roles: Vec<String> = members(load).map(|(role, _)| role.clone()).collect();
-    roles.iter().try_for_each(|role| fetch_within(role, &mut load[role]))
-}
-
-fn fetch_within(role: &str, value: &mut Json) -> Result<()> {
-    match value {
-        Json::String(text) => {
-            if let Some(name) = Name::parse(text)? {
-                let path = file(&name, role).with_context(|| format!("cannot fetch {text}"))?;
-                *text = path.to_str().context("the hub's cache has a path that is not UTF-8")?.to_owned();
-            }
-            Ok(())
-        }
-        Json::Array(items) => items.iter_mut().try_for_each(|item| fetch_within(role, item)),
-        Json::Object(fields) => fields.values_mut().try_for_each(|field| fetch_within(role, field)),
-        _ => Ok(()),
+/// Replaces an `hf://` string, in the option of loading that is named `role`, with the path of its file.
+pub fn fetch_option(role: &str, text: &mut String) -> Result<()> {
+    if let Some(name) = Name::parse(text)? {
+        let path = file(&name, role).with_context(|| format!("cannot fetch {text}"))?;
+        *text = path.to_str().context("the hub's cache has a path that is not UTF-8")?.to_owned();
     }
+    Ok(())
 }
 
 fn file(name: &Name, role: &str) -> Result<PathBuf> {

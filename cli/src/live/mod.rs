@@ -10,7 +10,6 @@ use crate::video::Sampling;
 use anyhow::{Context, Result, ensure};
 use player::Player;
 use rillet_rs::Rank;
-use serde_json::json;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 
@@ -59,8 +58,7 @@ fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
         plain(&description["family"])
     );
     let mut options = arguments.sampling.options(arguments.prompt.as_deref())?;
-    let mut decoder_options = json!({});
-    session.settings.apply(&tasks["decoder"]["options"], &mut decoder_options);
+    let decoder_options = session.decoder_options(&description);
     session.settings.apply(&tasks["stream"]["options"], &mut options);
     session.settings.apply_rest(&mut options);
     for name in ["pixel_frames", "prompts"] {
