@@ -41,7 +41,7 @@ class Run:
     decode_seconds: float = 0
     allocated_peak: int = 0
     pool_peak: int = 0
-    device_peak: int = 0
+    beside_pool: int = 0
     pictures: NDArray[Any] = field(default_factory=lambda: np.empty(0))
     plan: object = None
 
@@ -50,8 +50,8 @@ class Run:
         description = runtime.describe()
         self.allocated_peak = description["memory"]["peak_bytes"]
         gpu = description["gpu"] or {}
-        self.pool_peak = max(self.pool_peak, gpu.get("pool_bytes", 0))
-        self.device_peak = max(self.device_peak, gpu.get("memory_taken_bytes", 0))
+        self.pool_peak = gpu.get("pool_peak_bytes", 0)
+        self.beside_pool = max(self.beside_pool, gpu.get("memory_taken_bytes", 0) - gpu.get("pool_bytes", 0))
         return int(description["memory"]["fetched_bytes"])
 
 
@@ -111,7 +111,7 @@ def main() -> None:
     print("budget, GB   step, s  decode, s  allocated, GB  pool, GB  on the GPU, GB  fetched a step, GB")
     for name, run in ("none", free), (f"{budget / 1e9:g}", bound):
         step, fetched = statistics.mean(run.seconds), statistics.mean(run.fetched_bytes) / 1e9
-        peaks = f"{run.allocated_peak / 1e9:15.3f}{run.pool_peak / 1e9:10.3f}{run.device_peak / 1e9:16.3f}"
+        peaks = f"{run.allocated_peak / 1e9:15.3f}{run.pool_peak / 1e9:10.3f}{(run.pool_peak + run.beside_pool) / 1e9:16.3f}"
         print(f"{name:>10}{step:10.4f}{run.decode_seconds:11.3f}{peaks}{fetched:20.3f}")
     difference = np.abs(free.pictures.astype(int) - bound.pictures)
     print(f"plan: {bound.plan}")

@@ -3,8 +3,8 @@
 use crate::console::CONSOLE;
 use crate::output::{Destination, Still, labelled};
 use crate::request::{self, Request};
-use crate::setup::parse_size;
-use anyhow::{Result, bail, ensure};
+use crate::setup::{parse_finite, parse_size};
+use anyhow::{Result, bail};
 use rillet_rs::{Options, Rank, Sampler};
 use serde_json::json;
 use std::path::PathBuf;
@@ -27,7 +27,7 @@ pub struct Arguments {
     #[arg(long)]
     steps: Option<usize>,
     /// The guidance scale; 1 is none
-    #[arg(long, allow_negative_numbers = true)]
+    #[arg(long, allow_negative_numbers = true, value_parser = parse_finite)]
     guidance: Option<f64>,
 }
 
@@ -39,7 +39,6 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let Arguments { size, output, count, steps, guidance, .. } = arguments;
     let (still, path) =
         (Still::of(output)?, |take: i64| if *count > 1 { labelled(output, &take.to_string()) } else { output.clone() });
-    ensure!(guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
     let destinations: Vec<_> = (0..*count)
         .map(|take| rank.leads().then(|| Destination::create(&path(take))).transpose())
         .collect::<Result<_>>()?;

@@ -84,6 +84,11 @@ pub fn parse_size(text: &str) -> Result<[usize; 2]> {
     sides.context("give the width and the height, such as 1280x704")
 }
 
+/// JSON has no other numbers, and would pass one on as if it had not been given.
+pub fn parse_finite(text: &str) -> Result<f64> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).context("give a finite number")
+}
+
 /// The library looks in the model's folder first, but a file that the user can see from here is the one that is meant.
 fn find_from_here(path: &mut String) {
     if let Some(found) = std::path::absolute(&path).ok().filter(|path| path.exists()) {

@@ -2,7 +2,7 @@
 
 use crate::console::{CONSOLE, gigabytes, items, plain};
 use crate::output::{Container, Destination, Format, Writer, labelled};
-use crate::setup::{Flags, Session, parse_size};
+use crate::setup::{Flags, Session, parse_finite, parse_size};
 use crate::{interrupt, picture};
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Decoder, Model, Options, Rank, Sampler};
@@ -58,18 +58,17 @@ pub struct Sampling {
     #[arg(long)]
     steps: Option<usize>,
     /// The guidance scale; 1 is none
-    #[arg(long, allow_negative_numbers = true)]
+    #[arg(long, allow_negative_numbers = true, value_parser = parse_finite)]
     guidance: Option<f64>,
 }
 
 impl Sampling {
-    pub fn options(&self, prompt: Option<&str>) -> Result<Json> {
+    pub fn options(&self, prompt: Option<&str>) -> Json {
         let Self { size, seed, steps, guidance } = self;
-        ensure!(guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
-        Ok(json!({
+        json!({
             "prompt": prompt, "width": size.map(|size| size[0]), "height": size.map(|size| size[1]), "seed": seed,
             "sampling_steps": steps, "denoising_step_list": steps.map(|_| json!([])), "guidance_scale": guidance,
-        }))
+        })
     }
 }
 
@@ -150,7 +149,7 @@ impl Studio<'_> {
 
     fn plan(&self, session: &Session) -> Result<Vec<Job>> {
         let Arguments { prompt, prompts, frames, endless, sampling, .. } = self.arguments;
-        let mut options = sampling.options(prompt.as_deref())?;
+        let mut options = sampling.options(prompt.as_deref());
         options["pixel_frames"] = json!(frames);
         session.settings.apply(self.schema(&self.task), &mut options);
         let (is_given, has_span) =

@@ -4,7 +4,7 @@
 use super::cuda::{Event, Stream};
 use super::{Device, Queue};
 use crate::{lock, platform};
-use rillet_base::{Dtype, ErrorKind, Owner, Result, Tensor, ensure, error, headroom};
+use rillet_base::{Dtype, ErrorKind, Owner, Result, Tensor, ensure, error};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -200,19 +200,24 @@ impl Parking {
 impl Device {
     /// The most that may be allocated while copies stay: the budget, less the driver's share and the pool's gaps.
     fn parking_limit(&self) -> Result<usize> {
+        const MOST_HEADROOM: usize = 1_000_000_000;
         /// The pools grow in large pieces, which would outweigh a tiny budget.
         const GAPS_IN_HEADROOM: usize = 128 << 20;
-        let Some(budget) = self.ledger.budget else { return Ok(usize::MAX) };
-        let pool = self.gpu.as_ref().map_or(Ok(0), |gpu| gpu.pools.trim().and_then(|()| gpu.pools.bytes()))?;
-        let gaps = pool.saturating_sub(self.ledger.used.load(Relaxed) + GAPS_IN_HEADROOM);
-        Ok(budget.saturating_sub(headroom(budget, self.gpu.is_some()) + gaps))
+        let (Some(budget), Some(gpu)) = (self.ledger.budget, &self.gpu) else {
+            return Ok(self.ledger.budget.unwrap_or(usize::MAX));
+        };
+        gpu.pools.trim()?;
+        let gaps = gpu.pools.bytes()?.saturating_sub(self.ledger.used.load(Relaxed) + GAPS_IN_HEADROOM);
+        Ok(budget.saturating_sub(MOST_HEADROOM.min(budget / 8) + gaps))
     }
 
     /// Evicts the copies that an allocation would take over the limit.
     pub(super) fn make_room_for(&self, bytes: usize) -> Result<()> {
         if self.ledger.budget.is_some() && self.parking.kept_bytes() > 0 {
-            let limit = self.parking_limit()?;
-            while self.ledger.used.load(Relaxed).saturating_add(bytes) > limit && self.parking.evict_one() {}
+            // An eviction can leave a gap, which lowers the limit.
+            while self.ledger.used.load(Relaxed).saturating_add(bytes) > self.parking_limit()?
+                && self.parking.evict_one()
+            {}
         }
         Ok(())
     }

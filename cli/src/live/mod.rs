@@ -57,7 +57,7 @@ fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
         "this {} model does not stream video; `rillet info` lists its tasks",
         plain(&description["family"])
     );
-    let mut options = arguments.sampling.options(arguments.prompt.as_deref())?;
+    let mut options = arguments.sampling.options(arguments.prompt.as_deref());
     let decoder_options = session.decoder_options(&description);
     session.settings.apply(&tasks["stream"]["options"], &mut options);
     session.settings.apply_rest(&mut options);

@@ -5,7 +5,7 @@ mod drawing;
 
 use crate::console::{CONSOLE, items, plain};
 use crate::output::{Container, Destination, Format, Writer, ending};
-use crate::setup::{Flags, Session, parse_size};
+use crate::setup::{Flags, Session, parse_finite, parse_size};
 use anyhow::{Context, Result, bail, ensure};
 use glam::Vec3;
 
@@ -54,7 +54,7 @@ pub struct Arguments {
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i64>,
     /// The guidance scale; 1 is none
-    #[arg(long, allow_negative_numbers = true)]
+    #[arg(long, allow_negative_numbers = true, value_parser = parse_finite)]
     guidance: Option<f64>,
     #[command(flatten)]
     flags: Flags,
@@ -162,7 +162,6 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     );
     ensure!(kind == "npy" || arguments.values == "frame", "--values applies only to a .npy file");
     ensure!(kind == "mp4" || arguments.size.is_none(), "--size applies only to an .mp4 file");
-    ensure!(arguments.guidance.is_none_or(f64::is_finite), "--guidance must be a finite number");
     ensure!(arguments.speed.is_none_or(f32::is_finite), "--speed must be a finite number");
     let session = Session::start(&arguments.flags, rank)?;
     session.refuse_setting("roots", "give --path or --speed")?;

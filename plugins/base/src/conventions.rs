@@ -38,8 +38,3 @@ pub fn part_shape(whole: &[usize], part: WeightPart) -> Vec<usize> {
     };
     whole.iter().enumerate().map(side).collect()
 }
-
-/// What a plan leaves free of this much memory. On CUDA the driver and its libraries take some that no budget counts.
-pub fn headroom(bytes: usize, is_cuda: bool) -> usize {
-    if is_cuda { (bytes / 8).min(1_000_000_000) } else { 0 }
-}

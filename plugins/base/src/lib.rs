@@ -15,7 +15,7 @@ mod text;
 mod value;
 
 pub use attention::{Attention, Extent, Packed};
-pub use conventions::{MOST_PIXELS, headroom, packed_name, part_of, part_shape, same_shape, whole_rows};
+pub use conventions::{MOST_PIXELS, packed_name, part_of, part_shape, same_shape, whole_rows};
 pub use dtype::{Dtype, FP8_MAX, f32_to_fp8, fp8_scale, fp8_to_f32, read_floats, write_floats};
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use kernel::{Argument, Kernel, heads_argument};

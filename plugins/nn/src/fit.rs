@@ -1,10 +1,12 @@
 //! The memory plan: what a model gives up, if anything, to stay within the device or the budget.
 
-use rillet_sdk::{Context, Map, Result, ensure, headroom, lock};
+use rillet_sdk::{Context, Map, Result, ensure, lock};
 use std::sync::Mutex;
 
 /// Those of a network that are on the device at once when it is streamed: one in use, and one on its way.
 const LAYERS_IN_HAND: usize = 2;
+/// No budget counts CUDA's own memory or the gaps in its pools, which together reach 1 GB at the released sizes.
+const MOST_HEADROOM: usize = 1_500_000_000;
 
 /// What a part's weights take.
 #[derive(Clone, Copy, Default)]
@@ -107,7 +109,8 @@ impl Plan {
 impl Fit {
     pub fn new(context: &Context, stream_layers: Option<bool>) -> Result<Self> {
         let available = context.available_bytes()?.min(1 << 56);
-        Ok(Self { available, headroom: headroom(available, context.is_cuda()), stream_layers, taken: Mutex::default() })
+        let headroom = if context.is_cuda() { MOST_HEADROOM.min(available / 8) } else { 0 };
+        Ok(Self { available, headroom, stream_layers, taken: Mutex::default() })
     }
 
     /// The one that gives up least among those that fit, or else the one that takes least memory.

@@ -40,7 +40,7 @@ enum Coming<'a> {
 pub struct Layers<T>(Vec<(T, Option<Absent>)>);
 
 /// A large weight outside the layers. It is streamed when they are, so it takes no room while nothing reads it.
-pub struct Streamable<T>(Layers<T>);
+pub struct Streamable<T>(T, Option<Absent>);
 
 impl Matrices for Tensor {
     const SPLITS: bool = false;
@@ -95,9 +95,24 @@ impl Absent {
         context.copy(own, &whole.slice(0, runs_of(runs).nth(group.index).expect("a run for each member")))?;
         context.start_gather(group, &whole, runs).map(Coming::Gathering)
     }
+
+    fn restored<T: Matrices>(&self, layer: &T, bytes: &Tensor) -> T {
+        let mut layer = layer.clone();
+        for (matrix, (dtype, shape, place)) in layer.matrices().into_iter().zip(&self.forms) {
+            *matrix = bytes.slice(0, place.clone()).reinterpret(*dtype, shape);
+        }
+        layer
+    }
 }
 
 impl Coming<'_> {
+    fn finish(self, context: &Context) -> Result<Tensor> {
+        match self {
+            Self::Gathering(gathering) => gathering.finish(),
+            Self::Fetching(fetching) => fetching.finish(context),
+        }
+    }
+
     fn takes_scratch(&self) -> bool {
         !matches!(self, Self::Fetching(fetching) if !fetching.is_passing)
     }
@@ -117,11 +132,12 @@ fn load_layer<T: Matrices>(loader: &Loader, build: impl FnOnce(&Loader) -> Resul
 
 impl<T: Matrices> Streamable<T> {
     pub fn load(loader: &Loader, build: impl FnOnce(&Loader) -> Result<T>) -> Result<Self> {
-        load_layer(loader, build).map(|only| Self(Layers(vec![only])))
+        load_layer(loader, build).map(|(weight, absent)| Self(weight, absent))
     }
 
-    pub fn get<'a>(&'a self, context: &'a Context) -> Result<Cow<'a, T>> {
-        self.0.each(context, 1..1).layer(0)
+    pub fn get(&self, context: &Context) -> Result<Cow<'_, T>> {
+        let Self(weight, Some(absent)) = self else { return Ok(Cow::Borrowed(&self.0)) };
+        Ok(Cow::Owned(absent.restored(weight, &absent.send_for(context)?.finish(context)?)))
     }
 }
 
@@ -159,10 +175,7 @@ impl<'a, T: Matrices> Cursor<'a, T> {
     fn layer(&mut self, index: usize) -> Result<Cow<'a, T>> {
         let (layer, absent) = &self.all.0[index];
         let Some(absent) = absent else { return Ok(Cow::Borrowed(layer)) };
-        let bytes = match self.ahead.pop_front().map_or_else(|| absent.send_for(self.context), Ok)? {
-            Coming::Gathering(gathering) => gathering.finish(),
-            Coming::Fetching(fetching) => fetching.finish(self.context),
-        }?;
+        let bytes = self.ahead.pop_front().map_or_else(|| absent.send_for(self.context), Ok)?.finish(self.context)?;
         for next in self.left.clone().take(MOST_AHEAD).skip(self.ahead.len()) {
             match &self.all.0[next].1 {
                 Some(next) if !self.ahead.iter().any(Coming::takes_scratch) => {
@@ -171,11 +184,7 @@ impl<'a, T: Matrices> Cursor<'a, T> {
                 _ => break,
             }
         }
-        let mut layer = layer.clone();
-        for (matrix, (dtype, shape, place)) in layer.matrices().into_iter().zip(&absent.forms) {
-            *matrix = bytes.slice(0, place.clone()).reinterpret(*dtype, shape);
-        }
-        Ok(Cow::Owned(layer))
+        Ok(Cow::Owned(absent.restored(layer, &bytes)))
     }
 }
 

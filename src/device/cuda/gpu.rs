@@ -222,7 +222,8 @@ impl Gpu {
         let [free, total] = self.memory()?;
         Ok(describe_device(self.index)?
             .with("memory_taken_bytes", total - free)
-            .with("pool_bytes", self.pools.bytes()?))
+            .with("pool_bytes", self.pools.bytes()?)
+            .with("pool_peak_bytes", self.pools.peak_bytes()?))
     }
 }
 

@@ -43,9 +43,18 @@ impl DevicePools {
 
     /// The blocks, and the gaps between them.
     pub fn bytes(&self) -> Result<usize> {
+        self.sum_of(sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
+    }
+
+    /// No less than the most that [`Self::bytes`] has been: the pools may have had their peaks at different times.
+    pub fn peak_bytes(&self) -> Result<usize> {
+        self.sum_of(sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)
+    }
+
+    fn sum_of(&self, attribute: sys::CUmemPool_attribute) -> Result<usize> {
         let reserved = |pool: &Shared<sys::CUmemoryPool>| {
-            let (mut bytes, attribute) = (0u64, sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
-            // SAFETY: a live pool, and a place of the attribute's type.
+            let mut bytes = 0u64;
+            // SAFETY: a live pool, and no attribute is wider than the place.
             unsafe { driver!(cuMemPoolGetAttribute(pool.0, attribute, (&raw mut bytes).cast())) }
                 .map(|()| bytes as usize)
         };

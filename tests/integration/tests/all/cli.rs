@@ -156,6 +156,9 @@ fn what_would_be_ignored_is_refused() {
         ("bench wan --stages decode --size 32x32 --set tiled=3", "longlive2-tiny", "`tiled`"),
         ("motion -p a --size 64x64 -o a.bvh", "flood-tiny", "--size"),
         ("motion -p a --set roots=[0,0,1] -o a.bvh", "flood-tiny", "`roots`"),
+        ("motion -p a --guidance nan -o a.bvh", "flood-tiny", "a finite number"),
+        ("image -p a --guidance inf -o a.png", "bagel/tiny", "a finite number"),
+        ("video -p a --guidance inf -o a.mp4", "longlive2-tiny", "a finite number"),
         ("pack --set parts=[] -o packed", "flood-tiny", "`parts`"),
     ] {
         let mut command = program("rillet");
