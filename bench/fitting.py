@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 GOLDEN = Path(__file__).parent.parent / "tests/golden"
 PROMPT = "A red fox runs through snow."
+NEW_PROMPT = "The fox stops, and looks at the sky."
 
 
 @dataclass
@@ -25,11 +26,12 @@ class Case:
     request: dict[str, Any]
     warm_up_steps: int
     timed_steps: int
+    new_prompt_step: int | None = None
 
 
 CASES = {
-    # Four steps to a block, and four blocks fill the cache.
-    "wan": Case(GOLDEN / "wan/checkpoints/full-longlive2-5b", "fp8", 12, {}, 20, 12),
+    # Four steps to a block, and four blocks fill the cache. The peak comes when a prompt is encoded beside all that.
+    "wan": Case(GOLDEN / "wan/checkpoints/full-longlive2-5b", "fp8", 12, {}, 20, 12, new_prompt_step=16),
     "bagel": Case(GOLDEN / "bagel/checkpoints/full-bagel-7b-mot", "bf16", 16, {"steps": 9, "cfg_interval": [0, 1]}, 2, 6),
 }
 
@@ -64,6 +66,8 @@ def measure(case: Case, device: str, budget: int | None) -> Run:
         model.decoder() as decoder,
     ):
         for index in range(case.warm_up_steps + case.timed_steps):
+            if index == case.new_prompt_step:
+                sampler.update(prompt=NEW_PROMPT)
             fetched, start = run.note_memory(runtime), time.perf_counter()
             step = sampler.step()
             sampler.wait()

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 /// Those of a network that are on the device at once when it is streamed: one in use, and one on its way.
 const LAYERS_IN_HAND: usize = 2;
 /// No budget counts CUDA's own memory or the gaps in its pools, which together reach 1 GB at the released sizes.
-const MOST_HEADROOM: usize = 1_500_000_000;
+const MOST_HEADROOM: usize = 1_200_000_000;
 
 /// What a part's weights take.
 #[derive(Clone, Copy, Default)]

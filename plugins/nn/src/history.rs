@@ -1,4 +1,4 @@
-//! The past frames that causal convolutions keep between chunks. A frame stays where it was written.
+//! The past frames that causal convolutions keep between chunks.
 
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, ensure};
 
@@ -10,6 +10,7 @@ pub struct History {
     next: usize,
     /// Frames that have had their last use, for any layer of their shape to take.
     spare: Vec<Tensor>,
+    compact: bool,
 }
 
 impl History {
@@ -18,9 +19,10 @@ impl History {
         self.next = 0;
     }
 
-    /// Frees the frames that the next chunk would have written into.
-    pub fn shrink(&mut self) {
-        self.spare.clear();
+    /// Likewise. With `compact` it needs no spare frames, for the price of a copy: a new frame takes the place of an old
+    /// one, which has its last use in scratch. Freeing the spares instead would scatter gaps through CUDA's pools.
+    pub fn rewind_as(&mut self, compact: bool) {
+        (self.next, self.compact) = (0, compact);
     }
 
     pub fn save(&self) -> Value {
@@ -66,11 +68,18 @@ impl History {
         if shape[0] > lasting {
             runs.push(context.scratch(dtype, &[&[shape[0] - lasting], frame].concat())?);
         }
-        for _ in 0..lasting {
-            runs.push(self.frame(context, dtype, frame)?);
+        for oldest in 0..lasting {
+            let place = if self.compact {
+                let moved = context.scratch(dtype, runs[oldest].shape())?;
+                context.copy(&runs[oldest], &moved)?;
+                std::mem::replace(&mut runs[oldest], moved)
+            } else {
+                self.frame(context, dtype, frame)?
+            };
+            runs.push(place);
         }
         fill(&runs[past..])?;
-        self.spare.extend(self.kept[self.next].drain(..lasting));
+        self.spare.extend(self.kept[self.next].drain(..lasting).filter(|_| !self.compact));
         self.kept[self.next].extend_from_slice(&runs[runs.len() - lasting..]);
         self.next += 1;
         Ok(runs)

@@ -71,11 +71,19 @@ impl Stage {
         Ok([doubled, input])
     }
 
-    fn upsample(&self, context: &Context, shape: Shape, first: bool, [x, input]: [Tensor; 2]) -> Result<Sum> {
+    /// `x` is what `refine` gave, from its frame `start` on.
+    fn upsample(
+        &self,
+        context: &Context,
+        shape: Shape,
+        first: bool,
+        start: usize,
+        [x, input]: [Tensor; 2],
+    ) -> Result<Sum> {
         let upsample = self.upsample.as_ref().expect("every stage but the last has one");
         let time_factor = if self.time_conv.is_some() { 2 } else { 1 };
-        let shortcut =
-            Duplicate { source: &input, time_factor, dropped_frames: if first { time_factor - 1 } else { 0 } };
+        let dropped_frames = start + if first { time_factor - 1 } else { 0 };
+        let shortcut = Duplicate { source: &input, time_factor, dropped_frames };
         upsample.apply(context, &x, shape.packed.then_some(shortcut)).map(Sum::new)
     }
 }
@@ -104,29 +112,21 @@ impl Decoder {
         let joined = stream.history.extend(context, PAST, context.dtype(), z.shape(), |runs| {
             self.post_quant.apply_into(context, &z, &runs[0])
         })?;
-        let mut x = self.middle.apply(context, &mut stream.history, self.conv_in.apply(context, &joined)?)?;
-        let [early @ .., late, _] = &self.stages[..] else { unreachable!("there are four stages") };
-        for stage in early {
-            x = stage.upsample(context, self.shape, first, stage.refine(context, stream, first, x)?)?;
-        }
-        let (all, count) = (x.value(context)?, pictures.shape()[0]);
+        let x = self.middle.apply(context, &mut stream.history, self.conv_in.apply(context, &joined)?)?;
+        let [earliest, early, late, _] = &self.stages[..] else { unreachable!("there are four stages") };
+        let x = earliest.upsample(context, self.shape, first, 0, earliest.refine(context, stream, first, x)?)?;
+        let ([doubled, input], count) = (early.refine(context, stream, first, x)?, pictures.shape()[0]);
         let run = if stream.tiled { 1 } else { count };
-        if stream.tiled {
-            stream.history.shrink();
-            stream.later_history.shrink();
-        }
-        for start in (0..count).step_by(run) {
-            stream.late_history.rewind();
-            let (mut x, input) = Res::chain(
-                &late.blocks,
-                context,
-                &mut stream.late_history,
-                Sum::new(all.slice(0, start..start + run)),
-            )?;
+        // The runs alone hold that scratch, so the last to be upsampled frees it.
+        let runs: Vec<_> = (0..count)
+            .step_by(run)
+            .map(move |start| (start, [doubled.slice(0, start..start + run), input.clone()]))
+            .collect();
+        for (start, refined) in runs {
+            let x = early.upsample(context, self.shape, first, start, refined)?;
+            stream.late_history.rewind_as(stream.tiled);
+            let (mut x, input) = Res::chain(&late.blocks, context, &mut stream.late_history, x)?;
             let refined = [x.value(context)?, input];
-            if stream.tiled {
-                stream.late_history.shrink();
-            }
             // The last stage is by far the largest in memory, so it takes one picture at a time.
             for picture in 0..run {
                 let refined = refined.each_ref().map(|all| all.slice(0, picture..picture + 1));
@@ -153,17 +153,14 @@ impl Decoder {
         for (strip, history) in stream.final_histories.iter_mut().enumerate() {
             let own = share(rows, strips, strip);
             let seen = own.start.saturating_sub(HALO)..rows.min(own.end + HALO);
-            history.rewind();
+            history.rewind_as(stream.tiled);
             let x =
-                late.upsample(context, self.shape, first, refined.each_ref().map(|all| all.slice(1, seen.clone())))?;
+                late.upsample(context, self.shape, first, 0, refined.each_ref().map(|all| all.slice(1, seen.clone())))?;
             let x = Res::all(&last.blocks, context, history, x)?;
             let points = self.head.apply(context, history, x)?.value(context)?;
             let pixels = self.shape.points_of(picture).slice(1, 2 * own.start..2 * own.end);
             let kept = points.slice(1, 2 * (own.start - seen.start)..2 * (own.end - seen.start));
             context.copy(&kept.reshape(pixels.shape()), &pixels)?;
-            if stream.tiled {
-                history.shrink();
-            }
         }
         Ok(())
     }
@@ -180,7 +177,9 @@ impl Decoder {
             let narrow = if Conv::suits_fp8(context, width) { 1 } else { size };
             let spare = if tiled { 0 } else { at_once.min(PAST) * (inputs + width) * narrow + width * size };
             let past = PAST * ((inputs + 5 * width) * narrow + width * size) + spare;
-            let passing = (frames * inputs + 4 * at_once * width) * size;
+            // In tiles, the stage before keeps its input and its result at a quarter of the points.
+            let waiting = if at_once < frames { frames * inputs * 3 / 8 } else { 0 };
+            let passing = (waiting + at_once * (inputs + 4 * width)) * size;
             let (past, passing) = if tiled && is_last { (past * 9 / 8, passing / 3) } else { (past, passing) };
             // The early stages' scratch is used again by the later ones.
             (past + if index >= TEMPORAL_STAGES { passing } else { 0 }) << (2 * index)

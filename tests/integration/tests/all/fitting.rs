@@ -11,6 +11,7 @@ on_each_device!(
     bagel_keeps_its_plan,
     samplers_on_two_threads_share_streamed_layers,
     tiles_give_the_whole_picture,
+    a_tiled_decoder_stops_allocating,
     an_absurd_request_changes_no_later_one,
     replacing_a_tensor_does_not_end_streaming,
 );
@@ -175,4 +176,25 @@ fn tiles_give_the_whole_picture(device: Device) {
         assert_close(device, &tiled, &whole);
         assert!(less < most, "{name}: {less} bytes in tiles, and {most} whole");
     }
+}
+
+fn a_tiled_decoder_stops_allocating(device: Device) {
+    let runtime = device.runtime(json!({}));
+    let model = runtime.load(&checkpoint("longlive2-tiny"), &json!({"parts": []})).unwrap();
+    let mut decoder = model.decoder(&options(json!({"tiled": true}))).unwrap();
+    let [.., before, after] = [(); 4].map(|()| {
+        decoder.push(&varied(&[1, 48, 8, 2]).view()).unwrap();
+        decoder.take(abi::FORMAT_RGB32F).unwrap().unwrap();
+        counter(&runtime, "allocations")
+    });
+    assert_eq!(before, after);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn the_5b_stream_has_a_plan_for_12_gb() {
+    let runtime = Device::Cuda.runtime(json!({"memory_budget": 12_000_000_000u64}));
+    let model = runtime.load(&checkpoint("full-longlive2-5b"), &json!({"parts": [], "precision": "fp8"})).unwrap();
+    let plan = &model.describe().unwrap()["plan"];
+    assert!(plan["fits"] == true, "{plan}");
 }
