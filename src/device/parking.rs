@@ -200,7 +200,7 @@ impl Parking {
 impl Device {
     /// The most that may be allocated while copies stay: the budget, less the driver's share and the pool's gaps.
     fn parking_limit(&self) -> Result<usize> {
-        const MOST_HEADROOM: usize = 1_000_000_000;
+        const MOST_DRIVER_SHARE: usize = 1_000_000_000;
         /// The pools grow in large pieces, which would outweigh a tiny budget.
         const GAPS_IN_HEADROOM: usize = 128 << 20;
         let (Some(budget), Some(gpu)) = (self.ledger.budget, &self.gpu) else {
@@ -208,7 +208,7 @@ impl Device {
         };
         gpu.pools.trim()?;
         let gaps = gpu.pools.bytes()?.saturating_sub(self.ledger.used.load(Relaxed) + GAPS_IN_HEADROOM);
-        Ok(budget.saturating_sub(MOST_HEADROOM.min(budget / 8) + gaps))
+        Ok(budget.saturating_sub(MOST_DRIVER_SHARE.min(budget / 8) + gaps))
     }
 
     /// Evicts the copies that an allocation would take over the limit.

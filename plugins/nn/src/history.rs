@@ -14,14 +14,9 @@ pub struct History {
 }
 
 impl History {
-    /// Starts the next chunk.
-    pub fn rewind(&mut self) {
-        self.next = 0;
-    }
-
-    /// Likewise. With `compact` it needs no spare frames, for the price of a copy: a new frame takes the place of an old
-    /// one, which has its last use in scratch. Freeing the spares instead would scatter gaps through CUDA's pools.
-    pub fn rewind_as(&mut self, compact: bool) {
+    /// Starts the next chunk. With `compact` it needs no spare frames, for the price of a copy: a new frame takes the place
+    /// of an old one, which has its last use in scratch. Freeing the spares instead would scatter gaps through CUDA's pools.
+    pub fn rewind(&mut self, compact: bool) {
         (self.next, self.compact) = (0, compact);
     }
 

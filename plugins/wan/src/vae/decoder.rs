@@ -124,7 +124,7 @@ impl Decoder {
             .collect();
         for (start, refined) in runs {
             let x = early.upsample(context, self.shape, first, start, refined)?;
-            stream.late_history.rewind_as(stream.tiled);
+            stream.late_history.rewind(stream.tiled);
             let (mut x, input) = Res::chain(&late.blocks, context, &mut stream.late_history, x)?;
             let refined = [x.value(context)?, input];
             // The last stage is by far the largest in memory, so it takes one picture at a time.
@@ -153,7 +153,7 @@ impl Decoder {
         for (strip, history) in stream.final_histories.iter_mut().enumerate() {
             let own = share(rows, strips, strip);
             let seen = own.start.saturating_sub(HALO)..rows.min(own.end + HALO);
-            history.rewind_as(stream.tiled);
+            history.rewind(stream.tiled);
             let x =
                 late.upsample(context, self.shape, first, 0, refined.each_ref().map(|all| all.slice(1, seen.clone())))?;
             let x = Res::all(&last.blocks, context, history, x)?;

@@ -88,8 +88,8 @@ impl Stream {
 
     /// Starts the next chunk, and gives whether it is the video's first frame.
     fn advance(&mut self) -> bool {
-        self.history.rewind_as(self.tiled);
-        self.later_history.rewind_as(self.tiled);
+        self.history.rewind(self.tiled);
+        self.later_history.rewind(self.tiled);
         self.latent_frames += 1;
         self.latent_frames == 1
     }
