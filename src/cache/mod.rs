@@ -151,19 +151,23 @@ impl Kv {
         Ok(pieces)
     }
 
+    /// The type and the shape of the memory that holds this many rows.
+    pub fn form_of_rows(&self, context: &Context, rows: usize) -> (Dtype, Vec<usize>) {
+        match self.packer {
+            Some(packer) => {
+                (Dtype::U8, vec![self.layers, packer.packed_bytes(context, rows, self.heads, self.head_size)])
+            }
+            None => (context.precision.dtype, vec![self.layers, 2, rows, self.heads, self.head_size]),
+        }
+    }
+
     pub fn reserve(&mut self, context: &Context, span: Span) -> Result<u64> {
         self.use_from(context)?;
         let (queue, missing) = (&context.queue, span.start.saturating_add(span.count).saturating_sub(self.rows()));
         if missing > 0 {
             context.forbid_recording("new KV rows")?;
-            let memory = match self.packer {
-                Some(packer) => queue.owned(
-                    Dtype::U8,
-                    &[self.layers, packer.packed_bytes(context, missing, self.heads, self.head_size)],
-                ),
-                None => queue.owned(context.precision.dtype, &[self.layers, 2, missing, self.heads, self.head_size]),
-            };
-            let memory = memory.map_err(|error| error.within("the KV cache"))?;
+            let (dtype, shape) = self.form_of_rows(context, missing);
+            let memory = queue.owned(dtype, &shape).map_err(|error| error.within("the KV cache"))?;
             queue.zero(&memory)?;
             if self.extents.len() >= MOST_EXTENTS && self.packer.is_none() {
                 self.join_smallest(context)?;
