@@ -106,9 +106,10 @@ fn replay(arguments: Arguments, rank: &Rank) -> Result<()> {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    let Err(error) =
-        on_ranks(arguments.ranks, arguments.device.as_deref(), false, |rank| replay(arguments.clone(), rank))
-    else {
+    let run = |settings| {
+        on_ranks(arguments.ranks, arguments.device.as_deref(), &settings, |rank| replay(arguments.clone(), rank))
+    };
+    let Err(error) = Settings::parse(&arguments.set).map_err(anyhow::Error::from).and_then(run) else {
         return ExitCode::SUCCESS;
     };
     eprintln!("error: {error:#}");
