@@ -1,6 +1,6 @@
 //! Schemas, and the checking of options against them. `docs/plugins.md` gives the format.
 
-use rillet_base::{Map, Result, Value, bail, ensure, error, unknown_name};
+use rillet_base::{Map, Release, Result, Value, bail, ensure, error, unknown_name};
 use serde::Deserialize;
 use serde_json::Value as Json;
 use std::collections::BTreeMap;
@@ -38,7 +38,11 @@ struct Published {
     #[serde(default)]
     adapters: bool,
     #[serde(default)]
+    unsupported: Vec<String>,
+    #[serde(default)]
     files: Files,
+    #[serde(default, rename = "releases")]
+    _releases: serde::de::IgnoredAny,
     #[serde(default)]
     groups: BTreeMap<String, Options>,
     tasks: BTreeMap<String, Task>,
@@ -49,7 +53,10 @@ struct Published {
 pub struct Schema {
     pub load: Options,
     pub derive: Options,
+    /// The core's options that the family refuses or has no use for, each as `NAME` or `NAME=CHOICE`.
+    unsupported: Vec<String>,
     files: Files,
+    releases: Vec<Release>,
     pub tasks: BTreeMap<String, Task>,
 }
 
@@ -99,11 +106,21 @@ struct Spec {
 }
 
 impl Schema {
-    pub fn parse(json: &str) -> Result<Self> {
-        let Published { mut load, mut derive, adapters, files, groups, mut tasks } =
-            serde_json::from_str(json).map_err(|error| error!(BadFile, "its schema is not valid: {error}"))?;
+    /// `text` may be several JSON objects in a row, so that families can append one table of releases to their own schemas.
+    pub fn parse(text: &str, family: &str) -> Result<Self> {
+        let invalid = |error| error!(BadFile, "its schema is not valid: {error}");
+        let mut json = Json::Object(Default::default());
+        for object in serde_json::Deserializer::from_str(text).into_iter::<serde_json::Map<_, _>>() {
+            object.map_err(invalid)?.into_iter().for_each(|(key, value): (String, _)| json[key] = value);
+        }
+        let releases = Release::table(&json, family)?;
+        let Published { mut load, mut derive, adapters, unsupported, files, groups, mut tasks, .. } =
+            serde_json::from_value(json).map_err(invalid)?;
         load.validate()?;
         derive.validate()?;
+        if let Some(entry) = unsupported.iter().find(|entry| !CORE.load.offers(entry) && !CORE.decoder.offers(entry)) {
+            bail!(BadFile, "its schema calls `{entry}` unsupported, which is no option or choice of the core's");
+        }
         load.add_cores(&CORE.load)?;
         if adapters {
             load.add_cores(&CORE.adapters)?;
@@ -122,7 +139,7 @@ impl Schema {
                 task.options.add_cores(&CORE.decoder)?;
             }
         }
-        Ok(Self { load, derive, files, tasks })
+        Ok(Self { load, derive, unsupported, files, releases, tasks })
     }
 
     pub fn can_derive(&self) -> bool {
@@ -163,6 +180,12 @@ impl Options {
             );
             spec.validate().map_err(|error| error!(BadFile, "its schema's option `{name}`: {error}"))
         })
+    }
+
+    /// Whether it has the option `NAME`, or for `NAME=CHOICE` that choice of it.
+    fn offers(&self, entry: &str) -> bool {
+        let Some((name, choice)) = entry.split_once('=') else { return self.0.contains_key(entry) };
+        self.0.get(name).and_then(|spec| spec.choices.as_ref()).is_some_and(|all| all.iter().any(|one| one == choice))
     }
 
     pub fn is_transient(&self, name: &str) -> bool {
@@ -311,13 +334,15 @@ mod tests {
             (loading("sizes", json!({"type": "list", "items": {"type": "size"}})), "sizes"),
             (loading("precision", json!({"type": "int"})), "`precision`, which is the core's"),
             (loading("rillet_mine", json!({"type": "int"})), "rillet_mine"),
+            (json!({"unsupported": ["precision=fp4"], "tasks": {}}), "precision=fp4"),
+            (json!({"releases": [{"name": "a", "repos": []}], "tasks": {}}), "repos"),
             (task("draw", "samplers"), "samplers"),
             (task("pictures", "decoder"), "pictures"),
         ] {
-            let message = Schema::parse(&schema.to_string()).err().unwrap().message;
+            let message = Schema::parse(&schema.to_string(), "a").err().unwrap().message;
             assert!(message.contains(cause), "{message}");
         }
-        assert!(Schema::parse(&loading("weights", json!({"type": "string"})).to_string()).is_ok());
+        assert!(Schema::parse(&loading("weights", json!({"type": "string"})).to_string(), "a").is_ok());
     }
 
     #[test]

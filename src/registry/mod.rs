@@ -113,8 +113,9 @@ impl Registry {
             );
             let family = |raw: &*const abi::Family| {
                 let table = ffi::growable(*raw, "a family")?;
-                let schema = Schema::parse(ffi::text(table.schema, "a family's schema")?)?;
-                Ok(Arc::new(Family { name: ffi::text(table.name, "a family's name")?, table, schema }))
+                let name = ffi::text(table.name, "a family's name")?;
+                let schema = Schema::parse(ffi::text(table.schema, "a family's schema")?, name)?;
+                Ok(Arc::new(Family { name, table, schema }))
             };
             let backend = |raw: &*const abi::AttentionBackend| {
                 let table = ffi::growable(*raw, "an attention backend")?;

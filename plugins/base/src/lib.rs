@@ -8,6 +8,7 @@ mod error;
 pub mod ffi;
 mod kernel;
 pub mod math;
+mod releases;
 mod shares;
 mod tensor;
 mod tensor_map;
@@ -19,6 +20,7 @@ pub use conventions::{MOST_PIXELS, packed_name, part_of, part_shape, same_shape,
 pub use dtype::{Dtype, FP8_MAX, f32_to_fp8, fp8_scale, fp8_to_f32, read_floats, write_floats};
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use kernel::{Argument, Kernel, heads_argument};
+pub use releases::{Evidence, Release};
 pub use rillet_abi::{Device, Group, Sequence, Span};
 pub use shares::{Cut, Heads, Split, runs_of, share, shares};
 pub use tensor::{HOST, MAX_RANK, Owner, Tensor};

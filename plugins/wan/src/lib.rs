@@ -27,7 +27,7 @@ export_plugin!(families: [Wan], attention_backends: []);
 
 impl Family for Wan {
     const NAME: &'static CStr = c"wan";
-    const SCHEMA: &'static CStr = include_c_str!("schema.json");
+    const SCHEMA: &'static CStr = include_c_str!("schema.json", "../../releases.json");
     const EXTENSIONS: &'static [Extension] = &[
         Extension::sampler::<sampler::Sampler>(),
         Extension::decoder::<decoder::Decoder>(),
