@@ -58,6 +58,7 @@ impl ErrorKind {
         match error.kind() {
             io::ErrorKind::NotFound => Self::NotFound,
             io::ErrorKind::UnexpectedEof | io::ErrorKind::InvalidData => Self::BadFile,
+            io::ErrorKind::OutOfMemory => Self::OutOfMemory,
             _ => Self::Io,
         }
     }

@@ -6,8 +6,10 @@ mod conventions;
 mod dtype;
 mod error;
 pub mod ffi;
+mod host_memory;
 mod kernel;
 pub mod math;
+mod memory_limits;
 mod releases;
 mod shares;
 mod tensor;
@@ -19,13 +21,16 @@ pub use attention::{Attention, Extent, Packed};
 pub use conventions::{MOST_PIXELS, packed_name, part_of, part_shape, same_shape, whole_rows};
 pub use dtype::{Dtype, FP8_MAX, f32_to_fp8, fp8_scale, fp8_to_f32, read_floats, write_floats};
 pub use error::{Error, ErrorKind, Result, catch_panic};
+pub use host_memory::{
+    available_host_memory, check_host_memory, try_collect, try_filled, try_to_vec, try_with_capacity,
+};
 pub use kernel::{Argument, Kernel, heads_argument};
 pub use releases::{Evidence, Release};
 pub use rillet_abi::{Device, Group, Sequence, Span};
 pub use shares::{Cut, Heads, Split, runs_of, share, shares};
 pub use tensor::{HOST, MAX_RANK, Owner, Tensor};
 pub use tensor_map::{TensorMap, TensorMaps};
-pub use text::{decode_text, lines, nearest_name, read_text, unknown_name};
+pub use text::{MOST_TEXT_BYTES, decode_text, lines, nearest_name, read_text, read_text_from, unknown_name};
 pub use value::{Handle, Map, Value};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,10 +1,10 @@
 //! Strided views of host or device memory.
 
-use crate::{Dtype, Result, ensure, ffi, read_floats, write_floats};
+use crate::{Dtype, Result, ensure, ffi, read_floats, try_filled, write_floats};
 use rillet_abi::{self as abi, Device};
 use std::any::Any;
 use std::fmt;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 pub const MAX_RANK: usize = 8;
@@ -61,9 +61,7 @@ impl Tensor {
     /// Host zeros; a size that cannot be had is an error.
     pub fn host_zeros(dtype: Dtype, shape: &[usize]) -> Result<Self> {
         let words = Self::bytes_for(dtype, shape)?.div_ceil(8);
-        let mut storage = Vec::<u64>::new();
-        ensure!(storage.try_reserve_exact(words).is_ok(), OutOfMemory, "no host memory for {dtype} {shape:?}");
-        storage.resize(words, 0);
+        let mut storage = try_filled(0u64, words).map_err(|error| error.within(format!("{dtype} {shape:?}")))?;
         let data = storage.as_mut_ptr().cast();
         // SAFETY: the words cover the shape, are aligned for every type, and live in the owner.
         Ok(unsafe { Self::from_raw(data, HOST, dtype, shape, Some(Arc::new(storage))) })
@@ -179,6 +177,18 @@ impl Tensor {
         let fits = self.dtype().is_float() && self.shape() == shape;
         ensure!(fits, InvalidArgument, "`{name}` is {self:?}; it must be floats of {shape:?}");
         Ok(())
+    }
+
+    /// Refuses a caller's values that leave their stated range by more than bf16's rounding. The tensor is dense f32 on the host.
+    pub fn check_range(&self, name: &str, range: RangeInclusive<f32>) -> Result<()> {
+        let (least, most) = range.into_inner();
+        let slack = least.abs().max(most.abs()) / 128.0;
+        match self.as_slice::<f32>().iter().find(|value| !(least - slack..=most + slack).contains(*value)) {
+            Some(value) => {
+                crate::bail!(InvalidArgument, "`{name}` holds {value}; its values must be from {least} to {most}")
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn is_dense(&self) -> bool {
@@ -403,6 +413,13 @@ mod tests {
         assert_eq!(element(&tensor.split(2, 2), &[0, 1, 1, 0]), 6.0);
         assert_eq!(element(&counting(&[5]).strided(2, &[3, 3], &[-1, 1]), &[2, 1]), 1.0);
         assert!(tensor.slice(0, 1..2).is_dense() && !tensor.slice(1, 1..2).is_dense());
+    }
+
+    #[test]
+    fn a_value_outside_its_range_is_named() {
+        let check = |value| Tensor::from_f32(vec![-1.0, value], &[2]).check_range("image", -1.0..=1.0);
+        assert!(check(1.0 + f32::EPSILON).is_ok() && check(f32::NAN).is_err());
+        assert_eq!(check(255.0).unwrap_err().message, "`image` holds 255; its values must be from -1 to 1");
     }
 
     #[test]

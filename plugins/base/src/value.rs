@@ -1,6 +1,6 @@
 //! Named, typed values: options, results and descriptions.
 
-use crate::{Owner, Result, Tensor, bail, ensure, error, ffi};
+use crate::{Owner, Result, Tensor, bail, check_host_memory, ensure, error, ffi, try_with_capacity};
 use rillet_abi as abi;
 use serde_json::{Value as Json, json};
 use std::any::Any;
@@ -8,6 +8,12 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 
 const MAX_DEPTH: usize = 32;
+/// Among the options of a task, the list of those that the caller gave. The others are defaults.
+const GIVEN: &str = "rillet_given";
+/// About what a value takes beside its contents, with the allocator's share.
+const VALUE_BYTES: usize = 64;
+/// A map's first entry allocates a whole node of its B-tree.
+const MAP_BYTES: usize = 640;
 
 /// An object that the other side of the ABI knows by its address, and what keeps it alive.
 #[derive(Clone, Debug)]
@@ -84,6 +90,32 @@ impl Value {
         }
     }
 
+    /// About how much host memory a copy takes. Copies share their tensors' data.
+    pub fn host_bytes(&self) -> usize {
+        VALUE_BYTES
+            + match self {
+                Self::String(text) => text.len(),
+                Self::Bytes(bytes) => bytes.len(),
+                Self::List(items) => items.iter().map(Self::host_bytes).sum(),
+                Self::Map(map) => map.host_bytes(),
+                Self::Tensor(_) => size_of::<Tensor>(),
+                _ => 0,
+            }
+    }
+
+    /// Parses JSON, if the host has room for its values.
+    pub fn parse_json(json: &str) -> Result<Self> {
+        let bytes_of = |byte| match byte {
+            b'{' => MAP_BYTES,
+            b',' | b':' | b'[' => VALUE_BYTES,
+            _ => 1,
+        };
+        // The parser's tree, the room that it grows into, and the values that are made from it.
+        check_host_memory(3 * json.bytes().map(bytes_of).sum::<usize>())?;
+        let parsed = serde_json::from_str::<Json>(json);
+        parsed.map(Self::from).map_err(|error| error!(InvalidArgument, "the JSON is not valid: {error}"))
+    }
+
     /// Calls `visit` on every value that is not a list or a map.
     pub fn visit_leaves(&mut self, visit: &mut impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         match self {
@@ -120,6 +152,11 @@ impl Value {
 
     unsafe fn from_abi(raw: &abi::Value, depth: usize) -> Result<Self> {
         ensure!(depth < MAX_DEPTH, InvalidArgument, "values nest more than {MAX_DEPTH} deep");
+        check_host_memory(match raw.kind {
+            abi::VALUE_STRING | abi::VALUE_BYTES => raw.count,
+            abi::VALUE_MAP => raw.count.saturating_mul(2 * VALUE_BYTES).saturating_add(MAP_BYTES),
+            _ => 0,
+        })?;
         // SAFETY: each arm reads `data` as what the ABI says that its kind points to.
         unsafe {
             let bytes = || ffi::slice(raw.data.cast::<u8>(), raw.count, "a value's data");
@@ -132,7 +169,11 @@ impl Value {
                 abi::VALUE_STRING => Self::String(String::from_utf8_lossy(bytes()?).into_owned()),
                 abi::VALUE_BYTES => Self::Bytes(bytes()?.to_vec()),
                 abi::VALUE_LIST => {
-                    Self::List(items()?.iter().map(|item| Self::from_abi(item, depth + 1)).collect::<Result<_>>()?)
+                    let mut list = try_with_capacity(raw.count)?;
+                    for item in items()? {
+                        list.push(Self::from_abi(item, depth + 1)?);
+                    }
+                    Self::List(list)
                 }
                 abi::VALUE_MAP => {
                     let entry = |item: &abi::Value| {
@@ -172,6 +213,23 @@ impl Map {
     pub fn with(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.set(name, value);
         self
+    }
+
+    /// These options of a task, with the names of those that the caller has `given`.
+    #[must_use]
+    pub fn noting_given(&self, given: &Self) -> Self {
+        let names = given.0.keys().filter(|name| given.get(name).is_some());
+        self.clone().with(GIVEN, names.cloned().collect::<Vec<_>>())
+    }
+
+    /// Whether the caller gave this option of a task. No option of restored state counts as given.
+    pub fn was_given(&self, name: &str) -> bool {
+        self.texts(GIVEN).any(|given| given == name)
+    }
+
+    /// As [`Value::host_bytes`].
+    pub fn host_bytes(&self) -> usize {
+        MAP_BYTES + self.0.iter().map(|(name, value)| VALUE_BYTES + name.len() + value.host_bytes()).sum::<usize>()
     }
 
     /// A null counts as absent.
