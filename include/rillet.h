@@ -5,6 +5,9 @@
 // has failed: it can be described or released, a sampler or decoder reset, and its model is unharmed. The library never
 // prints or exits.
 //
+// Warnings. They go to the log callback, if there is one. Each description also lists its object's latest 64 distinct
+// `warnings`, oldest first; a runtime's lists those of all its objects.
+//
 // Ownership. Release each handle once, in any order: a child keeps its parents alive. Releasing NULL does nothing.
 // Strings are UTF-8. Arguments are borrowed for the call, unless stated.
 //
@@ -17,6 +20,10 @@
 // on an object that takes one at a time gets RILLET_ERROR_BUSY. Each call binds the runtime's CUDA context, and puts
 // the caller's back.
 //
+// A call needs 32 KiB of stack. With less than 512 KiB left, it moves to a stack of 8 MiB that it allocates, and its
+// callbacks run there too. It computes with floating-point traps off and the default rounding, whatever the thread's
+// settings; callbacks run with the thread's own, and the call puts them back.
+//
 // Ranks. Runtimes with the option `ranks` share each model. They all make the same calls on it, its samplers and its caches,
 // in the same order and from one thread at a time. Describing, reading, waiting, decoders and releasing are each rank's own.
 // A refusal is made on all. Any other failure of one, a cancel included, is RILLET_ERROR_RANKS on the others.
@@ -24,7 +31,7 @@
 // Stream order. Each sampler, decoder and cache works on a stream of its own. Device memory comes and goes in the order
 // of the caller's stream, the runtime's option `cuda_stream`: an input is read after the work queued there before the
 // call, and an output is ready for the work queued there after it. Host memory is ready when the call returns. Only the
-// release of a runtime's last handle may wait for the whole device.
+// release of a runtime's last handle, or of an array that another stream has read, may wait for the whole device.
 
 #ifndef RILLET_H
 #define RILLET_H
@@ -123,6 +130,9 @@
 // Three floats a pixel, in [-1, 1]: red, green, blue.
 #define RILLET_FORMAT_RGB32F 3
 
+// A tensor that owns its memory, and never changes. Any thread may use it.
+typedef struct rillet_array rillet_array;
+
 // The keys, values and position of one context. One thread at a time may use it, but any number may give it as an option.
 typedef struct rillet_cache rillet_cache;
 
@@ -143,20 +153,6 @@ typedef struct rillet_runtime rillet_runtime;
 
 // One request in flight. One thread at a time may use it, but any may cancel it.
 typedef struct rillet_sampler rillet_sampler;
-
-// Where saved state goes, or comes from: a file, or else the caller's buffer.
-typedef struct rillet_storage {
-    // `sizeof(rillet_storage)`.
-    size_t size;
-    // A save replaces this file whole, or not at all.
-    const char *path;
-    // Host memory. A save with neither this nor a path only sets `used`.
-    void *buffer;
-    // Bytes in `buffer`. A load ignores any that follow the state.
-    size_t buffer_size;
-    // A save sets it to the bytes that the state takes.
-    size_t used;
-} rillet_storage;
 
 // Where memory lives. Same layout as `DLDevice`.
 typedef struct rillet_device {
@@ -187,6 +183,20 @@ typedef struct rillet_tensor {
     uint64_t byte_offset;
 } rillet_tensor;
 
+// Where saved state goes, or comes from: a file, or else the caller's buffer.
+typedef struct rillet_storage {
+    // `sizeof(rillet_storage)`.
+    size_t size;
+    // A save replaces this file whole, or not at all.
+    const char *path;
+    // Host memory. A save with neither this nor a path only sets `used`.
+    void *buffer;
+    // Bytes in `buffer`. A load ignores any that follow the state.
+    size_t buffer_size;
+    // A save sets it to the bytes that the state takes.
+    size_t used;
+} rillet_storage;
+
 // Pictures taken from a decoder. Zero it, set `size` and any of the fields up to `capacity`; the decoder fills the
 // rest, and leaves those as they are.
 typedef struct rillet_frames {
@@ -216,14 +226,17 @@ typedef struct rillet_frames {
     int64_t count;
 } rillet_frames;
 
-// A runtime's callbacks. Either may be NULL. They may run on any thread, several at once, while the runtime or any
-// of its objects lives. They may use options and errors, cancel, and release a handle, which then goes once
+// A runtime's callbacks. Either may be NULL. They run only during a call on the runtime or one of its objects, on the
+// thread that made that call, so several may run at once if several threads call. What the library's own threads report
+// is passed on by the call that waits for their work.
+//
+// They may use options and errors, cancel, and release a handle, which then goes once
 // no call is running. Any other call from them gets `RILLET_ERROR_STATE`.
 typedef struct rillet_callbacks {
     // `sizeof(rillet_callbacks)`.
     size_t size;
     void *user;
-    // `level` is a `RILLET_LOG_*` value.
+    // `level` is a `RILLET_LOG_*` value. The runtime's option `log_level` leaves out the more detailed ones.
     void (*log)(void *user, int32_t level, const char *message);
     // Reports slow work such as loading. A result other than 0 cancels the call.
     int32_t (*progress)(void *user, const char *stage, uint64_t done, uint64_t total);
@@ -248,6 +261,22 @@ typedef struct rillet_step {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Makes a dense copy of a tensor, such as one that a sampler or decoder has lent, for the caller to keep. A host tensor is
+// copied on the host. One on the runtime's device is copied there, in the order of the caller's stream and with no wait.
+struct rillet_error *rillet_array_create(const struct rillet_runtime *runtime,
+                                         const struct rillet_tensor *tensor,
+                                         struct rillet_array **array);
+
+// Gives the tensor, which lasts until the array is released. On a GPU, work that is then queued on `cuda_stream` waits for
+// the copy. That is any `CUstream` of the runtime's context, and NULL is the default stream.
+struct rillet_error *rillet_array_read(const struct rillet_array *array,
+                                       void *cuda_stream,
+                                       struct rillet_tensor *tensor);
+
+// Device memory is freed behind the work of the caller's stream. If the array was read on any other stream, this waits
+// for the whole device.
+void rillet_array_release(struct rillet_array *array);
 
 // Makes an empty cache. Its options are those of the schema's task `cache`.
 struct rillet_error *rillet_cache_create(const struct rillet_model *model,
@@ -275,7 +304,7 @@ struct rillet_error *rillet_cache_load(const struct rillet_model *model,
                                        const struct rillet_storage *storage,
                                        struct rillet_cache **cache);
 
-// Gives what the cache holds, as its family tells it.
+// Gives what the cache holds, as its family tells it, and its `warnings`.
 struct rillet_error *rillet_cache_describe(struct rillet_cache *cache, struct rillet_options **description);
 
 void rillet_cache_release(struct rillet_cache *cache);
@@ -347,10 +376,9 @@ struct rillet_error *rillet_model_derive(const struct rillet_model *model,
                                          const struct rillet_options *options,
                                          struct rillet_model **derived);
 
-// Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the
-// family adds.
-struct rillet_error *rillet_model_describe(const struct rillet_model *model,
-                                           struct rillet_options **description);
+// Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, `warnings`
+// (those of loading or deriving it), and what the family adds.
+struct rillet_error *rillet_model_describe(const struct rillet_model *model, struct rillet_options **description);
 
 // Runs a stateless task, such as encoding text, and waits for it. Tensors among the outputs are on the host.
 struct rillet_error *rillet_model_run(const struct rillet_model *model,
@@ -444,9 +472,9 @@ struct rillet_error *rillet_runtime_create(const struct rillet_options *options,
                                            struct rillet_runtime **runtime);
 
 // Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory`, `gpu`, `prefix_cache` (its
-// size and counters), `sent_bytes` (to other ranks) and, with that option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
-struct rillet_error *rillet_runtime_describe(const struct rillet_runtime *runtime,
-                                             struct rillet_options **description);
+// size and counters), `sent_bytes` (to other ranks), `warnings` (its own and those of all its objects) and, with that
+// option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
+struct rillet_error *rillet_runtime_describe(const struct rillet_runtime *runtime, struct rillet_options **description);
 
 void rillet_runtime_release(struct rillet_runtime *runtime);
 
@@ -511,8 +539,8 @@ struct rillet_error *rillet_sampler_load(const struct rillet_model *model,
                                          const struct rillet_storage *storage,
                                          struct rillet_sampler **sampler);
 
-// Gives `task`, `options` (those in force at the start), `attention_backends` (those that have run), `failure`, and
-// what the family adds.
+// Gives `task`, `options` (those in force at the start), `attention_backends` (those that have run), `failure`,
+// `warnings`, and what the family adds.
 struct rillet_error *rillet_sampler_describe(struct rillet_sampler *sampler, struct rillet_options **description);
 
 // Waits for the queued steps first.

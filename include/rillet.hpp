@@ -17,6 +17,7 @@
 namespace rillet {
 
 namespace detail {
+inline void release(rillet_array *handle) noexcept { rillet_array_release(handle); }
 inline void release(rillet_cache *handle) noexcept { rillet_cache_release(handle); }
 inline void release(rillet_decoder *handle) noexcept { rillet_decoder_release(handle); }
 inline void release(rillet_error *handle) noexcept { rillet_error_release(handle); }
@@ -273,6 +274,15 @@ class Model : public Owned<rillet_model> {
     Options describe() const { return detail::written<Options>(rillet_model_describe, get()); }
 };
 
+class Array : public Owned<rillet_array> {
+  public:
+    using Owned::Owned;
+
+    // It lasts as long as this array, so a temporary gives none.
+    rillet_tensor read(void *cuda_stream = nullptr) const & { return detail::written<rillet_tensor>(rillet_array_read, get(), cuda_stream); }
+    rillet_tensor read(void *cuda_stream = nullptr) const && = delete;
+};
+
 class Runtime : public Owned<rillet_runtime> {
   public:
     using Owned::Owned;
@@ -284,6 +294,7 @@ class Runtime : public Owned<rillet_runtime> {
         return detail::written<Model>(rillet_model_load, get(), path, options.get());
     }
     void pack(Text path, const Options &options, Text folder) const { check(rillet_model_pack(get(), path, options.get(), folder)); }
+    Array array(const rillet_tensor &tensor) const { return detail::written<Array>(rillet_array_create, get(), &tensor); }
     Options describe() const { return detail::written<Options>(rillet_runtime_describe, get()); }
 };
 

@@ -6,6 +6,7 @@ use crate::device::cuda;
 use crate::host;
 use crate::objects::Runtime;
 use crate::profile::OpenStage;
+use crate::reporter::Reporter;
 use rillet_abi as abi;
 use rillet_base::{Attention, Dtype, Error, Map, Owner, Result, bail, ensure, error};
 use std::cell::{Cell, RefCell};
@@ -45,6 +46,7 @@ pub struct Context {
     public: abi::Context,
     pub queue: Queue,
     pub runtime: Arc<Runtime>,
+    pub reporter: Reporter,
     pub precision: Precision,
     /// The number of the model that it works for.
     pub model: u64,
@@ -90,6 +92,7 @@ impl Context {
             public,
             queue,
             runtime: runtime.clone(),
+            reporter: runtime.reporter.for_object(),
             precision,
             model,
             wishes: Cell::default(),
@@ -140,7 +143,7 @@ impl Context {
             wishes,
             model,
         )?;
-        warning.iter().for_each(|warning| self.runtime.log(abi::LOG_WARNING, warning));
+        warning.iter().for_each(|warning| self.reporter.log(abi::LOG_WARNING, warning));
         self.layout.set(layout);
         Ok(())
     }

@@ -10,6 +10,7 @@ mod objects;
 mod platform;
 mod profile;
 mod registry;
+mod reporter;
 mod saved;
 mod schema;
 mod weights;

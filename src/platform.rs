@@ -1,8 +1,8 @@
-//! What is specific to Linux: opening shared libraries, forks, and where things are kept.
+//! What is specific to Linux: opening shared libraries, forks, a thread's state, and where things are kept.
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use std::env;
-use std::ffi::{CStr, OsStr, c_void};
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
@@ -81,11 +81,60 @@ pub fn cache_folder() -> Option<PathBuf> {
     set("RILLET_CACHE_DIR").or_else(users)
 }
 
-/// The bytes that can be had without swapping; no limit if the system does not say.
-pub fn available_memory() -> usize {
-    let listing = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kibibytes = |line: &str| line.strip_prefix("MemAvailable:")?.strip_suffix("kB")?.trim().parse::<usize>().ok();
-    listing.lines().find_map(kibibytes).map_or(usize::MAX, |count| count << 10)
+/// A thread's floating-point environment: its traps, its rounding and its flags. It has room for any `fenv_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct FloatEnvironment([u64; 8]);
+
+/// Room for the C library's `struct _pthread_cleanup_buffer`.
+#[repr(C)]
+struct CleanupBuffer([usize; 8]);
+
+unsafe extern "C" {
+    fn fegetenv(environment: *mut FloatEnvironment) -> c_int;
+    fn fesetenv(environment: *const FloatEnvironment) -> c_int;
+    fn _pthread_cleanup_push(buffer: *mut CleanupBuffer, handler: extern "C" fn(*mut c_void), argument: *mut c_void);
+    fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
+}
+
+impl FloatEnvironment {
+    /// Gives this thread the default environment, which Rust assumes, and returns the one that it had.
+    pub fn reset() -> Self {
+        const FE_DFL_ENV: *const FloatEnvironment = usize::MAX as _;
+        let mut former = Self([0; 8]);
+        // SAFETY: room for an environment, and the C library's name for the default one.
+        unsafe {
+            fegetenv(&mut former);
+            fesetenv(FE_DFL_ENV);
+        }
+        former
+    }
+
+    /// For just before control goes back to the code that it came from.
+    pub fn restore(&self) {
+        // SAFETY: `fegetenv` filled it.
+        unsafe { fesetenv(self) };
+    }
+}
+
+/// Runs the host's code. If that ends the thread, the thread sleeps for ever instead, since unwinding through our frames
+/// would abort the process. Python before 3.14 ends a daemon thread so, when the interpreter exits under it.
+///
+/// The handler runs only once the unwinding has left this frame, so neither it nor `body` may own anything that needs dropping.
+#[inline(never)]
+pub fn sleep_if_thread_ends(body: &mut dyn FnMut()) {
+    extern "C" fn sleep(_: *mut c_void) {
+        loop {
+            std::thread::sleep(std::time::Duration::MAX);
+        }
+    }
+    let mut buffer = CleanupBuffer([0; 8]);
+    // SAFETY: the buffer stays in place until it is popped; `body` only calls a C function, so no panic can skip that.
+    unsafe {
+        _pthread_cleanup_push(&mut buffer, sleep, std::ptr::null_mut());
+        body();
+        _pthread_cleanup_pop(&mut buffer, 0);
+    }
 }
 
 /// How many times `fork` lies between the process that first asked and this one.

@@ -64,7 +64,7 @@ pub unsafe extern "C" fn rillet_cache_load(
     unsafe { handle::create(cache, || storage::load(handle::object(model)?, storage).map(Arc::new)) }
 }
 
-/// Gives what the cache holds, as its family tells it.
+/// Gives what the cache holds, as its family tells it, and its `warnings`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_cache_describe(cache: *mut Cache, description: *mut *mut Options) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.

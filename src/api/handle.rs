@@ -37,6 +37,11 @@ pub struct Decoder {
     _opaque: [u8; 0],
 }
 
+/// A tensor that owns its memory, and never changes. Any thread may use it.
+pub struct Array {
+    _opaque: [u8; 0],
+}
+
 pub trait Handle {
     type Object: Send + 'static;
     const NAME: &'static str;
@@ -60,6 +65,7 @@ handles! {
     Cache: Arc<objects::Cache>, "rillet_cache", b"rillet:c";
     Sampler: objects::Sampler, "rillet_sampler", b"rillet:s";
     Decoder: objects::Decoder, "rillet_decoder", b"rillet:d";
+    Array: objects::Array, "rillet_array", b"rillet:a";
 }
 
 #[repr(C)]

@@ -2,6 +2,7 @@
 //!
 //! Every function's safety rests on the caller keeping to that header: its pointers are null or as documented there.
 
+mod array;
 mod cache;
 pub mod calls;
 mod decoder;

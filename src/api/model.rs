@@ -52,8 +52,8 @@ pub unsafe extern "C" fn rillet_model_derive(
     unsafe { handle::create(derived, || handle::object(model)?.derive(given(options)?)) }
 }
 
-/// Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, and what the
-/// family adds.
+/// Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, `warnings`
+/// (those of loading or deriving it), and what the family adds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_model_describe(model: *const Model, description: *mut *mut Options) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.

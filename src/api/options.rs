@@ -3,13 +3,19 @@ use super::handle::{self, Cache, Options};
 use crate::lock;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Handle, Map, Result, Tensor, Value, bail, ensure, error, unknown_name};
+use rillet_base::{
+    Handle, Map, Result, Tensor, Value, bail, check_host_memory, ensure, error, try_to_vec, unknown_name,
+};
 use std::collections::HashSet;
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Mutex;
 
 /// Deep enough for any request, and shallow enough for every recursive walk.
 const DEEPEST: usize = 24;
+/// The most copies of a call's options that exist at once, as they are checked, handed to a plugin and kept for describing.
+const COPIES_IN_A_CALL: usize = 10;
+/// The same for a getter: a JSON tree, its text as that grows, and the string that is lent.
+const COPIES_IN_A_GETTER: usize = 5;
 
 #[derive(Default)]
 pub struct Values {
@@ -36,7 +42,20 @@ impl Values {
 pub unsafe fn given<'a>(options: *const Options) -> Result<&'a Map> {
     static NONE: Map = Map(std::collections::BTreeMap::new());
     // SAFETY: the caller keeps to the header.
-    if options.is_null() { Ok(&NONE) } else { Ok(&unsafe { handle::object(options) }?.map) }
+    let map = if options.is_null() { &NONE } else { &unsafe { handle::object(options) }?.map };
+    check_host_memory(COPIES_IN_A_CALL * map.host_bytes()).map_err(|error| error.within("the options"))?;
+    Ok(map)
+}
+
+fn copy_of(map: &Map) -> Result<Value> {
+    check_host_memory(map.host_bytes()).map(|()| map.clone().into())
+}
+
+/// Text that is about to be copied.
+unsafe fn text_to_keep<'a>(text: *const c_char, what: &str) -> Result<&'a str> {
+    // SAFETY: the caller keeps to the header.
+    let text = unsafe { ffi::text(text, what) }?;
+    check_host_memory(text.len()).map(|()| text)
 }
 
 fn depth(value: &Value) -> usize {
@@ -66,7 +85,7 @@ unsafe fn change(
 
 unsafe fn set(options: *mut Options, name: *const c_char, make: impl FnOnce() -> Result<Value>) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe { change(options, make, |map, value| ffi::text(name, "the name").map(|name| map.set(name, value))) }
+    unsafe { change(options, make, |map, value| text_to_keep(name, "the name").map(|name| map.set(name, value))) }
 }
 
 unsafe fn find<T>(
@@ -79,6 +98,7 @@ unsafe fn find<T>(
     let (values, name) = unsafe { (handle::object(options)?, ffi::text(name, "the name")?) };
     let missing = || error!(NotFound, "{}", unknown_name("name", name, values.map.0.keys().map(String::as_str)));
     let value = values.map.0.get(name).ok_or_else(missing)?;
+    check_host_memory(COPIES_IN_A_GETTER * value.host_bytes())?;
     convert(values, value)
         .ok_or_else(|| error!(InvalidArgument, "`{name}` is of type {}, not {wanted}", value.type_name()))
 }
@@ -148,7 +168,7 @@ pub unsafe extern "C" fn rillet_options_set_string(
     value: *const c_char,
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe { set(options, name, || Ok(ffi::text(value, "the string")?.into())) }
+    unsafe { set(options, name, || Ok(text_to_keep(value, "the string")?.into())) }
 }
 
 #[unsafe(no_mangle)]
@@ -159,7 +179,7 @@ pub unsafe extern "C" fn rillet_options_set_bytes(
     count: usize,
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe { set(options, name, || Ok(Value::Bytes(ffi::slice(bytes.cast::<u8>(), count, "the bytes")?.to_vec()))) }
+    unsafe { set(options, name, || try_to_vec(ffi::slice(bytes.cast(), count, "the bytes")?).map(Value::Bytes)) }
 }
 
 /// Sets any value that JSON can spell, such as a list; `null` restores the default. With a NULL name the JSON is an
@@ -172,10 +192,7 @@ pub unsafe extern "C" fn rillet_options_set_json(
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe {
-        let parse = || {
-            let parsed = serde_json::from_str::<serde_json::Value>(ffi::text(json, "the JSON")?);
-            parsed.map(Value::from).map_err(|error| error!(InvalidArgument, "the JSON is not valid: {error}"))
-        };
+        let parse = || Value::parse_json(ffi::text(json, "the JSON")?);
         let merge = |map: &mut Map, value| {
             let Value::Map(members) = value else { bail!(InvalidArgument, "JSON with no name must be an object") };
             map.0.extend(members.0);
@@ -221,7 +238,7 @@ pub unsafe extern "C" fn rillet_options_set_map(
     map: *const Options,
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe { set(options, name, || Ok(handle::object(map)?.map.clone().into())) }
+    unsafe { set(options, name, || copy_of(&handle::object(map)?.map)) }
 }
 
 /// Adds a copy of `map` to the list of that name, which is started if need be. So a list can hold tensors.
@@ -234,14 +251,14 @@ pub unsafe extern "C" fn rillet_options_append_map(
     // SAFETY: the caller keeps to the header.
     unsafe {
         let append = |values: &mut Map, item| {
-            let name = ffi::text(name, "the name")?;
+            let name = text_to_keep(name, "the name")?;
             match values.0.entry(name.to_owned()).or_insert(Value::List(Vec::new())) {
                 Value::List(items) => items.push(item),
                 other => bail!(InvalidArgument, "`{name}` is of type {}, not list", other.type_name()),
             }
             Ok(())
         };
-        change(options, || Ok(handle::object(map)?.map.clone().into()), append)
+        change(options, || copy_of(&handle::object(map)?.map), append)
     }
 }
 
@@ -319,6 +336,7 @@ pub unsafe extern "C" fn rillet_options_get_json(
         }
         guard(|| {
             let values = handle::object(options)?;
+            check_host_memory(COPIES_IN_A_GETTER * values.map.host_bytes())?;
             ffi::output(json, "the place for the JSON")?.write(values.lend(&values.map.to_json().to_string()));
             Ok(())
         })

@@ -52,7 +52,8 @@ pub unsafe extern "C" fn rillet_runtime_create(
 }
 
 /// Gives `options` (those in force), `families`, `attention_backends`, `plugins`, `memory`, `gpu`, `prefix_cache` (its
-/// size and counters), `sent_bytes` (to other ranks) and, with that option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
+/// size and counters), `sent_bytes` (to other ranks), `warnings` (its own and those of all its objects) and, with that
+/// option, `profile` (each stage's `count`, `seconds` and `peak_bytes`).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_runtime_describe(
     runtime: *const Runtime,

@@ -163,8 +163,8 @@ pub unsafe extern "C" fn rillet_sampler_load(
     unsafe { handle::create(sampler, || storage::load(handle::object(model)?, storage)) }
 }
 
-/// Gives `task`, `options` (those in force at the start), `attention_backends` (those that have run), `failure`, and
-/// what the family adds.
+/// Gives `task`, `options` (those in force at the start), `attention_backends` (those that have run), `failure`,
+/// `warnings`, and what the family adds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_sampler_describe(
     sampler: *mut Sampler,

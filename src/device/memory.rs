@@ -1,7 +1,7 @@
 //! The count of memory in use, and host allocations.
 
 use crate::lock;
-use rillet_base::{Owner, Result, bail, ensure, error};
+use rillet_base::{Owner, Result, bail, check_host_memory, ensure, error};
 use std::alloc::{self, Layout};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -75,6 +75,7 @@ struct HostBlock {
 }
 
 pub fn allocate_host(charge: Charge) -> Result<(*mut u8, Owner)> {
+    check_host_memory(charge.bytes)?;
     let refused = || error!(OutOfMemory, "the host cannot give {} more bytes", charge.bytes);
     let layout = Layout::from_size_align(charge.bytes, ALIGNMENT).map_err(|_| refused())?;
     // SAFETY: a charge is never for zero bytes.

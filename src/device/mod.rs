@@ -13,11 +13,10 @@ pub use parking::{Loan, Parked, Parking};
 pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
 
 use crate::cache::Prefixes;
-use crate::platform;
 use arena::Arena;
 use cpu::Threads;
 use rillet_abi as abi;
-use rillet_base::{Dtype, ErrorKind, HOST, Owner, Result, Tensor, ensure};
+use rillet_base::{Dtype, ErrorKind, HOST, Owner, Result, Tensor, available_host_memory, ensure};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -37,7 +36,7 @@ impl Device {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        self.gpu.as_ref().map_or_else(|| Ok(platform::available_memory()), |gpu| gpu.available_bytes())
+        self.gpu.as_ref().map_or_else(|| Ok(available_host_memory()), |gpu| gpu.available_bytes())
     }
 
     pub fn available_bytes(&self) -> Result<usize> {

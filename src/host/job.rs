@@ -2,8 +2,10 @@
 
 use super::{give, take_error, with_context};
 use crate::context::Context;
+use crate::reporter::Report;
 use rillet_abi as abi;
 use rillet_base::{Result, catch_panic, error, ffi};
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,11 +13,14 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-/// How often a wait looks for a request to cancel.
+/// How often a wait looks for reports, and for a request to cancel.
 const POLL: Duration = Duration::from_millis(5);
 
 struct Job {
     outcome: Receiver<Result<()>>,
+    /// The outcome, while the reports that came before it are delivered. One of those may cancel the wait.
+    finished: Cell<Option<Result<()>>>,
+    reports: Receiver<Report>,
     cancel: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
@@ -36,11 +41,13 @@ pub unsafe extern "C" fn start(
     // SAFETY: the plugin keeps to the header, and has agreed that `body` runs on another thread.
     unsafe {
         with_context(context, |context| {
-            let (job, own, user) = (
+            let (job, mut own, user) = (
                 ffi::output(job, "job")?,
                 Context::new(&context.runtime, context.precision, context.model)?,
                 user as usize,
             );
+            let (reporter, reports) = context.reporter.for_job();
+            own.reporter = reporter;
             own.layout.set(context.layout());
             let (cancel, (sender, outcome)) = (own.cancel.clone(), channel());
             let work = move || {
@@ -51,7 +58,7 @@ pub unsafe extern "C" fn start(
                 .name("rillet-job".into())
                 .spawn(move || drop(sender.send(catch_panic(work))));
             let thread = thread.map_err(|error| error!(OutOfMemory, "cannot start a thread: {error}"))?;
-            job.write(give(Job { outcome, cancel, thread: Some(thread) }));
+            job.write(give(Job { outcome, finished: Cell::default(), reports, cancel, thread: Some(thread) }));
             Ok(())
         })
     }
@@ -63,10 +70,15 @@ pub unsafe extern "C" fn wait(context: *mut abi::Context, job: *mut abi::Job) ->
         with_context(context, |context| {
             let job = ffi::reference(job.cast::<Job>(), "the job")?;
             loop {
-                match job.outcome.recv_timeout(POLL) {
-                    Ok(outcome) => return outcome,
-                    Err(RecvTimeoutError::Timeout) => context.check_cancelled()?,
+                let finished = match job.finished.take().map_or_else(|| job.outcome.recv_timeout(POLL), Ok) {
                     Err(RecvTimeoutError::Disconnected) => return Err(error!(State, "the job has been waited for")),
+                    received => received.ok(),
+                };
+                job.finished.set(finished);
+                job.reports.try_iter().try_for_each(|report| context.reporter.deliver(report))?;
+                match job.finished.take() {
+                    Some(outcome) => return outcome,
+                    None => context.check_cancelled()?,
                 }
             }
         })

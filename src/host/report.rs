@@ -41,7 +41,7 @@ pub unsafe extern "C" fn log(context: *mut abi::Context, level: i32, message: *c
     // SAFETY: the plugin keeps to the header.
     unsafe {
         rillet_error_release(with_context(context, |context| {
-            context.runtime.log(level, &lossy(message));
+            context.reporter.log(level, &lossy(message));
             Ok(())
         }));
     }
@@ -57,7 +57,7 @@ pub unsafe extern "C" fn progress(
     unsafe {
         with_context(context, |context| {
             context.check_cancelled()?;
-            context.runtime.progress(ffi::text(stage, "the stage")?, done, total)
+            context.reporter.progress(ffi::text(stage, "the stage")?, done, total)
         })
     }
 }

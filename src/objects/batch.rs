@@ -62,7 +62,7 @@ fn prepare(members: &[(&Sampler, &Context)]) -> Result<()> {
 
     leader.runtime.world.iter().try_for_each(World::check)?;
     if let Err(error) = outcome {
-        leader.runtime.log(abi::LOG_WARNING, &format!("a batch's samplers step one by one: {error}"));
+        leader.reporter.log(abi::LOG_WARNING, &format!("a batch's samplers step one by one: {error}"));
     }
     followers.iter().try_for_each(|(_, context)| context.queue.follow(&leader.queue))
 }

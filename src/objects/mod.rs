@@ -1,5 +1,6 @@
 //! The objects behind the API's handles.
 
+mod array;
 mod batch;
 mod cache;
 mod decoder;
@@ -11,6 +12,7 @@ mod sampler;
 mod saving;
 mod stateful;
 
+pub use array::Array;
 pub use batch::step_batch;
 pub use cache::Cache;
 pub use decoder::Decoder;

@@ -1,21 +1,20 @@
 //! A runtime: plugins, one device, and the caller's callbacks.
 
-use crate::api::calls::in_callback;
 use crate::cache::Prefixes;
 use crate::comm::World;
 use crate::device::cpu::Threads;
 use crate::device::cuda::{self, Gpu, GpuSettings, libraries};
-use crate::device::{Device, Ledger, Parking};
+use crate::device::{Device, Ledger, Parking, Queue};
 use crate::platform;
 use crate::profile::Profile;
 use crate::registry::{Registry, Router};
+use crate::reporter::Reporter;
 use crate::schema::{CORE, CORE_JSON};
 use rillet_abi as abi;
-use rillet_base::ffi::c_string;
-use rillet_base::{Map, Result, bail, ensure};
+use rillet_base::{Map, Result, bail};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 pub struct Runtime {
     pub attention: Router,
@@ -25,27 +24,13 @@ pub struct Runtime {
     pub registry: Registry,
     pub graphs: bool,
     pub profile: Option<Profile>,
+    pub reporter: Reporter,
+    /// Where arrays are copied, once there is one.
+    pub(super) array_queue: Mutex<Option<Queue>>,
     options: Map,
-    callbacks: Callbacks,
 }
 
-struct Callbacks(abi::Callbacks);
-
-// SAFETY: `rillet.h` tells the caller that callbacks run on any thread that calls in.
-unsafe impl Send for Callbacks {}
-// SAFETY: as above.
-unsafe impl Sync for Callbacks {}
-
-impl Callbacks {
-    fn log(&self, level: i32, message: &str) {
-        if let Some(log) = self.0.log {
-            // SAFETY: the caller's function, with its own pointer and a string.
-            in_callback(|| unsafe { log(self.0.user, level, c_string(message).as_ptr()) });
-        }
-    }
-}
-
-fn open_gpu(options: &Map, callbacks: &Callbacks) -> Result<Option<Gpu>> {
+fn open_gpu(options: &Map, reporter: &Reporter) -> Result<Option<Gpu>> {
     let open = |which| {
         let default_cache = || Some(platform::cache_folder()?.join("kernels"));
         let kernel_cache = options.text("kernel_cache").map(PathBuf::from).or_else(default_cache);
@@ -64,7 +49,7 @@ fn open_gpu(options: &Map, callbacks: &Callbacks) -> Result<Option<Gpu>> {
             .inspect_err(|error| {
                 // Without a driver the CPU is what the user expects. With one, it is a surprise.
                 let level = if libraries::driver_version().is_some() { abi::LOG_WARNING } else { abi::LOG_DEBUG };
-                callbacks.log(level, &format!("no GPU can be used: {error}"));
+                reporter.log(level, &format!("no GPU can be used: {error}"));
             })
             .ok()),
         "auto" | "cuda" => open(None).map(Some),
@@ -77,7 +62,8 @@ fn open_gpu(options: &Map, callbacks: &Callbacks) -> Result<Option<Gpu>> {
 
 impl Runtime {
     pub fn new(given: &Map, callbacks: abi::Callbacks) -> Result<Arc<Self>> {
-        let (mut options, callbacks) = (CORE.runtime.resolve(given, None)?, Callbacks(callbacks));
+        let mut options = CORE.runtime.resolve(given, None)?;
+        let reporter = Reporter::new(callbacks, options.need("log_level", Map::text)?);
         let registry = Registry::discover(options.texts("plugins"))?;
         let attention = Router::new(&registry, options.text("attention_backend"))?;
         let device = Arc::new(Device {
@@ -89,7 +75,7 @@ impl Runtime {
             }),
             prefixes: Prefixes::new(options.need("prefix_cache_bytes", Map::count)?),
             parking: Parking::default(),
-            gpu: open_gpu(&options, &callbacks)?.map(Arc::new),
+            gpu: open_gpu(&options, &reporter)?.map(Arc::new),
         });
         options.set("device", device.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.index)));
         options.set("threads", device.threads.count());
@@ -104,8 +90,9 @@ impl Runtime {
             registry,
             graphs: options.flag("graphs"),
             profile: options.flag("profile").then(Profile::default),
+            reporter,
+            array_queue: Mutex::default(),
             options,
-            callbacks,
         }))
     }
 
@@ -120,17 +107,8 @@ impl Runtime {
         self.world.as_ref().map(World::take_turn).transpose()
     }
 
-    pub fn log(&self, level: i32, message: &str) {
-        self.callbacks.log(level, message);
-    }
-
     pub fn progress(&self, stage: &str, done: u64, total: u64) -> Result<()> {
-        let abi::Callbacks { progress, user, .. } = self.callbacks.0;
-        // SAFETY: the caller's function, with its own pointer and a string.
-        let stop = progress
-            .is_some_and(|report| in_callback(|| unsafe { report(user, c_string(stage).as_ptr(), done, total) }) != 0);
-        ensure!(!stop, Cancelled, "cancelled while {stage}");
-        Ok(())
+        self.reporter.progress(stage, done, total)
     }
 
     pub fn describe(&self) -> Result<Map> {
@@ -146,6 +124,7 @@ impl Runtime {
         Ok(describe_plugins(&self.registry)
             .with("options", self.options.clone())
             .with("memory", memory)
+            .with("warnings", self.reporter.warnings())
             .with("sent_bytes", self.world.as_ref().map(World::sent_bytes))
             .with("prefix_cache", self.device.prefixes.describe())
             .with("profile", self.profile.as_ref().map(Profile::describe))
@@ -157,6 +136,7 @@ impl Drop for Runtime {
     fn drop(&mut self) {
         let _bound = self.device.bind();
         self.attention.release_plans();
+        self.array_queue = Mutex::default();
         self.world = None;
     }
 }

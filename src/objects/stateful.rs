@@ -7,7 +7,7 @@ use crate::context::Context;
 use crate::registry::entry;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Error, Map, Result, bail, catch_panic};
+use rillet_base::{Error, Map, Result, bail, catch_panic, check_host_memory};
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
@@ -54,7 +54,7 @@ impl<Own: Default> Stateful<Own> {
         let _bound = model.runtime.device.bind()?;
         let (context, mut raw) = (model.context(collective)?, std::ptr::null_mut());
         let mut made = false;
-        let outcome = with_inputs(&context, model, &options, |options| {
+        let outcome = with_inputs(&context, model, &options.noting_given(given), |options| {
             let task = c_string(task);
             // SAFETY: a plugin's entry, given its own model and a place for the object.
             context.call(|context| unsafe { create(context, model.raw(), task.as_ptr(), options, &mut raw) })?;
@@ -145,16 +145,17 @@ impl<Own> Stateful<Own> {
             // SAFETY: a plugin's entry, given its own object.
             state.context.call(|context| unsafe { describe(context, self.raw()) })
         };
+        check_host_memory(self.options.host_bytes())?;
         let backends: Vec<&str> = state.context.backends.borrow().iter().copied().collect();
-        Ok(self
-            .lifecycle
-            .describe
-            .map(ask)
-            .transpose()?
-            .unwrap_or_default()
+        let description = self.lifecycle.describe.map(ask).transpose()?.unwrap_or_default();
+        // A family may have chosen other defaults than its schema's.
+        let mut options = self.options.clone();
+        options.0.extend(description.map("options").cloned().unwrap_or_default().0);
+        Ok(description
             .with("task", self.task.as_str())
-            .with("options", self.options.clone())
+            .with("options", options)
             .with("attention_backends", backends)
+            .with("warnings", state.context.reporter.warnings())
             .with("failure", state.failure.as_ref().map(|error| error.message.as_str())))
     }
 

@@ -180,7 +180,7 @@ impl Router {
                 |raw: &abi::Attention| unsafe { crate::host::take_error(make(context.as_abi(), raw, &mut plan)) };
             match wide_for(&backend).unwrap_or(request).with_abi(make) {
                 Ok(()) => {
-                    context.runtime.log(abi::LOG_DEBUG, &format!("{what} runs on `{}`", backend.name));
+                    context.reporter.log(abi::LOG_DEBUG, &format!("{what} runs on `{}`", backend.name));
                     let state = Mutex::new(plan.state as usize);
                     return Ok(Plan {
                         backend,
@@ -190,7 +190,7 @@ impl Router {
                     });
                 }
                 Err(error) if error.kind == ErrorKind::Unsupported => {
-                    context.runtime.log(abi::LOG_INFO, &format!("`{}` passed on {what}: {error}", backend.name));
+                    context.reporter.log(abi::LOG_INFO, &format!("`{}` passed on {what}: {error}", backend.name));
                 }
                 Err(error) => return Err(error),
             }

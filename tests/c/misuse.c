@@ -17,6 +17,7 @@ static rillet_model *model, *no_model;
 static rillet_sampler *sampler, *no_sampler;
 static rillet_cache *cache, *no_cache;
 static rillet_decoder *decoder, *no_decoder;
+static rillet_array *array, *no_array;
 
 static rillet_step step = {.size = sizeof step};
 static rillet_frames frames = {.size = sizeof frames};
@@ -61,6 +62,7 @@ static void give_as_runtime(void *wrong) {
     BAD(rillet_runtime_describe(wrong, &no_options));
     BAD(rillet_model_load(wrong, ".", NULL, &no_model));
     BAD(rillet_model_pack(wrong, ".", NULL, "packed"));
+    BAD(rillet_array_create(wrong, &latents, &no_array));
     rillet_runtime_release(wrong);
 }
 
@@ -120,10 +122,15 @@ static void give_as_decoder(void *wrong) {
     rillet_decoder_release(wrong);
 }
 
+static void give_as_array(void *wrong) {
+    BAD(rillet_array_read(wrong, NULL, &latents));
+    rillet_array_release(wrong);
+}
+
 static void give_wrong_handles(void) {
-    void (*const givers[])(void *) = {give_as_options, give_as_runtime, give_as_model, give_as_sampler, give_as_cache, give_as_decoder};
+    void (*const givers[])(void *) = {give_as_options, give_as_runtime, give_as_model, give_as_sampler, give_as_cache, give_as_decoder, give_as_array};
     rillet_error *error = rillet_options_create(NULL);
-    void *handles[] = {empty, runtime, model, sampler, cache, decoder, error, NULL};
+    void *handles[] = {empty, runtime, model, sampler, cache, decoder, array, error, NULL};
     for (size_t kind = 0; kind < sizeof givers / sizeof *givers; kind++) {
         for (size_t other = 0; other < sizeof handles / sizeof *handles; other++) {
             if (other != kind) givers[kind](handles[other]);
@@ -188,6 +195,9 @@ static void give_null_arguments(const char *path) {
     BAD(rillet_decoder_save(decoder, NULL));
     BAD(rillet_decoder_load(model, NULL, &no_decoder));
     BAD(rillet_decoder_describe(decoder, NULL));
+    BAD(rillet_array_create(runtime, NULL, &no_array));
+    BAD(rillet_array_create(runtime, &latents, NULL));
+    BAD(rillet_array_read(array, NULL, NULL));
 }
 
 static void give_short_structs(void) {
@@ -277,6 +287,7 @@ int main(int count, char **arguments) {
     OK(rillet_sampler_fork_cache(sampler, "cache", &cache));
     OK(rillet_sampler_read(sampler, "latents", RILLET_DEVICE_ANY, &latents));
     OK(rillet_decoder_create(model, NULL, &decoder));
+    OK(rillet_array_create(runtime, &latents, &array));
 
     give_wrong_handles();
     give_null_arguments(arguments[1]);
@@ -284,7 +295,7 @@ int main(int count, char **arguments) {
     give_broken_tensors();
     call_after_fork();
     run_a_plugin_that_panics();
-    require(!no_options && !no_model && !no_sampler && !no_cache && !no_decoder, "a refused call wrote its output");
+    require(!no_options && !no_model && !no_sampler && !no_cache && !no_decoder && !no_array, "a refused call wrote its output");
     OK(rillet_sampler_step(sampler, &step));
     require(step.first == 1, "a refused call took a step");
 
@@ -302,6 +313,9 @@ int main(int count, char **arguments) {
     rillet_sampler_release(sampler);
     rillet_cache_release(cache);
     rillet_decoder_release(decoder);
+    OK(rillet_array_read(array, NULL, &latents));
+    require(latents.ndim == 4 && latents.shape[1] == 48, "an array outlives what it was copied from");
+    rillet_array_release(array);
     rillet_options_release(settings);
     rillet_options_release(request);
     rillet_options_release(empty);

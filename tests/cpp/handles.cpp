@@ -73,6 +73,11 @@ static void saved_samplers_give_the_same_reply(const Model &model, const std::st
     const std::string whole = reply(sampler.fork());
     assert(reply(model.load_sampler(file)) == whole && reply(model.load_sampler(sampler.save())) == whole);
     assert(fails(RILLET_ERROR_INVALID_ARGUMENT, "not a cache", [&] { model.load_cache(file); }));
+    const int64_t one = 1;
+    float value = 2;
+    const auto array = rillet::Runtime::create().array({&value, {RILLET_DEVICE_CPU, 0}, 1, {RILLET_DTYPE_FLOAT, 32, 1}, &one, nullptr, 0});
+    value = 3;
+    assert(*static_cast<const float *>(array.read().data) == 2);
     assert(model.load_cache(model.cache().save()) && model.load_decoder(model.decoder().fork().save()));
 }
 

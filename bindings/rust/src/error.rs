@@ -15,6 +15,12 @@ impl Error {
     }
 }
 
+impl From<rillet_base::Error> for Error {
+    fn from(error: rillet_base::Error) -> Self {
+        Self { code: error.kind as i32, message: error.message }
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.message)

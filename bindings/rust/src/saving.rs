@@ -28,7 +28,7 @@ macro_rules! saving {
                 // SAFETY: a live handle; then a buffer of the size that goes with it.
                 unsafe {
                     call!($save(self.0.raw, &mut storage))?;
-                    let mut bytes = vec![0; storage.used];
+                    let mut bytes = rillet_base::try_filled(0, storage.used)?;
                     (storage.buffer, storage.buffer_size) = (bytes.as_mut_ptr().cast(), bytes.len());
                     call!($save(self.0.raw, &mut storage)).map(|()| bytes)
                 }

@@ -2,6 +2,7 @@
 
 use crate::{Error, Result};
 use rillet_abi as abi;
+use rillet_base::check_host_memory;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use std::collections::BTreeMap;
@@ -51,6 +52,7 @@ impl Tensor {
     }
 
     fn from_bytes(dtype: Dtype, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        check_host_memory(bytes.len())?;
         let data = match dtype {
             Dtype::F32 => Data::F32(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()),
             Dtype::I64 => Data::I64(bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect()),
@@ -182,6 +184,7 @@ pub fn read_tensors(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<BTreeM
 
 /// As a safetensors file.
 pub fn serialize_tensors(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
+    check_host_memory(tensors.values().map(|tensor| tensor.bytes().len()).sum())?;
     let views = tensors.iter().map(|(name, tensor)| {
         TensorView::new(tensor.dtype(), tensor.shape.clone(), tensor.bytes()).map(|view| (name, view))
     });

@@ -174,8 +174,11 @@ pub struct Storage {
     pub used: usize,
 }
 
-/// A runtime's callbacks. Either may be NULL. They may run on any thread, several at once, while the runtime or any
-/// of its objects lives. They may use options and errors, cancel, and release a handle, which then goes once
+/// A runtime's callbacks. Either may be NULL. They run only during a call on the runtime or one of its objects, on the
+/// thread that made that call, so several may run at once if several threads call. What the library's own threads report
+/// is passed on by the call that waits for their work.
+///
+/// They may use options and errors, cancel, and release a handle, which then goes once
 /// no call is running. Any other call from them gets `RILLET_ERROR_STATE`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -183,7 +186,7 @@ pub struct Callbacks {
     /// `sizeof(rillet_callbacks)`.
     pub size: usize,
     pub user: *mut c_void,
-    /// `level` is a `RILLET_LOG_*` value.
+    /// `level` is a `RILLET_LOG_*` value. The runtime's option `log_level` leaves out the more detailed ones.
     pub log: Option<unsafe extern "C" fn(user: *mut c_void, level: i32, message: *const c_char)>,
     /// Reports slow work such as loading. A result other than 0 cancels the call.
     pub progress: Option<unsafe extern "C" fn(user: *mut c_void, stage: *const c_char, done: u64, total: u64) -> i32>,

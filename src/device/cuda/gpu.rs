@@ -205,6 +205,19 @@ impl Gpu {
         self.context.bind()
     }
 
+    /// A `CUstream` of the host program's, unless it is the one that the runtime was given.
+    pub fn other_stream(&self, address: usize) -> Option<Shared<sys::CUstream>> {
+        // NULL and `CU_STREAM_LEGACY`, which is 1, both name the default stream.
+        (address.max(1) != self.caller_stream.0.addr().max(1)).then_some(Shared(address as sys::CUstream))
+    }
+
+    /// Waits for every stream of the context, the host program's too.
+    pub fn wait_for_all(&self) -> Result<()> {
+        let _bound = self.bind()?;
+        // SAFETY: the context is current.
+        unsafe { driver!(cuCtxSynchronize()) }
+    }
+
     /// The free bytes, and all.
     fn memory(&self) -> Result<[usize; 2]> {
         let (_bound, mut free, mut total) = (self.bind()?, 0, 0);

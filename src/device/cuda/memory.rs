@@ -5,7 +5,7 @@ use super::{Gpu, Shared, Stream, driver};
 use crate::device::memory::Charge;
 use crate::lock;
 use cudarc::driver::sys;
-use rillet_base::{Dtype, ErrorKind, HOST, Owner, Result, Tensor, error};
+use rillet_base::{Dtype, ErrorKind, HOST, Owner, Result, Tensor, check_host_memory, error};
 use std::sync::{Arc, Mutex};
 
 /// A pool gives memory back only in large pieces. So small blocks have their own, or each bias that is loaded between two
@@ -115,6 +115,7 @@ impl Gpu {
         };
         let mut data = reused.unwrap_or(0) as *mut std::ffi::c_void;
         if reused.is_none() {
+            check_host_memory(size)?;
             // SAFETY: a place for the address.
             unsafe { driver!(cuMemHostAlloc(&mut data, size, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }?;
         }
