@@ -35,6 +35,18 @@ def test_pytorch_works_on_views_in_its_stream_s_order(expected, make_stream):
         assert inverted.is_cuda and np.array_equal(inverted.cpu().numpy(), 255 - expected)
 
 
+def test_kept_views_own_their_memory_and_another_stream_waits_for_them(expected):
+    runtime = rillet.Runtime(device="cuda")
+    model = runtime.load(WAN)
+    with torch.cuda.stream(torch.cuda.Stream()), model.stream_views("A fox.", **REQUEST) as video:
+        kept = [(tensor := torch.from_dlpack(view), 255 - tensor) for view in video]
+        blocks, inverted = (torch.cat(tensors).cpu().numpy() for tensors in zip(*kept, strict=True))
+    assert np.array_equal(blocks, expected) and np.array_equal(inverted, 255 - expected)
+    held = runtime.describe()["memory"]["used_bytes"]
+    del kept, tensor
+    assert held - runtime.describe()["memory"]["used_bytes"] >= expected.nbytes
+
+
 def test_a_tensor_on_the_gpu_is_an_input(expected):
     model = rillet.load(WAN, device="cuda")
     embeds = torch.from_numpy(model.run("encode_text", prompt="A fox.")["embeds"]).cuda()

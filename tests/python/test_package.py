@@ -96,38 +96,57 @@ def test_an_endless_video_is_steered_from_the_next_block(wan, fox):
         next(video)
 
 
-def test_views_pass_to_pytorch_with_no_copy_and_end_with_their_loan(wan, fox):
-    video = wan.stream_views("A fox.", **SMALL)
-    first = next(video)
-    tensor = torch.from_dlpack(first)
-    assert tensor.dtype == torch.uint8 and tensor.data_ptr() == np.from_dlpack(first).ctypes.data
-    assert np.array_equal(tensor.numpy(), fox[:29])
-    tensor = torch.from_dlpack(next(video))
-    with pytest.raises(rillet.StateError, match="view ended"):
-        np.from_dlpack(first)
+def test_views_own_their_memory_and_are_read_only(wan, fox):
+    with wan.stream_views("A fox.", pixel_frames=70, **SMALL) as video:
+        views = list(video)
+    arrays = [np.from_dlpack(view) for view in views]
+    tensor = torch.from_dlpack(views[0])
+    assert tensor.dtype == torch.uint8 and tensor.data_ptr() == arrays[0].ctypes.data
+    assert not any(array.flags.writeable for array in arrays) and np.from_dlpack(views[0], copy=True).flags.writeable
+    # A consumer from before DLPack 1.0.
+    assert torch.equal(torch.from_dlpack(views[0].__dlpack__()), tensor)
 
-    decoder = weakref.ref(video.decoder._handle)
-    video.close()
-    assert decoder() and np.array_equal(tensor.numpy(), fox[29:61])
+    memory = weakref.ref(views[0]._array)
+    del views, video
+    assert np.array_equal(np.concatenate(arrays), fox)
+    del arrays
+    assert memory() and np.array_equal(tensor.numpy(), fox[:29])
     del tensor
-    assert not decoder()
+    assert not memory()
 
 
-def test_a_view_of_a_gpu_keeps_its_address_and_refuses_another_stream():
-    view = rillet.View(dense_tensor(0x1000, _abi.Device(2, 3), _abi.Dtype(4, 16, 1), [2, 5]), None, cuda_stream=77)
-    raw = (borrowed := Borrowed(view, 77, "it")).raw
-    assert (raw.data, raw.device.kind, raw.device.index, raw.dtype.code, raw.dtype.bits, raw.shape[:2]) == (
-        0x1000,
-        2,
-        3,
-        4,
-        16,
-        [2, 5],
-    )
+def test_a_view_of_a_sampler_outlasts_its_next_block(wan):
+    with wan.sampler(prompt="A fox.", pixel_frames=61, **SMALL) as sampler:
+        blocks = [(np.from_dlpack(sampler.view(step.ready)), sampler.read(step.ready)) for step in sampler if step.ready]
+    assert len(blocks) == 2 and all(np.array_equal(*block) for block in blocks)
+
+
+def test_a_view_of_a_gpu_keeps_its_address_and_makes_the_consumer_s_stream_wait(monkeypatch):
+    on_gpu, waiting = dense_tensor(0x1000, _abi.Device(2, 3), _abi.Dtype(4, 16, 1), [2, 5]), []
+
+    def array_read(_, stream, tensor):
+        waiting.append(stream)
+        ctypes.pointer(tensor)[0] = on_gpu
+
+    monkeypatch.setitem(rillet._library.functions(), "array_read", array_read)
+    view = rillet.View(None, cuda_stream=77)
+    raw = (borrowed := Borrowed(view, 78, "it")).raw
+    assert (raw.data, raw.device.kind, raw.device.index) == (0x1000, 2, 3)
+    assert (raw.dtype.code, raw.dtype.bits, raw.shape[:2]) == (4, 16, [2, 5])
     del borrowed
-    for request in {"stream": 78}, {}, {"stream": 77, "copy": True}, {"stream": 77, "dl_device": (1, 0)}:
+    view.__dlpack__(), view.__dlpack__(stream=-1)
+    assert waiting == [77, 78, 1]
+    for request in {"copy": True}, {"dl_device": (1, 0)}:
         with pytest.raises(BufferError):
             view.__dlpack__(**request)
+
+
+def test_a_take_that_runs_out_of_memory_loses_no_frames(wan, fox, monkeypatch):
+    video = wan.stream_views("A fox.", pixel_frames=70, **SMALL)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setitem(rillet._library.functions(), "array_create", lambda *_: bytearray(1 << 60))
+        next(video)
+    assert np.array_equal(np.concatenate([np.from_dlpack(view) for view in video]), fox)
 
 
 def test_any_layout_of_an_input_gives_the_same(wan):

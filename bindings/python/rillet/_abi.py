@@ -87,6 +87,8 @@ _handle, _place, _text = c_void_p, POINTER(c_void_p), c_char_p
 
 # The arguments of the functions that return an error.
 FALLIBLE: dict[str, list[type]] = {
+    "array_create": [_handle, POINTER(Tensor), _place],
+    "array_read": [_handle, c_void_p, POINTER(Tensor)],
     "cache_append": [_handle, _handle],
     "cache_create": [_handle, _handle, _place],
     "cache_describe": [_handle, _place],
@@ -148,5 +150,8 @@ INFALLIBLE: dict[str, tuple[type | None, list[type]]] = {
     "decoder_cancel": (None, [_handle]),
     "sampler_cancel": (None, [_handle]),
     "version": (_text, []),
-    **{f"{kind}_release": (None, [_handle]) for kind in ("cache", "decoder", "error", "model", "options", "runtime", "sampler")},
+    **{
+        f"{kind}_release": (None, [_handle])
+        for kind in ("array", "cache", "decoder", "error", "model", "options", "runtime", "sampler")
+    },
 }

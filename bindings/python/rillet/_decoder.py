@@ -1,8 +1,9 @@
 """`rillet_decoder`"""
 
+from collections.abc import Callable
 from ctypes import c_int64 as Count
 from ctypes import sizeof
-from typing import Literal
+from typing import Literal, TypeVar
 
 from . import _abi
 from ._errors import InvalidArgumentError
@@ -12,6 +13,7 @@ from ._saving import Stateful
 from ._tensors import Array, Borrowed, View, copy_of, dense_tensor
 
 PixelFormat = Literal["rgb8", "rgba8", "bgra8", "rgb32f"]
+Pictures = TypeVar("Pictures", Array, View)
 
 _BYTE, _FLOAT = _abi.Dtype(_abi.DTYPE_UINT, 8, 1), _abi.Dtype(_abi.DTYPE_FLOAT, 32, 1)
 _HOST = _abi.Device(_abi.DEVICE_CPU, 0)
@@ -32,11 +34,16 @@ class Decoder(Stateful):
     """A streaming decoder of latents. Its pictures are [count, height, width, channels]."""
 
     _KIND = "decoder"
+    # A take whose copy failed, and the pictures that the library still lends, so that the take can be repeated.
+    _uncopied: tuple[tuple[PixelFormat, int | None, int], _abi.Tensor] | None = None
 
     def push(self, latents: object) -> None:
         """Decodes the next latents. On CUDA it queues the work and returns."""
         tensor = Borrowed(latents, self._place.cuda_stream, "the latents")
-        interruptible(lambda: call("decoder_push", self._handle, tensor.raw))
+        self._push(tensor.raw)
+
+    def _push(self, latents: _abi.Tensor) -> None:
+        interruptible(lambda: call("decoder_push", self._handle, latents))
 
     def ready(self) -> int:
         """How many pictures can be taken without waiting."""
@@ -46,21 +53,30 @@ class Decoder(Stateful):
 
     def take(self, format: PixelFormat = "rgb8", most: int | None = None) -> Array | None:
         """A copy, on the host, of pictures of the oldest push that has any left."""
-        pictures = self._take(format, most, _HOST)
-        return None if pictures is None else copy_of(pictures)
+        return self._take(format, most, _HOST, copy_of)
 
     def take_view(self, format: PixelFormat = "rgb8", most: int | None = None) -> View | None:
-        """The same on the runtime's device, with no copy and no wait."""
-        pictures = self._take(format, most, self._place.device)
-        return None if pictures is None else self._lend(pictures)
+        """The same on the runtime's device, read-only and with no wait."""
+        return self._take(format, most, self._place.device, self._view_of)
 
-    def _take(self, format: PixelFormat, most: int | None, device: _abi.Device) -> _abi.Tensor | None:
+    def _take(
+        self, format: PixelFormat, most: int | None, device: _abi.Device, copy: Callable[[_abi.Tensor], Pictures]
+    ) -> Pictures | None:
+        request = format, most, device.kind
+        if self._uncopied is None or self._uncopied[0] != request or self._open_handle is None:
+            lent = self._borrow(format, most, device)
+            self._uncopied = None if lent is None else (request, lent)
+        pictures = None if self._uncopied is None else copy(self._uncopied[1])
+        self._uncopied = None
+        return pictures
+
+    def _borrow(self, format: PixelFormat, most: int | None, device: _abi.Device) -> _abi.Tensor | None:
         check_format(format)
         code, dtype, channels = _FORMATS[format]
         frames = _abi.Frames(
             sizeof(_abi.Frames), code, device.kind, capacity=0 if most is None else c_int64(most, "`most`", least=1)
         )
-        self._end_loans()
+        self._uncopied = None
         call("decoder_take", self._handle, frames)
         return (
             dense_tensor(frames.data, device, dtype, [frames.count, frames.height, frames.width, channels])
@@ -77,5 +93,5 @@ class Decoder(Stateful):
 
     def reset(self) -> None:
         """Drops the waiting pictures and starts a new video. It also mends a decoder that has failed."""
-        self._end_loans()
+        self._uncopied = None
         call("decoder_reset", self._handle)

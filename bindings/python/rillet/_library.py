@@ -9,8 +9,10 @@ from typing import Any
 
 from . import _abi
 from ._errors import Error, InvalidArgumentError, NotFoundError, from_code
+from ._exit import CALLS
 
 NATIVE = Path(__file__).parent / "native"
+_CANCELS = {"sampler_step": "sampler_cancel", "decoder_push": "decoder_cancel"}
 
 
 def show_nvidia_wheels() -> None:
@@ -44,12 +46,17 @@ def take_error(raw: int) -> Error:
 
 
 def call(name: str, *arguments: object) -> None:
-    if raw := functions()[name](*arguments):
+    table = functions()
+    cancel = functools.partial(table[_CANCELS[name]], arguments[0]) if name in _CANCELS else None
+    if raw := CALLS.run(functools.partial(table[name], *arguments), cancel):
         raise take_error(raw)
 
 
 class Handle:
     """What the function `maker` writes last. It is released with its last reference, so never during a call."""
+
+    # The module's names may be gone when the last handles are released.
+    _calls = CALLS
 
     def __init__(self, kind: str, maker: str, *arguments: object, needs: object = None) -> None:
         self._as_parameter_ = ctypes.c_void_p()
@@ -58,7 +65,7 @@ class Handle:
         call(maker, *arguments, self._as_parameter_)
 
     def __del__(self) -> None:
-        if self._as_parameter_:
+        if self._as_parameter_ and not self._calls.are_stranded():
             self._release(self._as_parameter_)
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ._cache import Cache
-from ._decoder import Decoder, PixelFormat, check_format
+from ._decoder import Decoder, Pictures, PixelFormat, check_format
 from ._errors import InternalError, UnsupportedError
 from ._interrupts import interruptible
 from ._library import Handle, c_string
@@ -15,8 +15,6 @@ from ._sampler import Sampler
 from ._saving import File, storage_of
 from ._tensors import Array, View
 from ._video import Video
-
-Pictures = TypeVar("Pictures", Array, View)
 
 
 class Model(Object):
@@ -66,7 +64,7 @@ class Model(Object):
         return self._video(Decoder.take, format, {"prompt": prompt, **options})
 
     def stream_views(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Video[View]:
-        """The same on the runtime's device, with no copy. Each block lasts until the next is asked for."""
+        """The same on the runtime's device, as read-only views that each own their memory."""
         return self._video(Decoder.take_view, format, {"prompt": prompt, **options})
 
     def _video(
@@ -77,8 +75,13 @@ class Model(Object):
         if "fps" not in description or "decoder" not in description["schema"]["tasks"]:
             raise UnsupportedError(f"the {description['family']} family makes no video")
         sampler, decoder = self.sampler(**options), self.decoder()
+        if first := sampler.describe().get("first_pixel_frame", 0):
+            # The video goes on from a cache, so the decoder must have seen the frames before it.
+            for latent_frame in sampler.read("cached_latents"):
+                decoder.push(latent_frame[None])
+                decoder.take()
         length = options.get("pixel_frames")
-        return Video(sampler, decoder, partial(take, decoder, format), None if length is None else int(length))
+        return Video(sampler, decoder, partial(take, decoder, format), None if length is None else int(length) - first)
 
     def image(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Array:
         """A picture, as [height, width, channels]."""

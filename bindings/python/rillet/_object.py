@@ -37,7 +37,6 @@ class Object:
     def __init__(self, handle: Handle, place: Place) -> None:
         self._open_handle: Handle | None = handle
         self._place = place
-        self._views: list[View] = []
 
     @property
     def _handle(self) -> Handle:
@@ -45,17 +44,17 @@ class Object:
             raise StateError(f"the {self._KIND} is closed")
         return handle
 
+    @property
+    def _runtime(self) -> object:
+        """The runtime's handle, which holds the callbacks. Every other handle keeps it as the first thing that it needs."""
+        return self._handle if self._KIND == "runtime" else self._handle.needs[0]
+
     def _child(self, kind: str, maker: str, *arguments: object) -> Handle:
-        handle = self._handle
-        return Handle(kind, maker, handle, *arguments, needs=handle.needs[0])
+        return Handle(kind, maker, self._handle, *arguments, needs=self._runtime)
 
-    def _lend(self, tensor: _abi.Tensor) -> View:
-        self._views.append(View(tensor, self._handle, self._place.cuda_stream))
-        return self._views[-1]
-
-    def _end_loans(self) -> None:
-        while self._views:
-            self._views.pop()._expire()
+    def _view_of(self, lent: _abi.Tensor) -> View:
+        runtime = self._runtime
+        return View(Handle("array", "array_create", runtime, lent, needs=runtime), self._place.cuda_stream)
 
     def describe(self) -> dict[str, Any]:
         """The options in force, and whatever else the object tells of itself."""
@@ -63,7 +62,6 @@ class Object:
 
     def close(self) -> None:
         """Frees it without waiting for garbage collection. What was made from it goes on working."""
-        self._end_loans()
         self._open_handle = None
 
     def __enter__(self) -> Self:

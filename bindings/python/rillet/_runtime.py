@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _abi
+from ._exit import CALLS
 from ._interrupts import interruptible, is_interrupted
 from ._library import Handle, c_string, call, functions
 from ._model import Model
@@ -26,7 +27,11 @@ def _callbacks(progress: Progress | None) -> _abi.Callbacks:
 
     def should_cancel(_: int, stage: bytes, done: int, total: int) -> bool:
         try:
-            return is_interrupted() or (progress is not None and progress(stage.decode(), done, total) is False)
+            if is_interrupted() or CALLS.must_stop():
+                return True
+            return progress is not None and progress(stage.decode(), done, total) is False
+        except SystemExit:
+            return True
         except Exception:
             _LOGGER.exception("`progress` failed, so the call is cancelled")
             return True

@@ -48,7 +48,6 @@ class Sampler(Stateful):
         return self._end_step(raw)
 
     def _begin_step(self) -> bool:
-        self._end_loans()
         was_stale, self._cancel_is_stale = self._cancel_is_stale, False
         return was_stale
 
@@ -69,19 +68,18 @@ class Sampler(Stateful):
         """Steers the request."""
         options = options_of(updates, self._place.cuda_stream)
         interruptible(lambda: call("sampler_update", self._handle, options))
-        self._end_loans()
 
     def read(self, name: str) -> Array:
         """A copy of an output, on the host."""
         return copy_of(self._output(name, _abi.DEVICE_CPU))
 
     def view(self, name: str) -> View:
-        """An output where it is, for reading only. One on the device does not wait for its step."""
-        return self._lend(self._output(name, _abi.DEVICE_ANY))
+        """A read-only copy of an output, where that is. One on the device does not wait for its step."""
+        return self._view_of(self._output(name, _abi.DEVICE_ANY))
 
     def _output(self, name: str, device: int) -> _abi.Tensor:
+        """It is lent until the next call."""
         tensor = _abi.Tensor()
-        self._end_loans()
         call("sampler_read", self._handle, c_string(name, "the output's name"), device, tensor)
         return tensor
 
@@ -102,7 +100,6 @@ class Sampler(Stateful):
 
     def reset(self) -> None:
         """Starts again from the first step, as last steered. It also mends a sampler that has failed."""
-        self._end_loans()
         interruptible(lambda: call("sampler_reset", self._handle))
         self.latest = None
 

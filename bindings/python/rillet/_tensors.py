@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _abi
-from ._errors import InvalidArgumentError, StateError, UnsupportedError
+from ._errors import InvalidArgumentError, UnsupportedError
+from ._library import Handle, call
+from ._pillow import is_image, srgb_bytes
 
 Array = NDArray[Any]
 
@@ -31,7 +33,8 @@ def _inside(capsule: object) -> _abi.Tensor:
 
 
 def is_tensor(value: object) -> bool:
-    return hasattr(value, "__dlpack__") or hasattr(value, "__array_interface__")
+    # Asking an image for its array interface would decode and copy it.
+    return is_image(value) or hasattr(value, "__dlpack__") or hasattr(value, "__array_interface__")
 
 
 class Borrowed:
@@ -40,7 +43,9 @@ class Borrowed:
     def __init__(self, value: Any, cuda_stream: int, what: str) -> None:
         if not is_tensor(value):
             raise InvalidArgumentError(f"{what} must be an array or a tensor, not {type(value).__name__}")
-        if not hasattr(value, "__dlpack__"):
+        if is_image(value):
+            value = srgb_bytes(value, what)
+        elif not hasattr(value, "__dlpack__"):
             value = np.asarray(value)
         stream = cuda_stream or _LEGACY_STREAM if value.__dlpack_device__()[0] == _abi.DEVICE_CUDA else None
         try:
@@ -82,16 +87,13 @@ def copy_of(raw: _abi.Tensor) -> Array:
 
 
 class View:
-    """Memory that a sampler or decoder lends until its next call. `from_dlpack`, in any array library, takes it with no copy."""
+    """A read-only tensor on the library's device, which owns its memory. `from_dlpack`, in any array library, shares it."""
 
-    def __init__(self, raw: _abi.Tensor, owner: object, cuda_stream: int) -> None:
-        self._overlay: Array | None = _overlay(raw, "u", owner)
+    def __init__(self, array: Handle, cuda_stream: int) -> None:
+        call("array_read", array, cuda_stream, raw := _abi.Tensor())
+        self._array, self._overlay = array, _overlay(raw, "u", array)
         self._device, self._code = (int(raw.device.kind), int(raw.device.index)), raw.dtype.code
-        self._stream = cuda_stream or _LEGACY_STREAM
         self.shape: tuple[int, ...] = self._overlay.shape
-
-    def _expire(self) -> None:
-        self._overlay = None
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -107,15 +109,17 @@ class View:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if self._overlay is None:
-            raise StateError("this view ended at a later call on the object that lent it")
         on_host = self._device[0] == _abi.DEVICE_CPU
         if dl_device not in (None, self._device) or (copy and not on_host):
             raise BufferError("a view cannot be moved, or copied on a GPU; take it as it is, and copy the result")
-        if not on_host and (stream or _LEGACY_STREAM) not in (self._stream, _NO_ORDER):
-            raise BufferError(f"this memory is ordered on another CUDA stream; make the runtime with cuda_stream={stream or 0}")
+        if not on_host and stream != _NO_ORDER:
+            call("array_read", self._array, stream or _LEGACY_STREAM, _abi.Tensor())
+        overlay = self._overlay.view()
+        # Before DLPack 1.0 a capsule cannot say that it is read-only, and NumPy would refuse to make one.
+        if max_version is not None and max_version[0] >= 1:
+            overlay.flags.writeable = False
         # NumPy makes the capsule, since its deleter is safe on any thread and at exit, and one written in Python is not.
-        capsule = self._overlay.__dlpack__(max_version=max_version, copy=bool(copy))
+        capsule = overlay.__dlpack__(max_version=max_version, copy=bool(copy))
         raw = _inside(capsule)
         raw.device, raw.dtype.code = _abi.Device(*self._device), self._code
         return capsule

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
+from . import _abi
 from ._decoder import Decoder
 from ._errors import Error
 from ._interrupts import interruptible
@@ -51,7 +52,7 @@ class Video(Generic[Pictures]):
     def _advance(self) -> None:
         step = self._step = self._step or self.sampler.step()
         if step.ready:
-            self.decoder.push(self.sampler.view(step.ready))
+            self.decoder._push(self.sampler._output(step.ready, _abi.DEVICE_ANY))
             self._blocks_in_decoder += 1
         self._sampled, self._step = step.done, None
 
