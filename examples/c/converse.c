@@ -10,6 +10,15 @@ static void check(rillet_error *error) {
     if (error) fail(rillet_error_message(error));
 }
 
+// With no log callback, warnings are read from a description. The runtime's has those of all its objects.
+static void show_warnings(const rillet_runtime *runtime) {
+    rillet_options *description; const char *warnings;
+    check(rillet_runtime_describe(runtime, &description));
+    check(rillet_options_get_json(description, "warnings", &warnings));
+    if (strcmp(warnings, "[]")) fprintf(stderr, "warnings: %s\n", warnings);
+    rillet_options_release(description);
+}
+
 // A binary PPM file with no comments. `shape` must last as long as the tensor.
 static rillet_tensor read_picture(const char *path, int64_t shape[3]) {
     FILE *file = fopen(path, "rb");
@@ -97,6 +106,7 @@ int main(int argc, char **argv) {
 
     for (int question = 5; question < argc; question++) ask(model, &conversation, words, argv[question]);
     edit(model, conversation, words, &picture, argv[4], argv[3]);
+    show_warnings(runtime);
 
     rillet_options_release(first); rillet_cache_release(conversation); rillet_cache_release(words);
     rillet_model_release(model); rillet_runtime_release(runtime);

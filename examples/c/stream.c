@@ -1,10 +1,21 @@
-// Streams a video as raw RGB:  stream MODEL PROMPT | ffplay -f rawvideo -pixel_format rgb24 -video_size 256x128 -
+// Streams a video as raw RGB, at the model's usual size:
+//   stream examples/demo/model "a red circle moves left" | ffplay -f rawvideo -pixel_format rgb24 -video_size 128x128 -
 #include <rillet.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static void check(rillet_error *error) {
     if (error) fprintf(stderr, "%s\n", rillet_error_message(error)), exit(1);
+}
+
+// With no log callback, warnings are read from a description. The runtime's has those of all its objects.
+static void show_warnings(const rillet_runtime *runtime) {
+    rillet_options *description; const char *warnings;
+    check(rillet_runtime_describe(runtime, &description));
+    check(rillet_options_get_json(description, "warnings", &warnings));
+    if (strcmp(warnings, "[]")) fprintf(stderr, "warnings: %s\n", warnings);
+    rillet_options_release(description);
 }
 
 int main(int argc, char **argv) {
@@ -13,7 +24,7 @@ int main(int argc, char **argv) {
     check(rillet_runtime_create(NULL, NULL, &runtime));
     check(rillet_model_load(runtime, argv[1], NULL, &model));
     check(rillet_options_create(&request));
-    check(rillet_options_set_json(request, NULL, "{\"width\": 256, \"height\": 128, \"pixel_frames\": 61}"));
+    check(rillet_options_set_int(request, "pixel_frames", 61));
     check(rillet_options_set_string(request, "prompt", argv[2]));
     check(rillet_sampler_create(model, NULL, request, &sampler));
     check(rillet_decoder_create(model, NULL, &decoder));
@@ -28,6 +39,7 @@ int main(int argc, char **argv) {
         check(rillet_decoder_take(decoder, &frames));
         fwrite(frames.data, frames.row_pitch, frames.count * frames.height, stdout);
     }
+    show_warnings(runtime);
 
     rillet_decoder_release(decoder); rillet_sampler_release(sampler); rillet_options_release(request);
     rillet_model_release(model); rillet_runtime_release(runtime);

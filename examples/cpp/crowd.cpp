@@ -24,7 +24,8 @@ int main(int argc, char **argv) try {
     if (argc < 2) return std::fprintf(stderr, "usage: %s MODEL [CHARACTERS] [TICKS]\n", argv[0]), 2;
     const size_t count = argc > 2 ? std::strtoul(argv[2], nullptr, 10) : 8;
     const int ticks = argc > 3 ? std::atoi(argv[3]) : 120;
-    const auto model = rillet::Runtime::create().load(argv[1]);
+    const auto runtime = rillet::Runtime::create();
+    const auto model = runtime.load(argv[1]);
 
     const char *walk = "a person walks", *run = "a person runs";
     std::vector<rillet::Sampler> characters;
@@ -52,6 +53,8 @@ int main(int argc, char **argv) try {
         }
     }
     encoded.get();
+    if (const auto warnings = runtime.describe().get_json("warnings"); warnings != "[]")
+        std::fprintf(stderr, "warnings: %s\n", warnings.c_str());
 } catch (const rillet::Error &error) {
     std::fprintf(stderr, "error: %s\n", error.what());
     return 1;

@@ -1,13 +1,15 @@
-// Streams raw RGB, with a block for each prompt:
-//   steer MODEL PROMPT... | ffplay -f rawvideo -pixel_format rgb24 -video_size 256x128 -
+// Streams raw RGB at the model's usual size, with a block for each prompt:
+//   steer examples/demo/model "a red circle moves left" "a red circle moves up" |
+//     ffplay -f rawvideo -pixel_format rgb24 -video_size 128x128 -
 #include <rillet.hpp>
 
 #include <cstdio>
 
 int main(int argc, char **argv) try {
     if (argc < 3) return std::fprintf(stderr, "usage: %s MODEL PROMPT...\n", argv[0]), 2;
-    auto model = rillet::Runtime::create().load(argv[1]);
-    auto sampler = model.sampler(rillet::Options().set("prompt", argv[2]).set("width", 256).set("height", 128));
+    auto runtime = rillet::Runtime::create();
+    auto model = runtime.load(argv[1]);
+    auto sampler = model.sampler(rillet::Options().set("prompt", argv[2]));
     auto decoder = model.decoder();
 
     for (int prompt = 2; prompt < argc; prompt++) {
@@ -18,6 +20,8 @@ int main(int argc, char **argv) try {
         const rillet_frames frames = decoder.take();
         std::fwrite(frames.data, frames.row_pitch, frames.count * frames.height, stdout);
     }
+    if (const auto warnings = runtime.describe().get_json("warnings"); warnings != "[]")
+        std::fprintf(stderr, "warnings: %s\n", warnings.c_str());
 } catch (const rillet::Error &error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;

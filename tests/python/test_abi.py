@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from support import BUILD, CHECKPOINTS, ROOT, run
+from support import BUILD, ROOT, run
 
 FROZEN = ROOT / "tests/abi"
 
@@ -18,7 +18,7 @@ def test_every_recorded_fact_holds():
 def test_a_client_of_the_frozen_header_streams(prefix, tmp_path):
     linking = [f"-L{prefix}/lib", "-lrillet", f"-Wl,-rpath,{prefix}/lib"]
     run("cc", f"-I{FROZEN}", ROOT / "examples/c/stream.c", *linking, "-o", tmp_path / "stream")
-    assert len(run(tmp_path / "stream", CHECKPOINTS / "longlive2-tiny", "A red fox.")) == 61 * 256 * 128 * 3
+    assert len(run(tmp_path / "stream", ROOT / "examples/demo/model", "a red circle moves left")) == 61 * 128 * 128 * 3
 
 
 def test_a_plugin_of_the_frozen_header_conforms(prefix, tmp_path):

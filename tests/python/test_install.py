@@ -3,10 +3,14 @@
 import os
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
+from measure import shows
 from support import CHECKPOINTS, GOLDEN, ROOT, build_client, run, snippets, standing_model
+
+DEMO, PROMPT = ROOT / "examples/demo/model", "a red circle moves left"
 
 
 def test_the_program_finds_its_plugins(prefix):
@@ -18,16 +22,20 @@ def build(example, prefix, folder, *more_flags):
     return build_client(source, prefix, folder, *more_flags)
 
 
-def test_stream(prefix, tmp_path):
-    pictures = run(build("stream", prefix, tmp_path), CHECKPOINTS / "longlive2-tiny", "A red fox.")
-    assert len(pictures) == 61 * 256 * 128 * 3 and len(set(pictures)) > 100
+def test_stream_draws_the_demo_s_shape_and_shows_warnings(prefix, tmp_path):
+    program = build("stream", prefix, tmp_path)
+    plain = subprocess.run([program, DEMO, PROMPT], capture_output=True, check=True)
+    frames = np.frombuffer(plain.stdout, np.uint8).reshape(61, 128, 128, 3)
+    assert shows(frames[-8:], PROMPT) and b"warnings" not in plain.stderr
+    too_long = subprocess.run([program, DEMO, "red " * 600], capture_output=True, check=True)
+    assert re.search(rb"warnings: .*a prompt has \d+ tokens", too_long.stderr)
 
 
 def test_the_manual_s_sampler_is_saved_and_goes_on(prefix, tmp_path):
     (snippet,), loop = snippets("docs/state.md", "c"), "    for (rillet_step"
     (tmp_path / "resume.c").write_text((ROOT / "examples/c/stream.c").read_text().replace(loop, snippet + loop))
     programs = build("stream", prefix, tmp_path), build_client(tmp_path / "resume.c", prefix, tmp_path)
-    plain, resumed = (run(program, CHECKPOINTS / "longlive2-tiny", "A fox.", cwd=tmp_path) for program in programs)
+    plain, resumed = (run(program, DEMO, PROMPT, cwd=tmp_path) for program in programs)
     assert resumed == plain and (tmp_path / "fox.sampler").exists()
 
 
@@ -72,6 +80,6 @@ def test_cmake(prefix, tmp_path):
         run("cmake", "-S", ROOT / "examples" / language, "-B", tmp_path / language, f"-DCMAKE_PREFIX_PATH={prefix}")
         run("cmake", "--build", tmp_path / language, "--target", target)
         assert f"{prefix}/lib/librillet.so.1" in run("ldd", tmp_path / language / target).decode()
-    model, first_block = CHECKPOINTS / "longlive2-tiny", 29 * 256 * 128 * 3
-    plain, steered = run(tmp_path / "c/stream", model, "A fox."), run(tmp_path / "cpp/steer", model, "A fox.", "A hen.")
-    assert len(steered) == len(plain) and steered[:first_block] == plain[:first_block] and steered != plain
+    plain = run(tmp_path / "c/stream", DEMO, PROMPT)
+    steered, first_block = run(tmp_path / "cpp/steer", DEMO, PROMPT, "a blue square moves up"), 5 * 128 * 128 * 3
+    assert len(steered) == 13 * 128 * 128 * 3 and steered[:first_block] == plain[:first_block] and not plain.startswith(steered)

@@ -5,7 +5,7 @@ import shutil
 import sys
 
 import pytest
-from support import CHECKPOINTS, GOLDEN, ROOT, run, snippets
+from support import GOLDEN, ROOT, run, snippets
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +23,9 @@ def inside(environment, program, *arguments, folder=None):
 
 
 def test_the_example_streams_a_video(environment):
-    pictures = inside(environment, "python", ROOT / "examples/python/stream.py", CHECKPOINTS / "longlive2-tiny", "A red fox.")
-    assert len(pictures) == 61 * 256 * 128 * 3 and len(set(pictures)) > 100
+    example, model = ROOT / "examples/python/stream.py", ROOT / "examples/demo/model"
+    pictures = inside(environment, "python", example, model, "a red circle moves left")
+    assert len(pictures) == 61 * 128 * 128 * 3 and len(set(pictures)) > 100
 
 
 def test_the_program_and_nvidia_s_wheels_are_found_without_activation(environment):
@@ -39,7 +40,7 @@ def test_the_program_and_nvidia_s_wheels_are_found_without_activation(environmen
 
 
 def test_the_manual_s_examples_run_and_have_the_right_types(environment, tmp_path):
-    models = {"LongLive-2.0-5B": CHECKPOINTS / "longlive2-tiny", "BAGEL-7B-MoT": GOLDEN / "bagel/checkpoints/tiny"}
+    models = {"examples": ROOT / "examples", "BAGEL-7B-MoT": GOLDEN / "bagel/checkpoints/tiny"}
     for name, folder in models.items():
         (tmp_path / name).symlink_to(folder)
     examples = snippets("docs/python.md", "python")
