@@ -3,6 +3,7 @@ import threading
 
 import pytest
 from hub_server import Hub
+from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 from support import BUILD, ROOT, run
 
 

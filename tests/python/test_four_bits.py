@@ -81,4 +81,7 @@ def test_error_on_trained_matrices(tmp_path):
         for form, restore in forms.items()
     }
     print({form: f"mean {each.mean():.4f}, worst {each.max():.4f}" for form, each in errors.items()})
-    assert (errors["four bits"] < errors["uniform"]).all() and errors["four bits"].mean() < 0.1 and errors["fp8"].max() < 0.03
+    assert (errors["four bits"] < errors["uniform"]).all() and errors["four bits"].mean() < 0.1
+    # The lower bounds show that the weights were rounded at all.
+    assert len(experts) == 32 and 0.08 < errors["four bits"].min() and errors["four bits"].max() < 0.125
+    assert 0.02 < errors["fp8"].min() and errors["fp8"].max() < 0.03

@@ -1,7 +1,7 @@
 //! Attention that may be rounded to 8 bits, and KV stores that may be.
 
-use crate::trial::{Operand, Trial, indices, rounded_to_fp8};
-use rillet_sdk::{Dtype, Extent, Kv, KvRows, Queries, Result, Span, fp8_scale};
+use crate::trial::{Operand, Trial, indices};
+use rillet_sdk::{Dtype, Extent, Kv, KvRows, Queries, Result, Span};
 
 /// The relative error that 8-bit attention may have on normal data.
 pub const LIMIT: f64 = 0.05;
@@ -22,13 +22,6 @@ fn attend(queries: &[f64], keys: &[f64], values: &[f64], heads: usize) -> Vec<f6
         sum.map(|sum| sum / total)
     };
     queries.chunks(HEAD_SIZE).enumerate().flat_map(row).collect()
-}
-
-/// What rounding with one scale for the whole tensor leaves.
-fn per_tensor_fp8(values: &[f64]) -> Vec<f64> {
-    let scale = f64::from(fp8_scale(values.iter().fold(0.0, |largest, value| value.abs().max(largest)) as f32));
-    let rounded = rounded_to_fp8(&values.iter().map(|value| (value / scale) as f32).collect::<Vec<_>>());
-    rounded.into_iter().map(|value| f64::from(value) * scale).collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,10 +56,8 @@ pub fn check_accuracy(trial: &mut Trial) -> Result<()> {
         let limit = match data {
             Data::Normal => LIMIT,
             Data::Offset => 4e-3,
-            Data::Outliers => {
-                let [q, k, v] = [&q.values, &k.values, &v.values].map(|values| per_tensor_fp8(values));
-                crate::trial::relative_error(&attend(&q, &k, &v, 1), &expected)
-            }
+            // FP8 with one scale for each tensor loses 0.108 on this data, and a backend must do better.
+            Data::Outliers => 0.1,
         };
         trial.compare_within(case, &out, &expected, limit)?;
     }

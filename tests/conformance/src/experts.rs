@@ -82,6 +82,8 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
         let [gated, down] = mixture.shapes().map(|shape @ [rows, depth]| {
             let values = trial.normal(rows * depth, (depth as f32).sqrt().recip());
             let quantized = Quantized::new(context, &trial.upload(dtype, &shape, 0, values)?.tensor, bits)?;
+            let form = (quantized.values.dtype() == Dtype::Fp8, quantized.tops.is_some());
+            assert_eq!(form, (bits == Bits::Eight, bits == Bits::Four), "the weights are not in the form of {bits:?}");
             Result::Ok((plain_weights(trial, &quantized, shape)?, quantized))
         });
         let (gated, down) = (gated?, down?);
@@ -107,6 +109,11 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
         .enumerate()
         .map(|(index, value)| value * scales[index / width])
         .collect();
+    // The reference follows the layer's own choice to round, so that choice is pinned where it is known.
+    let is_large = [width, mixture.hidden].iter().all(|side| side.is_multiple_of(128)) && tokens > 128;
+    let is_hopper = context.compute_capability() == 90 && dtype == Dtype::Bf16;
+    let must_round = bits != Bits::Whole && (!context.is_cuda() || is_hopper && is_large);
+    assert!(layer.rounds(context, tokens) || !must_round, "{mixture:?} does not round {tokens} tokens to FP8");
     for offered in [false, true] {
         let (before, out, rounds) = (
             trial.normal(tokens * width, 0.1),
@@ -144,11 +151,13 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         SHAPES.into_iter().flat_map(|shape| [Bits::Whole, Bits::Eight, Bits::Four].map(|bits| (shape, bits)))
     {
         let mixture = Mixture { experts, chosen, width, hidden, bits, held: Span { start: 0, count: experts } };
-        if mixture.check().is_ok() {
-            check_mixture(trial, mixture, tokens)?;
+        // Four bits come in groups of 128.
+        if bits == Bits::Four && !width.is_multiple_of(128) {
+            continue;
         }
+        check_mixture(trial, mixture, tokens)?;
         // As on one of several ranks, with the expert that is never chosen among its own.
-        if bits == Bits::Four && experts > 2 && mixture.check().is_ok() {
+        if bits == Bits::Four && experts > 2 {
             check_mixture(trial, Mixture { held: Span { start: 1, count: experts.div_ceil(2) }, ..mixture }, tokens)?;
         }
     }
@@ -173,7 +182,19 @@ pub fn check_four_bits(trial: &mut Trial) -> Result<()> {
             &out.tensor,
         )?;
         // The best sixteen fixed levels for normal values give 0.097.
-        trial.compare_within(shape, &out, &levelled(&values), if rows > 2 { 0.105 } else { 0.16 })?;
+        trial.compare_between(shape, &out, &levelled(&values), [0.05, if rows > 2 { 0.105 } else { 0.16 }])?;
+    }
+    Ok(())
+}
+
+/// The three bits of FP8's fraction keep normal values to 0.026.
+pub fn check_eight_bits(trial: &mut Trial) -> Result<()> {
+    for shape in [[5, 384], [33, 1024]] {
+        let Operand { tensor, values } = trial.operand(trial.context.dtype(), &shape, 0)?;
+        let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, Bits::Eight)?, shape)?;
+        let out = trial.output(Dtype::F32, &shape, 0)?;
+        trial.context.copy(&Tensor::from_f32(kept.iter().map(|value| *value as f32).collect(), &shape), &out.tensor)?;
+        trial.compare_between(shape, &out, &values, [0.02, 0.03])?;
     }
     Ok(())
 }

@@ -61,6 +61,7 @@ impl Family for Conformance {
             "split_heads" => language::check_split_heads,
             "choose" => language::check_choose,
             "experts" => experts::check,
+            "eight_bits" => experts::check_eight_bits,
             "four_bits" => experts::check_four_bits,
             "group_norm" => layers::check_group_norm,
             "upsample" => convolution::check_upsample,

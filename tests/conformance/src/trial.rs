@@ -127,12 +127,23 @@ impl<'a> Trial<'a> {
         expected: &[f64],
         limit: f64,
     ) -> Result<()> {
+        self.compare_between(case, out, expected, [0.0, limit])
+    }
+
+    /// For work that must round: an error below `floor` shows that it did not.
+    pub fn compare_between(
+        &mut self,
+        case: impl std::fmt::Debug,
+        out: &Output,
+        expected: &[f64],
+        [floor, limit]: [f64; 2],
+    ) -> Result<()> {
         let values = self.download(&out.tensor)?;
         assert_eq!(values.len(), expected.len(), "{case:?}");
         let strays = self.download(&out.whole)?.iter().filter(|value| !value.is_nan()).count().abs_diff(values.len());
         let error = relative_error(&values, expected);
         let result = Map::new().with("case", format!("{case:?}")).with("strays", strays).with("limit", limit);
-        self.results.push(result.with("error", if error.is_finite() { error } else { f64::MAX }));
+        self.results.push(result.with("floor", floor).with("error", if error.is_finite() { error } else { f64::MAX }));
         Ok(())
     }
 }

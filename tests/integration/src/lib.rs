@@ -150,7 +150,10 @@ pub fn refusal<T>(outcome: rillet_rs::Result<T>, code: i32) -> String {
 
 #[track_caller]
 pub fn assert_mentions(message: &str, parts: &[&str]) {
-    assert!(parts.iter().all(|part| message.contains(part)), "`{message}` lacks some of {parts:?}");
+    assert!(
+        !parts.is_empty() && parts.iter().all(|part| message.contains(part)),
+        "`{message}` lacks some of {parts:?}"
+    );
 }
 
 /// `‖out − expected‖ / ‖expected‖`; infinite for another shape, or for unequal integers.
@@ -258,6 +261,7 @@ pub fn finished(sampler: &mut Sampler, output: &str) -> Tensor {
 #[track_caller]
 pub fn assert_close(device: Device, out: &Tensor, expected: &Tensor) {
     let error = relative_error(out, expected);
+    assert!(!expected.shape().contains(&0), "there is nothing to compare");
     assert!(error < if device == Device::Cpu { 1e-4 } else { 0.03 }, "off by {error}");
 }
 

@@ -10,8 +10,7 @@ fn load(device: Device, precision: &str, mut settings: Json) -> (Model, &'static
     (runtime.load(folder.path(), &json!({"family": "conformance", "precision": precision})).unwrap(), log)
 }
 
-/// The cases of an operation that are beyond their limits.
-pub fn faults_of(model: &Model, operation: &str, light: bool) -> Vec<Json> {
+fn cases_of(model: &Model, operation: &str, light: bool) -> Vec<Json> {
     let results =
         model.run("check", &options(json!({"operation": operation, "light": light}))).unwrap().json().unwrap();
     let cases = results["cases"].as_array().unwrap();
@@ -19,9 +18,17 @@ pub fn faults_of(model: &Model, operation: &str, light: bool) -> Vec<Json> {
     if operation == "attention_accuracy" {
         println!("{results}");
     }
-    let failed =
-        |case: &&Json| case["strays"] != 0 || case["error"].as_f64().unwrap() > case["limit"].as_f64().unwrap();
-    cases.iter().filter(failed).cloned().collect()
+    cases.clone()
+}
+
+fn is_fault(case: &Json) -> bool {
+    let [floor, error, limit] = ["floor", "error", "limit"].map(|name| case[name].as_f64().unwrap());
+    case["strays"] != 0 || !(floor..=limit).contains(&error)
+}
+
+/// The cases of an operation that are beyond their limits.
+pub fn faults_of(model: &Model, operation: &str, light: bool) -> Vec<Json> {
+    cases_of(model, operation, light).into_iter().filter(is_fault).collect()
 }
 
 /// Gives what the runtime logged.
@@ -67,6 +74,7 @@ operations!(
     choose,
     group_norm,
     experts,
+    eight_bits,
     four_bits,
     attention_accuracy
 );
@@ -95,6 +103,24 @@ fn hopper_attention_on_cuda() {
             .iter()
             .any(|message| message.ends_with("runs on `hopper`"))
     );
+}
+
+/// A backend need not round where it may, so the shared cases have no floors. Ours must, and bf16 loses only 0.0035.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn hopper_attends_in_8_bits() {
+    let (model, _) = load(Device::Cuda, "bf16", json!({}));
+    for (operation, mark, count) in [
+        ("attention_accuracy", "Normal", 1),
+        ("attention_accuracy", "Outliers", 1),
+        ("store", "true", 5),
+        ("attention", "Nothing, approximate: true", 1),
+    ] {
+        let mut cases = cases_of(&model, operation, false);
+        cases.retain(|case| case["case"].as_str().unwrap().contains(mark));
+        let is_rounded = |case: &Json| (0.01..0.0502).contains(&case["error"].as_f64().unwrap());
+        assert!(cases.len() == count && cases.iter().all(is_rounded), "{cases:#?}");
+    }
 }
 
 fn general_attention(device: Device) {

@@ -4,39 +4,53 @@ use crate::golden;
 use rillet_integration::*;
 use rillet_rs::{Tensor, abi};
 use serde_json::{Value as Json, json};
+use std::ops::Range;
 
 on_each_device!(golden_cases_stay_close, the_decoder_stays_above_38_db, a_reset_and_a_fork_keep_the_bits);
 
-/// The spec's emulation of the published recipe is off by 0.08 on `forward`.
-const LIMIT: f64 = 0.1;
+/// Wan's cases, and their errors with the linear layers in FP8. Each is off by under 0.02 in bf16, so the lower bounds show that
+/// FP8 ran. An emulation of the published FP8 recipe is off by 0.08 on `forward`, and guidance multiplies every error.
+const WITH_LINEARS: [(&str, Range<f64>); 7] = [
+    ("forward", 0.05..0.09),
+    ("forward-token-causal", 0.03..0.06),
+    ("generate-guided", 0.08..0.135),
+    ("stream-multishot", 0.03..0.06),
+    ("stream-relative-rope", 0.03..0.06),
+    ("stream-v1-rebuild", 0.03..0.065),
+    ("stream-extend-lora", 0.03..0.07),
+];
+
+/// With attention alone in 8 bits. Only the last three have an 8-bit cache; their lower bounds are above their errors in bf16.
+const WITH_ATTENTION: [(&str, Range<f64>); 7] = [
+    ("forward", 0.0..0.012),
+    ("forward-token-causal", 0.0..0.012),
+    ("generate-guided", 0.0..0.025),
+    ("stream-relative-rope", 0.0..0.012),
+    ("stream-multishot", 0.0075..0.015),
+    ("stream-v1-rebuild", 0.0085..0.016),
+    ("stream-extend-lora", 0.012..0.03),
+];
+
+fn assert_within(device: Device, parts: &str, cases: &[(&str, Range<f64>)]) {
+    golden::check_all(cases, 8, |(name, range)| {
+        let flags = ["--precision", "fp8", "--set", &format!("fp8_parts={parts}")];
+        let errors = golden::errors(&SOURCE.join("tests/golden/wan/cases").join(name), device, &flags).unwrap();
+        let error = errors.into_values().fold(0.0, f64::max);
+        let line = format!("{name}: {error:.4} with {parts} in FP8, of {range:?}");
+        println!("{line}");
+        Vec::from_iter((!range.contains(&error)).then_some(line))
+    });
+}
 
 fn golden_cases_stay_close(device: Device) {
-    let parts: &[&str] =
-        if device == Device::Cpu { &["linears"] } else { &["linears", "attention", r#"["linears","attention"]"#] };
-    let names = [
-        "forward",
-        "forward-token-causal",
-        "generate-guided",
-        "stream-multishot",
-        "stream-relative-rope",
-        "stream-v1-rebuild",
-        "stream-extend-lora",
-    ];
-    let check = |name: &str| {
-        let case = SOURCE.join("tests/golden/wan/cases").join(name);
-        let worst = |flags: &[&str]| golden::errors(&case, device, flags).unwrap().into_values().fold(0.0, f64::max);
-        let plain = worst(&["--precision", "bf16"]);
-        for part in parts {
-            let error = worst(&["--precision", "fp8", "--set", &format!("fp8_parts={part}")]);
-            println!("{name}: {plain:.4} in bf16, {error:.4} with {part} in FP8");
-            // Guidance multiplies every error, and the case's own limit shows by how much.
-            assert!(
-                error < LIMIT.max(8.0 * plain) && (error > 1.5 * plain || *part == "attention"),
-                "{name} with {part}: {error}"
-            );
-        }
-    };
-    std::thread::scope(|scope| drop(names.map(|name| scope.spawn(move || check(name)))));
+    assert_within(device, "linears", &WITH_LINEARS);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn golden_cases_stay_close_with_8_bit_attention() {
+    assert_within(Device::Cuda, "attention", &WITH_ATTENTION);
+    assert_within(Device::Cuda, r#"["linears","attention"]"#, &WITH_LINEARS);
 }
 
 fn the_decoder_stays_above_38_db(device: Device) {
@@ -55,7 +69,8 @@ fn the_decoder_stays_above_38_db(device: Device) {
     // Pictures run from -1 to 1.
     let decibels = 10.0 * (4.0 * wide.values().len() as f64 / squares).log10();
     println!("{file}: {decibels:.1} dB");
-    assert!(decibels > 38.0 && decibels.is_finite());
+    // Rounding to FP8 leaves no more than this, so a higher figure means that the convolutions stayed in bf16.
+    assert!((38.0..46.0).contains(&decibels));
 }
 
 fn a_reset_and_a_fork_keep_the_bits(device: Device) {
@@ -63,6 +78,8 @@ fn a_reset_and_a_fork_keep_the_bits(device: Device) {
     let settings: Json = json!({"prompt": "a", "width": 224, "height": 160});
     let mut sampler = model.sampler("stream", &small_stream(settings.clone())).unwrap();
     let start = blocks(&mut sampler, 4);
+    let wide = streamed(&device.load("longlive2-tiny"), settings.clone(), 1);
+    assert!((0.02..0.1).contains(&relative_error(&start.rows(0..2), &wide)), "the first block is not that of FP8");
     let (cache, rest) = (sampler.fork_cache("cache").unwrap(), blocks(&mut sampler, 2));
     let mut resumed = model.sampler("stream", &small_stream(settings).with_cache("cache", &cache).unwrap()).unwrap();
     assert_eq!(blocks(&mut resumed, 2), rest);

@@ -1,7 +1,8 @@
 //! Every golden case, through `rillet-replay`.
 
-use rillet_integration::{Device, FAMILIES, SOURCE, checkpoint, program, read_json, relative_error};
+use rillet_integration::*;
 use rillet_rs::read_tensors;
+use serde_json::{Value as Json, json};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -29,17 +30,28 @@ pub fn errors(case: &Path, device: Device, flags: &[&str]) -> Result<BTreeMap<St
     }
     let [outputs, expected] = [&out, &case.join("expected.safetensors")]
         .map(|path| read_tensors(path, |name| !name.starts_with("probe.")).unwrap());
+    let listed = description["outputs"].as_object().unwrap();
+    if let Some(name) = expected.keys().find(|name| !listed.contains_key(*name)) {
+        return Err(format!("case.json has no limits for `{name}`"));
+    }
+    if listed.is_empty() {
+        return Err("case.json has no outputs".into());
+    }
     let error = |name: &String| {
         Some(relative_error(&outputs[name], &expected[name])).filter(|error| !error.is_nan()).unwrap_or(f64::INFINITY)
     };
-    Ok(description["outputs"].as_object().unwrap().keys().map(|name| (name.clone(), error(name))).collect())
+    Ok(listed.keys().map(|name| (name.clone(), error(name))).collect())
 }
 
-/// Prints each output's error, and gives those beyond their limits.
+/// Prints each output's error, and gives those beyond their limits. Only a limit of `null` leaves an output unchecked.
 pub fn faults(case: &Path, device: Device, precision: &str, flags: &[&str]) -> Vec<String> {
     let (name, limits) = (case.file_name().unwrap().display(), &read_json(&case.join("case.json"))["outputs"]);
     let check = |(output, error): (String, f64)| {
-        let limit = limits[&output][precision].as_f64()?;
+        let limit = match limits[&output].get(precision) {
+            Some(Json::Null) => return None,
+            Some(Json::Number(limit)) => limit.as_f64().unwrap(),
+            _ => return Some(format!("{name} {output} has no limit in {precision}")),
+        };
         let line = format!("{name} {output} in {precision}: {error:.2e} of {limit}");
         println!("{line}");
         (error > limit).then_some(line)
@@ -53,12 +65,17 @@ pub fn faults(case: &Path, device: Device, precision: &str, flags: &[&str]) -> V
 pub fn cases() -> Vec<PathBuf> {
     let folders = FAMILIES.map(|family| SOURCE.join("tests/golden").join(family).join("cases").read_dir().unwrap());
     let cases: Vec<_> = folders.into_iter().flatten().map(|entry| entry.unwrap().path()).collect();
-    assert!(!cases.is_empty());
+    assert!(
+        FAMILIES
+            .iter()
+            .all(|family| cases.iter().any(|case| case.parent().unwrap().ends_with(format!("{family}/cases"))))
+    );
     cases
 }
 
 /// Runs at most `most` at a time. `check` gives an item's faults.
 pub fn check_all<T: Sync>(items: &[T], most: usize, check: impl Fn(&T) -> Vec<String> + Sync) {
+    assert!(!items.is_empty());
     let threads = std::thread::available_parallelism().unwrap().get().min(most);
     let faults: Vec<String> = std::thread::scope(|scope| {
         let check = &check;
@@ -71,6 +88,25 @@ pub fn check_all<T: Sync>(items: &[T], most: usize, check: impl Fn(&T) -> Vec<St
 
 fn replay_all(device: Device, precision: &str, flags: &[&str]) {
     check_all(&cases(), 8, |case| faults(case, device, precision, flags));
+}
+
+#[test]
+fn an_output_is_unchecked_only_if_its_case_says_so() {
+    let (original, folder) = (SOURCE.join("tests/golden/wan/cases/forward"), tempfile::tempdir().unwrap());
+    for file in ["inputs.safetensors", "expected.safetensors"] {
+        std::fs::copy(original.join(file), folder.path().join(file)).unwrap();
+    }
+    let faults_with = |outputs: Json| {
+        let case = changed(read_json(&original.join("case.json")), json!({"outputs": outputs}));
+        std::fs::write(folder.path().join("case.json"), case.to_string()).unwrap();
+        faults(folder.path(), Device::Cpu, "f32", &[]).concat()
+    };
+    assert_eq!(faults_with(json!({"velocity": {"f32": null}})), "");
+    assert_mentions(&faults_with(json!({"velocity": {"f32": 1e-12}})), &["velocity in f32"]);
+    for limits in [json!({"bf16": 1}), json!({"f32": "1"}), json!(1)] {
+        assert_mentions(&faults_with(json!({"velocity": limits})), &["velocity has no limit in f32"]);
+    }
+    assert_mentions(&faults_with(json!({})), &["no limits for `velocity`"]);
 }
 
 #[test]

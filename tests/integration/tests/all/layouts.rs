@@ -101,11 +101,11 @@ fn golden_cases_pass_in_bf16(device: Device) {
 
 fn fewer_bits_lose_no_more_than_on_one_rank(device: Device) {
     let runs = [
-        ("wan/cases/stream-multishot", "u2", "--precision=fp8"),
-        ("bagel/cases/t2i-global", "t2", "--precision=fp8"),
-        ("hunyuan/cases/forward", "u2 experts", "--precision=fp8 --set=expert_bits=4"),
+        ("wan/cases/stream-multishot", "u2", "--precision=fp8", 0.03..0.06),
+        ("bagel/cases/t2i-global", "t2", "--precision=fp8", 0.035..0.08),
+        ("hunyuan/cases/forward", "u2 experts", "--precision=fp8 --set=expert_bits=4", 0.07..0.105),
     ];
-    check_all(&runs, 3, |(case, layout, bits)| {
+    check_all(&runs, 3, |(case, layout, bits, range)| {
         let worst = |ranks: Vec<String>| {
             let flags: Vec<_> = bits.split(' ').chain(ranks.iter().map(String::as_str)).collect();
             errors(&SOURCE.join("tests/golden").join(case), device, &flags).unwrap().into_values().fold(0.0, f64::max)
@@ -113,7 +113,9 @@ fn fewer_bits_lose_no_more_than_on_one_rank(device: Device) {
         let (whole, split) = (worst(Vec::new()), worst(flags(layout)));
         println!("{case}: {whole:.4} on one rank, {split:.4} with {layout}");
         // The two round at other places, so their errors are alike and not equal.
-        Vec::from_iter((split > 1.25 * whole).then(|| format!("{case}: {split} against {whole}")))
+        // The lower bounds are above what bf16 loses, so they show that fewer bits were used.
+        let is_right = split <= 1.25 * whole && range.contains(&whole) && range.contains(&split);
+        Vec::from_iter((!is_right).then(|| format!("{case}: {split} against {whole}, of {range:?}")))
     });
 }
 
@@ -189,6 +191,20 @@ fn torchrun_starts_the_ranks() {
     let mut torchrun = Command::new("python3");
     torchrun.args(["-m", "torch.distributed.run", "--nproc-per-node", "2", "--no-python"]).arg(BUILD.join("rillet"));
     assert_as_one_rank(torchrun, VIDEO, "longlive2-tiny", Device::Cuda, &[]);
+}
+
+/// The manual's command, with both nodes on this machine and its first card.
+#[test]
+#[ignore = "needs a GPU and PyTorch"]
+fn torchrun_starts_two_nodes() {
+    let endpoint = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let node = format!(
+        "python3 -m torch.distributed.run --nnodes 2 --rdzv-backend c10d --rdzv-endpoint {endpoint} --rdzv-id fox \
+         --local-addr 127.0.0.1 --no-python \"$@\" --set ranks_timeout=60"
+    );
+    let mut nodes = Command::new("sh");
+    nodes.args(["-c", &format!("{node} & {node} && wait $!"), "sh"]).arg(BUILD.join("rillet"));
+    assert_as_one_rank(nodes, VIDEO, "longlive2-tiny", Device::Cuda, &[]);
 }
 
 #[test]
