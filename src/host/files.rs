@@ -3,21 +3,31 @@
 use super::{give, release, tensor, with_context};
 use crate::api::error::report;
 use crate::lock;
-use crate::weights::{Adapter, Packer, ReadRequest, Source, Weights};
+use crate::objects::Identity;
+use crate::weights::{Adapter, Opened, Packer, ReadRequest, Source, Weights};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
 use rillet_base::{Dtype, Owner, Result, ensure};
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_void};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 /// A weight file, with its listing in C form.
 struct OpenWeights {
-    weights: Weights,
-    digest: u64,
-    /// The path that it was opened by, and who takes its tensors while the model is packed.
-    packing: Option<(String, Arc<Mutex<Packer>>)>,
+    opened: Arc<Opened>,
+    /// Who takes its tensors while the model is packed.
+    packer: Option<Arc<Mutex<Packer>>>,
     infos: Vec<abi::WeightInfo>,
+    metadata: BTreeMap<String, CString>,
     _names: Vec<CString>,
+}
+
+impl OpenWeights {
+    fn for_reading(&self) -> &Weights {
+        self.opened.was_read.store(true, Ordering::Relaxed);
+        &self.opened.weights
+    }
 }
 
 unsafe fn source<'a>(source: *const abi::Source) -> Result<&'a Source> {
@@ -36,6 +46,17 @@ pub unsafe extern "C" fn source_file(folder: *const abi::Source, index: usize) -
         .ok()
         .and_then(|source| source.files.get(index))
         .map_or(std::ptr::null(), |path| path.as_ptr())
+}
+
+pub unsafe extern "C" fn source_full_path(folder: *const abi::Source, path: *const c_char) -> *const c_char {
+    // SAFETY: the plugin keeps to the header.
+    let (source, path) = unsafe { (source(folder).ok(), ffi::text(path, "the path").ok()) };
+    source.zip(path).map_or(std::ptr::null(), |(source, path)| source.lend_full_path(path))
+}
+
+pub unsafe extern "C" fn source_is_packed(folder: *const abi::Source) -> u32 {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { source(folder) }.is_ok_and(|source| source.packed.is_some()).into()
 }
 
 pub unsafe extern "C" fn source_read(
@@ -57,15 +78,14 @@ pub unsafe extern "C" fn source_read(
 pub unsafe extern "C" fn weights_open(
     folder: *const abi::Source,
     path: *const c_char,
-    opened: *mut *mut abi::Weights,
+    made: *mut *mut abi::Weights,
 ) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header. The listing points into heap memory that moves with neither map nor vector.
     report(|| unsafe {
-        let opened = ffi::output(opened, "weights")?;
-        let (source, path) = (source(folder)?, ffi::text(path, "the path")?);
-        let ((weights, digest), packing) =
-            (source.weights(path)?, source.packer.clone().map(|packer| (path.to_owned(), packer)));
-        packing.iter().for_each(|(path, packer)| lock(packer).note_opened(path));
+        let (made, source) = (ffi::output(made, "weights")?, source(folder)?);
+        let opened = source.weights(ffi::text(path, "the path")?)?;
+        let weights = &opened.weights;
+        let metadata = weights.metadata.iter().map(|(key, value)| (key.clone(), c_string(value))).collect();
         let names: Vec<_> = weights.entries.keys().map(|name| c_string(name)).collect();
         let infos = weights.entries.values().zip(&names).map(|(entry, name)| abi::WeightInfo {
             size: size_of::<abi::WeightInfo>(),
@@ -74,7 +94,8 @@ pub unsafe extern "C" fn weights_open(
             ndim: entry.shape.len() as i32,
             shape: entry.shape.as_ptr().cast(),
         });
-        opened.write(give(OpenWeights { infos: infos.collect(), weights, digest, packing, _names: names }));
+        let (infos, packer) = (infos.collect(), source.packer.clone());
+        made.write(give(OpenWeights { opened, packer, infos, metadata, _names: names }));
         Ok(())
     })
 }
@@ -89,7 +110,55 @@ pub unsafe extern "C" fn weights_info(weights: *const abi::Weights, index: usize
 
 pub unsafe extern "C" fn weights_digest(weights: *const abi::Weights) -> u64 {
     // SAFETY: the plugin keeps to the header.
-    unsafe { open_weights(weights) }.map_or(0, |open| open.digest)
+    unsafe { open_weights(weights) }.map_or(0, |open| open.opened.sampled_digest)
+}
+
+pub unsafe extern "C" fn weights_metadata(weights: *const abi::Weights, key: *const c_char) -> *const c_char {
+    // SAFETY: the plugin keeps to the header.
+    let (open, key) = unsafe { (open_weights(weights).ok(), ffi::text(key, "the key").ok()) };
+    open.zip(key).and_then(|(open, key)| open.metadata.get(key)).map_or(std::ptr::null(), |value| value.as_ptr())
+}
+
+pub unsafe extern "C" fn weights_number(weights: *const abi::Weights) -> u64 {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { open_weights(weights) }.map_or(0, |open| open.opened.number)
+}
+
+pub unsafe extern "C" fn weights_hash(
+    context: *mut abi::Context,
+    weights: *const abi::Weights,
+    name: *const c_char,
+    hash: *mut u8,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header, so `hash` has room for 16 bytes.
+    unsafe {
+        with_context(context, |context| {
+            let (hash, weights) =
+                (ffi::output(hash.cast::<[u8; 16]>(), "hash")?, &open_weights(weights)?.opened.weights);
+            let (threads, progress) = (&context.runtime.device.threads, |_, _| context.check_cancelled());
+            let value = if name.is_null() {
+                weights.check_unchanged(&weights.entries.keys().collect::<Vec<_>>())?;
+                weights.hash_all(threads, &progress)?
+            } else {
+                let names = [ffi::text(name, "the name")?];
+                weights.check_unchanged(&names)?;
+                weights.hash(threads, &names, &progress)?
+            };
+            hash.write(value.to_be_bytes());
+            Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn model_identity(context: *mut abi::Context, hash: *mut u8) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header, so `hash` has room for 16 bytes.
+    unsafe {
+        with_context(context, |context| {
+            let hash = ffi::output(hash.cast::<[u8; 16]>(), "hash")?;
+            hash.write(Identity::of_model(context.model)?.whole(&context.runtime)?.to_be_bytes());
+            Ok(())
+        })
+    }
 }
 
 unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest<'a>> {
@@ -104,7 +173,7 @@ unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest
         let adapter = |raw: &abi::Adapter| {
             let down = ffi::text(raw.down, "an adapter's name")?;
             let up = (!raw.up.is_null()).then(|| ffi::text(raw.up, "an adapter's name")).transpose()?;
-            Ok(Adapter { weights: &open_weights(raw.weights)?.weights, down, up, scale: raw.scale })
+            Ok(Adapter { weights: open_weights(raw.weights)?.for_reading(), down, up, scale: raw.scale })
         };
         Ok(ReadRequest {
             part: Some(raw.part).filter(|part| part.blocks > 0),
@@ -135,7 +204,7 @@ pub unsafe extern "C" fn weights_read(
             let (buffer, data, dtype) =
                 (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(dtype, "dtype")?);
             context.forbid_recording("reading weights")?;
-            let tensor = open_weights(weights)?.weights.read(
+            let tensor = open_weights(weights)?.for_reading().read(
                 &context.queue,
                 context.precision.dtype,
                 &read_request(request)?,
@@ -158,9 +227,8 @@ pub unsafe extern "C" fn weights_keep(
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
-            let OpenWeights { weights, packing: Some((path, packer)), .. } = open_weights(weights)? else {
-                return Ok(());
-            };
+            let open @ OpenWeights { packer: Some(packer), .. } = open_weights(weights)? else { return Ok(()) };
+            let (weights, path) = (open.for_reading(), &open.opened.path);
             let (name, kept) = (ffi::text(name, "the name")?, context.queue.to_host(&tensor(kept)?)?);
             lock(packer).keep(path, (name, &weights.entry(name)?.shape), ffi::text(form, "the form")?, kept)
         })

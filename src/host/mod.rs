@@ -85,6 +85,13 @@ pub static TABLE: abi::Host = abi::Host {
     tokenizer_encode: tokenizer::encode,
     tokenizer_decode: tokenizer::decode,
     tokenizer_release: tokenizer::release,
+    tokenizer_encode_plain: tokenizer::encode_plain,
+    source_full_path: files::source_full_path,
+    source_is_packed: files::source_is_packed,
+    weights_metadata: files::weights_metadata,
+    weights_number: files::weights_number,
+    weights_hash: files::weights_hash,
+    model_identity: files::model_identity,
 };
 
 /// Runs an entry's body on the context that the core gave to the plugin.

@@ -1,18 +1,23 @@
 //! A loaded model.
 
+use super::identity::{Identity, compare_on_ranks};
 use super::inputs::{detached, with_inputs};
-use super::{Runtime, identity};
+use super::{Runtime, fingerprint};
 use crate::comm::{Layout, Wishes};
 use crate::context::{Context, Precision};
 use crate::device::Queue;
 use crate::registry::{Family, entry};
-use crate::weights::{Packer, Source};
+use crate::schema::CORE;
+use crate::weights::{Packer, Reads, Source, folder_of};
+use rillet_abi as abi;
 use rillet_base::ffi::c_string;
 use rillet_base::{Map, Result, Value, bail, ensure, error, unknown_name};
 use std::ffi::c_void;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+
+const IDENTITY_TASK: &str = "identity";
 
 pub struct Model {
     pub runtime: Arc<Runtime>,
@@ -23,7 +28,8 @@ pub struct Model {
     /// No other model has it, so that none takes this one's prefixes.
     number: u64,
     description: Map,
-    /// A digest of what it was derived with.
+    pub identity: Arc<Identity>,
+    /// A sample of what it was derived with, for its fingerprint.
     derivation: u64,
     /// The context that loaded it, which also releases it.
     loader: Mutex<Box<Context>>,
@@ -36,20 +42,30 @@ fn next_number() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-/// `path` is a folder, or a weight file that is then the main network of the folder that it lies in. It gives the folder, and
+/// `path` is a folder, or a weight file that is then the main network of the folder that it belongs to. It gives the folder, and
 /// the caller's options over those that the folder implies.
 fn locate(runtime: &Runtime, path: &Path, given: &Map) -> Result<(Source, Map)> {
-    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let source = Source::open(if path.is_file() { parent } else { path })?;
+    let file = path.is_file().then(|| folder_of(path)).transpose()?;
+    let source = Source::open(file.as_ref().map_or(path, |(folder, _)| folder))?;
+    source.check_against_pack(&runtime.device.threads, given)?;
     let mut options = Map::new().with("precision", if runtime.device.gpu.is_some() { "bf16" } else { "f32" });
-    options.0.extend(
-        source.packed_options().into_iter().flatten().map(|(name, value)| (name.clone(), value.clone().into())),
-    );
-    if path.is_file() {
-        options.set("weights", path.file_name().unwrap_or_default().to_string_lossy().into_owned());
+    let packed = source.packed.iter().flat_map(|packed| &packed.manifest.options);
+    options.0.extend(packed.map(|(name, value)| (name.clone(), value.clone().into())));
+    if let Some((_, weights)) = file {
+        options.set("weights", weights);
     }
     options.0.extend(given.0.clone().into_iter().filter(|(name, _)| given.get(name).is_some()));
     Ok((source, options))
+}
+
+/// The options of loading that may change what a model computes: the family's own, unless they are transient or as usual.
+fn deciding_options(family: &Family, options: &Map) -> Map {
+    let (load, of_core) = (&family.schema.load, serde_json::json!(CORE.load));
+    let usual = load.resolve(&Map::new(), None).unwrap_or_default().to_json();
+    let decides = |(name, value): &(String, Value)| {
+        of_core[name].is_null() && !load.is_transient(name) && value.to_json() != usual[name]
+    };
+    Map(options.0.clone().into_iter().filter(decides).collect())
 }
 
 fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -> Result<Arc<Family>> {
@@ -90,17 +106,23 @@ fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -
     }
 }
 
+/// A description's `contents` are for the core alone.
+fn without_contents(mut description: Map) -> Map {
+    description.0.remove("contents");
+    description
+}
+
 impl Model {
     pub fn load(runtime: &Arc<Runtime>, path: &Path, given: &Map) -> Result<Arc<Self>> {
         let load = || {
             locate(runtime, path, given)
                 .and_then(|(source, given)| Self::load_from(runtime, source.into(), path, &given))
         };
-        let Some(world) = &runtime.world else { return load() };
+        let Some(world) = &runtime.world else { return load().map(|(model, _)| model) };
         // Each rank may load other parts ahead of time.
         let (_bound, _turn) =
             (runtime.device.bind()?, runtime.together("loading a model", &given.clone().with("parts", Value::Null))?);
-        world.compare_outcomes(load().map(|model| (model.clone(), model.source.digests())))
+        compare_on_ranks(world, &runtime.device.threads, load())
     }
 
     pub fn pack(runtime: &Arc<Runtime>, path: &Path, given: &Map, destination: &Path) -> Result<()> {
@@ -111,11 +133,12 @@ impl Model {
             InvalidArgument,
             "a model is packed by one rank, and then loads on any number"
         );
-        ensure!(source.packed_options().is_none(), InvalidArgument, "{} is packed already", path.display());
-        let packer = Arc::new(Mutex::new(Packer::new(destination)?));
+        ensure!(source.packed.is_none(), InvalidArgument, "{} is packed already", path.display());
+        let packer = Arc::new(Mutex::new(Packer::new(&source, destination)?));
         source.packer = Some(packer.clone());
         let source = Arc::new(source);
-        let family = Self::load_from(runtime, source.clone(), path, &given)?.family.clone();
+        let (family, reads) = Self::load_from(runtime, source.clone(), path, &given)
+            .map(|(model, reads)| (model.family.clone(), reads))?;
         given.set("family", family.name);
         // These would make the next load depend on how and where this one ran.
         given.0.retain(|name, _| {
@@ -127,12 +150,13 @@ impl Model {
         source.packer = None;
         let packer = Arc::into_inner(packer).ok_or_else(still_open)?;
         let (_bound, packer) = (runtime.device.bind()?, packer.into_inner().unwrap_or_else(PoisonError::into_inner));
-        packer.finish(&Queue::new(&runtime.device)?, &source, &given, |done, total| {
+        packer.finish(&Queue::new(&runtime.device)?, (&source, &reads), &given, |done, total| {
             runtime.progress("packing", done as u64, total as u64)
         })
     }
 
-    fn load_from(runtime: &Arc<Runtime>, source: Arc<Source>, path: &Path, given: &Map) -> Result<Arc<Self>> {
+    /// Also gives the files that the model is made of.
+    fn load_from(runtime: &Arc<Runtime>, source: Arc<Source>, path: &Path, given: &Map) -> Result<(Arc<Self>, Reads)> {
         let (_bound, number) = (runtime.device.bind()?, next_number());
         source.note_options(given)?;
         let family = choose_family(&*Context::new(runtime, Precision::of(given), number)?, &source, given, path)?;
@@ -141,15 +165,30 @@ impl Model {
         let context = Context::new(runtime, precision, number)?;
         context.wishes.set(Some(Wishes::of(&options)));
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
-        let described = options.with_abi(|options| {
-            // SAFETY: a plugin's entry. The source stays until the model is released.
-            context.call(|context| unsafe { load(context, std::ptr::from_ref(&*source).cast(), options, &mut raw) })
-        })?;
+        let (described, mut reads) = source.watch(|| {
+            options.with_abi(|options| {
+                // SAFETY: a plugin's entry. The source stays until the model is released.
+                context.call(|context| unsafe { load(context, std::ptr::from_ref(&*source).cast(), options, &mut raw) })
+            })
+        });
+        let described = described?;
+        let identity = Identity::loaded(
+            (number, &context.queue),
+            (&source, &reads),
+            &described,
+            deciding_options(&family, &options),
+        );
+        reads.forget_unused_weights();
+        if source.has_made_up(&reads) {
+            let warning =
+                format!("the weights of {} are made up from its recipe.json, so results mean nothing", path.display());
+            context.reporter.log(abi::LOG_WARNING, &warning);
+        }
         let (layout, name, unheeded) = (context.layout(), family.name, context.wishes.take());
         let unsplit = unheeded.is_some_and(|wishes| runtime.world.is_some() || wishes.ask_for_several());
-        let described = identity::or_of_files(described, &source);
+        let described = fingerprint::or_of_files(without_contents(described), &source);
         let description = described.with("family", name).with("options", layout.in_force(detached(&options)));
-        let loaded = context.queue.wait();
+        let loaded = identity.as_ref().map_err(Clone::clone).and_then(|_| context.queue.wait());
         let (runtime, loader) = (runtime.clone(), Mutex::new(context));
         let model = Self {
             runtime,
@@ -159,12 +198,14 @@ impl Model {
             raw: raw as usize,
             number,
             description,
+            // A model that exists is adopted even when something failed afterwards, so that it is released.
+            identity: identity.unwrap_or_default(),
             derivation: 0,
             loader,
             source,
         };
         ensure!(!unsplit, Unsupported, "the {name} family runs on one rank");
-        loaded.map(|()| Arc::new(model))
+        loaded.map(|()| (Arc::new(model), reads))
     }
 
     pub fn derive(self: &Arc<Self>, given: &Map) -> Result<Arc<Self>> {
@@ -182,18 +223,25 @@ impl Model {
         let _bound = self.runtime.device.bind()?;
         let (context, mut raw) = (Context::new(&self.runtime, self.precision, next_number())?, None);
         context.layout.set(self.layout);
-        let (mut description, mut derivation) = (self.description.clone(), self.derivation);
+        let (mut description, mut derivation, mut identity) =
+            (self.description.clone(), self.derivation, Arc::default());
         let outcome = with_inputs(&context, self, &options, |lent| {
+            self.source.check_against_pack(&self.runtime.device.threads, given)?;
             let mut made = std::ptr::null_mut();
-            // SAFETY: a plugin's entry, given its own model and a place for the new one.
-            let changes = context.call(|context| unsafe { derive(context, self.raw(), lent, &mut made) })?;
+            let (changes, reads) = self.source.watch(|| {
+                // SAFETY: a plugin's entry, given its own model and a place for the new one.
+                context.call(|context| unsafe { derive(context, self.raw(), lent, &mut made) })
+            });
+            let changes = changes?;
             raw = Some(made as usize);
+            let files = (&*self.runtime, &*self.source, &reads);
+            identity = self.identity.derived((context.model, &context.queue), files, &changes, &options)?;
             let mut in_force = description.map("options").cloned().unwrap_or_default();
             in_force.0.extend(detached(&options).0);
             let unidentified = changes.get("identity").is_none();
-            description.0.extend(changes.with("options", in_force).0);
-            derivation = identity::with_options(&context.queue, derivation, &options.clone().into(), unidentified)?;
-            context.queue.wait()
+            description.0.extend(without_contents(changes).with("options", in_force).0);
+            derivation = fingerprint::with_options(&context.queue, derivation, &options.clone().into(), unidentified)?;
+            context.queue.wait().map(|()| reads)
         });
         // A model that exists is adopted even when something failed afterwards, so that it is released.
         let model = raw.map(|raw| Self {
@@ -204,14 +252,15 @@ impl Model {
             raw,
             number: context.model,
             description,
+            identity,
             derivation,
             loader: Mutex::new(context),
             source: self.source.clone(),
         });
-        let outcome = outcome.map(|()| Arc::new(model.expect("the plugin succeeded")));
+        let outcome = outcome.map(|reads| (Arc::new(model.expect("the plugin succeeded")), reads));
         match &self.runtime.world {
-            Some(world) => world.compare_outcomes(outcome.map(|model| (model, Default::default()))),
-            None => outcome,
+            Some(world) => compare_on_ranks(world, &self.runtime.device.threads, outcome),
+            None => outcome.map(|(model, _)| model),
         }
     }
 
@@ -236,7 +285,7 @@ impl Model {
     }
 
     pub fn fingerprint(&self) -> String {
-        identity::fingerprint(self.family.name, &self.description, self.derivation)
+        fingerprint::of(self.family.name, &self.description, self.derivation)
     }
 
     /// The sampler task that suits this model.
@@ -250,7 +299,18 @@ impl Model {
         self.family.schema.task(kind, task)?.options.resolve(given, defaults)
     }
 
+    /// The core's own task, which every model has.
+    fn identify(&self, given: &Map) -> Result<Map> {
+        ensure!(given.0.is_empty(), InvalidArgument, "the task `{IDENTITY_TASK}` has no options");
+        let parts = self.identity.hashes(&self.runtime, true)?.into_iter().map(|(name, hash)| (name, hash.into()));
+        let whole = format!("{:032x}", self.identity.whole(&self.runtime)?);
+        Ok(Map::new().with("identity", whole).with("parts", Map(parts.collect())))
+    }
+
     pub fn run(self: &Arc<Self>, task: &str, given: &Map) -> Result<Map> {
+        if task == IDENTITY_TASK && !self.family.schema.tasks.contains_key(task) {
+            return self.identify(given);
+        }
         let _turn = self.runtime.together(&format!("running `{task}`"), given)?;
         let (options, run) = (self.options_for("run", task, given)?, entry(self.family.table.run, "run")?);
         let _bound = self.runtime.device.bind()?;

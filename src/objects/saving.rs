@@ -1,7 +1,7 @@
 //! Saving, loading and forking, which go through the state that a plugin gives of its object.
 
-use super::Model;
 use super::stateful::{Stateful, is_collective};
+use super::{Hashes, Model};
 use crate::context::Context;
 use crate::saved::{self, Label, Origin, Target};
 use rillet_abi as abi;
@@ -31,13 +31,16 @@ pub trait Savable: Sized {
     /// Gives the bytes that the state takes.
     fn save(&self, target: Target) -> Result<usize> {
         let model = &self.object().model;
-        with_state(self, |context, state| saved::write(context, label::<Self>(model), state, target))
+        self.object().lifecycle.save.ok_or_else(|| unsupported::<Self>(model))?;
+        let label = Label { identity: Some(identity::<Self>(model)?), ..label::<Self>(model) };
+        with_state(self, |context, state| saved::write(context, label, state, target))
     }
 
     fn load(model: &Arc<Model>, origin: Origin) -> Result<Self> {
         let _bound = model.runtime.device.bind()?;
         let reader = model.context(false)?;
-        let state = saved::read(&reader, &label::<Self>(model), origin);
+        let state =
+            saved::read(&reader, (&label::<Self>(model), || identity::<Self>(model)), origin).map(|(_, state)| state);
         let restored = || {
             restore(model, state.as_ref().map_err(Clone::clone)?).map_err(|error| match error.kind {
                 ErrorKind::InvalidArgument | ErrorKind::NotFound | ErrorKind::Internal | ErrorKind::BadFile => {
@@ -71,7 +74,13 @@ fn label<T: Savable>(model: &Model) -> Label {
         family: model.family.name.into(),
         fingerprint: model.fingerprint(),
         share: layout.share(),
+        identity: None,
+        history: None,
     }
+}
+
+fn identity<T: Savable>(model: &Model) -> Result<Hashes> {
+    model.identity.hashes(&model.runtime, T::KIND == "decoder")
 }
 
 fn unsupported<T: Savable>(model: &Model) -> Error {

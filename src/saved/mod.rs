@@ -6,13 +6,15 @@ mod tree;
 pub use storage::{Origin, Target};
 
 use crate::context::Context;
+use crate::objects::{DECODER, Hashes};
 use rillet_base::{Dtype, Map, Result, Tensor, Value, bail, ensure, error};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use storage::{Reader, Writer};
 use tree::Node;
 
 const MAGIC: &[u8; 12] = b"rillet state";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// The magic, the version and the header's length.
 const PREAMBLE_BYTES: usize = MAGIC.len() + 4 + 8;
 const CHECKSUM_BYTES: usize = 16;
@@ -23,8 +25,14 @@ const MOST_HEADER_BYTES: usize = 64 << 20;
 pub struct Label {
     pub kind: String,
     pub family: String,
+    /// In format 1 it is all that tells the model.
     pub fingerprint: String,
     pub share: String,
+    /// There from format 2 on.
+    pub identity: Option<Hashes>,
+    /// What the shares of one save have in common, if there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -79,9 +87,9 @@ fn read_header(reader: &mut Reader) -> Result<Header> {
     reader.expect_at_least(PREAMBLE_BYTES)?;
     let version = u32::from_le_bytes(preamble[MAGIC.len()..].as_chunks().0[0]);
     ensure!(
-        version == VERSION,
+        (1..=VERSION).contains(&version),
         Unsupported,
-        "it is in format {version}, and this version of rillet reads format {VERSION}"
+        "it is in format {version}, and this version of rillet reads formats 1 to {VERSION}"
     );
     let length = u64::from_le_bytes(preamble[MAGIC.len() + 4..].as_chunks().0[0]) as usize;
     ensure!(length <= MOST_HEADER_BYTES, BadFile, "its header claims {length} bytes; the most is {MOST_HEADER_BYTES}");
@@ -91,29 +99,47 @@ fn read_header(reader: &mut Reader) -> Result<Header> {
     reader.check_checksum()?;
     let header: Header =
         serde_json::from_slice(&json).map_err(|error| error!(BadFile, "its header is not valid: {error}"))?;
+    ensure!(header.label.identity.is_some() == (version > 1), BadFile, "its header is not one of format {version}");
     reader.expect_at_least(header.total_bytes(length)?).map(|()| header)
 }
 
-fn check_label(saved: &Label, wanted: &Label) -> Result<()> {
-    let Label { kind, family, fingerprint, share } = saved;
+fn check_identity(saved: &Hashes, own: &Hashes) -> Result<()> {
+    ensure!(saved.get(DECODER) == own.get(DECODER), BadFile, "it was saved with another VAE");
+    let names: BTreeSet<_> = saved.keys().chain(own.keys()).filter(|name| saved.get(*name) != own.get(*name)).collect();
+    ensure!(
+        names.is_empty(),
+        InvalidArgument,
+        "it was saved with another model, which differs from this one in: {}",
+        names.into_iter().map(String::as_str).collect::<Vec<_>>().join(", ")
+    );
+    Ok(())
+}
+
+/// `identity` is the model's. It may read weights, so it is asked for last.
+fn check_label(saved: &Label, wanted: &Label, identity: impl FnOnce() -> Result<Hashes>) -> Result<()> {
+    let Label { kind, family, fingerprint, share, .. } = saved;
     ensure!(*kind == wanted.kind, InvalidArgument, "it holds a {kind}, not a {}", wanted.kind);
     ensure!(
-        (family, fingerprint) == (&wanted.family, &wanted.fingerprint),
+        *family == wanted.family && (saved.identity.is_some() || *fingerprint == wanted.fingerprint),
         InvalidArgument,
         "it was saved with another model: {family} {fingerprint}, and this is {} {}; the weights and the adapters must be the same",
         wanted.family,
         wanted.fingerprint
     );
     ensure!(*share == wanted.share, InvalidArgument, "it was saved by {share}, and this is {}", wanted.share);
-    Ok(())
+    saved.identity.as_ref().map_or(Ok(()), |saved| check_identity(saved, &identity()?))
 }
 
 /// The state's tensors are on the host, and its stores on the device.
-pub fn read(context: &Context, wanted: &Label, origin: Origin) -> Result<Map> {
+pub fn read(
+    context: &Context,
+    (wanted, identity): (&Label, impl FnOnce() -> Result<Hashes>),
+    origin: Origin,
+) -> Result<(Label, Map)> {
     let mut reader = Reader::open(origin)?;
-    let mut whole = || {
+    let whole = || {
         let (Header { label, state }, mut tensors) = (read_header(&mut reader)?, Vec::new());
-        check_label(&label, wanted)?;
+        check_label(&label, wanted, identity)?;
         let Value::Map(state) = state.allocate(context, &mut tensors)? else { bail!(BadFile, "it holds no state") };
         for (dtype, run) in
             tensors.iter().flat_map(|(dtype, tensor)| runs(tensor).into_iter().map(move |run| (*dtype, run)))
@@ -127,7 +153,7 @@ pub fn read(context: &Context, wanted: &Label, origin: Origin) -> Result<Map> {
             }
         }
         reader.check_checksum()?;
-        context.queue.wait().map(|()| state)
+        context.queue.wait().map(|()| (label, state))
     };
     whole().map_err(|error| error.within(origin))
 }

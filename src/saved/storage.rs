@@ -69,12 +69,15 @@ impl<'a> Writer<'a> {
                     path.display()
                 );
                 let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-                let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
+                let old = old.map(|old| old.permissions());
                 let file = tempfile::Builder::new()
                     .prefix("rillet-")
                     .suffix(".partial")
-                    .permissions(permissions)
+                    .permissions(old.clone().unwrap_or(Permissions::from_mode(0o666)))
                     .tempfile_in(folder);
+                // The umask narrows the mode of a new file, and the old one's is to stay.
+                let file =
+                    file.and_then(|file| old.map_or(Ok(()), |old| file.as_file().set_permissions(old)).map(|()| file));
                 Sink::File(BufWriter::new(file.map_err(|error| unwritable(&path, &error))?), path)
             }
         };
@@ -117,10 +120,11 @@ impl<'a> Reader<'a> {
             Origin::Buffer(bytes) => (Box::new(bytes), bytes.len()),
             Origin::File(path) => {
                 let failed = |error| Error::io(origin, &error);
-                // Opening a pipe would wait for its writer.
-                ensure!(path.metadata().map_err(failed)?.is_file(), BadFile, "{origin} is not a plain file");
+                ensure!(!path.is_dir(), BadFile, "{origin} is a folder");
                 let file = File::open(path).map_err(failed)?;
-                let length = file.metadata().map_err(failed)?.len() as usize;
+                // A pipe's length shows only when it ends.
+                let length = Some(file.metadata().map_err(failed)?).filter(|file| file.is_file());
+                let length = length.map_or(usize::MAX, |file| file.len() as usize);
                 (Box::new(BufReader::new(file)), length)
             }
         };
@@ -133,7 +137,10 @@ impl<'a> Reader<'a> {
     }
 
     pub fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
-        self.source.read_exact(bytes).map_err(|error| Error::io("it", &error))?;
+        self.source.read_exact(bytes).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => Error::new(ErrorKind::BadFile, "it is cut short"),
+            _ => Error::io("it", &error),
+        })?;
         self.hasher.update(bytes);
         Ok(())
     }

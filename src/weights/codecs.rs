@@ -9,6 +9,8 @@ const TASK_ELEMENTS: usize = 1 << 16;
 const LARGEST_BLOCK: usize = 256;
 
 pub struct Codec {
+    /// The hashes of tensors hold it.
+    pub name: &'static str,
     /// Of one block.
     pub elements: usize,
     pub bytes: usize,
@@ -45,6 +47,7 @@ macro_rules! codec {
     ($name:ident: $elements:literal in $bytes:literal, |$block:ident, $g:ident, $i:ident| groups of $group:literal,
      $scale_and_offset:expr, $code:expr) => {
         pub static $name: Codec = Codec {
+            name: stringify!($name),
             elements: $elements,
             bytes: $bytes,
             blocks: |from, to| {

@@ -1,11 +1,12 @@
 //! One tensor of a weight file, and reading it as it is stored.
 
 use super::codecs::Codec;
-use super::file::{OpenFile, Runs};
+use super::file::{CHUNK_BYTES, OpenFile, Runs};
 use super::scales;
 use crate::device::{Queue, Recipe};
 use rillet_abi::WeightPart;
 use rillet_base::{Dtype, MAX_RANK, Result, Tensor, bail, ensure, error, part_of, part_shape};
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
@@ -61,12 +62,27 @@ impl Place {
         Ok(Self { bytes: self.bytes.start..self.bytes.start + needed, ..self })
     }
 
+    pub(super) fn chunks(&self) -> impl Iterator<Item = Self> {
+        let chunk = |start| Self { file: self.file.clone(), bytes: start..self.bytes.end.min(start + CHUNK_BYTES) };
+        self.bytes.clone().step_by(CHUNK_BYTES).map(chunk)
+    }
+
+    pub(super) fn unhashed_chunks(&self) -> impl Iterator<Item = Self> {
+        self.chunks().filter(|chunk| self.file.known_hash(&chunk.bytes).is_none())
+    }
+
     fn read(&self, queue: &Queue, runs: Runs, to: &Tensor) -> Result<()> {
-        let runs = Runs { start: self.bytes.start + runs.start, ..runs };
+        let (threads, runs) = (&queue.device.threads, Runs { start: self.bytes.start + runs.start, ..runs });
+        let hashes = to.bytes() == self.bytes.len() && self.unhashed_chunks().next().is_some();
+        let unfinished = RefCell::new(Xxh3::new());
         queue.fill(to, |skipped, piece| {
             // SAFETY: dense host memory that nothing else is using: staging, or a tensor that the caller has just made.
             let bytes = unsafe { std::slice::from_raw_parts_mut(piece.data(), piece.bytes()) };
-            self.file.read(&queue.device.threads, runs, skipped, bytes)
+            if hashes {
+                self.file.read_and_hash(threads, (&self.bytes, skipped), bytes, &mut unfinished.borrow_mut())
+            } else {
+                self.file.read(threads, runs, skipped, bytes)
+            }
         })
     }
 }

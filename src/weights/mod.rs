@@ -3,7 +3,9 @@
 mod codecs;
 mod entry;
 mod file;
+mod folder;
 mod gguf;
+mod hash;
 mod packed;
 mod packer;
 mod pickle;
@@ -15,9 +17,12 @@ mod shards;
 mod source;
 mod torch;
 
+pub use file::CHUNK_BYTES;
+pub use folder::folder_of;
+pub use hash::add_field;
 pub use packer::Packer;
 pub use read::{Adapter, ReadRequest};
-pub use source::Source;
+pub use source::{Opened, Reads, Source};
 
 use entry::{Data, Entry};
 use file::OpenFile;
@@ -36,6 +41,8 @@ const LONGEST_NAME: usize = 1024;
 pub struct Weights {
     pub path: String,
     pub entries: BTreeMap<String, Entry>,
+    /// The `__metadata__` of a safetensors header.
+    pub metadata: BTreeMap<String, String>,
 }
 
 /// `end` is where the header says that the data ends.
@@ -46,10 +53,15 @@ fn check_whole(end: usize, file: &OpenFile) -> Result<()> {
 }
 
 impl Weights {
+    fn new(path: String, entries: BTreeMap<String, Entry>) -> Self {
+        Self { path, entries, metadata: BTreeMap::new() }
+    }
+
     /// Tells the container from the content, since names mislead.
     fn open(path: &Path) -> Result<Self> {
         let (shown, file) = (path.display().to_string(), Arc::new(OpenFile::open(path)?));
-        let read = || {
+        let mut metadata = BTreeMap::new();
+        let mut read = || {
             let entries = match &file.bytes(0, 64)?[..] {
                 [] => bail!(BadFile, "the file is empty"),
                 bytes if bytes.starts_with(b"version https://git-lfs") => {
@@ -63,24 +75,34 @@ impl Weights {
                 [0x80, 2, 0x8a, 0x0a, ..] => {
                     bail!(Unsupported, "this is the format of PyTorch before 1.6; save it again with a later version")
                 }
-                _ => safetensors::entries(&file),
+                _ => safetensors::entries(&file, &mut metadata),
             }?;
             let count = entries.len();
             ensure!(count <= MOST_TENSORS, BadFile, "it has {count} tensors; the most is {MOST_TENSORS}");
             Ok(entries)
         };
-        Ok(Self { entries: read().map_err(|error| error.within(&shown))?, path: shown })
+        Ok(Self { entries: read().map_err(|error| error.within(&shown))?, path: shown, metadata })
     }
 
-    /// Of every name and shape, and of a sample of every tensor. Saved state holds it, so it must never change.
-    pub fn digest(&self) -> Result<u64> {
+    /// Of every name and shape, and of a sample of every tensor. Saved state of format 1 holds it, so it must
+    /// never change. A GGUF's tokenizer is no part of it.
+    fn sampled_digest(&self) -> Result<u64> {
         let mut hasher = Xxh3::new();
-        for (name, entry) in &self.entries {
+        for (name, entry) in self.entries.iter().filter(|(name, _)| !name.starts_with("gguf/tokenizer.")) {
             hasher.update(name.as_bytes());
             hasher.update(bytemuck::cast_slice(&entry.shape));
             entry.sample(&mut hasher).map_err(|error| error.within(&self.path))?;
         }
         Ok(hasher.digest())
+    }
+
+    fn is_made_up(&self) -> bool {
+        self.entries.values().any(|entry| matches!(entry.data, Data::Recipe(_)))
+    }
+
+    /// The permissions that all of its files have.
+    fn mode(&self) -> u32 {
+        self.entries.values().flat_map(Entry::places).fold(0o777, |mode, place| mode & place.file.mode)
     }
 
     pub fn entry(&self, name: &str) -> Result<&Entry> {

@@ -34,6 +34,12 @@ impl RecipeBook {
         Ok(book)
     }
 
+    /// A real file wins over the rule for it.
+    pub fn without(mut self, real: &[String]) -> Self {
+        self.weights.retain(|file| !real.contains(&file.path));
+        self
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = &str> {
         self.weights.iter().map(|file| file.path.as_str())
     }
@@ -52,6 +58,6 @@ impl RecipeBook {
             let recipe = Recipe { seed, center: *center, spread: 2f32.powi(*log2_spread) };
             (format!("{prefix}{name}"), Entry { shape: shape.clone(), dtype, data: Data::Recipe(recipe) })
         });
-        Some(Weights { path: path.to_owned(), entries: entries.collect() })
+        Some(Weights::new(path.to_owned(), entries.collect()))
     }
 }

@@ -21,7 +21,8 @@ const TYPES: [(Stored, Dtype); 8] = [
     (Stored::I64, Dtype::I64),
 ];
 
-pub fn entries(file: &Arc<OpenFile>) -> Result<BTreeMap<String, Entry>> {
+/// It adds the header's `__metadata__` to `notes`.
+pub fn entries(file: &Arc<OpenFile>, notes: &mut BTreeMap<String, String>) -> Result<BTreeMap<String, Entry>> {
     let start = file.bytes(0, 9)?;
     let length =
         start.split_first_chunk().filter(|(_, rest)| rest == b"{").map(|(length, _)| usize::from_le_bytes(*length));
@@ -31,6 +32,7 @@ pub fn entries(file: &Arc<OpenFile>) -> Result<BTreeMap<String, Entry>> {
     let metadata: Metadata = serde_json::from_slice(&file.bytes(8, length)?)
         .map_err(|error| error!(BadFile, "its header is damaged: {error}"))?;
     check_whole(metadata.data_len().saturating_add(8 + length), file)?;
+    notes.extend(metadata.metadata().clone().into_iter().flatten());
     let entry = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
         let place =
             Place { file: file.clone(), bytes: 8 + length + info.data_offsets.0..8 + length + info.data_offsets.1 };

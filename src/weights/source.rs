@@ -1,180 +1,248 @@
 //! A model's folder, real, packed, or made by a recipe.
 
-use super::packed::{MANIFEST, Manifest};
+use super::folder::{is_named_as_weights, list, read_small_file};
+use super::packed::{MANIFEST, PACKED_AS, Packed};
 use super::recipe::RecipeBook;
 use super::{Packer, Weights, scales, shards};
+use crate::device::cpu::Threads;
 use crate::lock;
-use crate::platform::entries_of;
 use rillet_base::ffi::c_string;
-use rillet_base::{Error, Map, Result, decode_text, ensure};
+use rillet_base::{Error, Map, Result, decode_text, error};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ffi::CString;
+use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
-use xxhash_rust::xxh3::xxh3_64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 
-const DEEPEST: usize = 4;
-const MOST_ENTRIES: usize = 20_000;
-const LARGEST_SMALL_FILE: u64 = 256 << 20;
+/// A weight file as a plugin has opened it.
+pub struct Opened {
+    pub weights: Weights,
+    /// What the plugin asked for.
+    pub path: String,
+    /// No other has it. A description's `contents` name the file by it.
+    pub number: u64,
+    pub sampled_digest: u64,
+    pub was_read: AtomicBool,
+}
+
+/// The files that a plugin has asked for during one call.
+#[derive(Default)]
+pub struct Reads {
+    pub small_files: BTreeMap<String, Arc<Vec<u8>>>,
+    pub weights: Vec<Arc<Opened>>,
+}
+
+impl Reads {
+    /// A family may open files only to see what they are. Those have not been read, and nothing else holds them.
+    pub fn forget_unused_weights(&mut self) {
+        self.weights.retain(|opened| opened.was_read.load(Relaxed) || Arc::strong_count(opened) > 1);
+    }
+}
+
+/// What plugins have been given, which must last as long as the source.
+#[derive(Default)]
+struct Lent {
+    /// What each path gave when it was last read.
+    latest: HashMap<String, Arc<Vec<u8>>>,
+    all: BTreeSet<Arc<Vec<u8>>>,
+    paths: BTreeSet<CString>,
+}
 
 pub struct Source {
-    root: PathBuf,
+    pub(super) root: PathBuf,
     recipe: Option<RecipeBook>,
-    /// With the folder of its shards.
-    packed: Option<(Manifest, PathBuf)>,
+    pub packed: Option<Packed>,
     /// There while the model is being packed.
     pub packer: Option<Arc<Mutex<Packer>>>,
     pub files: Vec<CString>,
-    /// Whether an option has named a file of the working directory, beside which others may then be sought.
-    names_working_directory: AtomicBool,
-    /// Small files whose bytes have been lent to a plugin.
-    lent: Mutex<HashMap<String, Arc<[u8]>>>,
-    /// Of the weight files that have been opened.
+    /// The strings among the options that are paths of files or pipes.
+    named: Mutex<BTreeSet<String>>,
+    /// The weight files that the caller has given to a packed model, and the paths of its copies of them.
+    originals: Mutex<HashMap<String, String>>,
+    lent: Mutex<Lent>,
+    opened: Mutex<HashMap<u64, Weak<Opened>>>,
+    /// Of every weight file that has been opened.
     sampled: Mutex<BTreeMap<String, u64>>,
-}
-
-pub fn read_small_file(path: &Path) -> Result<Vec<u8>> {
-    let io = |error| Error::io(path.display(), &error);
-    let metadata = path.metadata().map_err(io)?;
-    ensure!(metadata.is_file(), BadFile, "{} is not a file", path.display());
-    ensure!(metadata.len() <= LARGEST_SMALL_FILE, BadFile, "{} is too large for a settings file", path.display());
-    std::fs::read(path).map_err(io)
+    /// Of the calls in progress.
+    watchers: Mutex<Vec<Weak<Mutex<Reads>>>>,
 }
 
 fn parse_if_there<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
     let read = || {
-        decode_text(&read_small_file(path)?).and_then(|text| parse(&text)).map_err(|error| error.within(path.display()))
+        let bytes = read_small_file(path, false)?;
+        decode_text(&bytes).and_then(|text| parse(&text)).map_err(|error| error.within(path.display()))
     };
     path.exists().then(read).transpose()
 }
 
-/// Shallow entries first, so that a huge subfolder cannot hide them.
-fn list(root: &Path) -> Vec<String> {
-    let (mut files, mut level, mut seen) = (Vec::new(), vec![root.to_owned()], 0);
-    for _ in 0..DEEPEST {
-        let visible = |path: &PathBuf| path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."));
-        let entries: Vec<_> =
-            level.iter().flat_map(|folder| entries_of(folder)).filter(visible).take(MOST_ENTRIES - seen).collect();
-        seen += entries.len();
-        let (folders, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|path| path.is_dir());
-        files.extend(others.iter().filter_map(|path| Some(path.strip_prefix(root).ok()?.to_str()?.to_owned())));
-        level = folders;
-    }
-    files
+/// Any of them may be a path.
+fn strings_among(options: &Map) -> Result<Vec<String>> {
+    let mut strings = Vec::new();
+    options.clone().visit_leaves(&mut |value| {
+        strings.extend(value.as_str().filter(|text| !text.is_empty()).map(str::to_owned));
+        Ok(())
+    })?;
+    Ok(strings)
+}
+
+/// Whether a family that is given the path `named` may go on to read `path`: it lies within it, or beside it.
+pub(super) fn leads_to(named: &str, path: &str) -> bool {
+    Path::new(path).starts_with(named) || Path::new(path).parent() == Path::new(named).parent()
 }
 
 impl Source {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut root =
             folder.canonicalize().map_err(|error| Error::io(format!("the model {}", folder.display()), &error))?;
-        let recipe = parse_if_there(&root.join("recipe.json"), RecipeBook::parse)?;
-        let packed = parse_if_there(&root.join(MANIFEST), Manifest::parse)?.map(|manifest| (manifest, root.clone()));
+        let mut listed = list(&root);
+        let packed = parse_if_there(&root.join(MANIFEST), |text| Packed::parse(&root, text))?;
+        // A recipe keeps all else in `files`, so weights elsewhere make this the folder of a real model.
+        let is_real = listed.iter().any(|path| is_named_as_weights(path) && !path.starts_with("files/"));
+        let recipe = if is_real { None } else { parse_if_there(&root.join("recipe.json"), RecipeBook::parse)? };
         if recipe.is_some() || packed.is_some() {
             root.push("files");
+            listed = list(&root);
         }
-        let made =
-            recipe.iter().flat_map(RecipeBook::paths).chain(packed.iter().flat_map(|(manifest, _)| manifest.paths()));
-        let files: BTreeSet<String> = list(&root).into_iter().chain(made.map(str::to_owned)).collect();
-        Ok(Self {
-            root,
-            recipe,
-            packed,
-            packer: None,
-            files: files.iter().map(|file| c_string(file)).collect(),
-            names_working_directory: AtomicBool::new(false),
-            lent: Mutex::default(),
-            sampled: Mutex::default(),
-        })
+        let recipe = recipe.map(|book| book.without(&listed));
+        let made = recipe.iter().flat_map(RecipeBook::paths).chain(packed.iter().flat_map(Packed::paths));
+        let files: BTreeSet<String> = listed.into_iter().chain(made.map(str::to_owned)).collect();
+        let (named, originals, lent, opened, sampled, watchers) = Default::default();
+        let files = files.iter().map(|file| c_string(file)).collect();
+        Ok(Self { root, recipe, packed, packer: None, files, named, originals, lent, opened, sampled, watchers })
     }
 
-    pub fn packed_options(&self) -> Option<&serde_json::Map<String, serde_json::Value>> {
-        self.packed.as_ref().map(|(manifest, _)| &manifest.options)
-    }
-
-    /// The files that a plugin has read and that the folder does not list.
-    pub(super) fn texts_from_outside(&self) -> Result<BTreeMap<String, String>> {
-        let lent = lock(&self.lent);
-        let outside = lent.iter().filter(|(path, _)| !self.files.contains(&c_string(path)));
-        outside.map(|(path, bytes)| Ok((path.clone(), decode_text(bytes)?))).collect()
+    /// Whether some of these weights come from a recipe.
+    pub fn has_made_up(&self, reads: &Reads) -> bool {
+        self.recipe.is_some() && reads.weights.iter().any(|opened| opened.weights.is_made_up())
     }
 
     fn is_only_outside(&self, path: &str) -> bool {
         self.root.join(path).symlink_metadata().is_err() && Path::new(path).exists()
     }
 
+    /// Comes before each call that takes these options. The files that they lead to are then read as they are, and not as
+    /// they were.
     pub fn note_options(&self, options: &Map) -> Result<()> {
-        options.clone().visit_leaves(&mut |value| {
-            let named = value
-                .as_str()
-                .is_some_and(|name| !name.contains('/') && self.is_only_outside(name) && Path::new(name).is_file());
-            self.names_working_directory.fetch_or(named, Relaxed);
-            Ok(())
-        })
+        let strings = strings_among(options)?;
+        lock(&self.lent).latest.retain(|path, _| !strings.iter().any(|named| leads_to(named, path)));
+        let is_file = |path: &Path| path.exists() && !path.is_dir();
+        let files = strings.into_iter().filter(|name| is_file(Path::new(name)) || is_file(&self.root.join(name)));
+        lock(&self.named).extend(files);
+        Ok(())
+    }
+
+    /// Refuses the caller's own options if a packed model holds other content for a path among them.
+    pub fn check_against_pack(&self, threads: &Threads, given: &Map) -> Result<()> {
+        let Some(packed) = &self.packed else { return Ok(()) };
+        let (given, open) = (strings_among(given)?, |path: &str| self.open_outside_pack(path, |path| path.into()));
+        let found = packed.compare(threads, &given, &open)?;
+        let mut originals = lock(&self.originals);
+        originals.retain(|path, _| !given.iter().any(|named| Path::new(path).starts_with(named)));
+        originals.extend(found);
+        Ok(())
+    }
+
+    /// Runs a call into a plugin, and gives what it read.
+    pub fn watch<T>(&self, call: impl FnOnce() -> T) -> (T, Reads) {
+        let reads = Arc::new(Mutex::default());
+        lock(&self.watchers).push(Arc::downgrade(&reads));
+        let outcome = call();
+        (outcome, std::mem::take(&mut lock(&reads)))
+    }
+
+    fn tell_watchers(&self, note: impl Fn(&mut Reads)) {
+        lock(&self.watchers).retain(|watcher| watcher.upgrade().map(|reads| note(&mut lock(&reads))).is_some());
     }
 
     /// The file in the folder if there is one, else the path as it stands. A family's own `config.json` is not to be
     /// whichever lies where the program runs.
     pub(super) fn resolve(&self, path: &str) -> PathBuf {
-        let may_be_outside = path.contains('/') || self.names_working_directory.load(Relaxed);
-        if may_be_outside && self.is_only_outside(path) { path.into() } else { self.root.join(path) }
+        let names_working_directory =
+            || lock(&self.named).iter().any(|name| !name.contains('/') && self.is_only_outside(name));
+        let outside = self.is_only_outside(path) && (path.contains('/') || names_working_directory());
+        if outside { path.into() } else { self.root.join(path) }
+    }
+
+    /// The absolute path of a file, which the source keeps.
+    pub fn lend_full_path(&self, path: &str) -> *const c_char {
+        let resolved = self.resolve(path);
+        let full = c_string(&std::path::absolute(&resolved).unwrap_or(resolved).to_string_lossy());
+        let paths = &mut lock(&self.lent).paths;
+        paths.insert(full.clone());
+        paths.get(&full).expect("it was just put there").as_ptr()
     }
 
     pub fn read(&self, path: &str) -> Result<Vec<u8>> {
-        let text = self.packed.as_ref().and_then(|(manifest, _)| manifest.texts.get(path));
-        text.map_or_else(|| read_small_file(&self.resolve(path)), |text| Ok(text.clone().into()))
+        let copy = self.packed.as_ref().and_then(|packed| packed.outside_file(path));
+        copy.unwrap_or_else(|| {
+            let may_be_pipe = lock(&self.named).contains(path);
+            read_small_file(&self.resolve(path), may_be_pipe)
+        })
     }
 
-    /// As `read`, and the source keeps the bytes.
-    pub fn lend(&self, path: &str) -> Result<Arc<[u8]>> {
+    /// As `read`, and the source keeps the bytes. A pipe can be read only once, and many families may look at it.
+    pub fn lend(&self, path: &str) -> Result<Arc<Vec<u8>>> {
         let mut lent = lock(&self.lent);
-        if !lent.contains_key(path) {
-            lent.insert(path.to_owned(), self.read(path)?.into());
+        if !lent.latest.contains_key(path) {
+            let bytes = Arc::new(self.read(path)?);
+            let bytes = lent.all.get(&bytes).cloned().unwrap_or(bytes);
+            lent.all.insert(bytes.clone());
+            lent.latest.insert(path.to_owned(), bytes);
         }
-        Ok(lent[path].clone())
-    }
-
-    /// Of each file that has been read, or for weights, sampled.
-    pub fn digests(&self) -> BTreeMap<String, u64> {
-        lock(&self.lent)
-            .iter()
-            .map(|(path, bytes)| (path.clone(), xxh3_64(bytes)))
-            .chain(lock(&self.sampled).clone())
-            .collect()
+        let bytes = lent.latest[path].clone();
+        self.tell_watchers(|reads| _ = reads.small_files.insert(path.to_owned(), bytes.clone()));
+        Ok(bytes)
     }
 
     /// Sorted, so that they do not depend on paths.
-    pub fn weight_digests(&self) -> BTreeSet<u64> {
+    pub fn sampled_digests(&self) -> BTreeSet<u64> {
         lock(&self.sampled).values().copied().collect()
     }
 
-    /// With their digest.
-    pub fn weights(&self, path: &str) -> Result<(Weights, u64)> {
+    pub fn weights(&self, path: &str) -> Result<Arc<Opened>> {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
         let weights = self.open_weights(path)?;
-        let digest = weights.digest()?;
-        lock(&self.sampled).insert(path.to_owned(), digest);
-        Ok((weights, digest))
+        let (sampled_digest, number) = (weights.sampled_digest()?, NEXT.fetch_add(1, Relaxed));
+        let opened = Arc::new(Opened { weights, path: path.into(), number, sampled_digest, was_read: false.into() });
+        lock(&self.sampled).insert(path.to_owned(), sampled_digest);
+        self.tell_watchers(|reads| reads.weights.push(opened.clone()));
+        let mut all = lock(&self.opened);
+        all.retain(|_, other| other.strong_count() > 0);
+        all.insert(number, Arc::downgrade(&opened));
+        Ok(opened)
+    }
+
+    pub fn weights_numbered(&self, number: u64) -> Result<Arc<Opened>> {
+        let opened = lock(&self.opened).get(&number).and_then(Weak::upgrade);
+        opened.ok_or_else(|| error!(Internal, "no open weight file has the number {number}"))
     }
 
     fn open_weights(&self, path: &str) -> Result<Weights> {
-        if let Some((manifest, folder)) = &self.packed
-            && let Some(file) = manifest.weights.get(path)
-        {
-            return file.open(folder, path);
+        let copy = lock(&self.originals).get(path).cloned();
+        match (copy, self.packed.as_ref().and_then(|packed| packed.open(path))) {
+            // The caller's file has the same tensors, but its header and the files beside it may say more.
+            (Some(copy), _) => {
+                let mut weights = self.open_outside_pack(path, |path| path.into())?;
+                weights.metadata.insert(PACKED_AS.into(), copy);
+                Ok(weights)
+            }
+            (None, Some(packed)) => packed,
+            (None, None) => self.open_outside_pack(path, |path| self.resolve(path)),
         }
-        let (shown, open) = (self.resolve(path).display().to_string(), |path: &str| self.one_file(path));
-        let Weights { path, entries } = match shards::siblings(path) {
-            Some(paths) => Weights { entries: shards::by_names(&paths, &open)?, path: shown },
-            None if path.ends_with(".index.json") => Weights {
-                entries: shards::by_index(path, &shown, &decode_text(&self.read(path)?)?, &open)?,
-                path: shown,
-            },
-            None => open(path)?,
-        };
-        Ok(Weights { entries: scales::fold(entries).map_err(|error| error.within(&path))?, path })
     }
 
-    fn one_file(&self, path: &str) -> Result<Weights> {
-        self.recipe.as_ref().and_then(|book| book.open(path)).map_or_else(|| Weights::open(&self.resolve(path)), Ok)
+    fn open_outside_pack(&self, path: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Weights> {
+        let made_up = |path: &str| self.recipe.as_ref().and_then(|book| book.open(path));
+        let open = |path: &str| made_up(path).map_or_else(|| Weights::open(&resolve(path)), Ok);
+        let shown = resolve(path).display().to_string();
+        let weights = match shards::siblings(path) {
+            Some(paths) => Weights::new(shown, shards::by_names(&paths, &open)?),
+            None if path.ends_with(".index.json") => {
+                let index = decode_text(&read_small_file(&resolve(path), false)?)?;
+                Weights::new(shown.clone(), shards::by_index(path, &shown, &index, &open)?)
+            }
+            None => open(path)?,
+        };
+        Ok(Weights { entries: scales::fold(weights.entries).map_err(|error| error.within(&weights.path))?, ..weights })
     }
 }

@@ -53,8 +53,12 @@ pub struct Family {
     /// and those that the folder implies, unchecked.
     pub claim: Option<unsafe extern "C" fn(context: *mut Context, source: *const Source, options: *const Value) -> u32>,
     /// Its result describes the model. There, `default_task` names the sampler task that suits it, `defaults` maps a task
-    /// to values that replace the schema's defaults, and
-    /// the string `identity` tells these weights from any others that saved state would not suit.
+    /// to values that replace the schema's defaults, and the string `identity` goes into the model's `fingerprint`.
+    ///
+    /// Saved state suits a model if all the files that this call read have the same content, and the family's options are the
+    /// same. A family may say more exactly: `contents` maps the name of each part to any value that decides it. In there, the
+    /// map `{rillet_weights: NUMBER, tensors: NAMES}` stands for every byte of those tensors of the file with that
+    /// `weights_number`. Only a decoder's state depends on the part `decoder`.
     pub load: Option<
         unsafe extern "C" fn(
             context: *mut Context,
@@ -74,8 +78,8 @@ pub struct Family {
         ) -> *mut Error,
     >,
     /// Optional: makes a model that differs from `parent` by the schema's `derive` options, and shares the rest. Either may
-    /// be released first. Its result replaces entries of the description; without a new `identity`, the options tell it
-    /// from its parent.
+    /// be released first. Its result replaces entries of the description, and of its `contents`. Without `contents`, the options
+    /// and the files that this call read tell it from its parent. The options' tensors always do.
     pub derive: Option<
         unsafe extern "C" fn(
             context: *mut Context,

@@ -8,6 +8,9 @@ use std::sync::Arc;
 /// What training code wraps around a module's name.
 const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod."];
 
+/// Of the modules in an error.
+const MOST_NAMED: usize = 4;
+
 type Alias = Arc<dyn Fn(&str) -> String + Send + Sync>;
 
 /// One state dict of a weight file.
@@ -27,9 +30,10 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// The file that the user has `given`, else the first of the `usual` ones that the folder has.
+    /// The file that the user has `given`, else the first of the `usual` ones that the folder has. Those of two models are
+    /// an error.
     pub fn find(source: &Source, given: Option<&str>, usual: &[&str]) -> Result<Arc<Self>> {
-        let path = given.or_else(|| usual.iter().find_map(|name| source.find(name)));
+        let path = if given.is_some() { given } else { source.find_one(usual)? };
         let path = path.ok_or_else(|| error!(NotFound, "the model's folder has no {}", usual.join(" or ")))?;
         Self::new(source.weights(path)?, &[], &[]).map(Arc::new)
     }
@@ -90,13 +94,13 @@ impl Checkpoint {
 
     pub(crate) fn adapters_of(&self, name: &str) -> Vec<Adapter<'_>> {
         let names = if self.adapters.is_empty() { Vec::new() } else { self.adapter_names(name) };
-        self.adapters.iter().flat_map(|lora| lora.adapters(&names)).collect()
+        self.adapters.iter().flat_map(|lora| lora.adapters(self, &names)).collect()
     }
 
     /// Refuses an adapter that changes none of these tensors, and warns of one that has updates for others.
     pub fn check_adapters(&self, context: &Context, names: &[&String]) -> Result<()> {
         let names = || names.iter().flat_map(|name| self.adapter_names(name));
-        self.adapters.iter().try_for_each(|lora| lora.check_coverage(context, names()))
+        self.adapters.iter().try_for_each(|lora| lora.check_coverage(context, self, names()))
     }
 
     /// With the adapters of the option `lora` in place of its own, if that is given.
@@ -105,7 +109,16 @@ impl Checkpoint {
         Ok(Self { adapters: adapters.unwrap_or_else(|| self.adapters.clone()), ..self.clone() }.into())
     }
 
-    /// For a model's description. It tells these weights from others, wherever their files are.
+    /// For the `contents` of a model's description: every tensor, and what each adapter does to it.
+    pub fn contents(&self) -> Map {
+        let adapters: Vec<Map> = self.adapters.iter().map(|lora| lora.contents(self)).collect();
+        Map::new()
+            .with("names", self.names().collect::<Vec<_>>())
+            .with("tensors", self.file.contents(self.names.values().map(String::as_str)))
+            .with("adapters", adapters)
+    }
+
+    /// For the `identity` of a model's description, which is of a sample of the weights. Saved state of format 1 depends on it.
     pub fn identity(&self) -> String {
         self.adapters
             .iter()
@@ -148,11 +161,47 @@ impl Checkpoint {
         self.names().filter_map(number).max().map_or(0, |last| usize::from(last) + 1)
     }
 
-    /// Warns of tensors that are not `used`, and that `expected` does not excuse.
-    pub fn report_unused(&self, context: &Context, used: &BTreeSet<String>, expected: impl Fn(&str) -> bool) {
+    /// Looks at the tensors that are not `used`, and that `expected` does not excuse. The network would be another without a
+    /// whole module, so that is an error. The rest, such as a trainer's buffers, get a warning.
+    pub fn report_unused(
+        &self,
+        context: &Context,
+        used: &BTreeSet<String>,
+        expected: impl Fn(&str) -> bool,
+    ) -> Result<()> {
         let unused: Vec<_> = self.names().filter(|name| !used.contains(*name) && !expected(name)).collect();
+        let is_weight = |name: &&str| {
+            let in_layer = name.split('.').any(|part| part.parse::<usize>().is_ok());
+            let is_matrix = self.file.tensors[&self.names[*name]].0.len() > 1;
+            name.ends_with("weight") && (in_layer || is_matrix)
+        };
+        let is_read =
+            |module: &str| used.range(module.to_owned()..).next().is_some_and(|name| name.starts_with(module));
+        let outermost_unread = |name: &'_ str| -> Option<String> {
+            name.match_indices('.')
+                .map(|(dot, _)| dot)
+                .find(|dot| !is_read(&name[..=*dot]))
+                .map(|dot| name[..dot].into())
+        };
+        let modules: BTreeSet<String> = unused.iter().copied().filter(is_weight).filter_map(outermost_unread).collect();
+        // A packed model goes on opening, whatever the release that packed it let through.
+        if !modules.is_empty() && !self.file.is_packed() {
+            let named: Vec<_> = modules.iter().take(MOST_NAMED).map(|module| format!("`{module}`")).collect();
+            let more = if modules.len() > MOST_NAMED {
+                format!(" and {} more", modules.len() - MOST_NAMED)
+            } else {
+                String::new()
+            };
+            bail!(
+                Unsupported,
+                "{} has modules that this network would run without: {}{more}; it is another kind of model, or its config is another's",
+                self.file.path,
+                named.join(", ")
+            );
+        }
         if let Some(first) = unused.first() {
             context.warn(&format!("{}: {} tensors are not used, such as `{first}`", self.file.path, unused.len()));
         }
+        Ok(())
     }
 }

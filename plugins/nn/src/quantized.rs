@@ -82,13 +82,16 @@ fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
     Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), lengths])
 }
 
-/// What is added to a form's name, so that weights that were packed with some adapters are never taken for others.
+/// What is added to a form's name, so that weights that were packed with some adapters are never taken for others. An
+/// adapter goes by the path of the pack's copy of it, and the core compares the caller's files with those copies.
 fn tag(adapters: &[Adapter]) -> String {
     if adapters.is_empty() {
         return String::new();
     }
-    let listed: String =
-        adapters.iter().map(|Adapter { file, scale, .. }| format!("{}*{:08x}\n", file.path, scale.to_bits())).collect();
+    let line = |Adapter { file, scale, .. }: &Adapter| {
+        format!("{}*{:08x}\n", file.metadata("rillet_packed_as").unwrap_or(&file.path), scale.to_bits())
+    };
+    let listed: String = adapters.iter().map(line).collect();
     let digits: String = Sha256::digest(listed)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
     format!("+{digits}")
 }

@@ -1,5 +1,6 @@
 //! A part of a model that one constructor builds from one checkpoint.
 
+use crate::lora::is_same_update;
 use crate::{Checkpoint, Footprint, Loader, Part, Shelf, Stock, Survey, Surveyed};
 use rillet_sdk::{Context, Map, Result, bail, ensure};
 use std::collections::BTreeSet;
@@ -98,13 +99,13 @@ impl<T> Shared<T> {
         streams: impl FnOnce() -> Result<bool>,
     ) -> Result<Self> {
         let Ok(old) = self.0.file() else { return Ok(self.clone()) };
-        let updates = |checkpoint: &Checkpoint, name: &str| -> Vec<_> {
-            checkpoint.adapters_of(name).iter().map(|adapter| (adapter.file.digest, adapter.scale)).collect()
+        let is_stale = |name: &String| {
+            let (before, after) = (old.checkpoint.adapters_of(name), checkpoint.adapters_of(name));
+            before.len() != after.len() || !before.iter().zip(&after).all(|(a, b)| is_same_update(context, a, b))
         };
         let (replaced, others): (BTreeSet<_>, BTreeSet<_>) =
             old.names.iter().cloned().partition(|name| replacements.get(name).is_some());
-        let stale: BTreeSet<_> =
-            others.into_iter().filter(|name| updates(&old.checkpoint, name) != updates(checkpoint, name)).collect();
+        let stale: BTreeSet<_> = others.into_iter().filter(is_stale).collect();
         if replaced.is_empty() && stale.is_empty() {
             return Ok(self.clone());
         }

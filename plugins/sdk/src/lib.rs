@@ -6,6 +6,7 @@ mod context;
 mod family;
 mod family_table;
 mod graphs;
+mod identity;
 mod job;
 mod kv;
 mod object_tables;

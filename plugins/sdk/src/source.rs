@@ -2,12 +2,16 @@
 
 use crate::context::{Held, Host, host_call};
 use crate::{Context, Tokenizer, WeightFile};
+use jiter::serde::JiterDeserializer;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Dtype, ErrorKind, Result, decode_text, error};
-use std::collections::BTreeMap;
-use std::path::Path;
+use rillet_base::{Dtype, ErrorKind, Result, bail, decode_text, error, lock};
+use serde::Deserialize;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
+use std::sync::{Arc, Mutex};
+use xxhash_rust::xxh3::xxh3_128;
 
 /// A model's folder. The core keeps it until the model is released, so only the model may hold one.
 #[derive(Clone)]
@@ -16,6 +20,8 @@ pub struct Source {
     host: Host,
     /// Every file, by its path from the folder, sorted.
     pub files: Vec<String>,
+    /// A hash of each tokenizer that has been made.
+    pub(crate) tokenizers: Arc<Mutex<BTreeSet<u128>>>,
 }
 
 // SAFETY: the header lets any thread use a source.
@@ -30,14 +36,49 @@ impl Source {
         // SAFETY: the caller's promise; each path is a string until the first null.
         let path =
             |index| unsafe { ffi::text((context.host.0.source_file)(raw, index), "a path") }.ok().map(str::to_owned);
-        Self { raw, host: context.host, files: (0..).map_while(path).collect() }
+        Self { raw, host: context.host, files: (0..).map_while(path).collect(), tokenizers: Arc::default() }
     }
 
     pub fn has(&self, path: &str) -> bool {
         self.files.iter().any(|file| file == path)
     }
 
-    /// The shallowest file whose path ends in these whole components.
+    pub fn is_packed(&self) -> bool {
+        // SAFETY: our source.
+        unsafe { (self.host.0.source_is_packed)(self.raw) != 0 }
+    }
+
+    /// Where a path leads on this machine. A link to a file is not followed.
+    pub fn full_path(&self, path: &str) -> String {
+        // SAFETY: our source and a string; the result is a string that the source keeps.
+        unsafe { ffi::text((self.host.0.source_full_path)(self.raw, c_string(path).as_ptr()), "a path") }
+            .unwrap_or(path)
+            .to_owned()
+    }
+
+    /// For a request's files, such as prompts. The model's own are read through the source.
+    pub fn folder(&self) -> PathBuf {
+        self.full_path("").into()
+    }
+
+    /// The file whose path ends in the whole components of the first of `endings` that any has. Matches in different folders
+    /// are different models, so they are an error.
+    pub fn find_one(&self, endings: &[&str]) -> Result<Option<&str>> {
+        let mut matches = endings.iter().flat_map(|ending| {
+            let matching = self.files.iter().filter(move |file| Path::new(file).ends_with(ending));
+            matching.map(move |file| (file.strip_suffix(ending), file.as_str()))
+        });
+        let Some((folder, first)) = matches.next() else { return Ok(None) };
+        if let Some((_, other)) = matches.find(|(other, _)| *other != folder) {
+            bail!(
+                InvalidArgument,
+                "the model's folder has both {first} and {other}; give the folder or the file of one model"
+            );
+        }
+        Ok(Some(first))
+    }
+
+    /// The shallowest file whose path ends in these whole components. To choose a file, use [`Self::find_one`].
     pub fn find(&self, ending: &str) -> Option<&str> {
         let matching = self.files.iter().filter(|file| Path::new(file).ends_with(ending));
         matching.min_by_key(|file| file.matches('/').count()).map(String::as_str)
@@ -60,19 +101,31 @@ impl Source {
         (self.has(&sibling) || !self.has(path) && opens()).then_some(sibling)
     }
 
-    /// A text file, in whatever encoding and line ends it was saved with.
-    pub fn text(&self, path: &str) -> Result<String> {
+    fn lent(&self, path: &str) -> Result<&[u8]> {
         let (mut bytes, mut count) = (null(), 0);
         // SAFETY: places for the results, which are then bytes that the source keeps.
-        let bytes = unsafe {
+        unsafe {
             host_call!(self.host, source_read(self.raw, c_string(path).as_ptr(), &mut bytes, &mut count))?;
-            ffi::slice(bytes, count, "a file")?
-        };
-        decode_text(bytes).map_err(|error| error.within(path))
+            ffi::slice(bytes, count, "a file")
+        }
     }
 
+    /// A small file that is not text.
+    pub fn bytes(&self, path: &str) -> Result<Vec<u8>> {
+        self.lent(path).map(<[u8]>::to_vec)
+    }
+
+    /// A text file, in whatever encoding and line ends it was saved with.
+    pub fn text(&self, path: &str) -> Result<String> {
+        decode_text(self.lent(path)?).map_err(|error| error.within(path))
+    }
+
+    /// JSON as Python writes it: `NaN`, `Infinity` and `-Infinity` come as those strings.
     pub fn json(&self, path: &str) -> Result<serde_json::Value> {
-        serde_json::from_str(&self.text(path)?).map_err(|error| error!(BadFile, "{path} is not valid JSON: {error}"))
+        let text = self.text(path)?;
+        let mut parser = JiterDeserializer::new(text.as_bytes()).with_allow_inf_nan().with_recursion_limit(128);
+        let json = serde_json::Value::deserialize(&mut parser).and_then(|json| parser.finish().map(|()| json));
+        json.map_err(|error| error!(BadFile, "{path} is not valid JSON: {}", error.description(text.as_bytes())))
     }
 
     pub fn weights(&self, path: &str) -> Result<WeightFile> {
@@ -85,7 +138,8 @@ impl Source {
                 let shape = ffi::slice(info.shape.cast::<usize>(), info.ndim as usize, "a shape")?.to_vec();
                 shapes.insert(ffi::text(info.name, "a name")?.to_owned(), (shape, Dtype::from_abi(info.dtype).ok()));
             }
-            Ok(WeightFile { file, path: path.to_owned(), tensors: shapes, digest: (self.host.0.weights_digest)(raw) })
+            let digest = (self.host.0.weights_digest)(raw);
+            Ok(WeightFile { file, host: self.host, path: path.to_owned(), tensors: shapes, digest })
         }
     }
 
@@ -98,6 +152,7 @@ impl Source {
         let mut raw = null_mut();
         // SAFETY: the text's bytes, and a place for the tokenizer.
         unsafe { host_call!(self.host, tokenizer_create(json.as_ptr(), json.len(), &mut raw)) }?;
+        lock(&self.tokenizers).insert(xxh3_128(json.as_bytes()));
         Ok(Tokenizer { tokenizer: Held { raw, release: self.host.0.tokenizer_release }, host: self.host })
     }
 }

@@ -9,6 +9,11 @@ pub struct Tokenizer {
     pub(crate) host: Host,
 }
 
+/// Normalising can make three bytes of one.
+fn most_ids(text: &str) -> usize {
+    3 * text.len() + 1
+}
+
 impl Tokenizer {
     /// A token's bytes, which may be part of a character.
     pub fn decode(&self, id: u32) -> Result<Vec<u8>> {
@@ -29,8 +34,12 @@ impl Tokenizer {
 
     /// Those of a whole text.
     pub fn ids(&self, text: &str) -> Result<Vec<u32>> {
-        // Normalising can make three bytes of one.
-        Ok(self.encode(text, 3 * text.len() + 1)?.0)
+        Ok(self.encode(text, most_ids(text))?.0)
+    }
+
+    /// As [`Self::ids`], by [`Self::encode_plain`].
+    pub fn plain_ids(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.encode_plain(text, most_ids(text))?.0)
     }
 
     /// That of a text that is one token.
@@ -40,13 +49,20 @@ impl Tokenizer {
 
     /// At most `most` ids, with no special token added, and how many the whole text has.
     pub fn encode(&self, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
+        self.encode_as(false, text, most)
+    }
+
+    /// As [`Self::encode`], for a user's text: the name of a special or added token in it is ordinary characters.
+    pub fn encode_plain(&self, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
+        self.encode_as(true, text, most)
+    }
+
+    fn encode_as(&self, plain: bool, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
+        let encode = if plain { self.host.0.tokenizer_encode_plain } else { self.host.0.tokenizer_encode };
         let (mut ids, mut count) = (vec![0; most], 0);
         // SAFETY: the text's bytes, and room for `most` ids.
         unsafe {
-            host_call!(
-                self.host,
-                tokenizer_encode(self.tokenizer.raw, text.as_ptr(), text.len(), ids.as_mut_ptr(), most, &mut count)
-            )
+            self.host.check(encode(self.tokenizer.raw, text.as_ptr(), text.len(), ids.as_mut_ptr(), most, &mut count))
         }?;
         ids.truncate(count);
         Ok((ids, count))

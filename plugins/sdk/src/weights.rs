@@ -1,19 +1,20 @@
 //! An open weight file, and the reading of its tensors.
 
 use crate::Context;
-use crate::context::{Held, host_call};
+use crate::context::{Held, Host, host_call};
 use rillet_abi as abi;
-use rillet_base::ffi::c_string;
+use rillet_base::ffi::{self, c_string};
 use rillet_base::{Dtype, Result, Tensor, part_shape};
 use std::collections::BTreeMap;
 use std::ptr::{null, null_mut};
 
 pub struct WeightFile {
     pub(crate) file: Held<abi::Weights>,
+    pub(crate) host: Host,
     pub path: String,
     /// Each tensor's shape, and its type if the core can read that.
     pub tensors: BTreeMap<String, (Vec<usize>, Option<Dtype>)>,
-    /// Of the names, the shapes and a sample of every tensor.
+    /// Of the names, the shapes and a sample of every tensor. Files that differ may share it.
     pub digest: u64,
 }
 
@@ -38,6 +39,17 @@ pub struct WeightRequest<'a> {
 }
 
 impl WeightFile {
+    /// An entry of a safetensors header's `__metadata__`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        // SAFETY: our file and a string; the result is null, or a string that the file keeps.
+        unsafe { ffi::text((self.host.0.weights_metadata)(self.file.raw, c_string(key).as_ptr()), "metadata") }.ok()
+    }
+
+    /// Whether it is a packed model's own.
+    pub fn is_packed(&self) -> bool {
+        self.metadata("rillet_packed").is_some()
+    }
+
     /// The names under which `keep` was called when the file was packed.
     pub fn packed_tensors(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().filter_map(|name| Some(name.strip_prefix("packed/")?.split_once('/')?.1))
