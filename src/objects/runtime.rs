@@ -11,7 +11,7 @@ use crate::registry::{Registry, Router};
 use crate::reporter::Reporter;
 use crate::schema::{CORE, CORE_JSON};
 use rillet_abi as abi;
-use rillet_base::{Map, Result, bail};
+use rillet_base::{Map, Result, bail, check_host_memory};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -28,6 +28,13 @@ pub struct Runtime {
     /// Where arrays are copied, once there is one.
     pub(super) array_queue: Mutex<Option<Queue>>,
     options: Map,
+}
+
+fn discover_plugins(options: &Map) -> Result<Registry> {
+    /// For their code and their schemas.
+    const PLUGIN_BYTES: usize = 16 << 20;
+    check_host_memory(PLUGIN_BYTES).map_err(|error| error.within("the plugins"))?;
+    Registry::discover(options.texts("plugins"))
 }
 
 fn open_gpu(options: &Map, reporter: &Reporter) -> Result<Option<Gpu>> {
@@ -64,7 +71,7 @@ impl Runtime {
     pub fn new(given: &Map, callbacks: abi::Callbacks) -> Result<Arc<Self>> {
         let mut options = CORE.runtime.resolve(given, None)?;
         let reporter = Reporter::new(callbacks, options.need("log_level", Map::text)?);
-        let registry = Registry::discover(options.texts("plugins"))?;
+        let registry = discover_plugins(&options)?;
         let attention = Router::new(&registry, options.text("attention_backend"))?;
         let device = Arc::new(Device {
             threads: Threads::new(options.count("threads"))?,
@@ -154,7 +161,7 @@ fn describe_plugins(registry: &Registry) -> Map {
 pub fn probe(given: &Map) -> Result<Map> {
     let options = CORE.probe.resolve(given, None)?;
     let core: serde_json::Value = serde_json::from_str(CORE_JSON).unwrap_or_default();
-    let report = describe_plugins(&Registry::discover(options.texts("plugins"))?)
+    let report = describe_plugins(&discover_plugins(&options)?)
         .with("version", env!("CARGO_PKG_VERSION"))
         .with("folder", platform::own_folder().map(|folder| folder.display().to_string()))
         .with("cache_folder", platform::cache_folder().map(|folder| folder.display().to_string()))

@@ -15,8 +15,11 @@ pub use elements::{first_non_finite, quantize_rows, synthesize, write_pixels};
 pub use matmul::matmul;
 
 use rayon::prelude::*;
-use rillet_base::{Result, error};
+use rillet_base::{Result, check_host_memory, error};
 use std::ops::Range;
+
+/// A thread's stack, which Rust makes 2 MiB.
+const THREAD_BYTES: usize = 2 << 20;
 
 /// A runtime's own pool, so that the host program's is left alone.
 pub struct Threads(rayon::ThreadPool);
@@ -26,6 +29,7 @@ impl Threads {
         // `panels` has done its packing. The setting belongs to this library's own copy of the crate.
         gemm::set_lhs_packing_threshold_single_thread(usize::MAX >> 8);
         let count = count.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        check_host_memory(count * THREAD_BYTES).map_err(|error| error.within(format!("{count} threads")))?;
         let builder = rayon::ThreadPoolBuilder::new().num_threads(count).thread_name(|index| format!("rillet-{index}"));
         builder.build().map(Self).map_err(|error| error!(OutOfMemory, "cannot start {count} threads: {error}"))
     }
