@@ -381,6 +381,7 @@ struct rillet_error *rillet_model_derive(const struct rillet_model *model,
 struct rillet_error *rillet_model_describe(const struct rillet_model *model, struct rillet_options **description);
 
 // Runs a stateless task, such as encoding text, and waits for it. Tensors among the outputs are on the host.
+// Every model has the task `identity`. It gives that hash, and in `parts` one for each part; the first time it may read files.
 struct rillet_error *rillet_model_run(const struct rillet_model *model,
                                       const char *task,
                                       const struct rillet_options *options,

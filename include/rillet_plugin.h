@@ -508,7 +508,8 @@ typedef struct rillet_host {
                                rillet_error *(*body)(void *user, struct rillet_context *context),
                                void *user,
                                struct rillet_job **job);
-    // Waits for `body` and its device work, and gives its error, once. If the caller cancels, the job goes on.
+    // Waits for `body` and its device work, and gives its error, once. Meanwhile it passes on the job's log messages and
+    // progress, which reach the caller only so. If the caller cancels, the job goes on.
     rillet_error *(*job_wait)(struct rillet_context *context, struct rillet_job *job);
     // Cancels the job, and waits for it to stop.
     void (*job_release)(struct rillet_job *job);
@@ -633,7 +634,8 @@ typedef struct rillet_host {
     rillet_error *(*weights_open)(const struct rillet_source *source, const char *path, struct rillet_weights **weights);
     // Describes a tensor until the file is released; NULL past the last one.
     const struct rillet_weight_info *(*weights_info)(const struct rillet_weights *weights, size_t index);
-    // A hash of every name and shape, and of a sample of every tensor. It is the same in every version.
+    // A hash of every name and shape, and of a sample of every tensor. It is the same in every version. Files that differ may
+    // share it, so `weights_hash` decides whether two are the same.
     uint64_t (*weights_digest)(const struct rillet_weights *weights);
     // Gives read-only dense memory, its type, and the buffer that keeps it alive.
     rillet_error *(*weights_read)(struct rillet_context *context,
@@ -666,6 +668,33 @@ typedef struct rillet_host {
                                       size_t capacity,
                                       size_t *count);
     void (*tokenizer_release)(struct rillet_tokenizer *tokenizer);
+    // As `tokenizer_encode`, for a user's text: the name of a special or added token, such as `</s>`, is ordinary characters.
+    rillet_error *(*tokenizer_encode_plain)(const struct rillet_tokenizer *tokenizer,
+                                            const uint8_t *text,
+                                            size_t text_bytes,
+                                            uint32_t *ids,
+                                            size_t capacity,
+                                            size_t *count);
+    // The absolute path at which `source_read` seeks `path`; for an empty one, that of the folder. A link to a file is not
+    // followed. The string lasts as long as the source.
+    const char *(*source_full_path)(const struct rillet_source *source, const char *path);
+    // 1 for a packed model.
+    uint32_t (*source_is_packed)(const struct rillet_source *source);
+    // An entry of a safetensors header's `__metadata__`, until the file is released; NULL if there is none. The core adds
+    // `rillet_packed` to a packed model's files: `with header`, or `without header` if the pack did not keep that. To a file
+    // of the caller's that a packed model has a copy of, it adds `rillet_packed_as`: the path of that copy.
+    const char *(*weights_metadata)(const struct rillet_weights *weights, const char *key);
+    // The number that stands for this open file in a description's `contents`.
+    uint64_t (*weights_number)(const struct rillet_weights *weights);
+    // Writes 16 bytes: a hash of a tensor's type, shape and every byte; or with NULL, of all the tensors and their names. It
+    // reads what has not been read, and fails if the file has been written to since it was opened.
+    rillet_error *(*weights_hash)(struct rillet_context *context,
+                                  const struct rillet_weights *weights,
+                                  const char *name,
+                                  uint8_t *hash);
+    // Writes 16 bytes that tell the context's model from any other, on every machine and in every version. The first call may
+    // read weight files. It is not for `load` or `derive`.
+    rillet_error *(*model_identity)(struct rillet_context *context, uint8_t *hash);
 } rillet_host;
 
 // The stream and the arena of one call. Each sampler, decoder and cache keeps the same context for its whole life.
@@ -697,8 +726,12 @@ typedef struct rillet_family {
                       const struct rillet_source *source,
                       const struct rillet_value *options);
     // Its result describes the model. There, `default_task` names the sampler task that suits it, `defaults` maps a task
-    // to values that replace the schema's defaults, and
-    // the string `identity` tells these weights from any others that saved state would not suit.
+    // to values that replace the schema's defaults, and the string `identity` goes into the model's `fingerprint`.
+    //
+    // Saved state suits a model if all the files that this call read have the same content, and the family's options are the
+    // same. A family may say more exactly: `contents` maps the name of each part to any value that decides it. In there, the
+    // map `{rillet_weights: NUMBER, tensors: NAMES}` stands for every byte of those tensors of the file with that
+    // `weights_number`. Only a decoder's state depends on the part `decoder`.
     rillet_error *(*load)(struct rillet_context *context,
                           const struct rillet_source *source,
                           const struct rillet_value *options,
@@ -710,8 +743,8 @@ typedef struct rillet_family {
                          const char *task,
                          const struct rillet_value *options);
     // Optional: makes a model that differs from `parent` by the schema's `derive` options, and shares the rest. Either may
-    // be released first. Its result replaces entries of the description; without a new `identity`, the options tell it
-    // from its parent.
+    // be released first. Its result replaces entries of the description, and of its `contents`. Without `contents`, the options
+    // and the files that this call read tell it from its parent. The options' tensors always do.
     rillet_error *(*derive)(struct rillet_context *context,
                             const void *parent,
                             const struct rillet_value *options,

@@ -4,7 +4,7 @@ use crate::comm::{Layout, Wishes, World};
 use crate::device::Queue;
 use crate::device::cuda;
 use crate::host;
-use crate::objects::Runtime;
+use crate::objects::{History, Runtime};
 use crate::profile::OpenStage;
 use crate::reporter::Reporter;
 use rillet_abi as abi;
@@ -60,6 +60,7 @@ pub struct Context {
     has_recorded: Cell<bool>,
     stages: RefCell<Vec<OpenStage>>,
     pub result: RefCell<Map>,
+    pub history: History,
     /// The attention backends that have run here.
     pub backends: RefCell<BTreeSet<&'static str>>,
     /// What the graph being recorded refers to.
@@ -103,6 +104,7 @@ impl Context {
             has_recorded,
             stages,
             result,
+            history: History::default(),
             backends,
             recorded,
         }))

@@ -61,6 +61,7 @@ pub unsafe extern "C" fn rillet_model_describe(model: *const Model, description:
 }
 
 /// Runs a stateless task, such as encoding text, and waits for it. Tensors among the outputs are on the host.
+/// Every model has the task `identity`. It gives that hash, and in `parts` one for each part; the first time it may read files.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_model_run(
     model: *const Model,

@@ -3,18 +3,22 @@
 use super::give;
 use crate::api::error::report;
 use rillet_abi as abi;
-use rillet_base::{Result, ensure, error, ffi};
+use rillet_base::{Result, check_host_memory, ensure, error, ffi};
 use tokenizers::{
     DecoderWrapper, Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Tokenizer,
 };
 
 const LONGEST_TEXT: usize = 4 << 20;
+/// About what the library takes for each byte of a `tokenizer.json`, and of a text. It cannot report a lack of memory.
+const BYTES_A_JSON_BYTE: usize = 32;
+const BYTES_A_TEXT_BYTE: usize = 400;
 
 pub unsafe extern "C" fn create(json: *const u8, bytes: usize, made: *mut *mut abi::Tokenizer) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
     report(|| unsafe {
         let (made, unusable) =
             (ffi::output(made, "tokenizer")?, |error| error!(BadFile, "it is not a tokenizer: {error}"));
+        check_host_memory(bytes.saturating_mul(BYTES_A_JSON_BYTE))?;
         let mut tokenizer = Tokenizer::from_bytes(ffi::slice(json, bytes, "the JSON")?).map_err(unusable)?;
         // Lengths are the family's business.
         tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
@@ -86,6 +90,7 @@ unsafe fn encode_with(
         );
         let text = str::from_utf8(ffi::slice(text, text_bytes, "the text")?)
             .map_err(|_| error!(InvalidArgument, "the text is not UTF-8"))?;
+        check_host_memory(text_bytes * BYTES_A_TEXT_BYTE)?;
         let all = ids_of(tokenizer, text).map_err(|error| error!(InvalidArgument, "cannot tokenize: {error}"))?;
         copy_out(&all, ids, capacity, "ids")?;
         count.write(all.len());

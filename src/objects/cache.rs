@@ -60,6 +60,7 @@ impl Cache {
         let cache = Self::assemble(model, |lifecycle| {
             let (context, mut raw) = (model.context(true)?, std::ptr::null_mut());
             parent.call(|parent| fork(parent, &mut raw))?;
+            context.history.0.set(parent.history.0.get());
             // SAFETY: the caller's promise.
             unsafe { Stateful::adopt(model, lifecycle, KIND, Map::new(), context, raw) }
         })?;
@@ -79,10 +80,12 @@ impl Cache {
     pub fn truncate(&self, length: usize) -> Result<()> {
         let truncate = entry(self.table.truncate, "truncate")?;
         let _turn = self.object.model.runtime.together("truncating a cache", &Map::new().with("length", length))?;
-        // SAFETY: a plugin's entry, given its own object.
-        self.object
-            .enter(|state| state.context.call(|context| unsafe { truncate(context, self.object.raw(), length) }))
-            .map(drop)
+        self.object.enter(|state| {
+            // SAFETY: a plugin's entry, given its own object.
+            state.context.call(|context| unsafe { truncate(context, self.object.raw(), length) })?;
+            state.context.history.add(&length.to_le_bytes());
+            Ok(())
+        })
     }
 
     pub fn export(&self) -> Result<Map> {

@@ -1,6 +1,6 @@
 //! The tensors and caches among a call's options.
 
-use super::{Cache, Model};
+use super::{Cache, History, Model};
 use crate::context::Context;
 use crate::device::cpu::first_non_finite;
 use rillet_base::{Map, Result, Tensor, Value, bail, ensure, error};
@@ -54,7 +54,8 @@ pub fn with_inputs<T>(
     if on_device {
         context.queue.follow_caller()?;
     }
-    let outcome = options.with_abi(body);
+    let call = History::call(context, options, held.iter().map(|cache| &cache.context.history))?;
+    let outcome = options.with_abi(body).inspect(|_| context.history.add(&call));
     if on_device {
         context.queue.lead_caller()?;
     }

@@ -278,6 +278,7 @@ impl Model {
     pub fn describe(&self) -> Map {
         let description = (self.description.clone())
             .with("fingerprint", self.fingerprint())
+            .with("warnings", crate::lock(&self.loader).reporter.warnings())
             .with("default_task", self.default_task())
             .with("defaults", self.description.map("defaults").cloned().unwrap_or_default());
         Map(description.0.into_iter().filter(|(name, _)| name != "identity").collect())

@@ -51,7 +51,9 @@ impl Sampler {
         let (step, mut report) =
             (entry(self.table.step, "step")?, abi::Step { size: size_of::<abi::Step>(), ..Default::default() });
         // SAFETY: a plugin's entry, given its own object.
-        state.context.call(|context| unsafe { step(context, self.object.raw(), &mut report) }).map(|_| report)
+        state.context.call(|context| unsafe { step(context, self.object.raw(), &mut report) })?;
+        state.context.history.add(b"step");
+        Ok(report)
     }
 
     pub fn update(&self, given: &Map) -> Result<()> {

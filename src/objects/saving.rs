@@ -1,12 +1,12 @@
 //! Saving, loading and forking, which go through the state that a plugin gives of its object.
 
 use super::stateful::{Stateful, is_collective};
-use super::{Hashes, Model};
+use super::{Hashes, History, Model};
 use crate::context::Context;
 use crate::saved::{self, Label, Origin, Target};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Error, ErrorKind, Map, Result, error};
+use rillet_base::{Error, ErrorKind, Map, Result, bail, error};
 use std::sync::Arc;
 
 pub trait Savable: Sized {
@@ -32,17 +32,25 @@ pub trait Savable: Sized {
     fn save(&self, target: Target) -> Result<usize> {
         let model = &self.object().model;
         self.object().lifecycle.save.ok_or_else(|| unsupported::<Self>(model))?;
-        let label = Label { identity: Some(identity::<Self>(model)?), ..label::<Self>(model) };
-        with_state(self, |context, state| saved::write(context, label, state, target))
+        let identity = Some(identity::<Self>(model)?);
+        let is_share = model.runtime.world.is_some() && is_collective(Self::KIND, &Map::new());
+        with_state(self, |context, state| {
+            let history = is_share.then(|| format!("{:032x}", context.history.0.get()));
+            saved::write(context, Label { identity, history, ..label::<Self>(model) }, state, target)
+        })
     }
 
     fn load(model: &Arc<Model>, origin: Origin) -> Result<Self> {
         let _bound = model.runtime.device.bind()?;
         let reader = model.context(false)?;
-        let state =
-            saved::read(&reader, (&label::<Self>(model), || identity::<Self>(model)), origin).map(|(_, state)| state);
+        let saved =
+            saved::read(&reader, (&label::<Self>(model), || identity::<Self>(model)), origin).map(|(label, state)| {
+                let history = label.history.and_then(|history| u128::from_str_radix(&history, 16).ok());
+                (History::of_state(history, &state), state)
+            });
         let restored = || {
-            restore(model, state.as_ref().map_err(Clone::clone)?).map_err(|error| match error.kind {
+            let (history, state) = saved.as_ref().map_err(Clone::clone)?;
+            restore(model, state, *history).map_err(|error| match error.kind {
                 ErrorKind::InvalidArgument | ErrorKind::NotFound | ErrorKind::Internal | ErrorKind::BadFile => {
                     error!(BadFile, "{origin}: the state does not suit this model: {error}")
                 }
@@ -54,7 +62,11 @@ pub trait Savable: Sized {
             return restored();
         };
         let _turn = model.runtime.together(&format!("loading a {}", Self::KIND), &Map::new())?;
-        world.compare_outcomes(state.as_ref().map(|_| ((), Default::default())).map_err(Clone::clone))?;
+        let history = saved.as_ref().map(|(history, _)| (format!("{history:x}"), Default::default()));
+        let all = world.tell(world.compare_outcomes(history.map_err(Clone::clone))?)?;
+        if let Some(rank) = all.iter().position(|history| *history != all[0]) {
+            bail!(InvalidArgument, "{origin}: ranks 0 and {rank} are loading shares of different saves");
+        }
         world.compare_outcomes(restored().map(|object| (object, Default::default())))
     }
 
@@ -63,7 +75,8 @@ pub trait Savable: Sized {
         let agree = || model.runtime.together(&format!("forking a {}", Self::KIND), &Map::new());
         let _turn = is_collective(Self::KIND, options).then(agree).transpose()?;
         let _bound = model.runtime.device.bind()?;
-        restore(model, &with_state(self, |_, state| Ok(state))?)
+        let (history, state) = with_state(self, |context, state| Ok((context.history.0.get(), state)))?;
+        restore(model, &state, history)
     }
 }
 
@@ -101,7 +114,7 @@ fn with_state<T: Savable, R>(savable: &T, body: impl FnOnce(&Context, Map) -> Re
     })?
 }
 
-fn restore<T: Savable>(model: &Arc<Model>, state: &Map) -> Result<T> {
+fn restore<T: Savable>(model: &Arc<Model>, state: &Map, history: u128) -> Result<T> {
     let (task, described) = (state.need("task", Map::text)?, state.need("options", Map::map)?);
     let options = model.family.schema.task(T::KIND, task)?.options.restored(described)?;
     let (own, family) = (T::restore_own(state.need("core", Map::map)?)?, state.need("family", Map::map)?);
@@ -118,6 +131,7 @@ fn restore<T: Savable>(model: &Arc<Model>, state: &Map) -> Result<T> {
                 })
             })
         })?;
+        context.history.0.set(history);
         // Queued work reads the state's stores.
         let settled = context.queue.wait();
         context.release_scratch();

@@ -177,6 +177,7 @@ impl<Own> Stateful<Own> {
         self.cancel.store(false, Ordering::Relaxed);
         state.context.queue.cuda.iter().for_each(|cuda| cuda.forget_raised());
         state.failure = None;
+        state.context.history.add(b"reset");
         reset_own(&mut state.own);
         Ok(())
     }

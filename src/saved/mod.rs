@@ -7,7 +7,8 @@ pub use storage::{Origin, Target};
 
 use crate::context::Context;
 use crate::objects::{DECODER, Hashes};
-use rillet_base::{Dtype, Map, Result, Tensor, Value, bail, ensure, error};
+use crate::weights::PARSED_BYTES;
+use rillet_base::{Dtype, Map, Result, Tensor, Value, bail, check_host_memory, ensure, error, try_filled};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use storage::{Reader, Writer};
@@ -48,11 +49,10 @@ impl Header {
 }
 
 /// The runs in which a tensor is moved, so that one on the device never has a whole copy on the host.
-fn runs(tensor: &Tensor) -> Vec<Tensor> {
-    if tensor.on_host() && tensor.is_dense() {
-        return vec![tensor.clone()];
-    }
-    (0..tensor.shape()[0]).map(|index| tensor.slice(0, index..index + 1)).collect()
+fn runs(tensor: &Tensor) -> impl Iterator<Item = Tensor> {
+    let whole = tensor.on_host() && tensor.is_dense() || tensor.elements() == 0;
+    let count = if whole { 1 } else { tensor.shape()[0] };
+    (0..count).map(move |index| if whole { tensor.clone() } else { tensor.slice(0, index..index + 1) })
 }
 
 /// Gives the bytes that the state takes.
@@ -94,9 +94,10 @@ fn read_header(reader: &mut Reader) -> Result<Header> {
     let length = u64::from_le_bytes(preamble[MAGIC.len() + 4..].as_chunks().0[0]) as usize;
     ensure!(length <= MOST_HEADER_BYTES, BadFile, "its header claims {length} bytes; the most is {MOST_HEADER_BYTES}");
     reader.expect_at_least(PREAMBLE_BYTES + length + CHECKSUM_BYTES)?;
-    let mut json = vec![0; length];
+    let mut json = try_filled(0, length)?;
     reader.read(&mut json)?;
     reader.check_checksum()?;
+    check_host_memory(length * PARSED_BYTES)?;
     let header: Header =
         serde_json::from_slice(&json).map_err(|error| error!(BadFile, "its header is not valid: {error}"))?;
     ensure!(header.label.identity.is_some() == (version > 1), BadFile, "its header is not one of format {version}");
@@ -141,9 +142,7 @@ pub fn read(
         let (Header { label, state }, mut tensors) = (read_header(&mut reader)?, Vec::new());
         check_label(&label, wanted, identity)?;
         let Value::Map(state) = state.allocate(context, &mut tensors)? else { bail!(BadFile, "it holds no state") };
-        for (dtype, run) in
-            tensors.iter().flat_map(|(dtype, tensor)| runs(tensor).into_iter().map(move |run| (*dtype, run)))
-        {
+        for (dtype, run) in tensors.iter().flat_map(|(dtype, tensor)| runs(tensor).map(move |run| (*dtype, run))) {
             let direct = run.on_host() && run.dtype() == dtype;
             let stored = if direct { run.clone() } else { Tensor::host_zeros(dtype, run.shape())? };
             // SAFETY: dense host memory that was just allocated, and that nothing else has seen.

@@ -3,7 +3,7 @@
 
 use crate::device::cpu::Threads;
 use crate::lock;
-use rillet_base::{Error, Result, ensure, error};
+use rillet_base::{Error, Result, ensure, error, try_filled};
 use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
@@ -70,7 +70,7 @@ impl OpenFile {
 
     /// Up to `count` bytes: fewer at the file's end.
     pub fn bytes(&self, start: usize, count: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; count.min(self.length.saturating_sub(start))];
+        let mut bytes = try_filled(0, count.min(self.length.saturating_sub(start)))?;
         self.checked(self.file.read_exact_at(&mut bytes, start as u64)).map(|()| bytes)
     }
 

@@ -1,7 +1,7 @@
 //! The files on disk that may be a model's: which folder that is, what it holds, and reading the small ones.
 
 use crate::platform::entries_of;
-use rillet_base::{Error, Result, ensure, error};
+use rillet_base::{Error, Result, ensure, error, try_with_capacity};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -49,7 +49,7 @@ pub fn folder_of(file: &Path) -> Result<(PathBuf, String)> {
 
 /// Opening a pipe waits for its writer, so only a path that the user has given `may_be_pipe`.
 pub fn read_small_file(path: &Path, may_be_pipe: bool) -> Result<Vec<u8>> {
-    let (shown, mut bytes) = (path.display(), Vec::new());
+    let shown = path.display();
     let io = |error: io::Error| match error.kind() {
         io::ErrorKind::OutOfMemory => error!(OutOfMemory, "there is no memory to read {shown}"),
         _ => Error::io(&shown, &error),
@@ -62,6 +62,7 @@ pub fn read_small_file(path: &Path, may_be_pipe: bool) -> Result<Vec<u8>> {
     let metadata = path.metadata().map_err(io)?;
     ensure!(metadata.is_file() || may_be_pipe && !metadata.is_dir(), BadFile, "{shown} is not a file");
     check_size(metadata.len())?;
+    let mut bytes = try_with_capacity(metadata.len() as usize)?;
     File::open(path).and_then(|file| file.take(LARGEST_SMALL_FILE as u64 + 1).read_to_end(&mut bytes)).map_err(io)?;
     check_size(bytes.len() as u64).map(|()| bytes)
 }

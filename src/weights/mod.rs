@@ -36,6 +36,8 @@ use xxhash_rust::xxh3::Xxh3;
 const LARGEST_HEADER: usize = 100_000_000;
 const MOST_TENSORS: usize = 500_000;
 const LONGEST_NAME: usize = 1024;
+/// The most that parsing JSON or a pickle takes for each of its bytes. The parsers cannot report a lack of memory.
+pub const PARSED_BYTES: usize = 64;
 
 /// The tensors of one file, or of a set of shards.
 pub struct Weights {

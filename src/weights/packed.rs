@@ -144,7 +144,12 @@ impl Packed {
         let paths: BTreeSet<String> = others.filter(|path| is_named_as_weights(path)).chain(packed_paths).collect();
         let mut originals = Vec::new();
         for path in paths.into_iter().filter(|path| Path::new(path).is_file()) {
-            let (weights, was_packed) = (open(&path)?, self.manifest.weights.contains_key(&path));
+            let was_packed = self.manifest.weights.contains_key(&path);
+            let weights = match open(&path) {
+                // The family may never open this one, and reports the fault if it does.
+                Err(_) if !was_packed => continue,
+                weights => weights?,
+            };
             let mut copy = None;
             for candidate in self.manifest.weights.keys().filter(|candidate| !was_packed || **candidate == path) {
                 if copy.is_none() && self.is_copy_of(threads, candidate, &weights)? {

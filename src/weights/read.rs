@@ -4,7 +4,7 @@ use super::Weights;
 use super::entry::{Selection, select};
 use crate::device::{Epilogue, Matmul, Queue};
 use rillet_abi::WeightPart;
-use rillet_base::{Dtype, Result, Tensor, bail, ensure, error, same_shape};
+use rillet_base::{Dtype, Result, Tensor, bail, ensure, error, same_shape, try_collect};
 
 /// `rillet_adapter` documents the fields.
 pub struct Adapter<'a> {
@@ -122,8 +122,8 @@ impl Adapter<'_> {
             }
             None => (Tensor::from_f32(vec![1.0], &[1, 1]), self.factor(queue, self.down, [1, weight.elements()])?),
         };
-        let scaled =
-            Tensor::from_f32(up.as_slice::<f32>().iter().map(|value| value * self.scale).collect(), up.shape());
+        let scaled = try_collect(up.elements(), up.as_slice::<f32>().iter().map(|value| value * self.scale))?;
+        let scaled = Tensor::from_f32(scaled, up.shape());
         queue.matmul(&Matmul {
             a: converted(queue, &scaled, Dtype::F32)?,
             b: down.permute(&[1, 0]),

@@ -2,8 +2,8 @@
 
 use super::entry::{Entry, Place};
 use super::file::OpenFile;
-use super::{LARGEST_HEADER, check_whole, codecs};
-use rillet_base::{Dtype, Result, Tensor, ensure, error};
+use super::{LARGEST_HEADER, PARSED_BYTES, check_whole, codecs};
+use rillet_base::{Dtype, Result, Tensor, check_host_memory, ensure, error};
 use safetensors::tensor::{Metadata, TensorView};
 use safetensors::{Dtype as Stored, SafeTensorError};
 use std::collections::BTreeMap;
@@ -29,6 +29,7 @@ pub fn entries(file: &Arc<OpenFile>, notes: &mut BTreeMap<String, String>) -> Re
     let length = length.ok_or_else(|| error!(BadFile, "this is not safetensors, GGUF or a torch.save archive"))?;
     ensure!(length <= LARGEST_HEADER, BadFile, "its header has {length} bytes; the most is {LARGEST_HEADER}");
     ensure!(8 + length <= file.length, BadFile, "the file ends within its header; download it again");
+    check_host_memory(length * PARSED_BYTES)?;
     let metadata: Metadata = serde_json::from_slice(&file.bytes(8, length)?)
         .map_err(|error| error!(BadFile, "its header is damaged: {error}"))?;
     check_whole(metadata.data_len().saturating_add(8 + length), file)?;

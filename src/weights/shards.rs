@@ -1,7 +1,7 @@
 //! Weights in several files. Every shard is opened, so that an incomplete download is found before anything is loaded.
 
-use super::{Entry, MOST_TENSORS, Weights};
-use rillet_base::{Result, bail, ensure, error};
+use super::{Entry, MOST_TENSORS, PARSED_BYTES, Weights};
+use rillet_base::{Result, bail, check_host_memory, ensure, error};
 use serde::Deserialize;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -17,6 +17,7 @@ type Open<'a> = &'a dyn Fn(&str) -> Result<Weights>;
 
 /// `index` is the text of the file at `path`.
 pub fn by_index(path: &str, shown: &str, index: &str, open: Open) -> Result<BTreeMap<String, Entry>> {
+    check_host_memory(index.len() * PARSED_BYTES)?;
     let Index { weight_map } =
         serde_json::from_str(index).map_err(|error| error!(BadFile, "{shown} is not an index of shards: {error}"))?;
     ensure!(weight_map.len() <= MOST_TENSORS, BadFile, "{shown} lists more than {MOST_TENSORS} tensors");

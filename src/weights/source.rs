@@ -3,11 +3,11 @@
 use super::folder::{is_named_as_weights, list, read_small_file};
 use super::packed::{MANIFEST, PACKED_AS, Packed};
 use super::recipe::RecipeBook;
-use super::{Packer, Weights, scales, shards};
+use super::{PARSED_BYTES, Packer, Weights, scales, shards};
 use crate::device::cpu::Threads;
 use crate::lock;
 use rillet_base::ffi::c_string;
-use rillet_base::{Error, Map, Result, decode_text, error};
+use rillet_base::{Error, Map, Result, check_host_memory, decode_text, error};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
@@ -70,6 +70,7 @@ pub struct Source {
 fn parse_if_there<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
     let read = || {
         let bytes = read_small_file(path, false)?;
+        check_host_memory(bytes.len() * PARSED_BYTES)?;
         decode_text(&bytes).and_then(|text| parse(&text)).map_err(|error| error.within(path.display()))
     };
     path.exists().then(read).transpose()

@@ -3,8 +3,8 @@
 use super::entry::{Data, Entry, Place};
 use super::file::OpenFile;
 use super::pickle::{self, Id, Node, Pickle};
-use super::{LONGEST_NAME, codecs};
-use rillet_base::{Dtype, MAX_RANK, Result, ensure, error};
+use super::{LONGEST_NAME, PARSED_BYTES, codecs};
+use rillet_base::{Dtype, MAX_RANK, Result, check_host_memory, ensure, error};
 use std::collections::{BTreeMap, HashMap};
 use std::io::BufReader;
 use std::ops::Range;
@@ -41,6 +41,8 @@ pub fn entries(file: &Arc<OpenFile>) -> Result<BTreeMap<String, Entry>> {
     let big_endian =
         members.get("byteorder").is_some_and(|bytes| file.bytes(bytes.start, 3).is_ok_and(|order| order == b"big"));
     ensure!(!big_endian, Unsupported, "it was saved on a big-endian machine");
+    // A byte of a pickle can be a whole node, in a vector that doubles.
+    check_host_memory(2 * data.len() * PARSED_BYTES)?;
     let pickle = pickle::parse(&file.bytes(data.start, data.len())?)?;
     let mut walk = Walk { pickle: &pickle, file, members: &members, entries: BTreeMap::new(), visits: 0 };
     walk.visit(pickle.root, "", 0)?;

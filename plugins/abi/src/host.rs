@@ -160,7 +160,8 @@ pub struct Host {
         user: *mut c_void,
         job: *mut *mut Job,
     ) -> *mut Error,
-    /// Waits for `body` and its device work, and gives its error, once. If the caller cancels, the job goes on.
+    /// Waits for `body` and its device work, and gives its error, once. Meanwhile it passes on the job's log messages and
+    /// progress, which reach the caller only so. If the caller cancels, the job goes on.
     pub job_wait: unsafe extern "C" fn(context: *mut Context, job: *mut Job) -> *mut Error,
     /// Cancels the job, and waits for it to stop.
     pub job_release: unsafe extern "C" fn(job: *mut Job),

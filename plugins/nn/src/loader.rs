@@ -2,7 +2,9 @@
 
 use crate::lora::check_fit;
 use crate::{Checkpoint, Stock};
-use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightRequest, ensure, error, part_shape, same_shape};
+use rillet_sdk::{
+    Adapter, Context, Dtype, Result, Tensor, WeightRequest, ensure, error, part_shape, same_shape, try_collect,
+};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -162,7 +164,8 @@ impl Loader<'_> {
             survey.borrow_mut().bytes += Tensor::bytes_for(context.dtype(), &shape)?;
             return Tensor::host_zeros(Dtype::F32, &[0]);
         }
-        context.keep(&context.to_host(&Tensor::from_f32(entries.collect(), &shape), context.dtype())?, context.dtype())
+        let matrix = Tensor::from_f32(try_collect(rows * columns, entries)?, &shape);
+        context.keep(&context.to_host(&matrix, context.dtype())?, context.dtype())
     }
 
     /// Works on a tensor that was really read.

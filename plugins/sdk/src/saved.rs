@@ -1,7 +1,7 @@
 //! Writing and reading an object's state. Users keep it in files, so its names and shapes are a format that must last.
 
 use crate::{Context, Kv};
-use rillet_base::{Dtype, Error, Map, Result, Tensor, Value, error};
+use rillet_base::{Dtype, Error, Map, Result, Tensor, Value, error, try_to_vec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -59,7 +59,7 @@ impl<'a> Saved<'a> {
 
     pub fn numbers<T: bytemuck::Pod>(self, name: &str, dtype: Dtype) -> Result<Vec<T>> {
         let tensor = self.tensor(name)?;
-        self.check(name, tensor.dtype() == dtype).map(|()| tensor.to_vec())
+        self.check(name, tensor.dtype() == dtype).and_then(|()| try_to_vec(tensor.as_slice()))
     }
 
     /// Copies a tensor of floats to one of the same shape.

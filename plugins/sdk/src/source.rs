@@ -5,13 +5,16 @@ use crate::{Context, Tokenizer, WeightFile};
 use jiter::serde::JiterDeserializer;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Dtype, ErrorKind, Result, bail, decode_text, error, lock};
+use rillet_base::{Dtype, ErrorKind, Result, bail, check_host_memory, decode_text, error, lock, try_to_vec};
 use serde::Deserialize;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, Mutex};
 use xxhash_rust::xxh3::xxh3_128;
+
+/// The most that parsed JSON takes for each of its bytes. The parser cannot report a lack of memory.
+const PARSED_BYTES: usize = 64;
 
 /// A model's folder. The core keeps it until the model is released, so only the model may hold one.
 #[derive(Clone)]
@@ -112,7 +115,7 @@ impl Source {
 
     /// A small file that is not text.
     pub fn bytes(&self, path: &str) -> Result<Vec<u8>> {
-        self.lent(path).map(<[u8]>::to_vec)
+        try_to_vec(self.lent(path)?)
     }
 
     /// A text file, in whatever encoding and line ends it was saved with.
@@ -123,6 +126,7 @@ impl Source {
     /// JSON as Python writes it: `NaN`, `Infinity` and `-Infinity` come as those strings.
     pub fn json(&self, path: &str) -> Result<serde_json::Value> {
         let text = self.text(path)?;
+        check_host_memory(text.len() * PARSED_BYTES).map_err(|error| error.within(path))?;
         let mut parser = JiterDeserializer::new(text.as_bytes()).with_allow_inf_nan().with_recursion_limit(128);
         let json = serde_json::Value::deserialize(&mut parser).and_then(|json| parser.finish().map(|()| json));
         json.map_err(|error| error!(BadFile, "{path} is not valid JSON: {}", error.description(text.as_bytes())))

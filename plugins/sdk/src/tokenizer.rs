@@ -2,7 +2,7 @@
 
 use crate::context::{Held, Host, host_call};
 use rillet_abi as abi;
-use rillet_base::Result;
+use rillet_base::{Result, try_filled};
 
 pub struct Tokenizer {
     pub(crate) tokenizer: Held<abi::Tokenizer>,
@@ -59,7 +59,7 @@ impl Tokenizer {
 
     fn encode_as(&self, plain: bool, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
         let encode = if plain { self.host.0.tokenizer_encode_plain } else { self.host.0.tokenizer_encode };
-        let (mut ids, mut count) = (vec![0; most], 0);
+        let (mut ids, mut count) = (try_filled(0, most)?, 0);
         // SAFETY: the text's bytes, and room for `most` ids.
         unsafe {
             self.host.check(encode(self.tokenizer.raw, text.as_ptr(), text.len(), ids.as_mut_ptr(), most, &mut count))

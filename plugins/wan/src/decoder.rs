@@ -33,17 +33,16 @@ impl Object for Decoder {
 
     fn save(&self, context: &Context) -> Result<Map> {
         ensure!(!self.torn, State, "{TORN}");
-        let state = self.stream.save().with("identity", self.model.decoder_identity()?).with("size", plain(&self.size));
+        let state = self.stream.save().with("size", plain(&self.size));
         Ok(state.with("fp8", context.wants_fp8(abi::FP8_CONVOLUTIONS)))
     }
 
     fn restore(context: &Context, model: &Arc<Wan>, task: &str, options: &Map, state: Saved) -> Result<Self> {
         let (decoder, fp8) = (Self::create(context, model, task, options)?, state.plain::<bool>("fp8")?);
-        ensure!(
-            state.plain::<String>("identity")? == model.decoder_identity()?,
-            InvalidArgument,
-            "it was saved with another VAE"
-        );
+        // Only state of format 1 names its VAE here. For later state, the core has compared all of the VAE.
+        if let Some(sampled) = state.plain::<Option<String>>("identity")? {
+            ensure!(sampled == model.decoder_identity()?, InvalidArgument, "it was saved with another VAE");
+        }
         ensure!(
             fp8 == context.wants_fp8(abi::FP8_CONVOLUTIONS),
             Unsupported,
