@@ -33,6 +33,7 @@ headers: build
 
 reference: build
 	$(PYTHON) tools/options_reference.py $(BUILD)/rillet > docs/options.md
+	$(PYTHON) tools/releases_reference.py > docs/releases.md
 
 freeze: headers venv
 	cp include/rillet.h include/rillet_plugin.h tests/abi
@@ -46,6 +47,7 @@ lint: build venv
 	$(VENV)/bin/mypy
 	tools/check_interface $(BUILD)
 	$(VENV)/bin/python tools/options_reference.py $(BUILD)/rillet | diff -u docs/options.md -
+	$(VENV)/bin/python tools/releases_reference.py | diff -u docs/releases.md -
 	$(VENV)/bin/python tools/check_kernels.py
 
 install: build

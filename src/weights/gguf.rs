@@ -7,12 +7,15 @@ use super::{LARGEST_HEADER, LONGEST_NAME, MOST_TENSORS};
 use rillet_base::{Dtype, MAX_RANK, Result, bail, ensure, error};
 use std::collections::{BTreeMap, HashMap};
 use std::io::{BufReader, Read, Seek};
+use std::ops::Range;
 use std::sync::Arc;
 
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 /// ComfyUI's converter reshapes a tensor whose rows are not whole blocks, and notes its shape under this and its name.
 const ORIGINAL_SHAPE: &str = "comfy.gguf.orig_shape.";
+/// Metadata under this name is listed as tensors too, with `gguf/` in front, so that a family can build the file's tokenizer.
+const TOKENIZER: &str = "tokenizer.ggml.";
 
 const PLAIN: [(u32, Dtype); 6] =
     [(0, Dtype::F32), (1, Dtype::F16), (26, Dtype::I32), (27, Dtype::I64), (28, Dtype::F64), (30, Dtype::Bf16)];
@@ -33,6 +36,27 @@ struct Header<'a> {
     reader: BufReader<&'a std::fs::File>,
     place: usize,
     length: usize,
+}
+
+/// One value of the header: a number, a string, or an array of either.
+struct Metadata {
+    kind: u32,
+    bytes: Range<usize>,
+    /// Empty unless it is a number, or a short array of them.
+    numbers: Vec<usize>,
+}
+
+impl Metadata {
+    /// As a vector of i32 or f32, or else of its bytes. Each string there follows its length, in 8 bytes.
+    fn into_entry(self, file: &Arc<OpenFile>) -> Result<Entry> {
+        let dtype = match self.kind {
+            4 | 5 => Dtype::I32,
+            6 => Dtype::F32,
+            _ => Dtype::U8,
+        };
+        let shape = vec![self.bytes.len() / dtype.size()];
+        Entry::plain(Place { file: file.clone(), bytes: self.bytes }, dtype, shape, None)
+    }
 }
 
 /// The bytes of a value that is neither a string nor an array.
@@ -80,20 +104,20 @@ impl Header<'_> {
         self.fill(&mut bytes).map(|()| String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// Gives a number, or a short list of them. Any other value is passed over.
-    fn value(&mut self) -> Result<Vec<usize>> {
+    fn value(&mut self) -> Result<Metadata> {
         let (kind, count) = match self.kind()? {
             ARRAY => (self.kind()?, self.number(8)?),
             kind => (kind, 1),
         };
+        let (start, mut numbers) = (self.place, Vec::new());
         if kind == STRING {
             (0..count).try_for_each(|_| self.number(8).and_then(|length| self.skip(length)))?;
         } else if count <= MAX_RANK {
-            return (0..count).map(|_| self.number(size_of_value(kind)?)).collect();
+            numbers = (0..count).map(|_| self.number(size_of_value(kind)?)).collect::<Result<_>>()?;
         } else {
             self.skip(count.saturating_mul(size_of_value(kind)?))?;
         }
-        Ok(Vec::new())
+        Ok(Metadata { kind, bytes: start..self.place, numbers })
     }
 
     /// Its name, shape, type and offset.
@@ -121,17 +145,22 @@ pub fn entries(file: &Arc<OpenFile>) -> Result<BTreeMap<String, Entry>> {
         "it is GGUF of version {version}; 2 and 3 can be read, if little-endian"
     );
     ensure!(tensors <= MOST_TENSORS, BadFile, "it has {tensors} tensors; the most is {MOST_TENSORS}");
-    let (mut alignment, mut shapes) = (32, HashMap::new());
+    let (mut alignment, mut shapes, mut entries) = (32, HashMap::new(), BTreeMap::new());
     for _ in 0..values? {
         match (header.name()?, header.value()?) {
-            (name, value) if name == "general.alignment" => alignment = value.first().copied().unwrap_or(0),
-            (name, value) => shapes.extend(name.strip_prefix(ORIGINAL_SHAPE).map(|name| (name.to_owned(), value))),
+            (name, value) if name == "general.alignment" => alignment = value.numbers.first().copied().unwrap_or(0),
+            (name, value) if name.starts_with(TOKENIZER) => {
+                entries.extend([(format!("gguf/{name}"), value.into_entry(file)?)])
+            }
+            (name, value) => {
+                shapes.extend(name.strip_prefix(ORIGINAL_SHAPE).map(|name| (name.to_owned(), value.numbers)))
+            }
         }
     }
     ensure!(alignment.is_power_of_two() && alignment <= LARGEST_HEADER, BadFile, "its alignment is {alignment}");
     let listed = (0..tensors).map(|_| header.tensor()).collect::<Result<Vec<_>>>()?;
 
-    let (data, mut entries, mut end) = (header.place.next_multiple_of(alignment), BTreeMap::new(), 0);
+    let (data, mut end) = (header.place.next_multiple_of(alignment), 0);
     for (name, stored, kind, offset) in listed {
         let shape = shapes.remove(&name).filter(|shape| elements(shape) == elements(&stored)).unwrap_or(stored);
         let dtype = PLAIN.iter().find(|(known, _)| *known == kind).map(|(_, dtype)| *dtype);

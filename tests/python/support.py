@@ -94,9 +94,10 @@ def write_checkpoint(name, folder):
     return folder
 
 
-def write_gguf(path, tensors):
+def write_gguf(path, tensors, add_metadata=lambda writer: None):
     """Each tensor is its data, and its type unless that is the array's own."""
     writer = gguf.GGUFWriter(path, "wan")
+    add_metadata(writer)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
@@ -105,7 +106,7 @@ def write_gguf(path, tensors):
     writer.close()
 
 
-def wan_velocity(model):
-    """One pass of a tiny network of 48 channels, on fixed inputs."""
-    latents, text = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(2, 48, 2, 4), (3, 128)])
+def wan_velocity(model, channels=48):
+    """One pass of a tiny network, on fixed inputs."""
+    latents, text = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(2, channels, 2, 4), (3, 128)])
     return model.run("forward", latents=latents, timesteps=np.float32([900, 400]), prompt_embeds=text)["velocity"]

@@ -63,6 +63,8 @@ def publish_releases(hub):
         hub.publish(f"Wan-AI/{base}", checkpoint)
         files = hub.repositories[f"Wan-AI/{base}"]
         hub.repositories[f"Efficient-Large-Model/{longlive}"] = {file: files.pop(file) for file in network if file in files}
+    hub.publish("ByteDance-Seed/BAGEL-7B-MoT", BAGEL)
+    hub.publish("tencent/HunyuanImage-3.0-Instruct-Distil", HUNYUAN)
     hub.publish("caiyiyi1998/FloodDiffusion2", FLOOD)
     hub.move_text_encoder("caiyiyi1998/FloodDiffusion2", "small/encoder")
 

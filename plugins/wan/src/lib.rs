@@ -35,7 +35,7 @@ impl Family for Wan {
     ];
 
     fn claim(source: &Source, options: &Map) -> u32 {
-        if files::is_wan(source, options) { 10 } else { 0 }
+        files::claim(source, options)
     }
 
     fn load(context: &Context, source: Source, options: &Map) -> Result<(Self, Map)> {

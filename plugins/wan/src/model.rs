@@ -10,14 +10,12 @@ use crate::vae::{self, VaeFile};
 use rillet_nn::umt5::TextEncoder;
 use rillet_nn::{AnyPart, Fit, Footprint, Measures, Needs, Part, Plan, Shared, bytes_of};
 use rillet_sdk::{Context, Map, Result, Source, Tensor, abi, ensure};
+use serde_json::json;
 use std::sync::Arc;
-
-/// A config that a folder runs with, unless another is given.
-const OWN_CONFIG: &str = "rillet.yaml";
 
 #[derive(Clone)]
 pub struct Wan {
-    source: Source,
+    pub source: Source,
     network_file: Result<NetworkFile>,
     network: Shared<Network>,
     pub text_encoder: Arc<TextEncoder>,
@@ -46,11 +44,10 @@ fn usual_work(description: &Map, grid: Grid, branches: usize) -> Work {
 
 impl Wan {
     pub fn open(context: &Context, source: &Source, given: &Map) -> Result<(Self, Map)> {
-        let config =
-            given.text("config").or((source.has(OWN_CONFIG) && given.get("preset").is_none()).then_some(OWN_CONFIG));
-        let settings = config.map(|path| Settings::read(context, source, path)).transpose()?.unwrap_or_default();
+        let mut settings = Settings::find(context, source, given)?;
+        settings.locate_prompts(source);
         let options = settings.load_options(source, given)?;
-        let network_file = files::open_network(context, source, &options);
+        let network_file = files::open_network(context, source, &options, &settings);
         let (config, sizes) = (network_file.as_ref().ok(), network_file.clone().map(|file| file.config));
         let checkpoint = network_file.clone().map(|file| file.checkpoint);
         let network = Shared::survey(context, &checkpoint, move |loader| Network::load(loader, &sizes.clone()?));
@@ -64,8 +61,8 @@ impl Wan {
         let large = channels.is_none_or(|channels| channels == 48);
         let stride = shape.map_or(if large { 16 } else { 8 }, vae::Shape::stride);
         let preset =
-            options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or(Preset::Wan);
-        let (size, description) = settings.describe(preset, large, stride, files::scheduler_shift(source)?);
+            options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or_else(Preset::wan);
+        let (size, description) = settings.describe(config, preset, large, stride);
 
         let (heads, defaults) = (config.map_or(1, |file| file.config.heads), description.map("defaults"));
         let guidance = description.text("default_task").and_then(|task| defaults?.map(task)?.float("guidance_scale"));
@@ -107,12 +104,35 @@ impl Wan {
             .with("plan", plan.describe())
             .with("parts", parts)
             .with("latent_channels", channels);
+        let description = description.with("contents", model.contents());
         Ok(model.described(description))
+    }
+
+    /// All but the network that saved state depends on. The names and values are part of its format.
+    fn contents(&self) -> Map {
+        let vae = |file: &VaeFile| {
+            let statistics = json!([file.statistics.mean, file.statistics.std]);
+            Map::new().with("weights", file.checkpoint.contents()).with("statistics", statistics)
+        };
+        let config = |config: &Config| {
+            json!({
+                "heads": config.heads, "layers": config.layers, "text_len": config.text_len, "eps": config.epsilon,
+                "qk_norm": config.qk_norm, "cross_attn_norm": config.cross_norm,
+            })
+        };
+        (self.source.contents())
+            .with("config", self.network_config().ok().map(config))
+            .with("text_encoder", self.text_encoder.part.file().ok().map(|file| file.checkpoint.contents()))
+            .with("encoder", self.encoder.file().ok().map(vae))
+            .with("decoder", self.decoder.file().ok().map(vae))
     }
 
     fn described(self, description: Map) -> (Self, Map) {
         let file = self.network_file.as_ref().ok();
         let description = description.with("identity", file.map(|file| file.checkpoint.identity()));
+        let contents = description.map("contents").cloned().unwrap_or_default();
+        let description =
+            description.with("contents", contents.with("network", file.map(|file| file.checkpoint.contents())));
         let description = description.with("network", file.map(NetworkFile::describe));
         (self, description)
     }

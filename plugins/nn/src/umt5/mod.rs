@@ -2,9 +2,11 @@
 
 mod clean;
 mod encoder;
+mod sentencepiece;
 
 pub use clean::clean;
 pub use encoder::TextEncoder;
+pub use sentencepiece::open_tokenizer;
 
 use crate::{Checkpoint, Linear, Loader, Norm, Sum, Survey, multiply};
 use rillet_sdk::{Attention, Context, Dtype, Extent, Result, Tensor, Tokenizer, WeightFile, WeightRequest, ensure};
@@ -128,8 +130,8 @@ impl Umt5 {
             self.layers_from(loader)
         })?;
         self.checkpoint.report_unused(context, &survey.names, |name| {
-            ["encoder.embed_tokens.weight", "spiece_model"].contains(&name)
-        });
+            ["encoder.embed_tokens.weight", sentencepiece::COMFYUI_TENSOR].contains(&name)
+        })?;
         Ok(survey)
     }
 
@@ -193,7 +195,7 @@ impl Umt5 {
     /// Cleans the text, and gives its ids with the end token.
     pub fn tokenize(&self, context: &Context, text: &str) -> Result<Vec<usize>> {
         Self::check_length(text)?;
-        let (ids, count) = self.tokenizer.encode(&clean(text), self.most_tokens - 1)?;
+        let (ids, count) = self.tokenizer.encode_plain(&clean(text), self.most_tokens - 1)?;
         if count > ids.len() {
             context.warn(&format!("a prompt has {count} tokens; only the first {} are used", ids.len()));
         }

@@ -1,7 +1,7 @@
-//! The defaults that a model runs with: its config's, else its preset's.
+//! The defaults that a model runs with: its preset's and its config's.
 
-use super::Preset;
-use super::Settings;
+use super::settings::lay_over;
+use super::{NetworkFile, Preset, Settings};
 use crate::vae::TIME_STRIDE;
 use rillet_sdk::Map;
 
@@ -20,31 +20,56 @@ const WINDOW_OPTIONS: [&str; 10] = [
 ];
 
 /// Those that a whole clip takes from a config.
-const CLIP_OPTIONS: [&str; 5] = ["timestep_shift", "sampling_steps", "guidance_scale", "negative_prompt", "seed"];
+const CLIP_OPTIONS: [&str; 8] = [
+    "sample_solver",
+    "timestep_shift",
+    "sampling_steps",
+    "denoising_step_list",
+    "warp_denoising_step",
+    "guidance_scale",
+    "negative_prompt",
+    "seed",
+];
+
+fn only(options: &Map, names: &[&str]) -> Map {
+    Map(options.0.clone().into_iter().filter(|(name, _)| names.contains(&name.as_str())).collect())
+}
 
 impl Settings {
-    /// The usual height and width, and the model's description.
-    pub fn describe(&self, preset: Preset, large: bool, stride: usize, clip_shift: Option<f64>) -> ([usize; 2], Map) {
+    /// The usual height and width, and the model's description. `large` is whether the latents are those of Wan 2.2's VAE.
+    pub fn describe(
+        &self,
+        network: Option<&NetworkFile>,
+        preset: Preset,
+        large: bool,
+        stride: usize,
+    ) -> ([usize; 2], Map) {
+        let release = network.and_then(|file| file.release);
         let (size, fps, pictures) = if large { ([704, 1280], 24usize, 121) } else { ([480, 832], 16, 81) };
+        let size = release.and_then(|release| release.frame_size).unwrap_or(size);
         let size = self.latent_size.map_or(size, |size| size.map(|side| side * stride));
         let pictures = self.latent_frames.map_or(pictures, |frames| frames * TIME_STRIDE + 1 - TIME_STRIDE);
-        let stream = self.stream.clone().unwrap_or_else(|| preset.stream(large));
-        let only = |names: &[&str]| {
-            Map(stream.0.clone().into_iter().filter(|(name, _)| names.contains(&name.as_str())).collect())
-        };
-        let mut prompts = only(&["num_frame_per_block", "independent_first_frame", "scene_cut_prefix"])
+
+        let streams = preset.options("stream").is_some() || !self.keeps_task() || (self.is_whole() && preset.is_wan());
+        // A whole-clip network streams with the options of the LongLive that was trained from it.
+        let released = preset.options("stream").or_else(|| Preset::longlive(large).options("stream"));
+        let mut stream = released.filter(|_| !self.is_whole()).unwrap_or_default();
+        lay_over(&mut stream, &self.sampling);
+        let mut clip = preset.options("generate").unwrap_or_default().with("pixel_frames", pictures);
+        lay_over(&mut clip, &network.map(|file| file.scheduler.clone()).unwrap_or_default());
+        lay_over(&mut clip, &only(&self.sampling, &CLIP_OPTIONS));
+        let mut prompts = only(&stream, &["num_frame_per_block", "independent_first_frame", "scene_cut_prefix"])
             .with("pixel_frames", pictures);
-        prompts.0.extend(self.prompts.0.clone());
-        let mut clip = Map::new().with("pixel_frames", pictures).with("timestep_shift", clip_shift);
-        clip.0.extend(only(if self.stream.is_some() { &CLIP_OPTIONS } else { &[] }).0);
+        lay_over(&mut prompts, &self.prompts);
         let defaults = Map::new()
             .with("generate", clip)
-            .with("cache", only(&WINDOW_OPTIONS))
+            .with("cache", only(&stream, &WINDOW_OPTIONS))
             .with("read_prompts", prompts)
             .with("stream", stream);
         let description = Map::new()
+            .with("release", release.map(|release| release.name.as_str()))
             .with("preset", preset.name())
-            .with("default_task", if preset == Preset::Wan && self.stream.is_none() { "generate" } else { "stream" })
+            .with("default_task", if streams { "stream" } else { "generate" })
             .with("defaults", defaults)
             .with("fps", fps)
             .with("height", size[0])

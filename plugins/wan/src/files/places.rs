@@ -1,95 +1,197 @@
-//! Where each part's file is: under its released name, or repackaged under a name that tells which part it is.
+//! Where each part's file is: under its released name, or repackaged under a name that tells which part it is. Two files that
+//! could both be a part are an error.
 
-use rillet_sdk::{Map, Result, Source, bail};
+use super::release;
+use crate::vae::VaeFile;
+use rillet_sdk::{Map, Result, Source, WeightFile, bail};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 const WEIGHT_ENDINGS: [&str; 5] = [".safetensors", ".sft", ".gguf", ".pt", ".pth"];
+const INDEX_ENDING: &str = ".index.json";
+/// The folders in which publishers and ComfyUI keep one part of a model.
+const PART_FOLDERS: [&str; 9] = [
+    "transformer",
+    "diffusion_models",
+    "unet",
+    "text_encoder",
+    "text_encoders",
+    "vae",
+    "tokenizer",
+    "umt5-xxl",
+    "google",
+];
+/// Words in the path of a file that is some other part than the network.
+const OTHER_PARTS: [&str; 5] = ["vae", "t5", "text_encoder", "adapter", "clip"];
+/// An error lists no more files than this.
+const MOST_LISTED: usize = 6;
 
-pub struct Role {
-    pub option: &'static str,
-    pub usual: &'static [&'static str],
-    /// Whether a file whose path is this, in lower case, could be a repackaging.
-    suits: fn(&str) -> bool,
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }
 
-pub const LONGLIVE_1: &str = "longlive_base.pt";
-pub const STREAMING_FILES: [&str; 2] = ["model_bf16.pt", LONGLIVE_1];
-
-pub const NETWORK: Role = Role {
-    option: "weights",
-    usual: &[
-        STREAMING_FILES[0],
-        STREAMING_FILES[1],
-        "transformer/diffusion_pytorch_model.safetensors.index.json",
-        "transformer/diffusion_pytorch_model.safetensors",
-        "diffusion_pytorch_model.safetensors.index.json",
-        "diffusion_pytorch_model.safetensors",
-    ],
-    suits: |path| !["vae", "t5", "text_encoder", "lora", "adapter", "clip"].iter().any(|word| path.contains(word)),
-};
-pub const TEXT_ENCODER: Role = Role {
-    option: "text_encoder_file",
-    usual: &[
-        "models_t5_umt5-xxl-enc-bf16.pth",
-        "text_encoder/model.safetensors.index.json",
-        "text_encoder/model.safetensors",
-    ],
-    suits: |path| path.contains("umt5") || path.contains("text_encoder/"),
-};
-pub const TOKENIZER: Role = Role {
-    option: "tokenizer_file",
-    usual: &["umt5-xxl/tokenizer.json", "tokenizer/tokenizer.json", "tokenizer.json"],
-    suits: |_| false,
-};
-const DIFFUSERS_VAES: [&str; 2] =
-    ["vae/diffusion_pytorch_model.safetensors.index.json", "vae/diffusion_pytorch_model.safetensors"];
-/// A folder may hold both of Wan's VAEs, so each of these prefers its own.
-pub const VAE_2_2: Role = Role {
-    option: "vae_file",
-    usual: &["Wan2.2_VAE.pth", "Wan2.1_VAE.pth", DIFFUSERS_VAES[0], DIFFUSERS_VAES[1]],
-    suits: |path| is_full_vae(path) && !path.replace('_', ".").contains("2.1"),
-};
-pub const VAE_2_1: Role = Role {
-    option: "vae_file",
-    usual: &["Wan2.1_VAE.pth", "Wan2.2_VAE.pth", DIFFUSERS_VAES[0], DIFFUSERS_VAES[1]],
-    suits: |path| is_full_vae(path) && !path.replace('_', ".").contains("2.2"),
-};
-
-fn is_full_vae(path: &str) -> bool {
-    path.contains("vae") && !path.contains("lightvae")
+/// The folder of the model that a file is part of.
+pub fn model_folder(path: &str) -> &Path {
+    let is_part_folder = |folder: &&Path| PART_FOLDERS.iter().any(|name| folder.ends_with(name));
+    Path::new(path).ancestors().skip(1).find(|folder| !is_part_folder(folder)).unwrap_or(Path::new(""))
 }
 
-impl Role {
-    /// One shard stands for its set.
-    pub fn repackaged<'a>(&self, source: &'a Source) -> Vec<&'a str> {
-        let is_weights = |path: &str| WEIGHT_ENDINGS.iter().any(|ending| path.ends_with(ending));
-        let mut files: Vec<&str> = source.files.iter().map(String::as_str).collect();
-        files.retain(|file| is_weights(file) && (self.suits)(&file.to_lowercase()));
-        files.dedup_by_key(|file| {
-            file.rsplit_once("-of-").and_then(|(start, _)| start.rsplit_once('-')).map_or(*file, |(stem, _)| stem)
-        });
-        files
-    }
+/// The path of `name` in the folder above that of `path`.
+pub fn above(path: &str, name: &str) -> String {
+    let folder = Path::new(path).parent().and_then(Path::parent).unwrap_or(Path::new(".."));
+    folder.join(name).to_string_lossy().into_owned()
+}
 
-    pub fn released<'a>(&self, source: &'a Source) -> Option<&'a str> {
-        self.usual.iter().find_map(|name| source.find(name))
-    }
+/// ComfyUI keeps unrelated networks side by side.
+pub fn is_comfyui(network: &str) -> bool {
+    ["diffusion_models", "unet"].iter().any(|folder| Path::new(network).starts_with(folder))
+}
 
-    /// The file that the option names, else the first usual one, else the only one that suits.
-    pub fn locate<'a>(&self, source: &'a Source, options: &'a Map) -> Result<&'a str> {
-        let Self { option, usual, .. } = self;
-        match (options.text(option).or_else(|| self.released(source)), &self.repackaged(source)[..]) {
-            (Some(path), _) | (None, &[path]) => Ok(path),
-            (None, []) => bail!(
-                NotFound,
-                "the model's folder has no {}; add one, or set the option `{option}`",
-                usual.join(" or ")
-            ),
-            (None, [first, second, ..]) => {
-                bail!(
-                    InvalidArgument,
-                    "the model's folder has both {first} and {second}; choose with the option `{option}`"
-                )
-            }
+/// A set of shards is listed once: by its index, or else by its first shard.
+fn weight_files(source: &Source, suits: impl Fn(&str) -> bool) -> Vec<&str> {
+    let files = || source.files.iter().map(String::as_str).filter(|file| suits(&file.to_lowercase()));
+    let is_weights = |path: &str| WEIGHT_ENDINGS.iter().any(|ending| path.ends_with(ending));
+    let (mut sets, mut indexed) = (BTreeMap::new(), BTreeSet::new());
+    for (index, whole) in files().filter_map(|file| Some((file, file.strip_suffix(INDEX_ENDING)?))) {
+        let listing = source.json(index).unwrap_or_default();
+        let shards = listing["weight_map"].as_object().into_iter().flat_map(|map| map.values());
+        indexed.extend(shards.filter_map(|shard| Some(Path::new(index).with_file_name(shard.as_str()?))));
+        sets.extend(is_weights(whole).then_some((whole.to_owned(), index)));
+    }
+    for file in files().filter(|file| is_weights(file) && !indexed.contains(Path::new(file))) {
+        let whole = file
+            .rsplit_once("-of-")
+            .and_then(|(start, end)| Some(format!("{}.{}", start.rsplit_once('-')?.0, end.rsplit_once('.')?.1)));
+        sets.entry(whole.unwrap_or(file.to_owned())).or_insert(file);
+    }
+    sets.into_values().collect()
+}
+
+/// Of several files, keeps those that pass, unless none does.
+fn prefer(files: &mut Vec<&str>, passes: impl Fn(&str) -> bool) {
+    let passed: Vec<&str> =
+        if files.len() > 1 { files.iter().copied().filter(|file| passes(file)).collect() } else { Vec::new() };
+    if !passed.is_empty() {
+        *files = passed;
+    }
+}
+
+/// Keeps the files of the innermost model folder that holds `companion`, if that has any.
+pub fn prefer_near(files: &mut Vec<&str>, companion: Option<&str>) {
+    let depth = |file: &str| {
+        let folder = model_folder(file);
+        companion.filter(|path| Path::new(path).starts_with(folder)).map(|_| folder.components().count())
+    };
+    let deepest = files.iter().filter_map(|file| depth(file)).max();
+    prefer(files, |file| depth(file) == deepest);
+}
+
+fn only<'a>(files: &[&'a str], part: &str, usual: &str, option: &str) -> Result<&'a str> {
+    let label =
+        |file: &&str| match release::by_path(file, None).filter(|row| option == "weights" && !release::is_base(row)) {
+            Some(row) => format!("{file} ({})", row.name),
+            None => (*file).to_owned(),
+        };
+    match files {
+        [] => {
+            bail!(NotFound, "the model's folder has no {part}, such as {usual}; add one, or set the option `{option}`")
+        }
+        [file] => Ok(file),
+        _ => bail!(
+            InvalidArgument,
+            "the model's folder has more than one {part}: {}; choose with the option `{option}`",
+            files.iter().take(MOST_LISTED).map(label).collect::<Vec<_>>().join(" and ")
+        ),
+    }
+}
+
+pub fn holds_network(file: &WeightFile) -> bool {
+    let marks = ["time_projection.1.weight", "condition_embedder.time_proj.weight"];
+    file.tensors.keys().any(|name| marks.iter().any(|mark| name.ends_with(mark)))
+}
+
+/// By their paths alone.
+pub fn possible_networks(source: &Source) -> Vec<&str> {
+    weight_files(source, |path| {
+        let is_lora = path.contains("lora") && !path.contains("merged");
+        release::by_published_name(path).is_some() || !(is_lora || OTHER_PARTS.iter().any(|word| path.contains(word)))
+    })
+}
+
+pub fn text_encoders(source: &Source) -> Vec<&str> {
+    weight_files(source, |path| path.contains("umt5") || path.contains("text_encoder/"))
+}
+
+/// The publishers only decode with a light VAE, and only when asked to.
+pub fn full_vaes(source: &Source) -> Vec<&str> {
+    weight_files(source, |path| path.contains("vae") && !path.contains("lightvae"))
+}
+
+/// A streaming release is only a network, so its users put it with the Wan download whose network it replaces.
+fn replacement_of_base<'a>(source: &Source, networks: &[&'a str]) -> Option<&'a str> {
+    let is_base = |file: &&str| file_name(file).starts_with("diffusion_pytorch_model");
+    let (bases, others): (Vec<&str>, Vec<&str>) = networks.iter().copied().partition(is_base);
+    let (&[base], &[other]) = (&bases[..], &others[..]) else { return None };
+    let has_own_encoder = model_folder(other) != model_folder(base)
+        && text_encoders(source).iter().any(|encoder| model_folder(encoder) == model_folder(other));
+    let replaces = release::by_path(other, None).is_some_and(|row| row.refused.is_none() && !release::is_base(row));
+    (replaces && !has_own_encoder).then_some(other)
+}
+
+pub fn network<'a>(source: &'a Source, options: &'a Map) -> Result<&'a str> {
+    if let Some(path) = options.text("weights") {
+        return Ok(path);
+    }
+    let mut files = possible_networks(source);
+    prefer(&mut files, |file| release::by_path(file, None).is_none_or(|row| !row.training));
+    // A damaged file counts if its name is a release's, so that the error is not hidden by another network.
+    prefer(&mut files, |file| {
+        source.weights(file).map_or_else(|_| release::by_path(file, None).is_some(), |weights| holds_network(&weights))
+    });
+    if let [first, _, ..] = files[..] {
+        let refusal =
+            |file: &str| release::by_path(file, release::pipeline_of(source, file).ok()?.as_ref())?.refusal(file);
+        if let Some(refusal) = refusal(first).filter(|_| files.iter().all(|file| refusal(file).is_some())) {
+            return Err(refusal);
         }
     }
+    let usual = "model_bf16.pt, longlive_base.pt or diffusion_pytorch_model.safetensors";
+    replacement_of_base(source, &files).map_or_else(|| only(&files, "network", usual, "weights"), Ok)
+}
+
+pub fn text_encoder<'a>(source: &'a Source, options: &'a Map, network: Option<&str>) -> Result<&'a str> {
+    let mut files = options.text("text_encoder_file").map_or_else(|| text_encoders(source), |path| vec![path]);
+    prefer_near(&mut files, network);
+    only(&files, "text encoder", "models_t5_umt5-xxl-enc-bf16.pth", "text_encoder_file")
+}
+
+/// `None` when the folder has none of this encoder's. ComfyUI's folders hold other models' tokenizers.
+pub fn tokenizer<'a>(source: &'a Source, options: &'a Map, encoder: &str) -> Result<Option<&'a str>> {
+    if let Some(path) = options.text("tokenizer_file") {
+        return Ok(Some(path));
+    }
+    let is_related = |file: &str| {
+        let folder = model_folder(file);
+        file.contains("umt5") || Path::new(encoder).starts_with(folder) || folder.as_os_str().is_empty()
+    };
+    let mut files: Vec<&str> = source.files.iter().map(String::as_str).collect();
+    files.retain(|file| ["tokenizer.json", "spiece.model"].contains(&file_name(file)) && is_related(file));
+    prefer_near(&mut files, Some(encoder));
+    // The publishers ship both forms of one tokenizer, and run the JSON.
+    prefer(&mut files, |file| file.ends_with(".json"));
+    prefer(&mut files, |file| file.contains("umt5"));
+    (!files.is_empty()).then(|| only(&files, "tokenizer", "tokenizer.json", "tokenizer_file")).transpose()
+}
+
+/// The folder's own. `network` is its path, and the channels of its latents.
+pub fn vae<'a>(source: &'a Source, network: Option<(&str, usize)>) -> Result<&'a str> {
+    let mut files = full_vaes(source);
+    prefer_near(&mut files, network.map(|(path, _)| path));
+    // Qwen-Image's VAE has the tensors of Wan 2.1's.
+    prefer(&mut files, |file| !file.to_lowercase().contains("qwen"));
+    prefer(&mut files, |file| {
+        let vae = source.weights(file).and_then(|weights| VaeFile::open(weights, None));
+        vae.is_ok_and(|vae| network.is_none_or(|(_, channels)| vae.shape.channels == channels))
+    });
+    only(&files, "VAE", "Wan2.2_VAE.pth or Wan2.1_VAE.pth", "vae_file")
 }
