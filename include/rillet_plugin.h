@@ -508,8 +508,7 @@ typedef struct rillet_host {
                                rillet_error *(*body)(void *user, struct rillet_context *context),
                                void *user,
                                struct rillet_job **job);
-    // Waits for `body` and its device work, and gives its error, once. Meanwhile it passes on the job's log messages and
-    // progress, which reach the caller only so. If the caller cancels, the job goes on.
+    // Waits for `body` and its device work, and gives its error, once. If the caller cancels, the job goes on.
     rillet_error *(*job_wait)(struct rillet_context *context, struct rillet_job *job);
     // Cancels the job, and waits for it to stop.
     void (*job_release)(struct rillet_job *job);
@@ -695,6 +694,11 @@ typedef struct rillet_host {
     // Writes 16 bytes that tell the context's model from any other, on every machine and in every version. The first call may
     // read weight files. It is not for `load` or `derive`.
     rillet_error *(*model_identity)(struct rillet_context *context, uint8_t *hash);
+    // The bytes that a store of this layout takes on this rank, once it has reserved `rows`. It allocates nothing.
+    rillet_error *(*kv_bytes)(struct rillet_context *context,
+                              const struct rillet_kv_layout *layout,
+                              size_t rows,
+                              size_t *bytes);
 } rillet_host;
 
 // The stream and the arena of one call. Each sampler, decoder and cache keeps the same context for its whole life.

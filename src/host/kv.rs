@@ -27,6 +27,22 @@ pub unsafe extern "C" fn create(
     }
 }
 
+pub unsafe extern "C" fn bytes(
+    context: *mut abi::Context,
+    layout: *const abi::KvLayout,
+    rows: usize,
+    bytes: *mut usize,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let (dtype, shape) = Kv::new(context, &ffi::sized(layout, "the layout")?)?.form_of_rows(context, rows);
+            ffi::output(bytes, "bytes")?.write(Tensor::bytes_for(dtype, &shape)?);
+            Ok(())
+        })
+    }
+}
+
 pub unsafe extern "C" fn fork(
     context: *mut abi::Context,
     kv: *mut abi::Kv,

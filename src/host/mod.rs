@@ -62,6 +62,7 @@ pub static TABLE: abi::Host = abi::Host {
     ranks_lend: ranks::lend,
     attend_split: ranks::attend,
     kv_create: kv::create,
+    kv_bytes: kv::bytes,
     kv_fork: kv::fork,
     kv_restore: kv::restore,
     kv_reserve: kv::reserve,

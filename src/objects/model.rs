@@ -316,7 +316,7 @@ impl Model {
         let (options, run) = (self.options_for("run", task, given)?, entry(self.family.table.run, "run")?);
         let _bound = self.runtime.device.bind()?;
         let context = self.context(true)?;
-        let result = with_inputs(&context, self, &options, |options| {
+        let result = with_inputs(&context, self, &options.noting_given(given), |options| {
             // SAFETY: a plugin's entry, given its own model.
             context.call(|context| unsafe { run(context, self.raw(), c_string(task).as_ptr(), options) })
         })?;

@@ -382,4 +382,12 @@ pub struct Host {
     /// Writes 16 bytes that tell the context's model from any other, on every machine and in every version. The first call may
     /// read weight files. It is not for `load` or `derive`.
     pub model_identity: unsafe extern "C" fn(context: *mut Context, hash: *mut u8) -> *mut Error,
+
+    /// The bytes that a store of this layout takes on this rank, once it has reserved `rows`. It allocates nothing.
+    pub kv_bytes: unsafe extern "C" fn(
+        context: *mut Context,
+        layout: *const KvLayout,
+        rows: usize,
+        bytes: *mut usize,
+    ) -> *mut Error,
 }

@@ -53,6 +53,17 @@ pub struct KvAttention<'a> {
     pub splitting: Option<Splitting<'a>>,
 }
 
+fn layout([layers, heads, head_size]: [usize; 3], approximate: bool, split_heads: bool) -> abi::KvLayout {
+    abi::KvLayout {
+        size: size_of::<abi::KvLayout>(),
+        layers,
+        heads,
+        head_size,
+        approximate: approximate.into(),
+        split_heads: split_heads.into(),
+    }
+}
+
 impl Kv {
     /// With `approximate`, the rows may be kept in 8 bits, and then take no `transform_keys`.
     pub fn new(context: &Context, layers: usize, heads: usize, head_size: usize, approximate: bool) -> Result<Self> {
@@ -70,23 +81,24 @@ impl Kv {
         Self::create(context, [layers, heads, head_size], approximate, true)
     }
 
+    /// The bytes that [`Self::split_by_head`] takes on this rank with `rows` rows, in the form that the runtime will keep
+    /// them in. It allocates nothing.
+    pub fn bytes_split_by_head(context: &Context, sizes: [usize; 3], approximate: bool, rows: usize) -> Result<usize> {
+        let mut bytes = 0;
+        // SAFETY: a layout and a place for the number.
+        unsafe {
+            host_call!(context.host, kv_bytes(context.raw, &layout(sizes, approximate, true), rows, &mut bytes))
+        }?;
+        Ok(bytes)
+    }
+
     fn create(
         context: &Context,
         [layers, heads, head_size]: [usize; 3],
         approximate: bool,
         split_heads: bool,
     ) -> Result<Self> {
-        let (layout, mut raw) = (
-            abi::KvLayout {
-                size: size_of::<abi::KvLayout>(),
-                layers,
-                heads,
-                head_size,
-                approximate: approximate.into(),
-                split_heads: split_heads.into(),
-            },
-            null_mut(),
-        );
+        let (layout, mut raw) = (layout([layers, heads, head_size], approximate, split_heads), null_mut());
         // SAFETY: a layout and a place for the store.
         unsafe { host_call!(context.host, kv_create(context.raw, &layout, &mut raw)) }?;
         Ok(Self { store: Held { raw, release: context.host.0.kv_release }, heads, head_size })

@@ -3,6 +3,7 @@
 use crate::Wan;
 use crate::inputs::{self, POSITIVE, shaped};
 use crate::memory::{Layout, Memory};
+use crate::request::warn_of_window_options;
 use crate::runner::{Runner, kept_channels};
 use crate::script::{Prompt, Prompts};
 use crate::text::Conditioner;
@@ -38,6 +39,7 @@ impl Object for Cache {
 
     fn create(context: &Context, model: &Arc<Wan>, _task: &str, options: &Map) -> Result<Self> {
         let config = model.network_config()?;
+        warn_of_window_options(context, options);
         let layout = Layout {
             grid: inputs::grid(model, options, None, model.size)?,
             rules: Rules::from_options(options)?,

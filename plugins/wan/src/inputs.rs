@@ -5,11 +5,22 @@ use crate::network::{Config, PATCH};
 use crate::runner::Grid;
 use crate::script::Prompt;
 use crate::vae::TIME_STRIDE;
-use rillet_sdk::{Context, Map, Result, Tensor, bail, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, ensure};
 
 /// The fewest latent frames that decode to this many pictures.
 pub fn latent_frames(pictures: usize) -> usize {
     1 + (pictures - 1).div_ceil(TIME_STRIDE)
+}
+
+/// The pictures that this many latent frames decode to.
+pub fn pixel_frames(latent_frames: usize) -> usize {
+    (latent_frames * TIME_STRIDE).saturating_sub(TIME_STRIDE - 1)
+}
+
+/// Refuses floats `[frames, 3, height, width]` that are not from -1 to 1, such as bytes that were only cast.
+pub fn check_pixels(context: &Context, name: &str, video: &Tensor) -> Result<()> {
+    (0..video.shape()[0])
+        .try_for_each(|frame| context.to_host(&video.at(0, frame), Dtype::F32)?.check_range(name, -1.0..=1.0))
 }
 
 /// Refuses all but a float tensor whose shape matches `pattern`, where 0 stands for any length but 0.
@@ -47,7 +58,7 @@ pub fn conditioning<'a>(options: &'a Map, config: &Config, grid: Grid, frames: u
     }
 }
 
-/// The prompt in `text_name`, or the encoder's output in `embeddings_name`, which wins.
+/// The prompt in `text_name`, or the encoder's output in `embeddings_name`.
 pub fn prompt(
     context: &Context,
     options: &Map,
@@ -55,8 +66,12 @@ pub fn prompt(
     [text_name, embeddings_name]: [&str; 2],
 ) -> Result<Option<Prompt>> {
     let Some(embeddings) = shaped(options, embeddings_name, &[0, config.text_width])? else {
-        return Ok(options.text(text_name).map(|text| Prompt::Text(text.to_owned())));
+        return Ok(options.text(text_name).map(|text| Prompt::Text(text.into())));
     };
+    // The negative prompt has a default, which embeddings replace.
+    let has_text =
+        if text_name == NEGATIVE[0] { options.was_given(text_name) } else { options.get(text_name).is_some() };
+    ensure!(!has_text, InvalidArgument, "give `{text_name}` or `{embeddings_name}`, not both");
     ensure!(
         embeddings.shape()[0] <= config.text_len,
         InvalidArgument,
@@ -105,5 +120,6 @@ mod tests {
     #[test]
     fn pictures_round_up_to_latent_frames() {
         assert_eq!([1, 2, 5, 6, 121, 147].map(super::latent_frames), [1, 2, 2, 3, 31, 38]);
+        assert_eq!([0, 1, 2, 31].map(super::pixel_frames), [0, 1, 5, 121]);
     }
 }

@@ -9,6 +9,15 @@ use crate::window::{Pass, Recache, Rules, Window};
 use rillet_nn::ranks::{owner_of, runs_branch};
 use rillet_sdk::{Context, Dtype, Kv, Map, Result, Saved, Span, Tensor, abi, plain};
 
+/// The latent frames before a frame that bear on its pictures. The VAE's causal convolutions reach back 38, and it decodes
+/// the first that it is given in another way.
+pub const DECODER_HISTORY: usize = 40;
+
+/// Whether the runtime may keep the cache in 8 bits. Relative RoPE rotates the stored keys in every pass, so it may not.
+pub fn may_approximate(context: &Context, relative: bool) -> bool {
+    context.wants_fp8(abi::FP8_ATTENTION) && !relative
+}
+
 /// What the stored keys depend on, besides the model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
@@ -43,9 +52,8 @@ impl Layout {
         Span { start: 0, count: if held { self.rules.capacity * self.grid.tokens() } else { 0 } }
     }
 
-    /// Relative positions turn the stored keys in every pass, so those stay as they are.
     fn empty_store(&self, context: &Context, config: &Config) -> Result<Kv> {
-        let approximate = context.wants_fp8(abi::FP8_ATTENTION) && !self.rules.relative;
+        let approximate = may_approximate(context, self.rules.relative);
         Kv::split_by_head(context, config.layers, config.heads, config.head_size(), approximate)
     }
 
@@ -63,6 +71,8 @@ pub struct Memory {
     held: bool,
     /// The network's inputs for the latest frames, frame `f` at `f % window`, if a rebuild can need them.
     recent: Option<Tensor>,
+    /// The latest finished latents, frame `f` at `f % DECODER_HISTORY`, for the decoder of a stream that goes on from here.
+    history: Tensor,
     /// The prompt of the latest block.
     pub prompt: Option<Prompt>,
     /// Whether a change of prompt has yet to be followed by its rebuild.
@@ -84,6 +94,7 @@ impl Memory {
             kv,
             held,
             recent: recent.transpose()?,
+            history: context.zeros(Dtype::F32, &grid.shape(DECODER_HISTORY, config.out_channels))?,
             layout,
             prompt: None,
             stale: false,
@@ -97,18 +108,21 @@ impl Memory {
             window: self.window.clone(),
             kv: self.kv.fork(context)?,
             recent: self.recent.as_ref().map(|recent| context.keep(recent, Dtype::F32)).transpose()?,
+            history: context.keep(&self.history, Dtype::F32)?,
             prompt: self.prompt.clone(),
             ..*self
         })
     }
 
     pub fn save(&self, prompts: &mut Prompts) -> Map {
+        let known = self.window.frames.min(DECODER_HISTORY);
         Map::new()
             .with("grid", plain(&self.layout.grid.0))
             .with("kept_channels", self.layout.kept_channels)
             .with("window", plain(&self.window))
             .with("kv", self.kv.saved())
             .with("recent", self.recent.clone())
+            .with("history", (known > 0).then(|| self.history.slice(0, 0..known)))
             .with("prompt", self.prompt.as_ref().map(|prompt| prompts.number_of(prompt)))
             .with("stale", self.stale)
             .with("open", self.open)
@@ -128,7 +142,13 @@ impl Memory {
             recent.check_floats("recent", &grid.shape(layout.rules.window, config.in_channels))?;
             context.keep(recent, Dtype::F32)
         };
+        // State of format 1 has no history, and gets the mean latent in its place.
+        let history = context.zeros(Dtype::F32, &grid.shape(DECODER_HISTORY, config.out_channels))?;
+        if state.0.get("history").is_some() {
+            state.fill(context, "history", &history.slice(0, 0..window.frames.min(DECODER_HISTORY)))?;
+        }
         Ok(Self {
+            history,
             recent: (layout.rules.recache != Recache::None).then(recent).transpose()?,
             prompt: prompts.named(state, "prompt")?,
             stale: state.plain("stale")?,
@@ -158,6 +178,7 @@ impl Memory {
     /// The store is made anew, since old rows would bear on the scales of packed ones beside them.
     pub fn clear(&mut self, context: &Context, config: &Config) -> Result<()> {
         self.kv = self.layout.empty_store(context, config)?;
+        context.zero(&self.history)?;
         (self.window, self.prompt, self.stale, self.open) =
             (Window::new(self.layout.rules.clone()), None, false, false);
         self.kv.reserve(context, self.layout.rows(self.held)).map(drop)
@@ -209,14 +230,25 @@ impl Memory {
         let (_range, mut window) = (context.trace(c"clean pass"), self.window.clone());
         let pass = window.close_block();
         self.store(context, runner, text, &pass)?;
-        if let Some(recent) = &self.recent {
-            let input = runner.input(pass.frames.len());
-            for (index, frame) in pass.frames.enumerate() {
+        let (input, channels) = (runner.input(pass.frames.len()), self.history.shape()[1]);
+        for (index, frame) in pass.frames.enumerate() {
+            context.copy(&input.at(0, index).slice(0, 0..channels), &self.history.at(0, frame % DECODER_HISTORY))?;
+            if let Some(recent) = &self.recent {
                 context.copy(&input.at(0, index), &recent.at(0, frame % window.rules.window))?;
             }
         }
         (self.window, self.open) = (window, false);
         Ok(())
+    }
+
+    /// The latents of the last frames, oldest first. No block may be open.
+    pub fn latest_latents(&self, context: &Context) -> Result<Tensor> {
+        let frames = self.window.frames.saturating_sub(DECODER_HISTORY)..self.window.frames;
+        let latents = context.owned(Dtype::F32, &self.layout.grid.shape(frames.len(), self.history.shape()[1]))?;
+        for (index, frame) in frames.enumerate() {
+            context.copy(&self.history.at(0, frame % DECODER_HISTORY), &latents.at(0, index))?;
+        }
+        Ok(latents)
     }
 
     fn store(&mut self, context: &Context, runner: &mut Runner, text: &Text, pass: &Pass) -> Result<()> {

@@ -1,7 +1,6 @@
 //! A model: its four parts, and the settings that go with them.
 
 use crate::files::{self, NetworkFile, Preset, Settings};
-use crate::inputs::latent_frames;
 use crate::needs::Work;
 use crate::network::{Config, Network};
 use crate::picture;
@@ -28,18 +27,6 @@ pub struct Wan {
     fit: Arc<Fit>,
     /// That of a request with no options.
     usual: Work,
-}
-
-/// From a model's description.
-fn usual_work(description: &Map, grid: Grid, branches: usize) -> Work {
-    let stream = description.map("defaults").and_then(|defaults| defaults.map("stream")).cloned().unwrap_or_default();
-    let [block, window] = ["num_frame_per_block", "local_attn_size"].map(|name| stream.count(name).unwrap_or(1));
-    if description.text("default_task") == Some("stream") {
-        let rebuilds = stream.text("recache").is_some_and(|recache| recache != "none");
-        return Work { grid, block, pass: if rebuilds { window } else { block }, cached: window, branches };
-    }
-    let block = latent_frames(description.count("pixel_frames").unwrap_or(1).max(1));
-    Work { grid, block, pass: block, cached: 0, branches }
 }
 
 impl Wan {
@@ -77,7 +64,7 @@ impl Wan {
         })?;
 
         let fit = Fit::new(context, options.choice("stream_layers"))?.into();
-        let usual = usual_work(&description, Grid(size.map(|side| side / stride)), usual_branches);
+        let usual = Work::usual(&description, Grid(size.map(|side| side / stride)), usual_branches);
         let model = Self {
             source: source.clone(),
             network_file,

@@ -1,10 +1,12 @@
 //! What a request takes of memory, for the plan.
 
+use crate::inputs::latent_frames;
+use crate::memory::{DECODER_HISTORY, may_approximate};
 use crate::network::Config;
 use crate::runner::Grid;
 use crate::vae::{TIME_STRIDE, VaeFile};
 use rillet_nn::bytes_of;
-use rillet_sdk::{Context, abi, share};
+use rillet_sdk::{Context, Kv, Map};
 
 /// About how many tensors of the network's width a pass holds, and how many f32 copies of a block a sampler does.
 const WIDE_TENSORS: usize = 8;
@@ -18,22 +20,39 @@ pub struct Work {
     pub pass: usize,
     pub cached: usize,
     pub branches: usize,
+    /// `use_relative_rope`, which decides how the cache may be stored.
+    pub relative: bool,
 }
 
 impl Work {
+    /// That of a request with no options, from a model's description.
+    pub fn usual(description: &Map, grid: Grid, branches: usize) -> Self {
+        let stream =
+            description.map("defaults").and_then(|defaults| defaults.map("stream")).cloned().unwrap_or_default();
+        let [block, window] = ["num_frame_per_block", "local_attn_size"].map(|name| stream.count(name).unwrap_or(1));
+        let relative = stream.flag("use_relative_rope");
+        if description.text("default_task") == Some("stream") {
+            let rebuilds = stream.text("recache").is_some_and(|recache| recache != "none");
+            return Self {
+                grid,
+                block,
+                pass: if rebuilds { window } else { block },
+                cached: window,
+                branches,
+                relative,
+            };
+        }
+        let block = latent_frames(description.count("pixel_frames").unwrap_or(1).max(1));
+        Self { grid, block, pass: block, cached: 0, branches, relative }
+    }
+
     /// That of one branch.
     pub fn cache_bytes(self, context: &Context, config: &Config) -> usize {
-        let ulysses = context.layout().ulysses;
-        let width = share(config.heads, ulysses.count, ulysses.index).len() * config.head_size();
-        let packed = context.wants_fp8(abi::FP8_ATTENTION) && context.compute_capability() == 90;
-        bytes_of(&[
-            config.layers,
-            2,
-            self.cached,
-            self.grid.tokens(),
-            width,
-            if packed { 1 } else { context.dtype().size() },
-        ])
+        let (sizes, rows) =
+            ([config.layers, config.heads, config.head_size()], bytes_of(&[self.cached, self.grid.tokens()]));
+        // Only a size that no machine has is refused.
+        Kv::bytes_split_by_head(context, sizes, may_approximate(context, self.relative), rows)
+            .unwrap_or(bytes_of(&[usize::MAX]))
     }
 
     pub fn sampler_bytes(self, context: &Context, config: &Config) -> usize {
@@ -42,7 +61,10 @@ impl Work {
         let row = WIDE_TENSORS * config.width + config.ffn_width;
         let pass = bytes_of(&[self.pass, self.grid.tokens(), row, size]) / layout.sequence.count;
         let latents = bytes_of(&[LATENT_COPIES, 4, bytes_of(&self.grid.shape(self.block, config.in_channels))]);
-        self.branches.div_ceil(layout.guidance.count) * (self.cache_bytes(context, config) + text) + pass + latents
+        let history = if self.cached > 0 { DECODER_HISTORY } else { 0 };
+        let history = bytes_of(&[self.branches, 4, bytes_of(&self.grid.shape(history, config.out_channels))]);
+        let branches = self.branches.div_ceil(layout.guidance.count) * (self.cache_bytes(context, config) + text);
+        branches + pass + latents + history
     }
 
     /// Whole, and in tiles. A stream has the pictures of two blocks in flight.

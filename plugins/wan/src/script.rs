@@ -4,10 +4,13 @@ use crate::inputs::{self, POSITIVE};
 use crate::network::Config;
 use rillet_nn::umt5::Umt5;
 use rillet_sdk::{Context, Map, Result, Saved, Tensor, Value, error, plain};
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub enum Prompt {
-    Text(String),
+    Text(Arc<str>),
     /// The encoder's output, on the device.
     Embeddings(Tensor),
 }
@@ -22,6 +25,17 @@ impl PartialEq for Prompt {
     }
 }
 
+impl Eq for Prompt {}
+
+impl Hash for Prompt {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
+            Self::Text(text) => text.hash(state),
+            Self::Embeddings(embeddings) => embeddings.data().hash(state),
+        }
+    }
+}
+
 impl Prompt {
     pub fn text(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
@@ -30,18 +44,22 @@ impl Prompt {
 
 /// The distinct prompts of a saved state, which names them by number. So embeddings that were one stay one.
 #[derive(Default)]
-pub struct Prompts(Vec<Prompt>);
+pub struct Prompts {
+    listed: Vec<Prompt>,
+    /// Each one's place in `listed`, while saving.
+    numbers: HashMap<Prompt, usize>,
+}
 
 impl Prompts {
     pub fn number_of(&mut self, prompt: &Prompt) -> usize {
-        self.0.iter().rposition(|known| known == prompt).unwrap_or_else(|| {
-            self.0.push(prompt.clone());
-            self.0.len() - 1
+        *self.numbers.entry(prompt.clone()).or_insert_with(|| {
+            self.listed.push(prompt.clone());
+            self.listed.len() - 1
         })
     }
 
     fn at(&self, number: usize) -> Result<Prompt> {
-        self.0.get(number).cloned().ok_or_else(|| error!(BadFile, "there is no prompt {number}"))
+        self.listed.get(number).cloned().ok_or_else(|| error!(BadFile, "there is no prompt {number}"))
     }
 
     /// The one whose number is the entry `name`, if there is one.
@@ -51,17 +69,17 @@ impl Prompts {
 
     pub fn save(self) -> Value {
         let as_options = |prompt| match prompt {
-            Prompt::Text(text) => Map::new().with(POSITIVE[0], text),
+            Prompt::Text(text) => Map::new().with(POSITIVE[0], &*text),
             Prompt::Embeddings(embeddings) => Map::new().with(POSITIVE[1], embeddings),
         };
-        self.0.into_iter().map(as_options).collect::<Vec<_>>().into()
+        self.listed.into_iter().map(as_options).collect::<Vec<_>>().into()
     }
 
     pub fn restore(context: &Context, config: &Config, saved: &[Saved]) -> Result<Self> {
         let read = |saved: &Saved| {
             inputs::prompt(context, saved.0, config, POSITIVE)?.ok_or_else(|| error!(BadFile, "a prompt is empty"))
         };
-        saved.iter().map(read).collect::<Result<_>>().map(Self)
+        Ok(Self { listed: saved.iter().map(read).collect::<Result<_>>()?, ..Self::default() })
     }
 }
 
@@ -92,7 +110,7 @@ impl Script {
             texts.push(rest);
         }
         let cue = |(index, text): (usize, &&'a str)| Cue {
-            prompt: Prompt::Text((*text).to_owned()),
+            prompt: Prompt::Text((*text).into()),
             cut: (index > 0 || precedes) && index + 1 < texts.len() && rest_of(text).is_some(),
         };
         Self { first_block: 0, cues: texts.iter().enumerate().map(cue).collect() }
@@ -101,9 +119,9 @@ impl Script {
     /// `prompt` from `block` on. At a cut the first block's text gets the prefix that the model was trained with.
     pub fn steered(block: usize, prompt: Prompt, cut: bool, prefix: &str) -> Self {
         let rest = prompt.text().and_then(|text| text.strip_prefix(prefix)).filter(|_| !prefix.is_empty());
-        let (cut, prompt) = (cut || rest.is_some(), rest.map_or(prompt.clone(), |rest| Prompt::Text(rest.to_owned())));
+        let (cut, prompt) = (cut || rest.is_some(), rest.map_or(prompt.clone(), |rest| Prompt::Text(rest.into())));
         let opening =
-            prompt.text().filter(|_| cut).map_or(prompt.clone(), |text| Prompt::Text(format!("{prefix}{text}")));
+            prompt.text().filter(|_| cut).map_or(prompt.clone(), |text| Prompt::Text(format!("{prefix}{text}").into()));
         Self { first_block: block, cues: vec![Cue { prompt: opening, cut }, Cue { prompt, cut: false }] }
     }
 
@@ -131,6 +149,11 @@ impl Script {
 
     pub fn cue(&self, block: usize) -> &Cue {
         &self.cues[block.saturating_sub(self.first_block).min(self.cues.len() - 1)]
+    }
+
+    /// Whether it opens with a cut at `block`, as after an update that asked for one.
+    pub fn opens_with_cut(&self, block: usize) -> bool {
+        self.first_block == block && self.cues[0].cut
     }
 
     pub fn last_prompt(&self) -> &Prompt {

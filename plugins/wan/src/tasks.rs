@@ -11,7 +11,7 @@ pub fn run(context: &Context, model: &Wan, task: &str, options: &Map) -> Result<
         "encode_text" => encode_text(context, model, options),
         "encode_video" => encode_video(context, model, options),
         "forward" => forward(context, model, options),
-        "read_prompts" => files::read_prompts(context, options),
+        "read_prompts" => files::read_prompts(context, &model.source, options),
         _ => bail!(Internal, "the schema's task `{task}` has no code"),
     }
 }
@@ -28,6 +28,7 @@ fn encode_text(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
 
 fn encode_video(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
     let video = required(options, "video", &[0, 3, 0, 0])?;
+    inputs::check_pixels(context, "video", video)?;
     Ok(Map::new().with("latents", context.to_host(&model.encoder(context)?.encode(context, video)?, Dtype::F32)?))
 }
 
@@ -36,6 +37,7 @@ fn forward(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
     let latents = required(options, "latents", &[0, config.out_channels, 0, 0])?;
     let (frames, grid) = (latents.shape()[0], grid_of("latents", latents)?);
     let timesteps = context.to_host(required(options, "timesteps", &[frames])?, Dtype::F32)?;
+    timesteps.check_range("timesteps", 0.0..=1000.0)?;
     let timesteps: Vec<f64> = timesteps.to_vec::<f32>().into_iter().map(f64::from).collect();
     let conditioning = inputs::conditioning(options, config, grid, frames)?;
     let prompt = inputs::prompt(context, options, config, POSITIVE)?;

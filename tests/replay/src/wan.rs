@@ -71,6 +71,9 @@ fn sample(case: &Case, model: &Model) -> Result<Tensors> {
     for name in released.filter(|name| *name != "timestep_shift") {
         neutral[name] = description["schema"]["tasks"][&case.task]["options"][name]["default"].clone();
     }
+    if !case.params["denoising_step_list"].is_null() {
+        neutral["sampling_steps"] = Json::Null;
+    }
     let (mut sampler, mut blocks) =
         (model.sampler(&case.task, &request(case, model, &case.task, neutral)?)?, Vec::new());
     ensure!(!sampler.describe()?["total_latent_frames"].is_null(), "inputs.safetensors has no `noise`");

@@ -1,46 +1,93 @@
 //! LongLive's prompt files. Each becomes a list of videos, with a prompt for every block.
 
-use crate::inputs::latent_frames;
-use rillet_sdk::{Context, Error, Map, Result, Value, bail, ensure, error, lines, read_text};
-use serde_json::Value as Json;
+use crate::inputs::{latent_frames, pixel_frames};
+use rillet_sdk::{Context, Error, Map, Result, Source, Value, bail, ensure, error, lines, read_text};
+use serde::Deserialize;
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
-const IMAGE_ENDINGS: [&str; 3] = ["png", "jpg", "jpeg"];
+const IMAGE_ENDINGS: [&str; 4] = ["png", "jpg", "jpeg", "webp"];
 
-/// Each is a string in the result.
-const MOST_BLOCKS: usize = 1 << 20;
+/// The result repeats a prompt for each of its blocks, so a small file can ask for a large one. These bound it.
+const MOST_VIDEOS: usize = 100_000;
+const MOST_PROMPTS: usize = 1_000_000;
+const MOST_BYTES: usize = 64 << 20;
 
-/// How a video is cut into blocks and shots.
+/// How videos are cut into blocks and shots.
+#[derive(Default)]
 struct Timeline<'a> {
-    /// The first latent frame of each block.
-    starts: Vec<usize>,
+    /// In latent frames: a video, a block, and the single frame that may come first.
+    frames: usize,
+    block: usize,
+    lead: usize,
+    /// Whether the caller chose `frames`. If not, a video whose shots all have lengths is as long as those.
+    frames_given: bool,
     cut_prefix: &'a str,
     blocks_per_shot: usize,
     switches: Vec<usize>,
-    warn: &'a dyn Fn(&str),
+    /// The prompts in the result so far, and their bytes.
+    listed: Cell<(usize, usize)>,
+    /// The videos that are too short for some of their prompts.
+    cut_short: Cell<usize>,
+    /// Whether any video has taken its lengths from `blocks_per_shot`, and from `switches`.
+    used_blocks_per_shot: Cell<bool>,
+    used_switches: Cell<bool>,
 }
 
-pub fn read_prompts(context: &Context, options: &Map) -> Result<Map> {
-    let (frames, block) =
-        (latent_frames(options.need("pixel_frames", Map::count)?), options.need("num_frame_per_block", Map::count)?);
-    ensure!(frames / block <= MOST_BLOCKS, InvalidArgument, "`pixel_frames` makes more than {MOST_BLOCKS} blocks");
-    let path = Path::new(options.need("path", Map::text)?);
-    let from_images = options.flag("i2v") || has_pictures(path)?;
-    let lead = usize::from(options.flag("independent_first_frame") && !from_images);
+#[derive(Deserialize)]
+struct Line {
+    prompts: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Shot {
+    caption: String,
+}
+
+pub fn read_prompts(context: &Context, source: &Source, options: &Map) -> Result<Map> {
+    let path = locate(source, options)?;
+    let from_images = options.flag("i2v") || has_pictures(&path)?;
+    let switches = options.list("switch_frame_indices").unwrap_or_default().iter().filter_map(Value::as_float);
     let timeline = Timeline {
-        starts: (0..lead).chain((lead..frames).step_by(block)).collect(),
+        frames: latent_frames(options.need("pixel_frames", Map::count)?),
+        block: options.need("num_frame_per_block", Map::count)?,
+        lead: usize::from(options.flag("independent_first_frame") && !from_images),
+        frames_given: options.was_given("pixel_frames"),
         cut_prefix: options.text("scene_cut_prefix").unwrap_or_default(),
         blocks_per_shot: options.count("chunks_per_shot").unwrap_or(0),
-        switches: options
-            .list("switch_frame_indices")
-            .unwrap_or_default()
-            .iter()
-            .filter_map(Value::as_float)
-            .map(|frame| frame as usize)
-            .collect(),
-        warn: &|message| context.warn(message),
+        switches: switches.map(|frame| frame as usize).collect(),
+        ..Timeline::default()
     };
-    Ok(Map::new().with("videos", timeline.read(path, from_images)?))
+    ensure!(timeline.switches.is_sorted(), InvalidArgument, "`switch_frame_indices` must rise");
+    let videos = timeline.read(&path, from_images)?;
+
+    for (name, unused, takers) in [
+        ("switch_frame_indices", !timeline.switches.is_empty() && !timeline.used_switches.get(), "JSON lines"),
+        (
+            "chunks_per_shot",
+            timeline.blocks_per_shot > 0 && !timeline.used_blocks_per_shot.get(),
+            "folders of captions with no shot_durations.txt",
+        ),
+    ] {
+        let refused = unused && options.was_given(name);
+        ensure!(!refused, InvalidArgument, "`{name}` is for {takers}, and {} holds none", path.display());
+    }
+    if timeline.cut_short.get() > 0 {
+        context.warn(&format!(
+            "{}: {} of its {} videos have no room for all of their prompts; make them longer",
+            path.display(),
+            timeline.cut_short.get(),
+            videos.len()
+        ));
+    }
+    Ok(Map::new().with("videos", videos))
+}
+
+/// A caller's path is first sought where the program runs, and a config's in the model's folder.
+fn locate(source: &Source, options: &Map) -> Result<PathBuf> {
+    let path = PathBuf::from(options.need("path", Map::text)?);
+    let in_model = source.folder().join(&path);
+    Ok(if in_model.exists() && !(options.was_given("path") && path.exists()) { in_model } else { path })
 }
 
 /// In name order, without hidden ones.
@@ -72,6 +119,30 @@ fn video(name: impl ToString, prompts: Vec<String>) -> Map {
     Map::new().with("name", name.to_string()).with("prompts", prompts)
 }
 
+fn check_video_count(path: &Path, count: usize) -> Result<()> {
+    ensure!(count <= MOST_VIDEOS, BadFile, "{} has {count} videos; the most is {MOST_VIDEOS}", path.display());
+    Ok(())
+}
+
+/// Whether a text starts as JSON lines do. A pipe has no ending to tell by.
+fn is_json(text: &str) -> bool {
+    text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'))
+}
+
+/// The lengths in blocks of a folder's shots. The last one's may be left out.
+fn shot_durations(file: &Path, shots: usize) -> Result<Vec<usize>> {
+    let text = read_text(file)?;
+    let length = |word: &str| match word.parse::<u32>() {
+        Ok(blocks @ 1..) => Ok(blocks as usize),
+        _ => bail!(BadFile, "{}: `{word}` is not a number of blocks, from 1 to {}", file.display(), u32::MAX),
+    };
+    let words =
+        text.split(|character: char| character == ',' || character.is_whitespace()).filter(|word| !word.is_empty());
+    let count = words.clone().count();
+    ensure!((shots - 1..=shots).contains(&count), BadFile, "{} has {count} lengths for {shots} shots", file.display());
+    words.map(length).collect()
+}
+
 impl Timeline<'_> {
     fn read(&self, path: &Path, from_images: bool) -> Result<Vec<Map>> {
         let videos = if !path.is_dir() {
@@ -85,12 +156,10 @@ impl Timeline<'_> {
         } else if from_images {
             self.read_images(path)?
         } else {
-            let folders = entries(&inner_folder(path, "caption"))?;
-            folders
-                .iter()
-                .filter(|folder| folder.is_dir())
-                .map(|folder| self.read_captions(folder))
-                .collect::<Result<_>>()?
+            let mut folders = entries(&inner_folder(path, "caption"))?;
+            folders.retain(|folder| folder.is_dir());
+            check_video_count(path, folders.len())?;
+            folders.iter().map(|folder| self.read_captions(folder)).collect::<Result<_>>()?
         };
         ensure!(!videos.is_empty(), BadFile, "{} holds no prompts", path.display());
         Ok(videos)
@@ -98,29 +167,24 @@ impl Timeline<'_> {
 
     fn read_file(&self, path: &Path) -> Result<Vec<Map>> {
         let text = read_text(path)?;
-        if !ends_in(path, &["jsonl", "json"]) && !text.trim_start().starts_with("{\"prompts\"") {
-            return Ok(lines(&text)
-                .enumerate()
-                .map(|(index, (_, line))| video(index, vec![line.to_owned()]))
-                .collect());
-        }
-        let of_line = |(index, (number, line))| {
-            let prompts =
-                self.switched(line).map_err(|error| error.within(format!("{}, line {number}", path.display())))?;
-            Ok(video(index, prompts))
+        check_video_count(path, lines(&text).count())?;
+        let json = ends_in(path, &["jsonl", "json"]) || is_json(&text);
+        let of_line = |(index, (number, line)): (usize, (usize, &str))| {
+            let prompts = if json { self.switched(line) } else { Ok(vec![line.to_owned()]) };
+            Ok(video(index, prompts.map_err(|error| error.within(format!("{}, line {number}", path.display())))?))
         };
         lines(&text).enumerate().map(of_line).collect()
     }
 
     /// One line of `{"prompts": […]}`, whose prompts follow one another with no cut.
     fn switched(&self, line: &str) -> Result<Vec<String>> {
-        let record: Json =
-            serde_json::from_str(line).map_err(|error| error!(BadFile, "not a whole JSON object: {error}"))?;
-        let prompts =
-            serde_json::from_value::<Vec<String>>(record["prompts"].clone()).ok().filter(|prompts| !prompts.is_empty());
-        let prompts = prompts.ok_or_else(|| error!(BadFile, "`prompts` must be a list of strings"))?;
+        let wanted = r#"it must be a whole JSON object, such as {"prompts": ["one", "two"]}"#;
+        ensure!(line.starts_with('{'), BadFile, "{wanted}");
+        let Line { prompts } = serde_json::from_str(line).map_err(|error| error!(BadFile, "{wanted}: {error}"))?;
+        ensure!(!prompts.is_empty(), BadFile, "`prompts` is empty");
+        let blocks = self.blocks_before(self.frames);
         if self.switches.is_empty() {
-            return Ok(self.spread(&prompts, None, ""));
+            return self.assign(&prompts, even_shares(blocks, prompts.len()), blocks, "");
         }
         let (count, switches) = (prompts.len(), self.switches.len());
         ensure!(
@@ -129,101 +193,120 @@ impl Timeline<'_> {
             "it has {count} prompts, and the {switches} `switch_frame_indices` need {}",
             switches + 1
         );
-        ensure!(self.switches.is_sorted(), InvalidArgument, "`switch_frame_indices` must rise");
-        let chosen = self.starts.iter().map(|start| self.switches.partition_point(|switch| switch <= start));
-        self.report_unreached(count, chosen.clone().next_back().map_or(0, |last| last + 1));
-        Ok(chosen.map(|index| prompts[index].clone()).collect())
+        self.used_switches.set(true);
+        let ends = self.switches.iter().map(|frame| self.blocks_before(*frame));
+        self.assign(&prompts, ends.scan(0, |start, end| Some(end - std::mem::replace(start, end))), blocks, "")
     }
 
     fn read_captions(&self, folder: &Path) -> Result<Map> {
         let mut files: Vec<_> =
             entries(folder)?.into_iter().filter(|file| ends_in(file, &["json"]) && stem(file) != "global").collect();
-        files.sort_by_key(|file| {
+        files.sort_by_cached_key(|file| {
             stem(file)
                 .split(|character: char| !character.is_ascii_digit())
                 .filter_map(|digits| digits.parse().ok())
                 .collect::<Vec<u64>>()
         });
         let caption = |file: &PathBuf| {
-            let shot: Json = serde_json::from_str(&read_text(file)?)
-                .map_err(|error| error!(BadFile, "{} is not valid JSON: {error}", file.display()))?;
-            shot["caption"]
-                .as_str()
-                .map(str::to_owned)
-                .ok_or_else(|| error!(BadFile, "{} has no `caption`", file.display()))
+            let shot: Shot = serde_json::from_str(&read_text(file)?)
+                .map_err(|error| error!(BadFile, "{} is not JSON with a `caption`: {error}", file.display()))?;
+            Ok(shot.caption)
         };
         let shots: Vec<String> = files.iter().map(caption).collect::<Result<_>>()?;
         ensure!(!shots.is_empty(), BadFile, "{} has no shot, such as 0.json", folder.display());
 
-        let file = folder.join("shot_durations.txt");
-        let lengths = if file.exists() {
-            let text = read_text(&file)?;
-            let length = |word: &str| {
-                word.parse().map_err(|_| error!(BadFile, "{}: `{word}` is not a number of blocks", file.display()))
-            };
-            let words = text
-                .split(|character: char| character == ',' || character.is_whitespace())
-                .filter(|word| !word.is_empty());
-            let lengths: Vec<usize> = words.map(length).collect::<Result<_>>()?;
-            if lengths.len() + 1 < shots.len() {
-                bail!(BadFile, "{} has {} lengths for {} shots", file.display(), lengths.len(), shots.len());
-            }
-            Some(lengths)
+        let (file, usual_blocks) = (folder.join("shot_durations.txt"), self.blocks_before(self.frames));
+        let (lengths, all_stated) = if file.exists() {
+            let lengths = shot_durations(&file, shots.len())?;
+            let all_stated = lengths.len() == shots.len();
+            (lengths, all_stated)
+        } else if self.blocks_per_shot > 0 {
+            self.used_blocks_per_shot.set(true);
+            (vec![self.blocks_per_shot; shots.len()], false)
         } else {
-            (self.blocks_per_shot > 0).then(|| vec![self.blocks_per_shot; shots.len()])
+            (even_shares(usual_blocks, shots.len()).collect(), false)
         };
-        Ok(video(
-            folder.file_name().unwrap_or_default().to_string_lossy(),
-            self.spread(&shots, lengths, self.cut_prefix),
-        ))
+        let own_blocks = (all_stated && !self.frames_given).then(|| lengths.iter().sum::<usize>());
+        let prompts = self.assign(&shots, lengths, own_blocks.unwrap_or(usual_blocks), self.cut_prefix);
+        let prompts = prompts.map_err(|error| error.within(folder.display()))?;
+        let video = video(folder.file_name().unwrap_or_default().to_string_lossy(), prompts);
+        Ok(match own_blocks {
+            Some(blocks) => video.with("pixel_frames", pixel_frames(self.lead + (blocks - self.lead) * self.block)),
+            None => video,
+        })
     }
 
     fn read_images(&self, folder: &Path) -> Result<Vec<Map>> {
+        let blocks = self.blocks_before(self.frames);
         let of_image = |image: &PathBuf| {
             let file = inner_folder(folder, "prompts").join(format!("{}.txt", stem(image)));
-            let shots: Vec<String> = lines(&read_text(&file)?).map(|(_, line)| line.to_owned()).collect();
+            let text = read_text(&file)?;
+            let shots: Vec<&str> = lines(&text).map(|(_, line)| line).collect();
             ensure!(!shots.is_empty(), BadFile, "{} holds no prompts", file.display());
-            Ok(video(stem(image), self.spread(&shots, None, self.cut_prefix))
-                .with("image", image.to_string_lossy().into_owned()))
+            let prompts = self.assign(&shots, even_shares(blocks, shots.len()), blocks, self.cut_prefix);
+            let prompts = prompts.map_err(|error| error.within(file.display()))?;
+            Ok(video(stem(image), prompts).with("image", image.to_string_lossy().into_owned()))
         };
-        entries(&inner_folder(folder, "images"))?
-            .iter()
-            .filter(|file| ends_in(file, &IMAGE_ENDINGS))
-            .map(of_image)
-            .collect()
+        let mut images = entries(&inner_folder(folder, "images"))?;
+        images.retain(|file| ends_in(file, &IMAGE_ENDINGS));
+        check_video_count(folder, images.len())?;
+        images.iter().map(of_image).collect()
     }
 
-    /// Gives each shot its length in blocks, or else an even share. The last one runs to the end.
-    fn spread(&self, shots: &[String], lengths: Option<Vec<usize>>, prefix: &str) -> Vec<String> {
-        let (blocks, mut prompts, mut reached) = (self.starts.len(), Vec::new(), 0);
-        for (index, shot) in shots.iter().enumerate() {
-            let even = blocks / shots.len() + usize::from(index < blocks % shots.len());
-            let length =
-                if index + 1 == shots.len() { blocks } else { lengths.as_ref().map_or(even, |lengths| lengths[index]) };
+    /// How many blocks start before this latent frame.
+    fn blocks_before(&self, frame: usize) -> usize {
+        frame.min(self.lead) + frame.saturating_sub(self.lead).div_ceil(self.block)
+    }
+
+    /// A prompt for each of `blocks`. Each shot has its length in blocks, but the last runs to the end. The first block of
+    /// each later shot starts with `prefix`.
+    fn assign(
+        &self,
+        shots: &[impl AsRef<str>],
+        lengths: impl IntoIterator<Item = usize>,
+        blocks: usize,
+        prefix: &str,
+    ) -> Result<Vec<String>> {
+        let (mut prompts, mut reached) = (Vec::new(), 0);
+        let lengths = lengths.into_iter().take(shots.len() - 1).chain([blocks]);
+        for (index, (shot, length)) in shots.iter().map(AsRef::as_ref).zip(lengths).enumerate() {
             let length = length.min(blocks - prompts.len());
+            self.count_prompts(length, shot.len())?;
             reached += usize::from(length > 0);
-            prompts.extend(
-                (0..length).map(|block| if index > 0 && block == 0 { format!("{prefix}{shot}") } else { shot.clone() }),
-            );
+            // A prompt that has the prefix itself would start a shot in each of its blocks.
+            let plain = shot.strip_prefix(self.cut_prefix).unwrap_or(shot);
+            let opening = if index == 0 || prefix.is_empty() { shot.into() } else { format!("{prefix}{plain}") };
+            prompts.extend([opening].into_iter().chain(std::iter::repeat(plain).map(str::to_owned)).take(length));
         }
-        self.report_unreached(shots.len(), reached);
-        prompts
+        self.cut_short.set(self.cut_short.get() + usize::from(reached < shots.len()));
+        Ok(prompts)
     }
 
-    fn report_unreached(&self, count: usize, reached: usize) {
-        if reached < count {
-            (self.warn)(&format!(
-                "a video of {} blocks has room for only {reached} of its {count} prompts; make it longer",
-                self.starts.len()
-            ));
-        }
+    /// Refuses `count` more prompts of this size, if the result has no room for them.
+    fn count_prompts(&self, count: usize, bytes: usize) -> Result<()> {
+        let (listed, listed_bytes) = self.listed.get();
+        let (listed, listed_bytes) = (listed + count, listed_bytes.saturating_add(count.saturating_mul(bytes)));
+        ensure!(
+            listed <= MOST_PROMPTS && listed_bytes <= MOST_BYTES,
+            InvalidArgument,
+            "with a prompt for each block, the videos pass the limit of {MOST_PROMPTS} prompts or {} MiB in all; make \
+             them shorter or fewer",
+            MOST_BYTES >> 20
+        );
+        self.listed.set((listed, listed_bytes));
+        Ok(())
     }
+}
+
+/// The earliest shots take the remainder.
+fn even_shares(blocks: usize, shots: usize) -> impl Iterator<Item = usize> {
+    (0..shots).map(move |index| blocks / shots + usize::from(index < blocks % shots))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use serde_json::json;
+    use serde_json::{Value as Json, json};
 
     /// Reads `path` among these files, for five blocks of three frames.
     fn read(files: &[(&str, &str)], path: &str, blocks_per_shot: usize, switches: &[usize]) -> Result<Json> {
@@ -234,11 +317,13 @@ mod tests {
             std::fs::write(file, text).unwrap();
         }
         let timeline = Timeline {
-            starts: vec![0, 3, 6, 9, 12],
+            frames: 15,
+            block: 3,
+            frames_given: true,
             cut_prefix: "!",
             blocks_per_shot,
             switches: switches.into(),
-            warn: &|_| (),
+            ..Timeline::default()
         };
         Ok(timeline
             .read(&folder.path().join(path), has_pictures(&folder.path().join(path))?)?

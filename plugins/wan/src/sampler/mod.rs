@@ -44,7 +44,10 @@ pub struct Sampler {
     blocks_begun: usize,
     /// The next step of the block in hand; none between blocks.
     step: Option<usize>,
-    steered: bool,
+    /// The script that a reset returns to, once an update has changed the request's.
+    script_after_reset: Option<Script>,
+    /// The output `cached_latents`, from when it is read until the next step.
+    cached_latents: Option<Tensor>,
 }
 
 impl Object for Sampler {
@@ -103,6 +106,7 @@ impl Object for Sampler {
             .with("width", width)
             .with("height", height)
             .with("latent_frames", self.finished.end)
+            .with("first_pixel_frame", inputs::pixel_frames(self.start()))
             .with("total_latent_frames", self.request.length)
             .with("timesteps", self.solver.schedule.timesteps.clone())
             .with("prompt", self.request.script.cue(self.blocks_begun.saturating_sub(1)).prompt.text())
@@ -119,14 +123,13 @@ impl Object for Sampler {
     }
 
     fn reset(&mut self, context: &Context) -> Result<()> {
-        let continues = self.first_generated > self.request.given_frames();
         ensure!(
-            !continues,
+            self.start() == 0,
             Unsupported,
             "a sampler that continues a cache cannot be reset; make another from that cache"
         );
-        if self.steered {
-            self.request.script = Script::holding(self.request.script.last_prompt().clone());
+        if let Some(script) = self.script_after_reset.take() {
+            self.request.script = script;
         }
         (self.finished, self.blocks_begun, self.step) = (0..0, 0, None);
         for branch in &mut self.branches {
@@ -140,6 +143,7 @@ impl Object for Sampler {
 impl rillet_sdk::Sampler for Sampler {
     fn step(&mut self, context: &Context) -> Result<Step> {
         ensure!(!self.is_done(), State, "the request has finished");
+        self.cached_latents = None;
         let frames = self.finished.end..self.finished.end + self.request.block_at(self.finished.end);
         let steps = self.solver.schedule.steps();
         let step = match self.step {
@@ -167,7 +171,14 @@ impl rillet_sdk::Sampler for Sampler {
         Ok(Step { ready: Some(c"latents"), first: frames.start, count: frames.len(), steps_left, done: self.is_done() })
     }
 
-    fn read(&mut self, _context: &Context, _name: &str) -> Result<Tensor> {
+    fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
+        if name == "cached_latents" {
+            let unstepped = self.start() > 0 && self.finished.is_empty() && self.step.is_none();
+            let Some(memory) = self.branches[0].memory.as_ref().filter(|_| unstepped) else {
+                bail!(State, "only a stream that goes on from a `cache` has `cached_latents`, until its first step");
+            };
+            return Ok(self.cached_latents.insert(memory.latest_latents(context)?).clone());
+        }
         ensure!(!self.finished.is_empty(), State, "no latents are ready yet; step until `ready` is set");
         Ok(self.result.slice(0, 0..self.finished.len()))
     }
@@ -179,7 +190,8 @@ impl rillet_sdk::Sampler for Sampler {
         }
         // A cut that an earlier update asked for still stands.
         let (Request { script, cut_prefix, .. }, block) = (&self.request, self.blocks_begun);
-        let cut = updates.flag("cut") || (self.steered && script.cue(block).cut);
+        let cut = updates.flag("cut") || (self.script_after_reset.is_some() && script.opens_with_cut(block));
+        let has_prompt = prompt.is_some();
         let script = match (prompt, self.first_generated + block) {
             (Some(prompt), 0) => Script::holding(Script::steered(0, prompt, false, cut_prefix).last_prompt().clone()),
             (Some(prompt), _) => Script::steered(block, prompt, cut, cut_prefix),
@@ -188,7 +200,12 @@ impl rillet_sdk::Sampler for Sampler {
         };
         self.check_script(&script)?;
         self.branches[0].text.prepare(context, &self.model, &script.cue(self.blocks_begun).prompt)?;
-        (self.request.script, self.steered) = (script, true);
+        let replaced = std::mem::replace(&mut self.request.script, script);
+        if has_prompt {
+            self.script_after_reset = Some(Script::holding(self.request.script.last_prompt().clone()));
+        } else {
+            self.script_after_reset.get_or_insert(replaced);
+        }
         Ok(())
     }
 
@@ -237,9 +254,15 @@ impl Sampler {
             first_generated: start + request.given_frames(),
             blocks_begun: 0,
             step: None,
-            steered: false,
+            script_after_reset: None,
+            cached_latents: None,
             request,
         })
+    }
+
+    /// The latent frames of the cache that it goes on from.
+    fn start(&self) -> usize {
+        self.first_generated - self.request.given_frames()
     }
 
     fn is_done(&self) -> bool {

@@ -4,7 +4,7 @@ use super::{Branch, Sampler};
 use crate::Wan;
 use crate::memory::Memory;
 use crate::request::{self, Request};
-use crate::script::Prompts;
+use crate::script::{Prompts, Script};
 use crate::text::Conditioner;
 use rillet_nn::ranks::runs_branch;
 use rillet_sdk::{Context, Map, Result, Saved, plain};
@@ -21,15 +21,15 @@ pub fn save(sampler: &Sampler) -> Map {
     Map::new()
         .with("branches", sampler.branches.iter().map(branch).collect::<Vec<_>>())
         .with("request", sampler.request.save(&sampler.model, &mut prompts))
+        .with("script_after_reset", sampler.script_after_reset.as_ref().map(|script| script.save(&mut prompts)))
         .with("prompts", prompts.save())
-        .with("start", sampler.first_generated - sampler.request.given_frames())
+        .with("start", sampler.start())
         .with("sample", midway.then(|| sampler.sample.clone()))
         .with("solver", midway.then(|| sampler.solver.memory.clone()))
         .with("result", sampler.result.clone())
         .with("finished", plain(&sampler.finished))
         .with("blocks_begun", sampler.blocks_begun)
         .with("step", sampler.step)
-        .with("steered", sampler.steered)
 }
 
 pub fn restore(context: &Context, model: &Arc<Wan>, streaming: bool, options: &Map, state: Saved) -> Result<Sampler> {
@@ -50,7 +50,12 @@ pub fn restore(context: &Context, model: &Arc<Wan>, streaming: bool, options: &M
 
     let mut sampler = Sampler::new(context, model, request, schedule, branches, start)?;
     (sampler.finished, sampler.blocks_begun) = (state.plain("finished")?, state.plain("blocks_begun")?);
-    (sampler.step, sampler.steered) = (state.plain("step")?, state.plain("steered")?);
+    sampler.step = state.plain("step")?;
+    sampler.script_after_reset = match state.optional("script_after_reset") {
+        Some(script) => Some(Script::restore(script, &prompts)?),
+        // State of format 1 says only that there was an update.
+        None => state.0.flag("steered").then(|| Script::holding(sampler.request.script.last_prompt().clone())),
+    };
     state.check("finished", sampler.finished.len() <= sampler.request.block)?;
     state.check("step", sampler.step < Some(sampler.solver.schedule.steps()))?;
     state.fill(context, "result", &sampler.result)?;

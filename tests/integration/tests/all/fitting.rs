@@ -8,6 +8,7 @@ use std::path::Path;
 on_each_device!(
     streamed_layers_give_the_same_bits,
     wan_keeps_its_plan,
+    the_plan_counts_the_cache_as_it_is_stored,
     bagel_keeps_its_plan,
     samplers_on_two_threads_share_streamed_layers,
     tiles_give_the_whole_picture,
@@ -137,6 +138,28 @@ fn assert_keeps_plan(device: Device, folder: &Path, settings: Json, run: fn(&Mod
 
 fn wan_keeps_its_plan(device: Device) {
     assert_keeps_plan(device, deep_wan().path(), json!({"vae_file": "MG-LightVAE.pth"}), video);
+}
+
+/// In FP8 that depends on the card, on the attention backend and on `use_relative_rope`.
+fn the_plan_counts_the_cache_as_it_is_stored(device: Device) {
+    let generic = if device == Device::Cpu { "cpu" } else { "cuda" };
+    for (backend, relative) in [(None, false), (None, true), (Some(generic), false)] {
+        let [short, long] = [64, 1088].map(|window| {
+            let runtime = device.runtime(json!({"attention_backend": backend}));
+            let model = runtime
+                .load(&checkpoint("longlive2-tiny"), &json!({"precision": "fp8", "parts": ["network"]}))
+                .unwrap();
+            let request = small_stream(json!({"local_attn_size": window, "use_relative_rope": relative, "width": 256}));
+            let sampler =
+                model.sampler("stream", &request.with_tensor("prompt_embeds", varied(&[3, 128])).unwrap()).unwrap();
+            [
+                sampler.describe().unwrap()["plan"]["peak_bytes"].as_f64().unwrap(),
+                counter(&runtime, "used_bytes") as f64,
+            ]
+        });
+        let (planned, used) = (long[0] - short[0], long[1] - short[1]);
+        assert!((0.9..1.1).contains(&(planned / used)), "{backend:?}, {relative}: {planned} bytes planned for {used}");
+    }
 }
 
 fn bagel_keeps_its_plan(device: Device) {

@@ -1,5 +1,9 @@
 //! A sampler's options, checked against one another and with their tensors copied.
 
+mod unused;
+
+pub use unused::warn_of_window_options;
+
 use crate::Wan;
 use crate::cache::Cache;
 use crate::inputs::{self, NEGATIVE, POSITIVE, grid_of, latent_frames, shaped};
@@ -61,7 +65,7 @@ fn script(context: &Context, options: &Map, config: &Config, prefix: &str, conti
         ["prompt", "prompts", "prompt_embeds"].into_iter().filter(|name| options.get(name).is_some()).collect();
     ensure!(given.len() < 2, InvalidArgument, "give `{}`, not both", given[..2].join("` or `"));
     Ok(match inputs::prompt(context, options, config, POSITIVE)? {
-        Some(Prompt::Text(text)) => Script::from_texts([text.as_str()].into_iter(), prefix, continues),
+        Some(Prompt::Text(text)) => Script::from_texts([&*text].into_iter(), prefix, continues),
         Some(embeddings) => Script::holding(embeddings),
         None if options.texts("prompts").next().is_some() => {
             Script::from_texts(options.texts("prompts"), prefix, continues)
@@ -70,7 +74,7 @@ fn script(context: &Context, options: &Map, config: &Config, prefix: &str, conti
     })
 }
 
-fn grid(model: &Wan, options: &Map, config: &Config, fit: Fit) -> Result<Grid> {
+fn grid(model: &Wan, options: &Map, config: &Config) -> Result<Grid> {
     let mut implied = cache_option::<Cache>(options, "cache").map(|cache| ("cache", cache.memory.layout.grid));
     for name in ["noise", "initial_latents"] {
         if let Some(latents) = shaped(options, name, &[0, config.out_channels, 0, 0])?.filter(|_| implied.is_none()) {
@@ -79,10 +83,15 @@ fn grid(model: &Wan, options: &Map, config: &Config, fit: Fit) -> Result<Grid> {
     }
     let usual = match options.tensor("image") {
         Some(image) if image.dtype() != Dtype::U8 => picture::size_of(image)?,
-        Some(image) if fit == Fit::Cover => {
-            picture::size_like(picture::size_of(image)?, model.size[0] * model.size[1], model.stride * PATCH)
+        Some(image) => {
+            let (shape, unit) = (picture::size_of(image)?, model.stride * PATCH);
+            match ["height", "width"].map(|name| options.count(name)) {
+                [Some(height), None] => picture::size_with_side(shape, 0, height, unit),
+                [None, Some(width)] => picture::size_with_side(shape, 1, width, unit),
+                _ => picture::size_like(shape, model.size[0] * model.size[1], unit),
+            }
         }
-        _ => model.size,
+        None => model.size,
     };
     inputs::grid(model, options, implied, usual)
 }
@@ -98,8 +107,8 @@ impl Request {
         start: usize,
     ) -> Result<Self> {
         let config = model.network_config()?;
-        let fit = if streaming { Fit::Stretch } else { Fit::Cover };
-        let grid = grid(model, options, config, fit)?;
+        let fit = if streaming { Fit::LongLive } else { Fit::Wan };
+        let grid = grid(model, options, config)?;
         let kept_channels = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
         let rules = streaming.then(|| Rules::from_options(options)).transpose()?;
         let any_frames = grid.shape(0, config.out_channels);
@@ -135,7 +144,8 @@ impl Request {
                 );
             }
         }
-        let length = asked.map(|frames| whole_blocks(frames, first_generated + usize::from(leading_frame)));
+        let lead = first_generated + usize::from(leading_frame);
+        let length = asked.map(|frames| whole_blocks(frames, lead));
         ensure!(
             length.is_none_or(|length| length > start),
             InvalidArgument,
@@ -144,8 +154,21 @@ impl Request {
         if let Some((have, need)) = frames_of(conditioning).zip(length).filter(|(have, need)| have < need) {
             bail!(InvalidArgument, "`conditioning` has {have} latent frames, and the video has {need}");
         }
+        if let Some((frames, wanted)) =
+            length.zip(options.count("pixel_frames").filter(|_| options.was_given("pixel_frames")))
+        {
+            // A whole clip is one block, of the noise's length.
+            let needed = if streaming { whole_blocks(latent_frames(wanted), lead) } else { latent_frames(wanted) };
+            ensure!(
+                needed == frames,
+                InvalidArgument,
+                "`pixel_frames` is {wanted}, but `noise` makes {}; give only one of them",
+                inputs::pixel_frames(frames)
+            );
+        }
         let generated = length.map_or(0, |length| length - first_generated);
-        let renoise = options.tensor("renoise").filter(|_| schedule.steps() > 1);
+        let renoise = options.tensor("renoise").filter(|renoise| schedule.steps() > 1 || renoise.elements() > 0);
+        ensure!(renoise.is_none() || schedule.steps() > 1, InvalidArgument, "`renoise` needs two steps or more");
         if renoise.is_some() {
             ensure!(
                 schedule.method == Method::Renoise && generated > 0,
@@ -172,11 +195,12 @@ impl Request {
                 "`prompts` has {prompts} prompts, and the video only {blocks} blocks, so the last are not used"
             ));
         }
+        unused::check(context, options, schedule)?;
         let layout = rules.map(|rules| Layout { grid, rules, kept_channels });
         let (pass, cached) =
             layout.as_ref().map_or((block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
-        let plan = model
-            .adopt_plan(context, Work { grid, block, pass, cached, branches: 1 + usize::from(negative.is_some()) })?;
+        let (branches, relative) = (1 + usize::from(negative.is_some()), options.flag("use_relative_rope"));
+        let plan = model.adopt_plan(context, Work { grid, block, pass, cached, branches, relative })?;
         let first_latent = image.map(|image| model.encode_first_picture(context, image, grid, fit)).transpose()?;
         let keep = |tensor: Option<&Tensor>| tensor.map(|tensor| context.keep(tensor, Dtype::F32)).transpose();
         Ok(Self {

@@ -1,0 +1,61 @@
+//! Options that a caller gave, and that the other options leave unused.
+//!
+//! One that asks for another result than the request would give is refused. One whose feature is merely switched off, as in
+//! the publishers' own code, gets a warning.
+
+use rillet_nn::{Method, Schedule};
+use rillet_sdk::{Context, Map, Result, ensure};
+
+fn warn_if_given(context: &Context, options: &Map, names: &[&str], reason: &str) {
+    for name in names.iter().filter(|name| options.was_given(name)) {
+        context.warn(&format!("`{name}` has no effect {reason}"));
+    }
+}
+
+pub fn check(context: &Context, options: &Map, schedule: &Schedule) -> Result<()> {
+    let (renoises, warps) = (schedule.method == Method::Renoise, options.flag("warp_denoising_step"));
+    let steps = options.need("sampling_steps", Map::count)?;
+    ensure!(
+        !options.was_given("sampling_steps") || steps == schedule.steps(),
+        InvalidArgument,
+        "`sampling_steps` is {steps}, but `denoising_step_list` has {}; give an empty list for even steps",
+        schedule.steps()
+    );
+    ensure!(
+        renoises || warps || !options.was_given("warp_denoising_step"),
+        InvalidArgument,
+        "`warp_denoising_step` can be false only with the `sample_solver` renoise"
+    );
+    ensure!(
+        !renoises || warps || !options.was_given("timestep_shift"),
+        InvalidArgument,
+        "`timestep_shift` needs `warp_denoising_step`, which is false"
+    );
+
+    if options.float("guidance_scale") == Some(1.0) {
+        let names = ["negative_prompt", "negative_embeds", "negative_cache"];
+        warn_if_given(context, options, &names, "at a `guidance_scale` of 1");
+    }
+    let draws_noise = renoises && schedule.steps() > 1 && options.get("renoise").is_none();
+    if options.get("noise").is_some() && !draws_noise {
+        warn_if_given(context, options, &["seed"], "beside `noise`");
+    }
+    warn_of_window_options(context, options);
+    Ok(())
+}
+
+/// The part of [`check`] that a cache shares with a stream.
+pub fn warn_of_window_options(context: &Context, options: &Map) {
+    let has_sink = options.count("sink_size").is_some_and(|frames| frames > 0);
+    if options.flag("multi_shot_sink") && !has_sink {
+        warn_if_given(context, options, &["multi_shot_sink"], "with a `sink_size` of 0");
+    }
+    if options.flag("shot_clean_recache") && !(has_sink && options.flag("multi_shot_sink")) {
+        warn_if_given(context, options, &["shot_clean_recache"], "without `multi_shot_sink` and a `sink_size`");
+    }
+    for name in ["temporal_offset", "multi_shot_rope_offset"] {
+        if options.flag("use_relative_rope") && options.float(name) != Some(0.0) {
+            warn_if_given(context, options, &[name], "with `use_relative_rope`");
+        }
+    }
+}
