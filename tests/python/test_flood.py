@@ -2,15 +2,17 @@
 
 import json
 import random
+import re
 import shutil
 
 import bvhio
 import numpy as np
 import pytest
+import rillet
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import BUILD, GOLDEN, refusal, relative_error, replay, replay_folder, run, write_checkpoint
+from support import BUILD, GOLDEN, refusal, relative_error, replay, replay_folder, run, standing_model, write_checkpoint
 
 TINY, CASE = GOLDEN / "flood/checkpoints/flood-tiny", GOLDEN / "flood/cases/text-encoder"
 FOLDER = "checkpoints/seed_path_fk_300k"
@@ -118,6 +120,58 @@ def average(model, change=lambda shadows: shadows):
     torch.save({"state_dict": zeroed, "ema_state": averages} | others, model / FOLDER / "model.ckpt")
 
 
+def add_module(model, name):
+    state = torch.load(model / FOLDER / "model.ckpt")["state_dict"]
+    torch.save({"state_dict": state | {f"{name}.weight": torch.ones(256, 8)}}, model / FOLDER / "model.ckpt")
+
+
+def first_frame(model, **options):
+    stream = rillet.load(model, device="cpu", **options).sampler(prompt="a", window=60)
+    next(step for step in stream if step.ready)
+    return stream.read("frame"), stream.describe()["options"]["cfg_scale"]
+
+
+@pytest.mark.usefixtures("built_library")
+def test_use_ema_chooses_the_weights(model):
+    trained, _ = first_frame(model)
+    with pytest.raises(rillet.InvalidArgumentError, match=r"`use_ema` is set.*no averaged weights"):
+        first_frame(model, use_ema=True)
+    state = torch.load(model / FOLDER / "model.ckpt")["state_dict"]
+    averages = {"shadow_params": [-tensor for name, tensor in state.items() if name.startswith("model.")]}
+    torch.save({"state_dict": state, "ema_state": averages}, model / FOLDER / "model.ckpt")
+    frames = [first_frame(model, use_ema=choice)[0] for choice in (None, True, False)]
+    assert np.array_equal(frames[0], frames[1]) and np.array_equal(frames[2], trained)
+    assert not np.allclose(frames[0], trained, atol=0.1)
+
+
+@pytest.mark.usefixtures("built_library")
+@pytest.mark.parametrize("representation, stated, taken", [("mei138", 2, 4), ("humanml3d263", 3, 3), ("humanml3d263", 2, 2)])
+def test_only_seed_takes_the_live_runtimes_guidance(model, representation, stated, taken):
+    edit(model, "representation: mei138", f"representation: {representation}")
+    edit(model, "text_scale: 2.0", f"text_scale: {stated}")
+    edit(model, "null_scale: -1.0", f"null_scale: {1 - stated}")
+    frame, guidance = first_frame(model)
+    stream = rillet.load(TINY, device="cpu").sampler(prompt="a", window=60, cfg_scale=taken)
+    next(step for step in stream if step.ready)
+    assert guidance == taken and np.array_equal(frame, stream.read("frame"))
+
+
+@pytest.mark.usefixtures("built_library")
+def test_two_checkpoints_are_never_settled_by_order(model):
+    def chosen(**options):
+        return rillet.load(model, device="cpu", parts=[], **options).describe()["parts"]["network"]["file"]
+
+    for name in "mine", "yours":
+        shutil.copytree(model / FOLDER, model / "checkpoints" / name)
+    assert chosen() == f"{FOLDER}/model.ckpt"
+    (model / FOLDER / "model.ckpt").unlink()
+    with pytest.raises(rillet.InvalidArgumentError, match=r"2 models: checkpoints/mine/config.yaml, checkpoints/yours/"):
+        chosen()
+    assert chosen(config="checkpoints/yours/config.yaml") == "checkpoints/yours/model.ckpt"
+    (model / "checkpoints/mine/model.ckpt").unlink()
+    assert chosen() == "checkpoints/yours/model.ckpt"
+
+
 @pytest.mark.parametrize("given", ["", FOLDER, f"{FOLDER}/model.ckpt"])
 def test_the_averaged_weights_run(model, given):
     average(model)
@@ -134,6 +188,10 @@ def test_the_averaged_weights_run(model, given):
         (lambda model: edit(model, "len: 512", "cross_rope: true"), "`text_config.cross_rope` is true"),
         (lambda model: edit(model, "num_heads: 2", "num_heads: 4"), "heads of 128"),
         (lambda model: edit(model, "num_layers: 3", "num_layers: 2"), "has 3 blocks"),
+        (lambda model: edit(model, "ffn_dim: 384", "ffn_dim: 512"), "`ffn_dim` of 384, but checkpoints/seed_path_fk_300k/config"),
+        (lambda model: edit(model, "input_dim: 138", "input_dim: 263"), "`input_dim` of 138, but checkpoints/"),
+        (lambda model: edit(model, "null_scale: -1.0", "null_scale: 0"), "must add up to 1"),
+        (lambda model: add_module(model, "model.audio_embedding"), "audio_embedding"),
         (lambda model: edit(model, "DiffForcingPosition", "DiffForcing"), "follows a path"),
         (lambda model: edit(model, "root_dim: 3", "root_dim: [3"), "not valid YAML"),
         (lambda model: shutil.rmtree(model / "deps"), "unpack deps.zip"),
@@ -162,6 +220,16 @@ def test_bvh_poses_as_our_joints(tmp_path, own_offsets):
     for frame, expected in enumerate(joints):
         posed = {joint.Name: list(joint.PositionWorld) for joint, _, _ in root.loadPose(frame).layout()}
         assert np.abs([posed[name] for name in names] - expected).max() < 1e-4
+
+
+def test_bvh_angles_are_continuous_and_its_bones_end(tmp_path):
+    (tmp_path / "turns.csv").write_text("time,x,z,heading (degrees)\n" + "".join(f"{n / 5},0,0,{120 * n}\n" for n in range(7)))
+    flags = ["-p", "a", "--path", tmp_path / "turns.csv", "-o", tmp_path / "out.bvh", "--device", "cpu"]
+    run(BUILD / "rillet", "motion", "-m", standing_model(tmp_path / "model"), *flags)
+    header, frames = (tmp_path / "out.bvh").read_text().split("Frame Time: 0.0333333\n")
+    assert np.allclose(np.loadtxt(frames.splitlines())[:, 3:6], [[0, 0, 20 * frame] for frame in range(37)], atol=0.01)
+    tips = np.loadtxt(re.findall(r"End Site\s+{\s+OFFSET (.*)", header))
+    assert tips.tolist() == [[0, 0, 0.06], [0, 0, 0.06], [0, 0.19, 0], [0.17, 0, 0], [-0.17, 0, 0]]
 
 
 def test_prompts_reach_the_frames_that_they_name(tmp_path):

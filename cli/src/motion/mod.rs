@@ -26,7 +26,7 @@ pub struct Arguments {
     /// What the character does
     #[arg(short, long, required_unless_present = "prompts", conflicts_with = "prompts", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A prompt on each line; they share the frames, unless each starts with a frame or a time, as in `45:` or `1.5s:`
+    /// A prompt on each line; they share the frames, unless each starts with a frame or a time, as in `45:`, `1.5s:` or `1:30`
     #[arg(long, value_name = "FILE")]
     prompts: Option<String>,
     /// Waypoints in CSV or JSON: x and z in metres, and perhaps time and heading; the character stays in place unless given
@@ -64,6 +64,8 @@ struct Joint {
     name: String,
     parent: Option<usize>,
     offset: Vec3,
+    /// Where its bone ends, if it has no child.
+    tip: Vec3,
 }
 
 /// Where the character is told to go.
@@ -94,11 +96,13 @@ fn route(arguments: &Arguments, model: &Model, mut options: Json) -> Result<Rout
 
 fn skeleton(arguments: &Arguments, description: &Json) -> Result<Vec<Joint>> {
     let joint = |joint: &Json| {
-        let offset = serde_json::from_value::<[f32; 3]>(joint["offset"].clone())?.into();
+        let offset: Vec3 = serde_json::from_value::<[f32; 3]>(joint["offset"].clone())?.into();
+        let tip = serde_json::from_value::<Option<[f32; 3]>>(joint["tip"].clone())?;
         Ok(Joint {
             name: plain(&joint["name"]),
             parent: joint["parent"].as_u64().map(|parent| parent as usize),
             offset,
+            tip: tip.map_or(offset / 2.0, Vec3::from),
         })
     };
     let mut joints: Vec<Joint> = items(&description["skeleton"]).map(joint).collect::<Result<_>>()?;
@@ -114,7 +118,11 @@ fn skeleton(arguments: &Arguments, description: &Json) -> Result<Vec<Joint>> {
             offsets.len(),
             joints.len()
         );
-        joints.iter_mut().zip(offsets).skip(1).for_each(|(joint, offset)| joint.offset = offset.into());
+        for (joint, offset) in joints.iter_mut().zip(offsets.into_iter().map(Vec3::from)).skip(1) {
+            // A tip grows with the bone before it.
+            let growth = Some(offset.length() / joint.offset.length()).filter(|growth| growth.is_normal());
+            (joint.offset, joint.tip) = (offset, joint.tip * growth.unwrap_or(1.0));
+        }
     }
     Ok(joints)
 }
@@ -219,9 +227,9 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
 
 fn write_bvh(take: &mut Take, destination: Destination, joints: &[Joint], fps: usize) -> Result<()> {
     let mut file = BufWriter::new(destination.file.try_clone()?);
-    let order = bvh::write_header(&mut file, joints, take.frames, fps)?;
+    let mut frames = bvh::write_header(&mut file, joints, take.frames, fps)?;
     take.each_frame(|sampler| {
-        Ok(bvh::write_frame(&mut file, &order, positions(sampler)?[0], sampler.read("rotations")?.values())?)
+        Ok(frames.write(&mut file, positions(sampler)?[0], sampler.read("rotations")?.values())?)
     })?;
     destination.finish(|_| Ok(file.flush()?))
 }

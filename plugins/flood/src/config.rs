@@ -13,6 +13,9 @@ const TARGET: &str = "DiffForcingPositionWanModel";
 /// What the kernels keep in registers.
 const MOST_HEADS: usize = 16;
 const MOST_TOKENS: usize = 4096;
+/// The SEED checkpoint's config has the paper's guidance, and the publisher's live runtime replaces it.
+const SEED_PAPER_GUIDANCE: f64 = 2.0;
+const LIVE_GUIDANCE: f64 = 4.0;
 
 #[derive(Clone)]
 pub struct Config {
@@ -27,6 +30,8 @@ pub struct Config {
     pub time_scale: f64,
     pub text_width: usize,
     pub most_tokens: usize,
+    /// The guidance scale that its publisher streams it with.
+    pub guidance: f64,
     pub encoder_path: Option<String>,
     pub tokenizer_folder: Option<String>,
 }
@@ -61,11 +66,12 @@ impl Config {
             Unsupported,
             "{file}: `text_config.len` is {most_tokens}; the most is {MOST_TOKENS}"
         );
+        let has_skeleton =
+            inputs == crate::skeleton::FRAME && json["representation"].as_str().is_none_or(|name| name == "mei138");
         let path = |key: &str| text.1[key].as_str().map(str::to_owned);
         Ok(Self {
             pose: inputs - ROOT,
-            has_skeleton: inputs == crate::skeleton::FRAME
-                && json["representation"].as_str().is_none_or(|name| name == "mei138"),
+            has_skeleton,
             width,
             ffn_width: params.size_or("ffn_dim", Some(2048))?,
             layers: params.size_or("num_layers", Some(8))?,
@@ -73,6 +79,7 @@ impl Config {
             time_scale: params.number("time_embedding_scale", Some(1.0))?,
             text_width: text.size_or("dim", Some(4096))?,
             most_tokens,
+            guidance: guidance(Section(file, &json["cfg_config"]), has_skeleton)?,
             encoder_path: path("checkpoint_path"),
             tokenizer_folder: path("tokenizer_path"),
         })
@@ -83,6 +90,14 @@ impl Config {
         (ROOT + self.pose).next_multiple_of(8)
     }
 
+    /// The settings that change results and are in no tensor's shape, for the model's identity. Saved state depends on them.
+    pub fn contents(&self) -> Json {
+        json!({
+            "pose": self.pose, "has_skeleton": self.has_skeleton, "frequencies": self.frequencies,
+            "time_scale": self.time_scale, "text_len": self.most_tokens,
+        })
+    }
+
     pub fn describe(&self) -> Map {
         Map::new()
             .with("frame_values", ROOT + self.pose)
@@ -90,6 +105,20 @@ impl Config {
             .with("layers", self.layers)
             .with("text_width", self.text_width)
     }
+}
+
+/// From `cfg_config`. The frames of SEED are those that have a skeleton.
+fn guidance(scales: Section, is_seed: bool) -> Result<f64> {
+    let text = scales.number("text_scale", Some(LIVE_GUIDANCE))?;
+    let null =
+        if scales.1["null_scale"].is_null() { 1.0 - text } else { scales.1["null_scale"].as_f64().unwrap_or(f64::NAN) };
+    ensure!(
+        (text + null - 1.0).abs() < 1e-6,
+        Unsupported,
+        "{}: `cfg_config` has a `text_scale` of {text} and a `null_scale` of {null}; they must add up to 1",
+        scales.0
+    );
+    Ok(if is_seed && text == SEED_PAPER_GUIDANCE { LIVE_GUIDANCE } else { text })
 }
 
 /// Refuses the settings that make it another model.

@@ -1,9 +1,9 @@
 //! Finding a checkpoint among those of the release, its averaged weights and its text encoder.
 
-use crate::config::Config;
+use crate::config::{Config, ROOT};
 use rillet_nn::umt5::Umt5;
 use rillet_nn::{Checkpoint, Surveyed};
-use rillet_sdk::{Context, Map, Result, Source, ensure, error};
+use rillet_sdk::{Context, Map, Result, Source, bail, ensure, error};
 use std::path::Path;
 
 const RELEASED: &str = "checkpoints/seed_path_fk_300k/config.yaml";
@@ -11,19 +11,54 @@ const ENCODER: &str = "${dirs.deps}/t5_umt5-xxl-enc-bf16/models_t5_umt5-xxl-enc-
 const TOKENIZER_FOLDER: &str = "${dirs.deps}/t5_umt5-xxl-enc-bf16/google/umt5-xxl";
 const AVERAGES: &str = "ema_state/shadow_params/";
 
-/// The config that the options lead to, else that of the released checkpoint, else any that follows a path.
-pub fn find_config(source: &Source, options: &Map) -> Option<String> {
-    let own = options.text("weights").and_then(|weights| source.settings_beside(weights, "config.yaml"));
-    let listed = || source.files.iter().map(String::as_str).filter(|file| Path::new(file).ends_with("config.yaml"));
-    let naming = |class: &str| listed().find(|file| source.text(file).is_ok_and(|text| text.contains(class)));
-    let usual = || source.find(RELEASED).or_else(|| naming("DiffForcingPosition")).or_else(|| naming("DiffForcing"));
-    options.text("config").map(str::to_owned).or(own).or_else(|| usual().map(str::to_owned))
+fn weights_beside(config: &str) -> String {
+    Path::new(config).with_file_name("model.ckpt").to_string_lossy().into_owned()
+}
+
+/// The configs that could be meant: the one that the options lead to, else the best of the folder's.
+fn candidates(source: &Source, options: &Map) -> Vec<String> {
+    let own = || options.text("weights").and_then(|weights| source.settings_beside(weights, "config.yaml"));
+    if let Some(config) = options.text("config").map(str::to_owned).or_else(own) {
+        return vec![config];
+    }
+    let mut configs: Vec<String> = (source.files.iter())
+        .filter(|file| Path::new(file).ends_with("config.yaml") && is_flood_config(source, file))
+        .cloned()
+        .collect();
+    // A download may have every checkpoint's config, and only some of their weights.
+    let preferences: [&dyn Fn(&String) -> bool; 3] = [
+        &|config| options.get("weights").is_none() && source.has(&weights_beside(config)),
+        &|config| Path::new(config).ends_with(RELEASED),
+        &|config| source.text(config).is_ok_and(|text| text.contains("DiffForcingPosition")),
+    ];
+    for preferred in preferences {
+        if configs.iter().any(preferred) {
+            configs.retain(preferred);
+        }
+    }
+    configs
+}
+
+fn is_flood_config(source: &Source, path: &str) -> bool {
+    path.ends_with(RELEASED) || source.text(path).is_ok_and(|text| text.contains("DiffForcing"))
 }
 
 pub fn is_flood(source: &Source, options: &Map) -> bool {
-    let names_flood =
-        |path: String| path.ends_with(RELEASED) || source.text(&path).is_ok_and(|text| text.contains("DiffForcing"));
-    find_config(source, options).is_some_and(names_flood)
+    candidates(source, options).iter().any(|config| is_flood_config(source, config))
+}
+
+/// The paths of the checkpoint's config and of its weights.
+pub fn find_checkpoint(source: &Source, options: &Map) -> Result<[String; 2]> {
+    match &candidates(source, options)[..] {
+        [] => bail!(NotFound, "the model's folder has no checkpoints/NAME/config.yaml"),
+        [config] => Ok([config.clone(), options.text("weights").map_or_else(|| weights_beside(config), str::to_owned)]),
+        several => bail!(
+            InvalidArgument,
+            "the folder holds {} models: {}; choose one with the option `config`",
+            several.len(),
+            several.join(", ")
+        ),
+    }
 }
 
 /// The parameters, in the order in which their averages are listed.
@@ -64,18 +99,45 @@ fn parameters(layers: usize) -> Vec<String> {
         .collect()
 }
 
-/// Its parameters are the averaged ones, if the file has those.
-pub fn open_network(source: &Source, options: &Map, config_path: &str, config: &Config) -> Result<Checkpoint> {
-    let path = options.text("weights").map_or_else(
-        || Path::new(config_path).with_file_name("model.ckpt").to_string_lossy().into_owned(),
-        str::to_owned,
-    );
-    let mut checkpoint = Checkpoint::new(source.weights(&path)?, &[&["state_dict"]], &["model."])?;
-    let layers = checkpoint.count_layers("blocks.");
+/// Refuses a network whose sizes are not the config's.
+fn check_sizes(checkpoint: &Checkpoint, config_path: &str, config: &Config) -> Result<()> {
+    let (path, layers) = (&checkpoint.file.path, checkpoint.count_layers("blocks."));
     ensure!(layers == config.layers, BadFile, "{path} has {layers} blocks, but {config_path} says {}", config.layers);
+    let [width, inputs, ..] = checkpoint.shape::<5>("patch_embedding.weight")?;
+    for (key, stated, stored) in [
+        ("hidden_dim", config.width, width),
+        ("input_dim", ROOT + config.pose, inputs),
+        ("ffn_dim", config.ffn_width, checkpoint.shape::<2>("blocks.0.ffn.0.weight")?[0]),
+        ("freq_dim", config.frequencies, checkpoint.shape::<2>("time_embedding.0.weight")?[1]),
+        ("text_config.dim", config.text_width, checkpoint.shape::<2>("text_embedding.0.weight")?[1]),
+    ] {
+        ensure!(
+            stated == stored,
+            BadFile,
+            "{path} has a `{key}` of {stored}, but {config_path} says {stated}; give its own config with the option `config`"
+        );
+    }
+    Ok(())
+}
+
+/// Its parameters are the averaged ones if the file has those, unless `use_ema` says otherwise.
+pub fn open_network(
+    source: &Source,
+    options: &Map,
+    [config_path, path]: [&str; 2],
+    config: &Config,
+) -> Result<Checkpoint> {
+    let mut checkpoint = Checkpoint::new(source.weights(path)?, &[&["state_dict"]], &["model."])?;
+    check_sizes(&checkpoint, config_path, config)?;
     let stored_under = |prefix: &str| checkpoint.file.tensors.keys().filter(|name| name.starts_with(prefix)).count();
-    if stored_under("ema_state/") > 0 {
-        let (names, averages) = (parameters(layers), stored_under(AVERAGES));
+    let has_averages = stored_under("ema_state/") > 0;
+    if options.choice("use_ema").unwrap_or(has_averages) {
+        ensure!(
+            has_averages,
+            InvalidArgument,
+            "`use_ema` is set, and {path} has no averaged weights under `ema_state`"
+        );
+        let (names, averages) = (parameters(config.layers), stored_under(AVERAGES));
         ensure!(
             averages == names.len(),
             BadFile,

@@ -24,10 +24,15 @@ pub fn sane_floats(context: &Context, name: &str, tensor: &Tensor) -> Result<Ten
     Ok(floats)
 }
 
-/// The values of an option of one row, `[width]`, or of more, `[rows, width]`.
-pub fn rows_of(context: &Context, options: &Map, name: &str, width: usize) -> Result<Option<Vec<f32>>> {
+/// An option of one row, `[width]`, or of more, as dense f32 `[rows, width]` on the host. It may be the caller's own memory.
+pub fn rows_of(context: &Context, options: &Map, name: &str, width: usize) -> Result<Option<Tensor>> {
     let Some(tensor) = options.tensor(name) else { return Ok(None) };
     let fits = matches!(*tensor.shape(), [last] | [(1..), last] if last == width);
     ensure!(fits, InvalidArgument, "`{name}` is {tensor:?}; it must be one or more rows of {width} values");
-    sane_floats(context, name, tensor).map(|floats| Some(floats.to_vec()))
+    sane_floats(context, name, tensor).map(|floats| Some(floats.reshape(&[floats.elements() / width, width])))
+}
+
+/// The same, as a copy to keep.
+pub fn kept_rows_of(context: &Context, options: &Map, name: &str, width: usize) -> Result<Option<Tensor>> {
+    rows_of(context, options, name, width)?.map(|rows| context.to_host(&rows, Dtype::F32)).transpose()
 }

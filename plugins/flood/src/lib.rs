@@ -34,7 +34,7 @@ export_plugin!(families: [Flood], attention_backends: []);
 
 impl Family for Flood {
     const NAME: &'static CStr = c"flood";
-    const SCHEMA: &'static CStr = include_c_str!("schema.json");
+    const SCHEMA: &'static CStr = include_c_str!("schema.json", "../../releases.json");
     const EXTENSIONS: &'static [Extension] =
         &[Extension::sampler::<sampler::Sampler>(), Extension::cache::<snapshot::Snapshot>()];
 

@@ -6,8 +6,8 @@ use crate::recent::Recent;
 use crate::text::Features;
 use crate::{FPS, files, skeleton};
 use rillet_nn::umt5::TextEncoder;
-use rillet_nn::{AnyPart, Checkpoint, Fit, Needs, Shared};
-use rillet_sdk::{Context, Dtype, Map, Result, Source, ensure, error};
+use rillet_nn::{AnyPart, Checkpoint, Fit, Needs, Shared, releases};
+use rillet_sdk::{Context, Dtype, Evidence, Map, Release, Result, Source, ensure};
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -29,11 +29,13 @@ impl Flood {
             Unsupported,
             "FloodDiffusion runs in bf16 or f32, and not in fp8"
         );
-        let path = files::find_config(source, options)
-            .ok_or_else(|| error!(NotFound, "the model's folder has no checkpoints/NAME/config.yaml"))?;
+        let [path, weights] = files::find_checkpoint(source, options)?;
+        let table = releases("flood");
+        let release = Release::identify(&table, Evidence { path: &source.full_path(&weights), ..Evidence::default() });
+        release.and_then(|release| release.refusal(&weights)).map_or(Ok(()), Err)?;
         let config = Config::parse(&path, &source.text(&path)?)?;
         let (checkpoint, room) = (
-            files::open_network(source, options, &path, &config)
+            files::open_network(source, options, [&path, &weights], &config)
                 .and_then(|checkpoint| checkpoint.adapted(context, source, options)),
             options.need("text_cache_tokens", Map::count)?,
         );
@@ -45,7 +47,9 @@ impl Flood {
             TextEncoder::new(context, files::open_text_encoder(context, source, options, &path, &config), options);
         let streams_per_pass = options.need("streams_per_pass", Map::count)?;
         if let (Ok(checkpoint), true) = (&checkpoint, networks[0].is_usable()) {
-            checkpoint.check_adapters(context, &networks[0].names())?;
+            let names = networks[0].names();
+            checkpoint.check_adapters(context, &names)?;
+            checkpoint.report_unused(context, &names.into_iter().cloned().collect(), |name| name == "loss_matrix")?;
         }
         let (source, text_encoder, encoded) = (source.clone(), text_encoder.into(), Recent::new(room).into());
         let model = Self { config, streams_per_pass, networks, source, checkpoint, text_encoder, encoded };
@@ -66,11 +70,18 @@ impl Flood {
         let parts = Map::new()
             .with("network", model.part(context.dtype()).describe())
             .with("text_encoder", model.text_encoder.part.describe());
+        let contents = (model.source.contents())
+            .with("network", model.checkpoint.as_ref().ok().map(|checkpoint| checkpoint.contents()))
+            .with("text_encoder", model.text_encoder.part.file().ok().map(|file| file.checkpoint.contents()))
+            .with("config", model.config.contents());
+        let defaults = Map::new().with("precision", context.dtype().name()).with("cfg_scale", model.config.guidance);
         let description = Map::new()
             .with("plan", plan.describe())
             .with("identity", model.checkpoint.as_ref().ok().map(|checkpoint| checkpoint.identity()))
+            .with("contents", contents)
+            .with("release", release.map(|release| release.name.as_str()))
             .with("default_task", "motion")
-            .with("defaults", Map::new().with("motion", Map::new().with("precision", context.dtype().name())))
+            .with("defaults", Map::new().with("motion", defaults))
             .with("motion_fps", FPS)
             .with("network", model.config.describe())
             .with("parts", parts)
@@ -82,7 +93,9 @@ impl Flood {
         let checkpoint = self.checkpoint.clone()?.adapted(context, &self.source, options)?;
         checkpoint.check_adapters(context, &self.networks[0].names())?;
         let [wide, narrow] = self.networks.each_ref().map(|network| network.derive(context, &checkpoint));
-        let description = Map::new().with("identity", checkpoint.identity());
+        let description = Map::new()
+            .with("identity", checkpoint.identity())
+            .with("contents", Map::new().with("network", checkpoint.contents()));
         Ok((Self { networks: [wide?, narrow?], checkpoint: Ok(checkpoint), ..self.clone() }, description))
     }
 

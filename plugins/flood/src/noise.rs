@@ -1,29 +1,28 @@
 //! Where a stream's noise comes from.
 
-use crate::inputs::rows_of;
+use crate::inputs::kept_rows_of;
 use rillet_nn::normal_values;
 use rillet_sdk::{Context, Map, Result, Tensor, error};
-use std::sync::Arc;
 
 #[derive(Clone)]
 pub enum Noise {
     Seeded(i64),
-    /// A row for each frame.
-    Given(Arc<[f32]>),
+    /// A row for each frame, on the host.
+    Given(Box<Tensor>),
 }
 
 impl Noise {
     /// From the options `noise` and `seed`.
     pub fn read(context: &Context, options: &Map, pose: usize) -> Result<Self> {
         let seeded = || options.need("seed", Map::int).map(Self::Seeded);
-        rows_of(context, options, "noise", pose)?.map_or_else(seeded, |rows| Ok(Self::Given(rows.into())))
+        kept_rows_of(context, options, "noise", pose)?.map_or_else(seeded, |rows| Ok(Self::Given(rows.into())))
     }
 
     /// As the options that `read` takes.
-    pub fn save(&self, pose: usize) -> Map {
+    pub fn save(&self) -> Map {
         match self {
             Self::Seeded(seed) => Map::new().with("seed", *seed),
-            Self::Given(rows) => Map::new().with("noise", Tensor::from_f32(rows.to_vec(), &[rows.len() / pose, pose])),
+            Self::Given(rows) => Map::new().with("noise", Tensor::clone(rows)),
         }
     }
 
@@ -31,6 +30,7 @@ impl Noise {
         match self {
             Self::Seeded(seed) => Ok(normal_values(*seed, 0, frame, pose)),
             Self::Given(rows) => rows
+                .as_slice::<f32>()
                 .chunks_exact(pose)
                 .nth(frame)
                 .map(<[f32]>::to_vec)

@@ -3,7 +3,7 @@
 use crate::FPS;
 use crate::window::Root;
 use glam::DVec2;
-use rillet_sdk::{Result, ensure};
+use rillet_sdk::{Result, ensure, try_with_capacity};
 use std::f64::consts::{PI, TAU};
 
 /// About four days.
@@ -95,12 +95,15 @@ impl Path {
                 from.heading.zip(to.heading).map(|(from, to)| from + share * wrapped(to - from)),
             )
         };
-        let (places, headings): (Vec<_>, Vec<_>) = (0..=last_frame as usize).map(at).unzip();
+        let frames = last_frame as usize + 1;
+        let mut course: (Vec<DVec2>, Vec<Option<f64>>) = (try_with_capacity(frames)?, try_with_capacity(frames)?);
+        course.extend((0..frames).map(at));
+        let (places, headings) = course;
 
         let steps = || places.windows(2).map(|pair| pair[1] - pair[0]);
         let first_heading = headings[0].or_else(|| steps().find_map(direction)).unwrap_or(0.0);
         let (mut heading, mut along, most) = (first_heading, first_heading, turn_rate / FPS as f64);
-        let mut roots = Vec::new();
+        let mut roots = try_with_capacity::<Root>(frames)?;
         for (step, given) in steps().zip(&headings[1..]) {
             along = direction(step).unwrap_or(along);
             let turn = given.map_or(wrapped(along - heading).clamp(-most, most), |given| wrapped(given - heading));

@@ -3,7 +3,7 @@
 use crate::FPS;
 use crate::path::Waypoint;
 use glam::DVec2;
-use rillet_sdk::{Error, Result, bail, ensure, error, lines, unknown_name};
+use rillet_sdk::{Error, Result, bail, check_host_memory, ensure, error, lines, unknown_name};
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 
@@ -18,6 +18,10 @@ enum Field {
 
 /// A column's field, and its unit in metres, seconds or radians.
 type Column = (Field, f64);
+
+/// A table of short cells takes up to this many times its text while it is read, so a path file has a limit of its own.
+const GROWTH: usize = 64;
+const MOST_BYTES: usize = 16 << 20;
 
 const DEGREE: f64 = std::f64::consts::PI / 180.0;
 const NAMES: [(&str, Column); 8] = [
@@ -181,6 +185,14 @@ fn from_json(text: &str) -> Result<Vec<Waypoint>> {
 }
 
 pub fn parse(text: &str) -> Result<Vec<Waypoint>> {
+    ensure!(
+        text.len() <= MOST_BYTES,
+        BadFile,
+        "it has {} bytes; the most for a path is {} MiB",
+        text.len(),
+        MOST_BYTES >> 20
+    );
+    check_host_memory(GROWTH * text.len())?;
     if text.trim_start().starts_with(['[', '{']) { from_json(text) } else { from_table(text) }
 }
 

@@ -54,6 +54,9 @@ impl Object for Sampler {
         ensure!(SIZES.contains(&size), InvalidArgument, "`window` is {size}; it must be one of {SIZES:?}");
         check_buckets(options)?;
         let noise = Noise::read(context, options, pose)?;
+        if options.was_given("seed") && options.was_given("noise") {
+            context.warn("`seed` has no effect beside `noise`");
+        }
         let (skeleton, start) = (Skeleton::of(context, options)?, Placement::of(options));
         let null_features = options
             .tensor("null_embeds")
@@ -63,7 +66,12 @@ impl Object for Sampler {
         let network =
             model.network(context, if options.text("precision") == Some("f32") { Dtype::F32 } else { Dtype::Bf16 })?;
         let mut sampler = Self {
-            state: State { window: Window::new(size), steering: Steering::default(), noise, placement: start },
+            state: State {
+                window: Window::new(size),
+                steering: Steering::default(),
+                noise: noise.clone(),
+                placement: start,
+            },
             latents: context.zeros(Dtype::F32, &[size, pose])?,
             texts: Texts::new(null_features),
             guidance: options.need("cfg_scale", Map::float)? as f32,
@@ -84,7 +92,12 @@ impl Object for Sampler {
             sampler.null = Some(Arc::new(Null { constants: text.constants(context, &sampler.network)?, text }));
         }
         sampler.prepare(context)?;
-        rillet_sdk::Sampler::update(&mut sampler, context, options).map(|()| sampler)
+        rillet_sdk::Sampler::update(&mut sampler, context, options)?;
+        // A snapshot brings its own noise, which the caller's replaces.
+        if options.was_given("seed") || options.was_given("noise") {
+            sampler.state.noise = noise;
+        }
+        Ok(sampler)
     }
 
     fn describe(&self) -> Map {
@@ -279,7 +292,7 @@ impl rillet_sdk::Sampler for Sampler {
             "this model's frames are not in the form mei138, so it gives no `{name}`"
         );
         let frame = self.latest_frame(context)?;
-        let [joints, rotations] = self.skeleton.poses([(self.state.placement, frame.as_slice())]);
+        let [joints, rotations] = self.skeleton.poses([(self.state.placement, frame.as_slice())].into_iter())?;
         Ok(if name == "joints" { joints } else { rotations })
     }
 

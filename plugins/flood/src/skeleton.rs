@@ -3,7 +3,7 @@
 use crate::inputs::sane_floats;
 use crate::window::Root;
 use glam::{DMat3, DVec3};
-use rillet_sdk::{Context, Map, Result, Saved, Tensor, Value, plain};
+use rillet_sdk::{Context, Map, Result, Saved, Tensor, Value, plain, try_with_capacity};
 
 /// The values of a frame.
 pub const FRAME: usize = 138;
@@ -35,9 +35,20 @@ const BODY: [(&str, usize, [f64; 3]); JOINTS] = [
     ("right_wrist", 19, [-0.2552981, 0.0077723, -0.0055592]),
 ];
 
+/// Where the bone ends beyond each joint that has no child: the toes, the crown and the fingers of an adult of this height.
+const TIPS: [(&str, [f64; 3]); 5] = [
+    ("left_foot", [0.0, 0.0, 0.06]),
+    ("right_foot", [0.0, 0.0, 0.06]),
+    ("head", [0.0, 0.19, 0.0]),
+    ("left_wrist", [0.17, 0.0, 0.0]),
+    ("right_wrist", [-0.17, 0.0, 0.0]),
+];
+
 pub fn describe() -> Vec<Map> {
     let joint = |(index, (name, parent, offset)): (usize, (&str, usize, [f64; 3]))| {
-        Map::new().with("name", name).with("parent", (index > 0).then_some(parent)).with("offset", offset.to_vec())
+        let tip = TIPS.iter().find(|(leaf, _)| *leaf == name).map(|(_, tip)| tip.to_vec());
+        let joint = Map::new().with("name", name).with("parent", (index > 0).then_some(parent));
+        joint.with("offset", offset.to_vec()).with("tip", tip)
     };
     BODY.into_iter().enumerate().map(joint).collect()
 }
@@ -110,8 +121,10 @@ impl Skeleton {
     }
 
     /// Positions `[frames, joints, 3]`, and rotations from each parent `[frames, joints, 3, 3]`.
-    pub fn poses<'a>(&self, frames: impl IntoIterator<Item = (Placement, &'a [f32])>) -> [Tensor; 2] {
-        let (mut joints, mut rotations) = (Vec::new(), Vec::new());
+    pub fn poses<'a>(&self, frames: impl ExactSizeIterator<Item = (Placement, &'a [f32])>) -> Result<[Tensor; 2]> {
+        let count = frames.len();
+        let (mut joints, mut rotations) =
+            (try_with_capacity(count * JOINTS * 3)?, try_with_capacity(count * JOINTS * 9)?);
         for (placement, frame) in frames {
             let facing = DMat3::from_rotation_y(placement.heading);
             let own: [DMat3; JOINTS] = std::array::from_fn(|joint| {
@@ -125,7 +138,6 @@ impl Skeleton {
             joints.extend(world.iter().flat_map(|(_, position)| position.as_vec3().to_array()));
             rotations.extend(own.iter().flat_map(|rotation| rotation.transpose().as_mat3().to_cols_array()));
         }
-        let count = joints.len() / (3 * JOINTS);
-        [Tensor::from_f32(joints, &[count, JOINTS, 3]), Tensor::from_f32(rotations, &[count, JOINTS, 3, 3])]
+        Ok([Tensor::from_f32(joints, &[count, JOINTS, 3]), Tensor::from_f32(rotations, &[count, JOINTS, 3, 3])])
     }
 }

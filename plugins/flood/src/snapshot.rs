@@ -40,7 +40,7 @@ impl State {
             .with("prompts", prompts.iter().map(prompt).collect::<Vec<_>>())
             .with("window", plain(&window))
             .with("steering", steering)
-            .with("noise", self.noise.save(latents.shape()[1]))
+            .with("noise", self.noise.save())
             .with("placement", self.placement.save())
             .with("latents", latents.clone()))
     }

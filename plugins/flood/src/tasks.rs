@@ -6,7 +6,7 @@ use crate::model::Flood;
 use crate::path::{Path, Waypoint};
 use crate::skeleton::{FRAME, Placement, Skeleton};
 use crate::{path_file, prompt_file};
-use rillet_sdk::{Context, Map, Result, Tensor, bail, read_text};
+use rillet_sdk::{Context, Map, Result, Tensor, bail, ensure, read_text, try_collect};
 
 pub fn run(context: &Context, model: &Flood, task: &str, options: &Map) -> Result<Map> {
     match task {
@@ -20,13 +20,13 @@ pub fn run(context: &Context, model: &Flood, task: &str, options: &Map) -> Resul
 }
 
 fn recover(context: &Context, options: &Map) -> Result<Map> {
-    let (values, mut placement) =
-        (rows_of(context, options, "frames", FRAME)?.unwrap_or_default(), Placement::of(options));
+    let frames = rows_of(context, options, "frames", FRAME)?;
+    let (values, mut placement) = (frames.as_ref().map_or(&[][..], Tensor::as_slice::<f32>), Placement::of(options));
     let placed = values.chunks_exact(FRAME).map(|frame| {
         placement.advance(std::array::from_fn(|index| frame[index]));
         (placement, frame)
     });
-    let [joints, rotations] = Skeleton::of(context, options)?.poses(placed);
+    let [joints, rotations] = Skeleton::of(context, options)?.poses(placed)?;
     Ok(Map::new().with("joints", joints).with("rotations", rotations))
 }
 
@@ -43,20 +43,30 @@ fn listed_waypoints(options: &Map) -> Result<Vec<Waypoint>> {
 
 fn plan_path(options: &Map) -> Result<Map> {
     let (speed, turn_rate) = (options.need("speed", Map::float)?, options.need("turn_rate", Map::float)?);
+    let through = |waypoints: Vec<Waypoint>| {
+        let first = waypoints.first();
+        for (name, overruled, column) in [
+            ("speed", first.is_some_and(|first| first.seconds.is_some()), "times"),
+            ("turn_rate", first.is_some_and(|first| first.heading.is_some()), "headings"),
+        ] {
+            let refused = overruled && options.was_given(name);
+            ensure!(!refused, InvalidArgument, "`{name}` is for waypoints without {column}, and these have them");
+        }
+        Path::through(&waypoints, speed, turn_rate)
+    };
     let Path { roots, places, first_heading } = match (options.text("file"), options.get("waypoints")) {
-        (Some(file), None) => path_file::parse(&read_text(file.as_ref())?)
-            .and_then(|waypoints| Path::through(&waypoints, speed, turn_rate))
-            .map_err(|error| error.within(file))?,
-        (None, Some(_)) => Path::through(&listed_waypoints(options)?, speed, turn_rate)?,
+        (Some(file), None) => {
+            path_file::parse(&read_text(file.as_ref())?).and_then(through).map_err(|error| error.within(file))?
+        }
+        (None, Some(_)) => through(listed_waypoints(options)?)?,
         _ => bail!(InvalidArgument, "give `file` or `waypoints`, and not both"),
     };
+    let frames = places.len();
+    let ground = try_collect(2 * frames, places.iter().flat_map(|place| place.as_vec2().to_array()))?;
     Ok(Map::new()
         .with("start", Map::new().with("x", places[0].x).with("z", places[0].y).with("heading", first_heading))
-        .with("roots", Tensor::from_f32(roots.as_flattened().to_vec(), &[roots.len(), ROOT]))
-        .with(
-            "places",
-            Tensor::from_f32(places.iter().flat_map(|place| place.as_vec2().to_array()).collect(), &[places.len(), 2]),
-        ))
+        .with("roots", Tensor::from_f32(roots.into_flattened(), &[frames, ROOT]))
+        .with("places", Tensor::from_f32(ground, &[frames, 2])))
 }
 
 fn read_prompts(context: &Context, options: &Map) -> Result<Map> {
