@@ -4,6 +4,7 @@ use crate::console::CONSOLE;
 use crate::output::{Destination, Still, labelled};
 use crate::request::{self, Request};
 use crate::setup::{parse_finite, parse_size};
+use crate::summary;
 use anyhow::{Result, bail};
 use rillet_rs::{Options, Rank, Sampler};
 use serde_json::json;
@@ -32,7 +33,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    arguments.request.flags.on_ranks(|rank| run_as(arguments, rank))
+    arguments.request.on_ranks(|rank| run_as(arguments, rank))
 }
 
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
@@ -43,6 +44,8 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         .map(|take| rank.leads().then(|| Destination::create(&path(take))).transpose())
         .collect::<Result<_>>()?;
     let mut request = Request::open(&arguments.request, rank, "image")?;
+    let inputs = request.session.inputs(&request.description).with(&arguments.request.image);
+    (0..*count).try_for_each(|take| inputs.refuse(&path(take)))?;
     let undecodable = request.description["parts"]["decoder"]["problem"].as_str().map(str::to_owned);
     if let Some(problem) = undecodable.as_ref().filter(|_| still != Still::Safetensors) {
         bail!("{problem}; only latents can be written, to a .safetensors file");
@@ -55,6 +58,8 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let mut samplers: Vec<Sampler> = (0..*count).map(|take| request.sampler(take)).collect::<Result<_>>()?;
     let decodes = undecodable.is_none() && (rank.leads() || decoder_options["across_ranks"] == true);
     let mut decoder = decodes.then(|| request.model.decoder(&Options::new(&decoder_options)?)).transpose()?;
+
+    summary::announce(&request.description, &samplers[0].describe()?);
 
     let start = Instant::now();
     let _stops: Vec<_> = samplers.iter().map(crate::interrupt::cancels).collect();

@@ -1,10 +1,12 @@
 //! `rillet info`
 
 use crate::console::{self, gigabytes, items, members, plain};
+use crate::hub::{Plan, RemoteFile};
 use crate::setup::{Flags, ModelWithOptionalFlag, Session};
 use anyhow::{Result, bail};
+use indicatif::DecimalBytes;
 use rillet_rs::Rank;
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 const LONGEST_DEFAULT: usize = 28;
 
@@ -26,7 +28,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let session = Session::start(&arguments.flags, rank)?;
     session.refuse_other_settings()?;
-    let description = session.open(arguments.model.path())?.describe()?;
+    let located = session.locate(arguments.model.path())?;
+    if !located.has_its_weights() {
+        return console::print(&preview(&located, arguments.json, &session.runtime_schema)?);
+    }
+    let description = session.open_at(&located)?.describe()?;
     if arguments.json {
         console::print(&[format!("{description:#}")])?;
     } else {
@@ -35,10 +41,33 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     description["parts"]["network"]["problem"].as_str().map_or(Ok(()), |problem| bail!("{problem}"))
 }
 
-fn report(description: &Json, device: &str, runtime: &Json) -> Vec<String> {
-    let facts = members(description).filter(|(_, value)| value.is_string() || value.is_number());
-    let mut lines: Vec<String> = facts.map(|(name, value)| format!("{name:18}{}", plain(value))).collect();
+/// What can be told of a model on the hub without fetching its weights.
+fn preview(located: &Plan, as_json: bool, runtime: &Json) -> Result<Vec<String>> {
+    let ((family, schema), files) = (located.family.clone().unzip(), located.remote_files()?);
+    let description = json!({"family": family, "release": located.release, "files": files, "schema": schema});
+    if as_json {
+        return Ok(vec![format!("{description:#}")]);
+    }
+    let missing: u64 = files.iter().filter(|file| !file.cached).map(|file| file.bytes).sum();
+    let mut lines = facts(&description);
+    lines.push(format!("\nFiles, of which the first command that runs the model fetches {}", DecimalBytes(missing)));
+    lines.extend(files.iter().map(|RemoteFile { repository, file, bytes, cached }| {
+        format!(
+            "  {:>10}  {repository}/{file}{}",
+            DecimalBytes(*bytes).to_string(),
+            if *cached { "  (cached)" } else { "" }
+        )
+    }));
+    Ok([lines, all_options(&description, runtime)].concat())
+}
 
+fn facts(description: &Json) -> Vec<String> {
+    let facts = members(description).filter(|(_, value)| value.is_string() || value.is_number());
+    facts.map(|(name, value)| format!("{name:18}{}", plain(value))).collect()
+}
+
+fn report(description: &Json, device: &str, runtime: &Json) -> Vec<String> {
+    let mut lines = facts(description);
     lines.push(format!("\nMemory in {} on {device}", plain(&description["options"]["precision"])));
     for (name, part) in members(&description["parts"]) {
         let found = || format!("{:7.2} GB  {}", gigabytes(&part["bytes"]), plain(&part["file"]));
@@ -56,8 +85,12 @@ fn report(description: &Json, device: &str, runtime: &Json) -> Vec<String> {
     }
 
     lines.extend(description.get("plan").map(plan).unwrap_or_default());
+    [lines, all_options(description, runtime)].concat()
+}
 
-    let (schema, none) = (&description["schema"], &Json::Null);
+fn all_options(description: &Json, runtime: &Json) -> Vec<String> {
+    let mut lines = Vec::new();
+    let (schema, none) = (&supported(&description["schema"]), &Json::Null);
     for (title, own) in [("the runtime", runtime), ("loading", &schema["load"]), ("deriving", &schema["derive"])] {
         lines.extend(members(own).next().map(|_| format!("\nOptions of {title}")));
         lines.extend(options(own, none, ""));
@@ -69,6 +102,23 @@ fn report(description: &Json, device: &str, runtime: &Json) -> Vec<String> {
         lines.extend(options(&task["updates"], none, ""));
     }
     lines
+}
+
+/// A family's schema, less the options and choices that it lists as `unsupported`.
+fn supported(schema: &Json) -> Json {
+    let mut kept = schema.clone();
+    for entry in items(&schema["unsupported"]).filter_map(Json::as_str) {
+        for place in ["/load", "/tasks/decoder/options"] {
+            match entry.split_once('=') {
+                Some((name, choice)) => {
+                    let choices = kept.pointer_mut(&format!("{place}/{name}/choices")).and_then(Json::as_array_mut);
+                    choices.into_iter().for_each(|choices| choices.retain(|known| known != choice));
+                }
+                None => drop(kept.pointer_mut(place).and_then(Json::as_object_mut).map(|all| all.remove(entry))),
+            }
+        }
+    }
+    kept
 }
 
 fn plan(plan: &Json) -> Vec<String> {

@@ -7,6 +7,7 @@ mod doctor;
 mod hub;
 mod image;
 mod info;
+mod input;
 mod interrupt;
 mod live;
 mod motion;
@@ -15,6 +16,7 @@ mod pack;
 mod picture;
 mod request;
 mod setup;
+mod summary;
 mod text;
 mod video;
 

@@ -4,7 +4,6 @@ use crate::console::{CONSOLE, items, plain};
 use crate::setup::{Flags, ModelWithOptionalFlag, Session};
 use anyhow::{Result, bail};
 use rillet_rs::Rank;
-use serde_json::Value as Json;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -27,8 +26,8 @@ fn run_as(Arguments { model, output, flags }: &Arguments, rank: &Rank) -> Result
     session.refuse_other_settings()?;
     session.refuse_setting("parts", "every usable part is packed")?;
     session.announce_device(flags)?;
-    let model = &session.locate(model.path())?;
-    let (description, mut parts) = (session.open(model)?.describe()?, Vec::new());
+    let plan = session.locate(model.path())?;
+    let (description, mut parts) = (session.open_at(&plan)?.describe()?, Vec::new());
     for part in items(&description["schema"]["load"]["parts"]["items"]["choices"]) {
         match description["parts"][plain(part)]["problem"].as_str() {
             Some(problem) if part == "network" => bail!("{problem}"),
@@ -36,12 +35,12 @@ fn run_as(Arguments { model, output, flags }: &Arguments, rank: &Rank) -> Result
             None => parts.push(part.clone()),
         }
     }
-    let mut options = session.load_options(Json::Null);
+    let mut options = plan.load;
     if !parts.is_empty() {
         options["parts"] = parts.into();
     }
     crate::interrupt::watch();
-    session.runtime.pack(model, &options, output)?;
+    session.runtime.pack(&plan.path, &options, output)?;
     CONSOLE.say(&format!("{}: packed", output.display()));
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! What `rillet image` and `rillet text` share: a request of pictures and a prompt.
 
 use crate::console::plain;
-use crate::picture;
 use crate::setup::{Flags, Session};
+use crate::{input, picture};
 use anyhow::{Result, bail};
 use rillet_rs::{Model, Options, Rank, Tensor};
 use serde_json::{Value as Json, json};
@@ -13,17 +13,24 @@ pub struct Arguments {
     /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     #[arg(short, long)]
     model: PathBuf,
-    /// What to make, or to ask
+    /// What to make, or to ask; - reads standard input
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: String,
     /// A PNG, JPEG or WebP picture that comes before the prompt; may be repeated
     #[arg(long, value_name = "FILE")]
-    image: Vec<PathBuf>,
+    pub image: Vec<PathBuf>,
     /// Decides the noise and the sampled tokens
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i64>,
     #[command(flatten)]
-    pub flags: Flags,
+    flags: Flags,
+}
+
+impl Arguments {
+    /// Calls `work` as each rank.
+    pub fn on_ranks(&self, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
+        self.flags.on_ranks_reading(Some(&self.prompt), self.image.iter().cloned(), work)
+    }
 }
 
 pub struct Request {
@@ -39,6 +46,7 @@ pub struct Request {
 impl Request {
     pub fn open(arguments: &Arguments, rank: &Rank, task: &'static str) -> Result<Self> {
         let pictures = arguments.image.iter().map(|path| picture::read(path)).collect::<Result<_>>()?;
+        let options = json!({"prompt": input::prompt(&arguments.prompt)?, "seed": arguments.seed});
         let session = Session::start(&arguments.flags, rank)?;
         let model = session.open(&arguments.model)?;
         let description = model.describe()?;
@@ -46,14 +54,7 @@ impl Request {
             bail!("the {} family has no task `{task}`; `rillet info` lists its own", plain(&description["family"]));
         }
         session.announce_device(&arguments.flags)?;
-        Ok(Self {
-            session,
-            model,
-            description,
-            options: json!({"prompt": arguments.prompt, "seed": arguments.seed}),
-            pictures,
-            task,
-        })
+        Ok(Self { session, model, description, options, pictures, task })
     }
 
     fn schema(&self, task: &str) -> &Json {

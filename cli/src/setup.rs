@@ -1,10 +1,12 @@
 //! The flags that commands share, and the runtime and model that they ask for.
 
 use crate::console::{self, CONSOLE, gigabytes, members, plain};
-use crate::hub;
+use crate::output::Inputs;
+use crate::{hub, input};
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Model, Rank, Runtime, Settings};
 use serde_json::{Value as Json, json};
+use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
@@ -61,6 +63,8 @@ pub struct Session {
     pub runtime_schema: Json,
     options: Json,
     load: Json,
+    /// The folder or the weight file that the model was loaded from.
+    loaded_from: OnceCell<PathBuf>,
 }
 
 fn parse_bytes(text: &str) -> Result<u64> {
@@ -90,13 +94,19 @@ pub fn parse_finite(text: &str) -> Result<f64> {
 }
 
 /// The library looks in the model's folder first, but a file that the user can see from here is the one that is meant.
-fn find_from_here(path: &mut String) {
-    if let Some(found) = std::path::absolute(&path).ok().filter(|path| path.exists()) {
+fn find_from_here(path: &mut String) -> Result<()> {
+    if let Some(found) = std::path::absolute(input::file(&path)?).ok().filter(|path| path.exists()) {
         *path = found.to_string_lossy().into_owned();
     }
+    Ok(())
 }
 
-fn strings_in(value: &mut Json) -> Vec<&mut String> {
+/// Whether an option of loading takes the path of a file.
+pub fn names_a_file(option: &str) -> bool {
+    ["weights", "config", "lora"].contains(&option) || option.ends_with("_file")
+}
+
+pub fn strings_in(value: &mut Json) -> Vec<&mut String> {
     match value {
         Json::String(text) => vec![text],
         Json::Array(items) => items.iter_mut().flat_map(strings_in).collect(),
@@ -105,18 +115,10 @@ fn strings_in(value: &mut Json) -> Vec<&mut String> {
     }
 }
 
-/// Makes the files among the options of loading ones that the library can open.
+/// Gives the full path to each file among the options of loading that can be seen from here.
 pub fn locate_files(load: &mut Json) -> Result<()> {
-    for (name, value) in load.as_object_mut().into_iter().flatten() {
-        let names_a_file = ["weights", "config", "lora"].contains(&name.as_str()) || name.ends_with("_file");
-        for text in strings_in(value) {
-            if names_a_file {
-                find_from_here(text);
-            }
-            hub::fetch_option(name, text)?;
-        }
-    }
-    Ok(())
+    let files = load.as_object_mut().into_iter().flatten().filter(|(name, _)| names_a_file(name));
+    files.flat_map(|(_, value)| strings_in(value)).try_for_each(find_from_here)
 }
 
 fn adapter(text: &str) -> Json {
@@ -135,10 +137,29 @@ impl Flags {
         texts.count() == 0 && memory.is_none() && ranks.is_none_or(|count| count == 1)
     }
 
+    /// Reads the pipes among the files that these flags name, and among the command's own inputs.
+    pub fn read_pipes(&self, prompt: Option<&str>, files: impl IntoIterator<Item = PathBuf>) -> Result<()> {
+        let loras = self.lora.iter().map(|text| plain(&adapter(text)["file"]));
+        let settings = self.set.iter().filter_map(|setting| setting.split_once('='));
+        let set = settings.filter(|(name, _)| names_a_file(name) || *name == "path").map(|(_, file)| file.to_owned());
+        let own = self.weights.iter().chain(&self.config).cloned().chain(loras).chain(set);
+        input::read_pipes(prompt, own.map(PathBuf::from).chain(files))
+    }
+
     /// Calls `work` as each rank.
     pub fn on_ranks(&self, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
-        let alone = Settings::parse(&self.set)?.get("alone") == Some(true.into());
-        rillet_rs::on_ranks(self.ranks, self.device.as_deref(), alone, |rank| {
+        self.on_ranks_reading(None, [], work)
+    }
+
+    /// The same for a command with a prompt and input files, which every rank can then read even if they are pipes.
+    pub fn on_ranks_reading(
+        &self,
+        prompt: Option<&str>,
+        files: impl IntoIterator<Item = PathBuf>,
+        work: impl Fn(&Rank) -> Result<()> + Sync,
+    ) -> Result<()> {
+        self.read_pipes(prompt, files)?;
+        rillet_rs::on_ranks(self.ranks, self.device.as_deref(), &Settings::parse(&self.set)?, |rank| {
             console::speak(rank.leads());
             work(rank)
         })
@@ -165,6 +186,7 @@ impl Session {
             runtime_schema: probe["runtime_options"].take(),
             options,
             load,
+            loaded_from: OnceCell::new(),
         })
     }
 
@@ -183,30 +205,31 @@ impl Session {
             runtime_schema: self.runtime_schema.clone(),
             options,
             load,
+            loaded_from: OnceCell::new(),
         })
     }
 
-    /// What the flags say of loading, over some `usual` options.
-    pub fn load_options(&self, usual: Json) -> Json {
-        members(&usual)
-            .chain(members(&self.load).filter(|(_, value)| !value.is_null()))
-            .map(|(name, value)| (name.clone(), value.clone()))
-            .collect()
+    /// Where a model's files are or will be, with what the flags say of loading. No weights are fetched.
+    pub fn locate(&self, model: &Path) -> Result<hub::Plan> {
+        hub::Plan::new(model, &self.load)
     }
 
-    /// A model's path, or where it has been fetched to if that is a name on the hub.
-    pub fn locate(&self, model: &Path) -> Result<PathBuf> {
-        hub::model(model, &self.load)
+    pub fn open(&self, model: &Path) -> Result<Model> {
+        self.open_at(&self.locate(model)?)
     }
 
     /// No weights are read until they are needed, so that a bad request is refused at once.
-    pub fn open(&self, path: &Path) -> Result<Model> {
-        self.load(&self.locate(path)?, json!({"parts": []}))
+    pub fn open_at(&self, plan: &hub::Plan) -> Result<Model> {
+        self.load(plan, json!({"parts": []}))
     }
 
-    /// Also refuses a setting that is no option of anything.
-    pub fn load(&self, path: &Path, usual: Json) -> Result<Model> {
-        let model = self.runtime.load(path, &self.load_options(usual))?;
+    /// Fetches and loads a model, with the plan's options over some `usual` ones. Also refuses a setting that is no option of anything.
+    pub fn load(&self, plan: &hub::Plan, usual: Json) -> Result<Model> {
+        plan.fetch()?;
+        let given = members(&plan.load).filter(|(_, value)| !value.is_null());
+        let options = members(&usual).chain(given).map(|(name, value)| (name.clone(), value.clone())).collect();
+        let model = self.runtime.load(&plan.path, &options)?;
+        self.loaded_from.get_or_init(|| plan.path.clone());
         if self.settings.unused().next().is_some() {
             let schema = model.describe()?["schema"].take();
             let of_tasks = members(&schema["tasks"]).map(|(_, task)| &task["options"]);
@@ -222,6 +245,11 @@ impl Session {
             }
         }
         Ok(model)
+    }
+
+    /// The files of the model that this session has loaded, by its description.
+    pub fn inputs(&self, description: &Json) -> Inputs {
+        self.loaded_from.get().map(|path| Inputs::of_model(path, description)).unwrap_or_default()
     }
 
     /// The settings that the decoder of the described model takes.

@@ -3,11 +3,12 @@
 use crate::console::{CONSOLE, gigabytes, items, plain};
 use crate::output::{Container, Destination, Format, Writer, labelled};
 use crate::setup::{Flags, Session, parse_finite, parse_size};
-use crate::{interrupt, picture};
+use crate::{input, interrupt, picture, summary};
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Decoder, Model, Options, Rank, Sampler};
 use serde_json::{Value as Json, json};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 #[derive(clap::Args)]
@@ -15,16 +16,16 @@ pub struct Arguments {
     /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     #[arg(short, long)]
     model: PathBuf,
-    /// What to show
+    /// What to show; - reads standard input
     #[arg(short, long, conflicts_with = "prompts", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A LongLive prompt file or folder; with several videos, each one's name is added to OUT's
     #[arg(long, value_name = "FILE")]
-    prompts: Option<String>,
+    prompts: Option<PathBuf>,
     /// A PNG, JPEG or WebP picture to start from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
-    /// Pictures in the file; the model's usual number unless given
+    /// Frames in the file; those of the prompts' shots, or the model's usual number, unless given
     #[arg(long, value_name = "N")]
     frames: Option<usize>,
     /// With `-o -`, stream until the reader closes the pipe; the prompts of a file are spread over --frames
@@ -48,7 +49,7 @@ pub struct Arguments {
 /// The flags that `rillet live` also has.
 #[derive(clap::Args)]
 pub struct Sampling {
-    /// In pixels; the model's usual size unless given
+    /// In pixels; the model's usual size, in the shape of any --image, unless given
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<[usize; 2]>,
     /// Decides the noise
@@ -63,12 +64,34 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    pub fn options(&self, prompt: Option<&str>) -> Json {
-        let Self { size, seed, steps, guidance } = self;
-        json!({
+    pub fn options(&self, prompt: Option<&str>) -> Result<Json> {
+        let (Self { size, seed, steps, guidance }, prompt) = (self, prompt.map(input::prompt).transpose()?);
+        Ok(json!({
             "prompt": prompt, "width": size.map(|size| size[0]), "height": size.map(|size| size[1]), "seed": seed,
             "sampling_steps": steps, "denoising_step_list": steps.map(|_| json!([])), "guidance_scale": guidance,
-        })
+        }))
+    }
+}
+
+/// The videos to make. A prompt file may list very many, so each one's job is built only when its turn comes.
+struct Plan {
+    /// What all of them share.
+    options: Json,
+    /// As `read_prompts` lists them.
+    videos: Vec<Json>,
+    takes: i64,
+}
+
+impl Plan {
+    /// Each video, with the number of its take.
+    fn takes(&self) -> impl Iterator<Item = (&Json, i64)> {
+        self.videos.iter().flat_map(|video| (0..self.takes).map(move |take| (video, take)))
+    }
+
+    fn output(&self, usual: &Path, video: &Json, take: i64) -> PathBuf {
+        let labels =
+            [(self.videos.len() > 1).then(|| plain(&video["name"])), (self.takes > 1).then(|| take.to_string())];
+        labels.into_iter().flatten().fold(usual.to_owned(), |path, label| labelled(&path, &label))
     }
 }
 
@@ -96,7 +119,8 @@ struct Studio<'a> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    arguments.flags.on_ranks(|rank| run_as(arguments, rank))
+    let files = arguments.prompts.iter().chain(&arguments.image).cloned();
+    arguments.flags.on_ranks_reading(arguments.prompt.as_deref(), files, |rank| run_as(arguments, rank))
 }
 
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
@@ -125,21 +149,19 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         .transpose()?;
     let studio = Studio { arguments, model, elsewhere, description, task };
     let decoder_options = session.decoder_options(&studio.description);
-    let jobs = studio.plan(&session)?;
-    ensure!(
-        jobs.len() == 1 || container != Container::StandardOutput,
-        "there are {} videos, and standard output takes one",
-        jobs.len()
-    );
-    let mut outputs = std::collections::BTreeSet::new();
-    if let Some(job) = jobs.iter().find(|job| !outputs.insert(&job.output)) {
-        bail!("two videos would be written to {}; give their pictures different names", job.output.display());
-    }
+    let plan = studio.plan(&session)?;
+    studio.check(&session, &plan, container)?;
     session.announce_device(&arguments.flags)?;
     ensure!(decoder_options["across_ranks"] != true, "`across_ranks` is for pictures; rank 0 decodes a video");
-    jobs.iter().try_for_each(|job| {
-        if session.leads { studio.make(job, container, &decoder_options) } else { studio.follow(job) }
+    plan.takes().enumerate().try_for_each(|(index, (video, take))| {
+        let job = studio.job(&plan, video, take);
+        if session.leads { studio.make(&job, container, &decoder_options, index == 0) } else { studio.follow(&job) }
     })
+}
+
+/// The prompt of a video that has only one.
+fn single_prompt(prompts: &[Json]) -> Option<&Json> {
+    prompts.first().filter(|first| prompts.iter().all(|prompt| prompt == *first))
 }
 
 impl Studio<'_> {
@@ -147,9 +169,9 @@ impl Studio<'_> {
         &self.description["schema"]["tasks"][task]["options"]
     }
 
-    fn plan(&self, session: &Session) -> Result<Vec<Job>> {
+    fn plan(&self, session: &Session) -> Result<Plan> {
         let Arguments { prompt, prompts, frames, endless, sampling, .. } = self.arguments;
-        let mut options = sampling.options(prompt.as_deref());
+        let mut options = sampling.options(prompt.as_deref())?;
         options["pixel_frames"] = json!(frames);
         session.settings.apply(self.schema(&self.task), &mut options);
         let (is_given, has_span) =
@@ -159,9 +181,7 @@ impl Studio<'_> {
             !(is_given && has_span && *endless),
             "an endless video has a number of frames only to spread --prompts over"
         );
-        let span = if has_span { options["pixel_frames"].take() } else { self.description["pixel_frames"].clone() };
-        options["pixel_frames"] = if *endless { Json::Null } else { span.clone() };
-        let mut reading = json!({"path": prompts, "pixel_frames": span});
+        let mut reading = json!({"path": prompts, "pixel_frames": options["pixel_frames"]});
         if !is_given {
             session.settings.apply(self.schema("read_prompts"), &mut reading);
         }
@@ -169,42 +189,61 @@ impl Studio<'_> {
 
         let listed = !reading["path"].is_null() || !self.description["defaults"]["read_prompts"]["path"].is_null();
         let videos = if is_given {
-            json!([{}])
+            vec![json!({})]
         } else {
             ensure!(listed, "give a prompt with -p, or a file of them with --prompts");
-            reading["i2v"] = if self.arguments.image.is_some() { false.into() } else { reading["i2v"].take() };
-            self.model.run("read_prompts", &Options::new(&reading)?)?.json()?["videos"].take()
+            if self.arguments.image.is_some() {
+                // The picture takes the place of a first frame that is made alone.
+                (reading["i2v"], reading["independent_first_frame"]) = (false.into(), false.into());
+            }
+            reading["path"] = json!(reading["path"].as_str().map(input::file).transpose()?);
+            serde_json::from_value(self.model.run("read_prompts", &Options::new(&reading)?)?.json()?["videos"].take())?
         };
-        let takes = self.description["videos_per_prompt"].as_i64().unwrap_or(1);
-        let several = items(&videos).count() > 1;
-        items(&videos)
-            .flat_map(|video| (0..takes).map(move |take| (video, take)))
-            .map(|(video, take)| {
-                let labels = [several.then(|| plain(&video["name"])), (takes > 1).then(|| take.to_string())];
-                self.job(options.clone(), video, take, labels.into_iter().flatten())
-            })
-            .collect()
+        Ok(Plan { options, videos, takes: self.description["videos_per_prompt"].as_i64().unwrap_or(1) })
     }
 
-    fn job(&self, mut options: Json, video: &Json, take: i64, labels: impl Iterator<Item = String>) -> Result<Job> {
-        match video["prompts"].as_array().map(Vec::as_slice) {
-            None => {}
-            Some([first, rest @ ..]) if rest.iter().all(|prompt| prompt == first) => options["prompt"] = first.clone(),
-            Some(prompts) => {
-                ensure!(
-                    self.task == "stream",
-                    "video {} has several prompts, and a whole clip takes one",
-                    plain(&video["name"])
-                );
-                options["prompts"] = prompts.into();
+    /// Finds a fault in any video before the first is made.
+    fn check(&self, session: &Session, plan: &Plan, container: Container) -> Result<()> {
+        let Arguments { prompts, image, output, .. } = self.arguments;
+        let count = plan.takes().count();
+        ensure!(
+            count == 1 || container != Container::StandardOutput,
+            "there are {count} videos, and standard output takes one"
+        );
+        let pictures = plan.videos.iter().filter_map(|video| video["image"].as_str());
+        let inputs = session.inputs(&self.description).with(prompts).with(image).with(pictures);
+        let mut outputs = BTreeSet::new();
+        for (video, take) in plan.takes() {
+            ensure!(
+                self.task == "stream" || video["prompts"].as_array().is_none_or(|all| single_prompt(all).is_some()),
+                "video {} has several prompts, and a whole clip takes one",
+                plain(&video["name"])
+            );
+            let path = plan.output(output, video, take);
+            inputs.refuse(&path)?;
+            if let Some(path) = outputs.replace(path) {
+                bail!("two videos would be written to {}; give their pictures different names", path.display());
             }
         }
+        Ok(())
+    }
+
+    fn job(&self, plan: &Plan, video: &Json, take: i64) -> Job {
+        let mut options = plan.options.clone();
+        if let Some(prompts) = video["prompts"].as_array() {
+            match single_prompt(prompts) {
+                Some(prompt) => options["prompt"] = prompt.clone(),
+                None => options["prompts"] = prompts.clone().into(),
+            }
+        }
+        let lengths = [&plan.options, video, &self.description].map(|source| &source["pixel_frames"]);
+        options["pixel_frames"] = json!(lengths.iter().find(|frames| !frames.is_null() && !self.arguments.endless));
         let seed = options["seed"].as_i64().or(self.description["defaults"][&self.task]["seed"].as_i64());
         if take > 0 {
             options["seed"] = seed.unwrap_or(0).wrapping_add(take).into();
         }
-        let output = labels.fold(self.arguments.output.clone(), |path, label| labelled(&path, &label));
-        Ok(Job { options, image: self.arguments.image.clone().or(video["image"].as_str().map(PathBuf::from)), output })
+        let image = self.arguments.image.clone().or(video["image"].as_str().map(PathBuf::from));
+        Job { options, image, output: plan.output(&self.arguments.output, video, take) }
     }
 
     /// The part of a rank that neither decodes nor writes.
@@ -214,7 +253,7 @@ impl Studio<'_> {
         Ok(sampler.wait()?)
     }
 
-    fn make(&self, job: &Job, container: Container, decoder_options: &Json) -> Result<()> {
+    fn make(&self, job: &Job, container: Container, decoder_options: &Json, is_first: bool) -> Result<()> {
         let (options, destination) = (job.request()?, Destination::create(&job.output)?);
         let decoder_options = Options::new(decoder_options)?;
         // The two load their weights side by side.
@@ -239,13 +278,16 @@ impl Studio<'_> {
             fps: number(&self.description["fps"])?,
         };
         let mut writer = Writer::start(container, destination, format, wanted)?;
+        if is_first {
+            summary::announce(&self.description, &request);
+        }
 
         let start = Instant::now();
         let work = stream(&mut sampler, &mut decoder, &mut writer, &request, self.elsewhere.is_some());
-        let (pictures, seconds) = (writer.finish_after(work)?, start.elapsed().as_secs_f64());
+        let (frames, seconds) = (writer.finish_after(work)?, start.elapsed().as_secs_f64());
         let Format { width, height, fps } = format;
         CONSOLE.say(&format!(
-            "{}: {pictures} pictures of {width}x{height} at {fps} a second, made in {seconds:.1} s",
+            "{}: {frames} frames of {width}x{height} at {fps} a second, made in {seconds:.1} s",
             job.output.display()
         ));
         Ok(())

@@ -2,12 +2,38 @@
 
 import json
 import os
+import threading
 
 import huggingface_hub
 import pytest
+from hub_server import PULL_REQUEST_COMMIT, Hub
 from support import BUILD, CHECKPOINTS, GOLDEN, run
 
 VIDEO = ["-p", "A fox.", "--device=cpu", "--size=32x32", "--frames=5", "-o", "-"]
+NETWORK = "model_bf16.pt"
+QUICK = {"HF_HUB_ETAG_TIMEOUT": "1", "HF_HUB_DOWNLOAD_TIMEOUT": "1"}
+
+
+def video(model="some/model", *flags):
+    return ["video", "-m", model, *VIDEO, "--steps=1", *flags]
+
+
+def starts(hub, name):
+    """The byte from which each download of a file began."""
+    return [start for file, start, _ in hub.sent if file == name]
+
+
+def weights_sent(hub):
+    return {file for file in hub.files_sent() if not file.endswith((".json", ".txt", ".yaml"))}
+
+
+def split_release(hub, checkpoint, base, release, network):
+    """Publishes a network apart from Wan's other files, and gives the folder that has them all."""
+    folder = hub.publish(base, checkpoint)
+    files = hub.repositories[base]
+    hub.repositories[release] = {new: files.pop(old) for old, new in network.items()}
+    files["diffusion_pytorch_model.safetensors"] = b"?"
+    return folder
 
 
 @pytest.mark.parametrize("checkpoint", ["longlive2-tiny", "longlive1-tiny", "wan22-tiny-diffusers"])
@@ -29,6 +55,7 @@ def test_each_family_gets_all_its_parts(hub, checkpoint):
         return json.loads(hub.output("info", "--json", "--device=cpu", model))["parts"]
 
     expected = parts(hub.publish("some/model", GOLDEN / checkpoint))
+    hub.output("pack", "some/model", "--device=cpu", "-o", "packed")
     assert parts("some/model") == expected and not any("problem" in part for part in expected.values())
 
 
@@ -63,26 +90,146 @@ def test_a_family_takes_its_text_encoder_from_another_repository(hub):
     assert (hub.folder / "found.npy").read_bytes() == (hub.folder / "expected.npy").read_bytes()
 
 
-def test_a_download_that_stops_goes_on_and_a_damaged_one_is_dropped(hub):
+@pytest.mark.parametrize(
+    ("checkpoint", "base", "release", "network"),
+    [
+        ("longlive2-tiny", "Wan2.2-TI2V-5B", "LongLive-2.0-5B", {NETWORK: NETWORK}),
+        (
+            "longlive1-tiny",
+            "Wan2.1-T2V-1.3B",
+            "LongLive-1.3B",
+            {name: f"models/{name}" for name in ("longlive_base.pt", "lora.pt")},
+        ),
+    ],
+)
+def test_a_known_release_needs_only_its_name(hub, checkpoint, base, release, network):
+    release = f"Efficient-Large-Model/{release}"
+    folder = split_release(hub, checkpoint, f"Wan-AI/{base}", release, network)
+    hub.repositories[release] |= {"checkpoints/self_forcing_dmd.pt": b"?", "checkpoints/ode_init.pt": b"?"}
+    expected = run(BUILD / "rillet", *video(folder))
+    encoder = next(folder.rglob("models_t5*"))
+    assert hub.output(*video(release, f"--set=text_encoder_file={encoder}")) == expected
+    assert weights_sent(hub) == {*network.values(), f"{base[:6]}_VAE.pth"}
+    assert hub.output(*video(release)) == hub.output(*video(release), HF_HUB_OFFLINE="1") == expected
+    assert weights_sent(hub) == {*network.values(), f"{base[:6]}_VAE.pth", encoder.name}
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "release"),
+    [
+        ("wan-ai/wan2.1-vace-1.3b", {"diffusion_pytorch_model.safetensors": b"?"}, "VACE"),
+        ("some/copy", {f"{level}_noise_model/diffusion_pytorch_model.safetensors": b"?" for level in ("high", "low")}, "A14B"),
+        ("some/copy", {f"transformer{end}/diffusion_pytorch_model.safetensors": b"?" for end in ("", "_2")}, "A14B"),
+        ("some/copy", {"krea-realtime-video-14b.safetensors": b"?"}, "Krea"),
+        ("some/copy", {"Lance_3B/model.safetensors": b"?"}, "Lance"),
+        (
+            "some/copy",
+            {"transformer/diffusion_pytorch_model.safetensors": b"?", "model_index.json": b'{"_class_name": "WanVACEPipeline"}'},
+            "VACE",
+        ),
+    ],
+)
+def test_a_release_that_cannot_run_is_refused_before_any_weights_come(hub, name, files, release):
+    hub.repositories["wan/base"] = {"models_t5_umt5-xxl-enc-bf16.pth": b"?", "Wan2.1_VAE.pth": b"?"}
+    hub.repositories[name] = files | hub.repositories["wan/base"]
+    for command in video(name), video("wan/base", f"--weights=hf://{name}"), ["info", name]:
+        message = hub.refusal(*command)
+        assert release in message and "does not run" in message
+    assert not weights_sent(hub)
+
+
+def test_two_candidates_are_listed_and_neither_is_fetched(hub):
     hub.publish("some/model", "longlive2-tiny")
-    hub.spoil = lambda file, content: content[:1000] if file == "model_bf16.pt" else content
-    assert "run the command again to go on" in hub.refusal("info", "some/model")
-    assert "no copy" in hub.refusal("info", "some/model", HF_HUB_OFFLINE="1")
-    hub.spoil = lambda file, content: content[::-1] if file == "model_bf16.pt" else content
-    assert "model_bf16.pt: it came damaged" in hub.refusal("info", "some/model")
+    files = hub.repositories["some/model"]
+    for other in f"old/{NETWORK}", "diffusion_pytorch_model.safetensors", "self_forcing_dmd.pt", "old/Wan2.2_VAE.pth":
+        hub.repositories["some/model"] = files | {other: b"?"}
+        message = hub.refusal(*video())
+        assert other in message and ("Wan2.2_VAE.pth, " if "VAE" in other else f"{NETWORK}, ") in message and not hub.sent
+    hub.repositories["some/model"] = files | {f"old/{NETWORK}": b"?", "loras/high_noise.safetensors": b"?"}
+    hub.output(*video(f"hf://some/model/{NETWORK}"))
+    assert not any("/" in file for file in weights_sent(hub))
+
+
+def test_info_fetches_no_weights(hub):
+    release, base = "Efficient-Large-Model/LongLive-2.0-5B", "Wan-AI/Wan2.2-TI2V-5B"
+    split_release(hub, "longlive2-tiny", base, release, {NETWORK: NETWORK})
+    listed, text = json.loads(hub.output("info", "--json", release)), hub.output("info", release).decode()
+    assert (listed["family"], listed["release"], hub.sent) == ("wan", "LongLive 2.0", [])
+    assert all(words in text for words in ("LongLive 2.0", f"B  {release}/{NETWORK}", f"{base}/Wan2.2_VAE.pth", "sink_size"))
+    hub.output(*video(release))
+    assert {file["file"] for file in listed["files"]} == hub.files_sent()
+    assert all(file["bytes"] == len(hub.repositories[file["repository"]][file["file"]]) for file in listed["files"])
+    assert b"Memory in f32" in hub.output("info", "--device=cpu", release)
+
+
+def test_passing_faults_are_tried_again(hub):
+    expected = run(BUILD / "rillet", *video(hub.publish("some/model", "longlive2-tiny")))
+    hub.faults = {"listing": [429, "drop"], f"HEAD {NETWORK}": [429, 503], NETWORK: [503, "drop", "stall", *["drop"] * 6]}
+    assert hub.output(*video(), **QUICK) == expected and not any(hub.faults.values())
+    assert starts(hub, NETWORK) == [0, *range(0, 9000, 1000)]
+
+
+def test_a_listing_that_stalls_is_asked_for_again_or_left_for_the_cache(hub):
+    hub.publish("some/model", "longlive2-tiny")
+    hub.faults = {"listing": ["stall"]}
+    expected = hub.output(*video(), **QUICK)
+    hub.faults = {"listing": ["stall", "stall"]}
+    result = hub.rillet(*video(), **QUICK)
+    assert result.stdout == expected and b"using the cached" in result.stderr and hub.faults["listing"] == ["stall"]
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_a_download_that_stops_goes_on_at_the_next_run(hub, takes_ranges):
+    expected = run(BUILD / "rillet", *video(hub.publish("some/model", "longlive2-tiny")))
+    hub.faults = {NETWORK: ["drop", *[429] * 6]}
+    assert "run the command again to go on" in hub.refusal(*video())
+    assert "no copy" in hub.refusal(*video(), HF_HUB_OFFLINE="1")
+    hub.sent, hub.takes_ranges = [], takes_ranges
+    assert hub.output(*video()) == expected and starts(hub, NETWORK)[-1] == (1000 if takes_ranges else 0)
+
+
+@pytest.mark.parametrize("damaged", [NETWORK, "a note #1.txt"])
+def test_a_damaged_file_is_never_cached(hub, damaged):
+    expected = run(BUILD / "rillet", *video(hub.publish("some/model", "longlive2-tiny")))
+    hub.spoil = lambda file, content: content[:-1] + b"~" if file == damaged else content
+    assert f"{damaged}: it came damaged" in hub.refusal(*video())
+    cached = [path.read_bytes() for path in (hub.folder / "home").rglob("blobs/*")]
+    assert all(content in hub.repositories["some/model"].values() for content in cached)
     hub.spoil = lambda file, content: content
-    hub.output("info", "some/model")
-    assert [start for file, start, _ in hub.sent if file == "model_bf16.pt"] == [0, 1000, 0]
+    assert hub.output(*video()) == expected
 
 
 def test_the_token_goes_to_the_hub_alone_and_names_stay_in_the_cache(hub):
     hub.publish("some/model", "longlive2-tiny")
     hub.repositories["some/model"]["../../../../../escaped.json"] = b"{}"
     hub.repositories["some/other"], hub.authorization = {"README.md": b"?"}, "Bearer secret"
-    assert "set HF_TOKEN" in hub.refusal("info", "some/model")
-    hub.output("info", "some/model", HF_TOKEN="secret")
-    assert {token for _, _, token in hub.sent} == {None} and not list(hub.folder.rglob("escaped.json"))
-    assert "no file that any family reads" in hub.refusal("info", "some/other", HF_TOKEN="secret")
+    assert "set HF_TOKEN" in hub.refusal(*video()) and "set HF_TOKEN" in hub.refusal(*video(), HF_TOKEN="expired")
+    hub.output(*video(), HF_TOKEN="secret")
+    assert {token for file, _, token in hub.sent if file in weights_sent(hub)} == {None}
+    assert not list(hub.folder.rglob("escaped.json"))
+    (hub.folder / "home/token").write_text("secret\n")
+    assert "no file that any family reads" in hub.refusal("info", "some/other")
+
+
+def test_an_expired_token_a_home_with_a_tilde_and_a_pull_request(hub):
+    expected = run(BUILD / "rillet", *video(hub.publish("some/model", "longlive2-tiny")))
+    variables = {"HOME": hub.folder / "me", "HF_HOME": "~/hf", "HF_TOKEN": "expired"}
+    assert hub.output(*video("some/model@refs/pr/1"), **variables) == expected
+    assert hub.output(*video("hf://some/model@refs%2Fpr%2F1"), **variables, HF_HUB_OFFLINE="1") == expected
+    place = {"cache_dir": hub.folder / "me/hf/hub", "local_files_only": True}
+    assert PULL_REQUEST_COMMIT in huggingface_hub.hf_hub_download("some/model", NETWORK, revision="refs/pr/1", **place)
+    assert "404" in hub.refusal(*video("some/model@other"))
+
+
+def test_a_mirror_may_redirect_to_another_host(hub):
+    expected = run(BUILD / "rillet", *video(hub.publish("some/model", "longlive2-tiny")))
+    with Hub(hub.folder) as mirror:
+        mirror.moved_to = hub.variables()["HF_ENDPOINT"]
+        threading.Thread(target=mirror.serve_forever, args=[0.01], daemon=True).start()
+        # The other host refuses any token, so this also shows that none reaches it.
+        result = mirror.rillet(*video(), HF_TOKEN="of-the-mirror")
+        mirror.shutdown()
+    assert result.stdout == expected and b"token" not in result.stderr
 
 
 def test_the_real_hub_s_client_finds_what_was_fetched(tmp_path):

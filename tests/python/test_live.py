@@ -21,11 +21,13 @@ MODEL = CHECKPOINTS / "longlive2-tiny"
 class Server:
     def __init__(self, process):
         self.process = process
-        self.port = next(int(found[1]) for line in process.stderr if (found := re.match(r"open http://127.0.0.1:(\d+)/", line)))
+        found = next(found for line in process.stderr if (found := re.match(r"open http://127.0.0.1:(\d+)(/\w+)/$", line)))
+        self.port, self.secret = int(found[1]), found[2]
         self.seen = 0
 
-    def request(self, method, path, body=None, **headers):
+    def request(self, method, path, body=None, secret=None, **headers):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
+            path = (self.secret if secret is None else secret) + path
             connection.request(method, path, body, {"Content-Type": "application/json"} | headers)
             response = connection.getresponse()
             return response.status, response.read()
@@ -131,11 +133,24 @@ def test_only_its_own_page_is_served():
         assert "--port" in refusal("live", "-m", MODEL, f"--port={server.port}")
 
 
+def test_every_route_needs_the_secret_of_this_run():
+    with live("-p", "A fox.") as server, live() as other:
+        steer = json.dumps({"do": "steer", "prompt": "A hen.", "cut": False})
+        assert len(server.secret) > 32 and server.secret != other.secret
+        for wrong in "", "/", other.secret, server.secret[:-1], server.secret + "0":
+            for path in "", "/", "/page.js", "/page.css":
+                status, body = server.request("GET", path, secret=wrong)
+                assert status == 403 and server.secret[1:].encode() not in body
+            assert server.request("POST", "/command", steer, secret=wrong)[0] == 403
+        assert server.send("status")["stream"]["prompt"] == "A fox."
+        assert [server.request("GET", path)[0] for path in ("/", "/page.js", "/page.css")] == [200] * 3
+
+
 def test_nothing_is_made_for_a_browser_that_does_not_read():
     with live("-p", "A fox.") as server, contextlib.ExitStack() as stalled:
         first, body = server.block(), '{"do": "block", "seen": 0}'
         headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-        request = f"POST /command HTTP/1.1\r\n{headers}\r\n\r\n{body}"
+        request = f"POST {server.secret}/command HTTP/1.1\r\n{headers}\r\n\r\n{body}"
         for _ in range(20):
             stalled.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(request.encode() * 50)
         assert server.send("block", seen=0) == first
@@ -184,7 +199,7 @@ def test_the_page(browser, tmp_path):
         return float(find("#time").text.removesuffix(" s") or 0)
 
     with live() as server:
-        browser.get(f"http://127.0.0.1:{server.port}/")
+        browser.get(f"http://127.0.0.1:{server.port}{server.secret}")
         find("#save").click()
         until(lambda: "nothing to save" in find("#problem").text)
         markup = '<img src=x onerror="document.title=1"> 狐'

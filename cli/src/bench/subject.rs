@@ -34,7 +34,7 @@ impl<'a> Subject<'a> {
         }
         let model = match &arguments.model {
             Some(path) => session.open(path)?,
-            None => session.load(folder.path(), usual)?,
+            None => session.load(&session.locate(folder.path())?, usual)?,
         };
         let (description, wanted) = (model.describe()?, as_typed(&arguments.name));
         let family = plain(&description["family"]);

@@ -40,7 +40,9 @@ pub fn check(
     let probe = rillet_rs::probe_with(&json!({"cuda": false, "plugins": [file]}))?;
     families.iter().for_each(|family| settings.apply(&probe["families"][plain(family)]["load"], &mut load));
     locate_files(&mut load)?;
-    let folder = &hub::model(folder, &load)?;
+    let plan = hub::Plan::new(folder, &load)?;
+    plan.fetch()?;
+    let (folder, load) = (&plan.path, plan.load);
     let model = runtime.load(folder, &load)?;
     let description = model.describe()?;
     let family = plain(&description["family"]);

@@ -1,88 +1,174 @@
-//! Which of a repository's files are needed, from the `files` of the families' schemas.
+//! Which of a repository's files are needed, from the `files` and the `releases` of the families' schemas.
 
 use crate::console::members;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use globset::{GlobBuilder, GlobMatcher};
+use rillet_base::{Evidence, Release};
+use serde_json::Value as Json;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+/// The role of a model's main network.
+pub const NETWORK: &str = "weights";
 /// Settings and tokenizers are small, and any family may read them.
 const SMALL: [&str; 4] = ["json", "yaml", "yml", "txt"];
-const PACKED_MANIFEST: &str = "packed.json";
+const WEIGHTS: [&str; 6] = ["safetensors", "pt", "pth", "ckpt", "bin", "gguf"];
+const INDEX: &str = ".index.json";
 
 /// A file that can fill a role, and those beside it that it needs.
 struct Choice {
+    role: String,
     ending: String,
     companions: Vec<GlobMatcher>,
 }
 
-/// Each role of each family, with its choices in order.
-pub struct Roles(Vec<(String, Vec<Choice>)>);
+pub struct Family {
+    pub name: String,
+    pub schema: Json,
+    /// Those of one role are in the family's order of preference.
+    choices: Vec<Choice>,
+    releases: Vec<Release>,
+}
+
+/// Every family that is installed.
+pub struct Catalogue(Vec<Family>);
+
+fn has_extension(file: &str, extensions: &[&str]) -> bool {
+    file.rsplit_once('.').is_some_and(|(_, extension)| extensions.contains(&extension))
+}
+
+pub fn is_small(file: &str) -> bool {
+    // An index would stand for shards that may not be there.
+    !file.ends_with(INDEX) && has_extension(file, &SMALL)
+}
+
+fn ends_with(file: &str, ending: &str) -> bool {
+    !ending.is_empty() && Path::new(file).ends_with(ending)
+}
+
+fn are_siblings(first: &str, second: &str) -> bool {
+    Path::new(first).parent() == Path::new(second).parent()
+}
+
+/// Order never decides between two files.
+pub fn only<'a>(what: &str, candidates: &[&'a String]) -> Result<Option<&'a String>> {
+    if let [_, _, ..] = candidates {
+        let listed: Vec<&str> = candidates.iter().map(|file| file.as_str()).collect();
+        bail!("it has {} files for `{what}`: {}; name one, as hf://OWNER/NAME/PATH", listed.len(), listed.join(", "));
+    }
+    Ok(candidates.first().copied())
+}
 
 impl Choice {
-    fn new(names: &[String]) -> Result<Self> {
+    fn new(role: &str, names: &[String]) -> Result<Self> {
         let matcher = |name: &String| Ok(GlobBuilder::new(name).literal_separator(true).build()?.compile_matcher());
         let companions = names.iter().skip(1).map(matcher).collect::<Result<_>>()?;
-        Ok(Self { ending: names.first().cloned().unwrap_or_default(), companions })
+        Ok(Self { role: role.into(), ending: names.first().cloned().unwrap_or_default(), companions })
     }
 
-    fn is(&self, file: &str) -> bool {
-        !self.ending.is_empty() && Path::new(file).ends_with(&self.ending)
+    fn goes_with(&self, main: &str, file: &str) -> bool {
+        let name = Path::new(file).file_name().unwrap_or_default();
+        are_siblings(main, file) && self.companions.iter().any(|glob| glob.is_match(name))
     }
 }
 
-/// As a family finds it: the shallowest file of the first choice that has one.
-fn first_of(choices: &[Choice], files: &[String]) -> Option<String> {
-    let find =
-        |choice: &Choice| files.iter().filter(|file| choice.is(file)).min_by_key(|file| file.matches('/').count());
-    choices.iter().find_map(find).cloned()
-}
-
-fn is_small(file: &str) -> bool {
-    // An index would stand for shards that may not be there.
-    !file.ends_with(".index.json") && file.rsplit_once('.').is_some_and(|(_, ending)| SMALL.contains(&ending))
-}
-
-impl Roles {
-    pub fn of_every_family() -> Result<Self> {
-        let (probe, mut roles) = (rillet_rs::probe_plugins()?, Vec::new());
-        for (_, schema) in members(&probe["families"]) {
-            for (role, choices) in
-                serde_json::from_value::<BTreeMap<String, Vec<Vec<String>>>>(schema["files"].clone())?
-            {
-                roles.push((role, choices.iter().map(|names| Choice::new(names)).collect::<Result<_>>()?));
-            }
-        }
-        Ok(Self(roles))
+impl Family {
+    fn new(name: &str, schema: &Json) -> Result<Self> {
+        let roles: Option<BTreeMap<String, Vec<Vec<String>>>> = serde_json::from_value(schema["files"].clone())?;
+        let choices = roles.iter().flatten().flat_map(|(role, all)| all.iter().map(|names| Choice::new(role, names)));
+        Ok(Self {
+            name: name.into(),
+            schema: schema.clone(),
+            choices: choices.collect::<Result<_>>()?,
+            releases: Release::table(schema, name)?,
+        })
     }
 
-    pub fn usual(&self, role: &str, files: &[String]) -> Option<String> {
-        self.0.iter().filter(|(name, _)| name == role).find_map(|(_, choices)| first_of(choices, files))
+    fn release_with_file(&self, file: &str) -> Option<&Release> {
+        self.releases.iter().find(|release| release.files.iter().any(|ending| ends_with(file, ending)))
+    }
+
+    /// Releases that differ only in their sizes cannot be told apart before the weights are fetched.
+    fn release_of(&self, evidence: Evidence) -> Option<&Release> {
+        let first = Release::identify(&self.releases, evidence)?;
+        Some(first).filter(|release| release.sizes.is_empty()).or(self.release_with_file(evidence.path))
+    }
+}
+
+impl Catalogue {
+    pub fn of_installed_families() -> Result<Self> {
+        let probe = rillet_rs::probe_plugins()?;
+        members(&probe["families"]).map(|(name, schema)| Family::new(name, schema)).collect::<Result<_>>().map(Self)
+    }
+
+    fn choices(&self) -> impl Iterator<Item = &Choice> {
+        self.0.iter().flat_map(|family| &family.choices)
+    }
+
+    /// The longest ending decides, so that `text_encoder/model.safetensors` is not taken for a `model.safetensors`.
+    fn fits(&self, choice: &Choice, file: &str, files: &[String]) -> bool {
+        let is_closer = |other: &Choice| other.ending.len() > choice.ending.len() && ends_with(file, &other.ending);
+        ends_with(file, &choice.ending)
+            && !self.choices().any(|other| other.role != choice.role && is_closer(other))
+            && (!file.ends_with(INDEX) || files.iter().any(|shard| choice.goes_with(file, shard)))
+    }
+
+    /// The families that expect a network at this path.
+    pub fn families_of(&self, file: &str, files: &[String]) -> Vec<&Family> {
+        let expects = |family: &&Family| {
+            family.choices.iter().any(|choice| choice.role == NETWORK && self.fits(choice, file, files))
+                || family.release_with_file(file).is_some()
+        };
+        self.0.iter().filter(expects).collect()
+    }
+
+    pub fn release_in(&self, repository: &str) -> Option<(&Family, &Release)> {
+        self.0.iter().find_map(|family| Some((family, Release::of_repository(&family.releases, repository)?)))
+    }
+
+    /// Among the releases of the families that expect the file, or else of all.
+    pub fn release_of(&self, evidence: Evidence, files: &[String]) -> Option<(&Family, &Release)> {
+        let expecting = self.families_of(evidence.path, files);
+        let families = if expecting.is_empty() { self.0.iter().collect() } else { expecting };
+        families.into_iter().find_map(|family| Some((family, family.release_of(evidence)?)))
+    }
+
+    /// The files that may be the main network: the one that the repository's release names; or those with the paths that
+    /// families expect; or else those with a release's name in theirs.
+    pub fn networks<'a>(&self, release: Option<&Release>, files: &'a [String]) -> Vec<&'a String> {
+        let at = |path| Evidence { path, ..Default::default() };
+        let is_named = |file: &str| release.and_then(|row| row.files.first()).is_some_and(|end| ends_with(file, end));
+        let is_expected = |file: &str| !self.families_of(file, files).is_empty();
+        let is_known = |file: &'a str| {
+            has_extension(file, &WEIGHTS)
+                && self.0.iter().any(|one| Release::identify(&one.releases, at(file)).is_some())
+        };
+        let is_finished = |file: &'a str| self.release_of(at(file), files).is_none_or(|(_, row)| !row.training);
+        let tests: [&dyn Fn(&'a str) -> bool; 3] = [&is_named, &is_expected, &is_known];
+        let passing = tests.iter().map(|test| files.iter().filter(|file| test(file) && is_finished(file)).collect());
+        passing.into_iter().find(|found: &Vec<_>| !found.is_empty()).unwrap_or_default()
+    }
+
+    /// Every role but the network's.
+    pub fn other_roles(&self) -> impl Iterator<Item = &str> {
+        self.choices().map(|choice| choice.role.as_str()).filter(|role| *role != NETWORK)
+    }
+
+    /// The files of the role's first choice that has any.
+    pub fn usual<'a>(&self, role: &str, files: &'a [String]) -> Vec<&'a String> {
+        let of = |choice| files.iter().filter(|file| self.fits(choice, file, files)).collect::<Vec<_>>();
+        self.choices().filter(|choice| choice.role == role).map(of).find(|found| !found.is_empty()).unwrap_or_default()
     }
 
     /// `main`, and what belongs with it in its folder.
-    pub fn with_companions(&self, main: &str, files: &[String]) -> Vec<String> {
-        let choices: Vec<&Choice> =
-            self.0.iter().flat_map(|(_, choices)| choices).filter(|choice| choice.is(main)).collect();
+    pub fn with_companions(&self, main: &str, release: Option<&Release>, files: &[String]) -> Vec<String> {
+        let choices: Vec<&Choice> = self.choices().filter(|choice| ends_with(main, &choice.ending)).collect();
+        let lora = release.and_then(|release| release.lora.as_deref()).unwrap_or_default();
         let belongs = |file: &&String| {
-            let (path, mut companions) = (Path::new(file), choices.iter().flat_map(|choice| &choice.companions));
-            let is_needed =
-                is_small(file) || companions.any(|glob| glob.is_match(path.file_name().unwrap_or_default()));
-            *file == main || (path.parent() == Path::new(main).parent() && is_needed)
+            *file == main
+                || (are_siblings(main, file) && (is_small(file) || ends_with(file, lora)))
+                || choices.iter().any(|choice| choice.goes_with(main, file))
         };
         files.iter().filter(belongs).cloned().collect()
-    }
-
-    /// None unless some role can be filled.
-    pub fn of_model(&self, files: &[String], is_given: impl Fn(&str) -> bool) -> Vec<String> {
-        if files.iter().any(|file| Path::new(file).ends_with(PACKED_MANIFEST)) {
-            return files.to_vec();
-        }
-        let found: Vec<_> =
-            self.0.iter().filter_map(|(role, choices)| Some((role, first_of(choices, files)?))).collect();
-        let small = files.iter().filter(|file| !found.is_empty() && is_small(file)).cloned();
-        let needed =
-            found.iter().filter(|(role, _)| !is_given(role)).flat_map(|(_, main)| self.with_companions(main, files));
-        small.chain(needed).collect()
     }
 }

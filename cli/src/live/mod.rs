@@ -4,9 +4,9 @@ mod player;
 mod server;
 
 use crate::console::{CONSOLE, plain};
-use crate::picture;
 use crate::setup::{Flags, Session};
 use crate::video::Sampling;
+use crate::{picture, summary};
 use anyhow::{Context, Result, ensure};
 use player::Player;
 use rillet_rs::Rank;
@@ -18,7 +18,7 @@ pub struct Arguments {
     /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     #[arg(short, long)]
     model: PathBuf,
-    /// What to show first; the page asks unless given
+    /// What to show first; - reads standard input; the page asks unless given
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A PNG, JPEG or WebP picture to start from
@@ -40,12 +40,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     );
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.port))
         .with_context(|| format!("cannot listen on port {}; choose another with --port", arguments.port))?;
+    arguments.flags.read_pipes(arguments.prompt.as_deref(), arguments.image.clone())?;
     let session = Session::start(&arguments.flags, &Rank::default())?;
     let mut player = open(arguments, &session)?;
     CONSOLE.clear();
     CONSOLE.say(&format!("device: {}", session.device_name()?));
-    CONSOLE.say(&format!("open http://{}/", listener.local_addr()?));
-    server::serve(listener, move |command| player.obey(command))
+    let secret = server::new_secret()?;
+    CONSOLE.say(&format!("open http://{}/{secret}/", listener.local_addr()?));
+    server::serve(listener, secret, move |command| player.obey(command))
 }
 
 fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
@@ -57,7 +59,7 @@ fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
         "this {} model does not stream video; `rillet info` lists its tasks",
         plain(&description["family"])
     );
-    let mut options = arguments.sampling.options(arguments.prompt.as_deref());
+    let mut options = arguments.sampling.options(arguments.prompt.as_deref())?;
     let decoder_options = session.decoder_options(&description);
     session.settings.apply(&tasks["stream"]["options"], &mut options);
     session.settings.apply_rest(&mut options);
@@ -67,5 +69,8 @@ fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
             "`{name}` is for `rillet video`; this stream is endless, and steered from the page"
         );
     }
-    Player::new(model, options, arguments.image.as_deref().map(picture::read).transpose()?, &decoder_options)
+    let image = arguments.image.as_deref().map(picture::read).transpose()?;
+    let (player, stream) = Player::new(model, options, image, &decoder_options)?;
+    summary::announce(&description, &stream);
+    Ok(player)
 }

@@ -21,7 +21,7 @@ function send(command) {
 async function exchange(command) {
   const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(command) };
   const response = await fetch("command", request).catch(() => {
-    throw new Error("rillet does not answer; start it again, and reload this page");
+    throw new Error("rillet does not answer; start it again, and open the address that it prints");
   });
   if (!response.ok) throw new Error(await response.text());
   const reply = await response.blob();

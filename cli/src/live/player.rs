@@ -88,7 +88,8 @@ pub struct Player {
 }
 
 impl Player {
-    pub fn new(model: Model, options: Json, image: Option<Tensor>, decoder_options: &Json) -> Result<Self> {
+    /// Also gives the description of the stream's sampler.
+    pub fn new(model: Model, options: Json, image: Option<Tensor>, decoder_options: &Json) -> Result<(Self, Json)> {
         let mut player = Self {
             fps: model.describe()?["fps"].take(),
             decoder: model.decoder(&Options::new(decoder_options)?)?,
@@ -105,8 +106,13 @@ impl Player {
         // Even with no prompt yet, bad options are refused now, and the weights are loaded.
         let prompt = player.options["prompt"].clone();
         let sampler = player.start(if prompt.is_null() { "a video".into() } else { prompt.clone() })?;
+        let stream = sampler.describe()?;
+        // The picture may have decided the size, and a rewind starts without the picture.
+        for side in ["width", "height"] {
+            player.options[side] = stream[side].clone();
+        }
         player.sampler = (!prompt.is_null()).then_some(sampler);
-        Ok(player)
+        Ok((player, stream))
     }
 
     pub fn obey(&mut self, command: Command) -> Result<Bytes> {

@@ -6,11 +6,12 @@ use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use std::net::TcpListener;
 use std::sync::Arc;
+use subtle::ConstantTimeEq;
 use tokio::sync::Mutex;
 
 const LONGEST_COMMAND: usize = 64 << 10;
@@ -19,14 +20,24 @@ const POLICY: &str =
 
 type Player = Arc<Mutex<dyn FnMut(Command) -> Result<Bytes> + Send>>;
 
-pub fn serve(listener: TcpListener, player: impl FnMut(Command) -> Result<Bytes> + Send + 'static) -> Result<()> {
+/// Any user of the machine can reach the port, so every path starts with 128 random bits.
+pub fn new_secret() -> Result<String> {
+    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
+}
+
+pub fn serve(
+    listener: TcpListener,
+    secret: String,
+    player: impl FnMut(Command) -> Result<Bytes> + Send + 'static,
+) -> Result<()> {
     let routes = Router::new()
-        .route("/", get(Html(include_str!("page.html"))))
-        .route("/page.css", get(([(header::CONTENT_TYPE, "text/css")], include_str!("page.css"))))
-        .route("/page.js", get(([(header::CONTENT_TYPE, "text/javascript")], include_str!("page.js"))))
-        .route("/command", post(obey))
+        .route("/{secret}", get(Redirect::temporary(&format!("/{secret}/"))))
+        .route("/{secret}/", get(Html(include_str!("page.html"))))
+        .route("/{secret}/page.css", get(([(header::CONTENT_TYPE, "text/css")], include_str!("page.css"))))
+        .route("/{secret}/page.js", get(([(header::CONTENT_TYPE, "text/javascript")], include_str!("page.js"))))
+        .route("/{secret}/command", post(obey))
         .layer(DefaultBodyLimit::max(LONGEST_COMMAND))
-        .layer(middleware::from_fn(guard))
+        .layer(middleware::from_fn_with_state(secret, guard))
         .with_state(Arc::new(Mutex::new(player)) as Player);
     listener.set_nonblocking(true)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build()?;
@@ -43,7 +54,11 @@ async fn obey(State(player): State<Player>, Json(command): Json<Command>) -> Res
     }
 }
 
-async fn guard(request: Request, next: Next) -> Response {
+async fn guard(State(secret): State<String>, request: Request, next: Next) -> Response {
+    let given = request.uri().path().split('/').nth(1).unwrap_or_default();
+    if !bool::from(given.as_bytes().ct_eq(secret.as_bytes())) {
+        return (StatusCode::FORBIDDEN, "open the whole address that rillet printed when it started").into_response();
+    }
     if !is_from_the_page(request.headers()) {
         return (StatusCode::FORBIDDEN, "only this program's own page, at 127.0.0.1 or localhost, may use it")
             .into_response();

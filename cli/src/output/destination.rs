@@ -1,11 +1,11 @@
-//! A file that appears whole or not at all.
+//! An output file. It takes the place of an earlier one only once it is whole and on the disk.
 
 use crate::interrupt;
 use anyhow::{Context, Result, ensure};
 use std::fs::File;
-use std::io::IsTerminal;
+use std::io::{ErrorKind, IsTerminal};
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
@@ -24,6 +24,10 @@ pub fn labelled(path: &Path, label: &str) -> PathBuf {
 
 pub fn ending(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 impl Destination {
@@ -45,31 +49,70 @@ impl Destination {
         if path.exists() && !path.is_file() {
             return Ok(Self { file: File::create(&path)?, path, partial: None });
         }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder = folder_of(&path);
         ensure!(folder.is_dir(), "there is no folder {}", folder.display());
         interrupt::watch();
-        let usual = std::fs::Permissions::from_mode(0o666);
+        let earlier = path.metadata().ok();
+        let mode = std::fs::Permissions::from_mode(if earlier.is_some() { 0o600 } else { 0o666 });
         let (file, partial) = tempfile::Builder::new()
             .prefix("rillet-")
             .suffix(".partial")
-            .permissions(usual)
+            .permissions(mode)
             .tempfile_in(folder)?
             .into_parts();
         interrupt::removes(partial.to_path_buf());
+        if let Some(earlier) = earlier {
+            // Only root may give a file away, and some file systems have neither owners nor modes.
+            _ = fchown(&file, Some(earlier.uid()), None);
+            _ = fchown(&file, None, Some(earlier.gid()));
+            _ = file.set_permissions(earlier.permissions());
+        }
         Ok(Self { file, path, partial: Some(partial) })
     }
 
-    /// For work that was cut short, which must not take the place of a file that is there.
-    pub fn spare_existing(&mut self) {
+    /// Whether it is a file of the program's making, and not a pipe or a device.
+    pub fn is_own_file(&self) -> bool {
+        self.partial.is_some()
+    }
+
+    /// Moves the unfinished file to where it stays if the work is cut short, even by SIGKILL: to its own path, or to
+    /// `NAME-interrupted-N` if a file is there.
+    pub fn expose(&mut self) -> Result<()> {
         let others = (1..).map(|count| labelled(&self.path, &format!("interrupted-{count}")));
-        let free = [self.path.clone()].into_iter().chain(others).find(|path| !path.exists());
-        self.path = free.filter(|_| self.partial.is_some()).unwrap_or(self.path.clone());
+        for place in [self.path.clone()].into_iter().chain(others) {
+            let Some(partial) = self.partial.take() else { break };
+            match partial.persist_noclobber(&place) {
+                Ok(()) => self.partial = Some(TempPath::try_from_path(place)?),
+                Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => {
+                    self.partial = Some(refusal.path);
+                    continue;
+                }
+                // On a file system that cannot rename without replacing, the file keeps its temporary name.
+                Err(refusal) => self.partial = Some(refusal.path),
+            }
+            break;
+        }
+        Ok(())
+    }
+
+    /// Leaves an exposed file where it is, and gives that place. A pipe or a device has none.
+    pub fn keep_unfinished(self) -> Option<PathBuf> {
+        _ = self.file.sync_all();
+        self.partial?.keep().ok()
     }
 
     /// Puts the file in its place, once `write` has finished it.
     pub fn finish(self, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
         let Self { file, path, partial } = self;
-        let placed = write(&file).and_then(|()| Ok(partial.map(|partial| partial.persist(&path)).transpose()?));
-        placed.map(drop).with_context(|| format!("cannot write {}", path.display()))
+        let place = || -> Result<()> {
+            write(&file)?;
+            let Some(partial) = partial else { return Ok(()) };
+            file.sync_all()?;
+            partial.persist(&path)?;
+            // This makes the rename last. A folder that cannot be read, or synced, still has the file.
+            _ = File::open(folder_of(&path)).and_then(|folder| folder.sync_all());
+            Ok(())
+        };
+        place().with_context(|| format!("cannot write {}", path.display()))
     }
 }

@@ -1,13 +1,20 @@
 //! The files that commands write.
 
+mod appender;
 mod destination;
+mod fragments;
+mod h264;
+mod inputs;
 mod mp4;
 mod still;
 mod tensors;
 mod video;
 mod y4m;
+mod yuv;
 
+use appender::Appender;
 pub use destination::{Destination, ending, labelled};
+pub use inputs::Inputs;
 pub use still::Still;
 use video::Encoder;
 pub use video::{Container, Format, Writer};

@@ -32,6 +32,7 @@ impl Encoder for Tensors {
     }
 
     fn finish(mut self: Box<Self>, latents: &[Tensor]) -> Result<()> {
+        rillet_base::check_host_memory(latents.iter().map(|block| block.bytes().len()).sum())?;
         let (shape, latents) = ([self.pictures, 3, self.format.height, self.format.width], Tensor::join(latents));
         let middle = size_of::<f32>() * shape.iter().product::<usize>();
         let header = json!({

@@ -1,12 +1,14 @@
 //! Video files. They are encoded on a thread of their own.
 
 use super::destination::ending;
-use super::{Destination, mp4, tensors, y4m};
+use super::{Appender, Destination, mp4, tensors, y4m};
 use crate::console::CONSOLE;
 use crate::interrupt;
 use anyhow::{Context, Result, anyhow, bail};
 use rillet_rs::{Pictures, Tensor, abi};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
@@ -52,18 +54,21 @@ pub struct Writer {
     pictures: Option<SyncSender<Vec<u8>>>,
     thread: Option<JoinHandle<Result<Box<dyn Encoder>>>>,
     latents: Vec<Tensor>,
-    written: u64,
+    queued: u64,
+    /// The frames that are in an MP4 or a Y4M file, which plays however it ends.
+    playable: Arc<AtomicU64>,
     wanted: u64,
 }
 
 impl Writer {
     /// Pictures beyond `wanted` are dropped.
     pub fn start(container: Container, destination: Destination, format: Format, wanted: Option<u64>) -> Result<Self> {
-        let file = destination.file.try_clone()?;
+        let (file, playable) = (destination.file.try_clone()?, Arc::new(AtomicU64::new(0)));
+        let appender = |file| Appender::new(file, destination.is_own_file(), playable.clone());
         let mut encoder: Box<dyn Encoder> = match container {
-            Container::Mp4 => Box::new(mp4::Mp4::new(file, format)?),
+            Container::Mp4 => Box::new(mp4::Mp4::new(appender(file), format)?),
             Container::Safetensors => Box::new(tensors::Tensors::new(file, format)?),
-            Container::Y4m | Container::StandardOutput => Box::new(y4m::Y4m::new(file, format)?),
+            Container::Y4m | Container::StandardOutput => Box::new(y4m::Y4m::new(appender(file), format)),
         };
         let (sender, receiver) = sync_channel::<Vec<u8>>(QUEUED_PICTURES);
         let thread =
@@ -75,7 +80,8 @@ impl Writer {
             pictures: Some(sender),
             thread: Some(thread),
             latents: Vec::new(),
-            written: 0,
+            queued: 0,
+            playable,
             wanted,
         })
     }
@@ -91,15 +97,18 @@ impl Writer {
     }
 
     pub fn add_pictures(&mut self, pictures: &Pictures) -> Result<()> {
+        if self.queued == 0 && self.container != Container::Safetensors {
+            self.destination.expose()?;
+        }
         for picture in pictures
             .bytes
             .chunks_exact(pictures.bytes.len() / pictures.count)
-            .take((self.wanted - self.written) as usize)
+            .take((self.wanted - self.queued) as usize)
         {
             if self.pictures.as_ref().is_none_or(|sender| sender.send(picture.to_vec()).is_err()) {
                 return self.join().map(drop);
             }
-            self.written += 1;
+            self.queued += 1;
         }
         Ok(())
     }
@@ -108,22 +117,43 @@ impl Writer {
         self.pictures = None;
         let outcome =
             self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or(Err(anyhow!("the encoder stopped")));
-        outcome.with_context(|| format!("cannot write {}", self.destination.path.display()))
+        outcome.with_context(|| self.cannot_write())
     }
 
-    /// Gives how many pictures the file has. If `work` was interrupted, the pictures so far still make a video.
+    fn cannot_write(&self) -> String {
+        format!("cannot write {}", self.destination.path.display())
+    }
+
+    /// Writes the frames that are queued, and the file's end.
+    fn close(&mut self) -> Result<()> {
+        self.join()?.finish(&self.latents).with_context(|| self.cannot_write())
+    }
+
+    /// Gives how many frames the file has. If `work` failed or was interrupted, the frames so far still make a video.
     pub fn finish_after(mut self, work: Result<()>) -> Result<u64> {
-        let Err(error) = work else { return self.finish() };
-        if interrupt::exit_code().is_some() && self.written > 0 {
-            self.destination.spare_existing();
-            let path = self.destination.path.clone();
-            CONSOLE.say(&format!("{}: the first {} pictures", path.display(), self.finish()?));
+        let is_playable = self.container != Container::Safetensors;
+        let (error, frames) = match work {
+            Ok(()) => match self.close() {
+                Ok(()) => return self.destination.finish(|_| Ok(())).map(|()| self.queued),
+                Err(error) => (error, self.playable.load(Ordering::SeqCst)),
+            },
+            Err(error) if is_playable => {
+                // The work's error is the cause of any here.
+                _ = self.close();
+                (error, self.playable.load(Ordering::SeqCst))
+            }
+            Err(error) if interrupt::exit_code().is_some() && self.queued > 0 => {
+                self.close()?;
+                self.destination.expose()?;
+                (error, self.queued)
+            }
+            Err(error) => (error, 0),
+        };
+        if frames > 0
+            && let Some(path) = self.destination.keep_unfinished()
+        {
+            CONSOLE.say(&format!("{}: the first {frames} frames", path.display()));
         }
         Err(error)
-    }
-
-    fn finish(mut self) -> Result<u64> {
-        let encoder = self.join()?;
-        self.destination.finish(|_| encoder.finish(&self.latents)).map(|()| self.written)
     }
 }

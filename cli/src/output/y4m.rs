@@ -1,32 +1,28 @@
 //! Uncompressed YUV 4:2:0, which players and encoders read from a pipe.
 
-use super::{Encoder, Format};
+use super::{Appender, Encoder, Format, yuv};
 use anyhow::Result;
-use openh264::formats::{RgbSliceU8, YUVBuffer, YUVSource};
 use rillet_rs::Tensor;
-use std::fs::File;
-use std::io::Write;
 
 pub struct Y4m {
-    file: File,
-    planes: YUVBuffer,
+    file: Appender,
+    format: Format,
 }
 
 impl Y4m {
-    pub fn new(mut file: File, Format { width, height, fps }: Format) -> Result<Self> {
-        file.write_all(
-            format!("YUV4MPEG2 W{width} H{height} F{fps}:1 Ip A1:1 C420jpeg XCOLORRANGE=LIMITED\n").as_bytes(),
-        )?;
-        Ok(Self { file, planes: YUVBuffer::new(width, height) })
+    pub fn new(file: Appender, format: Format) -> Self {
+        Self { file, format }
     }
 }
 
 impl Encoder for Y4m {
     fn add(&mut self, picture: &[u8]) -> Result<()> {
-        self.planes.read_rgb8(RgbSliceU8::new(picture, self.planes.dimensions()));
-        Ok([b"FRAME\n", self.planes.y(), self.planes.u(), self.planes.v()]
-            .into_iter()
-            .try_for_each(|part| self.file.write_all(part))?)
+        let Format { width, height, fps } = self.format;
+        let header = match self.file.length() {
+            0 => format!("YUV4MPEG2 W{width} H{height} F{fps}:1 Ip A1:1 C420jpeg XCOLORRANGE=LIMITED\nFRAME\n"),
+            _ => "FRAME\n".into(),
+        };
+        Ok(self.file.add_frame(&[header.as_bytes(), &yuv::from_rgb(picture, self.format)?])?)
     }
 
     fn finish(self: Box<Self>, _latents: &[Tensor]) -> Result<()> {
