@@ -32,17 +32,8 @@ static rillet_tensor read_picture(const char *path, int64_t shape[3]) {
     return (rillet_tensor){.data = data, .device = {RILLET_DEVICE_CPU, 0}, .ndim = 3, .dtype = {RILLET_DTYPE_UINT, 8, 1}, .shape = shape};
 }
 
-static void append_text(rillet_cache *cache, const char *text) {
-    rillet_options *item;
-    check(rillet_options_create(&item));
-    check(rillet_options_set_string(item, "text", text));
-    check(rillet_cache_append(cache, item));
-    rillet_options_release(item);
-}
-
 // Prints the reply as it comes, and replaces the conversation with one that has both the question and the reply.
-// `words` is the same conversation without the picture, which the edit's guidance compares it with.
-static void ask(rillet_model *model, rillet_cache **conversation, rillet_cache *words, const char *question) {
+static void ask(rillet_model *model, rillet_cache **conversation, const char *question) {
     rillet_options *request; rillet_sampler *sampler; rillet_tensor text;
     check(rillet_options_create(&request));
     check(rillet_options_set_cache(request, "context", *conversation));
@@ -56,26 +47,16 @@ static void ask(rillet_model *model, rillet_cache **conversation, rillet_cache *
         fwrite(text.data, 1, text.shape[0], stdout);
     }
     printf("\n");
-    check(rillet_sampler_read(sampler, "reply", RILLET_DEVICE_CPU, &text));
-    char *reply = calloc(text.shape[0] + 1, 1);
-    if (!reply) fail("out of memory");
-    append_text(words, question);
-    append_text(words, memcpy(reply, text.data, text.shape[0]));
-    free(reply);
     rillet_cache_release(*conversation);
     check(rillet_sampler_fork_cache(sampler, "context", conversation));
     rillet_sampler_release(sampler); rillet_options_release(request);
 }
 
-// An edit also needs the picture as the VAE sees it, so it is given again.
-static void edit(rillet_model *model, rillet_cache *conversation, rillet_cache *words, const rillet_tensor *picture,
-                 const char *instruction, const char *path) {
+// The conversation has a picture, so the image that it asks for is an edit.
+static void edit(rillet_model *model, rillet_cache *conversation, const char *instruction, const char *path) {
     rillet_options *request; rillet_sampler *sampler; rillet_decoder *decoder; rillet_tensor latents;
     check(rillet_options_create(&request));
-    check(rillet_options_set_json(request, NULL, "{\"cfg_img_scale\": 2, \"cfg_interval\": [0, 1], \"renorm\": \"text_channel\"}"));
     check(rillet_options_set_cache(request, "context", conversation));
-    check(rillet_options_set_cache(request, "no_image_context", words));
-    check(rillet_options_set_tensor(request, "image", picture));
     check(rillet_options_set_string(request, "prompt", instruction));
     check(rillet_sampler_create(model, "image", request, &sampler));
     for (rillet_step step = {.size = sizeof step}; !step.done;) check(rillet_sampler_step(sampler, &step));
@@ -92,23 +73,22 @@ static void edit(rillet_model *model, rillet_cache *conversation, rillet_cache *
 }
 
 int main(int argc, char **argv) {
-    rillet_runtime *runtime; rillet_model *model; rillet_cache *conversation, *words; rillet_options *first;
+    rillet_runtime *runtime; rillet_model *model; rillet_cache *conversation; rillet_options *first;
     if (argc < 5) return fprintf(stderr, "usage: %s MODEL IN.ppm OUT.ppm INSTRUCTION [QUESTION]...\n", argv[0]), 2;
     int64_t shape[3];
     rillet_tensor picture = read_picture(argv[2], shape);
     check(rillet_runtime_create(NULL, NULL, &runtime));
     check(rillet_model_load(runtime, argv[1], NULL, &model));
     check(rillet_cache_create(model, NULL, &conversation));
-    check(rillet_cache_create(model, NULL, &words));
     check(rillet_options_create(&first));
     check(rillet_options_set_tensor(first, "image", &picture));
     check(rillet_cache_append(conversation, first));
 
-    for (int question = 5; question < argc; question++) ask(model, &conversation, words, argv[question]);
-    edit(model, conversation, words, &picture, argv[4], argv[3]);
+    for (int question = 5; question < argc; question++) ask(model, &conversation, argv[question]);
+    edit(model, conversation, argv[4], argv[3]);
     show_warnings(runtime);
 
-    rillet_options_release(first); rillet_cache_release(conversation); rillet_cache_release(words);
+    rillet_options_release(first); rillet_cache_release(conversation);
     rillet_model_release(model); rillet_runtime_release(runtime);
     free(picture.data);
     return 0;

@@ -49,7 +49,8 @@ def test_a_real_vocabulary(tmp_path, files):
 
 def worst_error(name, model):
     out, expected = replay_folder(CASES / name, model), load_file(CASES / name / "expected.safetensors")
-    return max(relative_error(tensor, expected[key]) for key, tensor in out.items())
+    outputs = json.loads((CASES / name / "case.json").read_text())["outputs"]
+    return max(relative_error(out[key], expected[key]) for key in outputs)
 
 
 def test_a_fine_tune_in_shards_with_fewer_files(tmp_path):

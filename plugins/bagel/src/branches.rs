@@ -2,8 +2,11 @@
 
 use crate::Bagel;
 use crate::cache::Cache;
+use crate::history::History;
 use crate::items::Item;
 use crate::memory::Memory;
+use crate::request::Request;
+use rillet_nn::language::Fingerprint;
 use rillet_sdk::{Context, Map, Result, Saved, cache_option, error, unknown_name};
 
 /// The options that give each branch its context.
@@ -19,20 +22,51 @@ pub struct Branches {
 }
 
 impl Branches {
-    pub fn build(context: &Context, model: &Bagel, options: &Map, items: &[Item], used: usize) -> Result<Self> {
-        let given = |index: usize| {
-            cache_option::<Cache>(options, NAMES[index]).map(|cache| cache.memory.fork(context)).transpose()
+    /// The branches before any of the request's own items. `image_branches` is none for a text request.
+    fn from_contexts(
+        context: &Context,
+        model: &Bagel,
+        options: &Map,
+        request: &Request,
+        image_branches: Option<usize>,
+    ) -> Result<Self> {
+        let given = NAMES.map(|name| cache_option::<Cache>(options, name).map(|cache| &cache.memory));
+        let (seed, used) = (options.need("seed", Map::int)?, image_branches.unwrap_or(1));
+        let salt = Fingerprint::salt(options).or(given[0].and_then(|memory| memory.past.salt));
+        let start = |index: usize| {
+            let mut memory =
+                given[index].map_or_else(|| Memory::new(context, &model.config), |own| own.fork(context))?;
+            memory.past.salt = salt.or(memory.past.salt);
+            if image_branches.is_none() {
+                return Ok(memory);
+            }
+            History::read(context, model, &memory)?.for_image_request(request.thinking_prompt.as_deref(), seed)
         };
-        let or_empty = |index| given(index)?.map_or_else(|| Memory::new(context, &model.config), Ok);
-        let mut branches = Self {
-            main: or_empty(0)?,
-            no_text: (used > 1).then(|| or_empty(1)).transpose()?,
-            no_image: if used > 2 { given(2)? } else { None },
-            used,
+        let main = start(0)?;
+        let history = || History::read(context, model, &main);
+        let no_text = match given[1] {
+            // The last item makes this branch afresh.
+            _ if used < 2 || !request.items.is_empty() => None,
+            Some(_) => Some(start(1)?),
+            None => Some(history()?.without_last_text()?),
         };
-        let text_of =
-            |name| options.text(name).filter(|text| !text.is_empty()).map(|text| Item::text(model, text)).transpose();
-        let (system, negative) = (text_of("system")?, text_of("negative")?);
+        let no_image = match given[2] {
+            _ if used < 3 => None,
+            Some(_) => Some(start(2)?),
+            None => history()?.without_pictures()?,
+        };
+        Ok(Self { main, no_text, no_image, used })
+    }
+
+    pub fn build(
+        context: &Context,
+        model: &Bagel,
+        options: &Map,
+        request: &Request,
+        image_branches: Option<usize>,
+    ) -> Result<Self> {
+        let mut branches = Self::from_contexts(context, model, options, request, image_branches)?;
+        let (Request { system, items, negative, .. }, used) = (request, branches.used);
         branches.main.check_room(model, system.iter().chain(items).map(|item| item.rows(model)).sum::<Result<_>>()?)?;
 
         system.iter().try_for_each(|system| branches.append(context, model, system))?;
@@ -54,9 +88,12 @@ impl Branches {
         Ok(branches)
     }
 
-    pub fn save(&self) -> Map {
+    pub fn save(&self) -> Result<Map> {
         let memories = [Some(&self.main), self.no_text.as_ref(), self.no_image.as_ref()];
-        NAMES.iter().zip(memories).fold(Map::new(), |all, (name, memory)| all.with(name, memory.map(Memory::save)))
+        let add = |all: Map, (name, memory): (&str, Option<&Memory>)| {
+            Ok(all.with(name, memory.map(Memory::save).transpose()?))
+        };
+        NAMES.into_iter().zip(memories).try_fold(Map::new(), add)
     }
 
     pub fn restore(context: &Context, model: &Bagel, state: Saved, used: usize) -> Result<Self> {

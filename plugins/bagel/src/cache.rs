@@ -3,6 +3,8 @@
 use crate::Bagel;
 use crate::items::{Intake, Item};
 use crate::memory::Memory;
+use crate::sizes::check_order;
+use rillet_nn::language::ControlTokens;
 use rillet_sdk::{Context, Map, Object, Result, Saved, ensure};
 use std::sync::Arc;
 
@@ -16,6 +18,7 @@ impl Object for Cache {
     type Model = Bagel;
 
     fn create(context: &Context, model: &Arc<Bagel>, _task: &str, options: &Map) -> Result<Self> {
+        check_order(options)?;
         Ok(Self {
             model: model.clone(),
             intake: Intake::read(model, options)?,
@@ -28,7 +31,7 @@ impl Object for Cache {
     }
 
     fn save(&self, _context: &Context) -> Result<Map> {
-        Ok(self.intake.add_to(self.memory.save()))
+        Ok(self.intake.add_to(self.memory.save()?))
     }
 
     fn restore(context: &Context, model: &Arc<Bagel>, _task: &str, _options: &Map, state: Saved) -> Result<Self> {
@@ -46,8 +49,9 @@ impl rillet_sdk::Cache for Cache {
         let image = updates
             .tensor("image")
             .map(|image| intake.image(context, model, image, updates.flag("for_editing"), updates.tensor("noise")));
-        let items: Vec<Item> =
-            image.into_iter().chain(updates.text("text").map(|text| Item::text(model, text))).collect::<Result<_>>()?;
+        ensure!(image.is_some() || updates.get("noise").is_none(), InvalidArgument, "`noise` needs an `image`");
+        let text = updates.text("text").map(|text| Item::text(model, text, ControlTokens::read(updates)));
+        let items: Vec<Item> = image.into_iter().chain(text).collect::<Result<_>>()?;
         ensure!(!items.is_empty(), InvalidArgument, "give a `text` or an `image` to append");
         memory.check_room(model, items.iter().map(|item| item.rows(model)).sum::<Result<_>>()?)?;
         let before = memory.rows();

@@ -5,7 +5,10 @@ use rillet_nn::stills::LatentSpace;
 use rillet_nn::{Chooser, GATED_RUN, Section, SiglipConfig, SplitHeads, read_config};
 use rillet_sdk::abi::Divisible;
 use rillet_sdk::{Result, Source, ensure, error};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
+
+/// The most pixels to a side of a patch, or of a latent point. A picture is never smaller than one token.
+const LARGEST_STRIDE: usize = 64;
 
 #[derive(Clone)]
 pub struct Config {
@@ -87,6 +90,20 @@ impl Config {
         })
     }
 
+    /// What changes results and is in no tensor's shape. Saved state holds a digest of it, so its names and values are a format.
+    pub fn contents(&self) -> Json {
+        let latent = self.latent.map(|LatentConfig { channels, patch, stated_side, .. }| {
+            json!({"channels": channels, "patch": patch, "side": self.rope.multimodal.then_some(stated_side)})
+        });
+        let vision = self.vision.map(|VisionConfig { tower, patch, side, exact_gelu }| {
+            json!({"heads": tower.heads, "layers": tower.layers, "eps": tower.epsilon, "patch": patch, "side": side, "exact_gelu": exact_gelu})
+        });
+        json!({
+            "layers": self.layers, "heads": self.heads, "key_heads": self.key_heads, "eps": self.epsilon,
+            "rope": self.rope.contents(), "latent": latent, "vision": vision,
+        })
+    }
+
     /// The channels that tensor ranks take at a time. FP8 needs multiples of 16.
     pub fn mlp_unit(&self) -> usize {
         if self.mlp_width.is_multiple_of(2 * GATED_RUN) { 2 * GATED_RUN } else { GATED_RUN }
@@ -123,8 +140,8 @@ impl LatentConfig {
         let vae = Section(main.0, &main.1["vae_config"]);
         Ok(Self {
             channels: vae.size_or("z_channels", Some(16))?,
-            downsample: vae.size_or("downsample", Some(8))?,
-            patch: main.size_or("latent_patch_size", Some(2))?,
+            downsample: vae.size_up_to("downsample", Some(8), LARGEST_STRIDE)?,
+            patch: main.size_up_to("latent_patch_size", Some(2), LARGEST_STRIDE)?,
             stated_side: main.size_or("max_latent_size", Some(32))?,
         })
     }
@@ -150,7 +167,7 @@ impl VisionConfig {
         Ok(Self {
             // The publishers drop the last one.
             tower: SiglipConfig { layers: tower.layers - 1, ..tower },
-            patch: vit.size_or("patch_size", Some(14))?,
+            patch: vit.size_up_to("patch_size", Some(14), LARGEST_STRIDE)?,
             side: main.size_or("vit_max_num_patch_per_side", Some(70))?,
             exact_gelu: main.choice("connector_act", &["gelu_pytorch_tanh", "gelu"])? == "gelu",
         })

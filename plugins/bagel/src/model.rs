@@ -4,9 +4,10 @@ use crate::config::Config;
 use crate::latent::{Canvas, Generation};
 use crate::painter::USUAL_SIDE;
 use crate::trunk::Understanding;
-use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
+use crate::{release, vae};
+use rillet_nn::language::{TextLimits, find_network, sized_by};
 use rillet_nn::{AnyPart, Checkpoint, Fit, Measures, Needs, Plan, Shared, bytes_of};
 use rillet_sdk::{Context, Map, Result, Source, ensure, unknown_name};
 use std::collections::BTreeSet;
@@ -14,6 +15,12 @@ use std::sync::Arc;
 
 const NETWORKS: [&str; 3] = ["ema.safetensors", "model.safetensors.index.json", "model.safetensors"];
 const VAE: &str = "ae.safetensors";
+/// The configs that give the sizes of each part.
+const TRUNK_CONFIG: &str = "llm_config.json (or config.json without it)";
+const ALL_CONFIGS: &str = "config.json, llm_config.json and vit_config.json";
+/// Parts of the names of the tensors that only `generation` reads, and of those that only `vision` reads.
+const GENERATION_TENSORS: [&str; 5] = ["_moe_gen", "vae2llm.", "llm2vae.", "time_embedder.", "latent_pos_embed."];
+const VISION_TENSORS: [&str; 3] = ["vit_model.", "connector.", "vit_pos_embed."];
 const USUAL_ROWS: usize = 2048;
 /// About how many tensors of the trunk's width a pass holds, and how many values the decoder does for each pixel.
 const WIDE_TENSORS: usize = 6;
@@ -49,8 +56,13 @@ pub struct Work {
 
 impl Bagel {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
-        let (config, main) = (Config::read(source)?, Checkpoint::find(source, options.text("weights"), &NETWORKS));
-        let main = main.and_then(|main| main.adapted(context, source, options));
+        let (config, main) = (Config::read(source)?, find_network(source, options, &NETWORKS));
+        let main = main.and_then(|main| {
+            let mut main = Arc::unwrap_or_clone(main);
+            // PEFT is often given the language model alone.
+            main.adapter_alias = Some(|name| name.strip_prefix("language_model.").unwrap_or(name).to_owned());
+            main.adapted(context, source, options)
+        });
         context.arrange(config.divisible())?;
         let canvas = main.clone().and_then(|main| Canvas::read(&main, &config));
         let vae = config.latent().and_then(|latent| {
@@ -60,29 +72,67 @@ impl Bagel {
         });
         let ([a, b, c], channels, room) =
             ([(); 3].map(|()| config.clone()), config.latent.map_or(0, |latent| latent.channels), canvas.clone());
+        let max_context = options.count("max_context").unwrap_or(config.max_positions);
         let mut model = Self {
             fit: Fit::new(context, options.choice("stream_layers"))?.into(),
             plan: None,
-            max_context: options.count("max_context").unwrap_or(config.max_positions),
-            vocabulary: Vocabulary::open(source, config.vocabulary).map(Arc::new),
-            network: Shared::survey(context, &main, move |loader| Understanding::load(loader, &a)),
-            generation: Shared::survey(context, &main, move |loader| Generation::load(loader, &b, room.clone()?)),
-            vision: Shared::survey(context, &main, move |loader| Vision::load(loader, c.vision()?, c.width)),
-            encoder: Shared::survey(context, &vae, move |loader| vae::Encoder::load(loader, channels)),
-            decoder: Shared::survey(context, &vae, move |loader| vae::Decoder::load(loader, channels)),
+            max_context,
+            vocabulary: Vocabulary::open(source, TextLimits { vocabulary: config.vocabulary, max_context })
+                .map(Arc::new),
+            network: Shared::survey(context, &main, move |loader| {
+                Understanding::load(loader, &a).map_err(|error| sized_by(TRUNK_CONFIG, error))
+            }),
+            generation: Shared::survey(context, &main, move |loader| {
+                Generation::load(loader, &b, room.clone()?).map_err(|error| sized_by(ALL_CONFIGS, error))
+            }),
+            vision: Shared::survey(context, &main, move |loader| {
+                Vision::load(loader, c.vision()?, c.width).map_err(|error| sized_by(ALL_CONFIGS, error))
+            }),
+            encoder: Shared::survey(context, &vae, move |loader| {
+                vae::Encoder::load(loader, channels).map_err(|error| sized_by("config.json", error))
+            }),
+            decoder: Shared::survey(context, &vae, move |loader| {
+                vae::Decoder::load(loader, channels).map_err(|error| sized_by("config.json", error))
+            }),
             source: source.clone(),
             main: main.clone(),
             config,
             canvas,
         };
         if let (Ok(main), true) = (&main, model.network.is_usable()) {
-            main.report_unused(context, &model.replaceable().cloned().collect(), |_| false);
+            let used = model.replaceable().cloned().collect();
+            main.report_unused(context, &used, |name| model.may_go_unread(name))
+                .map_err(|error| sized_by(ALL_CONFIGS, error))?;
             main.check_adapters(context, &model.replaceable().collect::<Vec<_>>())?;
+        }
+        if let (Ok(vae), true) = (&vae, model.encoder.is_usable() && model.decoder.is_usable()) {
+            let used = model.encoder.names().into_iter().chain(model.decoder.names()).cloned().collect();
+            vae.report_unused(context, &used, |_| false)?;
         }
         model.plan = Some(model.fit.plan(&model.usual_needs(context)));
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
-        let description = model.describe();
+        let contents = source
+            .contents()
+            .with("network", main.ok().map(|main| main.contents()))
+            .with("vae", vae.ok().map(|vae| vae.contents()))
+            .with("config", model.config.contents());
+        let description = model.describe().with("contents", contents);
         Ok((model, description))
+    }
+
+    /// Whether a tensor that no part reads is expected in the network's file. A part that is unusable says so when it is needed.
+    fn may_go_unread(&self, name: &str) -> bool {
+        let of_unusable =
+            |part: &dyn AnyPart, marks: &[&str]| !part.is_usable() && marks.iter().any(|mark| name.contains(mark));
+        // The publisher runs SigLIP without its last layer and its pooling head, which a fine-tune may still store.
+        let last_layer =
+            self.config.vision.map(|vision| format!("vit_model.vision_model.encoder.layers.{}.", vision.tower.layers));
+        // The release's index lists the VAE's tensors too.
+        let mut others =
+            ["vit_model.vision_model.head.", "encoder.", "decoder."].into_iter().chain(last_layer.as_deref());
+        of_unusable(&self.generation, &GENERATION_TENSORS)
+            || of_unusable(&self.vision, &VISION_TENSORS)
+            || others.any(|prefix| name.starts_with(prefix))
     }
 
     fn parts(&self) -> [(&str, &dyn AnyPart); 5] {
@@ -160,6 +210,7 @@ impl Bagel {
                     .fold(Map::new(), |all, task| all.with(task, sizes.clone())),
             )
             .with("identity", self.main.as_ref().ok().map(|main| main.identity()))
+            .with("release", self.main.as_ref().ok().and_then(|main| release::name_of(&main.file.path)))
             .with("parts", parts)
             .with("plan", self.plan.as_ref().map(Plan::describe))
             .with("default_task", if canvas.is_some() { "image" } else { "text" })
@@ -189,6 +240,7 @@ impl Bagel {
             main.check_adapters(context, &self.replaceable().collect::<Vec<_>>())?;
         }
         let streams = || self.streams(context);
+        let contents = Map::new().with("network", main.contents());
         let model = Self {
             network: self.network.derive_replacing(context, &main, &tensors, streams)?,
             generation: self.generation.derive_replacing(context, &main, &tensors, streams)?,
@@ -196,7 +248,7 @@ impl Bagel {
             main: Ok(main),
             ..self.clone()
         };
-        let description = model.describe();
+        let description = model.describe().with("contents", contents);
         Ok((model, description))
     }
 
@@ -204,8 +256,19 @@ impl Bagel {
         self.vocabulary.as_deref().map_err(Clone::clone)
     }
 
+    /// Its sizes are trusted only once the generation expert's tensors have been found to match them.
     pub fn canvas(&self) -> Result<Canvas> {
-        self.canvas.clone()
+        self.canvas.clone().and_then(|canvas| self.generation.unloaded_bytes().map(|_| canvas))
+    }
+
+    pub fn check_room(&self, rows: usize, count: usize) -> Result<()> {
+        let limit = self.max_context;
+        ensure!(
+            rows + count <= limit,
+            InvalidArgument,
+            "a context of {rows} rows has no room for {count} more; the limit is {limit} (`max_context`)"
+        );
+        Ok(())
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Understanding>> {

@@ -171,6 +171,10 @@ impl Painter {
         self.schedule.updates() - self.step
     }
 
+    pub fn is_ever_guided(&self) -> bool {
+        self.schedule.times[..self.schedule.updates()].iter().any(|time| self.guidance.guides(*time))
+    }
+
     /// A step cache skips layers that the others need.
     pub fn can_share_a_pass(&self) -> bool {
         self.step_cache.is_none() && self.predicted.is_none() && self.updates_left() > 0

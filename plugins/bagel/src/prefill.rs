@@ -14,12 +14,12 @@ impl Item {
     pub fn append_to(&self, context: &Context, model: &Bagel, memory: &mut Memory) -> Result<()> {
         let _range = context.trace(c"append");
         match self {
-            Self::Text(ids) => append_ids(context, model, memory, ids),
+            Self::Text(ids) => append_ids(context, model, memory, ids, Rows::Recalled),
             Self::Image(image) => {
                 if image.for_editing {
                     image.append_latent(context, model, memory)?;
                 }
-                image.append_patches(context, model, memory).map(|()| memory.mark_picture(image.sizes.base))
+                image.append_patches(context, model, memory).map(|()| memory.mark_picture(image))
             }
         }
     }
@@ -28,6 +28,15 @@ impl Item {
 /// Writes the embeddings of some tokens.
 pub fn embed(context: &Context, model: &Bagel, ids: &[u32], out: &Tensor) -> Result<()> {
     model.network(context)?.embedding.embed(context, ids.iter().copied(), out)
+}
+
+/// Where appended rows come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rows {
+    /// From the prefix cache, as far as it has them.
+    Recalled,
+    /// A hit rounds differently, so a sampler that has started takes none: it then goes on alike in every runtime.
+    Computed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,13 +53,14 @@ fn store(
     model: &Bagel,
     memory: &mut Memory,
     kind: Kind,
+    rows: Rows,
     labels: &[u64],
     fill: impl FnOnce(&Tensor) -> Result<()>,
 ) -> Result<()> {
     memory.check_room(model, labels.len())?;
     let positions: Vec<usize> =
         (0..labels.len()).map(|row| memory.position() + if kind == Kind::Text { row } else { 0 }).collect();
-    let found = memory.recall(context, labels, &positions)?;
+    let found = if rows == Rows::Recalled { memory.recall(context, labels, &positions)? } else { 0 };
     let (labels, positions) = (&labels[found..], &positions[found..]);
     if labels.is_empty() {
         return Ok(());
@@ -80,9 +90,11 @@ fn store(
     memory.past.share(context)
 }
 
-pub fn append_ids(context: &Context, model: &Bagel, memory: &mut Memory, ids: &[u32]) -> Result<()> {
+pub fn append_ids(context: &Context, model: &Bagel, memory: &mut Memory, ids: &[u32], rows: Rows) -> Result<()> {
     let labels: Vec<u64> = ids.iter().copied().map(u64::from).collect();
-    store(context, model, memory, Kind::Text, &labels, |x| embed(context, model, &ids[ids.len() - x.shape()[0]..], x))
+    store(context, model, memory, Kind::Text, rows, &labels, |x| {
+        embed(context, model, &ids[ids.len() - x.shape()[0]..], x)
+    })
 }
 
 /// Those of a picture's tokens, with OPEN and CLOSE.
@@ -95,8 +107,8 @@ impl Image {
         self.picture.fingerprint(noise, &[kind as usize, height, width])
     }
 
-    fn pixels(&self, size: [usize; 2]) -> Tensor {
-        self.picture.clone().resized(size, Filter::Bicubic).floats()
+    fn pixels(&self, size: [usize; 2]) -> Result<Tensor> {
+        self.picture.resized(size, Filter::Bicubic)?.floats()
     }
 
     fn append_patches(&self, context: &Context, model: &Bagel, memory: &mut Memory) -> Result<()> {
@@ -107,10 +119,11 @@ impl Image {
             model,
             memory,
             Kind::Patches,
+            Rows::Recalled,
             &labels(&self.fingerprint(Kind::Patches, self.sizes.vit, &[]), count),
             |x| {
                 embed(context, model, &[open], &x.slice(0, 0..1))?;
-                model.vision(context)?.encode(context, &self.pixels(self.sizes.vit), &x.slice(0, 1..count + 1))?;
+                model.vision(context)?.encode(context, &self.pixels(self.sizes.vit)?, &x.slice(0, 1..count + 1))?;
                 embed(context, model, &[close], &x.slice(0, count + 1..count + 2))
             },
         )
@@ -118,19 +131,25 @@ impl Image {
 
     fn append_latent(&self, context: &Context, model: &Bagel, memory: &mut Memory) -> Result<()> {
         let canvas = model.canvas()?;
-        let grid = canvas.grid(1, self.sizes.vae)?;
+        let grid = canvas.grid(1, self.sizes.vae).map_err(|error| error.within("lower `vae_size`"))?;
         let (shape, count) = (canvas.latent_shape(grid), grid.tokens());
         // Sampling counts its draws from 0.
-        let noise =
-            given_or_normal(context, self.noise.as_ref(), self.seed, usize::MAX - memory.position(), &shape[1..])?;
+        let noise = given_or_normal(
+            context,
+            self.noise.as_ref(),
+            self.intake.seed,
+            usize::MAX - memory.position(),
+            &shape[1..],
+        )?;
         store(
             context,
             model,
             memory,
             Kind::Latent,
-            &labels(&self.fingerprint(Kind::Latent, self.sizes.vae, &noise.to_vec()), count),
+            Rows::Recalled,
+            &labels(&self.fingerprint(Kind::Latent, self.sizes.vae, noise.as_slice()), count),
             |x| {
-                let latent = model.encoder(context)?.encode(context, &self.pixels(self.sizes.vae), &noise)?;
+                let latent = model.encoder(context)?.encode(context, &self.pixels(self.sizes.vae)?, &noise)?;
                 let tokens = context
                     .to_host(&canvas.by_token(&latent.reshape(&shape)), Dtype::F32)?
                     .reshape(&[count, canvas.config.token_width()]);

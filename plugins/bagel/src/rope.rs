@@ -2,6 +2,7 @@
 
 use rillet_nn::Section;
 use rillet_sdk::{Result, Tensor, bail, error};
+use serde_json::{Value as Json, json};
 use std::f64::consts::TAU;
 
 /// Time, row and column. They differ only under `mrope`.
@@ -76,6 +77,12 @@ impl Rope {
         Ok(Self { pairs: parts.enumerate().map(pair).collect(), gain, multimodal })
     }
 
+    /// For the model's identity. In f32, so that the last bit of `powf` does not count.
+    pub fn contents(&self) -> Json {
+        let pairs: Vec<_> = self.pairs.iter().map(|(frequency, axis)| (*frequency as f32, *axis)).collect();
+        json!({"pairs": pairs, "gain": self.gain as f32, "multimodal": self.multimodal})
+    }
+
     /// Host f32 `[positions, head size]`: each pair's cosine and sine.
     pub fn table(&self, positions: &[Position]) -> Tensor {
         let angles = positions
@@ -90,7 +97,6 @@ impl Rope {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use serde_json::{Value as Json, json};
 
     fn frequencies(config: Json) -> Result<Vec<f64>> {
         Ok(Rope::read(&Section("config", &config), 8)?.pairs.iter().map(|pair| (pair.0 * 1e6).round() / 1e6).collect())

@@ -3,14 +3,15 @@
 use crate::Bagel;
 use crate::branches::Branches;
 use crate::cache::Cache;
-use crate::items::{Intake, Item};
+use crate::items::Intake;
 use crate::model::Work;
 use crate::painter::Painter;
-use crate::prefill::append_ids;
+use crate::prefill::{Rows, append_ids};
+use crate::request::Request;
 use crate::writer::Writer;
 use rillet_nn::Plan;
-use rillet_nn::language::TokenFeed;
-use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, cache_option, ensure};
+use rillet_nn::language::{ControlTokens, TokenFeed};
+use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, ensure};
 use std::any::Any;
 use std::sync::Arc;
 
@@ -21,10 +22,13 @@ pub struct Sampler {
     /// Main's rows before any reply.
     prompt_rows: usize,
     writer: Option<Writer>,
-    /// Whether a thought is to be appended as a text, and whether that has been done.
+    /// Whether a thought is to be appended as a text, in place of the rows that wrote it.
     reencode: bool,
-    reencoded: bool,
+    /// Whether main has the whole thought.
+    settled: bool,
     painter: Option<Painter>,
+    /// The defaults that it took in place of the schema's.
+    editing_defaults: Map,
     /// It also serves the batches that this sampler leads.
     feed: TokenFeed,
     plan: Plan,
@@ -33,6 +37,10 @@ pub struct Sampler {
 fn adopt_plan(context: &Context, model: &Bagel, rows: usize, painter: Option<&Painter>) -> Result<Plan> {
     let (tokens, branches) = painter.map_or((0, 1), |painter| (painter.grid.tokens(), painter.guidance.branches()));
     model.adopt_plan(context, Work { rows, tokens, branches })
+}
+
+fn overlaid(options: &Map, changes: &Map) -> Map {
+    changes.0.iter().fold(options.clone(), |all, (name, value)| all.with(name, value.clone()))
 }
 
 fn reencodes(options: &Map) -> bool {
@@ -44,23 +52,15 @@ impl Object for Sampler {
 
     fn create(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map) -> Result<Self> {
         let (intake, paints) = (Intake::read(model, options)?, task == "image");
-        let items = intake.items(context, model, options, paints)?;
-        let given = items
-            .iter()
-            .rev()
-            .find_map(|item| if let Item::Image(image) = item { Some(image.sizes.base) } else { None });
-        let size = given.or(cache_option::<Cache>(options, "context").and_then(|cache| cache.memory.picture_size()));
-        let painter = paints.then(|| Painter::new(context, model, options, size)).transpose()?;
+        let request = Request::read(context, model, intake, paints, options)?;
+        let in_force = overlaid(options, &request.editing_defaults);
+        let painter = paints.then(|| Painter::new(context, model, &in_force, request.picture_size)).transpose()?;
+        painter.iter().for_each(|painter| request.warn_unused(context, options, painter));
         let writer = Writer::of(model, paints, options)?;
-        let rows = items.iter().map(|item| item.rows(model)).sum::<Result<_>>()?;
+        let rows = request.items.iter().map(|item| item.rows(model)).sum::<Result<_>>()?;
         let plan = adopt_plan(context, model, rows, painter.as_ref())?;
-        let mut branches = Branches::build(
-            context,
-            model,
-            options,
-            &items,
-            painter.as_ref().map_or(1, |painter| painter.guidance.branches()),
-        )?;
+        let image_branches = painter.as_ref().map(|painter| painter.guidance.branches());
+        let mut branches = Branches::build(context, model, options, &request, image_branches)?;
         model.network(context)?;
         painter.iter().try_for_each(|painter| painter.prepare(context, model))?;
 
@@ -76,7 +76,8 @@ impl Object for Sampler {
             branches,
             writer,
             reencode: reencodes(options),
-            reencoded: false,
+            settled: false,
+            editing_defaults: request.editing_defaults,
             painter,
             feed: TokenFeed::default(),
             plan,
@@ -86,6 +87,8 @@ impl Object for Sampler {
     fn describe(&self) -> Map {
         let description = Map::new()
             .with("contexts", self.branches.describe())
+            .with("finish_reason", self.writer.as_ref().and_then(Writer::finish_reason))
+            .with("options", self.editing_defaults.clone())
             .with("graphs", self.feed.graphs_recorded())
             .with("plan", self.plan.describe());
         if let Some(painter) = &self.painter { painter.describe(description) } else { description }
@@ -93,16 +96,20 @@ impl Object for Sampler {
 
     fn save(&self, _context: &Context) -> Result<Map> {
         Ok(Map::new()
-            .with("branches", self.branches.save())
+            .with("branches", self.branches.save()?)
             .with("prompt_rows", self.prompt_rows)
-            .with("transcript", self.writer.as_ref().map(|writer| writer.transcript.save()))
-            .with("reencoded", self.reencoded)
+            .with("transcript", self.writer.as_ref().map(Writer::save).transpose()?)
+            .with("reencoded", self.settled)
+            .with("editing_defaults", self.editing_defaults.clone())
             .with("painter", self.painter.as_ref().map(Painter::save)))
     }
 
     fn restore(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map, state: Saved) -> Result<Self> {
         let paints = task == "image";
-        let painter = paints.then(|| Painter::restore(context, model, options, state.part("painter")?)).transpose()?;
+        let editing_defaults = state.0.map("editing_defaults").cloned().unwrap_or_default();
+        let in_force = overlaid(options, &editing_defaults);
+        let painter =
+            paints.then(|| Painter::restore(context, model, &in_force, state.part("painter")?)).transpose()?;
         let used = painter.as_ref().map_or(1, |painter| painter.guidance.branches());
         let (branches, prompt_rows) =
             (Branches::restore(context, model, state.part("branches")?, used)?, state.plain("prompt_rows")?);
@@ -119,7 +126,8 @@ impl Object for Sampler {
             prompt_rows,
             writer,
             reencode: reencodes(options),
-            reencoded: state.plain("reencoded")?,
+            settled: state.plain("reencoded")?,
+            editing_defaults,
             painter,
             feed: TokenFeed::default(),
             plan,
@@ -129,7 +137,7 @@ impl Object for Sampler {
     fn reset(&mut self, context: &Context) -> Result<()> {
         self.branches.main.rewind(self.prompt_rows);
         self.writer.iter_mut().for_each(Writer::reset);
-        self.reencoded = false;
+        self.settled = false;
         self.painter.iter_mut().try_for_each(|painter| painter.reset(context))
     }
 }
@@ -139,16 +147,23 @@ impl Sampler {
         self.writer.as_ref().is_some_and(|writer| !writer.is_done())
     }
 
-    fn awaits_reencoding(&self) -> bool {
-        self.reencode && !self.reencoded && !self.is_writing()
+    /// Whether a finished thought is yet to be appended as a text, or lacks the row of its last token.
+    fn has_unsettled_thought(&self) -> bool {
+        let lacks_rows = |writer: &Writer| writer.is_done() && (self.reencode || writer.cut);
+        self.painter.is_some() && !self.settled && self.writer.as_ref().is_some_and(lacks_rows)
     }
 
     fn settle_thought(&mut self, context: &Context) -> Result<()> {
-        if let Some(writer) = self.writer.as_ref().filter(|_| self.awaits_reencoding()) {
+        if let Some(writer) = self.writer.as_ref().filter(|_| self.has_unsettled_thought()) {
             let mut main = self.branches.main.fork(context)?;
-            main.rewind(self.prompt_rows);
-            Item::text(&self.model, &writer.transcript.reply)?.append_to(context, &self.model, &mut main)?;
-            (self.branches.main, self.reencoded) = (main, true);
+            let ids = if self.reencode {
+                main.rewind(self.prompt_rows);
+                self.model.vocabulary()?.block(&writer.transcript.reply, ControlTokens::Allowed)?
+            } else {
+                vec![writer.next()]
+            };
+            append_ids(context, &self.model, &mut main, &ids, Rows::Computed)?;
+            (self.branches.main, self.settled) = (main, true);
         }
         Ok(())
     }
@@ -162,6 +177,12 @@ impl rillet_sdk::Sampler for Sampler {
                 Writer::predict(context, &self.model, &mut self.feed, &mut [(writer, &mut self.branches.main)])?;
             }
             let step = writer.advance(&self.model, &mut self.branches.main)?;
+            if writer.cut && self.painter.is_some() {
+                context.warn(&format!(
+                    "the thought was cut off after {} tokens, so the picture follows an unfinished plan; raise `max_tokens` in `think`",
+                    writer.transcript.tokens.len()
+                ));
+            }
             return Ok(if step.done && updates > 0 { Step { done: false, steps_left: updates, ..step } } else { step });
         }
         ensure!(updates > 0, State, "the request has finished");
@@ -172,7 +193,7 @@ impl rillet_sdk::Sampler for Sampler {
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
         let (model, mut replies, mut images, mut leader) = (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
         for sampler in samplers {
-            let (writing, unsettled) = (sampler.is_writing(), sampler.awaits_reencoding());
+            let (writing, unsettled) = (sampler.is_writing(), sampler.has_unsettled_thought());
             let Self { branches, writer, painter, feed, .. } = &mut **sampler;
             leader.get_or_insert(feed);
             match (writer, painter) {
@@ -208,7 +229,7 @@ impl rillet_sdk::Sampler for Sampler {
         // A reply is given back as a whole text, so that a conversation can go on from it.
         let closing = self.writer.as_ref().filter(|_| self.painter.is_none()).map_or(Vec::new(), Writer::closing);
         if !closing.is_empty() {
-            append_ids(context, &self.model, &mut memory, &closing)?;
+            append_ids(context, &self.model, &mut memory, &closing, Rows::Computed)?;
         }
         Ok(Box::new(Cache { model: self.model.clone(), memory, intake: self.intake }))
     }

@@ -1,7 +1,7 @@
 //! The sizes to which a given picture is brought.
 
 use crate::config::Config;
-use rillet_sdk::{Map, Result, bail};
+use rillet_sdk::{Map, Result, bail, ensure};
 
 /// The most for the longer side, the least for the shorter, and what each side is a multiple of.
 #[derive(Clone, Copy)]
@@ -15,6 +15,7 @@ pub struct Sizing {
 }
 
 /// Each a height and a width.
+#[derive(Clone, Copy)]
 pub struct Sizes {
     /// What both of the others are made from, and the size of an edit.
     pub base: [usize; 2],
@@ -28,6 +29,15 @@ pub fn pair(options: &Map, name: &str) -> Result<[f64; 2]> {
         [first, second] => Ok([first, second]),
         _ => bail!(InvalidArgument, "`{name}` must be two numbers"),
     }
+}
+
+/// Refuses limits that were given the wrong way round, which would shrink every picture to the smaller.
+pub fn check_order(options: &Map) -> Result<()> {
+    ["vae_size", "vit_size"].into_iter().try_for_each(|name| {
+        let [most, least] = pair(options, name)?;
+        ensure!(most >= least, InvalidArgument, "`{name}` is [{most}, {least}]; the most comes first, then the least");
+        Ok(())
+    })
 }
 
 impl Sizing {
@@ -58,7 +68,10 @@ impl Sizing {
     }
 
     pub fn of(&self, size: [usize; 2]) -> Sizes {
-        let base = self.fit(size, self.vae);
+        self.with_base(self.fit(size, self.vae))
+    }
+
+    pub fn with_base(&self, base: [usize; 2]) -> Sizes {
         Sizes { base, vae: self.fit(base, self.vae), vit: self.fit(base, self.vit) }
     }
 

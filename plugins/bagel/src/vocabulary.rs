@@ -1,6 +1,6 @@
 //! Qwen2's tokenizer, from either form of its files.
 
-use rillet_nn::language::{special_id, text_ids};
+use rillet_nn::language::{ControlTokens, TextLimits, special_id, text_ids};
 use rillet_nn::read_config;
 use rillet_sdk::{Result, Source, Tokenizer, ensure, error};
 use serde_json::{Value as Json, json};
@@ -14,7 +14,7 @@ pub struct Vocabulary {
     text_marks: Result<[u32; 2]>,
     /// OPEN and CLOSE, which go around a picture.
     image_marks: Result<[u32; 2]>,
-    size: usize,
+    limits: TextLimits,
 }
 
 /// The `tokenizer.json` that `vocab.json` and `merges.txt` stand for.
@@ -49,8 +49,7 @@ fn assemble(source: &Source) -> Result<Json> {
 }
 
 impl Vocabulary {
-    /// `size` is the network's.
-    pub fn open(source: &Source, size: usize) -> Result<Self> {
+    pub fn open(source: &Source, limits: TextLimits) -> Result<Self> {
         let tokenizer = if source.has("tokenizer.json") {
             source.tokenizer("tokenizer.json")?
         } else {
@@ -63,13 +62,13 @@ impl Vocabulary {
                 .tokenizer_from(&assemble(source)?.to_string())
                 .map_err(|error| error.within("vocab.json and merges.txt"))?
         };
-        let id = |name| special_id(&tokenizer, name, size);
+        let id = |name| special_id(&tokenizer, name, limits.vocabulary);
         let both = |first, second| Ok([id(first)?, id(second)?]);
         Ok(Self {
             text_marks: both("<|im_start|>", "<|im_end|>"),
             image_marks: both("<|vision_start|>", "<|vision_end|>"),
             tokenizer,
-            size,
+            limits,
         })
     }
 
@@ -82,9 +81,8 @@ impl Vocabulary {
     }
 
     /// START, the text and END.
-    pub fn block(&self, text: &str) -> Result<Vec<u32>> {
-        let ([start, end], ids) = (self.text_marks()?, text_ids(&self.tokenizer, text, self.size)?);
-
+    pub fn block(&self, text: &str, control: ControlTokens) -> Result<Vec<u32>> {
+        let ([start, end], ids) = (self.text_marks()?, text_ids(&self.tokenizer, text, control, self.limits)?);
         Ok([&[start], &ids[..], &[end]].concat())
     }
 }

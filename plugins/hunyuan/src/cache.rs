@@ -6,7 +6,7 @@ use crate::fit::Work;
 use crate::prefill::{Counters, Prefill};
 use crate::reference::Reference;
 use crate::sequence::Sequence;
-use rillet_nn::language::{Past, TOKEN_BITS, token_of, token_tensor};
+use rillet_nn::language::{ControlTokens, Fingerprint, Past, TOKEN_BITS, integers, token_of, token_tensor};
 use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Tensor, abi, ensure, whole_rows};
 use std::sync::Arc;
 
@@ -15,44 +15,35 @@ pub struct Cache {
     pub past: Past,
 }
 
-fn integers(context: &Context, given: &Tensor, name: &str, rows: usize, bound: usize) -> Result<Vec<u64>> {
-    ensure!(
-        given.dtype() == Dtype::I64 && given.shape() == [rows],
-        InvalidArgument,
-        "`{name}` is {given:?}; it must be i64 [{rows}]"
-    );
-    let values = context.to_host(given, Dtype::I64)?.to_vec::<u64>();
-    ensure!(
-        values.iter().all(|value| *value < bound as u64),
-        InvalidArgument,
-        "each of `{name}` must lie from 0 to {}",
-        bound - 1
-    );
-    Ok(values)
-}
-
 impl Object for Cache {
     type Model = Hunyuan;
 
     fn create(context: &Context, model: &Arc<Hunyuan>, _task: &str, options: &Map) -> Result<Self> {
         let (config, mut past) = (&model.config, Past::new(context, model.config.layout())?);
-        if !options.0.is_empty() {
-            let rows = past.rows_of(options)?;
+        past.salt = Fingerprint::salt(options);
+        if ["keys", "values", "tokens", "fingerprints"].iter().any(|name| options.get(name).is_some()) {
+            let rows = past.rows_of(context, options)?;
             ensure!(
                 rows <= config.max_positions,
                 InvalidArgument,
                 "`keys` has {rows} rows; the model's limit is {}",
                 config.max_positions
             );
-            let tokens = integers(context, options.need("tokens", Map::tensor)?, "tokens", rows, config.vocabulary)?;
+            let tokens = integers(
+                context,
+                "tokens",
+                options.need("tokens", Map::tensor)?,
+                &[rows],
+                0..config.vocabulary as i64,
+            )?;
             let marks = options
                 .tensor("fingerprints")
-                .map(|given| integers(context, given, "fingerprints", rows, 1 << (u64::BITS - TOKEN_BITS)));
+                .map(|given| integers(context, "fingerprints", given, &[rows], 0..1 << (u64::BITS - TOKEN_BITS)));
             let marks = marks.unwrap_or(Ok(vec![0; rows]))?;
             past.import(
                 context,
                 options,
-                tokens.iter().zip(marks).map(|(token, mark)| mark << TOKEN_BITS | token).collect(),
+                tokens.iter().zip(marks).map(|(token, mark)| (mark << TOKEN_BITS | token) as u64).collect(),
             )?;
         }
         Ok(Self { model: model.clone(), past })
@@ -80,6 +71,7 @@ impl rillet_sdk::Cache for Cache {
         let number = labels.windows(2).filter(|pair| pair[0] & abi::LABEL_TIED > pair[1] & abi::LABEL_TIED).count();
         let picture =
             updates.get("image").map(|_| Reference::read(context, model, updates, updates, number)).transpose()?;
+        ensure!(picture.is_some() || updates.get("noise").is_none(), InvalidArgument, "`noise` needs an `image`");
         let pieces: Vec<Piece> = picture
             .map(Piece::picture)
             .into_iter()
@@ -87,13 +79,14 @@ impl rillet_sdk::Cache for Cache {
             .collect();
         ensure!(!pieces.is_empty(), InvalidArgument, "give a `text` or an `image` to append");
         let mut sequence = Sequence::after(model, labels)?;
-        pieces.iter().try_for_each(|piece| sequence.piece(Role::User, piece))?;
+        pieces.iter().try_for_each(|piece| sequence.piece(Role::User, piece, ControlTokens::read(updates)))?;
         model.load_parts(
             context,
             &["network"],
             Work { cached_rows: sequence.rows(), rows: sequence.rows() - labels.len(), ..Work::default() },
         )?;
-        self.past = Prefill { context, model, sequence: &sequence, counters: &mut Counters::default() }
+        let counters = &mut Counters::default();
+        self.past = Prefill { context, model, sequence: &sequence, counters, salt: None, recalls: true }
             .run(&sequence.labels, Some(&self.past))?;
         Ok(())
     }

@@ -1,14 +1,18 @@
 //! `config.json` and `generation_config.json`.
 
 use rillet_nn::stills::LatentSpace;
-use rillet_nn::{Bits, Mixture, Section, SiglipConfig, SplitHeads, read_config};
+use rillet_nn::{Bits, Mixture, Section, SiglipConfig, SplitHeads, releases};
 use rillet_sdk::abi::Divisible;
-use rillet_sdk::{Map, Result, Source, Span, ensure, error};
+use rillet_sdk::{Map, Release, Result, Source, Span, ensure, error, unknown_name};
 use serde_json::{Value as Json, json};
 
 const FILE: &str = "config.json";
-const SETTINGS_FILE: &str = "generation_config.json";
+pub const SETTINGS_FILE: &str = "generation_config.json";
 const MOST_LAYERS: usize = 1024;
+/// Limits of the sizes that decide how much memory a given picture takes, before any tensor's shape is checked.
+const LARGEST_PATCH: usize = 64;
+const MOST_PATCHES: usize = 1 << 14;
+const MOST_LATENT_CHANNELS: usize = 1024;
 
 /// What every release has. Another value would be another network.
 const FIXED_FLAGS: [(&str, bool); 10] = [
@@ -22,6 +26,21 @@ const FIXED_FLAGS: [(&str, bool); 10] = [
     ("moe_drop_tokens", false),
     ("group_limited_greedy", false),
     ("tie_word_embeddings", false),
+];
+
+/// The keys of `generation_config.json` that are read.
+const SETTINGS: [&str; 11] = [
+    "sequence_template",
+    "use_system_prompt",
+    "bot_task",
+    "drop_think",
+    "diff_infer_steps",
+    "diff_guidance_scale",
+    "flow_shift",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
 ];
 
 pub struct Config {
@@ -82,9 +101,22 @@ fn sizes(Section(file, json): &Section, key: &str, count: usize) -> Result<Vec<u
     items.iter().map(|item| Section(file, &json!({key: item})).size(key)).collect()
 }
 
+/// `generation_config.json`, under the caller's own settings.
+fn read_settings(source: &Source, given: Option<&Map>) -> Result<Json> {
+    let mut settings = if source.has(SETTINGS_FILE) { source.json(SETTINGS_FILE)? } else { json!({}) };
+    ensure!(settings.is_object(), BadFile, "{SETTINGS_FILE} must be a JSON object");
+    for (key, value) in given.iter().flat_map(|given| &given.0) {
+        if !SETTINGS.contains(&key.as_str()) {
+            return Err(unknown_name("key", key, SETTINGS).within("option `generation_config`"));
+        }
+        settings[key] = value.to_json();
+    }
+    Ok(settings)
+}
+
 impl Config {
-    pub fn read(source: &Source, bits: Bits) -> Result<Self> {
-        let (json, settings) = (source.json(FILE)?, read_config(source, SETTINGS_FILE)?);
+    pub fn read(source: &Source, options: &Map, bits: Bits) -> Result<Self> {
+        let (json, settings) = (source.json(FILE)?, read_settings(source, options.map("generation_config"))?);
         let main = Section(FILE, &json);
         FIXED_FLAGS.iter().try_for_each(|(key, only)| require(&main, key, json!(only)))?;
         [
@@ -133,6 +165,30 @@ impl Config {
             vision: VisionConfig::read(&json)?,
             settings,
         })
+    }
+
+    /// What changes results and is in no tensor's shape. Saved state holds a digest of it, so its names and values are a format.
+    pub fn contents(&self) -> Json {
+        let (Self { vae, vision, .. }, tower) = (self, self.vision.tower);
+        let layers: Vec<_> =
+            self.layers.iter().map(|(mixture, shared)| [mixture.experts, mixture.chosen, *shared]).collect();
+        json!({
+            "heads": self.heads, "key_heads": self.key_heads, "eps": self.epsilon, "rope_theta": self.theta, "layers": layers,
+            "distilled": self.distilled, "mean_flow": self.mean_flow, "instruct": self.instruct, "base_size": self.base_size,
+            "vae": {"widths": vae.widths, "blocks": vae.blocks, "tile_pixels": vae.tile_pixels, "scaling": vae.scaling},
+            "vision": {"heads": tower.heads, "layers": tower.layers, "eps": tower.epsilon, "patch": vision.patch, "rows": vision.rows},
+        })
+    }
+
+    /// The release's name. All three have the same files, so only their settings tell them apart.
+    pub fn release(&self) -> Option<String> {
+        let repository = match (self.instruct, self.distilled) {
+            (false, false) => "tencent/HunyuanImage-3.0",
+            (true, false) => "tencent/HunyuanImage-3.0-Instruct",
+            (true, true) => "tencent/HunyuanImage-3.0-Instruct-Distil",
+            (false, true) => return None,
+        };
+        Release::of_repository(&releases("hunyuan"), repository).map(|row| row.name.clone())
     }
 
     /// The layers, the key heads and the head size.
@@ -214,7 +270,7 @@ impl VaeConfig {
             widths.len()
         );
         Ok(Self {
-            space: LatentSpace { channels: vae.size("latent_channels")?, downsample },
+            space: LatentSpace { channels: vae.size_up_to("latent_channels", None, MOST_LATENT_CHANNELS)?, downsample },
             widths,
             blocks: vae.size("layers_per_block")?,
             tile_pixels: vae.size_or("sample_size", Some(384))?,
@@ -233,9 +289,13 @@ impl VisionConfig {
         let side = Some(vit.size("num_patches")?).filter(|count| count.isqrt().pow(2) == *count).map(usize::isqrt);
         Ok(Self {
             tower: SiglipConfig::read(&vit)?,
-            patch: vit.size_or("patch_size", Some(16))?,
+            patch: vit.size_up_to("patch_size", Some(16), LARGEST_PATCH)?,
             side: side.ok_or_else(|| error!(BadFile, "{}: `num_patches` must be a square", vit.0))?,
-            rows: Section("config.json's `vit_processor`", &json["vit_processor"]).size("max_num_patches")?,
+            rows: Section("config.json's `vit_processor`", &json["vit_processor"]).size_up_to(
+                "max_num_patches",
+                None,
+                MOST_PATCHES,
+            )?,
         })
     }
 }

@@ -3,6 +3,7 @@
 use crate::Hunyuan;
 use crate::reference::{Layout, Reference};
 use crate::sizes::Resolution;
+use rillet_nn::language::ControlTokens;
 use rillet_sdk::{Context, Map, Result, Saved, bail, ensure};
 use std::sync::Arc;
 
@@ -25,6 +26,8 @@ pub struct Conversation {
     /// The last is the user's.
     pub pieces: Vec<(Role, Piece)>,
     pub drop_think: bool,
+    /// For the user's texts.
+    pub control: ControlTokens,
 }
 
 impl Piece {
@@ -36,27 +39,33 @@ impl Piece {
 impl Conversation {
     /// From `items`, `image`, `image_sizes` and `prompt`, in that order.
     pub fn read(context: &Context, model: &Hunyuan, options: &Map) -> Result<Self> {
-        let pieces = Self::read_pieces(context, model, options)?;
-        let system = model.presets.choose(context, options, model.config.instruct)?;
-        Ok(Self { system, pieces, drop_think: options.flag("drop_think") })
+        let (pieces, system) = (Self::read_pieces(context, model, options)?, model.presets.choose(options)?);
+        Ok(Self { system, pieces, drop_think: options.flag("drop_think"), control: ControlTokens::read(options) })
     }
 
     /// Its `items` are as the option of that name. A sampler's pictures all have content.
-    pub fn save(&self) -> Map {
+    pub fn save(&self) -> Result<Map> {
         let item = |(role, piece): &(Role, Piece)| {
             let item = match piece {
                 Piece::Text(text) => Map::new().with("text", text.as_str()),
-                Piece::Picture(_, reference) => reference.as_deref().map(Reference::as_item).unwrap_or_default(),
+                Piece::Picture(_, reference) => {
+                    reference.as_deref().map(Reference::as_item).transpose()?.unwrap_or_default()
+                }
             };
-            item.with("role", (*role == Role::Assistant).then_some("assistant"))
+            Ok(item.with("role", (*role == Role::Assistant).then_some("assistant")))
         };
-        Map::new().with("system", self.system.as_str()).with("items", self.pieces.iter().map(item).collect::<Vec<_>>())
+        Ok(Map::new()
+            .with("system", self.system.as_str())
+            .with("items", self.pieces.iter().map(item).collect::<Result<Vec<_>>>()?)
+            .with("plain_text", self.control == ControlTokens::AsText))
     }
 
     pub fn restore(context: &Context, model: &Hunyuan, options: &Map, state: Saved) -> Result<Self> {
         let items = state.over(&Map::new().with("vit_padding", options.text("vit_padding")), &["items"]);
         let pieces = Self::read_pieces(context, model, &items)?;
-        Ok(Self { system: state.plain("system")?, pieces, drop_think: options.flag("drop_think") })
+        // The rows of state without this entry were made with control tokens allowed, whatever the option's default.
+        let control = if state.0.flag("plain_text") { ControlTokens::AsText } else { ControlTokens::Allowed };
+        Ok(Self { system: state.plain("system")?, pieces, drop_think: options.flag("drop_think"), control })
     }
 
     fn read_pieces(context: &Context, model: &Hunyuan, options: &Map) -> Result<Vec<(Role, Piece)>> {
@@ -68,6 +77,9 @@ impl Conversation {
         let (mut pieces, mut numbers) = (Vec::new(), 0..);
         for (index, item) in items.iter().enumerate() {
             let piece = match (item.text("text"), item.tensor("image")) {
+                (Some(_), None) if item.get("noise").is_some() => {
+                    bail!(InvalidArgument, "item {index}: `noise` is for an `image`, not for a `text`")
+                }
                 (Some(text), None) => Ok(Piece::Text(text.to_owned())),
                 (None, Some(_)) => {
                     Reference::read(context, model, item, options, numbers.next().unwrap_or(0)).map(Piece::picture)

@@ -12,6 +12,7 @@ mod painter;
 mod prefill;
 mod presets;
 mod reference;
+mod request;
 mod rules;
 mod sampler;
 mod schedule;
@@ -34,7 +35,7 @@ export_plugin!(families: [Hunyuan], attention_backends: []);
 
 impl Family for Hunyuan {
     const NAME: &'static CStr = c"hunyuan";
-    const SCHEMA: &'static CStr = include_c_str!("schema.json");
+    const SCHEMA: &'static CStr = include_c_str!("schema.json", "../../releases.json");
     const EXTENSIONS: &'static [Extension] = &[
         Extension::sampler::<sampler::Sampler>(),
         Extension::decoder::<decoder::Decoder>(),

@@ -1,6 +1,6 @@
 //! A model: its parts, each read when it is first needed.
 
-use crate::config::Config;
+use crate::config::{Config, SETTINGS_FILE};
 use crate::fit::{self, Work};
 use crate::latent::Generation;
 use crate::presets::Presets;
@@ -9,8 +9,9 @@ use crate::trunk::Trunk;
 use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
+use rillet_nn::language::{find_network, sized_by};
 use rillet_nn::{AnyPart, Bits, Checkpoint, Shared};
-use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail, ensure};
 use std::sync::Arc;
 
 const NETWORKS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
@@ -40,17 +41,32 @@ fn expert_bits(context: &Context, options: &Map) -> Result<(usize, Bits)> {
     }
 }
 
+/// Without its settings an Instruct release would run with the base model's template, steps and guidance.
+fn check_settings(context: &Context, source: &Source, options: &Map) -> Result<()> {
+    if source.has(SETTINGS_FILE) || options.get("generation_config").is_some() {
+        return Ok(());
+    }
+    let problem = format!(
+        "the model's folder has no {SETTINGS_FILE}, which gives its template, steps and guidance; add the release's file, or give its settings as the option `generation_config` ({{}} for the base model's)"
+    );
+    // A packed model must always open.
+    ensure!(source.is_packed(), NotFound, "{problem}");
+    context.warn(&problem);
+    Ok(())
+}
+
 impl Hunyuan {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
         let (bit_count, bits) = expert_bits(context, options)?;
-        let (config, file) =
-            (Arc::new(Config::read(source, bits)?), Checkpoint::find(source, options.text("weights"), &NETWORKS));
+        let (config, file) = (Arc::new(Config::read(source, options, bits)?), find_network(source, options, &NETWORKS));
         let file = file.and_then(|file| file.adapted(context, source, options));
+        check_settings(context, source, options)?;
         context.arrange(config.divisible())?;
         let stored = file
             .clone()
             .and_then(|file| file.loader(context).stored_dtype("model.layers.0.mlp.experts.0.down_proj.weight"));
         let [a, b, c, d, e] = [(); 5].map(|()| config.clone());
+        let by_config = |error| sized_by("config.json", error);
         let model = Self {
             presets: Presets::read(source).into(),
             streams: options.flag("stream_layers"),
@@ -58,21 +74,33 @@ impl Hunyuan {
             checkpoint: file.clone(),
             stored_dtype: stored.ok().flatten().unwrap_or(Dtype::Bf16),
             vocabulary: Vocabulary::open(source, &config).map(Arc::new),
-            network: Shared::survey(context, &file, move |loader| Trunk::load(loader, &a)),
-            generation: Shared::survey(context, &file, move |loader| Generation::load(loader, &b)),
-            vision: Shared::survey(context, &file, move |loader| Vision::load(loader, c.vision, c.width)),
-            encoder: Shared::survey(context, &file, move |loader| vae::Encoder::load(loader, &d.vae)),
-            decoder: Shared::survey(context, &file, move |loader| vae::Decoder::load(loader, &e.vae)),
+            network: Shared::survey(context, &file, move |loader| Trunk::load(loader, &a).map_err(by_config)),
+            generation: Shared::survey(context, &file, move |loader| Generation::load(loader, &b).map_err(by_config)),
+            vision: Shared::survey(context, &file, move |loader| {
+                Vision::load(loader, c.vision, c.width).map_err(by_config)
+            }),
+            encoder: Shared::survey(context, &file, move |loader| {
+                vae::Encoder::load(loader, &d.vae).map_err(by_config)
+            }),
+            decoder: Shared::survey(context, &file, move |loader| {
+                vae::Decoder::load(loader, &e.vae).map_err(by_config)
+            }),
             config,
         };
         if let (Ok(file), true) = (&file, model.network.is_usable()) {
             let used = model.names().into_iter().cloned().collect();
-            file.report_unused(context, &used, |name| name.starts_with("vision_model.head."));
+            file.report_unused(context, &used, |name| model.may_go_unread(name)).map_err(by_config)?;
             file.check_adapters(context, &model.names())?;
         }
         let plan = fit::usual_plan(context, &model)?;
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>(), Work::default())?;
+        let contents = source
+            .contents()
+            .with("network", file.as_ref().ok().map(|file| file.contents()))
+            .with("config", model.config.contents());
         let description = Map::new()
+            .with("contents", contents)
+            .with("release", model.config.release())
             .with("parts", model.parts().iter().fold(Map::new(), |all, (name, part)| all.with(name, part.describe())))
             .with("identity", file.ok().map(|file| file.identity()))
             .with("defaults", model.config.defaults())
@@ -97,7 +125,21 @@ impl Hunyuan {
             checkpoint: Ok(checkpoint.clone()),
             ..self.clone()
         };
-        Ok((model, Map::new().with("identity", checkpoint.identity())))
+        let contents = Map::new().with("network", checkpoint.contents());
+        Ok((model, Map::new().with("identity", checkpoint.identity()).with("contents", contents)))
+    }
+
+    /// Whether a tensor that no part reads is expected in the file. A part that is unusable says so when it is needed.
+    fn may_go_unread(&self, name: &str) -> bool {
+        let prefixes: [(&dyn AnyPart, &[&str]); 4] = [
+            (&self.generation, &["timestep_", "time_embed", "guidance_emb.", "patch_embed.", "final_layer."]),
+            (&self.vision, &["vision_model.", "vision_aligner."]),
+            (&self.encoder, &["vae.encoder."]),
+            (&self.decoder, &["vae.decoder."]),
+        ];
+        let of_unusable = prefixes.into_iter().filter(|(part, _)| !part.is_usable()).flat_map(|(_, prefixes)| prefixes);
+        // SigLIP's pooling head is stored, and never run.
+        of_unusable.chain(&["vision_model.head."]).any(|prefix| name.starts_with(prefix))
     }
 
     fn names(&self) -> Vec<&String> {

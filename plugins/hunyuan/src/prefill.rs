@@ -2,9 +2,9 @@
 
 use crate::sequence::Sequence;
 use crate::{Hunyuan, trunk};
-use rillet_nn::language::{Keys, Pass, Past, token_of};
+use rillet_nn::language::{Fingerprint, Keys, Pass, Past, token_of};
 use rillet_nn::{Sum, staged};
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, try_to_vec};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -13,6 +13,10 @@ pub struct Prefill<'a> {
     pub model: &'a Hunyuan,
     pub sequence: &'a Sequence<'a>,
     pub counters: &'a mut Counters,
+    /// For the prefix cache, in place of that of the rows that it starts from.
+    pub salt: Option<Fingerprint>,
+    /// Whether it takes rows from the prefix cache.
+    pub recalls: bool,
 }
 
 /// Saved state holds it, by these names.
@@ -39,8 +43,11 @@ impl Prefill<'_> {
         let context = self.context;
         let mut past =
             start.map_or_else(|| Past::new(context, self.model.config.layout()), |start| start.fork(context))?;
+        past.salt = self.salt.or(past.salt);
         past.keep_common(context, labels)?;
-        past.recall(context, &labels[past.rows()..])?;
+        if self.recalls {
+            past.recall(context, &labels[past.rows()..])?;
+        }
         self.counters.reused_rows += past.rows();
         self.compute(&mut past, labels, false).map(|_| past)
     }
@@ -48,6 +55,7 @@ impl Prefill<'_> {
     /// Computes every row, and also gives their final states.
     pub fn run_whole(&mut self, labels: &[u64]) -> Result<(Past, Vec<f32>)> {
         let mut past = Past::new(self.context, self.model.config.layout())?;
+        past.salt = self.salt;
         self.compute(&mut past, labels, true).map(|states| (past, states))
     }
 
@@ -58,7 +66,7 @@ impl Prefill<'_> {
         let x = context.activations(&[rows.len() + 1, config.width])?;
         model.network.get(context)?.embedding.embed(context, ids, &x.slice(0, 1..rows.len() + 1))?;
         for (start, reference) in sequence.references.iter().filter(|(start, _)| start + 1 >= rows.start) {
-            let latent = model.encoder.get(context)?.encode(context, &reference.vae_pixels(), &reference.noise)?;
+            let latent = model.encoder.get(context)?.encode(context, &reference.vae_pixels()?, &reference.noise)?;
             let first = start + 1 - rows.start;
             let separator = first + 1 + latent.shape()[1] * latent.shape()[2];
             model.generation.get(context)?.embed(context, &[0.0], &latent, &x.slice(0, first..separator))?;
@@ -97,6 +105,6 @@ impl Prefill<'_> {
         if !states {
             return Ok(Vec::new());
         }
-        Ok(context.to_host(&Sum::new(x).normalize(context, network.final_norm())?, Dtype::F32)?.to_vec())
+        try_to_vec(context.to_host(&Sum::new(x).normalize(context, network.final_norm())?, Dtype::F32)?.as_slice())
     }
 }

@@ -1,7 +1,7 @@
 //! The system prompts in a release's `system_prompt.py`.
 
 use crate::literals::{self, Literals};
-use rillet_sdk::{Context, Map, Result, Source, error};
+use rillet_sdk::{Map, Result, Source, bail, error};
 
 const FILE: &str = "system_prompt.py";
 
@@ -19,12 +19,13 @@ impl Presets {
     }
 
     /// A request's system prompt, from `system_prompt`, `use_system_prompt` and `bot_task`.
-    pub fn choose(&self, context: &Context, options: &Map, instruct: bool) -> Result<String> {
+    pub fn choose(&self, options: &Map) -> Result<String> {
         if let Some(given) = options.text("system_prompt") {
             return Ok(given.to_owned());
         }
         let preset = match (options.need("use_system_prompt", Map::text)?, options.need("bot_task", Map::text)?) {
-            ("None" | "custom", _) => None,
+            ("None", _) => None,
+            ("custom", _) => bail!(InvalidArgument, "`use_system_prompt` is `custom`, so give `system_prompt`"),
             ("dynamic", "think" | "think_recaption") => Some("en_think_recaption"),
             ("dynamic", "recaption") => Some("en_recaption"),
             ("dynamic", _) => Some("en_vanilla"),
@@ -39,11 +40,11 @@ impl Presets {
                     error!(BadFile, "{FILE} has no preset `{preset}` that is a plain string; give `system_prompt`")
                 })
             }
-            (None, _) if instruct || preset.is_some() => {
-                context.warn(&format!("the model's folder has no {FILE}, so there is no system prompt; the Instruct releases were tuned with one. Add that file, or give `system_prompt`"));
-                Ok(String::new())
-            }
-            _ => Ok(String::new()),
+            (None, Some(preset)) => bail!(
+                NotFound,
+                "the model's folder has no {FILE}, which holds its system prompt `{preset}`; add the release's file, or give `system_prompt`, which may be empty"
+            ),
+            (_, None) => Ok(String::new()),
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::config::VisionConfig;
 use crate::sizes::{Resolution, aspect};
 use rillet_nn::language::Fingerprint;
 use rillet_nn::{Filter, Picture, given_or_normal};
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor, ensure};
+use rillet_sdk::{Context, Map, Result, Tensor, ensure};
 
 /// Beyond this, nearly all of a picture would be cropped away, at a great cost in memory.
 const LONGEST_ASPECT: usize = 64;
@@ -72,7 +72,7 @@ impl Reference {
         )?;
         let (picture, encodes_padding) = (Picture::read(context, image)?, options.text("vit_padding") != Some("zero"));
         Ok(Self {
-            fingerprint: picture.fingerprint(&noise.to_vec(), &[encodes_padding.into()]),
+            fingerprint: picture.fingerprint(noise.as_slice(), &[encodes_padding.into()]),
             layout,
             picture,
             noise,
@@ -81,15 +81,12 @@ impl Reference {
     }
 
     /// As the item that `read` takes.
-    pub fn as_item(&self) -> Map {
-        let Picture { bytes, size: [height, width] } = self.picture.clone();
-        Map::new()
-            .with("image", Tensor::from_vec(bytes, Dtype::U8, &[height, width, 3]))
-            .with("noise", self.noise.clone())
+    pub fn as_item(&self) -> Result<Map> {
+        Ok(Map::new().with("image", self.picture.to_tensor()?).with("noise", self.noise.clone()))
     }
 
     /// f32 `[H, W, 3]`: scaled to cover its resolution, and cropped to the middle.
-    pub fn vae_pixels(&self) -> Tensor {
+    pub fn vae_pixels(&self) -> Result<Tensor> {
         let (given, wanted) = (self.layout.size, self.layout.resolution.size);
         let exact = usize::from(aspect(given) >= aspect(wanted));
         let scaled = [0, 1].map(|axis| {
@@ -97,13 +94,13 @@ impl Reference {
                 .max(wanted[axis])
         });
         let corner = [0, 1].map(|axis| ((scaled[axis] - wanted[axis]) as f64 / 2.0).round_ties_even() as usize);
-        self.picture.clone().resized(scaled, Filter::Lanczos).cropped(corner, wanted).floats()
+        self.picture.resized(scaled, Filter::Lanczos)?.cropped(corner, wanted)?.floats()
     }
 
     /// Host f32 `[rows, values of a patch]`. The rows beyond its patches are zeros.
     pub fn patches(&self, context: &Context, patch: usize, rows: usize) -> Result<Tensor> {
         let [down, across] = self.layout.patches;
-        let pixels = self.picture.clone().resized([down * patch, across * patch], Filter::Triangle).floats();
+        let pixels = self.picture.resized([down * patch, across * patch], Filter::Triangle)?.floats()?;
         let (by_patch, all) = (
             pixels.split(1, patch).split(0, patch).permute(&[0, 2, 1, 3, 4]),
             Tensor::host_zeros(pixels.dtype(), &[rows, 3 * patch * patch])?,

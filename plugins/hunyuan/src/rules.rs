@@ -51,6 +51,10 @@ impl Rules {
         }
     }
 
+    pub fn leads_to_image(&self) -> bool {
+        self.before_image
+    }
+
     pub fn stops_at(&self, token: u32) -> bool {
         self.stops.contains(&token)
     }

@@ -6,10 +6,11 @@ use crate::conversation::Conversation;
 use crate::fit::Work;
 use crate::painter::{Painter, Settings};
 use crate::prefill::{Counters, Prefill};
+use crate::request;
 use crate::sequence::Sequence;
 use crate::sizes::Resolution;
 use crate::writer::{Manner, Writer};
-use rillet_nn::language::{Past, TokenFeed, text_tensor};
+use rillet_nn::language::{Fingerprint, Past, TokenFeed, text_tensor};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, cache_option, ensure, error, plain, unknown_name};
 use std::any::Any;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub struct Sampler {
     /// There once any text stage has ended.
     painter: Option<Painter>,
     counters: Counters,
+    salt: Option<Fingerprint>,
     /// It also serves the batches that this sampler leads.
     feed: TokenFeed,
 }
@@ -72,15 +74,16 @@ impl Object for Sampler {
     type Model = Hunyuan;
 
     fn create(context: &Context, model: &Arc<Hunyuan>, task: &str, options: &Map) -> Result<Self> {
+        request::check(context, task, options)?;
         let start = Start::Afresh(cache_option::<Cache>(options, "context").map(|cache| &cache.past));
         Self::new(context, model, task, options, Conversation::read(context, model, options)?, start)
     }
 
     fn save(&self, _context: &Context) -> Result<Map> {
         Ok(Map::new()
-            .with("conversation", self.conversation.save())
+            .with("conversation", self.conversation.save()?)
             .with("noise", self.image.as_ref().and_then(|image| image.settings.noise.clone()))
-            .with("writer", self.writer.as_ref().map(Writer::save))
+            .with("writer", self.writer.as_ref().map(Writer::save).transpose()?)
             .with("painter", self.painter.as_ref().map(Painter::save))
             .with("counters", plain(&self.counters)))
     }
@@ -93,7 +96,11 @@ impl Object for Sampler {
     }
 
     fn describe(&self) -> Map {
-        let description = self.counters.describe().with("graphs", self.feed.graphs_recorded());
+        let description = self
+            .counters
+            .describe()
+            .with("graphs", self.feed.graphs_recorded())
+            .with("finish_reason", self.writer.as_ref().and_then(Writer::finish_reason));
         let Some(image) = &self.image else { return description };
         let planned = Some(image.resolution).filter(|_| !image.auto_size);
         let size =
@@ -162,7 +169,11 @@ impl Sampler {
         )?;
 
         let mut counters = Counters::default();
-        let prefill = Prefill { context, model, sequence: &sequence, counters: &mut counters };
+        let salt = Fingerprint::salt(options).or(match start {
+            Start::Afresh(past) => past.and_then(|past| past.salt),
+            Start::Saved(_) => None,
+        });
+        let prefill = Prefill { context, model, sequence: &sequence, counters: &mut counters, salt, recalls: true };
         let writer = |manner| match start {
             Start::Afresh(past) => Writer::new(prefill, manner, past),
             Start::Saved(state) => Writer::restore(prefill, manner, state.part("writer")?),
@@ -175,6 +186,7 @@ impl Sampler {
             image,
             painter: None,
             counters,
+            salt,
             feed: TokenFeed::default(),
         };
         match start {
@@ -207,7 +219,9 @@ impl Sampler {
             .map_or(Ok(image.resolution), |row| model.resolutions().map(|table| table.snap(table.at(row).size)))?;
         let mut sequence = Sequence::new(model, &self.conversation, self.cot_text())?;
         let active = sequence.target(resolution)?;
-        let prefill = Prefill { context, model, sequence: &sequence, counters: &mut self.counters };
+        // A hit rounds differently, so a sampler that has started takes none: it then goes on alike in every runtime.
+        let (salt, recalls) = (self.salt, writer.is_none());
+        let prefill = Prefill { context, model, sequence: &sequence, counters: &mut self.counters, salt, recalls };
         self.painter = Some(match start {
             Start::Afresh(past) => {
                 Painter::new(prefill, &image.settings, resolution, active, writer.map(|writer| &writer.past).or(past))
@@ -235,7 +249,14 @@ impl rillet_sdk::Sampler for Sampler {
         if writer.chosen.is_none() {
             Writer::predict(context, &model, &mut self.feed, &mut [writer])?;
         }
-        Ok(match (writer.advance(&model)?, &self.image) {
+        let step = writer.advance(&model)?;
+        if writer.is_cut_thought() {
+            context.warn(&format!(
+                "the reasoning was cut off after {} tokens, so it is unfinished; raise `max_new_tokens`",
+                writer.transcript.tokens.len()
+            ));
+        }
+        Ok(match (step, &self.image) {
             (step, Some(image)) if step.done => {
                 Step { done: false, steps_left: image.settings.schedule.steps(), ..step }
             }

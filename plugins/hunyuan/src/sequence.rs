@@ -5,7 +5,7 @@ use crate::conversation::{Conversation, Piece, Role};
 use crate::reference::{Layout, Reference};
 use crate::sizes::Resolution;
 use crate::vocabulary::Vocabulary;
-use rillet_nn::language::token_of;
+use rillet_nn::language::{ControlTokens, token_of};
 use rillet_sdk::{Result, ensure};
 use std::ops::Range;
 use std::sync::Arc;
@@ -54,16 +54,16 @@ impl<'a> Sequence<'a> {
     /// Up to where the assistant has given its reasoning, if any.
     pub fn new(
         model: &'a Hunyuan,
-        Conversation { system, pieces, drop_think }: &Conversation,
+        Conversation { system, pieces, drop_think, control }: &Conversation,
         cot_text: &str,
     ) -> Result<Self> {
         let mut sequence = Self { drop_think: *drop_think, ..Self::after(model, &[])? };
         if !system.is_empty() {
-            sequence.text(system).and_then(|()| sequence.template("\n\n"))?;
+            sequence.text(system, ControlTokens::Allowed).and_then(|()| sequence.template("\n\n"))?;
         }
         for turn in pieces.chunk_by(|a, b| a.0 == b.0) {
             sequence.template(if turn[0].0 == Role::User { "User: " } else { "Assistant: " })?;
-            turn.iter().try_for_each(|(role, piece)| sequence.piece(*role, piece))?;
+            turn.iter().try_for_each(|(role, piece)| sequence.piece(*role, piece, *control))?;
             sequence.template("\n\n")?;
         }
         sequence.template("Assistant: ")?;
@@ -80,24 +80,24 @@ impl<'a> Sequence<'a> {
         ensure!(
             rows <= limit,
             InvalidArgument,
-            "the request needs {rows} tokens or more; the model's limit is {limit}"
+            "the request needs {rows} tokens or more; the model's limit is {limit} (`max_context`)"
         );
         self.positions.extend((self.positions.len()..rows).map(|row| [row; 2]));
         Ok(())
     }
 
-    fn text(&mut self, text: &str) -> Result<()> {
-        self.push(self.vocabulary.encode(text)?)
+    fn text(&mut self, text: &str, control: ControlTokens) -> Result<()> {
+        self.push(self.vocabulary.encode(text, control)?)
     }
 
     /// Words that only the template `instruct` has.
     fn template(&mut self, text: &str) -> Result<()> {
-        if self.model.config.instruct { self.text(text) } else { Ok(()) }
+        if self.model.config.instruct { self.text(text, ControlTokens::Allowed) } else { Ok(()) }
     }
 
-    fn condition(&mut self, text: &str) -> Result<()> {
+    fn condition(&mut self, text: &str, control: ControlTokens) -> Result<()> {
         let start = self.rows();
-        self.text(text).map(|()| self.conditions.push(start..self.labels.len()))
+        self.text(text, control).map(|()| self.conditions.push(start..self.labels.len()))
     }
 
     fn reasoning(&mut self, mut text: &str) -> Result<()> {
@@ -105,17 +105,20 @@ impl<'a> Sequence<'a> {
             while let Some([before, inside, after]) = around(text, tag) {
                 self.reasoning(before)?;
                 if !(self.drop_think && tag == "think") {
-                    self.push([open]).and_then(|()| self.condition(inside)).and_then(|()| self.push([close]))?;
+                    self.push([open])
+                        .and_then(|()| self.condition(inside, ControlTokens::Allowed))
+                        .and_then(|()| self.push([close]))?;
                 }
                 text = after;
             }
         }
-        self.condition(text)
+        self.condition(text, ControlTokens::Allowed)
     }
 
-    pub fn piece(&mut self, role: Role, piece: &Piece) -> Result<()> {
+    /// `control` is for a user's text.
+    pub fn piece(&mut self, role: Role, piece: &Piece, control: ControlTokens) -> Result<()> {
         match piece {
-            Piece::Text(text) if role == Role::User => self.condition(text),
+            Piece::Text(text) if role == Role::User => self.condition(text, control),
             Piece::Text(text) => self.reasoning(&repaired(text)),
             Piece::Picture(layout, content) => self.reference(*layout, content.as_ref()),
         }

@@ -19,7 +19,7 @@ pub fn run(context: &Context, model: &Hunyuan, task: &str, options: &Map) -> Res
         "prepare_image" => {
             let reference = reference()?;
             Ok(Map::new()
-                .with("vae_pixels", reference.vae_pixels().permute(&[2, 0, 1]))
+                .with("vae_pixels", reference.vae_pixels()?.permute(&[2, 0, 1]))
                 .with("vit_patches", reference.patches(context, config.vision.patch, config.vision.rows)?)
                 .with("vit_grid", integers(reference.layout.patches.into(), &[2])))
         }

@@ -3,7 +3,7 @@
 use crate::config::VisionConfig;
 use crate::reference::Reference;
 use rillet_nn::{Filter, Linear, Loader, Siglip, gather, staged};
-use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, try_filled};
 
 pub struct Vision {
     config: VisionConfig,
@@ -15,8 +15,8 @@ pub struct Vision {
 }
 
 /// Host f32 `[rows, side²]`: how much of each stored position each patch takes. Rows beyond the grid repeat the first.
-fn resampling(side: usize, [down, across]: [usize; 2], rows: usize) -> Tensor {
-    let mut weights = vec![0.0; rows * side * side];
+fn resampling(side: usize, [down, across]: [usize; 2], rows: usize) -> Result<Tensor> {
+    let mut weights = try_filled(0.0, rows * side * side)?;
     for (row, weights) in weights.chunks_mut(side * side).enumerate() {
         let patch = if row < down * across { row } else { 0 };
         let ((top, ys), (left, xs)) =
@@ -25,7 +25,7 @@ fn resampling(side: usize, [down, across]: [usize; 2], rows: usize) -> Tensor {
             (left..).zip(&xs).for_each(|(x, of_x)| weights[y * side + x] = (of_y * of_x) as f32);
         }
     }
-    Tensor::from_f32(weights, &[rows, side * side])
+    Ok(Tensor::from_f32(weights, &[rows, side * side]))
 }
 
 impl Vision {
@@ -49,7 +49,7 @@ impl Vision {
         let (_range, VisionConfig { patch, side, tower, rows }) = (context.trace(c"vision encoder"), self.config);
         let count = reference.layout.patches.iter().product::<usize>();
         let (weights, positions) = (
-            resampling(side, reference.layout.patches, count + 1),
+            resampling(side, reference.layout.patches, count + 1)?,
             context.scratch(Dtype::F32, &[count + 1, tower.width])?,
         );
         context.matmul(Matmul::new(

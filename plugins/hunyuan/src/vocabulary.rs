@@ -1,14 +1,12 @@
 //! The tokenizer, and the special tokens by their names.
 
 use crate::config::Config;
-use rillet_nn::language::{special_id, text_ids};
-use rillet_sdk::{Result, Source, Tokenizer, ensure};
+use rillet_nn::language::{ControlTokens, TextLimits, special_id, text_ids};
+use rillet_sdk::{Result, Source, Tokenizer};
 
 /// The rows of the table of resolutions that every release has a token for, and all of them.
 const USUAL_RATIOS: usize = 33;
 const MOST_RATIOS: usize = 37;
-/// More than any token has, so a longer text cannot fit and is not worth tokenizing.
-const LONGEST_TOKEN: usize = 64;
 
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
@@ -29,8 +27,7 @@ pub struct Vocabulary {
     pub scalars: Vec<u32>,
     /// For each id, whether it is one of those that make up a picture.
     pictorial: Vec<bool>,
-    count: usize,
-    most_bytes: usize,
+    limits: TextLimits,
 }
 
 impl Vocabulary {
@@ -58,8 +55,7 @@ impl Vocabulary {
             scalars: scalars.iter().filter(|(_, taken)| *taken).map(|(name, _)| id(name)).collect::<Result<_>>()?,
             tokenizer,
             pictorial: vec![false; count],
-            count,
-            most_bytes: LONGEST_TOKEN * config.max_positions,
+            limits: TextLimits { vocabulary: count, max_context: config.max_positions },
         };
         let Self { image, point, unconditional, scalars, separator, size, ratios, pictorial, .. } = &mut vocabulary;
         for token in [image[0], image[1], *point, *unconditional, scalars[0], *separator, *size].iter().chain(&*ratios)
@@ -69,15 +65,8 @@ impl Vocabulary {
         Ok(vocabulary)
     }
 
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        ensure!(
-            text.len() <= self.most_bytes,
-            InvalidArgument,
-            "a text of {} bytes is too long; the most is {}",
-            text.len(),
-            self.most_bytes
-        );
-        text_ids(&self.tokenizer, text, self.count)
+    pub fn encode(&self, text: &str, control: ControlTokens) -> Result<Vec<u32>> {
+        text_ids(&self.tokenizer, text, control, self.limits)
     }
 
     pub fn is_pictorial(&self, token: u32) -> bool {

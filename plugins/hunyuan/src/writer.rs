@@ -2,11 +2,10 @@
 
 use crate::prefill::Prefill;
 use crate::rules::{Allowed, Rules};
-
 use crate::{Hunyuan, trunk};
 use rillet_nn::language::{Chosen, Feed, Past, Sampling, Speaker, TokenFeed, Transcript, token_of};
 use rillet_nn::{Choice, Draw, Likeliest};
-use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, error, numbers};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, ensure, error, try_to_vec};
 
 /// The options of a reply.
 pub struct Manner {
@@ -71,12 +70,12 @@ impl Writer {
         })
     }
 
-    pub fn save(&self) -> Map {
-        Map::new()
-            .with("transcript", self.transcript.save())
+    pub fn save(&self) -> Result<Map> {
+        Ok(Map::new()
+            .with("transcript", self.transcript.save()?)
             .with("past", self.past.save())
-            .with("states", numbers(&self.states, Dtype::F32))
-            .with("done", self.done)
+            .with("states", Tensor::from_f32(try_to_vec(&self.states)?, &[self.states.len()]))
+            .with("done", self.done))
     }
 
     pub fn restore(Prefill { context, model, sequence, .. }: Prefill, manner: Manner, state: Saved) -> Result<Self> {
@@ -101,6 +100,18 @@ impl Writer {
 
     pub fn is_done(&self) -> bool {
         self.done
+    }
+
+    /// None until the reply has ended.
+    pub fn finish_reason(&self) -> Option<&'static str> {
+        let stopped = self.transcript.last_unforced().is_some_and(|token| self.manner.rules.stops_at(token));
+        self.done.then_some(if stopped { "stop" } else { "length" })
+    }
+
+    /// Whether it is reasoning that reached its limit before its closing token.
+    pub fn is_cut_thought(&self) -> bool {
+        let rules = &self.manner.rules;
+        self.done && rules.leads_to_image() && !self.transcript.tokens.last().is_some_and(|last| rules.stops_at(*last))
     }
 
     /// One pass for the next token of each.
@@ -164,6 +175,8 @@ impl Writer {
         } else {
             vocabulary.tokenizer.decode(token)?
         };
+        let has_room = self.states.try_reserve(chosen.hidden.len()).is_ok();
+        ensure!(has_room, OutOfMemory, "no host memory for `keep_hidden_states`");
         let step = self.transcript.push(&chosen, &bytes, stops || self.fed.len() == *max_tokens)?;
         self.past.commit(self.fed.last().map(|fed| u64::from(*fed)));
         self.fed.push(token);
@@ -183,7 +196,8 @@ impl Writer {
     pub fn read(&self, model: &Hunyuan, name: &str) -> Option<Result<Tensor>> {
         match name {
             "hidden_states" if self.manner.keeps_states => {
-                Some(Ok(Tensor::from_f32(self.states.clone(), &[self.past.rows(), model.config.width])))
+                let shape = [self.past.rows(), model.config.width];
+                Some(try_to_vec(&self.states).map(|states| Tensor::from_f32(states, &shape)))
             }
             "hidden_states" => Some(Err(error!(State, "`hidden_states` needs the option `keep_hidden_states`"))),
             _ => self.transcript.read(name),

@@ -1,14 +1,14 @@
 //! Pictures that callers give, as bytes on the host.
 
 use crate::language::Fingerprint;
-use rillet_sdk::{Context, Dtype, MOST_PIXELS, Result, Tensor, bail};
+use rillet_sdk::{Context, Dtype, MOST_PIXELS, Result, Tensor, bail, try_collect, try_to_vec, try_with_capacity};
+use std::borrow::Cow;
 use std::f64::consts::PI;
 
 /// Fixed-point weights have this many bits after the point.
 const WEIGHT_BITS: u32 = 22;
 
-/// Dense RGB.
-#[derive(Clone)]
+/// Dense RGB. The caller decides its size, so every copy is made fallibly.
 pub struct Picture {
     pub bytes: Vec<u8>,
     /// The height and the width.
@@ -56,16 +56,17 @@ impl Filter {
 }
 
 /// Resizes the middle axis of `[any, from, inner]`.
-fn resample(bytes: Vec<u8>, filter: Filter, from: usize, to: usize, inner: usize) -> Vec<u8> {
+fn resample(bytes: Cow<[u8]>, filter: Filter, from: usize, to: usize, inner: usize) -> Result<Cow<[u8]>> {
     if from == to {
-        return bytes;
+        return Ok(bytes);
     }
+    let mut resized = try_with_capacity((bytes.len() / from).saturating_mul(to))?;
     let fixed = |weights: Vec<f64>| {
         weights.iter().map(|weight| (weight * f64::from(1 << WEIGHT_BITS)).round() as i32).collect()
     };
     let outputs: Vec<(usize, Vec<i32>)> =
         (0..to).map(|output| filter.taps(from, to, output)).map(|(first, weights)| (first, fixed(weights))).collect();
-    let (mut resized, mut sums) = (Vec::with_capacity(bytes.len() / from * to), vec![0; inner]);
+    let mut sums = vec![0; inner];
     for (line, (first, weights)) in
         bytes.chunks(from * inner).flat_map(|line| outputs.iter().map(move |taps| (line, taps)))
     {
@@ -75,7 +76,7 @@ fn resample(bytes: Vec<u8>, filter: Filter, from: usize, to: usize, inner: usize
         }
         resized.extend(sums.iter().map(|sum| (sum >> WEIGHT_BITS).clamp(0, 255) as u8));
     }
-    resized
+    Ok(resized.into())
 }
 
 impl Picture {
@@ -100,23 +101,26 @@ impl Picture {
             let colour = if channels < 3 { [pixel[0]; 3] } else { [pixel[0], pixel[1], pixel[2]] };
             colour.map(|value| ((u32::from(value) * alpha + 255 * (255 - alpha) + 127) / 255) as u8)
         };
-        Ok(Self {
-            bytes: context.to_host(image, Dtype::U8)?.to_vec().chunks(channels).flat_map(opaque).collect(),
-            size,
-        })
+        let dense =
+            if image.on_host() && image.is_dense() { image.clone() } else { context.to_host(image, Dtype::U8)? };
+        let pixels = dense.as_slice::<u8>().chunks(channels);
+        Ok(Self { bytes: try_collect(3 * pixels.len(), pixels.flat_map(opaque))?, size })
     }
 
     /// With exactly the bytes that Pillow gives.
-    #[must_use]
-    pub fn resized(self, size @ [height, width]: [usize; 2], filter: Filter) -> Self {
-        let bytes = resample(self.bytes, filter, self.size[1], width, 3);
-        Self { bytes: resample(bytes, filter, self.size[0], height, 3 * width), size }
+    pub fn resized(&self, size @ [height, width]: [usize; 2], filter: Filter) -> Result<Self> {
+        let across = resample(Cow::Borrowed(&self.bytes), filter, self.size[1], width, 3)?;
+        let bytes = match resample(across, filter, self.size[0], height, 3 * width)? {
+            Cow::Borrowed(unchanged) => try_to_vec(unchanged)?,
+            Cow::Owned(resized) => resized,
+        };
+        Ok(Self { bytes, size })
     }
 
-    #[must_use]
-    pub fn cropped(&self, [top, left]: [usize; 2], size @ [height, width]: [usize; 2]) -> Self {
+    pub fn cropped(&self, [top, left]: [usize; 2], size @ [height, width]: [usize; 2]) -> Result<Self> {
         let lines = self.bytes.chunks(3 * self.size[1]).skip(top).take(height);
-        Self { bytes: lines.flat_map(|line| &line[3 * left..3 * (left + width)]).copied().collect(), size }
+        let kept = lines.flat_map(|line| &line[3 * left..3 * (left + width)]).copied();
+        Ok(Self { bytes: try_collect(3 * height * width, kept)?, size })
     }
 
     /// Stands for the picture with its noise, and whatever numbers decide how it is encoded.
@@ -129,11 +133,14 @@ impl Picture {
         ])
     }
 
+    /// u8 `[height, width, 3]`, as `read` takes it.
+    pub fn to_tensor(&self) -> Result<Tensor> {
+        Ok(Tensor::from_vec(try_to_vec(&self.bytes)?, Dtype::U8, &[self.size[0], self.size[1], 3]))
+    }
+
     /// f32 `[height, width, 3]`, from -1 to 1.
-    pub fn floats(&self) -> Tensor {
-        Tensor::from_f32(
-            self.bytes.iter().map(|byte| (f32::from(*byte) / 255.0 - 0.5) / 0.5).collect(),
-            &[self.size[0], self.size[1], 3],
-        )
+    pub fn floats(&self) -> Result<Tensor> {
+        let values = self.bytes.iter().map(|byte| (f32::from(*byte) / 255.0 - 0.5) / 0.5);
+        Ok(Tensor::from_f32(try_collect(self.bytes.len(), values)?, &[self.size[0], self.size[1], 3]))
     }
 }

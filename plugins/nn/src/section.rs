@@ -4,7 +4,7 @@ use rillet_sdk::{Result, Source, error};
 use serde_json::Value as Json;
 
 /// Beyond any network, and small enough that products of sizes cannot overflow.
-const LARGEST_SIZE: u64 = 1 << 20;
+const LARGEST_SIZE: usize = 1 << 20;
 
 /// One config, and its name for errors.
 pub struct Section<'a>(pub &'a str, pub &'a Json);
@@ -17,10 +17,15 @@ impl Section<'_> {
     }
 
     pub fn size_or(&self, key: &str, usual: Option<usize>) -> Result<usize> {
-        let (Self(file, json), sane) = (self, |size: &u64| (1..=LARGEST_SIZE).contains(size));
+        self.size_up_to(key, usual, LARGEST_SIZE)
+    }
+
+    /// For a size that decides how much memory is taken before any tensor's shape can contradict it.
+    pub fn size_up_to(&self, key: &str, usual: Option<usize>, most: usize) -> Result<usize> {
+        let (Self(file, json), sane) = (self, |size: &u64| (1..=most as u64).contains(size));
         let size = if json[key].is_null() { usual } else { json[key].as_u64().filter(sane).map(|size| size as usize) };
         size.ok_or_else(|| {
-            error!(BadFile, "{file}: `{key}` is {}; it must be a whole number from 1 to {LARGEST_SIZE}", json[key])
+            error!(BadFile, "{file}: `{key}` is {}; it must be a whole number from 1 to {most}", json[key])
         })
     }
 

@@ -51,7 +51,9 @@ impl LatentSpace {
         encode: impl FnOnce(&Tensor, &Tensor) -> Result<Tensor>,
     ) -> Result<Map> {
         let (pixels, seed) = (options.need("pixels", Map::tensor)?, options.need("seed", Map::int)?);
-        let noise = given_or_normal(context, options.tensor("noise"), seed, 0, &self.shape_for(pixels)?)?;
+        let shape = self.shape_for(pixels)?;
+        context.to_host(pixels, Dtype::F32)?.check_range("pixels", -1.0..=1.0)?;
+        let noise = given_or_normal(context, options.tensor("noise"), seed, 0, &shape)?;
         Ok(Map::new().with("latent", encode(&pixels.permute(&[1, 2, 0]), &noise)?))
     }
 

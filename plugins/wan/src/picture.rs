@@ -63,10 +63,10 @@ pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], fit: Fit) ->
         let video = image.split(0, 3);
         return check_pixels(context, "image", &video).map(|()| video);
     }
-    Ok(fitted(Picture::read(context, image)?, size, fit).floats().permute(&[2, 0, 1]).split(0, 3))
+    Ok(fitted(Picture::read(context, image)?, size, fit)?.floats()?.permute(&[2, 0, 1]).split(0, 3))
 }
 
-fn fitted(picture: Picture, size: [usize; 2], fit: Fit) -> Picture {
+fn fitted(picture: Picture, size: [usize; 2], fit: Fit) -> Result<Picture> {
     let filter = match fit {
         Fit::LongLive => Filter::Triangle,
         Fit::Wan => Filter::Lanczos,
@@ -75,7 +75,7 @@ fn fitted(picture: Picture, size: [usize; 2], fit: Fit) -> Picture {
     let (axes, whole) = ([0, 1], picture.size);
     let scale = axes.map(|axis| size[axis] as f64 / whole[axis] as f64).into_iter().fold(0.0, f64::max);
     let kept = axes.map(|axis| ((size[axis] as f64 / scale).round() as usize).clamp(1, whole[axis]));
-    picture.cropped(axes.map(|axis| (whole[axis] - kept[axis]) / 2), kept).resized(size, filter)
+    picture.cropped(axes.map(|axis| (whole[axis] - kept[axis]) / 2), kept)?.resized(size, filter)
 }
 
 #[cfg(test)]

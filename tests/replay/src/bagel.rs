@@ -5,6 +5,9 @@ use anyhow::{Context, Result, bail};
 use rillet_rs::{Data, Model, Options, Sampler, Tensor};
 use serde_json::{Value as Json, json};
 
+const SIZES: [&str; 2] = ["vae_size", "vit_size"];
+const GUIDANCE: [&str; 3] = ["cfg_img_scale", "cfg_interval", "renorm"];
+
 pub fn replay(case: &Case) -> Result<Tensors> {
     let (model, Case { params, .. }) = (case.load("bagel", json!({"parts": []}))?, case);
     let run = |task, mut options: Json, inputs: &[&str]| -> Result<Options> {
@@ -27,7 +30,7 @@ pub fn replay(case: &Case) -> Result<Tensors> {
             }
         }
         "preprocess" => {
-            let released = |options: Json| with_released_sizes(&model, options);
+            let released = |options: Json| with_schema_defaults(&model, options, &SIZES);
             let limits = released(
                 json!({"vae_size": params["vae_size"], "vit_size": params["vit_size"], "max_pixels": params["max_pixels"]}),
             )?;
@@ -59,10 +62,10 @@ pub fn replay(case: &Case) -> Result<Tensors> {
     Ok(tensors)
 }
 
-/// A case's absent sizes are the release's, and not its small model's.
-fn with_released_sizes(model: &Model, mut options: Json) -> Result<Json> {
+/// A case's absent options are the schema's, and not its small model's or those of an edit.
+fn with_schema_defaults(model: &Model, mut options: Json, names: &[&str]) -> Result<Json> {
     let schema = model.describe()?["schema"]["tasks"]["image"]["options"].take();
-    for name in ["vae_size", "vit_size"] {
+    for name in names.iter().copied() {
         if options[name].is_null() {
             options[name] = schema[name]["default"].clone();
         }
@@ -72,8 +75,15 @@ fn with_released_sizes(model: &Model, mut options: Json) -> Result<Json> {
 
 /// `prefix` is before the name of each of the request's inputs.
 fn request(case: &Case, model: &Model, task: &str, prefix: &str, params: &Json) -> Result<Options> {
-    let mut members = with_released_sizes(model, params.clone())?;
-    (members["items"], members["temperature"], members["keep_logits"]) = (json!([]), json!(0), json!(task == "text"));
+    let mut members = with_schema_defaults(model, params.clone(), &SIZES)?;
+    if task == "image" && params["cfg_text_scale"].as_f64().is_none_or(|scale| scale > 1.0) {
+        members = with_schema_defaults(model, members, &GUIDANCE)?;
+    }
+    // The publisher's code reads control tokens in every text, and a case names its own system prompt.
+    (members["allow_control_tokens"], members["system"]) =
+        (json!(true), json!(params["system"].as_str().unwrap_or("")));
+    (members["items"], members["keep_logits"]) = (json!([]), json!(task == "text"));
+    members["temperature"] = json!(writes(task, params).then_some(0));
     case.settings.apply(&model.describe()?["schema"]["tasks"][task]["options"], &mut members);
     case.settings.apply_rest(&mut members);
     let with_input = |options: Options, name: &str, input: &str| match case.inputs.get(&format!("{prefix}{input}")) {
@@ -93,10 +103,52 @@ fn request(case: &Case, model: &Model, task: &str, prefix: &str, params: &Json) 
     Ok(options)
 }
 
+fn writes(task: &str, params: &Json) -> bool {
+    task == "text" || !params["think"].is_null()
+}
+
+/// The outputs `tokens` and `reply` of a finished text. The publisher's reply lacks a last token that reached the limit.
+fn written(model: &Model, sampler: &mut Sampler) -> Result<[(&'static str, Tensor); 2]> {
+    let tokens = sampler.read("tokens")?;
+    let reply = match tokens.integers().split_last() {
+        Some((_, kept)) if sampler.describe()?["finish_reason"] == "length" => {
+            model.run("detokenize", &Options::new(&json!({"ids": kept}))?)?.tensor("text")?
+        }
+        _ => sampler.read("reply")?,
+    };
+    Ok([("tokens", tokens), ("reply", reply)])
+}
+
+/// A request's sampler, with any thought already written. The publisher's picture also does without a thought's last token
+/// if that reached the limit, so such a request starts again with a limit of one less.
+fn start(
+    case: &Case,
+    model: &Model,
+    task: &str,
+    prefix: &str,
+    params: &Json,
+    tensors: &mut Tensors,
+) -> Result<Sampler> {
+    let mut sampler = model.sampler(task, &request(case, model, task, prefix, params)?)?;
+    if params["think"].is_null() {
+        return Ok(sampler);
+    }
+    let mut count = 0;
+    while sampler.describe()?["finish_reason"].is_null() {
+        count += sampler.step()?.count;
+    }
+    tensors.extend(written(model, &mut sampler)?.map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
+    if sampler.describe()?["finish_reason"] == "stop" {
+        return Ok(sampler);
+    }
+    let mut shorter = params.clone();
+    shorter["think"]["max_tokens"] = json!(count - 1);
+    Ok(model.sampler(task, &request(case, model, task, prefix, &shorter)?)?)
+}
+
 fn outputs(task: &str, params: &Json) -> impl Iterator<Item = &'static str> {
-    let groups: [(bool, &[&str]); 6] = [
+    let groups: [(bool, &[&str]); 5] = [
         (task == "text", &["logits"]),
-        (task == "text" || !params["think"].is_null(), &["tokens", "reply"]),
         (task == "image", &["latent"]),
         (params["trajectory"] == true, &["trajectory", "timesteps"]),
         (!params["sde"].is_null(), &["log_probs"]),
@@ -106,9 +158,8 @@ fn outputs(task: &str, params: &Json) -> impl Iterator<Item = &'static str> {
 }
 
 fn sample(case: &Case, model: &Model, task: &str, requests: &[(String, &Json)], tensors: &mut Tensors) -> Result<()> {
-    let start =
-        |(prefix, params): &(String, &Json)| Ok(model.sampler(task, &request(case, model, task, prefix, params)?)?);
-    let mut samplers: Vec<Sampler> = requests.iter().map(start).collect::<Result<_>>()?;
+    let started = requests.iter().map(|(prefix, params)| start(case, model, task, prefix, params, tensors));
+    let mut samplers: Vec<Sampler> = started.collect::<Result<_>>()?;
     let mut running: Vec<&mut Sampler> = samplers.iter_mut().collect();
     while !running.is_empty() {
         let steps = Sampler::step_batch(running.iter_mut().map(|sampler| &mut **sampler))?
@@ -120,6 +171,9 @@ fn sample(case: &Case, model: &Model, task: &str, requests: &[(String, &Json)], 
         for name in outputs(task, params) {
             tensors.insert(format!("{prefix}{name}"), sampler.read(name)?);
         }
+    }
+    if task == "text" {
+        tensors.extend(written(model, &mut samplers[0])?.map(|(name, tensor)| (name.to_owned(), tensor)));
     }
     if case.task == "image" && model.describe()?["parts"]["decoder"]["problem"].is_null() {
         let latents = samplers[0].read("latents")?;

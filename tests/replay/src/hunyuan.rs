@@ -64,9 +64,10 @@ fn finished(sampler: &mut Sampler, output: &str) -> Result<Tensor> {
 }
 
 impl Replay<'_> {
-    /// A case says all that it has, so none of the release's own settings apply.
+    /// A case says all that it has, so none of the release's own settings apply. The publisher's code reads control tokens
+    /// in every text.
     fn options(&self, task: &str, params: &Json, extra: Json) -> Result<Options> {
-        let mut members = json!({"system_prompt": "", "bot_task": "image"});
+        let mut members = json!({"system_prompt": "", "bot_task": "image", "allow_control_tokens": true});
         let given = [params, &extra].into_iter().filter_map(Json::as_object).flatten();
         given
             .filter(|(name, value)| {

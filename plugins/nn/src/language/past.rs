@@ -3,8 +3,9 @@
 
 use crate::ranks::own_heads;
 use rillet_sdk::{
-    Context, Dtype, Extent, Heads, Kv, Map, Result, Saved, Span, Tensor, abi, numbers, plain, whole_rows,
+    Context, Dtype, Extent, Heads, Kv, Map, Result, Saved, Span, Tensor, abi, ensure, numbers, plain, whole_rows,
 };
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::ops::Range;
 
@@ -22,14 +23,17 @@ pub struct Past {
     pub room: Span,
     /// A caller's rows may be anything, so they and all that follows them stay out of the prefix cache.
     imported: bool,
+    /// The prefix cache shares rows only among contexts with the same one.
+    pub salt: Option<Fingerprint>,
 }
 
 pub fn token_of(label: u64) -> u32 {
     (label % (1 << TOKEN_BITS)) as u32
 }
 
-/// Stands for all that the rows of a picture depend on.
-pub struct Fingerprint([u64; 4]);
+/// A SHA-256 digest: of all that the rows of a picture depend on, or of a `cache_salt`.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub struct Fingerprint([i64; 4]);
 
 impl Fingerprint {
     pub fn of(parts: &[&[u8]]) -> Self {
@@ -37,12 +41,17 @@ impl Fingerprint {
             .iter()
             .fold(Sha256::new(), |hasher, part| hasher.chain_update(part.len().to_le_bytes()).chain_update(part))
             .finalize();
-        Self(std::array::from_fn(|word| u64::from_le_bytes(digest.as_chunks().0[word])))
+        Self(std::array::from_fn(|word| i64::from_le_bytes(digest.as_chunks().0[word])))
+    }
+
+    /// That of the option `cache_salt`.
+    pub fn salt(options: &Map) -> Option<Self> {
+        options.text("cache_salt").map(|salt| Self::of(&[salt.as_bytes()]))
     }
 
     /// Rows take its words in turn. A `tied` one sees the next.
     pub fn label(&self, row: usize, token: u32, tied: bool) -> u64 {
-        (self.0[row % 4] >> (TOKEN_BITS + 1) | 1) << TOKEN_BITS
+        (self.0[row % 4] as u64 >> (TOKEN_BITS + 1) | 1) << TOKEN_BITS
             | u64::from(token)
             | if tied { abi::LABEL_TIED } else { 0 }
     }
@@ -52,7 +61,7 @@ impl Past {
     pub fn new(context: &Context, layout @ [layers, heads, head_size]: [usize; 3]) -> Result<Self> {
         let held = own_heads(context, [heads; 2]).keys;
         let kv = Kv::new(context, layers, held.len(), head_size, false)?;
-        Ok(Self { kv, layout, held, labels: Vec::new(), room: Span::default(), imported: false })
+        Ok(Self { kv, layout, held, labels: Vec::new(), room: Span::default(), imported: false, salt: None })
     }
 
     pub fn fork(&self, context: &Context) -> Result<Self> {
@@ -67,6 +76,7 @@ impl Past {
             .with("labels", numbers(&self.labels, Dtype::I64))
             .with("room", plain(&[self.room.start, self.room.count]))
             .with("imported", self.imported)
+            .with("salt", plain(&self.salt))
     }
 
     pub fn restore(context: &Context, layout: [usize; 3], state: Saved) -> Result<Self> {
@@ -75,6 +85,7 @@ impl Past {
             labels,
             room: Span { start, count },
             imported: state.plain("imported")?,
+            salt: state.plain("salt")?,
             ..Self::new(context, layout)?
         };
         let stored = state.store(context, "kv", &mut past.kv)?;
@@ -123,16 +134,19 @@ impl Past {
         self.kv.truncate(context, rows)
     }
 
-    /// Keeps only the rows that a sequence with these labels starts with. An imported row may be known by its token alone.
+    /// Keeps only the rows that a sequence with these labels starts with.
     pub fn keep_common(&mut self, context: &Context, labels: &[u64]) -> Result<()> {
-        let matches =
-            |(own, other): &(&u64, &u64)| own == other || (self.imported && **own == u64::from(token_of(**other)));
-        let same = self.labels.iter().zip(labels).take_while(matches).count();
+        let same = self.labels.iter().zip(labels).take_while(|(own, other)| own == other).count();
         let rows = whole_rows(&labels[..same]);
         self.truncate(context, rows)?;
-        self.labels.copy_from_slice(&labels[..rows]);
         self.imported &= rows > 0;
         Ok(())
+    }
+
+    /// The labels by which the prefix cache knows its rows and the `following` ones. A salt changes the bits above the token.
+    fn salted_labels(&self, following: &[u64]) -> Vec<u64> {
+        let mask = |row| self.salt.map_or(0, |salt| salt.label(row, 0, false));
+        self.labels.iter().chain(following).enumerate().map(|(row, label)| label ^ mask(row)).collect()
     }
 
     /// Takes as many of the `following` rows as the prefix cache has, and gives their number.
@@ -140,7 +154,7 @@ impl Past {
         if self.imported || following.is_empty() {
             return Ok(0);
         }
-        let found = self.kv.recall(context, &[&self.labels, following].concat(), self.rows())? - self.rows();
+        let found = self.kv.recall(context, &self.salted_labels(following), self.rows())? - self.rows();
         self.room = Span::default();
         self.commit(following[..found].iter().copied());
         Ok(found)
@@ -148,14 +162,14 @@ impl Past {
 
     /// Offers the rows to the prefix cache.
     pub fn share(&self, context: &Context) -> Result<()> {
-        if self.imported { Ok(()) } else { self.kv.share(context, &self.labels) }
+        if self.imported { Ok(()) } else { self.kv.share(context, &self.salted_labels(&[])) }
     }
 
     fn shape(&self, rows: usize) -> [usize; 4] {
         [self.layout[0], rows, self.layout[1], self.layout[2]]
     }
 
-    /// Gives `keys` and `values`, as host f32 `[layers, rows, key heads, head size]`.
+    /// Gives `keys` and `values`, as host f32 `[layers, rows, key heads, head size]`, and the `model` that made them.
     pub fn export(&self, context: &Context) -> Result<Map> {
         let (shape, rows) = (self.shape(self.rows()), Span { start: 0, count: self.rows() });
         let (keys, values) = (Tensor::host_zeros(Dtype::F32, &shape)?, Tensor::host_zeros(Dtype::F32, &shape)?);
@@ -178,11 +192,19 @@ impl Past {
                 })?;
             }
         }
-        Ok(Map::new().with("keys", keys).with("values", values))
+        Ok(Map::new().with("keys", keys).with("values", values).with("model", context.model_identity()?))
     }
 
     /// Checks such options, and gives their rows.
-    pub fn rows_of(&self, options: &Map) -> Result<usize> {
+    pub fn rows_of(&self, context: &Context, options: &Map) -> Result<usize> {
+        if let Some(theirs) = options.text("model") {
+            let own = context.model_identity()?;
+            ensure!(
+                theirs == own,
+                InvalidArgument,
+                "the rows were exported from another model: {theirs}, and this is {own}"
+            );
+        }
         let (keys, values) = (options.need("keys", Map::tensor)?, options.need("values", Map::tensor)?);
         let rows = keys.shape().get(1).copied().unwrap_or(1);
         keys.check_floats("keys", &self.shape(rows))

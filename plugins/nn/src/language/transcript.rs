@@ -2,7 +2,7 @@
 
 use super::Chosen;
 use crate::Draw;
-use rillet_sdk::{Dtype, Map, Result, Saved, Step, Tensor, Value, ensure, error, numbers, plain};
+use rillet_sdk::{Dtype, Map, Result, Saved, Step, Tensor, Value, ensure, error, numbers, plain, try_to_vec};
 
 /// The options `temperature`, `seed`, `forced_tokens` and `keep_logits`.
 #[derive(Clone)]
@@ -69,14 +69,14 @@ impl Transcript {
         Self { sampling, tokens, reply, log_probs, logits, unfinished, piece: 0 }
     }
 
-    pub fn save(&self) -> Map {
-        Map::new()
+    pub fn save(&self) -> Result<Map> {
+        Ok(Map::new()
             .with("tokens", numbers(&self.tokens, Dtype::I32))
             .with("log_probs", numbers(&self.log_probs, Dtype::F32))
-            .with("logits", numbers(&self.logits, Dtype::F32))
+            .with("logits", Tensor::from_f32(try_to_vec(&self.logits)?, &[self.logits.len()]))
             .with("reply", self.reply.as_str())
             .with("unfinished", plain(&self.unfinished))
-            .with("piece", self.piece)
+            .with("piece", self.piece))
     }
 
     pub fn restore(&mut self, state: Saved, vocabulary: usize, most_tokens: usize) -> Result<()> {
@@ -97,12 +97,19 @@ impl Transcript {
         Draw { temperature: *temperature, forced: forced.get(number).copied(), seed: *seed, number }
     }
 
+    /// The model's own latest choice: none if that token was forced.
+    pub fn last_unforced(&self) -> Option<u32> {
+        self.tokens.last().copied().filter(|_| self.tokens.len() > self.sampling.forced.len())
+    }
+
     /// `bytes` is what the token adds to the reply.
     pub fn push(&mut self, Chosen { choice, logits, .. }: &Chosen, bytes: &[u8], done: bool) -> Result<Step> {
         ensure!(choice.log_prob.is_finite(), NotFinite, "NaN or infinity in the logits; look for damaged weights");
+        let logits = if self.sampling.keep_logits { &logits[..] } else { &[] };
+        ensure!(self.logits.try_reserve(logits.len()).is_ok(), OutOfMemory, "no host memory for `keep_logits`");
         self.tokens.push(choice.token);
         self.log_probs.push(choice.log_prob);
-        self.logits.extend(logits.iter().filter(|_| self.sampling.keep_logits));
+        self.logits.extend(logits);
         self.unfinished.extend(bytes);
         self.piece = self.reply.len();
         self.reply += &take_text(&mut self.unfinished, done);
@@ -118,7 +125,8 @@ impl Transcript {
             "tokens" => token_tensor(&self.tokens),
             "token_log_probs" => Tensor::from_f32(self.log_probs.clone(), &[passes]),
             "logits" if self.sampling.keep_logits => {
-                Tensor::from_f32(self.logits.clone(), &[passes, self.logits.len() / passes.max(1)])
+                let shape = [passes, self.logits.len() / passes.max(1)];
+                return Some(try_to_vec(&self.logits).map(|logits| Tensor::from_f32(logits, &shape)));
             }
             "logits" => return Some(Err(error!(State, "`logits` needs the option `keep_logits`"))),
             _ => return None,

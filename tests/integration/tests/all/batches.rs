@@ -116,16 +116,20 @@ fn streams_and_other_models_join_too(device: Device) {
 }
 
 fn a_large_batch_rounds_no_more_in_fp8(device: Device) {
-    let model = device.runtime(json!({})).load(&checkpoint("tiny"), &json!({"precision": "fp8"})).unwrap();
+    let load =
+        |precision| device.runtime(json!({})).load(&checkpoint("tiny"), &json!({"precision": precision})).unwrap();
+    let (model, unquantised) = (load("fp8"), load("bf16"));
     let text = ("text", options(json!({"prompt": "a", "max_tokens": 1, "keep_logits": true})), "logits");
     for (request, many) in [(text, 17), (("image", small_image(json!({"prompt": "a", "steps": 2})), "velocity"), 6)] {
-        let first_of = |count: usize| {
+        let first_of = |model: &rillet_rs::Model, count: usize| {
             let mut samplers: Vec<_> = (0..count).map(|_| model.sampler(request.0, &request.1).unwrap()).collect();
             Sampler::step_batch(&mut samplers).unwrap();
             samplers[0].read(request.2).unwrap()
         };
         // Rounding more rows to FP8 gives 0.05 and more.
-        let error = relative_error(&first_of(many), &first_of(2));
+        let error = relative_error(&first_of(&model, many), &first_of(&model, 2));
         assert!(error < 0.02, "{}: {error}", request.0);
+        let change = relative_error(&first_of(&model, 2), &first_of(&unquantised, 2));
+        assert!(change > 0.015, "{}: FP8 changes it by only {change}", request.0);
     }
 }

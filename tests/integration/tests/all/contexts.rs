@@ -75,7 +75,7 @@ fn a_conversation_reuses_its_rows(device: Device) {
     let (mut cache, mut items) = (empty(&model), Vec::new());
     // More turns than a store has extents.
     for turn in 0..6 {
-        let request = json!({"prompt": format!("Question {turn}?"), "forced_tokens": ids.integers(), "max_tokens": ids.integers().len() + 1});
+        let request = json!({"prompt": format!("Question {turn}?"), "forced_tokens": ids.integers(), "max_tokens": ids.integers().len()});
         items.extend([json!({"text": request["prompt"]}), json!({"text": reply})]);
         let mut sampler = model.sampler("text", &options(request).with_cache("context", &cache).unwrap()).unwrap();
         assert_eq!(finished(&mut sampler, "reply").bytes(), reply.as_bytes());
@@ -238,9 +238,8 @@ fn limits_are_named_and_change_nothing(device: Device) {
 fn a_long_reply_outgrows_its_room(device: Device) {
     let (model, reply) = (device.load("tiny-mrope"), "1234567".repeat(148));
     let ids = model.run("tokenize", &text(&reply)).unwrap().tensor("ids").unwrap();
-    let mut sampler = model
-        .sampler("text", &options(json!({"forced_tokens": ids.integers(), "max_tokens": reply.len() + 1})))
-        .unwrap();
+    let mut sampler =
+        model.sampler("text", &options(json!({"forced_tokens": ids.integers(), "max_tokens": reply.len()}))).unwrap();
     // A fork in the middle shares the room that the next token goes into.
     (0..10).for_each(|_| assert!(!sampler.step().unwrap().done));
     let (early, mut whole, mut part) = (sampler.fork_cache("context").unwrap(), empty(&model), empty(&model));
@@ -263,10 +262,10 @@ fn a_reset_repeats_a_sampled_reply(device: Device) {
         }
     }
     let (tokens, log_probs) = (sampler.read("tokens").unwrap(), sampler.read("token_log_probs").unwrap());
-    let fed = &tokens.integers()[..streamed.len() - 1];
+    assert_eq!(sampler.describe().unwrap()["finish_reason"], "length");
     assert_eq!(
         streamed.concat().as_bytes(),
-        model.run("detokenize", &options(json!({"ids": fed}))).unwrap().tensor("text").unwrap().bytes()
+        model.run("detokenize", &options(json!({"ids": tokens.integers()}))).unwrap().tensor("text").unwrap().bytes()
     );
     sampler.reset().unwrap();
     assert_eq!(finished(&mut sampler, "tokens"), tokens);

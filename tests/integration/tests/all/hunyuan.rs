@@ -90,15 +90,14 @@ fn fewer_bits_stay_close(device: Device) {
                 .into_values()
                 .fold(0.0, f64::max)
         };
-        let errors @ [plain, eight, four, all_eight, smallest] =
+        let errors @ [plain, eight, four, all_eight, _] =
             [("bf16", 16), ("bf16", 8), ("bf16", 4), ("fp8", 8), ("fp8", 4)]
                 .map(|(precision, bits)| error(precision, bits));
         println!("{name}: {errors:.4?}");
         // Four bits change each weight by a tenth, and FP8 by a fortieth.
-        assert!(
-            plain < eight && eight < four && eight < all_eight && all_eight < 0.12 && four < 0.15 && smallest < 0.2,
-            "{name}: {errors:?}"
-        );
+        let ranges = [0.0..0.016, 0.016..0.035, 0.045..0.075, 0.045..0.08, 0.07..0.1];
+        assert!(plain < eight && eight < four && eight < all_eight, "{name}: {errors:?}");
+        assert!(errors.iter().zip(ranges).all(|(error, range)| range.contains(error)), "{name}: {errors:?}");
     }
 }
 

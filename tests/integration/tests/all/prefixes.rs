@@ -157,9 +157,13 @@ fn injected_rows_equal_the_plain_run(device: Device) {
     };
     let (whole, by_tokens) =
         (model.cache(&exported).unwrap(), model.cache(&import(&["keys", "values", "tokens"])).unwrap());
-    for cache in [&forked, &whole, &by_tokens] {
+    // Without fingerprints, only the rows before the picture's `<timestep>` match.
+    let timestep = model.run("tokenize", &options(json!({"text": "<timestep>"}))).unwrap().tensor("ids").unwrap();
+    let tokens = exported.tensor("tokens").unwrap();
+    let before_picture = tokens.integers().iter().position(|token| [*token] == timestep.integers()).unwrap() as u64;
+    for (cache, reused, encoded) in [(&forked, rows, 0), (&whole, rows, 0), (&by_tokens, before_picture, 1)] {
         let (latent, counters) = paint(&model, &request(&picture).with_cache("context", cache).unwrap());
-        assert_eq!(counters, [all - rows, rows, 0]);
+        assert_eq!(counters, [all - reused, reused, encoded]);
         assert_close(device, &latent, &plain);
     }
     let other = request(&with_one_pixel_changed(&picture)).with_cache("context", &whole).unwrap();

@@ -60,10 +60,14 @@ fn replies_share_a_pass(device: Device) {
     let mut samplers: Vec<Sampler> =
         requests.clone().map(|request| model.sampler("text", &question(request)).unwrap()).collect();
     (0..6).for_each(|_| Sampler::step_batch(&mut samplers).unwrap().into_iter().for_each(|step| assert!(step.is_ok())));
-    for (sampler, request) in samplers.iter_mut().zip(requests) {
+    for (sampler, request) in samplers.iter_mut().zip(requests.clone()) {
         // Activations in FP8 would be off by more.
         assert!(relative_error(&sampler.read("logits").unwrap(), &reply(&model, request, "logits")) < 0.02);
     }
+    let unquantised =
+        device.runtime(json!({})).load(&checkpoint("hunyuan/tiny"), &json!({"precision": "bf16"})).unwrap();
+    let expected = reply(&unquantised, requests.clone().next().unwrap(), "logits");
+    assert!(relative_error(&samplers[0].read("logits").unwrap(), &expected) > 0.015, "nothing was quantised");
     assert_eq!(samplers[0].describe().unwrap()["graphs"], if device == Device::Cuda { 2 } else { 0 });
 }
 
@@ -157,8 +161,7 @@ fn turns_follow_the_template() {
 
 #[test]
 fn presets_are_read_as_data() {
-    let (folder, (runtime, log)) =
-        (edited_checkpoint("hunyuan/tiny", |_, _| ()), Device::Cpu.logged_runtime(json!({})));
+    let (folder, runtime) = (edited_checkpoint("hunyuan/tiny", |_, _| ()), Device::Cpu.runtime(json!({})));
     let start = |request: Json| {
         let rows = sequence(
             &runtime.load(folder.path(), &json!({"parts": []})).unwrap(),
@@ -166,13 +169,15 @@ fn presets_are_read_as_data() {
         )?;
         rillet_rs::Result::Ok(rows[0]["<|startoftext|>".len()..rows[0].find("User: ").unwrap()].to_owned())
     };
-    let warnings = || log.0.lock().unwrap().iter().filter(|message| message.contains("no system_prompt.py")).count();
-    assert_eq!((start(json!({"system_prompt": " a "})).unwrap().as_str(), warnings()), (" a \n\n", 0));
-    assert_eq!((start(json!({"use_system_prompt": "en_unified"})).unwrap().as_str(), warnings()), ("", 1));
+    assert_eq!(start(json!({"system_prompt": " a "})).unwrap(), " a \n\n");
+    assert_mentions(
+        &refusal(start(json!({"use_system_prompt": "en_unified"})), abi::ERROR_NOT_FOUND),
+        &["no system_prompt.py"],
+    );
     let source = "\u{feff}raise SystemExit\r\nunified_system_prompt_en = \"\"\"\r\nOne.\r\nTwo.\r\n\"\"\"\r\nv = 'Three.'\r\nP = {'en_vanilla': [v]}\r\n";
     std::fs::write(folder.path().join("files/system_prompt.py"), source).unwrap();
     let presets = ["en_unified", "dynamic", "None"].map(|preset| start(json!({"use_system_prompt": preset})).unwrap());
-    assert_eq!((presets, warnings()), (["One.\nTwo.\n\n", "Three.\n\n", ""].map(String::from), 1));
+    assert_eq!(presets, ["One.\nTwo.\n\n", "Three.\n\n", ""]);
     assert_mentions(
         &refusal(start(json!({"use_system_prompt": "en_recaption"})), abi::ERROR_BAD_FILE),
         &["system_prompt.py", "en_recaption"],

@@ -185,24 +185,20 @@ fn step_caches_skip_only_what_their_rules_say(device: Device) {
 }
 
 fn bagel_in_fp8_stays_close(device: Device) {
-    for (name, output) in
-        [("t2i-global", "latent"), ("t2i-text-channel", "latent"), ("edit", "latent"), ("text", "logits")]
-    {
+    // bf16 is off by 0.013 at most, so the lower bounds show that FP8 ran.
+    for (name, output, range) in [
+        ("t2i-global", "latent", 0.03..0.062),
+        ("t2i-text-channel", "latent", 0.04..0.08),
+        ("edit", "latent", 0.06..0.12),
+        ("text", "logits", 0.05..0.11),
+    ] {
         // The tokens are given, since a different one would change all the later logits.
         let case = SOURCE.join("tests/golden/bagel/cases").join(name);
         let forced = rillet_rs::read_tensors(&case.join("expected.safetensors"), |name| name == "tokens").unwrap();
         let forced = forced.get("tokens").map(|tokens| format!("--set=forced_tokens={:?}", tokens.integers()));
-        let error = |precision| {
-            golden::errors(
-                &case,
-                device,
-                &["--precision", precision].into_iter().chain(forced.as_deref()).collect::<Vec<_>>(),
-            )
-            .unwrap()[output]
-        };
-        let (plain, narrow) = (error("bf16"), error("fp8"));
-        println!("{name}: {plain:.4} in bf16, {narrow:.4} in FP8");
-        // FP8 has four bits fewer.
-        assert!((1.5 * plain..16.0 * plain).contains(&narrow), "{name}: {narrow} beside {plain}");
+        let flags: Vec<_> = ["--precision", "fp8"].into_iter().chain(forced.as_deref()).collect();
+        let error = golden::errors(&case, device, &flags).unwrap()[output];
+        println!("{name}: {error:.4}");
+        assert!(range.contains(&error), "{name}: {error}");
     }
 }
