@@ -189,25 +189,10 @@ fn supervise(count: usize, gpus: &Gpus, timeout: Duration) -> Result<i32> {
 }
 
 /// The option `ranks_timeout`, whose schema is `option`. The runtime refuses a bad value once the ranks have met.
-fn timeout_of(given: Option<Json>, option: &Json) -> Duration {
+fn timeout_of(settings: &Settings, option: &Json) -> Duration {
     let allowed = |seconds: &f64| (option["min"].as_f64()..=option["max"].as_f64()).contains(&Some(*seconds));
-    let given = given.and_then(|value| value.as_f64()).filter(allowed);
+    let given = settings.get("ranks_timeout").and_then(|value| value.as_f64()).filter(allowed);
     Duration::from_secs_f64(given.or(option["default"].as_f64()).unwrap_or_default())
-}
-
-/// The settings that a launch reads.
-pub struct Given(bool, Option<Json>);
-
-impl From<bool> for Given {
-    fn from(alone: bool) -> Self {
-        Self(alone, None)
-    }
-}
-
-impl From<&Settings> for Given {
-    fn from(settings: &Settings) -> Self {
-        Self(settings.get("alone") == Some(true.into()), settings.get("ranks_timeout"))
-    }
 }
 
 /// Calls `work` as each of `count` ranks, or as this rank of the job that a launcher started. On CUDA it returns only in the
@@ -215,13 +200,13 @@ impl From<&Settings> for Given {
 pub fn on_ranks<E: From<Error> + Send>(
     count: Option<usize>,
     device: Option<&str>,
-    settings: impl Into<Given>,
+    settings: &Settings,
     work: impl Fn(&Rank) -> std::result::Result<(), E> + Sync,
 ) -> std::result::Result<(), E> {
     if let Some(process) = std::env::var(VARIABLE).ok().as_deref().and_then(Process::from_variable) {
         return work(&process.join()?);
     }
-    let Given(alone, timeout) = settings.into();
+    let alone = settings.get("alone") == Some(true.into());
     let job = if count == Some(1) || alone { None } else { Job::find(|name| std::env::var(name).ok())? };
     let wanted = count;
     let count = job.as_ref().map(|job| job.count).or(wanted).unwrap_or(1);
@@ -237,7 +222,7 @@ pub fn on_ranks<E: From<Error> + Send>(
     if Some(count as u64) > schema["ranks"]["max"].as_u64() {
         return only_rank_zero();
     }
-    let timeout = timeout_of(timeout, &schema["ranks_timeout"]);
+    let timeout = timeout_of(settings, &schema["ranks_timeout"]);
     match (job, Gpus::starting_at(device)?) {
         (Some(job), Some(gpus)) => return Err(cannot_start(command_in(job, &gpus, timeout)?.exec()).into()),
         (Some(_), None) => {
