@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 Schema = dict[str, Any]
@@ -12,6 +13,10 @@ PREFACE = """# Options
 
 Generated from the schemas by `make reference`. A model's files may change the defaults; `rillet info MODEL` prints those in
 force."""
+SHARED = "The core defines these. Each family's section says which of them it takes."
+CORE = json.loads((Path(__file__).parents[1] / "src/schema.json").read_text())
+# A family either has `parts` of its own, or none.
+SHARED_LOAD = {name: option for name, option in CORE["load"].items() if name != "parts"} | CORE["adapters"]
 
 
 def row(*cells: str) -> str:
@@ -41,14 +46,32 @@ def table(title: str, options: Schema | None) -> Iterator[str]:
         yield "\n".join([row(title, "type", "default", "meaning"), row(*["---"] * 4), *rows(options)])
 
 
+def own_and_shared(title: str, options: Schema | None, shared: Schema, unsupported: list[str]) -> Iterator[str]:
+    """The names of the shared options that a family takes here, and a table of its own."""
+    taken = {name: option for name, option in (options or {}).items() if name not in unsupported}
+    own = {name: option for name, option in taken.items() if option != shared.get(name)}
+
+    def mention(name: str) -> str:
+        refused = [f"`{choice}`" for choice in shared[name].get("choices", []) if f"{name}={choice}" in unsupported]
+        return f"`{name}` (but not {' or '.join(refused)})" if refused else f"`{name}`"
+
+    if names := [mention(name) for name in taken if name not in own]:
+        yield f"[Shared](#shared-options) {title.replace('option', 'options')}: {', '.join(names)}."
+    yield from table(title, own)
+
+
 def family(name: str, schema: Schema) -> Iterator[str]:
+    unsupported = schema["unsupported"]
     yield f"## {name}"
-    yield from table("option of loading", schema["load"])
-    yield from table("option of deriving", schema.get("derive"))
+    yield from own_and_shared("option of loading", schema["load"], SHARED_LOAD, unsupported)
+    yield from own_and_shared("option of deriving", schema.get("derive"), CORE["adapters"], [])
     for title, task in schema["tasks"].items():
         yield f"### {name}: {title}"
         yield f"Of the kind `{task['kind']}`: {task['help']}."
-        yield from table("option", task.get("options"))
+        if task["kind"] == "decoder":
+            yield from own_and_shared("option", task["options"], CORE["decoder"], unsupported)
+        else:
+            yield from table("option", task.get("options"))
         yield from table("update", task.get("updates"))
         if outputs := task.get("outputs"):
             yield "\n".join([row("output", "is"), row("---", "---"), *(row(f"`{key}`", text) for key, text in outputs.items())])
@@ -57,7 +80,9 @@ def family(name: str, schema: Schema) -> Iterator[str]:
 def main() -> None:
     probe = json.loads(subprocess.check_output([sys.argv[1], "doctor", "--json"]))
     families = (part for name, schema in probe["families"].items() for part in family(name, schema))
-    print(PREFACE, "## The runtime", *table("option", probe["runtime_options"]), *families, sep="\n\n")
+    runtime = ["## The runtime", *table("option", probe["runtime_options"])]
+    shared = [*table("option of loading", dict(sorted(SHARED_LOAD.items()))), *table("option of a decoder", CORE["decoder"])]
+    print(PREFACE, *runtime, "## Shared options", SHARED, *shared, *families, sep="\n\n")
 
 
 if __name__ == "__main__":

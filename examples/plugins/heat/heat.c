@@ -7,7 +7,8 @@
 #define THREADS 256
 
 static const char SCHEMA[] =
-    "{\"tasks\": {\"spread\": {\"kind\": \"sampler\", \"help\": \"heat that starts in the first cell\","
+    "{\"unsupported\": [\"tensor_ranks\", \"ulysses_ranks\", \"ring_ranks\", \"guidance_ranks\", \"split_experts\", \"split_weights\"],"
+    " \"tasks\": {\"spread\": {\"kind\": \"sampler\", \"help\": \"heat that starts in the first cell\","
     "  \"options\": {\"cells\": {\"type\": \"int\", \"default\": 1000, \"min\": 1, \"max\": 1000000, \"help\": \"in the ring\"},"
     "                \"steps\": {\"type\": \"int\", \"default\": 16, \"min\": 1, \"help\": \"to take\"}},"
     "  \"outputs\": {\"heat\": \"f32 [cells]\"}}}}";
