@@ -22,7 +22,10 @@ USES = {name: {name: 2} for name in CORE["load"] if name.endswith("_ranks")} | {
     "fp8_parts": {"precision": "fp8", "fp8_parts": ["linears"]},
 }
 # What a task's option needs beside it.
-COMPANIONS = {"warp_denoising_step": {"sample_solver": "renoise"}, "auto_size": {"width": None, "height": None}}
+COMPANIONS = {
+    "warp_denoising_step": {"sample_solver": "renoise"},
+    "auto_size": {"width": None, "height": None, "bot_task": "recaption"},
+}
 GROUPS = itertools.count()
 
 
