@@ -9,6 +9,7 @@ mod decoder;
 pub mod error;
 mod handle;
 mod model;
+mod names;
 mod options;
 mod runtime;
 mod sampler;

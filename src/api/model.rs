@@ -1,9 +1,9 @@
 use super::error::guard;
 use super::handle::{self, Model, Options, Runtime};
+use super::names::short_text;
 use super::options::given;
 use crate::objects;
 use rillet_abi as abi;
-use rillet_base::ffi;
 use std::ffi::c_char;
 use std::path::Path;
 
@@ -19,7 +19,7 @@ pub unsafe extern "C" fn rillet_model_load(
     // SAFETY: the caller keeps to the header.
     unsafe {
         handle::create(model, || {
-            objects::Model::load(handle::object(runtime)?, Path::new(ffi::text(path, "the path")?), given(options)?)
+            objects::Model::load(handle::object(runtime)?, Path::new(short_text(path, "the path")?), given(options)?)
         })
     }
 }
@@ -35,7 +35,7 @@ pub unsafe extern "C" fn rillet_model_pack(
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     guard(|| unsafe {
-        let (path, folder) = (ffi::text(path, "the path")?, ffi::text(folder, "the folder")?);
+        let (path, folder) = (short_text(path, "the path")?, short_text(folder, "the folder")?);
         objects::Model::pack(handle::object(runtime)?, Path::new(path), given(options)?, Path::new(folder))
     })
 }
@@ -72,7 +72,7 @@ pub unsafe extern "C" fn rillet_model_run(
     // SAFETY: the caller keeps to the header.
     unsafe {
         handle::create(outputs, || {
-            Ok(handle::object(model)?.run(ffi::text(task, "the task")?, given(options)?)?.into())
+            Ok(handle::object(model)?.run(short_text(task, "the task")?, given(options)?)?.into())
         })
     }
 }

@@ -1,5 +1,6 @@
 use super::error::{guard, quietly};
 use super::handle::{self, Cache, Model, Options, Sampler};
+use super::names::short_text;
 use super::options::given;
 use super::storage;
 use crate::objects::{self, Savable};
@@ -19,7 +20,7 @@ pub unsafe extern "C" fn rillet_sampler_create(
     // SAFETY: the caller keeps to the header.
     unsafe {
         handle::create(sampler, || {
-            let task = (!task.is_null()).then(|| ffi::text(task, "the task")).transpose()?;
+            let task = (!task.is_null()).then(|| short_text(task, "the task")).transpose()?;
             objects::Sampler::create(handle::object(model)?, task, given(options)?)
         })
     }
@@ -87,7 +88,7 @@ pub unsafe extern "C" fn rillet_sampler_read(
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     guard(|| unsafe {
-        ffi::output(tensor, "the tensor")?.write(handle::object(sampler)?.read(ffi::text(name, "the name")?, device)?);
+        ffi::output(tensor, "the tensor")?.write(handle::object(sampler)?.read(short_text(name, "the name")?, device)?);
         Ok(())
     })
 }
@@ -135,7 +136,9 @@ pub unsafe extern "C" fn rillet_sampler_fork_cache(
     cache: *mut *mut Cache,
 ) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
-    unsafe { handle::create(cache, || handle::object(sampler)?.fork_cache(ffi::text(name, "the name")?).map(Arc::new)) }
+    unsafe {
+        handle::create(cache, || handle::object(sampler)?.fork_cache(short_text(name, "the name")?).map(Arc::new))
+    }
 }
 
 /// Makes a sampler that goes on from the same step. The two share their caches' memory until either writes.

@@ -1,5 +1,6 @@
 //! `rillet_storage`, for each kind of object that can be saved.
 
+use super::names::short_text;
 use crate::objects::{Model, Savable};
 use crate::saved::{Origin, Target};
 use rillet_abi as abi;
@@ -14,7 +15,7 @@ unsafe fn read<'a>(storage: *const abi::Storage) -> Result<(abi::Storage, Option
     let raw = unsafe { ffi::sized(storage, "rillet_storage") }?;
     ensure!(raw.path.is_null() || raw.buffer.is_null(), InvalidArgument, "give a `path` or a `buffer`, not both");
     // SAFETY: the caller's promise.
-    let path = (!raw.path.is_null()).then(|| unsafe { ffi::text(raw.path, "the path") }).transpose()?;
+    let path = (!raw.path.is_null()).then(|| unsafe { short_text(raw.path, "the path") }).transpose()?;
     Ok((raw, path.map(Path::new)))
 }
 

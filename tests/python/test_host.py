@@ -21,7 +21,9 @@ TOO_LONG = "fox " * 600
 def python(script):
     """What a new interpreter prints. It must exit with 0, and print no error."""
     variables = os.environ | {"PYTHONPATH": str(ROOT / "bindings/python"), "OPENBLAS_NUM_THREADS": "1"}
-    prelude = f"import rillet\nWAN, BAGEL, SMALL = {str(WAN)!r}, {str(BAGEL)!r}, {SMALL}\n"
+    # The tiny models warn that their weights are made up.
+    prelude = "import logging, rillet\nlogging.disable()\n"
+    prelude += f"WAN, BAGEL, SMALL = {str(WAN)!r}, {str(BAGEL)!r}, {SMALL}\n"
     result = subprocess.run([sys.executable, "-c", prelude + script], capture_output=True, text=True, env=variables, timeout=300)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout
@@ -159,6 +161,8 @@ def test_descriptions_list_the_warnings():
     quiet.step(), warned.step()
     (warning,) = warned.describe()["warnings"]
     assert "only the first" in warning and warning in runtime.describe()["warnings"]
+    (made_up,) = model.describe()["warnings"]
+    assert "made up" in made_up and runtime.describe()["warnings"] == [made_up, warning]
     for other in quiet, model.decoder(), model.cache(width=32, height=32):
         assert other.describe()["warnings"] == []
 

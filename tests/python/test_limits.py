@@ -56,3 +56,9 @@ def test_prompts_beyond_the_video_get_a_warning(wan, caplog):
     for prompts, warnings in ("ab", 0), ("abc", 1):
         wan.sampler(prompts=list(prompts), width=32, height=32, pixel_frames=61)
         assert sum("the last are not used" in record.message for record in caplog.records) == warnings
+
+
+def test_paths_and_names(wan):
+    for call in rillet.load, wan.sampler, wan.run, wan.load_sampler:
+        with pytest.raises(rillet.InvalidArgumentError, match="has 4097 bytes; the most is 4096"):
+            call("a" * 4097)
