@@ -172,6 +172,15 @@ def test_two_checkpoints_are_never_settled_by_order(model):
     assert chosen() == "checkpoints/yours/model.ckpt"
 
 
+@pytest.mark.usefixtures("built_library")
+def test_a_wan_network_beside_it_needs_a_choice(model):
+    write_checkpoint("longlive2-tiny", model / "video")
+    with pytest.raises(rillet.InvalidArgumentError, match=r"flood and wan|wan and flood"):
+        rillet.load(model, device="cpu", parts=[])
+    for weights, family in (f"{FOLDER}/model.ckpt", "flood"), ("video/model_bf16.pt", "wan"):
+        assert rillet.load(model, device="cpu", parts=[], weights=weights).describe()["family"] == family
+
+
 @pytest.mark.parametrize("given", ["", FOLDER, f"{FOLDER}/model.ckpt"])
 def test_the_averaged_weights_run(model, given):
     average(model)
@@ -203,8 +212,8 @@ def test_a_model_that_cannot_run_says_why(model, tmp_path, spoil, message):
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
-def motion(folder, output, *flags):
-    run(BUILD / "rillet", "motion", "-m", TINY, "--device", "cpu", "--set", "window=60", "-o", folder / output, *flags)
+def motion(folder, output, *flags, **options):
+    run(BUILD / "rillet", "motion", "-m", TINY, "--device", "cpu", "--set", "window=60", "-o", folder / output, *flags, **options)
     return folder / output
 
 
@@ -241,6 +250,17 @@ def test_prompts_reach_the_frames_that_they_name(tmp_path):
     events += [{"op": "step", "prompt": prompt, "roots": prompt, "out": "frames"} for prompt in ("a fox walks", "a robot runs")]
     roots = {"a fox walks": torch.tensor([[0, 0, 0.05]] * 3), "a robot runs": torch.tensor([[0, 0, 0.05]] * 31)}
     assert np.array_equal(frames, replay(TINY, "stream", {"text": "encoder", "events": events}, roots, "flood")["frames"])
+
+
+def test_inputs_may_be_pipes(tmp_path):
+    (tmp_path / "path.csv").write_text("0,0\n0,0.1\n")
+    expected = np.load(motion(tmp_path, "out.npy", "-p", "a fox", "--path", tmp_path / "path.csv"))
+    for flags, piped in (
+        (["-p", "-", "--path", tmp_path / "path.csv"], b"a fox\n"),
+        (["--prompts", "-", "--path", tmp_path / "path.csv"], b"0s a fox\n"),
+        (["-p", "a fox", "--path", "/dev/stdin"], b"0,0\n0,0.1\n"),
+    ):
+        assert np.array_equal(np.load(motion(tmp_path, "piped.npy", *flags, input=piped)), expected)
 
 
 def test_a_path_from_a_spreadsheet(tmp_path):

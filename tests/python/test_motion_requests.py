@@ -1,9 +1,12 @@
 """What a caller gives FloodDiffusion is used as meant, or refused."""
 
+import os
+import sys
+
 import numpy as np
 import pytest
 import rillet
-from support import GOLDEN
+from support import CHECKPOINTS, GOLDEN, ROOT, run
 
 TINY = GOLDEN / "flood/checkpoints/flood-tiny"
 
@@ -23,13 +26,14 @@ def starts(flood, folder, text):
     "first, second, frame",
     [
         ("0s ", "2s ", 60),
+        ("0\xa0s\xa0", "2\xa0s\xa0", 60),
         ("0 sec: ", "2 sec: ", 60),
         ("0: ", "2.5 Seconds - ", 75),
         ("0:00 ", "1:30 ", 2700),
         ("00:00: ", "00:02.5: ", 75),
         ("0:00:00\t", "1:00:01,5\t", 108045),
         ("0s,", "500ms, ", 15),
-        ("0：", "1.5min：", 2700),
+        ("0\uff1a", "1.5min\uff1a", 2700),
         ("0:", "45 frames:", 45),
     ],
 )
@@ -103,3 +107,32 @@ def test_an_option_that_the_waypoints_overrule_is_refused(flood, option, column)
     assert flood.run("plan_path", waypoints=waypoints)["places"][-1].tolist() == [0, 1]
     with pytest.raises(rillet.InvalidArgumentError, match=f"`{option}` is for waypoints without {column}s"):
         flood.run("plan_path", waypoints=waypoints, **{option: 2})
+
+
+LIMITED = """
+import resource, sys
+import numpy as np, rillet
+flood, wan = (rillet.Runtime(device="cpu", threads=1).load(path, parts=[]) for path in sys.argv[1:])
+frames = np.zeros((2_000_000, 138), np.float32)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20),) * 2)
+for call in (
+    lambda: flood.run("recover", frames=frames),
+    lambda: flood.sampler(noise=frames[:, :135]),
+    lambda: flood.run("plan_path", waypoints=[{"x": 0, "z": 0}, {"x": 0, "z": 390_000}]),
+    lambda: wan.sampler(prompt="a", width=16384, height=16384),
+    lambda: wan.sampler("generate", prompt="a", pixel_frames=10**12),
+):
+    try:
+        call()
+    except rillet.OutOfMemoryError:
+        print("refused")
+print(len(flood.run("recover", frames=frames[:7])["joints"]))
+"""
+
+
+@pytest.mark.usefixtures("built_library")
+def test_requests_beyond_the_hosts_memory_are_refused():
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "bindings/python")}
+    printed = run(sys.executable, "-c", LIMITED, TINY, CHECKPOINTS / "longlive2-tiny", env=environment)
+    assert printed.split() == [b"refused"] * 5 + [b"7"]

@@ -6,6 +6,7 @@ mod drawing;
 use crate::console::{CONSOLE, items, plain};
 use crate::output::{Container, Destination, Format, Writer, ending};
 use crate::setup::{Flags, Session, parse_finite, parse_size};
+use crate::{input, summary};
 use anyhow::{Context, Result, bail, ensure};
 use glam::Vec3;
 
@@ -23,15 +24,15 @@ pub struct Arguments {
     /// The model's folder, a checkpoint in it, or OWNER/NAME on the Hugging Face hub
     #[arg(short, long)]
     model: PathBuf,
-    /// What the character does
+    /// What the character does; - reads it from standard input
     #[arg(short, long, required_unless_present = "prompts", conflicts_with = "prompts", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A prompt on each line; they share the frames, unless each starts with a frame or a time, as in `45:`, `1.5s:` or `1:30`
     #[arg(long, value_name = "FILE")]
-    prompts: Option<String>,
+    prompts: Option<PathBuf>,
     /// Waypoints in CSV or JSON: x and z in metres, and perhaps time and heading; the character stays in place unless given
     #[arg(long, value_name = "FILE")]
-    path: Option<String>,
+    path: Option<PathBuf>,
     /// Metres a second: between waypoints that have no times or, without --path, straight ahead
     #[arg(long, allow_negative_numbers = true)]
     speed: Option<f32>,
@@ -60,6 +61,12 @@ pub struct Arguments {
     flags: Flags,
 }
 
+impl Arguments {
+    fn input_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.prompts.iter().chain(&self.path).chain(&self.offsets).cloned()
+    }
+}
+
 struct Joint {
     name: String,
     parent: Option<usize>,
@@ -86,7 +93,7 @@ fn route(arguments: &Arguments, model: &Model, mut options: Json) -> Result<Rout
             places: Vec::new(),
         });
     };
-    options["file"] = file.as_str().into();
+    options["file"] = input::file(file)?.to_string_lossy().into();
     let plan = model.run("plan_path", &Options::new(&options)?)?;
     let places = plan.tensor("places")?.values().as_chunks().0.iter().map(|[x, z]| Vec3::new(*x, 0.0, *z)).collect();
     // It stands where the path ends.
@@ -107,7 +114,7 @@ fn skeleton(arguments: &Arguments, description: &Json) -> Result<Vec<Joint>> {
     };
     let mut joints: Vec<Joint> = items(&description["skeleton"]).map(joint).collect::<Result<_>>()?;
     if let Some(path) = &arguments.offsets {
-        let read = || Ok(serde_json::from_str::<Vec<[f32; 3]>>(&rillet_base::read_text(path)?)?);
+        let read = || Ok(serde_json::from_str::<Vec<[f32; 3]>>(&rillet_base::read_text(&input::file(path)?)?)?);
         let offsets = anyhow::Result::<_>::with_context(read(), || {
             format!("cannot read a list of [x, y, z] from {}", path.display())
         })?;
@@ -158,7 +165,9 @@ fn positions(sampler: &mut Sampler) -> Result<Vec<Vec3>> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    arguments.flags.on_ranks(|rank| run_as(arguments, rank))
+    arguments
+        .flags
+        .on_ranks_reading(arguments.prompt.as_deref(), arguments.input_files(), |rank| run_as(arguments, rank))
 }
 
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
@@ -178,6 +187,9 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let Some(fps) = description["motion_fps"].as_u64().map(|fps| fps as usize) else {
         bail!("the {} family makes no motion; `rillet info` lists its tasks", plain(&description["family"]));
     };
+    if let Some(problem) = description["parts"]["network"]["problem"].as_str() {
+        bail!("{problem}");
+    }
     let joints = skeleton(arguments, &description)?;
     let needs_joints = kind != "npy" || arguments.values != "frame";
     ensure!(
@@ -192,9 +204,14 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let Route { roots, start, places } = route(arguments, &model, planning)?;
     let frames =
         arguments.frames.map_or(if places.is_empty() { USUAL_FRAMES } else { places.len() }, |frames| frames as usize);
-    let mut prompts = vec![json!({"prompt": arguments.prompt})];
+    let mut prompts = vec![json!({"prompt": arguments.prompt.as_deref().map(input::prompt).transpose()?})];
     if let Some(file) = &arguments.prompts {
-        let listed = model.run("read_prompts", &Options::new(&json!({"file": file, "frames": frames}))?)?.json()?;
+        let listed = model
+            .run(
+                "read_prompts",
+                &Options::new(&json!({"file": input::file(file)?.to_string_lossy(), "frames": frames}))?,
+            )?
+            .json()?;
         prompts = items(&listed["prompts"]).cloned().collect();
         prompts.reverse();
     }
@@ -208,9 +225,11 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     }
     session.announce_device(&arguments.flags)?;
 
+    session.inputs(&description).with(arguments.input_files()).refuse(&arguments.output)?;
     let destination = Destination::create(&arguments.output)?;
     let (mut take, start) =
         (Take { sampler: model.sampler("motion", &options)?, prompts, steps: 0, frames }, Instant::now());
+    summary::announce(&description, &take.sampler.describe()?);
     let [width, height] = arguments.size.unwrap_or(USUAL_SIZE);
     match kind.as_str() {
         "bvh" => write_bvh(&mut take, destination, &joints, fps),

@@ -1,9 +1,9 @@
 //! Finding a checkpoint among those of the release, its averaged weights and its text encoder.
 
 use crate::config::{Config, ROOT};
-use rillet_nn::umt5::Umt5;
+use rillet_nn::umt5::{Umt5, open_tokenizer};
 use rillet_nn::{Checkpoint, Surveyed};
-use rillet_sdk::{Context, Map, Result, Source, bail, ensure, error};
+use rillet_sdk::{Context, ErrorKind, Map, Result, Source, WeightFile, bail, ensure, error};
 use std::path::Path;
 
 const RELEASED: &str = "checkpoints/seed_path_fk_300k/config.yaml";
@@ -43,8 +43,19 @@ fn is_flood_config(source: &Source, path: &str) -> bool {
     path.ends_with(RELEASED) || source.text(path).is_ok_and(|text| text.contains("DiffForcing"))
 }
 
-pub fn is_flood(source: &Source, options: &Map) -> bool {
-    candidates(source, options).iter().any(|config| is_flood_config(source, config))
+/// Wan claims 10 for a network, which this one resembles, and 5 for the text encoder that they share. So a folder with a
+/// network of each is an error, unless an option says which is meant.
+pub fn claim(source: &Source, options: &Map) -> u32 {
+    if !candidates(source, options).iter().any(|config| is_flood_config(source, config)) {
+        return 0;
+    }
+    let is_own = |file: WeightFile| file.tensors.keys().any(|name| name.contains("cross_attn_norm_layer"));
+    match options.text("weights") {
+        Some(path) if source.weights(path).is_ok_and(is_own) => 20,
+        _ if options.get("config").is_some() => 20,
+        Some(_) => 8,
+        None => 10,
+    }
 }
 
 /// The paths of the checkpoint's config and of its weights.
@@ -167,19 +178,19 @@ pub fn open_text_encoder(
     config_path: &str,
     config: &Config,
 ) -> Result<Surveyed<Umt5>> {
-    let locate = |option, usual: &str| options.text(option).map_or_else(|| expand(config_path, usual), str::to_owned);
-    let path = locate("text_encoder_file", config.encoder_path.as_deref().unwrap_or(ENCODER));
-    let tokenizer = locate(
-        "tokenizer_file",
-        &format!("{}/tokenizer.json", config.tokenizer_folder.as_deref().unwrap_or(TOKENIZER_FOLDER)),
-    );
-    let files = source.weights(&path).and_then(|weights| Ok((weights, source.tokenizer(&tokenizer)?)));
-    let (weights, tokenizer) = files.map_err(|fault| match fault.kind {
-        rillet_sdk::ErrorKind::NotFound => {
+    let usual = || expand(config_path, config.encoder_path.as_deref().unwrap_or(ENCODER));
+    let path = options.text("text_encoder_file").map_or_else(usual, str::to_owned);
+    let weights = source.weights(&path).map_err(|fault| match fault.kind {
+        ErrorKind::NotFound => {
             error!(NotFound, "there is no text encoder ({fault}); unpack deps.zip in the model's folder, or give `prompt_embeds` and `null_embeds`")
         }
         _ => fault,
     })?;
+    let folder = expand(config_path, config.tokenizer_folder.as_deref().unwrap_or(TOKENIZER_FOLDER));
+    let mut released = ["tokenizer.json", "spiece.model"].map(|name| format!("{folder}/{name}")).into_iter();
+    let is_there = |file: &String| !source.bytes(file).is_err_and(|fault| fault.kind == ErrorKind::NotFound);
+    let tokenizer = options.text("tokenizer_file").map(str::to_owned).or_else(|| released.find(is_there));
+    let tokenizer = open_tokenizer(context, source, tokenizer.as_deref(), &weights)?;
     let encoder = Umt5::open(weights, tokenizer, config.most_tokens)?;
     encoder.check_width(config.text_width, config_path)?;
     Ok(Surveyed { bytes: encoder.survey(context)?.bytes, file: encoder, path })

@@ -39,8 +39,7 @@ impl Family for Flood {
         &[Extension::sampler::<sampler::Sampler>(), Extension::cache::<snapshot::Snapshot>()];
 
     fn claim(source: &Source, options: &Map) -> u32 {
-        // Wan claims any folder with its text encoder, which this one has too.
-        if files::is_flood(source, options) { 20 } else { 0 }
+        files::claim(source, options)
     }
 
     fn load(context: &Context, source: Source, options: &Map) -> Result<(Self, Map)> {

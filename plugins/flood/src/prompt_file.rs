@@ -16,6 +16,7 @@ const UNITS: [(&[&str], f64); 4] = [
 /// These end any start. A start that is plainly a time may also end in a space, or in one of `SEPARATORS`.
 const COLONS: [char; 3] = [':', '\t', '：'];
 const SEPARATORS: [char; 6] = [',', ';', '|', '-', '–', '—'];
+const SPACES: [char; 4] = [' ', '\u{a0}', '\u{202f}', '\u{3000}'];
 
 fn unit_named(word: &str) -> Option<f64> {
     UNITS.iter().find(|(names, _)| names.iter().any(|name| word.eq_ignore_ascii_case(name))).map(|(_, frames)| *frames)
@@ -55,7 +56,7 @@ fn split_clock(text: &str) -> Option<(f64, &str)> {
 fn split_time(text: &str) -> Option<(f64, &str)> {
     split_clock(text).map(|(seconds, rest)| (seconds * SECOND, rest)).or_else(|| {
         let (number, rest) = split_number(text)?;
-        let (word, rest) = split_while(rest.trim_start_matches(' '), char::is_alphabetic);
+        let (word, rest) = split_while(rest.trim_start_matches(SPACES), char::is_alphabetic);
         Some((value_of(number)? * unit_named(word)?, rest))
     })
 }
@@ -64,13 +65,13 @@ fn split_time(text: &str) -> Option<(f64, &str)> {
 fn split_start(line: &str) -> Option<(f64, &str)> {
     let Some((frames, rest)) = split_time(line) else {
         let (number, rest) = split_while(line, |character| character.is_ascii_digit());
-        let prompt = rest.trim_start_matches(' ').strip_prefix(COLONS)?;
+        let prompt = rest.trim_start_matches(SPACES).strip_prefix(COLONS)?;
         // `1:5` may be a clock's time.
         let is_clock =
             rest.strip_prefix(':').is_some_and(|prompt| prompt.starts_with(|first: char| first.is_ascii_digit()));
         return Some((value_of(number).filter(|_| !is_clock)?, prompt.trim()));
     };
-    let spaced = rest.trim_start_matches(' ');
+    let spaced = rest.trim_start_matches(SPACES);
     if let Some(prompt) = spaced.strip_prefix(COLONS) {
         return Some((frames, prompt.trim()));
     }

@@ -5,7 +5,7 @@ use crate::window::Pass;
 use rillet_nn::{Norm, Rotation, angle_table, timestep_features};
 use rillet_sdk::{
     Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span,
-    Splitting, Tensor,
+    Splitting, Tensor, check_host_memory,
 };
 use std::sync::Arc;
 
@@ -77,6 +77,7 @@ impl Runner {
         let latents = context.owned(Dtype::F32, &grid.shape(most_frames, config.in_channels))?;
         let (side_pairs, columns) = (head_size / 6, grid.0[1] / PATCH);
         let time_pairs = head_size / 2 - 2 * side_pairs;
+        check_host_memory(grid.tokens() * head_size * size_of::<f32>())?;
         let places = angle_table(grid.tokens(), head_size, |place, pair| {
             let Some(pair) = pair.checked_sub(time_pairs) else { return 0.0 };
             let position = if pair < side_pairs { place / columns } else { place % columns };

@@ -71,7 +71,10 @@ fn sample(case: &Case, model: &Model) -> Result<Tensors> {
     for name in released.filter(|name| *name != "timestep_shift") {
         neutral[name] = description["schema"]["tasks"][&case.task]["options"][name]["default"].clone();
     }
-    if !case.params["denoising_step_list"].is_null() {
+    // A case gives its steps in one of two ways.
+    if case.params["denoising_step_list"].is_null() {
+        neutral["denoising_step_list"] = json!([]);
+    } else {
         neutral["sampling_steps"] = Json::Null;
     }
     let (mut sampler, mut blocks) =

@@ -124,9 +124,10 @@ fn check_video_count(path: &Path, count: usize) -> Result<()> {
     Ok(())
 }
 
-/// Whether a text starts as JSON lines do. A pipe has no ending to tell by.
+/// Whether a text starts with a JSON object. A pipe has no ending to tell by.
 fn is_json(text: &str) -> bool {
-    text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'))
+    let first = text.trim_start_matches(|character: char| character.is_whitespace() || character == '[');
+    first.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'))
 }
 
 /// The lengths in blocks of a folder's shots. The last one's may be left out.

@@ -164,6 +164,8 @@ fn the_plan_counts_the_cache_as_it_is_stored(device: Device) {
 
 fn bagel_keeps_its_plan(device: Device) {
     let folder = deepened("bagel/tiny", "language_model.model.layers", "/llm_config/num_hidden_layers");
+    // It would win over its copy in config.json.
+    std::fs::remove_file(folder.path().join("files/llm_config.json")).unwrap();
     assert_keeps_plan(device, folder.path(), json!({}), picture);
 }
 
