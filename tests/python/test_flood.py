@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+import subprocess
 
 import bvhio
 import numpy as np
@@ -250,6 +251,12 @@ def test_prompts_reach_the_frames_that_they_name(tmp_path):
     events += [{"op": "step", "prompt": prompt, "roots": prompt, "out": "frames"} for prompt in ("a fox walks", "a robot runs")]
     roots = {"a fox walks": torch.tensor([[0, 0, 0.05]] * 3), "a robot runs": torch.tensor([[0, 0, 0.05]] * 31)}
     assert np.array_equal(frames, replay(TINY, "stream", {"text": "encoder", "events": events}, roots, "flood")["frames"])
+
+
+def test_the_command_says_what_it_runs(tmp_path):
+    command = [BUILD / "rillet", "motion", "-m", TINY, "-p", "a", "--frames", "1", "-o", tmp_path / "out.npy"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert f"FloodDiffusion 2, 30 steps, guidance 4; from {FOLDER}/model.ckpt" in said
 
 
 def test_inputs_may_be_pipes(tmp_path):

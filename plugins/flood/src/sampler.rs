@@ -109,6 +109,7 @@ impl Object for Sampler {
             .with("seconds_preparing", self.seconds_preparing);
         self.state
             .describe()
+            .with("updates", ACTIVE)
             .with("cfg_scale", f64::from(self.guidance))
             .with("precision", self.network.dtype.name())
             .with("reset_history", self.reset_history)
