@@ -5,6 +5,7 @@ Its other examples are in `test_wheel`, `test_install` and `test_plugins`, and `
 
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 from urllib.request import urlopen
@@ -12,11 +13,16 @@ from urllib.request import urlopen
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import BUILD, CHECKPOINTS, GOLDEN, ROOT, run, snippets
+from support import BUILD, CHECKPOINTS, GOLDEN, ROOT, run, snippets, write_checkpoint
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 WAN, FLOOD = CHECKPOINTS / "longlive2-tiny-4heads", GOLDEN / "flood/checkpoints/flood-tiny"
 BAGEL, HUNYUAN = (GOLDEN / family / "checkpoints/tiny" for family in ("bagel", "hunyuan"))
+RELEASES = {
+    "ByteDance-Seed/BAGEL-7B-MoT": BAGEL,
+    "tencent/HunyuanImage-3.0-Instruct-Distil": HUNYUAN,
+    "caiyiyi1998/FloodDiffusion2": FLOOD,
+}
 SMALL = {
     "video": ["--size=64x64", "--frames=5"],
     "live": ["--size=32x32", "--port=0"],
@@ -55,18 +61,31 @@ def write_inputs(folder):
     (folder / "prompts.txt").write_text("0: a person walks\n2.5s: a person runs\n")
 
 
-def publish_releases(hub):
+def publish_releases(hub, command):
+    """Those that the command names. The small models do not share a text encoder, as the released ones do."""
+    hub.repositories.clear()
     for base, longlive, checkpoint, network in [
-        ("Wan2.2-TI2V-5B", "LongLive-2.0-5B", "longlive2-tiny", ["model_bf16.pt"]),
+        ("Wan2.2-TI2V-5B", "LongLive-2.0-5B", "longlive2-tiny-4heads", ["model_bf16.pt"]),
         ("Wan2.1-T2V-1.3B", "LongLive-1.3B", "longlive1-tiny", ["longlive_base.pt", "lora.pt"]),
     ]:
-        hub.publish(f"Wan-AI/{base}", checkpoint)
-        files = hub.repositories[f"Wan-AI/{base}"]
-        hub.repositories[f"Efficient-Large-Model/{longlive}"] = {file: files.pop(file) for file in network if file in files}
-    hub.publish("ByteDance-Seed/BAGEL-7B-MoT", BAGEL)
-    hub.publish("tencent/HunyuanImage-3.0-Instruct-Distil", HUNYUAN)
-    hub.publish("caiyiyi1998/FloodDiffusion2", FLOOD)
-    hub.move_text_encoder("caiyiyi1998/FloodDiffusion2", "small/encoder")
+        if longlive in command:
+            hub.publish(f"Wan-AI/{base}", checkpoint)
+            files = hub.repositories[f"Wan-AI/{base}"]
+            hub.repositories[f"Efficient-Large-Model/{longlive}"] = {file: files.pop(file) for file in network}
+    for name, checkpoint in RELEASES.items():
+        if name in command:
+            hub.publish(name, checkpoint)
+    if "FloodDiffusion2" in command:
+        hub.move_text_encoder("caiyiyi1998/FloodDiffusion2", "Wan-AI/Wan2.1-T2V-1.3B")
+        shutil.rmtree(hub.variables()["HF_HOME"], ignore_errors=True)
+
+
+def write_comfyui_folder(network):
+    """Around the network's file that a command names."""
+    models = write_checkpoint(WAN, network.parents[1])
+    network.parent.mkdir()
+    state = torch.load(models / "model_bf16.pt")["generator_ema"]
+    save_file({name.removeprefix("model."): tensor for name, tensor in state.items()}, network)
 
 
 def versions(output):
@@ -88,13 +107,11 @@ def watch(process):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_the_commands_run(page, hub):
     write_inputs(hub.folder)
-    if page == "docs/cli.md":
-        publish_releases(hub)
     for words in commands(page):
         arguments = words[1 : words.index("|") if "|" in words else None]
-        if "motion" in words:
-            # The small models do not share a text encoder, as the released ones do.
-            arguments = [word.replace("Wan-AI/Wan2.1-T2V-1.3B", "small/encoder") for word in arguments]
+        publish_releases(hub, " ".join(words))
+        for network in (word for word in words if "diffusion_models/" in word):
+            write_comfyui_folder(hub.folder / network)
         arguments += small_flags(arguments) + ["--device=cpu"] * (arguments[0] != "doctor")
         arguments = [model_for(page, words) if word == "MODEL" else word for word in arguments]
         command, place = [BUILD / "rillet", *arguments], {"cwd": hub.folder, "env": hub.variables()}

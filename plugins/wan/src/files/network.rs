@@ -81,7 +81,9 @@ pub fn open_network(context: &Context, source: &Source, options: &Map, settings:
     let chosen = options.text("preset").map(Preset::named);
     let known = (config.out_channels == 48, settings.is_whole());
     let preset = chosen.map_or_else(|| origin.preset(context, source, &checkpoint, config_file.class(), known), Ok)?;
-    settings.check_network(path, config.out_channels, preset.is_wan() && options.get("weights").is_none())?;
+    if !source.is_packed() {
+        settings.check_network(path, config.out_channels, preset.is_wan() && options.get("weights").is_none())?;
+    }
     let is_lenient = chosen.is_some() || settings.is_whole() || source.is_packed();
     let scheduler = if preset.is_wan() { scheduler::clip_options(source, path, is_lenient)? } else { Map::new() };
 
