@@ -20,6 +20,8 @@ pub struct CoreSchema {
 const TYPES: [&str; 9] = ["bool", "int", "float", "string", "bytes", "list", "map", "tensor", "cache"];
 /// The core's options that a family may describe in its own way.
 const REFINABLE: [&str; 2] = ["parts", "weights"];
+/// An error does not quote a larger value, since its copies could use up the host's memory.
+const MOST_QUOTED_BYTES: usize = 4096;
 
 pub const CORE_JSON: &str = include_str!("schema.json");
 pub static CORE: LazyLock<CoreSchema> =
@@ -281,12 +283,10 @@ impl Spec {
                 self.fields.as_ref().map_or(Ok(map.clone()), |fields| fields.resolve(map, None))?.into()
             }
             (wanted, value) if wanted == value.type_name() => value.clone(),
-            (wanted, value) => bail!(
-                InvalidArgument,
-                "it takes a value of type {wanted}, not the {} {}",
-                value.type_name(),
-                value.to_json()
-            ),
+            (wanted, value) => {
+                let quoted = if value.host_bytes() < MOST_QUOTED_BYTES { value.to_json().to_string() } else { "…".into() };
+                bail!(InvalidArgument, "it takes a value of type {wanted}, not the {} {quoted}", value.type_name())
+            }
         };
         if let Some(number) = value.as_float() {
             ensure!(number.is_finite(), InvalidArgument, "{number} is not a finite number");

@@ -5,13 +5,15 @@ use super::file::{CHUNK_BYTES, OpenFile, Runs};
 use super::scales;
 use crate::device::{Queue, Recipe};
 use rillet_abi::WeightPart;
-use rillet_base::{Dtype, MAX_RANK, Result, Tensor, bail, ensure, error, part_of, part_shape};
+use rillet_base::{Dtype, MAX_RANK, Result, Tensor, bail, ensure, error, part_of, part_shape, write_floats};
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 const SAMPLE_BYTES: usize = 2048;
+/// What one thread decodes at a time. Its floats stay in the L2 cache.
+const RUN_ELEMENTS: usize = 1 << 16;
 
 pub struct Entry {
     pub shape: Vec<usize>,
@@ -180,12 +182,47 @@ impl Entry {
                 queue.to_host(&reach.strided(0, &self.shape, bytemuck::cast_slice(strides)))?.reshape(shape)
             }
             (_, Selection::Rows(rows)) => return gather(rows, &|row, to| self.decode(queue, row * to.elements(), to)),
-            _ => {
-                let decoded = Tensor::host_zeros(Dtype::F32, shape)?;
-                self.decode(queue, 0, &decoded).map(|()| decoded)?
-            }
+            _ => self.decoded(queue)?.reshape(shape),
         };
         select(queue, whole, selection)
+    }
+
+    /// A quantised tensor as floats of `dtype` on the device, decoded a cache-sized run at a time on its way there. Any other
+    /// tensor gives `None`.
+    pub(super) fn read_decoded(&self, queue: &Queue, dtype: Dtype, shape: &[usize]) -> Result<Option<Tensor>> {
+        let (values, scales) = match &self.data {
+            Data::Scaled { values, scales } => (&**values, Some(scales)),
+            _ => (self, None),
+        };
+        let Data::Coded(place, codec) = &values.data else { return Ok(None) };
+        let factors = scales.map(|scales| scales.decoded(queue)).transpose()?;
+        let (threads, read, size) = (&queue.device.threads, queue.owned(dtype, shape)?, dtype.size());
+        let decode_run = |first: usize, to: &mut [u8]| {
+            let mut floats = vec![0.0; to.len() / size];
+            let blocks = first / codec.elements..(first + floats.len()).div_ceil(codec.elements);
+            let stored =
+                place.file.bytes(place.bytes.start + blocks.start * codec.bytes, blocks.len() * codec.bytes)?;
+            codec.decode(threads, &stored, first % codec.elements, &mut floats);
+            factors.iter().for_each(|factors| scales::apply(threads, &self.shape, factors, first, &mut floats));
+            // SAFETY: `to` has room for as many elements, and starts at a whole one of aligned memory.
+            unsafe { write_floats(&floats, to.as_mut_ptr(), dtype) };
+            Ok(())
+        };
+        queue.fill(&read, |skipped, piece| {
+            // SAFETY: dense host memory that nothing else is using: staging, or the tensor that was just made.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(piece.data(), piece.bytes()) };
+            threads.try_for_each_chunk(bytes, RUN_ELEMENTS * size, |start, bytes| {
+                let firsts = ((skipped + start) / size..).step_by(RUN_ELEMENTS);
+                firsts.zip(bytes.chunks_mut(RUN_ELEMENTS * size)).try_for_each(|(first, to)| decode_run(first, to))
+            })
+        })?;
+        Ok(Some(read))
+    }
+
+    /// All of it, as f32 on the host.
+    fn decoded(&self, queue: &Queue) -> Result<Tensor> {
+        let floats = Tensor::host_zeros(Dtype::F32, &self.shape)?;
+        self.decode(queue, 0, &floats).map(|()| floats)
     }
 
     /// Fills new, dense f32 on the host with the elements from `first` on.
@@ -201,8 +238,8 @@ impl Entry {
                 codec.decode(&queue.device.threads, bytes.as_slice(), first % codec.elements, floats());
             }
             Data::Scaled { values, scales } => {
-                let factors = Tensor::host_zeros(Dtype::F32, &scales.shape)?;
-                scales.decode(queue, 0, &factors).and_then(|()| values.decode(queue, first, to))?;
+                let factors = scales.decoded(queue)?;
+                values.decode(queue, first, to)?;
                 scales::apply(&queue.device.threads, &self.shape, &factors, first, floats());
             }
             _ => {

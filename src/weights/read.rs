@@ -4,7 +4,7 @@ use super::Weights;
 use super::entry::{Selection, select};
 use crate::device::{Epilogue, Matmul, Queue};
 use rillet_abi::WeightPart;
-use rillet_base::{Dtype, Result, Tensor, bail, ensure, error, same_shape, try_collect};
+use rillet_base::{Dtype, Error, Result, Tensor, bail, ensure, error, same_shape, try_collect};
 
 /// `rillet_adapter` documents the fields.
 pub struct Adapter<'a> {
@@ -53,6 +53,14 @@ impl Weights {
             _ => bail!(InvalidArgument, "a weight is read by rows or in part, and not both"),
         };
         let merges = !request.adapters.is_empty();
+        let (entry, wanted) = (self.entry(request.name)?, request.dtype.unwrap_or(compute));
+        let is_plain = matches!(selection, Selection::All) && !merges && request.axes.is_none();
+        if is_plain && wanted.is_float() && same_shape(&entry.shape, request.shape) {
+            let within = |error: Error| error.within(format!("{}: `{}`", self.path, request.name));
+            if let Some(decoded) = entry.read_decoded(queue, wanted, request.shape).map_err(within)? {
+                return Ok(decoded);
+            }
+        }
         let mut tensor =
             self.stored(queue, request.name, request.shape, if merges { Selection::All } else { selection })?;
         let floats = tensor.dtype().is_float() && request.dtype.is_none_or(Dtype::is_float);
@@ -63,13 +71,13 @@ impl Weights {
             request.adapters.iter().try_for_each(|adapter| adapter.merge_into(queue, &tensor))?;
             tensor = select(queue, tensor, selection)?;
         }
-        let keeps_width = queue.cuda.is_none() && !self.entry(request.name)?.is_decoded();
+        let keeps_width = queue.cuda.is_none() && !entry.is_decoded();
         let dtype = request.dtype.unwrap_or(if keeps_width || !floats { tensor.dtype() } else { compute });
         if let Some(axes) = &request.axes {
             tensor = tensor.permute(axes);
         }
         // What is decoded is not yet counted against the budget.
-        let counted = !self.entry(request.name)?.is_decoded() && tensor.device() == queue.device.id();
+        let counted = !entry.is_decoded() && tensor.device() == queue.device.id();
         if counted && tensor.dtype() == dtype && tensor.is_dense() {
             Ok(tensor)
         } else {

@@ -31,7 +31,7 @@ def factors(weight, seed):
     return (torch.randn(shape, generator=random) / 8 for shape in [(RANK, weight.shape[1]), (len(weight), RANK)])
 
 
-def write(path, network, pattern, down="lora_A", up="lora_B", alpha=None, seed=0):
+def write(path, network, pattern, down="lora_A", up="lora_B", alpha=None, seed=0, header=None):
     """Gives what the adapter adds to each weight, before any scale."""
     state, changes = {}, {}
     for module, other in IN_DIFFUSERS.items():
@@ -41,7 +41,7 @@ def write(path, network, pattern, down="lora_A", up="lora_B", alpha=None, seed=0
             {} if alpha is None else {f"{name}.alpha": alpha.clone()}
         )
         changes[f"{module}.weight"] = b @ a
-    save_file(state, path)
+    save_file(state, path, header)
     return changes
 
 
@@ -63,7 +63,11 @@ def assert_merged(model, folder, network, scratch, *scaled_changes, **options):
     [
         ("base_model.model.{wan}", ["lora_A", "lora_B"], None, 1),
         ("{wan}", ["lora_A.default", "lora_B.default"], None, 1),
+        ("base_model.model.{wan}", ["lora_A.style", "lora_B.style"], None, 1),
         ("transformer.{diffusers}", ["lora_A", "lora_B"], None, 1),
+        ("module.student.{diffusers}", ["lora_A", "lora_B"], None, 1),
+        ("unet.base_model.model.{wan}", ["lora_A", "lora_B"], None, 1),
+        ("lycoris_{kohya}", ["lora_down", "lora_up"], torch.tensor(1.0), 0.25),
         ("diffusion_model.{wan}", ["lora_down", "lora_up"], torch.tensor(2.0).half(), 0.5),
         ("lora_unet_{kohya}", ["lora_down", "lora_up"], torch.tensor(8), 2),
     ],
@@ -73,10 +77,86 @@ def test_a_naming(folder, network, tmp_path, pattern, names, alpha, scale):
     assert_merged(load(folder, lora={"file": str(tmp_path / "a.safetensors")}), folder, network, tmp_path, (scale, changes))
 
 
-def test_peft_s_config_gives_alpha(folder, network, tmp_path):
-    changes = write(path := tmp_path / "adapter_model.safetensors", network, "base_model.model.{wan}")
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 12, "r": RANK}))
-    assert_merged(load(folder, lora={"file": str(path)}), folder, network, tmp_path, (3, changes))
+def by_diffusers(prefix, **config):
+    return {"lora_adapter_metadata": json.dumps({prefix + key: value for key, value in (config | {"r": RANK}).items()})}
+
+
+def scaled(changes, scales):
+    return [(scale, {name: change}) for scale, (name, change) in zip(scales, changes.items(), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "header", "scales"),
+    [
+        ("transformer.{diffusers}", by_diffusers("transformer.", lora_alpha=16), [4, 4]),
+        ("{diffusers}", by_diffusers("", lora_alpha=16, use_rslora=True), [8, 8]),
+        ("transformer.{diffusers}", by_diffusers("transformer.", lora_alpha=16, alpha_pattern={"attn1.to_q": 2}), [0.5, 4]),
+        ("transformer.{diffusers}", {"lora_alpha": "16"}, [4, 4]),
+        ("transformer.{diffusers}", {"lora_config": json.dumps({"r": RANK, "lora_alpha": 2})}, [0.5, 0.5]),
+        ("lora_unet_{kohya}", {"ss_network_alpha": "2.0", "ss_network_dim": "4"}, [0.5, 0.5]),
+        ("transformer.{diffusers}", {"ss_network_alpha": "2.0"}, [1, 1]),
+    ],
+)
+def test_the_header_gives_alpha(folder, network, tmp_path, pattern, header, scales):
+    names = ["lora_down", "lora_up"] if "kohya" in pattern else []
+    changes = write(path := tmp_path / "a.safetensors", network, pattern, *names, header=header)
+    assert_merged(load(folder, lora={"file": str(path)}), folder, network, tmp_path, *scaled(changes, scales))
+
+
+@pytest.mark.parametrize(
+    ("file", "given", "config", "scales"),
+    [
+        ("adapter_model.safetensors", "adapter_model.safetensors", {}, [3, 3]),
+        ("adapter_model.safetensors", "", {}, [3, 3]),
+        ("style.safetensors", "style.safetensors", {}, [3, 3]),
+        ("adapter_model.safetensors", "", {"use_rslora": True}, [6, 6]),
+        ("adapter_model.safetensors", "", {"alpha_pattern": {r"^blocks\.[1-9]\.ffn.*": 2, "attn.q": 1}}, [3, 0.5]),
+    ],
+)
+def test_peft_s_config_gives_alpha(folder, network, tmp_path, file, given, config, scales):
+    changes = write(tmp_path / file, network, "base_model.model.{wan}")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 12, "r": RANK} | config))
+    assert_merged(load(folder, lora={"file": str(tmp_path / given)}), folder, network, tmp_path, *scaled(changes, scales))
+
+
+def test_deriving_reads_peft_s_config_as_it_is(folder, network, tmp_path):
+    changes, model = write(tmp_path / "adapter_model.safetensors", network, "{wan}"), load(folder)
+    for alpha in 12, 2:
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": alpha, "r": RANK}))
+        model = model.derive(lora={"file": str(tmp_path)})
+    assert_merged(model, folder, network, tmp_path, (0.5, changes))
+
+
+def test_a_factor_s_bias_is_scaled_with_it(folder, network, tmp_path):
+    changes = write(path := tmp_path / "a.safetensors", network, "{wan}")
+    bias = changes["blocks.1.ffn.2.bias"] = torch.linspace(-1, 1, 256)
+    save_file(load_file(path) | {"blocks.1.ffn.2.lora_B.bias": bias}, path)
+    assert_merged(load(folder, lora={"file": str(path), "alpha": 8}), folder, network, tmp_path, (2, changes))
+
+
+def test_what_cannot_be_applied_is_named(folder, network, tmp_path):
+    write(path := tmp_path / "a.safetensors", network, "{wan}")
+    state, model, module = load_file(path), load(folder), "lycoris_blocks_0_self_attn_q"
+
+    def ones(*names):
+        return {name: torch.ones(4, 4) for name in names}
+
+    for tensors, config, cause in [
+        (ones(f"{module}.alpha", f"{module}.lokr_w1", f"{module}.lokr_w2"), {}, "is of LoKr"),
+        (ones(f"{module}.alpha", f"{module}.hada_w1_a", f"{module}.hada_w1_b"), {}, "is of LoHa"),
+        (state | ones(f"{module}.oft_blocks"), {}, "is of OFT"),
+        (state | ones("base_model.model.head.head.weight"), {}, "`modules_to_save`"),
+        (ones(*(f"blocks.0.self_attn.q.lora_{half}.{name}.weight" for half in "AB" for name in "xy")), {}, "active: x, y"),
+        (state, {"init_lora_weights": "pissa_niter_4"}, "changed base weights"),
+        (state, {"peft_type": "ADALORA"}, "of the kind ADALORA"),
+        (state, {"r": 32}, "is for another rank"),
+        ({f"transformer_2.{name}": tensor for name, tensor in state.items()}, {}, "no tensor is a `lora_A`"),
+        ({f"text_encoder.{name}": tensor for name, tensor in state.items()}, {}, "no tensor is a `lora_A`"),
+    ]:
+        save_file(tensors, path)
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+        with pytest.raises((rillet.UnsupportedError, rillet.BadFileError), match=cause):
+            model.derive(lora={"file": str(path)})
 
 
 def test_several_with_strengths_and_whole_differences(folder, network, tmp_path):
@@ -97,6 +177,8 @@ def test_merging_comes_before_quantising(folder, network, tmp_path):
     changes = write(tmp_path / "a.safetensors", network, "{wan}")
     model = load(folder, precision="fp8").derive(lora={"file": str(tmp_path / "a.safetensors")})
     assert_merged(model, folder, network, tmp_path, (1, changes), precision="fp8")
+    plain = wan_velocity(load(folder, precision="bf16", lora={"file": str(tmp_path / "a.safetensors")}))
+    assert 0.02 < np.linalg.norm(wan_velocity(model) - plain) / np.linalg.norm(plain) < 0.15
 
 
 def test_what_does_not_apply_is_counted(folder, network, tmp_path, caplog):

@@ -4,12 +4,13 @@ import io
 import json
 import os
 import re
+import struct
 import subprocess
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 from safetensors.torch import load_file
-from support import BUILD, CHECKPOINTS, GOLDEN, refusal, run, write_checkpoint
+from support import BUILD, CHECKPOINTS, GOLDEN, refusal, relative_error, run, write_checkpoint
 
 WAN, BAGEL, HUNYUAN = CHECKPOINTS / "longlive2-tiny", GOLDEN / "bagel/checkpoints/tiny", GOLDEN / "hunyuan/checkpoints/tiny"
 SMALL = ["--device=cpu", "--size=32x32", "--steps=1"]
@@ -65,6 +66,29 @@ def test_a_truncated_picture_is_refused(tmp_path, kind, options):
     for share in 0.5, 0.9:
         path.write_bytes(whole[: int(share * len(whole))])
         assert f"cannot read {path}" in refusal(*VIDEO[1:], "-p", "a", "--image", path, "-o", tmp_path / "out.y4m")
+
+
+def printer_profile():
+    """An ICC profile of CMYK: a table of the Lab colours where each ink is absent or full, which are duller than ideal ones."""
+    corners = [[(corner >> bit) & 1 for bit in (3, 2, 1, 0)] for corner in range(16)]
+    lab = [[255 - 50 * c - 60 * m - 10 * y - 130 * k, 128 - 20 * c + 40 * m, 128 - 25 * c + 45 * y] for c, m, y, k in corners]
+    identity, curve = struct.pack(">9i", *(65536 * (place % 4 == 0) for place in range(9))), bytes(range(256))
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + curve * 4 + b"".join(map(bytes, lab)) + curve * 3
+    header = struct.pack(">I4xI12s12x4s28x3i48x", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp", 63190, 65536, 54061)
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+def test_a_cmyk_photo_is_its_srgb_picture(tmp_path):
+    def encoded(picture, name, **options):
+        picture.save(tmp_path / name, **options)
+        run(*VIDEO, "-p", "a", "--image", tmp_path / name, "-o", tmp_path / "out.safetensors")
+        return load_file(tmp_path / "out.safetensors")["latents"][0]
+
+    red, profile = Image.new("CMYK", (32, 32), (0, 255, 255, 0)), printer_profile()
+    printed = ImageCms.profileToProfile(red, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+    ideal, dull = encoded(red.convert("RGB"), "ideal.png"), encoded(printed, "dull.png")
+    assert relative_error(encoded(red, "a.jpg", quality=100), ideal) < relative_error(dull, ideal) / 20
+    assert relative_error(encoded(red, "b.jpg", quality=100, icc_profile=profile), dull) < relative_error(ideal, dull) / 20
 
 
 def test_each_command_says_what_it_took(tmp_path):

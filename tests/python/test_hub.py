@@ -114,6 +114,16 @@ def test_a_known_release_needs_only_its_name(hub, checkpoint, base, release, net
     assert weights_sent(hub) == {*network.values(), f"{base[:6]}_VAE.pth", encoder.name}
 
 
+def test_a_release_s_own_checkpoint_runs_and_its_others_stay(hub):
+    release, flags = "caiyiyi1998/FloodDiffusion2", ["-p", "a person walks", "--frames=3", "--device=cpu", "-o"]
+    hub.output("motion", "-m", hub.publish(release, GOLDEN / "flood/checkpoints/flood-tiny"), *flags, "expected.npy")
+    hub.move_text_encoder(release, "Wan-AI/Wan2.1-T2V-1.3B")
+    hub.repositories[release]["checkpoints/other/model.ckpt"] = b"?"
+    hub.output("motion", "-m", release, *flags, "found.npy")
+    assert (hub.folder / "found.npy").read_bytes() == (hub.folder / "expected.npy").read_bytes()
+    assert "checkpoints/other/model.ckpt" not in hub.files_sent()
+
+
 @pytest.mark.parametrize(
     ("name", "files", "release"),
     [

@@ -2,11 +2,11 @@
 
 use crate::context::{Held, Host, host_call};
 use crate::{Context, Tokenizer, WeightFile};
-use jiter::serde::JiterDeserializer;
+use jiter::JsonValue;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
 use rillet_base::{Dtype, ErrorKind, Result, bail, check_host_memory, decode_text, error, lock, try_to_vec};
-use serde::Deserialize;
+use serde_json::Value as Json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
@@ -31,6 +31,24 @@ pub struct Source {
 unsafe impl Send for Source {}
 // SAFETY: as above.
 unsafe impl Sync for Source {}
+
+/// The parser has bounded its depth.
+fn to_json(value: &JsonValue) -> Json {
+    match value {
+        JsonValue::Null => Json::Null,
+        JsonValue::Bool(flag) => Json::from(*flag),
+        JsonValue::Int(number) => Json::from(*number),
+        // Such as a tokenizer's `model_max_length`, which becomes a float.
+        JsonValue::BigInt(number) => {
+            serde_json::from_str(&number.to_string()).unwrap_or_else(|_| number.to_string().into())
+        }
+        JsonValue::Float(number) if number.is_finite() => Json::from(*number),
+        JsonValue::Float(number) => number.to_string().replace("inf", "Infinity").into(),
+        JsonValue::Str(text) => Json::from(text.as_ref()),
+        JsonValue::Array(items) => items.iter().map(to_json).collect(),
+        JsonValue::Object(entries) => entries.iter().map(|(key, value)| (key.as_ref(), to_json(value))).collect(),
+    }
+}
 
 impl Source {
     /// # Safety
@@ -124,11 +142,10 @@ impl Source {
     }
 
     /// JSON as Python writes it: `NaN`, `Infinity` and `-Infinity` come as those strings.
-    pub fn json(&self, path: &str) -> Result<serde_json::Value> {
+    pub fn json(&self, path: &str) -> Result<Json> {
         let text = self.text(path)?;
         check_host_memory(text.len() * PARSED_BYTES).map_err(|error| error.within(path))?;
-        let mut parser = JiterDeserializer::new(text.as_bytes()).with_allow_inf_nan().with_recursion_limit(128);
-        let json = serde_json::Value::deserialize(&mut parser).and_then(|json| parser.finish().map(|()| json));
+        let json = JsonValue::parse(text.as_bytes(), true).map(|json| to_json(&json));
         json.map_err(|error| error!(BadFile, "{path} is not valid JSON: {}", error.description(text.as_bytes())))
     }
 

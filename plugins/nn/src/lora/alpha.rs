@@ -10,8 +10,11 @@ use std::path::Path;
 const CONFIG: &str = "adapter_config.json";
 /// The entries of a header that hold PEFT's config: that of diffusers, and that of finetrainers.
 const HEADER_CONFIGS: [&str; 2] = ["lora_adapter_metadata", "lora_config"];
-/// The entries of a header that hold alpha alone. The last is kohya's, and may be a word such as `Dynamic`.
-const HEADER_ALPHAS: [&str; 3] = ["lora_alpha", "network_alpha", "ss_network_alpha"];
+/// The entries of a header that hold alpha alone.
+const HEADER_ALPHAS: [&str; 2] = ["lora_alpha", "network_alpha"];
+/// kohya's, which may be a word such as `Dynamic`. It counts only with kohya's names: tools that convert those to PEFT's multiply
+/// alpha into the factors, and copy the header.
+const KOHYA_ALPHA: &str = "ss_network_alpha";
 /// What a pipeline of diffusers calls its network.
 const NETWORKS: [&str; 2] = ["transformer", "unet"];
 /// With these, PEFT changes the base model's weights before it trains.
@@ -107,7 +110,10 @@ fn config_beside(source: &Source, adapter: &Checkpoint) -> Result<Option<(String
     let may_be_renamed = adapter.nest.is_empty()
         && adapter.names().any(|name| name.contains(".lora_A."))
         && file.metadata("rillet_packed") != Some("without header");
-    let path = Path::new(&file.path).with_file_name(CONFIG).to_string_lossy().into_owned();
+    let beside = |path: &str| Path::new(path).with_file_name(CONFIG).to_string_lossy().into_owned();
+    // A relative path may lead to the model's folder for one file, and to the working directory for another.
+    let (path, full_path) = (beside(&file.path), beside(&source.full_path(&file.path)));
+    let path = if file.is_packed() || source.full_path(&path) == full_path { path } else { full_path };
     if !(has_peft_s_name(&file.path) || may_be_renamed) || file.is_packed() && !source.has(&path) {
         return Ok(None);
     }
@@ -148,7 +154,8 @@ impl Alphas {
                 .and_then(|all| all.into_iter().map(|(component, json)| Ok((component, parse(&json)?))).collect());
             return configs.map(Self).map_err(|error| error.within(format!("{path}: `{key}` in its header")));
         }
-        let alpha = HEADER_ALPHAS.iter().find_map(|key| file.metadata(key)?.trim().parse().ok());
+        let by_kohya = adapter.names().any(|name| name.contains(".lora_down.")).then_some(&KOHYA_ALPHA);
+        let alpha = HEADER_ALPHAS.iter().chain(by_kohya).find_map(|key| file.metadata(key)?.trim().parse().ok());
         let mut config = PeftConfig::default();
         if let Some((config_path, json)) = config_beside(source, adapter)? {
             if has_peft_s_name(path) || has_ranks_of(&json, adapter) {

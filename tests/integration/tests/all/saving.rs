@@ -12,8 +12,8 @@ on_each_device!(
     flood_goes_on,
     two_forks_go_their_own_ways,
     a_decoder_goes_on,
-    samplers_of_format_1_go_on,
-    caches_and_decoders_of_format_1_go_on,
+    samplers_of_each_format_go_on,
+    caches_and_decoders_of_each_format_go_on,
 );
 
 /// On a runtime of its own, whose results do not depend on what it has seen.
@@ -74,6 +74,8 @@ fn wan_goes_on(device: Device) {
     assert_goes_on(&models, "generate", &clip.with_tensor("negative_embeds", varied(&[2, 128])).unwrap(), 4, UNSTEERED);
 
     let narrow = [(); 2].map(|()| load(device, "longlive2-tiny", json!({"precision": "fp8"})));
+    let first_block = |model| streamed(model, json!({"prompt": "a"}), 1);
+    assert!(relative_error(&first_block(&narrow[0]), &first_block(&models[0])) > 0.015, "nothing ran in FP8");
     assert_goes_on(&narrow, "stream", &small_stream(json!({"prompt": "a"})), 10, UNSTEERED);
 }
 
@@ -178,16 +180,18 @@ fn a_decoder_goes_on(device: Device) {
     }
 }
 
-/// A committed file, which the CPU wrote in f32. With `RILLET_TEST_WRITE_STATE` set, a missing one is written.
-fn committed(name: &str, save: impl FnOnce(&PathBuf) -> rillet_rs::Result<()>) -> PathBuf {
-    let path = SOURCE.join("tests/formats/state-1").join(name);
-    if std::env::var_os("RILLET_TEST_WRITE_STATE").is_some() && !path.exists() {
-        save(&path).unwrap();
+/// The committed files of each format, which the CPU wrote in f32. With `RILLET_TEST_WRITE_STATE` set, a missing one of the
+/// latest format is written.
+fn committed(name: &str, save: impl FnOnce(&PathBuf) -> rillet_rs::Result<()>) -> [PathBuf; 2] {
+    let paths = [1, 2].map(|format| SOURCE.join(format!("tests/formats/state-{format}")).join(name));
+    let [.., latest] = &paths;
+    if std::env::var_os("RILLET_TEST_WRITE_STATE").is_some() && !latest.exists() {
+        save(latest).unwrap();
     }
-    path
+    paths
 }
 
-fn samplers_of_format_1_go_on(device: Device) {
+fn samplers_of_each_format_go_on(device: Device) {
     let clip = json!({"prompt": "a", "width": 32, "height": 32, "pixel_frames": 1, "sampling_steps": 3, "negative_prompt": "b"});
     let reply = json!({"prompt": "a", "forced_tokens": [7, 8, 9, 10]});
     let short = json!({"prompt": "a", "system_prompt": "", "guidance_scale": 1});
@@ -215,13 +219,17 @@ fn samplers_of_format_1_go_on(device: Device) {
         let (name, model) = (format!("{}-{task}.sampler", model.split('/').next().unwrap()), device.load(model));
         let mut fresh = model.sampler(task, &request).unwrap();
         (0..before).for_each(|_| _ = fresh.step().unwrap());
-        let mut loaded = Sampler::load(&model, &committed(&name, |path| fresh.save(path))).unwrap();
-        (0..after).for_each(|_| assert_eq!(loaded.step().unwrap(), fresh.step().unwrap(), "{name}"));
-        assert_close(device, &loaded.read(output).unwrap(), &fresh.read(output).unwrap());
+        let paths = committed(&name, |path| fresh.save(path));
+        let steps: Vec<Step> = (0..after).map(|_| fresh.step().unwrap()).collect();
+        for path in paths {
+            let mut loaded = Sampler::load(&model, &path).unwrap();
+            steps.iter().for_each(|step| assert_eq!(loaded.step().unwrap(), *step, "{}", path.display()));
+            assert_close(device, &loaded.read(output).unwrap(), &fresh.read(output).unwrap());
+        }
     }
 }
 
-fn caches_and_decoders_of_format_1_go_on(device: Device) {
+fn caches_and_decoders_of_each_format_go_on(device: Device) {
     let reply = json!({"prompt": "a", "forced_tokens": [7, 8]});
     let requests: [(_, _, _, &dyn Fn() -> Options, _, _); 4] = [
         ("wan/longlive2-tiny", "stream", "cache", &|| small_stream(json!({"prompt": "a", "width": 32})), 2, "latents"),
@@ -229,7 +237,7 @@ fn caches_and_decoders_of_format_1_go_on(device: Device) {
             "bagel/tiny",
             "text",
             "context",
-            &|| options(changed(reply.clone(), json!({"max_tokens": 2}))),
+            &|| options(changed(reply.clone(), json!({"max_tokens": 2, "forced_tokens": [7, 480]}))),
             2,
             "token_log_probs",
         ),
@@ -252,20 +260,25 @@ fn caches_and_decoders_of_format_1_go_on(device: Device) {
         };
         let fresh = run(request()).fork_cache(option).unwrap();
         let from = |cache: &Cache| run(request().with_cache(option, cache).unwrap()).read(output).unwrap();
-        let loaded = Cache::load(&model, &committed(&name, |path| fresh.save(path))).unwrap();
-        assert_close(device, &from(&loaded), &from(&fresh));
-        assert_eq!(from(&Cache::from_bytes(&model, &fresh.to_bytes().unwrap()).unwrap()), from(&fresh), "{name}");
+        let expected = from(&fresh);
+        for path in committed(&name, |path| fresh.save(path)) {
+            assert_close(device, &from(&Cache::load(&model, &path).unwrap()), &expected);
+        }
+        assert_eq!(from(&Cache::from_bytes(&model, &fresh.to_bytes().unwrap()).unwrap()), expected, "{name}");
     }
 
     let (model, latents) =
         (load(device, "longlive2-tiny", json!({"vae_file": "MG-LightVAE.pth"})), varied(&[3, 48, 1, 1]));
     let mut fresh = model.decoder(&options(json!({}))).unwrap();
     decoded(&mut fresh, &latents.rows(0..2));
-    let mut loaded = Decoder::load(&model, &committed("wan.decoder", |path| fresh.save(path))).unwrap();
-    let [(first, pictures), (_, expected)] =
-        [&mut loaded, &mut fresh].map(|decoder| decoded(decoder, &latents.rows(2..3)));
-    assert_eq!(first, 5);
-    assert_close(device, &pictures, &expected);
+    let paths = committed("wan.decoder", |path| fresh.save(path));
+    let ((_, expected), full_vae) = (decoded(&mut fresh, &latents.rows(2..3)), device.load("longlive2-tiny"));
+    for path in paths {
+        let (first, pictures) = decoded(&mut Decoder::load(&model, &path).unwrap(), &latents.rows(2..3));
+        assert_eq!(first, 5);
+        assert_close(device, &pictures, &expected);
+        assert_mentions(&refusal(Decoder::load(&full_vae, &path), abi::ERROR_BAD_FILE), &["another VAE"]);
+    }
 }
 
 #[test]
@@ -278,7 +291,7 @@ fn damaged_and_foreign_state_is_refused() {
         (b"P6 64 32".to_vec(), abi::ERROR_BAD_FILE, "not state that rillet has saved"),
         (whole[..14].to_vec(), abi::ERROR_BAD_FILE, "cut short"),
         (whole[..whole.len() - 1].to_vec(), abi::ERROR_BAD_FILE, "cut short"),
-        (flipped(12), abi::ERROR_UNSUPPORTED, "format 3"),
+        ([&whole[..12], &[3], &whole[13..]].concat(), abi::ERROR_UNSUPPORTED, "format 3"),
         (flipped(22), abi::ERROR_BAD_FILE, "header claims"),
         (flipped(60), abi::ERROR_BAD_FILE, "checksum"),
         (flipped(whole.len() - 99), abi::ERROR_BAD_FILE, "checksum"),
