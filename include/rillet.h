@@ -377,8 +377,10 @@ struct rillet_error *rillet_model_derive(const struct rillet_model *model,
                                          struct rillet_model **derived);
 
 // Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, `warnings`
-// (those of loading or deriving it), and what the family adds.
-struct rillet_error *rillet_model_describe(const struct rillet_model *model, struct rillet_options **description);
+// (those of loading or deriving it), and what the family adds. So that this call is quick, the `fingerprint` is of a sample
+// of the weights; `rillet_model_run` gives the `identity`, which is of all of the model.
+struct rillet_error *rillet_model_describe(const struct rillet_model *model,
+                                           struct rillet_options **description);
 
 // Runs a stateless task, such as encoding text, and waits for it. Tensors among the outputs are on the host.
 // Every model has the task `identity`. It gives that hash, and in `parts` one for each part; the first time it may read files.

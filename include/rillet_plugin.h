@@ -508,7 +508,8 @@ typedef struct rillet_host {
                                rillet_error *(*body)(void *user, struct rillet_context *context),
                                void *user,
                                struct rillet_job **job);
-    // Waits for `body` and its device work, and gives its error, once. If the caller cancels, the job goes on.
+    // Waits for `body` and its device work, and gives its error, once. Meanwhile it passes on the job's log messages and
+    // progress, which reach the caller only so. If the caller cancels, the job goes on.
     rillet_error *(*job_wait)(struct rillet_context *context, struct rillet_job *job);
     // Cancels the job, and waits for it to stop.
     void (*job_release)(struct rillet_job *job);

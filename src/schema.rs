@@ -284,7 +284,8 @@ impl Spec {
             }
             (wanted, value) if wanted == value.type_name() => value.clone(),
             (wanted, value) => {
-                let quoted = if value.host_bytes() < MOST_QUOTED_BYTES { value.to_json().to_string() } else { "…".into() };
+                let quoted =
+                    if value.host_bytes() < MOST_QUOTED_BYTES { value.to_json().to_string() } else { "…".into() };
                 bail!(InvalidArgument, "it takes a value of type {wanted}, not the {} {quoted}", value.type_name())
             }
         };

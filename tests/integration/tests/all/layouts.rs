@@ -231,8 +231,8 @@ fn a_layout_that_cannot_work_is_refused_with_those_that_can() {
         assert!(!succeeded && message.matches("error: ").count() == 1, "{message}");
         assert_mentions(&message, parts);
     }
-    assert_eq!(
-        said("longlive2-tiny-4heads", flags("u3")),
-        (true, "warning: 4 heads are padded to go on 3 ranks, which wastes 33% of attention's time\n".into())
-    );
+    let (succeeded, message) = said("longlive2-tiny-4heads", flags("u3"));
+    let warnings: Vec<&str> = message.lines().filter(|line| !line.contains("made up")).collect();
+    assert!(succeeded, "{message}");
+    assert_eq!(warnings, ["warning: 4 heads are padded to go on 3 ranks, which wastes 33% of attention's time"]);
 }

@@ -290,8 +290,10 @@ fn a_rank_keeps_its_share_of_the_cache_and_sends_what_the_formula_says() {
         });
     // 16 of the 64 tokens go to each of three ranks: one head of q, k, v and the output in each layer, and then the velocity.
     let bytes = |kept: u64| 3 * 16 * (whole.2 * (2 * kept + 2 * 128) + 4 * 48) * 4;
+    // Every rank also keeps the last 40 latent frames, for a decoder.
+    let latents = f64::from(40 * 48 * 8 * 16 * 4);
     assert!(
-        split.iter().all(|rank| 4.0 * rank.0 == whole.0 && rank.1 == [bytes(128), bytes(40)]),
+        split.iter().all(|rank| 4.0 * (rank.0 - latents) == whole.0 - latents && rank.1 == [bytes(128), bytes(40)]),
         "{whole:?} {split:?}"
     );
 }
