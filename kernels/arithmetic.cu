@@ -1,4 +1,4 @@
-// Element-wise arithmetic on dense tensors. `plugins/nn/src/arithmetic.rs` has the CPU twins.
+// Element-wise arithmetic on dense tensors. `sdk/nn/src/ops/elementwise.rs` has the CPU twins.
 // check: -DT=bf16
 // check: -DT=f32
 

@@ -1,5 +1,5 @@
 // What Hopper's two attention kernels share: the request, the walk over tiles, and the output.
-// `plugins/attention-hopper/src/launch.rs` writes the request's words in this order.
+// `plugins/attention/hopper/src/launch.rs` writes the request's words in this order.
 //
 // Each block stays on its multiprocessor and takes tiles of one head's queries in turn. A producer warp feeds it keys
 // and values. Each of GROUPS consumer warpgroups has 64 queries, and does its softmax while the others multiply.

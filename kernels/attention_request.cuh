@@ -1,4 +1,4 @@
-// An attention request as kernels receive it. `plugins/attention-cuda/src/request.rs` writes these words in this order.
+// An attention request as kernels receive it. `plugins/attention/cuda/src/request.rs` writes these words in this order.
 
 struct Extent {
     Heads keys, values, key_scales, value_scales;

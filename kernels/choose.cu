@@ -1,4 +1,4 @@
-// Each part of a row of logits puts forward its best token. `plugins/nn/src/choose.rs` has the CPU twin, and joins the parts.
+// Each part of a row of logits puts forward its best token. `sdk/nn/src/ops/sampling.rs` has the CPU twin, and joins the parts.
 // check: -DTHREADS=256
 
 struct Draw {

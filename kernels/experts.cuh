@@ -1,4 +1,4 @@
-// What the kernels of a mixture of experts share. `plugins/nn/src/experts/cuda.rs` launches them.
+// What the kernels of a mixture of experts share. `sdk/nn/src/ops/moe/cuda.rs` launches them.
 //
 // Each choice of an expert by a token has a slot, and slots are sorted by expert.
 

@@ -1,4 +1,4 @@
-// Weights in four bits. `docs/packing.md` defines the format, and `plugins/nn/src/four_bits.rs` has the CPU twin.
+// Weights in four bits. `docs/packing.md` defines the format, and `sdk/nn/src/ops/int4.rs` has the CPU twin.
 
 constexpr int GROUP = 128;
 [[maybe_unused]] constexpr int GROUP_BYTES = GROUP / 2;

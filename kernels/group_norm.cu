@@ -1,4 +1,4 @@
-// The statistics of a group norm, as a scale and a shift for each channel. `plugins/nn/src/group_norm.rs` has the CPU twin.
+// The statistics of a group norm, as a scale and a shift for each channel. `sdk/nn/src/ops/group_norm.rs` has the CPU twin.
 // check: -DT=bf16
 // check: -DT=f32
 

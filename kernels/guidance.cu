@@ -1,4 +1,4 @@
-// BAGEL's guidance, in one block of which each warp takes a token at a time. `plugins/bagel/src/guidance.rs` has the CPU twin.
+// BAGEL's guidance, in one block of which each warp takes a token at a time. `plugins/families/bagel/src/guidance.rs` has the CPU twin.
 // check: -DWARPS=32
 
 enum Renorm { GLOBAL, CHANNEL, TEXT_CHANNEL };

@@ -6,7 +6,7 @@
 
 constexpr int ACTIVE = 30, LARGEST_WINDOW = 150, ROOT = 3, INPUTS = (ROOT + POSE + 7) / 8 * 8;
 
-// `plugins/flood/src/pass/cuda.rs` writes one for each stream.
+// `plugins/families/flood/src/pass/cuda.rs` writes one for each stream.
 struct Note {
     // The steps include this one.
     i64 steps, cutoff;

@@ -1,4 +1,4 @@
-// What FloodDiffusion's kernels share. `plugins/flood/src/pass` says how rows are laid out, and has the CPU twins.
+// What FloodDiffusion's kernels share. `plugins/families/flood/src/pass` says how rows are laid out, and has the CPU twins.
 
 [[maybe_unused]] constexpr int HEAD_SIZE = 128;
 constexpr f32 EPSILON = 1e-6f;

@@ -4,7 +4,7 @@
 //
 // An FP8 output is multiplied by `gain` or, with ROW_SCALES, divided by a scale of its own row.
 // STAGES says which parts there are. A row of WIDTH elements stays in the registers of LANES threads, VECTOR elements to
-// an access. `plugins/nn/src/rows` has the CPU twin.
+// an access. `sdk/nn/src/ops/norm` has the CPU twin.
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=478 -DHEAD_SIZE=2
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=1192 -DHEAD_SIZE=128
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=fp8 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=2526 -DHEAD_SIZE=2

@@ -1,6 +1,6 @@
 // From a joined projection to queries, keys and values in their places. Queries and keys get an RMS norm of each head,
 // and are turned in pairs (i, i + HEAD_SIZE / 2) after it or, with TURN_FIRST, before. With GROUPED, each key head and its
-// value follow the queries that read them. `plugins/nn/src/split_heads.rs` has the CPU twin.
+// value follow the queries that read them. `sdk/nn/src/ops/qk_norm_rope.rs` has the CPU twin.
 // check: -DT=bf16 -DHEAD_SIZE=128 -DTARGETS=1 -DGROUPED=0 -DTURN_FIRST=0
 // check: -DT=f32 -DHEAD_SIZE=16 -DTARGETS=64 -DGROUPED=1 -DTURN_FIRST=1
 

@@ -116,7 +116,7 @@ def repository(tmp_path_factory):
 
 def test_the_rust_backend_conforms_until_it_is_broken(prefix, repository, tmp_path):
     folder = shutil.copytree(EXAMPLES / "plain-attention", tmp_path / "plain")
-    replace(folder / "Cargo.toml", 'path = "../../../plugins/sdk"', f'git = "{repository.as_uri()}"')
+    replace(folder / "Cargo.toml", 'path = "../../../sdk/sdk"', f'git = "{repository.as_uri()}"')
 
     def built_and_checked():
         run("cargo", "build", "--release", "--target-dir", tmp_path / "target", cwd=folder)

@@ -6,10 +6,10 @@ use heck::ToSnakeCase;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-const PUBLIC_TYPES: &str = "plugins/abi/src/public.rs";
+const PUBLIC_TYPES: &str = "sdk/abi/src/public.rs";
 const PUBLIC: [&str; 2] = [PUBLIC_TYPES, "src/api/mod.rs"];
 const PLUGIN: [&str; 4] =
-    ["plugins/abi/src/host.rs", "plugins/abi/src/ranks.rs", "plugins/abi/src/requests.rs", "plugins/abi/src/plugin.rs"];
+    ["sdk/abi/src/host.rs", "sdk/abi/src/ranks.rs", "sdk/abi/src/requests.rs", "sdk/abi/src/plugin.rs"];
 const HANDLES: &str = "src/api/handle.rs";
 /// So that a plugin's compiler checks its type, and exports it unmangled.
 const ENTRY: &str = "#ifdef __cplusplus\nextern \"C\"\n#endif\n#ifdef __GNUC__\n__attribute__((visibility(\"default\")))\n#endif\n\

@@ -1,6 +1,6 @@
 //! The mixture of experts and its quantised weights, against weights that are first turned back into plain numbers.
 
-use crate::trial::{Operand, Trial, indices, limit, rounded_to_fp8, roundings};
+use crate::trial::{GemmInput, Trial, indices, limit, rounded_to_fp8, roundings};
 use rillet_nn::{Bits, Experts, Mixture, Quantized, Routed};
 use rillet_sdk::{Dtype, Result, Span, Tensor, fp8_scale, fp8_to_f32};
 
@@ -101,7 +101,7 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
         trial.upload(Dtype::F32, &[tokens, experts], 0, logits.collect())?,
         trial.operand(dtype, &[tokens, width], 0)?,
     );
-    let narrow = rillet_nn::Operand::quantize(context, &rows.tensor, |dtype, shape| context.owned(dtype, shape))?;
+    let narrow = rillet_nn::GemmInput::quantize(context, &rows.tensor, |dtype, shape| context.owned(dtype, shape))?;
     let scales = narrow.scales.as_ref().map_or(Ok(Vec::new()), |scales| trial.download(scales))?;
     let rounded_rows: Vec<f64> = trial
         .download(&narrow.values)?
@@ -171,7 +171,7 @@ pub fn check_four_bits(trial: &mut Trial) -> Result<()> {
         let mut values: Vec<f32> =
             trial.normal(rows * depth, 1.0).iter().enumerate().map(|(index, value)| value * size(index)).collect();
         values[3] = 6.0;
-        let Operand { tensor, values } = trial.upload(trial.context.dtype(), &shape, 0, values)?;
+        let GemmInput { tensor, values } = trial.upload(trial.context.dtype(), &shape, 0, values)?;
         let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, Bits::Four)?, shape)?;
         let levelled = |all: &[f64]| {
             all.iter().enumerate().map(|(index, value)| value / f64::from(size(index).max(1e-9))).collect::<Vec<_>>()
@@ -190,7 +190,7 @@ pub fn check_four_bits(trial: &mut Trial) -> Result<()> {
 /// The three bits of FP8's fraction keep normal values to 0.026.
 pub fn check_eight_bits(trial: &mut Trial) -> Result<()> {
     for shape in [[5, 384], [33, 1024]] {
-        let Operand { tensor, values } = trial.operand(trial.context.dtype(), &shape, 0)?;
+        let GemmInput { tensor, values } = trial.operand(trial.context.dtype(), &shape, 0)?;
         let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, Bits::Eight)?, shape)?;
         let out = trial.output(Dtype::F32, &shape, 0)?;
         trial.context.copy(&Tensor::from_f32(kept.iter().map(|value| *value as f32).collect(), &shape), &out.tensor)?;

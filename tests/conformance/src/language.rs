@@ -1,7 +1,7 @@
 //! The kernels of `nn` that language models need.
 
 use crate::trial::{Trial, indices, roundings};
-use rillet_nn::{Chooser, Draw, SplitHeads, add_gathered, angle_table, gather};
+use rillet_nn::{Draw, QkNormRope, TokenSampler, add_gathered, angle_table, gather};
 use rillet_sdk::{Dtype, Extent, Result, Tensor};
 
 fn on_device(trial: &Trial, values: impl Iterator<Item = i32>, shape: &[usize]) -> Result<Tensor> {
@@ -49,7 +49,7 @@ pub fn check_split_heads(trial: &mut Trial) -> Result<()> {
             &[rows, 4],
         )?;
         let part = |which: usize, target: usize| stored.tensor.at(0, which).split(0, each).at(0, target);
-        let split = SplitHeads {
+        let split = QkNormRope {
             joined: &joined.tensor,
             places: &places,
             angles: &context.keep(&angle_table(3, size, angle), Dtype::F32)?,
@@ -98,7 +98,7 @@ pub fn check_split_heads(trial: &mut Trial) -> Result<()> {
 }
 
 fn choose(trial: &Trial, logits: &Tensor, draws: &[Draw]) -> Result<Vec<rillet_nn::Choice>> {
-    let chooser = Chooser::new(trial.context, draws.len(), logits.shape()[1])?;
+    let chooser = TokenSampler::new(trial.context, draws.len(), logits.shape()[1])?;
     chooser.nominate(
         trial.context,
         logits,

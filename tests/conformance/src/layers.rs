@@ -2,7 +2,7 @@
 
 use crate::trial::{Trial, roundings};
 use rillet_nn::{
-    GroupNorm, Norm, Operand, Rotation, Statistic, Sum, angle_table, combine, distance, exact_gelu, multiply,
+    GemmInput, GroupNorm, Norm, Residual, Rotation, Statistic, angle_table, combine, distance, exact_gelu, multiply,
 };
 use rillet_sdk::{Dtype, Result, Tensor};
 
@@ -47,7 +47,7 @@ pub fn check_rows(trial: &mut Trial) -> Result<()> {
 
             let (summed, out) = (trial.output(dtype, &[rows, width], 0)?, trial.output(dtype, &[rows, width], 0)?);
             context.copy(&x.tensor, &summed.tensor)?;
-            let mut sum = Sum::with_bias(summed.tensor.clone(), &bias.tensor);
+            let mut sum = Residual::with_bias(summed.tensor.clone(), &bias.tensor);
             sum.add(context, branch.tensor.clone(), gated.then_some(&gate.tensor))?;
             let norm = Norm {
                 statistic,
@@ -191,8 +191,8 @@ pub fn check_fp8(trial: &mut Trial) -> Result<()> {
         let [own_scales, lengths] = [(); 2].map(|()| trial.output(Dtype::F32, &[rows], 0));
         let (out, fixed, own_scales, lengths) = (out?, fixed?, own_scales?, lengths?);
         let mut operand =
-            Operand { values: out.tensor.clone(), scales: Some(own_scales.tensor.clone()), lengths: None };
-        Sum::new(x.tensor.clone()).normalize_to_operand(context, norm, &mut operand)?;
+            GemmInput { values: out.tensor.clone(), scales: Some(own_scales.tensor.clone()), lengths: None };
+        Residual::new(x.tensor.clone()).normalize_to_operand(context, norm, &mut operand)?;
         operand.lengths.iter().try_for_each(|made| context.copy(made, &lengths.tensor))?;
         Norm { out_scale: Some(0.25), ..norm }.apply(context, &x.tensor, &fixed.tensor)?;
 

@@ -1,0 +1,117 @@
+//! Attention on Hopper for heads of 128 channels: in bf16, or in 8 bits over keys and values that it has packed.
+
+mod launch;
+mod packed;
+mod split;
+
+use rillet_sdk::{
+    Attention, AttentionBackend, Context, Dtype, Extent, Packed, Plan, Result, Tensor, TensorMaps, export_plugin,
+};
+use std::ffi::CStr;
+
+const HEAD_SIZE: usize = 128;
+/// With fewer queries, packing the keys takes longer than it saves.
+const FEWEST_TO_PACK: usize = 1024;
+
+/// Kernel files, after the headers that all of them need.
+macro_rules! kernel_source {
+    ($($file:literal),+) => {
+        rillet_sdk::include_c_str!(
+            "../../../../kernels/prelude.cuh",
+            "../../../../kernels/hopper.cuh",
+            "../../../../kernels/heads.cuh",
+            $(concat!("../../../../kernels/", $file)),+
+        )
+    };
+}
+use kernel_source;
+
+enum Hopper {
+    Bf16(TensorMaps),
+    EightBit,
+}
+
+export_plugin!(families: [], attention_backends: [Hopper]);
+
+fn suits_bf16(request: &Attention) -> bool {
+    let regular =
+        |tensor: &Tensor| tensor.dtype() == Dtype::Bf16 && (tensor.elements() == 0 || TensorMaps::can_describe(tensor));
+    let plain = |extent: &Extent| {
+        extent.key_scales.is_none() && extent.value_scales.is_none() && regular(&extent.keys) && regular(&extent.values)
+    };
+    request.query_scales.is_none()
+        && regular(&request.queries)
+        && request.extents.iter().all(plain)
+        && request.bias.as_ref().is_none_or(|bias| bias.is_dense_from(2))
+        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::MOST_BF16_EXTENTS)
+}
+
+fn suits_eight_bits(request: &Attention) -> bool {
+    (request.approximate || request.is_packed())
+        && request.bias.is_none()
+        && request.queries.is_aligned(16)
+        && request.extents.iter().all(|extent| extent.keys.is_aligned(16) && extent.values.is_aligned(16))
+        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::MOST_PACKED_EXTENTS)
+}
+
+impl AttentionBackend for Hopper {
+    const NAME: &'static CStr = c"hopper";
+    const WRITES_FP8: bool = true;
+
+    fn score(context: &Context, request: &Attention) -> u32 {
+        let able = context.compute_capability() == 90
+            && request.queries.shape()[2] == HEAD_SIZE
+            && request.scale > 0.0
+            && request.out.is_aligned(16)
+            && request.ranges.as_ref().is_none_or(|ranges| ranges.is_aligned(8))
+            && (suits_bf16(request) || suits_eight_bits(request));
+        if able { 30 } else { 0 }
+    }
+
+    fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
+        let few = request.sequences.iter().all(|sequence| sequence.queries.count < FEWEST_TO_PACK);
+        let (state, most_extents, packed_bytes) = if suits_bf16(request) && (few || !suits_eight_bits(request)) {
+            // SAFETY: the host gives the driver's own symbol.
+            (
+                Self::Bf16(unsafe { TensorMaps::resolve(|name| context.library_symbol(c"cuda", name)) }?),
+                launch::MOST_BF16_EXTENTS,
+                0,
+            )
+        } else {
+            (Self::EightBit, launch::MOST_PACKED_EXTENTS, request.extents.iter().map(packed::missing_bytes).sum())
+        };
+        let workspace_bytes = packed_bytes + launch::partial_bytes(context, request, most_extents) + size_of::<f32>();
+        Ok(Plan { state, workspace_bytes })
+    }
+
+    fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {
+        let (extents, packed_bytes) = match self {
+            Self::Bf16(_) => (request.extents.clone(), 0),
+            Self::EightBit => packed::pack_missing(context, &request.extents, workspace)?,
+        };
+        let last = workspace.elements() - size_of::<f32>();
+        let scratch = launch::Scratch {
+            partials: workspace.slice(0, packed_bytes..last),
+            out_scale: workspace.slice(0, last..workspace.elements()),
+        };
+        if request.out_scales.is_some() {
+            packed::cover(context, &extents, &scratch.out_scale)?;
+        }
+        match self {
+            Self::Bf16(encoder) => launch::bf16(context, request, encoder, &scratch),
+            Self::EightBit => launch::eight_bit(context, request, &extents, &scratch),
+        }
+    }
+
+    fn packed_bytes(context: &Context, rows: usize, heads: usize, head_size: usize) -> usize {
+        if context.compute_capability() == 90 && head_size == HEAD_SIZE { packed::bytes(rows, heads) } else { 0 }
+    }
+
+    fn pack(context: &Context, new: &Extent, to: Packed) -> Result<()> {
+        let aligned = |x: &Tensor| {
+            let usable = x.dtype() == context.dtype() && x.is_dense_from(2) && x.is_aligned(16);
+            if usable { Ok(x.clone()) } else { context.stage(x, context.dtype()) }
+        };
+        packed::pack(context, &Extent::new(aligned(&new.keys)?, aligned(&new.values)?), to, true)
+    }
+}

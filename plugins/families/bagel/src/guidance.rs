@@ -1,0 +1,96 @@
+//! Joining the three branches' velocities.
+
+use crate::sizes::pair;
+use rillet_sdk::{Context, Dtype, Kernel, Map, Result, Tensor, include_c_str};
+use std::ffi::CStr;
+
+static SOURCE: &CStr = include_c_str!("../../../../kernels/prelude.cuh", "../../../../kernels/guidance.cu");
+
+const WARPS: usize = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Renorm {
+    Global,
+    Channel,
+    TextChannel,
+}
+
+pub struct Guidance {
+    text_scale: f32,
+    image_scale: f32,
+    interval: [f32; 2],
+    renorm: Renorm,
+    least: f32,
+}
+
+impl Guidance {
+    pub fn read(options: &Map) -> Result<Self> {
+        let number = |name| options.need(name, Map::float).map(|value| value as f32);
+        Ok(Self {
+            text_scale: number("cfg_text_scale")?,
+            image_scale: number("cfg_img_scale")?,
+            interval: pair(options, "cfg_interval")?.map(|bound| bound as f32),
+            renorm: match options.need("renorm", Map::text)? {
+                "global" => Renorm::Global,
+                "channel" => Renorm::Channel,
+                _ => Renorm::TextChannel,
+            },
+            least: number("renorm_min")?,
+        })
+    }
+
+    pub fn branches(&self) -> usize {
+        if self.text_scale > 1.0 { 2 + usize::from(self.image_scale > 1.0) } else { 1 }
+    }
+
+    pub fn guides(&self, time: f32) -> bool {
+        self.text_scale > 1.0 && self.interval[0] < time && time <= self.interval[1]
+    }
+
+    /// `velocities` is f32 `[branches, tokens, width]`. Where no-image equals main it has two.
+    pub fn apply(&self, context: &Context, velocities: &Tensor, out: &Tensor) -> Result<()> {
+        let [branches, _, width] = velocities.dims();
+        if branches == 1 {
+            return context.copy(&velocities.at(0, 0), out);
+        }
+        let inputs = [0, 1, 2].map(|branch| velocities.at(0, branch % branches));
+        assert!(
+            [velocities, out].iter().all(|x| x.is_dense() && x.dtype() == Dtype::F32)
+                && inputs[0].shape() == out.shape()
+        );
+        if context.is_cuda() {
+            let kernel =
+                inputs.iter().chain([out]).fold(Kernel::new(SOURCE, c"guide").define("WARPS", WARPS), Kernel::arg);
+            let kernel = kernel.shape([1; 3], [32 * WARPS, 1, 1]).arg(out.elements()).arg(width);
+            // SAFETY: four dense f32 tensors of one shape.
+            return unsafe {
+                context
+                    .launch(kernel.arg(self.text_scale).arg(self.image_scale).arg(self.least).arg(self.renorm as u32))
+            };
+        }
+        let [plain, no_text, no_image] = inputs.map(|velocity| velocity.to_vec::<f32>());
+        let by_image = |y: &mut [f32]| {
+            y.iter_mut()
+                .zip(&no_image)
+                .filter(|_| self.image_scale > 1.0)
+                .for_each(|(y, other)| *y = other + self.image_scale * (*y - other));
+        };
+        let renormalise = |y: &mut [f32], run: usize| {
+            let length = |values: &[f32]| values.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>().sqrt();
+            for (y, plain) in y.chunks_mut(run).zip(plain.chunks(run)) {
+                let factor = ((length(plain) / (length(y) + 1e-8)) as f32).clamp(self.least, 1.0);
+                y.iter_mut().for_each(|value| *value *= factor);
+            }
+        };
+        let mut y: Vec<f32> =
+            plain.iter().zip(no_text).map(|(plain, other)| other + self.text_scale * (plain - other)).collect();
+        if self.renorm == Renorm::TextChannel {
+            renormalise(&mut y, width);
+            by_image(&mut y);
+        } else {
+            by_image(&mut y);
+            renormalise(&mut y, if self.renorm == Renorm::Global { plain.len() } else { width });
+        }
+        context.copy(&Tensor::from_f32(y, out.shape()), out)
+    }
+}

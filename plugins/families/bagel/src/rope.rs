@@ -1,0 +1,123 @@
+//! RoPE's frequencies, under each scaling.
+
+use rillet_nn::ConfigSection;
+use rillet_sdk::{Result, Tensor, bail, error};
+use serde_json::{Value as Json, json};
+use std::f64::consts::TAU;
+
+/// Time, row and column. They differ only under `mrope`.
+pub type Position = [usize; 3];
+
+#[derive(Clone)]
+pub struct Rope {
+    /// Each pair's frequency, and the part of a position that it reads.
+    pairs: Vec<(f64, usize)>,
+    gain: f64,
+    pub multimodal: bool,
+}
+
+impl Rope {
+    pub fn read(llm: &ConfigSection, head_size: usize) -> Result<Self> {
+        let ConfigSection(file, json) = *llm;
+        let scaling =
+            ConfigSection(file, &json[if json["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" }]);
+        let theta = scaling.number("rope_theta", Some(llm.number("rope_theta", Some(1e6))?))?;
+        let kind = ["rope_type", "type"].iter().find_map(|key| scaling.1[key].as_str()).unwrap_or("default");
+        let factor = || scaling.number("factor", None);
+        let original = || scaling.number("original_max_position_embeddings", json["max_position_embeddings"].as_f64());
+        let size = head_size as f64;
+        // How much of a frequency is divided by the factor.
+        let slowed: Box<dyn Fn(f64, f64) -> f64> = match kind {
+            "default" | "mrope" | "dynamic" => Box::new(|_, _| 0.0),
+            "linear" => Box::new(|_, _| 1.0),
+            "yarn" => {
+                let pair_of = |key, usual| {
+                    Result::Ok(
+                        size * (original()? / (TAU * scaling.number(key, Some(usual))?)).ln() / (2.0 * theta.ln()),
+                    )
+                };
+                let (low, high) =
+                    (pair_of("beta_fast", 32.0)?.floor().max(0.0), pair_of("beta_slow", 1.0)?.ceil().min(size - 1.0));
+                Box::new(move |pair, _| (pair - low) / if high == low { 1e-3 } else { high - low })
+            }
+            "llama3" => {
+                let (original, low, high) =
+                    (original()?, scaling.number("low_freq_factor", None)?, scaling.number("high_freq_factor", None)?);
+                Box::new(move |_, frequency| 1.0 - (original * frequency / TAU - low) / (high - low))
+            }
+            other => bail!(
+                Unsupported,
+                "{file}: RoPE of the kind `{other}`; it must be default, mrope, dynamic, linear, yarn or llama3"
+            ),
+        };
+        let factor = if matches!(kind, "linear" | "yarn" | "llama3") { factor()? } else { 1.0 };
+        let gain = if kind == "yarn" {
+            scaling.number("attention_factor", Some(1.0 + 0.1 * factor.max(1.0).ln()))?
+        } else {
+            1.0
+        };
+
+        let multimodal = kind == "mrope" || !scaling.1["mrope_section"].is_null();
+        let runs = if multimodal {
+            serde_json::from_value(scaling.1["mrope_section"].clone()).ok()
+        } else {
+            Some([head_size as u16 / 2, 0, 0])
+        };
+        let runs =
+            runs.filter(|runs: &[u16; 3]| runs.iter().map(|run| usize::from(*run)).sum::<usize>() == head_size / 2);
+        let runs = runs.ok_or_else(|| {
+            error!(BadFile, "{file}: `mrope_section` must be three counts that add up to {}", head_size / 2)
+        })?;
+        let parts = (0..3).flat_map(|part| std::iter::repeat_n(part, runs[part].into()));
+        let pair = |(pair, part): (usize, usize)| {
+            let frequency = theta.powf(-2.0 * pair as f64 / size);
+            let share = slowed(pair as f64, frequency).clamp(0.0, 1.0);
+            (frequency * (1.0 - share + share / factor), part)
+        };
+        Ok(Self { pairs: parts.enumerate().map(pair).collect(), gain, multimodal })
+    }
+
+    /// For the model's identity. In f32, so that the last bit of `powf` does not count.
+    pub fn contents(&self) -> Json {
+        let pairs: Vec<_> = self.pairs.iter().map(|(frequency, axis)| (*frequency as f32, *axis)).collect();
+        json!({"pairs": pairs, "gain": self.gain as f32, "multimodal": self.multimodal})
+    }
+
+    /// Host f32 `[positions, head size]`: each pair's cosine and sine.
+    pub fn table(&self, positions: &[Position]) -> Tensor {
+        let angles = positions
+            .iter()
+            .flat_map(|position| self.pairs.iter().map(|(frequency, part)| position[*part] as f64 * frequency));
+        let values =
+            angles.map(f64::sin_cos).flat_map(|(sine, cosine)| [cosine, sine].map(|value| (self.gain * value) as f32));
+        Tensor::from_f32(values.collect(), &[positions.len(), 2 * self.pairs.len()])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn frequencies(config: Json) -> Result<Vec<f64>> {
+        Ok(Rope::read(&ConfigSection("config", &config), 8)?
+            .pairs
+            .iter()
+            .map(|pair| (pair.0 * 1e6).round() / 1e6)
+            .collect())
+    }
+
+    #[test]
+    fn each_kind_scales_its_frequencies() {
+        let scaled = |scaling: Json| frequencies(json!({"rope_theta": 1e4, "rope_scaling": scaling}));
+        assert_eq!(scaled(json!({"type": "dynamic", "factor": 4})).unwrap(), [1.0, 0.1, 0.01, 0.001]);
+        assert_eq!(scaled(json!({"rope_type": "linear", "factor": 4})).unwrap(), [0.25, 0.025, 0.0025, 0.00025]);
+        // 0.01 makes 1.59 turns in 1000 positions, which is 0.197 of the way from 1 to 4.
+        let llama = json!({"type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 1000});
+        assert_eq!(scaled(llama).unwrap(), [1.0, 0.1, 0.002975, 0.000125]);
+        assert_eq!(frequencies(json!({"rope_parameters": {"rope_theta": 16}})).unwrap(), [1.0, 0.5, 0.25, 0.125]);
+        assert!(scaled(json!({"type": "longrope"})).unwrap_err().message.contains("longrope"));
+        assert!(
+            scaled(json!({"type": "mrope", "mrope_section": [1, 1, 1]})).unwrap_err().message.contains("add up to 4")
+        );
+    }
+}

@@ -1,0 +1,88 @@
+//! Qwen2's tokenizer, from either form of its files.
+
+use rillet_nn::llm::{ControlTokens, TextLimits, special_id, text_ids};
+use rillet_nn::read_config;
+use rillet_sdk::{Result, Source, Tokenizer, ensure, error};
+use serde_json::{Value as Json, json};
+
+const PATTERN: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+pub struct Vocabulary {
+    pub tokenizer: Tokenizer,
+    /// START and END, which go around a text.
+    text_marks: Result<[u32; 2]>,
+    /// OPEN and CLOSE, which go around a picture.
+    image_marks: Result<[u32; 2]>,
+    limits: TextLimits,
+}
+
+/// The `tokenizer.json` that `vocab.json` and `merges.txt` stand for.
+fn assemble(source: &Source) -> Result<Json> {
+    let (merges, settings, mut vocab) =
+        (source.text("merges.txt")?, read_config(source, "tokenizer_config.json")?, source.json("vocab.json")?);
+    ensure!(vocab.is_object(), BadFile, "vocab.json must map tokens to ids");
+    let merges: Vec<&str> = merges
+        .lines()
+        .enumerate()
+        .filter(|(index, line)| !(line.is_empty() || *index == 0 && line.starts_with("#version")))
+        .map(|pair| pair.1)
+        .collect();
+    let mut added = Vec::new();
+    for (id, token) in settings["added_tokens_decoder"].as_object().into_iter().flatten() {
+        let (id, text) = id
+            .parse::<u32>()
+            .ok()
+            .zip(token["content"].as_str())
+            .ok_or_else(|| error!(BadFile, "tokenizer_config.json: the added token {id} is {token}"))?;
+        // Else the library would number it afresh.
+        vocab[text] = id.into();
+        added.push(json!({"id": id, "content": text, "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false}));
+    }
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    let split = json!({"type": "Split", "pattern": {"Regex": PATTERN}, "behavior": "Isolated", "invert": false});
+    Ok(json!({
+        "version": "1.0", "added_tokens": added, "normalizer": {"type": "NFC"}, "decoder": bytes,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }))
+}
+
+impl Vocabulary {
+    pub fn open(source: &Source, limits: TextLimits) -> Result<Self> {
+        let tokenizer = if source.has("tokenizer.json") {
+            source.tokenizer("tokenizer.json")?
+        } else {
+            ensure!(
+                source.has("vocab.json"),
+                NotFound,
+                "the model's folder has no tokenizer.json, and no vocab.json with merges.txt"
+            );
+            source
+                .tokenizer_from(&assemble(source)?.to_string())
+                .map_err(|error| error.within("vocab.json and merges.txt"))?
+        };
+        let id = |name| special_id(&tokenizer, name, limits.vocabulary);
+        let both = |first, second| Ok([id(first)?, id(second)?]);
+        Ok(Self {
+            text_marks: both("<|im_start|>", "<|im_end|>"),
+            image_marks: both("<|vision_start|>", "<|vision_end|>"),
+            tokenizer,
+            limits,
+        })
+    }
+
+    pub fn text_marks(&self) -> Result<[u32; 2]> {
+        self.text_marks.clone()
+    }
+
+    pub fn image_marks(&self) -> Result<[u32; 2]> {
+        self.image_marks.clone()
+    }
+
+    /// START, the text and END.
+    pub fn block(&self, text: &str, control: ControlTokens) -> Result<Vec<u32>> {
+        let ([start, end], ids) = (self.text_marks()?, text_ids(&self.tokenizer, text, control, self.limits)?);
+        Ok([&[start], &ids[..], &[end]].concat())
+    }
+}

@@ -1,0 +1,110 @@
+//! A given picture, which is prepared twice: for the VAE, and for the vision tower.
+
+use crate::Hunyuan;
+use crate::config::VisionConfig;
+use crate::sizes::{Resolution, aspect};
+use rillet_nn::llm::Fingerprint;
+use rillet_nn::{Filter, Picture, given_or_normal};
+use rillet_sdk::{Context, Map, Result, Tensor, ensure};
+
+/// Beyond this, nearly all of a picture would be cropped away, at a great cost in memory.
+const LONGEST_ASPECT: usize = 64;
+
+/// What a picture's size decides.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub size: [usize; 2],
+    pub resolution: Resolution,
+    /// Down and across.
+    pub patches: [usize; 2],
+}
+
+pub struct Reference {
+    pub layout: Layout,
+    picture: Picture,
+    /// Host f32 `[Z, H, W]`.
+    pub noise: Tensor,
+    /// Whether the rows beyond its patches go through the tower. Else they are zeros after it.
+    pub encodes_padding: bool,
+    pub fingerprint: Fingerprint,
+}
+
+/// The finest grid of that shape that has room.
+fn patch_grid(VisionConfig { patch, rows, .. }: VisionConfig, size: [usize; 2]) -> [usize; 2] {
+    let grid = |scale: f64| size.map(|side| ((side as f64 * scale / patch as f64).ceil() as usize).max(1));
+    let (mut low, mut high) = (1e-6, 100.0);
+    while high - low >= 1e-5 {
+        let middle = (low + high) / 2.0;
+        *if grid(middle).iter().product::<usize>() <= rows { &mut low } else { &mut high } = middle;
+    }
+    grid(low)
+}
+
+impl Layout {
+    pub fn new(model: &Hunyuan, size @ [height, width]: [usize; 2]) -> Result<Self> {
+        ensure!(
+            height.max(width) <= LONGEST_ASPECT * height.min(width),
+            InvalidArgument,
+            "a picture of {width}x{height} is too narrow; one side may be {LONGEST_ASPECT} times the other"
+        );
+        Ok(Self {
+            size,
+            resolution: model.resolutions()?.nearest(size),
+            patches: patch_grid(model.config.vision, size),
+        })
+    }
+}
+
+impl Reference {
+    /// `item` has `image` and perhaps `noise`, and `options` has `seed` and `vit_padding`. `number` tells apart the noises of a
+    /// request's pictures.
+    pub fn read(context: &Context, model: &Hunyuan, item: &Map, options: &Map, number: usize) -> Result<Self> {
+        let (image, space) = (item.need("image", Map::tensor)?, model.config.vae.space);
+        let layout = Layout::new(model, Picture::size_of(image)?)?;
+        let ([height, width], seed) = (layout.resolution.grid(space.downsample), options.int("seed").unwrap_or(0));
+        // Sampling counts its draws from 0.
+        let noise = given_or_normal(
+            context,
+            item.tensor("noise"),
+            seed,
+            usize::MAX - number,
+            &[space.channels, height, width],
+        )?;
+        let (picture, encodes_padding) = (Picture::read(context, image)?, options.text("vit_padding") != Some("zero"));
+        Ok(Self {
+            fingerprint: picture.fingerprint(noise.as_slice(), &[encodes_padding.into()]),
+            layout,
+            picture,
+            noise,
+            encodes_padding,
+        })
+    }
+
+    /// As the item that `read` takes.
+    pub fn as_item(&self) -> Result<Map> {
+        Ok(Map::new().with("image", self.picture.to_tensor()?).with("noise", self.noise.clone()))
+    }
+
+    /// f32 `[H, W, 3]`: scaled to cover its resolution, and cropped to the middle.
+    pub fn vae_pixels(&self) -> Result<Tensor> {
+        let (given, wanted) = (self.layout.size, self.layout.resolution.size);
+        let exact = usize::from(aspect(given) >= aspect(wanted));
+        let scaled = [0, 1].map(|axis| {
+            ((wanted[exact] as f64 / given[exact] as f64 * given[axis] as f64).round_ties_even() as usize)
+                .max(wanted[axis])
+        });
+        let corner = [0, 1].map(|axis| ((scaled[axis] - wanted[axis]) as f64 / 2.0).round_ties_even() as usize);
+        self.picture.resized(scaled, Filter::Lanczos)?.cropped(corner, wanted)?.floats()
+    }
+
+    /// Host f32 `[rows, values of a patch]`. The rows beyond its patches are zeros.
+    pub fn patches(&self, context: &Context, patch: usize, rows: usize) -> Result<Tensor> {
+        let [down, across] = self.layout.patches;
+        let pixels = self.picture.resized([down * patch, across * patch], Filter::Triangle)?.floats()?;
+        let (by_patch, all) = (
+            pixels.split(1, patch).split(0, patch).permute(&[0, 2, 1, 3, 4]),
+            Tensor::host_zeros(pixels.dtype(), &[rows, 3 * patch * patch])?,
+        );
+        context.copy(&by_patch, &all.slice(0, 0..down * across).reshape(by_patch.shape())).map(|()| all)
+    }
+}

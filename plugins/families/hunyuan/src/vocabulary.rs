@@ -1,0 +1,80 @@
+//! The tokenizer, and the special tokens by their names.
+
+use crate::config::Config;
+use rillet_nn::llm::{ControlTokens, TextLimits, special_id, text_ids};
+use rillet_sdk::{Result, Source, Tokenizer};
+
+/// The rows of the table of resolutions that every release has a token for, and all of them.
+const USUAL_RATIOS: usize = 33;
+const MOST_RATIOS: usize = 37;
+
+pub struct Vocabulary {
+    pub tokenizer: Tokenizer,
+    pub start: u32,
+    pub end: u32,
+    /// Each pair opens and closes.
+    pub image: [u32; 2],
+    pub think: [u32; 2],
+    pub recaption: [u32; 2],
+    pub answer: [u32; 2],
+    pub size: u32,
+    pub ratios: Vec<u32>,
+    /// What stands for a latent point or a patch.
+    pub point: u32,
+    pub separator: u32,
+    pub unconditional: u32,
+    /// `<timestep>`, and then those of `<guidance>` and `<timestep_r>` that the model takes.
+    pub scalars: Vec<u32>,
+    /// For each id, whether it is one of those that make up a picture.
+    pictorial: Vec<bool>,
+    limits: TextLimits,
+}
+
+impl Vocabulary {
+    pub fn open(source: &Source, config: &Config) -> Result<Self> {
+        let (tokenizer, count) = (source.tokenizer("tokenizer.json")?, config.vocabulary);
+        let id = |name: &str| special_id(&tokenizer, name, count);
+        let (tags, ratio) = (
+            |name: &str| Result::Ok([id(&format!("<{name}>"))?, id(&format!("</{name}>"))?]),
+            |row| id(&format!("<img_ratio_{row}>")),
+        );
+        let ratios = if (USUAL_RATIOS..MOST_RATIOS).all(|row| ratio(row).is_ok()) { MOST_RATIOS } else { USUAL_RATIOS };
+        let scalars = [("<timestep>", true), ("<guidance>", config.distilled), ("<timestep_r>", config.mean_flow)];
+        let mut vocabulary = Self {
+            start: id("<|startoftext|>")?,
+            end: id("<|endoftext|>")?,
+            image: [id("<boi>")?, id("<eoi>")?],
+            think: tags("think")?,
+            recaption: tags("recaption")?,
+            answer: tags("answer")?,
+            size: id(&format!("<img_size_{}>", config.base_size))?,
+            ratios: (0..ratios).map(ratio).collect::<Result<_>>()?,
+            point: id("<img>")?,
+            separator: id("<joint_img_sep>")?,
+            unconditional: id("<cfg>")?,
+            scalars: scalars.iter().filter(|(_, taken)| *taken).map(|(name, _)| id(name)).collect::<Result<_>>()?,
+            tokenizer,
+            pictorial: vec![false; count],
+            limits: TextLimits { vocabulary: count, max_context: config.max_positions },
+        };
+        let Self { image, point, unconditional, scalars, separator, size, ratios, pictorial, .. } = &mut vocabulary;
+        for token in [image[0], image[1], *point, *unconditional, scalars[0], *separator, *size].iter().chain(&*ratios)
+        {
+            pictorial[*token as usize] = true;
+        }
+        Ok(vocabulary)
+    }
+
+    pub fn encode(&self, text: &str, control: ControlTokens) -> Result<Vec<u32>> {
+        text_ids(&self.tokenizer, text, control, self.limits)
+    }
+
+    pub fn is_pictorial(&self, token: u32) -> bool {
+        self.pictorial.get(token as usize) == Some(&true)
+    }
+
+    /// The row of the table of resolutions that a token stands for.
+    pub fn ratio_of(&self, token: u32) -> Option<usize> {
+        self.ratios.iter().position(|ratio| *ratio == token)
+    }
+}

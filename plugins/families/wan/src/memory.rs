@@ -1,0 +1,274 @@
+//! What one guidance branch of a stream remembers: the window, its keys and values, and the passes that maintain them.
+//!
+//! Each method that runs the network changes the window only once that has succeeded, so it can be called again.
+
+use crate::network::{Config, PATCH, Text};
+use crate::runner::{Grid, Keys, Runner};
+use crate::script::{Prompt, Prompts};
+use crate::window::{Pass, Recache, Rules, Window};
+use rillet_nn::parallel::{owner_of, runs_branch};
+use rillet_sdk::{Context, Dtype, Kv, Map, Result, Saved, Span, Tensor, abi, plain};
+
+/// The latent frames before a frame that bear on its pictures. The VAE's causal convolutions reach back 38, and it decodes
+/// the first that it is given in another way.
+pub const DECODER_HISTORY: usize = 40;
+
+/// Whether the runtime may keep the cache in 8 bits. Relative RoPE rotates the stored keys in every pass, so it may not.
+pub fn may_approximate(context: &Context, relative: bool) -> bool {
+    context.wants_fp8(abi::FP8_ATTENTION) && !relative
+}
+
+/// What the stored keys depend on, besides the model.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    pub grid: Grid,
+    pub rules: Rules,
+    pub kept_channels: usize,
+}
+
+impl Layout {
+    /// Each by the name that a user knows.
+    pub fn settings(&self) -> [(&'static str, String); 14] {
+        let Self { grid: Grid([height, width]), rules, kept_channels } = self;
+        [
+            ("the latents' size", format!("{width}x{height}")),
+            ("`num_frame_per_block`", rules.block.to_string()),
+            ("`local_attn_size`", rules.window.to_string()),
+            ("`cache_frames`", rules.capacity.to_string()),
+            ("`sink_size`", rules.sink.to_string()),
+            ("`multi_shot_sink`", rules.multi_shot_sink.to_string()),
+            ("`multi_shot_rope_offset`", rules.shot_rope_offset.to_string()),
+            ("`shot_clean_recache`", rules.shot_clean_recache.to_string()),
+            ("`use_relative_rope`", rules.relative.to_string()),
+            ("`recache`", format!("{:?}", rules.recache)),
+            ("`context_noise`", rules.context_noise.to_string()),
+            ("`t_scale`", rules.t_scale.to_string()),
+            ("`temporal_offset`", rules.temporal_offset.to_string()),
+            ("the channels that `qk_quant_ratio` keeps", kept_channels.to_string()),
+        ]
+    }
+
+    fn rows(&self, held: bool) -> Span {
+        Span { start: 0, count: if held { self.rules.capacity * self.grid.tokens() } else { 0 } }
+    }
+
+    fn empty_store(&self, context: &Context, config: &Config) -> Result<Kv> {
+        let approximate = may_approximate(context, self.rules.relative);
+        Kv::split_by_head(context, config.layers, config.heads, config.head_size(), approximate)
+    }
+
+    /// The most frames that one pass can have.
+    pub fn longest_pass(&self) -> usize {
+        if self.rules.recache == Recache::None { self.rules.block } else { self.rules.window }
+    }
+}
+
+pub struct Memory {
+    pub layout: Layout,
+    pub window: Window,
+    kv: Kv,
+    /// Whether this rank runs the branch. If not, it has no rows, and only follows the window.
+    held: bool,
+    /// The network's inputs for the latest frames, frame `f` at `f % window`, if a rebuild can need them.
+    recent: Option<Tensor>,
+    /// The latest finished latents, frame `f` at `f % DECODER_HISTORY`, for the decoder of a stream that goes on from here.
+    history: Tensor,
+    /// The prompt of the latest block.
+    pub prompt: Option<Prompt>,
+    /// Whether a change of prompt has yet to be followed by its rebuild.
+    stale: bool,
+    /// Whether the latest block has yet to get its clean pass.
+    pub open: bool,
+}
+
+impl Memory {
+    pub fn new(context: &Context, config: &Config, layout: Layout, held: bool) -> Result<Self> {
+        let Layout { grid, rules, .. } = &layout;
+
+        let mut kv = layout.empty_store(context, config)?;
+        kv.reserve(context, layout.rows(held))?;
+        let recent = (rules.recache != Recache::None)
+            .then(|| context.zeros(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
+        Ok(Self {
+            window: Window::new(rules.clone()),
+            kv,
+            held,
+            recent: recent.transpose()?,
+            history: context.zeros(Dtype::F32, &grid.shape(DECODER_HISTORY, config.out_channels))?,
+            layout,
+            prompt: None,
+            stale: false,
+            open: false,
+        })
+    }
+
+    pub fn fork(&self, context: &Context) -> Result<Self> {
+        Ok(Self {
+            layout: self.layout.clone(),
+            window: self.window.clone(),
+            kv: self.kv.fork(context)?,
+            recent: self.recent.as_ref().map(|recent| context.keep(recent, Dtype::F32)).transpose()?,
+            history: context.keep(&self.history, Dtype::F32)?,
+            prompt: self.prompt.clone(),
+            ..*self
+        })
+    }
+
+    pub fn save(&self, prompts: &mut Prompts) -> Map {
+        let known = self.window.frames.min(DECODER_HISTORY);
+        Map::new()
+            .with("grid", plain(&self.layout.grid.0))
+            .with("kept_channels", self.layout.kept_channels)
+            .with("window", plain(&self.window))
+            .with("kv", self.kv.saved())
+            .with("recent", self.recent.clone())
+            .with("history", (known > 0).then(|| self.history.slice(0, 0..known)))
+            .with("prompt", self.prompt.as_ref().map(|prompt| prompts.number_of(prompt)))
+            .with("stale", self.stale)
+            .with("open", self.open)
+    }
+
+    pub fn restore(context: &Context, config: &Config, state: Saved, prompts: &Prompts, held: bool) -> Result<Self> {
+        let (window, grid, kept_channels): (Window, _, _) =
+            (state.plain("window")?, Grid(state.plain("grid")?), state.plain("kept_channels")?);
+        state.check("window", window.is_sound())?;
+        state.check("grid", grid.0.iter().all(|side| (1..1 << 16).contains(side) && side.is_multiple_of(PATCH)))?;
+        state.check("kept_channels", kept_channels <= config.head_size().next_multiple_of(8))?;
+        let layout = Layout { grid, rules: window.rules.clone(), kept_channels };
+        let mut kv = layout.empty_store(context, config)?;
+        state.check("kv", state.store(context, "kv", &mut kv)? == layout.rows(held).count)?;
+        let recent = || {
+            let recent = state.tensor("recent")?;
+            recent.check_floats("recent", &grid.shape(layout.rules.window, config.in_channels))?;
+            context.keep(recent, Dtype::F32)
+        };
+        // State of format 1 has no history, and gets the mean latent in its place.
+        let history = context.zeros(Dtype::F32, &grid.shape(DECODER_HISTORY, config.out_channels))?;
+        if state.0.get("history").is_some() {
+            state.fill(context, "history", &history.slice(0, 0..window.frames.min(DECODER_HISTORY)))?;
+        }
+        Ok(Self {
+            history,
+            recent: (layout.rules.recache != Recache::None).then(recent).transpose()?,
+            prompt: prompts.named(state, "prompt")?,
+            stale: state.plain("stale")?,
+            open: state.plain("open")?,
+            layout,
+            window,
+            kv,
+            held,
+        })
+    }
+
+    /// A fork of what every rank holds, for a branch.
+    pub fn fork_for(&self, context: &Context, branch: usize) -> Result<Self> {
+        let mut fork = Self { held: runs_branch(context, branch), ..self.fork(context)? };
+        fork.kv.truncate(context, self.layout.rows(fork.held).count).map(|()| fork)
+    }
+
+    /// A fork of this branch, which every rank holds.
+    pub fn fork_for_all(&self, context: &Context, branch: usize) -> Result<Self> {
+        let mut fork = Self { held: true, ..self.fork(context)? };
+        if !self.held {
+            fork.kv.reserve(context, self.layout.rows(true))?;
+        }
+        fork.kv.broadcast(context, context.layout().guidance, owner_of(context, branch)).map(|()| fork)
+    }
+
+    /// The store is made anew, since old rows would bear on the scales of packed ones beside them.
+    pub fn clear(&mut self, context: &Context, config: &Config) -> Result<()> {
+        self.kv = self.layout.empty_store(context, config)?;
+        context.zero(&self.history)?;
+        (self.window, self.prompt, self.stale, self.open) =
+            (Window::new(self.layout.rules.clone()), None, false, false);
+        self.kv.reserve(context, self.layout.rows(self.held)).map(drop)
+    }
+
+    /// Notes the next block's prompt, and rebuilds the cache under `text` if the rules ask for that.
+    pub fn follow_prompt(
+        &mut self,
+        context: &Context,
+        runner: &mut Runner,
+        prompt: &Prompt,
+        text: &Text,
+    ) -> Result<()> {
+        self.stale |= self.prompt.replace(prompt.clone()).is_some_and(|last| last != *prompt);
+        if let Some(recent) = self.recent.clone().filter(|_| self.stale && self.window.frames > 0) {
+            let (_range, mut window) = (context.trace(c"rebuild pass"), self.window.clone());
+            let pass = window.rebuild();
+            let input = runner.input(pass.frames.len());
+            for (index, frame) in pass.frames.clone().enumerate() {
+                context.copy(&recent.at(0, frame % window.rules.window), &input.at(0, index))?;
+            }
+            self.store(context, runner, text, &pass)?;
+            self.window = window;
+        }
+        self.stale = false;
+        Ok(())
+    }
+
+    pub fn open_block(&mut self, frames: usize, cut: bool) {
+        self.window.open_block(frames, cut);
+        self.open = true;
+    }
+
+    /// A denoising pass over the runner's input.
+    pub fn predict(
+        &mut self,
+        context: &Context,
+        runner: &mut Runner,
+        timesteps: &[f64],
+        text: &Text,
+        velocity: &Tensor,
+    ) -> Result<()> {
+        let keys = Keys::Cached { kv: &mut self.kv, pass: &self.window.pass(), relative: self.layout.rules.relative };
+        runner.run(context, timesteps, text, keys, Some(velocity))
+    }
+
+    /// The clean pass, over the finished block in the runner's input.
+    pub fn close_block(&mut self, context: &Context, runner: &mut Runner, text: &Text) -> Result<()> {
+        let (_range, mut window) = (context.trace(c"clean pass"), self.window.clone());
+        let pass = window.close_block();
+        self.store(context, runner, text, &pass)?;
+        let (input, channels) = (runner.input(pass.frames.len()), self.history.shape()[1]);
+        for (index, frame) in pass.frames.enumerate() {
+            context.copy(&input.at(0, index).slice(0, 0..channels), &self.history.at(0, frame % DECODER_HISTORY))?;
+            if let Some(recent) = &self.recent {
+                context.copy(&input.at(0, index), &recent.at(0, frame % window.rules.window))?;
+            }
+        }
+        (self.window, self.open) = (window, false);
+        Ok(())
+    }
+
+    /// The latents of the last frames, oldest first. No block may be open.
+    pub fn latest_latents(&self, context: &Context) -> Result<Tensor> {
+        let frames = self.window.frames.saturating_sub(DECODER_HISTORY)..self.window.frames;
+        let latents = context.owned(Dtype::F32, &self.layout.grid.shape(frames.len(), self.history.shape()[1]))?;
+        for (index, frame) in frames.enumerate() {
+            context.copy(&self.history.at(0, frame % DECODER_HISTORY), &latents.at(0, index))?;
+        }
+        Ok(latents)
+    }
+
+    fn store(&mut self, context: &Context, runner: &mut Runner, text: &Text, pass: &Pass) -> Result<()> {
+        if !self.held {
+            return Ok(());
+        }
+        let Rules { relative, context_noise, .. } = self.layout.rules;
+        runner.run(
+            context,
+            &vec![context_noise; pass.frames.len()],
+            text,
+            Keys::Cached { kv: &mut self.kv, pass, relative },
+            None,
+        )
+    }
+
+    pub fn describe(&self) -> Map {
+        let frames: Vec<usize> = self.window.list.iter().map(|entry| entry.frame).collect();
+        let pinned: Vec<usize> =
+            self.window.pin.clone().into_iter().flatten().filter_map(|index| frames.get(index).copied()).collect();
+        Map::new().with("latent_frames", self.window.frames).with("cached_frames", frames).with("pinned_frames", pinned)
+    }
+}

@@ -1,0 +1,222 @@
+//! A model: its four parts, and the settings that go with them.
+
+use crate::files::{self, NetworkFile, Preset, Settings};
+use crate::needs::Work;
+use crate::network::{Config, Network};
+use crate::picture;
+use crate::runner::Grid;
+use crate::vae::{self, VaeFile};
+use rillet_nn::umt5::TextEncoder;
+use rillet_nn::{
+    AnyPart, Footprint, LazyPart, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, SharedPart, bytes_of,
+};
+use rillet_sdk::{Context, Map, Result, Source, Tensor, abi, ensure};
+use serde_json::json;
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub struct Wan {
+    pub source: Source,
+    network_file: Result<NetworkFile>,
+    network: SharedPart<Network>,
+    pub text_encoder: Arc<TextEncoder>,
+    decoder: Arc<LazyPart<VaeFile, vae::Decoder>>,
+    encoder: Arc<LazyPart<VaeFile, vae::Encoder>>,
+    /// Pixels to a latent point, on each side.
+    pub stride: usize,
+    /// The usual height and width, in pixels.
+    pub size: [usize; 2],
+    fit: Arc<MemoryPlanner>,
+    /// That of a request with no options.
+    usual: Work,
+}
+
+impl Wan {
+    pub fn open(context: &Context, source: &Source, given: &Map) -> Result<(Self, Map)> {
+        let mut settings = Settings::find(context, source, given)?;
+        settings.locate_prompts(source);
+        let options = settings.load_options(source, given)?;
+        let network_file = files::open_network(context, source, &options, &settings);
+        let (config, sizes) = (network_file.as_ref().ok(), network_file.clone().map(|file| file.config));
+        let checkpoint = network_file.clone().map(|file| file.checkpoint);
+        let network = SharedPart::survey(context, &checkpoint, move |loader| Network::load(loader, &sizes.clone()?));
+        let text_encoder =
+            TextEncoder::new(context, files::open_text_encoder(context, source, &options, config), &options).into();
+        let decoder = Arc::new(LazyPart::new(files::open_decoder(context, source, &options, config)));
+        let encoder = Arc::new(LazyPart::new(files::open_encoder(context, source, &options, config)));
+
+        let shape = decoder.file().or(encoder.file()).ok().map(|vae| vae.shape);
+        let channels = config.map(|file| file.config.out_channels).or(shape.map(|shape| shape.channels));
+        let large = channels.is_none_or(|channels| channels == 48);
+        let stride = shape.map_or(if large { 16 } else { 8 }, vae::Shape::stride);
+        let preset =
+            options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or_else(Preset::wan);
+        let (size, description) = settings.describe(config, preset, large, stride);
+
+        let (heads, defaults) = (config.map_or(1, |file| file.config.heads), description.map("defaults"));
+        let guidance = description.text("default_task").and_then(|task| defaults?.map(task)?.float("guidance_scale"));
+        let usual_branches = if guidance.is_some_and(|scale| scale != 1.0) { 2 } else { 1 };
+        context.arrange(abi::Divisible {
+            heads,
+            key_heads: heads,
+            branches: 2,
+            usual_branches,
+            splits_weights: 1,
+            ..Default::default()
+        })?;
+
+        let fit = MemoryPlanner::new(context, options.choice("stream_layers"))?.into();
+        let usual = Work::usual(&description, Grid(size.map(|side| side / stride)), usual_branches);
+        let model = Self {
+            source: source.clone(),
+            network_file,
+            network,
+            text_encoder,
+            decoder,
+            encoder,
+            stride,
+            size,
+            fit,
+            usual,
+        };
+        let plan = model.fit.plan(&model.needs(context, usual));
+        model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
+        let parts = Map::new()
+            .with("network", model.network.describe())
+            .with("text_encoder", model.text_encoder.part.describe())
+            .with("decoder", model.decoder.describe())
+            .with("encoder", model.encoder.describe());
+        let window = description.map("defaults").and_then(|defaults| defaults.map("stream")?.count("local_attn_size"));
+        let cache = model.network_config().ok().zip(window);
+        let description = description
+            .with("cache_bytes", cache.map(|(config, cached)| Work { cached, ..usual }.cache_bytes(context, config)))
+            .with("plan", plan.describe())
+            .with("parts", parts)
+            .with("latent_channels", channels);
+        let description = description.with("contents", model.contents());
+        Ok(model.described(description))
+    }
+
+    /// All but the network that saved state depends on. The names and values are part of its format.
+    fn contents(&self) -> Map {
+        let vae = |file: &VaeFile| {
+            let statistics = json!([file.statistics.mean, file.statistics.std]);
+            Map::new().with("weights", file.checkpoint.contents()).with("statistics", statistics)
+        };
+        let config = |config: &Config| {
+            json!({
+                "heads": config.heads, "layers": config.layers, "text_len": config.text_len, "eps": config.epsilon,
+                "qk_norm": config.qk_norm, "cross_attn_norm": config.cross_norm,
+            })
+        };
+        (self.source.contents())
+            .with("config", self.network_config().ok().map(config))
+            .with("text_encoder", self.text_encoder.part.file().ok().map(|file| file.checkpoint.contents()))
+            .with("encoder", self.encoder.file().ok().map(vae))
+            .with("decoder", self.decoder.file().ok().map(vae))
+    }
+
+    fn described(self, description: Map) -> (Self, Map) {
+        let file = self.network_file.as_ref().ok();
+        let description = description.with("identity", file.map(|file| file.checkpoint.identity()));
+        let contents = description.map("contents").cloned().unwrap_or_default();
+        let description =
+            description.with("contents", contents.with("network", file.map(|file| file.checkpoint.contents())));
+        let description = description.with("network", file.map(NetworkFile::describe));
+        (self, description)
+    }
+
+    pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        let file = self.network_file.clone()?.adapted(context, &self.source, options)?;
+        let network = self.network.derive(context, &file.checkpoint)?;
+        Ok(Self { network_file: Ok(file), network, ..self.clone() }.described(Map::new()))
+    }
+
+    fn load_parts(&self, context: &Context, wanted: &[&str]) -> Result<()> {
+        let files = [
+            ("network", self.network_config().map(drop)),
+            ("text_encoder", self.text_encoder.part.file().map(drop)),
+            ("decoder", self.decoder.file().map(drop)),
+            ("encoder", self.encoder.file().map(drop)),
+        ];
+        // A fault in any file is found before minutes go into another.
+        files.into_iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, file)| file)?;
+        if !wanted.is_empty() && self.measures(context).release_encoders {
+            self.text_encoder.release();
+        }
+        wanted.iter().try_for_each(|name| match *name {
+            "network" => self.network(context).map(drop),
+            "text_encoder" => self.text_encoder.layers(context).map(drop),
+            "decoder" => self.decoder(context).map(drop),
+            _ => self.encoder(context).map(drop),
+        })
+    }
+
+    fn needs(&self, context: &Context, work: Work) -> MemoryEstimate {
+        let [kept, passing] = self.text_encoder.needs();
+        MemoryEstimate {
+            parts: vec![self.network.footprint(), Footprint::whole(self.decoder.bytes())],
+            // The picture's encoder is done with before a sampler takes its memory.
+            encoders: [kept + self.encoder.bytes(), passing],
+            work: self.network_config().map_or(0, |config| work.sampler_bytes(context, config)),
+            decoding: self.decoder.file().map_or([0; 2], |vae| work.decoding_bytes(context, vae)),
+        }
+    }
+
+    pub fn adopt_plan(&self, context: &Context, work: Work) -> Result<MemoryPlan> {
+        let plan = self.fit.adopt(&self.needs(context, work))?;
+        if plan.measures.release_encoders {
+            self.text_encoder.release();
+        }
+        Ok(plan)
+    }
+
+    fn measures(&self, context: &Context) -> MemoryStrategy {
+        self.fit.measures(|| self.needs(context, self.usual))
+    }
+
+    /// For latents of this height and width.
+    pub fn tiles_decoder(&self, context: &Context, [height, width]: [usize; 2]) -> Result<bool> {
+        let whole = bytes_of(&[height, width, vae::Decoder::bytes_a_point(context, self.decoder.file()?, false)]);
+        Ok(self.fit.measures(MemoryEstimate::default).tile_decoder || whole > context.available_bytes()?)
+    }
+
+    pub fn network_config(&self) -> Result<&Config> {
+        self.network_file.as_ref().map(|file| &file.config).map_err(Clone::clone)
+    }
+
+    pub fn network(&self, context: &Context) -> Result<Arc<Network>> {
+        self.network
+            .get_streaming(context, || self.fit.streams(self.network.footprint(), || self.needs(context, self.usual)))
+    }
+
+    pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {
+        self.decoder.weights(context, |file| vae::Decoder::load(&file.checkpoint.loader(context), file))
+    }
+
+    pub fn decoder_identity(&self) -> Result<String> {
+        self.decoder.file().map(|file| file.checkpoint.identity())
+    }
+
+    pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {
+        let keep = !self.measures(context).release_encoders;
+        self.encoder.weights_if_kept(context, keep, |file| vae::Encoder::load(&file.checkpoint.loader(context), file))
+    }
+
+    /// The latent `[1, Z, H, W]` that a video starts from.
+    pub fn encode_first_picture(
+        &self,
+        context: &Context,
+        image: &Tensor,
+        grid: Grid,
+        fit: picture::ResizeFilter,
+    ) -> Result<Tensor> {
+        ensure!(
+            self.encoder.file()?.shape.packed,
+            Unsupported,
+            "only the 5B models can start from an `image`; this one was not trained to"
+        );
+        let video = picture::prepare(context, image, grid.0.map(|side| side * self.stride), fit)?;
+        self.encoder(context)?.encode(context, &video)
+    }
+}

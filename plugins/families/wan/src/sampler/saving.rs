@@ -1,0 +1,68 @@
+//! A sampler's state.
+
+use super::{Branch, Sampler};
+use crate::Wan;
+use crate::memory::Memory;
+use crate::request::{self, Request};
+use crate::script::{Prompts, Script};
+use crate::text::Conditioner;
+use rillet_nn::parallel::runs_branch;
+use rillet_sdk::{Context, Map, Result, Saved, plain};
+use std::sync::Arc;
+
+pub fn save(sampler: &Sampler) -> Map {
+    let mut prompts = Prompts::default();
+    let branch = |Branch { text, memory, .. }: &Branch| {
+        Map::new()
+            .with("text", text.save(&mut prompts))
+            .with("memory", memory.as_ref().map(|memory| memory.save(&mut prompts)))
+    };
+    let midway = sampler.step.is_some();
+    Map::new()
+        .with("branches", sampler.branches.iter().map(branch).collect::<Vec<_>>())
+        .with("request", sampler.request.save(&sampler.model, &mut prompts))
+        .with("script_after_reset", sampler.script_after_reset.as_ref().map(|script| script.save(&mut prompts)))
+        .with("prompts", prompts.save())
+        .with("start", sampler.start())
+        .with("sample", midway.then(|| sampler.sample.clone()))
+        .with("solver", midway.then(|| sampler.solver.memory.clone()))
+        .with("result", sampler.result.clone())
+        .with("finished", plain(&sampler.finished))
+        .with("blocks_begun", sampler.blocks_begun)
+        .with("step", sampler.step)
+}
+
+pub fn restore(context: &Context, model: &Arc<Wan>, streaming: bool, options: &Map, state: Saved) -> Result<Sampler> {
+    let (config, schedule, start) = (model.network_config()?, request::schedule(options)?, state.plain("start")?);
+    let prompts = Prompts::restore(context, config, &state.parts("prompts"))?;
+    let request =
+        Request::restore(context, model, (streaming, options, &schedule, start), state.part("request")?, &prompts)?;
+    state.tensor("result")?.check_floats("result", &request.grid.shape(request.block, config.out_channels))?;
+    let (network, saved_branches) = (model.network(context)?, state.parts("branches"));
+    state.check("branches", saved_branches.len() == 1 + usize::from(request.guidance.is_some()))?;
+    let branch = |(index, saved): (usize, Saved)| {
+        let restore = |memory| Memory::restore(context, config, memory, &prompts, runs_branch(context, index));
+        let memory = saved.optional("memory").map(restore).transpose()?;
+        saved.check("memory", memory.as_ref().map(|memory| &memory.layout) == request.layout.as_ref())?;
+        Ok((Conditioner::restore(context, &network, saved.part("text")?, &prompts)?, memory))
+    };
+    let branches = saved_branches.into_iter().enumerate().map(branch).collect::<Result<_>>()?;
+
+    let mut sampler = Sampler::new(context, model, request, schedule, branches, start)?;
+    (sampler.finished, sampler.blocks_begun) = (state.plain("finished")?, state.plain("blocks_begun")?);
+    sampler.step = state.plain("step")?;
+    sampler.script_after_reset = match state.optional("script_after_reset") {
+        Some(script) => Some(Script::restore(script, &prompts)?),
+        // State of format 1 says only that there was an update.
+        None => state.0.flag("steered").then(|| Script::holding(sampler.request.script.last_prompt().clone())),
+    };
+    state.check("finished", sampler.finished.len() <= sampler.request.block)?;
+    state.check("step", sampler.step < Some(sampler.solver.schedule.steps()))?;
+    state.fill(context, "result", &sampler.result)?;
+    if sampler.step.is_some() {
+        state.fill(context, "sample", &sampler.sample)?;
+        state.fill(context, "solver", &sampler.solver.memory)?;
+    }
+    let next = &sampler.request.script.cue(sampler.blocks_begun).prompt;
+    sampler.branches[0].text.prepare(context, model, next).map(|()| sampler)
+}

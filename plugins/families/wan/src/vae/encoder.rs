@@ -1,0 +1,172 @@
+//! From pictures to latents.
+
+use super::parts::{Middle, NormedConv, PAST, Res};
+use super::{Shape, Stream, TIME_STRIDE, VaeFile};
+use rillet_nn::{Conv, ConvCache, Linear, Loader, Norm, Residual, with_frames};
+use rillet_sdk::{Context, Dtype, Geometry, Matmul, Result, Tensor, ensure};
+
+/// The widths after `conv1` and after each stage, as multiples of the first.
+const WIDTHS: [usize; 5] = [1, 1, 2, 4, 4];
+const STAGES: usize = 4;
+
+pub struct Encoder {
+    shape: Shape,
+    conv_in: Conv,
+    stages: Vec<Stage>,
+    middle: Middle,
+    head: NormedConv,
+    quant: Linear,
+    scale: Tensor,
+    shift: Tensor,
+}
+
+struct Stage {
+    blocks: Vec<Res>,
+    resample: Option<Conv>,
+    time_conv: Option<Conv>,
+}
+
+impl Stage {
+    fn load(loader: &Loader, shape: Shape, index: usize, base: usize) -> Result<Self> {
+        let part = |part: usize| match shape.packed {
+            true => loader.at(format!("downsamples.{index}.downsamples.{part}")),
+            false => loader.at(format!("downsamples.{}", 3 * index + part)),
+        };
+        let (inputs, width) = (base * WIDTHS[index], base * WIDTHS[index + 1]);
+        let strided = |name: &str, shape: &[usize], stride, pad_after| {
+            let mut conv = Conv::load(&part(2).at(name), shape)?;
+            conv.geometry = Geometry { stride, pad_before: [0; 3], pad_after };
+            Ok(conv)
+        };
+        Ok(Self {
+            blocks: vec![Res::load(&part(0), inputs, width, false)?, Res::load(&part(1), width, width, false)?],
+            resample: (index + 1 < STAGES)
+                .then(|| strided("resample.1", &[width, width, 3, 3], [1, 2, 2], [0, 1, 1]))
+                .transpose()?,
+            time_conv: matches!(index, 1 | 2)
+                .then(|| strided("time_conv", &[width, width, 3, 1, 1], [2, 1, 1], [0; 3]))
+                .transpose()?,
+        })
+    }
+
+    fn apply(
+        &self,
+        context: &Context,
+        history: &mut ConvCache,
+        shape: Shape,
+        first: bool,
+        x: Residual,
+    ) -> Result<Residual> {
+        let (mut x, input) = Res::chain(&self.blocks, context, history, x)?;
+        if let Some(resample) = &self.resample {
+            x = resample.apply(context, &[x.value(context)?])?;
+        }
+        if let Some(time_conv) = &self.time_conv {
+            let size = x.shape().to_vec();
+            let joined = history.extend(context, 1, context.dtype(), &size, |runs| {
+                x.normalize_into_runs(context, Norm::default(), runs)
+            })?;
+            if !first {
+                x = time_conv.apply(context, &joined)?;
+            }
+        }
+        if shape.packed {
+            let shortcut = if self.resample.is_some() {
+                average_down(context, &input, self.time_conv.is_some(), x.shape())?
+            } else {
+                input
+            };
+            x.add(context, shortcut, None)?;
+        }
+        Ok(x)
+    }
+}
+
+/// Moves each cell of `x` into channels, and averages consecutive ones down to `shape`.
+fn average_down(context: &Context, x: &Tensor, temporal: bool, shape: &[usize]) -> Result<Tensor> {
+    let ([frames, height, width, channels], factor) = (x.dims(), 1 + usize::from(temporal));
+    // The video's first frame has a frame of zeros before it.
+    let padded = context.activations(&[shape[0] * factor, height, width, channels])?;
+    context.zero(&padded)?;
+    context.copy(x, &padded.slice(0, shape[0] * factor - frames..shape[0] * factor))?;
+    let cells = context
+        .stage(&padded.split(2, 2).split(1, 2).split(0, factor).permute(&[0, 2, 4, 6, 1, 3, 5]), context.dtype())?;
+    let (depth, out) = (4 * factor * channels, context.activations(shape)?);
+    let group = depth / shape[3];
+    let weights = (0..shape[3] * depth)
+        .map(|index| if index % depth / group == index / depth { 1.0 / group as f32 } else { 0.0 });
+    let averaging = context.stage(&Tensor::from_f32(weights.collect(), &[shape[3], depth]), context.dtype())?;
+    context
+        .matmul(Matmul::new(&cells.reshape(&[cells.elements() / depth, depth]), &averaging, &out.as_rows()))
+        .map(|()| out)
+}
+
+impl Encoder {
+    pub fn load(loader: &Loader, file: &VaeFile) -> Result<Self> {
+        let (shape @ Shape { channels, .. }, encoder) = (file.shape, loader.at("encoder"));
+        let [base, ..] = file.checkpoint.shape::<5>("encoder.conv1.weight")?;
+        Ok(Self {
+            shape,
+            conv_in: Conv::load(&encoder.at("conv1"), &[base, 3 * shape.pack().pow(2), 3, 3, 3])?,
+            stages: (0..STAGES).map(|index| Stage::load(&encoder, shape, index, base)).collect::<Result<_>>()?,
+            middle: Middle::load(&encoder.at("middle"), base * WIDTHS[STAGES], false)?,
+            head: NormedConv::load(&encoder.at("head"), [0, 2], [base * WIDTHS[STAGES], 2 * channels], false)?,
+            quant: Linear::load_giving(&loader.at("conv1"), &[2 * channels, 2 * channels, 1, 1, 1], Dtype::F32)?,
+            scale: file.statistics.table(loader, |_, std| 1.0 / std)?,
+            shift: file.statistics.table(loader, |mean, std| -mean / std)?,
+        })
+    }
+
+    /// Encodes floats `[1 + 4k, 3, height, width]` into f32 `[1 + k, Z, H, W]`, to keep.
+    pub fn encode(&self, context: &Context, video: &Tensor) -> Result<Tensor> {
+        let (_range, [count, _, height, width], stride) =
+            (context.trace(c"encode video"), video.dims(), self.shape.stride());
+        let fewer = count - (count - 1) % TIME_STRIDE;
+        ensure!(
+            count == fewer,
+            InvalidArgument,
+            "{count} pictures are not 1 + 4k; the nearest counts are {fewer} and {}",
+            fewer + TIME_STRIDE
+        );
+        let [rows, columns] = [height, width].map(|side| (side / stride).max(1));
+        let on_grid = [rows * stride, columns * stride];
+        ensure!(
+            on_grid == [height, width],
+            InvalidArgument,
+            "the size {width}x{height} is off the VAE's grid of {stride} pixels; try {}x{}",
+            on_grid[1],
+            on_grid[0]
+        );
+        let (latents, mut stream) = (
+            context.owned(Dtype::F32, &[1 + count / TIME_STRIDE, self.shape.channels, rows, columns])?,
+            Stream::default(),
+        );
+        for frame in 0..latents.shape()[0] {
+            let pictures =
+                video.slice(0, (frame * TIME_STRIDE + 1).saturating_sub(TIME_STRIDE)..frame * TIME_STRIDE + 1);
+            self.encode_chunk(context, &mut stream, &pictures, &latents.at(0, frame))?;
+        }
+        context.check_finite(&latents, c"the encoded latents").map(|()| latents)
+    }
+
+    fn encode_chunk(&self, context: &Context, stream: &mut Stream, pictures: &Tensor, latent: &Tensor) -> Result<()> {
+        let (first, history) = (stream.advance(), &mut stream.history);
+        let points = self.shape.points_of(&pictures.permute(&[0, 2, 3, 1]));
+        let size = [&points.shape()[..3], &[3 * self.shape.pack().pow(2)]].concat();
+        let fill = |runs: &[Tensor]| {
+            with_frames(runs).try_for_each(|(frames, run)| {
+                let points = points.slice(0, frames);
+                context.copy(&points, &run.reshape(points.shape()))
+            })
+        };
+        let mut x = self.conv_in.apply(context, &history.extend(context, PAST, context.dtype(), &size, fill)?)?;
+        for stage in &self.stages {
+            x = stage.apply(context, history, self.shape, first, x)?;
+        }
+        let x = self.middle.apply(context, history, x)?;
+        let moments = self.quant.apply(context, &self.head.apply(context, history, x)?.value(context)?)?;
+        let mean = moments.as_rows().slice(1, 0..self.shape.channels);
+        Norm { scale: Some(&self.scale), shift: Some(&self.shift), ..Norm::default() }.apply(context, &mean, &mean)?;
+        context.copy(&mean.split(0, latent.shape()[2]).permute(&[2, 0, 1]), latent)
+    }
+}

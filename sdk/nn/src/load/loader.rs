@@ -1,0 +1,194 @@
+//! Reading a network's tensors by name, so that a constructor reads like its checkpoint.
+
+use crate::load::lora::check_fit;
+use crate::{Checkpoint, LoadOverrides};
+use rillet_sdk::{
+    Adapter, Context, Dtype, Result, Tensor, WeightRequest, ensure, error, part_shape, same_shape, try_collect,
+};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+/// What a constructor asked for.
+#[derive(Default)]
+pub struct DryRun {
+    /// What the tensors take once loaded.
+    pub bytes: usize,
+    /// What each layer that can be streamed takes of that.
+    pub layers: Vec<usize>,
+    pub names: BTreeSet<String>,
+}
+
+impl Checkpoint {
+    /// Runs a constructor without reading anything, to check every name and shape.
+    pub fn survey<T>(&self, context: &Context, build: impl FnOnce(&Loader) -> Result<T>) -> Result<DryRun> {
+        let survey = RefCell::default();
+        build(&Loader { context, checkpoint: self, prefix: String::new(), survey: Some(&survey), stock: None })?;
+        Ok(survey.take())
+    }
+
+    pub fn loader<'a>(&'a self, context: &'a Context) -> Loader<'a> {
+        Loader { context, checkpoint: self, prefix: String::new(), survey: None, stock: None }
+    }
+}
+
+/// A checkpoint, seen from within one module.
+#[derive(Clone)]
+pub struct Loader<'a> {
+    pub context: &'a Context,
+    pub checkpoint: &'a Checkpoint,
+    prefix: String,
+    survey: Option<&'a RefCell<DryRun>>,
+    pub stock: Option<&'a LoadOverrides<'a>>,
+}
+
+impl Loader<'_> {
+    #[must_use]
+    pub fn at(&self, module: impl Display) -> Self {
+        Self { prefix: format!("{}{module}.", self.prefix), ..self.clone() }
+    }
+
+    /// Reads a tensor. In a survey the result is an empty stand-in, so pass it through `prepare` before any use.
+    pub fn read(&self, request: WeightRequest) -> Result<Tensor> {
+        if request.rows.is_some() {
+            return self.fetch(request, None);
+        }
+        self.shelved(&[request.name], |_| self.fetch(request, None))
+    }
+
+    pub(crate) fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    pub fn is_survey(&self) -> bool {
+        self.survey.is_some()
+    }
+
+    /// Checks a tensor's shape, and gives its name in the file and its adapters.
+    pub(crate) fn locate(&self, request: &WeightRequest) -> Result<(&str, Vec<Adapter<'_>>)> {
+        let (checkpoint, name) = (self.checkpoint, self.full_name(request.name));
+        let (stored, plain) = (checkpoint.stored_name(&name)?, checkpoint.plain(&name));
+        let (path, (shape, _)) = (&checkpoint.file.path, &checkpoint.file.tensors[stored]);
+        ensure!(
+            same_shape(shape, request.shape),
+            BadFile,
+            "{path}: `{plain}` has the shape {shape:?}, not {:?}",
+            request.shape
+        );
+        let adapters = checkpoint.adapters_of(&name);
+        adapters.iter().try_for_each(|adapter| check_fit(adapter, request.shape)).map(|()| (stored, adapters))
+    }
+
+    /// `kept_bytes` is what a survey counts, if the tensor will be converted.
+    pub(crate) fn fetch(&self, request: WeightRequest, kept_bytes: Option<usize>) -> Result<Tensor> {
+        let (context, file, name) = (self.context, &self.checkpoint.file, self.full_name(request.name));
+        if let Some(given) = self.stock.map(|stock| stock.replacement(context, &name, &request)).transpose()?.flatten()
+        {
+            return Ok(given);
+        }
+        let ((stored, adapters), path) = (self.locate(&request)?, &file.path);
+        if !self.is_survey() {
+            return file.read(context, &WeightRequest { name: stored, adapters: &adapters, ..request });
+        }
+        ensure!(
+            !self.checkpoint.packed.contains(stored),
+            InvalidArgument,
+            "{path}: `{stored}` was packed with another precision, quantisation or adapter; pack the original model again"
+        );
+        let dtype = file.tensors[stored].1.filter(|dtype| dtype.is_float());
+        let dtype = dtype.ok_or_else(|| {
+            error!(
+                Unsupported,
+                "{path}: `{}` is not stored as floats; use a file in BF16, F16, F32, FP8 or GGUF",
+                self.checkpoint.plain(&name)
+            )
+        })?;
+        let merged = if adapters.is_empty() { dtype } else { Dtype::F32 };
+        let loaded = request.dtype.unwrap_or(if context.is_cuda() { context.dtype() } else { merged });
+        let bytes = request.rows.map_or(Tensor::bytes_for(loaded, &part_shape(request.shape, request.part))?, |_| 0);
+        self.stand_in(request.name, kept_bytes.unwrap_or(bytes))
+    }
+
+    /// Counts a tensor in the survey.
+    pub(crate) fn stand_in(&self, name: &str, bytes: usize) -> Result<Tensor> {
+        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
+            let name = self.full_name(name);
+            survey.bytes += bytes;
+            survey.names.extend([self.checkpoint.plain(&name), name]);
+        }
+        Tensor::host_zeros(Dtype::F32, &[0])
+    }
+
+    /// Builds something of which only one part in `parts` will be kept.
+    pub(crate) fn discounted<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (before, built) = (self.surveyed_bytes(), build()?);
+        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
+            survey.bytes = before + (survey.bytes - before).div_ceil(parts);
+        }
+        Ok(built)
+    }
+
+    fn surveyed_bytes(&self) -> usize {
+        self.survey.map_or(0, |survey| survey.borrow().bytes)
+    }
+
+    /// As [`Self::discounted`], for a layer: one that is kept whole can be streamed.
+    pub(crate) fn counted_as_layer<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (before, built) = (self.surveyed_bytes(), self.discounted(parts, build)?);
+        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut).filter(|_| parts == 1) {
+            let kept = survey.bytes - before;
+            survey.layers.push(kept);
+        }
+        Ok(built)
+    }
+
+    /// The type that a tensor has in the file.
+    pub fn stored_dtype(&self, name: &str) -> Result<Option<Dtype>> {
+        Ok(self.checkpoint.file.tensors[self.checkpoint.stored_name(&self.full_name(name))?].1)
+    }
+
+    /// In the type that suits products on this device.
+    pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.read(WeightRequest { name, shape, ..Default::default() })
+    }
+
+    pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.read(WeightRequest { name, shape, dtype: Some(Dtype::F32), ..Default::default() })
+    }
+
+    /// A matrix that is in no file, in the activations' type.
+    pub fn constant(&self, shape @ [rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
+        let (context, entries) =
+            (self.context, (0..rows * columns).map(|index| entry(index / columns, index % columns)));
+        if let Some(survey) = self.survey {
+            survey.borrow_mut().bytes += Tensor::bytes_for(context.dtype(), &shape)?;
+            return Tensor::host_zeros(Dtype::F32, &[0]);
+        }
+        let matrix = Tensor::from_f32(try_collect(rows * columns, entries)?, &shape);
+        context.keep(&context.to_host(&matrix, context.dtype())?, context.dtype())
+    }
+
+    /// Works on a tensor that was really read.
+    pub fn prepare(&self, tensor: Tensor, work: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        if self.survey.is_some() { Ok(tensor) } else { work(tensor) }
+    }
+
+    /// Builds `count` layers under `module`, reporting progress.
+    pub fn layers<T>(
+        &self,
+        stage: &str,
+        module: &str,
+        count: usize,
+        build: impl Fn(&Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let layer = |index: usize| {
+            let layer = build(&self.at(module).at(index))?;
+            self.progress(stage, index + 1, count).map(|()| layer)
+        };
+        (0..count).map(layer).collect()
+    }
+
+    pub fn progress(&self, stage: &str, done: usize, total: usize) -> Result<()> {
+        if self.survey.is_some() { Ok(()) } else { self.context.progress(stage, done, total) }
+    }
+}

@@ -1,0 +1,7 @@
+//! Planning device memory, and offloading layers.
+
+pub(crate) mod offload;
+pub(crate) mod planner;
+
+pub use offload::{Cursor, Layers, Matrices, Streamable};
+pub use planner::{Footprint, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, amount, bytes_of};

@@ -1,0 +1,200 @@
+//! A network's layers. They stay on the device, unless the ranks share them or they are streamed. Then a later layer is on its way
+//! while this one computes.
+
+use crate::{Linear, LoadOverrides, Loader};
+use rillet_sdk::{Context, Dtype, Gathering, Offloaded, Prefetch, Result, Tensor, runs_of, shares};
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::ops::Range;
+
+const ALIGNMENT: usize = 256;
+/// Layers that are asked for early cannot give way to other memory.
+const MOST_AHEAD: usize = 3;
+
+pub trait Matrices: Clone {
+    /// False if one rank goes through these layers at a time of its own, so that each needs all of them.
+    const SPLITS: bool = true;
+
+    /// Its large tensors, which are dense.
+    fn matrices(&mut self) -> Vec<&mut Tensor>;
+}
+
+/// A layer's matrices, as one run of bytes that is elsewhere.
+struct RemoteLayer {
+    home: Home,
+    /// Each matrix's type and shape, and its place.
+    forms: Vec<(Dtype, Vec<usize>, Range<usize>)>,
+}
+
+enum Home {
+    /// This rank's run, and the length of each rank's.
+    Ranks(Tensor, Vec<usize>),
+    Offloaded(Offloaded),
+}
+
+enum LayerPrefetch<'a> {
+    Gathering(Gathering<'a>),
+    Prefetch(Prefetch),
+}
+
+pub struct Layers<T>(Vec<(T, Option<RemoteLayer>)>);
+
+/// A large weight outside the layers. It is streamed when they are, so it takes no room while nothing reads it.
+pub struct Streamable<T>(T, Option<RemoteLayer>);
+
+impl Matrices for Tensor {
+    const SPLITS: bool = false;
+
+    fn matrices(&mut self) -> Vec<&mut Tensor> {
+        vec![self]
+    }
+}
+
+impl Matrices for Linear {
+    const SPLITS: bool = false;
+
+    fn matrices(&mut self) -> Vec<&mut Tensor> {
+        vec![self.matrix()]
+    }
+}
+
+impl RemoteLayer {
+    /// With one rank, the bytes are parked.
+    fn take(context: &Context, layer: &mut impl Matrices, ranks: usize) -> Result<Self> {
+        let (matrices, index) = (layer.matrices(), if ranks > 1 { context.layout().sequence.index } else { 0 });
+        let lengths: Vec<_> = matrices.iter().map(|matrix| matrix.bytes().next_multiple_of(ALIGNMENT)).collect();
+        let runs: Vec<_> =
+            shares(lengths.iter().sum::<usize>() / ALIGNMENT, ranks).iter().map(|units| units * ALIGNMENT).collect();
+        let kept = runs_of(&runs).nth(index).expect("a run for each member");
+        let (own, mut forms) = (context.zeros(Dtype::U8, &[kept.len()])?, Vec::new());
+        for (matrix, Range { start, .. }) in matrices.into_iter().zip(runs_of(&lengths)) {
+            let whole = std::mem::replace(matrix, Tensor::host_zeros(Dtype::F32, &[0])?);
+            let end = start + whole.bytes();
+            let (from, to) = (start.max(kept.start), end.min(kept.end));
+            if from < to {
+                let bytes = whole.reinterpret(Dtype::U8, &[whole.bytes()]);
+                context.copy(
+                    &bytes.slice(0, from - start..to - start),
+                    &own.slice(0, from - kept.start..to - kept.start),
+                )?;
+            }
+            forms.push((whole.dtype(), whole.shape().to_vec(), start..end));
+        }
+        Ok(Self {
+            home: if ranks > 1 { Home::Ranks(own, runs) } else { Home::Offloaded(Offloaded::new(context, &own)?) },
+            forms,
+        })
+    }
+
+    fn send_for<'a>(&self, context: &'a Context) -> Result<LayerPrefetch<'a>> {
+        let (own, runs) = match &self.home {
+            Home::Offloaded(parked) => return parked.fetch(context).map(LayerPrefetch::Prefetch),
+            Home::Ranks(own, runs) => (own, runs),
+        };
+        let (whole, group) = (context.scratch(Dtype::U8, &[runs.iter().sum()])?, context.layout().sequence);
+        context.copy(own, &whole.slice(0, runs_of(runs).nth(group.index).expect("a run for each member")))?;
+        context.start_gather(group, &whole, runs).map(LayerPrefetch::Gathering)
+    }
+
+    fn restored<T: Matrices>(&self, layer: &T, bytes: &Tensor) -> T {
+        let mut layer = layer.clone();
+        for (matrix, (dtype, shape, place)) in layer.matrices().into_iter().zip(&self.forms) {
+            *matrix = bytes.slice(0, place.clone()).reinterpret(*dtype, shape);
+        }
+        layer
+    }
+}
+
+impl LayerPrefetch<'_> {
+    fn finish(self, context: &Context) -> Result<Tensor> {
+        match self {
+            Self::Gathering(gathering) => gathering.finish(),
+            Self::Prefetch(fetching) => fetching.finish(context),
+        }
+    }
+
+    fn takes_scratch(&self) -> bool {
+        !matches!(self, Self::Prefetch(fetching) if !fetching.is_passing)
+    }
+}
+
+fn load_layer<T: Matrices>(
+    loader: &Loader,
+    build: impl FnOnce(&Loader) -> Result<T>,
+) -> Result<(T, Option<RemoteLayer>)> {
+    let (layout, mut loader) = (loader.context.layout(), loader.clone());
+    let ranks = if layout.split_weights != 0 && T::SPLITS { layout.sequence.count } else { 1 };
+    let leaves = ranks > 1 || loader.stock.is_some_and(|LoadOverrides { streams, .. }| *streams);
+    // A shelf would keep the whole of it.
+    loader.stock = loader.stock.filter(|_| !leaves);
+    let mut layer = loader.counted_as_layer(ranks, || build(&loader))?;
+    let absent =
+        (leaves && !loader.is_survey()).then(|| RemoteLayer::take(loader.context, &mut layer, ranks)).transpose()?;
+    Ok((layer, absent))
+}
+
+impl<T: Matrices> Streamable<T> {
+    pub fn load(loader: &Loader, build: impl FnOnce(&Loader) -> Result<T>) -> Result<Self> {
+        load_layer(loader, build).map(|(weight, absent)| Self(weight, absent))
+    }
+
+    pub fn get(&self, context: &Context) -> Result<Cow<'_, T>> {
+        let Self(weight, Some(absent)) = self else { return Ok(Cow::Borrowed(&self.0)) };
+        Ok(Cow::Owned(absent.restored(weight, &absent.send_for(context)?.finish(context)?)))
+    }
+}
+
+impl<T: Matrices> Layers<T> {
+    /// As [`Loader::layers`]. `build` also takes the layer's number.
+    pub fn load(
+        loader: &Loader,
+        stage: &str,
+        module: &str,
+        count: usize,
+        build: impl Fn(&Loader, usize) -> Result<T>,
+    ) -> Result<Self> {
+        let layer = |index: usize| {
+            let layer = load_layer(loader, |loader| build(&loader.at(module).at(index), index))?;
+            loader.progress(stage, index + 1, count).map(|()| layer)
+        };
+        (0..count).map(layer).collect::<Result<_>>().map(Self)
+    }
+
+    /// Gives these layers in turn, each with its number. If they are split, every rank of the sequence group must go through them.
+    pub fn each<'a>(&'a self, context: &'a Context, layers: Range<usize>) -> Cursor<'a, T> {
+        Cursor { context, all: self, left: layers, ahead: VecDeque::new() }
+    }
+}
+
+pub struct Cursor<'a, T> {
+    context: &'a Context,
+    all: &'a Layers<T>,
+    left: Range<usize>,
+    /// The first of those that are left.
+    ahead: VecDeque<LayerPrefetch<'a>>,
+}
+
+impl<'a, T: Matrices> Cursor<'a, T> {
+    fn layer(&mut self, index: usize) -> Result<Cow<'a, T>> {
+        let (layer, absent) = &self.all.0[index];
+        let Some(absent) = absent else { return Ok(Cow::Borrowed(layer)) };
+        let bytes = self.ahead.pop_front().map_or_else(|| absent.send_for(self.context), Ok)?.finish(self.context)?;
+        for next in self.left.clone().take(MOST_AHEAD).skip(self.ahead.len()) {
+            match &self.all.0[next].1 {
+                Some(next) if !self.ahead.iter().any(LayerPrefetch::takes_scratch) => {
+                    self.ahead.push_back(next.send_for(self.context)?)
+                }
+                _ => break,
+            }
+        }
+        Ok(Cow::Owned(absent.restored(layer, &bytes)))
+    }
+}
+
+impl<'a, T: Matrices> Iterator for Cursor<'a, T> {
+    type Item = Result<(usize, Cow<'a, T>)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.left.next().map(|index| Ok((index, self.context.check_cancelled().and_then(|()| self.layer(index))?)))
+    }
+}

@@ -1,0 +1,7 @@
+//! Whole networks that several families load.
+
+pub mod autoencoder;
+pub(crate) mod siglip;
+pub mod umt5;
+
+pub use siglip::{Siglip, SiglipConfig};

@@ -1,0 +1,105 @@
+//! The layers of SigLIP's vision tower.
+
+use crate::{ConfigSection, Joined, Linear, Loader, Norm, Residual};
+use rillet_sdk::{Attention, Context, Extent, Result, Tensor, ensure};
+
+#[derive(Clone, Copy)]
+pub struct SiglipConfig {
+    pub width: usize,
+    pub mlp_width: usize,
+    pub heads: usize,
+    pub layers: usize,
+    pub epsilon: f32,
+}
+
+pub struct Siglip {
+    config: SiglipConfig,
+    layers: Vec<Layer>,
+    post_norm: LayerNorm,
+}
+
+struct Layer {
+    norms: [LayerNorm; 2],
+    qkv: Linear,
+    out: Linear,
+    mlp: [Linear; 2],
+}
+
+struct LayerNorm([Tensor; 2], f32);
+
+impl SiglipConfig {
+    pub fn read(vit: &ConfigSection) -> Result<Self> {
+        let (width, heads) = (vit.size("hidden_size")?, vit.size("num_attention_heads")?);
+        ensure!(width.is_multiple_of(heads), BadFile, "{}: a width of {width} does not make {heads} heads", vit.0);
+        let epsilon = vit.number("layer_norm_eps", Some(1e-6))? as f32;
+        Ok(Self {
+            width,
+            mlp_width: vit.size("intermediate_size")?,
+            heads,
+            layers: vit.size("num_hidden_layers")?,
+            epsilon,
+        })
+    }
+}
+
+impl LayerNorm {
+    fn load(loader: &Loader, SiglipConfig { width, epsilon, .. }: SiglipConfig) -> Result<Self> {
+        Ok(Self([loader.floats("weight", &[width])?, loader.floats("bias", &[width])?], epsilon))
+    }
+
+    fn apply(&self, context: &Context, x: &Tensor) -> Result<Tensor> {
+        Residual::new(x.clone()).normalize(context, Norm::layer(self.1, &self.0[0], &self.0[1]))
+    }
+}
+
+impl Layer {
+    fn load(loader: &Loader, config @ SiglipConfig { width, mlp_width, .. }: SiglipConfig) -> Result<Self> {
+        let qkv = Joined {
+            parts: &["q_proj", "k_proj", "v_proj"].map(|name| (name, width)),
+            inputs: &[width],
+            biased: true,
+            ..Joined::default()
+        };
+        Ok(Self {
+            norms: [
+                LayerNorm::load(&loader.at("layer_norm1"), config)?,
+                LayerNorm::load(&loader.at("layer_norm2"), config)?,
+            ],
+            qkv: Linear::load_joined(&loader.at("self_attn"), qkv)?,
+            out: Linear::load(&loader.at("self_attn.out_proj"), &[width, width])?,
+            mlp: Linear::load_pair(&loader.at("mlp"), ["fc1", "fc2"], [width, mlp_width, width])?,
+        })
+    }
+}
+
+impl Siglip {
+    pub fn load(loader: &Loader, config: SiglipConfig) -> Result<Self> {
+        Ok(Self {
+            config,
+            layers: loader.layers("loading the vision encoder", "encoder.layers", config.layers, |loader| {
+                Layer::load(loader, config)
+            })?,
+            post_norm: LayerNorm::load(&loader.at("post_layernorm"), config)?,
+        })
+    }
+
+    /// From embedded patches, which are overwritten, their normed rows. Only the first `keys` rows are attended to.
+    pub fn encode(&self, context: &Context, x: &Tensor, keys: usize) -> Result<Tensor> {
+        let (rows, SiglipConfig { width, heads, .. }) = (x.shape()[0], self.config);
+        for layer in &self.layers {
+            context.check_cancelled()?;
+            let h = layer.norms[0].apply(context, x)?;
+            let qkv = layer.qkv.apply(context, &h)?.reshape(&[rows, 3, heads, width / heads]);
+            let seen = qkv.slice(0, 0..keys);
+            context.attend(&Attention::new(
+                qkv.at(1, 0),
+                vec![Extent::new(seen.at(1, 1), seen.at(1, 2))],
+                h.split(1, width / heads),
+            ))?;
+            layer.out.add_into(context, &h, x)?;
+            let hidden = layer.mlp[0].apply_with_gelu(context, &layer.norms[1].apply(context, x)?)?;
+            layer.mlp[1].add_into(context, &hidden, x)?;
+        }
+        self.post_norm.apply(context, x)
+    }
+}

@@ -1,0 +1,178 @@
+//! Weights in fewer bits: made one tensor at a time as they are read, or taken from a packed file.
+
+use crate::{GemmInput, Loader, ops::int4};
+use rillet_sdk::abi::WeightPart;
+use rillet_sdk::{Adapter, Context, Dtype, Result, Span, Tensor, WeightRequest, packed_name, part_shape};
+use sha2::{Digest, Sha256};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bits {
+    /// As the precision has weights.
+    Whole,
+    Eight,
+    Four,
+}
+
+/// A matrix, or with one more axis in front, several.
+#[derive(Clone)]
+pub struct Quantized {
+    /// Floats or FP8 `[rows, depth]`, or the codes of four bits.
+    pub values: Tensor,
+    /// There in four bits.
+    pub tops: Option<Tensor>,
+    /// f32 `[rows]`, there in eight or four.
+    pub scales: Option<Tensor>,
+}
+
+/// The name of a form in a packed file, its type and its shape, and what is read of it.
+type Part = (&'static str, (Dtype, Vec<usize>), WeightPart);
+
+/// The same part of what has one value for each row.
+fn of_rows(part: WeightPart) -> WeightPart {
+    if part.axis == 0 { part } else { WeightPart::default() }
+}
+
+/// The same part of four bits' codes or tops, which have the groups first.
+fn of_groups(part @ WeightPart { axis, run, .. }: WeightPart) -> WeightPart {
+    let groups = Span { start: run.start / int4::GROUP, count: run.count / int4::GROUP };
+    if axis == 0 { WeightPart { axis: 1, ..part } } else { WeightPart { axis: 0, run: groups, ..part } }
+}
+
+impl Bits {
+    /// What a matrix takes; `whole` is the type that it would otherwise have.
+    pub fn bytes(self, [rows, depth]: [usize; 2], whole: Dtype) -> usize {
+        match self {
+            Self::Whole => rows * depth * whole.size(),
+            Self::Eight => rows * (depth + 4),
+            Self::Four => rows * (depth / 2 + depth / int4::GROUP + 4),
+        }
+    }
+}
+
+impl Quantized {
+    /// From dense floats on the device.
+    pub fn new(context: &Context, matrix: &Tensor, bits: Bits) -> Result<Self> {
+        Ok(match bits {
+            Bits::Whole => Self::whole(matrix.clone()),
+            Bits::Eight => Self::eight(to_fp8(context, matrix)?),
+            Bits::Four => Self::four(int4::quantize(context, matrix)?),
+        })
+    }
+
+    fn whole(values: Tensor) -> Self {
+        Self { values, tops: None, scales: None }
+    }
+
+    fn eight([values, scales, _]: [Tensor; 3]) -> Self {
+        Self { values, tops: None, scales: Some(scales) }
+    }
+
+    fn four([values, tops, scales]: [Tensor; 3]) -> Self {
+        Self { values, tops: Some(tops), scales: Some(scales) }
+    }
+}
+
+/// Gives the values, and the scale and the length of each index of the first axis.
+fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
+    let rows = weight.reshape(&[weight.shape()[0], weight.shape()[1..].iter().product()]);
+    let GemmInput { values, scales, lengths } =
+        GemmInput::quantize(context, &rows, |dtype, shape| context.owned(dtype, shape))?;
+    // The lengths are scratch, which weights must not hold.
+    let lengths = context.keep(&lengths.expect("a norm made it"), Dtype::F32)?;
+    Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), lengths])
+}
+
+/// What is added to a form's name, so that weights that were packed with some adapters are never taken for others. An
+/// adapter goes by the path of the pack's copy of it, and the core compares the caller's files with those copies.
+fn tag(adapters: &[Adapter]) -> String {
+    if adapters.is_empty() {
+        return String::new();
+    }
+    let line = |Adapter { file, scale, .. }: &Adapter| {
+        format!("{}*{:08x}\n", file.metadata("rillet_packed_as").unwrap_or(&file.path), scale.to_bits())
+    };
+    let listed: String = adapters.iter().map(line).collect();
+    let digits: String = Sha256::digest(listed)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("+{digits}")
+}
+
+impl Loader<'_> {
+    /// Reads a tensor and gives it in FP8, with a scale for each index of its first axis. Adapters are merged first.
+    pub fn fp8(&self, request: WeightRequest) -> Result<GemmInput> {
+        let [values, scales, lengths] = self.fp8_parts(request)?;
+        let [scales, lengths] = [scales, lengths].map(|vector| Some(vector).filter(|_| !self.is_survey()));
+        Ok(GemmInput { values, scales, lengths })
+    }
+
+    fn fp8_parts(&self, request: WeightRequest) -> Result<[Tensor; 3]> {
+        let (values, each_row) = ((Dtype::Fp8, request.shape.to_vec()), (Dtype::F32, request.shape[..1].to_vec()));
+        let rows = of_rows(request.part);
+        self.in_parts(
+            request,
+            [("fp8", values, request.part), ("fp8-scales", each_row.clone(), rows), ("fp8-lengths", each_row, rows)],
+            to_fp8,
+        )
+    }
+
+    /// Reads a matrix. In four bits its rows are whole groups.
+    pub fn quantized(&self, name: &str, shape: [usize; 2], part: WeightPart, bits: Bits) -> Result<Quantized> {
+        let (request, [codes, tops, scales]) =
+            (WeightRequest { name, shape: &shape, part, ..Default::default() }, int4::parts(shape));
+        match bits {
+            Bits::Whole => self.fetch(request, None).map(Quantized::whole),
+            Bits::Eight => self.fp8_parts(request).map(Quantized::eight),
+            Bits::Four => self
+                .in_parts(
+                    request,
+                    [
+                        ("q4", codes, of_groups(part)),
+                        ("q4-tops", tops, of_groups(part)),
+                        ("q4-scales", scales, of_rows(part)),
+                    ],
+                    int4::quantize,
+                )
+                .map(Quantized::four),
+        }
+    }
+
+    /// The parts as a packed file has them, or else as `make` gives them from the tensor.
+    fn in_parts(
+        &self,
+        request: WeightRequest,
+        parts: [Part; 3],
+        make: fn(&Context, &Tensor) -> Result<[Tensor; 3]>,
+    ) -> Result<[Tensor; 3]> {
+        let (context, file) = (self.context, &self.checkpoint.file);
+        let bytes = parts
+            .iter()
+            .map(|(_, (dtype, shape), part)| Tensor::bytes_for(*dtype, &part_shape(shape, *part)))
+            .sum::<Result<usize>>()?;
+        let (stored, adapters) = self.locate(&request)?;
+        let tag = tag(&adapters);
+        let forms = parts.each_ref().map(|(form, ..)| format!("{form}{tag}"));
+        // Convolutions, whose axes are reordered, go on to change their scales.
+        let packable = request.axes.is_none() && !self.replaces(request.name);
+        let packed = packable && file.tensors.contains_key(&packed_name(stored, &forms[0]));
+        if packed && !self.is_survey() {
+            let [first, second, third] = std::array::from_fn(|index| {
+                let (name, (_, (dtype, shape), part)) = (&packed_name(stored, &forms[index]), &parts[index]);
+                file.read(
+                    context,
+                    &WeightRequest { name, shape, dtype: Some(*dtype), part: *part, ..Default::default() },
+                )
+            });
+            return Ok([first?, second?, third?]);
+        }
+        let whole = if packed { self.stand_in(request.name, bytes) } else { self.fetch(request, Some(bytes)) }?;
+        if self.is_survey() {
+            return Ok([whole.clone(), whole.clone(), whole]);
+        }
+        let made = make(context, &whole)?;
+        forms
+            .iter()
+            .zip(&made)
+            .filter(|_| packable)
+            .try_for_each(|(form, part)| file.keep(context, stored, form, part))?;
+        Ok(made)
+    }
+}
