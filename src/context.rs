@@ -1,8 +1,8 @@
 //! What every call into a plugin receives: a queue, and the way back to the runtime.
 
 use crate::comm::{Layout, Wishes, World};
-use crate::device::Queue;
 use crate::device::cuda;
+use crate::device::{Account, Queue};
 use crate::host;
 use crate::objects::{History, Runtime};
 use crate::profile::OpenStage;
@@ -77,8 +77,8 @@ pub struct Graph {
 
 impl Context {
     /// Boxed, since plugins may keep its address.
-    pub fn new(runtime: &Arc<Runtime>, precision: Precision, model: u64) -> Result<Box<Self>> {
-        let queue = Queue::new(&runtime.device)?;
+    pub fn new(runtime: &Arc<Runtime>, precision: Precision, model: u64, account: &Arc<Account>) -> Result<Box<Self>> {
+        let queue = Queue::charging(&runtime.device, account.clone())?;
         let public = abi::Context {
             size: size_of::<abi::Context>(),
             host: &host::TABLE,

@@ -108,7 +108,7 @@ impl Kv {
 
     /// The longest prefix that is kept on every rank and how many rows it has, if that is more than the `held` ones.
     pub fn recall(context: &Context, labels: &[u64], held: usize) -> Result<Option<(Self, usize)>> {
-        let found = context.queue.device.prefixes.find(context.model, labels, held)?;
+        let found = context.runtime.prefixes.find(context.model, labels, held)?;
         let Ok(world) = context.world() else { return Ok(found) };
         // Their memory differs, so they may have evicted differently.
         let rows = world.tell(found.as_ref().map_or(0, |(_, rows)| *rows))?.into_iter().min().unwrap_or(0);
@@ -125,7 +125,7 @@ impl Kv {
 
     /// Offers the prefix cache a row for each label.
     pub fn share_prefix(&self, context: &Context, labels: &[u64]) -> Result<()> {
-        let prefixes = &context.queue.device.prefixes;
+        let prefixes = &context.runtime.prefixes;
         ensure!(labels.len() <= self.rows(), InvalidArgument, "{} labels are more than the store's rows", labels.len());
         if prefixes.is_off() || labels.is_empty() || self.loaded {
             return Ok(());
@@ -133,7 +133,7 @@ impl Kv {
         // Rows that were not finite must not reach other requests.
         context.queue.wait()?;
         let mut fork = self.fork()?;
-        fork.truncate(labels.len()).map(|()| prefixes.store(context.model, labels, fork))
+        fork.truncate(labels.len()).map(|()| prefixes.store(context.model, &context.queue.account, labels, fork))
     }
 
     fn pieces(&self, span: Span) -> Result<Vec<Piece>> {

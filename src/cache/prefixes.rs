@@ -1,10 +1,11 @@
 //! Keys and values that requests share, by the labels of their rows. Labels are compared whole, so nothing collides.
 
 use super::Kv;
+use crate::device::{Account, Reclaimable};
 use crate::lock;
 use rillet_base::{Map, Result, whole_rows};
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 /// A shorter part of a prefix saves less than its extent then costs.
 const FEWEST_ROWS: usize = 8;
@@ -28,6 +29,7 @@ struct State {
 
 struct Entry {
     model: u64,
+    account: Arc<Account>,
     labels: Vec<u64>,
     kv: Kv,
 }
@@ -42,8 +44,14 @@ impl Entry {
 
 impl State {
     /// An extent that entries share counts once.
-    fn bytes(&self) -> usize {
-        self.entries.iter().flat_map(|entry| entry.kv.allocations()).collect::<HashMap<_, _>>().values().sum()
+    fn bytes(&self, account: Option<&Arc<Account>>) -> usize {
+        self.entries
+            .iter()
+            .filter(|entry| entry.account.matches(account))
+            .flat_map(|entry| entry.kv.allocations())
+            .collect::<HashMap<_, _>>()
+            .values()
+            .sum()
     }
 }
 
@@ -74,7 +82,7 @@ impl Prefixes {
     }
 
     /// `kv` has a row for each label.
-    pub fn store(&self, model: u64, labels: &[u64], kv: Kv) {
+    pub fn store(&self, model: u64, account: &Arc<Account>, labels: &[u64], kv: Kv) {
         let mut state = lock(&self.state);
         let covers = |entry: &Entry| entry.model == model && entry.labels.starts_with(labels);
         if kv.allocations().map(|(_, bytes)| bytes).sum::<usize>() > self.most_bytes || state.entries.iter().any(covers)
@@ -82,8 +90,8 @@ impl Prefixes {
             return;
         }
         state.entries.retain(|entry| entry.model != model || !labels.starts_with(&entry.labels));
-        state.entries.push(Entry { model, labels: labels.to_vec(), kv });
-        while state.entries.len() > MOST_ENTRIES || state.bytes() > self.most_bytes {
+        state.entries.push(Entry { model, account: account.clone(), labels: labels.to_vec(), kv });
+        while state.entries.len() > MOST_ENTRIES || state.bytes(None) > self.most_bytes {
             state.entries.remove(0);
             state.evictions += 1;
         }
@@ -93,25 +101,26 @@ impl Prefixes {
         lock(&self.state).entries.retain(|entry| entry.model != model);
     }
 
-    /// Gives whether there was anything to evict.
-    pub fn evict_all(&self) -> bool {
-        let mut state = lock(&self.state);
-        state.evictions += state.entries.len();
-        state.entries.drain(..).count() > 0
-    }
-
-    pub fn bytes(&self) -> usize {
-        lock(&self.state).bytes()
-    }
-
     pub fn describe(&self) -> Map {
         let state = lock(&self.state);
         Map::new()
             .with("entries", state.entries.len())
-            .with("bytes", state.bytes())
+            .with("bytes", state.bytes(None))
             .with("hits", state.hits)
             .with("misses", state.misses)
             .with("reused_rows", state.reused_rows)
             .with("evictions", state.evictions)
+    }
+}
+
+impl Reclaimable for Prefixes {
+    fn reclaimable_bytes(&self, account: Option<&Arc<Account>>) -> usize {
+        lock(&self.state).bytes(account)
+    }
+
+    fn reclaim(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.evictions += state.entries.len();
+        state.entries.drain(..).count() > 0
     }
 }

@@ -1,5 +1,6 @@
 //! The count of memory in use, and host allocations.
 
+use super::Account;
 use crate::lock;
 use rillet_base::{Owner, Result, bail, check_host_memory, ensure, error};
 use std::alloc::{self, Layout};
@@ -23,6 +24,7 @@ pub struct Ledger {
 /// Bytes that count until this drops.
 pub struct Charge {
     ledger: Arc<Ledger>,
+    account: Arc<Account>,
     pub bytes: usize,
 }
 
@@ -48,7 +50,7 @@ impl Ledger {
         Ok(())
     }
 
-    pub fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
+    pub fn charge(self: &Arc<Self>, account: &Arc<Account>, bytes: usize) -> Result<Charge> {
         ensure!(bytes < 1 << 56, OutOfMemory, "{bytes} bytes cannot be allocated");
         let (bytes, limit) = (bytes.max(1).next_multiple_of(ALIGNMENT), self.budget.unwrap_or(usize::MAX));
         match self.used.fetch_update(Relaxed, Relaxed, |used| Some(used + bytes).filter(|total| *total <= limit)) {
@@ -58,13 +60,15 @@ impl Ledger {
             }
         };
         self.allocations.fetch_add(1, Relaxed);
-        Ok(Charge { ledger: self.clone(), bytes })
+        account.used.fetch_add(bytes, Relaxed);
+        Ok(Charge { ledger: self.clone(), account: account.clone(), bytes })
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         self.ledger.used.fetch_sub(self.bytes, Relaxed);
+        self.account.used.fetch_sub(self.bytes, Relaxed);
     }
 }
 
@@ -74,13 +78,16 @@ struct HostBlock {
     _charge: Charge,
 }
 
+/// The memory is zeros, since safe code may read it before writing it.
 pub fn allocate_host(charge: Charge) -> Result<(*mut u8, Owner)> {
     check_host_memory(charge.bytes)?;
     let refused = || error!(OutOfMemory, "the host cannot give {} more bytes", charge.bytes);
-    let layout = Layout::from_size_align(charge.bytes, ALIGNMENT).map_err(|_| refused())?;
-    // SAFETY: a charge is never for zero bytes.
-    let data = std::ptr::NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(refused)?.as_ptr();
-    Ok((data, Arc::new(HostBlock { address: data as usize, layout, _charge: charge })))
+    // At a small alignment the allocator uses `calloc`, which need not touch the pages.
+    let layout = Layout::array::<u8>(charge.bytes + ALIGNMENT).map_err(|_| refused())?;
+    // SAFETY: the layout is not empty.
+    let start = std::ptr::NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(refused)?.as_ptr();
+    let data = start.map_addr(|address| address.next_multiple_of(ALIGNMENT));
+    Ok((data, Arc::new(HostBlock { address: start as usize, layout, _charge: charge })))
 }
 
 impl Drop for HostBlock {

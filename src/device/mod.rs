@@ -1,6 +1,7 @@
 //! Devices, and the queues through which work reaches them. Every operation is checked here and then goes to `cpu` or
 //! to `cuda`.
 
+mod accounts;
 mod arena;
 pub mod cpu;
 pub mod cuda;
@@ -8,11 +9,11 @@ mod memory;
 mod parking;
 mod requests;
 
+pub use accounts::{Account, Accounts, Reclaimable, Reservation};
 pub use memory::Ledger;
 pub use parking::{Loan, Parked, Parking};
 pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
 
-use crate::cache::Prefixes;
 use arena::Arena;
 use cpu::Threads;
 use rillet_abi as abi;
@@ -24,15 +25,25 @@ use std::sync::atomic::Ordering;
 pub struct Device {
     pub threads: Threads,
     pub ledger: Arc<Ledger>,
-    /// They give way to any allocation that would otherwise fail.
-    pub prefixes: Prefixes,
-    pub parking: Parking,
+    pub accounts: Accounts,
+    pub parking: Arc<Parking>,
     pub gpu: Option<Arc<cuda::Gpu>>,
 }
 
 impl Device {
     pub fn id(&self) -> abi::Device {
         self.gpu.as_ref().map_or(HOST, |gpu| abi::Device { kind: abi::DEVICE_CUDA, index: gpu.index })
+    }
+
+    /// The `abi::CAPABILITY_*` bits.
+    pub fn capabilities(&self) -> u64 {
+        let Some(gpu) = &self.gpu else { return abi::CAPABILITY_HOST_MEMORY | abi::CAPABILITY_FP8_CONVOLUTION };
+        let by_architecture = match gpu.compute_capability {
+            ..=88 => 0,
+            90 => abi::CAPABILITY_FP8_TENSOR_CORES | abi::CAPABILITY_WGMMA | abi::CAPABILITY_FP8_CONVOLUTION,
+            _ => abi::CAPABILITY_FP8_TENSOR_CORES,
+        };
+        abi::CAPABILITY_ASYNC_QUEUE | abi::CAPABILITY_GRAPHS | by_architecture
     }
 
     fn free_bytes(&self) -> Result<usize> {
@@ -44,7 +55,7 @@ impl Device {
             .ledger
             .budget
             .map_or(usize::MAX, |budget| budget.saturating_sub(self.ledger.used.load(Ordering::Relaxed)));
-        Ok(self.free_bytes()?.min(allowed).saturating_add(self.prefixes.bytes() + self.parking.kept_bytes()))
+        Ok(self.free_bytes()?.min(allowed).saturating_add(self.accounts.reclaimable_bytes(None)))
     }
 
     /// Makes the CUDA context current on this thread until the guard drops.
@@ -57,31 +68,36 @@ impl Device {
 pub struct Queue {
     pub device: Arc<Device>,
     pub cuda: Option<cuda::Queue>,
+    /// The account that its allocations are charged to.
+    pub account: Arc<Account>,
     arena: Arena,
 }
 
 impl Queue {
+    /// A queue for the runtime's own work, which belongs to no model.
     pub fn new(device: &Arc<Device>) -> Result<Self> {
+        Self::charging(device, Arc::default())
+    }
+
+    pub fn charging(device: &Arc<Device>, account: Arc<Account>) -> Result<Self> {
         let cuda = device.gpu.as_ref().map(cuda::Queue::new).transpose()?;
-        Ok(Self { device: device.clone(), cuda, arena: Arena::default() })
+        Ok(Self { device: device.clone(), cuda, account, arena: Arena::default() })
     }
 
     /// Memory that lasts as long as its owner.
     pub fn allocate(&self, bytes: usize) -> Result<(*mut u8, Owner)> {
         self.device.ledger.check_injected_failure()?;
         let attempt = || {
-            let charge = self.device.ledger.charge(bytes)?;
+            let charge = self.device.ledger.charge(&self.account, bytes)?;
             match &self.cuda {
                 Some(cuda) => cuda.allocate(charge),
                 None => memory::allocate_host(charge),
             }
         };
-        let Device { parking, prefixes, .. } = &*self.device;
         self.device.make_room_for(bytes)?;
         loop {
             match attempt() {
-                Err(error) if error.kind == ErrorKind::OutOfMemory && (prefixes.evict_all() || parking.evict_one()) => {
-                }
+                Err(error) if error.kind == ErrorKind::OutOfMemory && self.device.accounts.reclaim() => {}
                 outcome => return outcome,
             }
         }

@@ -2,7 +2,7 @@
 //! there is room for, and those give way to any other allocation. So no estimate decides how many layers are streamed.
 
 use super::cuda::{Event, Stream};
-use super::{Device, Queue};
+use super::{Account, Device, Queue, Reclaimable};
 use crate::{lock, platform};
 use rillet_base::{Dtype, ErrorKind, Owner, Result, Tensor, ensure, error};
 use std::fs::File;
@@ -29,6 +29,7 @@ enum Home {
 
 pub struct Parked {
     home: Home,
+    account: Arc<Account>,
     bytes: usize,
     /// Of those in use, the highest stay on the device.
     rank: u32,
@@ -71,7 +72,14 @@ impl Parked {
             }
         };
         let rank = (parking.made.fetch_add(1, Relaxed) as u32 + 1).wrapping_mul(SPREAD);
-        let parked = Arc::new(Self { home, bytes: bytes.bytes(), rank, last_fetch: 0.into(), kept: Mutex::default() });
+        let parked = Arc::new(Self {
+            home,
+            account: queue.account.clone(),
+            bytes: bytes.bytes(),
+            rank,
+            last_fetch: 0.into(),
+            kept: Mutex::default(),
+        });
         let mut all = lock(&parking.all);
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&parked));
@@ -183,17 +191,23 @@ impl Parking {
         Ok(missing == 0)
     }
 
-    /// Gives whether there was a copy to evict.
-    pub fn evict_one(&self) -> bool {
-        self.spares().0.first().map(|spare| spare.evict()).is_some()
-    }
-
     pub fn kept_bytes(&self) -> usize {
-        self.live().iter().filter(|parked| lock(&parked.kept).is_some()).map(|parked| parked.bytes).sum()
+        self.reclaimable_bytes(None)
     }
 
     pub fn parked_bytes(&self) -> usize {
         self.live().iter().map(|parked| parked.bytes).sum()
+    }
+}
+
+impl Reclaimable for Parking {
+    fn reclaimable_bytes(&self, account: Option<&Arc<Account>>) -> usize {
+        let kept = |parked: &&Arc<Parked>| parked.account.matches(account) && lock(&parked.kept).is_some();
+        self.live().iter().filter(kept).map(|parked| parked.bytes).sum()
+    }
+
+    fn reclaim(&self) -> bool {
+        self.spares().0.first().map(|spare| spare.evict()).is_some()
     }
 }
 
@@ -215,9 +229,9 @@ impl Device {
     pub(super) fn make_room_for(&self, bytes: usize) -> Result<()> {
         if self.ledger.budget.is_some() && self.parking.kept_bytes() > 0 {
             // An eviction can leave a gap, which lowers the limit.
-            while self.ledger.used.load(Relaxed).saturating_add(bytes) > self.parking_limit()?
-                && self.parking.evict_one()
-            {}
+            while self.ledger.used.load(Relaxed).saturating_add(bytes) > self.parking_limit()? && self.parking.reclaim()
+            {
+            }
         }
         Ok(())
     }

@@ -147,3 +147,9 @@ pub unsafe extern "C" fn attend(context: *mut abi::Context, request: *const abi:
     // SAFETY: the plugin keeps to the header.
     unsafe { with_context(context, |context| context.attend(&Attention::from_abi(request)?)) }
 }
+
+pub unsafe extern "C" fn capabilities(context: *mut abi::Context) -> u64 {
+    // SAFETY: the only contexts that plugins have are ours.
+    unsafe { context.cast::<crate::context::Context>().as_ref() }
+        .map_or(0, |context| context.queue.device.capabilities())
+}

@@ -1,7 +1,7 @@
 //! A model's files: settings and weights.
 
 use super::{give, release, tensor, with_context};
-use crate::api::error::report;
+use crate::api::error::{quietly, report};
 use crate::lock;
 use crate::objects::Identity;
 use crate::weights::{Adapter, Opened, Packer, ReadRequest, Source, Weights};
@@ -38,6 +38,20 @@ unsafe fn source<'a>(source: *const abi::Source) -> Result<&'a Source> {
 unsafe fn open_weights<'a>(weights: *const abi::Weights) -> Result<&'a OpenWeights> {
     // SAFETY: `weights_open` made it.
     unsafe { ffi::reference(weights.cast(), "the weights") }
+}
+
+pub unsafe extern "C" fn source_retain(folder: *const abi::Source) {
+    if !folder.is_null() {
+        // SAFETY: every source that plugins have is the pointer of a live `Arc`.
+        unsafe { Arc::increment_strong_count(folder.cast::<Source>()) }
+    }
+}
+
+pub unsafe extern "C" fn source_release(folder: *mut abi::Source) {
+    if !folder.is_null() {
+        // SAFETY: the plugin gives back a count that `source_retain` added.
+        quietly(|| unsafe { Arc::decrement_strong_count(folder.cast::<Source>()) });
+    }
 }
 
 pub unsafe extern "C" fn source_file(folder: *const abi::Source, index: usize) -> *const c_char {
@@ -122,6 +136,24 @@ pub unsafe extern "C" fn weights_metadata(weights: *const abi::Weights, key: *co
 pub unsafe extern "C" fn weights_number(weights: *const abi::Weights) -> u64 {
     // SAFETY: the plugin keeps to the header.
     unsafe { open_weights(weights) }.map_or(0, |open| open.opened.number)
+}
+
+pub unsafe extern "C" fn weights_loaded_dtype(
+    context: *mut abi::Context,
+    weights: *const abi::Weights,
+    name: *const c_char,
+    has_adapters: u32,
+    dtype: *mut abi::Dtype,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            let (weights, name) = (&open_weights(weights)?.opened.weights, ffi::text(name, "the name")?);
+            let loaded = weights.loaded_dtype(&context.queue, context.precision.dtype, name, has_adapters != 0)?;
+            ffi::output(dtype, "dtype")?.write(loaded.to_abi());
+            Ok(())
+        })
+    }
 }
 
 pub unsafe extern "C" fn weights_hash(

@@ -3,10 +3,12 @@
 //! Every entry's safety rests on the plugin keeping to `rillet_plugin.h`: its pointers are null or as documented there.
 
 mod compute;
+mod extensions;
 mod files;
 mod job;
 mod kv;
 mod memory;
+mod planning;
 mod ranks;
 mod report;
 mod tokenizer;
@@ -62,7 +64,6 @@ pub static TABLE: abi::Host = abi::Host {
     ranks_lend: ranks::lend,
     attend_split: ranks::attend,
     kv_create: kv::create,
-    kv_bytes: kv::bytes,
     kv_fork: kv::fork,
     kv_restore: kv::restore,
     kv_reserve: kv::reserve,
@@ -86,13 +87,7 @@ pub static TABLE: abi::Host = abi::Host {
     tokenizer_encode: tokenizer::encode,
     tokenizer_decode: tokenizer::decode,
     tokenizer_release: tokenizer::release,
-    tokenizer_encode_plain: tokenizer::encode_plain,
-    source_full_path: files::source_full_path,
-    source_is_packed: files::source_is_packed,
-    weights_metadata: files::weights_metadata,
-    weights_number: files::weights_number,
-    weights_hash: files::weights_hash,
-    model_identity: files::model_identity,
+    extension: extensions::find,
 };
 
 /// Runs an entry's body on the context that the core gave to the plugin.

@@ -5,7 +5,7 @@ use super::inputs::{detached, with_inputs};
 use super::{Runtime, fingerprint};
 use crate::comm::{Layout, Wishes};
 use crate::context::{Context, Precision};
-use crate::device::Queue;
+use crate::device::{Account, Queue};
 use crate::registry::{Family, entry};
 use crate::schema::CORE;
 use crate::weights::{Packer, Reads, Source, folder_of};
@@ -27,6 +27,8 @@ pub struct Model {
     raw: usize,
     /// No other model has it, so that none takes this one's prefixes.
     number: u64,
+    /// Derived models share it.
+    account: Arc<Account>,
     description: Map,
     pub identity: Arc<Identity>,
     /// A sample of what it was derived with, for its fingerprint.
@@ -68,7 +70,7 @@ fn deciding_options(family: &Family, options: &Map) -> Map {
     Map(options.0.clone().into_iter().filter(decides).collect())
 }
 
-fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -> Result<Arc<Family>> {
+fn choose_family(context: &Context, source: &Arc<Source>, given: &Map, path: &Path) -> Result<Arc<Family>> {
     let registry = &context.runtime.registry;
     let names = || registry.families.iter().map(|family| family.name);
     if let Some(name) = given.text("family") {
@@ -77,7 +79,7 @@ fn choose_family(context: &Context, source: &Source, given: &Map, path: &Path) -
         return registry.families.iter().find(|family| family.name == name).cloned().ok_or(unknown);
     }
     let claim = |family: &Arc<Family>| {
-        let source = std::ptr::from_ref(source).cast();
+        let source = Arc::as_ptr(source).cast();
         // SAFETY: a plugin's entry, given a live context, source and map.
         family
             .table
@@ -158,17 +160,19 @@ impl Model {
     /// Also gives the files that the model is made of.
     fn load_from(runtime: &Arc<Runtime>, source: Arc<Source>, path: &Path, given: &Map) -> Result<(Arc<Self>, Reads)> {
         let (_bound, number) = (runtime.device.bind()?, next_number());
+        let account = runtime.device.accounts.open();
         source.note_options(given)?;
-        let family = choose_family(&*Context::new(runtime, Precision::of(given), number)?, &source, given, path)?;
+        let family =
+            choose_family(&*Context::new(runtime, Precision::of(given), number, &account)?, &source, given, path)?;
         let options = family.schema.load.resolve(given, None)?.with("family", family.name);
         let precision = Precision::of(&options);
-        let context = Context::new(runtime, precision, number)?;
+        let context = Context::new(runtime, precision, number, &account)?;
         context.wishes.set(Some(Wishes::of(&options)));
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
         let (described, mut reads) = source.watch(|| {
             options.with_abi(|options| {
                 // SAFETY: a plugin's entry. The source stays until the model is released.
-                context.call(|context| unsafe { load(context, std::ptr::from_ref(&*source).cast(), options, &mut raw) })
+                context.call(|context| unsafe { load(context, Arc::as_ptr(&source).cast(), options, &mut raw) })
             })
         });
         let described = described?;
@@ -197,6 +201,7 @@ impl Model {
             layout,
             raw: raw as usize,
             number,
+            account,
             description,
             // A model that exists is adopted even when something failed afterwards, so that it is released.
             identity: identity.unwrap_or_default(),
@@ -221,7 +226,7 @@ impl Model {
             (self.family.schema.derive.resolve(given, None)?, entry(self.family.table.derive, "derive")?);
         self.source.note_options(given)?;
         let _bound = self.runtime.device.bind()?;
-        let (context, mut raw) = (Context::new(&self.runtime, self.precision, next_number())?, None);
+        let (context, mut raw) = (Context::new(&self.runtime, self.precision, next_number(), &self.account)?, None);
         context.layout.set(self.layout);
         let (mut description, mut derivation, mut identity) =
             (self.description.clone(), self.derivation, Arc::default());
@@ -251,6 +256,7 @@ impl Model {
             layout: self.layout,
             raw,
             number: context.model,
+            account: self.account.clone(),
             description,
             identity,
             derivation,
@@ -266,7 +272,7 @@ impl Model {
 
     /// `collective` is whether every rank makes its calls.
     pub fn context(&self, collective: bool) -> Result<Box<Context>> {
-        let mut context = Context::new(&self.runtime, self.precision, self.number)?;
+        let mut context = Context::new(&self.runtime, self.precision, self.number, &self.account)?;
         (context.layout, context.collective) = (self.layout.into(), collective);
         Ok(context)
     }
@@ -327,7 +333,7 @@ impl Model {
 impl Drop for Model {
     fn drop(&mut self) {
         let (_bound, context) = (self.runtime.device.bind(), crate::lock(&self.loader));
-        self.runtime.device.prefixes.forget(self.number);
+        self.runtime.prefixes.forget(self.number);
         if let Some(release) = self.family.table.model_release {
             // SAFETY: released once, after every object that holds this model.
             unsafe { release(context.as_abi(), self.raw()) };

@@ -4,7 +4,7 @@ use crate::cache::Prefixes;
 use crate::comm::World;
 use crate::device::cpu::Threads;
 use crate::device::cuda::{self, Gpu, GpuSettings, libraries};
-use crate::device::{Device, Ledger, Parking, Queue};
+use crate::device::{Accounts, Device, Ledger, Queue};
 use crate::platform;
 use crate::profile::Profile;
 use crate::registry::{Registry, Router};
@@ -20,6 +20,7 @@ pub struct Runtime {
     pub attention: Router,
     /// None for one rank.
     pub world: Option<World>,
+    pub prefixes: Arc<Prefixes>,
     pub device: Arc<Device>,
     pub registry: Registry,
     pub graphs: bool,
@@ -80,10 +81,13 @@ impl Runtime {
                 failing: options.count("failing_allocation").map(|number| (number, 0.into())),
                 ..Ledger::default()
             }),
-            prefixes: Prefixes::new(options.need("prefix_cache_bytes", Map::count)?),
-            parking: Parking::default(),
+            accounts: Accounts::default(),
+            parking: Arc::default(),
             gpu: open_gpu(&options, &reporter)?.map(Arc::new),
         });
+        let prefixes = Arc::new(Prefixes::new(options.need("prefix_cache_bytes", Map::count)?));
+        device.accounts.register(&prefixes);
+        device.accounts.register(&device.parking);
         options.set("device", device.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.index)));
         options.set("threads", device.threads.count());
         let world = World::join(&device, &options)?;
@@ -93,6 +97,7 @@ impl Runtime {
         Ok(Arc::new(Self {
             attention,
             world,
+            prefixes,
             device,
             registry,
             graphs: options.flag("graphs"),
@@ -133,7 +138,7 @@ impl Runtime {
             .with("memory", memory)
             .with("warnings", self.reporter.warnings())
             .with("sent_bytes", self.world.as_ref().map(World::sent_bytes))
-            .with("prefix_cache", self.device.prefixes.describe())
+            .with("prefix_cache", self.prefixes.describe())
             .with("profile", self.profile.as_ref().map(Profile::describe))
             .with("gpu", gpu))
     }

@@ -26,6 +26,22 @@ pub struct ReadRequest<'a> {
 }
 
 impl Weights {
+    fn stored_dtype(&self, name: &str) -> Result<Dtype> {
+        self.entry(name)?.dtype.clone().map_err(|dtype| {
+            error!(
+                Unsupported,
+                "{}: `{name}` is stored as {dtype}; use a file in BF16, F16, F32, FP8 or GGUF", self.path
+            )
+        })
+    }
+
+    /// The type that a tensor is loaded in, unless the request names one. The CPU multiplies any float type, so it keeps the stored one.
+    pub fn loaded_dtype(&self, queue: &Queue, compute: Dtype, name: &str, has_loras: bool) -> Result<Dtype> {
+        let stored = if has_loras { Dtype::F32 } else { self.stored_dtype(name)? };
+        let keeps_width = queue.cuda.is_none() && !self.entry(name)?.is_decoded();
+        Ok(if keeps_width || !stored.is_float() { stored } else { compute })
+    }
+
     pub(super) fn stored(&self, queue: &Queue, name: &str, shape: &[usize], selection: Selection) -> Result<Tensor> {
         let (entry, path) = (self.entry(name)?, &self.path);
         ensure!(
@@ -34,9 +50,7 @@ impl Weights {
             "{path}: `{name}` has the shape {:?}, not {shape:?}",
             entry.shape
         );
-        let dtype = entry.dtype.clone().map_err(|dtype| {
-            error!(Unsupported, "{path}: `{name}` is stored as {dtype}; use a file in BF16, F16, F32, FP8 or GGUF")
-        })?;
+        let dtype = self.stored_dtype(name)?;
         if let Selection::Rows(rows) = selection {
             let within = shape.first().is_some_and(|count| rows.iter().all(|row| row < count));
             ensure!(within, InvalidArgument, "{path}: a row was asked for that `{name}` {shape:?} does not have");
@@ -71,8 +85,7 @@ impl Weights {
             request.adapters.iter().try_for_each(|adapter| adapter.merge_into(queue, &tensor))?;
             tensor = select(queue, tensor, selection)?;
         }
-        let keeps_width = queue.cuda.is_none() && !entry.is_decoded();
-        let dtype = request.dtype.unwrap_or(if keeps_width || !floats { tensor.dtype() } else { compute });
+        let dtype = request.dtype.map_or_else(|| self.loaded_dtype(queue, compute, request.name, merges), Ok)?;
         if let Some(axes) = &request.axes {
             tensor = tensor.permute(axes);
         }

@@ -8,8 +8,13 @@ use std::path::{Path, PathBuf};
 
 const PUBLIC_TYPES: &str = "sdk/abi/src/public.rs";
 const PUBLIC: [&str; 2] = [PUBLIC_TYPES, "src/api/mod.rs"];
-const PLUGIN: [&str; 4] =
-    ["sdk/abi/src/host.rs", "sdk/abi/src/ranks.rs", "sdk/abi/src/requests.rs", "sdk/abi/src/plugin.rs"];
+const PLUGIN: [&str; 5] = [
+    "sdk/abi/src/host.rs",
+    "sdk/abi/src/ranks.rs",
+    "sdk/abi/src/requests.rs",
+    "sdk/abi/src/plugin.rs",
+    "sdk/abi/src/extensions.rs",
+];
 const HANDLES: &str = "src/api/handle.rs";
 /// So that a plugin's compiler checks its type, and exports it unmangled.
 const ENTRY: &str = "#ifdef __cplusplus\nextern \"C\"\n#endif\n#ifdef __GNUC__\n__attribute__((visibility(\"default\")))\n#endif\n\

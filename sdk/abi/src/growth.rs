@@ -1,4 +1,4 @@
-//! The size that each struct that may grow had when it was first released.
+//! How the ABI grows: the size that each growable struct had when it was first released, and the names of the host's extensions.
 
 use crate::*;
 
@@ -49,4 +49,30 @@ first_ended_with! {
     Storage.used,
     WeightInfo.shape,
     WeightRequest.part,
+}
+
+/// A table that `Host::extension` finds.
+///
+/// # Safety
+/// The table of this name has this type.
+pub unsafe trait HostExtension: 'static {
+    const NAME: &'static core::ffi::CStr;
+}
+
+macro_rules! named {
+    ($($table:ident = $name:literal,)*) => {$(
+        // SAFETY: the header gives each table this name.
+        unsafe impl HostExtension for $table {
+            const NAME: &'static core::ffi::CStr = $name;
+        }
+    )*};
+}
+
+named! {
+    DeviceExtension = c"rillet.device/1",
+    FilesExtension = c"rillet.files/1",
+    IdentityExtension = c"rillet.identity/1",
+    KvExtension = c"rillet.kv/1",
+    MemoryExtension = c"rillet.memory/1",
+    TokenizerExtension = c"rillet.tokenizer/1",
 }

@@ -350,44 +350,8 @@ pub struct Host {
         count: *mut usize,
     ) -> *mut Error,
     pub tokenizer_release: unsafe extern "C" fn(tokenizer: *mut Tokenizer),
-    /// As `tokenizer_encode`, for a user's text: the name of a special or added token, such as `</s>`, is ordinary characters.
-    pub tokenizer_encode_plain: unsafe extern "C" fn(
-        tokenizer: *const Tokenizer,
-        text: *const u8,
-        text_bytes: usize,
-        ids: *mut u32,
-        capacity: usize,
-        count: *mut usize,
-    ) -> *mut Error,
 
-    /// The absolute path at which `source_read` seeks `path`; for an empty one, that of the folder. A link to a file is not
-    /// followed. The string lasts as long as the source.
-    pub source_full_path: unsafe extern "C" fn(source: *const Source, path: *const c_char) -> *const c_char,
-    /// 1 for a packed model.
-    pub source_is_packed: unsafe extern "C" fn(source: *const Source) -> u32,
-    /// An entry of a safetensors header's `__metadata__`, until the file is released; NULL if there is none. The core adds
-    /// `rillet_packed` to a packed model's files: `with header`, or `without header` if the pack did not keep that. To a file
-    /// of the caller's that a packed model has a copy of, it adds `rillet_packed_as`: the path of that copy.
-    pub weights_metadata: unsafe extern "C" fn(weights: *const Weights, key: *const c_char) -> *const c_char,
-    /// The number that stands for this open file in a description's `contents`.
-    pub weights_number: unsafe extern "C" fn(weights: *const Weights) -> u64,
-    /// Writes 16 bytes: a hash of a tensor's type, shape and every byte; or with NULL, of all the tensors and their names. It
-    /// reads what has not been read, and fails if the file has been written to since it was opened.
-    pub weights_hash: unsafe extern "C" fn(
-        context: *mut Context,
-        weights: *const Weights,
-        name: *const c_char,
-        hash: *mut u8,
-    ) -> *mut Error,
-    /// Writes 16 bytes that tell the context's model from any other, on every machine and in every version. The first call may
-    /// read weight files. It is not for `load` or `derive`.
-    pub model_identity: unsafe extern "C" fn(context: *mut Context, hash: *mut u8) -> *mut Error,
-
-    /// The bytes that a store of this layout takes on this rank, once it has reserved `rows`. It allocates nothing.
-    pub kv_bytes: unsafe extern "C" fn(
-        context: *mut Context,
-        layout: *const KvLayout,
-        rows: usize,
-        bytes: *mut usize,
-    ) -> *mut Error,
+    /// Finds a table of later functions by its name, such as `rillet.memory/1`; NULL if this core lacks it. The table lasts until
+    /// the process ends.
+    pub extension: unsafe extern "C" fn(name: *const c_char) -> *const c_void,
 }

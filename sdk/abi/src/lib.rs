@@ -5,6 +5,7 @@
 //! frozen.
 #![no_std]
 
+pub mod extensions;
 mod growth;
 pub mod host;
 pub mod plugin;
@@ -12,7 +13,8 @@ pub mod public;
 pub mod ranks;
 pub mod requests;
 
-pub use growth::Growable;
+pub use extensions::*;
+pub use growth::{Growable, HostExtension};
 pub use host::*;
 pub use plugin::*;
 pub use public::*;

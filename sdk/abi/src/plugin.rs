@@ -261,6 +261,9 @@ pub struct AttentionBackend {
     /// Writes the extent's keys and values to its `packed`, from `packed_row` on. Here they are real tensors. Other rows may
     /// change by rounding.
     pub pack: Option<unsafe extern "C" fn(context: *mut Context, extent: *const Extent) -> *mut Error>,
+    /// If not 0, the packed form is a sequence of tiles of this many rows, all of one size, and `pack` changes only the tiles of
+    /// its rows. A fork of a rolling cache then copies only those tiles.
+    pub packed_tile_rows: usize,
 }
 
 /// What a shared library offers. It and all that it points to last until the process ends.

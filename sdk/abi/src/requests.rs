@@ -151,6 +151,9 @@ pub struct KvLayout {
     pub approximate: u32,
     /// 1 for a store that only calls with `splitting` write to. A rank then keeps every row, and only its own heads.
     pub split_heads: u32,
+    /// 1 for a rolling cache, whose reserved rows are overwritten again and again. After a fork, the first of the two to be used
+    /// keeps the memory, and only the rows that it overwrites are copied. In return, call `kv_reserve` before each graph launch.
+    pub rolling: u64,
 }
 
 /// One context's share of a `rillet_kv_attention`.

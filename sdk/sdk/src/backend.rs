@@ -14,6 +14,8 @@ pub struct Plan<State> {
 pub trait AttentionBackend: Send + Sized + 'static {
     const NAME: &'static CStr;
     const WRITES_FP8: bool = false;
+    /// If not 0, the packed form is a sequence of equal tiles of this many rows, and `pack` changes only the tiles of its rows.
+    const PACKED_TILE_ROWS: usize = 0;
 
     fn score(context: &Context, request: &Attention) -> u32;
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>>;
@@ -109,5 +111,6 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
         writes_fp8: B::WRITES_FP8 as u32,
         packed_bytes: Some(packed_bytes::<B>),
         pack: Some(pack::<B>),
+        packed_tile_rows: B::PACKED_TILE_ROWS,
     }
 }

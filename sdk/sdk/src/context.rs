@@ -13,6 +13,13 @@ use std::sync::{Arc, OnceLock};
 pub(crate) struct Host(pub &'static abi::Host);
 
 impl Host {
+    /// A named table of functions that the first release lacked.
+    pub fn extension<T: abi::HostExtension>(self) -> Result<&'static T> {
+        // SAFETY: a string; the result is null, or the table of that name, which lasts for ever.
+        let table = unsafe { (self.0.extension)(T::NAME.as_ptr()).cast::<T>().as_ref() };
+        table.ok_or_else(|| rillet_base::error!(Unsupported, "the plugin needs a later rillet, with {:?}", T::NAME))
+    }
+
     /// # Safety
     /// `error` is null or from this host, and is not used again.
     pub unsafe fn check(self, error: *mut abi::Error) -> Result<()> {
@@ -31,6 +38,9 @@ impl Host {
 
 /// Calls an entry of the host table and checks its error. It goes in an `unsafe` block.
 macro_rules! host_call {
+    ($host:expr, $table:ident::$entry:ident($($argument:expr),* $(,)?)) => {
+        $host.extension::<rillet_abi::$table>().and_then(|table| $host.check((table.$entry)($($argument),*)))
+    };
     ($host:expr, $entry:ident($($argument:expr),* $(,)?)) => {
         $host.check(($host.0.$entry)($($argument),*))
     };

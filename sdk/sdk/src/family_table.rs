@@ -39,7 +39,7 @@ pub const fn family_table<F: Family>() -> abi::Family {
         // SAFETY: the core's arguments.
         unsafe {
             Context::guard_or(context, 0, |context| {
-                Ok(F::claim(&Source::new(context, source), &Map::from_abi(options)?))
+                Ok(F::claim(&Source::new(context, source)?, &Map::from_abi(options)?))
             })
         }
     }
@@ -53,7 +53,7 @@ pub const fn family_table<F: Family>() -> abi::Family {
         // SAFETY: the core's arguments; it keeps the source until the model is released.
         unsafe {
             Context::guard(context, |context| {
-                let (model, description) = F::load(context, Source::new(context, source), &Map::from_abi(options)?)?;
+                let (model, description) = F::load(context, Source::new(context, source)?, &Map::from_abi(options)?)?;
                 context.set_result(&description)?;
                 out.write(give_model(model));
                 Ok(())

@@ -18,7 +18,8 @@ impl WeightFile {
     /// Stands for every byte of these tensors in a description's `contents`. Nothing is read until the identity is needed.
     pub fn contents<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Map {
         // SAFETY: our file.
-        let number = unsafe { (self.host.0.weights_number)(self.file.raw) };
+        let number = |table: &rillet_abi::IdentityExtension| unsafe { (table.weights_number)(self.file.raw) };
+        let number = self.host.extension().map_or(0, number);
         Map::new().with("rillet_weights", number as i64).with("tensors", names.into_iter().collect::<Vec<_>>())
     }
 
@@ -27,7 +28,9 @@ impl WeightFile {
         let (name, mut hash) = (name.map(c_string), [0; 16]);
         let name = name.as_ref().map_or(null(), |name| name.as_ptr());
         // SAFETY: our file, a string or null, and room for the hash.
-        unsafe { host_call!(self.host, weights_hash(context.raw, self.file.raw, name, hash.as_mut_ptr())) }?;
+        unsafe {
+            host_call!(self.host, IdentityExtension::weights_hash(context.raw, self.file.raw, name, hash.as_mut_ptr()))
+        }?;
         Ok(u128::from_be_bytes(hash))
     }
 
@@ -43,7 +46,7 @@ impl Context {
     pub fn model_identity(&self) -> Result<String> {
         let mut hash = [0; 16];
         // SAFETY: room for the hash.
-        unsafe { host_call!(self.host, model_identity(self.raw, hash.as_mut_ptr())) }?;
+        unsafe { host_call!(self.host, IdentityExtension::model_identity(self.raw, hash.as_mut_ptr())) }?;
         Ok(format!("{:032x}", u128::from_be_bytes(hash)))
     }
 }

@@ -61,13 +61,14 @@ fn layout([layers, heads, head_size]: [usize; 3], approximate: bool, split_heads
         head_size,
         approximate: approximate.into(),
         split_heads: split_heads.into(),
+        rolling: 0,
     }
 }
 
 impl Kv {
     /// With `approximate`, the rows may be kept in 8 bits, and then take no `transform_keys`.
     pub fn new(context: &Context, layers: usize, heads: usize, head_size: usize, approximate: bool) -> Result<Self> {
-        Self::create(context, [layers, heads, head_size], approximate, false)
+        Self::create(context, layout([layers, heads, head_size], approximate, false))
     }
 
     /// One that only calls with a [`Splitting`] write to, and of which a rank keeps only its own heads.
@@ -78,7 +79,13 @@ impl Kv {
         head_size: usize,
         approximate: bool,
     ) -> Result<Self> {
-        Self::create(context, [layers, heads, head_size], approximate, true)
+        Self::create(context, layout([layers, heads, head_size], approximate, true))
+    }
+
+    /// As [`Self::split_by_head`], for a rolling cache of `[layers, heads, head size]`, whose rows are overwritten again and again.
+    /// After a fork, only the rows that are overwritten are copied. Call [`Self::reserve`] before each pass.
+    pub fn rolling(context: &Context, sizes: [usize; 3], approximate: bool) -> Result<Self> {
+        Self::create(context, abi::KvLayout { rolling: 1, ..layout(sizes, approximate, true) })
     }
 
     /// The bytes that [`Self::split_by_head`] takes on this rank with `rows` rows, in the form that the runtime will keep
@@ -87,18 +94,16 @@ impl Kv {
         let mut bytes = 0;
         // SAFETY: a layout and a place for the number.
         unsafe {
-            host_call!(context.host, kv_bytes(context.raw, &layout(sizes, approximate, true), rows, &mut bytes))
+            host_call!(
+                context.host,
+                KvExtension::kv_bytes(context.raw, &layout(sizes, approximate, true), rows, &mut bytes)
+            )
         }?;
         Ok(bytes)
     }
 
-    fn create(
-        context: &Context,
-        [layers, heads, head_size]: [usize; 3],
-        approximate: bool,
-        split_heads: bool,
-    ) -> Result<Self> {
-        let (layout, mut raw) = (layout([layers, heads, head_size], approximate, split_heads), null_mut());
+    fn create(context: &Context, layout: abi::KvLayout) -> Result<Self> {
+        let (abi::KvLayout { heads, head_size, .. }, mut raw) = (layout, null_mut());
         // SAFETY: a layout and a place for the store.
         unsafe { host_call!(context.host, kv_create(context.raw, &layout, &mut raw)) }?;
         Ok(Self { store: Held { raw, release: context.host.0.kv_release }, heads, head_size })

@@ -2,6 +2,7 @@
 //! `docs/plugins.md` is the guide.
 
 mod backend;
+mod capabilities;
 mod context;
 mod family;
 mod family_table;
@@ -9,6 +10,7 @@ mod graphs;
 mod identity;
 mod job;
 mod kv;
+mod memory;
 mod object_tables;
 mod offload;
 mod operations;
@@ -19,12 +21,14 @@ mod tokenizer;
 mod weights;
 
 pub use backend::{AttentionBackend, Plan, backend_table};
+pub use capabilities::Capabilities;
 pub use context::{Context, Trace};
 pub use family::{Cache, Decoder, Family, Object, Sampler, Step};
 pub use family_table::family_table;
 pub use graphs::Graphs;
 pub use job::Job;
 pub use kv::{KeyTransform, Kv, KvAttention, KvRows, KvSequence, Queries};
+pub use memory::{Reclaimable, Registration, Reservation};
 pub use object_tables::{Extension, cache_option};
 pub use offload::{Offloaded, Prefetch};
 pub use operations::{Convolution, Geometry, Matmul};

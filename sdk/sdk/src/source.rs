@@ -16,21 +16,17 @@ use xxhash_rust::xxh3::xxh3_128;
 /// The most that parsed JSON takes for each of its bytes. The parser cannot report a lack of memory.
 const PARSED_BYTES: usize = 64;
 
-/// A model's folder. The core keeps it until the model is released, so only the model may hold one.
+/// A model's folder. Each clone keeps the core's source alive.
 #[derive(Clone)]
 pub struct Source {
-    raw: *const abi::Source,
+    held: Arc<Held<abi::Source>>,
     host: Host,
+    files_extension: &'static abi::FilesExtension,
     /// Every file, by its path from the folder, sorted.
     pub files: Vec<String>,
     /// A hash of each tokenizer that has been made.
     pub(crate) tokenizers: Arc<Mutex<BTreeSet<u128>>>,
 }
-
-// SAFETY: the header lets any thread use a source.
-unsafe impl Send for Source {}
-// SAFETY: as above.
-unsafe impl Sync for Source {}
 
 /// The parser has bounded its depth.
 fn to_json(value: &JsonValue) -> Json {
@@ -52,12 +48,15 @@ fn to_json(value: &JsonValue) -> Json {
 
 impl Source {
     /// # Safety
-    /// `raw` is from the core, and outlives the result.
-    pub(crate) unsafe fn new(context: &Context, raw: *const abi::Source) -> Self {
-        // SAFETY: the caller's promise; each path is a string until the first null.
-        let path =
-            |index| unsafe { ffi::text((context.host.0.source_file)(raw, index), "a path") }.ok().map(str::to_owned);
-        Self { raw, host: context.host, files: (0..).map_while(path).collect(), tokenizers: Arc::default() }
+    /// `raw` is the source that the core gave to the current call.
+    pub(crate) unsafe fn new(context: &Context, raw: *const abi::Source) -> Result<Self> {
+        let (host, files_extension) = (context.host, context.host.extension::<abi::FilesExtension>()?);
+        // SAFETY: the caller's promise; `held` makes the matching release.
+        unsafe { (files_extension.source_retain)(raw) };
+        let held = Arc::new(Held { raw: raw.cast_mut(), release: files_extension.source_release });
+        // SAFETY: a live source; each path is a string until the first null.
+        let path = |index| unsafe { ffi::text((host.0.source_file)(raw, index), "a path") }.ok().map(str::to_owned);
+        Ok(Self { held, host, files_extension, files: (0..).map_while(path).collect(), tokenizers: Arc::default() })
     }
 
     pub fn has(&self, path: &str) -> bool {
@@ -66,13 +65,13 @@ impl Source {
 
     pub fn is_packed(&self) -> bool {
         // SAFETY: our source.
-        unsafe { (self.host.0.source_is_packed)(self.raw) != 0 }
+        unsafe { (self.files_extension.source_is_packed)(self.held.raw) != 0 }
     }
 
     /// Where a path leads on this machine. A link to a file is not followed.
     pub fn full_path(&self, path: &str) -> String {
         // SAFETY: our source and a string; the result is a string that the source keeps.
-        unsafe { ffi::text((self.host.0.source_full_path)(self.raw, c_string(path).as_ptr()), "a path") }
+        unsafe { ffi::text((self.files_extension.source_full_path)(self.held.raw, c_string(path).as_ptr()), "a path") }
             .unwrap_or(path)
             .to_owned()
     }
@@ -126,7 +125,7 @@ impl Source {
         let (mut bytes, mut count) = (null(), 0);
         // SAFETY: places for the results, which are then bytes that the source keeps.
         unsafe {
-            host_call!(self.host, source_read(self.raw, c_string(path).as_ptr(), &mut bytes, &mut count))?;
+            host_call!(self.host, source_read(self.held.raw, c_string(path).as_ptr(), &mut bytes, &mut count))?;
             ffi::slice(bytes, count, "a file")
         }
     }
@@ -153,7 +152,7 @@ impl Source {
         let (mut raw, mut shapes) = (null_mut(), BTreeMap::new());
         // SAFETY: a place for the file; its listing is valid until it is released.
         unsafe {
-            host_call!(self.host, weights_open(self.raw, c_string(path).as_ptr(), &mut raw))?;
+            host_call!(self.host, weights_open(self.held.raw, c_string(path).as_ptr(), &mut raw))?;
             let file = Held { raw, release: self.host.0.weights_release };
             for info in (0..).map_while(|index| (self.host.0.weights_info)(raw, index).as_ref()) {
                 let shape = ffi::slice(info.shape.cast::<usize>(), info.ndim as usize, "a shape")?.to_vec();

@@ -58,7 +58,11 @@ impl Tokenizer {
     }
 
     fn encode_as(&self, plain: bool, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
-        let encode = if plain { self.host.0.tokenizer_encode_plain } else { self.host.0.tokenizer_encode };
+        let encode = if plain {
+            self.host.extension::<abi::TokenizerExtension>()?.tokenizer_encode_plain
+        } else {
+            self.host.0.tokenizer_encode
+        };
         let (mut ids, mut count) = (try_filled(0, most)?, 0);
         // SAFETY: the text's bytes, and room for `most` ids.
         unsafe {

@@ -41,8 +41,28 @@ pub struct WeightRequest<'a> {
 impl WeightFile {
     /// An entry of a safetensors header's `__metadata__`.
     pub fn metadata(&self, key: &str) -> Option<&str> {
+        let find = self.host.extension::<abi::FilesExtension>().ok()?.weights_metadata;
         // SAFETY: our file and a string; the result is null, or a string that the file keeps.
-        unsafe { ffi::text((self.host.0.weights_metadata)(self.file.raw, c_string(key).as_ptr()), "metadata") }.ok()
+        unsafe { ffi::text(find(self.file.raw, c_string(key).as_ptr()), "metadata") }.ok()
+    }
+
+    /// The type that [`Self::read`] gives a tensor when the request names none, which decides the memory that it takes.
+    pub fn loaded_dtype(&self, context: &Context, name: &str, has_adapters: bool) -> Result<Dtype> {
+        let (name, mut dtype) = (c_string(name), abi::Dtype::default());
+        // SAFETY: our file, a string and a place for the type.
+        unsafe {
+            host_call!(
+                self.host,
+                MemoryExtension::weights_loaded_dtype(
+                    context.raw,
+                    self.file.raw,
+                    name.as_ptr(),
+                    has_adapters.into(),
+                    &mut dtype
+                )
+            )
+        }?;
+        Dtype::from_abi(dtype)
     }
 
     /// Whether it is a packed model's own.

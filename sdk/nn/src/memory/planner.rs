@@ -1,60 +1,81 @@
-//! The memory plan: what a model gives up, if anything, to stay within the device or the budget.
+//! Memory planning: choosing what a model gives up, if anything, to stay within the device or the budget.
+//!
+//! The runtime owns the memory. A plan asks it how much is free of other models' allocations and reservations, and a request's
+//! plan holds a reservation for as long as the request lives.
 
-use rillet_sdk::{Context, Map, Result, ensure, lock};
-use std::sync::Mutex;
+use rillet_sdk::abi::{MemoryDemand, MemoryRoom};
+use rillet_sdk::{Context, Map, Reservation, Result, ensure, lock};
+use std::sync::{Arc, Mutex, Weak};
 
-/// Those of a network that are on the device at once when it is streamed: one in use, and one on its way.
-const LAYERS_IN_HAND: usize = 2;
+/// The layers of an offloaded network that are on the device at once: one in use, and one being prefetched.
+const RESIDENT_LAYERS: usize = 2;
 /// No budget counts CUDA's own memory or the gaps in its pools, which together reach 1 GB at the released sizes.
 const MOST_HEADROOM: usize = 1_200_000_000;
+/// Larger sizes are cut to this, so that their sums cannot overflow.
+const MOST_BYTES: usize = 1 << 56;
 
-/// What a part's weights take.
+/// The device memory that one part's weights take.
 #[derive(Clone, Copy, Default)]
 pub struct Footprint {
+    /// All the weights.
     pub bytes: usize,
-    /// Of those, the layers that can be streamed.
+    /// The share of `bytes` in layers that can be offloaded.
     pub layer_bytes: usize,
+    /// The bytes of the largest such layer.
     pub largest_layer: usize,
 }
 
-/// What a request takes, in bytes.
+/// The device memory that a request takes, in bytes.
 #[derive(Default)]
 pub struct MemoryEstimate {
-    /// The parts that stay.
+    /// The parts that stay loaded throughout.
     pub parts: Vec<Footprint>,
-    /// If they stay, and while one is used and then released.
+    /// The encoders: if they stay loaded, and if each is loaded for one use and then released.
     pub encoders: [usize; 2],
-    /// Caches and activations.
+    /// The KV cache and the activations.
     pub work: usize,
-    /// The decoder's state and activations: whole, and in tiles.
+    /// The decoder's state and activations: for whole frames, and in tiles.
     pub decoding: [usize; 2],
 }
 
+/// The ways in which a request trades time for memory.
 #[derive(Clone, Copy, Default)]
 pub struct MemoryStrategy {
+    /// Load an encoder for each use, and release it afterwards.
     pub release_encoders: bool,
+    /// Decode in tiles.
     pub tile_decoder: bool,
+    /// Offload the network's layers, and prefetch each one as it is needed.
     pub stream_layers: bool,
 }
 
-#[derive(Clone, Copy)]
+/// A strategy, and the memory that it needs. The plan of a request holds its reservation, so keep it as long as the request.
+#[derive(Clone)]
 pub struct MemoryPlan {
+    /// What the request gives up.
+    pub strategy: MemoryStrategy,
     pub measures: MemoryStrategy,
     peak: usize,
     room: usize,
+    _request: Option<Arc<LiveRequest>>,
 }
 
-/// One model's plans.
+struct LiveRequest {
+    strategy: MemoryStrategy,
+    _reservation: Reservation,
+}
+
+/// Plans the requests of one model.
 pub struct MemoryPlanner {
-    /// When the model was opened.
-    available: usize,
-    headroom: usize,
     /// The user's choice.
     stream_layers: Option<bool>,
-    /// Those of every plan that has been adopted.
+    requests: Mutex<Vec<Weak<LiveRequest>>>,
+    available: usize,
+    headroom: usize,
     taken: Mutex<Option<MemoryStrategy>>,
 }
 
+/// A number of bytes, in MB or GB, for a message.
 pub fn amount(bytes: usize) -> String {
     if bytes < 1_000_000_000 {
         format!("{:.1} MB", bytes as f64 / 1e6)
@@ -63,25 +84,37 @@ pub fn amount(bytes: usize) -> String {
     }
 }
 
-/// Sizes come from requests, so their products may be absurd.
+/// The product of sizes, which saturates, since a request may ask for absurd ones.
 pub fn bytes_of(factors: &[usize]) -> usize {
-    factors.iter().fold(1usize, |product, factor| product.saturating_mul(*factor)).min(1 << 56)
+    factors.iter().fold(1usize, |product, factor| product.saturating_mul(*factor)).min(MOST_BYTES)
+}
+
+/// The memory that a plan leaves to the driver.
+fn headroom(context: &Context, room: MemoryRoom) -> usize {
+    if context.capabilities().host_memory { 0 } else { MOST_HEADROOM.min(room.limit_bytes / 8) }
+}
+
+/// The memory that a plan may fill.
+fn usable(room: MemoryRoom, headroom: usize) -> usize {
+    room.unreserved_bytes.min(MOST_BYTES).saturating_sub(headroom)
 }
 
 impl Footprint {
+    /// The footprint of a part that has no layers to offload.
     pub fn whole(bytes: usize) -> Self {
         Self { bytes, ..Self::default() }
     }
 
-    pub fn when(self, streamed: bool) -> usize {
-        let saved = self.layer_bytes.saturating_sub(LAYERS_IN_HAND * self.largest_layer);
-        self.bytes - if streamed { saved } else { 0 }
+    /// The bytes on the device, with the layers offloaded or not.
+    pub fn when(self, offloaded: bool) -> usize {
+        let saved = self.layer_bytes.saturating_sub(RESIDENT_LAYERS * self.largest_layer);
+        self.bytes - if offloaded { saved } else { 0 }
     }
 }
 
 impl MemoryEstimate {
-    fn weights(&self, streamed: bool) -> usize {
-        self.parts.iter().map(|part| part.when(streamed)).sum()
+    fn weights(&self, offloaded: bool) -> usize {
+        self.parts.iter().map(|part| part.when(offloaded)).sum()
     }
 
     fn peak(&self, MemoryStrategy { release_encoders, tile_decoder, stream_layers }: MemoryStrategy) -> usize {
@@ -91,95 +124,166 @@ impl MemoryEstimate {
 }
 
 impl MemoryPlan {
+    /// Whether the estimated peak is within the memory that was free when the plan was made.
     pub fn fits(&self) -> bool {
         self.peak <= self.room
     }
 
+    /// The entry `plan` of a description.
     pub fn describe(&self) -> Map {
         Map::new()
             .with("peak_bytes", self.peak)
             .with("available_bytes", self.room)
             .with("fits", self.fits())
-            .with("release_encoders", self.measures.release_encoders)
-            .with("tile_decoder", self.measures.tile_decoder)
-            .with("stream_layers", self.measures.stream_layers)
+            .with("release_encoders", self.strategy.release_encoders)
+            .with("tile_decoder", self.strategy.tile_decoder)
+            .with("stream_layers", self.strategy.stream_layers)
     }
 }
 
 impl MemoryPlanner {
+    /// `stream_layers` is the user's choice about offloading, if there is one.
     pub fn new(context: &Context, stream_layers: Option<bool>) -> Result<Self> {
-        let available = context.available_bytes()?.min(1 << 56);
-        let headroom = if context.is_cuda() { MOST_HEADROOM.min(available / 8) } else { 0 };
-        Ok(Self { available, headroom, stream_layers, taken: Mutex::default() })
+        let room = context.memory_room()?;
+        let (available, headroom) = (room.limit_bytes.min(MOST_BYTES), headroom(context, room));
+        Ok(Self { stream_layers, requests: Mutex::default(), available, headroom, taken: Mutex::default() })
     }
 
-    /// The one that gives up least among those that fit, or else the one that takes least memory.
-    pub fn plan(&self, needs: &MemoryEstimate) -> MemoryPlan {
-        let plans =
-            [(false, false, false), (true, false, false), (true, true, false), (true, false, true), (true, true, true)];
-        let plans = plans.map(|(release_encoders, tile_decoder, stream_layers): (bool, bool, bool)| {
-            let measures = MemoryStrategy {
-                release_encoders: release_encoders && needs.encoders[1] < needs.encoders[0],
-                tile_decoder: tile_decoder && needs.decoding[1] < needs.decoding[0],
+    /// From the fastest to the smallest. None has a measure that would save nothing.
+    fn candidates(&self, estimate: &MemoryEstimate) -> [MemoryStrategy; 5] {
+        [(false, false, false), (true, false, false), (true, true, false), (true, false, true), (true, true, true)].map(
+            |(release_encoders, tile_decoder, offload): (bool, bool, bool)| MemoryStrategy {
+                release_encoders: release_encoders && estimate.encoders[1] < estimate.encoders[0],
+                tile_decoder: tile_decoder && estimate.decoding[1] < estimate.decoding[0],
                 stream_layers: self
                     .stream_layers
-                    .unwrap_or(stream_layers && needs.weights(true) < needs.weights(false)),
-            };
-            MemoryPlan { measures, peak: needs.peak(measures), room: self.available - self.headroom }
-        });
-        plans.into_iter().find(MemoryPlan::fits).unwrap_or(plans[plans.len() - 1])
+                    .unwrap_or(offload && estimate.weights(true) < estimate.weights(false)),
+            },
+        )
     }
 
-    /// For weights that are loaded before any request. If the usual one could never fit, the user has a smaller one in mind.
-    fn plan_ahead(&self, usual: MemoryEstimate) -> MemoryPlan {
-        let smaller = || {
-            self.plan(&MemoryEstimate {
-                work: self.available / 4,
-                decoding: [0; 2],
-                parts: usual.parts.clone(),
-                ..usual
-            })
-        };
-        Some(self.plan(&usual)).filter(MemoryPlan::fits).unwrap_or_else(smaller)
+    fn plan_within(&self, room: usize, estimate: &MemoryEstimate) -> MemoryPlan {
+        let candidates @ [.., smallest] = self.candidates(estimate);
+        let strategy = candidates.into_iter().find(|strategy| estimate.peak(*strategy) <= room).unwrap_or(smallest);
+        MemoryPlan { strategy, measures: strategy, peak: estimate.peak(strategy), room, _request: None }
     }
 
-    /// Whether to stream a network that is about to be read. One that cannot fit is refused.
-    pub fn streams(&self, network: Footprint, usual: impl FnOnce() -> MemoryEstimate) -> Result<bool> {
-        let streamed = self.stream_layers != Some(false);
-        let least = network.when(streamed);
+    /// The fastest plan that fits now, or else the smallest. It reserves nothing.
+    pub fn preview(&self, context: &Context, estimate: &MemoryEstimate) -> Result<MemoryPlan> {
+        let room = context.memory_room()?;
+        Ok(self.plan_within(usable(room, headroom(context, room)), estimate))
+    }
+
+    /// Plans a request as [`Self::preview`] does, and reserves its memory. The strategy is in force until the plan drops. A request
+    /// is refused only if no error in the estimate could explain its size.
+    pub fn reserve(&self, context: &Context, estimate: &MemoryEstimate) -> Result<MemoryPlan> {
+        let room = context.memory_room()?;
         ensure!(
-            least <= self.available,
+            estimate.work / 2 <= room.limit_bytes,
+            OutOfMemory,
+            "the request's KV cache and activations need about {} bytes, and the device and the memory budget leave {}",
+            estimate.work,
+            room.limit_bytes
+        );
+        let (candidates, headroom) = (self.candidates(estimate), headroom(context, room));
+        let reservation = context.reserve_memory(&candidates.map(|strategy| MemoryDemand {
+            shared_bytes: estimate.peak(strategy) - estimate.work + headroom,
+            request_bytes: estimate.work,
+        }))?;
+        let (strategy, room) = (candidates[reservation.chosen], usable(reservation.room, headroom));
+        let (request, mut requests) =
+            (Arc::new(LiveRequest { strategy, _reservation: reservation }), lock(&self.requests));
+        requests.retain(|earlier| earlier.strong_count() > 0);
+        requests.push(Arc::downgrade(&request));
+        Ok(MemoryPlan { strategy, measures: strategy, peak: estimate.peak(strategy), room, _request: Some(request) })
+    }
+
+    /// Every measure that some live request needs. With no request, it is the strategy for the `usual` one.
+    pub fn strategy(&self, context: &Context, usual: impl FnOnce() -> MemoryEstimate) -> Result<MemoryStrategy> {
+        let live =
+            lock(&self.requests).iter().filter_map(Weak::upgrade).map(|request| request.strategy).reduce(|a, b| {
+                MemoryStrategy {
+                    release_encoders: a.release_encoders || b.release_encoders,
+                    tile_decoder: a.tile_decoder || b.tile_decoder,
+                    stream_layers: a.stream_layers || b.stream_layers,
+                }
+            });
+        if let Some(strategy) = live {
+            return Ok(strategy);
+        }
+        let (room, usual) = (context.memory_room()?, usual());
+        let plan = self.plan_within(usable(room, headroom(context, room)), &usual);
+        if plan.fits() {
+            return Ok(plan.strategy);
+        }
+        // The usual request could never run, so the user has a smaller one in mind.
+        let smaller = MemoryEstimate { work: room.unreserved_bytes.min(MOST_BYTES) / 4, decoding: [0; 2], ..usual };
+        Ok(self.plan_within(plan.room, &smaller).strategy)
+    }
+
+    /// Whether to offload the layers of a network that is about to be loaded. A network that cannot fit is refused.
+    pub fn offloads(
+        &self,
+        context: &Context,
+        network: Footprint,
+        usual: impl FnOnce() -> MemoryEstimate,
+    ) -> Result<bool> {
+        let may_offload = self.stream_layers != Some(false);
+        let (least, limit) = (network.when(may_offload), context.memory_room()?.limit_bytes);
+        ensure!(
+            least <= limit,
             OutOfMemory,
             "the weights need {}{}, and the device and the memory budget leave {}",
             amount(least),
-            if streamed { " even with their layers streamed" } else { " without `stream_layers`" },
+            if may_offload { " even with their layers streamed" } else { " without `stream_layers`" },
+            amount(limit)
+        );
+        Ok(self.strategy(context, usual)?.stream_layers)
+    }
+}
+
+// OLD FORM
+#[allow(missing_docs)]
+impl MemoryPlanner {
+    pub fn plan(&self, needs: &MemoryEstimate) -> MemoryPlan {
+        self.plan_within(self.available - self.headroom, needs)
+    }
+
+    pub fn streams(&self, network: Footprint, usual: impl FnOnce() -> MemoryEstimate) -> Result<bool> {
+        let least = network.when(self.stream_layers != Some(false));
+        ensure!(
+            least <= self.available,
+            OutOfMemory,
+            "the weights need {}, and the budget leaves {}",
+            amount(least),
             amount(self.available)
         );
         Ok(self.measures(usual).stream_layers)
     }
 
-    /// Makes a plan, which the parts that are loaded from now on keep to. So that one absurd request does not slow all
-    /// later ones, it is refused here if its work is too large for any error in the estimate.
     pub fn adopt(&self, needs: &MemoryEstimate) -> Result<MemoryPlan> {
         ensure!(
             needs.work / 2 <= self.available,
             OutOfMemory,
-            "the request's KV cache and activations need about {} bytes, and the device and the memory budget leave {}",
-            needs.work,
+            "the request's KV cache and activations need more than {}",
             self.available
         );
         let plan = self.plan(needs);
-        let mut taken = lock(&self.taken);
-        let taken = taken.get_or_insert_default();
-        taken.release_encoders |= plan.measures.release_encoders;
-        taken.tile_decoder |= plan.measures.tile_decoder;
-        taken.stream_layers |= plan.measures.stream_layers;
+        *lock(&self.taken) = Some(plan.strategy);
         Ok(plan)
     }
 
-    /// The measures in force. Until a plan has been adopted, they are those for the `usual` request.
     pub fn measures(&self, usual: impl FnOnce() -> MemoryEstimate) -> MemoryStrategy {
         let taken = *lock(&self.taken);
-        taken.unwrap_or_else(|| self.plan_ahead(usual()).measures)
+        taken.unwrap_or_else(|| {
+            let usual = usual();
+            let plan = self.plan(&usual);
+            if plan.fits() {
+                plan
+            } else {
+                self.plan(&MemoryEstimate { work: self.available / 4, decoding: [0; 2], ..usual })
+            }
+            .strategy
+        })
     }
 }
