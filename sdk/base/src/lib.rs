@@ -8,6 +8,7 @@ mod error;
 pub mod ffi;
 mod host_memory;
 mod kernel;
+mod lru;
 pub mod math;
 mod memory_limits;
 mod releases;
@@ -25,6 +26,7 @@ pub use host_memory::{
     available_host_memory, check_host_memory, try_collect, try_filled, try_to_vec, try_with_capacity,
 };
 pub use kernel::{Argument, Kernel, heads_argument};
+pub use lru::Lru;
 pub use releases::{Evidence, Release};
 pub use rillet_abi::{Device, Group, Sequence, Span};
 pub use shares::{Cut, Heads, Split, runs_of, share, shares};
