@@ -1,20 +1,40 @@
-"""Compiles every kernel with NVRTC, as the library would, in each variant that its `// check:` lines name."""
+"""Compiles every kernel with NVRTC, as the library would, in each variant that its `// check:` lines name.
+
+It also checks the CUDA sources against what the crate `rillet-kernels` declares: the entry points of each source, and the
+size and the field offsets of each struct that both languages use.
+"""
 
 import argparse
 import ctypes
+import json
 import re
+import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-KERNELS = Path(__file__).parent.parent / "kernels"
-EXAMPLES = KERNELS.parent / "examples"
+ROOT = Path(__file__).parent.parent
 TARGETS = ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
 WHEEL = Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib")
 # NVRTC opens its built-ins by name, and finds them in a wheel only when they are already loaded.
 BUILTINS = ctypes.CDLL(str(next(WHEEL.glob("libnvrtc-builtins.so.*"))))
 NVRTC = ctypes.CDLL(str(WHEEL / "libnvrtc.so.13"))
+# NVRTC has no <cstddef>, and this is how its front end spells `offsetof`.
+OFFSET = "#define OFFSET(type, field) __INTADDR__(&((type*)0)->field)\n"
+
+
+@dataclass
+class Unit:
+    """One translation unit."""
+
+    file: Path
+    source: str
+    variants: list[str]
+    targets: list[str]
+    # None for a kernel that Rust does not declare.
+    entries: set[str] | None
 
 
 def compile_kernel(source: str, options: list[str]) -> tuple[bytes, str]:
@@ -39,35 +59,63 @@ def directives(text: str, name: str) -> list[str]:
     return re.findall(rf"^// {name}: (.*)$", text, re.MULTILINE)
 
 
-def check(file: Path, keep: Path | None) -> bool:
-    text = file.read_text()
-    if file.is_relative_to(EXAMPLES):
-        # An outsider's kernel has neither our prelude nor our directives.
-        source, variants = text, [""]
-    else:
-        source = "".join((KERNELS / name).read_text() for name in ["prelude.cuh", *directives(text, "needs"), file.name])
-        variants = directives(text, "check")
-    passed = bool(variants)
-    for target in directives(text, "target") or TARGETS:
-        for index, variant in enumerate(variants):
+def declared_units(build: Path, folder: Path) -> list[Unit]:
+    """The crate's sources as they are in `folder`, each followed by assertions of the layouts that Rust has."""
+    manifest = json.loads(subprocess.check_output([build / "rillet-kernel-manifest"]))
+    used = {name for source in manifest["sources"] for name in source["files"]}
+    present = {path.relative_to(folder).as_posix() for path in folder.glob("*/**/*.cu*")}
+    if strays := (present ^ used) | ({shared["file"] for shared in manifest["shared"]} - used):
+        sys.exit(f"the files in {folder} and those that its crate declares differ in: {', '.join(sorted(strays))}")
+    units = []
+    for source in manifest["sources"]:
+        files = source["files"]
+        texts = [f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in files]
+        facts = [fact for shared in manifest["shared"] if shared["file"] in files for fact in shared["facts"]]
+        assertions = [f'static_assert({what} == {value}, "in Rust, {what} is {value}");\n' for what, value in facts]
+        text = "".join([*texts, '#line 1 "layouts"\n', OFFSET, *assertions])
+        variants, targets = directives(texts[-1], "check"), directives(texts[-1], "target") or TARGETS
+        units.append(Unit(folder / files[-1], text, variants, targets, set(source["entries"])))
+    return units
+
+
+def check(unit: Unit, only: list[str] | None, keep: Path | None) -> bool:
+    name = f"{unit.file.parent.name}/{unit.file.name}"
+    passed = bool(unit.variants)
+    for target in (target for target in unit.targets if not only or target in only):
+        entries = set()
+        for index, variant in enumerate(unit.variants):
             report = ["--ptxas-options=-v"] if keep else []
-            binary, log = compile_kernel(source, [f"-arch={target}", "-std=c++17", "-default-device", *report, *variant.split()])
+            binary, log = compile_kernel(unit.source, [f"-arch={target}", "-std=c++17", "-default-device", *report, *variant.split()])
             if log:
-                print(f"{file.name} {target} {variant}\n{log}")
+                print(f"{name} {target} {variant}\n{log}")
             if keep:
-                (keep / f"{file.stem}-{target}-{index}.cubin").write_bytes(binary)
+                (keep / f"{unit.file.parent.name}-{unit.file.stem}-{target}-{index}.cubin").write_bytes(binary)
             passed &= bool(binary) and "warning" not in log
-    print(f"{file.name}: {len(variants)} variants, {'ok' if passed else 'FAILED'}")
+            # Each entry point has a section for its parameters.
+            entries |= {entry.decode() for entry in re.findall(rb"\.nv\.constant0\.(\w+)", binary)}
+        if passed and unit.entries not in (None, entries):
+            print(f"{name} {target} has the entry points {sorted(entries)}; Rust declares {sorted(unit.entries or [])}")
+            passed = False
+    print(f"{name}: {len(unit.variants)} variants, {'ok' if passed else 'FAILED'}")
     return passed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, default=sorted([*KERNELS.glob("*.cu"), *EXAMPLES.rglob("*.cu")]))
+    parser.add_argument("files", nargs="*", type=Path, help="the .cu files to check; all by default")
+    parser.add_argument("--build", type=Path, default=ROOT / "target/release", help="the folder of a build of the workspace")
+    parser.add_argument("--kernels", type=Path, default=ROOT / "kernels", help="the folder of the CUDA sources")
+    parser.add_argument("--target", action="append", choices=TARGETS, help="compile only for this; it may be repeated")
     parser.add_argument("--keep", type=Path, help="write the binaries to this folder, and report registers and spills")
     arguments = parser.parse_args()
+    # An example's kernel has neither our prelude nor our directives.
+    examples = [Unit(file, file.read_text(), [""], TARGETS, None) for file in sorted((ROOT / "examples").rglob("*.cu"))]
+    units = {unit.file.resolve(): unit for unit in [*declared_units(arguments.build, arguments.kernels), *examples]}
+    if unknown := [str(file) for file in arguments.files if file.resolve() not in units]:
+        parser.error(f"not a kernel's .cu file: {', '.join(unknown)}")
+    chosen = [units[file.resolve()] for file in arguments.files] or units.values()
     with ThreadPoolExecutor() as pool:
-        sys.exit(0 if all(list(pool.map(lambda file: check(file, arguments.keep), arguments.files))) else 1)
+        sys.exit(0 if all(list(pool.map(lambda unit: check(unit, arguments.target, arguments.keep), chosen))) else 1)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,23 @@
-//! What the ranks compute around their exchanges. `kernels/ranks.cu` has the twins. Every tensor is dense.
+//! The arithmetic around collectives, on the CPU or by `kernels/collectives/reduce.cu`. Every tensor is dense.
 
 use crate::device::Queue;
-use rillet_base::{Dtype, Kernel, Result, Tensor, include_c_str};
-use std::ffi::CStr;
+use rillet_base::{Dtype, Kernel, Result, Tensor};
+use rillet_kernels::collectives::{self, Kept, KeyRun};
 use std::ops::Range;
-
-static SOURCE: &CStr = include_c_str!("../../kernels/prelude.cuh", "../../kernels/ranks.cu");
 
 const TASK_ELEMENTS: usize = 1 << 16;
 
-fn kernel(entry: &'static CStr, dtype: Dtype, vector: usize) -> Kernel {
-    Kernel::new(SOURCE, entry).define("T", dtype).define("VECTOR", vector)
+fn specialize(kernel: Kernel, dtype: Dtype, vector: usize) -> Kernel {
+    kernel.define("T", dtype).define("VECTOR", vector)
 }
 
-/// Adds each index of the first axis of `parts` to `out`.
+/// Adds `parts[i]` to `out`, for every `i` in order.
 pub fn add_up(queue: &Queue, parts: &Tensor, out: &Tensor) -> Result<()> {
     let (count, length) = (parts.shape()[0], out.elements());
     let (parts, out) = (parts.reshape(&[count, length]), out.reshape(&[length]));
     if let Some(cuda) = &queue.cuda {
         let vector = if length.is_multiple_of(8) && parts.is_aligned(16) && out.is_aligned(16) { 8 } else { 1 };
-        let kernel = kernel(c"add_up", out.dtype(), vector).threads(length / vector);
+        let kernel = specialize(collectives::accumulate(), out.dtype(), vector).threads(length / vector);
         // SAFETY: `count` parts and `out` have that length, and `vector` suits them.
         return unsafe { cuda.launch(kernel.arg(&parts).arg(count as u32).arg(length).arg(&out)) };
     }
@@ -44,13 +42,13 @@ pub struct Partial {
     pub levels: Tensor,
 }
 
-/// Makes `whole` the attention over its keys and those of `part`.
+/// Merges `part` into `whole`, which becomes the attention over the keys of both.
 pub fn merge(queue: &Queue, part: &Partial, whole: &Partial) -> Result<()> {
     let (heads, size) = (whole.levels.elements(), whole.out.shape()[2]);
     if let Some(cuda) = &queue.cuda {
         let kernel = [&part.out, &part.levels, &whole.out, &whole.levels]
             .into_iter()
-            .fold(kernel(c"merge", Dtype::F32, 1), Kernel::arg);
+            .fold(specialize(collectives::merge_attention(), Dtype::F32, 1), Kernel::arg);
         // SAFETY: both have that many heads of that size.
         return unsafe { cuda.launch(kernel.threads(32 * heads).arg(heads).arg(size as u32)) };
     }
@@ -64,8 +62,8 @@ pub fn merge(queue: &Queue, part: &Partial, whole: &Partial) -> Result<()> {
             sums.read(&[head], &mut sum);
             terms.read(&[head], &mut term);
             let level = old[0].max(own) + (-(old[0] - own).abs()).exp().ln_1p();
-            let [fade, share] = [old[0], own].map(|each| (each - level).exp());
-            sum.iter_mut().zip(&term).for_each(|(sum, term)| *sum = fade * *sum + share * term);
+            let [old_weight, new_weight] = [old[0], own].map(|each| (each - level).exp());
+            sum.iter_mut().zip(&term).for_each(|(sum, term)| *sum = old_weight * *sum + new_weight * term);
             // SAFETY: each head belongs to one thread.
             unsafe {
                 sums.write(&[head], &sum);
@@ -76,15 +74,18 @@ pub fn merge(queue: &Queue, part: &Partial, whole: &Partial) -> Result<()> {
     Ok(())
 }
 
-/// Ranges of keys, as they are numbered when only the `kept` keys are there.
+/// Maps ranges of keys to the indices that they have once only the `kept` keys remain.
 pub fn renumber(queue: &Queue, ranges: &Tensor, kept: &[Range<usize>; 3]) -> Result<Tensor> {
-    let kept = kept.each_ref().map(|run| [run.start, run.end].map(|key| key as i32));
+    let kept = kept.each_ref().map(|run| KeyRun { start: run.start as i32, end: run.end as i32 });
     let Some(cuda) = &queue.cuda else {
-        let before = |bound: &i32| kept.iter().map(|[start, end]| bound.clamp(start, end) - start).sum::<i32>();
+        let before =
+            |bound: &i32| kept.iter().map(|KeyRun { start, end }| bound.clamp(start, end) - start).sum::<i32>();
         return Ok(Tensor::from_vec(ranges.as_slice().iter().map(before).collect(), Dtype::I32, ranges.shape()));
     };
-    let (out, kernel) =
-        (queue.scratch(Dtype::I32, ranges.shape())?, kernel(c"renumber", Dtype::F32, 1).threads(ranges.elements()));
+    let (out, kernel) = (
+        queue.scratch(Dtype::I32, ranges.shape())?,
+        specialize(collectives::renumber_key_ranges(), Dtype::F32, 1).threads(ranges.elements()),
+    );
     // SAFETY: two tensors of that many numbers.
-    unsafe { cuda.launch(kernel.arg(ranges).arg(ranges.elements()).arg(kept.as_flattened()).arg(&out)) }.map(|()| out)
+    unsafe { cuda.launch(kernel.arg(ranges).arg(ranges.elements()).arg(Kept { runs: kept }).arg(&out)) }.map(|()| out)
 }

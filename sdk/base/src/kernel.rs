@@ -35,7 +35,7 @@ macro_rules! plain_arguments {
 
 plain_arguments!(f32, i32, u32, i64, u64, usize, isize);
 
-/// A struct of these, passed by value.
+/// An array, passed by value as a struct that holds it.
 impl<T: bytemuck::Pod> Argument for &[T] {
     fn append(self, words: &mut Vec<u64>) {
         let (bytes, start): (&[u8], _) = (bytemuck::cast_slice(self), words.len());
@@ -44,23 +44,26 @@ impl<T: bytemuck::Pod> Argument for &[T] {
     }
 }
 
-/// Its address.
+/// The address of the tensor's first element.
 impl Argument for &Tensor {
     fn append(self, words: &mut Vec<u64>) {
         words.push(self.data() as u64);
     }
 }
 
-/// Its address, or null.
+/// The address of the tensor's first element, or null.
 impl Argument for Option<&Tensor> {
     fn append(self, words: &mut Vec<u64>) {
         words.push(self.map_or(0, |tensor| tensor.data() as u64));
     }
 }
 
-/// The address of `[rows, heads, ..]` and its first two strides; zeros for none.
-pub fn heads_argument(tensor: Option<&Tensor>) -> [i64; 3] {
-    tensor.map_or([0; 3], |tensor| [tensor.data() as i64, tensor.strides()[0] as i64, tensor.strides()[1] as i64])
+/// A struct that ends in an array whose length is a macro: its other fields, which fill whole words, and then the array.
+impl<Header: Argument, T: bytemuck::Pod> Argument for (Header, &[T]) {
+    fn append(self, words: &mut Vec<u64>) {
+        self.0.append(words);
+        self.1.append(words);
+    }
 }
 
 /// A kernel, the macros that specialise it, its launch shape and its arguments.
@@ -72,13 +75,15 @@ pub struct Kernel {
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub shared_bytes: u32,
-    /// `rillet_launch` says what this asks of the kernel.
+    /// Whether a graph may start it by programmatic dependent launch. `rillet_launch` says what that asks of the
+    /// kernel.
     pub starts_early: bool,
     words: Vec<u64>,
     starts: Vec<usize>,
 }
 
 impl Kernel {
+    /// A launch of one thread with no arguments. `entry` is an `extern "C" __global__` function of `source`.
     pub fn new(source: &'static CStr, entry: &'static CStr) -> Self {
         let (options, words, starts) = Default::default();
         Self {
@@ -94,41 +99,46 @@ impl Kernel {
         }
     }
 
+    /// Defines a macro. The core compiles the source once for each set of definitions.
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
         let _ = write!(self.options, "-D{name}={value} ");
         self
     }
 
+    /// Sets the blocks of the grid and the threads of a block.
     pub fn shape(mut self, grid: [usize; 3], block: [usize; 3]) -> Self {
         let narrow = |side: usize| u32::try_from(side).expect("a launch is too large");
         (self.grid, self.block) = (grid.map(narrow), block.map(narrow));
         self
     }
 
-    /// At least `count` threads in one dimension.
+    /// Launches at least `count` threads, in one dimension.
     pub fn threads(self, count: usize) -> Self {
         const BLOCK: usize = 256;
         self.shape([count.div_ceil(BLOCK), 1, 1], [BLOCK, 1, 1])
     }
 
+    /// Sets a block's dynamic shared memory.
     pub fn shared(mut self, bytes: usize) -> Self {
         self.shared_bytes = bytes as u32;
         self
     }
 
-    /// For a kernel that calls `await_previous`, where it is short enough for its start to matter.
+    /// Asks for programmatic dependent launch, which hides the launch latency of a short kernel. The kernel must run
+    /// `griddepcontrol.wait` before it touches what the previous kernel writes.
     pub fn early(mut self, wanted: bool) -> Self {
         self.starts_early = wanted;
         self
     }
 
+    /// Appends the kernel's next argument.
     pub fn arg(mut self, argument: impl Argument) -> Self {
         self.starts.push(self.words.len());
         argument.append(&mut self.words);
         self
     }
 
-    /// Lends the C form to `body`.
+    /// Calls `body` with the launch as the plugin ABI describes it.
     pub fn with_abi<T>(&self, body: impl FnOnce(&abi::Launch) -> T) -> T {
         let options = c_string(&self.options);
         let mut arguments: Vec<*mut c_void> =

@@ -25,7 +25,7 @@ pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use host_memory::{
     available_host_memory, check_host_memory, try_collect, try_filled, try_to_vec, try_with_capacity,
 };
-pub use kernel::{Argument, Kernel, heads_argument};
+pub use kernel::{Argument, Kernel};
 pub use lru::Lru;
 pub use releases::{Evidence, Release};
 pub use rillet_abi::{Device, Group, Sequence, Span};

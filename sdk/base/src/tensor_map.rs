@@ -1,4 +1,4 @@
-//! Descriptions of tensors for Hopper's copy engine.
+//! Tensor maps, which describe a tensor to Hopper's tensor memory accelerator (TMA).
 
 use crate::{Dtype, Result, Tensor, ensure, function_table};
 use std::ffi::c_void;
@@ -15,14 +15,15 @@ function_table! {
 pub struct TensorMap(pub [u64; 16]);
 
 impl TensorMaps {
-    /// Whether the copy engine can reach a tensor.
+    /// Whether a tensor has the alignment and the strides that TMA needs.
     pub fn can_describe(tensor: &Tensor) -> bool {
         let forward = tensor.shape().iter().zip(tensor.strides()).all(|(side, stride)| *side == 1 || *stride > 0);
         let small = tensor.shape().iter().all(|side| (1..1 << 30).contains(side));
         forward && small && tensor.is_dense_from(tensor.rank() - 1) && tensor.is_aligned(16)
     }
 
-    /// Boxes of a bf16 or FP8 tensor: 128 swizzled bytes of its last axis, by `sides` of the others.
+    /// A map for loading or storing boxes of a bf16 or FP8 tensor. A box is 128 bytes of the last axis, swizzled in
+    /// shared memory, by `sides` of the other axes.
     pub fn describe(&self, tensor: &Tensor, sides: &[usize]) -> Result<TensorMap> {
         const SWIZZLE_128: u32 = 3;
         const FETCH_256: u32 = 3;
@@ -42,7 +43,7 @@ impl TensorMaps {
                 [1; crate::MAX_RANK].as_ptr(), 0, SWIZZLE_128, FETCH_256, 0,
             )
         };
-        ensure!(status == 0, Device, "CUDA cannot describe {tensor:?} to the copy engine (code {status})");
+        ensure!(status == 0, Device, "CUDA cannot describe {tensor:?} as a tensor map (code {status})");
         Ok(map)
     }
 }

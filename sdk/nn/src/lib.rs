@@ -21,14 +21,3 @@ const TASK_ELEMENTS: usize = 1 << 16;
 
 /// Up to this many rows, a layer takes as long as reading its weights and starting its kernels.
 pub const FEW_ROWS: usize = 16;
-
-/// Kernel files with the prelude before them.
-macro_rules! kernel_source {
-    ($($file:literal),+) => {
-        rillet_sdk::include_c_str!(
-            concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernels/prelude.cuh"),
-            $(concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernels/", $file)),+
-        )
-    };
-}
-use kernel_source;

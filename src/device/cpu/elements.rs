@@ -1,4 +1,4 @@
-//! Element-wise work on the host. `kernels/elements.cu` has its twins.
+//! Element-wise work on the host. `kernels/elementwise/utilities.cu` is the CUDA version.
 
 use super::{TASK_ELEMENTS, Threads};
 use crate::device::{PixelFormat, Recipe};

@@ -1,4 +1,4 @@
-//! What follows the sums of a product or a convolution. `kernels/epilogue.cuh` is its twin.
+//! The epilogue of a GEMM or a convolution. `kernels/gemm/epilogue.cuh` is the CUDA version.
 
 use super::matmul::TILE_COLUMNS;
 use crate::device::{Epilogue, GATED_RUN};

@@ -3,14 +3,12 @@
 use super::{Event, Queue, driver};
 use crate::device::requests::joined_axes;
 use crate::device::{self, cpu};
-use rillet_base::{Dtype, Kernel, Result, Tensor, include_c_str};
+use rillet_base::{Dtype, Result, Tensor};
+use rillet_kernels::elementwise::{self, Axis};
 use std::collections::VecDeque;
-use std::ffi::CStr;
 use std::ops::RangeInclusive;
 
-static COPY: &CStr = include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/copy.cu");
-
-/// A stream that uploads little, as each of a crowd's does, pins little.
+/// Segments grow with the uploads, so that each of many small streams pins little memory.
 const SEGMENT_BYTES: RangeInclusive<usize> = 64 << 10..=8 << 20;
 const SEGMENTS: usize = 4;
 
@@ -123,8 +121,9 @@ fn within_device(cuda: &Queue, from: &Tensor, to: &Tensor) -> Result<()> {
     }
     let plain = ["u8", "u16", "u32", "u64", "uint4"][size.ilog2() as usize];
     let count: usize = axes.iter().map(|axis| axis.0).product();
-    let table: Vec<isize> = axes.iter().flat_map(|(length, from, to)| [*length as isize, *from, *to]).collect();
-    let kernel = Kernel::new(COPY, c"copy")
+    let table: Vec<Axis> =
+        axes.iter().map(|&(length, from_stride, to_stride)| Axis { length, from_stride, to_stride }).collect();
+    let kernel = elementwise::copy()
         .define("FROM", if convert { from.dtype().name() } else { plain })
         .define("TO", if convert { to.dtype().name() } else { plain })
         .define("CONVERT", u8::from(convert))

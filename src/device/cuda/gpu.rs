@@ -1,8 +1,9 @@
 //! One GPU: its context, its memory pools, and the caches that its streams share.
 
+use super::gemm::{cublas, cudnn};
 use super::kernels::Kernels;
 use super::memory::{DevicePools, PinnedPool};
-use super::{Shared, convolution, driver, libraries, matmul};
+use super::{Shared, driver, libraries};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstreamCaptureMode as CaptureMode};
 use rillet_base::{Error, Map, Result, TensorMaps, bail, ensure, error};
 use std::ffi::CStr;
@@ -37,10 +38,10 @@ pub struct Gpu {
     /// Set when the ranks have stopped, since what they were exchanging is then not there.
     pub broken: Arc<OnceLock<Error>>,
     pub(super) kernels: Kernels,
-    pub(super) cublas: OnceLock<Result<matmul::Cublas>>,
-    pub(super) convolutions: convolution::Plans,
+    pub(super) cublas: OnceLock<Result<cublas::Cublas>>,
+    pub(super) convolutions: cudnn::PlanCache,
     /// Queues hand these on, since destroying one waits for the whole device.
-    pub(super) idle_cudnn: Mutex<Vec<convolution::Handle>>,
+    pub(super) idle_cudnn: Mutex<Vec<cudnn::Handle>>,
     /// Last, so that it is released after all that lives in it.
     context: Context,
 }

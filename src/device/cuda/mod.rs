@@ -2,27 +2,21 @@
 //! an error and the process has one copy of each.
 
 mod compiler;
-mod convolution;
 mod copy;
-mod epilogue;
-mod few_rows;
+mod gemm;
 mod gpu;
 mod graph;
-mod hopper;
 mod kernel_cache;
 mod kernels;
 pub mod libraries;
-mod matmul;
 mod memory;
 mod queue;
-mod small_products;
 mod stream;
 
-pub use convolution::convolve;
 pub use copy::{copy, upload_pieces};
+pub use gemm::{convolve, matmul};
 pub use gpu::{Binding, Gpu, GpuSettings, list_devices};
 pub use graph::Graph;
-pub use matmul::matmul;
 pub use queue::Queue;
 pub use stream::{Event, Stream};
 

@@ -1,24 +1,24 @@
 //! A stream, with the state that only its one user touches.
 
 use super::copy::Staging;
+use super::gemm::{cublas, cudnn};
 use super::kernels::Launch;
-use super::{Event, Gpu, Graph, Stream, convolution, driver, matmul, memory};
+use super::{Event, Gpu, Graph, Stream, driver, memory};
 use crate::device::memory::Charge;
 use crate::device::requests::not_finite;
 use crate::device::{PixelFormat, Recipe};
 use rillet_abi as abi;
-use rillet_base::{Dtype, Kernel, Owner, Result, Tensor, ensure, ffi, include_c_str};
+use rillet_base::{Dtype, Kernel, Owner, Result, Tensor, ensure, ffi};
+use rillet_kernels::elementwise;
 use std::cell::{OnceCell, RefCell};
 use std::ffi::CStr;
 use std::sync::Arc;
 
-static ELEMENTS: &CStr = include_c_str!("../../../kernels/prelude.cuh", "../../../kernels/elements.cu");
-
 pub struct Queue {
     pub stream: Arc<Stream>,
     pub(super) staging: RefCell<Staging>,
-    pub(super) matmuls: RefCell<matmul::Plans>,
-    pub(super) cudnn: RefCell<Option<convolution::Handle>>,
+    pub(super) matmuls: RefCell<cublas::PlanCache>,
+    pub(super) cudnn: RefCell<Option<cudnn::Handle>>,
     /// A pinned word in which the device puts the number, from 1, of the stage that was not finite.
     raised: Tensor,
     stages: RefCell<Vec<String>>,
@@ -169,7 +169,7 @@ impl Queue {
     }
 
     pub fn zero(&self, tensor: &Tensor) -> Result<()> {
-        let kernel = Kernel::new(ELEMENTS, c"zero").define("T", Dtype::F32).threads(tensor.bytes().div_ceil(16));
+        let kernel = elementwise::zero().define("T", Dtype::F32).threads(tensor.bytes().div_ceil(16));
         // SAFETY: a dense device tensor has this many bytes.
         unsafe { self.launch(kernel.arg(tensor).arg(tensor.bytes())) }
     }
@@ -180,14 +180,13 @@ impl Queue {
             stages.push(stage.to_owned());
             stages.len() - 1
         });
-        let kernel =
-            Kernel::new(ELEMENTS, c"check_finite").define("T", tensor.dtype()).threads(tensor.elements().div_ceil(8));
+        let kernel = elementwise::check_finite().define("T", tensor.dtype()).threads(tensor.elements().div_ceil(8));
         // SAFETY: it reads a dense tensor, and writes our word.
         unsafe { self.launch(kernel.arg(tensor).arg(tensor.elements()).arg(&self.raised).arg(index as u32 + 1)) }
     }
 
     pub fn synthesize(&self, recipe: Recipe, first: usize, out: &Tensor) -> Result<()> {
-        let kernel = Kernel::new(ELEMENTS, c"synthesize").define("T", out.dtype()).threads(out.elements());
+        let kernel = elementwise::synthesize().define("T", out.dtype()).threads(out.elements());
         let kernel =
             kernel.arg(out).arg(out.elements()).arg(first).arg(recipe.seed).arg(recipe.center).arg(recipe.spread);
         // SAFETY: it writes each element of a dense tensor.
@@ -196,25 +195,25 @@ impl Queue {
 
     pub fn quantize_rows(&self, from: &Tensor, to: &Tensor, scales: &Tensor) -> Result<()> {
         let [rows, width] = from.dims();
-        let kernel = Kernel::new(ELEMENTS, c"quantize_rows").define("T", from.dtype()).threads(32 * rows);
+        let kernel = elementwise::quantize_rows().define("T", from.dtype()).threads(32 * rows);
         // SAFETY: two dense matrices of one shape, and a scale for each row.
         unsafe { self.launch(kernel.arg(from).arg(to).arg(scales).arg(rows).arg(width as u32)) }
     }
 
-    pub fn write_pixels(&self, pictures: &Tensor, format: PixelFormat, lift: f32, rows: &Tensor) -> Result<()> {
-        let (count, width) = (pictures.elements() / 3, pictures.shape()[2] as u32);
-        let kernel = Kernel::new(ELEMENTS, c"write_pixels").define("T", pictures.dtype()).threads(count);
+    pub fn write_pixels(&self, frames: &Tensor, format: PixelFormat, rounding: f32, rows: &Tensor) -> Result<()> {
+        let (count, width) = (frames.elements() / 3, frames.shape()[2] as u32);
+        let kernel = elementwise::write_pixels().define("T", frames.dtype()).threads(count);
         // SAFETY: `rows` has a row of `width` pixels in this format for each row of the pictures.
         unsafe {
             self.launch(
                 kernel
-                    .arg(pictures)
+                    .arg(frames)
                     .arg(rows)
                     .arg(count)
                     .arg(width)
                     .arg(rows.strides()[0])
                     .arg(format as u32)
-                    .arg(lift),
+                    .arg(rounding),
             )
         }
     }

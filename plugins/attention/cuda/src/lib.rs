@@ -1,45 +1,33 @@
 //! Attention on sm_80 and later, for every legal request.
 
+mod decode;
 mod request;
-mod token;
 
 use request::INLINE_WORDS;
+use rillet_kernels::attention as kernels;
+use rillet_sdk::export_plugin;
 use rillet_sdk::{Attention, AttentionBackend, Context, Dtype, Kernel, Matmul, Plan, Result, Tensor};
-use rillet_sdk::{export_plugin, include_c_str};
 use std::ffi::CStr;
 
-static MMA: &CStr = include_c_str!(
-    "../../../../kernels/prelude.cuh",
-    "../../../../kernels/heads.cuh",
-    "../../../../kernels/attention_request.cuh",
-    "../../../../kernels/attention_mma.cu"
-);
-static PLAIN: &CStr = include_c_str!(
-    "../../../../kernels/prelude.cuh",
-    "../../../../kernels/heads.cuh",
-    "../../../../kernels/attention_request.cuh",
-    "../../../../kernels/attention_plain.cu"
-);
-
 const WARPS: usize = 4;
-const WIDEST_FUSED_HEAD: usize = 128;
-/// With more, the time to start does not matter.
-const MOST_EARLY_QUERIES: usize = 1024;
-/// The scores that the path for wide heads holds at a time, so that its memory grows only with the keys.
-const MOST_SCORES: usize = 1 << 24;
+const MAX_FUSED_HEAD_SIZE: usize = 128;
+/// With more queries, launch latency does not matter, and programmatic dependent launch is not used.
+const MAX_PDL_QUERIES: usize = 1024;
+/// How many scores the unfused path holds at a time, so that its memory grows only with the keys.
+const MAX_SCORES: usize = 1 << 24;
 
 enum Path {
-    /// One kernel on the tensor cores, with this many strips of 16 queries a warp.
+    /// FlashAttention on the tensor cores, with this many strips of 16 queries for each warp.
     Fused {
         strips: usize,
     },
-    /// For text decoding, with each sequence's keys in this many parts.
-    Token {
-        parts: usize,
+    /// For text decoding, with each sequence's keys in this many splits.
+    Decode {
+        splits: usize,
     },
-    /// Two matrix products around a softmax. A wide head's output does not fit in registers.
-    Products,
-    Plain,
+    /// Two GEMMs around a softmax, for wide heads, whose output does not fit in registers.
+    Unfused,
+    Naive,
 }
 
 export_plugin!(families: [], attention_backends: [Path]);
@@ -49,16 +37,19 @@ impl AttentionBackend for Path {
 
     fn score(context: &Context, request: &Attention) -> u32 {
         match context.is_cuda() {
-            true if token::suits(request) => 40,
+            true if decode::supports(request) => 40,
             true => 10,
             false => 0,
         }
     }
 
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
-        if token::suits(request) {
-            let parts = token::parts(context, request);
-            return Ok(Plan { state: Self::Token { parts }, workspace_bytes: token::workspace_bytes(request, parts) });
+        if decode::supports(request) {
+            let splits = decode::splits(context, request);
+            return Ok(Plan {
+                state: Self::Decode { splits },
+                workspace_bytes: decode::workspace_bytes(request, splits),
+            });
         }
         let ([queries, _, head_size], dtype, regular) =
             (request.queries.dims(), request.queries.dtype(), is_regular(request));
@@ -66,14 +57,14 @@ impl AttentionBackend for Path {
             request.sequences.iter().all(|sequence| sequence.extents.count == 1 && request.keys_of(sequence) > 0);
         let longest = request.sequences.iter().map(|sequence| request.keys_of(sequence)).max().unwrap_or(0);
         let state = match (dtype, request.out.dtype()) {
-            (Dtype::Bf16, _) if regular && head_size <= WIDEST_FUSED_HEAD => {
+            (Dtype::Bf16, _) if regular && head_size <= MAX_FUSED_HEAD_SIZE => {
                 // Two strips halve the reads of shared memory; one lets more blocks hide the latency of short work.
                 Self::Fused { strips: if longest >= 1024 && queries >= 1024 { 2 } else { 1 } }
             }
-            (Dtype::Bf16, _) | (Dtype::F32, Dtype::F32) if regular && one_extent && head_size > WIDEST_FUSED_HEAD => {
-                Self::Products
+            (Dtype::Bf16, _) | (Dtype::F32, Dtype::F32) if regular && one_extent && head_size > MAX_FUSED_HEAD_SIZE => {
+                Self::Unfused
             }
-            _ => Self::Plain,
+            _ => Self::Naive,
         };
         Ok(Plan { state, workspace_bytes: request::table_bytes(request, INLINE_WORDS) })
     }
@@ -81,29 +72,29 @@ impl AttentionBackend for Path {
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {
         let [_, heads, head_size] = request.queries.dims();
         let (kernel, tile, block) = match *self {
-            Self::Token { parts } => return token::run(context, request, parts, workspace),
-            Self::Products => return by_products(context, request),
-            Self::Plain => (plain_kernel(request, c"attend_plain"), WARPS, [32, WARPS, 1]),
+            Self::Decode { splits } => return decode::run(context, request, splits, workspace),
+            Self::Unfused => return run_unfused(context, request),
+            Self::Naive => (specialize_naive(request, kernels::attention_naive()), WARPS, [32, WARPS, 1]),
             Self::Fused { strips } => {
                 let (tile, pitch) = (16 * WARPS * strips, head_size.next_multiple_of(16) + 8);
-                let kernel = Kernel::new(MMA, c"attend_mma")
+                let kernel = kernels::attention_mma()
                     .define("HEAD_SIZE", head_size)
                     .define("STRIPS", strips)
                     .define("OUT", request.out.dtype())
                     .define("MASKED", u8::from(request.ranges.is_some() || request.bias.is_some()));
-                // It reads a table of sequences before it waits, so that must be among its arguments.
-                let kernel =
-                    kernel.early(request.queries.shape()[0] <= MOST_EARLY_QUERIES && workspace.elements() == 0);
+                // The kernel reads its sequences before it waits for the previous one, so it may start early only if
+                // they are among its arguments.
+                let kernel = kernel.early(request.queries.shape()[0] <= MAX_PDL_QUERIES && workspace.elements() == 0);
                 (kernel.shared((tile + 2 * 64) * pitch * Dtype::Bf16.size()), tile, [32 * WARPS, 1, 1])
             }
         };
-        let (words, tiles) = request::encode(context, request, tile, INLINE_WORDS, workspace)?;
+        let (argument, tiles) = request::encode(context, request, tile, INLINE_WORDS, workspace)?;
         // SAFETY: the core has checked the request, and `plan` what this kernel needs beyond that.
-        unsafe { context.launch(kernel.shape([tiles, heads, 1], block).arg(words.as_slice()).arg(request.scale)) }
+        unsafe { context.launch(kernel.shape([tiles, heads, 1], block).arg(&argument).arg(request.scale)) }
     }
 }
 
-/// Whether it has one type and no scales, and can be read in pieces of 16 bytes.
+/// Whether a request has one type and no scales, and can be read 16 bytes at a time.
 fn is_regular(request: &Attention) -> bool {
     let head_size = request.queries.shape()[2];
     let scaled = request.query_scales.is_some()
@@ -119,22 +110,22 @@ fn is_regular(request: &Attention) -> bool {
         && operands.all(|tensor| tensor.is_aligned(16) && tensor.strides()[0] >= head_size as isize)
 }
 
-fn plain_kernel(request: &Attention, entry: &'static CStr) -> Kernel {
-    Kernel::new(PLAIN, entry)
+fn specialize_naive(request: &Attention, kernel: Kernel) -> Kernel {
+    kernel
         .define("QUERY", request.queries.dtype())
         .define("KEY", request.key_dtype())
         .define("OUT", request.out.dtype())
         .define("HEAD_SIZE", request.queries.shape()[2])
 }
 
-fn by_products(context: &Context, request: &Attention) -> Result<()> {
-    let words = request::header(request, INLINE_WORDS);
+fn run_unfused(context: &Context, request: &Attention) -> Result<()> {
+    let argument = request::without_table(request);
     for sequence in &request.sequences {
         let extent = &request.extents_of(sequence)[0];
         let (keys, end) = (extent.rows(), sequence.queries.start + sequence.queries.count);
         let pitch = keys.next_multiple_of(8);
-        let chunk = (MOST_SCORES / pitch).min(sequence.queries.count).max(1);
-        let (all_dots, all_weights) =
+        let chunk = (MAX_SCORES / pitch).min(sequence.queries.count).max(1);
+        let (all_dots, all_probs) =
             (context.scratch(Dtype::F32, &[chunk, pitch])?, context.scratch(request.key_dtype(), &[chunk, pitch])?);
         for head in 0..request.queries.shape()[1] {
             let [k, v] = [&extent.keys, &extent.values].map(|tensor| tensor.at(1, head / request.group()));
@@ -142,16 +133,15 @@ fn by_products(context: &Context, request: &Attention) -> Result<()> {
                 let count = chunk.min(end - first);
                 let [q, out] =
                     [&request.queries, &request.out].map(|tensor| tensor.at(1, head).slice(0, first..first + count));
-                let [dots, weights] =
-                    [&all_dots, &all_weights].map(|tensor| tensor.slice(0, 0..count).slice(1, 0..keys));
+                let [dots, probs] = [&all_dots, &all_probs].map(|tensor| tensor.slice(0, 0..count).slice(1, 0..keys));
                 context.matmul(Matmul::new(&q, &k, &dots))?;
-                let kernel = plain_kernel(request, c"softmax_rows")
-                    .define("WEIGHT", weights.dtype())
+                let kernel = specialize_naive(request, kernels::softmax_rows())
+                    .define("PROB", probs.dtype())
                     .shape([count.div_ceil(WARPS), 1, 1], [32, WARPS, 1]);
-                let kernel = kernel.arg(words.as_slice()).arg(request.scale).arg(&dots).arg(&weights);
+                let kernel = kernel.arg(&argument).arg(request.scale).arg(&dots).arg(&probs);
                 // SAFETY: both matrices have `count` rows of `keys` at this pitch, and the core has checked the rest.
                 unsafe { context.launch(kernel.arg(pitch).arg(keys).arg(first).arg(count).arg(head)) }?;
-                context.matmul(Matmul::new(&weights, &v.permute(&[1, 0]), &out))?;
+                context.matmul(Matmul::new(&probs, &v.permute(&[1, 0]), &out))?;
             }
         }
     }

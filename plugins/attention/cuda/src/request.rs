@@ -1,70 +1,98 @@
-//! A request as the words of `kernels/attention_request.cuh`.
+//! A request as the argument that `kernels/attention/request.cuh` defines.
 
-use rillet_sdk::{Attention, Context, Result, Tensor, heads_argument};
+use rillet_kernels::Address;
+use rillet_kernels::attention::{Extent, PIECE_WORDS, Piece, Request, Sequence, write_table};
+use rillet_sdk::{Argument, Attention, Context, Result, Tensor};
 
-/// The room for the table in a kernel's argument, unless the kernel defines another.
+/// The room for the table in a kernel's argument, unless the launch defines `INLINE_WORDS`.
 pub const INLINE_WORDS: usize = 64;
-const PIECE_WORDS: usize = 256;
 
-fn address(tensor: Option<&Tensor>) -> i64 {
-    tensor.map_or(0, |tensor| tensor.data() as i64)
+/// The kernels' `Request`, with its inline table.
+pub struct Encoded {
+    header: Request,
+    inline_table: Vec<u64>,
 }
 
-fn stride(tensor: Option<&Tensor>, axis: usize) -> i64 {
-    tensor.map_or(0, |tensor| tensor.strides()[axis] as i64)
+impl Argument for &Encoded {
+    fn append(self, words: &mut Vec<u64>) {
+        (self.header, self.inline_table.as_slice()).append(words);
+    }
 }
 
-/// The sequences and the extents, and how many tiles of `tile` queries there are.
-fn table(request: &Attention, tile: usize) -> (Vec<i64>, usize) {
+/// The sequences and then the extents, and how many tiles of `tile` queries there are.
+fn table(request: &Attention, tile: usize) -> (Vec<u64>, usize) {
     let (mut words, mut tiles) = (Vec::new(), 0);
     for rillet_sdk::Sequence { queries, extents } in &request.sequences {
-        words.extend([queries.start, queries.count, extents.start, extents.count, tiles].map(|word| word as i64));
+        let sequence = Sequence {
+            first_query: queries.start,
+            queries: queries.count,
+            first_extent: extents.start,
+            extents: extents.count,
+            first_tile: tiles,
+        };
+        sequence.append(&mut words);
         tiles += queries.count.div_ceil(tile);
     }
     for extent in &request.extents {
-        let tensors =
-            [Some(&extent.keys), Some(&extent.values), extent.key_scales.as_ref(), extent.value_scales.as_ref()];
-        words.extend(tensors.into_iter().flat_map(heads_argument).chain([extent.rows() as i64]));
+        let extent = Extent {
+            keys: (&extent.keys).into(),
+            values: (&extent.values).into(),
+            key_scales: (&extent.key_scales).into(),
+            value_scales: (&extent.value_scales).into(),
+            rows: extent.rows(),
+        };
+        extent.append(&mut words);
     }
     (words, tiles)
 }
 
+/// The workspace that the table needs: none if it fits in `room` words.
 pub fn table_bytes(request: &Attention, room: usize) -> usize {
     let words = table(request, 1).0.len();
-    if words <= room { 0 } else { size_of::<i64>() * words }
+    if words <= room { 0 } else { size_of::<u64>() * words }
 }
 
-/// The kernel's argument, without the sequences and the extents.
-pub fn header(request: &Attention, room: usize) -> Vec<i64> {
-    let bias = request.bias.as_ref();
-    let tensors = [Some(&request.queries), request.query_scales.as_ref(), Some(&request.out), bias];
-    let pointers = [stride(bias, 2), address(request.log_sum_exp.as_ref()), address(request.ranges.as_ref())];
-    let counts = [request.queries.shape()[1], request.group(), request.sequences.len()].map(|count| count as i64);
-    tensors.into_iter().flat_map(heads_argument).chain(pointers).chain(counts).chain(vec![0; 1 + room]).collect()
+fn header(request: &Attention, table: Address) -> Request {
+    Request {
+        queries: (&request.queries).into(),
+        query_scales: (&request.query_scales).into(),
+        out: (&request.out).into(),
+        bias: (&request.bias).into(),
+        bias_key_stride: request.bias.as_ref().map_or(0, |bias| bias.strides()[2]),
+        log_sum_exp: (&request.log_sum_exp).into(),
+        ranges: (&request.ranges).into(),
+        heads: request.queries.shape()[1],
+        group: request.group(),
+        sequence_count: request.sequences.len(),
+        table,
+    }
 }
 
-/// The kernel's argument and its number of tiles. A large table is written to `workspace`.
+/// The argument of a kernel that reads neither sequences nor extents.
+pub fn without_table(request: &Attention) -> Encoded {
+    Encoded { header: header(request, Address::default()), inline_table: vec![0; INLINE_WORDS] }
+}
+
+/// The kernel's argument and its number of tiles. A table of more than `room` words is uploaded to `workspace`.
 pub fn encode(
     context: &Context,
     request: &Attention,
     tile: usize,
     room: usize,
     workspace: &Tensor,
-) -> Result<(Vec<i64>, usize)> {
-    let (mut words, (table, tiles)) = (header(request, room), table(request, tile));
-    let inline = words.len() - room;
+) -> Result<(Encoded, usize)> {
+    let (mut table, tiles) = table(request, tile);
     if table.len() <= room {
-        words[inline..][..table.len()].copy_from_slice(&table);
-        return Ok((words, tiles));
+        table.resize(room, 0);
+        return Ok((Encoded { header: header(request, Address::default()), inline_table: table }, tiles));
     }
-    words[inline - 1] = address(Some(workspace));
-    for (index, piece) in table.chunks(PIECE_WORDS).enumerate() {
-        let start = size_of::<i64>() * index * PIECE_WORDS;
-        let to = workspace.slice(0, start..start + size_of_val(piece));
-        let padded = [piece, &[0; PIECE_WORDS][piece.len()..]].concat();
-        let kernel = crate::plain_kernel(request, c"write_table").shape([1; 3], [piece.len(), 1, 1]);
+    for (index, words) in table.chunks(PIECE_WORDS).enumerate() {
+        let start = index * size_of::<Piece>();
+        let (to, mut piece) = (workspace.slice(0, start..start + size_of_val(words)), Piece::default());
+        piece.words[..words.len()].copy_from_slice(words);
+        let kernel = crate::specialize_naive(request, write_table()).shape([1; 3], [words.len(), 1, 1]);
         // SAFETY: one thread for each word of `to`.
-        unsafe { context.launch(kernel.arg(&to).arg(padded.as_slice())) }?;
+        unsafe { context.launch(kernel.arg(&to).arg(piece)) }?;
     }
-    Ok((words, tiles))
+    Ok((Encoded { header: header(request, workspace.into()), inline_table: vec![0; room] }, tiles))
 }

@@ -1,30 +1,21 @@
-//! A request as launches of the two kernels, in the words of `kernels/attention_hopper.cuh`.
+//! Launches of the two attention kernels. `kernels/attention/hopper/scheduler.cuh` describes how they work.
 
-use crate::kernel_source;
 use crate::split::Split;
-use rillet_sdk::{Attention, Context, Extent, Kernel, Result, Sequence, Tensor, TensorMap, TensorMaps, heads_argument};
-use std::ffi::CStr;
+use rillet_kernels::Address;
+use rillet_kernels::attention::hopper::{self, MAX_SEQUENCES, Request, bf16, eight_bit};
+use rillet_sdk::{Attention, Context, Extent, Kernel, Result, Sequence, Tensor, TensorMaps};
 
-static BF16: &CStr = kernel_source!("attention_hopper.cuh", "attention_hopper_bf16.cu");
-static EIGHT_BIT: &CStr = kernel_source!("packed_heads.cuh", "attention_hopper.cuh", "attention_hopper_packed.cu");
-
-// What a launch's arguments have room for.
-const MOST_SEQUENCES: usize = 12;
-pub const MOST_BF16_EXTENTS: usize = 12;
-pub const MOST_PACKED_EXTENTS: usize = 128;
+// The extents that a launch's arguments have room for.
+pub const MAX_BF16_EXTENTS: usize = 12;
+pub const MAX_PACKED_EXTENTS: usize = 128;
 
 const QUERY_TILE: usize = 192;
 const KEY_TILE: usize = 128;
 /// The bf16 kernel takes narrower tiles too, where whole ones would be largely empty.
 const BF16_KEY_TILES: [usize; 3] = [KEY_TILE, 96, 64];
 const THREADS: usize = 512;
-/// Both kernels have a multiprocessor to themselves.
+/// A block of either kernel has an SM to itself.
 const SHARED_BYTES: usize = 225 << 10;
-
-/// Two 32-bit fields.
-fn word(low: usize, high: usize) -> usize {
-    low | high << 32
-}
 
 /// The parts of the workspace that every launch uses.
 pub struct Scratch {
@@ -32,9 +23,9 @@ pub struct Scratch {
     pub out_scale: Tensor,
 }
 
-/// The most that any launch needs for its split tiles.
-pub fn partial_bytes(context: &Context, request: &Attention, most_extents: usize) -> usize {
-    Batch::all(request, most_extents).iter().map(|batch| batch.split(context).bytes()).max().unwrap_or(0)
+/// The workspace that the largest launch needs for the partial results of its split tiles.
+pub fn partial_bytes(context: &Context, request: &Attention, max_extents: usize) -> usize {
+    Batch::all(request, max_extents).iter().map(|batch| batch.split(context).bytes()).max().unwrap_or(0)
 }
 
 /// The sequences of one launch.
@@ -44,12 +35,11 @@ struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    fn all(request: &'a Attention, most_extents: usize) -> Vec<Self> {
+    fn all(request: &'a Attention, max_extents: usize) -> Vec<Self> {
         let mut batches: Vec<Self> = Vec::new();
         for sequence in request.sequences.iter().filter(|sequence| sequence.queries.count > 0) {
             let has_room = |batch: &&mut Self| {
-                batch.sequences.len() < MOST_SEQUENCES
-                    && batch.extents().count() + sequence.extents.count <= most_extents
+                batch.sequences.len() < MAX_SEQUENCES && batch.extents().count() + sequence.extents.count <= max_extents
             };
             match batches.last_mut().filter(has_room) {
                 Some(batch) => batch.sequences.push(*sequence),
@@ -59,7 +49,7 @@ impl<'a> Batch<'a> {
         batches
     }
 
-    /// Their numbers in the request.
+    /// The indices of the batch's extents in the request.
     fn extents(&self) -> impl Iterator<Item = usize> {
         self.sequences
             .iter()
@@ -67,7 +57,7 @@ impl<'a> Batch<'a> {
     }
 
     fn bf16_key_tile(&self) -> usize {
-        // Beyond its keys, a tile takes as long as this many do.
+        // A tile's fixed cost, in keys.
         const OVERHEAD: usize = 32;
         let tiles = |side: usize| {
             self.extents().map(|number| self.request.extents[number].rows().div_ceil(side)).sum::<usize>()
@@ -79,53 +69,49 @@ impl<'a> Batch<'a> {
         let tiles: usize = self.sequences.iter().map(|sequence| sequence.queries.count.div_ceil(QUERY_TILE)).sum();
         let keys = self.sequences.iter().map(|sequence| self.request.keys_of(sequence)).max().unwrap_or(0);
         let (tiles, blocks) = (tiles * self.request.queries.shape()[1], context.multiprocessors());
-        // Ranges may hide nearly every key, and then the parts cost more than a last wave does.
+        // Ranges may mask nearly every key, and then splitting costs more than a last wave does.
         let key_tiles = if self.request.ranges.is_some() && tiles > blocks { 1 } else { keys.div_ceil(KEY_TILE) };
         Split::choose(tiles, key_tiles, blocks)
     }
 
-    fn words(&self, split: &Split, scratch: &Scratch) -> Vec<usize> {
+    fn argument(&self, split: &Split, scratch: &Scratch) -> Request {
         let Attention { queries, query_scales, out, out_scales, bias, log_sum_exp, ranges, .. } = self.request;
-        let (mut fields, mut tiles, mut extents) = (Vec::new(), 0, 0);
-        for sequence in &self.sequences {
-            fields.extend([
-                sequence.queries.start,
-                sequence.queries.count,
-                extents,
-                sequence.extents.count,
-                tiles,
-                self.request.keys_of(sequence),
-            ]);
+        let (mut sequences, mut tiles, mut extents) = ([hopper::Sequence::default(); MAX_SEQUENCES], 0, 0);
+        for (slot, sequence) in sequences.iter_mut().zip(&self.sequences) {
+            *slot = hopper::Sequence {
+                first_query: sequence.queries.start as i32,
+                queries: sequence.queries.count as i32,
+                first_extent: extents as i32,
+                extents: sequence.extents.count as i32,
+                first_tile: tiles as i32,
+                keys: self.request.keys_of(sequence) as i32,
+            };
             (tiles, extents) = (tiles + sequence.queries.count.div_ceil(QUERY_TILE), extents + sequence.extents.count);
         }
-        fields.resize(6 * MOST_SEQUENCES, 0);
-        let tensors =
-            [Some(queries), query_scales.as_ref(), Some(out), bias.as_ref()].into_iter().flat_map(heads_argument);
-        let vectors = [
-            log_sum_exp.as_ref(),
-            ranges.as_ref(),
-            Some(&scratch.out_scale),
-            out_scales.as_ref(),
-            Some(&scratch.partials),
-        ];
-        let counts = [
-            queries.shape()[1],
-            self.request.group(),
-            tiles,
-            self.sequences.len(),
-            split.whole,
-            split.rest,
-            split.parts,
-            split.items(),
-        ];
-        tensors
-            .map(|word| word as usize)
-            .chain(vectors.map(|vector| vector.map_or(0, |vector| vector.data().addr())))
-            .chain(counts.chunks(2).chain(fields.chunks(2)).map(|pair| word(pair[0], pair[1])))
-            .collect()
+        Request {
+            queries: queries.into(),
+            query_scales: query_scales.into(),
+            out: out.into(),
+            bias: bias.into(),
+            log_sum_exp: log_sum_exp.into(),
+            ranges: ranges.into(),
+            out_scale: (&scratch.out_scale).into(),
+            out_scales: out_scales.into(),
+            partials: (&scratch.partials).into(),
+            heads: queries.shape()[1] as i32,
+            group: self.request.group() as i32,
+            tiles: tiles as i32,
+            sequence_count: self.sequences.len() as i32,
+            whole_tiles: split.whole_tiles as i32,
+            split_tiles: split.split_tiles as i32,
+            splits: split.splits as i32,
+            work_items: split.work_items() as i32,
+            sequences,
+        }
     }
 
-    /// `kernel` gives an entry of the source, and `rest` adds the arguments that follow the request.
+    /// Launches an attention kernel and the `combine_splits` of its source. `other_arguments` appends the attention
+    /// kernel's arguments after the request.
     ///
     /// # Safety
     /// The kernel can take the request, with those arguments.
@@ -133,51 +119,47 @@ impl<'a> Batch<'a> {
         &self,
         context: &Context,
         scratch: &Scratch,
-        (entry, key_tile): (&'static CStr, usize),
-        kernel: impl Fn(&'static CStr) -> Kernel,
-        rest: impl FnOnce(Kernel) -> Kernel,
+        kernels: [Kernel; 2],
+        key_tile: usize,
+        other_arguments: impl FnOnce(Kernel) -> Kernel,
     ) -> Result<()> {
         let split = self.split(context);
-        let words = self.words(&split, scratch);
-        let kernel = |entry, blocks, threads| {
-            kernel(entry)
+        let argument = self.argument(&split, scratch);
+        let [attend, combine] = kernels.map(|kernel| {
+            kernel
                 .define("KEY_TILE", key_tile)
                 .define("OUT", self.request.out.dtype())
                 .define("RANGES", u8::from(self.request.ranges.is_some()))
-                .shape([blocks, 1, 1], [threads, 1, 1])
-                .arg(words.as_slice())
-        };
-        // SAFETY: the caller's promise, and the workspace has room for the parts.
+                .arg(argument)
+        });
+        let attend = attend.shape([split.work_items().min(context.multiprocessors()), 1, 1], [THREADS, 1, 1]);
+        // SAFETY: the caller's promise, and the workspace has room for the partial results.
         unsafe {
-            context.launch(rest(
-                kernel(entry, split.items().min(context.multiprocessors()), THREADS).shared(SHARED_BYTES),
-            ))?;
-            context.launch(kernel(c"merge", split.rest, 2 * QUERY_TILE))
+            context.launch(other_arguments(attend.shared(SHARED_BYTES)))?;
+            context.launch(combine.shape([split.split_tiles, 1, 1], [2 * QUERY_TILE, 1, 1]))
         }
     }
 }
 
 pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, scratch: &Scratch) -> Result<()> {
-    for batch in Batch::all(request, MOST_BF16_EXTENTS) {
-        let room = if batch.extents().count() <= 2 { 2 } else { MOST_BF16_EXTENTS };
-        let (mut maps, mut rows) = (vec![TensorMap::default().0; 1 + 2 * room], vec![0; room]);
+    for batch in Batch::all(request, MAX_BF16_EXTENTS) {
+        let room = if batch.extents().count() <= 2 { 2 } else { MAX_BF16_EXTENTS };
+        let (mut kv_maps, mut rows) = (vec![bf16::KvMaps::default(); room], vec![bf16::Extent::default(); room]);
         let key_tile = batch.bf16_key_tile();
-        maps[0] = encoder.describe(&request.queries, &[QUERY_TILE, 1])?.0;
+        let maps = bf16::Maps { queries: encoder.describe(&request.queries, &[QUERY_TILE, 1])? };
         for (slot, extent) in
             batch.extents().map(|number| &request.extents[number]).enumerate().filter(|(_, extent)| extent.rows() > 0)
         {
-            maps[1 + 2 * slot] = encoder.describe(&extent.keys, &[key_tile, 1])?.0;
-            maps[2 + 2 * slot] = encoder.describe(&extent.values, &[key_tile, 1])?.0;
-            rows[slot] = word(0, extent.rows());
+            kv_maps[slot].keys = encoder.describe(&extent.keys, &[key_tile, 1])?;
+            kv_maps[slot].values = encoder.describe(&extent.values, &[key_tile, 1])?;
+            rows[slot].rows = extent.rows() as i32;
         }
-
-        let kernel = |entry| {
-            Kernel::new(BF16, entry).define("BIASED", u8::from(request.bias.is_some())).define("MOST_EXTENTS", room)
-        };
+        let kernels = [bf16::attention_hopper_bf16(), bf16::combine_splits()]
+            .map(|kernel| kernel.define("BIASED", u8::from(request.bias.is_some())).define("MAX_EXTENTS", room));
         // SAFETY: the core has checked the request, and `score` what this kernel needs beyond that.
         unsafe {
-            batch.launch(context, scratch, (c"attend_bf16", key_tile), kernel, |kernel| {
-                kernel.early(true).arg(rows.as_slice()).arg(request.scale).arg(maps.as_flattened())
+            batch.launch(context, scratch, kernels, key_tile, |kernel| {
+                kernel.early(true).arg(rows.as_slice()).arg(request.scale).arg((maps, kv_maps.as_slice()))
             })
         }?;
     }
@@ -186,21 +168,23 @@ pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, scratc
 
 /// `extents` are those of the request, all packed.
 pub fn eight_bit(context: &Context, request: &Attention, extents: &[Extent], scratch: &Scratch) -> Result<()> {
-    for batch in Batch::all(request, MOST_PACKED_EXTENTS) {
-        let room = if batch.extents().count() <= 2 { 2 } else { MOST_PACKED_EXTENTS };
-        let words_of = |extent: &Extent| {
-            let place = extent.packed.expect("every extent is packed");
-            [place.address, word(place.row, extent.rows())]
+    for batch in Batch::all(request, MAX_PACKED_EXTENTS) {
+        let room = if batch.extents().count() <= 2 { 2 } else { MAX_PACKED_EXTENTS };
+        let describe = |extent: &Extent| {
+            let packed = extent.packed.expect("every extent is packed");
+            eight_bit::Extent {
+                tiles: Address(packed.address),
+                first_row: packed.row as i32,
+                rows: extent.rows() as i32,
+            }
         };
-        let mut words: Vec<usize> = batch.extents().flat_map(|number| words_of(&extents[number])).collect();
-        words.resize(2 * room, 0);
-        let kernel =
-            |entry| Kernel::new(EIGHT_BIT, entry).define("QUERY", request.queries.dtype()).define("MOST_EXTENTS", room);
-        // SAFETY: as in `bf16`.
+        let mut table: Vec<_> = batch.extents().map(|number| describe(&extents[number])).collect();
+        table.resize(room, eight_bit::Extent::default());
+        let kernels = [eight_bit::attention_hopper_8bit(), eight_bit::combine_splits()]
+            .map(|kernel| kernel.define("QUERY", request.queries.dtype()).define("MAX_EXTENTS", room));
+        // SAFETY: the core has checked the request, and `score` what this kernel needs beyond that.
         unsafe {
-            batch.launch(context, scratch, (c"attend_packed", KEY_TILE), kernel, |kernel| {
-                kernel.arg(words.as_slice()).arg(request.scale)
-            })
+            batch.launch(context, scratch, kernels, KEY_TILE, |kernel| kernel.arg(table.as_slice()).arg(request.scale))
         }?;
     }
     Ok(())

@@ -11,20 +11,7 @@ use std::ffi::CStr;
 
 const HEAD_SIZE: usize = 128;
 /// With fewer queries, packing the keys takes longer than it saves.
-const FEWEST_TO_PACK: usize = 1024;
-
-/// Kernel files, after the headers that all of them need.
-macro_rules! kernel_source {
-    ($($file:literal),+) => {
-        rillet_sdk::include_c_str!(
-            "../../../../kernels/prelude.cuh",
-            "../../../../kernels/hopper.cuh",
-            "../../../../kernels/heads.cuh",
-            $(concat!("../../../../kernels/", $file)),+
-        )
-    };
-}
-use kernel_source;
+const MIN_QUERIES_TO_PACK: usize = 1024;
 
 enum Hopper {
     Bf16(TensorMaps),
@@ -33,7 +20,7 @@ enum Hopper {
 
 export_plugin!(families: [], attention_backends: [Hopper]);
 
-fn suits_bf16(request: &Attention) -> bool {
+fn supports_bf16(request: &Attention) -> bool {
     let regular =
         |tensor: &Tensor| tensor.dtype() == Dtype::Bf16 && (tensor.elements() == 0 || TensorMaps::can_describe(tensor));
     let plain = |extent: &Extent| {
@@ -43,15 +30,15 @@ fn suits_bf16(request: &Attention) -> bool {
         && regular(&request.queries)
         && request.extents.iter().all(plain)
         && request.bias.as_ref().is_none_or(|bias| bias.is_dense_from(2))
-        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::MOST_BF16_EXTENTS)
+        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::MAX_BF16_EXTENTS)
 }
 
-fn suits_eight_bits(request: &Attention) -> bool {
+fn supports_eight_bit(request: &Attention) -> bool {
     (request.approximate || request.is_packed())
         && request.bias.is_none()
         && request.queries.is_aligned(16)
         && request.extents.iter().all(|extent| extent.keys.is_aligned(16) && extent.values.is_aligned(16))
-        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::MOST_PACKED_EXTENTS)
+        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::MAX_PACKED_EXTENTS)
 }
 
 impl AttentionBackend for Hopper {
@@ -64,23 +51,23 @@ impl AttentionBackend for Hopper {
             && request.scale > 0.0
             && request.out.is_aligned(16)
             && request.ranges.as_ref().is_none_or(|ranges| ranges.is_aligned(8))
-            && (suits_bf16(request) || suits_eight_bits(request));
+            && (supports_bf16(request) || supports_eight_bit(request));
         if able { 30 } else { 0 }
     }
 
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
-        let few = request.sequences.iter().all(|sequence| sequence.queries.count < FEWEST_TO_PACK);
-        let (state, most_extents, packed_bytes) = if suits_bf16(request) && (few || !suits_eight_bits(request)) {
+        let few = request.sequences.iter().all(|sequence| sequence.queries.count < MIN_QUERIES_TO_PACK);
+        let (state, max_extents, packed_bytes) = if supports_bf16(request) && (few || !supports_eight_bit(request)) {
             // SAFETY: the host gives the driver's own symbol.
             (
                 Self::Bf16(unsafe { TensorMaps::resolve(|name| context.library_symbol(c"cuda", name)) }?),
-                launch::MOST_BF16_EXTENTS,
+                launch::MAX_BF16_EXTENTS,
                 0,
             )
         } else {
-            (Self::EightBit, launch::MOST_PACKED_EXTENTS, request.extents.iter().map(packed::missing_bytes).sum())
+            (Self::EightBit, launch::MAX_PACKED_EXTENTS, request.extents.iter().map(packed::missing_bytes).sum())
         };
-        let workspace_bytes = packed_bytes + launch::partial_bytes(context, request, most_extents) + size_of::<f32>();
+        let workspace_bytes = packed_bytes + launch::partial_bytes(context, request, max_extents) + size_of::<f32>();
         Ok(Plan { state, workspace_bytes })
     }
 
@@ -95,7 +82,7 @@ impl AttentionBackend for Hopper {
             out_scale: workspace.slice(0, last..workspace.elements()),
         };
         if request.out_scales.is_some() {
-            packed::cover(context, &extents, &scratch.out_scale)?;
+            packed::output_scale(context, &extents, &scratch.out_scale)?;
         }
         match self {
             Self::Bf16(encoder) => launch::bf16(context, request, encoder, &scratch),

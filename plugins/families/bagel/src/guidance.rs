@@ -1,10 +1,9 @@
-//! Joining the three branches' velocities.
+//! Classifier-free guidance: mixes the velocities with all conditions, without the text and without the image, and
+//! renormalises the result. `kernels/sampling/guidance.cu` is the CUDA version.
 
 use crate::sizes::pair;
-use rillet_sdk::{Context, Dtype, Kernel, Map, Result, Tensor, include_c_str};
-use std::ffi::CStr;
-
-static SOURCE: &CStr = include_c_str!("../../../../kernels/prelude.cuh", "../../../../kernels/guidance.cu");
+use rillet_kernels::sampling::classifier_free_guidance;
+use rillet_sdk::{Context, Dtype, Kernel, Map, Result, Tensor};
 
 const WARPS: usize = 32;
 
@@ -20,7 +19,7 @@ pub struct Guidance {
     image_scale: f32,
     interval: [f32; 2],
     renorm: Renorm,
-    least: f32,
+    renorm_min: f32,
 }
 
 impl Guidance {
@@ -35,7 +34,7 @@ impl Guidance {
                 "channel" => Renorm::Channel,
                 _ => Renorm::TextChannel,
             },
-            least: number("renorm_min")?,
+            renorm_min: number("renorm_min")?,
         })
     }
 
@@ -47,7 +46,8 @@ impl Guidance {
         self.text_scale > 1.0 && self.interval[0] < time && time <= self.interval[1]
     }
 
-    /// `velocities` is f32 `[branches, tokens, width]`. Where no-image equals main it has two.
+    /// `velocities` is f32 `[branches, tokens, width]`. It has two branches when the one without the image would equal
+    /// the conditional one.
     pub fn apply(&self, context: &Context, velocities: &Tensor, out: &Tensor) -> Result<()> {
         let [branches, _, width] = velocities.dims();
         if branches == 1 {
@@ -60,16 +60,17 @@ impl Guidance {
         );
         if context.is_cuda() {
             let kernel =
-                inputs.iter().chain([out]).fold(Kernel::new(SOURCE, c"guide").define("WARPS", WARPS), Kernel::arg);
+                inputs.iter().chain([out]).fold(classifier_free_guidance().define("WARPS", WARPS), Kernel::arg);
             let kernel = kernel.shape([1; 3], [32 * WARPS, 1, 1]).arg(out.elements()).arg(width);
             // SAFETY: four dense f32 tensors of one shape.
             return unsafe {
-                context
-                    .launch(kernel.arg(self.text_scale).arg(self.image_scale).arg(self.least).arg(self.renorm as u32))
+                context.launch(
+                    kernel.arg(self.text_scale).arg(self.image_scale).arg(self.renorm_min).arg(self.renorm as u32),
+                )
             };
         }
-        let [plain, no_text, no_image] = inputs.map(|velocity| velocity.to_vec::<f32>());
-        let by_image = |y: &mut [f32]| {
+        let [conditional, no_text, no_image] = inputs.map(|velocity| velocity.to_vec::<f32>());
+        let guide_by_image = |y: &mut [f32]| {
             y.iter_mut()
                 .zip(&no_image)
                 .filter(|_| self.image_scale > 1.0)
@@ -77,19 +78,22 @@ impl Guidance {
         };
         let renormalise = |y: &mut [f32], run: usize| {
             let length = |values: &[f32]| values.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>().sqrt();
-            for (y, plain) in y.chunks_mut(run).zip(plain.chunks(run)) {
-                let factor = ((length(plain) / (length(y) + 1e-8)) as f32).clamp(self.least, 1.0);
+            for (y, conditional) in y.chunks_mut(run).zip(conditional.chunks(run)) {
+                let factor = ((length(conditional) / (length(y) + 1e-8)) as f32).clamp(self.renorm_min, 1.0);
                 y.iter_mut().for_each(|value| *value *= factor);
             }
         };
-        let mut y: Vec<f32> =
-            plain.iter().zip(no_text).map(|(plain, other)| other + self.text_scale * (plain - other)).collect();
+        let mut y: Vec<f32> = conditional
+            .iter()
+            .zip(no_text)
+            .map(|(conditional, other)| other + self.text_scale * (conditional - other))
+            .collect();
         if self.renorm == Renorm::TextChannel {
             renormalise(&mut y, width);
-            by_image(&mut y);
+            guide_by_image(&mut y);
         } else {
-            by_image(&mut y);
-            renormalise(&mut y, if self.renorm == Renorm::Global { plain.len() } else { width });
+            guide_by_image(&mut y);
+            renormalise(&mut y, if self.renorm == Renorm::Global { conditional.len() } else { width });
         }
         context.copy(&Tensor::from_f32(y, out.shape()), out)
     }

@@ -1,11 +1,8 @@
 //! Element-wise arithmetic on dense tensors.
 
-use crate::{TASK_ELEMENTS, kernel_source};
-use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor};
-use std::ffi::CStr;
-
-static SOURCE: &CStr = kernel_source!("arithmetic.cu");
-const MOST_TERMS: usize = 4;
+use crate::TASK_ELEMENTS;
+use rillet_kernels::elementwise::{self as kernels, MAX_TERMS, Term, Terms};
+use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 fn flat(tensor: &Tensor) -> Tensor {
     tensor.reshape(&[tensor.elements()])
@@ -21,18 +18,17 @@ pub fn combine(context: &Context, terms: &[(f64, &Tensor)], out: &Tensor) -> Res
         term.dtype() == Dtype::F32 && term.device() == out.device() && count.is_multiple_of(term.elements())
     };
     assert!(
-        terms.len() <= MOST_TERMS && terms.iter().all(|(_, term)| fits(term)),
+        terms.len() <= MAX_TERMS && terms.iter().all(|(_, term)| fits(term)),
         "cannot combine {terms:?} into {out:?}"
     );
     if context.is_cuda() {
-        let mut words: Vec<u64> = terms
-            .iter()
-            .flat_map(|(weight, term)| [term.data() as u64, term.elements() as u64, weight.to_bits().into()])
-            .collect();
-        words.resize(3 * MOST_TERMS, 0);
-        let kernel = Kernel::new(SOURCE, c"combine").define("T", out.dtype()).threads(count);
+        let mut argument = Terms::default();
+        for (slot, (weight, term)) in argument.at.iter_mut().zip(&terms) {
+            *slot = Term { data: term.into(), length: term.elements(), weight: *weight, padding: 0 };
+        }
+        let kernel = kernels::linear_combination().define("T", out.dtype()).threads(count);
         // SAFETY: each thread writes its element, and reads each term modulo its length.
-        return unsafe { context.launch(kernel.arg(&out).arg(count).arg(terms.len() as u32).arg(words.as_slice())) };
+        return unsafe { context.launch(kernel.arg(&out).arg(count).arg(terms.len() as u32).arg(argument)) };
     }
     context.parallel_runs(count, TASK_ELEMENTS, |run| {
         let (mut sum, mut values) = (vec![0.0; run.len()], vec![0.0; run.len()]);
@@ -64,7 +60,7 @@ pub fn multiply(context: &Context, x: &Tensor, by: &Tensor) -> Result<()> {
     );
     let (x, by, count) = (flat(x), flat(by), x.elements());
     if context.is_cuda() {
-        let kernel = Kernel::new(SOURCE, c"multiply").define("T", x.dtype()).threads(count);
+        let kernel = kernels::multiply().define("T", x.dtype()).threads(count);
         // SAFETY: two dense tensors of `count` elements.
         return unsafe { context.launch(kernel.arg(&x).arg(&by).arg(count)) };
     }
@@ -84,7 +80,7 @@ pub fn exact_gelu(context: &Context, x: &Tensor) -> Result<()> {
     if context.is_cuda() {
         // SAFETY: a dense tensor of `count` elements.
         return unsafe {
-            context.launch(Kernel::new(SOURCE, c"exact_gelu").define("T", x.dtype()).threads(count).arg(&x).arg(count))
+            context.launch(kernels::exact_gelu().define("T", x.dtype()).threads(count).arg(&x).arg(count))
         };
     }
     context.parallel_runs(count, TASK_ELEMENTS, |run| {
@@ -116,7 +112,7 @@ pub fn distance(context: &Context, x: &Tensor, from: &Tensor) -> Result<[f64; 2]
             .fold([0.0; 2], mean));
     }
     let (partials, kernel) =
-        (context.scratch(Dtype::F32, &[2 * WARPS])?, Kernel::new(SOURCE, c"distance").define("T", Dtype::F32));
+        (context.scratch(Dtype::F32, &[2 * WARPS])?, kernels::l1_distance().define("T", Dtype::F32));
     // SAFETY: two dense tensors of `count` elements, and a pair for each warp.
     unsafe { context.launch(kernel.threads(32 * WARPS).arg(&x).arg(&from).arg(count).arg(&partials)) }?;
     Ok(context.to_host(&partials, Dtype::F32)?.to_vec().as_chunks().0.iter().copied().fold([0.0; 2], mean))

@@ -1,10 +1,8 @@
 //! Rows of a table, by indices that are on the device.
 
-use crate::{FEW_ROWS, TASK_ELEMENTS, kernel_source};
-use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor};
-use std::ffi::CStr;
-
-static SOURCE: &CStr = kernel_source!("gather.cu");
+use crate::{FEW_ROWS, TASK_ELEMENTS};
+use rillet_kernels::elementwise as kernels;
+use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 /// Host i32 of this shape.
 pub fn indices(values: impl IntoIterator<Item = i32>, shape: &[usize]) -> Tensor {
@@ -42,7 +40,7 @@ fn run(context: &Context, from: &Tensor, indices: &Tensor, out: &Tensor, add: bo
     assert!(resident && fits, "cannot gather {from:?} by {indices:?} into {out:?}");
     if context.is_cuda() {
         let vector = if width.is_multiple_of(8) && from.is_aligned(16) && out.is_aligned(16) { 8 } else { 1 };
-        let kernel = Kernel::new(SOURCE, c"gather").define("FROM", from.dtype()).define("OUT", out.dtype());
+        let kernel = kernels::gather().define("FROM", from.dtype()).define("OUT", out.dtype());
         let kernel = kernel
             .define("VECTOR", vector)
             .define("ADD", u8::from(add))

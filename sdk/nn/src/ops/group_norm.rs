@@ -1,10 +1,8 @@
 //! Group norm of one picture, with its channels last.
 
-use crate::{Loader, Norm, TASK_ELEMENTS, kernel_source};
+use crate::{Loader, Norm, TASK_ELEMENTS};
+use rillet_kernels::norm::{group_norm_affine, group_norm_sums};
 use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor, ensure};
-use std::ffi::CStr;
-
-static SOURCE: &CStr = kernel_source!("group_norm.cu");
 
 const GROUPS: usize = 32;
 const MOST_BLOCKS: usize = 1024;
@@ -45,11 +43,10 @@ impl GroupNorm {
     fn measure_on_cuda(&self, context: &Context, x: &Tensor, tables: &Tensor) -> Result<()> {
         let [points, channels] = x.dims();
         let blocks = points.div_ceil(64).min(MOST_BLOCKS);
-        let (partials, kernel) = (context.scratch(Dtype::F32, &[blocks, channels, 2])?, |entry| {
-            Kernel::new(SOURCE, entry).define("T", x.dtype())
-        });
-        let sums = kernel(c"channel_sums").shape([blocks, channels.div_ceil(128), 1], [16, 16, 1]);
-        let join = kernel(c"group_tables")
+        let (partials, kernel) =
+            (context.scratch(Dtype::F32, &[blocks, channels, 2])?, |entry: Kernel| entry.define("T", x.dtype()));
+        let sums = kernel(group_norm_sums()).shape([blocks, channels.div_ceil(128), 1], [16, 16, 1]);
+        let join = kernel(group_norm_affine())
             .threads(256 * GROUPS)
             .arg(&partials)
             .arg(blocks as u32)

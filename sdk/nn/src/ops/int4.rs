@@ -1,10 +1,8 @@
-//! Weights in four bits, as `docs/packing.md` defines them. This is the twin of `kernels/four_bits.cu`.
+//! Weights in four bits, as `docs/packing.md` defines them. This is the twin of `kernels/quantize/int4.cu`.
 
-use crate::{Quantized, TASK_ELEMENTS, kernel_source};
-use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor, f32_to_fp8, fp8_scale, fp8_to_f32};
-use std::ffi::CStr;
-
-static SOURCE: &CStr = kernel_source!("four_bits.cuh", "four_bits.cu");
+use crate::{Quantized, TASK_ELEMENTS};
+use rillet_kernels::quantize::quantize_int4;
+use rillet_sdk::{Context, Dtype, Result, Tensor, f32_to_fp8, fp8_scale, fp8_to_f32};
 
 /// The columns that share their levels.
 pub const GROUP: usize = 128;
@@ -60,7 +58,7 @@ pub(crate) fn quantize(context: &Context, matrix: &Tensor) -> Result<[Tensor; 3]
     let [codes, tops, scales] = parts([rows, depth]).map(|(dtype, shape)| context.owned(dtype, &shape));
     let (codes, tops, scales) = (codes?, tops?, scales?);
     if context.is_cuda() {
-        let kernel = Kernel::new(SOURCE, c"quantize").define("T", matrix.dtype()).shape([rows, 1, 1], [32, 1, 1]);
+        let kernel = quantize_int4().define("T", matrix.dtype()).shape([rows, 1, 1], [32, 1, 1]);
         // SAFETY: a block for each row of a dense matrix, and outputs of the shapes that go with it.
         unsafe { context.launch(kernel.arg(matrix).arg(depth as u32).arg(&codes).arg(&tops).arg(&scales)) }?;
         return Ok([codes, tops, scales]);

@@ -1,11 +1,9 @@
 //! What follows a language model's joined projection: norms by head, RoPE, and each head to where attention wants it.
 
 use crate::ops::gather::index_at;
-use crate::{FEW_ROWS, TASK_ELEMENTS, kernel_source};
+use crate::{FEW_ROWS, TASK_ELEMENTS};
+use rillet_kernels::norm::{Counts, Target, qk_norm_rope};
 use rillet_sdk::{Context, Dtype, Extent, Kernel, Result, Tensor};
-use std::ffi::CStr;
-
-static SOURCE: &CStr = kernel_source!("split_heads.cu");
 
 pub struct QkNormRope<'a> {
     /// Dense `[rows, (query heads + 2 · key heads) · head size]`.
@@ -63,20 +61,24 @@ impl QkNormRope<'_> {
             return context.parallel_runs(rows, TASK_ELEMENTS / width, |run| run.for_each(|row| self.run_row(row)));
         }
         let room = if self.targets.len() == 1 { 1 } else { Self::MOST_TARGETS };
-        let mut targets: Vec<usize> =
-            self.targets.iter().flat_map(|to| [to.keys.data().addr(), to.values.data().addr(), to.rows()]).collect();
-        targets.resize(3 * room, 0);
-        let counts = [rows, query_heads, self.targets[0].keys.shape()[1], query_rows, self.angles.shape()[0]]
-            .map(|count| count as u32);
-        let kernel =
-            Kernel::new(SOURCE, c"split_heads").define("T", self.joined.dtype()).define("HEAD_SIZE", head_size);
-        let kernel = kernel.define("GROUPED", u8::from(self.grouped)).define("TURN_FIRST", u8::from(self.turn_first));
+        let target = |to: &Extent| Target { keys: (&to.keys).into(), values: (&to.values).into(), rows: to.rows() };
+        let mut targets: Vec<_> = self.targets.iter().map(target).collect();
+        targets.resize(room, Target::default());
+        let counts = Counts {
+            rows: rows as u32,
+            query_heads: query_heads as u32,
+            key_heads: self.targets[0].keys.shape()[1] as u32,
+            query_rows: query_rows as u32,
+            angle_rows: self.angles.shape()[0] as u32,
+        };
+        let kernel = qk_norm_rope().define("T", self.joined.dtype()).define("HEAD_SIZE", head_size);
+        let kernel = kernel.define("GROUPED", u8::from(self.grouped)).define("ROPE_FIRST", u8::from(self.turn_first));
         let kernel = kernel.define("TARGETS", room).threads(rows * width / 16).early(rows <= FEW_ROWS);
         let kernel = [self.joined, self.places, self.angles, self.norms[0], self.norms[1], self.queries]
             .into_iter()
             .fold(kernel, Kernel::arg);
         // SAFETY: `check` has covered the shapes, and the kernel checks each place.
-        unsafe { context.launch(kernel.arg(self.epsilon).arg(counts.as_slice()).arg(targets.as_slice())) }
+        unsafe { context.launch(kernel.arg(self.epsilon).arg(counts).arg(targets.as_slice())) }
     }
 
     fn run_row(&self, row: usize) {

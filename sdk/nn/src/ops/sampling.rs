@@ -1,13 +1,10 @@
 //! Choosing a token from logits. A draw depends only on its seed and its number, so a batch changes nothing.
 
-use crate::kernel_source;
 use crate::ops::gather::index_at;
+use rillet_kernels::sampling::sample_tokens;
 use rillet_sdk::math::split_mix;
-use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::cmp::Ordering;
-use std::ffi::CStr;
-
-static SOURCE: &CStr = kernel_source!("choose.cu");
 
 const MOST_PARTS: usize = 64;
 const THREADS: usize = 256;
@@ -137,8 +134,7 @@ impl TokenSampler {
             "cannot choose from {logits:?} by {draws:?}"
         );
         if context.is_cuda() {
-            let kernel =
-                Kernel::new(SOURCE, c"nominate").define("THREADS", THREADS).shape([parts, rows, 1], [THREADS, 1, 1]);
+            let kernel = sample_tokens().define("THREADS", THREADS).shape([parts, rows, 1], [THREADS, 1, 1]);
             // SAFETY: the shapes were checked above.
             return unsafe {
                 context.launch(kernel.early(true).arg(logits).arg(tokens as u32).arg(draws).arg(&self.0))

@@ -1,4 +1,4 @@
-//! The twin of `kernels/motion.cu`.
+//! The CPU version of the kernels in `kernels/motion`.
 
 use super::{Heads, Member, Pass, Settle, Table};
 use crate::config::{HEAD_SIZE, ROOT};

@@ -1,90 +1,52 @@
-//! The launches of `kernels/motion.cu`, and the notes through which they know the streams.
+//! The launches of the kernels in `kernels/motion`, and the state of the streams that they read.
 
 use super::{Heads, Member, Pass, Settle, Shape, Table};
 use crate::config::{Config, HEAD_SIZE};
 use crate::network::Network;
-use crate::text::{TILE, Text};
-use crate::window::{ACTIVE, LARGEST, Root};
-use bytemuck::{Pod, Zeroable};
-use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor, include_c_str};
-use std::ffi::CStr;
+use crate::text::TILE;
+use crate::window::{ACTIVE, LARGEST};
+use rillet_kernels::Address;
+use rillet_kernels::motion::{self, ByLevel, Counts, Frame, HeadRows, Modulation, Row, StreamState};
+use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor};
 use std::ops::Range;
 
-static SOURCE: &CStr = include_c_str!(
-    "../../../../../kernels/prelude.cuh",
-    "../../../../../kernels/motion.cuh",
-    "../../../../../kernels/motion.cu"
-);
-static TEXT_SOURCE: &CStr = include_c_str!(
-    "../../../../../kernels/prelude.cuh",
-    "../../../../../kernels/motion.cuh",
-    "../../../../../kernels/motion_text.cu"
-);
+const _: () = assert!(LARGEST == motion::MAX_WINDOW);
+const ROW_WORDS: usize = size_of::<Row>() / size_of::<i32>();
+/// The pose channels and the frames that a block of the Euler step computes.
+const EULER_TILE: [usize; 2] = [16, 5];
 
-const ROW_WORDS: usize = 6;
-/// What a block of `advance` makes.
-const ADVANCED: [usize; 2] = [16, 5];
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Header {
-    steps: usize,
-    cutoff: usize,
-    latents: usize,
-    out: usize,
-    /// Its tiles, or its constants.
-    null: usize,
-    null_tokens: u32,
-    reads_prompts: u32,
-    window: u32,
-    first_row: u32,
-    rows: u32,
-    guidance: f32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Frame {
-    tiles: usize,
-    tokens: u32,
-    root: Root,
-}
-
-/// A note is a header, the frames by age, and the new frame's noise.
+/// The length of one stream's entry in [`notes`]: a [`StreamState`], and then the new frame's noise.
 pub fn note_words(config: &Config) -> usize {
-    (size_of::<Header>() + LARGEST * size_of::<Frame>()) / size_of::<i32>() + config.pose.next_multiple_of(2)
+    size_of::<StreamState>() / size_of::<i32>() + config.pose.next_multiple_of(2)
 }
 
-/// Host i32 `[members, note words]`.
+/// The state of each stream as the kernels read it: host i32 `[members, note words]`.
 pub fn notes(network: &Network, members: &[Member]) -> Tensor {
     let (length, mut first_row) = (note_words(&network.config), 0);
     let mut words: Vec<i32> = Vec::with_capacity(members.len() * length);
-    let tiles = |text: &Text| text.tiles.data().addr();
     for member @ Member { window, latents, noise, guidance, null, out, .. } in members {
-        let end = words.len() + length;
-        words.extend(bytemuck::cast_slice(&[Header {
+        let mut frames = [Frame::default(); LARGEST];
+        for (slot, frame) in frames.iter_mut().zip(&window.frames) {
+            let text = &frame.prompt.text;
+            let (tokens, root) = (text.features.tokens() as u32, network.normalized(frame.root));
+            *slot = Frame { tiles: (&text.tiles).into(), tokens, root };
+        }
+        let state = StreamState {
             steps: window.steps,
             cutoff: window.cutoff,
-            latents: latents.data().addr(),
-            out: out.as_ref().map_or(0, |out| out.data().addr()),
-            null: null.as_ref().map_or(0, |null| {
-                null.constants.as_ref().map_or(tiles(&null.text), |constants| constants.data().addr())
-            }),
+            latents: latents.into(),
+            out: out.into(),
+            null_text: Address::from(null.as_ref().map(|null| null.constants.as_ref().unwrap_or(&null.text.tiles))),
             null_tokens: null.as_ref().map_or(0, |null| null.text.features.tokens() as u32),
             reads_prompts: member.reads_prompts().into(),
             window: window.size as u32,
             first_row,
             rows: member.rows as u32,
             guidance: *guidance,
-        }]));
-        let frames = window.frames.iter().map(|frame| Frame {
-            tiles: tiles(&frame.prompt.text),
-            tokens: frame.prompt.text.features.tokens() as u32,
-            root: network.normalized(frame.root),
-        });
-        words.extend(
-            frames.chain(std::iter::repeat(Frame::zeroed())).take(LARGEST).flat_map(bytemuck::cast::<_, [i32; 6]>),
-        );
+            frames,
+        };
+        let end = words.len() + length;
+        words.extend(bytemuck::cast_slice(std::slice::from_ref(&state)));
         words.extend(bytemuck::cast_slice(noise));
         words.resize(end, 0);
         first_row += member.rows as u32;
@@ -102,9 +64,9 @@ pub struct Rows<'a> {
     ranges: Tensor,
 }
 
-/// A table by level and its stride; zeros for none.
-fn by_level(table: Option<&Tensor>) -> [isize; 2] {
-    table.map_or([0; 2], |table| [table.data() as isize, table.strides()[0]])
+/// A table `[levels, width]`, or none.
+fn by_level(table: Option<&Tensor>) -> ByLevel {
+    ByLevel { data: table.into(), stride: table.map_or(0, |table| table.strides()[0]) }
 }
 
 impl<'a> Rows<'a> {
@@ -121,22 +83,22 @@ impl<'a> Rows<'a> {
             pass.allocate(context, Dtype::I32, &[count, 2])?,
         );
         let rows = Self { context, network, shape, notes, table, ranges };
-        // It does not start early, since it reads what the step before it wrote.
-        let kernel = rows.kernel(SOURCE, c"begin").early(false).shape([LARGEST, shape.streams, 1], [160, 1, 1]);
+        // This kernel reads what the previous step wrote without waiting for it, so it must not start early.
+        let kernel = rows.kernel(motion::motion_prepare()).early(false).shape([LARGEST, shape.streams, 1], [160, 1, 1]);
         let kernel = [notes, &rows.table, &rows.ranges, inputs].into_iter().fold(kernel, Kernel::arg);
         // SAFETY: the notes were made for members of this shape, whose memory their samplers hold.
         unsafe { context.launch(kernel.arg(shape.rows as u32).arg(shape.passes as u32)) }.map(|()| rows)
     }
 
-    fn kernel(&self, source: &'static CStr, entry: &'static CStr) -> Kernel {
+    fn kernel(&self, entry: Kernel) -> Kernel {
         let Config { width, pose, layers, .. } = self.network.config;
-        let kernel = Kernel::new(source, entry).define("T", self.network.dtype).define("WIDTH", width);
+        let kernel = entry.define("T", self.network.dtype).define("WIDTH", width);
         kernel.define("POSE", pose).define("BLOCKS", layers).early(true)
     }
 
     /// A block for each row, with four channels a thread.
-    fn by_rows(&self, entry: &'static CStr, rows: usize) -> Kernel {
-        self.kernel(SOURCE, entry).shape([rows, 1, 1], [self.network.config.width / 4, 1, 1])
+    fn by_rows(&self, entry: Kernel, rows: usize) -> Kernel {
+        self.kernel(entry).shape([rows, 1, 1], [self.network.config.width / 4, 1, 1])
     }
 }
 
@@ -150,43 +112,46 @@ impl Table for Rows<'_> {
             unprompted.as_ref().map_or((rows.len(), 0, &modulation), |(row, block, other)| (*row, *block, other));
         let (values, gate) =
             branch.as_ref().map_or((None, None), |branch| (Some(&branch.values), branch.gate.as_ref()));
-        let tables = [gate, Some(&modulation.scale), Some(&modulation.shift), Some(&other.scale), Some(&other.shift)]
-            .map(by_level);
-        let counts = [
-            if gathers { x.shape()[0] } else { 0 },
-            values.map_or(1, |values| values.shape()[0]),
-            first_unprompted,
-            block,
-        ];
-        let kernel = self.by_rows(if out.dtype() == Dtype::F32 { c"settle_to_f32" } else { c"settle" }, rows.len());
+        let tables = Modulation {
+            gate: by_level(gate),
+            scale: by_level(Some(&modulation.scale)),
+            shift: by_level(Some(&modulation.shift)),
+            unprompted_scale: by_level(Some(&other.scale)),
+            unprompted_shift: by_level(Some(&other.shift)),
+        };
+        let counts = Counts {
+            x_rows: if gathers { x.shape()[0] as u32 } else { 0 },
+            branch_rows: values.map_or(1, |values| values.shape()[0] as u32),
+            first_unprompted: first_unprompted as u32,
+            block: block as u32,
+        };
+        let entry = if out.dtype() == Dtype::F32 { motion::motion_add_norm_f32() } else { motion::motion_add_norm() };
+        let kernel = self.by_rows(entry, rows.len());
         let kernel = kernel.arg(&self.table.slice(0, rows)).arg(x).arg(values).arg(sum).arg(out);
         // SAFETY: every matrix is as wide as the network, and has the rows that `Settle` says.
-        unsafe {
-            self.context.launch(kernel.arg(tables.as_flattened()).arg(counts.map(|count| count as u32).as_slice()))
-        }
+        unsafe { self.context.launch(kernel.arg(tables).arg(counts)) }
     }
 
     fn turn(&self, parts: [Heads; 2]) -> Result<()> {
-        let kernel = self.by_rows(c"turn", parts.iter().map(|(rows, ..)| rows.len()).sum()).arg(&self.network.angles);
-        let words = |(rows, x, gains): Heads| {
-            [
-                self.table.slice(0, rows.clone()).data().addr(),
-                x.data().addr(),
-                x.strides()[0] as usize,
-                gains.data().addr(),
-                rows.len(),
-            ]
-        };
-        let [queries, keys] = parts.map(words);
+        let kernel = self
+            .by_rows(motion::motion_qk_norm_rope(), parts.iter().map(|(rows, ..)| rows.len()).sum())
+            .arg(&self.network.angles);
+        let [queries, keys] = parts.map(|(rows, x, gains)| HeadRows {
+            table: (&self.table.slice(0, rows.clone())).into(),
+            x: x.into(),
+            stride: x.strides()[0],
+            gains: gains.into(),
+            rows: rows.len(),
+        });
         // SAFETY: each matrix has a row for each of its rows of the table, and a position is within the window.
-        unsafe { self.context.launch(kernel.arg(queries.as_slice()).arg(keys.as_slice())) }
+        unsafe { self.context.launch(kernel.arg(queries).arg(keys)) }
     }
 
     fn attend_text(&self, rows: Range<usize>, block: usize, queries: &Tensor) -> Result<()> {
         let (tiled, warps) = (self.network.dtype == Dtype::Bf16, (self.network.config.width / HEAD_SIZE).min(8));
         let blocks = if tiled { rows.len().div_ceil(TILE) } else { rows.len() };
         let kernel = self
-            .kernel(TEXT_SOURCE, if tiled { c"attend_text" } else { c"attend_text_plainly" })
+            .kernel(if tiled { motion::motion_cross_attention() } else { motion::motion_cross_attention_naive() })
             .shape([blocks, 1, 1], [32 * warps, 1, 1]);
         // SAFETY: dense queries for these rows, each of which names a text of this network or none.
         unsafe {
@@ -199,8 +164,8 @@ impl Table for Rows<'_> {
     fn advance(&self, h: &Tensor) -> Result<()> {
         let Network { head_weight, head_bias, config, .. } = self.network;
         let kernel = self
-            .kernel(SOURCE, c"advance")
-            .shape([config.pose.div_ceil(ADVANCED[0]), ACTIVE / ADVANCED[1], self.shape.streams], [256, 1, 1]);
+            .kernel(motion::motion_euler_step())
+            .shape([config.pose.div_ceil(EULER_TILE[0]), ACTIVE / EULER_TILE[1], self.shape.streams], [256, 1, 1]);
         let kernel = [self.notes, h, head_weight, head_bias].into_iter().fold(kernel, Kernel::arg);
         // SAFETY: `h` has the active rows of every pass, and the notes are as in `begin`.
         unsafe { self.context.launch(kernel.arg(self.shape.passes as u32)) }

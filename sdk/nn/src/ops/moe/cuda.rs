@@ -2,13 +2,9 @@
 //! learns which one happened.
 
 use super::{Experts, Mixture};
-use crate::{FEW_ROWS, GemmInput, Quantized, kernel_source, ops::int4};
+use crate::{FEW_ROWS, GemmInput, Quantized, ops::int4};
+use rillet_kernels::moe::{self as kernels, ExpertWeights, GroupedGemm, Tile};
 use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor, TensorMap, TensorMaps};
-use std::ffi::CStr;
-
-static ROUTING: &CStr = kernel_source!("experts.cuh", "routing.cu");
-static GENERAL: &CStr = kernel_source!("streaming.cuh", "four_bits.cuh", "experts.cuh", "experts.cu");
-static HOPPER: &CStr = kernel_source!("hopper.cuh", "four_bits.cuh", "experts.cuh", "experts_hopper.cu");
 
 /// The slots of a tile, in the general kernels and in Hopper's.
 const NARROW_TILE: usize = 8;
@@ -30,7 +26,7 @@ pub fn suits_hopper(context: &Context, mixture: Mixture, tokens: usize) -> bool 
         && tokens * mixture.chosen > WIDE_TILE * mixture.experts
 }
 
-/// Where each token goes. `kernels/experts.cuh` explains slots and tiles.
+/// Where each token goes. `kernels/moe/common.cuh` explains slots and tiles.
 struct Routing<'a> {
     context: &'a Context,
     mixture: Mixture,
@@ -43,10 +39,8 @@ struct Routing<'a> {
     tiles: Tensor,
 }
 
-/// The kernels' `Matrices`.
-fn words(Quantized { values, tops, scales }: &Quantized, [outputs, depth]: [usize; 2]) -> [usize; 5] {
-    let [tops, scales] = [tops, scales].map(|part| part.as_ref().map_or(0, |part| part.data().addr()));
-    [values.data().addr(), tops, scales, outputs, depth]
+fn argument(Quantized { values, tops, scales }: &Quantized, [outputs, depth]: [usize; 2]) -> ExpertWeights {
+    ExpertWeights { values: values.into(), group_scales: tops.into(), scales: scales.into(), outputs, depth }
 }
 
 impl<'a> Routing<'a> {
@@ -59,15 +53,24 @@ impl<'a> Routing<'a> {
         };
         let (most_tiles, numbers) =
             (count.min(count / tile_slots + mixture.held.count), || context.scratch(Dtype::I32, &[count]));
-        let (shares, tiles) = (context.scratch(Dtype::F32, &[count])?, context.scratch(Dtype::I32, &[most_tiles, 4])?);
+        let (shares, tiles) = (
+            context.scratch(Dtype::F32, &[count])?,
+            context.scratch(Dtype::I32, &[most_tiles, size_of::<Tile>() / size_of::<i32>()])?,
+        );
         let (plan, choices) = (
             Self { context, mixture, tokens, tile_slots, slots: numbers()?, shares, sources: numbers()?, tiles },
             numbers()?,
         );
-        let route =
-            plan.routing(c"route").threads(32 * tokens).arg(logits).arg(tokens as u32).arg(&choices).arg(&plan.shares);
-        let sort =
-            plan.routing(c"sort").shape([1; 3], [count.max(mixture.experts).next_multiple_of(32).min(1024), 1, 1]);
+        let route = plan
+            .routing(kernels::moe_top_k())
+            .threads(32 * tokens)
+            .arg(logits)
+            .arg(tokens as u32)
+            .arg(&choices)
+            .arg(&plan.shares);
+        let sort = plan
+            .routing(kernels::moe_sort())
+            .shape([1; 3], [count.max(mixture.experts).next_multiple_of(32).min(1024), 1, 1]);
         let sort = sort.arg(&choices).arg(count as u32).arg(&plan.slots).arg(&plan.sources).arg(&plan.tiles);
         // SAFETY: an entry for each choice, and a tile for each expert's last slots beside the full ones.
         unsafe {
@@ -81,21 +84,21 @@ impl<'a> Routing<'a> {
         self.tokens <= FEW_ROWS
     }
 
-    fn routing(&self, entry: &'static CStr) -> Kernel {
-        Kernel::new(ROUTING, entry)
+    fn routing(&self, entry: Kernel) -> Kernel {
+        entry
             .define("T", self.context.dtype())
             .define("EXPERTS", self.mixture.experts)
-            .define("CHOSEN", self.mixture.chosen)
-            .define("FIRST_HELD", self.mixture.held.start)
-            .define("HELD", self.mixture.held.count)
+            .define("TOP_K", self.mixture.chosen)
+            .define("FIRST_LOCAL_EXPERT", self.mixture.held.start)
+            .define("LOCAL_EXPERTS", self.mixture.held.count)
     }
 
-    fn general(&self, entry: &'static CStr, matrices: &Quantized, gated: bool) -> Kernel {
+    fn general(&self, entry: Kernel, matrices: &Quantized, gated: bool) -> Kernel {
         let four_bits = matrices.tops.is_some();
-        Kernel::new(GENERAL, entry)
+        entry
             .define("T", self.context.dtype())
             .define("W", if four_bits { Dtype::Fp8 } else { matrices.values.dtype() })
-            .define("FOUR_BITS", u8::from(four_bits))
+            .define("INT4", u8::from(four_bits))
             .define("GATED", u8::from(gated))
             .define("ROW_TILES", self.tile_slots.min(WIDE_TILE) / NARROW_TILE)
     }
@@ -106,7 +109,11 @@ impl<'a> Routing<'a> {
         let values = context.scratch(rows.values.dtype(), &[count, self.mixture.width])?;
         let scales = rows.scales.as_ref().map(|_| context.scratch(Dtype::F32, &[count])).transpose()?;
         let pieces = self.mixture.width * values.dtype().size() / 16;
-        let kernel = self.routing(c"spread").threads(self.tokens * pieces).arg(&rows.values).arg(rows.scales.as_ref());
+        let kernel = self
+            .routing(kernels::moe_permute())
+            .threads(self.tokens * pieces)
+            .arg(&rows.values)
+            .arg(rows.scales.as_ref());
         // SAFETY: dense rows of whole pieces, and room for every slot.
         unsafe {
             context
@@ -118,9 +125,11 @@ impl<'a> Routing<'a> {
     /// Quantised weights as bf16, with their scales.
     fn expand(&self, matrices: &Quantized, shape @ [outputs, depth]: [usize; 2]) -> Result<Quantized> {
         let values = self.context.scratch(Dtype::Bf16, &[self.mixture.held.count, outputs, depth])?;
-        let kernel = self.general(c"expand", matrices, false).shape([outputs, self.mixture.held.count, 1], [256, 1, 1]);
+        let kernel = self
+            .general(kernels::moe_dequantize(), matrices, false)
+            .shape([outputs, self.mixture.held.count, 1], [256, 1, 1]);
         // SAFETY: a block for each row of each expert.
-        unsafe { self.context.launch(kernel.arg(words(matrices, shape).as_slice()).arg(&values)) }?;
+        unsafe { self.context.launch(kernel.arg(argument(matrices, shape)).arg(&values)) }?;
         Ok(Quantized { values, tops: None, scales: matrices.scales.clone() })
     }
 
@@ -144,18 +153,22 @@ impl<'a> Routing<'a> {
         let inputs = maps.describe(&x.values.split(0, 1), &[HOPPER_TILE, 1])?;
         let weights =
             if four_bits { TensorMap::default() } else { maps.describe(&matrices.values, &[1, HOPPER_COLUMNS])? };
-        let addresses = [Some(&self.tiles), x.scales.as_ref(), Some(out)]
-            .map(|tensor| tensor.map_or(0, |tensor| tensor.data().addr()));
-        let rest = words(matrices, shape).into_iter().chain(addresses).map(|word| word as u64);
-        let request: Vec<u64> = inputs.0.into_iter().chain(weights.0).chain(rest).collect();
-        let kernel = Kernel::new(HOPPER, c"expert_products")
+        let request = GroupedGemm {
+            inputs,
+            weights,
+            experts: argument(matrices, shape),
+            tiles: (&self.tiles).into(),
+            slot_scales: (&x.scales).into(),
+            out: out.into(),
+        };
+        let kernel = kernels::grouped_gemm_hopper()
             .define("T", x.values.dtype())
-            .define("FOUR_BITS", u8::from(four_bits))
+            .define("INT4", u8::from(four_bits))
             .define("GATED", u8::from(gated))
             .define("STAGES", if four_bits { 6 } else { 4 })
             .shape([context.multiprocessors(), 1, 1], [384, 1, 1]);
-        // SAFETY: the words are the kernel's `Request`, with a row of `x` and of `out` for each slot.
-        unsafe { context.launch(kernel.shared(HOPPER_SHARED_BYTES).arg(request.as_slice())) }
+        // SAFETY: `x` and `out` have a row for each slot, and the tiles name only experts and slots that exist.
+        unsafe { context.launch(kernel.shared(HOPPER_SHARED_BYTES).arg(request)) }
     }
 
     /// Gives a row for each slot. The gated product takes a row for each token, and the other one for each slot.
@@ -167,18 +180,19 @@ impl<'a> Routing<'a> {
             return self.on_hopper(&x, matrices, shape, gated, &out).map(|()| out);
         }
         let kernel = self.general(
-            if suits_tensor_cores(self.context, self.mixture) { c"streamed" } else { c"plain" },
+            if suits_tensor_cores(self.context, self.mixture) {
+                kernels::grouped_gemm_mma()
+            } else {
+                kernels::grouped_gemm_naive()
+            },
             matrices,
             gated,
         );
         let kernel = kernel
             .shape([self.tiles.shape()[0], outputs.div_ceil(GENERAL_COLUMNS), 1], [256, 1, 1])
             .early(self.is_short());
-        let kernel = kernel
-            .arg(&x.values)
-            .arg(gated.then_some(&self.sources))
-            .arg(&self.tiles)
-            .arg(words(matrices, shape).as_slice());
+        let kernel =
+            kernel.arg(&x.values).arg(gated.then_some(&self.sources)).arg(&self.tiles).arg(argument(matrices, shape));
         // SAFETY: the tiles name only experts and slots that exist, and `Experts::new` has checked the matrices.
         unsafe { self.context.launch(kernel.arg(&out)) }.map(|()| out)
     }
@@ -188,8 +202,12 @@ pub fn add_into(context: &Context, experts: &Experts, rows: &GemmInput, logits: 
     let (plan, [gated, down]) = (Routing::new(context, experts.mixture, logits)?, &experts.matrices);
     let hidden = rows.like(context, &plan.product(rows, gated, true)?)?;
     let results = plan.product(&hidden, down, false)?;
-    let collect =
-        plan.routing(c"collect").threads(x.elements() / 8).early(plan.is_short()).arg(&results).arg(&plan.slots);
+    let collect = plan
+        .routing(kernels::moe_combine())
+        .threads(x.elements() / 8)
+        .early(plan.is_short())
+        .arg(&results)
+        .arg(&plan.slots);
     // SAFETY: `x` is dense and aligned, and every slot has its row.
     unsafe { context.launch(collect.arg(&plan.shares).arg(plan.tokens).arg(experts.mixture.width as u32).arg(x)) }
 }

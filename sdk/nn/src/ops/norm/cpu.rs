@@ -1,4 +1,4 @@
-//! The twin of `kernels/rows.cu`.
+//! The CPU version of `kernels/norm/add_norm.cu`.
 
 use super::{Job, Statistic};
 use crate::{Rotation, TASK_ELEMENTS};

@@ -1,11 +1,9 @@
-//! The launch of `kernels/rows.cu`.
+//! The launch of `kernels/norm/add_norm.cu`.
 
 use super::{Job, Statistic};
-use crate::{FEW_ROWS, kernel_source};
-use rillet_sdk::{Context, Kernel, Result, Tensor};
-use std::ffi::CStr;
-
-static SOURCE: &CStr = kernel_source!("rows.cu");
+use crate::FEW_ROWS;
+use rillet_kernels::norm::{Rope, Stages, Table, add_norm};
+use rillet_sdk::{Context, Result, Tensor};
 
 /// Enough loads in flight to fill the memory bus, in few enough registers.
 const ACCESSES_PER_THREAD: usize = 4;
@@ -32,29 +30,28 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
         Statistic::Layer(epsilon) => (true, false, epsilon),
         Statistic::Rms(epsilon) => (false, true, epsilon),
     };
-    // In the order of the kernel's `Stage`.
-    let stages = [
+    let stages = Stages {
         bias,
-        branch.is_some(),
+        add: branch.is_some(),
         gate,
-        out.is_some(),
-        layer,
-        rms,
-        job.write_sum,
+        write_out: out.is_some(),
+        layer_norm: layer,
+        rms_norm: rms,
+        write_sum: job.write_sum,
         scale,
         shift,
-        norm.silu,
-        head_size.is_some(),
-        job.measures.is_some(),
-    ];
-    let mut kernel = Kernel::new(SOURCE, c"rows")
+        silu: norm.silu,
+        rope: head_size.is_some(),
+        row_scales: job.measures.is_some(),
+    };
+    let mut kernel = add_norm()
         .define("X", x.dtype())
         .define("BRANCH", branch.as_ref().unwrap_or(x).dtype())
         .define("OUT", out.as_ref().unwrap_or(x).dtype())
         .define("WIDTH", width)
         .define("VECTOR", vector)
         .define("LANES", lanes)
-        .define("STAGES", stages.iter().rev().fold(0, |bits, present| bits << 1 | u32::from(*present)))
+        .define("STAGES", stages.bits())
         .define("HEAD_SIZE", head_size.unwrap_or(2))
         .shape([rows.div_ceil(block_rows), 1, 1], [lanes, block_rows, 1])
         .early(rows <= FEW_ROWS);
@@ -66,13 +63,16 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
     kernel =
         kernel.arg(u32::try_from(rows).expect("too many rows")).arg(job.group_rows as u32).arg(job.first_row as u32);
     for table in tables.each_ref().map(Option::as_ref) {
-        kernel = kernel.arg([table.map_or(0, |table| table.data() as isize), stride(table)].as_slice());
+        kernel = kernel.arg(Table { data: table.into(), stride: stride(table) });
     }
-    let rotation = norm.rotation.map_or([0; 5], |rotation| {
-        let [frames, places] = [&rotation.frames, &rotation.places].map(|table| table.data() as usize);
-        [frames, places, rotation.places.shape()[0], rotation.frame_channels, rotation.kept_channels]
+    let rope = norm.rotation.map_or(Rope::default(), |rotation| Rope {
+        frame_angles: (&rotation.frames).into(),
+        spatial_angles: (&rotation.places).into(),
+        frame_tokens: rotation.places.shape()[0],
+        frame_channels: rotation.frame_channels,
+        kept_channels: rotation.kept_channels,
     });
-    kernel = kernel.arg(rotation.as_slice()).arg(epsilon).arg(norm.out_scale.map_or(1.0, f32::recip));
+    kernel = kernel.arg(rope).arg(epsilon).arg(norm.out_scale.map_or(1.0, f32::recip));
     let [scales, lengths] = [0, 1].map(|which| job.measures.as_ref().map(|both| &both[which]));
     // SAFETY: `Job::check` has shown that every tensor covers its rows, and `vector` suits their alignment.
     unsafe { context.launch(kernel.arg(scales).arg(lengths)) }
