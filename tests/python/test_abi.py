@@ -1,9 +1,10 @@
-"""What was written against the frozen ABI in `tests/abi` still works."""
+"""What was written against a release still works. `tests/abi` has its headers, and frozen copies of the first release's examples."""
 
 import os
 import shutil
 import sys
 
+import pytest
 from support import BUILD, ROOT, run
 
 FROZEN = ROOT / "tests/abi"
@@ -15,15 +16,16 @@ def test_every_recorded_fact_holds():
     assert recorded and sorted(set(recorded) - set(present)) == []
 
 
-def test_a_client_of_the_frozen_header_streams(prefix, tmp_path):
+@pytest.mark.parametrize(("compiler", "source", "frames"), [("cc", "stream.c", 61), ("c++", "steer.cpp", 5)])
+def test_a_released_client_streams(prefix, tmp_path, compiler, source, frames):
     linking = [f"-L{prefix}/lib", "-lrillet", f"-Wl,-rpath,{prefix}/lib"]
-    run("cc", f"-I{FROZEN}", ROOT / "examples/c/stream.c", *linking, "-o", tmp_path / "stream")
-    assert len(run(tmp_path / "stream", ROOT / "examples/demo/model", "a red circle moves left")) == 61 * 128 * 128 * 3
+    run(compiler, f"-I{FROZEN}", FROZEN / "examples" / source, *linking, "-o", tmp_path / "client")
+    assert len(run(tmp_path / "client", ROOT / "examples/demo/model", "a red circle moves left")) == frames * 256 * 128 * 3
 
 
-def test_a_plugin_of_the_frozen_header_conforms(prefix, tmp_path):
-    folder = shutil.copytree(ROOT / "examples/plugins/heat", tmp_path / "heat")
+def test_a_released_plugin_conforms(prefix, tmp_path):
+    folder = shutil.copytree(FROZEN / "examples/heat", tmp_path / "heat")
     (tmp_path / "rillet.pc").write_text(f"Name: rillet\nDescription: frozen\nVersion: 1\nCflags: -I{FROZEN}\n")
     run("make", "-B", "-C", folder, env=os.environ | {"PKG_CONFIG_PATH": str(tmp_path)})
     report = run(prefix / "bin/rillet", "check-plugin", folder / "heat.so", "--device=cpu", "-m", folder / "model")
-    assert b"checks passed" in report
+    assert b"all 7 checks passed" in report
