@@ -12,7 +12,7 @@ from baseline.timing import median_seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ROOT = Path(__file__).parent.parent
-MODEL = ROOT / "tests/golden/bagel/checkpoints/full-bagel-7b-mot"
+MODEL = ROOT / "bench/recipes/full-bagel-7b-mot"
 PROMPT_ROWS = 130
 TOKENS = 64 * 64
 

@@ -40,7 +40,7 @@ WORKS = {
 
 def write_model(folder: Path, work: Work) -> str:
     """Writes the recipe with only its first layers, and gives the name of the network's file."""
-    book = json.loads((ROOT / "tests/golden/wan/checkpoints" / work.checkpoint / "recipe.json").read_text())
+    book = json.loads((ROOT / "bench/recipes" / work.checkpoint / "recipe.json").read_text())
     book["weights"] = [file for file in book["weights"] if file["path"] != "lora.pt"]
     network = book["weights"][0]
     network["tensors"] = [

@@ -13,7 +13,7 @@ from baseline import recipe
 from baseline.recipe import Weights
 from safetensors.torch import save_file
 
-RECIPE = Path(__file__).parent.parent / "tests/golden/wan/checkpoints/full-longlive2-5b"
+RECIPE = Path(__file__).parent.parent / "bench/recipes/full-longlive2-5b"
 NETWORK, ENCODER, VAE = "model_bf16.pt", "models_t5_umt5-xxl-enc-bf16.pth", "Wan2.2_VAE.pth"
 TOKENIZER = "google/umt5-xxl/tokenizer.json"
 PIECES = 256_000

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import rillet
 
-MODEL = Path(__file__).parent.parent / "tests/golden/wan/checkpoints/full-longlive2-5b"
+MODEL = Path(__file__).parent.parent / "bench/recipes/full-longlive2-5b"
 BLOCKS_A_PROMPT = 5
 PROMPTS_A_SHOT = 3
 

@@ -13,7 +13,7 @@ import numpy as np
 import rillet
 from numpy.typing import NDArray
 
-GOLDEN = Path(__file__).parent.parent / "tests/golden"
+RECIPES = Path(__file__).parent / "recipes"
 PROMPT = "A red fox runs through snow."
 NEW_PROMPT = "The fox stops, and looks at the sky."
 
@@ -31,8 +31,8 @@ class Case:
 
 CASES = {
     # Four steps to a block, and four blocks fill the cache. The peak comes when a prompt is encoded beside all that.
-    "wan": Case(GOLDEN / "wan/checkpoints/full-longlive2-5b", "fp8", 12, {}, 20, 12, new_prompt_step=16),
-    "bagel": Case(GOLDEN / "bagel/checkpoints/full-bagel-7b-mot", "bf16", 16, {"steps": 9, "cfg_interval": [0, 1]}, 2, 6),
+    "wan": Case(RECIPES / "full-longlive2-5b", "fp8", 12, {}, 20, 12, new_prompt_step=16),
+    "bagel": Case(RECIPES / "full-bagel-7b-mot", "bf16", 16, {"steps": 9, "cfg_interval": [0, 1]}, 2, 6),
 }
 
 

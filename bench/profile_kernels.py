@@ -117,7 +117,8 @@ def main() -> None:
     rillet, (checkpoint, options, profile_family) = Library(arguments.library), FAMILIES[arguments.family]
     # In a graph, a kernel that starts early would be counted while it waits.
     runtime = rillet.make("runtime_create", rillet.options(device="cuda", graphs=False), None)
-    folder = ROOT / "tests/golden" / arguments.family / "checkpoints" / (arguments.checkpoint or checkpoint)
+    name = arguments.checkpoint or checkpoint
+    folder = ROOT / ("bench/recipes" if name.startswith("full-") else f"tests/golden/{arguments.family}/checkpoints") / name
     loading = rillet.options(precision=arguments.precision, **options)
     profile_family(rillet, rillet.make("model_load", runtime, bytes(folder), loading))
 

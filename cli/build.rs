@@ -1,5 +1,7 @@
-//! Records the commit, which benchmark reports carry.
+//! Records the commit, which benchmark reports carry, and lists the files of `bench/recipes` for the program to embed.
 
+use std::io::Result;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 fn git(arguments: &[&str]) -> Option<String> {
@@ -7,7 +9,30 @@ fn git(arguments: &[&str]) -> Option<String> {
     Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
-fn main() {
+fn files_under(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    Ok(path.read_dir()?.map(|entry| files_under(&entry?.path())).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// Writes an array of each file's relative path and contents.
+fn list_recipes() -> Result<()> {
+    const FOLDER: &str = "../bench/recipes";
+    println!("cargo:rerun-if-changed={FOLDER}");
+    let mut files = files_under(Path::new(FOLDER))?;
+    files.sort();
+    let entry = |path: &PathBuf| {
+        let path = path.to_string_lossy().replace('\\', "/");
+        let name = &path[FOLDER.len() + 1..];
+        format!("({name:?}, include_bytes!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/\", {path:?}))),\n")
+    };
+    let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("Cargo sets it"));
+    std::fs::write(out.join("recipes.rs"), format!("&[\n{}]", files.iter().map(entry).collect::<String>()))
+}
+
+fn main() -> Result<()> {
     println!("cargo:rerun-if-changed={}", git(&["rev-parse", "--git-path", "logs/HEAD"]).unwrap_or("build.rs".into()));
     println!("cargo:rustc-env=RILLET_COMMIT={}", git(&["rev-parse", "HEAD"]).unwrap_or("unknown".into()));
+    list_recipes()
 }

@@ -27,7 +27,7 @@ pub const CORE_JSON: &str = include_str!("schema.json");
 pub static CORE: LazyLock<CoreSchema> =
     LazyLock::new(|| serde_json::from_str(CORE_JSON).expect("schema.json is valid"));
 
-/// For each role, the names that its file may have, each followed by patterns for the files that go with it.
+/// For each of a model's files, the names that it may have, each followed by patterns for the files that go with it.
 type Files = BTreeMap<String, Vec<Vec<String>>>;
 
 #[derive(Deserialize)]
@@ -92,7 +92,14 @@ struct Spec {
     default: Option<Json>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     required: bool,
-    /// A packed model does not keep it.
+    /// What the option means to a client that does not know the family. `rillet check-plugin` checks it, so that a role
+    /// which is added later does not stop a plugin from loading here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<String>,
+    /// The list options that a client empties when it sets this option through its role.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    clears: Vec<String>,
+    /// A packed model does not keep this option.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     transient: bool,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -37,7 +37,8 @@ def rows(options: Schema, parent: str = "") -> Iterator[str]:
         default = "required" if option.get("required") else ""
         if "default" in option:
             default = f"`{json.dumps(option['default'], ensure_ascii=False)}`"
-        yield row(f"`{parent}{name}`", kind(option), default, option.get("help", ""))
+        role = f" ([role](interfaces.md#roles): `{option['role']}`)" if "role" in option else ""
+        yield row(f"`{parent}{name}`", kind(option), default, option.get("help", "") + role)
         yield from rows(option.get("items", option).get("fields", {}), f"{parent}{name}.")
 
 

@@ -1,20 +1,20 @@
 //! `rillet image`
 
 use crate::console::CONSOLE;
-use crate::output::{Destination, Still, labelled};
-use crate::request::{self, Request};
-use crate::setup::{parse_finite, parse_size};
-use crate::summary;
-use anyhow::{Result, bail};
-use rillet_rs::{Options, Rank, Sampler};
-use serde_json::json;
+use crate::output::{Destination, Image, Still, labelled};
+use crate::pipeline::{Delivery, Event, Pipeline, latents_of, step_until};
+use crate::setup::{Session, parse_finite, parse_size};
+use crate::task::Task;
+use crate::{interrupt, prompt, summary};
+use anyhow::{Result, bail, ensure};
+use rillet_rs::{Options, Rank, Sampler, Step, Tensor};
 use std::path::PathBuf;
 use std::time::Instant;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    request: request::Arguments,
+    shared: prompt::Arguments,
     /// In pixels; that of an --image, or the model's usual size, unless given
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<[usize; 2]>,
@@ -33,79 +33,120 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    arguments.request.on_ranks(|rank| run_as(arguments, rank))
+    arguments.shared.on_ranks(|rank| run_as(arguments, rank))
 }
 
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
-    let Arguments { size, output, count, steps, guidance, .. } = arguments;
-    let (still, path) =
-        (Still::of(output)?, |take: i64| if *count > 1 { labelled(output, &take.to_string()) } else { output.clone() });
+    let Arguments { shared, size, output, count, steps, guidance } = arguments;
+    let still = Still::of(output)?;
+    let path = |index: i64| if *count > 1 { labelled(output, &index.to_string()) } else { output.clone() };
     let destinations: Vec<_> = (0..*count)
-        .map(|take| rank.leads().then(|| Destination::create(&path(take))).transpose())
+        .map(|index| rank.leads().then(|| Destination::create(&path(index))).transpose())
         .collect::<Result<_>>()?;
-    let mut request = Request::open(&arguments.request, rank, "image")?;
-    let inputs = request.session.inputs(&request.description).with(&arguments.request.image);
-    (0..*count).try_for_each(|take| inputs.refuse(&path(take)))?;
-    let undecodable = request.description["parts"]["decoder"]["problem"].as_str().map(str::to_owned);
-    if let Some(problem) = undecodable.as_ref().filter(|_| still != Still::Safetensors) {
-        bail!("{problem}; only latents can be written, to a .safetensors file");
+    let (images, session) = (shared.read_images()?, Session::start(&shared.flags, rank)?);
+    let model = session.open(&shared.model)?;
+    let description = model.describe()?;
+    let task = Task::need(&description, "image").or_else(|lack| Task::video(&description).ok_or(lack))?;
+    session.announce_device(&shared.flags)?;
+    let inputs = session.inputs(&description).with(&shared.image);
+    (0..*count).try_for_each(|index| inputs.refuse(&path(index)))?;
+    let undecodable = description["parts"]["decoder"]["problem"].as_str();
+    match undecodable {
+        Some(problem) if task.is_video() => bail!("{problem}"),
+        Some(problem) if still != Still::Safetensors => {
+            bail!("{problem}; only latents can be written, to a .safetensors file")
+        }
+        _ => {}
     }
-    let decoder_options = request.session.decoder_options(&request.description);
-    let options = &mut request.options;
-    (options["width"], options["height"]) = (json!(size.map(|size| size[0])), json!(size.map(|size| size[1])));
-    options["steps"] = json!(steps);
-    request.set(["guidance_scale", "cfg_text_scale"], *guidance);
-    let mut samplers: Vec<Sampler> = (0..*count).map(|take| request.sampler(take)).collect::<Result<_>>()?;
-    let decodes = undecodable.is_none() && (rank.leads() || decoder_options["across_ranks"] == true);
-    let mut decoder = decodes.then(|| request.model.decoder(&Options::new(&decoder_options)?)).transpose()?;
 
-    summary::announce(&request.description, &samplers[0].describe()?);
+    let decoder_options = session.decoder_options(&description);
+    let mut request = shared.request(task)?;
+    request.set_size(*size)?;
+    request.set_role("--steps", "steps", *steps)?;
+    request.set_role("--guidance", "guidance", *guidance)?;
+    if task.is_video() && task.name != "stream" && task.has("pixel_frames") {
+        // A stream is stopped at its first frame, but a clip is denoised whole.
+        request.options["pixel_frames"] = 1.into();
+    }
+    request.add_remaining_settings(&session.settings);
+    let sampler = |index| Ok(model.sampler(task.name, &prompt::with_images(&request.for_sample(index)?, &images)?)?);
+    let mut samplers: Vec<Sampler> = (0..*count).map(sampler).collect::<Result<_>>()?;
+    let new_pipeline = || -> Result<Pipeline> {
+        Ok(Pipeline::new(model.decoder(&Options::new(&decoder_options)?)?, still.pixel_format(), Delivery::Immediate))
+    };
+    let decodes = undecodable.is_none() && (rank.leads() || decoder_options["across_ranks"] == true);
+    let mut pipeline = (decodes && !task.is_video()).then(new_pipeline).transpose()?;
+    summary::announce(&description, &samplers[0].describe()?);
 
     let start = Instant::now();
-    let _stops: Vec<_> = samplers.iter().map(crate::interrupt::cancels).collect();
-    finish(&mut samplers)?;
-    for (take, (sampler, destination)) in (0..).zip(samplers.iter_mut().zip(destinations)) {
-        let latents = sampler.read("latents")?;
-        let picture = match &mut decoder {
-            Some(decoder) => decoder.push(&latents.view()).and_then(|()| decoder.take(still.pixel_format()))?,
-            None => None,
+    let _stops: Vec<_> = samplers.iter().map(interrupt::cancels).collect();
+    if !task.is_video() {
+        denoise(&mut samplers)?;
+    }
+    for (index, (sampler, destination)) in (0..).zip(samplers.iter_mut().zip(destinations)) {
+        let (image, latents) = if task.is_video() {
+            // A video's decoder remembers its frames, so each sample has its own.
+            first_frame(new_pipeline()?, sampler)?
+        } else {
+            let latents = sampler.read("latents")?;
+            let frames = pipeline.as_mut().map(|pipeline| pipeline.decode(&latents.view())).transpose()?;
+            (frames.flatten().as_ref().map(Image::first_of), latents)
         };
-        destination.map_or(Ok(()), |destination| still.write(destination, picture.as_ref(), latents))?;
         let made = sampler.describe()?;
-        CONSOLE.say(&format!(
-            "{}: {}x{}, made in {:.1} s",
-            path(take).display(),
-            made["width"],
-            made["height"],
-            start.elapsed().as_secs_f64()
-        ));
+        let size = match &image {
+            Some(image) => format!("{}x{}", image.width, image.height),
+            None => format!("{}x{}", made["width"], made["height"]),
+        };
+        destination.map_or(Ok(()), |destination| still.write(destination, image.as_ref(), latents))?;
+        CONSOLE.say(&format!("{}: {size}, made in {:.1} s", path(index).display(), start.elapsed().as_secs_f64()));
     }
     Ok(())
 }
 
-/// Steps them together to their ends, and shows any thought.
-fn finish(samplers: &mut [Sampler]) -> Result<()> {
-    let (mut running, mut denoised): (Vec<_>, _) = (samplers.iter_mut().map(|sampler| (sampler, false)).collect(), 0);
-    while !running.is_empty() {
-        let (steps, mut left) =
-            (Sampler::step_batch(running.iter_mut().map(|(sampler, _)| &mut **sampler))?, Vec::new());
-        for ((sampler, was_thinking), step) in running.into_iter().zip(steps) {
-            let step = step?;
-            let thinking = step.ready == Some("text");
-            if was_thinking && !thinking {
-                CONSOLE.say(&format!("thought: {}", String::from_utf8_lossy(sampler.read("reply")?.bytes())));
-            }
-            if left.is_empty() && thinking {
+/// Steps the samplers to their ends as one batch, and prints the reasoning of a model that thinks first.
+fn denoise(samplers: &mut [Sampler]) -> Result<()> {
+    let (mut was_thinking, mut finished, mut denoised) = (vec![false; samplers.len()], vec![false; samplers.len()], 0);
+    let on_step = |index: usize, sampler: &mut Sampler, step: Step| {
+        let thinking = step.ready == Some("text");
+        if std::mem::replace(&mut was_thinking[index], thinking)
+            && !thinking
+            && let Ok(reply) = sampler.read("reply")
+        {
+            CONSOLE.say(&format!("thought: {}", String::from_utf8_lossy(reply.bytes())));
+        }
+        // The progress bar follows the first sampler that is still running.
+        if finished[..index].iter().all(|done| *done) {
+            if thinking {
                 CONSOLE.show("thinking", step.first as u64, None);
-            } else if left.is_empty() {
+            } else {
                 // Else the bar would run ahead of the device.
                 sampler.wait()?;
                 denoised += 1;
                 CONSOLE.show("denoising", denoised, Some(denoised + step.steps_left as u64));
             }
-            left.extend((!step.done).then_some((sampler, thinking)));
         }
-        running = left;
+        finished[index] = step.done;
+        Ok(())
+    };
+    step_until(samplers, |_| false, on_step).map(drop)
+}
+
+/// A video's first frame, and the latents that were decoded to get it.
+fn first_frame(mut pipeline: Pipeline, sampler: &mut Sampler) -> Result<(Option<Image>, Tensor)> {
+    let (mut image, mut blocks, mut denoised) = (None, Vec::new(), 0);
+    while image.is_none() {
+        let step = pipeline.next_block(sampler, |event| {
+            match event {
+                Event::Step(sampler, step) => {
+                    denoised += 1;
+                    CONSOLE.show("denoising", denoised, Some(denoised + step.steps_left as u64));
+                    blocks.extend(latents_of(&step).map(|name| sampler.read(name)).transpose()?);
+                }
+                Event::Frames(frames) => image = Some(Image::first_of(&frames)),
+            }
+            Ok(())
+        })?;
+        ensure!(image.is_some() || !step.done, "the video ended without a frame");
     }
-    Ok(())
+    Ok((image, Tensor::try_join(&blocks)?))
 }

@@ -157,8 +157,9 @@ fn options(schema: &Json, defaults: &Json, indent: &str) -> Vec<String> {
         let default = default
             .map(|text| if text.len() > LONGEST_DEFAULT { " = (see --json)".into() } else { format!(" = {text}") });
         let heading = format!("{indent}{name}: {}{}  ", kind(spec), default.unwrap_or_default());
+        let role = spec["role"].as_str().map_or(String::new(), |role| format!(" (role: {role})"));
         let fields = options(&spec.get("items").unwrap_or(spec)["fields"], &Json::Null, &format!("{indent}  "));
-        [vec![format!("  {heading:52}{}", plain(&spec["help"]))], fields].concat()
+        [vec![format!("  {heading:52}{}", plain(&spec["help"]) + &role)], fields].concat()
     };
     members(schema).flat_map(lines).collect()
 }

@@ -14,9 +14,11 @@ mod motion;
 mod output;
 mod pack;
 mod picture;
-mod request;
+mod pipeline;
+mod prompt;
 mod setup;
 mod summary;
+mod task;
 mod text;
 mod video;
 

@@ -1,28 +1,27 @@
 //! The line in which a command says what it runs.
 
 use crate::console::{CONSOLE, items, members, plain};
+use crate::task::Task;
 use serde_json::Value as Json;
 
-/// Families have different names for one setting.
-const STEPS: [&str; 4] = ["updates", "steps", "sampling_steps", "window"];
-const GUIDANCE: [&str; 3] = ["guidance_scale", "cfg_text_scale", "cfg_scale"];
-
-/// From the descriptions of a model and of its sampler.
+/// Prints the line, from the descriptions of a model and of its sampler.
 pub fn announce(model: &Json, sampler: &Json) {
     CONSOLE.say(&line(model, sampler));
 }
 
-/// What a description states itself is in force, whatever its options say.
-fn stated<'a>(description: &'a Json, names: &[&str]) -> Option<&'a Json> {
-    let places = [description, &description["options"]];
-    places.into_iter().flat_map(|place| names.iter().map(|name| &place[name])).find(|value| !value.is_null())
+/// An entry of a description, or else the option of that name. The entry is the value in force if they differ.
+fn stated<'a>(description: &'a Json, name: &str) -> Option<&'a Json> {
+    [&description[name], &description["options"][name]].into_iter().find(|value| !value.is_null())
 }
 
 fn line(model: &Json, sampler: &Json) -> String {
-    let name = plain(stated(model, &["release"]).unwrap_or(&model["family"]));
-    let preset = stated(sampler, &["preset"]).or(stated(model, &["preset"]));
-    let steps = sampler["timesteps"].as_array().map(|steps| steps.len().into()).or(stated(sampler, &STEPS).cloned());
-    let guidance = stated(sampler, &GUIDANCE).and_then(Json::as_f64);
+    let task = Task::find(model, &plain(&sampler["task"]));
+    let of_role = |role| stated(sampler, task?.role(role)?);
+    let name = plain(stated(model, "release").unwrap_or(&model["family"]));
+    let preset = stated(model, "preset");
+    let timesteps = sampler["timesteps"].as_array().map(|timesteps| timesteps.len() as u64);
+    let steps = timesteps.or(sampler["updates"].as_u64()).or(of_role("steps").and_then(Json::as_u64));
+    let guidance = of_role("guidance").and_then(Json::as_f64);
     let settings = [
         Some(name),
         preset.map(|preset| format!("preset {}", plain(preset))),
@@ -38,5 +37,6 @@ fn line(model: &Json, sampler: &Json) -> String {
             files.push(file);
         }
     }
-    format!("model: {}; from {}", settings.into_iter().flatten().collect::<Vec<_>>().join(", "), files.join(", "))
+    let source = if files.is_empty() { String::new() } else { format!("; from {}", files.join(", ")) };
+    format!("model: {}{source}", settings.into_iter().flatten().collect::<Vec<_>>().join(", "))
 }

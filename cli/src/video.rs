@@ -1,11 +1,13 @@
 //! `rillet video`
 
-use crate::console::{CONSOLE, gigabytes, items, plain};
-use crate::output::{Container, Destination, Format, Writer, labelled};
+use crate::console::{CONSOLE, gigabytes, plain};
+use crate::output::{Container, Destination, Writer, labelled};
+use crate::pipeline::{Delivery, Event, Pipeline, latents_of, step_until};
 use crate::setup::{Flags, Session, parse_finite, parse_size};
+use crate::task::{Request, Task};
 use crate::{input, interrupt, picture, summary};
 use anyhow::{Context, Result, bail, ensure};
-use rillet_rs::{Decoder, Model, Options, Rank, Sampler};
+use rillet_rs::{Model, Options, Rank, Sampler};
 use serde_json::{Value as Json, json};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -19,7 +21,7 @@ pub struct Arguments {
     /// What to show; - reads standard input
     #[arg(short, long, conflicts_with = "prompts", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A LongLive prompt file or folder; with several videos, each one's name is added to OUT's
+    /// A file or folder of prompts, in the model's own format; with several videos, each one's name is added to OUT's
     #[arg(long, value_name = "FILE")]
     prompts: Option<PathBuf>,
     /// A PNG, JPEG or WebP picture to start from
@@ -64,33 +66,44 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    pub fn options(&self, prompt: Option<&str>) -> Result<Json> {
-        let (Self { size, seed, steps, guidance }, prompt) = (self, prompt.map(input::prompt).transpose()?);
-        Ok(json!({
-            "prompt": prompt, "width": size.map(|size| size[0]), "height": size.map(|size| size[1]), "seed": seed,
-            "sampling_steps": steps, "denoising_step_list": steps.map(|_| json!([])), "guidance_scale": guidance,
-        }))
+    pub fn request<'a>(&self, task: Task<'a>, prompt: Option<&str>) -> Result<Request<'a>> {
+        let mut request = task.request();
+        request.set("--prompt", "prompt", prompt.map(input::prompt).transpose()?)?;
+        request.set_size(self.size)?;
+        request.set("--seed", "seed", self.seed)?;
+        request.set_role("--steps", "steps", self.steps)?;
+        request.set_role("--guidance", "guidance", self.guidance)?;
+        Ok(request)
     }
+}
+
+/// The frame rate in a model's description.
+pub fn frame_rate(description: &Json) -> Result<usize> {
+    let fps = description["fps"].as_u64().filter(|fps| *fps > 0);
+    let family = plain(&description["family"]);
+    Ok(fps.with_context(|| format!("the {family} family does not describe its `fps` as a positive integer"))? as usize)
 }
 
 /// The videos to make. A prompt file may list very many, so each one's job is built only when its turn comes.
-struct Plan {
-    /// What all of them share.
-    options: Json,
-    /// As `read_prompts` lists them.
+struct Playlist<'a> {
+    /// The options that all the videos share.
+    request: Request<'a>,
+    /// The videos, as `read_prompts` lists them.
     videos: Vec<Json>,
-    takes: i64,
+    videos_per_prompt: i64,
 }
 
-impl Plan {
-    /// Each video, with the number of its take.
-    fn takes(&self) -> impl Iterator<Item = (&Json, i64)> {
-        self.videos.iter().flat_map(|video| (0..self.takes).map(move |take| (video, take)))
+impl Playlist<'_> {
+    /// Each video, with the index of its sample.
+    fn samples(&self) -> impl Iterator<Item = (&Json, i64)> {
+        self.videos.iter().flat_map(|video| (0..self.videos_per_prompt).map(move |index| (video, index)))
     }
 
-    fn output(&self, usual: &Path, video: &Json, take: i64) -> PathBuf {
-        let labels =
-            [(self.videos.len() > 1).then(|| plain(&video["name"])), (self.takes > 1).then(|| take.to_string())];
+    fn output(&self, usual: &Path, video: &Json, index: i64) -> PathBuf {
+        let labels = [
+            (self.videos.len() > 1).then(|| plain(&video["name"])),
+            (self.videos_per_prompt > 1).then(|| index.to_string()),
+        ];
         labels.into_iter().flatten().fold(usual.to_owned(), |path, label| labelled(&path, &label))
     }
 }
@@ -98,6 +111,8 @@ impl Plan {
 /// One video to make.
 struct Job {
     options: Json,
+    /// The frames to write; none for as many as the sampler gives.
+    frames: Option<u64>,
     image: Option<PathBuf>,
     output: PathBuf,
 }
@@ -109,13 +124,13 @@ impl Job {
     }
 }
 
-struct Studio<'a> {
+struct Generator<'a> {
     arguments: &'a Arguments,
     model: Model,
-    /// The same on the decoder's device, if that is another.
-    elsewhere: Option<Model>,
-    description: Json,
-    task: String,
+    /// The same model on the decoder's device, if that is another.
+    decoder_model: Option<Model>,
+    task: Task<'a>,
+    fps: usize,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -129,33 +144,35 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let session = Session::start(&arguments.flags, rank)?;
     let model = session.open(&arguments.model)?;
     let description = model.describe()?;
-    ensure!(
-        !description["fps"].is_null(),
-        "the {} family makes no video; `rillet info` lists its tasks",
-        plain(&description["family"])
-    );
-    let task = arguments.task.clone().unwrap_or(plain(&description["default_task"]));
-    ensure!(!arguments.endless || task == "stream", "--endless needs a model that streams");
+    let video = Task::video(&description).with_context(|| {
+        format!("the {} family makes no video; `rillet info` lists its tasks", plain(&description["family"]))
+    })?;
+    let task = arguments.task.as_ref().map_or(Ok(video), |name| Task::need(&description, name))?;
+    ensure!(!arguments.endless || task.name == "stream", "--endless needs a model that streams");
     for part in ["network", "text_encoder", "decoder"] {
         if let Some(problem) = description["parts"][part]["problem"].as_str() {
             bail!("{problem}");
         }
     }
-    let elsewhere = arguments
+    let decoder_model = arguments
         .decoder_device
         .as_ref()
         .filter(|_| session.leads)
         .map(|device| session.on_device(device)?.open(&arguments.model))
         .transpose()?;
-    let studio = Studio { arguments, model, elsewhere, description, task };
-    let decoder_options = session.decoder_options(&studio.description);
-    let plan = studio.plan(&session)?;
-    studio.check(&session, &plan, container)?;
+    let generator = Generator { arguments, model, decoder_model, task, fps: frame_rate(&description)? };
+    let decoder_options = session.decoder_options(&description);
+    let playlist = generator.playlist(&session)?;
+    generator.check(&session, &playlist, container)?;
     session.announce_device(&arguments.flags)?;
-    ensure!(decoder_options["across_ranks"] != true, "`across_ranks` is for pictures; rank 0 decodes a video");
-    plan.takes().enumerate().try_for_each(|(index, (video, take))| {
-        let job = studio.job(&plan, video, take);
-        if session.leads { studio.make(&job, container, &decoder_options, index == 0) } else { studio.follow(&job) }
+    ensure!(decoder_options["across_ranks"] != true, "`across_ranks` is for images; rank 0 decodes a video");
+    playlist.samples().enumerate().try_for_each(|(number, (video, index))| {
+        let job = generator.job(&playlist, video, index)?;
+        if session.leads {
+            generator.make(&job, container, &decoder_options, number == 0)
+        } else {
+            generator.follow(&job)
+        }
     })
 }
 
@@ -164,168 +181,196 @@ fn single_prompt(prompts: &[Json]) -> Option<&Json> {
     prompts.first().filter(|first| prompts.iter().all(|prompt| prompt == *first))
 }
 
-impl Studio<'_> {
-    fn schema(&self, task: &str) -> &Json {
-        &self.description["schema"]["tasks"][task]["options"]
+impl<'a> Generator<'a> {
+    fn streams(&self) -> bool {
+        self.task.name == "stream"
     }
 
-    fn plan(&self, session: &Session) -> Result<Plan> {
+    /// Whether this command must stop the stream, since the task takes no length.
+    fn stops_the_stream(&self) -> bool {
+        self.streams() && !self.task.has("pixel_frames")
+    }
+
+    fn playlist(&self, session: &Session) -> Result<Playlist<'a>> {
         let Arguments { prompt, prompts, frames, endless, sampling, .. } = self.arguments;
-        let mut options = sampling.options(prompt.as_deref())?;
-        options["pixel_frames"] = json!(frames);
-        session.settings.apply(self.schema(&self.task), &mut options);
-        let (is_given, has_span) =
-            (!options["prompt"].is_null() || !options["prompts"].is_null(), !options["pixel_frames"].is_null());
-        ensure!(!is_given || prompts.is_none(), "give either --prompts, or a prompt with --set");
+        let mut request = sampling.request(self.task, prompt.as_deref())?;
+        request.set("--frames", "pixel_frames", frames.filter(|_| !self.stops_the_stream()))?;
+        ensure!(*frames != Some(0), "--frames is 0, and the least is 1");
+        request.add_settings(&session.settings);
+        let has_prompt = !request.options["prompt"].is_null() || !request.options["prompts"].is_null();
+        let has_length = frames.is_some() || !request.options["pixel_frames"].is_null();
+        ensure!(!has_prompt || prompts.is_none(), "give either --prompts, or a prompt with --set");
         ensure!(
-            !(is_given && has_span && *endless),
+            !(has_prompt && has_length && *endless),
             "an endless video has a number of frames only to spread --prompts over"
         );
-        let mut reading = json!({"path": prompts, "pixel_frames": options["pixel_frames"]});
-        if !is_given {
-            session.settings.apply(self.schema("read_prompts"), &mut reading);
-        }
-        session.settings.apply_rest(&mut options);
+        let videos = if has_prompt { vec![json!({})] } else { self.read_prompts(session, &request)? };
+        request.add_remaining_settings(&session.settings);
+        Ok(Playlist { request, videos, videos_per_prompt: self.task.model["videos_per_prompt"].as_i64().unwrap_or(1) })
+    }
 
-        let listed = !reading["path"].is_null() || !self.description["defaults"]["read_prompts"]["path"].is_null();
-        let videos = if is_given {
-            vec![json!({})]
-        } else {
-            ensure!(listed, "give a prompt with -p, or a file of them with --prompts");
-            if self.arguments.image.is_some() {
-                // The picture takes the place of a first frame that is made alone.
-                (reading["i2v"], reading["independent_first_frame"]) = (false.into(), false.into());
-            }
-            reading["path"] = json!(reading["path"].as_str().map(input::file).transpose()?);
-            serde_json::from_value(self.model.run("read_prompts", &Options::new(&reading)?)?.json()?["videos"].take())?
-        };
-        Ok(Plan { options, videos, takes: self.description["videos_per_prompt"].as_i64().unwrap_or(1) })
+    /// The videos of `--prompts`, or of the file that the model's settings name.
+    fn read_prompts(&self, session: &Session, video: &Request) -> Result<Vec<Json>> {
+        let Arguments { prompts, image, .. } = self.arguments;
+        let reader = Task::need(self.task.model, "read_prompts");
+        let mut request = reader
+            .context(if prompts.is_some() { "--prompts cannot be used" } else { "give a prompt with -p" })?
+            .request();
+        request.set("--prompts", "path", prompts.as_ref().map(|path| path.to_string_lossy()))?;
+        let hints = [
+            ("pixel_frames", video.options["pixel_frames"].clone()),
+            ("has_first_frame", image.as_ref().map(|_| true).into()),
+        ];
+        for (name, value) in hints.into_iter().filter(|(name, value)| !value.is_null() && request.task.has(name)) {
+            request.options[name] = value;
+        }
+        request.add_settings(&session.settings);
+        ensure!(!request.value("path").is_null(), "give a prompt with -p, or a file of them with --prompts");
+        if let Some(path) = request.options["path"].as_str() {
+            request.options["path"] = input::file(path)?.to_string_lossy().into();
+        }
+        let mut listed = self.model.run("read_prompts", &Options::new(&request.options)?)?.json()?;
+        serde_json::from_value(listed["videos"].take()).context("`read_prompts` gave no list of `videos`")
     }
 
     /// Finds a fault in any video before the first is made.
-    fn check(&self, session: &Session, plan: &Plan, container: Container) -> Result<()> {
+    fn check(&self, session: &Session, playlist: &Playlist, container: Container) -> Result<()> {
         let Arguments { prompts, image, output, .. } = self.arguments;
-        let count = plan.takes().count();
+        let count = playlist.samples().count();
         ensure!(
             count == 1 || container != Container::StandardOutput,
             "there are {count} videos, and standard output takes one"
         );
-        let pictures = plan.videos.iter().filter_map(|video| video["image"].as_str());
-        let inputs = session.inputs(&self.description).with(prompts).with(image).with(pictures);
+        if image.is_some() {
+            self.task.need_option("--image", "image")?;
+        }
+        if self.streams() && session.runtime.describe()?["options"]["ranks"] != 1 {
+            // Only rank 0 sees the frames, so the others could not tell when to stop.
+            self.task.need_option("--ranks", "pixel_frames")?;
+        }
+        let images = playlist.videos.iter().filter_map(|video| video["image"].as_str());
+        let inputs = session.inputs(self.task.model).with(prompts).with(image).with(images);
         let mut outputs = BTreeSet::new();
-        for (video, take) in plan.takes() {
+        for (video, index) in playlist.samples() {
             ensure!(
-                self.task == "stream" || video["prompts"].as_array().is_none_or(|all| single_prompt(all).is_some()),
-                "video {} has several prompts, and a whole clip takes one",
-                plain(&video["name"])
+                self.task.has("prompts") || video["prompts"].as_array().is_none_or(|all| single_prompt(all).is_some()),
+                "video {} has several prompts, and {} takes one",
+                plain(&video["name"]),
+                if self.streams() { "this stream" } else { "a whole clip" }
             );
-            let path = plan.output(output, video, take);
+            let path = playlist.output(output, video, index);
             inputs.refuse(&path)?;
             if let Some(path) = outputs.replace(path) {
-                bail!("two videos would be written to {}; give their pictures different names", path.display());
+                bail!("two videos would be written to {}; give their images different names", path.display());
             }
         }
         Ok(())
     }
 
-    fn job(&self, plan: &Plan, video: &Json, take: i64) -> Job {
-        let mut options = plan.options.clone();
+    fn job(&self, playlist: &Playlist, video: &Json, index: i64) -> Result<Job> {
+        let (Arguments { frames, endless, image, output, .. }, task) = (self.arguments, self.task);
+        let mut options = playlist.request.for_sample(index)?.options;
         if let Some(prompts) = video["prompts"].as_array() {
             match single_prompt(prompts) {
                 Some(prompt) => options["prompt"] = prompt.clone(),
                 None => options["prompts"] = prompts.clone().into(),
             }
         }
-        let lengths = [&plan.options, video, &self.description].map(|source| &source["pixel_frames"]);
-        options["pixel_frames"] = json!(lengths.iter().find(|frames| !frames.is_null() && !self.arguments.endless));
-        let seed = options["seed"].as_i64().or(self.description["defaults"][&self.task]["seed"].as_i64());
-        if take > 0 {
-            options["seed"] = seed.unwrap_or(0).wrapping_add(take).into();
+        let given = options.as_object_mut().and_then(|options| options.remove("pixel_frames"));
+        let lengths = [
+            given.unwrap_or_default(),
+            json!(frames),
+            video["pixel_frames"].clone(),
+            task.model["pixel_frames"].clone(),
+        ];
+        let length = lengths.into_iter().find(|length| !length.is_null() && !endless);
+        if let Some(length) = length.as_ref().filter(|_| task.has("pixel_frames")) {
+            options["pixel_frames"] = length.clone();
         }
-        let image = self.arguments.image.clone().or(video["image"].as_str().map(PathBuf::from));
-        Job { options, image, output: plan.output(&self.arguments.output, video, take) }
+        let length = length.unwrap_or_else(|| task.default("pixel_frames").clone());
+        ensure!(
+            *endless || !length.is_null() || !self.streams() || self.stops_the_stream(),
+            "this model has no usual length; give --frames, or --endless with `-o -`"
+        );
+        Ok(Job {
+            options,
+            frames: length.as_u64().filter(|_| !endless),
+            image: image.clone().or(video["image"].as_str().map(PathBuf::from)),
+            output: playlist.output(output, video, index),
+        })
     }
 
-    /// The part of a rank that neither decodes nor writes.
+    /// The work of a rank that neither decodes nor writes.
     fn follow(&self, job: &Job) -> Result<()> {
-        let mut sampler = self.model.sampler(&self.task, &job.request()?)?;
-        while !sampler.step()?.done {}
-        Ok(sampler.wait()?)
+        let mut samplers = [self.model.sampler(self.task.name, &job.request()?)?];
+        step_until(&mut samplers, |_| false, |_, _, _| Ok(()))?;
+        Ok(samplers[0].wait()?)
     }
 
     fn make(&self, job: &Job, container: Container, decoder_options: &Json, is_first: bool) -> Result<()> {
         let (options, destination) = (job.request()?, Destination::create(&job.output)?);
-        let decoder_options = Options::new(decoder_options)?;
-        // The two load their weights side by side.
+        let (decoder_model, decoder_options) = (self.decoder_model.as_ref(), Options::new(decoder_options)?);
+        // The sampler and the decoder load their weights side by side.
         let (sampler, decoder) = std::thread::scope(|scope| {
-            let decoder = scope.spawn(|| self.elsewhere.as_ref().unwrap_or(&self.model).decoder(&decoder_options));
-            (self.model.sampler(&self.task, &options), decoder.join().ok().context("loading the decoder stopped"))
+            let decoder = scope.spawn(|| decoder_model.unwrap_or(&self.model).decoder(&decoder_options));
+            (self.model.sampler(self.task.name, &options), decoder.join().ok().context("loading the decoder stopped"))
         });
-        let (mut sampler, mut decoder) = (sampler?, decoder??);
-        let (request, wanted) = (sampler.describe()?, job.options["pixel_frames"].as_u64());
+        let (mut sampler, decoder) = (sampler?, decoder??);
+        let described = sampler.describe()?;
         // A stream that does not fit fails at its first block, but a clip only once it is all denoised.
         ensure!(
-            request["plan"]["fits"] != false || self.task == "stream" || self.elsewhere.is_some(),
+            described["plan"]["fits"] != false || self.streams() || decoder_model.is_some(),
             "making and decoding this clip needs about {:.2} GB, and {:.2} GB is available; lower --size or --frames, or use --decoder-device",
-            gigabytes(&request["plan"]["peak_bytes"]),
-            gigabytes(&request["plan"]["available_bytes"])
+            gigabytes(&described["plan"]["peak_bytes"]),
+            gigabytes(&described["plan"]["available_bytes"])
         );
-        let number =
-            |value: &Json| value.as_u64().map(|number| number as usize).context("the model does not make video");
-        let format = Format {
-            width: number(&request["width"])?,
-            height: number(&request["height"])?,
-            fps: number(&self.description["fps"])?,
-        };
-        let mut writer = Writer::start(container, destination, format, wanted)?;
+        let mut writer = Writer::new(container, destination, self.fps, job.frames);
+        if let (Some(width), Some(height)) = (described["width"].as_u64(), described["height"].as_u64()) {
+            writer.start([width as usize, height as usize])?;
+        }
         if is_first {
-            summary::announce(&self.description, &request);
+            summary::announce(self.task.model, &described);
         }
 
+        let mut pipeline = Pipeline::new(decoder, writer.pixel_format(), Delivery::WhenReady);
+        pipeline.through_host = decoder_model.is_some();
         let start = Instant::now();
-        let work = stream(&mut sampler, &mut decoder, &mut writer, &request, self.elsewhere.is_some());
+        let work = self.write_frames(job, &mut pipeline, &mut sampler, &mut writer);
+        let [width, height] = writer.size().unwrap_or_default();
         let (frames, seconds) = (writer.finish_after(work)?, start.elapsed().as_secs_f64());
-        let Format { width, height, fps } = format;
         CONSOLE.say(&format!(
-            "{}: {frames} frames of {width}x{height} at {fps} a second, made in {seconds:.1} s",
-            job.output.display()
+            "{}: {frames} frames of {width}x{height} at {} a second, made in {seconds:.1} s",
+            job.output.display(),
+            self.fps
         ));
         Ok(())
     }
-}
 
-/// Each block is queued before the last one's pictures are taken, so the device never waits for the host.
-fn stream(
-    sampler: &mut Sampler,
-    decoder: &mut Decoder,
-    writer: &mut Writer,
-    request: &Json,
-    through_host: bool,
-) -> Result<()> {
-    let (steps, total) = (items(&request["timesteps"]).count() as u64, request["total_latent_frames"].as_u64());
-    let block = request["options"]["num_frame_per_block"].as_u64().or(total).unwrap_or(1);
-    let (_stops, mut taken_steps, mut in_flight) = (interrupt::cancels(sampler), 0, 0);
-    loop {
-        CONSOLE.show("denoising", taken_steps, total.map(|total| total.div_ceil(block) * steps));
-        let step = sampler.step()?;
-        taken_steps += 1;
-        if let Some(name) = step.ready {
-            writer.add_latents(|| Ok(sampler.read(name)?))?;
-            if through_host {
-                decoder.push(&sampler.read(name)?.view())?;
-            } else {
-                decoder.push(&sampler.view(name)?)?;
+    fn write_frames(
+        &self,
+        job: &Job,
+        pipeline: &mut Pipeline,
+        sampler: &mut Sampler,
+        writer: &mut Writer,
+    ) -> Result<()> {
+        let (_stops, mut steps) = (interrupt::cancels(sampler), 0);
+        loop {
+            let last = pipeline.next_block(sampler, |event| match event {
+                Event::Step(sampler, step) => {
+                    steps += 1;
+                    if self.streams() {
+                        CONSOLE.show("frames", writer.frames(), job.frames);
+                    } else {
+                        CONSOLE.show("denoising", steps, Some(steps + step.steps_left as u64));
+                    }
+                    latents_of(&step).map_or(Ok(()), |name| writer.add_latents(|| Ok(sampler.read(name)?)))
+                }
+                Event::Frames(frames) => writer.add_frames(&frames),
+            })?;
+            if last.done || (self.stops_the_stream() && Some(writer.frames()) == job.frames) {
+                ensure!(writer.frames() > 0, "the video ended without a frame");
+                return Ok(());
             }
-            in_flight += 1;
-        }
-        while in_flight > usize::from(!step.done) || (in_flight > 0 && decoder.ready()? > 0) {
-            // A fault in the sampler reaches the decoder too, and is the cause.
-            let taken = decoder.take(writer.pixel_format()).map_err(|error| sampler.wait().err().unwrap_or(error))?;
-            taken.map(|pictures| writer.add_pictures(&pictures)).transpose()?;
-            in_flight -= 1;
-        }
-        if step.done {
-            return Ok(sampler.wait()?);
         }
     }
 }

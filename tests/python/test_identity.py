@@ -152,7 +152,7 @@ def test_the_identity_is_of_the_files_as_they_were_opened(originals, tmp_path):
 
 def test_a_recipe_is_its_own_identity(tmp_path):
     """Its 80 billion weights are never made."""
-    original = recipe("hunyuan", "full-instruct")
+    original = ROOT / "bench/recipes/full-instruct"
     other = edited(original, tmp_path / "other", "recipe.json", change_json(salt="another"))
     first, again, salted = (load(path, parts=[]).run("identity")["identity"] for path in (original, original, other))
     assert first == again != salted

@@ -1,16 +1,14 @@
 """`rillet live`: its commands over HTTP, and its page in Chromium."""
 
 import contextlib
-import http.client
 import json
-import re
 import shutil
 import socket
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from live_client import serving
 from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 from support import BUILD, CHECKPOINTS, GOLDEN, refusal, run
@@ -18,45 +16,8 @@ from support import BUILD, CHECKPOINTS, GOLDEN, refusal, run
 MODEL = CHECKPOINTS / "longlive2-tiny"
 
 
-class Server:
-    def __init__(self, process):
-        self.process = process
-        found = next(found for line in process.stderr if (found := re.match(r"open http://127.0.0.1:(\d+)(/\w+)/$", line)))
-        self.port, self.secret = int(found[1]), found[2]
-        self.seen = 0
-
-    def request(self, method, path, body=None, secret=None, **headers):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
-            path = (self.secret if secret is None else secret) + path
-            connection.request(method, path, body, {"Content-Type": "application/json"} | headers)
-            response = connection.getresponse()
-            return response.status, response.read()
-
-    def send(self, do, **fields):
-        status, reply = self.request("POST", "/command", json.dumps({"do": do} | fields))
-        assert status == 200, reply
-        end = 4 + int.from_bytes(reply[:4], "little")
-        return json.loads(reply[4:end]) | {"jpegs": reply[end:]}
-
-    def refusal(self, do, **fields):
-        status, reply = self.request("POST", "/command", json.dumps({"do": do} | fields))
-        assert status == 409
-        return reply.decode()
-
-    def block(self):
-        reply = self.send("block", seen=self.seen)
-        self.seen = reply["block"]["number"]
-        return reply
-
-
-@contextlib.contextmanager
 def live(*flags):
-    command = [BUILD / "rillet", "live", "-m", MODEL, "--device=cpu", "--size=64x32", "--port=0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield Server(process)
-        finally:
-            process.kill()
+    return serving(MODEL, "--size=64x32", *flags)
 
 
 def pixels(encoded, container):
@@ -86,7 +47,7 @@ def test_a_rewind_goes_on_as_the_moment_did(guidance):
         original = server.block()
         server.send("steer", prompt="A hen.", cut=True)
         assert server.block()["stream"]["prompt"] == "The scene transitions. A hen."
-        assert [(moment["pictures"], moment["prompt"]) for moment in server.send("save")["moments"]] == [
+        assert [(moment["frames"], moment["prompt"]) for moment in server.send("save")["moments"]] == [
             (29, "A fox."),
             (93, "A hen."),
         ]
@@ -205,7 +166,7 @@ def test_the_page(browser, tmp_path):
         markup = '<img src=x onerror="document.title=1"> 狐'
         find("#prompt").send_keys(markup + "\n")
         until(lambda: find("#showing").text == markup)
-        assert "pictures a second" in find("#speed").text and find("#cache").text.startswith("latent frames 0")
+        assert "frames a second" in find("#speed").text and find("#cache").text.startswith("latent frames 0")
         colours = "return new Set(arguments[0].getContext('2d').getImageData(0, 0, 64, 32).data).size"
         assert browser.execute_script(colours, find("#screen")) > 50
 

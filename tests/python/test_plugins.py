@@ -96,7 +96,8 @@ def test_our_own_plugins_conform(prefix):
     options = ["prompt=A fox.", "width=32", "height=32", "pixel_frames=33", "sampling_steps=2"]
     wan = ["-m", CHECKPOINTS / "longlive2-tiny", *(f"--set={option}" for option in options)]
     status, report = check(prefix, BUILD / "librillet_wan.so", *wan)
-    assert status == 0 and "ok       wan: stream goes on after a cancel" in report, report
+    checks = "stream goes on after a cancel", "decoder forks, saves and loads", "cache continues stream", "cache forks"
+    assert status == 0 and all(f"ok       wan: {check}\n" in report for check in checks), report
     assert "nothing could be checked on cpu" in check(prefix, BUILD / "librillet_attention_cudnn.so")[1]
 
 

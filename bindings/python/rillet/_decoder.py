@@ -13,7 +13,7 @@ from ._saving import Stateful
 from ._tensors import Array, Borrowed, View, copy_of, dense_tensor
 
 PixelFormat = Literal["rgb8", "rgba8", "bgra8", "rgb32f"]
-Pictures = TypeVar("Pictures", Array, View)
+Frames = TypeVar("Frames", Array, View)
 
 _BYTE, _FLOAT = _abi.Dtype(_abi.DTYPE_UINT, 8, 1), _abi.Dtype(_abi.DTYPE_FLOAT, 32, 1)
 _HOST = _abi.Device(_abi.DEVICE_CPU, 0)
@@ -31,10 +31,10 @@ def check_format(format: str) -> None:
 
 
 class Decoder(Stateful):
-    """A streaming decoder of latents. Its pictures are [count, height, width, channels]."""
+    """A streaming decoder of latents. Its frames are [count, height, width, channels]."""
 
     _KIND = "decoder"
-    # A take whose copy failed, and the pictures that the library still lends, so that the take can be repeated.
+    # A take whose copy failed, and the frames that the library still lends, so that the take can be repeated.
     _uncopied: tuple[tuple[PixelFormat, int | None, int], _abi.Tensor] | None = None
 
     def push(self, latents: object) -> None:
@@ -46,13 +46,13 @@ class Decoder(Stateful):
         interruptible(lambda: call("decoder_push", self._handle, latents))
 
     def ready(self) -> int:
-        """How many pictures can be taken without waiting."""
+        """How many frames can be taken without waiting."""
         ready = Count()
         call("decoder_poll", self._handle, ready)
         return ready.value
 
     def take(self, format: PixelFormat = "rgb8", most: int | None = None) -> Array | None:
-        """A copy, on the host, of pictures of the oldest push that has any left."""
+        """A copy, on the host, of frames of the oldest push that has any left."""
         return self._take(format, most, _HOST, copy_of)
 
     def take_view(self, format: PixelFormat = "rgb8", most: int | None = None) -> View | None:
@@ -60,15 +60,15 @@ class Decoder(Stateful):
         return self._take(format, most, self._place.device, self._view_of)
 
     def _take(
-        self, format: PixelFormat, most: int | None, device: _abi.Device, copy: Callable[[_abi.Tensor], Pictures]
-    ) -> Pictures | None:
+        self, format: PixelFormat, most: int | None, device: _abi.Device, copy: Callable[[_abi.Tensor], Frames]
+    ) -> Frames | None:
         request = format, most, device.kind
         if self._uncopied is None or self._uncopied[0] != request or self._open_handle is None:
             lent = self._borrow(format, most, device)
             self._uncopied = None if lent is None else (request, lent)
-        pictures = None if self._uncopied is None else copy(self._uncopied[1])
+        frames = None if self._uncopied is None else copy(self._uncopied[1])
         self._uncopied = None
-        return pictures
+        return frames
 
     def _borrow(self, format: PixelFormat, most: int | None, device: _abi.Device) -> _abi.Tensor | None:
         check_format(format)
@@ -92,6 +92,6 @@ class Decoder(Stateful):
         functions()["decoder_cancel"](self._open_handle)
 
     def reset(self) -> None:
-        """Drops the waiting pictures and starts a new video. It also mends a decoder that has failed."""
+        """Drops the waiting frames and starts a new video. It also mends a decoder that has failed."""
         self._uncopied = None
         call("decoder_reset", self._handle)

@@ -5,16 +5,31 @@ from functools import partial
 from typing import Any
 
 from ._cache import Cache
-from ._decoder import Decoder, Pictures, PixelFormat, check_format
+from ._decoder import Decoder, Frames, PixelFormat, check_format
 from ._errors import InternalError, UnsupportedError
 from ._interrupts import interruptible
-from ._library import Handle, c_string
+from ._library import Handle, c_int64, c_string
 from ._object import Object, results
 from ._options import options_of
 from ._sampler import Sampler
 from ._saving import File, storage_of
 from ._tensors import Array, View
 from ._video import Video
+
+# The tasks that generate video, in order of preference. docs/interfaces.md describes them.
+_VIDEO_TASKS = "stream", "generate", "video"
+
+
+def _video_task(description: dict[str, Any]) -> str | None:
+    """The task with which a model generates video: its default one, unless that is for something else."""
+    tasks, default = description["schema"]["tasks"], description["default_task"]
+    if "fps" not in description or "decoder" not in tasks:
+        return None
+    return default if default in _VIDEO_TASKS else next((name for name in _VIDEO_TASKS if name in tasks), default)
+
+
+def _given(prompt: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    return options if prompt is None else {"prompt": prompt, **options}
 
 
 class Model(Object):
@@ -61,41 +76,55 @@ class Model(Object):
 
     def stream(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Video[Array]:
         """A video in NumPy arrays. It is endless, if the model can be, unless `pixel_frames` gives its length."""
-        return self._video(Decoder.take, format, {"prompt": prompt, **options})
+        return self._video(Decoder.take, format, _given(prompt, options))
 
     def stream_views(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Video[View]:
         """The same on the runtime's device, as read-only views that each own their memory."""
-        return self._video(Decoder.take_view, format, {"prompt": prompt, **options})
+        return self._video(Decoder.take_view, format, _given(prompt, options))
 
     def _video(
-        self, take: Callable[[Decoder, PixelFormat, int | None], Pictures | None], format: PixelFormat, options: dict[str, Any]
-    ) -> Video[Pictures]:
+        self, take: Callable[[Decoder, PixelFormat, int | None], Frames | None], format: PixelFormat, options: dict[str, Any]
+    ) -> Video[Frames]:
         check_format(format)
         description = self.describe()
-        if "fps" not in description or "decoder" not in description["schema"]["tasks"]:
+        if (task := _video_task(description)) is None:
             raise UnsupportedError(f"the {description['family']} family makes no video")
-        sampler, decoder = self.sampler(**options), self.decoder()
+        length = options.get("pixel_frames")
+        if task == "stream" and "pixel_frames" not in description["schema"]["tasks"][task]["options"]:
+            # This stream takes no length, so the iterator stops it.
+            options.pop("pixel_frames", None)
+            length = None if length is None else c_int64(length, "`pixel_frames`", least=1)
+        sampler, decoder = self.sampler(task, **options), self.decoder()
         if first := sampler.describe().get("first_pixel_frame", 0):
             # The video goes on from a cache, so the decoder must have seen the frames before it.
             for latent_frame in sampler.read("cached_latents"):
                 decoder.push(latent_frame[None])
                 decoder.take()
-        length = options.get("pixel_frames")
         return Video(sampler, decoder, partial(take, decoder, format), None if length is None else int(length) - first)
 
     def image(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Array:
-        """A picture, as [height, width, channels]."""
+        """An image, as [height, width, channels]. A family with no task `image` gives the first frame of a video."""
         check_format(format)
-        with self.sampler("image", prompt=prompt, **options) as sampler, self.decoder() as decoder:
+        description = self.describe()
+        tasks, task = description["schema"]["tasks"], _video_task(description)
+        if "image" not in tasks and task is not None:
+            if task != "stream" and "pixel_frames" in tasks[task]["options"]:
+                # A stream is stopped at its first frame, but a clip is denoised whole.
+                options.setdefault("pixel_frames", 1)
+            with self.stream(prompt, format=format, **options) as video:
+                if (block := next(video, None)) is None:
+                    raise InternalError("the video ended without a frame")
+                return block[:1].copy().squeeze(0)
+        with self.sampler("image", **_given(prompt, options)) as sampler, self.decoder() as decoder:
             for _ in sampler:
                 # Else Ctrl-C would wait for every step that a GPU has queued.
                 sampler.wait()
             decoder.push(sampler.view("latents"))
-            if (pictures := decoder.take(format, 1)) is None:
-                raise InternalError("the decoder gave no picture")
-            return pictures.squeeze(0)
+            if (frames := decoder.take(format, 1)) is None:
+                raise InternalError("the decoder gave no image")
+            return frames.squeeze(0)
 
     def text(self, prompt: str | None = None, **options: Any) -> Iterator[str]:
         """A reply, in pieces as they are written."""
-        sampler = self.sampler("text", prompt=prompt, **options)
+        sampler = self.sampler("text", **_given(prompt, options))
         return filter(None, (sampler.read("text").tobytes().decode() for _ in sampler))

@@ -14,7 +14,7 @@ mod tensor;
 pub use error::{Error, Result};
 pub use launch::{Rank, exit_code, on_ranks};
 pub use library::open_library;
-pub use objects::{Cache, Canceller, Decoder, Model, Pictures, Sampler, Step};
+pub use objects::{Cache, Canceller, Decoder, Frames, Model, Sampler, Step};
 pub use options::Options;
 pub use rillet_abi as abi;
 pub use runtime::{Observer, Runtime, probe, probe_plugins, probe_with, ranks_id};

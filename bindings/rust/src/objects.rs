@@ -209,7 +209,7 @@ impl Canceller {
 }
 
 /// Densely packed pictures on the host.
-pub struct Pictures<'a> {
+pub struct Frames<'a> {
     pub bytes: &'a [u8],
     pub width: usize,
     pub height: usize,
@@ -217,7 +217,7 @@ pub struct Pictures<'a> {
     pub count: usize,
 }
 
-impl Pictures<'_> {
+impl Frames<'_> {
     /// Pictures in `FORMAT_RGB32F`, as `[count, 3, height, width]`.
     pub fn planar(&self) -> Tensor {
         let (values, area): (&[f32], _) = (bytemuck::cast_slice(self.bytes), self.height * self.width);
@@ -247,14 +247,14 @@ impl Decoder {
     }
 
     /// The pictures of the oldest push, in an `abi::FORMAT_*`; none when all have been taken.
-    pub fn take(&mut self, format: u32) -> Result<Option<Pictures<'_>>> {
+    pub fn take(&mut self, format: u32) -> Result<Option<Frames<'_>>> {
         // SAFETY: no buffer is given.
         let frames = unsafe { self.take_frames(abi::Frames { format, ..Default::default() }) }?;
         let [width, height, first, count] =
             [frames.width.into(), frames.height.into(), frames.first, frames.count].map(|number: i64| number as usize);
         // SAFETY: the decoder lends this many bytes until the next take.
         let bytes = || unsafe { std::slice::from_raw_parts(frames.data.cast(), count * height * frames.row_pitch) };
-        Ok((count > 0).then(|| Pictures { bytes: bytes(), width, height, first, count }))
+        Ok((count > 0).then(|| Frames { bytes: bytes(), width, height, first, count }))
     }
 
     /// `rillet_decoder_take`, for a buffer of the caller's or for device memory. It sets `size` itself.

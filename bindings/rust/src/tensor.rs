@@ -111,6 +111,18 @@ impl Tensor {
         Self::floats(&[&[rows], &parts[0].shape[1..]].concat(), parts.iter().flat_map(Self::values).copied().collect())
     }
 
+    /// As [`Self::join`], with an error for tensors that do not fit together.
+    pub fn try_join(parts: &[Self]) -> Result<Self> {
+        let fits = |part: &Self| {
+            part.dtype() == Dtype::F32 && !part.shape.is_empty() && part.shape.get(1..) == parts[0].shape.get(1..)
+        };
+        if parts.is_empty() || !parts.iter().all(fits) {
+            return Err(Error::invalid("only f32 tensors that differ in their first axis alone can be joined"));
+        }
+        check_host_memory(parts.iter().map(|part| part.bytes().len()).sum())?;
+        Ok(Self::join(parts))
+    }
+
     pub fn view(&self) -> View<'_> {
         let (_, code, bits) =
             TYPES.into_iter().find(|(dtype, ..)| *dtype == self.dtype()).expect("every type is listed");

@@ -8,7 +8,7 @@ use anyhow::Result;
 use rillet_rs::{Options, Runtime};
 use serde_json::{Value as Json, json};
 
-/// Queries, keys and heads: Wan 5B with its cache full and in its first block, Wan 1.3B, a short prompt, and one token.
+/// Queries, keys and heads: a 5B video model with its KV cache full and in its first block, a 1.3B one, a short prompt, and one token.
 const SHAPES: [[usize; 3]; 5] =
     [[7040, 28160, 24], [7040, 7040, 24], [4680, 18720, 12], [7040, 129, 24], [1, 4096, 28]];
 

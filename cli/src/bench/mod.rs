@@ -1,40 +1,33 @@
 //! `rillet bench`
 
 mod attention;
-mod bagel;
-mod flood;
-mod hunyuan;
+mod benchmark;
 mod images;
+mod motion;
+mod stream;
 mod subject;
-mod wan;
 
 use crate::console::{self, CONSOLE, members, plain};
 use crate::setup::{Flags, Session, parse_size};
 use anyhow::{Result, bail, ensure};
+use benchmark::{BENCHMARKS, Benchmark, Interface};
 use rillet_rs::{Rank, Runtime};
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;
 use std::time::Instant;
+use subject::Subject;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Name {
-    /// A block of LongLive with its cache full, and the decoding of it
-    Wan,
-    /// A step of BAGEL's image, its decoding, and text
-    Bagel,
-    /// A step of HunyuanImage-3, its decoding, text, and a whole picture from the distilled model
-    Hunyuan,
-    /// A step of FloodDiffusion, and how many streams keep 30 frames a second
-    Flood,
-    /// Each attention backend, on the shapes of the released models
-    Attention,
-}
+/// The benchmark that needs no model.
+const ATTENTION: &str = "attention";
+/// The `unit` of frames and of images in a report, whose entries keep their released values.
+const PICTURES: &str = "pictures";
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 enum Stage {
     Denoise,
     Decode,
-    /// Both at once, with the pictures taken to the host
+    /// Both at once, with the frames taken to the host
     Stream,
     /// One reply
     Text,
@@ -50,32 +43,36 @@ enum Stage {
     Crowd,
 }
 
-fn as_typed(value: &impl clap::ValueEnum) -> String {
-    value.to_possible_value().map_or(String::new(), |value| value.get_name().to_owned())
-}
-
 impl Stage {
     fn name(self) -> String {
-        as_typed(&self)
+        clap::ValueEnum::to_possible_value(&self).map_or(String::new(), |value| value.get_name().to_owned())
     }
+}
+
+fn names_help() -> String {
+    let lines: String = BENCHMARKS.iter().map(|(name, benchmark)| format!("{name}: {}\n", benchmark.help)).collect();
+    format!(
+        "{lines}{ATTENTION}: each attention backend, on the shapes of the released models\nany other family's name: its model, given with -m"
+    )
 }
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    name: Name,
+    #[arg(help = names_help())]
+    name: String,
     /// The model; made-up weights of the released shapes unless given
     #[arg(short, long)]
     model: Option<PathBuf>,
-    /// In pixels; the model's usual size for wan, and else 1024x1024, unless given
+    /// In pixels; the benchmark's own size, or else the model's usual one, unless given
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<[usize; 2]>,
     /// Timed runs of each stage
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
-    /// The prompt's length: 128, or 24 for flood, unless given. Padding costs nothing, so a longer one is slower
+    /// The prompt's length: the benchmark's own, or else 128, unless given. Padding costs nothing, so a longer one is slower
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     prompt_tokens: Option<u16>,
-    /// All that the benchmark has unless given
+    /// The stages to run; all that the benchmark has unless given
     #[arg(long, value_delimiter = ',')]
     stages: Vec<Stage>,
     /// Print every sample, the commit and the hardware as JSON
@@ -86,23 +83,24 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn refuse_what_is_unused(&self) -> Result<()> {
-        let Self { name, model, size, prompt_tokens, stages, flags, .. } = self;
-        let is_bare = model.is_none()
-            && size.is_none()
-            && prompt_tokens.is_none()
-            && stages.is_empty()
-            && flags.has_only_device();
-        ensure!(is_bare || *name != Name::Attention, "this benchmark takes only --device, --samples and --json");
-        ensure!(size.is_none() || *name != Name::Flood, "this benchmark takes no --size");
-        Ok(())
+    fn benchmark(&self, session: &Session) -> Result<Benchmark> {
+        match (BENCHMARKS.get(&self.name), &self.model) {
+            (Some(benchmark), _) => Ok(benchmark.clone()),
+            (None, Some(path)) => {
+                Ok(Benchmark { family: self.name.clone(), ..Benchmark::of_model(&session.open(path)?.describe()?)? })
+            }
+            (None, None) => {
+                let names: Vec<_> = BENCHMARKS.keys().map(String::as_str).chain([ATTENTION]).collect();
+                bail!(
+                    "there is no benchmark `{}`; choose from {}, or give a model of that family with -m",
+                    self.name,
+                    names.join(", ")
+                )
+            }
+        }
     }
 
-    fn prompt_tokens(&self) -> usize {
-        self.prompt_tokens.map_or(128, usize::from)
-    }
-
-    /// Those of `known` that were asked for.
+    /// The stages to run, in the benchmark's order.
     fn stages(&self, known: &[Stage]) -> Result<Vec<Stage>> {
         if let Some(stage) = self.stages.iter().find(|stage| !known.contains(stage)) {
             bail!("this benchmark has no stage `{}`", stage.name());
@@ -170,16 +168,29 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     arguments.flags.on_ranks(|rank| run_as(arguments, rank))
 }
 
-fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
-    arguments.refuse_what_is_unused()?;
-    let session = Session::start(&arguments.flags, rank)?;
-    let mut report = match arguments.name {
-        Name::Wan => wan::measure(&session, arguments)?,
-        Name::Bagel => bagel::measure(&session, arguments)?,
-        Name::Hunyuan => hunyuan::measure(&session, arguments)?,
-        Name::Flood => flood::measure(&session, arguments)?,
-        Name::Attention => attention::measure(&session, arguments)?,
+fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
+    let Arguments { name, model, size, prompt_tokens, stages, flags, .. } = arguments;
+    if name == ATTENTION {
+        let is_bare = model.is_none() && size.is_none() && prompt_tokens.is_none() && stages.is_empty();
+        ensure!(is_bare && flags.has_only_device(), "this benchmark takes only --device, --samples and --json");
+        return attention::measure(session, arguments);
+    }
+    let benchmark = arguments.benchmark(session)?;
+    ensure!(size.is_none() || benchmark.task != Interface::Motion, "this benchmark takes no --size");
+    let (stages, open) =
+        (arguments.stages(&benchmark.stages)?, || Subject::open(session, arguments, &benchmark, &benchmark.recipe));
+    let mut report = match benchmark.task {
+        Interface::Stream => stream::measure(&open()?, &stages)?,
+        Interface::Image => images::measure(session, arguments, &benchmark, &stages)?,
+        Interface::Motion => motion::measure(&open()?, &stages)?,
     };
+    report["work"] = benchmark.heading(&report).into();
+    Ok(report)
+}
+
+fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
+    let session = Session::start(&arguments.flags, rank)?;
+    let mut report = measure(&session, arguments)?;
     let probe = rillet_rs::probe()?;
     report["commit"] = env!("RILLET_COMMIT").into();
     report["hardware"] = json!({
@@ -193,7 +204,8 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     for (name, stage) in members(&report["stages"]) {
         let [seconds, peak] =
             [stage["median_seconds"].as_f64().unwrap_or(f64::NAN), console::gigabytes(&stage["peak_bytes"])];
-        let (rate, unit) = (stage["count"].as_f64().unwrap_or(f64::NAN) / seconds, plain(&stage["unit"]));
+        let (rate, unit) =
+            (stage["count"].as_f64().unwrap_or(f64::NAN) / seconds, plain(&stage["unit"]).replace(PICTURES, "frames"));
         let time = match stage["p99_seconds"].as_f64() {
             Some(tail) => format!("{:9.3} ms a step, 99% within{:9.3} ms", 1e3 * seconds, 1e3 * tail),
             None => format!("{seconds:9.4} s a run"),

@@ -1,28 +1,26 @@
-//! The benchmark of FloodDiffusion. `docs/performance.md` says what each stage includes.
+//! The benchmark of motion. `docs/performance.md` says what each stage includes.
 
-use super::subject::{Subject, recipe};
-use super::{Arguments, Stage, summary};
-use crate::console::{CONSOLE, plain};
-use crate::setup::Session;
-use anyhow::{Context, Result};
+use super::subject::Subject;
+use super::{Stage, summary};
+use crate::console::{CONSOLE, members};
+use crate::task::Request;
+use anyhow::Result;
 use rillet_rs::{Cache, Options, Sampler, Tensor};
 use serde_json::{Value as Json, json};
 use std::time::Instant;
 
-const RELEASE: &[(&str, &str)] = recipe!("flood/checkpoints/full-flood2-seed-path": "recipe.json", "files/checkpoints/seed_path_fk_300k/config.yaml");
-/// A sentence.
-const USUAL_TOKENS: usize = 24;
-/// A prompt lasts this many steps, which is a second.
-const SECOND: usize = 30;
-/// A sample is this many seconds of one stream, or one of a crowd.
+/// A sample is this many seconds of one stream, or one second of a crowd.
 const SECONDS_ALONE: usize = 10;
 const CROWD_PROMPTS: usize = 16;
 const LARGEST_CROWD: usize = 2048;
 
 struct Bench<'a> {
-    subject: Subject<'a>,
-    request: Json,
-    tokens: usize,
+    subject: &'a Subject<'a>,
+    request: Request<'a>,
+    /// The steps in a second of motion, which is how long a prompt lasts.
+    fps: usize,
+    /// The width of text embeddings, if they are given in place of prompts.
+    text_width: Option<usize>,
 }
 
 fn percentile(seconds: &[f64], share: f64) -> f64 {
@@ -31,37 +29,40 @@ fn percentile(seconds: &[f64], share: f64) -> f64 {
     sorted[(share * sorted.len() as f64).ceil() as usize - 1]
 }
 
-impl Bench<'_> {
-    /// Those of different numbers differ.
-    fn features(&self, tokens: usize, number: usize) -> Result<Tensor> {
-        let width = self.subject.description["network"]["text_width"]
-            .as_u64()
-            .context("the model does not make motion")? as usize;
-        Ok(Tensor::floats(
-            &[tokens, width],
-            (0..tokens * width).map(|index| 0.1 * ((index + 7919 * number) as f32).sin()).collect(),
-        ))
-    }
+/// Made-up text embeddings, which differ for each number.
+fn embeds(tokens: usize, width: usize, number: usize) -> Tensor {
+    let values = (0..tokens * width).map(|index| 0.1 * ((index + 7919 * number) as f32).sin());
+    Tensor::floats(&[tokens, width], values.collect())
+}
 
+impl Bench<'_> {
     /// A walk that curves, perhaps with a new prompt.
     fn steering(&self, step: usize, prompt: Option<usize>) -> Result<Options> {
-        let options = Options::new(&json!({}))?
-            .with_tensor("roots", Tensor::floats(&[3], vec![0.01 * (step as f32 / 40.0).sin(), 0.0, 0.04]))?;
-        prompt.into_iter().try_fold(options, |options, number| {
-            Ok(options.with_tensor("prompt_embeds", self.features(self.tokens, number)?)?)
-        })
+        let mut options = match (prompt, self.text_width) {
+            (Some(number), None) => Options::new(&json!({"prompt": self.subject.prompt(number)}))?,
+            (Some(number), Some(width)) => Options::new(&json!({}))?
+                .with_tensor("prompt_embeds", embeds(self.subject.prompt_tokens, width, number))?,
+            (None, _) => Options::new(&json!({}))?,
+        };
+        if self.request.task.has_update("roots") {
+            options = options
+                .with_tensor("roots", Tensor::floats(&[3], vec![0.01 * (step as f32 / 40.0).sin(), 0.0, 0.04]))?;
+        }
+        Ok(options)
     }
 
-    fn stream(&self, snapshot: Option<&Cache>, use_graph: bool) -> Result<Sampler> {
-        let mut request = self.request.clone();
-        request["use_graph"] = (use_graph && request["use_graph"] != false).into();
-        let options = Options::new(&request)?
-            .with_tensor("null_embeds", self.features(1, 0)?)?
-            .with_tensor("prompt_embeds", self.features(self.tokens, 0)?)?;
-        Ok(self.subject.model.sampler(
-            "motion",
-            &snapshot.into_iter().try_fold(options, |options, snapshot| options.with_cache("snapshot", snapshot))?,
-        )?)
+    fn stream(&self, snapshot: Option<&Cache>, is_first: bool) -> Result<Sampler> {
+        let (benchmark, mut request) = (self.subject.benchmark, self.request.options.clone());
+        members(&benchmark.crowd_options).filter(|_| !is_first).for_each(|(name, value)| request[name] = value.clone());
+        let mut options = Options::new(&request)?;
+        for (name, tokens) in &benchmark.embeds {
+            let (tokens, width) = (tokens.unwrap_or(self.subject.prompt_tokens), self.text_width.unwrap_or_default());
+            options = options.with_tensor(name, embeds(tokens, width, 0))?;
+        }
+        if let Some(snapshot) = snapshot {
+            options = options.with_cache("snapshot", snapshot)?;
+        }
+        Ok(self.subject.model.sampler("motion", &options)?)
     }
 
     fn report(&self, seconds: &[f64], count: usize) -> Result<Json> {
@@ -74,12 +75,14 @@ impl Bench<'_> {
 
     /// When `steered`, each second has a prompt that the model has never seen.
     fn time_one(&self, stream: &mut Sampler, steered: bool) -> Result<Json> {
-        let (mut seconds, steps) = (Vec::new(), self.subject.timer.samples * SECONDS_ALONE * SECOND);
+        let (mut seconds, steps) = (Vec::new(), self.subject.timer.samples * SECONDS_ALONE * self.fps);
         for step in 0..steps {
             CONSOLE.show("stepping", step as u64, Some(steps as u64));
-            let updates = self.steering(step, (steered && step % SECOND == 0).then_some(CROWD_PROMPTS + step))?;
+            let updates = self.steering(step, (steered && step % self.fps == 0).then_some(CROWD_PROMPTS + step))?;
             let start = Instant::now();
-            stream.update(&updates)?;
+            if steered || self.request.task.has_update("roots") {
+                stream.update(&updates)?;
+            }
             stream.step()?;
             stream.view("frame")?;
             seconds.push(start.elapsed().as_secs_f64());
@@ -89,11 +92,11 @@ impl Bench<'_> {
 
     /// Each stream has its own root row at every step, and another of a few prompts every second.
     fn time_crowd(&self, streams: &mut [Sampler]) -> Result<Json> {
-        let (mut seconds, steps) = (Vec::new(), (1 + self.subject.timer.samples) * SECOND);
+        let (mut seconds, steps) = (Vec::new(), (1 + self.subject.timer.samples) * self.fps);
         for step in 0..steps {
             CONSOLE.show(&format!("{} streams", streams.len()), step as u64, Some(steps as u64));
             let own = |phase: usize| {
-                self.steering(phase, phase.is_multiple_of(SECOND).then_some(phase / SECOND % CROWD_PROMPTS))
+                self.steering(phase, phase.is_multiple_of(self.fps).then_some(phase / self.fps % CROWD_PROMPTS))
             };
             let updates: Vec<_> = (step..step + streams.len()).map(own).collect::<Result<_>>()?;
             let start = Instant::now();
@@ -102,7 +105,7 @@ impl Bench<'_> {
             streams.iter_mut().try_for_each(|stream| stream.view("frame").map(drop))?;
             seconds.push(start.elapsed().as_secs_f64());
         }
-        self.report(&seconds[SECOND..], streams.len())
+        self.report(&seconds[self.fps..], streams.len())
     }
 
     /// The largest crowd, to within 2%, that has 99% of its steps done in time; else one stream that has not.
@@ -114,7 +117,7 @@ impl Bench<'_> {
                 streams.push(self.stream(Some(snapshot), streams.is_empty())?);
             }
             let mut report = self.time_crowd(&mut streams[..count])?;
-            let load = report["p99_seconds"].as_f64().unwrap_or(f64::INFINITY) * SECOND as f64;
+            let load = report["p99_seconds"].as_f64().unwrap_or(f64::INFINITY) * self.fps as f64;
             (held, missed) = if load <= 1.0 { (count, missed) } else { (held, count) };
             report["streams_held"] = held.into();
             if load <= 1.0 || held == 0 {
@@ -126,30 +129,27 @@ impl Bench<'_> {
     }
 }
 
-pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
-    let (wanted, subject) = (
-        arguments.stages(&[Stage::Step, Stage::Steered, Stage::Crowd])?,
-        Subject::open(session, arguments, RELEASE, json!({}))?,
-    );
-    let mut request = json!({"window": 150, "cfg_scale": 4});
-    session.settings.apply(&subject.description["schema"]["tasks"]["motion"]["options"], &mut request);
-    session.settings.apply_rest(&mut request);
-    let bench = Bench { subject, request, tokens: arguments.prompt_tokens.map_or(USUAL_TOKENS, usize::from) };
+pub fn measure(subject: &Subject, stages: &[Stage]) -> Result<Json> {
+    let mut request = subject.request("motion", 0, None)?;
+    request.add_remaining_settings(&subject.session.settings);
+    let (facts, has_embeds) = (subject.report(&request, Json::Null), !subject.benchmark.embeds.is_empty());
+    let text_width = has_embeds.then(|| subject.number(&facts, "text_width")).transpose()?;
+    let bench = Bench { subject, request, fps: subject.number(&subject.description, "motion_fps")?, text_width };
 
-    let (mut stream, mut stages) = (bench.stream(None, true)?, json!({}));
-    for _ in 0..stream.describe()?["window"].as_u64().unwrap_or(0) {
-        stream.step()?;
+    // The steady state begins once the window is full, or else with the first frame.
+    let (mut stream, mut timings) = (bench.stream(None, true)?, json!({}));
+    match subject.report(&bench.request, stream.describe()?)["window"].as_u64() {
+        Some(window) => (0..window).try_for_each(|_| stream.step().map(drop))?,
+        None => drop(stream.advance()?),
     }
-    for stage in wanted {
-        stages[stage.name()] = match stage {
+    for stage in stages {
+        timings[stage.name()] = match stage {
             Stage::Crowd => bench.largest_crowd(&stream.fork_cache("snapshot")?),
-            _ => bench.time_one(&mut stream, stage == Stage::Steered),
+            _ => bench.time_one(&mut stream, *stage == Stage::Steered),
         }?;
     }
     let status = stream.describe()?;
-    Ok(json!({
-        "work": format!("a window of {} with guidance {}, {}", status["window"], status["cfg_scale"], plain(&status["precision"])),
-        "precision": status["precision"], "prompt_tokens": bench.tokens, "graphs": status["graphs"],
-        "attention_backends": status["attention_backends"], "stages": stages,
-    }))
+    let mut report = subject.report(&bench.request, status.clone());
+    (report["stages"], report["attention_backends"]) = (timings, status["attention_backends"].clone());
+    Ok(report)
 }

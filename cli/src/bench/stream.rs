@@ -1,18 +1,16 @@
 //! The benchmark of streaming video. `docs/performance.md` says what each stage includes.
 
-use super::subject::{Subject, recipe};
-use super::{Arguments, Stage};
-use crate::console::plain;
-use crate::setup::Session;
+use super::subject::Subject;
+use super::{PICTURES, Stage};
+use crate::pipeline::{Delivery, Event, latents_of};
 use anyhow::{Context, Result};
-use rillet_rs::{Options, Tensor, abi};
-use serde_json::{Value as Json, json};
+use rillet_rs::{Options, Tensor};
+use serde_json::Value as Json;
 
-const FILES: &[(&str, &str)] = recipe!("wan/checkpoints/full-longlive2-5b": "recipe.json");
-/// The first decodes a shorter block, and the second makes the plans of a whole one.
+/// The first push decodes a shorter block, and the second plans the kernels of a whole one.
 const DECODER_WARM_UP: usize = 2;
 
-/// Uniform, with a deviation of 1. Zeros would run faster than real data.
+/// Uniform values with a standard deviation of 1. Zeros would run faster than real data.
 fn varied(shape: &[usize]) -> Tensor {
     let value = |index: usize| {
         let mixed = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -22,83 +20,97 @@ fn varied(shape: &[usize]) -> Tensor {
     Tensor::floats(shape, (0..shape.iter().product()).map(value).collect())
 }
 
+/// A block in the stream's steady state.
+struct Block {
+    latents: Tensor,
+    frames: usize,
+    /// The blocks that come before the steady state.
+    warm_up: usize,
+}
+
+impl Block {
+    fn from_facts(subject: &Subject, report: &Json, frames_per_latent: usize) -> Result<Self> {
+        let fact = |name| subject.number(report, name);
+        let (block, stride) = (fact("block")?, fact("stride")?);
+        Ok(Self {
+            latents: varied(&[block, fact("latent_channels")?, fact("height")? / stride, fact("width")? / stride]),
+            frames: frames_per_latent * block,
+            // One block beyond those that fill the KV cache, so that the clean pass sees it full too.
+            warm_up: fact("window")?.div_ceil(block) + 1,
+        })
+    }
+
+    /// The stream's second block, since the first may be shorter.
+    fn generate(subject: &Subject, request: &Options) -> Result<Self> {
+        let (mut sampler, mut pipeline) =
+            (subject.model.sampler("stream", request)?, subject.pipeline(Delivery::Immediate)?);
+        let (mut latents, mut frames, warm_up) = (None, 0, 2);
+        for _ in 0..warm_up {
+            pipeline.next_block(&mut sampler, |event| {
+                match event {
+                    Event::Step(sampler, step) => {
+                        latents = latents_of(&step).map(|name| sampler.read(name)).transpose()?
+                    }
+                    Event::Frames(decoded) => frames = decoded.count,
+                }
+                Ok(())
+            })?;
+        }
+        Ok(Self { latents: latents.context("the stream ended before its second block")?, frames, warm_up })
+    }
+}
+
 struct Bench<'a> {
     subject: &'a Subject<'a>,
     request: Options,
-    pictures: usize,
+    block: Block,
 }
 
-pub fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
-    let subject = Subject::open(session, arguments, FILES, json!({"parts": []}))?;
-    let description = &subject.description;
-    let number = |value: &Json| {
-        value.as_u64().map(|number| number as usize).with_context(|| plain(&description["parts"]["network"]["problem"]))
+pub fn measure(subject: &Subject, stages: &[Stage]) -> Result<Json> {
+    let mut request = subject.request("stream", 0, None)?;
+    request.add_remaining_settings(&subject.session.settings);
+    let (mut report, mut request) = (subject.report(&request, Json::Null), Options::new(&request.options)?);
+    for (name, tokens) in &subject.benchmark.embeds {
+        let shape = [tokens.unwrap_or(subject.prompt_tokens), subject.number(&report, "text_width")?];
+        request = request.with_tensor(name, varied(&shape))?;
+    }
+    let block = match subject.benchmark.frames_per_latent {
+        Some(frames) => Block::from_facts(subject, &report, frames)?,
+        None => Block::generate(subject, &request)?,
     };
-    let [width, height] = arguments.size.unwrap_or([number(&description["width"])?, number(&description["height"])?]);
-    let mut options = json!({"width": width, "height": height});
-    session.settings.apply(&description["schema"]["tasks"]["stream"]["options"], &mut options);
-    session.settings.apply_rest(&mut options);
-    let setting = |name: &str| number(options.get(name).unwrap_or(&description["defaults"]["stream"][name]));
-    let (block, window, stride) =
-        (setting("num_frame_per_block")?, setting("local_attn_size")?, number(&description["stride"])?);
-    let prompt = varied(&[arguments.prompt_tokens(), number(&description["network"]["text_width"])?]);
-    let request =
-        Options::new(&options)?.with_tensor("negative_embeds", prompt.clone())?.with_tensor("prompt_embeds", prompt)?;
-    let bench = Bench { subject: &subject, request, pictures: 4 * block };
-
-    // One block beyond those that fill the cache, so that the clean pass sees it full too.
-    let (warm_up, mut stages) = (window.div_ceil(block.max(1)) + 1, json!({}));
-    for stage in arguments.stages(&[Stage::Denoise, Stage::Decode, Stage::Stream])? {
-        stages[stage.name()] = match stage {
-            Stage::Denoise => bench.denoise(warm_up)?,
-            Stage::Decode => bench.decode(&varied(&[
-                block,
-                number(&description["latent_channels"])?,
-                height / stride,
-                width / stride,
-            ]))?,
-            _ => bench.stream(warm_up)?,
+    let bench = Bench { subject, request, block };
+    for stage in stages {
+        report["stages"][stage.name()] = match stage {
+            Stage::Denoise => bench.denoise()?,
+            Stage::Decode => bench.decode()?,
+            _ => bench.stream()?,
         };
     }
-    let precision = &description["options"]["precision"];
-    Ok(json!({
-        "work": format!("{width}x{height}, blocks of {block} latent frames in a window of {window}, {}", plain(precision)),
-        "width": width, "height": height, "block": block, "window": window, "precision": precision,
-        "prompt_tokens": arguments.prompt_tokens(), "network": description["network"], "decoder": description["parts"]["decoder"]["file"], "stages": stages,
-    }))
+    Ok(report)
 }
 
 impl Bench<'_> {
     fn time(&self, stage: &str, warm_up: usize, block: impl FnMut() -> Result<()>) -> Result<Json> {
-        self.subject.timer.time(stage, warm_up, (self.pictures, "pictures"), block)
+        self.subject.timer.time(stage, warm_up, (self.block.frames, PICTURES), block)
     }
 
-    fn denoise(&self, warm_up: usize) -> Result<Json> {
+    fn denoise(&self) -> Result<Json> {
         let mut sampler = self.subject.model.sampler("stream", &self.request)?;
-        let mut report = self.time("denoising", warm_up, || Ok(sampler.advance().and_then(|_| sampler.wait())?))?;
+        let mut report =
+            self.time("denoising", self.block.warm_up, || Ok(sampler.advance().and_then(|_| sampler.wait())?))?;
         report["attention_backends"] = sampler.describe()?["attention_backends"].take();
         Ok(report)
     }
 
-    fn decode(&self, latents: &Tensor) -> Result<Json> {
-        let mut decoder = self.subject.decoder()?;
-        self.time("decoding", DECODER_WARM_UP, || {
-            Ok(decoder.push(&latents.view()).and_then(|()| decoder.take(abi::FORMAT_RGB8).map(drop))?)
-        })
+    fn decode(&self) -> Result<Json> {
+        let mut pipeline = self.subject.pipeline(Delivery::Immediate)?;
+        self.time("decoding", DECODER_WARM_UP, || pipeline.decode(&self.block.latents.view()).map(drop))
     }
 
-    fn stream(&self, warm_up: usize) -> Result<Json> {
-        let (mut sampler, mut decoder) =
-            (self.subject.model.sampler("stream", &self.request)?, self.subject.decoder()?);
-        let mut in_flight = false;
-        // Pictures lag a block behind, hence one more to warm up.
-        self.time("streaming", warm_up + 1, || {
-            sampler.advance()?;
-            decoder.push(&sampler.view("latents")?)?;
-            if std::mem::replace(&mut in_flight, true) {
-                decoder.take(abi::FORMAT_RGB8)?;
-            }
-            Ok(())
-        })
+    fn stream(&self) -> Result<Json> {
+        let mut sampler = self.subject.model.sampler("stream", &self.request)?;
+        let mut pipeline = self.subject.pipeline(Delivery::OneBlockLate)?;
+        // The frames lag a block behind, hence one more block to warm up.
+        self.time("streaming", self.block.warm_up + 1, || pipeline.next_block(&mut sampler, |_| Ok(())).map(drop))
     }
 }

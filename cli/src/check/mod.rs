@@ -1,13 +1,17 @@
 //! `rillet check-plugin`
 
 mod backend;
+mod cache;
+mod decoder;
 mod family;
+mod interface;
+mod sampler;
 
 use crate::console::{self, items, plain};
 pub use backend::CHOICES;
 
 use anyhow::{Context, Result, bail, ensure};
-use rillet_rs::{Runtime, Settings};
+use rillet_rs::{Runtime, Settings, abi};
 use serde_json::{Value as Json, json};
 use std::path::{Path, PathBuf};
 
@@ -24,7 +28,7 @@ pub struct Arguments {
     /// cpu or cuda[:N]; a GPU if one works unless given
     #[arg(long)]
     device: Option<String>,
-    /// An option for loading, and for each task that has it; the value is JSON or a bare string
+    /// An option for loading, and for each task or cache append that has it; the value is JSON or a bare string
     #[arg(long, value_name = "NAME=VALUE")]
     set: Vec<String>,
 }
@@ -33,6 +37,8 @@ pub struct Arguments {
 struct Report {
     passed: usize,
     failed: usize,
+    /// Whether any of the plugin's code was checked, and not just its schema.
+    has_run: bool,
 }
 
 impl Report {
@@ -41,6 +47,18 @@ impl Report {
         console::print(&[
             outcome.map_or_else(|fault| format!("FAILED   {check}: {fault:#}"), |()| format!("ok       {check}"))
         ])
+    }
+
+    /// Records a check of an optional entry, which is skipped if the plugin does not support it.
+    fn record_optional(&mut self, check: &str, outcome: Result<()>) -> Result<()> {
+        match outcome.as_ref().err().and_then(|error| error.downcast_ref::<rillet_rs::Error>()) {
+            Some(error) if error.code == abi::ERROR_UNSUPPORTED => self.skip(check, &error.message),
+            _ => self.record(check, outcome),
+        }
+    }
+
+    fn count(&self) -> usize {
+        self.passed + self.failed
     }
 
     fn skip(&self, check: &str, reason: &str) -> Result<()> {
@@ -71,11 +89,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if let Some(name) = settings.unused().next() {
         bail!("`{name}` is not an option of loading, or of any task");
     }
+    let before = report.count();
     for name in items(&offers["attention_backends"]) {
         backend::check(file, &device, &plain(name), &mut report)?;
     }
-    let Report { passed, failed } = report;
+    let Report { passed, failed, has_run } = report;
     ensure!(failed == 0, "{failed} of {} checks failed", passed + failed);
-    ensure!(passed > 0, "nothing could be checked on {device}");
+    ensure!(has_run || passed > before, "nothing could be checked on {device}");
     console::print(&[format!("all {passed} checks passed")])
 }

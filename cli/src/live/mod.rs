@@ -5,6 +5,7 @@ mod server;
 
 use crate::console::{CONSOLE, plain};
 use crate::setup::{Flags, Session};
+use crate::task::Task;
 use crate::video::Sampling;
 use crate::{picture, summary};
 use anyhow::{Context, Result, ensure};
@@ -53,24 +54,23 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
     let model = session.open(&arguments.model)?;
     let description = model.describe()?;
-    let tasks = &description["schema"]["tasks"];
-    ensure!(
-        description["default_task"] == "stream",
-        "this {} model does not stream video; `rillet info` lists its tasks",
-        plain(&description["family"])
-    );
-    let mut options = arguments.sampling.options(arguments.prompt.as_deref())?;
+    let task = Task::video(&description).filter(|task| task.name == "stream").with_context(|| {
+        format!("this {} model does not stream video; `rillet info` lists its tasks", plain(&description["family"]))
+    })?;
+    let mut request = arguments.sampling.request(task, arguments.prompt.as_deref())?;
     let decoder_options = session.decoder_options(&description);
-    session.settings.apply(&tasks["stream"]["options"], &mut options);
-    session.settings.apply_rest(&mut options);
+    request.add_remaining_settings(&session.settings);
+    if arguments.image.is_some() {
+        task.need_option("--image", "image")?;
+    }
     for name in ["pixel_frames", "prompts"] {
         ensure!(
-            options[name].is_null(),
+            request.options[name].is_null(),
             "`{name}` is for `rillet video`; this stream is endless, and steered from the page"
         );
     }
     let image = arguments.image.as_deref().map(picture::read).transpose()?;
-    let (player, stream) = Player::new(model, options, image, &decoder_options)?;
+    let (player, stream) = Player::new(model, request, image, &decoder_options)?;
     summary::announce(&description, &stream);
     Ok(player)
 }

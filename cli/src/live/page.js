@@ -2,13 +2,13 @@ const element = (id) => document.getElementById(id);
 const show = (id, text) => (element(id).textContent = text);
 const pause = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
 
-// The pictures still to show. A block is asked for only when this holds one or less.
+// The frames still to show. A block is asked for only when this holds one or less.
 let queue = [];
 let fps = 24;
 let playing = false;
 let listedMoments = "";
 
-const clock = (pictures) => `${(pictures / fps).toFixed(1)} s`;
+const clock = (frames) => `${(frames / fps).toFixed(1)} s`;
 
 // Commands go one at a time, so that their replies are in order.
 let lastCommand = Promise.resolve();
@@ -27,12 +27,13 @@ async function exchange(command) {
   const reply = await response.blob();
   let end = 4 + new DataView(await reply.slice(0, 4).arrayBuffer()).getUint32(0, true);
   const facts = JSON.parse(await reply.slice(4, end).text());
-  const pictures = (facts.block?.sizes ?? []).map((size) => reply.slice(end, (end += size)));
+  const frames = (facts.block?.sizes ?? []).map((size) => reply.slice(end, (end += size)));
   fps = facts.fps;
+  for (const [id, isOffered] of Object.entries(facts.can)) element(id).hidden = !isOffered;
   playing = facts.stream !== null;
   // A block may be one that was made earlier, for another tab.
   if (!facts.block) listMoments(facts.moments);
-  return { facts, pictures };
+  return { facts, frames };
 }
 
 function act(command, then = () => {}) {
@@ -43,11 +44,11 @@ function act(command, then = () => {}) {
 function listMoments(moments) {
   if (listedMoments === (listedMoments = JSON.stringify(moments))) return;
   const make = (tag, textContent, onclick) => Object.assign(document.createElement(tag), { textContent, onclick });
-  const items = moments.map(({ id, pictures, prompt }) => {
+  const items = moments.map(({ id, frames, prompt }) => {
     const item = document.createElement("li");
     const dropQueue = () => (queue = []);
     item.append(
-      make("span", `${clock(pictures)}: ${prompt}`),
+      make("span", `${clock(frames)}: ${prompt}`),
       make("button", "Rewind", () => act({ do: "rewind", moment: id }, dropQueue)),
       make("button", "Forget", () => act({ do: "forget", moment: id })),
     );
@@ -66,8 +67,9 @@ function ranges(numbers) {
 function describe({ block, stream }) {
   const sorted = (numbers) => ranges((numbers ?? []).toSorted((a, b) => a - b));
   show("showing", stream.prompt);
-  show("speed", `${(block.sizes.length / block.seconds).toFixed(1)} pictures a second are made; it plays at ${fps}`);
-  show("cache", `latent frames ${sorted(stream.cached)}` + (stream.pinned?.length ? `; the shot pins ${sorted(stream.pinned)}` : ""));
+  show("speed", `${(block.sizes.length / block.seconds).toFixed(1)} frames a second are made; it plays at ${fps}`);
+  const pinned = stream.pinned?.length ? `; the shot pins ${sorted(stream.pinned)}` : "";
+  show("cache", stream.cached ? `latent frames ${sorted(stream.cached)}${pinned}` : "not described");
 }
 
 async function fetchBlocks() {
@@ -77,9 +79,9 @@ async function fetchBlocks() {
       continue;
     }
     try {
-      const { facts, pictures } = await send({ do: "block", seen });
-      queue.push(...pictures.map((jpeg, index) => ({ jpeg, number: facts.block.first + index, facts })));
-      [seen, length] = [facts.block.number, pictures.length];
+      const { facts, frames } = await send({ do: "block", seen });
+      queue.push(...frames.map((jpeg, index) => ({ jpeg, number: facts.block.first + index, facts })));
+      [seen, length] = [facts.block.number, frames.length];
     } catch {
       playing = false;
     }
@@ -94,10 +96,10 @@ async function play() {
     if (now < due || !queue.length) continue;
     due = Math.max(due, now - 1000 / fps) + 1000 / fps;
     const { jpeg, number, facts } = queue.shift();
-    const picture = await createImageBitmap(jpeg);
-    if (screen.width !== picture.width || screen.height !== picture.height) Object.assign(screen, { width: picture.width, height: picture.height });
-    screen.getContext("2d").drawImage(picture, 0, 0);
-    picture.close();
+    const frame = await createImageBitmap(jpeg);
+    if (screen.width !== frame.width || screen.height !== frame.height) Object.assign(screen, { width: frame.width, height: frame.height });
+    screen.getContext("2d").drawImage(frame, 0, 0);
+    frame.close();
     show("time", clock(number));
     describe(facts);
   }

@@ -1,17 +1,20 @@
 //! The stream behind the page. It makes a block only when one is asked for, and keeps only the latest.
 
-use anyhow::{Context, Result, bail, ensure};
+use crate::pipeline::{Delivery, Event, Pipeline, latents_of};
+use crate::task::{Request, Task};
+use crate::video::frame_rate;
+use anyhow::{Context, Result, ensure};
 use axum::body::Bytes;
 use image::ExtendedColorType;
 use image::codecs::jpeg::JpegEncoder;
 use rayon::prelude::*;
-use rillet_rs::{Cache, Decoder, Model, Options, Pictures, Sampler, Tensor, abi};
+use rillet_rs::{Cache, Frames, Model, Options, Sampler, Tensor, abi};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-/// Each may come to hold as much memory as the stream's own cache.
+/// Each saved moment may come to hold as much memory as the stream's own cache.
 const MOST_MOMENTS: usize = 4;
 const JPEG_QUALITY: u8 = 88;
 
@@ -36,18 +39,18 @@ pub enum Command {
     },
 }
 
-/// The length of `facts` in four little-endian bytes, `facts`, then the pictures, whose sizes they list.
-fn reply(facts: &Json, pictures: &[Vec<u8>]) -> Bytes {
+/// The length of `facts` in four little-endian bytes, `facts`, then the frames, whose sizes they list.
+fn reply(facts: &Json, frames: &[Vec<u8>]) -> Bytes {
     let text = facts.to_string();
     let mut parts = vec![text.as_bytes()];
-    parts.extend(pictures.iter().map(Vec::as_slice));
+    parts.extend(frames.iter().map(Vec::as_slice));
     [&(text.len() as u32).to_le_bytes()[..], &parts.concat()].concat().into()
 }
 
-fn compress(pictures: &Pictures) -> Result<Vec<Vec<u8>>> {
+fn compress(frames: &Frames) -> Result<Vec<Vec<u8>>> {
     let jpeg = |pixels: &[u8]| {
         let mut file = Vec::new();
-        let (width, height) = (pictures.width as u32, pictures.height as u32);
+        let (width, height) = (frames.width as u32, frames.height as u32);
         JpegEncoder::new_with_quality(&mut file, JPEG_QUALITY).encode(
             pixels,
             width,
@@ -56,14 +59,15 @@ fn compress(pictures: &Pictures) -> Result<Vec<Vec<u8>>> {
         )?;
         Ok(file)
     };
-    pictures.bytes.par_chunks(pictures.bytes.len() / pictures.count).map(jpeg).collect()
+    frames.bytes.par_chunks(frames.bytes.len() / frames.count).map(jpeg).collect()
 }
 
 /// Where the video stands after a block.
 #[derive(Clone)]
 struct Position {
-    pictures: usize,
-    latents: Tensor,
+    frames: usize,
+    /// The block's latents, if the stream can be rewound.
+    latents: Option<Tensor>,
     prompt: Json,
 }
 
@@ -74,12 +78,14 @@ struct Moment {
 
 pub struct Player {
     model: Model,
-    fps: Json,
+    description: Json,
+    fps: usize,
+    /// The stream's options, with the latest prompt.
     options: Json,
     image: Option<Tensor>,
     /// None until there is a prompt.
     sampler: Option<Sampler>,
-    decoder: Decoder,
+    pipeline: Pipeline,
     position: Option<Position>,
     blocks_made: u64,
     latest: Option<Bytes>,
@@ -88,13 +94,18 @@ pub struct Player {
 }
 
 impl Player {
-    /// Also gives the description of the stream's sampler.
-    pub fn new(model: Model, options: Json, image: Option<Tensor>, decoder_options: &Json) -> Result<(Self, Json)> {
+    /// Also returns the description of the stream's sampler.
+    pub fn new(model: Model, request: Request, image: Option<Tensor>, decoder_options: &Json) -> Result<(Self, Json)> {
         let mut player = Self {
-            fps: model.describe()?["fps"].take(),
-            decoder: model.decoder(&Options::new(decoder_options)?)?,
+            description: request.task.model.clone(),
+            fps: frame_rate(request.task.model)?,
+            pipeline: Pipeline::new(
+                model.decoder(&Options::new(decoder_options)?)?,
+                abi::FORMAT_RGB8,
+                Delivery::Immediate,
+            ),
             model,
-            options,
+            options: request.options,
             image,
             sampler: None,
             position: None,
@@ -107,9 +118,11 @@ impl Player {
         let prompt = player.options["prompt"].clone();
         let sampler = player.start(if prompt.is_null() { "a video".into() } else { prompt.clone() })?;
         let stream = sampler.describe()?;
-        // The picture may have decided the size, and a rewind starts without the picture.
+        // The image may have decided the size, and a rewind starts without the image.
         for side in ["width", "height"] {
-            player.options[side] = stream[side].clone();
+            if player.image.is_some() && request.task.has(side) {
+                player.options[side] = stream[side].clone();
+            }
         }
         player.sampler = (!prompt.is_null()).then_some(sampler);
         Ok((player, stream))
@@ -130,6 +143,10 @@ impl Player {
         Ok(reply(&self.status()?, &[]))
     }
 
+    fn task(&self) -> Result<Task<'_>> {
+        Task::need(&self.description, "stream")
+    }
+
     fn request(&self, prompt: Json) -> Result<Options> {
         let mut options = self.options.clone();
         options["prompt"] = prompt;
@@ -145,45 +162,73 @@ impl Player {
 
     fn status(&self) -> Result<Json> {
         let moments = self.moments.iter().map(
-            |(id, Moment { position, .. })| json!({"id": id, "pictures": position.pictures, "prompt": position.prompt}),
+            |(id, Moment { position, .. })| json!({"id": id, "frames": position.frames, "prompt": position.prompt}),
         );
-        let stream = self.sampler.as_ref().map(Sampler::describe).transpose()?.map(|mut described| {
-            json!({"prompt": described["prompt"].take(), "cached": described["cached_frames"].take(), "pinned": described["pinned_frames"].take()})
+        let stream = self.sampler.as_ref().map(Sampler::describe).transpose()?.map(|described| {
+            let prompt = Some(&described["prompt"]).filter(|text| text.is_string()).unwrap_or(&self.options["prompt"]);
+            json!({"prompt": prompt, "cached": described["cached_frames"], "pinned": described["pinned_frames"]})
         });
-        Ok(json!({"fps": self.fps, "stream": stream, "moments": moments.collect::<Json>()}))
+        let task = self.task()?;
+        Ok(json!({
+            "fps": self.fps, "stream": stream, "moments": moments.collect::<Json>(),
+            "can": {"cut": task.has_update("cut"), "save": task.has("cache")},
+        }))
     }
 
     fn make_block(&mut self) -> Result<Bytes> {
-        let (sampler, start) = (self.sampler.as_mut().context("give a prompt first")?, Instant::now());
-        let output = sampler.advance()?.ready.context("the stream has ended")?;
-        let latents = sampler.read(output)?;
-        self.decoder.push(&latents.view())?;
-        let pictures = compress(&self.decoder.take(abi::FORMAT_RGB8)?.context("the decoder gave no pictures")?)?;
+        let (can_rewind, start) = (self.task()?.has("cache"), Instant::now());
+        let sampler = self.sampler.as_mut().context("give a prompt first")?;
+        let (mut latents, mut frames) = (None, Vec::new());
+        while frames.is_empty() {
+            let last = self.pipeline.next_block(sampler, |event| {
+                match event {
+                    Event::Step(sampler, step) => {
+                        latents = latents_of(&step).filter(|_| can_rewind).map(|name| sampler.read(name)).transpose()?
+                    }
+                    Event::Frames(decoded) => frames = compress(&decoded)?,
+                }
+                Ok(())
+            })?;
+            ensure!(!last.done || !frames.is_empty(), "the stream has ended");
+        }
 
-        let (mut facts, first) = (self.status()?, self.position.as_ref().map_or(0, |position| position.pictures));
+        let (mut facts, first) = (self.status()?, self.position.as_ref().map_or(0, |position| position.frames));
         self.position =
-            Some(Position { pictures: first + pictures.len(), latents, prompt: facts["stream"]["prompt"].clone() });
+            Some(Position { frames: first + frames.len(), latents, prompt: facts["stream"]["prompt"].clone() });
         self.blocks_made += 1;
         facts["block"] = json!({
             "number": self.blocks_made, "first": first, "seconds": start.elapsed().as_secs_f64(),
-            "sizes": pictures.iter().map(Vec::len).collect::<Json>(),
+            "sizes": frames.iter().map(Vec::len).collect::<Json>(),
         });
-        Ok(self.latest.insert(reply(&facts, &pictures)).clone())
+        Ok(self.latest.insert(reply(&facts, &frames)).clone())
     }
 
     fn steer(&mut self, prompt: String, cut: bool) -> Result<()> {
         let prompt = Some(prompt).filter(|text| !text.trim().is_empty());
-        match &mut self.sampler {
-            Some(sampler) if cut || prompt.is_some() => {
-                sampler.update(&Options::new(&json!({"prompt": prompt, "cut": cut}))?)?
+        ensure!(prompt.is_some() || (cut && self.sampler.is_some()), "the prompt is empty");
+        if self.sampler.is_none() {
+            self.sampler = Some(self.start(prompt.clone().into())?);
+        } else {
+            let (task, mut updates) = (self.task()?, json!({}));
+            for (name, value) in [("prompt", prompt.clone().map(Json::from)), ("cut", cut.then_some(true.into()))] {
+                if let Some(value) = value {
+                    ensure!(task.has_update(name), "{} has no update `{name}`", task.title());
+                    updates[name] = value;
+                }
             }
-            None if prompt.is_some() => self.sampler = Some(self.start(prompt.into())?),
-            _ => bail!("the prompt is empty"),
+            let updates = Options::new(&updates)?;
+            self.sampler.iter_mut().try_for_each(|sampler| sampler.update(&updates))?;
+        }
+        if let Some(prompt) = prompt {
+            self.options["prompt"] = prompt.into();
         }
         Ok(())
     }
 
     fn save(&mut self) -> Result<()> {
+        let task = self.task()?;
+        task.need_option("Save moment", "cache")?;
+        let guidance = task.role("guidance").filter(|_| task.has("negative_cache")).map(str::to_owned);
         ensure!(self.moments.len() < MOST_MOMENTS, "{MOST_MOMENTS} moments are saved; forget one first");
         let (sampler, mut position) =
             self.sampler.as_mut().zip(self.position.clone()).context("there is nothing to save yet")?;
@@ -192,7 +237,7 @@ impl Player {
         let rest = position.prompt.as_str().and_then(|text| text.strip_prefix(options["scene_cut_prefix"].as_str()?));
         position.prompt = rest.map_or(position.prompt.clone(), Json::from);
         let mut caches = vec![("cache", sampler.fork_cache("cache")?)];
-        if options["guidance_scale"].as_f64().is_some_and(|scale| scale != 1.0) {
+        if guidance.and_then(|name| options[name].as_f64()).is_some_and(|scale| scale != 1.0) {
             caches.push(("negative_cache", sampler.fork_cache("negative_cache")?));
         }
         self.moments_saved += 1;
@@ -206,9 +251,11 @@ impl Player {
         let request = caches.iter().try_fold(request, |request, (name, cache)| request.with_cache(name, cache))?;
         let sampler = self.model.sampler("stream", &request)?;
         // The decoder looks back a few frames, so it is shown the moment's last block again.
-        self.decoder.reset()?;
-        self.decoder.push(&position.latents.view())?;
-        self.decoder.take(abi::FORMAT_RGB8)?;
+        self.pipeline.decoder.reset()?;
+        if let Some(latents) = &position.latents {
+            self.pipeline.decode(&latents.view())?;
+        }
+        self.options["prompt"] = position.prompt.clone();
         (self.sampler, self.position, self.latest) = (Some(sampler), Some(position.clone()), None);
         Ok(())
     }

@@ -4,13 +4,14 @@ mod bvh;
 mod drawing;
 
 use crate::console::{CONSOLE, items, plain};
-use crate::output::{Container, Destination, Format, Writer, ending};
+use crate::output::{Container, Destination, Writer, ending};
 use crate::setup::{Flags, Session, parse_finite, parse_size};
+use crate::task::Task;
 use crate::{input, summary};
 use anyhow::{Context, Result, bail, ensure};
 use glam::Vec3;
 
-use rillet_rs::{Model, Options, Pictures, Rank, Sampler, Tensor};
+use rillet_rs::{Frames, Model, Options, Rank, Sampler, Tensor};
 use serde_json::{Value as Json, json};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
@@ -36,7 +37,7 @@ pub struct Arguments {
     /// Metres a second: between waypoints that have no times or, without --path, straight ahead
     #[arg(long, allow_negative_numbers = true)]
     speed: Option<f32>,
-    /// Frames in the file, at 30 a second; those of the path, or else 150, unless given
+    /// Frames in the file; those of the path, or else 150, unless given
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000_000))]
     frames: Option<u32>,
     /// A .bvh, .npy or .mp4 file
@@ -77,28 +78,29 @@ struct Joint {
 
 /// Where the character is told to go.
 struct Route {
-    roots: Tensor,
-    start: Json,
+    /// None if the character stays in place.
+    roots: Option<Tensor>,
+    start: Option<Json>,
     /// Each frame's place on the ground; none without a path.
     places: Vec<Vec3>,
 }
 
-fn route(arguments: &Arguments, model: &Model, mut options: Json) -> Result<Route> {
+fn route(arguments: &Arguments, session: &Session, model: &Model, task: Task, fps: usize) -> Result<Route> {
     let Some(file) = &arguments.path else {
-        let ahead =
-            arguments.speed.unwrap_or(0.0) / model.describe()?["motion_fps"].as_f64().unwrap_or(f64::NAN) as f32;
-        return Ok(Route {
-            roots: Tensor::floats(&[1, 3], vec![0.0, 0.0, ahead]),
-            start: Json::Null,
-            places: Vec::new(),
-        });
+        arguments.speed.map_or(Ok(()), |_| task.need_option("--speed", "roots"))?;
+        let roots = arguments.speed.map(|speed| Tensor::floats(&[1, 3], vec![0.0, 0.0, speed / fps as f32]));
+        return Ok(Route { roots, start: None, places: Vec::new() });
     };
-    options["file"] = input::file(file)?.to_string_lossy().into();
-    let plan = model.run("plan_path", &Options::new(&options)?)?;
+    task.need_option("--path", "roots")?;
+    let mut request = Task::need(task.model, "plan_path").context("--path cannot be used")?.request();
+    request.set("--speed", "speed", arguments.speed)?;
+    request.add_settings(&session.settings);
+    request.set("--path", "file", Some(input::file(file)?.to_string_lossy()))?;
+    let plan = model.run("plan_path", &Options::new(&request.options)?)?;
     let places = plan.tensor("places")?.values().as_chunks().0.iter().map(|[x, z]| Vec3::new(*x, 0.0, *z)).collect();
-    // It stands where the path ends.
-    let roots = Tensor::join(&[plan.tensor("roots")?, Tensor::floats(&[1, 3], vec![0.0; 3])]);
-    Ok(Route { roots, start: plan.json()?["start"].take(), places })
+    // The character stands where the path ends.
+    let roots = Tensor::try_join(&[plan.tensor("roots")?, Tensor::floats(&[1, 3], vec![0.0; 3])])?;
+    Ok(Route { roots: Some(roots), start: Some(plan.json()?["start"].take()).filter(Json::is_object), places })
 }
 
 fn skeleton(arguments: &Arguments, description: &Json) -> Result<Vec<Joint>> {
@@ -113,6 +115,10 @@ fn skeleton(arguments: &Arguments, description: &Json) -> Result<Vec<Joint>> {
         })
     };
     let mut joints: Vec<Joint> = items(&description["skeleton"]).map(joint).collect::<Result<_>>()?;
+    ensure!(
+        joints.iter().enumerate().all(|(index, joint)| joint.parent.map_or(index == 0, |parent| parent < index)),
+        "the model's `skeleton` must list its root first, and each other joint after its parent"
+    );
     if let Some(path) = &arguments.offsets {
         let read = || Ok(serde_json::from_str::<Vec<[f32; 3]>>(&rillet_base::read_text(&input::file(path)?)?)?);
         let offsets = anyhow::Result::<_>::with_context(read(), || {
@@ -135,14 +141,14 @@ fn skeleton(arguments: &Arguments, description: &Json) -> Result<Vec<Joint>> {
 }
 
 /// A stream, and the prompts still to come, the last one first.
-struct Take {
+struct Animation {
     sampler: Sampler,
     prompts: Vec<Json>,
     steps: u64,
     frames: usize,
 }
 
-impl Take {
+impl Animation {
     fn each_frame(&mut self, mut write: impl FnMut(&mut Sampler) -> Result<()>) -> Result<()> {
         let (_stops, mut written) = (crate::interrupt::cancels(&self.sampler), 0);
         while written < self.frames {
@@ -160,8 +166,15 @@ impl Take {
     }
 }
 
-fn positions(sampler: &mut Sampler) -> Result<Vec<Vec3>> {
-    Ok(sampler.read("joints")?.values().chunks_exact(3).map(Vec3::from_slice).collect())
+/// An output that has `width` values for each joint.
+fn of_joints(sampler: &mut Sampler, output: &str, joints: usize, width: usize) -> Result<Tensor> {
+    let tensor = sampler.read(output)?;
+    ensure!(tensor.values().len() == joints * width, "`{output}` is {:?}, for {joints} joints", tensor.shape());
+    Ok(tensor)
+}
+
+fn positions(sampler: &mut Sampler, joints: usize) -> Result<Vec<Vec3>> {
+    Ok(of_joints(sampler, "joints", joints, 3)?.values().chunks_exact(3).map(Vec3::from_slice).collect())
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -184,9 +197,10 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     session.refuse_setting("roots", "give --path or --speed")?;
     let model = session.open(&arguments.model)?;
     let description = model.describe()?;
-    let Some(fps) = description["motion_fps"].as_u64().map(|fps| fps as usize) else {
+    let (Some(task), Some(fps @ 1..)) = (Task::find(&description, "motion"), description["motion_fps"].as_u64()) else {
         bail!("the {} family makes no motion; `rillet info` lists its tasks", plain(&description["family"]));
     };
+    let fps = fps as usize;
     if let Some(problem) = description["parts"]["network"]["problem"].as_str() {
         bail!("{problem}");
     }
@@ -197,15 +211,12 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         "this model's frames have no known skeleton; write them to a .npy file"
     );
 
-    let (tasks, mut planning) = (&description["schema"]["tasks"], json!({"speed": arguments.speed}));
-    if arguments.path.is_some() {
-        session.settings.apply(&tasks["plan_path"]["options"], &mut planning);
-    }
-    let Route { roots, start, places } = route(arguments, &model, planning)?;
+    let Route { roots, start, places } = route(arguments, &session, &model, task, fps)?;
     let frames =
         arguments.frames.map_or(if places.is_empty() { USUAL_FRAMES } else { places.len() }, |frames| frames as usize);
     let mut prompts = vec![json!({"prompt": arguments.prompt.as_deref().map(input::prompt).transpose()?})];
     if let Some(file) = &arguments.prompts {
+        Task::need(&description, "read_prompts").context("--prompts cannot be used")?;
         let listed = model
             .run(
                 "read_prompts",
@@ -215,11 +226,18 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         prompts = items(&listed["prompts"]).cloned().collect();
         prompts.reverse();
     }
-    let mut options = json!({"prompt": prompts.pop().unwrap_or_default()["prompt"], "seed": arguments.seed, "cfg_scale": arguments.guidance, "start": start});
-    session.settings.apply(&tasks["motion"]["options"], &mut options);
-    session.settings.apply_rest(&mut options);
-    let mut options = Options::new(&options)?.with_tensor("roots", roots)?;
+    let mut request = task.request();
+    request.set("--prompt", "prompt", prompts.pop().unwrap_or_default()["prompt"].as_str())?;
+    request.set("--seed", "seed", arguments.seed)?;
+    request.set_role("--guidance", "guidance", arguments.guidance)?;
+    request.set("--path", "start", start)?;
+    request.add_remaining_settings(&session.settings);
+    let mut options = Options::new(&request.options)?;
+    if let Some(roots) = roots {
+        options = options.with_tensor("roots", roots)?;
+    }
     if arguments.offsets.is_some() {
+        task.need_option("--offsets", "offsets")?;
         let offsets = joints.iter().flat_map(|joint| joint.offset.to_array()).collect();
         options = options.with_tensor("offsets", Tensor::floats(&[joints.len(), 3], offsets))?;
     }
@@ -227,14 +245,13 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
 
     session.inputs(&description).with(arguments.input_files()).refuse(&arguments.output)?;
     let destination = Destination::create(&arguments.output)?;
-    let (mut take, start) =
-        (Take { sampler: model.sampler("motion", &options)?, prompts, steps: 0, frames }, Instant::now());
-    summary::announce(&description, &take.sampler.describe()?);
-    let [width, height] = arguments.size.unwrap_or(USUAL_SIZE);
+    let (mut animation, start) =
+        (Animation { sampler: model.sampler("motion", &options)?, prompts, steps: 0, frames }, Instant::now());
+    summary::announce(&description, &animation.sampler.describe()?);
     match kind.as_str() {
-        "bvh" => write_bvh(&mut take, destination, &joints, fps),
-        "npy" => write_npy(&mut take, destination, &arguments.values),
-        _ => write_video(&mut take, destination, drawing::Scene::new(&joints, &places), Format { width, height, fps }),
+        "bvh" => write_bvh(&mut animation, destination, &joints, fps),
+        "npy" => write_npy(&mut animation, destination, &arguments.values),
+        _ => write_video(&mut animation, destination, &joints, &places, arguments.size.unwrap_or(USUAL_SIZE), fps),
     }?;
     CONSOLE.say(&format!(
         "{}: {frames} frames at {fps} a second, made in {:.1} s",
@@ -244,19 +261,25 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-fn write_bvh(take: &mut Take, destination: Destination, joints: &[Joint], fps: usize) -> Result<()> {
+fn write_bvh(animation: &mut Animation, destination: Destination, joints: &[Joint], fps: usize) -> Result<()> {
     let mut file = BufWriter::new(destination.file.try_clone()?);
-    let mut frames = bvh::write_header(&mut file, joints, take.frames, fps)?;
-    take.each_frame(|sampler| {
-        Ok(frames.write(&mut file, positions(sampler)?[0], sampler.read("rotations")?.values())?)
+    let mut frames = bvh::write_header(&mut file, joints, animation.frames, fps)?;
+    animation.each_frame(|sampler| {
+        let (root, rotations) =
+            (positions(sampler, joints.len())?[0], of_joints(sampler, "rotations", joints.len(), 9)?);
+        Ok(frames.write(&mut file, root, rotations.values())?)
     })?;
     destination.finish(|_| Ok(file.flush()?))
 }
 
-fn write_npy(take: &mut Take, destination: Destination, output: &str) -> Result<()> {
-    let (mut file, mut frames) = (BufWriter::new(destination.file.try_clone()?), Some(take.frames));
-    take.each_frame(|sampler| {
+fn write_npy(animation: &mut Animation, destination: Destination, output: &str) -> Result<()> {
+    let (mut file, mut frames) = (BufWriter::new(destination.file.try_clone()?), Some(animation.frames));
+    animation.each_frame(|sampler| {
         let row = sampler.read(output)?;
+        ensure!(
+            row.shape().len() > 1 && row.shape()[0] == 1 && !row.values().is_empty(),
+            "`{output}` is not f32 [1, ...]"
+        );
         if let Some(frames) = frames.take() {
             let sides: Vec<_> = row.shape()[1..].iter().map(usize::to_string).collect();
             let header =
@@ -269,12 +292,20 @@ fn write_npy(take: &mut Take, destination: Destination, output: &str) -> Result<
     destination.finish(|_| Ok(file.flush()?))
 }
 
-fn write_video(take: &mut Take, destination: Destination, mut scene: drawing::Scene, format: Format) -> Result<()> {
-    let (mut writer, Format { width, height, .. }) =
-        (Writer::start(Container::Mp4, destination, format, None)?, format);
-    let work = take.each_frame(|sampler| {
-        let bytes = scene.draw(&positions(sampler)?, [width, height])?;
-        writer.add_pictures(&Pictures { bytes: &bytes, width, height, first: 0, count: 1 })
+fn write_video(
+    animation: &mut Animation,
+    destination: Destination,
+    joints: &[Joint],
+    places: &[Vec3],
+    [width, height]: [usize; 2],
+    fps: usize,
+) -> Result<()> {
+    let (mut writer, mut scene) =
+        (Writer::new(Container::Mp4, destination, fps, None), drawing::Scene::new(joints, places));
+    writer.start([width, height])?;
+    let work = animation.each_frame(|sampler| {
+        let bytes = scene.draw(&positions(sampler, joints.len())?, [width, height])?;
+        writer.add_frames(&Frames { bytes: &bytes, width, height, first: 0, count: 1 })
     });
     writer.finish_after(work).map(drop)
 }

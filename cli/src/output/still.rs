@@ -5,7 +5,7 @@ use super::destination::ending;
 use anyhow::{Context, Result, bail};
 use image::codecs::{jpeg::JpegEncoder, png::PngEncoder};
 use image::{ExtendedColorType::Rgb8, ImageEncoder};
-use rillet_rs::{Pictures, Tensor, abi};
+use rillet_rs::{Frames, Tensor, abi};
 use std::io::Write;
 use std::path::Path;
 
@@ -17,6 +17,19 @@ pub enum Still {
     Jpeg,
     /// f32 `image`, `[3, height, width]`, and `latents`.
     Safetensors,
+}
+
+/// One decoded frame, in the file's pixel format.
+pub struct Image {
+    bytes: Vec<u8>,
+    pub width: usize,
+    pub height: usize,
+}
+
+impl Image {
+    pub fn first_of(&Frames { bytes, width, height, count, .. }: &Frames) -> Self {
+        Self { bytes: bytes[..bytes.len() / count].to_vec(), width, height }
+    }
 }
 
 impl Still {
@@ -33,18 +46,19 @@ impl Still {
         if self == Self::Safetensors { abi::FORMAT_RGB32F } else { abi::FORMAT_RGB8 }
     }
 
-    fn encode(self, picture: Option<&Pictures>, latents: Tensor) -> Result<Vec<u8>> {
+    fn encode(self, image: Option<&Image>, latents: Tensor) -> Result<Vec<u8>> {
         if self == Self::Safetensors {
-            let image = picture.map(|picture| {
-                Tensor::floats(&[3, picture.height, picture.width], picture.planar().rows(0..1).values().to_vec())
+            let planar = image.map(|Image { bytes, width, height }| {
+                let values = bytes.as_chunks().0;
+                let planes = (0..3).flat_map(|colour| values.iter().skip(colour).step_by(3));
+                Tensor::floats(&[3, *height, *width], planes.copied().map(f32::from_ne_bytes).collect())
             });
             let tensors =
-                image.map(|image| ("image".to_owned(), image)).into_iter().chain([("latents".to_owned(), latents)]);
+                planar.map(|image| ("image".to_owned(), image)).into_iter().chain([("latents".to_owned(), latents)]);
             return Ok(rillet_rs::serialize_tensors(&tensors.collect())?);
         }
-        let (Pictures { bytes, width, height, .. }, mut file) =
-            (picture.context("the decoder gave no picture")?, Vec::new());
-        let (bytes, width, height) = (&bytes[..3 * width * height], *width as u32, *height as u32);
+        let (Image { bytes, width, height }, mut file) = (image.context("the decoder gave no image")?, Vec::new());
+        let (width, height) = (*width as u32, *height as u32);
         match self {
             Self::Png => PngEncoder::new(&mut file).write_image(bytes, width, height, Rgb8)?,
             _ => JpegEncoder::new_with_quality(&mut file, JPEG_QUALITY).write_image(bytes, width, height, Rgb8)?,
@@ -52,7 +66,7 @@ impl Still {
         Ok(file)
     }
 
-    pub fn write(self, destination: Destination, picture: Option<&Pictures>, latents: Tensor) -> Result<()> {
-        destination.finish(|mut file| Ok(file.write_all(&self.encode(picture, latents)?)?))
+    pub fn write(self, destination: Destination, image: Option<&Image>, latents: Tensor) -> Result<()> {
+        destination.finish(|mut file| Ok(file.write_all(&self.encode(image, latents)?)?))
     }
 }

@@ -32,8 +32,7 @@ impl Encoder for Tensors {
     }
 
     fn finish(mut self: Box<Self>, latents: &[Tensor]) -> Result<()> {
-        rillet_base::check_host_memory(latents.iter().map(|block| block.bytes().len()).sum())?;
-        let (shape, latents) = ([self.pictures, 3, self.format.height, self.format.width], Tensor::join(latents));
+        let (shape, latents) = ([self.pictures, 3, self.format.height, self.format.width], Tensor::try_join(latents)?);
         let middle = size_of::<f32>() * shape.iter().product::<usize>();
         let header = json!({
             "__metadata__": {"fps": self.format.fps.to_string()},

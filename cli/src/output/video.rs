@@ -4,8 +4,8 @@ use super::destination::ending;
 use super::{Appender, Destination, mp4, tensors, y4m};
 use crate::console::CONSOLE;
 use crate::interrupt;
-use anyhow::{Context, Result, anyhow, bail};
-use rillet_rs::{Pictures, Tensor, abi};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rillet_rs::{Frames, Tensor, abi};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,7 +13,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
 /// About two blocks.
-const QUEUED_PICTURES: usize = 64;
+const QUEUED_FRAMES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Container {
@@ -51,7 +51,10 @@ impl Container {
 pub struct Writer {
     container: Container,
     destination: Destination,
-    pictures: Option<SyncSender<Vec<u8>>>,
+    fps: usize,
+    /// The frames' width and height. The encoder starts once they are known.
+    size: Option<[usize; 2]>,
+    sender: Option<SyncSender<Vec<u8>>>,
     thread: Option<JoinHandle<Result<Box<dyn Encoder>>>>,
     latents: Vec<Tensor>,
     queued: u64,
@@ -61,51 +64,69 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Pictures beyond `wanted` are dropped.
-    pub fn start(container: Container, destination: Destination, format: Format, wanted: Option<u64>) -> Result<Self> {
-        let (file, playable) = (destination.file.try_clone()?, Arc::new(AtomicU64::new(0)));
-        let appender = |file| Appender::new(file, destination.is_own_file(), playable.clone());
-        let mut encoder: Box<dyn Encoder> = match container {
+    /// Frames beyond `wanted` are dropped.
+    pub fn new(container: Container, destination: Destination, fps: usize, wanted: Option<u64>) -> Self {
+        Self {
+            container,
+            destination,
+            fps,
+            size: None,
+            sender: None,
+            thread: None,
+            latents: Vec::new(),
+            queued: 0,
+            playable: Arc::default(),
+            wanted: wanted.unwrap_or(u64::MAX),
+        }
+    }
+
+    /// Starts the encoder. The first frames do this too, but a size that the format cannot hold is then refused late.
+    pub fn start(&mut self, [width, height]: [usize; 2]) -> Result<()> {
+        let (file, format) = (self.destination.file.try_clone()?, Format { width, height, fps: self.fps });
+        let appender = |file| Appender::new(file, self.destination.is_own_file(), self.playable.clone());
+        let mut encoder: Box<dyn Encoder> = match self.container {
             Container::Mp4 => Box::new(mp4::Mp4::new(appender(file), format)?),
             Container::Safetensors => Box::new(tensors::Tensors::new(file, format)?),
             Container::Y4m | Container::StandardOutput => Box::new(y4m::Y4m::new(appender(file), format)),
         };
-        let (sender, receiver) = sync_channel::<Vec<u8>>(QUEUED_PICTURES);
+        let (sender, receiver) = sync_channel::<Vec<u8>>(QUEUED_FRAMES);
         let thread =
-            std::thread::spawn(move || receiver.iter().try_for_each(|picture| encoder.add(&picture)).map(|()| encoder));
-        let wanted = wanted.unwrap_or(u64::MAX);
-        Ok(Self {
-            container,
-            destination,
-            pictures: Some(sender),
-            thread: Some(thread),
-            latents: Vec::new(),
-            queued: 0,
-            playable,
-            wanted,
-        })
+            std::thread::spawn(move || receiver.iter().try_for_each(|frame| encoder.add(&frame)).map(|()| encoder));
+        (self.size, self.sender, self.thread) = (Some([width, height]), Some(sender), Some(thread));
+        Ok(())
+    }
+
+    pub fn size(&self) -> Option<[usize; 2]> {
+        self.size
+    }
+
+    /// The frames that have been added, less those that were dropped.
+    pub fn frames(&self) -> u64 {
+        self.queued
     }
 
     pub fn pixel_format(&self) -> u32 {
         if self.container == Container::Safetensors { abi::FORMAT_RGB32F } else { abi::FORMAT_RGB8 }
     }
 
-    /// They are read only for a container that keeps them.
+    /// Calls `read` only for a container that keeps latents.
     pub fn add_latents(&mut self, read: impl FnOnce() -> Result<Tensor>) -> Result<()> {
         self.latents.extend((self.container == Container::Safetensors).then(read).transpose()?);
         Ok(())
     }
 
-    pub fn add_pictures(&mut self, pictures: &Pictures) -> Result<()> {
+    pub fn add_frames(&mut self, &Frames { bytes, width, height, count, .. }: &Frames) -> Result<()> {
+        match self.size {
+            None => self.start([width, height])?,
+            Some([w, h]) => {
+                ensure!([w, h] == [width, height], "the decoder gave frames of {width}x{height} for a video of {w}x{h}")
+            }
+        }
         if self.queued == 0 && self.container != Container::Safetensors {
             self.destination.expose()?;
         }
-        for picture in pictures
-            .bytes
-            .chunks_exact(pictures.bytes.len() / pictures.count)
-            .take((self.wanted - self.queued) as usize)
-        {
-            if self.pictures.as_ref().is_none_or(|sender| sender.send(picture.to_vec()).is_err()) {
+        for frame in bytes.chunks_exact(bytes.len() / count).take((self.wanted - self.queued) as usize) {
+            if self.sender.as_ref().is_none_or(|sender| sender.send(frame.to_vec()).is_err()) {
                 return self.join().map(drop);
             }
             self.queued += 1;
@@ -114,7 +135,7 @@ impl Writer {
     }
 
     fn join(&mut self) -> Result<Box<dyn Encoder>> {
-        self.pictures = None;
+        self.sender = None;
         let outcome =
             self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or(Err(anyhow!("the encoder stopped")));
         outcome.with_context(|| self.cannot_write())

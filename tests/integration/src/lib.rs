@@ -85,7 +85,8 @@ pub fn checkpoint(name: &str) -> PathBuf {
     let (families, name) =
         name.split_once('/').map_or((FAMILIES.to_vec(), name), |(family, name)| (vec![family], name));
     let paths = families.iter().map(|family| SOURCE.join("tests/golden").join(family).join("checkpoints").join(name));
-    paths.into_iter().find(|path| path.exists()).unwrap_or_else(|| panic!("there is no checkpoint {name}"))
+    let mut paths = paths.chain([SOURCE.join("bench/recipes").join(name)]);
+    paths.find(|path| path.exists()).unwrap_or_else(|| panic!("there is no checkpoint {name}"))
 }
 
 /// A copy of a golden checkpoint, after `edit` has changed its recipe and its config.
