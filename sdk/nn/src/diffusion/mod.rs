@@ -1,10 +1,20 @@
-//! Schedules, solvers, noise, and the images that go in and out.
+//! Sampling from flow-matching diffusion models: schedules, solvers, guidance, noise and the denoising loop.
+//!
+//! A noisy latent is `x = (1 − σ) · clean + σ · noise`, and a model predicts the velocity `noise − clean`
+//! (rectified flow, arXiv:2209.03003). Start with [`DenoisingLoop`].
 
-pub(crate) mod flow;
-pub(crate) mod image;
+mod denoising;
+mod image;
 pub mod image_io;
-pub(crate) mod noise;
+mod noise;
+mod schedule;
+mod solver;
+mod timestep;
 
-pub use flow::{Method, Schedule, Solver, timestep_features, warp};
+pub use denoising::{DenoisingLoop, Guidance, Phase, Prediction, StateKeys};
 pub use image::{Filter, Picture};
 pub use noise::{given_or_normal, normal_frames, normal_values};
+pub use schedule::shift_sigma as warp;
+pub use schedule::{Schedule, shift_sigma};
+pub use solver::{EulerWeights, Solver};
+pub use timestep::timestep_features;

@@ -46,12 +46,13 @@ struct Shot {
 
 pub fn read_prompts(context: &Context, source: &Source, options: &Map) -> Result<Map> {
     let path = locate(source, options)?;
-    let from_images = options.flag("i2v") || has_pictures(&path)?;
+    let has_first_frame = options.flag("has_first_frame");
+    let from_images = (options.flag("i2v") && !has_first_frame) || has_pictures(&path)?;
     let switches = options.list("switch_frame_indices").unwrap_or_default().iter().filter_map(Value::as_float);
     let timeline = Timeline {
         frames: latent_frames(options.need("pixel_frames", Map::count)?),
         block: options.need("num_frame_per_block", Map::count)?,
-        lead: usize::from(options.flag("independent_first_frame") && !from_images),
+        lead: usize::from(options.flag("independent_first_frame") && !from_images && !has_first_frame),
         frames_given: options.was_given("pixel_frames"),
         cut_prefix: options.text("scene_cut_prefix").unwrap_or_default(),
         blocks_per_shot: options.count("chunks_per_shot").unwrap_or(0),

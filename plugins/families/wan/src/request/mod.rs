@@ -14,7 +14,7 @@ use crate::picture::{self, ResizeFilter};
 use crate::runner::{Grid, kept_channels};
 use crate::script::{Prompt, Prompts, Script};
 use crate::window::Rules;
-use rillet_nn::{MemoryPlan, Method, Schedule};
+use rillet_nn::{MemoryPlan, Schedule, Solver};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, bail, cache_option, ensure};
 
 pub struct Request {
@@ -46,18 +46,18 @@ pub struct Request {
 }
 
 pub fn schedule(options: &Map) -> Result<Schedule> {
-    let method = match options.need("sample_solver", Map::text)? {
-        "unipc" => Method::UniPc,
-        "dpm++" => Method::DpmPlusPlus,
-        _ => Method::Renoise,
+    let solver = match options.need("sample_solver", Map::text)? {
+        "unipc" => Solver::UniPc,
+        "dpm++" => Solver::DpmPlusPlus,
+        _ => Solver::Renoise,
     };
-    let warped = method != Method::Renoise || options.flag("warp_denoising_step");
+    let warped = solver != Solver::Renoise || options.flag("warp_denoising_step");
     let shift = if warped { options.need("timestep_shift", Map::float)? } else { 1.0 };
     let Some(list) = options.list("denoising_step_list").filter(|list| !list.is_empty()) else {
-        return Ok(Schedule::even(method, options.need("sampling_steps", Map::count)?, shift));
+        return Ok(Schedule::linear(solver, options.need("sampling_steps", Map::count)?, shift));
     };
-    ensure!(method == Method::Renoise, InvalidArgument, "`denoising_step_list` needs the `sample_solver` renoise");
-    Ok(Schedule::listed(method, list.iter().filter_map(Value::as_float).map(|step| step / 1000.0), shift))
+    ensure!(solver == Solver::Renoise, InvalidArgument, "`denoising_step_list` needs the `sample_solver` renoise");
+    Ok(Schedule::shifted(solver, list.iter().filter_map(Value::as_float).map(|step| step / 1000.0), shift))
 }
 
 fn script(context: &Context, options: &Map, config: &Config, prefix: &str, continues: bool) -> Result<Script> {
@@ -171,7 +171,7 @@ impl Request {
         ensure!(renoise.is_none() || schedule.steps() > 1, InvalidArgument, "`renoise` needs two steps or more");
         if renoise.is_some() {
             ensure!(
-                schedule.method == Method::Renoise && generated > 0,
+                schedule.solver() == Solver::Renoise && generated > 0,
                 InvalidArgument,
                 "`renoise` needs that `sample_solver`, and a length"
             );

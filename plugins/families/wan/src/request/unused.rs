@@ -3,7 +3,7 @@
 //! One that asks for another result than the request would give is refused. One whose feature is merely switched off, as in
 //! the publishers' own code, gets a warning.
 
-use rillet_nn::{Method, Schedule};
+use rillet_nn::{Schedule, Solver};
 use rillet_sdk::{Context, Map, Result, ensure};
 
 fn warn_if_given(context: &Context, options: &Map, names: &[&str], reason: &str) {
@@ -13,7 +13,7 @@ fn warn_if_given(context: &Context, options: &Map, names: &[&str], reason: &str)
 }
 
 pub fn check(context: &Context, options: &Map, schedule: &Schedule) -> Result<()> {
-    let (renoises, warps) = (schedule.method == Method::Renoise, options.flag("warp_denoising_step"));
+    let (renoises, warps) = (schedule.solver() == Solver::Renoise, options.flag("warp_denoising_step"));
     let steps = options.need("sampling_steps", Map::count)?;
     ensure!(
         !options.was_given("sampling_steps") || steps == schedule.steps(),

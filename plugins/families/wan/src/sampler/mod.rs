@@ -12,8 +12,8 @@ use crate::request::{self, Request};
 use crate::runner::{Keys, Runner};
 use crate::script::Script;
 use crate::text::Conditioner;
-use rillet_nn::parallel::{owner_of, runs_branch};
-use rillet_nn::{Schedule, Solver, combine, normal_frames};
+use rillet_nn::diffusion::{DenoisingLoop, Guidance, Prediction, Schedule, normal_frames};
+use rillet_nn::parallel::runs_branch;
 use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Step, Tensor, bail, cache_option, ensure, unknown_name};
 use std::any::Any;
 use std::ops::Range;
@@ -25,25 +25,23 @@ const CACHE_NAMES: [&str; 2] = ["cache", "negative_cache"];
 struct Branch {
     text: Conditioner,
     memory: Option<Memory>,
-    velocity: Tensor,
 }
 
 pub struct Sampler {
     model: Arc<Wan>,
     request: Request,
     runner: Runner,
-    solver: Solver,
+    denoising: DenoisingLoop,
     /// The positive one, then the negative one if there is guidance.
     branches: Vec<Branch>,
-    sample: Tensor,
     /// The latest finished block, and which frames those are.
     result: Tensor,
     finished: Range<usize>,
     /// The first frame that is generated, and how many blocks have been begun from there.
     first_generated: usize,
     blocks_begun: usize,
-    /// The next step of the block in hand; none between blocks.
-    step: Option<usize>,
+    /// Whether `denoising` holds a block that has been begun and not finished.
+    mid_block: bool,
     /// The script that a reset returns to, once an update has changed the request's.
     script_after_reset: Option<Script>,
     /// The output `cached_latents`, from when it is read until the next step.
@@ -108,7 +106,7 @@ impl Object for Sampler {
             .with("latent_frames", self.finished.end)
             .with("first_pixel_frame", inputs::pixel_frames(self.start()))
             .with("total_latent_frames", self.request.length)
-            .with("timesteps", self.solver.schedule.timesteps.clone())
+            .with("timesteps", self.denoising.schedule().timesteps())
             .with("prompt", self.request.script.cue(self.blocks_begun.saturating_sub(1)).prompt.text())
             .with("plan", self.request.plan.describe())
             .with("graphs", self.runner.graphs_recorded())
@@ -131,7 +129,7 @@ impl Object for Sampler {
         if let Some(script) = self.script_after_reset.take() {
             self.request.script = script;
         }
-        (self.finished, self.blocks_begun, self.step) = (0..0, 0, None);
+        (self.finished, self.blocks_begun, self.mid_block) = (0..0, 0, false);
         for branch in &mut self.branches {
             branch.text.forget();
             branch.memory.iter_mut().try_for_each(|memory| memory.clear(context, &self.runner.network.config))?;
@@ -144,36 +142,33 @@ impl rillet_sdk::Sampler for Sampler {
     fn step(&mut self, context: &Context) -> Result<Step> {
         ensure!(!self.is_done(), State, "the request has finished");
         self.cached_latents = None;
-        let frames = self.finished.end..self.finished.end + self.request.block_at(self.finished.end);
-        let steps = self.solver.schedule.steps();
-        let step = match self.step {
-            Some(step) => step,
-            None => self.begin_block(context, frames.clone()).map(|()| 0)?,
-        };
-        if frames.start >= self.first_generated {
-            self.denoise(context, frames.clone(), step)?;
-            if step + 1 < steps {
-                self.step = Some(step + 1);
-                return Ok(Step { steps_left: steps - step - 1, ..Step::default() });
+        let frames = self.next_block();
+        if !self.mid_block {
+            self.begin_block(context, frames.clone())?;
+        }
+        if frames.start >= self.first_generated && self.denoising.steps_left() > 0 {
+            self.denoise(context, frames.clone())?;
+            if self.denoising.steps_left() > 0 {
+                return Ok(Step { steps_left: self.denoising.steps_left(), ..Step::default() });
             }
         }
         let result = self.result.slice(0, 0..frames.len());
-        context.copy(&self.sample.slice(0, 0..frames.len()), &result)?;
-        (self.finished, self.step) = (frames.clone(), None);
+        context.copy(&self.denoising.latent(), &result)?;
+        (self.finished, self.mid_block) = (frames.clone(), false);
         context.check_finite(&result, c"the latents")?;
         let steps_left = if self.is_done() {
             0
         } else if frames.end < self.first_generated {
             1
         } else {
-            steps
+            self.denoising.schedule().steps()
         };
         Ok(Step { ready: Some(c"latents"), first: frames.start, count: frames.len(), steps_left, done: self.is_done() })
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
         if name == "cached_latents" {
-            let unstepped = self.start() > 0 && self.finished.is_empty() && self.step.is_none();
+            let unstepped = self.start() > 0 && self.finished.is_empty() && !self.mid_block;
             let Some(memory) = self.branches[0].memory.as_ref().filter(|_| unstepped) else {
                 bail!(State, "only a stream that goes on from a `cache` has `cached_latents`, until its first step");
             };
@@ -215,7 +210,7 @@ impl rillet_sdk::Sampler for Sampler {
             .iter()
             .position(|known| *known == name)
             .ok_or_else(|| unknown_name("cache", name, names.iter().copied()))?;
-        if self.step.is_some() {
+        if self.mid_block {
             bail!(State, "a cache can be forked only between blocks");
         }
         self.close_block(context)?;
@@ -240,20 +235,19 @@ impl Sampler {
     ) -> Result<Self> {
         let network = model.network(context)?;
         let shape = request.grid.shape(request.block, network.config.out_channels);
-        let branch = |(text, memory)| Ok(Branch { text, memory, velocity: context.owned(Dtype::F32, &shape)? });
+        let guidance = request.guidance.as_ref().map_or(Guidance::None, |(scale, _)| Guidance::ClassifierFree(*scale));
         let (longest, slots) =
             request.layout.as_ref().map_or((request.block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
         Ok(Self {
             model: model.clone(),
-            branches: branches.into_iter().map(branch).collect::<Result<_>>()?,
+            branches: branches.into_iter().map(|(text, memory)| Branch { text, memory }).collect(),
             runner: Runner::new(context, network, request.grid, longest, slots, request.kept_channels)?,
-            solver: Solver::new(context, schedule, shape.iter().product())?,
-            sample: context.zeros(Dtype::F32, &shape)?,
+            denoising: DenoisingLoop::new(context, schedule, guidance, &shape, request.seed)?,
             result: context.zeros(Dtype::F32, &shape)?,
             finished: start..start,
             first_generated: start + request.given_frames(),
             blocks_begun: 0,
-            step: None,
+            mid_block: false,
             script_after_reset: None,
             cached_latents: None,
             request,
@@ -263,6 +257,11 @@ impl Sampler {
     /// The latent frames of the cache that it goes on from.
     fn start(&self) -> usize {
         self.first_generated - self.request.given_frames()
+    }
+
+    /// The latent frames of the block that is under way, or else of the next one.
+    fn next_block(&self) -> Range<usize> {
+        self.finished.end..self.finished.end + self.request.block_at(self.finished.end)
     }
 
     fn is_done(&self) -> bool {
@@ -311,11 +310,12 @@ impl Sampler {
                 memory.follow_prompt(context, &mut self.runner, &cue.prompt, &branch.text.text)?;
             }
         }
+        self.denoising.use_frames(frames.len());
         let start = match self.request.given.as_ref().filter(|_| !generated) {
             Some(given) => given.slice(0, frames.clone()),
             None => self.noise(context, self.request.noise.clone(), 0, frames.clone())?,
         };
-        context.copy(&start, &self.sample.slice(0, 0..frames.len()))?;
+        self.denoising.start(context, Some(&start))?;
         if self.request.length.is_none_or(|length| frames.end < length) {
             let next = self.request.script.cue(self.blocks_begun + usize::from(generated));
             self.branches[0].text.prepare(context, &self.model, &next.prompt)?;
@@ -324,7 +324,7 @@ impl Sampler {
             .iter_mut()
             .flat_map(|branch| &mut branch.memory)
             .for_each(|memory| memory.open_block(frames.len(), cue.cut && generated));
-        (self.step, self.blocks_begun) = (Some(0), self.blocks_begun + usize::from(generated));
+        (self.mid_block, self.blocks_begun) = (true, self.blocks_begun + usize::from(generated));
         Ok(())
     }
 
@@ -332,23 +332,19 @@ impl Sampler {
     fn noise(&self, context: &Context, given: Option<Tensor>, draw: usize, frames: Range<usize>) -> Result<Tensor> {
         match given {
             Some(noise) => Ok(noise.slice(0, frames.start - self.first_generated..frames.end - self.first_generated)),
-            None => normal_frames(
-                context,
-                self.request.seed,
-                draw,
-                frames.start,
-                self.sample.slice(0, 0..frames.len()).shape(),
-            ),
+            None => normal_frames(context, self.request.seed, draw, frames.start, self.denoising.latent().shape()),
         }
     }
 
-    fn denoise(&mut self, context: &Context, frames: Range<usize>, step: usize) -> Result<()> {
-        let (_range, count) = (context.trace(c"denoising step"), frames.len());
-        let x = self.sample.slice(0, 0..count);
+    /// Takes one denoising step of the block with these frames.
+    fn denoise(&mut self, context: &Context, frames: Range<usize>) -> Result<()> {
+        let _range = context.trace(c"denoising step");
+        let (x, step) = (self.denoising.latent(), self.denoising.step_index());
+        // In image-to-video, frame 0 is the image's clean latent at timestep 0 throughout.
         let first_latent = self.request.first_latent.clone().filter(|_| frames.start == 0);
         let hold_first_frame =
             || first_latent.as_ref().map_or(Ok(()), |latent| context.copy(latent, &x.slice(0, 0..1)));
-        let mut timesteps = vec![self.solver.schedule.timesteps[step]; count];
+        let mut timesteps = vec![self.denoising.timestep(); frames.len()];
         if first_latent.is_some() {
             timesteps[0] = 0.0;
         }
@@ -357,37 +353,23 @@ impl Sampler {
 
         let (offset, scale) = self.request.offset_and_scale;
         let positions: Vec<f64> = frames.clone().map(|frame| (frame as f64 + offset) * scale).collect();
-        let velocities: Vec<Tensor> = self.branches.iter().map(|branch| branch.velocity.slice(0, 0..count)).collect();
-        let branches = self.branches.iter_mut().zip(&velocities).enumerate();
-        for (_, (Branch { text, memory, .. }, velocity)) in branches.filter(|(index, _)| runs_branch(context, *index)) {
+        self.denoising.predict(context, |Prediction { branch, velocity, .. }| {
+            let Branch { text, memory } = &mut self.branches[branch];
             match memory {
-                Some(memory) => memory.predict(context, &mut self.runner, &timesteps, &text.text, velocity)?,
-                None => self.runner.run(
-                    context,
-                    &timesteps,
-                    &text.text,
-                    Keys::Own { positions: &positions, ranges: None },
-                    Some(velocity),
-                )?,
+                Some(memory) => memory.predict(context, &mut self.runner, &timesteps, &text.text, &velocity),
+                None => {
+                    let keys = Keys::Own { positions: &positions, ranges: None };
+                    self.runner.run(context, &timesteps, &text.text, keys, Some(&velocity))
+                }
             }
-        }
-        for (index, velocity) in velocities.iter().enumerate() {
-            context.broadcast(context.layout().guidance, velocity, owner_of(context, index))?;
-        }
-        if let Some((scale, _)) = self.request.guidance {
-            combine(context, &[(scale, &velocities[0]), (1.0 - scale, &velocities[1])], &velocities[0])?;
-        }
+        })?;
+        self.denoising.guide(context)?;
         let fresh_noise = || {
             let given = self.request.renoise.as_ref().map(|all| all.at(0, step));
             context.stage(&self.noise(context, given, step + 1, frames.clone())?, Dtype::F32)
         };
-        self.solver.step(
-            context,
-            step,
-            &x,
-            &velocities[0],
-            self.solver.renoises(step).then(fresh_noise).transpose()?.as_ref(),
-        )?;
+        let noise = self.denoising.schedule().adds_noise(step).then(fresh_noise).transpose()?;
+        self.denoising.advance(context, noise.as_ref())?;
         hold_first_frame()
     }
 }

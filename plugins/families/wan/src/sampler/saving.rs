@@ -6,9 +6,12 @@ use crate::memory::Memory;
 use crate::request::{self, Request};
 use crate::script::{Prompts, Script};
 use crate::text::Conditioner;
+use rillet_nn::diffusion::StateKeys;
 use rillet_nn::parallel::runs_branch;
-use rillet_sdk::{Context, Map, Result, Saved, plain};
+use rillet_sdk::{Context, Map, Result, Saved, Value, plain};
 use std::sync::Arc;
+
+const DENOISING_KEYS: StateKeys = StateKeys { latent: "sample", velocity: None, mid_step: false };
 
 pub fn save(sampler: &Sampler) -> Map {
     let mut prompts = Prompts::default();
@@ -17,19 +20,18 @@ pub fn save(sampler: &Sampler) -> Map {
             .with("text", text.save(&mut prompts))
             .with("memory", memory.as_ref().map(|memory| memory.save(&mut prompts)))
     };
-    let midway = sampler.step.is_some();
-    Map::new()
+    let between_blocks =
+        || Map::new().with("sample", Value::Null).with("solver", Value::Null).with("step", Value::Null);
+    let denoising = if sampler.mid_block { sampler.denoising.save_as(DENOISING_KEYS) } else { between_blocks() };
+    denoising
         .with("branches", sampler.branches.iter().map(branch).collect::<Vec<_>>())
         .with("request", sampler.request.save(&sampler.model, &mut prompts))
         .with("script_after_reset", sampler.script_after_reset.as_ref().map(|script| script.save(&mut prompts)))
         .with("prompts", prompts.save())
         .with("start", sampler.start())
-        .with("sample", midway.then(|| sampler.sample.clone()))
-        .with("solver", midway.then(|| sampler.solver.memory.clone()))
         .with("result", sampler.result.clone())
         .with("finished", plain(&sampler.finished))
         .with("blocks_begun", sampler.blocks_begun)
-        .with("step", sampler.step)
 }
 
 pub fn restore(context: &Context, model: &Arc<Wan>, streaming: bool, options: &Map, state: Saved) -> Result<Sampler> {
@@ -50,18 +52,19 @@ pub fn restore(context: &Context, model: &Arc<Wan>, streaming: bool, options: &M
 
     let mut sampler = Sampler::new(context, model, request, schedule, branches, start)?;
     (sampler.finished, sampler.blocks_begun) = (state.plain("finished")?, state.plain("blocks_begun")?);
-    sampler.step = state.plain("step")?;
+    let step: Option<usize> = state.plain("step")?;
+    sampler.mid_block = step.is_some();
     sampler.script_after_reset = match state.optional("script_after_reset") {
         Some(script) => Some(Script::restore(script, &prompts)?),
         // State of format 1 says only that there was an update.
         None => state.0.flag("steered").then(|| Script::holding(sampler.request.script.last_prompt().clone())),
     };
     state.check("finished", sampler.finished.len() <= sampler.request.block)?;
-    state.check("step", sampler.step < Some(sampler.solver.schedule.steps()))?;
+    state.check("step", step < Some(sampler.denoising.schedule().steps()))?;
     state.fill(context, "result", &sampler.result)?;
-    if sampler.step.is_some() {
-        state.fill(context, "sample", &sampler.sample)?;
-        state.fill(context, "solver", &sampler.solver.memory)?;
+    if sampler.mid_block {
+        sampler.denoising.use_frames(sampler.request.block_at(sampler.finished.end));
+        sampler.denoising.restore_as(context, state, DENOISING_KEYS)?;
     }
     let next = &sampler.request.script.cue(sampler.blocks_begun).prompt;
     sampler.branches[0].text.prepare(context, model, next).map(|()| sampler)
