@@ -1,4 +1,4 @@
-//! The decoder, as the API sees it. Pictures do not depend on one another, so it has no state.
+//! The decoder, as the API sees it. Images do not depend on one another, so it has no state.
 
 use crate::{Bagel, vae};
 use rillet_nn::image_io::{LatentSpace, decode_each};
@@ -17,7 +17,7 @@ impl Object for Decoder {
         Ok(Self { network: model.decoder(context)?, space: model.config.latent()?.space() })
     }
 
-    /// Each picture is decoded by itself, so nothing is remembered.
+    /// Each image is decoded by itself, so nothing is remembered.
     fn save(&self, _context: &Context) -> Result<Map> {
         Ok(Map::new())
     }

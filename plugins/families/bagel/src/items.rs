@@ -1,4 +1,4 @@
-//! Texts and pictures, checked and prepared before any is appended to a context.
+//! Texts and images, checked and prepared before any is appended to a context.
 
 use crate::Bagel;
 use crate::sizes::{Sizes, Sizing};
@@ -8,35 +8,36 @@ use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, bail};
 use std::sync::Arc;
 
 pub enum Item {
-    /// With START and END.
+    /// Token ids, from `<|im_start|>` to `<|im_end|>`.
     Text(Vec<u32>),
     Image(Box<Image>),
 }
 
 #[derive(Clone)]
 pub struct Image {
-    /// At the size `sizes.base`.
+    /// The pixels, at the size `sizes.base`.
     pub picture: Arc<Picture>,
     pub sizes: Sizes,
-    pub intake: Intake,
-    /// Whether it also goes through the VAE, and with what noise, on the host, if not the seed's.
+    pub preprocessor: Preprocessor,
+    /// Whether the image goes through the VAE as well as the ViT.
     pub for_editing: bool,
+    /// The noise of the VAE's sample, on the host. Without it, the seed gives one.
     pub noise: Option<Tensor>,
 }
 
-/// How a request or a cache takes pictures.
+/// How a request or a cache resizes images, and the seed of their VAE noise.
 #[derive(Clone, Copy)]
-pub struct Intake {
+pub struct Preprocessor {
     pub sizing: Sizing,
     pub seed: i64,
 }
 
-impl Intake {
+impl Preprocessor {
     pub fn read(model: &Bagel, options: &Map) -> Result<Self> {
         Ok(Self { sizing: Sizing::read(&model.config, options)?, seed: options.need("seed", Map::int)? })
     }
 
-    /// As the options that `read` takes.
+    /// Adds the options that `read` takes.
     pub fn add_to(&self, options: Map) -> Map {
         self.sizing.add_to(options).with("seed", self.seed)
     }
@@ -50,19 +51,20 @@ impl Intake {
         noise: Option<&Tensor>,
     ) -> Result<Item> {
         let sizes = self.sizing.of(Picture::size_of(image)?);
-        let noise = check_picture(context, model, sizes, for_editing, noise)?;
+        let noise = check_image(context, model, sizes, for_editing, noise)?;
         let picture = Picture::read(context, image)?.resized(sizes.base, Filter::Bicubic)?.into();
-        Ok(Item::Image(Box::new(Image { picture, sizes, intake: *self, for_editing, noise })))
+        Ok(Item::Image(Box::new(Image { picture, sizes, preprocessor: *self, for_editing, noise })))
     }
 
-    /// A request's `items`, `image` and `prompt`, which follow this many `rows`. It stops at the first that has no room.
+    /// A request's `items`, `image` and `prompt`, which follow `length` tokens. It fails at the first that does not
+    /// fit.
     pub fn items(
         &self,
         context: &Context,
         model: &Bagel,
         options: &Map,
         for_editing: bool,
-        mut rows: usize,
+        mut length: usize,
     ) -> Result<Vec<Item>> {
         let text = |text| Item::text(model, text, ControlTokens::read(options));
         let listed = |(index, item): (usize, &Map)| {
@@ -78,16 +80,16 @@ impl Intake {
             options.tensor("image").into_iter().map(|image| self.image(context, model, image, for_editing, None));
         let all = options.maps("items").enumerate().map(listed).chain(image);
         let admit = |item: Result<Item>| {
-            let (item, before) = (item?, rows);
-            rows += item.rows(model)?;
-            model.check_room(before, rows - before).map(|()| item)
+            let (item, before) = (item?, length);
+            length += item.token_count(model)?;
+            model.check_capacity(before, length - before).map(|()| item)
         };
         all.chain(options.text("prompt").into_iter().map(text)).map(admit).collect()
     }
 }
 
 /// Refuses sizes that the encoders cannot take, and gives a copy of `noise` on the host.
-fn check_picture(
+fn check_image(
     context: &Context,
     model: &Bagel,
     sizes: Sizes,
@@ -98,8 +100,9 @@ fn check_picture(
     if !for_editing && noise.is_none() {
         return Ok(None);
     }
-    let canvas = model.canvas()?;
-    let shape = canvas.latent_shape(canvas.grid(1, sizes.vae).map_err(|error| error.within("lower `vae_size`"))?);
+    let latent_layout = model.latent_layout()?;
+    let shape =
+        latent_layout.latent_shape(latent_layout.grid(1, sizes.vae).map_err(|error| error.within("lower `vae_size`"))?);
     let copy =
         |noise: &Tensor| noise.check_floats("noise", &shape[1..]).and_then(|()| context.to_host(noise, Dtype::F32));
     noise.map(copy).transpose()
@@ -108,20 +111,22 @@ fn check_picture(
 impl Image {
     pub fn save(&self) -> Result<Map> {
         let state = Map::new().with("image", self.picture.to_tensor()?).with("noise", self.noise.clone());
-        Ok(self.intake.add_to(state.with("for_editing", self.for_editing)))
+        Ok(self.preprocessor.add_to(state.with("for_editing", self.for_editing)))
     }
 
     pub fn restore(context: &Context, model: &Bagel, state: Saved) -> Result<Self> {
-        let (intake, picture) = (Intake::read(model, state.0)?, Picture::read(context, state.tensor("image")?)?);
-        let (sizes, for_editing) = (intake.sizing.with_base(picture.size), state.plain("for_editing")?);
-        let noise = check_picture(context, model, sizes, for_editing, state.0.tensor("noise"))?;
-        Ok(Self { picture: picture.into(), sizes, intake, for_editing, noise })
+        let (preprocessor, picture) =
+            (Preprocessor::read(model, state.0)?, Picture::read(context, state.tensor("image")?)?);
+        let (sizes, for_editing) = (preprocessor.sizing.with_base(picture.size), state.plain("for_editing")?);
+        let noise = check_image(context, model, sizes, for_editing, state.0.tensor("noise"))?;
+        Ok(Self { picture: picture.into(), sizes, preprocessor, for_editing, noise })
     }
 
-    /// As an image request with this seed takes it. One that the VAE has seen already keeps its noise.
+    /// The image as an image request with this seed takes it. One that has been through the VAE keeps its noise.
     pub fn to_edit(&self, seed: i64) -> Self {
-        let intake = if self.for_editing { self.intake } else { Intake { seed, ..self.intake } };
-        Self { for_editing: true, intake, ..self.clone() }
+        let preprocessor =
+            if self.for_editing { self.preprocessor } else { Preprocessor { seed, ..self.preprocessor } };
+        Self { for_editing: true, preprocessor, ..self.clone() }
     }
 }
 
@@ -130,7 +135,7 @@ impl Item {
         model.vocabulary()?.block(text, control).map(Self::Text)
     }
 
-    pub fn rows(&self, model: &Bagel) -> Result<usize> {
+    pub fn token_count(&self, model: &Bagel) -> Result<usize> {
         let area = |size: [usize; 2], stride: usize| size[0] * size[1] / (stride * stride) + 2;
         Ok(match self {
             Self::Text(ids) => ids.len(),

@@ -1,9 +1,9 @@
-//! Latent tokens: their grid, and their way into the trunk and out of it.
+//! Latent tokens: their grid, their embedding, and the projection from hidden states back to velocities.
 
 use crate::config::{Config, LatentConfig};
 
-use crate::rope::Position;
-use crate::trunk::Expert;
+use rillet_nn::llm::Position;
+use rillet_nn::mot::Expert;
 use rillet_nn::{Checkpoint, Linear, Loader, Norm, Residual, add_gathered, staged, timestep_features};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 use std::ops::Range;
@@ -15,9 +15,9 @@ const TABLE: &str = "latent_pos_embed.pos_embed";
 #[derive(Clone, Copy)]
 pub struct Grid(pub [usize; 3]);
 
-/// What the position table has room for.
+/// How latents are cut into tokens, and the largest grid that the position table covers.
 #[derive(Clone, Copy)]
-pub struct Canvas {
+pub struct LatentLayout {
     pub config: LatentConfig,
     side: usize,
     frames: usize,
@@ -28,29 +28,30 @@ impl Grid {
         self.0.iter().product()
     }
 
-    fn places(self) -> impl Iterator<Item = [usize; 3]> {
+    fn coordinates(self) -> impl Iterator<Item = [usize; 3]> {
         let [_, rows, columns] = self.0;
         (0..self.tokens()).map(move |token| [token / (rows * columns), token / columns % rows, token % columns])
     }
 
-    /// Those of a denoising block that starts at `start`, with OPEN and CLOSE.
+    /// The RoPE positions of a latent that starts at `start`, with its two delimiters.
     pub fn positions(self, start: usize, multimodal: bool) -> Vec<Position> {
         if !multimodal {
             return vec![[start; 3]; self.tokens() + 2];
         }
-        let inner = self.places().map(|[frame, row, column]| [2 * frame, row, column].map(|offset| start + 1 + offset));
+        let inner =
+            self.coordinates().map(|[frame, row, column]| [2 * frame, row, column].map(|offset| start + 1 + offset));
         let [frames, rows, columns] = self.0;
         let close = start + 2 + (2 * (frames - 1)).max(rows - 1).max(columns - 1);
         [[start; 3]].into_iter().chain(inner).chain([[close; 3]]).collect()
     }
 }
 
-impl Canvas {
+impl LatentLayout {
     pub fn read(checkpoint: &Checkpoint, config: &Config) -> Result<Self> {
         let (latent, [rows, _]) = (config.latent()?, checkpoint.shape(TABLE)?);
         // The config's side is stale in the release.
-        let side = if config.rope.multimodal { latent.stated_side } else { rows.isqrt() };
-        let whole = if config.rope.multimodal { rows.is_multiple_of(side * side) } else { rows == side * side };
+        let side = if config.llm.rope.multimodal { latent.stated_side } else { rows.isqrt() };
+        let whole = if config.llm.rope.multimodal { rows.is_multiple_of(side * side) } else { rows == side * side };
         ensure!(
             whole,
             BadFile,
@@ -78,21 +79,21 @@ impl Canvas {
         Ok(Grid([frames, rows, columns]))
     }
 
-    /// `[frames, Z, H, W]` of a grid.
+    /// `[frames, channels, height, width]` of a grid's latent.
     pub fn latent_shape(self, Grid([frames, rows, columns]): Grid) -> [usize; 4] {
         [frames, self.config.channels, rows * self.config.patch, columns * self.config.patch]
     }
 
-    /// Such latents as `[frame, row, column, y, x, channel]`, which is the order of their tokens.
+    /// Views such latents as `[frame, row, column, y, x, channel]`, which is the order of their tokens.
     pub fn by_token(self, latents: &Tensor) -> Tensor {
         latents.split(3, self.config.patch).split(2, self.config.patch).permute(&[0, 2, 4, 3, 5, 1])
     }
 }
 
-/// All that only pictures need of the trunk.
+/// The weights that only image generation needs: the generation expert, and the layers before and after it.
 pub struct Generation {
     pub expert: Expert,
-    canvas: Canvas,
+    latent_layout: LatentLayout,
     input: Linear,
     time: [Linear; 2],
     table: Tensor,
@@ -100,54 +101,55 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn load(loader: &Loader, config: &Config, canvas: Canvas) -> Result<Self> {
-        let (width, token_width) = (config.width, canvas.config.token_width());
+    pub fn load(loader: &Loader, config: &Config, latent_layout: LatentLayout) -> Result<Self> {
+        let (width, token_width) = (config.llm.width, latent_layout.config.token_width());
         let giving_f32 =
             |name: &str, outputs, inputs| Linear::load_giving(&loader.at(name), &[outputs, inputs], Dtype::F32);
         Ok(Self {
-            expert: Expert::load(loader, config, "_moe_gen", "loading the generation expert")?,
-            canvas,
+            expert: Expert::load(loader, &config.llm, "_moe_gen", "loading the generation expert")?,
+            latent_layout,
             input: giving_f32("vae2llm", width, token_width)?,
             time: [
                 giving_f32("time_embedder.mlp.0", width, TIME_FEATURES)?,
                 giving_f32("time_embedder.mlp.2", width, width)?,
             ],
-            table: loader.matrix(TABLE, &[canvas.frames * canvas.side * canvas.side, width])?,
+            table: loader.matrix(TABLE, &[latent_layout.frames * latent_layout.side * latent_layout.side, width])?,
             output: giving_f32("llm2vae", token_width, width)?,
         })
     }
 
-    /// The f32 rows of a run of `[tokens, token width]` at a time. Those that are `frozen` are at time 0.
+    /// `vae2llm(token) + time embedding + position embedding` in f32, for a shard of `tokens`, which is `[tokens, token
+    /// width]`. Frozen tokens are at time 0.
     pub fn embed(
         &self,
         context: &Context,
         grid: Grid,
         tokens: &Tensor,
-        run: Range<usize>,
+        shard: Range<usize>,
         time: f32,
         frozen: &[bool],
     ) -> Result<Tensor> {
         let (rows, side) = (
-            self.input.apply(context, &context.stage(&tokens.slice(0, run.clone()), context.dtype())?)?,
-            self.canvas.side,
+            self.input.apply(context, &context.stage(&tokens.slice(0, shard.clone()), context.dtype())?)?,
+            self.latent_layout.side,
         );
         let features = context.stage(&timestep_features(&[time.into(), 0.0], TIME_FEATURES), context.dtype())?;
         let hidden =
             Residual::new(self.time[0].apply(context, &features)?).normalize(context, Norm::default().then_silu())?;
-        let which = staged(context, run.clone().map(|token| usize::from(frozen.get(token) == Some(&true))), None)?;
+        let which = staged(context, shard.clone().map(|token| usize::from(frozen.get(token) == Some(&true))), None)?;
         add_gathered(context, &self.time[1].apply(context, &hidden)?, &which, &rows)?;
-        let places = staged(
+        let coordinates = staged(
             context,
-            grid.places()
-                .take(run.end)
-                .skip(run.start)
+            grid.coordinates()
+                .take(shard.end)
+                .skip(shard.start)
                 .map(|[frame, row, column]| (frame * side + row) * side + column),
             None,
         )?;
-        add_gathered(context, &self.table, &places, &rows).map(|()| rows)
+        add_gathered(context, &self.table, &coordinates, &rows).map(|()| rows)
     }
 
-    /// From the trunk's normed rows.
+    /// `llm2vae`, from the hidden states after the final norm.
     pub fn velocity_into(&self, context: &Context, rows: &Tensor, out: &Tensor) -> Result<()> {
         self.output.apply_into(context, rows, out)
     }

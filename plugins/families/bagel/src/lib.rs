@@ -1,32 +1,45 @@
-//! BAGEL: one language model that reads pictures and text, writes text, and makes pictures. `docs/bagel.md` is the manual.
+//! BAGEL: one mixture of transformers that reads images and text, generates text, and generates images by flow matching.
+//!
+//! Deng et al., *Emerging Properties in Unified Multimodal Pretraining*, 2025, <https://arxiv.org/abs/2505.14683>.
+//! `docs/bagel.md` is the manual.
+//!
+//! | in <https://github.com/ByteDance-Seed/Bagel> | here |
+//! | --- | --- |
+//! | `InterleaveInferencer` | `sampler`, with its three contexts in `branches` |
+//! | `Qwen2Model`, `Qwen2MoTDecoderLayer`, `PackedAttentionMoT` | `rillet_nn::mot` |
+//! | `NaiveCache` | `cached_context` |
+//! | `Bagel.forward_cache_update_*` | `prefill` |
+//! | `Bagel.generate_text` | `text_generator` |
+//! | `Bagel.generate_image` | `image_denoiser` |
+//! | `Bagel._forward_flow` | `velocity` and `guidance` |
+//! | `vae2llm`, `llm2vae`, `TimestepEmbedder`, `PositionEmbedding` | `latent` |
+//! | `SiglipVisionModel`, `MLPconnector` | `vision` |
+//! | `AutoEncoder` | `vae` |
+//! | `ImageTransform` | `sizes` and `items` |
 
 mod branches;
 mod cache;
+mod cached_context;
 mod config;
 mod decoder;
-mod denoise;
 mod guidance;
 mod history;
+mod image_denoiser;
 mod items;
 mod latent;
-mod memory;
 mod model;
-mod painter;
-mod pass;
 mod prefill;
 mod release;
 mod request;
-mod rope;
 mod sampler;
 mod schedule;
 mod sizes;
-mod step_cache;
 mod tasks;
-mod trunk;
+mod text_generator;
 mod vae;
+mod velocity;
 mod vision;
 mod vocabulary;
-mod writer;
 
 use model::Bagel;
 use rillet_sdk::{Context, Extension, Family, Map, Result, Source, export_plugin, include_c_str};

@@ -1,13 +1,13 @@
 //! A model: its parts, each read when it is first needed.
 
 use crate::config::Config;
-use crate::latent::{Canvas, Generation};
-use crate::painter::USUAL_SIDE;
-use crate::trunk::Understanding;
+use crate::image_denoiser::DEFAULT_SIDE;
+use crate::latent::{Generation, LatentLayout};
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
 use crate::{release, vae};
 use rillet_nn::llm::{TextLimits, find_network, sized_by};
+use rillet_nn::mot::Understanding;
 use rillet_nn::{AnyPart, Checkpoint, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, SharedPart, bytes_of};
 use rillet_sdk::{Context, Map, Result, Source, ensure, unknown_name};
 use std::collections::BTreeSet;
@@ -16,15 +16,16 @@ use std::sync::Arc;
 const NETWORKS: [&str; 3] = ["ema.safetensors", "model.safetensors.index.json", "model.safetensors"];
 const VAE: &str = "ae.safetensors";
 /// The configs that give the sizes of each part.
-const TRUNK_CONFIG: &str = "llm_config.json (or config.json without it)";
+const LLM_CONFIG: &str = "llm_config.json (or config.json without it)";
 const ALL_CONFIGS: &str = "config.json, llm_config.json and vit_config.json";
 /// Parts of the names of the tensors that only `generation` reads, and of those that only `vision` reads.
 const GENERATION_TENSORS: [&str; 5] = ["_moe_gen", "vae2llm.", "llm2vae.", "time_embedder.", "latent_pos_embed."];
 const VISION_TENSORS: [&str; 3] = ["vit_model.", "connector.", "vit_pos_embed."];
-const USUAL_ROWS: usize = 2048;
-/// About how many tensors of the trunk's width a pass holds, and how many values the decoder does for each pixel.
+const TYPICAL_TOKENS: usize = 2048;
+/// For the memory estimate: about how many tensors of the hidden size a forward pass holds, and how many values the VAE
+/// decoder holds for each pixel.
 const WIDE_TENSORS: usize = 6;
-const VALUES_A_PIXEL: usize = 1024;
+const VALUES_PER_PIXEL: usize = 1024;
 
 #[derive(Clone)]
 pub struct Bagel {
@@ -33,24 +34,24 @@ pub struct Bagel {
     source: Source,
     main: Result<Arc<Checkpoint>>,
     vocabulary: Result<Arc<Vocabulary>>,
-    canvas: Result<Canvas>,
+    latent_layout: Result<LatentLayout>,
     network: SharedPart<Understanding>,
     generation: SharedPart<Generation>,
     vision: SharedPart<Vision>,
     encoder: SharedPart<vae::Encoder>,
     decoder: SharedPart<vae::Decoder>,
-    fit: Arc<MemoryPlanner>,
-    /// For a request with no options, before anything was loaded.
+    planner: Arc<MemoryPlanner>,
+    /// The memory plan of a request with no options, before anything was loaded.
     plan: Option<MemoryPlan>,
 }
 
-/// What a request will do.
+/// The sizes of a request that decide its memory.
 #[derive(Clone, Copy)]
-pub struct Work {
-    /// Those of its contexts.
-    pub rows: usize,
-    /// The tokens of its picture, if it makes one, and its guidance branches.
-    pub tokens: usize,
+pub struct Workload {
+    /// The tokens of its context.
+    pub context_tokens: usize,
+    /// The latent tokens of the image that it generates, or 0.
+    pub image_tokens: usize,
     pub branches: usize,
 }
 
@@ -64,29 +65,32 @@ impl Bagel {
             main.adapted(context, source, options)
         });
         context.arrange(config.divisible())?;
-        let canvas = main.clone().and_then(|main| Canvas::read(&main, &config));
+        let latent_layout = main.clone().and_then(|main| LatentLayout::read(&main, &config));
         let vae = config.latent().and_then(|latent| {
             let file = Checkpoint::find(source, None, &[VAE])?;
             ensure!(latent.downsample == vae::DOWNSAMPLE, Unsupported, "config.json is for another VAE than FLUX's");
             Ok(file)
         });
-        let ([a, b, c], channels, room) =
-            ([(); 3].map(|()| config.clone()), config.latent.map_or(0, |latent| latent.channels), canvas.clone());
-        let max_context = options.count("max_context").unwrap_or(config.max_positions);
+        let ([a, b, c], channels, layout) = (
+            [(); 3].map(|()| config.clone()),
+            config.latent.map_or(0, |latent| latent.channels),
+            latent_layout.clone(),
+        );
+        let max_context = options.count("max_context").unwrap_or(config.llm.max_positions);
         let mut model = Self {
-            fit: MemoryPlanner::new(context, options.choice("stream_layers"))?.into(),
+            planner: MemoryPlanner::new(context, options.choice("stream_layers"))?.into(),
             plan: None,
             max_context,
-            vocabulary: Vocabulary::open(source, TextLimits { vocabulary: config.vocabulary, max_context })
+            vocabulary: Vocabulary::open(source, TextLimits { vocabulary: config.llm.vocabulary, max_context })
                 .map(Arc::new),
             network: SharedPart::survey(context, &main, move |loader| {
-                Understanding::load(loader, &a).map_err(|error| sized_by(TRUNK_CONFIG, error))
+                Understanding::load(loader, &a.llm).map_err(|error| sized_by(LLM_CONFIG, error))
             }),
             generation: SharedPart::survey(context, &main, move |loader| {
-                Generation::load(loader, &b, room.clone()?).map_err(|error| sized_by(ALL_CONFIGS, error))
+                Generation::load(loader, &b, layout.clone()?).map_err(|error| sized_by(ALL_CONFIGS, error))
             }),
             vision: SharedPart::survey(context, &main, move |loader| {
-                Vision::load(loader, c.vision()?, c.width).map_err(|error| sized_by(ALL_CONFIGS, error))
+                Vision::load(loader, c.vision()?, c.llm.width).map_err(|error| sized_by(ALL_CONFIGS, error))
             }),
             encoder: SharedPart::survey(context, &vae, move |loader| {
                 vae::Encoder::load(loader, channels).map_err(|error| sized_by("config.json", error))
@@ -97,7 +101,7 @@ impl Bagel {
             source: source.clone(),
             main: main.clone(),
             config,
-            canvas,
+            latent_layout,
         };
         if let (Ok(main), true) = (&main, model.network.is_usable()) {
             let used = model.replaceable().cloned().collect();
@@ -109,7 +113,7 @@ impl Bagel {
             let used = model.encoder.names().into_iter().chain(model.decoder.names()).cloned().collect();
             vae.report_unused(context, &used, |_| false)?;
         }
-        model.plan = Some(model.fit.plan(&model.usual_needs(context)));
+        model.plan = Some(model.planner.preview(context, &model.typical_estimate(context))?);
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let contents = source
             .contents()
@@ -122,8 +126,9 @@ impl Bagel {
 
     /// Whether a tensor that no part reads is expected in the network's file. A part that is unusable says so when it is needed.
     fn may_go_unread(&self, name: &str) -> bool {
-        let of_unusable =
-            |part: &dyn AnyPart, marks: &[&str]| !part.is_usable() && marks.iter().any(|mark| name.contains(mark));
+        let of_unusable = |part: &dyn AnyPart, delimiters: &[&str]| {
+            !part.is_usable() && delimiters.iter().any(|mark| name.contains(mark))
+        };
         // The publisher runs SigLIP without its last layer and its pooling head, which a fine-tune may still store.
         let last_layer =
             self.config.vision.map(|vision| format!("vit_model.vision_model.encoder.layers.{}.", vision.tower.layers));
@@ -153,51 +158,66 @@ impl Bagel {
         parts
             .iter()
             .filter(|(name, _)| wanted.contains(name))
-            .try_for_each(|(_, part)| part.load(context, self.streams(context)?))
+            .try_for_each(|(_, part)| part.load(context, self.offloads_layers(context)?))
     }
 
-    fn needs(&self, context: &Context, Work { rows, tokens, branches }: Work) -> MemoryEstimate {
+    fn estimate(
+        &self,
+        context: &Context,
+        Workload { context_tokens, image_tokens, branches }: Workload,
+    ) -> MemoryEstimate {
         let (config, size) = (&self.config, context.dtype().size());
-        let cache = bytes_of(&[rows, config.layers, 2, config.key_heads, config.head_size(), size]);
-        let pass = bytes_of(&[rows.max(tokens * branches), WIDE_TENSORS * config.width + config.mlp_width, size]);
+        let cache =
+            bytes_of(&[context_tokens, config.llm.layers, 2, config.llm.key_heads, config.llm.head_size(), size]);
+        let activations = bytes_of(&[
+            context_tokens.max(image_tokens * branches),
+            WIDE_TENSORS * config.llm.width + config.llm.mlp_width,
+            size,
+        ]);
         let stride = config.latent.map_or(0, |latent| latent.stride());
-        let painting = [self.generation.footprint(), self.decoder.footprint()].into_iter().filter(|_| tokens > 0);
+        let image_parts =
+            [self.generation.footprint(), self.decoder.footprint()].into_iter().filter(|_| image_tokens > 0);
         let encoders = [self.vision.footprint().bytes, self.encoder.footprint().bytes];
         MemoryEstimate {
-            parts: painting.chain([self.network.footprint()]).collect(),
-            // They are done with before the first step.
+            parts: image_parts.chain([self.network.footprint()]).collect(),
+            // The encoders are done with before the first step.
             encoders: [encoders.iter().sum(), 0],
-            work: cache + pass / context.layout().sequence.count,
-            decoding: [bytes_of(&[tokens, stride, stride, VALUES_A_PIXEL, size]); 2],
+            work: cache + activations / context.layout().sequence.count,
+            decoding: [bytes_of(&[image_tokens, stride, stride, VALUES_PER_PIXEL, size]); 2],
         }
     }
 
-    fn usual_needs(&self, context: &Context) -> MemoryEstimate {
-        let side =
-            self.canvas.as_ref().map_or(0, |canvas| USUAL_SIDE.min(canvas.largest_side()) / canvas.config.stride());
-        self.needs(context, Work { rows: USUAL_ROWS.min(self.max_context), tokens: side * side, branches: 3 })
+    fn typical_estimate(&self, context: &Context) -> MemoryEstimate {
+        let side = self
+            .latent_layout
+            .as_ref()
+            .map_or(0, |latent_layout| DEFAULT_SIDE.min(latent_layout.largest_side()) / latent_layout.config.stride());
+        self.estimate(
+            context,
+            Workload { context_tokens: TYPICAL_TOKENS.min(self.max_context), image_tokens: side * side, branches: 3 },
+        )
     }
 
-    pub fn adopt_plan(&self, context: &Context, work: Work) -> Result<MemoryPlan> {
-        self.fit.adopt(&self.needs(context, work))
+    pub fn reserve_memory(&self, context: &Context, workload: Workload) -> Result<MemoryPlan> {
+        self.planner.reserve(context, &self.estimate(context, workload))
     }
 
-    fn measures(&self, context: &Context) -> MemoryStrategy {
-        self.fit.measures(|| self.usual_needs(context))
+    fn strategy(&self, context: &Context) -> Result<MemoryStrategy> {
+        self.planner.strategy(context, || self.typical_estimate(context))
     }
 
-    fn streams(&self, context: &Context) -> Result<bool> {
-        self.fit.streams(self.network.footprint(), || self.usual_needs(context))
+    fn offloads_layers(&self, context: &Context) -> Result<bool> {
+        self.planner.offloads(context, self.network.footprint(), || self.typical_estimate(context))
     }
 
     fn describe(&self) -> Map {
         let parts = self.parts().iter().fold(Map::new(), |all, (name, part)| all.with(name, part.describe()));
-        let canvas = self.canvas.as_ref().ok();
+        let latent_layout = self.latent_layout.as_ref().ok();
         let vit_side = self.config.vision.map(|vision| vision.side * vision.patch);
         let within = |most: Option<usize>, usual: [usize; 2]| {
             most.filter(|most| *most < usual[0]).map(|most| vec![most, (most * usual[1]).div_ceil(usual[0])])
         };
-        let largest_side = canvas.map(|canvas| canvas.largest_side());
+        let largest_side = latent_layout.map(|latent_layout| latent_layout.largest_side());
         // The schema has the release's sizes, which a model with smaller position tables could not take.
         let sizes = Map::new()
             .with("vae_size", within(largest_side, [1024, 512]))
@@ -213,10 +233,10 @@ impl Bagel {
             .with("release", self.main.as_ref().ok().and_then(|main| release::name_of(&main.file.path)))
             .with("parts", parts)
             .with("plan", self.plan.as_ref().map(MemoryPlan::describe))
-            .with("default_task", if canvas.is_some() { "image" } else { "text" })
+            .with("default_task", if latent_layout.is_some() { "image" } else { "text" })
             .with("max_context", self.max_context)
-            .with("vocabulary", self.config.vocabulary)
-            .with("stride", canvas.map(|canvas| canvas.config.stride()))
+            .with("vocabulary", self.config.llm.vocabulary)
+            .with("stride", latent_layout.map(|latent_layout| latent_layout.config.stride()))
             .with("largest_side", largest_side)
     }
 
@@ -239,11 +259,11 @@ impl Bagel {
         if options.get("lora").is_some() {
             main.check_adapters(context, &self.replaceable().collect::<Vec<_>>())?;
         }
-        let streams = || self.streams(context);
+        let offloads_layers = || self.offloads_layers(context);
         let contents = Map::new().with("network", main.contents());
         let model = Self {
-            network: self.network.derive_replacing(context, &main, &tensors, streams)?,
-            generation: self.generation.derive_replacing(context, &main, &tensors, streams)?,
+            network: self.network.derive_replacing(context, &main, &tensors, offloads_layers)?,
+            generation: self.generation.derive_replacing(context, &main, &tensors, offloads_layers)?,
             vision: self.vision.derive_replacing(context, &main, &tensors, || Ok(false))?,
             main: Ok(main),
             ..self.clone()
@@ -256,35 +276,40 @@ impl Bagel {
         self.vocabulary.as_deref().map_err(Clone::clone)
     }
 
-    /// Its sizes are trusted only once the generation expert's tensors have been found to match them.
-    pub fn canvas(&self) -> Result<Canvas> {
-        self.canvas.clone().and_then(|canvas| self.generation.unloaded_bytes().map(|_| canvas))
+    /// The layout's sizes are trusted only once the generation expert's tensors have been found to match them.
+    pub fn latent_layout(&self) -> Result<LatentLayout> {
+        self.latent_layout.clone().and_then(|latent_layout| self.generation.unloaded_bytes().map(|_| latent_layout))
     }
 
-    pub fn check_room(&self, rows: usize, count: usize) -> Result<()> {
+    pub fn check_capacity(&self, context_tokens: usize, count: usize) -> Result<()> {
         let limit = self.max_context;
         ensure!(
-            rows + count <= limit,
+            context_tokens + count <= limit,
             InvalidArgument,
-            "a context of {rows} rows has no room for {count} more; the limit is {limit} (`max_context`)"
+            "a context of {context_tokens} rows has no room for {count} more; the limit is {limit} (`max_context`)"
         );
         Ok(())
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
-        self.network.get_streaming(context, || self.streams(context))
+        self.network.get_streaming(context, || self.offloads_layers(context))
+    }
+
+    /// Offloaded weights are unloaded once no sampler holds them, so work that is queued without one must finish first.
+    pub fn wait_if_offloaded(&self, context: &Context) -> Result<()> {
+        if self.network.is_offloaded() || self.generation.is_offloaded() { context.wait() } else { Ok(()) }
     }
 
     pub fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
-        self.generation.get_streaming(context, || self.streams(context))
+        self.generation.get_streaming(context, || self.offloads_layers(context))
     }
 
     pub fn vision(&self, context: &Context) -> Result<Arc<Vision>> {
-        self.vision.get_if_kept(context, !self.measures(context).release_encoders)
+        self.vision.get_if_kept(context, !self.strategy(context)?.release_encoders)
     }
 
     pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {
-        self.encoder.get_if_kept(context, !self.measures(context).release_encoders)
+        self.encoder.get_if_kept(context, !self.strategy(context)?.release_encoders)
     }
 
     pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {

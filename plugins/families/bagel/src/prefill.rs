@@ -1,25 +1,24 @@
-//! Appending texts and pictures to a context, as blocks.
+//! Prefill: computing the keys and values of the texts and images that are appended to a context.
 
 use crate::Bagel;
+use crate::cached_context::CachedContext;
 use crate::items::{Image, Item};
-use crate::memory::Memory;
-use crate::pass::{Block, arrange};
-use crate::trunk;
-use rillet_nn::llm::{Fingerprint, Keys};
+use rillet_nn::llm::{Fingerprint, ForwardMode};
+use rillet_nn::mot::{self, MotSequence};
 use rillet_nn::{Filter, given_or_normal, staged};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 impl Item {
-    /// On failure the memory may hold part of it.
-    pub fn append_to(&self, context: &Context, model: &Bagel, memory: &mut Memory) -> Result<()> {
+    /// On failure the context may hold part of the item.
+    pub fn append_to(&self, context: &Context, model: &Bagel, cached: &mut CachedContext) -> Result<()> {
         let _range = context.trace(c"append");
         match self {
-            Self::Text(ids) => append_ids(context, model, memory, ids, Rows::Recalled),
+            Self::Text(ids) => append_ids(context, model, cached, ids, PrefixCache::Use),
             Self::Image(image) => {
                 if image.for_editing {
-                    image.append_latent(context, model, memory)?;
+                    image.append_latent(context, model, cached)?;
                 }
-                image.append_patches(context, model, memory).map(|()| memory.mark_picture(image))
+                image.append_patches(context, model, cached).map(|()| cached.mark_image(image))
             }
         }
     }
@@ -30,13 +29,14 @@ pub fn embed(context: &Context, model: &Bagel, ids: &[u32], out: &Tensor) -> Res
     model.network(context)?.embedding.embed(context, ids.iter().copied(), out)
 }
 
-/// Where appended rows come from.
+/// Whether appended tokens may come from the prefix cache.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Rows {
-    /// From the prefix cache, as far as it has them.
-    Recalled,
-    /// A hit rounds differently, so a sampler that has started takes none: it then goes on alike in every runtime.
-    Computed,
+pub enum PrefixCache {
+    /// Only the tokens that the prefix cache lacks are computed.
+    Use,
+    /// A hit rounds differently, so a sampler that has started takes none. Its result then does not depend on earlier
+    /// requests.
+    Bypass,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,60 +46,67 @@ enum Kind {
     Latent,
 }
 
-/// Appends a row for each label. `fill` writes the inputs of the last of them, which the prefix cache lacks; those of a
-/// picture come whole.
+/// Appends a token for each label. `fill` writes the embeddings of those that the prefix cache lacks, which are the
+/// last of a text or all of an image.
 fn store(
     context: &Context,
     model: &Bagel,
-    memory: &mut Memory,
+    cached: &mut CachedContext,
     kind: Kind,
-    rows: Rows,
+    prefix_cache: PrefixCache,
     labels: &[u64],
     fill: impl FnOnce(&Tensor) -> Result<()>,
 ) -> Result<()> {
-    memory.check_room(model, labels.len())?;
+    cached.check_capacity(model, labels.len())?;
     let positions: Vec<usize> =
-        (0..labels.len()).map(|row| memory.position() + if kind == Kind::Text { row } else { 0 }).collect();
-    let found = if rows == Rows::Recalled { memory.recall(context, labels, &positions)? } else { 0 };
+        (0..labels.len()).map(|index| cached.position() + if kind == Kind::Text { index } else { 0 }).collect();
+    let found = if prefix_cache == PrefixCache::Use { cached.reuse_prefix(context, labels, &positions)? } else { 0 };
     let (labels, positions) = (&labels[found..], &positions[found..]);
     if labels.is_empty() {
         return Ok(());
     }
-    let (config, network, count, past) = (&model.config, model.network(context)?, labels.len(), memory.rows());
+    let (config, network, count, earlier) =
+        (&model.config, model.network(context)?, labels.len(), cached.token_count());
     let (generation, x) = (
         (kind == Kind::Latent).then(|| model.generation(context)).transpose()?,
-        context.activations(&[count, config.width])?,
+        context.activations(&[count, config.llm.width])?,
     );
     fill(&x)?;
-    memory.past.make_room(context, count)?;
-    let block = Block { memory, positions: positions.iter().map(|position| [*position; 3]).collect() };
-    let (mut pass, runs) = arrange(
+    cached.kv.reserve(context, count)?;
+    let sequence = MotSequence { kv: &cached.kv, positions: positions.iter().map(|position| [*position; 3]).collect() };
+    let (mut batch, routes) = mot::route_tokens(
         context,
-        config,
+        &config.llm,
         &network.expert,
         generation.as_ref().map(|part| &part.expert),
-        &[block],
-        Keys::Stored,
+        &[sequence],
+        ForwardMode::Prefill,
     )?;
-    pass.ranges = (kind == Kind::Text)
-        .then(|| staged(context, (0..count).flat_map(|row| [0, past + row + 1]), Some(2)))
+    batch.key_ranges = (kind == Kind::Text)
+        .then(|| staged(context, (0..count).flat_map(|index| [0, earlier + index + 1]), Some(2)))
         .transpose()?;
-    trunk::run(context, config, &pass, &runs, &x, 0..config.layers)?;
+    mot::forward(context, &config.llm, &batch, &routes, &x, 0..config.llm.layers)?;
     context.check_finite(&x, c"the context")?;
-    memory.commit(labels, positions);
-    memory.past.share(context)
+    cached.commit(labels, positions);
+    cached.kv.publish_prefix(context)
 }
 
-pub fn append_ids(context: &Context, model: &Bagel, memory: &mut Memory, ids: &[u32], rows: Rows) -> Result<()> {
+pub fn append_ids(
+    context: &Context,
+    model: &Bagel,
+    cached: &mut CachedContext,
+    ids: &[u32],
+    prefix_cache: PrefixCache,
+) -> Result<()> {
     let labels: Vec<u64> = ids.iter().copied().map(u64::from).collect();
-    store(context, model, memory, Kind::Text, rows, &labels, |x| {
+    store(context, model, cached, Kind::Text, prefix_cache, &labels, |x| {
         embed(context, model, &ids[ids.len() - x.shape()[0]..], x)
     })
 }
 
-/// Those of a picture's tokens, with OPEN and CLOSE.
+/// The labels of an image's tokens and its two delimiters.
 fn labels(fingerprint: &Fingerprint, tokens: usize) -> Vec<u64> {
-    (0..tokens + 2).map(|row| fingerprint.label(row, 0, row <= tokens)).collect()
+    (0..tokens + 2).map(|index| fingerprint.label(index, 0, index <= tokens)).collect()
 }
 
 impl Image {
@@ -111,15 +118,15 @@ impl Image {
         self.picture.resized(size, Filter::Bicubic)?.floats()
     }
 
-    fn append_patches(&self, context: &Context, model: &Bagel, memory: &mut Memory) -> Result<()> {
+    fn append_patches(&self, context: &Context, model: &Bagel, cached: &mut CachedContext) -> Result<()> {
         let ([open, close], count) =
-            (model.vocabulary()?.image_marks()?, model.config.vision()?.grid(self.sizes.vit)?.iter().product());
+            (model.vocabulary()?.image_delimiters()?, model.config.vision()?.grid(self.sizes.vit)?.iter().product());
         store(
             context,
             model,
-            memory,
+            cached,
             Kind::Patches,
-            Rows::Recalled,
+            PrefixCache::Use,
             &labels(&self.fingerprint(Kind::Patches, self.sizes.vit, &[]), count),
             |x| {
                 embed(context, model, &[open], &x.slice(0, 0..1))?;
@@ -129,35 +136,35 @@ impl Image {
         )
     }
 
-    fn append_latent(&self, context: &Context, model: &Bagel, memory: &mut Memory) -> Result<()> {
-        let canvas = model.canvas()?;
-        let grid = canvas.grid(1, self.sizes.vae).map_err(|error| error.within("lower `vae_size`"))?;
-        let (shape, count) = (canvas.latent_shape(grid), grid.tokens());
-        // Sampling counts its draws from 0.
+    fn append_latent(&self, context: &Context, model: &Bagel, cached: &mut CachedContext) -> Result<()> {
+        let latent_layout = model.latent_layout()?;
+        let grid = latent_layout.grid(1, self.sizes.vae).map_err(|error| error.within("lower `vae_size`"))?;
+        let (shape, count) = (latent_layout.latent_shape(grid), grid.tokens());
+        // Denoising numbers its noises from 0 up, so these count down from the top.
         let noise = given_or_normal(
             context,
             self.noise.as_ref(),
-            self.intake.seed,
-            usize::MAX - memory.position(),
+            self.preprocessor.seed,
+            usize::MAX - cached.position(),
             &shape[1..],
         )?;
         store(
             context,
             model,
-            memory,
+            cached,
             Kind::Latent,
-            Rows::Recalled,
+            PrefixCache::Use,
             &labels(&self.fingerprint(Kind::Latent, self.sizes.vae, noise.as_slice()), count),
             |x| {
                 let latent = model.encoder(context)?.encode(context, &self.pixels(self.sizes.vae)?, &noise)?;
                 let tokens = context
-                    .to_host(&canvas.by_token(&latent.reshape(&shape)), Dtype::F32)?
-                    .reshape(&[count, canvas.config.token_width()]);
+                    .to_host(&latent_layout.by_token(&latent.reshape(&shape)), Dtype::F32)?
+                    .reshape(&[count, latent_layout.config.token_width()]);
                 context.copy(
                     &model.generation(context)?.embed(context, grid, &tokens, 0..count, 0.0, &[])?,
                     &x.slice(0, 0..count),
                 )?;
-                embed(context, model, &model.vocabulary()?.image_marks()?, &x.slice(0, count..count + 2))
+                embed(context, model, &model.vocabulary()?.image_delimiters()?, &x.slice(0, count..count + 2))
             },
         )
     }

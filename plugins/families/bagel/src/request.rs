@@ -2,13 +2,13 @@
 
 use crate::Bagel;
 use crate::cache::Cache;
-use crate::items::{Intake, Item};
-use crate::painter::Painter;
+use crate::image_denoiser::ImageDenoiser;
+use crate::items::{Item, Preprocessor};
 use crate::sizes::{check_order, pair};
 use rillet_nn::llm::{ControlTokens, check_forced_tokens, warn_unused};
 use rillet_sdk::{Context, Map, Result, Value, cache_option, ensure};
 
-/// What the model was tuned to plan a picture after, to the byte: `GEN_THINK_SYSTEM_PROMPT` in `inferencer.py` of
+/// What the model was tuned to plan an image after, to the byte: `GEN_THINK_SYSTEM_PROMPT` in `inferencer.py` of
 /// <https://github.com/ByteDance-Seed/Bagel> (Apache 2.0).
 const THINKING_PROMPT: &str = "You should first think about the planning process in the mind and then generate the image. \n\
     The planning process is enclosed within <think> </think> tags, i.e. <think> planning process here </think> image here";
@@ -19,8 +19,8 @@ pub struct Request {
     pub system: Option<Item>,
     pub items: Vec<Item>,
     pub negative: Option<Item>,
-    /// That of the last picture, in the items or else in the context.
-    pub picture_size: Option<[usize; 2]>,
+    /// The size of the last image, in the items or else in the context.
+    pub image_size: Option<[usize; 2]>,
     /// The options whose defaults differ for an edit, and that the caller left open.
     pub editing_defaults: Map,
 }
@@ -34,41 +34,47 @@ fn editing_defaults(options: &Map) -> Map {
 }
 
 impl Request {
-    pub fn read(context: &Context, model: &Bagel, intake: Intake, paints: bool, options: &Map) -> Result<Self> {
+    pub fn read(
+        context: &Context,
+        model: &Bagel,
+        preprocessor: Preprocessor,
+        generates_image: bool,
+        options: &Map,
+    ) -> Result<Self> {
         check_order(options)?;
-        if paints { check_interval(options) } else { check_forced(model, options) }?;
-        let earlier = cache_option::<Cache>(options, "context").map(|cache| &cache.memory);
+        if generates_image { check_interval(options) } else { check_forced(model, options) }?;
+        let earlier = cache_option::<Cache>(options, "context").map(|cache| &cache.cached);
         let text = |name, control| {
             let text = options.text(name).filter(|text| !text.is_empty());
             text.map(|text| Item::text(model, text, control).map_err(|error| error.within(format!("`{name}`"))))
                 .transpose()
         };
         let system = text("system", ControlTokens::Allowed)?;
-        let rows = earlier.map_or(0, |memory| memory.rows());
-        let system_rows = system.as_ref().map_or(Ok(0), |system| system.rows(model))?;
-        model.check_room(rows, system_rows)?;
-        let items = intake.items(context, model, options, paints, rows + system_rows)?;
+        let length = earlier.map_or(0, |cached| cached.token_count());
+        let system_tokens = system.as_ref().map_or(Ok(0), |system| system.token_count(model))?;
+        model.check_capacity(length, system_tokens)?;
+        let items = preprocessor.items(context, model, options, generates_image, length + system_tokens)?;
         let size_of = |item: &Item| if let Item::Image(image) = item { Some(image.sizes.base) } else { None };
         let given_size = items.iter().rev().find_map(size_of);
-        let edits = paints && (given_size.is_some() || earlier.is_some_and(|memory| memory.has_picture(rows)));
+        let edits = generates_image && (given_size.is_some() || earlier.is_some_and(|cached| cached.has_image(length)));
         let prompt = (options.get("think").is_some() && options.get("system").is_none()).then_some(THINKING_PROMPT);
         Ok(Self {
             thinking_prompt: prompt.map(|text| model.vocabulary()?.block(text, ControlTokens::Allowed)).transpose()?,
             system,
             items,
             negative: text("negative", ControlTokens::read(options))?,
-            picture_size: given_size.or(earlier.and_then(|memory| memory.picture_size())),
+            image_size: given_size.or(earlier.and_then(|cached| cached.image_size())),
             editing_defaults: if edits { editing_defaults(options) } else { Map::new() },
         })
     }
 
     /// Warns of an image request's options that its other options leave without effect.
-    pub fn warn_unused(&self, context: &Context, options: &Map, painter: &Painter) {
+    pub fn warn_unused(&self, context: &Context, options: &Map, denoiser: &ImageDenoiser) {
         let unused = |names: &[&str], reason| warn_unused(context, options, names, reason);
         if options.get("think").is_none() {
             unused(&["temperature", "keep_logits"], "on a picture without `think`");
         }
-        if painter.guidance.branches() == 1 {
+        if denoiser.guidance.branches() == 1 {
             let reason = "while `cfg_text_scale` is 1 or less";
             unused(
                 &["negative", "no_text_context", "no_image_context", "cfg_interval", "renorm", "renorm_min"],
@@ -79,13 +85,13 @@ impl Request {
             }
             return;
         }
-        if painter.guidance.branches() == 2 {
+        if denoiser.guidance.branches() == 2 {
             unused(&["no_image_context"], "while `cfg_img_scale` is 1 or less");
         }
         if !self.items.is_empty() {
             unused(&["no_text_context"], "beside further items, since the no-text branch then follows from the last");
         }
-        if !painter.is_ever_guided() {
+        if !denoiser.is_ever_guided() {
             context.warn("no step's time lies within `cfg_interval`, so the picture has no guidance");
         }
     }
@@ -103,7 +109,8 @@ fn check_interval(options: &Map) -> Result<()> {
 
 fn check_forced(model: &Bagel, options: &Map) -> Result<()> {
     check_forced_tokens(options, "max_tokens")?;
-    let (forced, [_, end]) = (options.list("forced_tokens").unwrap_or_default(), model.vocabulary()?.text_marks()?);
+    let (forced, [_, end]) =
+        (options.list("forced_tokens").unwrap_or_default(), model.vocabulary()?.text_delimiters()?);
     ensure!(
         !forced.iter().rev().skip(1).filter_map(Value::as_float).any(|id| id == f64::from(end)),
         InvalidArgument,

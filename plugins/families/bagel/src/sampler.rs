@@ -3,40 +3,59 @@
 use crate::Bagel;
 use crate::branches::Branches;
 use crate::cache::Cache;
-use crate::items::Intake;
-use crate::model::Work;
-use crate::painter::Painter;
-use crate::prefill::{Rows, append_ids};
+use crate::image_denoiser::ImageDenoiser;
+use crate::items::Preprocessor;
+use crate::latent::Generation;
+use crate::model::Workload;
+use crate::prefill::{PrefixCache, append_ids};
 use crate::request::Request;
-use crate::writer::Writer;
+use crate::text_generator::TextGenerator;
 use rillet_nn::MemoryPlan;
-use rillet_nn::llm::{ControlTokens, TokenFeed};
+use rillet_nn::llm::{ControlTokens, TokenDecoder};
+use rillet_nn::mot::Understanding;
 use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, ensure};
 use std::any::Any;
 use std::sync::Arc;
 
 pub struct Sampler {
     model: Arc<Bagel>,
-    intake: Intake,
+    preprocessor: Preprocessor,
     branches: Branches,
-    /// Main's rows before any reply.
-    prompt_rows: usize,
-    writer: Option<Writer>,
-    /// Whether a thought is to be appended as a text, in place of the rows that wrote it.
+    /// The length of the main context before any reply.
+    prompt_tokens: usize,
+    generator: Option<TextGenerator>,
+    /// Whether a thought is prefilled again as a text, in place of the keys and values from its decoding.
     reencode: bool,
-    /// Whether main has the whole thought.
-    settled: bool,
-    painter: Option<Painter>,
-    /// The defaults that it took in place of the schema's.
+    /// Whether the main context has the whole thought.
+    thought_appended: bool,
+    denoiser: Option<ImageDenoiser>,
+    /// The defaults for editing that this request took in place of the schema's.
     editing_defaults: Map,
-    /// It also serves the batches that this sampler leads.
-    feed: TokenFeed,
+    /// Also decodes the batches in which this sampler comes first.
+    token_decoder: TokenDecoder,
     plan: MemoryPlan,
+    /// Held so that the weights stay where the sampler's graphs and queued steps read them.
+    _weights: Weights,
 }
 
-fn adopt_plan(context: &Context, model: &Bagel, rows: usize, painter: Option<&Painter>) -> Result<MemoryPlan> {
-    let (tokens, branches) = painter.map_or((0, 1), |painter| (painter.grid.tokens(), painter.guidance.branches()));
-    model.adopt_plan(context, Work { rows, tokens, branches })
+type Weights = (Arc<Understanding>, Option<Arc<Generation>>);
+
+/// Reads the weights that the request's steps need. Call it once the request has its memory plan.
+fn load_weights(context: &Context, model: &Bagel, denoiser: Option<&ImageDenoiser>) -> Result<Weights> {
+    let network = model.network(context)?;
+    denoiser.map_or(Ok(()), |denoiser| denoiser.embed_delimiters(context, model))?;
+    Ok((network, denoiser.map(|_| model.generation(context)).transpose()?))
+}
+
+fn reserve_memory(
+    context: &Context,
+    model: &Bagel,
+    context_tokens: usize,
+    denoiser: Option<&ImageDenoiser>,
+) -> Result<MemoryPlan> {
+    let (image_tokens, branches) =
+        denoiser.map_or((0, 1), |denoiser| (denoiser.grid.tokens(), denoiser.guidance.branches()));
+    model.reserve_memory(context, Workload { context_tokens, image_tokens, branches })
 }
 
 fn overlaid(options: &Map, changes: &Map) -> Map {
@@ -51,119 +70,121 @@ impl Object for Sampler {
     type Model = Bagel;
 
     fn create(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map) -> Result<Self> {
-        let (intake, paints) = (Intake::read(model, options)?, task == "image");
-        let request = Request::read(context, model, intake, paints, options)?;
+        let (preprocessor, generates_image) = (Preprocessor::read(model, options)?, task == "image");
+        let request = Request::read(context, model, preprocessor, generates_image, options)?;
         let in_force = overlaid(options, &request.editing_defaults);
-        let painter = paints.then(|| Painter::new(context, model, &in_force, request.picture_size)).transpose()?;
-        painter.iter().for_each(|painter| request.warn_unused(context, options, painter));
-        let writer = Writer::of(model, paints, options)?;
-        let rows = request.items.iter().map(|item| item.rows(model)).sum::<Result<_>>()?;
-        let plan = adopt_plan(context, model, rows, painter.as_ref())?;
-        let image_branches = painter.as_ref().map(|painter| painter.guidance.branches());
+        let denoiser =
+            generates_image.then(|| ImageDenoiser::new(context, model, &in_force, request.image_size)).transpose()?;
+        denoiser.iter().for_each(|denoiser| request.warn_unused(context, options, denoiser));
+        let generator = TextGenerator::of(model, generates_image, options)?;
+        let context_tokens = request.items.iter().map(|item| item.token_count(model)).sum::<Result<_>>()?;
+        let plan = reserve_memory(context, model, context_tokens, denoiser.as_ref())?;
+        let image_branches = denoiser.as_ref().map(|denoiser| denoiser.guidance.branches());
         let mut branches = Branches::build(context, model, options, &request, image_branches)?;
-        model.network(context)?;
-        painter.iter().try_for_each(|painter| painter.prepare(context, model))?;
+        let weights = load_weights(context, model, denoiser.as_ref())?;
 
-        writer.iter().try_for_each(|writer| writer.check_room(model, &branches.main))?;
-        // A thought goes to main alone, and a step cache treats each branch apart.
-        if writer.is_some() || options.get("cache").is_some() {
-            branches.part_from_main(context)?;
+        generator.iter().try_for_each(|generator| generator.check_capacity(model, &branches.main))?;
+        // A thought goes to the main context alone, and a step cache keeps state for each branch.
+        if generator.is_some() || options.get("cache").is_some() {
+            branches.fork_no_image(context)?;
         }
         Ok(Self {
             model: model.clone(),
-            intake,
-            prompt_rows: branches.main.rows(),
+            preprocessor,
+            prompt_tokens: branches.main.token_count(),
             branches,
-            writer,
+            generator,
             reencode: reencodes(options),
-            settled: false,
+            thought_appended: false,
             editing_defaults: request.editing_defaults,
-            painter,
-            feed: TokenFeed::default(),
+            denoiser,
+            token_decoder: TokenDecoder::default(),
             plan,
+            _weights: weights,
         })
     }
 
     fn describe(&self) -> Map {
         let description = Map::new()
             .with("contexts", self.branches.describe())
-            .with("finish_reason", self.writer.as_ref().and_then(Writer::finish_reason))
+            .with("finish_reason", self.generator.as_ref().and_then(TextGenerator::finish_reason))
             .with("options", self.editing_defaults.clone())
-            .with("graphs", self.feed.graphs_recorded())
+            .with("graphs", self.token_decoder.graphs_recorded())
             .with("plan", self.plan.describe());
-        if let Some(painter) = &self.painter { painter.describe(description) } else { description }
+        if let Some(denoiser) = &self.denoiser { denoiser.describe(description) } else { description }
     }
 
     fn save(&self, _context: &Context) -> Result<Map> {
         Ok(Map::new()
             .with("branches", self.branches.save()?)
-            .with("prompt_rows", self.prompt_rows)
-            .with("transcript", self.writer.as_ref().map(Writer::save).transpose()?)
-            .with("reencoded", self.settled)
+            .with("prompt_rows", self.prompt_tokens)
+            .with("transcript", self.generator.as_ref().map(TextGenerator::save).transpose()?)
+            .with("reencoded", self.thought_appended)
             .with("editing_defaults", self.editing_defaults.clone())
-            .with("painter", self.painter.as_ref().map(Painter::save)))
+            .with("painter", self.denoiser.as_ref().map(ImageDenoiser::save)))
     }
 
     fn restore(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map, state: Saved) -> Result<Self> {
-        let paints = task == "image";
+        let generates_image = task == "image";
         let editing_defaults = state.0.map("editing_defaults").cloned().unwrap_or_default();
         let in_force = overlaid(options, &editing_defaults);
-        let painter =
-            paints.then(|| Painter::restore(context, model, &in_force, state.part("painter")?)).transpose()?;
-        let used = painter.as_ref().map_or(1, |painter| painter.guidance.branches());
-        let (branches, prompt_rows) =
+        let denoiser = generates_image
+            .then(|| ImageDenoiser::restore(context, model, &in_force, state.part("painter")?))
+            .transpose()?;
+        let used = denoiser.as_ref().map_or(1, |denoiser| denoiser.guidance.branches());
+        let (branches, prompt_tokens) =
             (Branches::restore(context, model, state.part("branches")?, used)?, state.plain("prompt_rows")?);
-        state.check("prompt_rows", prompt_rows <= branches.main.rows())?;
-        let plan = adopt_plan(context, model, branches.main.rows(), painter.as_ref())?;
-        let mut writer = Writer::of(model, paints, options)?;
-        writer.iter_mut().try_for_each(|writer| writer.restore(model, state.part("transcript")?))?;
-        model.network(context)?;
-        painter.iter().try_for_each(|painter| painter.prepare(context, model))?;
+        state.check("prompt_rows", prompt_tokens <= branches.main.token_count())?;
+        let plan = reserve_memory(context, model, branches.main.token_count(), denoiser.as_ref())?;
+        let mut generator = TextGenerator::of(model, generates_image, options)?;
+        generator.iter_mut().try_for_each(|generator| generator.restore(model, state.part("transcript")?))?;
+        let weights = load_weights(context, model, denoiser.as_ref())?;
         Ok(Self {
             model: model.clone(),
-            intake: Intake::read(model, options)?,
+            preprocessor: Preprocessor::read(model, options)?,
             branches,
-            prompt_rows,
-            writer,
+            prompt_tokens,
+            generator,
             reencode: reencodes(options),
-            settled: state.plain("reencoded")?,
+            thought_appended: state.plain("reencoded")?,
             editing_defaults,
-            painter,
-            feed: TokenFeed::default(),
+            denoiser,
+            token_decoder: TokenDecoder::default(),
             plan,
+            _weights: weights,
         })
     }
 
     fn reset(&mut self, context: &Context) -> Result<()> {
-        self.branches.main.rewind(self.prompt_rows);
-        self.writer.iter_mut().for_each(Writer::reset);
-        self.settled = false;
-        self.painter.iter_mut().try_for_each(|painter| painter.reset(context))
+        self.branches.main.rewind(self.prompt_tokens);
+        self.generator.iter_mut().for_each(TextGenerator::reset);
+        self.thought_appended = false;
+        self.denoiser.iter_mut().try_for_each(|denoiser| denoiser.reset(context))
     }
 }
 
 impl Sampler {
-    fn is_writing(&self) -> bool {
-        self.writer.as_ref().is_some_and(|writer| !writer.is_done())
+    fn is_generating_text(&self) -> bool {
+        self.generator.as_ref().is_some_and(|generator| !generator.is_done())
     }
 
-    /// Whether a finished thought is yet to be appended as a text, or lacks the row of its last token.
-    fn has_unsettled_thought(&self) -> bool {
-        let lacks_rows = |writer: &Writer| writer.is_done() && (self.reencode || writer.cut);
-        self.painter.is_some() && !self.settled && self.writer.as_ref().is_some_and(lacks_rows)
+    /// Whether a finished thought is yet to be prefilled as a text, or lacks the keys and values of its last token.
+    fn has_thought_to_append(&self) -> bool {
+        let lacks_tokens = |generator: &TextGenerator| generator.is_done() && (self.reencode || generator.truncated);
+        self.denoiser.is_some() && !self.thought_appended && self.generator.as_ref().is_some_and(lacks_tokens)
     }
 
-    fn settle_thought(&mut self, context: &Context) -> Result<()> {
-        if let Some(writer) = self.writer.as_ref().filter(|_| self.has_unsettled_thought()) {
+    fn append_thought(&mut self, context: &Context) -> Result<()> {
+        if let Some(generator) = self.generator.as_ref().filter(|_| self.has_thought_to_append()) {
             let mut main = self.branches.main.fork(context)?;
             let ids = if self.reencode {
-                main.rewind(self.prompt_rows);
-                self.model.vocabulary()?.block(&writer.transcript.reply, ControlTokens::Allowed)?
+                main.rewind(self.prompt_tokens);
+                self.model.vocabulary()?.block(&generator.transcript.reply, ControlTokens::Allowed)?
             } else {
-                vec![writer.next()]
+                vec![generator.next()]
             };
-            append_ids(context, &self.model, &mut main, &ids, Rows::Computed)?;
-            (self.branches.main, self.settled) = (main, true);
+            append_ids(context, &self.model, &mut main, &ids, PrefixCache::Bypass)?;
+            (self.branches.main, self.thought_appended) = (main, true);
         }
         Ok(())
     }
@@ -171,66 +192,72 @@ impl Sampler {
 
 impl rillet_sdk::Sampler for Sampler {
     fn step(&mut self, context: &Context) -> Result<Step> {
-        let updates = self.painter.as_ref().map_or(0, Painter::updates_left);
-        if let Some(writer) = self.writer.as_mut().filter(|writer| !writer.is_done()) {
-            if writer.chosen.is_none() {
-                Writer::predict(context, &self.model, &mut self.feed, &mut [(writer, &mut self.branches.main)])?;
+        let updates = self.denoiser.as_ref().map_or(0, ImageDenoiser::updates_left);
+        if let Some(generator) = self.generator.as_mut().filter(|generator| !generator.is_done()) {
+            if generator.decoded.is_none() {
+                TextGenerator::predict(
+                    context,
+                    &self.model,
+                    &mut self.token_decoder,
+                    &mut [(generator, &mut self.branches.main)],
+                )?;
             }
-            let step = writer.advance(&self.model, &mut self.branches.main)?;
-            if writer.cut && self.painter.is_some() {
+            let step = generator.advance(&self.model, &mut self.branches.main)?;
+            if generator.truncated && self.denoiser.is_some() {
                 context.warn(&format!(
                     "the thought was cut off after {} tokens, so the picture follows an unfinished plan; raise `max_tokens` in `think`",
-                    writer.transcript.tokens.len()
+                    generator.transcript.tokens.len()
                 ));
             }
             return Ok(if step.done && updates > 0 { Step { done: false, steps_left: updates, ..step } } else { step });
         }
         ensure!(updates > 0, State, "the request has finished");
-        self.settle_thought(context)?;
-        self.painter.as_mut().expect("it has updates left").step(context, &self.model, &self.branches)
+        self.append_thought(context)?;
+        self.denoiser.as_mut().expect("it has updates left").step(context, &self.model, &self.branches)
     }
 
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
         let (model, mut replies, mut images, mut leader) = (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
         for sampler in samplers {
-            let (writing, unsettled) = (sampler.is_writing(), sampler.has_unsettled_thought());
-            let Self { branches, writer, painter, feed, .. } = &mut **sampler;
-            leader.get_or_insert(feed);
-            match (writer, painter) {
+            let (writing, has_thought) = (sampler.is_generating_text(), sampler.has_thought_to_append());
+            let Self { branches, generator, denoiser, token_decoder, .. } = &mut **sampler;
+            leader.get_or_insert(token_decoder);
+            match (generator, denoiser) {
                 // One that is at its limit fails in its own step.
-                (Some(writer), _) if writing && writer.check_room(&model, &branches.main).is_ok() => {
-                    replies.push((writer, &mut branches.main))
+                (Some(generator), _) if writing && generator.check_capacity(&model, &branches.main).is_ok() => {
+                    replies.push((generator, &mut branches.main))
                 }
-                (_, Some(painter)) if !writing && !unsettled && painter.can_share_a_pass() => {
-                    images.push((painter, &*branches))
+                (_, Some(denoiser)) if !writing && !has_thought && denoiser.can_join_batch() => {
+                    images.push((denoiser, &*branches))
                 }
                 _ => {}
             }
         }
-        // Text waits for its pass, so it goes first.
+        // Decoding waits for the device, so it goes before the images' work is queued.
         leader
             .filter(|_| !replies.is_empty())
-            .map_or(Ok(()), |feed| Writer::predict(context, &model, feed, &mut replies))?;
-        if images.is_empty() { Ok(()) } else { Painter::predict(context, &model, &mut images) }
+            .map_or(Ok(()), |token_decoder| TextGenerator::predict(context, &model, token_decoder, &mut replies))?;
+        if images.is_empty() { Ok(()) } else { ImageDenoiser::predict(context, &model, &mut images) }
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
-        let text = self.writer.as_ref().and_then(|writer| writer.transcript.read(name));
-        text.unwrap_or_else(|| self.painter.as_ref().expect("the core has checked the name").read(context, name))
+        let text = self.generator.as_ref().and_then(|generator| generator.transcript.read(name));
+        text.unwrap_or_else(|| self.denoiser.as_ref().expect("the core has checked the name").read(context, name))
     }
 
     fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
-        self.painter.as_mut().map_or(Ok(()), |painter| painter.update(context, updates))
+        self.denoiser.as_mut().map_or(Ok(()), |denoiser| denoiser.update(context, updates))
     }
 
     fn fork_cache(&mut self, context: &Context, name: &str) -> Result<Box<dyn Any + Send>> {
-        self.settle_thought(context)?;
-        let mut memory = self.branches.named(name)?.fork(context)?;
+        self.append_thought(context)?;
+        let mut cached = self.branches.named(name)?.fork(context)?;
         // A reply is given back as a whole text, so that a conversation can go on from it.
-        let closing = self.writer.as_ref().filter(|_| self.painter.is_none()).map_or(Vec::new(), Writer::closing);
+        let closing =
+            self.generator.as_ref().filter(|_| self.denoiser.is_none()).map_or(Vec::new(), TextGenerator::closing);
         if !closing.is_empty() {
-            append_ids(context, &self.model, &mut memory, &closing, Rows::Computed)?;
+            append_ids(context, &self.model, &mut cached, &closing, PrefixCache::Bypass)?;
         }
-        Ok(Box::new(Cache { model: self.model.clone(), memory, intake: self.intake }))
+        Ok(Box::new(Cache { model: self.model.clone(), cached, preprocessor: self.preprocessor }))
     }
 }

@@ -1,4 +1,4 @@
-//! The sizes to which a given picture is brought.
+//! The sizes to which a given image is brought.
 
 use crate::config::Config;
 use rillet_sdk::{Map, Result, bail, ensure};
@@ -14,10 +14,10 @@ pub struct Sizing {
     max_pixels: f64,
 }
 
-/// Each a height and a width.
+/// The heights and widths that one image is resized to.
 #[derive(Clone, Copy)]
 pub struct Sizes {
-    /// What both of the others are made from, and the size of an edit.
+    /// The size that the other two are resized from, which is also the size of an edit.
     pub base: [usize; 2],
     pub vae: [usize; 2],
     pub vit: [usize; 2],
@@ -31,7 +31,7 @@ pub fn pair(options: &Map, name: &str) -> Result<[f64; 2]> {
     }
 }
 
-/// Refuses limits that were given the wrong way round, which would shrink every picture to the smaller.
+/// Refuses limits that were given the wrong way round, which would shrink every image to the smaller.
 pub fn check_order(options: &Map) -> Result<()> {
     ["vae_size", "vit_size"].into_iter().try_for_each(|name| {
         let [most, least] = pair(options, name)?;
@@ -75,7 +75,7 @@ impl Sizing {
         Sizes { base, vae: self.fit(base, self.vae), vit: self.fit(base, self.vit) }
     }
 
-    /// As the options that `read` takes.
+    /// Adds the options that `read` takes.
     pub fn add_to(&self, options: Map) -> Map {
         let [vae, vit] = [self.vae, self.vit].map(|Limits([most, least, _])| vec![most as usize, least as usize]);
         options.with("vae_size", vae).with("vit_size", vit).with("max_pixels", self.max_pixels as usize)

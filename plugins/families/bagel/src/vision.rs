@@ -1,4 +1,4 @@
-//! SigLIP, and the connector that makes rows of the trunk from it.
+//! The SigLIP ViT, and the connector that projects its output to the transformer's width.
 
 use crate::config::VisionConfig;
 use rillet_nn::{Linear, Loader, Siglip, add_gathered, staged};
@@ -10,11 +10,11 @@ pub struct Vision {
     position_embedding: Tensor,
     tower: Siglip,
     connector: [Linear; 2],
-    trunk_positions: Tensor,
+    llm_positions: Tensor,
 }
 
 impl VisionConfig {
-    /// The patches down and across a picture of this size.
+    /// The patches down and across an image of this size.
     pub fn grid(self, [height, width]: [usize; 2]) -> Result<[usize; 2]> {
         let most = self.side * self.patch;
         ensure!(
@@ -27,7 +27,7 @@ impl VisionConfig {
 }
 
 impl Vision {
-    pub fn load(loader: &Loader, config: VisionConfig, trunk_width: usize) -> Result<Self> {
+    pub fn load(loader: &Loader, config: VisionConfig, llm_width: usize) -> Result<Self> {
         let (vit, VisionConfig { patch, side, .. }, width) =
             (loader.at("vit_model.vision_model"), config, config.tower.width);
         Ok(Self {
@@ -35,12 +35,12 @@ impl Vision {
             patch_embedding: Linear::load(&vit.at("embeddings.patch_embedding"), &[width, 3 * patch * patch])?,
             position_embedding: vit.matrix("embeddings.position_embedding.weight", &[side * side, width])?,
             tower: Siglip::load(&vit, config.tower)?,
-            connector: Linear::load_pair(&loader.at("connector"), ["fc1", "fc2"], [width, trunk_width, trunk_width])?,
-            trunk_positions: loader.matrix("vit_pos_embed.pos_embed", &[side * side, trunk_width])?,
+            connector: Linear::load_pair(&loader.at("connector"), ["fc1", "fc2"], [width, llm_width, llm_width])?,
+            llm_positions: loader.matrix("vit_pos_embed.pos_embed", &[side * side, llm_width])?,
         })
     }
 
-    /// From floats `[H, W, 3]`, a row of `out` for each patch.
+    /// From floats `[H, W, 3]`, writes a token to `out` for each patch.
     pub fn encode(&self, context: &Context, pixels: &Tensor, out: &Tensor) -> Result<()> {
         let (_range, VisionConfig { patch, side, .. }) = (context.trace(c"vision encoder"), self.config);
         let [rows, columns] = self.config.grid([pixels.shape()[0], pixels.shape()[1]])?;
@@ -56,6 +56,6 @@ impl Vision {
             self.connector[0].apply_with_gelu(context, &h)?
         };
         self.connector[1].apply_into(context, &hidden, out)?;
-        add_gathered(context, &self.trunk_positions, &places, out)
+        add_gathered(context, &self.llm_positions, &places, out)
     }
 }

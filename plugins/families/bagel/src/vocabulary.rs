@@ -10,10 +10,10 @@ const PATTERN: &str =
 
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
-    /// START and END, which go around a text.
-    text_marks: Result<[u32; 2]>,
-    /// OPEN and CLOSE, which go around a picture.
-    image_marks: Result<[u32; 2]>,
+    /// `<|im_start|>` and `<|im_end|>`, which go around a text.
+    text_delimiters: Result<[u32; 2]>,
+    /// `<|vision_start|>` and `<|vision_end|>`, which go around an image.
+    image_delimiters: Result<[u32; 2]>,
     limits: TextLimits,
 }
 
@@ -35,7 +35,7 @@ fn assemble(source: &Source) -> Result<Json> {
             .ok()
             .zip(token["content"].as_str())
             .ok_or_else(|| error!(BadFile, "tokenizer_config.json: the added token {id} is {token}"))?;
-        // Else the library would number it afresh.
+        // Without this entry the tokenizer would give the token a new id.
         vocab[text] = id.into();
         added.push(json!({"id": id, "content": text, "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false}));
     }
@@ -65,24 +65,24 @@ impl Vocabulary {
         let id = |name| special_id(&tokenizer, name, limits.vocabulary);
         let both = |first, second| Ok([id(first)?, id(second)?]);
         Ok(Self {
-            text_marks: both("<|im_start|>", "<|im_end|>"),
-            image_marks: both("<|vision_start|>", "<|vision_end|>"),
+            text_delimiters: both("<|im_start|>", "<|im_end|>"),
+            image_delimiters: both("<|vision_start|>", "<|vision_end|>"),
             tokenizer,
             limits,
         })
     }
 
-    pub fn text_marks(&self) -> Result<[u32; 2]> {
-        self.text_marks.clone()
+    pub fn text_delimiters(&self) -> Result<[u32; 2]> {
+        self.text_delimiters.clone()
     }
 
-    pub fn image_marks(&self) -> Result<[u32; 2]> {
-        self.image_marks.clone()
+    pub fn image_delimiters(&self) -> Result<[u32; 2]> {
+        self.image_delimiters.clone()
     }
 
-    /// START, the text and END.
+    /// The text's ids between its two delimiters.
     pub fn block(&self, text: &str, control: ControlTokens) -> Result<Vec<u32>> {
-        let ([start, end], ids) = (self.text_marks()?, text_ids(&self.tokenizer, text, control, self.limits)?);
+        let ([start, end], ids) = (self.text_delimiters()?, text_ids(&self.tokenizer, text, control, self.limits)?);
         Ok([&[start], &ids[..], &[end]].concat())
     }
 }

@@ -8,15 +8,15 @@ use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
 use std::sync::{Arc, OnceLock};
 
 /// With more streams the device takes longer than the launches do.
-const MOST_IN_GRAPH: usize = 4;
+const MAX_GRAPH_STREAMS: usize = 4;
 
-/// Finished latents, `[streams, pose]`. Whoever reads first brings them all to the host.
-pub struct Finished {
+/// The latents that a step finished, `[streams, pose]`. The first stream to read brings them all to the host.
+pub struct FinishedLatents {
     on_device: Tensor,
     on_host: OnceLock<Tensor>,
 }
 
-impl Finished {
+impl FinishedLatents {
     pub fn new(on_device: Tensor) -> Arc<Self> {
         Arc::new(Self { on_device, on_host: OnceLock::new() })
     }
@@ -25,7 +25,7 @@ impl Finished {
         self.on_device.at(0, stream)
     }
 
-    /// It waits for the step.
+    /// Waits for the step, and gives one stream's latent.
     pub fn read(&self, context: &Context, stream: usize) -> Result<Vec<f32>> {
         let all = match self.on_host.get() {
             Some(all) => all,
@@ -35,21 +35,24 @@ impl Finished {
     }
 }
 
-/// What a sampler runs steps with, its own and those of the batches that it leads.
+/// Runs a sampler's steps, and those of the batches in which it comes first.
 pub struct Runner {
     /// On CUDA: the place from which every graph reads its notes.
     notes: Option<Tensor>,
-    /// For one stream, and for several, so that batches never push out those that were prepared.
+    /// One set for a lone stream and one for batches, so that batches never evict the graphs that `prepare` recorded.
     graphs: Option<[Graphs<(Shape, Dtype)>; 2]>,
     pub workspace: Workspace,
 }
 
 impl Runner {
     pub fn new(context: &Context, network: &Network, use_graph: bool) -> Result<Self> {
-        let notes = context.is_cuda().then(|| context.owned(Dtype::I32, &[MOST_IN_GRAPH, note_words(&network.config)]));
+        let notes = context
+            .capabilities()
+            .graphs
+            .then(|| context.owned(Dtype::I32, &[MAX_GRAPH_STREAMS, note_words(&network.config)]));
         Ok(Self {
             notes: notes.transpose()?,
-            graphs: (use_graph && context.is_cuda()).then(Default::default),
+            graphs: (use_graph && context.capabilities().graphs).then(Default::default),
             workspace: Workspace::default(),
         })
     }
@@ -62,7 +65,7 @@ impl Runner {
         self.graphs.iter().flatten().map(Graphs::recorded).sum()
     }
 
-    /// Records the graph of each length that a stream can have. It has no frame yet, so no latent changes.
+    /// Records a graph for each window length. The stream has no frame yet, so no latent changes.
     pub fn prepare(&mut self, context: &Context, network: &Network, empty: Member) -> Result<()> {
         // The longest goes first, so that the others fit in its scratch.
         for length in (1..=empty.window.size / ACTIVE).rev() {
@@ -72,9 +75,9 @@ impl Runner {
         context.wait()
     }
 
-    /// Gives whether a graph ran. The members agree on their passes.
+    /// Steps streams that have the same guidance passes, and gives whether a graph ran.
     pub fn run(&mut self, context: &Context, network: &Network, members: &[Member]) -> Result<bool> {
-        let (shape, few) = (Shape::of(members), members.len() <= MOST_IN_GRAPH);
+        let (shape, few) = (Shape::of(members), members.len() <= MAX_GRAPH_STREAMS);
         let workspace = (!few).then(|| self.workspace.begin_pass());
         let upload = |all: &Tensor| {
             let notes = notes(network, members);

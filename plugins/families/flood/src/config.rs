@@ -10,9 +10,9 @@ pub const HEAD_SIZE: usize = 128;
 /// The values of a root row.
 pub const ROOT: usize = 3;
 const TARGET: &str = "DiffForcingPositionWanModel";
-/// What the kernels keep in registers.
-const MOST_HEADS: usize = 16;
-const MOST_TOKENS: usize = 4096;
+/// The kernels keep a frame's heads in registers.
+const MAX_HEADS: usize = 16;
+const MAX_TOKENS: usize = 4096;
 /// The SEED checkpoint's config has the paper's guidance, and the publisher's live runtime replaces it.
 const SEED_PAPER_GUIDANCE: f64 = 2.0;
 const LIVE_GUIDANCE: f64 = 4.0;
@@ -29,7 +29,7 @@ pub struct Config {
     pub frequencies: usize,
     pub time_scale: f64,
     pub text_width: usize,
-    pub most_tokens: usize,
+    pub max_tokens: usize,
     /// The guidance scale that its publisher streams it with.
     pub guidance: f64,
     pub encoder_path: Option<String>,
@@ -53,18 +53,18 @@ impl Config {
         let (params, text) = (ConfigSection(file, &json), ConfigSection(file, &json["text_config"]));
         let (width, heads) = (params.size_or("hidden_dim", Some(1024))?, params.size_or("num_heads", Some(8))?);
         ensure!(
-            width == heads * HEAD_SIZE && heads <= MOST_HEADS,
+            width == heads * HEAD_SIZE && heads <= MAX_HEADS,
             Unsupported,
-            "{file}: `hidden_dim` is {width} and `num_heads` {heads}; there must be up to {MOST_HEADS} heads of {HEAD_SIZE}"
+            "{file}: `hidden_dim` is {width} and `num_heads` {heads}; there must be up to {MAX_HEADS} heads of {HEAD_SIZE}"
         );
         let (inputs, frequencies) = (params.size("input_dim")?, params.size_or("freq_dim", Some(256))?);
         ensure!(inputs > ROOT, BadFile, "{file}: `input_dim` is {inputs}, which leaves no pose");
         ensure!(frequencies.is_multiple_of(2), BadFile, "{file}: `freq_dim` is {frequencies}; it must be even");
-        let most_tokens = text.size_or("len", Some(512))?;
+        let max_tokens = text.size_or("len", Some(512))?;
         ensure!(
-            most_tokens <= MOST_TOKENS,
+            max_tokens <= MAX_TOKENS,
             Unsupported,
-            "{file}: `text_config.len` is {most_tokens}; the most is {MOST_TOKENS}"
+            "{file}: `text_config.len` is {max_tokens}; the most is {MAX_TOKENS}"
         );
         let has_skeleton =
             inputs == crate::skeleton::FRAME && json["representation"].as_str().is_none_or(|name| name == "mei138");
@@ -78,7 +78,7 @@ impl Config {
             frequencies,
             time_scale: params.number("time_embedding_scale", Some(1.0))?,
             text_width: text.size_or("dim", Some(4096))?,
-            most_tokens,
+            max_tokens,
             guidance: guidance(ConfigSection(file, &json["cfg_config"]), has_skeleton)?,
             encoder_path: path("checkpoint_path"),
             tokenizer_folder: path("tokenizer_path"),
@@ -94,7 +94,7 @@ impl Config {
     pub fn contents(&self) -> Json {
         json!({
             "pose": self.pose, "has_skeleton": self.has_skeleton, "frequencies": self.frequencies,
-            "time_scale": self.time_scale, "text_len": self.most_tokens,
+            "time_scale": self.time_scale, "text_len": self.max_tokens,
         })
     }
 

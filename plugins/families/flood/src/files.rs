@@ -191,7 +191,7 @@ pub fn open_text_encoder(
     let is_there = |file: &String| !source.bytes(file).is_err_and(|fault| fault.kind == ErrorKind::NotFound);
     let tokenizer = options.text("tokenizer_file").map(str::to_owned).or_else(|| released.find(is_there));
     let tokenizer = open_tokenizer(context, source, tokenizer.as_deref(), &weights)?;
-    let encoder = Umt5::open(weights, tokenizer, config.most_tokens)?;
+    let encoder = Umt5::open(weights, tokenizer, config.max_tokens)?;
     encoder.check_width(config.text_width, config_path)?;
     Ok(CheckedFile { bytes: encoder.survey(context)?.bytes, file: encoder, path })
 }

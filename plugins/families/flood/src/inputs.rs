@@ -3,21 +3,21 @@
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, ensure};
 
 /// Far beyond any real value. Below it nothing overflows, so no stream can spoil the others in its batch.
-const LARGEST_VALUE: f32 = 1e6;
+const MAX_VALUE: f32 = 1e6;
 
 /// Dense f32 on the host. It may be the caller's own memory.
-pub fn sane_floats(context: &Context, name: &str, tensor: &Tensor) -> Result<Tensor> {
+pub fn checked_floats(context: &Context, name: &str, tensor: &Tensor) -> Result<Tensor> {
     ensure!(tensor.dtype().is_float(), InvalidArgument, "`{name}` is {tensor:?}; it must be floats");
     let plain = tensor.on_host() && tensor.is_dense() && tensor.dtype() == Dtype::F32;
     let floats = if plain { tensor.clone() } else { context.to_host(tensor, Dtype::F32)? };
     let values: &[f32] = floats.as_slice();
-    let sane = |value: &f32| value.abs() <= LARGEST_VALUE;
+    let sane = |value: &f32| value.abs() <= MAX_VALUE;
     // A fold does not stop early, so it runs on vectors.
     if !values.iter().fold(true, |all, value| all & sane(value)) {
         let index = values.iter().take_while(|value| sane(value)).count();
         bail!(
             InvalidArgument,
-            "element {index} of `{name}` is {:e}; it must be finite, and within ±{LARGEST_VALUE:e}",
+            "element {index} of `{name}` is {:e}; it must be finite, and within ±{MAX_VALUE:e}",
             values[index]
         );
     }
@@ -29,10 +29,10 @@ pub fn rows_of(context: &Context, options: &Map, name: &str, width: usize) -> Re
     let Some(tensor) = options.tensor(name) else { return Ok(None) };
     let fits = matches!(*tensor.shape(), [last] | [(1..), last] if last == width);
     ensure!(fits, InvalidArgument, "`{name}` is {tensor:?}; it must be one or more rows of {width} values");
-    sane_floats(context, name, tensor).map(|floats| Some(floats.reshape(&[floats.elements() / width, width])))
+    checked_floats(context, name, tensor).map(|floats| Some(floats.reshape(&[floats.elements() / width, width])))
 }
 
-/// The same, as a copy to keep.
+/// As `rows_of`, but always a copy.
 pub fn kept_rows_of(context: &Context, options: &Map, name: &str, width: usize) -> Result<Option<Tensor>> {
     rows_of(context, options, name, width)?.map(|rows| context.to_host(&rows, Dtype::F32)).transpose()
 }

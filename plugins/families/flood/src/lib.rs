@@ -1,9 +1,22 @@
-//! FloodDiffusion 2: a skeleton that follows prompts and a path, a frame at a time. `docs/flood.md` is the manual.
+//! FloodDiffusion 2: streaming text-to-motion. A small diffusion transformer denoises a rolling window in which each frame is one
+//! token at its own noise level (diffusion forcing), so every step finishes one frame.
+//!
+//! *FloodDiffusion 2: Efficient and Path Controllable Streaming Motion Generation* extends Cai et al., *FloodDiffusion: Tailored
+//! Diffusion Forcing for Streaming Motion Generation*, 2025, <https://arxiv.org/abs/2512.03520>. `docs/flood.md` is the manual.
+//!
+//! | in <https://github.com/caiyy17/FloodDiffusion2> | here |
+//! | --- | --- |
+//! | `DiffForcingPositionWanModel` | `sampler`, with its schedule in `window` |
+//! | the transformer of `models/tools/wan_model.py` | `network` |
+//! | its `blocks` | `block`, with the fused per-frame operations in `pass` |
+//! | its `text_embedding`, and cross-attention's `k` and `v` | `text` |
+//! | `models/tools/t5.py` | `rillet_nn::umt5` |
+//! | the recovery of joints in `visualization/` | `skeleton` |
 
 mod batch;
+mod block;
 mod config;
 mod files;
-mod held_texts;
 mod inputs;
 mod model;
 mod network;
@@ -12,11 +25,12 @@ mod pass;
 mod path;
 mod path_file;
 mod prompt_file;
-mod recent;
+mod residual;
 mod sampler;
 mod skeleton;
 mod snapshot;
 mod steering;
+mod stream_texts;
 mod tasks;
 mod text;
 mod window;

@@ -2,24 +2,24 @@
 
 use crate::config::Config;
 use crate::network::Network;
-use crate::recent::Recent;
-use crate::text::Features;
+use crate::text::TextEmbeddings;
 use crate::{FPS, files, skeleton};
 use rillet_nn::umt5::TextEncoder;
 use rillet_nn::{AnyPart, Checkpoint, MemoryEstimate, MemoryPlanner, SharedPart, releases};
-use rillet_sdk::{Context, Dtype, Evidence, Map, Release, Result, Source, ensure};
-use std::sync::Arc;
+use rillet_sdk::{Context, Dtype, Evidence, Lru, Map, Release, Result, Source, ensure, lock};
+use std::sync::{Arc, Mutex};
 
 #[derive(Clone)]
 pub struct Flood {
     pub config: Config,
     pub streams_per_pass: usize,
-    /// In f32, and in bf16.
+    /// The transformer in f32, and in bf16.
     networks: [SharedPart<Network>; 2],
     source: Source,
     checkpoint: Result<Arc<Checkpoint>>,
     text_encoder: Arc<TextEncoder>,
-    encoded: Arc<Recent<(Arc<str>, Features<'static>)>>,
+    /// The text encoder's output for recent prompts.
+    encoded: Arc<Mutex<Lru<String, TextEmbeddings<'static>>>>,
 }
 
 impl Flood {
@@ -34,14 +34,16 @@ impl Flood {
         let release = Release::identify(&table, Evidence { path: &source.full_path(&weights), ..Evidence::default() });
         release.and_then(|release| release.refusal(&weights)).map_or(Ok(()), Err)?;
         let config = Config::parse(&path, &source.text(&path)?)?;
-        let (checkpoint, room) = (
+        let (checkpoint, text_cache_tokens) = (
             files::open_network(source, options, [&path, &weights], &config)
                 .and_then(|checkpoint| checkpoint.adapted(context, source, options)),
             options.need("text_cache_tokens", Map::count)?,
         );
         let networks = [Dtype::F32, Dtype::Bf16].map(|dtype| {
             let config = config.clone();
-            SharedPart::survey(context, &checkpoint, move |loader| Network::load(loader, &config, dtype, room))
+            SharedPart::survey(context, &checkpoint, move |loader| {
+                Network::load(loader, &config, dtype, text_cache_tokens)
+            })
         });
         let text_encoder =
             TextEncoder::new(context, files::open_text_encoder(context, source, options, &path, &config), options);
@@ -51,15 +53,15 @@ impl Flood {
             checkpoint.check_adapters(context, &names)?;
             checkpoint.report_unused(context, &names.into_iter().cloned().collect(), |name| name == "loss_matrix")?;
         }
-        let (source, text_encoder, encoded) = (source.clone(), text_encoder.into(), Recent::new(room).into());
+        let (source, text_encoder, encoded) =
+            (source.clone(), text_encoder.into(), Mutex::new(Lru::new(text_cache_tokens)).into());
         let model = Self { config, streams_per_pass, networks, source, checkpoint, text_encoder, encoded };
         let parts = vec![model.part(context.dtype()).footprint()];
-        let plan = MemoryPlanner::new(context, Some(false))?.plan(&MemoryEstimate {
-            parts,
-            encoders: model.text_encoder.needs(),
-            ..MemoryEstimate::default()
-        });
-        if plan.measures.release_encoders {
+        let plan = MemoryPlanner::new(context, Some(false))?.preview(
+            context,
+            &MemoryEstimate { parts, encoders: model.text_encoder.needs(), ..MemoryEstimate::default() },
+        )?;
+        if plan.strategy.release_encoders {
             model.text_encoder.release();
         }
         options.texts("parts").try_for_each(|part| match part {
@@ -107,14 +109,14 @@ impl Flood {
         self.part(dtype).get(context)
     }
 
-    pub fn encode(&self, context: &Context, prompt: &str) -> Result<Features<'static>> {
-        if let Some((_, features)) = self.encoded.find(|(known, _)| **known == *prompt) {
-            return Ok(features);
+    pub fn encode(&self, context: &Context, prompt: &str) -> Result<TextEmbeddings<'static>> {
+        if let Some(features) = lock(&self.encoded).get(prompt) {
+            return Ok(features.clone());
         }
         let (_, encoded) = self.text_encoder.encode(context, prompt)?;
-        let features = Features::new(context, "the features", &encoded, &self.config)?.kept_on_host(context)?;
+        let features = TextEmbeddings::new(context, "the features", &encoded, &self.config)?.to_host(context)?;
         // A long string can have few tokens.
-        self.encoded.add((prompt.into(), features.clone()), features.tokens() + prompt.len() / 1024);
+        lock(&self.encoded).insert_weighted(prompt.into(), features.clone(), features.tokens() + prompt.len() / 1024);
         Ok(features)
     }
 }

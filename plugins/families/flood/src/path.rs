@@ -7,8 +7,8 @@ use rillet_sdk::{Result, ensure, try_with_capacity};
 use std::f64::consts::{PI, TAU};
 
 /// About four days.
-const MOST_FRAMES: f64 = 1e7;
-const LARGEST_VALUE: f64 = 1e6;
+const MAX_FRAMES: f64 = 1e7;
+const MAX_VALUE: f64 = 1e6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Waypoint {
@@ -27,8 +27,8 @@ impl Waypoint {
             .into_iter()
             .chain(self.seconds)
             .chain(self.heading)
-            .all(|value| value.abs() <= LARGEST_VALUE);
-        ensure!(sane, InvalidArgument, "a value is not finite, or beyond ±{LARGEST_VALUE:e}");
+            .all(|value| value.abs() <= MAX_VALUE);
+        ensure!(sane, InvalidArgument, "a value is not finite, or beyond ±{MAX_VALUE:e}");
         ensure!(self.seconds.is_none_or(|seconds| seconds >= 0.0), InvalidArgument, "the time is negative");
         let Some(last) = last else { return Ok(()) };
         for (what, own, other) in [("time", self.seconds, last.seconds), ("heading", self.heading, last.heading)] {
@@ -77,9 +77,9 @@ impl Path {
         }
         let last_frame = (times[times.len() - 1] * FPS as f64 - 1e-6).ceil().max(1.0);
         ensure!(
-            last_frame < MOST_FRAMES,
+            last_frame < MAX_FRAMES,
             InvalidArgument,
-            "the path takes {last_frame:e} frames; the most is {MOST_FRAMES:e}"
+            "the path takes {last_frame:e} frames; the most is {MAX_FRAMES:e}"
         );
         let at = |frame: usize| {
             let time = frame as f64 / FPS as f64;

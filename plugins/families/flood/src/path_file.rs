@@ -21,7 +21,7 @@ type Column = (Field, f64);
 
 /// A table of short cells takes up to this many times its text while it is read, so a path file has a limit of its own.
 const GROWTH: usize = 64;
-const MOST_BYTES: usize = 16 << 20;
+const MAX_BYTES: usize = 16 << 20;
 
 const DEGREE: f64 = std::f64::consts::PI / 180.0;
 const NAMES: [(&str, Column); 8] = [
@@ -186,11 +186,11 @@ fn from_json(text: &str) -> Result<Vec<Waypoint>> {
 
 pub fn parse(text: &str) -> Result<Vec<Waypoint>> {
     ensure!(
-        text.len() <= MOST_BYTES,
+        text.len() <= MAX_BYTES,
         BadFile,
         "it has {} bytes; the most for a path is {} MiB",
         text.len(),
-        MOST_BYTES >> 20
+        MAX_BYTES >> 20
     );
     check_host_memory(GROWTH * text.len())?;
     if text.trim_start().starts_with(['[', '{']) { from_json(text) } else { from_table(text) }

@@ -3,7 +3,7 @@
 use crate::FPS;
 use rillet_sdk::{Result, bail, ensure, error, lines};
 
-const MOST_PROMPTS: usize = 100_000;
+const MAX_PROMPTS: usize = 100_000;
 const FORMS: &str = "a frame such as `75:`, or a time such as `2.5s:` or `1:30`";
 const SECOND: f64 = FPS as f64;
 /// The names of each unit, and its length in frames.
@@ -113,7 +113,7 @@ fn parse_line(line: &str) -> Result<(Option<f64>, &str)> {
 pub fn parse(text: &str, frames: usize) -> Result<Vec<(usize, &str)>> {
     let count = lines(text).count();
     ensure!(count > 0, BadFile, "it holds no prompts");
-    ensure!(count <= MOST_PROMPTS, BadFile, "it has {count} prompts; the most is {MOST_PROMPTS}");
+    ensure!(count <= MAX_PROMPTS, BadFile, "it has {count} prompts; the most is {MAX_PROMPTS}");
     let (mut has_starts, mut prompts) = (None, Vec::<(usize, &str)>::new());
     for (index, (number, line)) in lines(text).enumerate() {
         let (stated, prompt) = parse_line(line).map_err(|error| error!(BadFile, "line {number}: {error}"))?;

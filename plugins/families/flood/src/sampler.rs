@@ -1,7 +1,6 @@
-//! A stream: one character.
+//! A stream, which animates one character.
 
-use crate::batch::{Finished, Runner};
-use crate::held_texts::Texts;
+use crate::batch::{FinishedLatents, Runner};
 use crate::model::Flood;
 use crate::network::Network;
 use crate::noise::Noise;
@@ -9,7 +8,8 @@ use crate::pass::{Member, Null};
 use crate::skeleton::{Placement, Skeleton};
 use crate::snapshot::{Snapshot, State};
 use crate::steering::Steering;
-use crate::text::{Features, Prompt, Text};
+use crate::stream_texts::StreamTexts;
+use crate::text::{Prompt, Text, TextEmbeddings};
 use crate::window::{ACTIVE, Frame, Root, SIZES, Window};
 use rillet_sdk::{
     Context, Dtype, Map, Object, Result, Saved, Step, Tensor, Value, cache_option, ensure, error, plain, unknown_name,
@@ -23,17 +23,17 @@ pub struct Sampler {
     network: Arc<Network>,
     state: State,
     latents: Tensor,
-    texts: Texts,
+    texts: StreamTexts,
     guidance: f32,
     null: Option<Arc<Null>>,
     reset_history: bool,
     skeleton: Skeleton,
     start: Placement,
     runner: Runner,
-    /// Whether a batch has taken the next step.
+    /// Whether a batch has already run this stream's next step.
     ahead: bool,
     /// The latest committed frame: its root row, and where its latent is.
-    latest: Option<(Root, Arc<Finished>, usize)>,
+    latest: Option<(Root, Arc<FinishedLatents>, usize)>,
     /// The steps that ran without a graph, and with one.
     steps_by_graph: [usize; 2],
     seconds_preparing: f64,
@@ -60,7 +60,7 @@ impl Object for Sampler {
         let (skeleton, start) = (Skeleton::of(context, options)?, Placement::of(options));
         let null_features = options
             .tensor("null_embeds")
-            .map(|tensor| Features::new(context, "null_embeds", tensor, &model.config)?.kept_on_host(context))
+            .map(|tensor| TextEmbeddings::new(context, "null_embeds", tensor, &model.config)?.to_host(context))
             .transpose()?;
 
         let network =
@@ -73,7 +73,7 @@ impl Object for Sampler {
                 placement: start,
             },
             latents: context.zeros(Dtype::F32, &[size, pose])?,
-            texts: Texts::new(null_features),
+            texts: StreamTexts::new(null_features),
             guidance: options.need("cfg_scale", Map::float)? as f32,
             null: None,
             reset_history: options.flag("reset_history"),
@@ -118,7 +118,7 @@ impl Object for Sampler {
     }
 
     fn save(&self, context: &Context) -> Result<Map> {
-        let latest = |(root, finished, index): &(Root, Arc<Finished>, usize)| {
+        let latest = |(root, finished, index): &(Root, Arc<FinishedLatents>, usize)| {
             let latent = Tensor::from_f32(finished.read(context, *index)?, &[1, self.model.config.pose]);
             Ok(Map::new().with("root", plain(root)).with("latent", latent))
         };
@@ -139,7 +139,7 @@ impl Object for Sampler {
         let latest = |latest: Saved| {
             let latent = context.owned(Dtype::F32, &[1, model.config.pose])?;
             latest.fill(context, "latent", &latent)?;
-            Ok((latest.plain("root")?, Finished::new(latent), 0))
+            Ok((latest.plain("root")?, FinishedLatents::new(latent), 0))
         };
         (own.state, own.latest) = (state, saved.optional("latest").map(latest).transpose()?);
         (own.skeleton, own.ahead) = (Skeleton::restore(saved, "skeleton")?, saved.plain("ahead")?);
@@ -180,7 +180,7 @@ impl Sampler {
         Ok(())
     }
 
-    /// Its part in the next step. Nothing changes until `commit`.
+    /// This stream's input to the next step. Nothing changes until `commit`.
     fn next(&mut self, context: &Context) -> Result<Member> {
         let State { window, steering, noise, .. } = &self.state;
         let noise = noise.of_frame(window.steps, self.model.config.pose)?;
@@ -193,7 +193,7 @@ impl Sampler {
         Ok(self.member(window, noise))
     }
 
-    fn commit(&mut self, window: Window<Prompt>, (finished, index): (Arc<Finished>, usize), by_graph: bool) {
+    fn commit(&mut self, window: Window<Prompt>, (finished, index): (Arc<FinishedLatents>, usize), by_graph: bool) {
         self.texts.hold(&window.frames[0].prompt.text);
         self.latest = window.finished().map(|frame| (frame.root, finished, index));
         self.latest.iter().for_each(|(root, ..)| self.state.placement.advance(*root));
@@ -238,7 +238,7 @@ impl rillet_sdk::Sampler for Sampler {
             let by_graph = self.runner.run(context, &self.network, &members)?;
             let [Member { window, .. }] = members;
             let slot = window.steps.saturating_sub(ACTIVE) % window.size;
-            self.commit(window, (Finished::new(self.latents.slice(0, slot..slot + 1)), 0), by_graph);
+            self.commit(window, (FinishedLatents::new(self.latents.slice(0, slot..slot + 1)), 0), by_graph);
         }
         let window = &self.state.window;
         Ok(match window.committed().checked_sub(1) {
@@ -249,12 +249,12 @@ impl rillet_sdk::Sampler for Sampler {
 
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
         let (most, pose) = (samplers[0].model.streams_per_pass, samplers[0].model.config.pose);
-        let finished = Finished::new(context.owned(Dtype::F32, &[samplers.len(), pose])?);
-        // The leader's work is behind that of every other, so it may have the workspace of any.
+        let finished = FinishedLatents::new(context.owned(Dtype::F32, &[samplers.len(), pose])?);
+        // The first sampler's work is queued after every other's, so it may take the workspace of any.
         if let Some(holder) = samplers.iter().position(|sampler| !sampler.runner.workspace.is_empty()) {
             samplers[0].runner.workspace = std::mem::take(&mut samplers[holder].runner.workspace);
         }
-        // One that cannot step is left to fail alone.
+        // A stream that cannot step is left out, and fails in its own `step`.
         let mut able = Vec::new();
         for (index, sampler) in samplers.iter_mut().enumerate().filter(|(_, sampler)| !sampler.ahead) {
             sampler.texts.limit(context, &sampler.state.window)?;

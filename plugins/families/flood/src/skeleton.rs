@@ -1,6 +1,6 @@
 //! From frames to joints. Y is up, and at heading 0 the body faces +Z.
 
-use crate::inputs::sane_floats;
+use crate::inputs::checked_floats;
 use crate::window::Root;
 use glam::{DMat3, DVec3};
 use rillet_sdk::{Context, Map, Result, Saved, Tensor, Value, plain, try_with_capacity};
@@ -107,7 +107,7 @@ impl Skeleton {
     pub fn of(context: &Context, options: &Map) -> Result<Self> {
         let Some(given) = options.tensor("offsets") else { return Ok(Self(BODY.map(|(.., offset)| offset.into()))) };
         given.check_floats("offsets", &[JOINTS, 3])?;
-        sane_floats(context, "offsets", given)
+        checked_floats(context, "offsets", given)
             .map(|floats| floats.to_vec())
             .map(|values| Self(std::array::from_fn(|joint| vector(&values[3 * joint..]))))
     }

@@ -1,17 +1,17 @@
 //! A stream's state, and a copy of it to return to.
 
-use crate::held_texts::Texts;
 use crate::model::Flood;
 use crate::network::Network;
 use crate::noise::Noise;
 use crate::skeleton::Placement;
 use crate::steering::Steering;
-use crate::text::{Features, Prompt};
+use crate::stream_texts::StreamTexts;
+use crate::text::{Prompt, TextEmbeddings};
 use crate::window::Window;
 use rillet_sdk::{Cache, Context, Dtype, Map, Object, Result, Saved, Tensor, bail, error, plain};
 use std::sync::Arc;
 
-/// All but the latents, which are on the device.
+/// A stream's state, but for the latents, which are on the device.
 #[derive(Clone)]
 pub struct State {
     pub window: Window<Prompt>,
@@ -45,9 +45,9 @@ impl State {
             .with("latents", latents.clone()))
     }
 
-    pub fn restore(context: &Context, network: &Network, texts: &mut Texts, state: Saved) -> Result<Self> {
+    pub fn restore(context: &Context, network: &Network, texts: &mut StreamTexts, state: Saved) -> Result<Self> {
         let prompt = |saved: Saved| {
-            let features = Features::new(context, "features", saved.tensor("features")?, &network.config)?;
+            let features = TextEmbeddings::new(context, "features", saved.tensor("features")?, &network.config)?;
             Ok(Prompt { string: saved.0.text("string").map(Into::into), text: texts.of(context, network, &features)? })
         };
         let prompts = state.parts("prompts").into_iter().map(prompt).collect::<Result<Vec<_>>>()?;
@@ -55,7 +55,7 @@ impl State {
             prompts.get(*number).cloned().ok_or_else(|| error!(BadFile, "there is no prompt {number}"))
         };
         let (window, steering): (Window<usize>, _) = (state.plain("window")?, state.part("steering")?);
-        state.check("window", window.is_sound())?;
+        state.check("window", window.is_valid())?;
         let steered = steering.plain::<Option<usize>>("prompt")?.as_ref().map(at).transpose()?;
         Ok(Self {
             window: window.with_prompts(at)?,
@@ -77,7 +77,7 @@ impl State {
     }
 }
 
-/// The C API holds it as a cache.
+/// A copy of a stream's state, which the C API holds as a cache.
 #[derive(Clone)]
 pub struct Snapshot {
     pub state: State,
@@ -101,7 +101,8 @@ impl Object for Snapshot {
     }
 
     fn restore(context: &Context, model: &Arc<Flood>, _: &str, _: &Map, saved: Saved) -> Result<Self> {
-        let state = State::restore(context, &*model.network(context, context.dtype())?, &mut Texts::new(None), saved)?;
+        let state =
+            State::restore(context, &*model.network(context, context.dtype())?, &mut StreamTexts::new(None), saved)?;
         let latents = Tensor::host_zeros(Dtype::F32, &[state.window.size, model.config.pose])?;
         saved.fill(context, "latents", &latents).map(|()| Self { state, latents })
     }

@@ -1,4 +1,4 @@
-//! What a stream has been told about its next steps.
+//! The prompt and the path that a stream has been given for its next steps.
 
 use crate::config::ROOT;
 use crate::inputs::kept_rows_of;

@@ -11,7 +11,7 @@ use rillet_sdk::{Context, Map, Result, Tensor, bail, ensure, read_text, try_coll
 pub fn run(context: &Context, model: &Flood, task: &str, options: &Map) -> Result<Map> {
     match task {
         "encode_text" => Ok(Map::new()
-            .with("embeds", model.encode(context, options.need("prompt", Map::text)?)?.kept_on_host(context)?.values)),
+            .with("embeds", model.encode(context, options.need("prompt", Map::text)?)?.to_host(context)?.values)),
         "recover" => recover(context, options),
         "plan_path" => plan_path(options),
         "read_prompts" => read_prompts(context, options),

@@ -1,7 +1,7 @@
-//! A prompt's features, and the keys and values that each block makes of them.
+//! A prompt's embeddings, and the keys and values that each block's cross-attention makes of them.
 
 use crate::config::Config;
-use crate::inputs::sane_floats;
+use crate::inputs::checked_floats;
 use crate::network::{EPSILON, Network};
 use rillet_nn::Norm;
 use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor, ensure};
@@ -11,26 +11,26 @@ use xxhash_rust::xxh3::xxh3_128;
 
 /// The tokens that attention takes at a time.
 pub const TILE: usize = 16;
-/// The tokens that are made at a time. Every length then uses the same kernels, so a new prompt compiles nothing.
-const RUN: usize = 2 * TILE;
-const MOST_TOKENS: usize = 1 << 14;
+/// The tokens that are projected at a time. Every length then uses the same kernels, so a new prompt compiles nothing.
+const CHUNK: usize = 2 * TILE;
+const MAX_TOKENS: usize = 1 << 14;
 
-/// The encoder's rows, which may be on loan from the caller.
+/// The text encoder's output, which may be borrowed from the caller.
 #[derive(Clone)]
-pub struct Features<'a> {
+pub struct TextEmbeddings<'a> {
     /// f32 `[tokens, text width]`
     pub values: Tensor,
-    /// Of the values, which are known by it.
+    /// A hash of `values`, which caches use as their key.
     pub digest: u128,
     loan: PhantomData<&'a Tensor>,
 }
 
-impl<'a> Features<'a> {
+impl<'a> TextEmbeddings<'a> {
     pub fn new(context: &Context, name: &str, tensor: &'a Tensor, config: &Config) -> Result<Self> {
         let (width, tokens) = (config.text_width, tensor.shape().first().copied().unwrap_or(0));
-        let fits = tensor.shape() == [tokens, width] && (1..=MOST_TOKENS).contains(&tokens);
-        ensure!(fits, InvalidArgument, "`{name}` is {tensor:?}; it must be [1 to {MOST_TOKENS} tokens, {width}]");
-        let values = sane_floats(context, name, tensor)?;
+        let fits = tensor.shape() == [tokens, width] && (1..=MAX_TOKENS).contains(&tokens);
+        ensure!(fits, InvalidArgument, "`{name}` is {tensor:?}; it must be [1 to {MAX_TOKENS} tokens, {width}]");
+        let values = checked_floats(context, name, tensor)?;
         Ok(Self { digest: xxh3_128(bytemuck::cast_slice(values.as_slice::<f32>())), values, loan: PhantomData })
     }
 
@@ -38,51 +38,55 @@ impl<'a> Features<'a> {
         self.values.shape()[0]
     }
 
-    pub fn kept_on_host(&self, context: &Context) -> Result<Features<'static>> {
-        Ok(Features { values: context.to_host(&self.values, Dtype::F32)?, digest: self.digest, loan: PhantomData })
+    pub fn to_host(&self, context: &Context) -> Result<TextEmbeddings<'static>> {
+        Ok(TextEmbeddings {
+            values: context.to_host(&self.values, Dtype::F32)?,
+            digest: self.digest,
+            loan: PhantomData,
+        })
     }
 
-    fn kept_on_device(&self, context: &Context) -> Result<Features<'static>> {
-        Ok(Features { values: context.keep(&self.values, Dtype::F32)?, digest: self.digest, loan: PhantomData })
+    fn to_device(&self, context: &Context) -> Result<TextEmbeddings<'static>> {
+        Ok(TextEmbeddings { values: context.keep(&self.values, Dtype::F32)?, digest: self.digest, loan: PhantomData })
     }
 }
 
 /// Any stream of the model may read one, so each holds those that it uses until its work is done.
 pub struct Text {
     /// For a snapshot that moves to the other precision.
-    pub features: Features<'static>,
+    pub features: TextEmbeddings<'static>,
     /// `[tiles, blocks, 2, TILE · width]`: the keys as `[TILE, width]`, times the weights of the queries' norm, and the
     /// values as `[width, TILE]`.
     pub tiles: Tensor,
 }
 
-/// Fixed places for one run, so that a graph can make it.
-pub struct TextMaker {
-    /// Beyond a run's last token it holds older rows, whose keys no query sees.
+/// Projects embeddings to keys and values a chunk at a time, in fixed buffers so that a graph can do it.
+pub struct TextProjector {
+    /// Beyond a chunk's last token this holds older embeddings, whose keys no query sees.
     input: Tensor,
     tiles: Tensor,
     graph: Graphs<()>,
 }
 
-impl TextMaker {
+impl TextProjector {
     pub fn new(context: &Context, network: &Network) -> Result<Self> {
         let (&Config { width, layers, text_width, .. }, dtype) = (&network.config, network.dtype);
-        let input = context.owned(dtype, &[RUN, text_width])?;
+        let input = context.owned(dtype, &[CHUNK, text_width])?;
         context.zero(&input)?;
         Ok(Self {
             input,
-            tiles: context.owned(dtype, &[RUN / TILE, layers, 2, TILE * width])?,
+            tiles: context.owned(dtype, &[CHUNK / TILE, layers, 2, TILE * width])?,
             graph: Graphs::default(),
         })
     }
 
     fn project(context: &Context, network: &Network, input: &Tensor, tiles: &Tensor) -> Result<()> {
         let (&Config { width, layers, .. }, dtype) = (&network.config, network.dtype);
-        let (hidden, embedded) = (context.scratch(dtype, &[RUN, width])?, context.scratch(dtype, &[RUN, width])?);
+        let (hidden, embedded) = (context.scratch(dtype, &[CHUNK, width])?, context.scratch(dtype, &[CHUNK, width])?);
         network.text_embedding[0].apply_with_gelu_into(context, input, &hidden)?;
         network.text_embedding[1].apply_into(context, &hidden, &embedded)?;
 
-        let pairs = context.scratch(dtype, &[layers, RUN, 2 * width])?;
+        let pairs = context.scratch(dtype, &[layers, CHUNK, 2 * width])?;
         for (index, block) in network.blocks.iter().enumerate() {
             block.cross_kv.apply_into(context, &embedded, &pairs.at(0, index))?;
         }
@@ -93,21 +97,27 @@ impl TextMaker {
         context.copy(&by_tile.slice(3, width..2 * width).permute(&[0, 1, 3, 2]), &tiles.at(2, 1).split(2, TILE))
     }
 
-    pub fn make(&mut self, context: &Context, network: &Network, features: &Features, use_graph: bool) -> Result<Text> {
-        let (features, tokens) = (features.kept_on_device(context)?, features.tokens());
-        let tiles = context.owned(network.dtype, &[&[tokens.div_ceil(RUN)], self.tiles.shape()].concat())?;
+    pub fn make(
+        &mut self,
+        context: &Context,
+        network: &Network,
+        features: &TextEmbeddings,
+        use_graph: bool,
+    ) -> Result<Text> {
+        let (features, tokens) = (features.to_device(context)?, features.tokens());
+        let tiles = context.owned(network.dtype, &[&[tokens.div_ceil(CHUNK)], self.tiles.shape()].concat())?;
         let project = |context: &Context| Self::project(context, network, &self.input, &self.tiles);
-        for (run, first) in (0..tokens).step_by(RUN).enumerate() {
-            let count = RUN.min(tokens - first);
+        for (chunk, first) in (0..tokens).step_by(CHUNK).enumerate() {
+            let count = CHUNK.min(tokens - first);
             context.copy(&features.values.slice(0, first..first + count), &self.input.slice(0, 0..count))?;
             if use_graph { self.graph.run(context, (), &project) } else { project(context) }?;
-            context.copy(&self.tiles, &tiles.at(0, run))?;
+            context.copy(&self.tiles, &tiles.at(0, chunk))?;
         }
         // Other streams will read them.
         context.wait()?;
         Ok(Text {
             features,
-            tiles: tiles.reshape(&[&[tiles.shape()[0] * RUN / TILE], &self.tiles.shape()[1..]].concat()),
+            tiles: tiles.reshape(&[&[tiles.shape()[0] * CHUNK / TILE], &self.tiles.shape()[1..]].concat()),
         })
     }
 }
@@ -130,7 +140,7 @@ impl Text {
 
 #[derive(Clone)]
 pub struct Prompt {
-    /// As it was given; features alone have none.
+    /// The prompt as it was given. None if only embeddings were.
     pub string: Option<Arc<str>>,
     pub text: Arc<Text>,
 }

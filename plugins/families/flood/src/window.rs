@@ -1,4 +1,4 @@
-//! Which frames a step sees, with their prompts and root rows. It holds no tensor.
+//! The rolling window: the frames that a step sees, with their prompts and root motion. It holds no tensor.
 
 use crate::config::ROOT;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ pub struct Frame<Prompt> {
     pub prompt: Prompt,
 }
 
-/// Saved state holds it, by these names.
+/// Saved state holds a window under these field names.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Window<Prompt> {
     pub size: usize,
@@ -53,8 +53,8 @@ impl<Prompt: Clone + PartialEq> Window<Prompt> {
         Ok(Window { size, frames: frames.collect::<Result<_, E>>()?, steps, cutoff, resets })
     }
 
-    /// Whether steps could have led to one from a file.
-    pub fn is_sound(&self) -> bool {
+    /// Whether a window from saved state is one that steps could have led to.
+    pub fn is_valid(&self) -> bool {
         SIZES.contains(&self.size) && self.frames.len() == self.steps.min(self.size) && self.cutoff <= self.committed()
     }
 

@@ -1,4 +1,5 @@
-//! The memory of a crowd's passes. It moves to whichever stream leads a batch, so a crowd has one and not one each.
+//! The activations of large batches. They move to whichever stream comes first in a batch, so a crowd has one set and
+//! not one each.
 
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::cell::{Cell, RefCell};

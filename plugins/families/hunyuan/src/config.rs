@@ -8,13 +8,13 @@ use serde_json::{Value as Json, json};
 
 const FILE: &str = "config.json";
 pub const SETTINGS_FILE: &str = "generation_config.json";
-const MOST_LAYERS: usize = 1024;
-/// Limits of the sizes that decide how much memory a given picture takes, before any tensor's shape is checked.
-const LARGEST_PATCH: usize = 64;
-const MOST_PATCHES: usize = 1 << 14;
-const MOST_LATENT_CHANNELS: usize = 1024;
+const MAX_LAYERS: usize = 1024;
+/// Limits of the sizes that decide how much memory a given image takes, before any tensor's shape is checked.
+const MAX_PATCH: usize = 64;
+const MAX_PATCHES: usize = 1 << 14;
+const MAX_LATENT_CHANNELS: usize = 1024;
 
-/// What every release has. Another value would be another network.
+/// The flags that every release has. Another value would be another architecture.
 const FIXED_FLAGS: [(&str, bool); 10] = [
     ("use_qk_norm", true),
     ("use_mixed_mlp_moe", true),
@@ -52,14 +52,14 @@ pub struct Config {
     pub epsilon: f32,
     pub theta: f64,
     pub max_positions: usize,
-    /// For each layer, its routed experts and the number that its shared one stands for.
+    /// For each layer, its routed experts, and the width of its shared MLP as a number of experts.
     pub layers: Vec<(Mixture, usize)>,
     pub distilled: bool,
     pub mean_flow: bool,
     /// Whether sequences have the words of a conversation.
     pub instruct: bool,
     pub base_size: usize,
-    /// The channels between the latent and the trunk.
+    /// The channels between the latent and the transformer.
     pub patch_width: usize,
     pub vae: VaeConfig,
     pub vision: VisionConfig,
@@ -68,7 +68,7 @@ pub struct Config {
 
 pub struct VaeConfig {
     pub space: LatentSpace,
-    /// Of each level, from the pixels on.
+    /// The channels of each level, from the pixels on.
     pub widths: Vec<usize>,
     pub blocks: usize,
     pub tile_pixels: usize,
@@ -79,10 +79,10 @@ pub struct VaeConfig {
 pub struct VisionConfig {
     pub tower: SiglipConfig,
     pub patch: usize,
-    /// Of the position table, in patches.
+    /// The side of the position table, in patches.
     pub side: usize,
-    /// The rows that each picture takes.
-    pub rows: usize,
+    /// The ViT tokens that each image takes, with padding.
+    pub tokens: usize,
 }
 
 fn require(ConfigSection(file, json): &ConfigSection, key: &str, only: Json) -> Result<()> {
@@ -167,7 +167,8 @@ impl Config {
         })
     }
 
-    /// What changes results and is in no tensor's shape. Saved state holds a digest of it, so its names and values are a format.
+    /// The settings that change results and are in no tensor's shape. Saved state holds their digest, so these names
+    /// and values must not change.
     pub fn contents(&self) -> Json {
         let (Self { vae, vision, .. }, tower) = (self, self.vision.tower);
         let layers: Vec<_> =
@@ -176,7 +177,7 @@ impl Config {
             "heads": self.heads, "key_heads": self.key_heads, "eps": self.epsilon, "rope_theta": self.theta, "layers": layers,
             "distilled": self.distilled, "mean_flow": self.mean_flow, "instruct": self.instruct, "base_size": self.base_size,
             "vae": {"widths": vae.widths, "blocks": vae.blocks, "tile_pixels": vae.tile_pixels, "scaling": vae.scaling},
-            "vision": {"heads": tower.heads, "layers": tower.layers, "eps": tower.epsilon, "patch": vision.patch, "rows": vision.rows},
+            "vision": {"heads": tower.heads, "layers": tower.layers, "eps": tower.epsilon, "patch": vision.patch, "rows": vision.tokens},
         })
     }
 
@@ -232,7 +233,7 @@ impl Config {
 
 fn read_layers(main: &ConfigSection, width: usize, bits: Bits) -> Result<Vec<(Mixture, usize)>> {
     let count = main.size("num_hidden_layers")?;
-    ensure!(count <= MOST_LAYERS, Unsupported, "{FILE}: {count} layers; the most is {MOST_LAYERS}");
+    ensure!(count <= MAX_LAYERS, Unsupported, "{FILE}: {count} layers; the most is {MAX_LAYERS}");
     let each = |key| {
         let sizes = sizes(main, key, count)?;
         ensure!(sizes.len() >= count, BadFile, "{FILE}: `{key}` has {} entries for {count} layers", sizes.len());
@@ -270,7 +271,7 @@ impl VaeConfig {
             widths.len()
         );
         Ok(Self {
-            space: LatentSpace { channels: vae.size_up_to("latent_channels", None, MOST_LATENT_CHANNELS)?, downsample },
+            space: LatentSpace { channels: vae.size_up_to("latent_channels", None, MAX_LATENT_CHANNELS)?, downsample },
             widths,
             blocks: vae.size("layers_per_block")?,
             tile_pixels: vae.size_or("sample_size", Some(384))?,
@@ -289,12 +290,12 @@ impl VisionConfig {
         let side = Some(vit.size("num_patches")?).filter(|count| count.isqrt().pow(2) == *count).map(usize::isqrt);
         Ok(Self {
             tower: SiglipConfig::read(&vit)?,
-            patch: vit.size_up_to("patch_size", Some(16), LARGEST_PATCH)?,
+            patch: vit.size_up_to("patch_size", Some(16), MAX_PATCH)?,
             side: side.ok_or_else(|| error!(BadFile, "{}: `num_patches` must be a square", vit.0))?,
-            rows: ConfigSection("config.json's `vit_processor`", &json["vit_processor"]).size_up_to(
+            tokens: ConfigSection("config.json's `vit_processor`", &json["vit_processor"]).size_up_to(
                 "max_num_patches",
                 None,
-                MOST_PATCHES,
+                MAX_PATCHES,
             )?,
         })
     }

@@ -1,4 +1,4 @@
-//! What a request says: a system prompt, and turns of texts and pictures.
+//! What a request says: a system prompt, and turns of texts and images.
 
 use crate::Hunyuan;
 use crate::reference::{Layout, Reference};
@@ -7,7 +7,7 @@ use rillet_nn::llm::ControlTokens;
 use rillet_sdk::{Context, Map, Result, Saved, bail, ensure};
 use std::sync::Arc;
 
-const MOST_PICTURES: usize = 3;
+const MAX_IMAGES: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -15,40 +15,40 @@ pub enum Role {
     Assistant,
 }
 
-pub enum Piece {
+pub enum Segment {
     Text(String),
-    /// With no content, it only takes its room in a sequence.
-    Picture(Layout, Option<Arc<Reference>>),
+    /// Without pixels, an image only takes up its tokens in a sequence.
+    Image(Layout, Option<Arc<Reference>>),
 }
 
 pub struct Conversation {
     pub system: String,
-    /// The last is the user's.
-    pub pieces: Vec<(Role, Piece)>,
+    /// The last segment is the user's.
+    pub segments: Vec<(Role, Segment)>,
     pub drop_think: bool,
-    /// For the user's texts.
+    /// Whether the user's texts may hold control tokens.
     pub control: ControlTokens,
 }
 
-impl Piece {
-    pub fn picture(reference: Reference) -> Self {
-        Self::Picture(reference.layout, Some(reference.into()))
+impl Segment {
+    pub fn image(reference: Reference) -> Self {
+        Self::Image(reference.layout, Some(reference.into()))
     }
 }
 
 impl Conversation {
     /// From `items`, `image`, `image_sizes` and `prompt`, in that order.
     pub fn read(context: &Context, model: &Hunyuan, options: &Map) -> Result<Self> {
-        let (pieces, system) = (Self::read_pieces(context, model, options)?, model.presets.choose(options)?);
-        Ok(Self { system, pieces, drop_think: options.flag("drop_think"), control: ControlTokens::read(options) })
+        let (segments, system) = (Self::read_segments(context, model, options)?, model.presets.choose(options)?);
+        Ok(Self { system, segments, drop_think: options.flag("drop_think"), control: ControlTokens::read(options) })
     }
 
-    /// Its `items` are as the option of that name. A sampler's pictures all have content.
+    /// The saved `items` have the form of the option of that name. A sampler's images all have pixels.
     pub fn save(&self) -> Result<Map> {
-        let item = |(role, piece): &(Role, Piece)| {
-            let item = match piece {
-                Piece::Text(text) => Map::new().with("text", text.as_str()),
-                Piece::Picture(_, reference) => {
+        let item = |(role, segment): &(Role, Segment)| {
+            let item = match segment {
+                Segment::Text(text) => Map::new().with("text", text.as_str()),
+                Segment::Image(_, reference) => {
                     reference.as_deref().map(Reference::as_item).transpose()?.unwrap_or_default()
                 }
             };
@@ -56,66 +56,66 @@ impl Conversation {
         };
         Ok(Map::new()
             .with("system", self.system.as_str())
-            .with("items", self.pieces.iter().map(item).collect::<Result<Vec<_>>>()?)
+            .with("items", self.segments.iter().map(item).collect::<Result<Vec<_>>>()?)
             .with("plain_text", self.control == ControlTokens::AsText))
     }
 
     pub fn restore(context: &Context, model: &Hunyuan, options: &Map, state: Saved) -> Result<Self> {
         let items = state.over(&Map::new().with("vit_padding", options.text("vit_padding")), &["items"]);
-        let pieces = Self::read_pieces(context, model, &items)?;
-        // The rows of state without this entry were made with control tokens allowed, whatever the option's default.
+        let segments = Self::read_segments(context, model, &items)?;
+        // The tokens of state without this entry were made with control tokens allowed, whatever the option's default.
         let control = if state.0.flag("plain_text") { ControlTokens::AsText } else { ControlTokens::Allowed };
-        Ok(Self { system: state.plain("system")?, pieces, drop_think: options.flag("drop_think"), control })
+        Ok(Self { system: state.plain("system")?, segments, drop_think: options.flag("drop_think"), control })
     }
 
-    fn read_pieces(context: &Context, model: &Hunyuan, options: &Map) -> Result<Vec<(Role, Piece)>> {
+    fn read_segments(context: &Context, model: &Hunyuan, options: &Map) -> Result<Vec<(Role, Segment)>> {
         let alone = options.tensor("image").map(|image| Map::new().with("image", image.clone()));
         let (items, sizes): (Vec<&Map>, Vec<&Map>) =
             (options.maps("items").chain(&alone).collect(), options.maps("image_sizes").collect());
         let count = sizes.len() + items.iter().filter(|item| item.get("image").is_some()).count();
-        ensure!(count <= MOST_PICTURES, InvalidArgument, "a request has {count} pictures; the most is {MOST_PICTURES}");
-        let (mut pieces, mut numbers) = (Vec::new(), 0..);
+        ensure!(count <= MAX_IMAGES, InvalidArgument, "a request has {count} pictures; the most is {MAX_IMAGES}");
+        let (mut segments, mut numbers) = (Vec::new(), 0..);
         for (index, item) in items.iter().enumerate() {
-            let piece = match (item.text("text"), item.tensor("image")) {
+            let segment = match (item.text("text"), item.tensor("image")) {
                 (Some(_), None) if item.get("noise").is_some() => {
                     bail!(InvalidArgument, "item {index}: `noise` is for an `image`, not for a `text`")
                 }
-                (Some(text), None) => Ok(Piece::Text(text.to_owned())),
+                (Some(text), None) => Ok(Segment::Text(text.to_owned())),
                 (None, Some(_)) => {
-                    Reference::read(context, model, item, options, numbers.next().unwrap_or(0)).map(Piece::picture)
+                    Reference::read(context, model, item, options, numbers.next().unwrap_or(0)).map(Segment::image)
                 }
                 _ => bail!(InvalidArgument, "item {index} must have either `text` or `image`"),
             };
             let role = if item.text("role") == Some("assistant") { Role::Assistant } else { Role::User };
-            pieces.push((role, piece.map_err(|error| error.within(format!("item {index}")))?));
+            segments.push((role, segment.map_err(|error| error.within(format!("item {index}")))?));
         }
         for size in sizes {
-            pieces.push((
+            segments.push((
                 Role::User,
-                Piece::Picture(
+                Segment::Image(
                     Layout::new(model, [size.need("height", Map::count)?, size.need("width", Map::count)?])?,
                     None,
                 ),
             ));
         }
-        pieces.extend(options.text("prompt").map(|prompt| (Role::User, Piece::Text(prompt.to_owned()))));
+        segments.extend(options.text("prompt").map(|prompt| (Role::User, Segment::Text(prompt.to_owned()))));
         ensure!(
-            matches!(pieces.last(), Some((Role::User, _))),
+            matches!(segments.last(), Some((Role::User, _))),
             InvalidArgument,
             "give a `prompt`, or `items` that end with the user's turn"
         );
-        Ok(pieces)
+        Ok(segments)
     }
 
-    pub fn first_picture(&self) -> Option<Layout> {
-        self.pieces
+    pub fn first_image(&self) -> Option<Layout> {
+        self.segments
             .iter()
-            .find_map(|(_, piece)| if let Piece::Picture(layout, _) = piece { Some(*layout) } else { None })
+            .find_map(|(_, segment)| if let Segment::Image(layout, _) = segment { Some(*layout) } else { None })
     }
 
-    /// That of the picture to make, from `height` and `width`.
+    /// The resolution of the image to generate, from `height` and `width`.
     pub fn resolution(&self, model: &Hunyuan, options: &Map) -> Result<Resolution> {
-        let [height, width] = self.first_picture().map_or([model.config.base_size; 2], |layout| layout.size);
+        let [height, width] = self.first_image().map_or([model.config.base_size; 2], |layout| layout.size);
         Ok(model
             .resolutions()?
             .snap([options.count("height").unwrap_or(height), options.count("width").unwrap_or(width)]))

@@ -1,4 +1,4 @@
-//! The decoder, as the API sees it. Pictures do not depend on one another, so it has no state.
+//! The decoder, as the API sees it. Images do not depend on one another, so it has no state.
 
 use crate::{Hunyuan, tiles};
 use rillet_nn::image_io::decode_each;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub struct Decoder {
     model: Arc<Hunyuan>,
     tiled: bool,
-    /// Those that share the tiles.
+    /// The ranks that share the tiles.
     ranks: Option<Group>,
 }
 
@@ -39,7 +39,7 @@ impl Object for Decoder {
         })
     }
 
-    /// Each picture is decoded by itself, so nothing is remembered.
+    /// Each image is decoded by itself, so nothing is remembered.
     fn save(&self, _context: &Context) -> Result<Map> {
         Ok(Map::new())
     }

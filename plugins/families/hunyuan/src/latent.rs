@@ -1,4 +1,5 @@
-//! A latent's way into the trunk and out of it: the embedders of scalars, Down and Up.
+//! A latent's way into the transformer and out of it: `UNetDown`, `UNetUp`, and the embedders of the timestep and
+//! guidance.
 
 use crate::config::Config;
 use rillet_nn::autoencoder::{NormedConv, Time};
@@ -8,9 +9,9 @@ use rillet_sdk::{Context, Dtype, Result, Tensor};
 const FEATURES: usize = 256;
 const EPSILON: f32 = 1e-5;
 
-pub struct Embedder([Linear; 2]);
+pub struct TimestepEmbedder([Linear; 2]);
 
-struct Res {
+struct ResBlock {
     first: NormedConv,
     modulation: Linear,
     second: NormedConv,
@@ -19,20 +20,20 @@ struct Res {
 
 pub struct Generation {
     /// One for each of the vocabulary's `scalars`.
-    scalars: Vec<Embedder>,
-    /// The times of Down and of Up.
-    pub time_in: Embedder,
-    time_out: Embedder,
-    down: (Conv, Res),
-    up: (Res, NormedConv),
+    scalars: Vec<TimestepEmbedder>,
+    /// The timestep embedders of `UNetDown` and of `UNetUp`.
+    pub time_in: TimestepEmbedder,
+    time_out: TimestepEmbedder,
+    down: (Conv, ResBlock),
+    up: (ResBlock, NormedConv),
 }
 
-impl Embedder {
+impl TimestepEmbedder {
     fn load(loader: &Loader, width: usize) -> Result<Self> {
         Linear::load_pair(loader, ["mlp.0", "mlp.2"], [FEATURES, width, width]).map(Self)
     }
 
-    /// A row for each value.
+    /// Gives an embedding for each value.
     pub fn apply(&self, context: &Context, values: &[f64]) -> Result<Tensor> {
         let features = context.stage(&timestep_features(values, FEATURES), context.dtype())?;
         self.0[1].apply(context, &self.0[0].apply_with_exact_gelu(context, &features)?)
@@ -46,7 +47,7 @@ fn normed_conv(loader: &Loader, [norm, conv]: [&str; 2], inputs: usize, outputs:
     ))
 }
 
-impl Res {
+impl ResBlock {
     fn load(loader: &Loader, time_width: usize, inputs: usize, outputs: usize) -> Result<Self> {
         Ok(Self {
             first: normed_conv(loader, ["in_layers.0", "in_layers.2"], inputs, outputs)?,
@@ -82,7 +83,7 @@ impl Generation {
     pub fn load(loader: &Loader, config: &Config) -> Result<Self> {
         let (width, inner, channels) = (config.width, config.patch_width, config.vae.space.channels);
         let (embedder, down, up) = (
-            |name: &str| Embedder::load(&loader.at(name), width),
+            |name: &str| TimestepEmbedder::load(&loader.at(name), width),
             loader.at("patch_embed.model"),
             loader.at("final_layer.model"),
         );
@@ -96,15 +97,18 @@ impl Generation {
                 .collect::<Result<_>>()?,
             time_in: embedder("time_embed")?,
             time_out: embedder("time_embed_2")?,
-            down: (Time::RemoteLayer.conv(&down.at(0), channels, inner)?, Res::load(&down.at(1), width, inner, width)?),
-            up: (Res::load(&up.at(0), width, width, inner)?, normed_conv(&up, ["1.0", "1.2"], inner, channels)?),
+            down: (
+                Time::RemoteLayer.conv(&down.at(0), channels, inner)?,
+                ResBlock::load(&down.at(1), width, inner, width)?,
+            ),
+            up: (ResBlock::load(&up.at(0), width, width, inner)?, normed_conv(&up, ["1.0", "1.2"], inner, channels)?),
         })
     }
 
-    /// Writes a row for each scalar, the first of which is the time, and then one for each point of floats `[Z, H, W]`.
+    /// Writes a token for each scalar, the first of which is the time, and then one for each point of floats `[Z, H, W]`.
     pub fn embed(&self, context: &Context, scalars: &[f64], latent: &Tensor, out: &Tensor) -> Result<()> {
-        for (row, (value, embedder)) in scalars.iter().zip(&self.scalars).enumerate() {
-            context.copy(&embedder.apply(context, &[*value])?, &out.slice(0, row..row + 1))?;
+        for (index, (value, embedder)) in scalars.iter().zip(&self.scalars).enumerate() {
+            context.copy(&embedder.apply(context, &[*value])?, &out.slice(0, index..index + 1))?;
         }
         let x = context.stage(&latent.split(0, latent.shape()[0]).permute(&[0, 2, 3, 1]), context.dtype())?;
         let x = self.down.1.apply(
@@ -115,9 +119,9 @@ impl Generation {
         context.copy(&x.as_rows(), &out.slice(0, scalars.len()..out.shape()[0]))
     }
 
-    /// From the trunk's rows for a latent's points, its velocity `[Z, H, W]`.
-    pub fn velocity_into(&self, context: &Context, rows: &Tensor, time: f64, out: &Tensor) -> Result<()> {
-        let x = rows.reshape(&[1, out.shape()[1], out.shape()[2], rows.shape()[1]]);
+    /// From the transformer's tokens for a latent's points, its velocity `[Z, H, W]`.
+    pub fn velocity_into(&self, context: &Context, tokens: &Tensor, time: f64, out: &Tensor) -> Result<()> {
+        let x = tokens.reshape(&[1, out.shape()[1], out.shape()[2], tokens.shape()[1]]);
         let x = self.up.1.apply(context, self.up.0.apply(context, x, self.time_out.apply(context, &[time])?)?, None)?;
         context.copy(&x.at(0, 0).permute(&[2, 0, 1]), out)
     }

@@ -1,30 +1,46 @@
-//! HunyuanImage-3: one mixture of experts that writes text and denoises pictures. `docs/hunyuan.md` is the manual.
+//! HunyuanImage-3: one decoder-only mixture of experts that generates text and denoises images, in one token sequence.
+//!
+//! Cao et al., *HunyuanImage 3.0 Technical Report*, 2025, <https://arxiv.org/abs/2509.23951>. `docs/hunyuan.md` is the manual.
+//!
+//! | in <https://github.com/Tencent-Hunyuan/HunyuanImage-3.0> | here |
+//! | --- | --- |
+//! | `HunyuanImage3ForCausalMM` | `sampler`, `prefill` and `text_generator` |
+//! | `HunyuanImage3Model`, `HunyuanImage3DecoderLayer` | `transformer` |
+//! | `HunyuanMoE`, `HunyuanTopKGate`, `HunyuanMLP` | `moe` |
+//! | `HunyuanImage3Text2ImagePipeline` | `image_denoiser` |
+//! | `FlowMatchDiscreteScheduler` | `schedule` |
+//! | `UNetDown`, `UNetUp`, `TimestepEmbedder` | `latent` |
+//! | `TokenizerWrapper` | `sequence` and `vocabulary` |
+//! | `HunyuanImage3ImageProcessor`, `ResolutionGroup` | `reference` and `sizes` |
+//! | `Siglip2VisionTransformer`, `LightProjector` | `vision` |
+//! | `AutoencoderKLConv3D` | `vae` and `tiles` |
 
 mod cache;
 mod config;
+mod constraints;
 mod conversation;
 mod decoder;
-mod fit;
+mod image_denoiser;
 mod latent;
 mod literals;
+mod memory;
 mod model;
-mod painter;
+mod moe;
 mod prefill;
 mod presets;
 mod reference;
 mod request;
-mod rules;
 mod sampler;
 mod schedule;
 mod sequence;
 mod sizes;
 mod tasks;
+mod text_generator;
 mod tiles;
-mod trunk;
+mod transformer;
 mod vae;
 mod vision;
 mod vocabulary;
-mod writer;
 
 use model::Hunyuan;
 use rillet_sdk::{Context, Extension, Family, Map, Result, Source, export_plugin, include_c_str};

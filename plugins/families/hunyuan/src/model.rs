@@ -1,16 +1,16 @@
 //! A model: its parts, each read when it is first needed.
 
 use crate::config::{Config, SETTINGS_FILE};
-use crate::fit::{self, Work};
 use crate::latent::Generation;
+use crate::memory::{self, Workload};
 use crate::presets::Presets;
 use crate::sizes::Resolutions;
-use crate::trunk::Trunk;
+use crate::transformer::Transformer;
 use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
 use rillet_nn::llm::{find_network, sized_by};
-use rillet_nn::{AnyPart, Bits, Checkpoint, SharedPart};
+use rillet_nn::{AnyPart, Bits, Checkpoint, MemoryPlanner, SharedPart};
 use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail, ensure};
 use std::sync::Arc;
 
@@ -20,13 +20,12 @@ const NETWORKS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"
 pub struct Hunyuan {
     pub config: Arc<Config>,
     pub presets: Arc<Presets>,
-    /// That of the experts in the file.
-    pub stored_dtype: Dtype,
+    pub planner: Arc<MemoryPlanner>,
     pub streams: bool,
     source: Source,
     checkpoint: Result<Arc<Checkpoint>>,
     vocabulary: Result<Arc<Vocabulary>>,
-    pub network: SharedPart<Trunk>,
+    pub network: SharedPart<Transformer>,
     pub generation: SharedPart<Generation>,
     pub vision: SharedPart<Vision>,
     pub encoder: SharedPart<vae::Encoder>,
@@ -35,7 +34,7 @@ pub struct Hunyuan {
 
 fn expert_bits(context: &Context, options: &Map) -> Result<(usize, Bits)> {
     let count = options.count("expert_bits").unwrap_or(if context.wants_fp8(abi::FP8_LINEARS) { 8 } else { 16 });
-    match fit::EXPERT_BITS.into_iter().find(|(known, _)| *known == count) {
+    match memory::EXPERT_BITS.into_iter().find(|(known, _)| *known == count) {
         Some(found) => Ok(found),
         None => bail!(InvalidArgument, "option `expert_bits` is {count}; it must be 4, 8 or 16"),
     }
@@ -62,9 +61,6 @@ impl Hunyuan {
         let file = file.and_then(|file| file.adapted(context, source, options));
         check_settings(context, source, options)?;
         context.arrange(config.divisible())?;
-        let stored = file
-            .clone()
-            .and_then(|file| file.loader(context).stored_dtype("model.layers.0.mlp.experts.0.down_proj.weight"));
         let [a, b, c, d, e] = [(); 5].map(|()| config.clone());
         let by_config = |error| sized_by("config.json", error);
         let model = Self {
@@ -72,9 +68,9 @@ impl Hunyuan {
             streams: options.flag("stream_layers"),
             source: source.clone(),
             checkpoint: file.clone(),
-            stored_dtype: stored.ok().flatten().unwrap_or(Dtype::Bf16),
+            planner: MemoryPlanner::new(context, Some(options.flag("stream_layers")))?.into(),
             vocabulary: Vocabulary::open(source, &config).map(Arc::new),
-            network: SharedPart::survey(context, &file, move |loader| Trunk::load(loader, &a).map_err(by_config)),
+            network: SharedPart::survey(context, &file, move |loader| Transformer::load(loader, &a).map_err(by_config)),
             generation: SharedPart::survey(context, &file, move |loader| {
                 Generation::load(loader, &b).map_err(by_config)
             }),
@@ -94,8 +90,8 @@ impl Hunyuan {
             file.report_unused(context, &used, |name| model.may_go_unread(name)).map_err(by_config)?;
             file.check_adapters(context, &model.names())?;
         }
-        let plan = fit::usual_plan(context, &model)?;
-        model.load_parts(context, &options.texts("parts").collect::<Vec<_>>(), Work::default())?;
+        let plan = memory::typical_plan(context, &model)?;
+        model.load_parts(context, &options.texts("parts").collect::<Vec<_>>(), Workload::default())?;
         let contents = source
             .contents()
             .with("network", file.as_ref().ok().map(|file| file.contents()))
@@ -159,15 +155,25 @@ impl Hunyuan {
     }
 
     /// Nothing is read unless all of them fit, with room for the work.
-    pub fn load_parts(&self, context: &Context, names: &[&str], work: Work) -> Result<()> {
+    pub fn load_parts(&self, context: &Context, names: &[&str], workload: Workload) -> Result<()> {
         if names.contains(&"network") {
             self.vocabulary()?;
-            fit::check(context, self, names, work)?;
+            memory::check(context, self, names, workload)?;
         }
         self.parts()
             .iter()
             .filter(|(name, _)| names.contains(name))
             .try_for_each(|(_, part)| part.load(context, self.streams))
+    }
+
+    /// The type that the routed experts have once loaded, unless they are quantised.
+    pub fn expert_dtype(&self, context: &Context) -> Result<Dtype> {
+        let checkpoint = self.checkpoint.clone()?;
+        checkpoint.file.loaded_dtype(
+            context,
+            checkpoint.stored_name("model.layers.0.mlp.experts.0.down_proj.weight")?,
+            false,
+        )
     }
 
     pub fn vocabulary(&self) -> Result<&Vocabulary> {

@@ -5,7 +5,7 @@ use rillet_sdk::{Map, Result, Source, bail, error};
 
 const FILE: &str = "system_prompt.py";
 
-/// None when the folder has no such file. A fault in it is reported only to those who need a preset.
+/// None when the folder has no such file. An error in the file is reported only to requests that need a preset.
 pub struct Presets(Option<Result<Literals>>);
 
 /// The variable that the publisher keeps a preset in.

@@ -1,4 +1,4 @@
-//! A given picture, which is prepared twice: for the VAE, and for the vision tower.
+//! A given image, which is prepared twice: for the VAE, and for the vision tower.
 
 use crate::Hunyuan;
 use crate::config::VisionConfig;
@@ -7,15 +7,15 @@ use rillet_nn::llm::Fingerprint;
 use rillet_nn::{Filter, Picture, given_or_normal};
 use rillet_sdk::{Context, Map, Result, Tensor, ensure};
 
-/// Beyond this, nearly all of a picture would be cropped away, at a great cost in memory.
-const LONGEST_ASPECT: usize = 64;
+/// Beyond this, nearly all of an image would be cropped away, at a great cost in memory.
+const MAX_ASPECT: usize = 64;
 
-/// What a picture's size decides.
+/// The token grids that a reference image's size leads to.
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub size: [usize; 2],
     pub resolution: Resolution,
-    /// Down and across.
+    /// The ViT's patches down and across.
     pub patches: [usize; 2],
 }
 
@@ -24,18 +24,18 @@ pub struct Reference {
     picture: Picture,
     /// Host f32 `[Z, H, W]`.
     pub noise: Tensor,
-    /// Whether the rows beyond its patches go through the tower. Else they are zeros after it.
+    /// Whether padding tokens go through the ViT. Else its output for them is zero.
     pub encodes_padding: bool,
     pub fingerprint: Fingerprint,
 }
 
-/// The finest grid of that shape that has room.
-fn patch_grid(VisionConfig { patch, rows, .. }: VisionConfig, size: [usize; 2]) -> [usize; 2] {
+/// The finest grid of patches with this aspect ratio that fits in the ViT's tokens.
+fn patch_grid(VisionConfig { patch, tokens, .. }: VisionConfig, size: [usize; 2]) -> [usize; 2] {
     let grid = |scale: f64| size.map(|side| ((side as f64 * scale / patch as f64).ceil() as usize).max(1));
     let (mut low, mut high) = (1e-6, 100.0);
     while high - low >= 1e-5 {
         let middle = (low + high) / 2.0;
-        *if grid(middle).iter().product::<usize>() <= rows { &mut low } else { &mut high } = middle;
+        *if grid(middle).iter().product::<usize>() <= tokens { &mut low } else { &mut high } = middle;
     }
     grid(low)
 }
@@ -43,9 +43,9 @@ fn patch_grid(VisionConfig { patch, rows, .. }: VisionConfig, size: [usize; 2]) 
 impl Layout {
     pub fn new(model: &Hunyuan, size @ [height, width]: [usize; 2]) -> Result<Self> {
         ensure!(
-            height.max(width) <= LONGEST_ASPECT * height.min(width),
+            height.max(width) <= MAX_ASPECT * height.min(width),
             InvalidArgument,
-            "a picture of {width}x{height} is too narrow; one side may be {LONGEST_ASPECT} times the other"
+            "a picture of {width}x{height} is too narrow; one side may be {MAX_ASPECT} times the other"
         );
         Ok(Self {
             size,
@@ -57,12 +57,12 @@ impl Layout {
 
 impl Reference {
     /// `item` has `image` and perhaps `noise`, and `options` has `seed` and `vit_padding`. `number` tells apart the noises of a
-    /// request's pictures.
+    /// request's images.
     pub fn read(context: &Context, model: &Hunyuan, item: &Map, options: &Map, number: usize) -> Result<Self> {
         let (image, space) = (item.need("image", Map::tensor)?, model.config.vae.space);
         let layout = Layout::new(model, Picture::size_of(image)?)?;
         let ([height, width], seed) = (layout.resolution.grid(space.downsample), options.int("seed").unwrap_or(0));
-        // Sampling counts its draws from 0.
+        // Denoising numbers its noises from 0 up, so these count down from the top.
         let noise = given_or_normal(
             context,
             item.tensor("noise"),
@@ -97,13 +97,13 @@ impl Reference {
         self.picture.resized(scaled, Filter::Lanczos)?.cropped(corner, wanted)?.floats()
     }
 
-    /// Host f32 `[rows, values of a patch]`. The rows beyond its patches are zeros.
-    pub fn patches(&self, context: &Context, patch: usize, rows: usize) -> Result<Tensor> {
+    /// Host f32 `[rows, values of a patch]`. The tokens beyond its patches are zeros.
+    pub fn patches(&self, context: &Context, patch: usize, tokens: usize) -> Result<Tensor> {
         let [down, across] = self.layout.patches;
         let pixels = self.picture.resized([down * patch, across * patch], Filter::Triangle)?.floats()?;
         let (by_patch, all) = (
             pixels.split(1, patch).split(0, patch).permute(&[0, 2, 1, 3, 4]),
-            Tensor::host_zeros(pixels.dtype(), &[rows, 3 * patch * patch])?,
+            Tensor::host_zeros(pixels.dtype(), &[tokens, 3 * patch * patch])?,
         );
         context.copy(&by_patch, &all.slice(0, 0..down * across).reshape(by_patch.shape())).map(|()| all)
     }

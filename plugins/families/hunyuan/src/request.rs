@@ -18,7 +18,7 @@ fn check_text(context: &Context, options: &Map) -> Result<()> {
         "auto" => refuse_unused(options, &["auto_size"], "on an answer; choose another `bot_task`"),
         _ => refuse_unused(options, &["stop_tokens"], "on reasoning, which ends at its own tags"),
     }?;
-    check_writing(context, options)
+    check_text_generation(context, options)
 }
 
 fn check_image(context: &Context, options: &Map) -> Result<()> {
@@ -41,7 +41,7 @@ fn check_image(context: &Context, options: &Map) -> Result<()> {
         );
     }
     if (reasons && !has_reasoning) || options.flag("auto_size") {
-        return check_writing(context, options);
+        return check_text_generation(context, options);
     }
     let reason = "on a picture with no text stage; see `bot_task`";
     refuse_unused(options, &["forced_tokens"], reason)?;
@@ -50,7 +50,7 @@ fn check_image(context: &Context, options: &Map) -> Result<()> {
     Ok(())
 }
 
-fn check_writing(context: &Context, options: &Map) -> Result<()> {
+fn check_text_generation(context: &Context, options: &Map) -> Result<()> {
     check_forced_tokens(options, "max_new_tokens")?;
     if options.flag("do_sample") || options.float("temperature") == Some(0.0) {
         return Ok(());

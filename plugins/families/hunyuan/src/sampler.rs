@@ -3,48 +3,50 @@
 use crate::Hunyuan;
 use crate::cache::Cache;
 use crate::conversation::Conversation;
-use crate::fit::Work;
-use crate::painter::{Painter, Settings};
+use crate::image_denoiser::{ImageDenoiser, Settings};
+use crate::memory::Workload;
 use crate::prefill::{Counters, Prefill};
 use crate::request;
 use crate::sequence::Sequence;
 use crate::sizes::Resolution;
-use crate::writer::{Manner, Writer};
-use rillet_nn::llm::{Fingerprint, KvContext, TokenFeed, text_tensor};
+use crate::text_generator::{GenerationConfig, TextGenerator};
+use rillet_nn::MemoryPlan;
+use rillet_nn::llm::{Fingerprint, KvContext, TokenDecoder, text_tensor};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, cache_option, ensure, error, plain, unknown_name};
 use std::any::Any;
 use std::sync::Arc;
 
-/// More than a text stage writes around its reasoning, and than the sizes of the table differ by, in rows.
-const SPARE_ROWS: usize = 256;
+/// A margin for the tokens that a text stage adds around its reasoning, and for a choice of a larger resolution.
+const SPARE_TOKENS: usize = 256;
 
 pub struct Sampler {
     model: Arc<Hunyuan>,
     conversation: Conversation,
-    writer: Option<Writer>,
+    generator: Option<TextGenerator>,
     image: Option<Image>,
-    /// There once any text stage has ended.
-    painter: Option<Painter>,
+    /// None until any text stage has ended.
+    denoiser: Option<ImageDenoiser>,
     counters: Counters,
     salt: Option<Fingerprint>,
-    /// It also serves the batches that this sampler leads.
-    feed: TokenFeed,
+    /// Also decodes the batches in which this sampler comes first.
+    token_decoder: TokenDecoder,
+    _reservation: MemoryPlan,
 }
 
-/// Where a stage's rows come from.
+/// Where a stage's tokens come from.
 #[derive(Clone, Copy)]
 enum Start<'a> {
-    /// They are computed, but for any that this cache has.
+    /// They are prefilled, but for any that this context has.
     Afresh(Option<&'a KvContext>),
     Saved(Saved<'a>),
 }
 
 struct Image {
     settings: Settings,
-    /// Unless the model chooses another.
+    /// The image's resolution, unless the model chooses another.
     resolution: Resolution,
     auto_size: bool,
-    /// None if the text stage writes it.
+    /// The given reasoning. None if the text stage generates it.
     cot_text: Option<String>,
 }
 
@@ -75,7 +77,7 @@ impl Object for Sampler {
 
     fn create(context: &Context, model: &Arc<Hunyuan>, task: &str, options: &Map) -> Result<Self> {
         request::check(context, task, options)?;
-        let start = Start::Afresh(cache_option::<Cache>(options, "context").map(|cache| &cache.past));
+        let start = Start::Afresh(cache_option::<Cache>(options, "context").map(|cache| &cache.kv));
         Self::new(context, model, task, options, Conversation::read(context, model, options)?, start)
     }
 
@@ -83,8 +85,8 @@ impl Object for Sampler {
         Ok(Map::new()
             .with("conversation", self.conversation.save()?)
             .with("noise", self.image.as_ref().and_then(|image| image.settings.noise.clone()))
-            .with("writer", self.writer.as_ref().map(Writer::save).transpose()?)
-            .with("painter", self.painter.as_ref().map(Painter::save))
+            .with("writer", self.generator.as_ref().map(TextGenerator::save).transpose()?)
+            .with("painter", self.denoiser.as_ref().map(ImageDenoiser::save))
             .with("counters", plain(&self.counters)))
     }
 
@@ -99,25 +101,25 @@ impl Object for Sampler {
         let description = self
             .counters
             .describe()
-            .with("graphs", self.feed.graphs_recorded())
-            .with("finish_reason", self.writer.as_ref().and_then(Writer::finish_reason));
+            .with("graphs", self.token_decoder.graphs_recorded())
+            .with("finish_reason", self.generator.as_ref().and_then(TextGenerator::finish_reason));
         let Some(image) = &self.image else { return description };
         let planned = Some(image.resolution).filter(|_| !image.auto_size);
         let size =
-            self.painter.as_ref().map(|painter| painter.resolution).or(planned).map(|resolution| resolution.size);
+            self.denoiser.as_ref().map(|denoiser| denoiser.resolution).or(planned).map(|resolution| resolution.size);
         let description = description
             .with("height", size.map(|size| size[0]))
             .with("width", size.map(|size| size[1]))
             .with("updates", image.settings.schedule.steps());
-        if let Some(painter) = &self.painter { painter.describe(description) } else { description }
+        if let Some(denoiser) = &self.denoiser { denoiser.describe(description) } else { description }
     }
 
     fn reset(&mut self, context: &Context) -> Result<()> {
-        if let Some(writer) = &mut self.writer {
-            writer.reset(&self.model);
-            self.painter = None;
+        if let Some(generator) = &mut self.generator {
+            generator.reset(&self.model);
+            self.denoiser = None;
         }
-        self.painter.iter_mut().try_for_each(|painter| painter.reset(context))
+        self.denoiser.iter_mut().try_for_each(|denoiser| denoiser.reset(context))
     }
 }
 
@@ -137,14 +139,14 @@ impl Sampler {
             .as_ref()
             .map(|image| sequence.clone().target(image.resolution))
             .transpose()?
-            .map_or(0, |rows| rows.len());
+            .map_or(0, |tokens| tokens.len());
         let text_task = text_task(image.as_ref(), options);
         text_task.map_or(Ok(()), |task| sequence.opening(task))?;
-        let room = (model.config.max_positions - sequence.rows())
-            .saturating_sub(image.as_ref().map_or(0, |_| active + SPARE_ROWS));
-        let manner = text_task.map(|task| Manner::read(model, task, options, room)).transpose()?;
+        let room = (model.config.max_positions - sequence.token_count())
+            .saturating_sub(image.as_ref().map_or(0, |_| active + SPARE_TOKENS));
+        let generation_config = text_task.map(|task| GenerationConfig::read(model, task, options, room)).transpose()?;
         let (branches, reference) =
-            (image.as_ref().map_or(1, |image| image.settings.branches), conversation.first_picture());
+            (image.as_ref().map_or(1, |image| image.settings.branches), conversation.first_image());
         let parts = [
             ("network", true),
             ("generation", image.is_some() || reference.is_some()),
@@ -156,61 +158,64 @@ impl Sampler {
             .map(|image| image.resolution)
             .or(reference.map(|layout| layout.resolution))
             .map(|resolution| resolution.size);
-        let work = Work {
-            cached_rows: sequence.rows(),
-            rows: sequence.rows().max(branches * active),
+        let workload = Workload {
+            cached_tokens: sequence.token_count(),
+            tokens: sequence.token_count().max(branches * active),
             pixels: size.map_or(0, |size| size[0] * size[1]),
             decodes: image.is_some(),
         };
         model.load_parts(
             context,
             &parts.iter().filter(|(_, needed)| *needed).map(|(name, _)| *name).collect::<Vec<_>>(),
-            work,
+            workload,
         )?;
 
+        let reservation = workload.reserve(context, model)?;
         let mut counters = Counters::default();
         let salt = Fingerprint::salt(options).or(match start {
-            Start::Afresh(past) => past.and_then(|past| past.salt),
+            Start::Afresh(kv) => kv.and_then(|kv| kv.salt),
             Start::Saved(_) => None,
         });
-        let prefill = Prefill { context, model, sequence: &sequence, counters: &mut counters, salt, recalls: true };
-        let writer = |manner| match start {
-            Start::Afresh(past) => Writer::new(prefill, manner, past),
-            Start::Saved(state) => Writer::restore(prefill, manner, state.part("writer")?),
+        let prefill =
+            Prefill { context, model, sequence: &sequence, counters: &mut counters, salt, uses_prefix_cache: true };
+        let generator = |generation_config| match start {
+            Start::Afresh(kv) => TextGenerator::new(prefill, generation_config, kv),
+            Start::Saved(state) => TextGenerator::restore(prefill, generation_config, state.part("writer")?),
         };
-        let writer = manner.map(writer).transpose()?;
+        let generator = generation_config.map(generator).transpose()?;
         let mut sampler = Self {
             model: model.clone(),
             conversation,
-            writer,
+            generator,
             image,
-            painter: None,
+            denoiser: None,
             counters,
             salt,
-            feed: TokenFeed::default(),
+            token_decoder: TokenDecoder::default(),
+            _reservation: reservation,
         };
         match start {
-            Start::Saved(state) if sampler.writer.is_some() && state.optional("painter").is_none() => Ok(sampler),
+            Start::Saved(state) if sampler.generator.is_some() && state.optional("painter").is_none() => Ok(sampler),
             _ => sampler.prepare_image(context, start).map(|()| sampler),
         }
     }
 
-    fn is_writing(&self) -> bool {
-        self.writer.as_ref().is_some_and(|writer| !writer.is_done())
+    fn is_generating_text(&self) -> bool {
+        self.generator.as_ref().is_some_and(|generator| !generator.is_done())
     }
 
     fn cot_text(&self) -> &str {
         let given = self.image.as_ref().and_then(|image| image.cot_text.as_deref());
-        given.or(self.writer.as_ref().map(Writer::reasoning)).unwrap_or_default()
+        given.or(self.generator.as_ref().map(TextGenerator::reasoning)).unwrap_or_default()
     }
 
-    /// Makes the painter once it is due. It goes on from the text stage's rows if there are any, else from `start`.
+    /// Makes the image denoiser once it is due. It goes on from the text stage's tokens if there are any, else from `start`.
     fn prepare_image(&mut self, context: &Context, start: Start) -> Result<()> {
-        let Some(image) = self.image.as_ref().filter(|_| self.painter.is_none() && !self.is_writing()) else {
+        let Some(image) = self.image.as_ref().filter(|_| self.denoiser.is_none() && !self.is_generating_text()) else {
             return Ok(());
         };
-        let (model, writer) = (&*self.model, self.writer.as_ref());
-        let last = writer.and_then(|writer| writer.transcript.tokens.last()).filter(|_| image.auto_size);
+        let (model, generator) = (&*self.model, self.generator.as_ref());
+        let last = generator.and_then(|generator| generator.transcript.tokens.last()).filter(|_| image.auto_size);
         let chosen = last.and_then(|token| model.vocabulary().ok()?.ratio_of(*token));
         if image.auto_size && chosen.is_none() {
             context.warn("the model ended its text without choosing a size, so the picture has the usual one; raise `max_new_tokens`");
@@ -219,41 +224,47 @@ impl Sampler {
             .map_or(Ok(image.resolution), |row| model.resolutions().map(|table| table.snap(table.at(row).size)))?;
         let mut sequence = Sequence::new(model, &self.conversation, self.cot_text())?;
         let active = sequence.target(resolution)?;
-        // A hit rounds differently, so a sampler that has started takes none: it then goes on alike in every runtime.
-        let (salt, recalls) = (self.salt, writer.is_none());
-        let prefill = Prefill { context, model, sequence: &sequence, counters: &mut self.counters, salt, recalls };
-        self.painter = Some(match start {
-            Start::Afresh(past) => {
-                Painter::new(prefill, &image.settings, resolution, active, writer.map(|writer| &writer.past).or(past))
-            }
+        // A prefix-cache hit rounds differently, so a sampler that has started takes none. Its result then does not
+        // depend on earlier requests.
+        let (salt, uses_prefix_cache) = (self.salt, generator.is_none());
+        let prefill =
+            Prefill { context, model, sequence: &sequence, counters: &mut self.counters, salt, uses_prefix_cache };
+        self.denoiser = Some(match start {
+            Start::Afresh(kv) => ImageDenoiser::new(
+                prefill,
+                &image.settings,
+                resolution,
+                active,
+                generator.map(|generator| &generator.kv).or(kv),
+            ),
             Start::Saved(state) => {
-                Painter::restore(prefill, &image.settings, resolution, active, state.part("painter")?)
+                ImageDenoiser::restore(prefill, &image.settings, resolution, active, state.part("painter")?)
             }
         }?);
         Ok(())
     }
 
-    fn painter(&mut self, context: &Context) -> Result<&mut Painter> {
+    fn denoiser(&mut self, context: &Context) -> Result<&mut ImageDenoiser> {
         self.prepare_image(context, Start::Afresh(None))?;
-        self.painter.as_mut().ok_or_else(|| error!(State, "the picture starts when the text stage has ended"))
+        self.denoiser.as_mut().ok_or_else(|| error!(State, "the picture starts when the text stage has ended"))
     }
 }
 
 impl rillet_sdk::Sampler for Sampler {
     fn step(&mut self, context: &Context) -> Result<Step> {
         let model = self.model.clone();
-        let Some(writer) = self.writer.as_mut().filter(|writer| !writer.is_done()) else {
+        let Some(generator) = self.generator.as_mut().filter(|generator| !generator.is_done()) else {
             ensure!(self.image.is_some(), State, "the request has finished");
-            return self.painter(context)?.step(context, &model);
+            return self.denoiser(context)?.step(context, &model);
         };
-        if writer.chosen.is_none() {
-            Writer::predict(context, &model, &mut self.feed, &mut [writer])?;
+        if generator.decoded.is_none() {
+            TextGenerator::predict(context, &model, &mut self.token_decoder, &mut [generator])?;
         }
-        let step = writer.advance(&model)?;
-        if writer.is_cut_thought() {
+        let step = generator.advance(&model)?;
+        if generator.is_truncated_reasoning() {
             context.warn(&format!(
                 "the reasoning was cut off after {} tokens, so it is unfinished; raise `max_new_tokens`",
-                writer.transcript.tokens.len()
+                generator.transcript.tokens.len()
             ));
         }
         Ok(match (step, &self.image) {
@@ -265,40 +276,41 @@ impl rillet_sdk::Sampler for Sampler {
     }
 
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
-        let (model, mut writers, mut painters, mut leader) = (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
-        for Self { writer, painter, feed, .. } in samplers.iter_mut().map(|sampler| &mut **sampler) {
-            leader.get_or_insert(feed);
-            writers.extend(writer.as_mut().filter(|writer| !writer.is_done()));
-            painters.extend(painter.as_mut().filter(|painter| painter.needs_a_pass()));
+        let (model, mut generators, mut denoisers, mut leader) =
+            (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
+        for Self { generator, denoiser, token_decoder, .. } in samplers.iter_mut().map(|sampler| &mut **sampler) {
+            leader.get_or_insert(token_decoder);
+            generators.extend(generator.as_mut().filter(|generator| !generator.is_done()));
+            denoisers.extend(denoiser.as_mut().filter(|denoiser| denoiser.needs_forward()));
         }
-        // Text waits for its pass, so it goes first.
+        // Decoding waits for the device, so it goes before the images' work is queued.
         leader
-            .filter(|_| !writers.is_empty())
-            .map_or(Ok(()), |feed| Writer::predict(context, &model, feed, &mut writers))?;
-        if painters.is_empty() { Ok(()) } else { Painter::predict(context, &model, &mut painters) }
+            .filter(|_| !generators.is_empty())
+            .map_or(Ok(()), |token_decoder| TextGenerator::predict(context, &model, token_decoder, &mut generators))?;
+        if denoisers.is_empty() { Ok(()) } else { ImageDenoiser::predict(context, &model, &mut denoisers) }
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
-        match self.writer.as_ref().and_then(|writer| writer.read(&self.model, name)) {
+        match self.generator.as_ref().and_then(|generator| generator.read(&self.model, name)) {
             Some(text) => text,
             None if name == "cot_text" => Ok(text_tensor(self.cot_text())),
-            None => self.painter(context)?.read(name),
+            None => self.denoiser(context)?.read(name),
         }
     }
 
     fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
-        if updates.0.is_empty() { Ok(()) } else { self.painter(context)?.update(context, updates) }
+        if updates.0.is_empty() { Ok(()) } else { self.denoiser(context)?.update(context, updates) }
     }
 
     fn fork_cache(&mut self, context: &Context, name: &str) -> Result<Box<dyn Any + Send>> {
         if name != "context" {
             return Err(unknown_name("cache", name, ["context"]));
         }
-        let past = self
-            .painter
+        let kv = self
+            .denoiser
             .as_ref()
-            .map(|painter| &painter.prefixes[0])
-            .or(self.writer.as_ref().map(|writer| &writer.past));
-        Ok(Box::new(Cache { model: self.model.clone(), past: past.expect("a request has a stage").fork(context)? }))
+            .map(|denoiser| &denoiser.prefixes[0])
+            .or(self.generator.as_ref().map(|generator| &generator.kv));
+        Ok(Box::new(Cache { model: self.model.clone(), kv: kv.expect("a request has a stage").fork(context)? }))
     }
 }

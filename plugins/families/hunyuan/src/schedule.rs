@@ -1,8 +1,9 @@
 //! The levels of noise of an image's steps, and which steps TeaCache skips.
 
-use crate::latent::Embedder;
+use crate::latent::TimestepEmbedder;
+use rillet_nn::step_cache::TeaRule;
 use rillet_nn::warp;
-use rillet_sdk::{Context, Dtype, Map, Result, Value, ensure};
+use rillet_sdk::{Context, Map, Result, Value, ensure};
 
 /// From δ⁴ down.
 const TEA_POLYNOMIAL: [f64; 5] = [104.117826, -126.848482, 56.8168652, -10.418257, 0.678098549];
@@ -47,30 +48,10 @@ impl Schedule {
     }
 
     /// For each step, whether it takes the velocity of the one before. It waits for the device.
-    pub fn skips(&self, context: &Context, embedder: &Embedder, threshold: f64) -> Result<Vec<bool>> {
+    pub fn skips(&self, context: &Context, embedder: &TimestepEmbedder, threshold: f64) -> Result<Vec<bool>> {
         let embedded = embedder.apply(context, &(0..self.steps()).map(|step| self.time(step)).collect::<Vec<_>>())?;
-        let values = context.to_host(&embedded, Dtype::F32)?.to_vec::<f32>();
-        let rows: Vec<&[f32]> = values.chunks(embedded.shape()[1]).collect();
-        let change = |pair: &[&[f32]]| {
-            let mean = |each: fn(f32, f32) -> f32| {
-                pair[0].iter().zip(pair[1]).map(|(old, new)| f64::from(each(*old, *new).abs())).sum::<f64>()
-                    / pair[0].len() as f64
-            };
-            mean(|old, new| new - old) / (mean(|old, _| old) + 1e-8)
-        };
-        Ok(skips(rows.windows(2).map(change), threshold))
+        TeaRule { polynomial: TEA_POLYNOMIAL, threshold }.plan(context, &embedded)
     }
-}
-
-/// From the relative change of the embedded time at each step after the first.
-fn skips(changes: impl Iterator<Item = f64>, threshold: f64) -> Vec<bool> {
-    let later = changes.scan(0.0, |sum, change| {
-        *sum += TEA_POLYNOMIAL.iter().fold(0.0, |value, term| value * change + term).abs();
-        let skipped = *sum < threshold;
-        *sum = if skipped { *sum } else { 0.0 };
-        Some(skipped)
-    });
-    [false].into_iter().chain(later).collect()
 }
 
 #[cfg(test)]
@@ -90,14 +71,5 @@ mod tests {
                     .sigmas;
             assert_eq!(sigmas.iter().map(|sigma| (sigma * 1e4).round() / 1e4).collect::<Vec<_>>(), expected);
         }
-    }
-
-    #[test]
-    fn a_step_is_skipped_until_the_changes_add_up() {
-        // The polynomial is 0.088 at 0.1, 0.019 at 0.2 and 0.678 at 0.
-        assert_eq!(
-            skips([0.1, 0.1, 0.1, 0.2, 0.0, 0.1].into_iter(), 0.2),
-            [false, true, true, false, true, false, true]
-        );
     }
 }

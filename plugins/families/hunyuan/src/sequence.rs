@@ -1,7 +1,8 @@
-//! The token sequence, with its positions and its spans. Each piece of the template is encoded on its own.
+//! The token sequence, with its RoPE positions and its attention mask. Each part of the template is tokenised on its
+//! own.
 
 use crate::Hunyuan;
-use crate::conversation::{Conversation, Piece, Role};
+use crate::conversation::{Conversation, Role, Segment};
 use crate::reference::{Layout, Reference};
 use crate::sizes::Resolution;
 use crate::vocabulary::Vocabulary;
@@ -10,7 +11,7 @@ use rillet_sdk::{Result, ensure};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// y and x.
+/// A token's 2D RoPE position: y and x.
 pub type Position = [usize; 2];
 
 #[derive(Clone)]
@@ -19,16 +20,16 @@ pub struct Sequence<'a> {
     vocabulary: &'a Vocabulary,
     pub labels: Vec<u64>,
     pub positions: Vec<Position>,
-    /// The rows that all see one another.
+    /// The images' tokens, which attend to one another in both directions. All else is causal.
     pub spans: Vec<Range<usize>>,
-    /// Each with the row of its `<timestep>`.
+    /// Each reference image, with the index of its `<timestep>` token.
     pub references: Vec<(usize, Arc<Reference>)>,
-    /// The rows that guidance replaces.
+    /// The tokens that the unconditional branch replaces with `<cfg>`.
     conditions: Vec<Range<usize>>,
     drop_think: bool,
 }
 
-/// What a text stage wrote lacks its opening tag.
+/// Adds the opening tag that generated reasoning lacks.
 fn repaired(text: &str) -> String {
     let opened = text.starts_with("<think>") || text.starts_with("<recaption>");
     let closed = ["think", "recaption"].into_iter().find(|tag| !opened && text.contains(&format!("</{tag}>")));
@@ -42,7 +43,7 @@ fn around<'a>(text: &'a str, tag: &str) -> Option<[&'a str; 3]> {
 }
 
 impl<'a> Sequence<'a> {
-    /// It goes on from rows that have been computed; with none, from the start token.
+    /// A sequence that goes on from these labels; with none, from the start token.
     pub fn after(model: &'a Hunyuan, labels: &[u64]) -> Result<Self> {
         let (vocabulary, (positions, spans, references, conditions)) = (model.vocabulary()?, Default::default());
         let mut sequence =
@@ -51,38 +52,38 @@ impl<'a> Sequence<'a> {
         Ok(sequence)
     }
 
-    /// Up to where the assistant has given its reasoning, if any.
+    /// The conversation, up to the end of any reasoning by the assistant.
     pub fn new(
         model: &'a Hunyuan,
-        Conversation { system, pieces, drop_think, control }: &Conversation,
+        Conversation { system, segments, drop_think, control }: &Conversation,
         cot_text: &str,
     ) -> Result<Self> {
         let mut sequence = Self { drop_think: *drop_think, ..Self::after(model, &[])? };
         if !system.is_empty() {
             sequence.text(system, ControlTokens::Allowed).and_then(|()| sequence.template("\n\n"))?;
         }
-        for turn in pieces.chunk_by(|a, b| a.0 == b.0) {
+        for turn in segments.chunk_by(|a, b| a.0 == b.0) {
             sequence.template(if turn[0].0 == Role::User { "User: " } else { "Assistant: " })?;
-            turn.iter().try_for_each(|(role, piece)| sequence.piece(*role, piece, *control))?;
+            turn.iter().try_for_each(|(role, segment)| sequence.segment(*role, segment, *control))?;
             sequence.template("\n\n")?;
         }
         sequence.template("Assistant: ")?;
         sequence.reasoning(&repaired(cot_text)).map(|()| sequence)
     }
 
-    pub fn rows(&self) -> usize {
+    pub fn token_count(&self) -> usize {
         self.labels.len()
     }
 
     fn push<Label: Into<u64>>(&mut self, labels: impl IntoIterator<Item = Label>) -> Result<()> {
         self.labels.extend(labels.into_iter().map(Into::into));
-        let (rows, limit) = (self.rows(), self.model.config.max_positions);
+        let (tokens, limit) = (self.token_count(), self.model.config.max_positions);
         ensure!(
-            rows <= limit,
+            tokens <= limit,
             InvalidArgument,
-            "the request needs {rows} tokens or more; the model's limit is {limit} (`max_context`)"
+            "the request needs {tokens} tokens or more; the model's limit is {limit} (`max_context`)"
         );
-        self.positions.extend((self.positions.len()..rows).map(|row| [row; 2]));
+        self.positions.extend((self.positions.len()..tokens).map(|index| [index; 2]));
         Ok(())
     }
 
@@ -96,7 +97,7 @@ impl<'a> Sequence<'a> {
     }
 
     fn condition(&mut self, text: &str, control: ControlTokens) -> Result<()> {
-        let start = self.rows();
+        let start = self.token_count();
         self.text(text, control).map(|()| self.conditions.push(start..self.labels.len()))
     }
 
@@ -116,17 +117,17 @@ impl<'a> Sequence<'a> {
     }
 
     /// `control` is for a user's text.
-    pub fn piece(&mut self, role: Role, piece: &Piece, control: ControlTokens) -> Result<()> {
-        match piece {
-            Piece::Text(text) if role == Role::User => self.condition(text, control),
-            Piece::Text(text) => self.reasoning(&repaired(text)),
-            Piece::Picture(layout, content) => self.reference(*layout, content.as_ref()),
+    pub fn segment(&mut self, role: Role, segment: &Segment, control: ControlTokens) -> Result<()> {
+        match segment {
+            Segment::Text(text) if role == Role::User => self.condition(text, control),
+            Segment::Text(text) => self.reasoning(&repaired(text)),
+            Segment::Image(layout, content) => self.reference(*layout, content.as_ref()),
         }
     }
 
     /// A run of `<img>`, the first of which lie on a grid.
     fn points(&mut self, count: usize, [height, width]: [usize; 2]) -> Result<()> {
-        let (start, area) = (self.rows(), height * width);
+        let (start, area) = (self.token_count(), height * width);
         self.push(std::iter::repeat_n(self.vocabulary.point, count))?;
         for (index, position) in self.positions[start..start + area].iter_mut().enumerate() {
             *position = [start + (area - height) / 2 + index / width, start + (area - width) / 2 + index % width];
@@ -134,12 +135,12 @@ impl<'a> Sequence<'a> {
         Ok(())
     }
 
-    /// A block up to the end of its latent. Gives the row of its `<timestep>`.
+    /// Appends an image's header and its latent tokens. Gives the index of its `<timestep>` token.
     fn latent(&mut self, resolution: Resolution, scalars: &[u32]) -> Result<usize> {
         let (Vocabulary { image, size, ratios, .. }, grid) =
             (self.vocabulary, resolution.grid(self.model.config.vae.space.downsample));
         self.push([image[0], *size, ratios[resolution.row]])?;
-        let start = self.rows();
+        let start = self.token_count();
         self.push(scalars.iter().copied())?;
         self.points(grid[0] * grid[1], grid).map(|()| start)
     }
@@ -147,14 +148,14 @@ impl<'a> Sequence<'a> {
     fn reference(&mut self, layout: Layout, content: Option<&Arc<Reference>>) -> Result<()> {
         let start = self.latent(layout.resolution, &self.vocabulary.scalars[..1])?;
         self.push([self.vocabulary.separator])?;
-        self.points(self.model.config.vision.rows, layout.patches)?;
-        let span = start + 1..self.rows();
+        self.points(self.model.config.vision.tokens, layout.patches)?;
+        let span = start + 1..self.token_count();
         if let Some(reference) = content {
-            for (row, label) in self.labels.iter_mut().enumerate().skip(start) {
+            for (index, label) in self.labels.iter_mut().enumerate().skip(start) {
                 *label = reference.fingerprint.label(
-                    row - start,
+                    index - start,
                     token_of(*label),
-                    span.contains(&row) && row + 1 < span.end,
+                    span.contains(&index) && index + 1 < span.end,
                 );
             }
             self.references.push((start, reference.clone()));
@@ -163,17 +164,18 @@ impl<'a> Sequence<'a> {
         self.push([self.vocabulary.image[1]])
     }
 
-    /// Ends with the picture to make. Gives the rows that a step computes; those before them are the prefix.
+    /// Appends the image to generate. Gives the tokens that a denoising step computes; those before them are the
+    /// prefix.
     pub fn target(&mut self, resolution: Resolution) -> Result<Range<usize>> {
         let Vocabulary { scalars, image, .. } = self.vocabulary;
         self.template("<answer>")?;
-        let active = self.latent(resolution, scalars)?..self.rows();
+        let active = self.latent(resolution, scalars)?..self.token_count();
         self.spans.push(active.start + scalars.len()..active.end);
         self.push([image[1]])?;
         self.template("</answer>").and_then(|()| self.template("\n\n")).map(|()| active)
     }
 
-    /// Ends with what starts the model on a `bot_task`.
+    /// Appends the tokens that start the model on a `bot_task`.
     pub fn opening(&mut self, task: &str) -> Result<()> {
         let Vocabulary { think, recaption, image, size, .. } = self.vocabulary;
         match task {
@@ -187,12 +189,12 @@ impl<'a> Sequence<'a> {
     /// The labels of the branch that guidance compares with.
     pub fn unconditional(&self) -> Vec<u64> {
         let mut labels = self.labels.clone();
-        self.conditions.iter().for_each(|rows| labels[rows.clone()].fill(self.vocabulary.unconditional.into()));
+        self.conditions.iter().for_each(|tokens| labels[tokens.clone()].fill(self.vocabulary.unconditional.into()));
         labels
     }
 
-    /// How many keys a row sees.
-    pub fn horizon(&self, row: usize) -> usize {
-        self.spans.iter().find(|span| span.contains(&row)).map_or(row + 1, |span| span.end)
+    /// How many keys the token at this index attends to.
+    pub fn visible_keys(&self, index: usize) -> usize {
+        self.spans.iter().find(|span| span.contains(&index)).map_or(index + 1, |span| span.end)
     }
 }

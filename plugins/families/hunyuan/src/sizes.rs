@@ -8,7 +8,7 @@ const PHOTO_SIZES: [[usize; 2]; 4] = [[1024, 768], [1280, 720], [768, 1024], [72
 #[derive(Clone, Copy)]
 pub struct Resolutions {
     pub base: usize,
-    /// How many the tokenizer has tokens for.
+    /// How many rows of the table the tokenizer has tokens for.
     pub rows: usize,
 }
 
@@ -34,7 +34,7 @@ impl Resolutions {
         Resolution { row, size }
     }
 
-    /// The row of the nearest shape, which is what a reference picture gets.
+    /// The resolution with the nearest aspect ratio, which is what a reference image gets.
     pub fn nearest(self, size: [usize; 2]) -> Resolution {
         let distance = |row: &Resolution| (aspect(row.size) - aspect(size)).abs();
         (0..self.rows)
@@ -43,7 +43,7 @@ impl Resolutions {
             .expect("there are rows")
     }
 
-    /// What a request for this size gets.
+    /// The resolution that a request for this size gets.
     pub fn snap(self, size @ [height, width]: [usize; 2]) -> Resolution {
         let (nearest, sides) = (self.nearest(size), [self.base].into_iter().chain(OTHER_SQUARES));
         let square =
@@ -53,7 +53,7 @@ impl Resolutions {
 }
 
 impl Resolution {
-    /// In latent points.
+    /// The height and width in latent points.
     pub fn grid(self, downsample: usize) -> [usize; 2] {
         self.size.map(|side| side / downsample)
     }

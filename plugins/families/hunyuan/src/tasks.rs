@@ -3,7 +3,7 @@
 use crate::conversation::Conversation;
 use crate::reference::Reference;
 use crate::sequence::Sequence;
-use crate::{Hunyuan, decoder, painter};
+use crate::{Hunyuan, decoder, image_denoiser};
 use rillet_nn::llm::{run_tokenizer, token_of};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
 
@@ -20,14 +20,14 @@ pub fn run(context: &Context, model: &Hunyuan, task: &str, options: &Map) -> Res
             let reference = reference()?;
             Ok(Map::new()
                 .with("vae_pixels", reference.vae_pixels()?.permute(&[2, 0, 1]))
-                .with("vit_patches", reference.patches(context, config.vision.patch, config.vision.rows)?)
+                .with("vit_patches", reference.patches(context, config.vision.patch, config.vision.tokens)?)
                 .with("vit_grid", integers(reference.layout.patches.into(), &[2])))
         }
         "embed_image" => {
-            let (reference, rows) = (reference()?, context.activations(&[config.vision.rows, config.width])?);
-            model.vision.get(context)?.encode(context, &reference, &rows)?;
-            context.check_finite(&rows, c"the vision encoder's output")?;
-            Ok(Map::new().with("embedding", context.to_host(&rows, Dtype::F32)?))
+            let (reference, embedding) = (reference()?, context.activations(&[config.vision.tokens, config.width])?);
+            model.vision.get(context)?.encode(context, &reference, &embedding)?;
+            context.check_finite(&embedding, c"the vision encoder's output")?;
+            Ok(Map::new().with("embedding", context.to_host(&embedding, Dtype::F32)?))
         }
         "encode_image" => config
             .vae
@@ -47,7 +47,8 @@ fn sequence(context: &Context, model: &Hunyuan, options: &Map) -> Result<Map> {
         Some(resolution) => sequence.target(resolution).map(drop),
         None => sequence.opening(task),
     }?;
-    let (branches, count) = (resolution.map_or(Ok(1), |_| painter::branches(model, options))?, sequence.rows());
+    let (branches, count) =
+        (resolution.map_or(Ok(1), |_| image_denoiser::branches(model, options))?, sequence.token_count());
     let tokens =
         [sequence.labels.clone(), sequence.unconditional()].concat().into_iter().map(|label| token_of(label) as usize);
     Ok(Map::new()

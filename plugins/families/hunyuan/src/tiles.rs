@@ -1,4 +1,4 @@
-//! Decoding in overlapping tiles, which takes little memory and changes the picture.
+//! Decoding in overlapping tiles, which takes little memory and changes the image.
 
 use crate::config::VaeConfig;
 use crate::vae::Decoder;

@@ -1,4 +1,4 @@
-//! The VAE, which sees a picture as four frames. Activations are `[T, H, W, C]`.
+//! The VAE, which sees an image as four frames. Activations are `[T, H, W, C]`.
 
 use crate::config::VaeConfig;
 use rillet_nn::autoencoder::{Middle, NormedConv, Res, Time, sample_latent};

@@ -1,4 +1,4 @@
-//! SigLIP 2 at a picture's own shape, and the aligner that makes rows of the trunk from it.
+//! SigLIP 2 at an image's own aspect ratio, and the aligner that projects its output to the transformer's width.
 
 use crate::config::VisionConfig;
 use crate::reference::Reference;
@@ -14,9 +14,9 @@ pub struct Vision {
     aligner: [Linear; 2],
 }
 
-/// Host f32 `[rows, side²]`: how much of each stored position each patch takes. Rows beyond the grid repeat the first.
-fn resampling(side: usize, [down, across]: [usize; 2], rows: usize) -> Result<Tensor> {
-    let mut weights = try_filled(0.0, rows * side * side)?;
+/// Host f32 `[rows, side²]`: how much of each stored position each patch takes. Tokens beyond the grid repeat the first.
+fn resampling(side: usize, [down, across]: [usize; 2], tokens: usize) -> Result<Tensor> {
+    let mut weights = try_filled(0.0, tokens * side * side)?;
     for (row, weights) in weights.chunks_mut(side * side).enumerate() {
         let patch = if row < down * across { row } else { 0 };
         let ((top, ys), (left, xs)) =
@@ -25,11 +25,11 @@ fn resampling(side: usize, [down, across]: [usize; 2], rows: usize) -> Result<Te
             (left..).zip(&xs).for_each(|(x, of_x)| weights[y * side + x] = (of_y * of_x) as f32);
         }
     }
-    Ok(Tensor::from_f32(weights, &[rows, side * side]))
+    Ok(Tensor::from_f32(weights, &[tokens, side * side]))
 }
 
 impl Vision {
-    pub fn load(loader: &Loader, config: VisionConfig, trunk_width: usize) -> Result<Self> {
+    pub fn load(loader: &Loader, config: VisionConfig, llm_width: usize) -> Result<Self> {
         let (vit, VisionConfig { patch, side, tower, .. }) = (loader.at("vision_model"), config);
         Ok(Self {
             config,
@@ -39,14 +39,14 @@ impl Vision {
             aligner: Linear::load_pair(
                 &loader.at("vision_aligner.layers"),
                 ["0", "2"],
-                [tower.width, trunk_width, trunk_width],
+                [tower.width, llm_width, llm_width],
             )?,
         })
     }
 
-    /// Writes all the rows that a picture takes. Those of padding are equal, so only one is computed.
+    /// Writes all of an image's ViT tokens. The padding tokens are equal, so only one of them is computed.
     pub fn encode(&self, context: &Context, reference: &Reference, out: &Tensor) -> Result<()> {
-        let (_range, VisionConfig { patch, side, tower, rows }) = (context.trace(c"vision encoder"), self.config);
+        let (_range, VisionConfig { patch, side, tower, tokens }) = (context.trace(c"vision encoder"), self.config);
         let count = reference.layout.patches.iter().product::<usize>();
         let (weights, positions) = (
             resampling(side, reference.layout.patches, count + 1)?,
@@ -68,6 +68,6 @@ impl Vision {
             context.zero(&h.slice(0, count..count + 1))?;
         }
         let aligned = self.aligner[1].apply(context, &self.aligner[0].apply_with_exact_gelu(context, &h)?)?;
-        gather(context, &aligned, &staged(context, (0..rows).map(|row| row.min(count)), None)?, out)
+        gather(context, &aligned, &staged(context, (0..tokens).map(|row| row.min(count)), None)?, out)
     }
 }

@@ -5,8 +5,8 @@ use rillet_nn::llm::{ControlTokens, TextLimits, special_id, text_ids};
 use rillet_sdk::{Result, Source, Tokenizer};
 
 /// The rows of the table of resolutions that every release has a token for, and all of them.
-const USUAL_RATIOS: usize = 33;
-const MOST_RATIOS: usize = 37;
+const BASE_RATIOS: usize = 33;
+const MAX_RATIOS: usize = 37;
 
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
@@ -19,14 +19,14 @@ pub struct Vocabulary {
     pub answer: [u32; 2],
     pub size: u32,
     pub ratios: Vec<u32>,
-    /// What stands for a latent point or a patch.
+    /// `<img>`, which stands for a latent point or a patch.
     pub point: u32,
     pub separator: u32,
     pub unconditional: u32,
     /// `<timestep>`, and then those of `<guidance>` and `<timestep_r>` that the model takes.
     pub scalars: Vec<u32>,
-    /// For each id, whether it is one of those that make up a picture.
-    pictorial: Vec<bool>,
+    /// For each id, whether it is one of the tokens that make up an image.
+    image_tokens: Vec<bool>,
     limits: TextLimits,
 }
 
@@ -38,7 +38,7 @@ impl Vocabulary {
             |name: &str| Result::Ok([id(&format!("<{name}>"))?, id(&format!("</{name}>"))?]),
             |row| id(&format!("<img_ratio_{row}>")),
         );
-        let ratios = if (USUAL_RATIOS..MOST_RATIOS).all(|row| ratio(row).is_ok()) { MOST_RATIOS } else { USUAL_RATIOS };
+        let ratios = if (BASE_RATIOS..MAX_RATIOS).all(|row| ratio(row).is_ok()) { MAX_RATIOS } else { BASE_RATIOS };
         let scalars = [("<timestep>", true), ("<guidance>", config.distilled), ("<timestep_r>", config.mean_flow)];
         let mut vocabulary = Self {
             start: id("<|startoftext|>")?,
@@ -54,13 +54,13 @@ impl Vocabulary {
             unconditional: id("<cfg>")?,
             scalars: scalars.iter().filter(|(_, taken)| *taken).map(|(name, _)| id(name)).collect::<Result<_>>()?,
             tokenizer,
-            pictorial: vec![false; count],
+            image_tokens: vec![false; count],
             limits: TextLimits { vocabulary: count, max_context: config.max_positions },
         };
-        let Self { image, point, unconditional, scalars, separator, size, ratios, pictorial, .. } = &mut vocabulary;
+        let Self { image, point, unconditional, scalars, separator, size, ratios, image_tokens, .. } = &mut vocabulary;
         for token in [image[0], image[1], *point, *unconditional, scalars[0], *separator, *size].iter().chain(&*ratios)
         {
-            pictorial[*token as usize] = true;
+            image_tokens[*token as usize] = true;
         }
         Ok(vocabulary)
     }
@@ -69,8 +69,8 @@ impl Vocabulary {
         text_ids(&self.tokenizer, text, control, self.limits)
     }
 
-    pub fn is_pictorial(&self, token: u32) -> bool {
-        self.pictorial.get(token as usize) == Some(&true)
+    pub fn is_image_token(&self, token: u32) -> bool {
+        self.image_tokens.get(token as usize) == Some(&true)
     }
 
     /// The row of the table of resolutions that a token stands for.

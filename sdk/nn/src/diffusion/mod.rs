@@ -9,6 +9,7 @@ pub mod image_io;
 mod noise;
 mod schedule;
 mod solver;
+pub mod step_cache;
 mod timestep;
 
 pub use denoising::{DenoisingLoop, Guidance, Phase, Prediction, StateKeys};

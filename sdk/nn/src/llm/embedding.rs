@@ -1,4 +1,4 @@
-//! The table of tokens. A tensor rank has one run of it.
+//! The token embedding table, which tensor parallelism splits by vocabulary.
 
 use crate::layers::linear::weight_part;
 use crate::parallel::{all_reduce, own_channels};
@@ -6,38 +6,42 @@ use crate::{Loader, Streamable, add_gathered, gather, indices};
 use rillet_sdk::{Context, Dtype, Result, Tensor, WeightRequest};
 use std::ops::Range;
 
+/// A language model's token embeddings.
 pub struct Embedding {
     table: Streamable<Tensor>,
-    held: Range<usize>,
-    /// The vocabulary and the width.
+    /// The token ids that this tensor-parallel rank has.
+    shard: Range<usize>,
+    /// The vocabulary size and the hidden size.
     pub shape: [usize; 2],
 }
 
 impl Embedding {
+    /// Reads this rank's shard of the tensor `name`, whose whole shape is `[vocabulary, width]`.
     pub fn load(loader: &Loader, name: &str, shape: [usize; 2]) -> Result<Self> {
-        let held = own_channels(loader.context, shape[0], 1);
+        let shard = own_channels(loader.context, shape[0], 1);
         let request =
-            WeightRequest { name, shape: &shape, part: weight_part(0, shape[0], 1, &held), ..Default::default() };
-        Ok(Self { table: Streamable::load(loader, |loader| loader.read(request))?, held, shape })
+            WeightRequest { name, shape: &shape, part: weight_part(0, shape[0], 1, &shard), ..Default::default() };
+        Ok(Self { table: Streamable::load(loader, |loader| loader.read(request))?, shard, shape })
     }
 
-    /// A token's row in this rank's table, or -1.
-    pub(super) fn row_of(&self, token: u32) -> i32 {
-        if self.held.contains(&(token as usize)) { token as i32 - self.held.start as i32 } else { -1 }
+    /// A token's index in this rank's shard, or -1 if another rank has it.
+    pub(super) fn local_index(&self, token: u32) -> i32 {
+        if self.shard.contains(&(token as usize)) { token as i32 - self.shard.start as i32 } else { -1 }
     }
 
-    /// `rows` is what `row_of` gave, on the device.
-    pub(super) fn look_up(&self, context: &Context, rows: &Tensor, out: &Tensor) -> Result<()> {
+    /// `local_indices` holds results of [`Self::local_index`], on the device.
+    pub(super) fn look_up(&self, context: &Context, local_indices: &Tensor, out: &Tensor) -> Result<()> {
         let table = self.table.get(context)?;
         if context.layout().tensor.count == 1 {
-            return gather(context, &table, rows, out);
+            return gather(context, &table, local_indices, out);
         }
         context.zero(out)?;
-        all_reduce(context, out, |part| add_gathered(context, &table, rows, part))
+        all_reduce(context, out, |part| add_gathered(context, &table, local_indices, part))
     }
 
+    /// Writes each token's embedding to a row of `out`.
     pub fn embed(&self, context: &Context, tokens: impl IntoIterator<Item = u32>, out: &Tensor) -> Result<()> {
-        let rows = indices(tokens.into_iter().map(|token| self.row_of(token)), &out.shape()[..1]);
-        self.look_up(context, &context.stage(&rows, Dtype::I32)?, out)
+        let local_indices = indices(tokens.into_iter().map(|token| self.local_index(token)), &out.shape()[..1]);
+        self.look_up(context, &context.stage(&local_indices, Dtype::I32)?, out)
     }
 }

@@ -1,5 +1,5 @@
-//! Rows of keys and values, each with a label that says what it was made from. Rows never change, so forks share them,
-//! and so do requests that start alike.
+//! One sequence's KV cache. Each token has a label that identifies its input. Stored tokens never change, so forks
+//! share them, and so do requests that start alike, through the runtime's prefix cache.
 
 use crate::parallel::own_heads;
 use rillet_sdk::{
@@ -9,33 +9,38 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::ops::Range;
 
-/// A label has its token in this many low bits. Those of text have nothing else.
+/// A label has its token id in this many low bits. A text token's label is just its id, and an image token's has part
+/// of a [`Fingerprint`] above that.
 pub const TOKEN_BITS: u32 = 24;
 
+/// The keys and values of a sequence, in every layer. To append tokens, [`reserve`](Self::reserve) slots, run a forward
+/// pass that fills them, and [`commit`](Self::commit) their labels.
 pub struct KvContext {
-    pub kv: Kv,
-    /// The layers, the key heads and the head size.
-    layout: [usize; 3],
-    /// The key heads of this tensor rank.
-    held: Range<usize>,
+    pub(super) store: Kv,
+    /// The layers, the KV heads and the head size.
+    pub(super) layout: [usize; 3],
+    /// The KV heads of this tensor-parallel rank.
+    local_heads: Range<usize>,
     labels: Vec<u64>,
-    /// The reserved rows that take the next ones.
-    pub room: Span,
-    /// A caller's rows may be anything, so they and all that follows them stay out of the prefix cache.
+    /// The slots that the next tokens are written to.
+    pub(super) reserved: Span,
+    /// A caller's keys and values may be anything, so they and all that follows them stay out of the prefix cache.
     imported: bool,
-    /// The prefix cache shares rows only among contexts with the same one.
+    /// The prefix cache shares tokens only among contexts with the same salt.
     pub salt: Option<Fingerprint>,
 }
 
+/// The token id in a label.
 pub fn token_of(label: u64) -> u32 {
     (label % (1 << TOKEN_BITS)) as u32
 }
 
-/// A SHA-256 digest: of all that the rows of a picture depend on, or of a `cache_salt`.
+/// A SHA-256 digest: of all that an image's tokens depend on, or of a `cache_salt`.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Fingerprint([i64; 4]);
 
 impl Fingerprint {
+    /// The digest of these byte strings, with their lengths.
     pub fn of(parts: &[&[u8]]) -> Self {
         let digest = parts
             .iter()
@@ -44,134 +49,158 @@ impl Fingerprint {
         Self(std::array::from_fn(|word| i64::from_le_bytes(digest.as_chunks().0[word])))
     }
 
-    /// That of the option `cache_salt`.
+    /// The digest of the option `cache_salt`, if it is given.
     pub fn salt(options: &Map) -> Option<Self> {
         options.text("cache_salt").map(|salt| Self::of(&[salt.as_bytes()]))
     }
 
-    /// Rows take its words in turn. A `tied` one sees the next.
-    pub fn label(&self, row: usize, token: u32, tied: bool) -> u64 {
-        (self.0[row % 4] as u64 >> (TOKEN_BITS + 1) | 1) << TOKEN_BITS
+    /// The label of token number `index` of the fingerprinted input. A `tied` token attends to the next one, so the
+    /// prefix cache never cuts between them.
+    pub fn label(&self, index: usize, token: u32, tied: bool) -> u64 {
+        (self.0[index % 4] as u64 >> (TOKEN_BITS + 1) | 1) << TOKEN_BITS
             | u64::from(token)
             | if tied { abi::LABEL_TIED } else { 0 }
     }
 }
 
 impl KvContext {
+    /// An empty context for `[layers, KV heads, head size]`, as counted over all ranks.
     pub fn new(context: &Context, layout @ [layers, heads, head_size]: [usize; 3]) -> Result<Self> {
-        let held = own_heads(context, [heads; 2]).keys;
-        let kv = Kv::new(context, layers, held.len(), head_size, false)?;
-        Ok(Self { kv, layout, held, labels: Vec::new(), room: Span::default(), imported: false, salt: None })
+        let local_heads = own_heads(context, [heads; 2]).keys;
+        let store = Kv::new(context, layers, local_heads.len(), head_size, false)?;
+        Ok(Self {
+            store,
+            layout,
+            local_heads,
+            labels: Vec::new(),
+            reserved: Span::default(),
+            imported: false,
+            salt: None,
+        })
     }
 
+    /// A context that shares these tokens without a copy, and then grows on its own.
     pub fn fork(&self, context: &Context) -> Result<Self> {
-        let mut kv = self.kv.fork(context)?;
-        kv.truncate(context, self.rows())?;
-        Ok(Self { kv, labels: self.labels.clone(), held: self.held.clone(), room: Span::default(), ..*self })
+        let mut store = self.store.fork(context)?;
+        store.truncate(context, self.token_count())?;
+        Ok(Self {
+            store,
+            labels: self.labels.clone(),
+            local_heads: self.local_heads.clone(),
+            reserved: Span::default(),
+            ..*self
+        })
     }
 
+    /// The state that [`Self::restore`] takes.
     pub fn save(&self) -> Map {
         Map::new()
-            .with("kv", self.kv.saved())
+            .with("kv", self.store.saved())
             .with("labels", numbers(&self.labels, Dtype::I64))
-            .with("room", plain(&[self.room.start, self.room.count]))
+            .with("room", plain(&[self.reserved.start, self.reserved.count]))
             .with("imported", self.imported)
             .with("salt", plain(&self.salt))
     }
 
+    /// From saved state, for a model of the same `layout`.
     pub fn restore(context: &Context, layout: [usize; 3], state: Saved) -> Result<Self> {
         let ([start, count], labels) = (state.plain::<[usize; 2]>("room")?, state.numbers("labels", Dtype::I64)?);
-        let mut past = Self {
+        let mut kv = Self {
             labels,
-            room: Span { start, count },
+            reserved: Span { start, count },
             imported: state.plain("imported")?,
             salt: state.plain("salt")?,
             ..Self::new(context, layout)?
         };
-        let stored = state.store(context, "kv", &mut past.kv)?;
-        state.check("kv", past.rows().max(start.saturating_add(count)) <= stored).map(|()| past)
+        let stored = state.store(context, "kv", &mut kv.store)?;
+        state.check("kv", kv.token_count().max(start.saturating_add(count)) <= stored).map(|()| kv)
     }
 
-    pub fn rows(&self) -> usize {
+    /// The number of committed tokens.
+    pub fn token_count(&self) -> usize {
         self.labels.len()
     }
 
+    /// The label of each committed token.
     pub fn labels(&self) -> &[u64] {
         &self.labels
     }
 
-    /// Scratch for the keys and values of rows that are not kept.
-    pub(super) fn passing(&self, context: &Context, rows: usize) -> Result<Extent> {
-        let shape = [rows, self.held.len(), self.layout[2]];
+    /// Scratch memory for keys and values that are not stored.
+    pub(super) fn scratch(&self, context: &Context, tokens: usize) -> Result<Extent> {
+        let shape = [tokens, self.local_heads.len(), self.layout[2]];
         Ok(Extent::new(context.activations(&shape)?, context.activations(&shape)?))
     }
 
-    pub fn has_room(&self) -> bool {
-        (self.room.start..self.room.start + self.room.count).contains(&self.rows())
+    /// Whether a slot is reserved for the next token.
+    pub fn has_free_slot(&self) -> bool {
+        (self.reserved.start..self.reserved.start + self.reserved.count).contains(&self.token_count())
     }
 
-    /// Reserves rows of their own, so that none that a fork shares is copied.
-    pub fn make_room(&mut self, context: &Context, count: usize) -> Result<()> {
-        let room = Span { start: self.rows(), count };
-        self.truncate(context, room.start)?;
-        self.kv.reserve(context, room).map(|_| self.room = room)
+    /// Reserves slots for `count` more tokens, in new memory, so that nothing that a fork shares is copied.
+    pub fn reserve(&mut self, context: &Context, count: usize) -> Result<()> {
+        let reserved = Span { start: self.token_count(), count };
+        self.truncate(context, reserved.start)?;
+        self.store.reserve(context, reserved).map(|_| self.reserved = reserved)
     }
 
-    /// Takes in rows that a pass has written to the room.
+    /// Adds tokens whose keys and values a forward pass has written to the reserved slots.
     pub fn commit(&mut self, labels: impl IntoIterator<Item = u64>) {
         self.labels.extend(labels);
     }
 
-    /// Goes back to a length that it has had.
-    pub fn rewind(&mut self, rows: usize) {
-        self.labels.truncate(rows);
-        self.room = Span::default();
+    /// Goes back to an earlier length, and keeps the memory.
+    pub fn rewind(&mut self, tokens: usize) {
+        self.labels.truncate(tokens);
+        self.reserved = Span::default();
     }
 
-    /// As `rewind`, and gives up the memory.
-    pub fn truncate(&mut self, context: &Context, rows: usize) -> Result<()> {
-        self.rewind(rows);
-        self.kv.truncate(context, rows)
+    /// Goes back to an earlier length, and frees the memory beyond it.
+    pub fn truncate(&mut self, context: &Context, tokens: usize) -> Result<()> {
+        self.rewind(tokens);
+        self.store.truncate(context, tokens)
     }
 
-    /// Keeps only the rows that a sequence with these labels starts with.
+    /// Keeps only the prefix that it has in common with a sequence of these labels.
     pub fn keep_common(&mut self, context: &Context, labels: &[u64]) -> Result<()> {
         let same = self.labels.iter().zip(labels).take_while(|(own, other)| own == other).count();
-        let rows = whole_rows(&labels[..same]);
-        self.truncate(context, rows)?;
-        self.imported &= rows > 0;
+        let tokens = whole_rows(&labels[..same]);
+        self.truncate(context, tokens)?;
+        self.imported &= tokens > 0;
         Ok(())
     }
 
-    /// The labels by which the prefix cache knows its rows and the `following` ones. A salt changes the bits above the token.
+    /// The prefix cache's key for the committed tokens and the `following` ones. A salt changes the bits above the
+    /// token id.
     fn salted_labels(&self, following: &[u64]) -> Vec<u64> {
-        let mask = |row| self.salt.map_or(0, |salt| salt.label(row, 0, false));
-        self.labels.iter().chain(following).enumerate().map(|(row, label)| label ^ mask(row)).collect()
+        let mask = |index| self.salt.map_or(0, |salt| salt.label(index, 0, false));
+        self.labels.iter().chain(following).enumerate().map(|(index, label)| label ^ mask(index)).collect()
     }
 
-    /// Takes as many of the `following` rows as the prefix cache has, and gives their number.
-    pub fn recall(&mut self, context: &Context, following: &[u64]) -> Result<usize> {
+    /// Commits as many of the `following` tokens as the prefix cache has, and gives their number.
+    pub fn reuse_prefix(&mut self, context: &Context, following: &[u64]) -> Result<usize> {
         if self.imported || following.is_empty() {
             return Ok(0);
         }
-        let found = self.kv.recall(context, &self.salted_labels(following), self.rows())? - self.rows();
-        self.room = Span::default();
+        let found =
+            self.store.recall(context, &self.salted_labels(following), self.token_count())? - self.token_count();
+        self.reserved = Span::default();
         self.commit(following[..found].iter().copied());
         Ok(found)
     }
 
-    /// Offers the rows to the prefix cache.
-    pub fn share(&self, context: &Context) -> Result<()> {
-        if self.imported { Ok(()) } else { self.kv.share(context, &self.salted_labels(&[])) }
+    /// Offers the committed tokens to the prefix cache.
+    pub fn publish_prefix(&self, context: &Context) -> Result<()> {
+        if self.imported { Ok(()) } else { self.store.share(context, &self.salted_labels(&[])) }
     }
 
-    fn shape(&self, rows: usize) -> [usize; 4] {
-        [self.layout[0], rows, self.layout[1], self.layout[2]]
+    fn shape(&self, tokens: usize) -> [usize; 4] {
+        [self.layout[0], tokens, self.layout[1], self.layout[2]]
     }
 
     /// Gives `keys` and `values`, as host f32 `[layers, rows, key heads, head size]`, and the `model` that made them.
     pub fn export(&self, context: &Context) -> Result<Map> {
-        let (shape, rows) = (self.shape(self.rows()), Span { start: 0, count: self.rows() });
+        let (shape, tokens) = (self.shape(self.token_count()), Span { start: 0, count: self.token_count() });
         let (keys, values) = (Tensor::host_zeros(Dtype::F32, &shape)?, Tensor::host_zeros(Dtype::F32, &shape)?);
         let (tensor, mut done) = (context.layout().tensor, 0);
         for (member, heads) in
@@ -182,9 +211,9 @@ impl KvContext {
                 continue;
             }
             for layer in 0..shape[0] {
-                let both = context.activations(&[2, rows.count, heads.len(), shape[3]])?;
+                let both = context.activations(&[2, tokens.count, heads.len(), shape[3]])?;
                 if member == tensor.index {
-                    self.kv.read(context, layer, rows, &Extent::new(both.at(0, 0), both.at(0, 1)))?;
+                    self.store.read(context, layer, tokens, &Extent::new(both.at(0, 0), both.at(0, 1)))?;
                 }
                 context.broadcast(tensor, &both, member)?;
                 (0..).zip([&keys, &values]).try_for_each(|(which, all)| {
@@ -195,8 +224,8 @@ impl KvContext {
         Ok(Map::new().with("keys", keys).with("values", values).with("model", context.model_identity()?))
     }
 
-    /// Checks such options, and gives their rows.
-    pub fn rows_of(&self, context: &Context, options: &Map) -> Result<usize> {
+    /// Checks options of the form that [`Self::export`] gives, and gives their number of tokens.
+    pub fn check_import(&self, context: &Context, options: &Map) -> Result<usize> {
         if let Some(theirs) = options.text("model") {
             let own = context.model_identity()?;
             ensure!(
@@ -206,19 +235,19 @@ impl KvContext {
             );
         }
         let (keys, values) = (options.need("keys", Map::tensor)?, options.need("values", Map::tensor)?);
-        let rows = keys.shape().get(1).copied().unwrap_or(1);
-        keys.check_floats("keys", &self.shape(rows))
-            .and(values.check_floats("values", &self.shape(rows)))
-            .map(|()| rows)
+        let tokens = keys.shape().get(1).copied().unwrap_or(1);
+        keys.check_floats("keys", &self.shape(tokens))
+            .and(values.check_floats("values", &self.shape(tokens)))
+            .map(|()| tokens)
     }
 
-    /// Appends the rows of such options, with a label for each.
+    /// Appends the `keys` and `values` of options that [`Self::check_import`] has passed, with a label for each token.
     pub fn import(&mut self, context: &Context, options: &Map, labels: Vec<u64>) -> Result<()> {
         let (keys, values) = (options.need("keys", Map::tensor)?, options.need("values", Map::tensor)?);
-        let [keys, values] = [keys, values].map(|all| all.slice(2, self.held.clone()));
-        self.make_room(context, labels.len())?;
+        let [keys, values] = [keys, values].map(|all| all.slice(2, self.local_heads.clone()));
+        self.reserve(context, labels.len())?;
         (0..self.layout[0]).try_for_each(|layer| {
-            self.kv.write(context, layer, self.room, &Extent::new(keys.at(0, layer), values.at(0, layer)))
+            self.store.write(context, layer, self.reserved, &Extent::new(keys.at(0, layer), values.at(0, layer)))
         })?;
         self.imported |= !labels.is_empty();
         self.commit(labels);

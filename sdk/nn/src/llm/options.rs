@@ -24,7 +24,7 @@ pub fn integers(
     Ok(values)
 }
 
-/// Those of `names` that the caller gave. A switch that is off, or an empty text or list, asks for nothing.
+/// The options among `names` that the caller gave. A switch that is off, or an empty text or list, asks for nothing.
 fn given<'a>(options: &'a Map, names: &'a [&'a str]) -> impl Iterator<Item = &'a str> {
     let asks = |value: &Value| match value {
         Value::Bool(on) => *on,
@@ -35,12 +35,14 @@ fn given<'a>(options: &'a Map, names: &'a [&'a str]) -> impl Iterator<Item = &'a
     names.iter().copied().filter(move |name| options.was_given(name) && options.get(name).is_some_and(asks))
 }
 
-/// For options without which the result is still what was asked for. `reason` follows "has no effect".
+/// Warns of each of `names` that the caller gave. Use it where the result is still what was asked for. `reason` follows
+/// "has no effect".
 pub fn warn_unused(context: &Context, options: &Map, names: &[&str], reason: &str) {
     given(options, names).for_each(|name| context.warn(&format!("`{name}` has no effect {reason}")));
 }
 
-/// For options that ask for another result than the request would give.
+/// Fails if the caller gave any of `names`. Use it where ignoring the option would give another result than was asked
+/// for. `reason` follows "would have no effect".
 pub fn refuse_unused(options: &Map, names: &[&str], reason: &str) -> Result<()> {
     match given(options, names).next() {
         Some(name) => bail!(InvalidArgument, "`{name}` would have no effect {reason}"),

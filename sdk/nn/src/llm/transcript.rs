@@ -1,21 +1,27 @@
-//! A reply as it is written: the tokens so far, and their text.
+//! A reply as it is generated: the tokens so far, and their text.
 
-use super::Chosen;
+use super::DecodeOutput;
 use crate::Draw;
 use rillet_sdk::{Dtype, Map, Result, Saved, Step, Tensor, Value, ensure, error, numbers, plain, try_to_vec};
 
-/// The options `temperature`, `seed`, `forced_tokens` and `keep_logits`.
+/// A request's options `temperature`, `seed`, `forced_tokens` and `keep_logits`.
 #[derive(Clone)]
 pub struct Sampling {
+    /// 0 is greedy.
     pub temperature: f32,
     seed: i64,
     forced: Vec<u32>,
+    /// Whether every step's logits are kept for the output `logits`.
     pub keep_logits: bool,
 }
 
+/// A reply so far, with the outputs that a text sampler gives of it.
 pub struct Transcript {
+    /// How its tokens are sampled.
     pub sampling: Sampling,
+    /// The generated token ids.
     pub tokens: Vec<u32>,
+    /// The text of `tokens`, up to the last whole character.
     pub reply: String,
     log_probs: Vec<f32>,
     logits: Vec<f32>,
@@ -25,17 +31,18 @@ pub struct Transcript {
     piece: usize,
 }
 
-/// u8 `[bytes]`
+/// A text output: UTF-8 as u8 `[bytes]`.
 pub fn text_tensor(text: &str) -> Tensor {
     Tensor::from_vec(text.as_bytes().to_vec(), Dtype::U8, &[text.len()])
 }
 
-/// i64 `[tokens]`
+/// Token ids as i64 `[tokens]`.
 pub fn token_tensor(tokens: &[u32]) -> Tensor {
     Tensor::from_vec(tokens.iter().copied().map(i64::from).collect(), Dtype::I64, &[tokens.len()])
 }
 
 impl Sampling {
+    /// From a request's options, for a model with this vocabulary size.
     pub fn read(options: &Map, vocabulary: usize) -> Result<Self> {
         let forced: Vec<f64> =
             options.list("forced_tokens").unwrap_or_default().iter().filter_map(Value::as_float).collect();
@@ -55,7 +62,7 @@ impl Sampling {
     }
 }
 
-/// Takes all that can be judged out of `bytes`, with U+FFFD for each invalid sequence.
+/// Takes all but an unfinished character out of `bytes`, with U+FFFD for each invalid sequence.
 fn take_text(bytes: &mut Vec<u8>, at_end: bool) -> String {
     let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     let may_go_on = !at_end && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
@@ -64,11 +71,13 @@ fn take_text(bytes: &mut Vec<u8>, at_end: bool) -> String {
 }
 
 impl Transcript {
+    /// An empty reply.
     pub fn new(sampling: Sampling) -> Self {
         let (tokens, log_probs, logits, reply, unfinished) = Default::default();
         Self { sampling, tokens, reply, log_probs, logits, unfinished, piece: 0 }
     }
 
+    /// The state that [`Self::restore`] takes.
     pub fn save(&self) -> Result<Map> {
         Ok(Map::new()
             .with("tokens", numbers(&self.tokens, Dtype::I32))
@@ -79,19 +88,19 @@ impl Transcript {
             .with("piece", self.piece))
     }
 
-    pub fn restore(&mut self, state: Saved, vocabulary: usize, most_tokens: usize) -> Result<()> {
+    /// Takes saved state, which must suit this vocabulary size and limit.
+    pub fn restore(&mut self, state: Saved, vocabulary: usize, max_tokens: usize) -> Result<()> {
         (self.tokens, self.log_probs) = (state.numbers("tokens", Dtype::I32)?, state.numbers("log_probs", Dtype::F32)?);
         (self.logits, self.reply) = (state.numbers("logits", Dtype::F32)?, state.plain("reply")?);
         (self.unfinished, self.piece) = (state.plain("unfinished")?, state.plain("piece")?);
-        let passes = self.tokens.len();
-        state
-            .check("tokens", passes <= most_tokens && self.tokens.iter().all(|token| (*token as usize) < vocabulary))?;
-        state.check("log_probs", self.log_probs.len() == passes)?;
-        state.check("logits", self.logits.len() == usize::from(self.sampling.keep_logits) * passes * vocabulary)?;
+        let count = self.tokens.len();
+        state.check("tokens", count <= max_tokens && self.tokens.iter().all(|token| (*token as usize) < vocabulary))?;
+        state.check("log_probs", self.log_probs.len() == count)?;
+        state.check("logits", self.logits.len() == usize::from(self.sampling.keep_logits) * count * vocabulary)?;
         state.check("piece", self.reply.is_char_boundary(self.piece))
     }
 
-    /// That of the next token.
+    /// The sampling settings of the next token.
     pub fn draw(&self) -> Draw {
         let (Sampling { temperature, seed, forced, .. }, number) = (&self.sampling, self.tokens.len());
         Draw { temperature: *temperature, forced: forced.get(number).copied(), seed: *seed, number }
@@ -102,8 +111,13 @@ impl Transcript {
         self.tokens.last().copied().filter(|_| self.tokens.len() > self.sampling.forced.len())
     }
 
-    /// `bytes` is what the token adds to the reply.
-    pub fn push(&mut self, Chosen { choice, logits, .. }: &Chosen, bytes: &[u8], done: bool) -> Result<Step> {
+    /// Adds a decoded token, whose text is `bytes`, and gives the sampler's step for it.
+    pub fn push(
+        &mut self,
+        DecodeOutput { choice, logits, .. }: &DecodeOutput,
+        bytes: &[u8],
+        done: bool,
+    ) -> Result<Step> {
         ensure!(choice.log_prob.is_finite(), NotFinite, "NaN or infinity in the logits; look for damaged weights");
         let logits = if self.sampling.keep_logits { &logits[..] } else { &[] };
         ensure!(self.logits.try_reserve(logits.len()).is_ok(), OutOfMemory, "no host memory for `keep_logits`");
@@ -116,16 +130,16 @@ impl Transcript {
         Ok(Step { ready: Some(c"text"), first: self.tokens.len() - 1, count: 1, steps_left: usize::from(!done), done })
     }
 
-    /// None for a name that is not one of text.
+    /// The output `text`, `reply`, `tokens`, `token_log_probs` or `logits`. None for any other name.
     pub fn read(&self, name: &str) -> Option<Result<Tensor>> {
-        let passes = self.tokens.len();
+        let count = self.tokens.len();
         Some(Ok(match name {
             "text" => text_tensor(&self.reply[self.piece..]),
             "reply" => text_tensor(&self.reply),
             "tokens" => token_tensor(&self.tokens),
-            "token_log_probs" => Tensor::from_f32(self.log_probs.clone(), &[passes]),
+            "token_log_probs" => Tensor::from_f32(self.log_probs.clone(), &[count]),
             "logits" if self.sampling.keep_logits => {
-                let shape = [passes, self.logits.len() / passes.max(1)];
+                let shape = [count, self.logits.len() / count.max(1)];
                 return Some(try_to_vec(&self.logits).map(|logits| Tensor::from_f32(logits, &shape)));
             }
             "logits" => return Some(Err(error!(State, "`logits` needs the option `keep_logits`"))),

@@ -1,4 +1,4 @@
-//! A network's tensors within a weight file: their plain names, and the adapters that go with them.
+//! A network's tensors within a weight file, and the LoRAs to merge into them.
 
 use crate::Lora;
 use rillet_sdk::{Adapter, Context, Map, Result, Source, WeightFile, bail, error};
@@ -8,38 +8,41 @@ use std::sync::Arc;
 /// What training code wraps around a module's name.
 const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod."];
 
-/// Of the modules in an error.
-const MOST_NAMED: usize = 4;
+/// The most modules that an error lists.
+const MAX_NAMED: usize = 4;
 
 type Alias = Arc<dyn Fn(&str) -> String + Send + Sync>;
 
-/// One state dict of a weight file.
+/// One state dict of a weight file. A tensor's *stored* name is its name in the file, and its *plain* name is that
+/// without the nesting, wrappers and prefixes that training code adds.
 #[derive(Clone)]
 pub struct Checkpoint {
+    /// The file, or the shards, that the tensors are in.
     pub file: Arc<WeightFile>,
-    /// The keys that it was found under, such as `generator/`.
+    /// The keys that the state dict was found under, such as `generator/`.
     pub nest: String,
     /// From plain names to stored ones.
     names: BTreeMap<String, String>,
     alias: Option<Alias>,
     /// The stored names that a packed file has only in other forms.
     pub(crate) packed: BTreeSet<String>,
+    /// The LoRAs that are merged into tensors as they are read.
     pub adapters: Vec<Lora>,
-    /// Another name by which adapters may know a tensor.
+    /// Gives another name by which LoRAs may know a tensor.
     pub adapter_alias: Option<fn(&str) -> String>,
 }
 
 impl Checkpoint {
-    /// The file that the user has `given`, else the first of the `usual` ones that the folder has. Those of two models are
-    /// an error.
+    /// Opens the file that the user has `given`, else the first of the `usual` names that the folder has. Files of two
+    /// models are an error.
     pub fn find(source: &Source, given: Option<&str>, usual: &[&str]) -> Result<Arc<Self>> {
         let path = if given.is_some() { given } else { source.find_one(usual)? };
         let path = path.ok_or_else(|| error!(NotFound, "the model's folder has no {}", usual.join(" or ")))?;
         Self::new(source.weights(path)?, &[], &[]).map(Arc::new)
     }
 
-    /// At each of `levels`, descends into the first key that is there. Wrappers, and then each of `prefixes`, are taken
-    /// off the names.
+    /// Finds a state dict in `file`: at each of `levels`, it descends into the first key that is there. FSDP's and
+    /// `torch.compile`'s wrappers, and then each of `prefixes`, are taken off the names.
     pub fn new(file: WeightFile, levels: &[&[&str]], prefixes: &[&str]) -> Result<Self> {
         let mut nest = String::new();
         for keys in levels {
@@ -63,7 +66,8 @@ impl Checkpoint {
         })
     }
 
-    /// From now on, a name is asked for in one naming and looked up as `alias` turns it.
+    /// For a file in another naming than the constructor's: `alias` turns each name that is asked for into the file's
+    /// plain name.
     pub fn set_alias(&mut self, alias: impl Fn(&str) -> String + Send + Sync + 'static) {
         self.alias = Some(Arc::new(alias));
     }
@@ -97,19 +101,20 @@ impl Checkpoint {
         self.adapters.iter().flat_map(|lora| lora.adapters(self, &names)).collect()
     }
 
-    /// Refuses an adapter that changes none of these tensors, and warns of one that has updates for others.
+    /// Refuses a LoRA that changes none of the tensors `names`, and warns of one that also has updates for other
+    /// tensors.
     pub fn check_adapters(&self, context: &Context, names: &[&String]) -> Result<()> {
         let names = || names.iter().flat_map(|name| self.adapter_names(name));
         self.adapters.iter().try_for_each(|lora| lora.check_coverage(context, self, names()))
     }
 
-    /// With the adapters of the option `lora` in place of its own, if that is given.
+    /// A copy with the LoRAs of the option `lora` in place of its own, if that option is given.
     pub fn adapted(&self, context: &Context, source: &Source, options: &Map) -> Result<Arc<Self>> {
         let adapters = options.get("lora").map(|_| Lora::open_all(context, source, options)).transpose()?;
         Ok(Self { adapters: adapters.unwrap_or_else(|| self.adapters.clone()), ..self.clone() }.into())
     }
 
-    /// For the `contents` of a model's description: every tensor, and what each adapter does to it.
+    /// For the `contents` of a model's description: every tensor, and what each LoRA does to it.
     pub fn contents(&self) -> Map {
         let adapters: Vec<Map> = self.adapters.iter().map(|lora| lora.contents(self)).collect();
         Map::new()
@@ -125,6 +130,7 @@ impl Checkpoint {
             .fold(format!("{:016x}/{}", self.file.digest, self.nest), |all, lora| all + &lora.identity())
     }
 
+    /// Whether the state dict has a tensor of this name.
     pub fn has(&self, name: &str) -> bool {
         self.names.contains_key(&self.plain(name))
     }
@@ -134,6 +140,7 @@ impl Checkpoint {
         self.names.keys().map(String::as_str)
     }
 
+    /// A tensor's name in the file, or an error if it is missing.
     pub fn stored_name(&self, name: &str) -> Result<&str> {
         let name = self.plain(name);
         self.names
@@ -142,6 +149,7 @@ impl Checkpoint {
             .ok_or_else(|| error!(BadFile, "{} has no tensor `{name}`", self.file.path))
     }
 
+    /// A tensor's shape, which must have `RANK` sides above 0.
     pub fn shape<const RANK: usize>(&self, name: &str) -> Result<[usize; RANK]> {
         let shape = &self.file.tensors[self.stored_name(name)?].0;
         let odd = || {
@@ -161,8 +169,9 @@ impl Checkpoint {
         self.names().filter_map(number).max().map_or(0, |last| usize::from(last) + 1)
     }
 
-    /// Looks at the tensors that are not `used`, and that `expected` does not excuse. The network would be another without a
-    /// whole module, so that is an error. The rest, such as a trainer's buffers, get a warning.
+    /// Checks the tensors that are not `used`, and that `expected` does not excuse. A whole unread module means that
+    /// the file is of another architecture, and is an error. Anything else, such as a trainer's buffers, gets a
+    /// warning.
     pub fn report_unused(
         &self,
         context: &Context,
@@ -186,9 +195,9 @@ impl Checkpoint {
         let modules: BTreeSet<String> = unused.iter().copied().filter(is_weight).filter_map(outermost_unread).collect();
         // A packed model goes on opening, whatever the release that packed it let through.
         if !modules.is_empty() && !self.file.is_packed() {
-            let named: Vec<_> = modules.iter().take(MOST_NAMED).map(|module| format!("`{module}`")).collect();
-            let more = if modules.len() > MOST_NAMED {
-                format!(" and {} more", modules.len() - MOST_NAMED)
+            let named: Vec<_> = modules.iter().take(MAX_NAMED).map(|module| format!("`{module}`")).collect();
+            let more = if modules.len() > MAX_NAMED {
+                format!(" and {} more", modules.len() - MAX_NAMED)
             } else {
                 String::new()
             };

@@ -2,20 +2,19 @@
 
 use crate::load::lora::check_fit;
 use crate::{Checkpoint, LoadOverrides};
-use rillet_sdk::{
-    Adapter, Context, Dtype, Result, Tensor, WeightRequest, ensure, error, part_shape, same_shape, try_collect,
-};
+use rillet_sdk::{Adapter, Context, Dtype, Result, Tensor, WeightRequest, ensure, part_shape, same_shape, try_collect};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-/// What a constructor asked for.
+/// What a constructor asked for when it was run without reading anything.
 #[derive(Default)]
 pub struct DryRun {
-    /// What the tensors take once loaded.
+    /// The memory that the tensors take once loaded.
     pub bytes: usize,
-    /// What each layer that can be streamed takes of that.
+    /// The share of `bytes` of each layer that can be offloaded.
     pub layers: Vec<usize>,
+    /// The tensors that it reads.
     pub names: BTreeSet<String>,
 }
 
@@ -27,28 +26,33 @@ impl Checkpoint {
         Ok(survey.take())
     }
 
+    /// A loader at the checkpoint's root, which really reads.
     pub fn loader<'a>(&'a self, context: &'a Context) -> Loader<'a> {
         Loader { context, checkpoint: self, prefix: String::new(), survey: None, stock: None }
     }
 }
 
-/// A checkpoint, seen from within one module.
+/// Reads a checkpoint's tensors by their names within one module, as candle's `VarBuilder` does.
 #[derive(Clone)]
 pub struct Loader<'a> {
+    /// The device and the precision to load for.
     pub context: &'a Context,
+    /// Where the tensors come from.
     pub checkpoint: &'a Checkpoint,
     prefix: String,
     survey: Option<&'a RefCell<DryRun>>,
+    /// Tensors to take in place of the file's, when a model is derived from another.
     pub stock: Option<&'a LoadOverrides<'a>>,
 }
 
 impl Loader<'_> {
+    /// The loader of a submodule, such as `self_attn` or a layer's number.
     #[must_use]
     pub fn at(&self, module: impl Display) -> Self {
         Self { prefix: format!("{}{module}.", self.prefix), ..self.clone() }
     }
 
-    /// Reads a tensor. In a survey the result is an empty stand-in, so pass it through `prepare` before any use.
+    /// Reads a tensor. A dry run gives an empty stand-in, so do any work on the result within [`Self::prepare`].
     pub fn read(&self, request: WeightRequest) -> Result<Tensor> {
         if request.rows.is_some() {
             return self.fetch(request, None);
@@ -60,11 +64,12 @@ impl Loader<'_> {
         format!("{}{name}", self.prefix)
     }
 
+    /// Whether this is a dry run, which checks names and shapes and reads nothing.
     pub fn is_survey(&self) -> bool {
         self.survey.is_some()
     }
 
-    /// Checks a tensor's shape, and gives its name in the file and its adapters.
+    /// Checks a tensor's shape, and gives its name in the file and its LoRAs.
     pub(crate) fn locate(&self, request: &WeightRequest) -> Result<(&str, Vec<Adapter<'_>>)> {
         let (checkpoint, name) = (self.checkpoint, self.full_name(request.name));
         let (stored, plain) = (checkpoint.stored_name(&name)?, checkpoint.plain(&name));
@@ -79,7 +84,7 @@ impl Loader<'_> {
         adapters.iter().try_for_each(|adapter| check_fit(adapter, request.shape)).map(|()| (stored, adapters))
     }
 
-    /// `kept_bytes` is what a survey counts, if the tensor will be converted.
+    /// `kept_bytes` is what a dry run counts, if the tensor will be converted.
     pub(crate) fn fetch(&self, request: WeightRequest, kept_bytes: Option<usize>) -> Result<Tensor> {
         let (context, file, name) = (self.context, &self.checkpoint.file, self.full_name(request.name));
         if let Some(given) = self.stock.map(|stock| stock.replacement(context, &name, &request)).transpose()?.flatten()
@@ -95,21 +100,18 @@ impl Loader<'_> {
             InvalidArgument,
             "{path}: `{stored}` was packed with another precision, quantisation or adapter; pack the original model again"
         );
-        let dtype = file.tensors[stored].1.filter(|dtype| dtype.is_float());
-        let dtype = dtype.ok_or_else(|| {
-            error!(
-                Unsupported,
-                "{path}: `{}` is not stored as floats; use a file in BF16, F16, F32, FP8 or GGUF",
-                self.checkpoint.plain(&name)
-            )
-        })?;
-        let merged = if adapters.is_empty() { dtype } else { Dtype::F32 };
-        let loaded = request.dtype.unwrap_or(if context.is_cuda() { context.dtype() } else { merged });
+        ensure!(
+            file.tensors[stored].1.is_some_and(|dtype| dtype.is_float()),
+            Unsupported,
+            "{path}: `{}` is not stored as floats; use a file in BF16, F16, F32, FP8 or GGUF",
+            self.checkpoint.plain(&name)
+        );
+        let loaded = request.dtype.map_or_else(|| file.loaded_dtype(context, stored, !adapters.is_empty()), Ok)?;
         let bytes = request.rows.map_or(Tensor::bytes_for(loaded, &part_shape(request.shape, request.part))?, |_| 0);
         self.stand_in(request.name, kept_bytes.unwrap_or(bytes))
     }
 
-    /// Counts a tensor in the survey.
+    /// Counts a tensor in the dry run.
     pub(crate) fn stand_in(&self, name: &str, bytes: usize) -> Result<Tensor> {
         if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
             let name = self.full_name(name);
@@ -119,22 +121,22 @@ impl Loader<'_> {
         Tensor::host_zeros(Dtype::F32, &[0])
     }
 
-    /// Builds something of which only one part in `parts` will be kept.
+    /// Builds weights of which this rank keeps only one share in `parts`, and counts only that share.
     pub(crate) fn discounted<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (before, built) = (self.surveyed_bytes(), build()?);
+        let (before, built) = (self.counted_bytes(), build()?);
         if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
             survey.bytes = before + (survey.bytes - before).div_ceil(parts);
         }
         Ok(built)
     }
 
-    fn surveyed_bytes(&self) -> usize {
+    fn counted_bytes(&self) -> usize {
         self.survey.map_or(0, |survey| survey.borrow().bytes)
     }
 
-    /// As [`Self::discounted`], for a layer: one that is kept whole can be streamed.
+    /// As [`Self::discounted`], for a layer: one that is kept whole can be offloaded.
     pub(crate) fn counted_as_layer<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (before, built) = (self.surveyed_bytes(), self.discounted(parts, build)?);
+        let (before, built) = (self.counted_bytes(), self.discounted(parts, build)?);
         if let Some(mut survey) = self.survey.map(RefCell::borrow_mut).filter(|_| parts == 1) {
             let kept = survey.bytes - before;
             survey.layers.push(kept);
@@ -147,11 +149,12 @@ impl Loader<'_> {
         Ok(self.checkpoint.file.tensors[self.checkpoint.stored_name(&self.full_name(name))?].1)
     }
 
-    /// In the type that suits products on this device.
+    /// Reads a GEMM weight, in the type that suits this device.
     pub fn matrix(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.read(WeightRequest { name, shape, ..Default::default() })
     }
 
+    /// Reads a tensor as f32, as norms and biases need it.
     pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.read(WeightRequest { name, shape, dtype: Some(Dtype::F32), ..Default::default() })
     }
@@ -168,7 +171,7 @@ impl Loader<'_> {
         context.keep(&context.to_host(&matrix, context.dtype())?, context.dtype())
     }
 
-    /// Works on a tensor that was really read.
+    /// Applies `work` to a tensor, unless this is a dry run and the tensor a stand-in.
     pub fn prepare(&self, tensor: Tensor, work: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
         if self.survey.is_some() { Ok(tensor) } else { work(tensor) }
     }
@@ -188,6 +191,7 @@ impl Loader<'_> {
         (0..count).map(layer).collect()
     }
 
+    /// Reports progress to the host, unless this is a dry run.
     pub fn progress(&self, stage: &str, done: usize, total: usize) -> Result<()> {
         if self.survey.is_some() { Ok(()) } else { self.context.progress(stage, done, total) }
     }

@@ -1,4 +1,8 @@
 //! Reading checkpoints, configs and LoRAs.
+//!
+//! A family writes one constructor for each part of its model, which reads tensors by name through a [`Loader`].
+//! [`SharedPart`] first runs it as a dry run, which checks every name and shape and counts the bytes, and runs it for
+//! real when the part is first needed. A [`Checkpoint`] says where the tensors are, and which LoRAs to merge into them.
 
 pub(crate) mod checkpoint;
 pub(crate) mod config;

@@ -14,12 +14,19 @@ struct Built<T> {
     streams: bool,
 }
 
+impl<T> Built<T> {
+    fn is_borrowed(&self) -> bool {
+        Arc::strong_count(&self.weights) > 1
+    }
+}
+
+/// How to build a part, and what its dry run found.
 struct Recipe<T> {
     checkpoint: Arc<Checkpoint>,
     build: Build<T>,
-    /// The tensors that it reads.
+    /// The tensors that the constructor reads.
     names: BTreeSet<String>,
-    /// Those that came from the caller, and that the file therefore cannot give again.
+    /// The tensors that came from the caller, and that the file therefore cannot give again.
     given: BTreeSet<String>,
     footprint: Footprint,
 }
@@ -38,6 +45,11 @@ impl<T> Recipe<T> {
         Ok(CheckedFile { file: Self { checkpoint, build, names, given, footprint }, path, bytes })
     }
 
+    fn build_from_file(&self, context: &Context, streams: bool) -> Result<Built<T>> {
+        let (replacements, stale) = (&Map::new(), &BTreeSet::new());
+        self.build(context, LoadOverrides { shelf: Default::default(), replacements, stale, streams })
+    }
+
     fn build(&self, context: &Context, stock: LoadOverrides) -> Result<Built<T>> {
         let mut loader = self.checkpoint.loader(context);
         loader.stock = Some(&stock);
@@ -45,53 +57,77 @@ impl<T> Recipe<T> {
     }
 }
 
-/// Derived models share the parts that they do not change.
+/// A part of a model, such as its transformer or its VAE decoder, which is loaded at first use. Clones share it, and so
+/// do derived models that do not change it.
 pub struct SharedPart<T>(Arc<LazyPart<Recipe<T>, Built<T>>>);
 
 impl<T> SharedPart<T> {
+    /// Checks the part by a dry run of `build`, and reads nothing. An error is kept for whoever needs the part, so that
+    /// a model opens without the parts that it lacks.
     pub fn survey(
         context: &Context,
         checkpoint: &Result<Arc<Checkpoint>>,
         build: impl Fn(&Loader) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
-        let surveyed = checkpoint
+        let checked = checkpoint
             .clone()
             .and_then(|checkpoint| Recipe::survey(context, checkpoint, Arc::new(build), BTreeSet::new()));
-        Self(Arc::new(LazyPart::new(surveyed)))
+        Self(Arc::new(LazyPart::new(checked)))
     }
 
-    fn read(&self, context: &Context, keep: bool, streams: bool) -> Result<Arc<T>> {
-        let stock =
-            LoadOverrides { shelf: Default::default(), replacements: &Map::new(), stale: &BTreeSet::new(), streams };
-        Ok(self.0.weights_if_kept(context, keep, |recipe| recipe.build(context, stock))?.weights.clone())
+    fn read(&self, context: &Context, streams: bool) -> Result<Arc<T>> {
+        Ok(self.0.weights(context, |recipe| recipe.build_from_file(context, streams))?.weights.clone())
     }
 
+    /// The weights, which are read if this is their first use.
     pub fn get(&self, context: &Context) -> Result<Arc<T>> {
-        self.read(context, true, false)
+        self.read(context, false)
     }
 
-    /// If it is not loaded yet, `streams` says whether its layers are to be streamed.
+    /// As [`Self::get`], where `streams` says whether to offload the layers. An offloaded part that nothing holds is loaded whole
+    /// once `streams` allows it, so hold the result for as long as a graph or queued work reads it.
     pub fn get_streaming(&self, context: &Context, streams: impl FnOnce() -> Result<bool>) -> Result<Arc<T>> {
-        self.0.loaded().map_or_else(|| self.read(context, true, streams()?), |built| Ok(built.weights.clone()))
+        let is_outdated = |built: &Built<T>| built.streams && !built.is_borrowed();
+        match self.0.loaded().map(|built| (is_outdated(&built), built.weights.clone())) {
+            None => self.read(context, streams()?),
+            Some((true, weights)) if matches!(streams(), Ok(false)) => {
+                drop(weights);
+                self.0.unload_if(is_outdated);
+                self.read(context, false)
+            }
+            Some((_, weights)) => Ok(weights),
+        }
     }
 
-    /// Unless `keep`, one that is not loaded yet is read for this use alone.
-    pub fn get_if_kept(&self, context: &Context, keep: bool) -> Result<Arc<T>> {
-        self.read(context, keep, false)
+    /// As [`Self::get`], for a part that is used now and then, such as an encoder. With `keep`, the runtime may unload it when it
+    /// is short of memory and nothing holds it. Without `keep`, it is read for this use alone.
+    pub fn get_if_kept(&self, context: &Context, keep: bool) -> Result<Arc<T>>
+    where
+        T: Send + Sync + 'static,
+    {
+        let build = |recipe: &Recipe<T>| recipe.build_from_file(context, false);
+        Ok(self.0.reclaimable_weights(context, keep, Built::is_borrowed, build)?.weights.clone())
     }
 
-    /// Once it is loaded whole, it has no layers to stream.
+    /// Whether the part is loaded with its layers offloaded.
+    pub fn is_offloaded(&self) -> bool {
+        self.0.loaded().is_some_and(|built| built.streams)
+    }
+
+    /// The part's memory, for the planner. Once it is loaded without offload, it has no layers to offload.
     pub fn footprint(&self) -> Footprint {
         let footprint = self.0.file().map(|recipe| recipe.footprint).unwrap_or_default();
         if self.0.loaded().is_some_and(|built| !built.streams) { Footprint::whole(footprint.bytes) } else { footprint }
     }
 
-    /// The part with the adapters of `checkpoint`. What changes is read again and never unmerged, so no rounding is left behind.
+    /// The part with the LoRAs of `checkpoint`. Tensors that change are read again and never unmerged, so no rounding
+    /// error builds up.
     pub fn derive(&self, context: &Context, checkpoint: &Arc<Checkpoint>) -> Result<Self> {
         self.derive_replacing(context, checkpoint, &Map::new(), || Ok(false))
     }
 
-    /// Also with `replacements` for some tensors. Those need the part loaded, so `streams` is as for [`Self::get_streaming`].
+    /// As [`Self::derive`], with `replacements` for some tensors by name. Those need the part loaded, so `streams` is
+    /// as for [`Self::get_streaming`].
     pub fn derive_replacing(
         &self,
         context: &Context,
@@ -115,9 +151,8 @@ impl<T> SharedPart<T> {
         }
         let part =
             LazyPart::new(Ok(Recipe::survey(context, checkpoint.clone(), old.build.clone(), &old.given | &replaced)?));
-        if !replaced.is_empty() {
-            self.get_streaming(context, streams)?;
-        }
+        // Held, so that the runtime cannot unload it before its tensors are shared.
+        let _loaded = (!replaced.is_empty()).then(|| self.get_streaming(context, streams)).transpose()?;
         if let Some(old) = self.0.loaded() {
             ensure!(
                 !old.streams || replaced.is_empty(),
@@ -132,14 +167,17 @@ impl<T> SharedPart<T> {
     }
 }
 
-/// What a model does with all its parts alike.
+/// A [`SharedPart`] of any type, so that a model can go through all its parts in a loop.
 pub trait AnyPart {
-    /// The tensors that it reads.
+    /// The tensors that the part reads.
     fn names(&self) -> Vec<&String>;
+    /// Whether the dry run found every tensor.
     fn is_usable(&self) -> bool;
-    /// What loading it would add.
+    /// The memory that loading the part would add, or why it is unusable.
     fn unloaded_bytes(&self) -> Result<usize>;
+    /// Reads the weights now, unless they are loaded. With `streams`, the layers are offloaded.
     fn load(&self, context: &Context, streams: bool) -> Result<()>;
+    /// The part's entry in a model's description.
     fn describe(&self) -> Map;
 }
 
@@ -157,7 +195,7 @@ impl<T> AnyPart for SharedPart<T> {
     }
 
     fn load(&self, context: &Context, streams: bool) -> Result<()> {
-        self.read(context, true, streams).map(drop)
+        self.read(context, streams).map(drop)
     }
 
     fn describe(&self) -> Map {

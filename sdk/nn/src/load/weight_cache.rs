@@ -8,19 +8,22 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-/// The gates, or the values, that follow one another in a weight for SwiGLU.
+/// A fused SwiGLU weight alternates this many gate rows with this many value rows.
 pub const GATED_RUN: usize = abi::SWIGLU_RUN as usize;
 
+/// A loaded part's tensors, by name.
 #[derive(Clone, Default)]
 pub struct WeightCache(BTreeMap<String, Arc<dyn Any + Send + Sync>>);
 
-/// A shelf that a loader takes from and adds to, and the tensors that replace the file's.
+/// What a [`Loader`] takes in place of the file's tensors.
 pub struct LoadOverrides<'a> {
+    /// Tensors that are loaded already. The loader adds those that it reads.
     pub shelf: RefCell<WeightCache>,
+    /// The caller's tensors, by name.
     pub replacements: &'a Map,
-    /// The tensors whose adapters are not those that they were shelved with.
+    /// The tensors whose LoRAs have changed since they were cached.
     pub stale: &'a BTreeSet<String>,
-    /// Whether layers are streamed. Those are neither shelved nor replaced.
+    /// Whether layers are offloaded. Offloaded layers are neither cached nor replaced.
     pub streams: bool,
 }
 
@@ -58,13 +61,17 @@ impl LoadOverrides<'_> {
         let given = request.axes.map_or(given.clone(), |axes| given.permute(axes));
         // An upload that also converts would leave its scratch in the arena for the life of the model.
         let dtype = request.dtype.unwrap_or(context.dtype());
-        let moved = if given.on_host() && context.is_cuda() { context.to_host(&given, dtype)? } else { given };
+        let moved = if given.on_host() && !context.capabilities().host_memory {
+            context.to_host(&given, dtype)?
+        } else {
+            given
+        };
         context.keep(&moved, dtype).map(Some)
     }
 }
 
 impl Loader<'_> {
-    /// What the shelf has for these names unless one has changed, else what `make` gives from that.
+    /// The cached value for these tensors, unless one has changed. Else `make` builds it, given any old value.
     pub(crate) fn shelved<T: Clone + Send + Sync + 'static>(
         &self,
         names: &[impl AsRef<str>],
@@ -121,7 +128,7 @@ impl Loader<'_> {
 }
 
 impl Stack<'_> {
-    /// One field of `old`, with that of each of `parts` put in its place.
+    /// One field of `old`, with the same field of each of `parts` written over its rows.
     fn join(
         &self,
         context: &Context,

@@ -1,6 +1,7 @@
 //! Whole networks that several families load.
 
 pub mod autoencoder;
+pub mod mot;
 pub(crate) mod siglip;
 pub mod umt5;
 

@@ -54,7 +54,7 @@ impl Member {
 }
 
 /// All that the launches of a step depend on.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub streams: usize,
     /// Of one pass.

@@ -1,4 +1,4 @@
-//! Adapters in the namings of PEFT, kohya and ComfyUI. They are merged into the weights as those are read.
+//! LoRAs in the namings of PEFT, kohya and ComfyUI. They are merged into the weights as those are read.
 
 mod alpha;
 mod names;
@@ -12,12 +12,12 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 const NESTS: [&[&str]; 2] = [&["state_dict"], &["generator_lora"]];
-/// What PEFT and diffusers call the file in an adapter's folder.
+/// What PEFT and diffusers call the file in a LoRA's folder.
 const FILES_IN_FOLDER: [&str; 4] =
     ["adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin"];
 
 struct Update {
-    /// The adapter's name for the tensor that this is added to.
+    /// The LoRA's name for the tensor that this is added to.
     target: String,
     /// By stored names.
     down: String,
@@ -31,15 +31,17 @@ impl Update {
     }
 }
 
-/// How an adapter's names meet those of its network.
+/// How a LoRA's names meet those of its network.
 struct Matching {
     prefix: String,
     /// The indices of the updates, by the `key` of their tensors.
     updates: BTreeMap<String, Vec<usize>>,
 }
 
+/// One LoRA file, with the scale of each of its updates. Put it in [`Checkpoint::adapters`] to apply it.
 #[derive(Clone)]
 pub struct Lora {
+    /// The file that holds the factors.
     pub file: Arc<WeightFile>,
     /// In the order of their targets' keys.
     updates: Arc<[Update]>,
@@ -92,7 +94,7 @@ fn refuse_other_kinds(adapter: &Checkpoint) -> Result<()> {
 }
 
 impl Lora {
-    /// From a map of `file`, `alpha` and `strength`.
+    /// Opens one item of the option `lora`: a map of `file`, `alpha` and `strength`.
     pub fn open(context: &Context, source: &Source, lora: &Map) -> Result<Self> {
         let checkpoint = Checkpoint::new(open_file(source, lora.need("file", Map::text)?)?, &NESTS, &[])?;
         let (file, strength) = (&checkpoint.file, lora.float("strength").unwrap_or(1.0));
@@ -131,7 +133,7 @@ impl Lora {
         Ok(Self { file: file.clone(), updates: updates.into(), matching: Arc::default(), strays })
     }
 
-    /// Those of the option `lora`.
+    /// Opens every item of the option `lora`.
     pub fn open_all(context: &Context, source: &Source, options: &Map) -> Result<Vec<Self>> {
         options.maps("lora").map(|lora| Self::open(context, source, lora)).collect()
     }
@@ -176,14 +178,14 @@ impl Lora {
             .with("tensors", self.file.contents(all().flat_map(|(_, update)| update.tensors())))
     }
 
-    /// Its share of [`Checkpoint::identity`].
+    /// This LoRA's share of [`Checkpoint::identity`].
     pub(crate) fn identity(&self) -> String {
         let scales =
             self.updates.iter().fold(0u32, |sum, update| sum.rotate_left(1).wrapping_add(update.scale.to_bits()));
         format!("+{:016x}*{scales:08x}", self.file.digest)
     }
 
-    /// An adapter that matches none of `names` is an error, and one that matches in part is a warning.
+    /// A LoRA that matches none of `names` is an error, and one that matches in part is a warning.
     pub(crate) fn check_coverage(
         &self,
         context: &Context,

@@ -1,9 +1,9 @@
-//! What the name of an adapter's tensor says: its kind, its role, and the network's tensor that it is for.
+//! What the name of a LoRA's tensor says: its kind, its role, and the network's tensor that it is for.
 
 use crate::Checkpoint;
 use std::collections::BTreeSet;
 
-/// What follows a module's name in the two factors. PEFT may put the adapter's own name next.
+/// What follows a module's name in the two factors. PEFT may put the LoRA's own name next.
 const FACTORS: [[&str; 2]; 5] = [
     [".lora_A.", ".lora_B."],
     [".lora_down.", ".lora_up."],

@@ -3,8 +3,8 @@
 use crate::prefill::Prefill;
 use crate::schedule::Schedule;
 use crate::sizes::Resolution;
-use crate::{Hunyuan, trunk};
-use rillet_nn::llm::{Keys, KvContext, Pass, TokenSharding};
+use crate::{Hunyuan, transformer};
+use rillet_nn::llm::{ForwardBatch, ForwardMode, KvContext, TokenSharding};
 use rillet_nn::parallel::{own_tokens, owner_of, runs_branch};
 use rillet_nn::{combine, given_or_normal, staged};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, bail, ensure, plain, runs_of, shares};
@@ -37,14 +37,14 @@ enum Phase {
     Replaced,
 }
 
-pub struct Painter {
+pub struct ImageDenoiser {
     settings: Settings,
     pub resolution: Resolution,
     /// Each branch's keys and values, the conditional first.
     pub prefixes: Vec<KvContext>,
-    /// For each row of a step.
-    angles: Tensor,
-    horizons: Vec<usize>,
+    /// For each token of a step.
+    rope: Tensor,
+    visible_keys: Vec<usize>,
     skips: Vec<bool>,
     /// f32 `[Z, H, W]`; `velocities` has an axis of branches in front.
     latent: Tensor,
@@ -88,7 +88,7 @@ impl Settings {
     }
 }
 
-impl Painter {
+impl ImageDenoiser {
     /// `active` is what the sequence's `target` gave.
     pub fn new(
         mut prefill: Prefill,
@@ -125,11 +125,11 @@ impl Painter {
         state: Saved,
     ) -> Result<Self> {
         let (context, layout, steps) = (prefill.context, prefill.model.config.layout(), settings.schedule.steps());
-        let prefixes = state.parts("prefixes").into_iter().map(|past| KvContext::restore(context, layout, past));
+        let prefixes = state.parts("prefixes").into_iter().map(|kv| KvContext::restore(context, layout, kv));
         let prefixes = prefixes.collect::<Result<Vec<_>>>()?;
         state.check(
             "prefixes",
-            prefixes.len() == settings.branches && prefixes.iter().all(|past| past.rows() == active.start),
+            prefixes.len() == settings.branches && prefixes.iter().all(|kv| kv.token_count() == active.start),
         )?;
         let mut own = Self::with_prefixes(prefill, settings, resolution, active, prefixes)?;
         for (name, tensor) in [("latent", &own.latent), ("velocity", &own.velocity), ("velocities", &own.velocities)] {
@@ -151,12 +151,13 @@ impl Painter {
             (latent_shape(model, resolution), settings.schedule.steps(), model.generation.get(context)?);
         let skips =
             settings.tea_threshold.map(|threshold| settings.schedule.skips(context, &generation.time_in, threshold));
-        let mut painter = Self {
+        let mut denoiser = Self {
             settings: settings.clone(),
             resolution,
             prefixes,
-            angles: context.keep(&trunk::angles(&model.config, &sequence.positions[active.clone()]), Dtype::F32)?,
-            horizons: active.map(|row| sequence.horizon(row)).collect(),
+            rope: context
+                .keep(&transformer::rope_table(&model.config, &sequence.positions[active.clone()]), Dtype::F32)?,
+            visible_keys: active.map(|index| sequence.visible_keys(index)).collect(),
             skips: skips.unwrap_or(Ok(vec![false; steps]))?,
             latent: context.owned(Dtype::F32, &shape)?,
             velocity: context.zeros(Dtype::F32, &shape)?,
@@ -166,7 +167,7 @@ impl Painter {
             has_velocity: false,
             reused: vec![0; steps],
         };
-        painter.reset(context).map(|()| painter)
+        denoiser.reset(context).map(|()| denoiser)
     }
 
     pub fn reset(&mut self, context: &Context) -> Result<()> {
@@ -185,7 +186,7 @@ impl Painter {
         self.settings.schedule.steps() - self.step
     }
 
-    pub fn needs_a_pass(&self) -> bool {
+    pub fn needs_forward(&self) -> bool {
         self.steps_left() > 0 && self.phase == Phase::Fresh && !(self.has_velocity && self.skips[self.step])
     }
 
@@ -205,16 +206,16 @@ impl Painter {
         (0..self.prefixes.len()).filter(|branch| runs_branch(context, *branch)).collect()
     }
 
-    /// Writes this rank's run of the step's rows and their angles, once for each of its branches. Down needs the whole image.
-    fn embed(&self, context: &Context, model: &Hunyuan, x: &Tensor, angles: &Tensor) -> Result<()> {
+    /// Writes this rank's run of the step's tokens and their angles, once for each of its branches. Down needs the whole image.
+    fn embed(&self, context: &Context, model: &Hunyuan, x: &Tensor, rope: &Tensor) -> Result<()> {
         let (whole, own) = (
-            context.activations(&[self.horizons.len(), model.config.width])?,
-            own_tokens(context, self.horizons.len()),
+            context.activations(&[self.visible_keys.len(), model.config.width])?,
+            own_tokens(context, self.visible_keys.len()),
         );
         if x.elements() > 0 {
             model.generation.get(context)?.embed(context, &self.scalars(model), &self.latent, &whole)?;
-            for (from, to) in [(&whole, x), (&self.angles, angles)]
-                .map(|(from, to)| (from.slice(0, own.clone()), to.split(0, own.len())))
+            for (from, to) in
+                [(&whole, x), (&self.rope, rope)].map(|(from, to)| (from.slice(0, own.clone()), to.split(0, own.len())))
             {
                 context.copy(&from.split(0, own.len()).broadcast(to.shape()), &to)?;
             }
@@ -222,9 +223,10 @@ impl Painter {
         Ok(())
     }
 
-    /// From this rank's rows after the trunk, every branch's velocity.
-    fn take_rows(&mut self, context: &Context, model: &Hunyuan, x: &Tensor) -> Result<()> {
-        let (layout, tokens, time) = (context.layout(), self.horizons.len(), self.settings.schedule.time(self.step));
+    /// From this rank's tokens after the transformer, every branch's velocity.
+    fn project_velocities(&mut self, context: &Context, model: &Hunyuan, x: &Tensor) -> Result<()> {
+        let (layout, tokens, time) =
+            (context.layout(), self.visible_keys.len(), self.settings.schedule.time(self.step));
         let (generation, own) = (model.generation.get(context)?, own_tokens(context, tokens));
         for (index, branch) in self.own_branches(context).into_iter().enumerate() {
             let whole = context.activations(&[tokens, model.config.width])?;
@@ -241,36 +243,44 @@ impl Painter {
     }
 
     /// One pass for the next step of each.
-    pub fn predict(context: &Context, model: &Hunyuan, painters: &mut [&mut Self]) -> Result<()> {
+    pub fn predict(context: &Context, model: &Hunyuan, denoisers: &mut [&mut Self]) -> Result<()> {
         let (network, _range) = (model.network.get(context)?, context.trace(c"denoising pass"));
-        let (mut blocks, mut everywhere, mut horizons, mut counts) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for painter in &*painters {
-            let (branches, rows) = (painter.own_branches(context), own_tokens(context, painter.horizons.len()).len());
-            blocks.extend(branches.iter().map(|branch| (&painter.prefixes[*branch], rows)));
-            everywhere.extend((0..painter.prefixes.len()).map(|branch| (branch, painter.horizons.len())));
-            horizons.extend(painter.horizons.repeat(branches.len()));
-            counts.push(branches.len() * rows);
+        let (mut sequences, mut on_all_ranks, mut visible_keys, mut counts) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for denoiser in &*denoisers {
+            let (branches, shard) =
+                (denoiser.own_branches(context), own_tokens(context, denoiser.visible_keys.len()).len());
+            sequences.extend(branches.iter().map(|branch| (&denoiser.prefixes[*branch], shard)));
+            on_all_ranks.extend((0..denoiser.prefixes.len()).map(|branch| (branch, denoiser.visible_keys.len())));
+            visible_keys.extend(denoiser.visible_keys.repeat(branches.len()));
+            counts.push(branches.len() * shard);
         }
         let count = counts.iter().sum();
-        let (x, angles) = (
+        let (x, rope) = (
             context.activations(&[count, model.config.width])?,
             context.scratch(Dtype::F32, &[count, model.config.head_size])?,
         );
-        for (painter, rows) in painters.iter().zip(runs_of(&counts)) {
-            painter.embed(context, model, &x.slice(0, rows.clone()), &angles.slice(0, rows))?;
+        for (denoiser, shard) in denoisers.iter().zip(runs_of(&counts)) {
+            denoiser.embed(context, model, &x.slice(0, shard.clone()), &rope.slice(0, shard))?;
         }
-        let places = staged(context, (0..count).flat_map(|row| [row, 0, row, row]), Some(4))?;
-        let ranges = Some(staged(context, horizons.into_iter().flat_map(|horizon| [0, horizon]), Some(2))?);
-        let dealt = Some(TokenSharding::new(context, &everywhere, 0));
-        network.run(context, &Pass { places, angles, ranges, keys: Keys::Passing, blocks, dealt }, &x, true)?;
-        painters
+        let slots = staged(context, (0..count).flat_map(|index| [index, 0, index, index]), Some(4))?;
+        let key_ranges =
+            Some(staged(context, visible_keys.into_iter().flat_map(|visible_keys| [0, visible_keys]), Some(2))?);
+        let sharding = Some(TokenSharding::new(context, &on_all_ranks, 0));
+        network.forward(
+            context,
+            &ForwardBatch { slots, rope, key_ranges, mode: ForwardMode::Denoise, sequences, sharding },
+            &x,
+            true,
+        )?;
+        denoisers
             .iter_mut()
             .zip(runs_of(&counts))
-            .try_for_each(|(painter, rows)| painter.take_rows(context, model, &x.slice(0, rows)))
+            .try_for_each(|(denoiser, shard)| denoiser.project_velocities(context, model, &x.slice(0, shard)))
     }
 
     fn denoise(&mut self, context: &Context, model: &Hunyuan) -> Result<()> {
-        if self.needs_a_pass() {
+        if self.needs_forward() {
             Self::predict(context, model, &mut [self])?;
         }
         if self.phase == Phase::Predicted {

@@ -14,7 +14,8 @@ fn is_index_of(source: &Source, index: &str, file: &str) -> bool {
     index.ends_with(".index.json") && source.json(index).is_ok_and(lists)
 }
 
-/// The file of the option `weights`, or else the only one of the `usual` ones that the folder has.
+/// Opens the file that the option `weights` names, or else the one of the `usual` names that the folder has. Several
+/// are an error.
 pub fn find_network(source: &Source, options: &Map, usual: &[&str]) -> Result<Arc<Checkpoint>> {
     let given = options.text("weights");
     // Packing has chosen already.
@@ -32,7 +33,8 @@ pub fn find_network(source: &Source, options: &Map, usual: &[&str]) -> Result<Ar
     Checkpoint::find(source, given, usual)
 }
 
-/// Adds to the error of a tensor that is missing, left over or of another shape which `configs` the sizes came from.
+/// Adds the names of the `configs` that gave the sizes to the error of a tensor that is missing, left over or of
+/// another shape.
 pub fn sized_by(configs: &str, mut error: Error) -> Error {
     if matches!(error.kind, ErrorKind::BadFile | ErrorKind::Unsupported) {
         error.message += &format!("; the sizes come from {configs}, which must belong with these weights");

@@ -2,21 +2,26 @@
 
 use crate::Bagel;
 use crate::branches::Branches;
-use crate::denoise::{Denoiser, Job};
 use crate::guidance::Guidance;
-use crate::latent::{Canvas, Grid};
+use crate::latent::{Grid, LatentLayout};
 use crate::prefill::embed;
 use crate::schedule::{self, Schedule, Update};
-use crate::step_cache::StepCache;
-use rillet_nn::parallel::{holdings, own_tokens};
+use crate::velocity::{CachedStep, DenoiseInput, VelocityModel};
+use rillet_nn::parallel::{own_tokens, tokens_per_replica};
+use rillet_nn::step_cache::StepCache;
 use rillet_nn::{combine, gather, indices, normal_frames};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, Value, bail, ensure, error, numbers, plain};
 use std::ops::Range;
 
-pub const USUAL_SIDE: usize = 1024;
+pub const DEFAULT_SIDE: usize = 1024;
 
-pub struct Painter {
-    canvas: Canvas,
+/// The main context, the one without the last text, and the one without images.
+const MAX_BRANCHES: usize = 3;
+/// TeaCache's rescaling of the input's relative change, as fitted for BAGEL, from x⁴ down.
+const TEA_POLYNOMIAL: [f64; 5] = [1.33313129e6, -1.68644226e5, 7.95050740e3, -163.747873, 1.26352397];
+
+pub struct ImageDenoiser {
+    latent_layout: LatentLayout,
     pub grid: Grid,
     schedule: Schedule,
     pub guidance: Guidance,
@@ -26,8 +31,8 @@ pub struct Painter {
     step_noise: Option<Tensor>,
     /// One for each token, or none.
     frozen: Vec<bool>,
-    /// Kept, so that no step reads the table of tokens, which may be streamed.
-    marks: Tensor,
+    /// Kept, so that no step reads the table of tokens, which may be offloaded.
+    delimiters: Tensor,
     /// Each f32 `[tokens, token width]`: the first latent, the present one, the one before it, and the velocity between.
     first: Tensor,
     latent: Tensor,
@@ -44,18 +49,19 @@ pub struct Painter {
     reused: Vec<i64>,
 }
 
-impl Painter {
-    /// `size` is that of the last given picture.
+impl ImageDenoiser {
+    /// `size` is that of the last given image.
     pub fn new(context: &Context, model: &Bagel, options: &Map, size: Option<[usize; 2]>) -> Result<Self> {
-        let (canvas, schedule, guidance) = (model.canvas()?, Schedule::read(options)?, Guidance::read(options)?);
-        let [height, width] = size.unwrap_or([USUAL_SIDE.min(canvas.largest_side()); 2]);
+        let (latent_layout, schedule, guidance) =
+            (model.latent_layout()?, Schedule::read(options)?, Guidance::read(options)?);
+        let [height, width] = size.unwrap_or([DEFAULT_SIDE.min(latent_layout.largest_side()); 2]);
         let size = [options.count("height").unwrap_or(height), options.count("width").unwrap_or(width)];
         let (grid, seed, updates) = (
-            canvas.grid(options.need("frames", Map::count)?, size)?,
+            latent_layout.grid(options.need("frames", Map::count)?, size)?,
             options.need("seed", Map::int)?,
             schedule.updates(),
         );
-        let shape @ [tokens, token_width] = [grid.tokens(), canvas.config.token_width()];
+        let shape @ [tokens, token_width] = [grid.tokens(), latent_layout.config.token_width()];
         let given = |name, shape: &[usize]| {
             options.tensor(name).map(|tensor| tensor.check_floats(name, shape).map(|()| tensor)).transpose()
         };
@@ -76,11 +82,14 @@ impl Painter {
         }
         let floats = |count: usize| context.zeros(Dtype::F32, &[count, tokens, token_width]);
         let first = noise.cloned().map_or_else(|| normal_frames(context, seed, 0, 0, &shape), Ok)?;
-        let mut painter = Self {
-            step_cache: options.map("cache").map(|cache| StepCache::read(cache, model.config.layers)).transpose()?,
+        let mut denoiser = Self {
+            step_cache: options
+                .map("cache")
+                .map(|cache| StepCache::read(cache, model.config.llm.layers, MAX_BRANCHES, TEA_POLYNOMIAL))
+                .transpose()?,
             step_noise: step_noise.map(|noise| context.to_host(noise, Dtype::F32)).transpose()?,
             first: context.keep(&first, Dtype::F32)?,
-            marks: context.owned(context.dtype(), &[2, model.config.width])?,
+            delimiters: context.owned(context.dtype(), &[2, model.config.llm.width])?,
             latent: floats(1)?.at(0, 0),
             previous: floats(1)?.at(0, 0),
             velocity: floats(1)?.at(0, 0),
@@ -91,25 +100,23 @@ impl Painter {
             predicted: None,
             step: 0,
             stepped: false,
-            canvas,
+            latent_layout,
             grid,
             schedule,
             guidance,
             seed,
             frozen,
         };
-        painter.reset(context).map(|()| painter)
+        denoiser.reset(context).map(|()| denoiser)
     }
 
-    /// Reads the weights that its steps need, so it follows the memory plan.
-    pub fn prepare(&self, context: &Context, model: &Bagel) -> Result<()> {
-        embed(context, model, &model.vocabulary()?.image_marks()?, &self.marks)?;
-        model.generation(context).map(drop)
+    pub fn embed_delimiters(&self, context: &Context, model: &Bagel) -> Result<()> {
+        embed(context, model, &model.vocabulary()?.image_delimiters()?, &self.delimiters)
     }
 
     /// `height`, `width`, `noise` and `step_noise` are as the options of those names.
     pub fn save(&self) -> Map {
-        let ([_, rows, columns], stride) = (self.grid.0, self.canvas.config.stride());
+        let ([_, rows, columns], stride) = (self.grid.0, self.latent_layout.config.stride());
         Map::new()
             .with("height", rows * stride)
             .with("width", columns * stride)
@@ -176,48 +183,54 @@ impl Painter {
     }
 
     /// A step cache skips layers that the others need.
-    pub fn can_share_a_pass(&self) -> bool {
+    pub fn can_join_batch(&self) -> bool {
         self.step_cache.is_none() && self.predicted.is_none() && self.updates_left() > 0
     }
 
-    fn job<'a>(&'a self, branches: &'a Branches) -> Job<'a> {
+    fn input<'a>(&'a self, branches: &'a Branches) -> DenoiseInput<'a> {
         let time = self.schedule.times[self.step];
-        Job {
+        DenoiseInput {
             grid: self.grid,
             latent: &self.latent,
             time,
             frozen: &self.frozen,
-            marks: &self.marks,
+            delimiters: &self.delimiters,
             branches: (0..).zip(branches.distinct(self.guidance.guides(time))).collect(),
         }
     }
 
     /// `rows` is where each branch is in `normed`.
-    fn take_rows(&mut self, denoiser: &Denoiser, normed: &Tensor, rows: &[Range<usize>]) -> Result<()> {
-        let (context, tokens) = (denoiser.context, self.grid.tokens());
-        for (branch, rows) in rows.iter().enumerate() {
+    fn project_velocities(
+        &mut self,
+        velocity_model: &VelocityModel,
+        normed: &Tensor,
+        ranges: &[Range<usize>],
+    ) -> Result<()> {
+        let (context, tokens) = (velocity_model.context, self.grid.tokens());
+        for (branch, range) in ranges.iter().enumerate() {
             let (velocity, first) = (self.velocities.at(0, branch), own_tokens(context, tokens).start);
-            denoiser.generation.velocity_into(
+            velocity_model.generation.velocity_into(
                 context,
-                &normed.slice(0, rows.clone()),
-                &velocity.slice(0, first..first + rows.len()),
+                &normed.slice(0, range.clone()),
+                &velocity.slice(0, first..first + range.len()),
             )?;
-            context.gather(context.layout().replicas, &velocity, &holdings(context, branch, tokens))?;
+            context.gather(context.layout().replicas, &velocity, &tokens_per_replica(context, branch, tokens))?;
         }
-        self.predicted = Some(rows.len());
+        self.predicted = Some(ranges.len());
         Ok(())
     }
 
     /// One pass for the next step of each.
     pub fn predict(context: &Context, model: &Bagel, requests: &mut [(&mut Self, &Branches)]) -> Result<()> {
-        let (_range, denoiser) = (context.trace(c"denoising pass"), Denoiser::new(context, model)?);
-        let jobs: Vec<Job> = requests.iter().map(|(painter, branches)| painter.job(branches)).collect();
-        let (rows, places): (_, Vec<_>) = (denoiser.embed(&jobs)?, jobs.iter().map(|job| job.rows(context)).collect());
-        denoiser.run_all(&rows)?;
-        let mut normed = denoiser.norm(&rows.latent())?;
-        for ((painter, _), places) in requests.iter_mut().zip(places) {
-            painter.take_rows(&denoiser, &normed, &places)?;
-            normed = normed.slice(0, places.last().map_or(0, |last| last.end)..normed.shape()[0]);
+        let (_range, velocity_model) = (context.trace(c"denoising pass"), VelocityModel::new(context, model)?);
+        let inputs: Vec<DenoiseInput> = requests.iter().map(|(denoiser, branches)| denoiser.input(branches)).collect();
+        let (tokens, ranges): (_, Vec<_>) =
+            (velocity_model.embed(&inputs)?, inputs.iter().map(|input| input.branch_tokens(context)).collect());
+        velocity_model.run_layers(&tokens, 0..model.config.llm.layers)?;
+        let mut normed = velocity_model.final_norm(&tokens.latent())?;
+        for ((denoiser, _), ranges) in requests.iter_mut().zip(ranges) {
+            denoiser.project_velocities(&velocity_model, &normed, &ranges)?;
+            normed = normed.slice(0, ranges.last().map_or(0, |last| last.end)..normed.shape()[0]);
         }
         Ok(())
     }
@@ -227,10 +240,10 @@ impl Painter {
         let Some(mut cache) = self.step_cache.clone() else {
             return Self::predict(context, model, &mut [(self, branches)]);
         };
-        let (denoiser, job) = (Denoiser::new(context, model)?, self.job(branches));
-        let places = job.rows(context);
-        let (normed, reused) = cache.run(&denoiser, job, self.step)?;
-        self.take_rows(&denoiser, &normed, &places)?;
+        let (velocity_model, input) = (VelocityModel::new(context, model)?, self.input(branches));
+        let ranges = input.branch_tokens(context);
+        let (normed, reused) = cache.run(context, &CachedStep { model: &velocity_model, input }, self.step)?;
+        self.project_velocities(&velocity_model, &normed, &ranges)?;
         (self.step_cache, self.reused[self.step]) = (Some(cache), reused.into());
         Ok(())
     }
@@ -324,10 +337,10 @@ impl Painter {
 
     /// Whole grids of tokens, as the decoder takes them.
     fn as_latents(&self, context: &Context, tokens: &Tensor) -> Result<Tensor> {
-        let mut shape = self.canvas.latent_shape(self.grid);
+        let mut shape = self.latent_layout.latent_shape(self.grid);
         shape[0] *= tokens.elements() / self.latent.elements();
         let latents = context.owned(Dtype::F32, &shape)?;
-        let by_token = self.canvas.by_token(&latents);
+        let by_token = self.latent_layout.by_token(&latents);
         context.copy(&tokens.reshape(by_token.shape()), &by_token).map(|()| latents)
     }
 
@@ -356,7 +369,7 @@ impl Painter {
     }
 
     pub fn describe(&self, description: Map) -> Map {
-        let ([frames, rows, columns], stride) = (self.grid.0, self.canvas.config.stride());
+        let ([frames, rows, columns], stride) = (self.grid.0, self.latent_layout.config.stride());
         let sides = description.with("frames", frames).with("height", rows * stride).with("width", columns * stride);
         sides.with("updates", self.schedule.updates()).with("step", self.step)
     }

@@ -1,4 +1,4 @@
-//! What a reply may say next, and when it ends.
+//! Constrained decoding: the tokens that a reply may have next, and those that end it.
 
 use crate::vocabulary::Vocabulary;
 use rillet_sdk::{Map, Result, error};
@@ -6,19 +6,19 @@ use rillet_sdk::{Map, Result, error};
 pub enum Allowed {
     Any,
     Only(u32),
-    /// The likeliest, even when sampling.
+    /// The likeliest aspect-ratio token, even when sampling.
     Ratio,
-    /// All but those that make up a picture.
+    /// Any token but those that make up an image.
     Words,
 }
 
-pub struct Rules {
-    /// Whether it leads to a picture. Else it is an answer.
+pub struct TokenConstraints {
+    /// Whether the reply is reasoning that leads to an image. Else it is an answer.
     before_image: bool,
     stops: Vec<u32>,
 }
 
-impl Rules {
+impl TokenConstraints {
     /// From a `bot_task`, `auto_size` and `stop_tokens`.
     pub fn read(vocabulary: &Vocabulary, task: &str, options: &Map) -> Result<Self> {
         let Vocabulary { think, recaption, ratios, end, tokenizer, .. } = vocabulary;
@@ -71,7 +71,7 @@ impl Allowed {
             Self::Any => true,
             Self::Only(only) => token == *only,
             Self::Ratio => vocabulary.ratios.contains(&token),
-            Self::Words => !vocabulary.is_pictorial(token),
+            Self::Words => !vocabulary.is_image_token(token),
         }
     }
 }

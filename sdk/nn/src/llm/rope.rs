@@ -1,22 +1,27 @@
-//! RoPE's frequencies, under each scaling.
+//! Rotary position embeddings (RoPE) as Hugging Face configs describe them: plain, linear, dynamic, YaRN, Llama 3 and
+//! multimodal.
 
-use rillet_nn::ConfigSection;
+use crate::ConfigSection;
 use rillet_sdk::{Result, Tensor, bail, error};
 use serde_json::{Value as Json, json};
 use std::f64::consts::TAU;
 
-/// Time, row and column. They differ only under `mrope`.
+/// A token's position in time, height and width. The three are equal except under multimodal RoPE.
 pub type Position = [usize; 3];
 
+/// A model's RoPE frequencies.
 #[derive(Clone)]
 pub struct Rope {
-    /// Each pair's frequency, and the part of a position that it reads.
+    /// Each channel pair's frequency, and the axis of a position that it reads.
     pairs: Vec<(f64, usize)>,
+    /// YaRN's attention factor.
     gain: f64,
+    /// Whether the config has an `mrope_section`, so that the axes of a position matter.
     pub multimodal: bool,
 }
 
 impl Rope {
+    /// From `rope_theta`, and `rope_scaling` or `rope_parameters`.
     pub fn read(llm: &ConfigSection, head_size: usize) -> Result<Self> {
         let ConfigSection(file, json) = *llm;
         let scaling =
@@ -77,7 +82,7 @@ impl Rope {
         Ok(Self { pairs: parts.enumerate().map(pair).collect(), gain, multimodal })
     }
 
-    /// For the model's identity. In f32, so that the last bit of `powf` does not count.
+    /// The frequencies, for a model's identity. They are f32, so that the last bit of `powf` does not count.
     pub fn contents(&self) -> Json {
         let pairs: Vec<_> = self.pairs.iter().map(|(frequency, axis)| (*frequency as f32, *axis)).collect();
         json!({"pairs": pairs, "gain": self.gain as f32, "multimodal": self.multimodal})

@@ -1,57 +1,58 @@
-//! How one stream comes by its texts, and how long it holds them.
+//! The prompts' keys and values that one stream uses, and how long it keeps them alive.
 
 use crate::model::Flood;
 use crate::network::Network;
-use crate::text::{Features, Prompt, TILE, Text, TextMaker};
+use crate::text::{Prompt, TILE, Text, TextEmbeddings, TextProjector};
 use crate::window::Window;
-use rillet_sdk::{Context, Dtype, Map, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Map, Result, Tensor, lock};
 use std::sync::Arc;
 
 /// A stream that is never read waits for the device after this many new texts, and lets go of the old ones.
-const MOST_ADDED: usize = 16;
+const MAX_NEW_TEXTS: usize = 16;
 
-pub struct Texts {
-    null_features: Option<Features<'static>>,
-    /// A stream with graphs keeps one.
-    maker: Option<TextMaker>,
+pub struct StreamTexts {
+    null_features: Option<TextEmbeddings<'static>>,
+    /// Kept by a stream with graphs, so that its graph is reused.
+    projector: Option<TextProjector>,
     empty: Option<Arc<Text>>,
-    /// Those that queued steps may read. Their memory is freed in another stream's order.
+    /// The texts that queued steps may read. Their memory is freed in another CUDA stream's order, so they must outlive
+    /// those steps.
     held: Vec<Arc<Text>>,
     added: usize,
     /// How often keys and values were computed.
     pub refreshes: usize,
 }
 
-impl Texts {
-    pub fn new(null_features: Option<Features<'static>>) -> Self {
-        Self { null_features, maker: None, empty: None, held: Vec::new(), added: 0, refreshes: 0 }
+impl StreamTexts {
+    pub fn new(null_features: Option<TextEmbeddings<'static>>) -> Self {
+        Self { null_features, projector: None, empty: None, held: Vec::new(), added: 0, refreshes: 0 }
     }
 
     /// Compiles and records what a new prompt will need.
     pub fn prepare(&mut self, context: &Context, network: &Network) -> Result<()> {
-        let (maker, zeros) = (
-            self.maker.insert(TextMaker::new(context, network)?),
+        let (projector, zeros) = (
+            self.projector.insert(TextProjector::new(context, network)?),
             Tensor::host_zeros(Dtype::F32, &[1, network.config.text_width])?,
         );
-        let features = Features::new(context, "zeros", &zeros, &network.config)?;
-        (0..2).try_for_each(|_| maker.make(context, network, &features, true).map(drop))
+        let features = TextEmbeddings::new(context, "zeros", &zeros, &network.config)?;
+        (0..2).try_for_each(|_| projector.make(context, network, &features, true).map(drop))
     }
 
-    pub fn of(&mut self, context: &Context, network: &Network, features: &Features) -> Result<Arc<Text>> {
-        let fits = |text: &Arc<Text>| text.features.digest == features.digest;
-        if let Some(text) = self.held.iter().find(|text| fits(text)).cloned().or_else(|| network.texts.find(fits)) {
+    pub fn of(&mut self, context: &Context, network: &Network, features: &TextEmbeddings) -> Result<Arc<Text>> {
+        let held = self.held.iter().find(|text| text.features.digest == features.digest).cloned();
+        if let Some(text) = held.or_else(|| lock(&network.texts).get(&features.digest).cloned()) {
             return Ok(text);
         }
-        let text = Arc::new(match &mut self.maker {
-            Some(maker) => maker.make(context, network, features, true),
-            None => TextMaker::new(context, network)?.make(context, network, features, false),
+        let text = Arc::new(match &mut self.projector {
+            Some(projector) => projector.make(context, network, features, true),
+            None => TextProjector::new(context, network)?.make(context, network, features, false),
         }?);
-        network.texts.add(text.clone(), TILE * text.tiles.shape()[0]);
+        lock(&network.texts).insert_weighted(features.digest, text.clone(), TILE * text.tiles.shape()[0]);
         self.refreshes += 1;
         Ok(text)
     }
 
-    /// That of the empty prompt.
+    /// The keys and values of the empty prompt.
     pub fn empty(&mut self, context: &Context, model: &Flood, network: &Network) -> Result<Arc<Text>> {
         if let Some(text) = &self.empty {
             return Ok(text.clone());
@@ -60,7 +61,7 @@ impl Texts {
         self.of(context, network, &features).map(|text| self.empty.insert(text).clone())
     }
 
-    /// Those of the empty prompt, if they are known.
+    /// The embeddings of the empty prompt, if they are known.
     pub fn null_values(&self) -> Option<Tensor> {
         let features = self.null_features.as_ref().or(self.empty.as_ref().map(|text| &text.features));
         features.map(|features| features.values.clone())
@@ -78,7 +79,7 @@ impl Texts {
         let (string, kept) = (options.text("prompt"), current.as_ref().and_then(|prompt| prompt.string.as_deref()));
         let text = match (options.tensor("prompt_embeds"), string) {
             (Some(tensor), _) => {
-                self.of(context, network, &Features::new(context, "prompt_embeds", tensor, &model.config)?)?
+                self.of(context, network, &TextEmbeddings::new(context, "prompt_embeds", tensor, &model.config)?)?
             }
             (None, Some("")) => self.empty(context, model, network)?,
             (None, Some(new)) if kept != Some(new) => self.of(context, network, &model.encode(context, new)?)?,
@@ -94,14 +95,14 @@ impl Texts {
         }
     }
 
-    /// Every queued step must be done.
+    /// Lets go of the texts that the window no longer has. Every queued step must be done.
     pub fn keep_only(&mut self, window: &Window<Prompt>) {
         self.held.retain(|held| window.frames.iter().any(|frame| Arc::ptr_eq(held, &frame.prompt.text)));
         self.added = 0;
     }
 
     pub fn limit(&mut self, context: &Context, window: &Window<Prompt>) -> Result<()> {
-        if self.added >= MOST_ADDED {
+        if self.added >= MAX_NEW_TEXTS {
             context.wait()?;
             self.keep_only(window);
         }

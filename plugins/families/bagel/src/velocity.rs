@@ -1,0 +1,141 @@
+//! The forward pass of a denoising step, which predicts a velocity for each guidance branch of each request.
+
+use crate::Bagel;
+use crate::cached_context::CachedContext;
+use crate::latent::{Generation, Grid};
+use rillet_nn::llm::{ForwardBatch, ForwardMode, TokenSharding};
+use rillet_nn::mot::{self, MotSequence, Route, Understanding};
+use rillet_nn::parallel::{branch_tokens, own_tokens, runs_branch};
+use rillet_nn::step_cache::{StepModel, StepShape};
+use rillet_sdk::{Context, Result, Tensor};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// One request's input to a denoising step.
+#[derive(Clone)]
+pub struct DenoiseInput<'a> {
+    pub grid: Grid,
+    pub latent: &'a Tensor,
+    pub time: f32,
+    pub frozen: &'a [bool],
+    /// The embeddings of `<|vision_start|>` and `<|vision_end|>`.
+    pub delimiters: &'a Tensor,
+    /// The guidance branches to run: each one's number and context.
+    pub branches: Vec<(usize, &'a CachedContext)>,
+}
+
+impl DenoiseInput<'_> {
+    /// Where each branch's latent tokens lie among those that this rank has of the request.
+    pub fn branch_tokens(&self, context: &Context) -> Vec<Range<usize>> {
+        branch_tokens(context, self.branches.iter().map(|(number, _)| *number), self.grid.tokens())
+    }
+}
+
+/// The weights that a denoising step reads.
+pub struct VelocityModel<'a> {
+    pub context: &'a Context,
+    model: &'a Bagel,
+    network: Arc<Understanding>,
+    pub generation: Arc<Generation>,
+}
+
+/// A step's tokens on their way through the layers: every branch's latent tokens, then every branch's two delimiters.
+pub struct PackedTokens<'a> {
+    hidden: Tensor,
+    batch: ForwardBatch<'a>,
+    routes: Vec<Route<'a>>,
+}
+
+impl PackedTokens<'_> {
+    /// The hidden states of the latent tokens, which are the generation expert's.
+    pub fn latent(&self) -> Tensor {
+        self.hidden.slice(0, self.routes[0].1.clone())
+    }
+}
+
+impl<'a> VelocityModel<'a> {
+    pub fn new(context: &'a Context, model: &'a Bagel) -> Result<Self> {
+        Ok(Self { context, model, network: model.network(context)?, generation: model.generation(context)? })
+    }
+
+    /// Packs the requests into one batch. A request's latent is embedded once, and copied to each of its branches.
+    pub fn embed<'b>(&'b self, inputs: &[DenoiseInput<'b>]) -> Result<PackedTokens<'b>> {
+        let Self { context, model, network, generation } = self;
+        let (config, mut sequences, mut on_all_ranks) = (&model.config.llm, Vec::new(), Vec::new());
+        for DenoiseInput { grid, branches, .. } in inputs {
+            for (number, cached) in branches {
+                let all = grid.positions(cached.position(), config.rope.multimodal);
+                let positions =
+                    [&all[..1], &all[1..][own_tokens(context, grid.tokens())], &all[all.len() - 1..]].concat();
+                sequences.extend(runs_branch(context, *number).then_some(MotSequence { kv: &cached.kv, positions }));
+                on_all_ranks.push((*number, grid.tokens()));
+            }
+        }
+        let (mut batch, routes) = mot::route_tokens(
+            context,
+            config,
+            &network.expert,
+            Some(&generation.expert),
+            &sequences,
+            ForwardMode::Denoise,
+        )?;
+        batch.sharding = Some(TokenSharding::new(context, &on_all_ranks, 1));
+        let (hidden, mut done) = (context.activations(&[batch.token_count(), config.width])?, 0);
+        for input @ DenoiseInput { grid, latent, time, frozen, .. } in inputs {
+            let embedded =
+                generation.embed(context, *grid, latent, own_tokens(context, grid.tokens()), *time, frozen)?;
+            for count in input.branch_tokens(context).iter().map(Range::len).filter(|count| *count > 0) {
+                context.copy(&embedded, &hidden.slice(0, done..done + count))?;
+                done += count;
+            }
+        }
+        if let Some(input) = inputs.first() {
+            let delimiters = hidden.slice(0, done..hidden.shape()[0]).split(0, 2);
+            context.copy(&input.delimiters.split(0, 2).broadcast(delimiters.shape()), &delimiters)?;
+        }
+        Ok(PackedTokens { hidden, batch, routes })
+    }
+
+    pub fn run_layers(&self, tokens: &PackedTokens, layers: Range<usize>) -> Result<()> {
+        mot::forward(self.context, &self.model.config.llm, &tokens.batch, &tokens.routes, &tokens.hidden, layers)
+    }
+
+    pub fn final_norm(&self, latent_tokens: &Tensor) -> Result<Tensor> {
+        self.generation.expert.final_norm(self.context, latent_tokens)
+    }
+}
+
+/// One request's step, in the pieces that a step cache runs or skips.
+pub struct CachedStep<'a> {
+    pub model: &'a VelocityModel<'a>,
+    pub input: DenoiseInput<'a>,
+}
+
+impl<'a> StepModel for CachedStep<'a> {
+    type Batch = PackedTokens<'a>;
+
+    fn shape(&self) -> StepShape {
+        let config = &self.model.model.config.llm;
+        StepShape {
+            layers: config.layers,
+            width: config.width,
+            branches: self.input.branches.len(),
+            tokens: self.input.grid.tokens(),
+            extra_tokens: 2,
+        }
+    }
+
+    fn embed(&self, branches: &[usize]) -> Result<(Tensor, Self::Batch)> {
+        let branches = branches.iter().map(|branch| self.input.branches[*branch]).collect();
+        let tokens = self.model.embed(&[DenoiseInput { branches, ..self.input.clone() }])?;
+        Ok((tokens.hidden.clone(), tokens))
+    }
+
+    fn run_layers(&self, batch: &Self::Batch, layers: Range<usize>) -> Result<()> {
+        self.model.run_layers(batch, layers)
+    }
+
+    fn final_norm(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.model.final_norm(hidden)
+    }
+}
