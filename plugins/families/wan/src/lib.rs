@@ -1,5 +1,6 @@
 //! Wan and LongLive: video diffusion, a whole clip at once or streamed a block at a time. `docs/wan.md` is the manual.
 
+mod block;
 mod cache;
 mod decoder;
 mod files;

@@ -2,7 +2,7 @@
 //!
 //! Each method that runs the network changes the window only once that has succeeded, so it can be called again.
 
-use crate::network::{Config, PATCH, Text};
+use crate::network::{Config, PATCH, TextKv};
 use crate::runner::{Grid, Keys, Runner};
 use crate::script::{Prompt, Prompts};
 use crate::window::{Pass, Recache, Rules, Window};
@@ -190,7 +190,7 @@ impl Memory {
         context: &Context,
         runner: &mut Runner,
         prompt: &Prompt,
-        text: &Text,
+        text: &TextKv,
     ) -> Result<()> {
         self.stale |= self.prompt.replace(prompt.clone()).is_some_and(|last| last != *prompt);
         if let Some(recent) = self.recent.clone().filter(|_| self.stale && self.window.frames > 0) {
@@ -218,7 +218,7 @@ impl Memory {
         context: &Context,
         runner: &mut Runner,
         timesteps: &[f64],
-        text: &Text,
+        text: &TextKv,
         velocity: &Tensor,
     ) -> Result<()> {
         let keys = Keys::Cached { kv: &mut self.kv, pass: &self.window.pass(), relative: self.layout.rules.relative };
@@ -226,7 +226,7 @@ impl Memory {
     }
 
     /// The clean pass, over the finished block in the runner's input.
-    pub fn close_block(&mut self, context: &Context, runner: &mut Runner, text: &Text) -> Result<()> {
+    pub fn close_block(&mut self, context: &Context, runner: &mut Runner, text: &TextKv) -> Result<()> {
         let (_range, mut window) = (context.trace(c"clean pass"), self.window.clone());
         let pass = window.close_block();
         self.store(context, runner, text, &pass)?;
@@ -251,7 +251,7 @@ impl Memory {
         Ok(latents)
     }
 
-    fn store(&mut self, context: &Context, runner: &mut Runner, text: &Text, pass: &Pass) -> Result<()> {
+    fn store(&mut self, context: &Context, runner: &mut Runner, text: &TextKv, pass: &Pass) -> Result<()> {
         if !self.held {
             return Ok(());
         }

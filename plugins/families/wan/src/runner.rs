@@ -1,11 +1,12 @@
 //! Passes of the network at one size. Their inputs go through fixed buffers, so that a graph can replay them.
 
-use crate::network::{Inputs, Network, PATCH, SelfAttention, Text};
+use crate::network::{Inputs, Network, PATCH, TextKv};
 use crate::window::Pass;
+use rillet_nn::layers::{KvSource, NoKvCache};
 use rillet_nn::{Norm, Rotation, angle_table, timestep_features};
 use rillet_sdk::{
-    Attention, Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span,
-    Splitting, Tensor, check_host_memory,
+    Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span, Splitting,
+    Tensor, check_host_memory,
 };
 use std::sync::Arc;
 
@@ -139,7 +140,7 @@ impl Runner {
         &mut self,
         context: &Context,
         timesteps: &[f64],
-        text: &Text,
+        text: &TextKv,
         keys: Keys,
         velocity: Option<&Tensor>,
     ) -> Result<()> {
@@ -156,10 +157,10 @@ impl Runner {
             reads: Vec::new(),
         };
 
-        let (attention, key_rotation): (Box<dyn SelfAttention>, _) = match keys {
+        let (kv, kv_frames, key_rotation): (Box<dyn KvSource>, _, _) = match keys {
             Keys::Own { positions, ranges } => {
                 self.upload_angles(context, positions, &self.rotation.frames)?;
-                (Box::new(Own { tokens: frames * self.grid.tokens(), ranges }), self.rotation.clone())
+                (Box::new(NoKvCache { ranges }), frames, self.rotation.clone())
             }
             Keys::Cached { kv, pass, relative } => {
                 self.upload_angles(context, &pass.positions, &self.rotation.frames)?;
@@ -181,6 +182,7 @@ impl Runner {
                     relative.then(|| Rotation { frames: self.slot_angles.clone(), ..self.rotation.clone() });
                 (
                     Box::new(Cached { kv, writes: key.writes.clone(), reads: key.reads.clone(), stored_rotation }),
+                    pass.writes.len(),
                     key_rotation,
                 )
             }
@@ -189,42 +191,12 @@ impl Runner {
             latents: &latents,
             time_features: &time_features,
             text,
-            query_rotation: &self.rotation,
-            key_rotation: &key_rotation,
-            attention: &*attention,
+            query_rope: &self.rotation,
+            key_rope: &key_rotation,
+            kv: &*kv,
+            kv_tokens: kv_frames * self.grid.tokens(),
         };
         self.graphs.run(context, key, &|context| self.network.forward(context, &inputs, velocity))
-    }
-}
-
-struct Own<'a> {
-    tokens: usize,
-    ranges: Option<&'a Tensor>,
-}
-
-impl SelfAttention for Own<'_> {
-    fn new_tokens(&self) -> usize {
-        self.tokens
-    }
-
-    fn target(&self, _context: &Context, _layer: usize) -> Result<Option<Extent>> {
-        Ok(None)
-    }
-
-    fn attend(
-        &self,
-        context: &Context,
-        _layer: usize,
-        new: &Extent,
-        queries: Option<Queries>,
-        splitting: Splitting,
-    ) -> Result<()> {
-        let Some(Queries { heads, out, out_scales, approximate }) = queries else { return Ok(()) };
-        let plain = Attention::new(heads.clone(), vec![new.clone()], out.clone());
-        context.attend_split(
-            &Attention { ranges: self.ranges.cloned(), out_scales: out_scales.cloned(), approximate, ..plain },
-            splitting,
-        )
     }
 }
 
@@ -236,11 +208,7 @@ struct Cached<'a> {
     stored_rotation: Option<Rotation>,
 }
 
-impl SelfAttention for Cached<'_> {
-    fn new_tokens(&self) -> usize {
-        self.writes.iter().map(|rows| rows.count).sum()
-    }
-
+impl KvSource for Cached<'_> {
     fn target(&self, context: &Context, layer: usize) -> Result<Option<Extent>> {
         (context.layout().sequence.count == 1).then(|| self.kv.target(context, layer, &self.writes)).transpose()
     }

@@ -2,14 +2,14 @@
 
 use crate::Wan;
 use crate::inputs::check_shape;
-use crate::network::{Config, Network, Text};
+use crate::network::{Config, Network, TextKv};
 use crate::script::{Prompt, Prompts};
 use rillet_sdk::{Context, ErrorKind, Job, Map, Result, Saved, Tensor};
 use std::sync::Arc;
 
 /// Cross-attention's keys and values, made again only when the prompt changes.
 pub struct Conditioner {
-    pub text: Text,
+    pub text: TextKv,
     /// With its embeddings, so that a fork need not encode it again.
     prompt: Option<(Prompt, Tensor)>,
     /// A later prompt, and the work of encoding it.
@@ -18,7 +18,7 @@ pub struct Conditioner {
 
 impl Conditioner {
     pub fn new(context: &Context, config: &Config) -> Result<Self> {
-        Ok(Self { text: Text::new(context, config)?, prompt: None, upcoming: None })
+        Ok(Self { text: TextKv::new(context, config)?, prompt: None, upcoming: None })
     }
 
     /// Starts to encode a prompt beside the blocks that come before it.

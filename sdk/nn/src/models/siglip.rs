@@ -1,6 +1,6 @@
 //! The layers of SigLIP's vision tower.
 
-use crate::{ConfigSection, Joined, Linear, Loader, Norm, Residual};
+use crate::{ConfigSection, Joined, LayerNorm, Linear, Loader, Residual};
 use rillet_sdk::{Attention, Context, Extent, Result, Tensor, ensure};
 
 #[derive(Clone, Copy)]
@@ -25,8 +25,6 @@ struct Layer {
     mlp: [Linear; 2],
 }
 
-struct LayerNorm([Tensor; 2], f32);
-
 impl SiglipConfig {
     pub fn read(vit: &ConfigSection) -> Result<Self> {
         let (width, heads) = (vit.size("hidden_size")?, vit.size("num_attention_heads")?);
@@ -42,16 +40,6 @@ impl SiglipConfig {
     }
 }
 
-impl LayerNorm {
-    fn load(loader: &Loader, SiglipConfig { width, epsilon, .. }: SiglipConfig) -> Result<Self> {
-        Ok(Self([loader.floats("weight", &[width])?, loader.floats("bias", &[width])?], epsilon))
-    }
-
-    fn apply(&self, context: &Context, x: &Tensor) -> Result<Tensor> {
-        Residual::new(x.clone()).normalize(context, Norm::layer(self.1, &self.0[0], &self.0[1]))
-    }
-}
-
 impl Layer {
     fn load(loader: &Loader, config @ SiglipConfig { width, mlp_width, .. }: SiglipConfig) -> Result<Self> {
         let qkv = Joined {
@@ -62,8 +50,8 @@ impl Layer {
         };
         Ok(Self {
             norms: [
-                LayerNorm::load(&loader.at("layer_norm1"), config)?,
-                LayerNorm::load(&loader.at("layer_norm2"), config)?,
+                LayerNorm::load(&loader.at("layer_norm1"), config.width, config.epsilon)?,
+                LayerNorm::load(&loader.at("layer_norm2"), config.width, config.epsilon)?,
             ],
             qkv: Linear::load_joined(&loader.at("self_attn"), qkv)?,
             out: Linear::load(&loader.at("self_attn.out_proj"), &[width, width])?,
@@ -79,16 +67,17 @@ impl Siglip {
             layers: loader.layers("loading the vision encoder", "encoder.layers", config.layers, |loader| {
                 Layer::load(loader, config)
             })?,
-            post_norm: LayerNorm::load(&loader.at("post_layernorm"), config)?,
+            post_norm: LayerNorm::load(&loader.at("post_layernorm"), config.width, config.epsilon)?,
         })
     }
 
     /// From embedded patches, which are overwritten, their normed rows. Only the first `keys` rows are attended to.
     pub fn encode(&self, context: &Context, x: &Tensor, keys: usize) -> Result<Tensor> {
         let (rows, SiglipConfig { width, heads, .. }) = (x.shape()[0], self.config);
+        let normalize = |norm: &LayerNorm| Residual::new(x.clone()).normalize(context, norm.norm());
         for layer in &self.layers {
             context.check_cancelled()?;
-            let h = layer.norms[0].apply(context, x)?;
+            let h = normalize(&layer.norms[0])?;
             let qkv = layer.qkv.apply(context, &h)?.reshape(&[rows, 3, heads, width / heads]);
             let seen = qkv.slice(0, 0..keys);
             context.attend(&Attention::new(
@@ -97,9 +86,9 @@ impl Siglip {
                 h.split(1, width / heads),
             ))?;
             layer.out.add_into(context, &h, x)?;
-            let hidden = layer.mlp[0].apply_with_gelu(context, &layer.norms[1].apply(context, x)?)?;
+            let hidden = layer.mlp[0].apply_with_gelu(context, &normalize(&layer.norms[1])?)?;
             layer.mlp[1].add_into(context, &hidden, x)?;
         }
-        self.post_norm.apply(context, x)
+        normalize(&self.post_norm)
     }
 }
