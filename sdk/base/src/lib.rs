@@ -1,11 +1,13 @@
 //! Rust forms of the ABI's errors, tensors, values and attention requests. The core and the SDK each link their own
 //! copy; none of these types crosses the boundary.
 
+mod access;
 mod attention;
 mod conventions;
 mod dtype;
 mod error;
 pub mod ffi;
+mod host_elements;
 mod host_memory;
 mod kernel;
 mod lru;
@@ -18,6 +20,7 @@ mod tensor_map;
 mod text;
 mod value;
 
+pub use access::{Access, AccessGuard, AccessLock, HeldAccess, Permission};
 pub use attention::{Attention, Extent, Packed};
 pub use conventions::{MOST_PIXELS, packed_name, part_of, part_shape, same_shape, whole_rows};
 pub use dtype::{Dtype, FP8_MAX, f32_to_fp8, fp8_scale, fp8_to_f32, read_floats, write_floats};

@@ -1,10 +1,10 @@
 //! Strided views of host or device memory.
 
-use crate::{Dtype, Result, ensure, ffi, read_floats, try_filled, write_floats};
+use crate::{AccessLock, Dtype, Permission, Result, ensure, ffi, try_filled};
 use rillet_abi::{self as abi, Device};
 use std::any::Any;
 use std::fmt;
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 use std::sync::Arc;
 
 pub const MAX_RANK: usize = 8;
@@ -13,8 +13,11 @@ pub const HOST: Device = Device { kind: abi::DEVICE_CPU, index: 0 };
 /// Whatever keeps some memory alive.
 pub type Owner = Arc<dyn Any + Send + Sync>;
 
-/// A view of memory, which clones and sub-views share. Operations write through shared references, as kernels do, so a
-/// tensor that is being written must not be in use on another thread.
+/// A view of memory, which clones and sub-views share.
+///
+/// A tensor either owns its memory, with its views, or [borrows](Self::is_borrowed) it, as an option borrows the caller's. A
+/// borrowed tensor that is used after its loan has ended gives an error. Its [`Permission`] says whether it may be written:
+/// options, weights and views that repeat elements may not. Operations check both through [`Access`](crate::Access).
 ///
 /// The methods that make views panic when the shapes do not fit, since that is a fault in the calling code.
 #[derive(Clone)]
@@ -26,34 +29,76 @@ pub struct Tensor {
     shape: [usize; MAX_RANK],
     strides: [isize; MAX_RANK],
     _owner: Option<Owner>,
+    permission: Permission,
+    /// Keeps readers and writers apart. Device memory that a tensor owns has none, since streams order its use.
+    lock: Option<Arc<AccessLock>>,
+    /// The lock's generation when the memory was lent.
+    loan: Option<u64>,
 }
 
-// SAFETY: a tensor is an address and a shape; its owner is `Send + Sync`.
+// SAFETY: a tensor is an address and a shape, its owner is `Send + Sync`, and safe code reaches its elements under its lock.
 unsafe impl Send for Tensor {}
 // SAFETY: as above; the descriptor itself is never changed through `&self`.
 unsafe impl Sync for Tensor {}
 
 impl Tensor {
-    /// A dense view.
+    /// A dense, writable view with no lock.
     ///
     /// # Safety
-    /// `data` is aligned memory of this size on `device`, valid while `owner` lives or, with no owner, while any view
-    /// of it is used.
+    /// `data` is aligned, initialised memory of this size on `device`, valid while `owner` lives or, with no owner, while any
+    /// view of it is used. The caller keeps its readers and writers apart, or adds a lock with [`Self::locked`] or [`Self::lent`].
     pub unsafe fn from_raw(data: *mut u8, device: Device, dtype: Dtype, shape: &[usize], owner: Option<Owner>) -> Self {
-        let mut tensor =
-            Self { data, device, dtype, rank: 0, shape: [1; MAX_RANK], strides: [0; MAX_RANK], _owner: owner };
+        let mut tensor = Self {
+            data,
+            device,
+            dtype,
+            rank: 0,
+            shape: [1; MAX_RANK],
+            strides: [0; MAX_RANK],
+            _owner: owner,
+            permission: Permission::Write,
+            lock: None,
+            loan: None,
+        };
         tensor.set_dense(shape);
         tensor
     }
 
-    /// A host tensor that owns `values`, which are of `dtype`.
-    pub fn from_vec<T: Copy + Send + Sync + 'static>(mut values: Vec<T>, dtype: Dtype, shape: &[usize]) -> Self {
-        assert_eq!((size_of::<T>(), values.len()), (dtype.size(), shape.iter().product()));
-        let data = values.as_mut_ptr().cast();
-        // SAFETY: the sizes agree, and moving the vector into the owner does not move its elements.
-        unsafe { Self::from_raw(data, HOST, dtype, shape, Some(Arc::new(values))) }
+    /// Gives a new tensor on the host a lock of its own, unless it has one.
+    #[must_use]
+    pub fn locked(mut self) -> Self {
+        if self.on_host() {
+            self.lock.get_or_insert_default();
+        }
+        self
     }
 
+    /// Makes a tensor from [`Self::from_raw`] or [`Self::from_abi`] a borrowed one, valid until `lock` ends its loans.
+    #[must_use]
+    #[track_caller]
+    pub fn lent(self, lock: &Arc<AccessLock>) -> Self {
+        assert!(self.lock.is_none(), "{self:?} already has a lock");
+        Self { lock: Some(lock.clone()), loan: Some(lock.generation()), ..self }
+    }
+
+    /// The same view, with at most this permission.
+    #[must_use]
+    pub fn restricted(self, permission: Permission) -> Self {
+        Self { permission: self.permission.min(permission), ..self }
+    }
+
+    /// A host tensor that owns `values`, which are of `dtype`.
+    #[track_caller]
+    pub fn from_vec<T: bytemuck::Pod + Send + Sync>(mut values: Vec<T>, dtype: Dtype, shape: &[usize]) -> Self {
+        let same_size = Self::bytes_for(dtype, shape).is_ok_and(|bytes| bytes == size_of_val(values.as_slice()));
+        let same_type = size_of::<T>() == dtype.size() && align_of::<T>() == dtype.size();
+        assert!(same_size && same_type, "{} values of {} bytes are no {dtype} {shape:?}", values.len(), size_of::<T>());
+        let data = values.as_mut_ptr().cast();
+        // SAFETY: the sizes agree, and moving the vector into the owner does not move its elements.
+        unsafe { Self::from_raw(data, HOST, dtype, shape, Some(Arc::new(values))) }.locked()
+    }
+
+    #[track_caller]
     pub fn from_f32(values: Vec<f32>, shape: &[usize]) -> Self {
         Self::from_vec(values, Dtype::F32, shape)
     }
@@ -64,21 +109,23 @@ impl Tensor {
         let mut storage = try_filled(0u64, words).map_err(|error| error.within(format!("{dtype} {shape:?}")))?;
         let data = storage.as_mut_ptr().cast();
         // SAFETY: the words cover the shape, are aligned for every type, and live in the owner.
-        Ok(unsafe { Self::from_raw(data, HOST, dtype, shape, Some(Arc::new(storage))) })
+        Ok(unsafe { Self::from_raw(data, HOST, dtype, shape, Some(Arc::new(storage))) }.locked())
     }
 
     /// The size of a dense tensor, unless it overflows.
     pub fn bytes_for(dtype: Dtype, shape: &[usize]) -> Result<usize> {
-        let bytes = shape.iter().try_fold(dtype.size(), |bytes, side| bytes.checked_mul(*side));
+        // Sides of 0 are left out, so that no product of some of the sides can wrap either.
+        let bytes = shape.iter().try_fold(dtype.size(), |bytes, side| bytes.checked_mul(*side.max(&1)));
         bytes
             .filter(|bytes| *bytes < 1 << 56)
+            .map(|bytes| if shape.contains(&0) { 0 } else { bytes })
             .ok_or_else(|| crate::error!(OutOfMemory, "{dtype} {shape:?} is too large"))
     }
 
-    /// Borrows a C tensor.
+    /// A view of a C tensor, with no owner and no lock.
     ///
     /// # Safety
-    /// `raw` truly describes memory that stays valid while any view of it is used.
+    /// `raw` truly describes memory of which [`Self::from_raw`] would have the caller's promise.
     pub unsafe fn from_abi(raw: &abi::Tensor) -> Result<Self> {
         const CUDA_PINNED_HOST: i32 = 3;
         let dtype = Dtype::from_abi(raw.dtype)?;
@@ -117,7 +164,7 @@ impl Tensor {
     /// The C form. It points into `self`, which must stay where it is while that is used.
     pub fn to_abi(&self) -> abi::Tensor {
         abi::Tensor {
-            data: self.data.cast(),
+            data: self.data().cast(),
             device: self.device,
             ndim: self.rank as i32,
             dtype: self.dtype.to_abi(),
@@ -131,8 +178,36 @@ impl Tensor {
         tensor.map(Self::to_abi).unwrap_or_default()
     }
 
+    /// The address of the first element. It panics if the tensor's loan has ended.
+    #[inline]
+    #[track_caller]
     pub fn data(&self) -> *mut u8 {
+        assert!(self.is_valid(), "{}", self.ended_loan());
         self.data
+    }
+
+    /// Whether its memory is another's. Options are borrowed until the call returns, so copy those that you keep.
+    pub fn is_borrowed(&self) -> bool {
+        self.loan.is_some()
+    }
+
+    /// False once its loan has ended.
+    #[inline]
+    pub fn is_valid(&self) -> bool {
+        self.loan.zip(self.lock.as_ref()).is_none_or(|(generation, lock)| lock.generation() == generation)
+    }
+
+    pub(crate) fn ended_loan(&self) -> String {
+        format!("{self:?} was borrowed, and its loan has ended; keep a copy instead")
+    }
+
+    pub fn permission(&self) -> Permission {
+        let is_frozen = self.lock.as_ref().is_some_and(|lock| lock.is_frozen());
+        if is_frozen { self.permission.min(Permission::Read) } else { self.permission }
+    }
+
+    pub(crate) fn lock(&self) -> Option<&Arc<AccessLock>> {
+        self.lock.as_ref()
     }
 
     pub fn device(&self) -> Device {
@@ -179,18 +254,6 @@ impl Tensor {
         Ok(())
     }
 
-    /// Refuses a caller's values that leave their stated range by more than bf16's rounding. The tensor is dense f32 on the host.
-    pub fn check_range(&self, name: &str, range: RangeInclusive<f32>) -> Result<()> {
-        let (least, most) = range.into_inner();
-        let slack = least.abs().max(most.abs()) / 128.0;
-        match self.as_slice::<f32>().iter().find(|value| !(least - slack..=most + slack).contains(*value)) {
-            Some(value) => {
-                crate::bail!(InvalidArgument, "`{name}` holds {value}; its values must be from {least} to {most}")
-            }
-            None => Ok(()),
-        }
-    }
-
     pub fn is_dense(&self) -> bool {
         self.is_dense_from(0)
     }
@@ -223,11 +286,14 @@ impl Tensor {
             fits && self.is_dense() && self.data.addr().is_multiple_of(dtype.size()),
             "{self:?} is no {dtype} {shape:?}"
         );
-        // SAFETY: as many bytes, aligned, with the same owner.
-        unsafe { Self::from_raw(self.data, self.device, dtype, shape, self._owner.clone()) }
+        let mut view = Self { dtype, ..self.clone() };
+        view.set_dense(shape);
+        view
     }
 
+    #[track_caller]
     fn set_dense(&mut self, shape: &[usize]) {
+        assert!(Self::bytes_for(self.dtype, shape).is_ok(), "{shape:?} is too large");
         self.rank = shape.len();
         self.shape[..shape.len()].copy_from_slice(shape);
         let mut stride = 1isize;
@@ -241,12 +307,9 @@ impl Tensor {
     #[track_caller]
     #[must_use]
     pub fn reshape(&self, shape: &[usize]) -> Self {
-        assert!(
-            self.is_dense() && self.elements() == shape.iter().product::<usize>(),
-            "cannot view {self:?} as {shape:?}"
-        );
         let mut view = self.clone();
         view.set_dense(shape);
+        assert!(self.is_dense() && self.elements() == view.elements(), "cannot view {self:?} as {shape:?}");
         view
     }
 
@@ -305,33 +368,47 @@ impl Tensor {
         view
     }
 
-    /// Repeats the axes of length 1, with no copy.
+    /// Repeats the axes of length 1, with no copy. A view that repeats elements is read-only.
     #[track_caller]
     #[must_use]
     pub fn broadcast(&self, shape: &[usize]) -> Self {
-        assert_eq!(shape.len(), self.rank, "cannot broadcast {self:?} to {shape:?}");
+        let fits = shape.len() == self.rank && Self::bytes_for(self.dtype, shape).is_ok();
+        assert!(fits, "cannot broadcast {self:?} to {shape:?}");
         let mut view = self.clone();
         for (axis, side) in shape.iter().enumerate().filter(|(axis, side)| self.shape[*axis] != **side) {
             assert_eq!(self.shape[axis], 1, "cannot broadcast {self:?} to {shape:?}");
             (view.shape[axis], view.strides[axis]) = (*side, 0);
         }
-        view
+        view.read_only_if_repeating()
     }
 
     /// Any view of a dense tensor's elements, starting at element `offset`.
     #[track_caller]
     #[must_use]
     pub fn strided(&self, offset: usize, shape: &[usize], strides: &[isize]) -> Self {
+        let mut view = self.clone();
+        view.set_dense(shape);
         let reaches = shape.iter().zip(strides).map(|(side, stride)| (*side as i128 - 1) * *stride as i128);
         let lowest = offset as i128 + reaches.clone().filter(|reach| *reach < 0).sum::<i128>();
         let highest = offset as i128 + reaches.filter(|reach| *reach > 0).sum::<i128>();
         let within = shape.contains(&0) || (lowest >= 0 && highest < self.elements() as i128);
         assert!(self.is_dense() && within, "{shape:?} with strides {strides:?} leaves {self:?}");
-        let mut view = self.clone();
-        view.set_dense(shape);
         view.strides[..shape.len()].copy_from_slice(strides);
         view.data = self.data.wrapping_add(offset * self.dtype.size());
-        view
+        view.read_only_if_repeating()
+    }
+
+    /// Threads that share the writing of such a view would race on the elements that it repeats.
+    fn read_only_if_repeating(self) -> Self {
+        let mut axes: [_; MAX_RANK] = std::array::from_fn(|axis| (self.strides[axis].unsigned_abs(), self.shape[axis]));
+        axes[..self.rank].sort_unstable();
+        let mut span = 0usize;
+        let distinct = axes[..self.rank].iter().filter(|(_, side)| *side > 1).all(|(stride, side)| {
+            let clears_inner_axes = *stride > span;
+            span = span.saturating_add(stride.saturating_mul(side - 1));
+            clears_inner_axes
+        });
+        if distinct || self.elements() == 0 { self } else { self.restricted(Permission::Read) }
     }
 
     /// The address of the element at `index`, whose missing trailing entries are 0.
@@ -340,48 +417,7 @@ impl Tensor {
     pub fn address(&self, index: &[usize]) -> *mut u8 {
         assert!(index.len() <= self.rank && index.iter().zip(&self.shape).all(|(index, side)| index < side));
         let offset: isize = index.iter().zip(&self.strides).map(|(index, stride)| *index as isize * stride).sum();
-        self.data.wrapping_offset(offset * self.dtype.size() as isize)
-    }
-
-    #[inline]
-    #[track_caller]
-    fn host_run(&self, index: &[usize], count: usize) -> *mut u8 {
-        let last = self.rank - 1;
-        let start = index.get(last).copied().unwrap_or(0);
-        assert!(self.on_host() && start + count <= self.shape[last] && (count < 2 || self.strides[last] == 1));
-        self.address(index)
-    }
-
-    /// Reads host floats along the dense last axis, from `index` on.
-    #[inline]
-    #[track_caller]
-    pub fn read(&self, index: &[usize], to: &mut [f32]) {
-        // SAFETY: `host_run` checks that the run lies in this host tensor; `to` is an exclusive borrow.
-        unsafe { read_floats(self.host_run(index, to.len()), self.dtype, to) }
-    }
-
-    /// Writes host floats along the dense last axis, from `index` on.
-    ///
-    /// # Safety
-    /// The memory is writable, and no other thread is using this run of it.
-    #[inline]
-    #[track_caller]
-    pub unsafe fn write(&self, index: &[usize], from: &[f32]) {
-        // SAFETY: `host_run` checks the bounds; the caller promises the rest.
-        unsafe { write_floats(from, self.host_run(index, from.len()), self.dtype) }
-    }
-
-    /// The elements of a dense host tensor, as the plain type `T` of the same size.
-    #[track_caller]
-    pub fn as_slice<T: bytemuck::Pod>(&self) -> &[T] {
-        assert!(self.on_host() && self.is_dense() && size_of::<T>() == self.dtype.size(), "cannot list {self:?}");
-        // SAFETY: dense, aligned host memory of this many elements, and any bits are a valid `T`.
-        unsafe { ffi::slice(self.data.cast::<T>(), self.elements(), "data") }.unwrap_or_default()
-    }
-
-    #[track_caller]
-    pub fn to_vec<T: bytemuck::Pod>(&self) -> Vec<T> {
-        self.as_slice().to_vec()
+        self.data().wrapping_offset(offset * self.dtype.size() as isize)
     }
 }
 
@@ -393,6 +429,8 @@ impl fmt::Debug for Tensor {
 
 #[cfg(test)]
 mod tests {
+    #![forbid(unsafe_code)]
+
     use super::*;
 
     fn counting(shape: &[usize]) -> Tensor {
@@ -416,10 +454,12 @@ mod tests {
     }
 
     #[test]
-    fn a_value_outside_its_range_is_named() {
-        let check = |value| Tensor::from_f32(vec![-1.0, value], &[2]).check_range("image", -1.0..=1.0);
-        assert!(check(1.0 + f32::EPSILON).is_ok() && check(f32::NAN).is_err());
-        assert_eq!(check(255.0).unwrap_err().message, "`image` holds 255; its values must be from -1 to 1");
+    fn a_shape_whose_product_wraps_is_refused() {
+        let (wraps_to_4, four) = ([(1 << 62) + 1, 4], counting(&[4]));
+        let refused = |make: &dyn Fn() -> Tensor| crate::catch_panic(|| Ok(make())).is_err();
+        assert!(refused(&|| Tensor::from_f32(vec![0.0; 4], &wraps_to_4)) && refused(&|| four.reshape(&wraps_to_4)));
+        assert!(refused(&|| four.reshape(&[1, 4]).broadcast(&wraps_to_4)));
+        assert!(refused(&|| four.strided(0, &wraps_to_4, &[0, 1])) && !refused(&|| four.strided(0, &[9, 4], &[0, 1])));
     }
 
     #[test]

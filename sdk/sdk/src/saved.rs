@@ -11,7 +11,7 @@ pub fn plain(value: &impl Serialize) -> Value {
 }
 
 /// Many numbers, for [`Saved::numbers`] to read.
-pub fn numbers<T: Copy + Send + Sync + 'static>(values: &[T], dtype: Dtype) -> Tensor {
+pub fn numbers<T: bytemuck::Pod + Send + Sync>(values: &[T], dtype: Dtype) -> Tensor {
     Tensor::from_vec(values.to_vec(), dtype, &[values.len()])
 }
 
