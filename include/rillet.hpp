@@ -1,6 +1,7 @@
-// rillet for C++17: owning handles over rillet.h, whose comments and rules apply to the methods of the same names.
-//
-// A failure throws rillet::Error. Without exceptions only the Owned handles are here, for use with the C functions.
+/// @file rillet.hpp
+/// rillet for C++17: owning handles over rillet.h, whose comments and rules apply to the methods of the same names.
+///
+/// A failure throws rillet::Error. Without exceptions only the Owned handles are here, for use with the C functions.
 
 #ifndef RILLET_HPP
 #define RILLET_HPP
@@ -27,7 +28,7 @@ inline void release(rillet_runtime *handle) noexcept { rillet_runtime_release(ha
 inline void release(rillet_sampler *handle) noexcept { rillet_sampler_release(handle); }
 }  // namespace detail
 
-// The one owner of a handle, or of none.
+/// The one owner of a handle, or of none.
 template <class T> class Owned {
   public:
     Owned() noexcept = default;
@@ -41,9 +42,9 @@ template <class T> class Owned {
 
     explicit operator bool() const noexcept { return handle_ != nullptr; }
     T *get() const noexcept { return handle_; }
-    // Leaves the releasing to the caller.
+    /// Leaves the releasing to the caller.
     [[nodiscard]] T *detach() noexcept { return std::exchange(handle_, nullptr); }
-    // Releases any handle, and gives the place where a C function writes a new one.
+    /// Releases any handle, and gives the place where a C function writes a new one.
     T **out() noexcept {
         detail::release(detach());
         return &handle_;
@@ -59,19 +60,19 @@ class Error : public std::runtime_error {
   public:
     Error(int32_t code, const std::string &message) : std::runtime_error(message), code_(code) {}
     explicit Error(const Owned<rillet_error> &error) : Error(rillet_error_code(error.get()), rillet_error_message(error.get())) {}
-    // A RILLET_ERROR_* value.
+    /// A RILLET_ERROR_* value.
     int32_t code() const noexcept { return code_; }
 
   private:
     int32_t code_;
 };
 
-// Releases and throws what a C function returned, unless that is NULL.
+/// Releases and throws what a C function returned, unless that is NULL.
 inline void check(rillet_error *result) {
     if (Owned<rillet_error> error{result}) throw Error(error);
 }
 
-// A string argument, borrowed for the call.
+/// A string argument, borrowed for the call.
 class Text {
   public:
     Text(const char *text) noexcept : text_(text) {}
@@ -85,7 +86,7 @@ class Text {
 };
 
 namespace detail {
-// What `function` writes to its last argument.
+/// What `function` writes to its last argument.
 template <class Result, class Function, class... Arguments> Result written(Function function, Arguments... arguments) {
     Result result{};
     if constexpr (std::is_scalar_v<Result> || std::is_aggregate_v<Result>) check(function(arguments..., &result));
@@ -94,7 +95,7 @@ template <class Result, class Function, class... Arguments> Result written(Funct
 }
 }  // namespace detail
 
-// Setters can be chained: Options().set("prompt", "A fox.").set("seed", 3).
+/// Setters can be chained: Options().set("prompt", "A fox.").set("seed", 3).
 class Options : public Owned<rillet_options> {
   public:
     using Owned::Owned;
@@ -107,7 +108,7 @@ class Options : public Owned<rillet_options> {
             throw Error(RILLET_ERROR_INVALID_ARGUMENT, std::to_string(value) + " is too large for an option");
         else return change(rillet_options_set_int, name, static_cast<int64_t>(value));
     }
-    // The data is borrowed, and must be valid during each call that receives these options.
+    /// The data is borrowed, and must be valid during each call that receives these options.
     Options &set(Text name, const rillet_tensor &tensor) & { return change(rillet_options_set_tensor, name, &tensor); }
     Options &set(Text name, const Owned<rillet_cache> &cache) & { return change(rillet_options_set_cache, name, cache.get()); }
     Options &set(Text name, const Options &map) & {
@@ -117,7 +118,7 @@ class Options : public Owned<rillet_options> {
     Options &set_json(Text name, Text json) & { return change(rillet_options_set_json, name, json); }
     Options &append(Text name, const Options &map) & { return change(rillet_options_append_map, name, map.get()); }
 
-    // A temporary stays one, so that a chain can be moved from, and no reference outlives it.
+    /// A temporary stays one, so that a chain can be moved from, and no reference outlives it.
     template <class Value> Options set(Text name, const Value &value) && { return std::move(set(name, value)); }
     Options set_bytes(Text name, const void *bytes, size_t count) && { return std::move(set_bytes(name, bytes, count)); }
     Options set_json(Text name, Text json) && { return std::move(set_json(name, json)); }
@@ -128,7 +129,7 @@ class Options : public Owned<rillet_options> {
     std::string get_string(Text name) const { return detail::written<const char *>(rillet_options_get_string, get(), name); }
     std::string get_json(Text name = nullptr) const { return detail::written<const char *>(rillet_options_get_json, get(), name); }
     Options get_map(Text name) const { return detail::written<Options>(rillet_options_get_map, get(), name); }
-    // It lasts as long as these options, so a temporary gives none.
+    /// It lasts as long as these options, so a temporary gives none.
     rillet_tensor get_tensor(Text name) const & { return detail::written<rillet_tensor>(rillet_options_get_tensor, get(), name); }
     rillet_tensor get_tensor(Text name) const && = delete;
 
@@ -140,7 +141,7 @@ class Options : public Owned<rillet_options> {
     }
 };
 
-// A file or a buffer that holds saved state. It borrows either.
+/// A file or a buffer that holds saved state. It borrows either.
 struct Saved : rillet_storage {
     Saved(const char *file) : rillet_storage{sizeof(rillet_storage), file, nullptr, 0, 0} {}
     Saved(const std::string &file) : Saved(static_cast<const char *>(Text(file))) {}
@@ -204,13 +205,13 @@ class Sampler : public Owned<rillet_sampler> {
     Options describe() { return detail::written<Options>(rillet_sampler_describe, get()); }
 };
 
-// One sampler's part in a batch: its step, unless it has an error.
+/// One sampler's part in a batch: its step, unless it has an error.
 struct Outcome {
     rillet_step step;
     std::optional<Error> error;
 };
 
-// `samplers` is any range of Samplers, or of pointers to them.
+/// `samplers` is any range of Samplers, or of pointers to them.
 template <class Range> std::vector<Outcome> step_batch(Range &&samplers) {
     std::vector<rillet_sampler *> handles;
     for (auto &sampler : samplers) {
@@ -239,7 +240,7 @@ class Decoder : public Owned<rillet_decoder> {
 
     void push(const rillet_tensor &latents) { check(rillet_decoder_push(get(), &latents)); }
     int64_t poll() { return detail::written<int64_t>(rillet_decoder_poll, get()); }
-    // `wanted` has any of the fields from `format` to `capacity`; with none, RGB8 is lent on the host.
+    /// `wanted` has any of the fields from `format` to `capacity`; with none, RGB8 is lent on the host.
     rillet_frames take(rillet_frames wanted = {}) {
         wanted.size = sizeof wanted;
         check(rillet_decoder_take(get(), &wanted));
@@ -260,7 +261,7 @@ class Model : public Owned<rillet_model> {
     Sampler sampler(Text task, const Options &options = {}) const {
         return detail::written<Sampler>(rillet_sampler_create, get(), task, options.get());
     }
-    // For the model's default task.
+    /// For the model's default task.
     Sampler sampler(const Options &options) const { return sampler(nullptr, options); }
     Decoder decoder(const Options &options = {}) const { return detail::written<Decoder>(rillet_decoder_create, get(), options.get()); }
     Cache cache(const Options &options = {}) const { return detail::written<Cache>(rillet_cache_create, get(), options.get()); }
@@ -278,7 +279,7 @@ class Array : public Owned<rillet_array> {
   public:
     using Owned::Owned;
 
-    // It lasts as long as this array, so a temporary gives none.
+    /// It lasts as long as this array, so a temporary gives none.
     rillet_tensor read(void *cuda_stream = nullptr) const & { return detail::written<rillet_tensor>(rillet_array_read, get(), cuda_stream); }
     rillet_tensor read(void *cuda_stream = nullptr) const && = delete;
 };

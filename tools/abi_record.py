@@ -31,7 +31,7 @@ def type_of(node: Any) -> str:
 
 def printing_statements() -> Iterator[str]:
     text = "\n".join((INCLUDE / header).read_text() for header in HEADERS)
-    for name in re.findall(r"^#define (RILLET_\w+) \S", text, re.MULTILINE):
+    for name in re.findall(r"^#define (RILLET_(?!VERSION)\w+) \S", text, re.MULTILINE):
         yield f'printf("constant {name} = %lld\\n", (long long){name});'
     plain = subprocess.check_output(
         ["cc", "-E", "-P", "-D__attribute__(x)=", "-"], input=re.sub(r"#include .*", "", text), text=True

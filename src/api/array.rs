@@ -1,5 +1,5 @@
-use super::error::guard;
 use super::handle::{self, Array, Runtime};
+use crate::ffi::error::guard;
 use crate::objects;
 use rillet_abi as abi;
 use rillet_base::{Tensor, ffi};

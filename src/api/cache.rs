@@ -1,7 +1,7 @@
-use super::error::guard;
 use super::handle::{self, Cache, Model, Options};
 use super::options::given;
 use super::storage;
+use crate::ffi::error::guard;
 use crate::objects;
 use rillet_abi as abi;
 use std::sync::Arc;

@@ -1,7 +1,7 @@
-use super::error::{guard, quietly};
 use super::handle::{self, Decoder, Model, Options};
 use super::options::given;
 use super::storage;
+use crate::ffi::error::{guard, quietly};
 use crate::objects::{self, Savable};
 use rillet_abi as abi;
 use rillet_base::{Tensor, ffi};

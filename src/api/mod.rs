@@ -4,9 +4,7 @@
 
 mod array;
 mod cache;
-pub mod calls;
 mod decoder;
-pub mod error;
 mod handle;
 mod model;
 mod names;

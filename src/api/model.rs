@@ -1,7 +1,7 @@
-use super::error::guard;
 use super::handle::{self, Model, Options, Runtime};
 use super::names::short_text;
 use super::options::given;
+use crate::ffi::error::guard;
 use crate::objects;
 use rillet_abi as abi;
 use std::ffi::c_char;

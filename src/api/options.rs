@@ -1,5 +1,5 @@
-use super::error::guard;
 use super::handle::{self, Cache, Options};
+use crate::ffi::error::guard;
 use crate::lock;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};

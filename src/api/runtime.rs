@@ -1,7 +1,7 @@
-use super::error::guard;
 use super::handle::{self, Options, Runtime};
 use super::options::given;
-use crate::{comm, objects};
+use crate::ffi::error::guard;
+use crate::{objects, transport};
 use rillet_abi as abi;
 use rillet_base::ffi;
 use std::ffi::c_char;
@@ -27,7 +27,7 @@ pub unsafe extern "C" fn rillet_ranks_id(id: *mut c_char) -> *mut abi::Error {
     guard(|| {
         // SAFETY: the caller keeps to the header.
         let place = unsafe { ffi::output(id.cast::<[u8; abi::RANKS_ID_BYTES]>(), "id") }?;
-        let text = comm::unique_id()?;
+        let text = transport::unique_id()?;
         place.write(std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0)));
         Ok(())
     })

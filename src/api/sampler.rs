@@ -1,8 +1,8 @@
-use super::error::{guard, quietly};
 use super::handle::{self, Cache, Model, Options, Sampler};
 use super::names::short_text;
 use super::options::given;
 use super::storage;
+use crate::ffi::error::{guard, quietly};
 use crate::objects::{self, Savable};
 use rillet_abi as abi;
 use rillet_base::{Result, ensure, ffi};

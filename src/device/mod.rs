@@ -6,12 +6,12 @@ mod arena;
 pub mod cpu;
 pub mod cuda;
 mod memory;
-mod parking;
+mod offload;
 mod requests;
 
 pub use accounts::{Account, Accounts, Reclaimable, Reservation};
 pub use memory::Ledger;
-pub use parking::{Loan, Parked, Parking};
+pub use offload::{OffloadPool, Offloaded, Prefetch};
 pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
 
 use arena::Arena;
@@ -26,7 +26,7 @@ pub struct Device {
     pub threads: Threads,
     pub ledger: Arc<Ledger>,
     pub accounts: Accounts,
-    pub parking: Arc<Parking>,
+    pub offload: Arc<OffloadPool>,
     pub gpu: Option<Arc<cuda::Gpu>>,
 }
 

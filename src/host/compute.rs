@@ -1,10 +1,11 @@
 //! Threads, kernels, graphs and the operations that the core provides.
 
 use super::{give, release, take_error, with_context};
-use crate::api::error::rillet_error_release;
+use crate::attention::Router;
 use crate::context::Graph;
 use crate::device::cuda::libraries;
 use crate::device::{Convolution, Epilogue, Matmul};
+use crate::ffi::error::rillet_error_release;
 use rillet_abi as abi;
 use rillet_base::{Attention, Result, Tensor, bail, ensure, ffi};
 use std::ffi::{c_char, c_void};
@@ -145,7 +146,7 @@ pub unsafe extern "C" fn convolve(context: *mut abi::Context, request: *const ab
 
 pub unsafe extern "C" fn attend(context: *mut abi::Context, request: *const abi::Attention) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
-    unsafe { with_context(context, |context| context.attend(&Attention::from_abi(request)?)) }
+    unsafe { with_context(context, |context| Router::of(context).attend(context, &Attention::from_abi(request)?)) }
 }
 
 pub unsafe extern "C" fn capabilities(context: *mut abi::Context) -> u64 {

@@ -1,9 +1,9 @@
 //! A model's files: settings and weights.
 
 use super::{give, release, tensor, with_context};
-use crate::api::error::{quietly, report};
+use crate::ffi::error::{quietly, report};
 use crate::lock;
-use crate::objects::Identity;
+use crate::saved::Identity;
 use crate::weights::{Adapter, Opened, Packer, ReadRequest, Source, Weights};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
@@ -167,7 +167,7 @@ pub unsafe extern "C" fn weights_hash(
         with_context(context, |context| {
             let (hash, weights) =
                 (ffi::output(hash.cast::<[u8; 16]>(), "hash")?, &open_weights(weights)?.opened.weights);
-            let (threads, progress) = (&context.runtime.device.threads, |_, _| context.check_cancelled());
+            let (threads, progress) = (&context.services.device.threads, |_, _| context.check_cancelled());
             let value = if name.is_null() {
                 weights.check_unchanged(&weights.entries.keys().collect::<Vec<_>>())?;
                 weights.hash_all(threads, &progress)?
@@ -187,7 +187,7 @@ pub unsafe extern "C" fn model_identity(context: *mut abi::Context, hash: *mut u
     unsafe {
         with_context(context, |context| {
             let hash = ffi::output(hash.cast::<[u8; 16]>(), "hash")?;
-            hash.write(Identity::of_model(context.model)?.whole(&context.runtime)?.to_be_bytes());
+            hash.write(Identity::of_model(context.model)?.whole(&context.services)?.to_be_bytes());
             Ok(())
         })
     }

@@ -2,7 +2,7 @@
 
 use super::{give, take_error, with_context};
 use crate::context::Context;
-use crate::reporter::Report;
+use crate::ffi::Report;
 use rillet_abi as abi;
 use rillet_base::{Result, catch_panic, error, ffi};
 use std::cell::Cell;
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn start(
         with_context(context, |context| {
             let (job, mut own, user) = (
                 ffi::output(job, "job")?,
-                Context::new(&context.runtime, context.precision, context.model, &context.queue.account)?,
+                Context::new(&context.services, context.precision, context.model, &context.queue.account)?,
                 user as usize,
             );
             let (reporter, reports) = context.reporter.for_job();
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn start(
             own.layout.set(context.layout());
             let (cancel, (sender, outcome)) = (own.cancel.clone(), channel());
             let work = move || {
-                let _bound = own.runtime.device.bind()?;
+                let _bound = own.services.device.bind()?;
                 take_error(body(user as _, own.as_abi())).and_then(|()| own.queue.wait())
             };
             let thread = std::thread::Builder::new()

@@ -2,7 +2,7 @@
 
 use super::ranks::with_splitting;
 use super::{give, take_error, tensor, with_context};
-use crate::cache::{KeyTransform, Kv, KvAttention, KvSequence};
+use crate::kv::{KeyTransform, Kv, KvAttention, KvSequence};
 use rillet_abi as abi;
 use rillet_base::{Attention, Extent, Result, Tensor, ensure, error, ffi};
 use std::ffi::c_void;

@@ -1,7 +1,7 @@
 //! Allocating, copying and waiting.
 
 use super::{give, release, tensor, with_context};
-use crate::device::{Loan, Parked};
+use crate::device::{Offloaded, Prefetch};
 use rillet_abi as abi;
 use rillet_base::{Owner, bail, error, ffi};
 use std::ffi::{c_char, c_void};
@@ -45,7 +45,7 @@ pub unsafe extern "C" fn parked_create(
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
-            ffi::output(parked, "parked")?.write(give(Parked::new(&context.queue, &tensor(from)?)?));
+            ffi::output(parked, "parked")?.write(give(Offloaded::new(&context.queue, &tensor(from)?)?));
             Ok(())
         })
     }
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn parked_fetch(
                 (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(kept, "kept")?);
             context.queue.cuda.iter().try_for_each(|cuda| cuda.decline_recording("streamed layers"))?;
             let (address, owner, passing) =
-                ffi::reference(parked.cast::<Arc<Parked>>(), "parked")?.fetch(&context.queue)?;
+                ffi::reference(parked.cast::<Arc<Offloaded>>(), "parked")?.fetch(&context.queue)?;
             buffer.write(give::<Owner, _>(owner));
             data.write(address.cast());
             kept.write(u32::from(!passing));
@@ -78,7 +78,7 @@ pub unsafe extern "C" fn parked_wait(context: *mut abi::Context, buffer: *const 
     // SAFETY: the plugin keeps to the header, and every buffer is an `Owner`.
     unsafe {
         with_context(context, |_| {
-            let loan = ffi::reference(buffer.cast::<Owner>(), "the buffer")?.downcast_ref::<Loan>();
+            let loan = ffi::reference(buffer.cast::<Owner>(), "the buffer")?.downcast_ref::<Prefetch>();
             loan.ok_or_else(|| error!(InvalidArgument, "the buffer is not that of a fetch"))?.wait()
         })
     }
@@ -86,7 +86,7 @@ pub unsafe extern "C" fn parked_wait(context: *mut abi::Context, buffer: *const 
 
 pub unsafe extern "C" fn parked_release(parked: *mut abi::Parked) {
     // SAFETY: `parked_create` made it.
-    unsafe { release::<Arc<Parked>, _>(parked) }
+    unsafe { release::<Arc<Offloaded>, _>(parked) }
 }
 
 pub unsafe extern "C" fn copy(

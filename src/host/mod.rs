@@ -13,12 +13,12 @@ mod ranks;
 mod report;
 mod tokenizer;
 
-use crate::api::error;
 use crate::context::Context;
+use crate::ffi::error;
 use rillet_abi as abi;
 use rillet_base::{Result, Tensor, ffi};
 
-pub use crate::api::error::take_error;
+pub use crate::ffi::error::take_error;
 
 pub static TABLE: abi::Host = abi::Host {
     size: size_of::<abi::Host>(),

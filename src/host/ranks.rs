@@ -1,7 +1,8 @@
 //! Layouts and collectives.
 
 use super::{take_error, tensor, with_context};
-use crate::comm::{self, Splitting};
+use crate::attention::{Splitting, attend_split};
+use crate::collectives;
 use crate::context::Context;
 use rillet_abi as abi;
 use rillet_base::{Attention, Result, Split, ffi};
@@ -33,14 +34,14 @@ pub unsafe extern "C" fn gather(
     unsafe {
         with_context(context, |context| {
             let group = *ffi::reference(group, "the group")?;
-            comm::gather(context, group, &tensor(whole)?, ffi::slice(runs, group.count, "the runs")?)
+            collectives::all_gather(context, group, &tensor(whole)?, ffi::slice(runs, group.count, "the runs")?)
         })
     }
 }
 
 pub unsafe extern "C" fn finish(context: *mut abi::Context) -> *mut abi::Error {
     // SAFETY: the plugin keeps to the header.
-    unsafe { with_context(context, comm::finish) }
+    unsafe { with_context(context, collectives::finish) }
 }
 
 pub unsafe extern "C" fn sum(
@@ -55,7 +56,7 @@ pub unsafe extern "C" fn sum(
         with_context(context, |context| {
             let group = *ffi::reference(group, "the group")?;
             let runs = (!runs.is_null()).then(|| ffi::slice(runs, group.count, "the runs")).transpose()?;
-            comm::sum(context, group, &tensor(parts)?, runs, &tensor(out)?)
+            collectives::reduce(context, group, &tensor(parts)?, runs, &tensor(out)?)
         })
     }
 }
@@ -102,7 +103,7 @@ pub unsafe extern "C" fn attend(
         with_context(context, |context| {
             let request = Attention::from_abi(request)?;
             with_splitting(context, splitting, request.sequences.len(), |splitting| {
-                comm::attend_split(context, &request, splitting)
+                attend_split(context, &request, splitting)
             })
         })
     }

@@ -1,8 +1,8 @@
 //! Errors, results, logs, progress and trace ranges.
 
 use super::with_context;
-use crate::api::error::{give_error, rillet_error_release};
-use crate::cache::Kv;
+use crate::ffi::error::{give_error, rillet_error_release};
+use crate::kv::Kv;
 use rillet_abi as abi;
 use rillet_base::{Error, ErrorKind, Map, Value, bail, ffi};
 use std::ffi::{CStr, c_char};

@@ -1,7 +1,7 @@
 //! Tokenizers.
 
 use super::give;
-use crate::api::error::report;
+use crate::ffi::error::report;
 use rillet_abi as abi;
 use rillet_base::{Result, check_host_memory, ensure, error, ffi};
 use tokenizers::{

@@ -4,8 +4,8 @@
 use super::Sampler;
 use super::sampler::{Loan, begin_step};
 use super::stateful::State;
-use crate::comm::World;
 use crate::context::Context;
+use crate::transport::World;
 use rillet_abi as abi;
 use rillet_base::{Result, ensure};
 use std::sync::{Arc, MutexGuard};

@@ -3,7 +3,7 @@
 use super::stateful::Stateful;
 use super::{Model, Savable};
 use crate::context::Context;
-use crate::registry::entry;
+use crate::loader::entry;
 use rillet_abi as abi;
 use rillet_base::{Map, Result};
 use std::ffi::c_void;

@@ -5,7 +5,7 @@ use super::stateful::{State, Stateful};
 use super::{Model, Savable};
 use crate::device::cuda::Event;
 use crate::device::{PixelFormat, Queue};
-use crate::registry::entry;
+use crate::loader::entry;
 use rillet_abi as abi;
 use rillet_base::{Dtype, HOST, Map, Result, Tensor, ensure};
 use std::collections::VecDeque;

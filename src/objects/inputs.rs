@@ -1,6 +1,6 @@
 //! The tensors and caches among a call's options.
 
-use super::{Cache, History, Model};
+use super::{Cache, Model, history};
 use crate::context::Context;
 use crate::device::cpu::first_non_finite;
 use rillet_base::{Map, Result, Tensor, Value, bail, ensure, error};
@@ -54,7 +54,7 @@ pub fn with_inputs<T>(
     if on_device {
         context.queue.follow_caller()?;
     }
-    let call = History::call(context, options, held.iter().map(|cache| &cache.context.history))?;
+    let call = history::of_call(context, options, held.iter().map(|cache| &cache.context.history))?;
     let outcome = options.with_abi(body).inspect(|_| context.history.add(&call));
     if on_device {
         context.queue.lead_caller()?;

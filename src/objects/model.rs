@@ -1,13 +1,14 @@
 //! A loaded model.
 
-use super::identity::{Identity, compare_on_ranks};
 use super::inputs::{detached, with_inputs};
 use super::{Runtime, fingerprint};
-use crate::comm::{Layout, Wishes};
 use crate::context::{Context, Precision};
 use crate::device::{Account, Queue};
-use crate::registry::{Family, entry};
+use crate::kv::PrefixCache;
+use crate::loader::{Family, Registry, entry};
+use crate::saved::{Identity, compare_on_ranks};
 use crate::schema::CORE;
+use crate::transport::{Layout, ParallelConfig};
 use crate::weights::{Packer, Reads, Source, folder_of};
 use rillet_abi as abi;
 use rillet_base::ffi::c_string;
@@ -70,8 +71,13 @@ fn deciding_options(family: &Family, options: &Map) -> Map {
     Map(options.0.clone().into_iter().filter(decides).collect())
 }
 
-fn choose_family(context: &Context, source: &Arc<Source>, given: &Map, path: &Path) -> Result<Arc<Family>> {
-    let registry = &context.runtime.registry;
+fn choose_family(
+    registry: &Registry,
+    context: &Context,
+    source: &Arc<Source>,
+    given: &Map,
+    path: &Path,
+) -> Result<Arc<Family>> {
     let names = || registry.families.iter().map(|family| family.name);
     if let Some(name) = given.text("family") {
         let mut unknown = unknown_name("family", name, names());
@@ -153,7 +159,7 @@ impl Model {
         let packer = Arc::into_inner(packer).ok_or_else(still_open)?;
         let (_bound, packer) = (runtime.device.bind()?, packer.into_inner().unwrap_or_else(PoisonError::into_inner));
         packer.finish(&Queue::new(&runtime.device)?, (&source, &reads), &given, |done, total| {
-            runtime.progress("packing", done as u64, total as u64)
+            runtime.reporter.progress("packing", done as u64, total as u64)
         })
     }
 
@@ -162,12 +168,17 @@ impl Model {
         let (_bound, number) = (runtime.device.bind()?, next_number());
         let account = runtime.device.accounts.open();
         source.note_options(given)?;
-        let family =
-            choose_family(&*Context::new(runtime, Precision::of(given), number, &account)?, &source, given, path)?;
+        let family = choose_family(
+            &runtime.registry,
+            &*Context::new(&runtime.services, Precision::of(given), number, &account)?,
+            &source,
+            given,
+            path,
+        )?;
         let options = family.schema.load.resolve(given, None)?.with("family", family.name);
         let precision = Precision::of(&options);
-        let context = Context::new(runtime, precision, number, &account)?;
-        context.wishes.set(Some(Wishes::of(&options)));
+        let context = Context::new(&runtime.services, precision, number, &account)?;
+        context.parallel_config.set(Some(ParallelConfig::of(&options)));
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
         let (described, mut reads) = source.watch(|| {
             options.with_abi(|options| {
@@ -188,8 +199,8 @@ impl Model {
                 format!("the weights of {} are made up from its recipe.json, so results mean nothing", path.display());
             context.reporter.log(abi::LOG_WARNING, &warning);
         }
-        let (layout, name, unheeded) = (context.layout(), family.name, context.wishes.take());
-        let unsplit = unheeded.is_some_and(|wishes| runtime.world.is_some() || wishes.ask_for_several());
+        let (layout, name, unheeded) = (context.layout(), family.name, context.parallel_config.take());
+        let unsplit = unheeded.is_some_and(|config| runtime.world.is_some() || config.ask_for_several());
         let described = fingerprint::or_of_files(without_contents(described), &source);
         let description = described.with("family", name).with("options", layout.in_force(detached(&options)));
         let loaded = identity.as_ref().map_err(Clone::clone).and_then(|_| context.queue.wait());
@@ -226,7 +237,8 @@ impl Model {
             (self.family.schema.derive.resolve(given, None)?, entry(self.family.table.derive, "derive")?);
         self.source.note_options(given)?;
         let _bound = self.runtime.device.bind()?;
-        let (context, mut raw) = (Context::new(&self.runtime, self.precision, next_number(), &self.account)?, None);
+        let (context, mut raw) =
+            (Context::new(&self.runtime.services, self.precision, next_number(), &self.account)?, None);
         context.layout.set(self.layout);
         let (mut description, mut derivation, mut identity) =
             (self.description.clone(), self.derivation, Arc::default());
@@ -239,7 +251,7 @@ impl Model {
             });
             let changes = changes?;
             raw = Some(made as usize);
-            let files = (&*self.runtime, &*self.source, &reads);
+            let files = (&*self.runtime.services, &*self.source, &reads);
             identity = self.identity.derived((context.model, &context.queue), files, &changes, &options)?;
             let mut in_force = description.map("options").cloned().unwrap_or_default();
             in_force.0.extend(detached(&options).0);
@@ -272,7 +284,7 @@ impl Model {
 
     /// `collective` is whether every rank makes its calls.
     pub fn context(&self, collective: bool) -> Result<Box<Context>> {
-        let mut context = Context::new(&self.runtime, self.precision, self.number, &self.account)?;
+        let mut context = Context::new(&self.runtime.services, self.precision, self.number, &self.account)?;
         (context.layout, context.collective) = (self.layout.into(), collective);
         Ok(context)
     }
@@ -333,7 +345,7 @@ impl Model {
 impl Drop for Model {
     fn drop(&mut self) {
         let (_bound, context) = (self.runtime.device.bind(), crate::lock(&self.loader));
-        self.runtime.prefixes.forget(self.number);
+        PrefixCache::of(&context).forget(self.number);
         if let Some(release) = self.family.table.model_release {
             // SAFETY: released once, after every object that holds this model.
             unsafe { release(context.as_abi(), self.raw()) };

@@ -1,15 +1,18 @@
 //! A runtime: plugins, one device, and the caller's callbacks.
 
-use crate::cache::Prefixes;
-use crate::comm::World;
+use crate::attention::Router;
+use crate::context::Services;
 use crate::device::cpu::Threads;
 use crate::device::cuda::{self, Gpu, GpuSettings, libraries};
 use crate::device::{Accounts, Device, Ledger, Queue};
+use crate::ffi::Reporter;
+use crate::host;
+use crate::kv::PrefixCache;
+use crate::loader::Registry;
 use crate::platform;
 use crate::profile::Profile;
-use crate::registry::{Registry, Router};
-use crate::reporter::Reporter;
 use crate::schema::{CORE, CORE_JSON};
+use crate::transport::World;
 use rillet_abi as abi;
 use rillet_base::{Map, Result, bail, check_host_memory};
 use std::path::PathBuf;
@@ -17,25 +20,26 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub struct Runtime {
-    pub attention: Router,
-    /// None for one rank.
-    pub world: Option<World>,
-    pub prefixes: Arc<Prefixes>,
-    pub device: Arc<Device>,
+    pub services: Arc<Services>,
     pub registry: Registry,
-    pub graphs: bool,
-    pub profile: Option<Profile>,
-    pub reporter: Reporter,
     /// Where arrays are copied, once there is one.
     pub(super) array_queue: Mutex<Option<Queue>>,
     options: Map,
+}
+
+impl std::ops::Deref for Runtime {
+    type Target = Services;
+
+    fn deref(&self) -> &Services {
+        &self.services
+    }
 }
 
 fn discover_plugins(options: &Map) -> Result<Registry> {
     /// For their code and their schemas.
     const PLUGIN_BYTES: usize = 16 << 20;
     check_host_memory(PLUGIN_BYTES).map_err(|error| error.within("the plugins"))?;
-    Registry::discover(options.texts("plugins"))
+    Registry::discover(&host::TABLE, options.texts("plugins"))
 }
 
 fn open_gpu(options: &Map, reporter: &Reporter) -> Result<Option<Gpu>> {
@@ -82,30 +86,28 @@ impl Runtime {
                 ..Ledger::default()
             }),
             accounts: Accounts::default(),
-            parking: Arc::default(),
+            offload: Arc::default(),
             gpu: open_gpu(&options, &reporter)?.map(Arc::new),
         });
-        let prefixes = Arc::new(Prefixes::new(options.need("prefix_cache_bytes", Map::count)?));
+        let prefixes = Arc::new(PrefixCache::new(options.need("prefix_cache_bytes", Map::count)?));
         device.accounts.register(&prefixes);
-        device.accounts.register(&device.parking);
+        device.accounts.register(&device.offload);
         options.set("device", device.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.index)));
         options.set("threads", device.threads.count());
         let world = World::join(&device, &options)?;
         if let Some(World { rank, count, .. }) = &world {
             options = options.with("rank", *rank).with("ranks", *count);
         }
-        Ok(Arc::new(Self {
-            attention,
-            world,
-            prefixes,
+        let services = Arc::new(Services {
+            host: &host::TABLE,
             device,
-            registry,
+            world,
             graphs: options.flag("graphs"),
             profile: options.flag("profile").then(Profile::default),
             reporter,
-            array_queue: Mutex::default(),
-            options,
-        }))
+            upper_layers: vec![Arc::new(attention), prefixes],
+        });
+        Ok(Arc::new(Self { services, registry, array_queue: Mutex::default(), options }))
     }
 
     /// Begins a call that every rank makes, once they agree on it.
@@ -119,26 +121,22 @@ impl Runtime {
         self.world.as_ref().map(World::take_turn).transpose()
     }
 
-    pub fn progress(&self, stage: &str, done: u64, total: u64) -> Result<()> {
-        self.reporter.progress(stage, done, total)
-    }
-
     pub fn describe(&self) -> Result<Map> {
-        let Device { ledger, parking, .. } = &*self.device;
+        let Device { ledger, offload, .. } = &*self.device;
         let memory = Map::new()
             .with("used_bytes", ledger.used.load(Relaxed))
             .with("peak_bytes", ledger.peak.load(Relaxed))
             .with("allocations", ledger.allocations.load(Relaxed))
-            .with("streamed_layer_bytes", parking.parked_bytes())
-            .with("kept_layer_bytes", parking.kept_bytes())
-            .with("fetched_bytes", parking.fetched_bytes.load(Relaxed));
+            .with("streamed_layer_bytes", offload.offloaded_bytes())
+            .with("kept_layer_bytes", offload.kept_bytes())
+            .with("fetched_bytes", offload.fetched_bytes.load(Relaxed));
         let gpu = self.device.gpu.as_ref().map(|gpu| gpu.describe()).transpose()?;
         Ok(describe_plugins(&self.registry)
             .with("options", self.options.clone())
             .with("memory", memory)
             .with("warnings", self.reporter.warnings())
             .with("sent_bytes", self.world.as_ref().map(World::sent_bytes))
-            .with("prefix_cache", self.prefixes.describe())
+            .with("prefix_cache", self.services.get::<PrefixCache>().describe())
             .with("profile", self.profile.as_ref().map(Profile::describe))
             .with("gpu", gpu))
     }
@@ -147,9 +145,7 @@ impl Runtime {
 impl Drop for Runtime {
     fn drop(&mut self) {
         let _bound = self.device.bind();
-        self.attention.release_plans();
         self.array_queue = Mutex::default();
-        self.world = None;
     }
 }
 

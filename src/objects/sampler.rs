@@ -2,7 +2,7 @@
 
 use super::stateful::{State, Stateful};
 use super::{Cache, Model, Savable};
-use crate::registry::entry;
+use crate::loader::entry;
 use rillet_abi as abi;
 use rillet_base::ffi::c_string;
 use rillet_base::{Map, Result, Tensor, ensure, unknown_name};

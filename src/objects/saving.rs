@@ -1,9 +1,9 @@
 //! Saving, loading and forking, which go through the state that a plugin gives of its object.
 
 use super::stateful::{Stateful, is_collective};
-use super::{Hashes, History, Model};
+use super::{Model, history};
 use crate::context::Context;
-use crate::saved::{self, Label, Origin, Target};
+use crate::saved::{self, Hashes, Label, Origin, Target};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
 use rillet_base::{Error, ErrorKind, Map, Result, bail, error};
@@ -46,7 +46,7 @@ pub trait Savable: Sized {
         let saved =
             saved::read(&reader, (&label::<Self>(model), || identity::<Self>(model)), origin).map(|(label, state)| {
                 let history = label.history.and_then(|history| u128::from_str_radix(&history, 16).ok());
-                (History::of_state(history, &state), state)
+                (history::of_state(history, &state), state)
             });
         let restored = || {
             let (history, state) = saved.as_ref().map_err(Clone::clone)?;
@@ -81,7 +81,7 @@ pub trait Savable: Sized {
 }
 
 fn label<T: Savable>(model: &Model) -> Label {
-    let layout = if is_collective(T::KIND, &Map::new()) { model.layout } else { crate::comm::Layout::ALONE };
+    let layout = if is_collective(T::KIND, &Map::new()) { model.layout } else { crate::transport::Layout::ALONE };
     Label {
         kind: T::KIND.into(),
         family: model.family.name.into(),

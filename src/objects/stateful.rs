@@ -4,7 +4,7 @@
 use super::Model;
 use super::inputs::{detached, with_inputs};
 use crate::context::Context;
-use crate::registry::entry;
+use crate::loader::entry;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
 use rillet_base::{Error, Map, Result, bail, catch_panic, check_host_memory};

@@ -1,13 +1,15 @@
 //! The format of saved state, which `docs/state.md` gives. Every later version must read what this one writes.
 
+mod identity;
 mod storage;
 mod tree;
 
+pub use identity::{Hashes, Identity, add_value, compare_on_ranks};
 pub use storage::{Origin, Target};
 
 use crate::context::Context;
-use crate::objects::{DECODER, Hashes};
 use crate::weights::PARSED_BYTES;
+use identity::DECODER;
 use rillet_base::{Dtype, Map, Result, Tensor, Value, bail, check_host_memory, ensure, error, try_filled};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -58,7 +60,7 @@ fn runs(tensor: &Tensor) -> impl Iterator<Item = Tensor> {
 /// Gives the bytes that the state takes.
 pub fn write(context: &Context, label: Label, state: Map, target: Target) -> Result<usize> {
     let mut tensors = Vec::new();
-    let header = Header { label, state: Node::of(&state.into(), &mut tensors)? };
+    let header = Header { label, state: Node::of(&context.queue, &state.into(), &mut tensors)? };
     let json = serde_json::to_vec(&header).map_err(|error| error!(Internal, "cannot write the state: {error}"))?;
     ensure!(
         json.len() <= MOST_HEADER_BYTES,

@@ -1,7 +1,8 @@
 //! Values as a header holds them: with tensors described, and their data left to follow in order.
 
-use crate::cache::{Kv, KvForm};
 use crate::context::Context;
+use crate::device::Queue;
+use crate::kv::{Kv, KvForm};
 use rillet_base::{Dtype, MAX_RANK, Map, Result, Tensor, Value, bail, error};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -53,7 +54,7 @@ fn total(mut sizes: impl Iterator<Item = Result<usize>>) -> Result<usize> {
 
 impl Node {
     /// Adds the value's tensors to `tensors`.
-    pub fn of(value: &Value, tensors: &mut Vec<Tensor>) -> Result<Self> {
+    pub fn of(queue: &Queue, value: &Value, tensors: &mut Vec<Tensor>) -> Result<Self> {
         Ok(match value {
             Value::Null => Self::Null,
             Value::Bool(value) => Self::Bool(*value),
@@ -61,16 +62,21 @@ impl Node {
             Value::Float(value) => Self::Float(value.to_bits()),
             Value::String(text) => Self::String(text.clone()),
             Value::Bytes(bytes) => Self::Bytes(bytes.clone()),
-            Value::List(items) => Self::List(items.iter().map(|item| Self::of(item, tensors)).collect::<Result<_>>()?),
+            Value::List(items) => {
+                Self::List(items.iter().map(|item| Self::of(queue, item, tensors)).collect::<Result<_>>()?)
+            }
             Value::Map(map) => {
-                let entries = map.0.iter().map(|(name, value)| Ok((name.clone(), Self::of(value, tensors)?)));
+                let entries = map.0.iter().map(|(name, value)| Ok((name.clone(), Self::of(queue, value, tensors)?)));
                 Self::Map(entries.collect::<Result<_>>()?)
             }
             Value::Tensor(tensor) => Self::Tensor(Described::of((**tensor).clone(), tensors)),
             Value::Kv(handle) => {
                 let kv =
                     handle.owner.as_ref().and_then(|owner| owner.downcast_ref::<Kv>()).expect("results own theirs");
-                Self::Kv(kv.form(), kv.contents().into_iter().map(|memory| Described::of(memory, tensors)).collect())
+                Self::Kv(
+                    kv.form(),
+                    kv.contents(queue)?.into_iter().map(|memory| Described::of(memory, tensors)).collect(),
+                )
             }
             Value::Cache(_) => bail!(Internal, "a state cannot hold a cache"),
         })
@@ -110,7 +116,7 @@ impl Node {
             Self::Kv(form, extents) => {
                 let extents = extents.iter().map(Described::checked).collect::<Result<Vec<_>>>()?;
                 let kv = Kv::with_form(context, &form, &extents)?;
-                tensors.extend(extents.iter().map(|(dtype, _)| *dtype).zip(kv.contents()));
+                tensors.extend(extents.iter().map(|(dtype, _)| *dtype).zip(kv.contents(&context.queue)?));
                 kv.into()
             }
         })

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 const PUBLIC_TYPES: &str = "sdk/abi/src/public.rs";
-const PUBLIC: [&str; 2] = [PUBLIC_TYPES, "src/api/mod.rs"];
+const PUBLIC: [&str; 3] = [PUBLIC_TYPES, "src/ffi/error.rs", "src/api/mod.rs"];
 const PLUGIN: [&str; 5] = [
     "sdk/abi/src/host.rs",
     "sdk/abi/src/ranks.rs",
@@ -22,6 +22,23 @@ const struct rillet_plugin *rillet_plugin_entry(const struct rillet_host *host);
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
+}
+
+/// The tool has the workspace's version, as the core does.
+fn version_macros() -> String {
+    let [major, minor, patch] =
+        [env!("CARGO_PKG_VERSION_MAJOR"), env!("CARGO_PKG_VERSION_MINOR"), env!("CARGO_PKG_VERSION_PATCH")];
+    format!(
+        "
+/// The release that this header comes from. `rillet_probe` gives the `version` of the library that is loaded.
+#define RILLET_VERSION_MAJOR {major}
+#define RILLET_VERSION_MINOR {minor}
+#define RILLET_VERSION_PATCH {patch}
+
+/// Releases compare as these numbers do: `#if RILLET_VERSION >= RILLET_MAKE_VERSION(0, 1, 0)`.
+#define RILLET_MAKE_VERSION(major, minor, patch) ((major) * 1000000 + (minor) * 1000 + (patch))
+#define RILLET_VERSION RILLET_MAKE_VERSION(RILLET_VERSION_MAJOR, RILLET_VERSION_MINOR, RILLET_VERSION_PATCH)"
+    )
 }
 
 /// The C name of each type and constant that these files declare, in order.
@@ -52,12 +69,12 @@ fn write(path: &Path, preamble: &str, sources: &[&str], declared: &[&str], inclu
         sys_includes: vec!["stddef.h".into(), "stdint.h".into()],
         includes: included.iter().map(|_| "rillet.h".into()).collect(),
         // A context and the host table refer to each other.
-        after_includes: included.first().map(|_| "\nstruct rillet_context;".into()),
+        after_includes: Some(if included.is_empty() { version_macros() } else { "\nstruct rillet_context;".into() }),
         trailer: included.first().map(|_| ENTRY.into()),
         cpp_compat: true,
         usize_is_size_t: true,
         style: Style::Both,
-        documentation_style: DocumentationStyle::C99,
+        documentation_style: DocumentationStyle::Cxx,
         line_length: 120,
         tab_width: 4,
         ..Config::default()

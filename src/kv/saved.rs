@@ -1,7 +1,9 @@
 //! A store among an object's state. Its extents are kept as they are, since they decide how attention rounds.
 
 use super::{Kv, Rows, next_generation};
+use crate::attention::{Router, packed_bytes};
 use crate::context::Context;
+use crate::device::Queue;
 use rillet_base::{Dtype, Handle, Result, Span, Tensor, Value, ensure, error};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -32,10 +34,11 @@ impl Kv {
     }
 
     /// The memory of each extent, with the layers as its first axis.
-    pub fn contents(&self) -> Vec<Tensor> {
-        let used = |Rows { count, memory }: &Rows| match self.packer {
-            Some(_) => (**memory).clone(),
-            None => memory.slice(2, 0..*count),
+    pub fn contents(&self, queue: &Queue) -> Result<Vec<Tensor>> {
+        let used = |Rows { count, memory, version }: &Rows| {
+            let copy = version.as_ref().map(|version| version.check_out(queue)).transpose()?.flatten();
+            let memory = copy.unwrap_or_else(|| (**memory).clone());
+            Ok(if self.packer.is_some() { memory } else { memory.slice(2, 0..*count) })
         };
         self.extents.iter().map(used).collect()
     }
@@ -46,7 +49,7 @@ impl Kv {
         let sane = [layers, heads, head_size].iter().chain(&form.rows).all(|side| (1..1 << 31).contains(side));
         ensure!(sane && contents.len() == form.rows.len(), BadFile, "a KV store has an impossible shape");
         let packer = |name: &String| {
-            let packer = context.runtime.attention.packer(context, heads, head_size).filter(|own| own.name == name);
+            let packer = Router::of(context).packer(context, heads, head_size).filter(|own| own.name == name);
             packer.ok_or_else(|| {
                 error!(
                     Unsupported,
@@ -60,18 +63,29 @@ impl Kv {
                 (Some(packer), &[own, bytes]) => {
                     dtype == Dtype::U8
                         && own == layers
-                        && bytes >= packer.packed_bytes(context, count, heads, head_size)
+                        && bytes >= packed_bytes(context, packer, count, heads, head_size)
                 }
                 (None, _) => dtype.is_float() && shape == [layers, 2, count, heads, head_size],
                 _ => false,
             };
             ensure!(fits, BadFile, "{dtype} {shape:?} is not {count} rows of its KV store");
             let memory = context.queue.owned(if packer.is_some() { dtype } else { context.precision.dtype }, shape);
-            Ok(Rows { count, memory: memory.map_err(|error| error.within("the KV cache"))?.into() })
+            Ok(Rows::new(count, memory.map_err(|error| error.within("the KV cache"))?, None))
         };
         let extents = form.rows.iter().zip(contents).map(extent).collect::<Result<_>>()?;
         let generation = next_generation();
-        Ok(Self { layers, heads, head_size, split_heads: false, packer, extents, generation, loaded: true, user: None })
+        Ok(Self {
+            layers,
+            heads,
+            head_size,
+            split_heads: false,
+            rolling: None,
+            packer,
+            extents,
+            generation,
+            loaded: true,
+            user: None,
+        })
     }
 
     /// Takes the rows of `saved`, and gives their number.
@@ -83,11 +97,16 @@ impl Kv {
             Unsupported,
             "its cache is in 8 bits, so it loads only with FP8 attention"
         );
+        ensure!(
+            saved.rolling.is_none() || (self.rolling.is_some() && self.packer.is_some() == saved.packer.is_some()),
+            InvalidArgument,
+            "a fork of a rolling KV cache must have the same layout"
+        );
         self.truncate(0)?;
         (self.loaded, self.generation) = (saved.loaded, next_generation());
         if self.packer.is_some() == saved.packer.is_some() {
             self.extents = saved.extents.clone();
-            return self.use_from(context).map(|()| self.rows());
+            return self.switch_stream(context).map(|()| self.rows());
         }
         let all = Span { start: 0, count: saved.rows() };
         self.reserve(context, all)?;

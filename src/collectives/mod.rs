@@ -1,8 +1,11 @@
-//! Gathering, summing and broadcasting within a group. `rillet_host` documents them.
+//! All-gather, broadcast, all-reduce and reduce-scatter within a group of ranks. `rillet_host` documents them.
 
-use super::arithmetic::add_up;
-use super::exchange::{Exchange, members};
+#[path = "../comm/arithmetic.rs"]
+pub mod arithmetic;
+
 use crate::context::Context;
+use crate::transport::members;
+use arithmetic::add_up;
 use rillet_base::{Group, Result, Tensor, ensure, runs_of, shares};
 
 /// Up to this size a second exchange costs more than sending everything to everyone.
@@ -24,39 +27,32 @@ fn check(context: &Context, group: Group, tensor: &Tensor, runs: Option<&[usize]
     context.queue.check_resident([tensor])
 }
 
-impl Exchange<'_> {
-    pub fn gather(&mut self, group: Group, whole: &Tensor, runs: &[usize]) {
-        let own = runs_of(runs).nth(group.index).expect("a run for each member");
-        for (index, (rank, run)) in members(group).zip(runs_of(runs)).enumerate() {
-            if index != group.index {
-                self.send(rank, whole.slice(0, own.clone()));
-                self.receive(rank, whole.slice(0, run));
-            }
-        }
-    }
+/// Puts the context's later work behind every collective that has started.
+pub fn finish(context: &Context) -> Result<()> {
+    context.services.world.as_ref().map_or(Ok(()), |world| world.finish(&context.queue))
 }
 
-/// It only starts.
-pub fn gather(context: &Context, group: Group, whole: &Tensor, runs: &[usize]) -> Result<()> {
+/// Starts an all-gather, which [`finish`] completes.
+pub fn all_gather(context: &Context, group: Group, whole: &Tensor, runs: &[usize]) -> Result<()> {
     check(context, group, whole, Some(runs))?;
     if group.count == 1 {
         return Ok(());
     }
-    let mut exchange = Exchange::new(context)?;
-    exchange.gather(group, whole, runs);
+    let mut exchange = context.exchange()?;
+    exchange.all_gather(group, whole, runs);
     exchange.detach()
 }
 
 pub fn broadcast(context: &Context, group: Group, tensor: &Tensor, from: usize) -> Result<()> {
     check(context, group, tensor, None)?;
     let runs: Vec<_> = (0..group.count).map(|index| if index == from { tensor.elements() } else { 0 }).collect();
-    gather(context, group, &tensor.reshape(&[tensor.elements()]), &runs).and_then(|()| super::finish(context))
+    all_gather(context, group, &tensor.reshape(&[tensor.elements()]), &runs).and_then(|()| finish(context))
 }
 
 /// Adds to `out` what each member has for this one. `sent` is what this one has for each.
 fn add_received(context: &Context, group: Group, sent: impl Iterator<Item = Tensor>, out: &Tensor) -> Result<()> {
     let (received, mut exchange) =
-        (context.queue.scratch(out.dtype(), &[&[group.count], out.shape()].concat())?, Exchange::new(context)?);
+        (context.queue.scratch(out.dtype(), &[&[group.count], out.shape()].concat())?, context.exchange()?);
     for (index, (rank, part)) in members(group).zip(sent).enumerate() {
         exchange.send(rank, part);
         exchange.receive(rank, received.at(0, index));
@@ -64,7 +60,8 @@ fn add_received(context: &Context, group: Group, sent: impl Iterator<Item = Tens
     exchange.finish().and_then(|()| add_up(&context.queue, &received, out))
 }
 
-pub fn sum(context: &Context, group: Group, parts: &Tensor, runs: Option<&[usize]>, out: &Tensor) -> Result<()> {
+/// An all-reduce that adds to `out`, or with `runs` a reduce-scatter.
+pub fn reduce(context: &Context, group: Group, parts: &Tensor, runs: Option<&[usize]>, out: &Tensor) -> Result<()> {
     check(context, group, parts, runs).and(check(context, group, out, None))?;
     let own = runs.and_then(|runs| runs_of(runs).nth(group.index)).map_or(parts.clone(), |run| parts.slice(0, run));
     let alike = own.shape() == out.shape() && own.dtype() == out.dtype() && out.dtype().is_float();
@@ -81,8 +78,8 @@ pub fn sum(context: &Context, group: Group, parts: &Tensor, runs: Option<&[usize
                 shares(flat.elements() / UNIT, group.count).iter().map(|units| units * UNIT).collect();
             runs[group.count - 1] += flat.elements() % UNIT;
             let own = runs_of(&runs).nth(group.index).expect("a run for each member");
-            sum(context, group, &flat, Some(&runs), &flat_out.slice(0, own))?;
-            gather(context, group, &flat_out, &runs).and_then(|()| super::finish(context))
+            reduce(context, group, &flat, Some(&runs), &flat_out.slice(0, own))?;
+            all_gather(context, group, &flat_out, &runs).and_then(|()| finish(context))
         }
     }
 }

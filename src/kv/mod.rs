@@ -2,19 +2,22 @@
 //! to read.
 
 mod attend;
-mod prefixes;
+mod prefix_cache;
+mod rolling;
 mod saved;
 
 pub use attend::{KeyTransform, KvAttention, KvSequence};
-pub use prefixes::Prefixes;
+pub use prefix_cache::PrefixCache;
 pub use saved::KvForm;
 
-use crate::comm;
+use crate::attention::{Router, pack, packed_bytes};
+use crate::collectives;
 use crate::context::Context;
 use crate::device::cuda::Stream;
-use crate::registry::Backend;
+use crate::loader::Backend;
 use rillet_abi as abi;
 use rillet_base::{Dtype, Extent, Group, Heads, Packed, Result, Span, Tensor, ensure, error};
+use rolling::{Tiling, Version};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -30,7 +33,8 @@ pub struct Kv {
     split_heads: bool,
     /// The backend in whose own form the rows are kept, if any.
     packer: Option<Backend>,
-    /// One that a fork shares is read-only.
+    /// For a rolling cache, if the place of each token in its memory is known.
+    rolling: Option<Tiling>,
     extents: Vec<Rows>,
     generation: u64,
     /// Rows from a file may have been computed in another precision, so no other request takes them.
@@ -44,6 +48,15 @@ struct Rows {
     count: usize,
     /// `[layers, keys then values, rows, heads, head size]`, or packed `[layers, bytes]`. It may have more than `count` rows.
     memory: Arc<Tensor>,
+    /// Without one, memory that a fork shares is read-only, and is copied whole before a write.
+    version: Option<Version>,
+}
+
+impl Rows {
+    /// An extent that nothing shares.
+    fn new(count: usize, memory: Tensor, rolling: Option<Tiling>) -> Self {
+        Self { count, version: rolling.map(|tiling| Version::new(memory.clone(), tiling)), memory: memory.into() }
+    }
 }
 
 /// No two stores have the same, so a graph of one is never taken for another's.
@@ -65,8 +78,17 @@ impl Kv {
         ensure!(layers > 0 && heads > 0 && head_size > 0, InvalidArgument, "a KV layout has a side of 0");
         let (split_heads, ulysses) = (layout.split_heads != 0, context.layout().ulysses());
         let heads = if split_heads { Heads::share([heads; 2], ulysses.count, ulysses.index).keys.len() } else { heads };
-        let packer = context.runtime.attention.packer(context, heads, head_size).filter(|_| layout.approximate != 0);
+        let packer = Router::of(context).packer(context, heads, head_size).filter(|_| layout.approximate != 0);
+        let tiling = match packer {
+            None => Tiling { axis: 2, tokens: 1, length: 1 },
+            Some(packer) => Tiling {
+                axis: 1,
+                tokens: packer.table.packed_tile_rows,
+                length: packed_bytes(context, packer, 1, heads, head_size),
+            },
+        };
         Ok(Self {
+            rolling: (layout.rolling != 0 && tiling.tokens > 0).then_some(tiling),
             layers,
             heads,
             head_size,
@@ -84,12 +106,25 @@ impl Kv {
     }
 
     /// Lets the last user's work finish before another stream takes over.
-    fn use_from(&mut self, context: &Context) -> Result<()> {
+    fn switch_stream(&mut self, context: &Context) -> Result<()> {
         let Some(cuda) = &context.queue.cuda else { return Ok(()) };
         match self.user.replace(cuda.stream.clone()) {
             Some(last) if !Arc::ptr_eq(&last, &cuda.stream) => last.wait(),
             _ => Ok(()),
         }
+    }
+
+    /// Makes the cache readable on a context's stream.
+    fn use_from(&mut self, context: &Context) -> Result<()> {
+        self.switch_stream(context)?;
+        for extent in &mut self.extents {
+            let Some(version) = extent.version.as_ref().filter(|version| !version.is_checked_out()) else { continue };
+            context.forbid_recording("the first use of a rolling KV cache after a fork")?;
+            if let Some(copy) = version.check_out(&context.queue)? {
+                (*extent, self.generation) = (Rows::new(extent.count, copy, self.rolling), next_generation());
+            }
+        }
+        Ok(())
     }
 
     fn settle(&self) -> Result<()> {
@@ -108,7 +143,7 @@ impl Kv {
 
     /// The longest prefix that is kept on every rank and how many rows it has, if that is more than the `held` ones.
     pub fn recall(context: &Context, labels: &[u64], held: usize) -> Result<Option<(Self, usize)>> {
-        let found = context.runtime.prefixes.find(context.model, labels, held)?;
+        let found = PrefixCache::of(context).find(context.model, labels, held)?;
         let Ok(world) = context.world() else { return Ok(found) };
         // Their memory differs, so they may have evicted differently.
         let rows = world.tell(found.as_ref().map_or(0, |(_, rows)| *rows))?.into_iter().min().unwrap_or(0);
@@ -116,18 +151,27 @@ impl Kv {
     }
 
     pub fn broadcast(&mut self, context: &Context, group: Group, from: usize) -> Result<()> {
+        if group.count == 1 {
+            return self
+                .extents
+                .iter()
+                .try_for_each(|extent| collectives::broadcast(context, group, &extent.memory, from));
+        }
         if from != group.index {
             self.reserve(context, Span { start: 0, count: self.rows() })?;
         }
         self.use_from(context)?;
-        self.extents.iter().try_for_each(|extent| comm::broadcast(context, group, &extent.memory, from))
+        self.extents.iter().try_for_each(|extent| collectives::broadcast(context, group, &extent.memory, from))?;
+        // The cache that this one was forked from is the likelier to go on.
+        let mut versions = self.extents.iter().flat_map(|extent| &extent.version);
+        versions.try_for_each(|version| self.settle().map(|()| version.check_in()))
     }
 
     /// Offers the prefix cache a row for each label.
     pub fn share_prefix(&self, context: &Context, labels: &[u64]) -> Result<()> {
-        let prefixes = &context.runtime.prefixes;
+        let prefixes = PrefixCache::of(context);
         ensure!(labels.len() <= self.rows(), InvalidArgument, "{} labels are more than the store's rows", labels.len());
-        if prefixes.is_off() || labels.is_empty() || self.loaded {
+        if prefixes.is_off() || labels.is_empty() || self.loaded || self.rolling.is_some() {
             return Ok(());
         }
         // Rows that were not finite must not reach other requests.
@@ -155,7 +199,7 @@ impl Kv {
     pub fn form_of_rows(&self, context: &Context, rows: usize) -> (Dtype, Vec<usize>) {
         match self.packer {
             Some(packer) => {
-                (Dtype::U8, vec![self.layers, packer.packed_bytes(context, rows, self.heads, self.head_size)])
+                (Dtype::U8, vec![self.layers, packed_bytes(context, packer, rows, self.heads, self.head_size)])
             }
             None => (context.precision.dtype, vec![self.layers, 2, rows, self.heads, self.head_size]),
         }
@@ -172,18 +216,23 @@ impl Kv {
             if self.extents.len() >= MOST_EXTENTS && self.packer.is_none() {
                 self.join_smallest(context)?;
             }
-            self.extents.push(Rows { count: missing, memory: memory.into() });
+            self.extents.push(Rows::new(missing, memory, self.rolling));
             self.generation = next_generation();
         }
-        for Piece { extent, .. } in self.pieces(span)? {
+        for Piece { extent, rows, .. } in self.pieces(span)? {
             let shared = &self.extents[extent];
-            if Arc::strong_count(&shared.memory) > 1 {
+            if let Some(version) = &shared.version {
+                version.prepare_write(queue, &rows)?;
+            } else if Arc::strong_count(&shared.memory) > 1 {
                 let memory = queue.owned(shared.memory.dtype(), shared.memory.shape())?;
                 queue.copy(&shared.memory, &memory)?;
                 // Once we let go, the other holder may write or free it.
                 queue.wait()?;
-                self.extents[extent] = Rows { count: shared.count, memory: memory.into() };
+                self.extents[extent] = Rows::new(shared.count, memory, self.rolling);
                 self.generation = next_generation();
+            } else if self.rolling.is_some() {
+                // An extent that was loaded from a file has no version until nothing else shares it.
+                self.extents[extent] = Rows::new(shared.count, (*shared.memory).clone(), self.rolling);
             }
         }
         Ok(self.generation)
@@ -201,7 +250,7 @@ impl Kv {
         }
         // Once we let go, the parts may be freed on another stream.
         context.queue.wait()?;
-        self.extents.splice(first..first + 2, [Rows { count, memory: memory.into() }]);
+        self.extents.splice(first..first + 2, [Rows::new(count, memory, self.rolling)]);
         Ok(())
     }
 
@@ -252,11 +301,10 @@ impl Kv {
     }
 
     fn writable(&self, layer: usize, piece: &Piece) -> Result<Extent> {
-        ensure!(
-            Arc::strong_count(&self.extents[piece.extent].memory) == 1,
-            State,
-            "shared KV rows must be reserved first"
-        );
+        let Rows { memory, version, .. } = &self.extents[piece.extent];
+        let is_own =
+            version.as_ref().map_or(Arc::strong_count(memory) == 1, |version| version.is_writable(&piece.rows));
+        ensure!(is_own, State, "shared KV rows must be reserved first");
         self.view(layer, piece)
     }
 
@@ -280,7 +328,7 @@ impl Kv {
                 let [keys, values] = [&new.keys, &new.values].map(|all| all.slice(0, rows.clone()));
                 match self.packer {
                     Some(packer) => {
-                        packer.pack(context, &Extent { packed: place.packed, ..Extent::new(keys, values) })?
+                        pack(context, packer, &Extent { packed: place.packed, ..Extent::new(keys, values) })?
                     }
                     None => {
                         let mut moves = [(keys, place.keys), (values, place.values)]

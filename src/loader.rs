@@ -1,9 +1,5 @@
 //! Finding and loading plugins.
 
-mod attention;
-
-pub use attention::Router;
-
 use crate::platform::{self, SharedLibrary};
 use crate::schema::Schema;
 use rillet_abi as abi;
@@ -26,7 +22,7 @@ unsafe impl Sync for Family {}
 #[derive(Clone, Copy)]
 pub struct Backend {
     pub name: &'static str,
-    table: abi::AttentionBackend,
+    pub table: abi::AttentionBackend,
 }
 
 // SAFETY: as for `Family`.
@@ -76,28 +72,28 @@ fn candidates() -> Vec<PathBuf> {
 
 impl Registry {
     /// A file in `named` must load. One that is merely found is skipped with a report. The first of a name wins.
-    pub fn discover<'a>(named: impl Iterator<Item = &'a str>) -> Result<Self> {
+    pub fn discover<'a>(host: &'static abi::Host, named: impl Iterator<Item = &'a str>) -> Result<Self> {
         let mut registry = Self::default();
         for path in named {
             let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());
-            let report = registry.load(&absolute).map_err(|error| error.within(format!("plugin {path}")))?;
+            let report = registry.load(host, &absolute).map_err(|error| error.within(format!("plugin {path}")))?;
             registry.reports.push(report.with("path", path));
         }
         for path in candidates() {
-            let report = registry.load(&path).unwrap_or_else(|error| Map::new().with("problem", error.message));
+            let report = registry.load(host, &path).unwrap_or_else(|error| Map::new().with("problem", error.message));
             registry.reports.push(report.with("path", path.display().to_string()));
         }
         Ok(registry)
     }
 
-    fn load(&mut self, path: &Path) -> Result<Map> {
+    fn load(&mut self, host: &'static abi::Host, path: &Path) -> Result<Map> {
         let library = SharedLibrary::open(path).map_err(|fault| error!(NotFound, "{fault}"))?;
         let start =
             library.symbol("rillet_plugin_entry").ok_or_else(|| error!(BadFile, "it has no `rillet_plugin_entry`"))?;
         // SAFETY: the ABI gives that symbol this type, and says that all that it returns lasts for ever.
         let (families, backends) = unsafe {
             let start = std::mem::transmute::<*mut std::ffi::c_void, abi::PluginEntryFn>(start);
-            let plugin = ffi::growable(start(&crate::host::TABLE), "the plugin")?;
+            let plugin = ffi::growable(start(host), "the plugin")?;
             ensure!(
                 plugin.abi == abi::PLUGIN_ABI,
                 Unsupported,

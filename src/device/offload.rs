@@ -10,12 +10,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
-/// `2³² / φ`. Its multiples put any number of the highest ranks evenly among the layers, so that copies hide behind computing.
-const SPREAD: u32 = 0x9e37_79b9;
+/// `2³² / φ`. Its multiples put any number of the highest priorities evenly among the layers, so that copies hide behind computing.
+const GOLDEN_RATIO: u32 = 0x9e37_79b9;
 
 #[derive(Default)]
-pub struct Parking {
-    all: Mutex<Vec<Weak<Parked>>>,
+pub struct OffloadPool {
+    all: Mutex<Vec<Weak<Offloaded>>>,
     made: AtomicUsize,
     fetches: AtomicUsize,
     /// What has been brought to the device.
@@ -27,12 +27,12 @@ enum Home {
     File(File),
 }
 
-pub struct Parked {
+pub struct Offloaded {
     home: Home,
     account: Arc<Account>,
     bytes: usize,
     /// Of those in use, the highest stay on the device.
-    rank: u32,
+    priority: u32,
     last_fetch: AtomicUsize,
     kept: Mutex<Option<Arc<DeviceCopy>>>,
 }
@@ -45,7 +45,7 @@ struct DeviceCopy {
 }
 
 /// It keeps a copy on the device until it drops.
-pub struct Loan {
+pub struct Prefetch {
     copy: Arc<DeviceCopy>,
     stream: Option<Arc<Stream>>,
 }
@@ -54,10 +54,10 @@ fn no_room_on_disk(error: std::io::Error) -> rillet_base::Error {
     error!(OutOfMemory, "streamed layers cannot be kept in the cache folder: {error}; set RILLET_CACHE_DIR")
 }
 
-impl Parked {
+impl Offloaded {
     pub fn new(queue: &Queue, tensor: &Tensor) -> Result<Arc<Self>> {
         ensure!(tensor.is_dense(), InvalidArgument, "{tensor:?} is not dense");
-        let (bytes, parking) = (tensor.reinterpret(Dtype::U8, &[tensor.bytes()]), &queue.device.parking);
+        let (bytes, offload) = (tensor.reinterpret(Dtype::U8, &[tensor.bytes()]), &queue.device.offload);
         let home = match &queue.device.gpu {
             Some(gpu) => {
                 let pinned =
@@ -71,19 +71,19 @@ impl Parked {
                 file.write_all_at(bytes.as_slice(), 0).map(|()| Home::File(file)).map_err(no_room_on_disk)?
             }
         };
-        let rank = (parking.made.fetch_add(1, Relaxed) as u32 + 1).wrapping_mul(SPREAD);
-        let parked = Arc::new(Self {
+        let priority = (offload.made.fetch_add(1, Relaxed) as u32 + 1).wrapping_mul(GOLDEN_RATIO);
+        let layer = Arc::new(Self {
             home,
             account: queue.account.clone(),
             bytes: bytes.bytes(),
-            rank,
+            priority,
             last_fetch: 0.into(),
             kept: Mutex::default(),
         });
-        let mut all = lock(&parking.all);
+        let mut all = lock(&offload.all);
         all.retain(|other| other.strong_count() > 0);
-        all.push(Arc::downgrade(&parked));
-        Ok(parked)
+        all.push(Arc::downgrade(&layer));
+        Ok(layer)
     }
 
     fn is_spare(&self) -> bool {
@@ -108,17 +108,17 @@ impl Parked {
                 let place = unsafe { std::slice::from_raw_parts_mut(memory.data(), self.bytes) };
                 file.read_exact_at(place, 0).map(|()| None).map_err(no_room_on_disk)?
             }
-            _ => return Err(error!(InvalidArgument, "these weights were parked on another device")),
+            _ => return Err(error!(InvalidArgument, "these weights were offloaded from another device")),
         };
-        queue.device.parking.fetched_bytes.fetch_add(self.bytes, Relaxed);
+        queue.device.offload.fetched_bytes.fetch_add(self.bytes, Relaxed);
         Ok(Arc::new(DeviceCopy { memory, arrived, users: Mutex::default() }))
     }
 
     /// Starts to bring the bytes to the device, and also gives whether they take scratch.
     pub fn fetch(&self, queue: &Queue) -> Result<(*mut u8, Owner, bool)> {
-        let (parking, kept) = (&queue.device.parking, lock(&self.kept).clone());
-        let stays = kept.is_some() || parking.clear_room_for(&queue.device, self)?;
-        self.last_fetch.store(parking.fetches.fetch_add(1, Relaxed) + 1, Relaxed);
+        let (offload, kept) = (&queue.device.offload, lock(&self.kept).clone());
+        let stays = kept.is_some() || offload.clear_room_for(&queue.device, self)?;
+        self.last_fetch.store(offload.fetches.fetch_add(1, Relaxed) + 1, Relaxed);
         let (copy, stays) = match kept {
             Some(copy) => (copy, true),
             None => match stays.then(|| queue.owned(Dtype::U8, &[self.bytes])) {
@@ -127,7 +127,7 @@ impl Parked {
                 _ => (self.bring(queue, queue.scratch(Dtype::U8, &[self.bytes])?)?, false),
             },
         };
-        let loan = Loan { copy: copy.clone(), stream: queue.cuda.as_ref().map(|cuda| cuda.stream.clone()) };
+        let loan = Prefetch { copy: copy.clone(), stream: queue.cuda.as_ref().map(|cuda| cuda.stream.clone()) };
         if stays {
             let mut users = lock(&copy.users);
             let new = loan.stream.clone().filter(|own| users.iter().all(|user| !Arc::ptr_eq(user, own)));
@@ -139,7 +139,7 @@ impl Parked {
     }
 }
 
-impl Loan {
+impl Prefetch {
     /// Puts its stream's later work behind the copy.
     pub fn wait(&self) -> Result<()> {
         self.copy
@@ -150,35 +150,35 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for Prefetch {
     fn drop(&mut self) {
         // The memory may be used again at once.
         let _ = self.wait();
     }
 }
 
-impl Parking {
-    fn live(&self) -> Vec<Arc<Parked>> {
+impl OffloadPool {
+    fn live(&self) -> Vec<Arc<Offloaded>> {
         lock(&self.all).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Whether the last two rounds have fetched it, and then its rank.
-    fn worth(&self, parked: &Parked, count: usize) -> (bool, u32) {
-        let last = parked.last_fetch.load(Relaxed);
-        (last > 0 && self.fetches.load(Relaxed).saturating_sub(last) <= 2 * count, parked.rank)
+    /// Whether the last two rounds have fetched it, and then its priority.
+    fn worth(&self, layer: &Offloaded, count: usize) -> (bool, u32) {
+        let last = layer.last_fetch.load(Relaxed);
+        (last > 0 && self.fetches.load(Relaxed).saturating_sub(last) <= 2 * count, layer.priority)
     }
 
-    /// Those whose copies can go, the least worth first, and how many are parked in all.
-    fn spares(&self) -> (Vec<Arc<Parked>>, usize) {
+    /// Those whose copies can go, the least worth first, and how many layers are offloaded in all.
+    fn spares(&self) -> (Vec<Arc<Offloaded>>, usize) {
         let mut spares = self.live();
         let count = spares.len();
-        spares.retain(|parked| parked.is_spare());
-        spares.sort_by_cached_key(|parked| self.worth(parked, count));
+        spares.retain(|layer| layer.is_spare());
+        spares.sort_by_cached_key(|layer| self.worth(layer, count));
         (spares, count)
     }
 
     /// Gives whether a copy of `wanted` can stay, if need be in the place of those that are worth less.
-    fn clear_room_for(&self, device: &Device, wanted: &Parked) -> Result<bool> {
+    fn clear_room_for(&self, device: &Device, wanted: &Offloaded) -> Result<bool> {
         let (mut missing, (spares, count)) = (wanted.bytes.saturating_sub(device.unclaimed_bytes()?), self.spares());
         let (worth @ (in_use, _), mut displaced) = (self.worth(wanted, count), Vec::new());
         for spare in spares.iter().filter(|spare| in_use && self.worth(spare, count) < worth) {
@@ -195,15 +195,15 @@ impl Parking {
         self.reclaimable_bytes(None)
     }
 
-    pub fn parked_bytes(&self) -> usize {
-        self.live().iter().map(|parked| parked.bytes).sum()
+    pub fn offloaded_bytes(&self) -> usize {
+        self.live().iter().map(|layer| layer.bytes).sum()
     }
 }
 
-impl Reclaimable for Parking {
+impl Reclaimable for OffloadPool {
     fn reclaimable_bytes(&self, account: Option<&Arc<Account>>) -> usize {
-        let kept = |parked: &&Arc<Parked>| parked.account.matches(account) && lock(&parked.kept).is_some();
-        self.live().iter().filter(kept).map(|parked| parked.bytes).sum()
+        let kept = |layer: &&Arc<Offloaded>| layer.account.matches(account) && lock(&layer.kept).is_some();
+        self.live().iter().filter(kept).map(|layer| layer.bytes).sum()
     }
 
     fn reclaim(&self) -> bool {
@@ -213,7 +213,7 @@ impl Reclaimable for Parking {
 
 impl Device {
     /// The most that may be allocated while copies stay: the budget, less the driver's share and the pool's gaps.
-    fn parking_limit(&self) -> Result<usize> {
+    fn offload_limit(&self) -> Result<usize> {
         const MOST_DRIVER_SHARE: usize = 1_000_000_000;
         /// The pools grow in large pieces, which would outweigh a tiny budget.
         const GAPS_IN_HEADROOM: usize = 128 << 20;
@@ -227,9 +227,9 @@ impl Device {
 
     /// Evicts the copies that an allocation would take over the limit.
     pub(super) fn make_room_for(&self, bytes: usize) -> Result<()> {
-        if self.ledger.budget.is_some() && self.parking.kept_bytes() > 0 {
+        if self.ledger.budget.is_some() && self.offload.kept_bytes() > 0 {
             // An eviction can leave a gap, which lowers the limit.
-            while self.ledger.used.load(Relaxed).saturating_add(bytes) > self.parking_limit()? && self.parking.reclaim()
+            while self.ledger.used.load(Relaxed).saturating_add(bytes) > self.offload_limit()? && self.offload.reclaim()
             {
             }
         }
@@ -239,7 +239,7 @@ impl Device {
     /// What copies may still take.
     fn unclaimed_bytes(&self) -> Result<usize> {
         const LEFT_TO_OTHERS: usize = 1 << 29;
-        let allowed = self.parking_limit()?.saturating_sub(self.ledger.used.load(Relaxed));
+        let allowed = self.offload_limit()?.saturating_sub(self.ledger.used.load(Relaxed));
         Ok(allowed.min(self.free_bytes()?.saturating_sub(LEFT_TO_OTHERS)))
     }
 }

@@ -3,11 +3,11 @@
 //!
 //! Weights are hashed when the identity is first asked for, from the files as the family opened them.
 
-use super::Runtime;
-use crate::comm::World;
+use crate::context::Services;
 use crate::device::Queue;
 use crate::device::cpu::Threads;
 use crate::lock;
+use crate::transport::World;
 use crate::weights::{CHUNK_BYTES, Opened, Reads, Source, add_field};
 use rillet_base::{Dtype, Map, Result, Tensor, Value, error};
 use std::collections::{BTreeMap, BTreeSet};
@@ -148,9 +148,9 @@ impl Part {
         Ok(Self { outline: hasher.digest128(), tensors, files: reads.weights.clone() })
     }
 
-    fn hash(&self, runtime: &Runtime) -> Result<u128> {
-        let (threads, mut hasher) = (&runtime.device.threads, Xxh3::new());
-        let progress = |done, total| runtime.progress("hashing weights", done as u64, total as u64);
+    fn hash(&self, services: &Services) -> Result<u128> {
+        let (threads, mut hasher) = (&services.device.threads, Xxh3::new());
+        let progress = |done, total| services.reporter.progress("hashing weights", done as u64, total as u64);
         hasher.update(&self.outline.to_le_bytes());
         for (opened, names) in &self.tensors {
             let hash = match names {
@@ -199,7 +199,7 @@ impl Identity {
     pub fn derived(
         &self,
         (model, queue): (u64, &Queue),
-        (runtime, source, reads): (&Runtime, &Source, &Reads),
+        (services, source, reads): (&Services, &Source, &Reads),
         changes: &Map,
         options: &Map,
     ) -> Result<Arc<Self>> {
@@ -214,20 +214,20 @@ impl Identity {
             None => Some(Part::of_call(queue, reads, &options)),
         };
         if let Some(added) = added {
-            let (hash, earlier) = (added?.hash(runtime)?, parts.entry(DERIVED.into()).or_default());
+            let (hash, earlier) = (added?.hash(services)?, parts.entry(DERIVED.into()).or_default());
             earlier.outline = xxh3_128([earlier.outline, hash].map(u128::to_le_bytes).as_flattened());
         }
         Ok(Self::registered(model, parts, self.is_described))
     }
 
     /// Only a decoder depends on the part [`DECODER`].
-    pub fn hashes(&self, runtime: &Runtime, with_decoder: bool) -> Result<Hashes> {
+    pub fn hashes(&self, services: &Services, with_decoder: bool) -> Result<Hashes> {
         let mut known = lock(&self.hashes);
         let wanted = self.parts.iter().filter(|(name, _)| with_decoder || *name != DECODER);
         wanted
             .map(|(name, part)| {
                 if !known.contains_key(name) {
-                    known.insert(name.clone(), format!("{:032x}", part.hash(runtime)?));
+                    known.insert(name.clone(), format!("{:032x}", part.hash(services)?));
                 }
                 Ok((name.clone(), known[name].clone()))
             })
@@ -235,8 +235,8 @@ impl Identity {
     }
 
     /// One hash for all that a sampler or a cache depends on.
-    pub fn whole(&self, runtime: &Runtime) -> Result<u128> {
-        let (hashes, mut hasher) = (self.hashes(runtime, false)?, Xxh3::new());
+    pub fn whole(&self, services: &Services) -> Result<u128> {
+        let (hashes, mut hasher) = (self.hashes(services, false)?, Xxh3::new());
         hashes.iter().flat_map(<[_; 2]>::from).for_each(|text| add_field(&mut hasher, text.as_bytes()));
         Ok(hasher.digest128())
     }

@@ -1,7 +1,7 @@
 //! Storing new keys and values, and attending to a store.
 
 use super::Kv;
-use crate::comm::{Keys, Splitting, Spread};
+use crate::attention::{Keys, Router, Splitting, Ulysses};
 use crate::context::Context;
 use rillet_base::{Attention, Extent, Result, Sequence, Span, Tensor, ensure, runs_of};
 
@@ -79,7 +79,7 @@ impl KvAttention<'_> {
             attention.sequences.push(Sequence { queries: Span { start, count: *queries }, extents });
             start = start.saturating_add(*queries);
         }
-        context.attend(&attention)
+        Router::of(context).attend(context, &attention)
     }
 
     /// Tokens that are stored go to every block of the ring at once, so that what is cached never travels.
@@ -90,8 +90,8 @@ impl KvAttention<'_> {
         let (own, mut new) = (self.begin(context)?, Vec::new());
         let (key_heads, queries) =
             (self.new.keys.shape()[1], self.attention.as_ref().map(|attention| &attention.queries));
-        let mut spread =
-            Spread::new(context, splitting, [queries.map_or(key_heads, |queries| queries.shape()[1]), key_heads])?;
+        let mut ulysses =
+            Ulysses::new(context, splitting, [queries.map_or(key_heads, |queries| queries.shape()[1]), key_heads])?;
         for ((KvSequence { kv, writes, .. }, own), split) in self.sequences.iter().zip(own).zip(&splitting.splits) {
             let suits = kv.split_heads || (writes.is_empty() && kv.packer.is_none() && kv.heads == key_heads);
             ensure!(
@@ -100,16 +100,17 @@ impl KvAttention<'_> {
                 "only a store with `split_heads` takes split tokens, or is approximate beside them"
             );
             let place = if let [rows] = writes { kv.target(self.layer, *rows)? } else { None };
-            new.push(spread.fetch_keys(&own, &split.keys, !writes.is_empty(), place)?);
+            new.push(ulysses.fetch_keys(&own, &split.keys, !writes.is_empty(), place)?);
         }
-        let queries = spread.arrive(queries)?;
+        let queries = ulysses.arrive(queries)?;
         let unstored = self.store(context, new)?;
         let Some((attention, queries)) = self.attention.as_ref().zip(queries) else { return Ok(()) };
         let keys = |(number, block): (usize, Option<Extent>)| {
-            let narrow = |all: Extent| if self.sequences[number].kv.split_heads { all } else { spread.own_heads(&all) };
+            let narrow =
+                |all: Extent| if self.sequences[number].kv.split_heads { all } else { ulysses.own_heads(&all) };
             Ok(Keys { held: self.stored(context, number, narrow)?, block })
         };
         let keys = unstored.into_iter().enumerate().map(keys).collect::<Result<_>>()?;
-        spread.attend(attention, queries, keys)
+        ulysses.attend(attention, queries, keys)
     }
 }

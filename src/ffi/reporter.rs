@@ -1,7 +1,7 @@
 //! Where log messages and progress go: to the caller's callbacks, on the caller's thread, and for warnings also into
 //! descriptions.
 
-use crate::api::calls::in_callback;
+use crate::ffi::calls::in_callback;
 use crate::lock;
 use rillet_abi as abi;
 use rillet_base::ffi::c_string;

@@ -1,9 +1,9 @@
 //! Attention over tokens that the ranks share, around any backend. An Ulysses group trades its tokens for heads, which makes
 //! a block; `ring` then takes the blocks' keys round.
 
-use super::exchange::{Exchange, members};
-use super::{Layout, ring};
+use super::{Router, ring};
 use crate::context::Context;
+use crate::transport::{Exchange, Layout, members};
 use rillet_base::{Attention, Cut, Dtype, Extent, Heads, Result, Sequence, Span, Split, Tensor, ensure, runs_of};
 use std::ops::Range;
 
@@ -22,7 +22,7 @@ pub struct Keys {
     pub block: Option<Extent>,
 }
 
-pub struct Spread<'a> {
+pub struct Ulysses<'a> {
     context: &'a Context,
     layout: Layout,
     splitting: &'a Splitting<'a>,
@@ -45,7 +45,7 @@ fn by_part(x: &Tensor, parts: usize) -> Tensor {
     x.split(1, x.shape()[1] / parts).permute(&[1, 0, 2, 3])
 }
 
-impl<'a> Spread<'a> {
+impl<'a> Ulysses<'a> {
     /// `counts` is the query heads and the key heads.
     pub fn new(
         context: &'a Context,
@@ -60,7 +60,7 @@ impl<'a> Spread<'a> {
         );
         let heads =
             (0..layout.ulysses().count).map(|index| Heads::share(counts, layout.ulysses().count, index)).collect();
-        Ok(Self { context, layout, splitting, heads, exchange: Exchange::new(context)?, narrowed: Vec::new() })
+        Ok(Self { context, layout, splitting, heads, exchange: context.exchange()?, narrowed: Vec::new() })
     }
 
     fn own(&self) -> &Heads {
@@ -246,7 +246,7 @@ impl<'a> Spread<'a> {
                 let extents = Span { start, count: block.extents.len() - start };
                 block.sequences.push(Sequence { queries: Span { start: run.start, count: run.len() }, extents });
             }
-            self.context.attend(&block)?;
+            Router::of(self.context).attend(self.context, &block)?;
         }
         self.give_back(&block.out, &wide)?;
         let Some(scales) = request.out_scales.as_ref().filter(|scales| scales.elements() > 0) else { return Ok(()) };
@@ -277,7 +277,7 @@ impl<'a> Spread<'a> {
 /// `attend_split` of the host table.
 pub fn attend_split(context: &Context, request: &Attention, splitting: &Splitting) -> Result<()> {
     if context.layout().sequence().count == 1 {
-        return (splitting.make_queries)().and_then(|()| context.attend(request));
+        return (splitting.make_queries)().and_then(|()| Router::of(context).attend(context, request));
     }
     // The masks are for more queries and keys than these.
     Attention { ranges: None, bias: None, ..request.clone() }.validate()?;
@@ -286,12 +286,12 @@ pub fn attend_split(context: &Context, request: &Attention, splitting: &Splittin
         && request.sequences.iter().all(|sequence| sequence.extents.count > 0);
     ensure!(plain, InvalidArgument, "each sequence of a split attention needs an extent, and none may be in 8 bits");
     let heads = request.queries.shape()[1];
-    let (mut spread, mut keys) = (Spread::new(context, splitting, [heads, heads / request.group()])?, Vec::new());
+    let (mut ulysses, mut keys) = (Ulysses::new(context, splitting, [heads, heads / request.group()])?, Vec::new());
     for (sequence, split) in request.sequences.iter().zip(&splitting.splits) {
         let (new, joint) = request.extents_of(sequence).split_last().expect("it has one");
-        let held = joint.iter().map(|extent| spread.own_heads(extent)).collect();
-        keys.push(Keys { held, block: Some(spread.fetch_keys(new, &split.keys, false, None)?) });
+        let held = joint.iter().map(|extent| ulysses.own_heads(extent)).collect();
+        keys.push(Keys { held, block: Some(ulysses.fetch_keys(new, &split.keys, false, None)?) });
     }
-    let queries = spread.arrive(Some(&request.queries))?.expect("there are queries");
-    spread.attend(request, queries, keys)
+    let queries = ulysses.arrive(Some(&request.queries))?.expect("there are queries");
+    ulysses.attend(request, queries, keys)
 }

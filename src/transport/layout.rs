@@ -20,13 +20,13 @@ pub struct Layout {
 
 /// What the user has chosen.
 #[derive(Clone, Copy, Default)]
-pub struct Wishes {
+pub struct ParallelConfig {
     degrees: [Option<usize>; 4],
     split_experts: bool,
     split_weights: bool,
 }
 
-impl Wishes {
+impl ParallelConfig {
     pub fn of(options: &Map) -> Self {
         Self {
             degrees: AXES.map(|name| options.count(name)),
@@ -68,8 +68,12 @@ impl Layout {
     pub const ALONE: Self = Self { rank: 0, degrees: [1; 4], split_experts: false, split_weights: false };
 
     /// It also gives any warning.
-    pub fn choose([rank, count]: [usize; 2], wishes: Wishes, model: &Divisible) -> Result<(Self, Option<String>)> {
-        let Wishes { split_experts, split_weights, .. } = wishes;
+    pub fn choose(
+        [rank, count]: [usize; 2],
+        config: ParallelConfig,
+        model: &Divisible,
+    ) -> Result<(Self, Option<String>)> {
+        let ParallelConfig { split_experts, split_weights, .. } = config;
         let Divisible { heads, key_heads, experts, .. } = *model;
         ensure!(heads.is_multiple_of(key_heads), InvalidArgument, "{heads} heads cannot share {key_heads} key heads");
         ensure!(
@@ -100,10 +104,10 @@ impl Layout {
                 *ring,
             )
         });
-        let wished = |degrees: &&[usize; 4]| {
-            degrees.iter().zip(wishes.degrees).all(|(degree, wish)| wish.is_none_or(|wish| wish == *degree))
+        let allowed = |degrees: &&[usize; 4]| {
+            degrees.iter().zip(config.degrees).all(|(degree, chosen)| chosen.is_none_or(|chosen| chosen == *degree))
         };
-        let Some(&degrees) = possible.iter().find(wished) else {
+        let Some(&degrees) = possible.iter().find(allowed) else {
             if possible.is_empty() && split_weights {
                 bail!(InvalidArgument, "`split_weights` needs two or more `ulysses_ranks` or `ring_ranks`");
             }
@@ -115,7 +119,7 @@ impl Layout {
             bail!(
                 InvalidArgument,
                 "{} cannot work for this model with `ranks` at {count}; these can: {}",
-                spell(wishes.degrees),
+                spell(config.degrees),
                 listed.join("; ")
             );
         };
@@ -204,7 +208,7 @@ mod tests {
             ..Default::default()
         };
         let tensor_first = Divisible { heads: 32, key_heads: 8, tensor_ranks: 24, prefers_tensor_ranks: 1, ..grouped };
-        let usual = |model, count| Layout::choose([0, count], Wishes::default(), &model).unwrap().0.degrees;
+        let usual = |model, count| Layout::choose([0, count], ParallelConfig::default(), &model).unwrap().0.degrees;
         assert_eq!([4, 5, 8].map(|count| usual(ungrouped, count)), [[1, 4, 1, 1], [1, 5, 1, 1], [1, 8, 1, 1]]);
         assert_eq!([2, 3, 8].map(|count| usual(grouped, count)), [[1, 1, 1, 2], [1, 1, 3, 1], [1, 4, 1, 2]]);
         assert_eq!([2, 8].map(|count| usual(tensor_first, count)), [[2, 1, 1, 1], [8, 1, 1, 1]]);
@@ -213,7 +217,8 @@ mod tests {
     #[test]
     fn a_model_with_no_heads_keeps_its_tokens_whole() {
         let model = Divisible { branches: 2, ..Default::default() };
-        let choose = |count| Layout::choose([0, count], Wishes::default(), &model).map(|(layout, _)| layout.degrees);
+        let choose =
+            |count| Layout::choose([0, count], ParallelConfig::default(), &model).map(|(layout, _)| layout.degrees);
         assert_eq!(choose(2).unwrap(), [1, 1, 1, 2]);
         assert!(choose(3).unwrap_err().message.contains("cannot be split among 3"));
     }

@@ -1,21 +1,15 @@
-//! The ranks that share a model. A transport only moves bytes between pairs of them; every collective is built on that, so
-//! the CPU's tests cover the code that GPUs run.
+//! Moving bytes between the ranks that share a model, over NCCL or between threads. A transport only sends and receives between
+//! pairs of ranks. Every collective is built on that, so the CPU's tests cover the code that GPUs run.
 
 mod agreement;
-mod arithmetic;
-mod collectives;
 mod exchange;
 mod layout;
 mod nccl;
-mod ring;
-mod spread;
 mod threads;
 
-pub use collectives::{broadcast, gather, sum};
-pub use exchange::finish;
-pub use layout::{Layout, Wishes};
+pub use exchange::{Exchange, members};
+pub use layout::{Layout, ParallelConfig};
 pub use nccl::unique_id;
-pub use spread::{Keys, Splitting, Spread, attend_split};
 
 use crate::device::{Device, Queue};
 use crate::lock;
@@ -136,7 +130,8 @@ impl World {
         }
     }
 
-    fn finish(&self, queue: &Queue) -> Result<()> {
+    /// Puts the queue's later work behind every exchange that has started.
+    pub fn finish(&self, queue: &Queue) -> Result<()> {
         if let Transport::Nccl(nccl) = &self.transport { nccl.finish(queue) } else { Ok(()) }
     }
 

@@ -1,14 +1,18 @@
-//! What every call into a plugin receives: a queue, and the way back to the runtime.
+//! The context that every call into a plugin receives: a queue, the model's settings, and the runtime's services.
 
-use crate::comm::{Layout, Wishes, World};
-use crate::device::cuda;
-use crate::device::{Account, Queue};
-use crate::host;
-use crate::objects::{History, Runtime};
+mod history;
+mod services;
+
+pub use history::History;
+pub use services::Services;
+
+use crate::device::{Account, Queue, cuda};
+use crate::ffi::Reporter;
+use crate::ffi::error::take_error;
 use crate::profile::OpenStage;
-use crate::reporter::Reporter;
+use crate::transport::{Exchange, Layout, ParallelConfig, World};
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, Error, Map, Owner, Result, bail, ensure, error};
+use rillet_base::{Dtype, Error, Map, Owner, Result, bail, ensure, error};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -45,13 +49,13 @@ impl Precision {
 pub struct Context {
     public: abi::Context,
     pub queue: Queue,
-    pub runtime: Arc<Runtime>,
+    pub services: Arc<Services>,
     pub reporter: Reporter,
     pub precision: Precision,
     /// The number of the model that it works for.
     pub model: u64,
     /// What the user chose, while the model loads and has no layout yet.
-    pub wishes: Cell<Option<Wishes>>,
+    pub parallel_config: Cell<Option<ParallelConfig>>,
     pub layout: Cell<Layout>,
     /// Whether every rank makes its calls.
     pub collective: bool,
@@ -77,26 +81,31 @@ pub struct Graph {
 
 impl Context {
     /// Boxed, since plugins may keep its address.
-    pub fn new(runtime: &Arc<Runtime>, precision: Precision, model: u64, account: &Arc<Account>) -> Result<Box<Self>> {
-        let queue = Queue::charging(&runtime.device, account.clone())?;
+    pub fn new(
+        services: &Arc<Services>,
+        precision: Precision,
+        model: u64,
+        account: &Arc<Account>,
+    ) -> Result<Box<Self>> {
+        let queue = Queue::charging(&services.device, account.clone())?;
         let public = abi::Context {
             size: size_of::<abi::Context>(),
-            host: &host::TABLE,
-            device: runtime.device.id(),
+            host: services.host,
+            device: services.device.id(),
             dtype: precision.dtype.to_abi(),
             fp8_parts: precision.fp8_parts,
-            multiprocessors: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors as u32),
-            compute_capability: runtime.device.gpu.as_ref().map_or(0, |gpu| gpu.compute_capability),
+            multiprocessors: services.device.gpu.as_ref().map_or(0, |gpu| gpu.multiprocessors as u32),
+            compute_capability: services.device.gpu.as_ref().map_or(0, |gpu| gpu.compute_capability),
         };
         let (cancel, shielded, has_recorded, stages, result, backends, recorded) = Default::default();
         Ok(Box::new(Self {
             public,
             queue,
-            runtime: runtime.clone(),
-            reporter: runtime.reporter.for_object(),
+            services: services.clone(),
+            reporter: services.reporter.for_object(),
             precision,
             model,
-            wishes: Cell::default(),
+            parallel_config: Cell::default(),
             layout: Cell::new(Layout::ALONE),
             collective: false,
             cancel,
@@ -117,7 +126,7 @@ impl Context {
     /// Calls an entry of a plugin, and gives the result that it set.
     pub fn call(&self, entry: impl FnOnce(*mut abi::Context) -> *mut abi::Error) -> Result<Map> {
         // SAFETY: plugins return null or an error from the host table.
-        let outcome = unsafe { host::take_error(entry(self.as_abi())) };
+        let outcome = unsafe { take_error(entry(self.as_abi())) };
         let result = self.result.take();
         outcome.map(|()| result).inspect_err(|error| self.note_failure(error))
     }
@@ -127,22 +136,29 @@ impl Context {
     }
 
     pub fn world(&self) -> Result<&World> {
-        let world = self.runtime.world.as_ref().filter(|_| self.collective);
+        let world = self.services.world.as_ref().filter(|_| self.collective);
         world.ok_or_else(|| error!(InvalidArgument, "this call is one rank's own, and cannot reach others"))
     }
 
-    /// The other ranks would wait for this one.
+    /// An empty set of transfers between this rank and others.
+    pub fn exchange(&self) -> Result<Exchange<'_>> {
+        Ok(Exchange::new(self.world()?, &self.queue))
+    }
+
+    /// Tells the other ranks of a failure, since they would wait for this one.
     pub fn note_failure(&self, error: &Error) {
         self.world().iter().for_each(|world| world.note_failure(error));
     }
 
     /// Chooses the layout of the model that is loading.
     pub fn arrange(&self, model: &abi::Divisible) -> Result<()> {
-        let wishes =
-            self.wishes.take().ok_or_else(|| error!(State, "the ranks are arranged once, as a model loads"))?;
+        let parallel_config = self
+            .parallel_config
+            .take()
+            .ok_or_else(|| error!(State, "the ranks are arranged once, as a model loads"))?;
         let (layout, warning) = Layout::choose(
-            self.runtime.world.as_ref().map_or([0, 1], |world| [world.rank, world.count]),
-            wishes,
+            self.services.world.as_ref().map_or([0, 1], |world| [world.rank, world.count]),
+            parallel_config,
             model,
         )?;
         warning.iter().for_each(|warning| self.reporter.log(abi::LOG_WARNING, warning));
@@ -182,20 +198,16 @@ impl Context {
     /// Work that is being recorded does not run, so it is not timed.
     pub fn begin_stage(&self, name: String) {
         nvtx::range_push!("{name}");
-        if self.runtime.profile.is_some() && !self.is_recording() {
+        if self.services.profile.is_some() && !self.is_recording() {
             self.stages.borrow_mut().push(OpenStage::begin(&self.queue, name));
         }
     }
 
     pub fn end_stage(&self) {
-        if let Some(profile) = self.runtime.profile.as_ref().filter(|_| !self.is_recording()) {
+        if let Some(profile) = self.services.profile.as_ref().filter(|_| !self.is_recording()) {
             self.stages.borrow_mut().pop().into_iter().for_each(|stage| profile.end(&self.queue, stage));
         }
         nvtx::range_pop!();
-    }
-
-    pub fn attend(&self, request: &Attention) -> Result<()> {
-        self.runtime.attention.run(self, request)
     }
 
     pub fn cuda(&self, needed_by: &str) -> Result<&cuda::Queue> {
@@ -215,7 +227,7 @@ impl Context {
         // A graph reuses the places that were free when it was recorded. This comes first, so that the CPU finds the fault too.
         ensure!(!self.queue.holds_scratch(), InvalidArgument, "scratch memory is held across a graph");
         let cuda = self.cuda("a graph")?;
-        if !self.runtime.graphs {
+        if !self.services.graphs {
             bail!(Unsupported, "graphs are turned off");
         }
         Ok(cuda)

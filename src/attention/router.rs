@@ -1,17 +1,17 @@
 //! Routing attention requests to backends, and keeping their plans.
 
-use super::{Backend, Registry, entry};
 use crate::context::Context;
+use crate::ffi::error::take_error;
+use crate::loader::{Backend, Registry, entry};
 use crate::lock;
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, ErrorKind, Extent, Result, bail, unknown_name};
-use std::collections::HashMap;
+use rillet_base::{Attention, Dtype, ErrorKind, Extent, Lru, Result, bail, unknown_name};
 use std::sync::{Arc, Mutex};
 
 /// Prompts of ever new lengths would otherwise grow the table without end.
 const MOST_PLANS: usize = 256;
 
-struct Plan {
+struct BackendPlan {
     backend: Backend,
     /// The backend's state. The lock keeps runs one at a time.
     state: Mutex<usize>,
@@ -21,7 +21,7 @@ struct Plan {
     widens: bool,
 }
 
-impl Drop for Plan {
+impl Drop for BackendPlan {
     fn drop(&mut self) {
         if let Some(release) = self.backend.table.plan_release {
             // SAFETY: the backend made this state, and it is released once.
@@ -30,30 +30,26 @@ impl Drop for Plan {
     }
 }
 
-#[derive(Default)]
-struct Plans {
-    /// Each with the time of its last use.
-    by_form: HashMap<Vec<isize>, (Arc<Plan>, u64)>,
-    clock: u64,
-}
-
 pub struct Router {
     backends: Vec<Backend>,
     preferred: Option<String>,
-    plans: Mutex<Plans>,
+    /// By the signature of their request.
+    plans: Mutex<Lru<Vec<isize>, Arc<BackendPlan>>>,
+    /// Sentences for the error that no backend can run a request.
+    skipped_plugins: String,
 }
 
-impl Backend {
-    pub fn packed_bytes(&self, context: &Context, rows: usize, heads: usize, head_size: usize) -> usize {
-        // SAFETY: a plugin's entry, given a live context.
-        self.table.packed_bytes.map_or(0, |measure| unsafe { measure(context.as_abi(), rows, heads, head_size) })
-    }
+/// The bytes that `tokens` take in a backend's own 8-bit form, or 0 if it has none for these heads.
+pub fn packed_bytes(context: &Context, backend: Backend, tokens: usize, heads: usize, head_size: usize) -> usize {
+    // SAFETY: a plugin's entry, given a live context.
+    backend.table.packed_bytes.map_or(0, |measure| unsafe { measure(context.as_abi(), tokens, heads, head_size) })
+}
 
-    pub fn pack(&self, context: &Context, extent: &Extent) -> Result<()> {
-        let pack = entry(self.table.pack, "pack")?;
-        // SAFETY: a plugin's entry, given real tensors and a place in memory of the size that it asked for.
-        unsafe { crate::host::take_error(pack(context.as_abi(), &extent.to_abi())) }
-    }
+/// Quantises an extent's keys and values into its `packed` place.
+pub fn pack(context: &Context, backend: Backend, extent: &Extent) -> Result<()> {
+    let pack = entry(backend.table.pack, "pack")?;
+    // SAFETY: a plugin's entry, given real tensors and a place in memory of the size that it asked for.
+    unsafe { take_error(pack(context.as_abi(), &extent.to_abi())) }
 }
 
 /// The request with scratch in place of its FP8 output.
@@ -63,19 +59,19 @@ fn widened(context: &Context, request: &Attention) -> Result<Attention> {
 }
 
 /// All of a request but its addresses and the size of its scale.
-fn form_of(request: &Attention) -> Vec<isize> {
-    let mut form = vec![request.extents.len() as isize, request.approximate.into(), (request.scale > 0.0).into()];
-    form.extend(request.extents.iter().map(|extent| isize::from(extent.packed.is_some())));
+fn signature_of(request: &Attention) -> Vec<isize> {
+    let mut signature = vec![request.extents.len() as isize, request.approximate.into(), (request.scale > 0.0).into()];
+    signature.extend(request.extents.iter().map(|extent| isize::from(extent.packed.is_some())));
     for tensor in request.tensors() {
-        form.push(tensor.map_or(-1, |tensor| tensor.dtype() as isize));
+        signature.push(tensor.map_or(-1, |tensor| tensor.dtype() as isize));
         if let Some(tensor) = tensor {
-            form.push(tensor.data().addr() as isize % 16);
-            form.extend(tensor.shape().iter().map(|side| *side as isize).chain(tensor.strides().iter().copied()));
+            signature.push(tensor.data().addr() as isize % 16);
+            signature.extend(tensor.shape().iter().map(|side| *side as isize).chain(tensor.strides().iter().copied()));
         }
     }
     let spans = request.sequences.iter().flat_map(|sequence| [sequence.queries, sequence.extents]);
-    form.extend(spans.flat_map(|span| [span.start as isize, span.count as isize]));
-    form
+    signature.extend(spans.flat_map(|span| [span.start as isize, span.count as isize]));
+    signature
 }
 
 impl Router {
@@ -89,12 +85,14 @@ impl Router {
         Ok(Self {
             backends: registry.backends.clone(),
             preferred: preferred.map(str::to_owned),
-            plans: Mutex::default(),
+            plans: Mutex::new(Lru::new(MOST_PLANS)),
+            skipped_plugins: registry.problems(),
         })
     }
 
-    pub fn release_plans(&self) {
-        lock(&self.plans).by_form.clear();
+    /// The router of a context's runtime.
+    pub fn of(context: &Context) -> &Self {
+        context.services.get()
     }
 
     /// The backend in whose own form keys of this shape are kept, if any. One that the user named is never passed over.
@@ -103,11 +101,12 @@ impl Router {
         self.backends
             .iter()
             .filter(allowed)
-            .find(|backend| backend.packed_bytes(context, 1, heads, head_size) > 0)
+            .find(|backend| packed_bytes(context, **backend, 1, heads, head_size) > 0)
             .copied()
     }
 
-    pub fn run(&self, context: &Context, request: &Attention) -> Result<()> {
+    /// Runs a request on the backend that the user named, else on the one that scores it highest.
+    pub fn attend(&self, context: &Context, request: &Attention) -> Result<()> {
         request.validate()?;
         context.queue.check_resident(request.tensors().flatten())?;
         if request.queries.elements() == 0 {
@@ -123,37 +122,27 @@ impl Router {
         let (run, state) = (entry(plan.backend.table.run, "run")?, lock(&plan.state));
         wide.as_ref().unwrap_or(request).with_abi(|raw| {
             // SAFETY: the backend's own state, a request of the planned form, and the workspace that it asked for.
-            unsafe { crate::host::take_error(run(context.as_abi(), *state as _, raw, workspace.data().cast())) }
+            unsafe { take_error(run(context.as_abi(), *state as _, raw, workspace.data().cast())) }
         })?;
         let Some((wide, scales)) = wide.zip(request.out_scales.as_ref()) else { return Ok(()) };
         let rows = [scales.elements(), wide.out.elements() / scales.elements()];
         context.queue.quantize_rows(&wide.out.reshape(&rows), &request.out.reshape(&rows), scales)
     }
 
-    fn plan_for(&self, context: &Context, request: &Attention) -> Result<Arc<Plan>> {
-        let mut form = form_of(request);
+    fn plan_for(&self, context: &Context, request: &Attention) -> Result<Arc<BackendPlan>> {
+        let mut signature = signature_of(request);
         // A backend may score and plan by these.
-        form.extend([context.precision.dtype as isize, context.precision.fp8_parts as isize]);
-        {
-            let Plans { by_form, clock } = &mut *lock(&self.plans);
-            *clock += 1;
-            if let Some((plan, used)) = by_form.get_mut(&form) {
-                *used = *clock;
-                return Ok(plan.clone());
-            }
+        signature.extend([context.precision.dtype as isize, context.precision.fp8_parts as isize]);
+        if let Some(plan) = lock(&self.plans).get(&signature) {
+            return Ok(plan.clone());
         }
         // Planning can take a second, so other threads go on meanwhile.
         let plan = Arc::new(self.choose(context, request)?);
-        let Plans { by_form, clock } = &mut *lock(&self.plans);
-        if by_form.len() >= MOST_PLANS {
-            let oldest = by_form.values().map(|(_, used)| *used).min();
-            by_form.retain(|_, (_, used)| Some(*used) != oldest);
-        }
-        by_form.insert(form, (plan.clone(), *clock));
+        lock(&self.plans).insert(signature, plan.clone());
         Ok(plan)
     }
 
-    fn choose(&self, context: &Context, request: &Attention) -> Result<Plan> {
+    fn choose(&self, context: &Context, request: &Attention) -> Result<BackendPlan> {
         let wide = request.out_scales.as_ref().map(|_| widened(context, request)).transpose()?;
         let wide_for = |backend: &Backend| wide.as_ref().filter(|_| backend.table.writes_fp8 == 0);
         let packer = request
@@ -176,13 +165,12 @@ impl Router {
             let mut plan = abi::AttentionPlan { size: size_of::<abi::AttentionPlan>(), ..Default::default() };
             let make = entry(backend.table.plan, "plan")?;
             // SAFETY: as above, with a place for the plan.
-            let make =
-                |raw: &abi::Attention| unsafe { crate::host::take_error(make(context.as_abi(), raw, &mut plan)) };
+            let make = |raw: &abi::Attention| unsafe { take_error(make(context.as_abi(), raw, &mut plan)) };
             match wide_for(&backend).unwrap_or(request).with_abi(make) {
                 Ok(()) => {
                     context.reporter.log(abi::LOG_DEBUG, &format!("{what} runs on `{}`", backend.name));
                     let state = Mutex::new(plan.state as usize);
-                    return Ok(Plan {
+                    return Ok(BackendPlan {
                         backend,
                         state,
                         workspace_bytes: plan.workspace_bytes,
@@ -195,10 +183,6 @@ impl Router {
                 Err(error) => return Err(error),
             }
         }
-        bail!(
-            NotFound,
-            "no backend can run {what}; install the attention plugins.{}",
-            context.runtime.registry.problems()
-        )
+        bail!(NotFound, "no backend can run {what}; install the attention plugins.{}", self.skipped_plugins)
     }
 }

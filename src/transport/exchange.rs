@@ -1,9 +1,8 @@
 //! Transfers that go together, while the context computes.
 
 use super::{Transfer, World};
-use crate::context::Context;
 use crate::device::Queue;
-use rillet_base::{Group, Result, Tensor, ensure};
+use rillet_base::{Group, Result, Tensor, ensure, runs_of};
 
 /// It keeps its tensors until it is finished, and finishes when it drops.
 pub struct Exchange<'a> {
@@ -19,17 +18,8 @@ pub fn members(group: Group) -> impl Iterator<Item = usize> + Clone {
     (0..group.count).map(move |index| group.first + index * group.stride)
 }
 
-/// Puts the context's later work behind every exchange that has started.
-pub fn finish(context: &Context) -> Result<()> {
-    context.runtime.world.as_ref().map_or(Ok(()), |world| world.finish(&context.queue))
-}
-
 impl<'a> Exchange<'a> {
-    pub fn new(context: &'a Context) -> Result<Self> {
-        Ok(Self::on(context.world()?, &context.queue))
-    }
-
-    pub fn on(world: &'a World, queue: &'a Queue) -> Self {
+    pub fn new(world: &'a World, queue: &'a Queue) -> Self {
         Self { world, queue, sends: Vec::new(), receives: Vec::new(), started: Vec::new() }
     }
 
@@ -41,7 +31,18 @@ impl<'a> Exchange<'a> {
         self.receives.extend((tensor.elements() > 0).then_some((rank, tensor)));
     }
 
-    /// Starts those that were added since the last start.
+    /// Adds the transfers of an all-gather: this rank has filled its own run of `whole`, and receives the others.
+    pub fn all_gather(&mut self, group: Group, whole: &Tensor, runs: &[usize]) {
+        let own = runs_of(runs).nth(group.index).expect("a run for each member");
+        for (index, (rank, run)) in members(group).zip(runs_of(runs)).enumerate() {
+            if index != group.index {
+                self.send(rank, whole.slice(0, own.clone()));
+                self.receive(rank, whole.slice(0, run));
+            }
+        }
+    }
+
+    /// Starts the transfers that were added since the last start.
     pub fn start(&mut self) -> Result<()> {
         let [(to_self, sends), (from_self, receives)]: [(Vec<_>, Vec<_>); 2] = [&mut self.sends, &mut self.receives]
             .map(|all| all.drain(..).partition(|(rank, _)| *rank == self.world.rank));

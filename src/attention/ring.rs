@@ -1,10 +1,10 @@
 //! Attention in rounds: the queries stay, and each block's keys pass by. The next block travels while one is attended to.
 
-use super::arithmetic::{Partial, merge, renumber};
-use super::exchange::{Exchange, members};
-use super::spread::Keys;
+use super::{Keys, Router};
+use crate::collectives::arithmetic::{Partial, merge, renumber};
 use crate::context::Context;
 use crate::device::Queue;
+use crate::transport::members;
 use rillet_base::{Attention, Dtype, Extent, Result, Split, Tensor, ensure, runs_of};
 use std::ops::Range;
 
@@ -50,7 +50,7 @@ impl Rider<'_> {
         let Some((own, block)) = own.as_ref().zip(self.block.as_ref()) else {
             let all = Attention::new(self.request.queries.clone(), held.clone(), self.request.out.clone());
             let keys = [0..held.iter().map(Extent::rows).sum(), 0..0, 0..0];
-            return if first { context.attend(&self.masked(queue, all, &keys)?) } else { Ok(()) };
+            return if first { Router::of(context).attend(context, &self.masked(queue, all, &keys)?) } else { Ok(()) };
         };
         let before: usize = held.iter().map(Extent::rows).sum();
         let [front, run, rear] =
@@ -63,7 +63,10 @@ impl Rider<'_> {
         let shape = self.request.queries.shape();
         let part = Partial { out: queue.scratch(Dtype::F32, shape)?, levels: queue.scratch(Dtype::F32, &shape[..2])? };
         let plain = Attention::new(self.request.queries.clone(), extents, part.out.clone());
-        context.attend(&self.masked(queue, Attention { log_sum_exp: Some(part.levels.clone()), ..plain }, &keys)?)?;
+        Router::of(context).attend(
+            context,
+            &self.masked(queue, Attention { log_sum_exp: Some(part.levels.clone()), ..plain }, &keys)?,
+        )?;
         match &self.sums {
             Some(sums) => merge(queue, &part, sums)?,
             None => self.sums = Some(part),
@@ -115,7 +118,7 @@ pub fn attend(context: &Context, request: &Attention, splits: &[Split], keys: &[
     let [next, previous] =
         [ring.count - 1, 1].map(|steps_back| members(ring).nth(place(steps_back)).expect("a member"));
     for round in 0..ring.count {
-        let (mut exchange, mut arriving) = (Exchange::new(context)?, Vec::new());
+        let (mut exchange, mut arriving) = (context.exchange()?, Vec::new());
         for Rider { block, split, .. } in riders.iter().filter(|_| round + 1 < ring.count) {
             let rows = split.keys.runs_at(layout.block(place(round + 1))).len();
             let mut pass_on = |x: &Tensor| {

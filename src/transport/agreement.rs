@@ -18,8 +18,8 @@ impl World {
         let (whole, place) =
             (queue.scratch(Dtype::U8, &[lengths.iter().sum()])?, runs_of(lengths).nth(self.rank).unwrap_or_default());
         queue.copy(&Tensor::from_vec(own, Dtype::U8, &[place.len()]), &whole.slice(0, place))?;
-        let mut exchange = Exchange::on(self, &queue);
-        exchange.gather(Group { index: self.rank, count: self.count, first: 0, stride: 1 }, &whole, lengths);
+        let mut exchange = Exchange::new(self, &queue);
+        exchange.all_gather(Group { index: self.rank, count: self.count, first: 0, stride: 1 }, &whole, lengths);
         exchange.finish()?;
         Ok(queue.to_host(&whole)?.to_vec())
     }
