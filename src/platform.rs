@@ -1,4 +1,4 @@
-//! What is specific to Linux: opening shared libraries, forks, a thread's state, and where things are kept.
+//! The code that is specific to Linux: opening shared libraries, forks, a thread's state, and where things are kept.
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use std::env;
@@ -110,7 +110,7 @@ impl FloatEnvironment {
         former
     }
 
-    /// For just before control goes back to the code that it came from.
+    /// Call this just before control goes back to the code that the environment came from.
     pub fn restore(&self) {
         // SAFETY: `fegetenv` filled it.
         unsafe { fesetenv(self) };

@@ -25,7 +25,7 @@ pub unsafe extern "C" fn rillet_decoder_push(decoder: *mut Decoder, latents: *co
     guard(|| unsafe { handle::object(decoder)?.push(&Tensor::from_abi(ffi::reference(latents, "the latents")?)?) })
 }
 
-/// Gives how many pictures can be taken to the host without waiting for the decoder.
+/// Gives how many frames can be taken to the host without waiting for the decoder.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_poll(decoder: *mut Decoder, ready: *mut i64) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
@@ -35,7 +35,7 @@ pub unsafe extern "C" fn rillet_decoder_poll(decoder: *mut Decoder, ready: *mut 
     })
 }
 
-/// Takes pictures of the oldest push that has any left. Taking to the host waits for that push alone. Taking to the
+/// Takes frames of the oldest push that has any left. Taking to the host waits for that push alone. Taking to the
 /// device does not wait, unless three pushes or more have been waiting at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_take(decoder: *mut Decoder, frames: *mut abi::Frames) -> *mut abi::Error {
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn rillet_decoder_take(decoder: *mut Decoder, frames: *mut
     })
 }
 
-/// Makes the push in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. The pictures of earlier pushes
+/// Makes the push in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. The frames of earlier pushes
 /// can still be taken. A reset withdraws the cancel. Any thread may call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_cancel(decoder: *const Decoder) {
@@ -55,21 +55,21 @@ pub unsafe extern "C" fn rillet_decoder_cancel(decoder: *const Decoder) {
     quietly(|| decoder().map(|decoder| decoder.object.cancel()));
 }
 
-/// Drops the waiting pictures and starts a new video. It also mends a decoder that has failed.
+/// Drops the waiting frames and starts a new video. It also mends a decoder that has failed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_reset(decoder: *mut Decoder) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     guard(|| unsafe { handle::object(decoder) }?.reset())
 }
 
-/// Makes a decoder at the same point of the video. No picture may be waiting.
+/// Makes a decoder at the same point of the video. No frame may be waiting.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_fork(decoder: *mut Decoder, fork: *mut *mut Decoder) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.
     unsafe { handle::create(fork, || handle::object(decoder)?.duplicate()) }
 }
 
-/// Writes what the decoder remembers of its video. No picture may be waiting.
+/// Writes what the decoder remembers of its video. No frame may be waiting.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_decoder_save(decoder: *mut Decoder, storage: *mut abi::Storage) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.

@@ -1,7 +1,7 @@
 //! Opaque handles. Each carries a tag, so that one of the wrong kind is an error.
 
-use super::calls;
 use super::options::Values;
+use crate::ffi::calls;
 use crate::ffi::error::{guard, quietly};
 use crate::{objects, platform};
 use rillet_base::{Result, ensure, ffi};

@@ -25,7 +25,7 @@ pub unsafe extern "C" fn rillet_model_load(
 }
 
 /// Loads a model as `rillet_model_load` would, and writes it to a new or empty `folder`, which appears whole or not at all.
-/// What the loaded parts quantise is stored so, and loading the folder takes these options unless it is given others.
+/// Quantised weights are stored quantised, and loading the folder takes these options unless it is given others.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_model_pack(
     runtime: *const Runtime,

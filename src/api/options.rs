@@ -14,7 +14,7 @@ use std::sync::Mutex;
 const DEEPEST: usize = 24;
 /// The most copies of a call's options that exist at once, as they are checked, handed to a plugin and kept for describing.
 const COPIES_IN_A_CALL: usize = 10;
-/// The same for a getter: a JSON tree, its text as that grows, and the string that is lent.
+/// The copies that a getter holds at once: a JSON tree, its text as that grows, and the string that is lent.
 const COPIES_IN_A_GETTER: usize = 5;
 
 #[derive(Default)]
@@ -288,7 +288,7 @@ pub unsafe extern "C" fn rillet_options_get_float(
     unsafe { get(options, name, value, "float", |_, value| value.as_float()) }
 }
 
-/// What this and the next two give lasts until the options are changed or released.
+/// The results of this function and the next two last until the options are changed or released.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_options_get_string(
     options: *const Options,

@@ -141,7 +141,7 @@ pub unsafe extern "C" fn rillet_sampler_fork_cache(
     }
 }
 
-/// Makes a sampler that goes on from the same step. The two share their caches' memory until either writes.
+/// Makes a sampler that goes on from the same step. The two share their KV caches, copy-on-write.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_sampler_fork(sampler: *mut Sampler, fork: *mut *mut Sampler) -> *mut abi::Error {
     // SAFETY: the caller keeps to the header.

@@ -1,4 +1,5 @@
-//! Attention in rounds: the queries stay, and each block's keys pass by. The next block travels while one is attended to.
+//! Ring attention (arXiv:2310.01889). The queries stay, and each block's keys and values pass round the ring, the next
+//! travelling while one is attended to. The partial results are merged by their log-sum-exp.
 
 use super::{Keys, Router};
 use crate::collectives::arithmetic::{Partial, merge, renumber};
@@ -8,8 +9,8 @@ use crate::transport::members;
 use rillet_base::{Attention, Dtype, Extent, Result, Split, Tensor, ensure, runs_of};
 use std::ops::Range;
 
-/// These runs of an axis, joined. What repeats along an axis still does, so a mask of keys stays small.
-fn pick(queue: &Queue, x: &Tensor, axis: usize, runs: &[Range<usize>]) -> Result<Tensor> {
+/// Concatenates ranges of an axis. A broadcast axis stays broadcast, so a key mask stays small.
+fn concatenate(queue: &Queue, x: &Tensor, axis: usize, runs: &[Range<usize>]) -> Result<Tensor> {
     let (runs, mut shape): (Vec<_>, _) = (runs.iter().filter(|run| !run.is_empty()).collect(), x.shape().to_vec());
     ensure!(
         runs.iter().all(|run| run.end <= shape[axis]),
@@ -33,18 +34,18 @@ fn pick(queue: &Queue, x: &Tensor, axis: usize, runs: &[Range<usize>]) -> Result
 }
 
 /// One sequence, as it goes through the rounds.
-struct Rider<'a> {
-    /// With its own queries and their rows of the masks.
+struct RingSequence<'a> {
+    /// The request, with this sequence's queries and their rows of the masks.
     request: Attention,
     split: &'a Split,
     keys: &'a Keys,
-    /// The block in hand, without the joint tokens; none if all its keys are held.
+    /// The block in hand, without the replicated tokens; none if all its keys are held.
     block: Option<Extent>,
-    sums: Option<Partial>,
+    merged: Option<Partial>,
 }
 
-impl Rider<'_> {
-    /// `place` is that of the block in hand. Joint keys count in the first round alone.
+impl RingSequence<'_> {
+    /// `place` is the ring position that the block in hand came from. Replicated keys count in the first round alone.
     fn attend(&mut self, context: &Context, place: usize, first: bool) -> Result<()> {
         let (queue, Keys { held, block: own }, cut) = (&context.queue, self.keys, &self.split.keys);
         let Some((own, block)) = own.as_ref().zip(self.block.as_ref()) else {
@@ -67,9 +68,9 @@ impl Rider<'_> {
             context,
             &self.masked(queue, Attention { log_sum_exp: Some(part.levels.clone()), ..plain }, &keys)?,
         )?;
-        match &self.sums {
-            Some(sums) => merge(queue, &part, sums)?,
-            None => self.sums = Some(part),
+        match &self.merged {
+            Some(merged) => merge(queue, &part, merged)?,
+            None => self.merged = Some(part),
         }
         Ok(())
     }
@@ -79,7 +80,7 @@ impl Rider<'_> {
         let Attention { ranges, bias, scale, approximate, .. } = &self.request;
         Ok(Attention {
             ranges: ranges.as_ref().map(|ranges| renumber(queue, ranges, keys)).transpose()?,
-            bias: bias.as_ref().map(|bias| pick(queue, bias, 2, keys)).transpose()?,
+            bias: bias.as_ref().map(|bias| concatenate(queue, bias, 2, keys)).transpose()?,
             scale: *scale,
             approximate: *approximate,
             ..plain
@@ -90,17 +91,17 @@ impl Rider<'_> {
 /// `request` has this block's queries, and the masks of all.
 pub fn attend(context: &Context, request: &Attention, splits: &[Split], keys: &[Keys]) -> Result<()> {
     let (queue, layout, ring) = (&context.queue, context.layout(), context.layout().ring());
-    let (mut riders, [mut own_rows, mut all_rows]) = (Vec::new(), [0..0, 0..0]);
+    let (mut sequences, [mut own_rows, mut all_rows]) = (Vec::new(), [0..0, 0..0]);
     for (split, keys) in splits.iter().zip(keys) {
         let parts = split.queries.parts(layout.block(ring.index));
         own_rows = own_rows.end..own_rows.end + parts.iter().map(Range::len).sum::<usize>();
         all_rows = all_rows.end..all_rows.end + split.queries.total();
         let rows_of = |mask: &Option<Tensor>| {
-            mask.as_ref().map(|mask| pick(queue, &mask.slice(0, all_rows.clone()), 0, &parts)).transpose()
+            mask.as_ref().map(|mask| concatenate(queue, &mask.slice(0, all_rows.clone()), 0, &parts)).transpose()
         };
         let [queries, out] = [&request.queries, &request.out].map(|all| all.slice(0, own_rows.clone()));
         let run = |x: &Tensor| x.slice(0, split.keys.front..x.shape()[0] - split.keys.rear);
-        riders.push(Rider {
+        sequences.push(RingSequence {
             request: Attention {
                 queries,
                 out,
@@ -109,7 +110,7 @@ pub fn attend(context: &Context, request: &Attention, splits: &[Split], keys: &[
                 ..request.clone()
             },
             block: keys.block.as_ref().map(|block| Extent::new(run(&block.keys), run(&block.values))),
-            sums: None,
+            merged: None,
             split,
             keys,
         });
@@ -119,7 +120,7 @@ pub fn attend(context: &Context, request: &Attention, splits: &[Split], keys: &[
         [ring.count - 1, 1].map(|steps_back| members(ring).nth(place(steps_back)).expect("a member"));
     for round in 0..ring.count {
         let (mut exchange, mut arriving) = (context.exchange()?, Vec::new());
-        for Rider { block, split, .. } in riders.iter().filter(|_| round + 1 < ring.count) {
+        for RingSequence { block, split, .. } in sequences.iter().filter(|_| round + 1 < ring.count) {
             let rows = split.keys.runs_at(layout.block(place(round + 1))).len();
             let mut pass_on = |x: &Tensor| {
                 let arrival = queue.scratch(x.dtype(), &[rows, x.shape()[1], x.shape()[2]])?;
@@ -135,10 +136,12 @@ pub fn attend(context: &Context, request: &Attention, splits: &[Split], keys: &[
             );
         }
         exchange.start()?;
-        let mut asking = riders.iter_mut().filter(|rider| rider.request.queries.elements() > 0);
-        asking.try_for_each(|rider| rider.attend(context, place(round), round == 0))?;
+        let mut asking = sequences.iter_mut().filter(|sequence| sequence.request.queries.elements() > 0);
+        asking.try_for_each(|sequence| sequence.attend(context, place(round), round == 0))?;
         exchange.finish()?;
-        riders.iter_mut().zip(arriving).for_each(|(rider, block)| rider.block = block);
+        sequences.iter_mut().zip(arriving).for_each(|(sequence, block)| sequence.block = block);
     }
-    riders.iter().try_for_each(|rider| rider.sums.iter().try_for_each(|sums| queue.copy(&sums.out, &rider.request.out)))
+    sequences.iter().try_for_each(|sequence| {
+        sequence.merged.iter().try_for_each(|merged| queue.copy(&merged.out, &sequence.request.out))
+    })
 }

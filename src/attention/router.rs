@@ -33,7 +33,7 @@ impl Drop for BackendPlan {
 pub struct Router {
     backends: Vec<Backend>,
     preferred: Option<String>,
-    /// By the signature of their request.
+    /// The latest plans, by the signature of their request.
     plans: Mutex<Lru<Vec<isize>, Arc<BackendPlan>>>,
     /// Sentences for the error that no backend can run a request.
     skipped_plugins: String,
@@ -58,7 +58,7 @@ fn widened(context: &Context, request: &Attention) -> Result<Attention> {
     Ok(Attention { out, out_scales: None, ..request.clone() })
 }
 
-/// All of a request but its addresses and the size of its scale.
+/// Everything about a request that a backend may plan by: all but its addresses and the size of its scale.
 fn signature_of(request: &Attention) -> Vec<isize> {
     let mut signature = vec![request.extents.len() as isize, request.approximate.into(), (request.scale > 0.0).into()];
     signature.extend(request.extents.iter().map(|extent| isize::from(extent.packed.is_some())));

@@ -1,5 +1,7 @@
-//! Attention over tokens that the ranks share, around any backend. An Ulysses group trades its tokens for heads, which makes
-//! a block; `ring` then takes the blocks' keys round.
+//! Ulysses attention (DeepSpeed-Ulysses, arXiv:2309.14509) around any backend. Each rank holds a shard of the tokens with all
+//! the heads. An all-to-all within the Ulysses group trades that for the whole group's tokens, called a *block*, with a share
+//! of the heads.
+//! With ring ranks too, `ring` then passes the blocks' keys round. A second all-to-all returns the results.
 
 use super::{Router, ring};
 use crate::context::Context;
@@ -16,9 +18,9 @@ pub struct Splitting<'a> {
 
 /// One sequence's keys, with this rank's heads.
 pub struct Keys {
-    /// Those that need not travel.
+    /// Keys that this rank has already, such as cached ones.
     pub held: Vec<Extent>,
-    /// Those that follow them: the front tokens, this block's and the rear ones.
+    /// The new keys, which follow `held`: the replicated front tokens, this block's tokens and the replicated rear ones.
     pub block: Option<Extent>,
 }
 
@@ -26,10 +28,10 @@ pub struct Ulysses<'a> {
     context: &'a Context,
     layout: Layout,
     splitting: &'a Splitting<'a>,
-    /// By the place in the Ulysses group.
+    /// The heads of each member of the Ulysses group.
     heads: Vec<Heads>,
     exchange: Exchange<'a>,
-    /// What arrives with only some channels, and its place.
+    /// Tensors that arrive with only their first channels, each with the place that it is copied to.
     narrowed: Vec<[Tensor; 2]>,
 }
 
@@ -67,7 +69,7 @@ impl<'a> Ulysses<'a> {
         &self.heads[self.layout.ulysses().index]
     }
 
-    /// Of keys that are the same on every rank.
+    /// This rank's heads of keys that are replicated on every rank.
     pub fn own_heads(&self, extent: &Extent) -> Extent {
         Extent::new(extent.keys.slice(1, self.own().keys.clone()), extent.values.slice(1, self.own().keys.clone()))
     }
@@ -91,7 +93,7 @@ impl<'a> Ulysses<'a> {
         ))
     }
 
-    /// Brings to `to` this rank's heads of the joint tokens, and of the runs of these members of the sequence group.
+    /// Brings to `to` this rank's heads of the replicated tokens, and of the runs of these members of the sequence group.
     fn collect(
         &mut self,
         x: &Tensor,
@@ -131,7 +133,7 @@ impl<'a> Ulysses<'a> {
 
     /// Asks for this rank's heads of a sequence's new keys and values: of all of them, or else of this block. They arrive in
     /// `place` if there is one.
-    pub fn fetch_keys(&mut self, new: &Extent, cut: &Cut, all: bool, place: Option<Extent>) -> Result<Extent> {
+    pub fn request_keys(&mut self, new: &Extent, cut: &Cut, all: bool, place: Option<Extent>) -> Result<Extent> {
         let from = if all { 0..cut.runs.len() } else { self.layout.block(self.layout.ring().index) };
         let (rows, heads) = (
             cut.front + cut.runs_at(from.clone()).len() + cut.rear,
@@ -160,8 +162,9 @@ impl<'a> Ulysses<'a> {
         ]
     }
 
-    /// Sends the keys off, has the queries made meanwhile, and gives this block's once everything has arrived.
-    pub fn arrive(&mut self, queries: Option<&Tensor>) -> Result<Option<Tensor>> {
+    /// Starts the all-to-all of the keys, has the queries computed meanwhile, and gives this block's queries once all has
+    /// arrived.
+    pub fn all_to_all(&mut self, queries: Option<&Tensor>) -> Result<Option<Tensor>> {
         self.exchange.start()?;
         (self.splitting.make_queries)()?;
         let ([held, rows], heads, splitting) = (self.query_rows(), self.query_heads(), self.splitting);
@@ -219,7 +222,7 @@ impl<'a> Ulysses<'a> {
         self.context.queue.check_resident(request.tensors().flatten())
     }
 
-    /// `queries` is what `arrive` gave. Only the outputs, the masks and the settings of `request` count.
+    /// `queries` is what `all_to_all` gave. Only the outputs, the masks and the settings of `request` count.
     pub fn attend(mut self, request: &Attention, queries: Tensor, keys: Vec<Keys>) -> Result<()> {
         self.check(request)?;
         let (queue, [_, rows]) = (&self.context.queue, self.query_rows());
@@ -248,14 +251,15 @@ impl<'a> Ulysses<'a> {
             }
             Router::of(self.context).attend(self.context, &block)?;
         }
-        self.give_back(&block.out, &wide)?;
+        self.all_to_all_back(&block.out, &wide)?;
         let Some(scales) = request.out_scales.as_ref().filter(|scales| scales.elements() > 0) else { return Ok(()) };
         let shape = [scales.elements(), wide.elements() / scales.elements()];
         queue.quantize_rows(&wide.reshape(&shape), &request.out.reshape(&shape), scales)
     }
 
-    /// Sends each member of the Ulysses group the results of its run and of the joint tokens.
-    fn give_back(&mut self, results: &Tensor, out: &Tensor) -> Result<()> {
+    /// The reverse all-to-all: each member of the Ulysses group gets the results of its own shard and of the replicated
+    /// tokens.
+    fn all_to_all_back(&mut self, results: &Tensor, out: &Tensor) -> Result<()> {
         let ([held, rows], ulysses, (parts, copies)) =
             (self.query_rows(), self.layout.ulysses(), self.parts_of(out, &self.query_heads())?);
         for ((split, held), rows) in self.splitting.splits.iter().zip(runs_of(&held)).zip(runs_of(&rows)) {
@@ -290,8 +294,8 @@ pub fn attend_split(context: &Context, request: &Attention, splitting: &Splittin
     for (sequence, split) in request.sequences.iter().zip(&splitting.splits) {
         let (new, joint) = request.extents_of(sequence).split_last().expect("it has one");
         let held = joint.iter().map(|extent| ulysses.own_heads(extent)).collect();
-        keys.push(Keys { held, block: Some(ulysses.fetch_keys(new, &split.keys, false, None)?) });
+        keys.push(Keys { held, block: Some(ulysses.request_keys(new, &split.keys, false, None)?) });
     }
-    let queries = ulysses.arrive(Some(&request.queries))?.expect("there are queries");
+    let queries = ulysses.all_to_all(Some(&request.queries))?.expect("there are queries");
     ulysses.attend(request, queries, keys)
 }

@@ -20,14 +20,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 #[derive(Clone, Copy)]
 pub struct Precision {
-    /// Of activations.
+    /// The type of activations.
     pub dtype: Dtype,
     /// `abi::FP8_*` bits.
     pub fp8_parts: u32,
 }
 
 impl Precision {
-    /// From the options of loading.
+    /// Reads the load options `precision` and `fp8_parts`.
     pub fn of(options: &Map) -> Self {
         let (name, bit) = (options.text("precision"), |part| match part {
             "linears" => abi::FP8_LINEARS,
@@ -54,7 +54,7 @@ pub struct Context {
     pub precision: Precision,
     /// The number of the model that it works for.
     pub model: u64,
-    /// What the user chose, while the model loads and has no layout yet.
+    /// The user's parallel config, while the model loads and has no layout yet.
     pub parallel_config: Cell<Option<ParallelConfig>>,
     pub layout: Cell<Layout>,
     /// Whether every rank makes its calls.
@@ -67,7 +67,7 @@ pub struct Context {
     pub history: History,
     /// The attention backends that have run here.
     pub backends: RefCell<BTreeSet<&'static str>>,
-    /// What the graph being recorded refers to.
+    /// The attention plans that the graph being recorded refers to.
     pub recorded: RefCell<Vec<Owner>>,
 }
 

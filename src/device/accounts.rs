@@ -87,7 +87,7 @@ impl Accounts {
         self.reclaimable().iter().map(|memory| memory.reclaimable_bytes(account)).sum()
     }
 
-    /// What an account holds and cannot give back.
+    /// The bytes that an account holds and cannot give back.
     fn pinned_bytes(&self, account: &Arc<Account>) -> usize {
         account.used.load(Relaxed).saturating_sub(self.reclaimable_bytes(Some(account)))
     }
@@ -96,7 +96,7 @@ impl Accounts {
 impl Device {
     fn room_among(&self, own: &Arc<Account>, all: &[Arc<Account>]) -> Result<MemoryRoom> {
         let limit_bytes = self.available_bytes()?.saturating_add(self.accounts.pinned_bytes(own));
-        // What another model has allocated is missing from the limit already.
+        // Another model's allocations are missing from the limit already.
         let promised = |account: &Arc<Account>| match Arc::ptr_eq(account, own) {
             true => own.reserved().request_bytes,
             false => total(account.reserved()).saturating_sub(self.accounts.pinned_bytes(account)),

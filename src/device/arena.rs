@@ -57,7 +57,7 @@ impl Arena {
         Ok((start as *mut u8, Arc::new(Loan { arena: self.clone(), chunk, start })))
     }
 
-    /// It does nothing while any loan is out.
+    /// Frees the chunks, unless any of their memory is in use.
     pub fn release(&self) {
         if !self.in_use() {
             lock(&self.0).clear();

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 pub const ALIGNMENT: usize = 256;
 
-/// What a runtime holds on its device, against its budget.
+/// The bytes that a runtime holds on its device, against its budget.
 #[derive(Default)]
 pub struct Ledger {
     pub budget: Option<usize>,

@@ -1,4 +1,4 @@
-//! Weights whose home is off the device: in pinned host memory, or for the CPU in a file. The device keeps copies of as many as
+//! Offloaded weights, whose home is off the device: in pinned host memory, or for the CPU in a file. The device keeps copies of as many as
 //! there is room for, and those give way to any other allocation. So no estimate decides how many layers are streamed.
 
 use super::cuda::{Event, Stream};
@@ -18,7 +18,7 @@ pub struct OffloadPool {
     all: Mutex<Vec<Weak<Offloaded>>>,
     made: AtomicUsize,
     fetches: AtomicUsize,
-    /// What has been brought to the device.
+    /// The bytes that have been copied to the device.
     pub fetched_bytes: AtomicUsize,
 }
 
@@ -31,7 +31,7 @@ pub struct Offloaded {
     home: Home,
     account: Arc<Account>,
     bytes: usize,
-    /// Of those in use, the highest stay on the device.
+    /// Among the layers in use, those of the highest priority stay on the device.
     priority: u32,
     last_fetch: AtomicUsize,
     kept: Mutex<Option<Arc<DeviceCopy>>>,
@@ -44,7 +44,7 @@ struct DeviceCopy {
     users: Mutex<Vec<Arc<Stream>>>,
 }
 
-/// It keeps a copy on the device until it drops.
+/// A layer's copy on the device, which may still be arriving. The copy stays until this drops.
 pub struct Prefetch {
     copy: Arc<DeviceCopy>,
     stream: Option<Arc<Stream>>,
@@ -94,7 +94,7 @@ impl Offloaded {
         let Some(copy) = lock(&self.kept).take_if(|copy| Arc::strong_count(copy) == 1) else { return };
         let users = lock(&copy.users).clone();
         let wait = || users.iter().for_each(|stream| _ = stream.wait());
-        // Its memory is freed in the order of only one of them, and leaves the pool only at a later wait.
+        // The memory is freed in the order of only one of these streams, and leaves the pool only at a later wait.
         wait();
         drop(copy);
         wait();
@@ -162,13 +162,13 @@ impl OffloadPool {
         lock(&self.all).iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Whether the last two rounds have fetched it, and then its priority.
+    /// How much a copy is worth keeping: whether the last two passes fetched the layer, and then its priority.
     fn worth(&self, layer: &Offloaded, count: usize) -> (bool, u32) {
         let last = layer.last_fetch.load(Relaxed);
         (last > 0 && self.fetches.load(Relaxed).saturating_sub(last) <= 2 * count, layer.priority)
     }
 
-    /// Those whose copies can go, the least worth first, and how many layers are offloaded in all.
+    /// The layers whose copies can be evicted, the least valuable first, and the number of offloaded layers.
     fn spares(&self) -> (Vec<Arc<Offloaded>>, usize) {
         let mut spares = self.live();
         let count = spares.len();
@@ -236,7 +236,7 @@ impl Device {
         Ok(())
     }
 
-    /// What copies may still take.
+    /// The bytes that further copies may take.
     fn unclaimed_bytes(&self) -> Result<usize> {
         const LEFT_TO_OTHERS: usize = 1 << 29;
         let allowed = self.offload_limit()?.saturating_sub(self.ledger.used.load(Relaxed));

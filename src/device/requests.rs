@@ -3,7 +3,7 @@
 use rillet_abi as abi;
 use rillet_base::{Dtype, Error, Result, Tensor, bail, ensure, error};
 
-/// What follows the sums: `out (+)= (gelu(sum · row scale · column scale + bias) + addend) / out scale`.
+/// The epilogue of a GEMM or a convolution: `out (+)= (gelu(sum · row scale · column scale + bias) + addend) / out scale`.
 #[derive(Clone, Default)]
 pub struct Epilogue {
     pub row_scales: Option<Tensor>,
@@ -96,7 +96,7 @@ impl Convolution {
         self.inputs.iter().flat_map(|input| (0..input.shape()[0]).map(|frame| input.at(0, frame))).collect()
     }
 
-    /// That of the inputs, joined.
+    /// The shape of the inputs, concatenated in time.
     pub fn input_shape(&self) -> [usize; 4] {
         let [_, height, width, channels] = self.inputs[0].dims();
         [self.inputs.iter().map(|input| input.shape()[0]).sum(), height, width, channels]

@@ -13,12 +13,13 @@ const LEAST_STACK: usize = 512 << 10;
 const OWN_STACK: usize = 8 << 20;
 
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
-/// What callbacks have released. A garbage collector may do so at any time.
+/// Handles that callbacks have released, to be freed once no call is running. A garbage collector may release one at any
+/// time.
 static POSTPONED: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
 
 thread_local! {
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-    /// The host's, while this thread runs our code.
+    /// The host's floating-point environment, while this thread runs our code.
     static HOST_FLOATS: Cell<Option<FloatEnvironment>> = const { Cell::new(None) };
 }
 

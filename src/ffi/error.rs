@@ -10,7 +10,7 @@ const NOT_AN_ERROR: &CStr = c"the handle is not a rillet_error";
 
 #[repr(C)]
 struct OwnedError {
-    /// As every handle has.
+    /// Every handle starts with a tag that proves its type.
     tag: u64,
     kind: ErrorKind,
     message: CString,
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn rillet_error_code(error: *const abi::Error) -> i32 {
     unsafe { read(error) }.map_or(0, |(kind, _)| kind as i32)
 }
 
-/// What went wrong, for people. It lasts as long as the error. Empty for NULL.
+/// A message for people, which lasts as long as the error. Empty for NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_error_message(error: *const abi::Error) -> *const c_char {
     // SAFETY: null or one of ours.

@@ -42,7 +42,7 @@ pub struct Reporter {
     /// The most detailed `abi::LOG_*` level that the log callback is given.
     level: i32,
     runtime_warnings: Warnings,
-    /// Those of the object that this reports for.
+    /// The warnings of the object that this reports for.
     own_warnings: Warnings,
     /// A job's thread is not the caller's, so its reports wait here for the call that waits for the job.
     outbox: Option<SyncSender<Report>>,
@@ -54,7 +54,7 @@ unsafe impl Send for Reporter {}
 unsafe impl Sync for Reporter {}
 
 impl Reporter {
-    /// A runtime's. `level` is the value of its option `log_level`.
+    /// A runtime's reporter. `level` is the value of its option `log_level`.
     pub fn new(callbacks: abi::Callbacks, level: &str) -> Self {
         let level = match level {
             "warning" => abi::LOG_WARNING,
@@ -65,12 +65,12 @@ impl Reporter {
         Self { callbacks, level, runtime_warnings: warnings.clone(), own_warnings: warnings, outbox: None }
     }
 
-    /// For an object of the runtime, which lists its own warnings.
+    /// A reporter for an object of the runtime, which lists its own warnings.
     pub fn for_object(&self) -> Self {
         Self { own_warnings: Warnings::default(), ..self.clone() }
     }
 
-    /// For a job of this object. What the receiver gets is for [`Self::deliver`].
+    /// A reporter for a job of this object. Pass the receiver's reports to [`Self::deliver`].
     pub fn for_job(&self) -> (Self, Receiver<Report>) {
         let (outbox, reports) = sync_channel(MOST_UNDELIVERED_REPORTS);
         (Self { outbox: Some(outbox), ..self.clone() }, reports)
@@ -97,7 +97,7 @@ impl Reporter {
             .map_or(Ok(()), |_| self.deliver(Report::Progress { stage: stage.to_owned(), done, total }))
     }
 
-    /// It fails when the progress callback cancels.
+    /// Calls the caller's callback. It fails when the progress callback cancels.
     pub fn deliver(&self, report: Report) -> Result<()> {
         if let Some(outbox) = &self.outbox {
             let _ = outbox.try_send(report);

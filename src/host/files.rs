@@ -4,7 +4,7 @@ use super::{give, release, tensor, with_context};
 use crate::ffi::error::{quietly, report};
 use crate::lock;
 use crate::saved::Identity;
-use crate::weights::{Adapter, Opened, Packer, ReadRequest, Source, Weights};
+use crate::weights::{Lora, Opened, Packer, ReadRequest, Source, Weights};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
 use rillet_base::{Dtype, Owner, Result, ensure};
@@ -202,10 +202,10 @@ unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest
         let axes = (!raw.axes.is_null()).then(|| ffi::slice(raw.axes, rank, "the axes")).transpose()?;
         let is_order = |axes: &[i32]| (0..raw.ndim).all(|axis| axes.contains(&axis));
         ensure!(axes.is_none_or(is_order), InvalidArgument, "{axes:?} is not an order of {rank} axes");
-        let adapter = |raw: &abi::Adapter| {
+        let lora = |raw: &abi::Adapter| {
             let down = ffi::text(raw.down, "an adapter's name")?;
             let up = (!raw.up.is_null()).then(|| ffi::text(raw.up, "an adapter's name")).transpose()?;
-            Ok(Adapter { weights: open_weights(raw.weights)?.for_reading(), down, up, scale: raw.scale })
+            Ok(Lora { weights: open_weights(raw.weights)?.for_reading(), down, up, scale: raw.scale })
         };
         Ok(ReadRequest {
             part: Some(raw.part).filter(|part| part.blocks > 0),
@@ -214,9 +214,9 @@ unsafe fn read_request<'a>(raw: *const abi::WeightRequest) -> Result<ReadRequest
             dtype: (raw.dtype != abi::Dtype::default()).then(|| Dtype::from_abi(raw.dtype)).transpose()?,
             axes: axes.map(|axes| axes.iter().map(|axis| *axis as usize).collect()),
             rows: (!raw.rows.is_null()).then(|| ffi::slice(raw.rows.cast(), raw.row_count, "the rows")).transpose()?,
-            adapters: ffi::slice(raw.adapters, raw.adapter_count, "the adapters")?
+            loras: ffi::slice(raw.adapters, raw.adapter_count, "the adapters")?
                 .iter()
-                .map(adapter)
+                .map(lora)
                 .collect::<Result<_>>()?,
         })
     }

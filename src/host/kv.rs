@@ -36,7 +36,7 @@ pub unsafe extern "C" fn bytes(
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
-            let (dtype, shape) = Kv::new(context, &ffi::sized(layout, "the layout")?)?.form_of_rows(context, rows);
+            let (dtype, shape) = Kv::new(context, &ffi::sized(layout, "the layout")?)?.storage_shape(context, rows);
             ffi::output(bytes, "bytes")?.write(Tensor::bytes_for(dtype, &shape)?);
             Ok(())
         })
@@ -205,7 +205,7 @@ pub unsafe extern "C" fn find_prefix(
     unsafe {
         with_context(context, |context| {
             let (fork, rows) = (ffi::output(fork, "fork")?, ffi::output(rows, "rows")?);
-            let found = Kv::recall(context, ffi::slice(labels, count, "the labels")?, held)?;
+            let found = Kv::find_prefix(context, ffi::slice(labels, count, "the labels")?, held)?;
             rows.write(found.as_ref().map_or(0, |(_, rows)| *rows));
             fork.write(found.map_or(std::ptr::null_mut(), |(kv, _)| give(kv)));
             Ok(())

@@ -45,7 +45,7 @@ impl Reclaimable for ModelPart {
     }
 }
 
-/// What the plugin holds. Another thread may keep the part for a moment longer, so dropping this withdraws the entries.
+/// The plugin's handle. Another thread may keep the part for a moment longer, so dropping this withdraws the entries.
 struct Registration(Arc<ModelPart>);
 
 impl Drop for Registration {

@@ -1,4 +1,4 @@
-//! Storing new keys and values, and attending to a store.
+//! Storing new keys and values, and attending to a cache.
 
 use super::Kv;
 use crate::attention::{Keys, Router, Splitting, Ulysses};
@@ -13,7 +13,7 @@ pub struct KvSequence<'a> {
     pub reads: &'a [Span],
 }
 
-/// Takes a sequence's number, a row, the keys stored from that row on, and the place for their replacements.
+/// Takes a sequence's number, a token, the keys stored from that token on, and the place for their replacements.
 pub type KeyTransform<'a> = &'a dyn Fn(usize, usize, &Tensor, &Tensor) -> Result<()>;
 
 /// `rillet_kv_attention`
@@ -21,7 +21,7 @@ pub struct KvAttention<'a> {
     pub layer: usize,
     pub new: Extent,
     pub sequences: Vec<KvSequence<'a>>,
-    /// Without its sequences and extents.
+    /// The attention request, still without its sequences and extents.
     pub attention: Option<Attention>,
     pub transform: Option<KeyTransform<'a>>,
 }
@@ -38,7 +38,7 @@ impl KvAttention<'_> {
         Ok(runs_of(&lengths).map(|run| Extent::new(keys.slice(0, run.clone()), values.slice(0, run))).collect())
     }
 
-    /// Gives those that are not to be stored.
+    /// Writes each sequence's new tokens to its cache, and gives back the tokens that are not to be cached.
     fn store(&self, context: &Context, new: Vec<Extent>) -> Result<Vec<Option<Extent>>> {
         let store = |(KvSequence { kv, writes, .. }, new): (&KvSequence, Extent)| match writes {
             [] => Ok(Some(new)),
@@ -47,7 +47,7 @@ impl KvAttention<'_> {
         self.sequences.iter().zip(new).map(store).collect()
     }
 
-    /// What a sequence reads of its store. `narrow` takes the heads that are wanted.
+    /// The cached extents that a sequence attends to. `narrow` takes the heads that are wanted.
     fn stored(&self, context: &Context, number: usize, narrow: impl Fn(Extent) -> Extent) -> Result<Vec<Extent>> {
         let (KvSequence { kv, reads, .. }, mut extents) = (&self.sequences[number], Vec::new());
         for span in *reads {
@@ -56,7 +56,7 @@ impl KvAttention<'_> {
                 if let Some(transform) = self.transform {
                     ensure!(extent.packed.is_none(), InvalidArgument, "an approximate store takes no `transform_keys`");
                     let keys = context.queue.scratch(extent.keys.dtype(), extent.keys.shape())?;
-                    transform(number, piece.first_row, &extent.keys, &keys)?;
+                    transform(number, piece.first_token, &extent.keys, &keys)?;
                     extent.keys = keys;
                 }
                 extents.push(extent);
@@ -100,9 +100,9 @@ impl KvAttention<'_> {
                 "only a store with `split_heads` takes split tokens, or is approximate beside them"
             );
             let place = if let [rows] = writes { kv.target(self.layer, *rows)? } else { None };
-            new.push(ulysses.fetch_keys(&own, &split.keys, !writes.is_empty(), place)?);
+            new.push(ulysses.request_keys(&own, &split.keys, !writes.is_empty(), place)?);
         }
-        let queries = ulysses.arrive(queries)?;
+        let queries = ulysses.all_to_all(queries)?;
         let unstored = self.store(context, new)?;
         let Some((attention, queries)) = self.attention.as_ref().zip(queries) else { return Ok(()) };
         let keys = |(number, block): (usize, Option<Extent>)| {

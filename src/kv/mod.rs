@@ -1,5 +1,6 @@
-//! KV storage: numbered rows in counted extents. It knows nothing of windows; the family says which rows to write and
-//! to read.
+//! The KV cache: a slot for each token, which the ABI calls a *row*, in reference-counted allocations called *extents*. It
+//! knows nothing of
+//! sliding windows; the family says which tokens to write and to read.
 
 mod attend;
 mod prefix_cache;
@@ -31,35 +32,35 @@ pub struct Kv {
     head_size: usize,
     /// Whether its heads are only this rank's part of those that Ulysses shares.
     split_heads: bool,
-    /// The backend in whose own form the rows are kept, if any.
+    /// The backend in whose own form the tokens are kept, if any.
     packer: Option<Backend>,
-    /// For a rolling cache, if the place of each token in its memory is known.
+    /// Set for a rolling cache, if the place of each token in its memory is known.
     rolling: Option<Tiling>,
-    extents: Vec<Rows>,
+    extents: Vec<Storage>,
     generation: u64,
-    /// Rows from a file may have been computed in another precision, so no other request takes them.
+    /// Tokens from a file may have been computed in another precision, so no other request takes them.
     loaded: bool,
-    /// The stream that last used the rows. They may have been allocated on another.
+    /// The stream that last used the tokens. They may have been allocated on another.
     user: Option<Arc<Stream>>,
 }
 
 #[derive(Clone)]
-struct Rows {
+struct Storage {
     count: usize,
-    /// `[layers, keys then values, rows, heads, head size]`, or packed `[layers, bytes]`. It may have more than `count` rows.
+    /// `[layers, keys then values, tokens, heads, head size]`, or packed `[layers, bytes]`. It may have more than `count` tokens.
     memory: Arc<Tensor>,
     /// Without one, memory that a fork shares is read-only, and is copied whole before a write.
     version: Option<Version>,
 }
 
-impl Rows {
+impl Storage {
     /// An extent that nothing shares.
     fn new(count: usize, memory: Tensor, rolling: Option<Tiling>) -> Self {
         Self { count, version: rolling.map(|tiling| Version::new(memory.clone(), tiling)), memory: memory.into() }
     }
 }
 
-/// No two stores have the same, so a graph of one is never taken for another's.
+/// A number that no two caches have, so that a CUDA graph of one is never taken for another's.
 fn next_generation() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)
@@ -68,8 +69,8 @@ fn next_generation() -> u64 {
 /// Part of one extent.
 struct Piece {
     extent: usize,
-    rows: Range<usize>,
-    first_row: usize,
+    tokens: Range<usize>,
+    first_token: usize,
 }
 
 impl Kv {
@@ -101,7 +102,7 @@ impl Kv {
         })
     }
 
-    fn rows(&self) -> usize {
+    fn tokens(&self) -> usize {
         self.extents.iter().map(|extent| extent.count).sum()
     }
 
@@ -121,18 +122,18 @@ impl Kv {
             let Some(version) = extent.version.as_ref().filter(|version| !version.is_checked_out()) else { continue };
             context.forbid_recording("the first use of a rolling KV cache after a fork")?;
             if let Some(copy) = version.check_out(&context.queue)? {
-                (*extent, self.generation) = (Rows::new(extent.count, copy, self.rolling), next_generation());
+                (*extent, self.generation) = (Storage::new(extent.count, copy, self.rolling), next_generation());
             }
         }
         Ok(())
     }
 
-    fn settle(&self) -> Result<()> {
+    fn wait_for_user(&self) -> Result<()> {
         self.user.as_ref().map_or(Ok(()), |stream| stream.wait())
     }
 
     pub fn fork(&self) -> Result<Self> {
-        self.settle()?;
+        self.wait_for_user()?;
         Ok(Self { extents: self.extents.clone(), user: None, generation: next_generation(), ..*self })
     }
 
@@ -141,13 +142,14 @@ impl Kv {
         self.extents.iter().map(|extent| (extent.memory.data().addr(), extent.memory.bytes()))
     }
 
-    /// The longest prefix that is kept on every rank and how many rows it has, if that is more than the `held` ones.
-    pub fn recall(context: &Context, labels: &[u64], held: usize) -> Result<Option<(Self, usize)>> {
+    /// The longest prefix that is kept on every rank and how many tokens it has, if that is more than the `held` ones.
+    pub fn find_prefix(context: &Context, labels: &[u64], held: usize) -> Result<Option<(Self, usize)>> {
         let found = PrefixCache::of(context).find(context.model, labels, held)?;
         let Ok(world) = context.world() else { return Ok(found) };
         // Their memory differs, so they may have evicted differently.
-        let rows = world.tell(found.as_ref().map_or(0, |(_, rows)| *rows))?.into_iter().min().unwrap_or(0);
-        found.filter(|_| rows > 0).map(|(mut kv, _)| kv.truncate(rows).map(|()| (kv, rows))).transpose()
+        let tokens =
+            world.all_gather_message(found.as_ref().map_or(0, |(_, tokens)| *tokens))?.into_iter().min().unwrap_or(0);
+        found.filter(|_| tokens > 0).map(|(mut kv, _)| kv.truncate(tokens).map(|()| (kv, tokens))).transpose()
     }
 
     pub fn broadcast(&mut self, context: &Context, group: Group, from: usize) -> Result<()> {
@@ -158,81 +160,86 @@ impl Kv {
                 .try_for_each(|extent| collectives::broadcast(context, group, &extent.memory, from));
         }
         if from != group.index {
-            self.reserve(context, Span { start: 0, count: self.rows() })?;
+            self.reserve(context, Span { start: 0, count: self.tokens() })?;
         }
         self.use_from(context)?;
         self.extents.iter().try_for_each(|extent| collectives::broadcast(context, group, &extent.memory, from))?;
         // The cache that this one was forked from is the likelier to go on.
         let mut versions = self.extents.iter().flat_map(|extent| &extent.version);
-        versions.try_for_each(|version| self.settle().map(|()| version.check_in()))
+        versions.try_for_each(|version| self.wait_for_user().map(|()| version.check_in()))
     }
 
-    /// Offers the prefix cache a row for each label.
+    /// Offers the prefix cache a token for each label.
     pub fn share_prefix(&self, context: &Context, labels: &[u64]) -> Result<()> {
         let prefixes = PrefixCache::of(context);
-        ensure!(labels.len() <= self.rows(), InvalidArgument, "{} labels are more than the store's rows", labels.len());
+        ensure!(
+            labels.len() <= self.tokens(),
+            InvalidArgument,
+            "{} labels are more than the store's rows",
+            labels.len()
+        );
         if prefixes.is_off() || labels.is_empty() || self.loaded || self.rolling.is_some() {
             return Ok(());
         }
-        // Rows that were not finite must not reach other requests.
+        // Tokens that were not finite must not reach other requests.
         context.queue.wait()?;
         let mut fork = self.fork()?;
         fork.truncate(labels.len()).map(|()| prefixes.store(context.model, &context.queue.account, labels, fork))
     }
 
     fn pieces(&self, span: Span) -> Result<Vec<Piece>> {
-        let end = span.start.checked_add(span.count).filter(|end| *end <= self.rows());
+        let end = span.start.checked_add(span.count).filter(|end| *end <= self.tokens());
         let end =
-            end.ok_or_else(|| error!(InvalidArgument, "{span:?} is not within the {} reserved rows", self.rows()))?;
+            end.ok_or_else(|| error!(InvalidArgument, "{span:?} is not within the {} reserved rows", self.tokens()))?;
         let (mut pieces, mut base) = (Vec::new(), 0);
-        for (extent, rows) in self.extents.iter().enumerate() {
-            let (first_row, last) = (span.start.max(base), end.min(base + rows.count));
-            if first_row < last {
-                pieces.push(Piece { extent, rows: first_row - base..last - base, first_row });
+        for (extent, tokens) in self.extents.iter().enumerate() {
+            let (first_token, last) = (span.start.max(base), end.min(base + tokens.count));
+            if first_token < last {
+                pieces.push(Piece { extent, tokens: first_token - base..last - base, first_token });
             }
-            base += rows.count;
+            base += tokens.count;
         }
         Ok(pieces)
     }
 
-    /// The type and the shape of the memory that holds this many rows.
-    pub fn form_of_rows(&self, context: &Context, rows: usize) -> (Dtype, Vec<usize>) {
+    /// The type and the shape of the memory that holds this many tokens.
+    pub fn storage_shape(&self, context: &Context, tokens: usize) -> (Dtype, Vec<usize>) {
         match self.packer {
             Some(packer) => {
-                (Dtype::U8, vec![self.layers, packed_bytes(context, packer, rows, self.heads, self.head_size)])
+                (Dtype::U8, vec![self.layers, packed_bytes(context, packer, tokens, self.heads, self.head_size)])
             }
-            None => (context.precision.dtype, vec![self.layers, 2, rows, self.heads, self.head_size]),
+            None => (context.precision.dtype, vec![self.layers, 2, tokens, self.heads, self.head_size]),
         }
     }
 
     pub fn reserve(&mut self, context: &Context, span: Span) -> Result<u64> {
         self.use_from(context)?;
-        let (queue, missing) = (&context.queue, span.start.saturating_add(span.count).saturating_sub(self.rows()));
+        let (queue, missing) = (&context.queue, span.start.saturating_add(span.count).saturating_sub(self.tokens()));
         if missing > 0 {
             context.forbid_recording("new KV rows")?;
-            let (dtype, shape) = self.form_of_rows(context, missing);
+            let (dtype, shape) = self.storage_shape(context, missing);
             let memory = queue.owned(dtype, &shape).map_err(|error| error.within("the KV cache"))?;
             queue.zero(&memory)?;
             if self.extents.len() >= MOST_EXTENTS && self.packer.is_none() {
                 self.join_smallest(context)?;
             }
-            self.extents.push(Rows::new(missing, memory, self.rolling));
+            self.extents.push(Storage::new(missing, memory, self.rolling));
             self.generation = next_generation();
         }
-        for Piece { extent, rows, .. } in self.pieces(span)? {
+        for Piece { extent, tokens, .. } in self.pieces(span)? {
             let shared = &self.extents[extent];
             if let Some(version) = &shared.version {
-                version.prepare_write(queue, &rows)?;
+                version.prepare_write(queue, &tokens)?;
             } else if Arc::strong_count(&shared.memory) > 1 {
                 let memory = queue.owned(shared.memory.dtype(), shared.memory.shape())?;
                 queue.copy(&shared.memory, &memory)?;
                 // Once we let go, the other holder may write or free it.
                 queue.wait()?;
-                self.extents[extent] = Rows::new(shared.count, memory, self.rolling);
+                self.extents[extent] = Storage::new(shared.count, memory, self.rolling);
                 self.generation = next_generation();
             } else if self.rolling.is_some() {
                 // An extent that was loaded from a file has no version until nothing else shares it.
-                self.extents[extent] = Rows::new(shared.count, (*shared.memory).clone(), self.rolling);
+                self.extents[extent] = Storage::new(shared.count, (*shared.memory).clone(), self.rolling);
             }
         }
         Ok(self.generation)
@@ -250,18 +257,18 @@ impl Kv {
         }
         // Once we let go, the parts may be freed on another stream.
         context.queue.wait()?;
-        self.extents.splice(first..first + 2, [Rows::new(count, memory, self.rolling)]);
+        self.extents.splice(first..first + 2, [Storage::new(count, memory, self.rolling)]);
         Ok(())
     }
 
-    pub fn truncate(&mut self, rows: usize) -> Result<()> {
-        let kept = self.pieces(Span { start: 0, count: rows.min(self.rows()) })?;
+    pub fn truncate(&mut self, tokens: usize) -> Result<()> {
+        let kept = self.pieces(Span { start: 0, count: tokens.min(self.tokens()) })?;
         if kept.len() < self.extents.len() {
-            self.settle()?;
+            self.wait_for_user()?;
         }
-        if rows < self.rows() {
+        if tokens < self.tokens() {
             self.extents.truncate(kept.len());
-            self.extents.iter_mut().zip(kept).for_each(|(extent, piece)| extent.count = piece.rows.len());
+            self.extents.iter_mut().zip(kept).for_each(|(extent, piece)| extent.count = piece.tokens.len());
             self.generation = next_generation();
         }
         Ok(())
@@ -273,7 +280,7 @@ impl Kv {
         ensure!(fits, InvalidArgument, "{:?} and {:?} do not suit {span:?} of this store", to.keys, to.values);
         self.use_from(context)?;
         self.pieces(span)?.iter().try_for_each(|piece| {
-            let (from, first) = (self.view(layer, piece)?, piece.first_row - span.start);
+            let (from, first) = (self.view(layer, piece)?, piece.first_token - span.start);
             context.queue.copy(&from.keys, &to.keys.slice(0, first..first + from.rows()))?;
             context.queue.copy(&from.values, &to.values.slice(0, first..first + from.rows()))
         })
@@ -289,26 +296,26 @@ impl Kv {
                     memory.data(),
                     memory.device(),
                     Dtype::Fp8,
-                    &[piece.rows.len(), self.heads, self.head_size],
+                    &[piece.tokens.len(), self.heads, self.head_size],
                     None,
                 )
             };
-            let packed = Some(Packed { address: memory.data().addr(), row: piece.rows.start });
+            let packed = Some(Packed { address: memory.data().addr(), row: piece.tokens.start });
             return Ok(Extent { packed, ..Extent::new(shape.clone(), shape) });
         }
-        let both = memory.slice(1, piece.rows.clone());
+        let both = memory.slice(1, piece.tokens.clone());
         Ok(Extent::new(both.at(0, 0), both.at(0, 1)))
     }
 
     fn writable(&self, layer: usize, piece: &Piece) -> Result<Extent> {
-        let Rows { memory, version, .. } = &self.extents[piece.extent];
+        let Storage { memory, version, .. } = &self.extents[piece.extent];
         let is_own =
-            version.as_ref().map_or(Arc::strong_count(memory) == 1, |version| version.is_writable(&piece.rows));
+            version.as_ref().map_or(Arc::strong_count(memory) == 1, |version| version.is_writable(&piece.tokens));
         ensure!(is_own, State, "shared KV rows must be reserved first");
         self.view(layer, piece)
     }
 
-    /// The rows themselves, if they lie in one extent and are not packed.
+    /// The tokens themselves, if they lie in one extent and are not packed.
     pub fn target(&self, layer: usize, span: Span) -> Result<Option<Extent>> {
         match &self.pieces(span)?[..] {
             [piece] if self.packer.is_none() => self.writable(layer, piece).map(Some),
@@ -324,8 +331,8 @@ impl Kv {
         let mut done = 0;
         for span in spans {
             for piece in self.pieces(*span)? {
-                let (place, rows) = (self.writable(layer, &piece)?, done..done + piece.rows.len());
-                let [keys, values] = [&new.keys, &new.values].map(|all| all.slice(0, rows.clone()));
+                let (place, tokens) = (self.writable(layer, &piece)?, done..done + piece.tokens.len());
+                let [keys, values] = [&new.keys, &new.values].map(|all| all.slice(0, tokens.clone()));
                 match self.packer {
                     Some(packer) => {
                         pack(context, packer, &Extent { packed: place.packed, ..Extent::new(keys, values) })?
@@ -337,7 +344,7 @@ impl Kv {
                         moves.try_for_each(|(from, to)| context.queue.copy(&from, &to))?;
                     }
                 }
-                done = rows.end;
+                done = tokens.end;
             }
         }
         Ok(())
@@ -346,6 +353,6 @@ impl Kv {
 
 impl Drop for Kv {
     fn drop(&mut self) {
-        let _ = self.settle();
+        let _ = self.wait_for_user();
     }
 }

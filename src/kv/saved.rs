@@ -1,6 +1,6 @@
-//! A store among an object's state. Its extents are kept as they are, since they decide how attention rounds.
+//! A cache among an object's state. Its extents are kept as they are, since they decide how attention rounds.
 
-use super::{Kv, Rows, next_generation};
+use super::{Kv, Storage, next_generation};
 use crate::attention::{Router, packed_bytes};
 use crate::context::Context;
 use crate::device::Queue;
@@ -8,15 +8,15 @@ use rillet_base::{Dtype, Handle, Result, Span, Tensor, Value, ensure, error};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
-/// All of a store but its content. Saved state holds it.
+/// All of a cache but its content. Saved state holds it.
 #[derive(Deserialize, Serialize)]
 pub struct KvForm {
     layers: usize,
     heads: usize,
     head_size: usize,
-    /// The backend in whose own form the rows are.
+    /// The backend in whose own form the tokens are.
     packed_by: Option<String>,
-    /// Those of each extent.
+    /// The tokens in each extent.
     rows: Vec<usize>,
 }
 
@@ -35,7 +35,7 @@ impl Kv {
 
     /// The memory of each extent, with the layers as its first axis.
     pub fn contents(&self, queue: &Queue) -> Result<Vec<Tensor>> {
-        let used = |Rows { count, memory, version }: &Rows| {
+        let used = |Storage { count, memory, version }: &Storage| {
             let copy = version.as_ref().map(|version| version.check_out(queue)).transpose()?.flatten();
             let memory = copy.unwrap_or_else(|| (**memory).clone());
             Ok(if self.packer.is_some() { memory } else { memory.slice(2, 0..*count) })
@@ -43,7 +43,7 @@ impl Kv {
         self.extents.iter().map(used).collect()
     }
 
-    /// A store whose `contents` have these types and shapes, or else the context's type, and are yet to be filled.
+    /// A cache whose `contents` have these types and shapes, or else the context's type, and are yet to be filled.
     pub fn with_form(context: &Context, form: &KvForm, contents: &[(Dtype, &[usize])]) -> Result<Self> {
         let &KvForm { layers, heads, head_size, .. } = form;
         let sane = [layers, heads, head_size].iter().chain(&form.rows).all(|side| (1..1 << 31).contains(side));
@@ -70,7 +70,7 @@ impl Kv {
             };
             ensure!(fits, BadFile, "{dtype} {shape:?} is not {count} rows of its KV store");
             let memory = context.queue.owned(if packer.is_some() { dtype } else { context.precision.dtype }, shape);
-            Ok(Rows::new(count, memory.map_err(|error| error.within("the KV cache"))?, None))
+            Ok(Storage::new(count, memory.map_err(|error| error.within("the KV cache"))?, None))
         };
         let extents = form.rows.iter().zip(contents).map(extent).collect::<Result<_>>()?;
         let generation = next_generation();
@@ -88,7 +88,7 @@ impl Kv {
         })
     }
 
-    /// Takes the rows of `saved`, and gives their number.
+    /// Takes the tokens of `saved`, and gives their number.
     pub fn restore(&mut self, context: &Context, saved: &Self) -> Result<usize> {
         let [own, theirs] = [&*self, saved].map(|kv| [kv.layers, kv.heads, kv.head_size]);
         ensure!(own == theirs, BadFile, "a KV store has layers, heads and a head size of {theirs:?}, not {own:?}");
@@ -106,12 +106,12 @@ impl Kv {
         (self.loaded, self.generation) = (saved.loaded, next_generation());
         if self.packer.is_some() == saved.packer.is_some() {
             self.extents = saved.extents.clone();
-            return self.switch_stream(context).map(|()| self.rows());
+            return self.switch_stream(context).map(|()| self.tokens());
         }
-        let all = Span { start: 0, count: saved.rows() };
+        let all = Span { start: 0, count: saved.tokens() };
         self.reserve(context, all)?;
         for piece in saved.pieces(all)? {
-            let rows = [Span { start: piece.first_row, count: piece.rows.len() }];
+            let rows = [Span { start: piece.first_token, count: piece.tokens.len() }];
             (0..self.layers).try_for_each(|layer| self.store(context, layer, &rows, &saved.view(layer, &piece)?))?;
         }
         Ok(all.count)

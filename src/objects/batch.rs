@@ -27,7 +27,7 @@ pub fn step_batch(samplers: &[&Sampler]) -> Result<Vec<Result<abi::Step>>> {
     Ok(outcomes.into_iter().flatten().collect())
 }
 
-/// They are of one model.
+/// Steps samplers that all belong to one model.
 fn step_group<'a>(samplers: &[&'a Sampler]) -> Vec<Result<abi::Step>> {
     let bound = samplers[0].object.model.runtime.device.bind();
     let turn = samplers[0].object.model.runtime.take_turn();
@@ -50,7 +50,7 @@ fn step_group<'a>(samplers: &[&'a Sampler]) -> Vec<Result<abi::Step>> {
     samplers.iter().zip(held).map(finish).collect()
 }
 
-/// It fails only when the streams could not be put in order, or the ranks have stopped.
+/// Runs the pass that the samplers share. It fails only when their streams could not be ordered, or the ranks have stopped.
 fn prepare(members: &[(&Sampler, &Context)]) -> Result<()> {
     let [(first, leader), followers @ ..] = members else { return Ok(()) };
     let Some(prepare) = first.table.prepare_batch.filter(|_| !followers.is_empty()) else { return Ok(()) };
@@ -60,7 +60,7 @@ fn prepare(members: &[(&Sampler, &Context)]) -> Result<()> {
     // SAFETY: a plugin's entry, given distinct objects of its own, which are all held.
     let outcome = leader.shielded(|| leader.call(|context| unsafe { prepare(context, raws.as_ptr(), raws.len()) }));
 
-    leader.runtime.world.iter().try_for_each(World::check)?;
+    leader.services.world.iter().try_for_each(World::check)?;
     if let Err(error) = outcome {
         leader.reporter.log(abi::LOG_WARNING, &format!("a batch's samplers step one by one: {error}"));
     }

@@ -1,4 +1,4 @@
-//! A streaming decoder: the plugin makes pictures, and the core queues and delivers them.
+//! A streaming decoder: the plugin makes frames, and the core queues and delivers them.
 
 use super::inputs::check_tensor;
 use super::stateful::{State, Stateful};
@@ -16,7 +16,7 @@ const KIND: &str = "decoder";
 const MOST_SPARES: usize = 2;
 
 pub struct Decoder {
-    pub object: Stateful<Pictures>,
+    pub object: Stateful<FrameQueue>,
     table: abi::DecoderTable,
 }
 
@@ -25,27 +25,27 @@ unsafe impl Send for Decoder {}
 // SAFETY: as above.
 unsafe impl Sync for Decoder {}
 
-/// The pictures of one push.
+/// The frames of one push.
 struct Batch {
     memory: Tensor,
-    /// Those not yet taken.
-    pictures: Tensor,
+    /// The part of `memory` that has not been taken yet.
+    frames: Tensor,
     /// Follows the decoding while the batch waits, and the last reading once it is spare.
     event: Option<Event>,
 }
 
 #[derive(Default)]
-pub struct Pictures {
+pub struct FrameQueue {
     /// A stream of its own, so that a take does not wait for later pushes. First, so that it drains first.
     delivery: Option<Queue>,
     waiting: VecDeque<Batch>,
     spares: Vec<Batch>,
     taken: usize,
-    /// What is lent to callers with no buffer: on the host, and on the device.
+    /// The buffers that are lent to callers with none of their own: on the host, and on the device.
     lent: [Option<Tensor>; 2],
 }
 
-impl Pictures {
+impl FrameQueue {
     fn batch(&mut self, queue: &Queue, dtype: Dtype, shape: &[usize]) -> Result<Batch> {
         let elements = Tensor::bytes_for(dtype, shape)? / dtype.size();
         let spare = self.spares.pop();
@@ -56,35 +56,38 @@ impl Pictures {
             Some(spare) => (spare.memory, spare.event),
             None => (queue.owned(dtype, &[elements])?, queue.device.gpu.as_ref().map(Event::new).transpose()?),
         };
-        Ok(Batch { pictures: memory.slice(0, 0..elements).reshape(shape), memory, event })
+        Ok(Batch { frames: memory.slice(0, 0..elements).reshape(shape), memory, event })
     }
 
     fn count(&self) -> usize {
-        self.waiting.iter().map(|batch| batch.pictures.shape()[0]).sum()
+        self.waiting.iter().map(|batch| batch.frames.shape()[0]).sum()
     }
 }
 
 impl Savable for Decoder {
     const KIND: &str = KIND;
-    type Own = Pictures;
+    type Own = FrameQueue;
 
-    fn object(&self) -> &Stateful<Pictures> {
+    fn object(&self) -> &Stateful<FrameQueue> {
         &self.object
     }
 
-    fn assemble(model: &Model, make: impl FnOnce(*const abi::Lifecycle) -> Result<Stateful<Pictures>>) -> Result<Self> {
+    fn assemble(
+        model: &Model,
+        make: impl FnOnce(*const abi::Lifecycle) -> Result<Stateful<FrameQueue>>,
+    ) -> Result<Self> {
         // SAFETY: the ABI defines this table for this name.
         let table: abi::DecoderTable = unsafe { model.family.extension(c"rillet.decoder/1") }?;
         Ok(Self { object: make(table.lifecycle)?, table })
     }
 
-    fn save_own(own: &Pictures) -> Result<Map> {
+    fn save_own(own: &FrameQueue) -> Result<Map> {
         ensure!(own.count() == 0, State, "{} pictures are waiting; take them first", own.count());
         Ok(Map::new().with("taken", own.taken))
     }
 
-    fn restore_own(saved: &Map) -> Result<Pictures> {
-        Ok(Pictures { taken: saved.need("taken", Map::count)?, ..Pictures::default() })
+    fn restore_own(saved: &Map) -> Result<FrameQueue> {
+        Ok(FrameQueue { taken: saved.need("taken", Map::count)?, ..FrameQueue::default() })
     }
 }
 
@@ -123,8 +126,8 @@ impl Decoder {
                 queue.lead_caller()?;
             }
             // SAFETY: a plugin's entry, given the tensors that it measured.
-            context.call(|context| unsafe { decode(context, raw, &own_copy.to_abi(), &batch.pictures.to_abi()) })?;
-            queue.check_finite(&batch.pictures, "the decoded pictures")?;
+            context.call(|context| unsafe { decode(context, raw, &own_copy.to_abi(), &batch.frames.to_abi()) })?;
+            queue.check_finite(&batch.frames, "the decoded pictures")?;
             if let (Some(decoded), Some(cuda)) = (&batch.event, &queue.cuda) {
                 decoded.record(cuda.stream.raw)?;
             }
@@ -133,13 +136,13 @@ impl Decoder {
         })
     }
 
-    /// How many pictures can be taken without waiting for the device.
+    /// How many frames can be taken without waiting for the device.
     pub fn ready(&self) -> Result<usize> {
         self.object.enter(|state| {
             let mut ready = 0;
             for batch in &state.own.waiting {
                 if batch.event.as_ref().map_or(Ok(true), Event::has_passed)? {
-                    ready += batch.pictures.shape()[0];
+                    ready += batch.frames.shape()[0];
                 }
             }
             Ok(ready)
@@ -149,22 +152,25 @@ impl Decoder {
     pub fn reset(&self) -> Result<()> {
         self.recall()?;
         self.object.reset(|own| {
-            *own =
-                Pictures { delivery: own.delivery.take(), lent: std::mem::take(&mut own.lent), ..Pictures::default() }
+            *own = FrameQueue {
+                delivery: own.delivery.take(),
+                lent: std::mem::take(&mut own.lent),
+                ..FrameQueue::default()
+            }
         })
     }
 
     /// Waits for the takes in flight, and for the caller's reading of any device memory that was lent.
     fn recall(&self) -> Result<()> {
         let (_bound, state) = (self.object.model.runtime.device.bind()?, self.object.hold()?);
-        let Pictures { delivery: Some(delivery), lent: [_, on_device], .. } = &state.own else { return Ok(()) };
+        let FrameQueue { delivery: Some(delivery), lent: [_, on_device], .. } = &state.own else { return Ok(()) };
         if on_device.is_some() {
             delivery.follow_caller()?;
         }
         delivery.wait()
     }
 
-    /// Takes pictures of the oldest push.
+    /// Takes frames of the oldest push.
     ///
     /// # Safety
     /// `frames.buffer` is null, or writable memory of the size and on the device that `frames` says.
@@ -188,7 +194,7 @@ impl Decoder {
                 Some(queue) => queue,
                 empty => empty.insert(Queue::new(device)?),
             };
-            let [waiting, height, width, _] = batch.pictures.dims();
+            let [waiting, height, width, _] = batch.frames.dims();
             let most = if frames.capacity == 0 { waiting } else { waiting.min(frames.capacity as usize) };
             let shape = [most * height, width * format.pixel_bytes()];
             let rows = match frames.buffer.is_null() {
@@ -206,13 +212,13 @@ impl Decoder {
             if !on_host {
                 delivery.follow_caller()?;
             }
-            delivery.write_pixels(&batch.pictures.slice(0, 0..count), format, self.table.rounds_pixels != 0, &rows)?;
+            delivery.write_pixels(&batch.frames.slice(0, 0..count), format, self.table.rounds_pixels != 0, &rows)?;
             if !on_host {
                 delivery.lead_caller()?;
             }
             context.queue.raised()?;
 
-            batch.pictures = batch.pictures.slice(0, count..waiting);
+            batch.frames = batch.frames.slice(0, count..waiting);
             own.taken += count;
             if count == waiting {
                 if let (Some(read), Some(cuda)) = (&batch.event, &delivery.cuda) {
@@ -260,7 +266,7 @@ fn lend(queue: &Queue, slot: &mut Option<Tensor>, on_host: bool, shape: [usize; 
     Ok(slot.as_ref().expect("just filled").slice(0, 0..bytes).reshape(&shape))
 }
 
-/// As many whole pictures of `shape` as the caller's buffer holds.
+/// A view of the caller's buffer, with as many whole frames of `shape` as it holds.
 ///
 /// # Safety
 /// As for [`Decoder::take`].

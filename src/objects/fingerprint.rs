@@ -6,7 +6,7 @@ use crate::weights::Source;
 use rillet_base::{Dtype, Map, Result, Tensor, Value};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-/// Of a large tensor.
+/// How many elements of a large tensor are hashed.
 const SAMPLED_ELEMENTS: usize = 1 << 16;
 
 /// A family that does not say what its state depends on depends on all the weights that it opened.

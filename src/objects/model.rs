@@ -26,9 +26,9 @@ pub struct Model {
     pub precision: Precision,
     pub layout: Layout,
     raw: usize,
-    /// No other model has it, so that none takes this one's prefixes.
+    /// A number that no other model has, so that none takes this one's cached prefixes.
     number: u64,
-    /// Derived models share it.
+    /// The memory account, which derived models share.
     account: Arc<Account>,
     description: Map,
     pub identity: Arc<Identity>,
@@ -36,7 +36,7 @@ pub struct Model {
     derivation: u64,
     /// The context that loaded it, which also releases it.
     loader: Mutex<Box<Context>>,
-    /// Derived models share it.
+    /// The model's folder, which derived models share.
     source: Arc<Source>,
 }
 

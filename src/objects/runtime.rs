@@ -36,7 +36,7 @@ impl std::ops::Deref for Runtime {
 }
 
 fn discover_plugins(options: &Map) -> Result<Registry> {
-    /// For their code and their schemas.
+    /// The host memory that the plugins' code and schemas take.
     const PLUGIN_BYTES: usize = 16 << 20;
     check_host_memory(PLUGIN_BYTES).map_err(|error| error.within("the plugins"))?;
     Registry::discover(&host::TABLE, options.texts("plugins"))
@@ -158,7 +158,7 @@ fn describe_plugins(registry: &Registry) -> Map {
         .with("attention_backends", registry.backends.iter().map(|backend| backend.name).collect::<Vec<_>>())
 }
 
-/// What this machine offers, and why anything cannot be used.
+/// Reports the plugins, devices and libraries on this machine, and why any cannot be used.
 pub fn probe(given: &Map) -> Result<Map> {
     let options = CORE.probe.resolve(given, None)?;
     let core: serde_json::Value = serde_json::from_str(CORE_JSON).unwrap_or_default();

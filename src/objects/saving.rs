@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub trait Savable: Sized {
     const KIND: &str;
-    /// What the core keeps beside the plugin's object.
+    /// The state that the core keeps beside the plugin's object.
     type Own: Default;
 
     fn object(&self) -> &Stateful<Self::Own>;
@@ -63,7 +63,7 @@ pub trait Savable: Sized {
         };
         let _turn = model.runtime.together(&format!("loading a {}", Self::KIND), &Map::new())?;
         let history = saved.as_ref().map(|(history, _)| (format!("{history:x}"), Default::default()));
-        let all = world.tell(world.compare_outcomes(history.map_err(Clone::clone))?)?;
+        let all = world.all_gather_message(world.compare_outcomes(history.map_err(Clone::clone))?)?;
         if let Some(rank) = all.iter().position(|history| *history != all[0]) {
             bail!(InvalidArgument, "{origin}: ranks 0 and {rank} are loading shares of different saves");
         }

@@ -1,4 +1,4 @@
-//! What samplers, decoders and caches have in common: a plugin's object, its context, one caller at a time, and the
+//! The common part of samplers, decoders and caches have in common: a plugin's object, its context, one caller at a time, and the
 //! memory of a failure.
 
 use super::Model;

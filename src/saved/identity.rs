@@ -1,4 +1,4 @@
-//! What tells a model from every other, wherever its files are and whatever it runs on. Saved state holds it, so the same model
+//! A model's identity tells it from every other, wherever its files are and whatever it runs on. Saved state holds it, so the same model
 //! must give the same in every version.
 //!
 //! Weights are hashed when the identity is first asked for, from the files as the family opened them.
@@ -29,7 +29,7 @@ pub type Hashes = BTreeMap<String, String>;
 
 #[derive(Clone, Default)]
 struct Part {
-    /// Of all but the weights.
+    /// A hash of everything but the weights.
     outline: u128,
     /// Some tensors of a file, or with no names all of them.
     tensors: Vec<(Arc<Opened>, Option<Vec<String>>)>,
@@ -45,7 +45,7 @@ pub struct Identity {
     hashes: Mutex<Hashes>,
 }
 
-/// By the number of their model, which is all that a plugin's context knows of it.
+/// The identities, by the number of their model, which is all that a plugin's context knows of it.
 static OF_MODELS: Mutex<BTreeMap<u64, Weak<Identity>>> = Mutex::new(BTreeMap::new());
 
 fn add_tensor(queue: &Queue, hasher: &mut Xxh3, tensor: &Tensor) -> Result<()> {
@@ -263,7 +263,7 @@ pub fn compare_on_ranks<T>(world: &World, threads: &Threads, outcome: Result<(T,
     }))?;
     let files = || reads.weights.iter();
     let stamps: BTreeMap<String, u64> = files().map(|opened| (opened.path.clone(), opened.weights.stamp())).collect();
-    let all = world.tell(stamps.clone())?;
+    let all = world.all_gather_message(stamps.clone())?;
     let copies = files().filter(|opened| all.iter().any(|theirs| theirs.get(&opened.path) != stamps.get(&opened.path)));
     let hashes =
         copies.map(|opened| Ok((opened.path.clone(), opened.weights.hash_all(threads, &|_, _| Ok(()))? as u64)));

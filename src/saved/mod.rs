@@ -23,7 +23,7 @@ const PREAMBLE_BYTES: usize = MAGIC.len() + 4 + 8;
 const CHECKSUM_BYTES: usize = 16;
 const MOST_HEADER_BYTES: usize = 64 << 20;
 
-/// What state belongs to.
+/// The object, model and rank that saved state belongs to.
 #[derive(Deserialize, Serialize)]
 pub struct Label {
     pub kind: String,
@@ -31,9 +31,9 @@ pub struct Label {
     /// In format 1 it is all that tells the model.
     pub fingerprint: String,
     pub share: String,
-    /// There from format 2 on.
+    /// Present from format 2 on.
     pub identity: Option<Hashes>,
-    /// What the shares of one save have in common, if there are several.
+    /// A hash that all the ranks' shards of one save have in common, if there are several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub history: Option<String>,
 }

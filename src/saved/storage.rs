@@ -33,7 +33,7 @@ impl fmt::Display for Origin<'_> {
 }
 
 enum Sink<'a> {
-    /// It takes the place of the file at that path once it is whole.
+    /// A temporary file, which replaces the file at that path once it is whole.
     File(BufWriter<NamedTempFile>, PathBuf),
     Buffer(&'a mut [u8]),
 }
@@ -92,7 +92,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// That of all the bytes so far.
+    /// Writes the checksum of all the bytes so far.
     pub fn write_checksum(&mut self) -> Result<()> {
         self.write(&self.hasher.digest128().to_le_bytes())
     }

@@ -13,7 +13,7 @@ pub enum Node {
     Null,
     Bool(bool),
     Int(i64),
-    /// Its bits.
+    /// The bits of a double.
     Float(u64),
     String(String),
     Bytes(Vec<u8>),

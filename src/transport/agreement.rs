@@ -1,4 +1,4 @@
-//! What the ranks tell one another before and after they work together.
+//! Checks that all ranks make the same call with the same options and files, and that each learns of another's failure.
 
 use super::exchange::Exchange;
 use super::{Transport, World};
@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
 use xxhash_rust::xxh3::Xxh3;
 
-/// By the name of an option or a file.
+/// Hashes, by the name of an option or a file.
 type Digests = BTreeMap<String, u64>;
 
 impl World {
@@ -25,7 +25,7 @@ impl World {
     }
 
     /// Gives every rank's message. It waits for them.
-    pub fn tell<T: Serialize + DeserializeOwned>(&self, message: T) -> Result<Vec<T>> {
+    pub fn all_gather_message<T: Serialize + DeserializeOwned>(&self, message: T) -> Result<Vec<T>> {
         const LONGEST: usize = 1 << 24;
         if matches!(self.transport, Transport::Alone) {
             return Ok(vec![message]);
@@ -69,7 +69,7 @@ impl World {
             (name.clone(), hasher.digest())
         };
         let digests: Digests = options.0.iter().filter(|(name, _)| options.get(name).is_some()).map(digest).collect();
-        let all = self.tell((call.to_owned(), digests))?;
+        let all = self.all_gather_message((call.to_owned(), digests))?;
         let (first_call, first) = &all[0];
         for (rank, (call, digests)) in all.iter().enumerate() {
             if call != first_call {
@@ -88,7 +88,7 @@ impl World {
             .as_ref()
             .map(|(_, files)| files.clone())
             .map_err(|error| (error.kind as i32, error.message.clone()));
-        let (all, (made, _)) = (self.tell(own)?, outcome?);
+        let (all, (made, _)) = (self.all_gather_message(own)?, outcome?);
         for (rank, theirs) in all.iter().enumerate() {
             let failed = |(code, message): (i32, String)| {
                 Error::new(rillet_base::ErrorKind::from_code(code), format!("rank {rank}: {message}"))

@@ -4,7 +4,7 @@ use super::{Transfer, World};
 use crate::device::Queue;
 use rillet_base::{Group, Result, Tensor, ensure, runs_of};
 
-/// It keeps its tensors until it is finished, and finishes when it drops.
+/// A group of sends and receives. It keeps their tensors alive until it is finished, and finishes when it drops.
 pub struct Exchange<'a> {
     world: &'a World,
     queue: &'a Queue,
@@ -66,7 +66,7 @@ impl<'a> Exchange<'a> {
         if std::mem::take(&mut self.started).is_empty() { Ok(()) } else { self.world.finish(self.queue) }
     }
 
-    /// Starts them, and leaves the tensors and the finishing to the caller.
+    /// Starts the transfers, and leaves the tensors and the finishing to the caller.
     pub fn detach(mut self) -> Result<()> {
         self.start().map(|()| self.started.clear())
     }

@@ -1,4 +1,5 @@
-//! Which rank does what. The tensor axis is the fastest, then Ulysses, the ring and guidance.
+//! The device mesh: which rank does what. Ranks are numbered with the tensor-parallel axis fastest, then Ulysses, ring and
+//! guidance (CFG).
 
 use rillet_abi::{self as abi, Divisible};
 use rillet_base::{Group, Heads, Map, Result, bail, ensure};
@@ -18,7 +19,7 @@ pub struct Layout {
     split_weights: bool,
 }
 
-/// What the user has chosen.
+/// The degrees of parallelism that the user has fixed. The core chooses the rest.
 #[derive(Clone, Copy, Default)]
 pub struct ParallelConfig {
     degrees: [Option<usize>; 4],
@@ -67,7 +68,7 @@ fn waste(model: &Divisible, degrees: [usize; 4]) -> f64 {
 impl Layout {
     pub const ALONE: Self = Self { rank: 0, degrees: [1; 4], split_experts: false, split_weights: false };
 
-    /// It also gives any warning.
+    /// Chooses the best layout that the model and the user's config allow. It also gives any warning.
     pub fn choose(
         [rank, count]: [usize; 2],
         config: ParallelConfig,

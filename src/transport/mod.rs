@@ -27,7 +27,7 @@ type Transfer = (usize, Tensor);
 enum Transport {
     Threads(Threads),
     Nccl(Arc<Nccl>),
-    /// The other ranks are imagined.
+    /// The other ranks are simulated.
     Alone,
 }
 
@@ -35,7 +35,7 @@ pub struct World {
     pub rank: usize,
     pub count: usize,
     transport: Transport,
-    /// For the ranks' own messages.
+    /// The queue for the messages by which the ranks compare their calls.
     queue: Mutex<Queue>,
     turn: Mutex<()>,
     broken: Arc<OnceLock<Error>>,
@@ -117,7 +117,7 @@ impl World {
                 threads.exchange(sends, receives).inspect_err(|error| self.note_failure(error))?
             }
             Transport::Nccl(nccl) => nccl.start(queue, sends, receives)?,
-            Transport::Alone => receives.iter().try_for_each(|(_, to)| imagine(queue, sends, to))?,
+            Transport::Alone => receives.iter().try_for_each(|(_, to)| simulate_receive(queue, sends, to))?,
         }
         // A graph counts each time that it runs.
         let count = move || {
@@ -146,8 +146,9 @@ impl World {
     }
 }
 
-/// Fills in what no rank sent with values that were, since zeros would be multiplied faster than real data.
-fn imagine(queue: &Queue, sends: &[Transfer], to: &Tensor) -> Result<()> {
+/// With no real peers, fills a receive buffer with values that were sent, since zeros would be multiplied faster than real
+/// data.
+fn simulate_receive(queue: &Queue, sends: &[Transfer], to: &Tensor) -> Result<()> {
     let bytes = |tensor: &Tensor| tensor.reinterpret(Dtype::U8, &[tensor.bytes()]);
     match sends.iter().find(|(_, sent)| sent.dtype() == to.dtype() && sent.bytes() >= to.bytes()) {
         Some((_, sent)) => queue.copy(&bytes(sent).slice(0, 0..to.bytes()), &bytes(to)),

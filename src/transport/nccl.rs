@@ -124,7 +124,7 @@ impl UniqueId {
     }
 }
 
-/// What the watching thread shares.
+/// The state that is shared with the watchdog thread.
 struct Link {
     api: Api,
     /// None once it is aborted.

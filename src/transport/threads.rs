@@ -16,18 +16,18 @@ enum Presence {
 
 struct Post {
     ranks: Vec<Presence>,
-    /// By sender and receiver.
-    letters: BTreeMap<[usize; 2], VecDeque<Vec<u8>>>,
+    /// The messages that are waiting, by sender and receiver.
+    messages: BTreeMap<[usize; 2], VecDeque<Vec<u8>>>,
     failure: Option<Error>,
 }
 
-type Office = (Mutex<Post>, Condvar);
+type Mailbox = (Mutex<Post>, Condvar);
 
-/// By id, until their last rank has come.
-static OPEN: Mutex<BTreeMap<String, Weak<Office>>> = Mutex::new(BTreeMap::new());
+/// The groups that still wait for a rank, by their id.
+static OPEN: Mutex<BTreeMap<String, Weak<Mailbox>>> = Mutex::new(BTreeMap::new());
 
 pub struct Threads {
-    office: Arc<Office>,
+    mailbox: Arc<Mailbox>,
     rank: usize,
     timeout: Duration,
 }
@@ -35,12 +35,12 @@ pub struct Threads {
 impl Threads {
     pub fn join(id: &str, [rank, count]: [usize; 2], timeout: Duration) -> Result<Self> {
         let mut open = lock(&OPEN);
-        open.retain(|_, office| office.strong_count() > 0);
-        let empty = || Post { ranks: vec![Presence::Expected; count], letters: BTreeMap::new(), failure: None };
-        let office =
+        open.retain(|_, mailbox| mailbox.strong_count() > 0);
+        let empty = || Post { ranks: vec![Presence::Expected; count], messages: BTreeMap::new(), failure: None };
+        let mailbox =
             open.get(id).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new((Mutex::new(empty()), Condvar::new())));
         {
-            let ranks = &mut lock(&office.0).ranks;
+            let ranks = &mut lock(&mailbox.0).ranks;
             ensure!(
                 ranks.len() == count,
                 InvalidArgument,
@@ -50,17 +50,17 @@ impl Threads {
             ensure!(ranks[rank] == Presence::Expected, InvalidArgument, "this `ranks_id` has a rank {rank} already");
             ranks[rank] = Presence::Here;
             if ranks.contains(&Presence::Expected) {
-                open.insert(id.to_owned(), Arc::downgrade(&office))
+                open.insert(id.to_owned(), Arc::downgrade(&mailbox))
             } else {
                 open.remove(id)
             };
         }
-        Ok(Self { office, rank, timeout })
+        Ok(Self { mailbox, rank, timeout })
     }
 
     fn change(&self, change: impl FnOnce(&mut Post)) {
-        change(&mut lock(&self.office.0));
-        self.office.1.notify_all();
+        change(&mut lock(&self.mailbox.0));
+        self.mailbox.1.notify_all();
     }
 
     pub fn fail(&self, failure: &Error) {
@@ -70,14 +70,14 @@ impl Threads {
     fn receive(&self, from: usize) -> Result<Vec<u8>> {
         let address = [from, self.rank];
         let waiting = |post: &mut Post| {
-            post.letters.get(&address).is_none_or(VecDeque::is_empty)
+            post.messages.get(&address).is_none_or(VecDeque::is_empty)
                 && post.failure.is_none()
                 && post.ranks[from] != Presence::Gone
         };
-        let waited = self.office.1.wait_timeout_while(lock(&self.office.0), self.timeout, waiting);
+        let waited = self.mailbox.1.wait_timeout_while(lock(&self.mailbox.0), self.timeout, waiting);
         let mut post = waited.unwrap_or_else(PoisonError::into_inner).0;
-        match (post.letters.get_mut(&address).and_then(VecDeque::pop_front), &post.failure, post.ranks[from]) {
-            (Some(letter), ..) => Ok(letter),
+        match (post.messages.get_mut(&address).and_then(VecDeque::pop_front), &post.failure, post.ranks[from]) {
+            (Some(message), ..) => Ok(message),
             (_, Some(failure), _) => Err(failure.clone()),
             (_, _, Presence::Gone) => bail!(Ranks, "rank {from} has released its runtime"),
             (_, _, Presence::Here) => Err(timed_out(self.timeout, &format!("rank {from} did not answer"))),
@@ -87,19 +87,19 @@ impl Threads {
 
     pub fn exchange(&self, sends: &[Transfer], receives: &[Transfer]) -> Result<()> {
         for (to, tensor) in sends {
-            let letter = tensor.reinterpret(Dtype::U8, &[tensor.bytes()]).to_vec();
-            self.change(|post| post.letters.entry([self.rank, *to]).or_default().push_back(letter));
+            let message = tensor.reinterpret(Dtype::U8, &[tensor.bytes()]).to_vec();
+            self.change(|post| post.messages.entry([self.rank, *to]).or_default().push_back(message));
         }
         for (from, tensor) in receives {
-            let (letter, due) = (self.receive(*from)?, tensor.bytes());
+            let (message, due) = (self.receive(*from)?, tensor.bytes());
             ensure!(
-                letter.len() == due,
+                message.len() == due,
                 Ranks,
                 "rank {from} sent {} bytes where {due} were due; the ranks made different calls",
-                letter.len()
+                message.len()
             );
             // SAFETY: dense host memory of that many bytes, which only this call is using.
-            unsafe { tensor.data().copy_from_nonoverlapping(letter.as_ptr(), due) };
+            unsafe { tensor.data().copy_from_nonoverlapping(message.as_ptr(), due) };
         }
         Ok(())
     }

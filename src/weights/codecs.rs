@@ -11,7 +11,7 @@ const LARGEST_BLOCK: usize = 256;
 pub struct Codec {
     /// The hashes of tensors hold it.
     pub name: &'static str,
-    /// Of one block.
+    /// The elements in one block.
     pub elements: usize,
     pub bytes: usize,
     /// Decodes whole blocks.

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 const SAMPLE_BYTES: usize = 2048;
-/// What one thread decodes at a time. Its floats stay in the L2 cache.
+/// The elements that one thread dequantises at a time, few enough to stay in the L2 cache.
 const RUN_ELEMENTS: usize = 1 << 16;
 
 pub struct Entry {
@@ -32,7 +32,7 @@ pub enum Data {
     Dense(Place),
     /// In elements.
     Strided(Place, Vec<usize>),
-    /// It reads as f32, as does the next.
+    /// Block-quantised values. They read as f32, as `Scaled` ones do.
     Coded(Place, &'static Codec),
     Scaled {
         values: Box<Entry>,
@@ -43,7 +43,7 @@ pub enum Data {
     Replaced,
 }
 
-/// What is read of a tensor.
+/// The part of a tensor to read.
 #[derive(Clone, Copy)]
 pub enum Selection<'a> {
     All,
@@ -122,7 +122,7 @@ impl Entry {
         check_rank(&shape).map(|()| Self { shape, dtype: Err(dtype), data: Data::Replaced })
     }
 
-    /// Whether its type is only what it is decoded to.
+    /// Whether the tensor is stored quantised, so that `dtype` is only the type that it is dequantised to.
     pub fn is_decoded(&self) -> bool {
         matches!(self.data, Data::Coded(..) | Data::Scaled { .. })
     }

@@ -13,17 +13,17 @@ use std::sync::Mutex;
 use std::time::SystemTime;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-/// What one thread reads at a time, and what is hashed as one. Saved state depends on it.
+/// The bytes that one thread reads at a time, and that are hashed as one. Saved state depends on this number.
 pub const CHUNK_BYTES: usize = 1 << 19;
 
 pub struct OpenFile {
     pub file: File,
     pub length: usize,
     pub mode: u32,
-    /// Its inode, its length and its times, which no other file shares.
+    /// The file's inode, its length and its times, which no other file shares.
     pub stamp: [i64; 6],
     modified: Option<SystemTime>,
-    /// Of the chunks that have been read.
+    /// The hashes of the chunks that have been read.
     hashes: Mutex<HashMap<Range<usize>, u128>>,
 }
 

@@ -47,7 +47,7 @@ struct Metadata {
 }
 
 impl Metadata {
-    /// As a vector of i32 or f32, or else of its bytes. Each string there follows its length, in 8 bytes.
+    /// The value as a vector of i32 or f32, or else of its bytes. Each string there follows its length, in 8 bytes.
     fn into_entry(self, file: &Arc<OpenFile>) -> Result<Entry> {
         let dtype = match self.kind {
             4 | 5 => Dtype::I32,
@@ -120,7 +120,7 @@ impl Header<'_> {
         Ok(Metadata { kind, bytes: start..self.place, numbers })
     }
 
-    /// Its name, shape, type and offset.
+    /// Reads a tensor's name, shape, type and offset.
     fn tensor(&mut self) -> Result<(String, Vec<usize>, u32, usize)> {
         let (name, rank) = (self.name()?, self.number(4)?);
         ensure!(rank <= MAX_RANK, BadFile, "`{name}` has {rank} dimensions; the most is {MAX_RANK}");

@@ -12,12 +12,12 @@ use rillet_base::Result;
 use std::collections::HashMap;
 use xxhash_rust::xxh3::Xxh3;
 
-/// What is read between two reports of progress.
+/// The chunks that are read between two reports of progress.
 const BATCH_CHUNKS: usize = (1 << 30) / CHUNK_BYTES;
-/// What one thread reads into one buffer.
+/// The chunks that one thread reads into one buffer.
 const TASK_CHUNKS: usize = 4;
 
-/// It takes the chunks that are done and all of them, and fails to cancel.
+/// A callback that takes the number of chunks done and their total. Its error cancels the hashing.
 pub type Progress<'a> = &'a dyn Fn(usize, usize) -> Result<()>;
 
 /// With its length, so that no two sequences of fields give the same bytes.
@@ -71,7 +71,7 @@ fn hash_unread_chunks(threads: &Threads, places: &[&Place], progress: Progress) 
 }
 
 impl Weights {
-    /// Of these tensors in this order, whatever they are called. A packed tensor is all of its forms.
+    /// A hash of these tensors in this order, whatever they are called. A packed tensor is all of its forms.
     pub fn hash(&self, threads: &Threads, names: &[impl AsRef<str>], progress: Progress) -> Result<u128> {
         let mut entries = names.iter().map(|name| self.entry(name.as_ref())).collect::<Result<Vec<_>>>()?;
         if entries.iter().any(|entry| matches!(entry.data, Data::Replaced)) {
@@ -90,7 +90,7 @@ impl Weights {
         Ok(hasher.digest128())
     }
 
-    /// Of every tensor, with its name.
+    /// A hash of every tensor, with its name.
     pub fn hash_all(&self, threads: &Threads, progress: Progress) -> Result<u128> {
         let (names, mut hasher) = (self.entries.keys().collect::<Vec<_>>(), Xxh3::new());
         names.iter().for_each(|name| add_field(&mut hasher, name.as_bytes()));

@@ -21,7 +21,7 @@ pub use file::CHUNK_BYTES;
 pub use folder::folder_of;
 pub use hash::add_field;
 pub use packer::Packer;
-pub use read::{Adapter, ReadRequest};
+pub use read::{Lora, ReadRequest};
 pub use source::{Opened, Reads, Source};
 
 use entry::{Data, Entry};
@@ -86,7 +86,7 @@ impl Weights {
         Ok(Self { entries: read().map_err(|error| error.within(&shown))?, path: shown, metadata })
     }
 
-    /// Of every name and shape, and of a sample of every tensor. Saved state of format 1 holds it, so it must
+    /// A hash of every name and shape, and of a sample of every tensor. Saved state of format 1 holds it, so it must
     /// never change. A GGUF's tokenizer is no part of it.
     fn sampled_digest(&self) -> Result<u64> {
         let mut hasher = Xxh3::new();

@@ -20,13 +20,13 @@ pub const PACKED_AS: &str = "rillet_packed_as";
 #[derive(Default, Deserialize, Serialize)]
 pub struct Manifest {
     pub format: u64,
-    /// Those of loading that it was packed with.
+    /// The load options that the model was packed with.
     pub options: serde_json::Map<String, Json>,
-    /// By the path under which the family opened each.
+    /// The weight files, by the path under which the family opened each.
     pub weights: BTreeMap<String, PackedFile>,
     /// Settings files from outside the model's folder.
     pub texts: BTreeMap<String, String>,
-    /// Those that are not text, and the names of their copies.
+    /// The files that are not text, and the names of their copies.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub binaries: BTreeMap<String, String>,
 }
@@ -36,7 +36,7 @@ pub struct PackedFile {
     pub shards: Vec<String>,
     /// The shapes of the tensors that are there only in other forms.
     pub replaced: BTreeMap<String, Vec<usize>>,
-    /// Of all the tensors of the original. A pack of release 0.1.0 has neither this nor the next.
+    /// A hash of all the original's tensors. A pack of release 0.1.0 has neither this field nor the next.
     pub hash: Option<String>,
     /// The original's, from its header.
     pub metadata: Option<BTreeMap<String, String>>,

@@ -16,7 +16,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
-/// What is held in host memory before it is written.
+/// The bytes that are held in host memory before they are written.
 const SHARD_BYTES: usize = 1 << 30;
 const LICENCE_NAMES: [&str; 4] = ["LICENSE", "LICENCE", "NOTICE", "COPYING"];
 
@@ -27,7 +27,7 @@ pub struct Packer {
     /// Where the files are until they are all there. Only the user can enter it.
     partial: TempDir,
     manifest: Manifest,
-    /// By the path of their file.
+    /// The tensors still to write, by the path of their file.
     unwritten: BTreeMap<String, BTreeMap<String, Tensor>>,
 }
 
@@ -46,7 +46,7 @@ fn mode_of(path: &Path) -> u32 {
     path.metadata().map_or(0o777, |metadata| metadata.permissions().mode())
 }
 
-/// For a copy: who may read the original, through the folders that lead to it from the model's.
+/// The permissions of a copy: who may read the original, through the folders that lead to it from the model's.
 fn mode_for(source: &Source, path: &str) -> u32 {
     let file = source.resolve(path);
     let folders =

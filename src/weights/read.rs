@@ -6,8 +6,8 @@ use crate::device::{Epilogue, Matmul, Queue};
 use rillet_abi::WeightPart;
 use rillet_base::{Dtype, Error, Result, Tensor, bail, ensure, error, same_shape, try_collect};
 
-/// `rillet_adapter` documents the fields.
-pub struct Adapter<'a> {
+/// A LoRA's update of one weight. `rillet_adapter` documents the fields.
+pub struct Lora<'a> {
     pub weights: &'a Weights,
     pub down: &'a str,
     pub up: Option<&'a str>,
@@ -21,7 +21,7 @@ pub struct ReadRequest<'a> {
     pub dtype: Option<Dtype>,
     pub axes: Option<Vec<usize>>,
     pub rows: Option<&'a [usize]>,
-    pub adapters: Vec<Adapter<'a>>,
+    pub loras: Vec<Lora<'a>>,
     pub part: Option<WeightPart>,
 }
 
@@ -66,7 +66,7 @@ impl Weights {
             (None, Some(part)) => Selection::Part(part),
             _ => bail!(InvalidArgument, "a weight is read by rows or in part, and not both"),
         };
-        let merges = !request.adapters.is_empty();
+        let merges = !request.loras.is_empty();
         let (entry, wanted) = (self.entry(request.name)?, request.dtype.unwrap_or(compute));
         let is_plain = matches!(selection, Selection::All) && !merges && request.axes.is_none();
         if is_plain && wanted.is_float() && same_shape(&entry.shape, request.shape) {
@@ -82,14 +82,14 @@ impl Weights {
         ensure!(fits, Unsupported, "{}: `{}` is stored as {}", self.path, request.name, tensor.dtype());
         if merges {
             tensor = converted(queue, &tensor, Dtype::F32)?;
-            request.adapters.iter().try_for_each(|adapter| adapter.merge_into(queue, &tensor))?;
+            request.loras.iter().try_for_each(|lora| lora.merge_into(queue, &tensor))?;
             tensor = select(queue, tensor, selection)?;
         }
         let dtype = request.dtype.map_or_else(|| self.loaded_dtype(queue, compute, request.name, merges), Ok)?;
         if let Some(axes) = &request.axes {
             tensor = tensor.permute(axes);
         }
-        // What is decoded is not yet counted against the budget.
+        // A dequantised tensor is not yet counted against the budget.
         let counted = !entry.is_decoded() && tensor.device() == queue.device.id();
         if counted && tensor.dtype() == dtype && tensor.is_dense() {
             Ok(tensor)
@@ -122,8 +122,8 @@ fn storage_order(tensor: &Tensor) -> Vec<usize> {
     axes
 }
 
-impl Adapter<'_> {
-    /// As dense f32 of this shape, to which the stored one must flatten.
+impl Lora<'_> {
+    /// Reads one factor of the LoRA as dense f32 of this shape, to which the stored one must flatten.
     fn factor(&self, queue: &Queue, name: &str, shape: [usize; 2]) -> Result<Tensor> {
         let (stored, path) = (&self.weights.entry(name)?.shape, &self.weights.path);
         let whole = self.weights.stored(queue, name, stored, Selection::All)?;

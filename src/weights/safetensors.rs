@@ -21,7 +21,7 @@ const TYPES: [(Stored, Dtype); 8] = [
     (Stored::I64, Dtype::I64),
 ];
 
-/// It adds the header's `__metadata__` to `notes`.
+/// Lists a file's tensors, and adds the header's `__metadata__` to `notes`.
 pub fn entries(file: &Arc<OpenFile>, notes: &mut BTreeMap<String, String>) -> Result<BTreeMap<String, Entry>> {
     let start = file.bytes(0, 9)?;
     let length =

@@ -35,7 +35,7 @@ pub fn by_index(path: &str, shown: &str, index: &str, open: Open) -> Result<BTre
     Ok(entries)
 }
 
-/// For a path such as `model-00002-of-00003.safetensors`, that of every shard.
+/// Given a path such as `model-00002-of-00003.safetensors`, gives the path of every shard.
 pub fn siblings(path: &str) -> Option<Vec<String>> {
     let (rest, ending) = path.rsplit_once('.')?;
     let (rest, total) = rest.rsplit_once("-of-")?;

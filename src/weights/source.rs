@@ -17,9 +17,9 @@ use std::sync::{Arc, Mutex, Weak};
 /// A weight file as a plugin has opened it.
 pub struct Opened {
     pub weights: Weights,
-    /// What the plugin asked for.
+    /// The path as the plugin gave it.
     pub path: String,
-    /// No other has it. A description's `contents` name the file by it.
+    /// No other open file has this number. A description's `contents` name the file by it.
     pub number: u64,
     pub sampled_digest: u64,
     pub was_read: AtomicBool,
@@ -39,10 +39,10 @@ impl Reads {
     }
 }
 
-/// What plugins have been given, which must last as long as the source.
+/// The bytes and paths that plugins have been given, which must last as long as the source.
 #[derive(Default)]
 struct Lent {
-    /// What each path gave when it was last read.
+    /// The content of each path when it was last read.
     latest: HashMap<String, Arc<Vec<u8>>>,
     all: BTreeSet<Arc<Vec<u8>>>,
     paths: BTreeSet<CString>,
@@ -52,7 +52,7 @@ pub struct Source {
     pub(super) root: PathBuf,
     recipe: Option<RecipeBook>,
     pub packed: Option<Packed>,
-    /// There while the model is being packed.
+    /// Present only while the model is being packed.
     pub packer: Option<Arc<Mutex<Packer>>>,
     pub files: Vec<CString>,
     /// The strings among the options that are paths of files or pipes.
@@ -61,9 +61,9 @@ pub struct Source {
     originals: Mutex<HashMap<String, String>>,
     lent: Mutex<Lent>,
     opened: Mutex<HashMap<u64, Weak<Opened>>>,
-    /// Of every weight file that has been opened.
+    /// The sampled digest of every weight file that has been opened.
     sampled: Mutex<BTreeMap<String, u64>>,
-    /// Of the calls in progress.
+    /// The record of reads for each plugin call in progress.
     watchers: Mutex<Vec<Weak<Mutex<Reads>>>>,
 }
 
@@ -76,7 +76,7 @@ fn parse_if_there<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Resu
     path.exists().then(read).transpose()
 }
 
-/// Any of them may be a path.
+/// Every string among the options, since any may be a path.
 fn strings_among(options: &Map) -> Result<Vec<String>> {
     let mut strings = Vec::new();
     options.clone().visit_leaves(&mut |value| {
@@ -195,7 +195,7 @@ impl Source {
         Ok(bytes)
     }
 
-    /// Sorted, so that they do not depend on paths.
+    /// The files' sampled digests, sorted so that they do not depend on paths.
     pub fn sampled_digests(&self) -> BTreeSet<u64> {
         lock(&self.sampled).values().copied().collect()
     }

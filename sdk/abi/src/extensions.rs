@@ -99,7 +99,7 @@ pub struct MemoryDemand {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct MemoryRoom {
-    /// What the device and the budget leave, after the allocations of other models.
+    /// The bytes that the device and the budget leave, after the allocations of other models.
     pub limit_bytes: usize,
     /// The part of that which neither another model nor another request of this one has reserved.
     pub unreserved_bytes: usize,

@@ -5,7 +5,7 @@ use crate::*;
 /// # Safety
 /// The struct starts with a `usize`, and zero bytes are a value of it.
 pub unsafe trait Growable: Copy {
-    /// What a program that was built against the first release sets as its `size`.
+    /// The `size` that a program sets if it was built against the first release.
     const FIRST_SIZE: usize;
 }
 

@@ -1,4 +1,4 @@
-//! What the core offers to plugins.
+//! The host table: the functions that the core offers to plugins.
 
 use crate::{
     Attention, Convolution, Device, Divisible, Dtype, Error, Group, KvAttention, KvLayout, Launch, Matmul, RanksLayout,
@@ -19,10 +19,10 @@ pub const FP8_ATTENTION: u32 = 2;
 /// The wide convolutions of decoders.
 pub const FP8_CONVOLUTIONS: u32 = 4;
 
-/// The bit of a row's label that says that the row saw the next one, so that no prefix can end at it.
+/// The bit of a token's label that says that it attended to the next token, so that no cached prefix can end at it.
 pub const LABEL_TIED: u64 = 0x8000_0000_0000_0000;
 
-/// Weights whose home is off the device. Any thread may fetch them.
+/// Offloaded weights, whose home is off the device. Any thread may fetch them.
 pub struct Parked {
     _opaque: [u8; 0],
 }
@@ -32,12 +32,12 @@ pub struct Buffer {
     _opaque: [u8; 0],
 }
 
-/// Recorded device work.
+/// A CUDA graph: recorded device work.
 pub struct Graph {
     _opaque: [u8; 0],
 }
 
-/// Numbered rows of keys and values, for every layer.
+/// A KV cache, or *store*: keys and values for every layer, in numbered rows, one for each token.
 pub struct Kv {
     _opaque: [u8; 0],
 }
@@ -118,10 +118,10 @@ pub struct Host {
     pub buffer_release: unsafe extern "C" fn(buffer: *mut Buffer),
     /// The bytes that can still be allocated, by the device and by the budget.
     pub memory_available: unsafe extern "C" fn(context: *mut Context, bytes: *mut usize) -> *mut Error,
-    /// Copies a dense tensor off the device: to pinned host memory, or for the CPU to a temporary file.
+    /// Offloads a dense tensor from the device: to pinned host memory, or for the CPU to a temporary file.
     pub parked_create:
         unsafe extern "C" fn(context: *mut Context, tensor: *const Tensor, parked: *mut *mut Parked) -> *mut Error,
-    /// Starts to bring its bytes back, beside the context's later work. Release `buffer` before the call into the plugin
+    /// Prefetches offloaded bytes, beside the context's later work. Release `buffer` before the call into the plugin
     /// returns. `kept` is 1 if the device has room to keep them for later fetches. A graph cannot hold this.
     pub parked_fetch: unsafe extern "C" fn(
         context: *mut Context,
@@ -201,7 +201,7 @@ pub struct Host {
     /// calls it is refused.
     pub ranks_arrange: unsafe extern "C" fn(context: *mut Context, divisible: *const Divisible) -> *mut Error,
     pub ranks_layout: unsafe extern "C" fn(context: *mut Context, layout: *mut RanksLayout) -> *mut Error,
-    /// Starts to give every member all of a dense tensor. Each has filled a run of its first axis, and `runs` has their
+    /// Starts an all-gather of a dense tensor. Each member has filled a run of its first axis, and `runs` has their
     /// lengths. Call `ranks_finish` before the tensor is used or released.
     ///
     /// All the members make this call, `ranks_sum`, `ranks_lend`, `attend_split` and `kv_broadcast` in the same order, and a
@@ -212,10 +212,11 @@ pub struct Host {
         whole: *const Tensor,
         runs: *const usize,
     ) -> *mut Error,
-    /// Puts later work behind every gather that has been started.
+    /// Puts later work behind every all-gather that has been started.
     pub ranks_finish: unsafe extern "C" fn(context: *mut Context) -> *mut Error,
-    /// Adds the members' dense `parts` to dense `out`, in f32 and in the members' order. Without `runs`, `out` has their
-    /// shape, and must be the same on all. With them, it is this member's run of their first axis.
+    /// An all-reduce: adds the members' dense `parts` to dense `out`, in f32 and in the members' order. `out` has their
+    /// shape,
+    /// and must be the same on all. With `runs` it is a reduce-scatter, and `out` is this member's run of their first axis.
     pub ranks_sum: unsafe extern "C" fn(
         context: *mut Context,
         group: *const Group,
@@ -231,16 +232,16 @@ pub struct Host {
         body: unsafe extern "C" fn(user: *mut c_void, communicator: *mut c_void, stream: *mut c_void) -> *mut Error,
         user: *mut c_void,
     ) -> *mut Error,
-    /// As `attend`, over tokens that the ranks share.
+    /// As `attend`, with sequence parallelism: Ulysses and ring attention over sharded tokens.
     pub attend_split: unsafe extern "C" fn(
         context: *mut Context,
         request: *const Attention,
         splitting: *const Splitting,
     ) -> *mut Error,
 
-    /// Makes a store with no rows.
+    /// Makes an empty KV cache.
     pub kv_create: unsafe extern "C" fn(context: *mut Context, layout: *const KvLayout, kv: *mut *mut Kv) -> *mut Error,
-    /// Makes a store that shares every row with `kv` until one of the two reserves it. It waits for earlier writes.
+    /// Makes a copy-on-write fork, which shares each row with `kv` until either reserves it. It waits for earlier writes.
     pub kv_fork: unsafe extern "C" fn(context: *mut Context, kv: *mut Kv, fork: *mut *mut Kv) -> *mut Error,
     /// Gives `kv` the rows of `saved`, a store among an object's state, and their number. The two must have one shape.
     pub kv_restore:

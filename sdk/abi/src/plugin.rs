@@ -1,4 +1,4 @@
-//! What plugins offer to the core.
+//! The tables that plugins offer to the core.
 
 use crate::{Attention, Context, Error, Extent, Host, Source, Step, Tensor};
 use core::ffi::{c_char, c_void};
@@ -30,7 +30,7 @@ pub const VALUE_KV: u32 = 10;
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Value {
-    /// Its name within a map; else NULL.
+    /// The value's name within a map; else NULL.
     pub name: *const c_char,
     /// A `RILLET_VALUE_*` value.
     pub kind: u32,
@@ -52,7 +52,7 @@ pub struct Family {
     /// Optional: how sure the family is that a folder is its own, from 0 (it is not) to 100. The options are the caller's
     /// and those that the folder implies, unchecked.
     pub claim: Option<unsafe extern "C" fn(context: *mut Context, source: *const Source, options: *const Value) -> u32>,
-    /// Its result describes the model. There, `default_task` names the sampler task that suits it, `defaults` maps a task
+    /// Loads a model. The result describes it. There, `default_task` names the sampler task that suits it, `defaults` maps a task
     /// to values that replace the schema's defaults, and the string `identity` goes into the model's `fingerprint`.
     ///
     /// Saved state suits a model if all the files that this call read have the same content, and the family's options are the
@@ -168,7 +168,7 @@ pub struct SamplerTable {
         Option<unsafe extern "C" fn(context: *mut Context, samplers: *const *mut c_void, count: usize) -> *mut Error>,
 }
 
-/// The extension `rillet.decoder/1`, for the task `decoder`. The core queues the pictures and converts them.
+/// The extension `rillet.decoder/1`, for the task `decoder`. The core queues the frames and converts them.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct DecoderTable {
@@ -176,7 +176,7 @@ pub struct DecoderTable {
     pub lifecycle: *const Lifecycle,
     /// 1 rounds pixels to the nearest byte, and 0 rounds them down.
     pub rounds_pixels: u32,
-    /// Checks the latents' shape, and writes three numbers: the pictures that they will give, the height and the width. The
+    /// Checks the latents' shape, and writes three numbers: the frames that they will give, the height and the width. The
     /// latents are the caller's, of any float type and strides, and their elements are not to be read.
     pub measure: Option<
         unsafe extern "C" fn(
@@ -266,7 +266,7 @@ pub struct AttentionBackend {
     pub packed_tile_rows: usize,
 }
 
-/// What a shared library offers. It and all that it points to last until the process ends.
+/// The families and backends of a shared library. This struct and all that it points to last until the process ends.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Plugin {

@@ -109,7 +109,7 @@ pub struct Tensor {
     pub byte_offset: u64,
 }
 
-/// What one step did.
+/// The outcome of one step.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Step {
@@ -127,7 +127,7 @@ pub struct Step {
     pub done: i32,
 }
 
-/// Pictures taken from a decoder. Zero it, set `size` and any of the fields up to `capacity`; the decoder fills the
+/// Frames taken from a decoder. Zero it, set `size` and any of the fields up to `capacity`; the decoder fills the
 /// rest, and leaves those as they are.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -144,17 +144,17 @@ pub struct Frames {
     pub buffer_size: usize,
     /// Bytes from one row of `buffer` to the next; 0 means dense.
     pub buffer_row_pitch: usize,
-    /// The most pictures to take; 0 means no limit. No more are taken than fit in `buffer`.
+    /// The most frames to take; 0 means no limit. No more are taken than fit in `buffer`.
     pub capacity: i64,
-    /// The first picture.
+    /// The first frame.
     pub data: *mut c_void,
-    /// Bytes from one row to the next. Pictures are `height * row_pitch` bytes apart.
+    /// Bytes from one row to the next. Frames are `height * row_pitch` bytes apart.
     pub row_pitch: usize,
     pub width: i32,
     pub height: i32,
-    /// The index of the first picture, counted from the start of the video.
+    /// The index of the first frame, counted from the start of the video.
     pub first: i64,
-    /// Pictures taken; 0 when none was waiting.
+    /// Frames taken; 0 when none was waiting.
     pub count: i64,
 }
 
@@ -178,7 +178,7 @@ pub struct Storage {
 /// thread that made that call, so several may run at once if several threads call. What the library's own threads report
 /// is passed on by the call that waits for their work.
 ///
-/// They may use options and errors, cancel, and release a handle, which then goes once
+/// Callbacks may use options and errors, cancel, and release a handle, which then goes once
 /// no call is running. Any other call from them gets `RILLET_ERROR_STATE`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]

@@ -3,28 +3,29 @@
 use crate::{Context, Error};
 use core::ffi::c_void;
 
-/// The ways in which a model can be split. But for the heads, a count of 0 or 1 means that it cannot be split that way.
+/// The kinds of parallelism that a model supports. But for the heads, a count of 0 or 1 means that it cannot be split that way.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Divisible {
     pub size: usize,
-    /// Those of the attention whose tokens are split. With one head they go round a ring, and with 0 they stay whole.
+    /// The query heads of the attention whose tokens are sharded. With 1, only ring attention can shard them; with 0, nothing
+    /// does.
     pub heads: usize,
     pub key_heads: usize,
     /// The most tensor ranks that its layers have channels for.
     pub tensor_ranks: usize,
-    /// The most guidance branches of a request, and those of a usual one.
+    /// The most classifier-free guidance branches of a request, and those of a usual one.
     pub branches: usize,
     pub usual_branches: usize,
-    /// The fewest of any layer.
+    /// The experts of the MoE layer that has the fewest.
     pub experts: usize,
-    /// 1 when it honours `split_weights`.
+    /// 1 when the family supports `split_weights`.
     pub splits_weights: u32,
-    /// 1 when it is so large that its ranks should split the tensors, unless the user chooses.
+    /// 1 when the model is so large that tensor parallelism should come first, unless the user chooses.
     pub prefers_tensor_ranks: u32,
 }
 
-/// Some ranks, this one among them. Member `i` is rank `first + i * stride`.
+/// A process group: some ranks, this one among them. Member `i` is rank `first + i * stride`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
@@ -35,50 +36,51 @@ pub struct Group {
     pub stride: usize,
 }
 
-/// This rank's part in a model.
+/// This rank's process groups, one for each kind of parallelism.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RanksLayout {
     /// Set by the plugin.
     pub size: usize,
     pub all: Group,
-    /// They have the same tokens, and each has some of the heads and channels.
+    /// Tensor parallelism: the members have the same tokens, and each has some of the heads and channels.
     pub tensor: Group,
-    /// Each has a run of one branch's tokens.
+    /// Sequence parallelism: each member has a shard of one branch's tokens.
     pub sequence: Group,
-    /// Those of `sequence` that share the heads within attention.
+    /// Ulysses attention: the members of `sequence` that trade tokens for heads by an all-to-all.
     pub ulysses: Group,
-    /// Branch `i` runs on member `i % count`.
+    /// Guidance (CFG) parallelism: branch `i` runs on member `i % count`.
     pub guidance: Group,
-    /// Those with the same heads and channels: the sequence groups of every guidance rank, one after another.
+    /// The ranks with the same heads and channels: the sequence groups of every guidance rank, one after another.
     pub replicas: Group,
-    /// 1 when each of `all` has whole experts of its own.
+    /// Expert parallelism: 1 when each of `all` has whole experts of its own.
     pub split_experts: u32,
-    /// 1 when each of `sequence` keeps a part of each layer's weights, and gathers the rest as it comes to the layer.
+    /// Weight sharding, as in FSDP: 1 when each of `sequence` keeps a part of each layer's weights, and all-gathers the rest
+    /// as it comes to the layer.
     pub split_weights: u32,
 }
 
-/// How some tokens are shared. A rank has the `front` ones, its own run and the `rear` ones, in that order.
+/// How some tokens are sharded. A rank has the `front` ones, its own shard and the `rear` ones, in that order.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Cut {
-    /// Joint tokens, which are the same on every rank.
+    /// Tokens that are replicated on every rank, such as a prompt's.
     pub front: usize,
     pub rear: usize,
-    /// The length of the run of each member of `sequence`.
+    /// The length of the shard of each member of `sequence`.
     pub runs: *const usize,
 }
 
-/// How one sequence of an attention is shared.
+/// How one sequence of an attention is sharded.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Split {
     pub queries: Cut,
-    /// Those of its last extent, or its new tokens. Earlier extents are the same on every rank.
+    /// The sharding of its last extent, or of its new tokens. Earlier extents are the same on every rank.
     pub keys: Cut,
 }
 
-/// Makes an attention span the ranks of `sequence`, which all ask for it. Each gives the queries and keys that it has, with
+/// Sequence-parallel attention (Ulysses and ring), which all the ranks of `sequence` ask for. Each gives the queries and keys that it has, with
 /// all their heads, and gets those queries' results. `ranges` and `bias` are whole, as one rank would give them. There is no
 /// FP8 input and no log-sum-exp.
 #[repr(C)]

@@ -11,7 +11,7 @@ pub const ACTIVATION_SWIGLU: u32 = 2;
 /// The length of those runs.
 pub const SWIGLU_RUN: u32 = 8;
 
-/// `out = activation(a · bᵀ + bias)`, summed in f32.
+/// A GEMM: `out = activation(a · bᵀ + bias)`, accumulated in f32.
 ///
 /// The rows of `a` and `out` are dense; `b` has a stride of 1 along either axis. On CUDA `a` and `b` are both f32 or
 /// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `b` may be FP8. Then `a`
@@ -33,13 +33,13 @@ pub struct Matmul {
     pub activation: u32,
     /// 1 adds the result to `out`; there is then no activation, and `out` is not FP8.
     pub accumulate: u32,
-    /// 1 promises that no graph that holds this product writes `b`, so it may be read ahead.
+    /// 1 promises that no graph that holds this GEMM writes `b`, so it may be read ahead.
     pub constant_b: u32,
     /// For an FP8 `a`: dense f32 `[M]`, which multiplies its rows.
     pub a_scales: Tensor,
-    /// For an FP8 `b`: the same, `[N]`.
+    /// For an FP8 `b`: dense f32 `[N]`, which multiplies its rows.
     pub b_scales: Tensor,
-    /// For an FP8 `out`: the same, `[M]`. The caller chooses them; a result that is too large for its scale saturates.
+    /// For an FP8 `out`: dense f32, `[M]`. The caller chooses them; a result that is too large for its scale saturates.
     pub out_scales: Tensor,
 }
 
@@ -55,7 +55,7 @@ pub struct Convolution {
     pub stride: [u32; 3],
     /// Zeros before the input, on each axis.
     pub pad_before: [u32; 3],
-    /// Zeros after it.
+    /// Zeros after the input, on each axis.
     pub pad_after: [u32; 3],
     /// Dense `[O, KT, KH, KW, C]`.
     pub weight: Tensor,
@@ -69,7 +69,7 @@ pub struct Convolution {
     pub out: Tensor,
 }
 
-/// A run of keys and their values. Every element is finite, seen or not.
+/// Contiguous keys and their values. Every element is finite, seen or not.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
@@ -79,7 +79,7 @@ pub struct Extent {
     pub values: Tensor,
     /// Optional, for FP8: f32 `[n, key heads]` with any strides, 0 included. It multiplies each key.
     pub key_scales: Tensor,
-    /// The same, for values.
+    /// As `key_scales`, for the values.
     pub value_scales: Tensor,
     /// Set only for the backend that packed these rows. `keys` and `values` then give just their shape.
     pub packed: *mut c_void,
@@ -131,15 +131,15 @@ pub struct Attention {
     pub scale: f32,
     /// 1 lets a backend round the queries, keys, values and weights to 8 bits.
     pub approximate: u32,
-    /// Their queries follow one another and cover `queries`.
+    /// The sequences' queries follow one another and cover `queries`.
     pub sequences: *const Sequence,
     pub sequence_count: usize,
-    /// All of one type. Sequences may share them.
+    /// The extents all have one type. Sequences may share them.
     pub extents: *const Extent,
     pub extent_count: usize,
 }
 
-/// The shape of one token's keys in a KV store.
+/// The shape of one token's keys in a KV cache.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct KvLayout {
@@ -149,7 +149,7 @@ pub struct KvLayout {
     pub head_size: usize,
     /// 1 lets a backend keep the rows in an 8-bit form of its own. The store then takes no `transform_keys`.
     pub approximate: u32,
-    /// 1 for a store that only calls with `splitting` write to. A rank then keeps every row, and only its own heads.
+    /// 1 for a cache that is sharded by head over the Ulysses ranks. Only calls with `splitting` may write to it.
     pub split_heads: u32,
     /// 1 for a rolling cache, whose reserved rows are overwritten again and again. After a fork, the first of the two to be used
     /// keeps the memory, and only the rows that it overwrites are copied. In return, call `kv_reserve` before each graph launch.
@@ -225,7 +225,7 @@ pub struct Launch {
     pub block: [u32; 3],
     /// Bytes of dynamic shared memory.
     pub shared_bytes: u32,
-    /// 1 lets a graph start the kernel before the one before it has finished, on sm_90 and later. Each of its threads
+    /// 1 asks for programmatic dependent launch in a graph, on sm_90 and later, so the kernel may start early. Each of its threads
     /// then runs `griddepcontrol.wait` before it writes anything, or reads what the graph writes.
     pub starts_early: u32,
     /// A pointer to each argument, as for `cuLaunchKernel`.
@@ -245,7 +245,7 @@ pub struct WeightInfo {
     pub shape: *const i64,
 }
 
-/// An update of a weight: `weight += scale * up · down`. Axes after a factor's first count as one.
+/// A LoRA's update of a weight: `weight += scale * up · down`. Axes after a factor's first count as one.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Adapter {
@@ -257,7 +257,8 @@ pub struct Adapter {
     pub scale: f32,
 }
 
-/// An axis of a stored tensor is `blocks` equal blocks, and `run` is taken from each. With no blocks, all of it is.
+/// A tensor-parallel shard of a weight. Its `axis` is `blocks` equal blocks, such as Q, K and V, and `run` is taken from
+/// each. With no blocks, the whole tensor is read.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct WeightPart {
@@ -283,7 +284,7 @@ pub struct WeightRequest {
     /// Optional: the indices along the first axis to read, in place of all.
     pub rows: *const i64,
     pub row_count: usize,
-    /// Merged in f32 before the conversion.
+    /// LoRAs, merged in f32 before the conversion.
     pub adapters: *const Adapter,
     pub adapter_count: usize,
     /// Optional: the part to read, in place of all. Not with `rows`.
