@@ -1,6 +1,5 @@
 //! All-gather, broadcast, all-reduce and reduce-scatter within a group of ranks. `rillet_host` documents them.
 
-#[path = "../comm/arithmetic.rs"]
 pub mod arithmetic;
 
 use crate::context::Context;

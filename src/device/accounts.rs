@@ -8,6 +8,9 @@ use rillet_base::{Result, ensure};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
+/// No budget counts CUDA's own memory or the gaps in its pools, which together reach 1 GB at the released sizes.
+const MOST_HEADROOM: usize = 1_200_000_000;
+
 /// Memory that gives way to an allocation that would otherwise fail: the prefix cache, the device's copies of offloaded layers,
 /// and idle parts of models.
 pub trait Reclaimable: Send + Sync {
@@ -101,10 +104,9 @@ impl Device {
             true => own.reserved().request_bytes,
             false => total(account.reserved()).saturating_sub(self.accounts.pinned_bytes(account)),
         };
-        Ok(MemoryRoom {
-            limit_bytes,
-            unreserved_bytes: all.iter().map(promised).fold(limit_bytes, usize::saturating_sub),
-        })
+        let unreserved_bytes = all.iter().map(promised).fold(limit_bytes, usize::saturating_sub);
+        let headroom_bytes = self.gpu.as_ref().map_or(0, |_| MOST_HEADROOM.min(limit_bytes / 8).min(unreserved_bytes));
+        Ok(MemoryRoom { limit_bytes, unreserved_bytes, headroom_bytes })
     }
 
     /// The memory that a model may plan for.
@@ -121,8 +123,10 @@ impl Device {
         ensure!(!demands.is_empty(), InvalidArgument, "a reservation needs at least one demand");
         let mut open = lock(&self.accounts.open);
         let room = self.room_among(account, &live(&mut open))?;
-        let chosen =
-            demands.iter().position(|demand| total(*demand) <= room.unreserved_bytes).unwrap_or(demands.len() - 1);
+        let chosen = demands
+            .iter()
+            .position(|demand| total(*demand) <= room.unreserved_bytes - room.headroom_bytes)
+            .unwrap_or(demands.len() - 1);
         let demand = Arc::new(demands[chosen]);
         lock(&account.reservations).push(Arc::downgrade(&demand));
         Ok((Reservation { _demand: demand }, chosen, room))

@@ -1,6 +1,5 @@
 //! The KV cache: a slot for each token, which the ABI calls a *row*, in reference-counted allocations called *extents*. It
-//! knows nothing of
-//! sliding windows; the family says which tokens to write and to read.
+//! knows nothing of sliding windows; the family says which tokens to write and to read.
 
 mod attend;
 mod prefix_cache;
@@ -192,12 +191,12 @@ impl Kv {
         let end =
             end.ok_or_else(|| error!(InvalidArgument, "{span:?} is not within the {} reserved rows", self.tokens()))?;
         let (mut pieces, mut base) = (Vec::new(), 0);
-        for (extent, tokens) in self.extents.iter().enumerate() {
-            let (first_token, last) = (span.start.max(base), end.min(base + tokens.count));
+        for (extent, storage) in self.extents.iter().enumerate() {
+            let (first_token, last) = (span.start.max(base), end.min(base + storage.count));
             if first_token < last {
                 pieces.push(Piece { extent, tokens: first_token - base..last - base, first_token });
             }
-            base += tokens.count;
+            base += storage.count;
         }
         Ok(pieces)
     }

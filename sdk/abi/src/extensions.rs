@@ -103,6 +103,8 @@ pub struct MemoryRoom {
     pub limit_bytes: usize,
     /// The part of that which neither another model nor another request of this one has reserved.
     pub unreserved_bytes: usize,
+    /// The bytes of that which a plan should leave to the driver, its libraries and the gaps in its memory pools.
+    pub headroom_bytes: usize,
 }
 
 /// Memory that plans leave to one request. It allocates nothing, and makes no allocation fail.
@@ -134,8 +136,8 @@ pub struct Registration {
 #[repr(C)]
 pub struct MemoryExtension {
     pub memory_room: unsafe extern "C" fn(context: *mut Context, room: *mut MemoryRoom) -> *mut Error,
-    /// Reserves the first of `count` demands that fits in the unreserved room, or else the last, in one atomic step. It gives
-    /// that demand's index, and the room as it was before.
+    /// Reserves the first of `count` demands that fits in the unreserved room less the headroom, or else the last, in one
+    /// atomic step. It gives that demand's index, and the room as it was before.
     pub memory_reserve: unsafe extern "C" fn(
         context: *mut Context,
         demands: *const MemoryDemand,

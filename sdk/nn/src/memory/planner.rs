@@ -9,8 +9,6 @@ use std::sync::{Arc, Mutex, Weak};
 
 /// The layers of an offloaded network that are on the device at once: one in use, and one being prefetched.
 const RESIDENT_LAYERS: usize = 2;
-/// No budget counts CUDA's own memory or the gaps in its pools, which together reach 1 GB at the released sizes.
-const MOST_HEADROOM: usize = 1_200_000_000;
 /// Larger sizes are cut to this, so that their sums cannot overflow.
 const MOST_BYTES: usize = 1 << 56;
 
@@ -89,14 +87,9 @@ pub fn bytes_of(factors: &[usize]) -> usize {
     factors.iter().fold(1usize, |product, factor| product.saturating_mul(*factor)).min(MOST_BYTES)
 }
 
-/// The memory that a plan leaves to the driver.
-fn headroom(context: &Context, room: MemoryRoom) -> usize {
-    if context.capabilities().host_memory { 0 } else { MOST_HEADROOM.min(room.limit_bytes / 8) }
-}
-
 /// The memory that a plan may fill.
-fn usable(room: MemoryRoom, headroom: usize) -> usize {
-    room.unreserved_bytes.min(MOST_BYTES).saturating_sub(headroom)
+fn usable(room: MemoryRoom) -> usize {
+    (room.unreserved_bytes - room.headroom_bytes).min(MOST_BYTES)
 }
 
 impl Footprint {
@@ -145,7 +138,7 @@ impl MemoryPlanner {
     /// `stream_layers` is the user's choice about offloading, if there is one.
     pub fn new(context: &Context, stream_layers: Option<bool>) -> Result<Self> {
         let room = context.memory_room()?;
-        let (available, headroom) = (room.limit_bytes.min(MOST_BYTES), headroom(context, room));
+        let (available, headroom) = (room.limit_bytes.min(MOST_BYTES), room.headroom_bytes);
         Ok(Self { stream_layers, requests: Mutex::default(), available, headroom, taken: Mutex::default() })
     }
 
@@ -170,8 +163,7 @@ impl MemoryPlanner {
 
     /// The fastest plan that fits now, or else the smallest. It reserves nothing.
     pub fn preview(&self, context: &Context, estimate: &MemoryEstimate) -> Result<MemoryPlan> {
-        let room = context.memory_room()?;
-        Ok(self.plan_within(usable(room, headroom(context, room)), estimate))
+        Ok(self.plan_within(usable(context.memory_room()?), estimate))
     }
 
     /// Plans a request as [`Self::preview`] does, and reserves its memory. The strategy is in force until the plan drops. A request
@@ -185,12 +177,12 @@ impl MemoryPlanner {
             estimate.work,
             room.limit_bytes
         );
-        let (candidates, headroom) = (self.candidates(estimate), headroom(context, room));
+        let candidates = self.candidates(estimate);
         let reservation = context.reserve_memory(&candidates.map(|strategy| MemoryDemand {
-            shared_bytes: estimate.peak(strategy) - estimate.work + headroom,
+            shared_bytes: estimate.peak(strategy) - estimate.work,
             request_bytes: estimate.work,
         }))?;
-        let (strategy, room) = (candidates[reservation.chosen], usable(reservation.room, headroom));
+        let (strategy, room) = (candidates[reservation.chosen], usable(reservation.room));
         let (request, mut requests) =
             (Arc::new(LiveRequest { strategy, _reservation: reservation }), lock(&self.requests));
         requests.retain(|earlier| earlier.strong_count() > 0);
@@ -212,7 +204,7 @@ impl MemoryPlanner {
             return Ok(strategy);
         }
         let (room, usual) = (context.memory_room()?, usual());
-        let plan = self.plan_within(usable(room, headroom(context, room)), &usual);
+        let plan = self.plan_within(usable(room), &usual);
         if plan.fits() {
             return Ok(plan.strategy);
         }

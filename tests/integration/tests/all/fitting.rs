@@ -37,11 +37,11 @@ fn deepened(name: &str, prefix: &str, count: &str) -> tempfile::TempDir {
     })
 }
 
-fn deep_wan() -> tempfile::TempDir {
+pub fn deep_wan() -> tempfile::TempDir {
     deepened("longlive2-tiny", "blocks", "/num_layers")
 }
 
-fn counter(runtime: &Runtime, name: &str) -> u64 {
+pub fn counter(runtime: &Runtime, name: &str) -> u64 {
     runtime.describe().unwrap()["memory"][name].as_u64().unwrap()
 }
 

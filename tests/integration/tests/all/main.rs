@@ -23,5 +23,6 @@ mod reasoning;
 mod refusals;
 mod sanitized;
 mod saving;
+mod sharing;
 mod steering;
 mod training;
