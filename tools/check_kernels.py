@@ -85,7 +85,9 @@ def check(unit: Unit, only: list[str] | None, keep: Path | None) -> bool:
         entries = set()
         for index, variant in enumerate(unit.variants):
             report = ["--ptxas-options=-v"] if keep else []
-            binary, log = compile_kernel(unit.source, [f"-arch={target}", "-std=c++17", "-default-device", *report, *variant.split()])
+            binary, log = compile_kernel(
+                unit.source, [f"-arch={target}", "-std=c++17", "-default-device", *report, *variant.split()]
+            )
             if log:
                 print(f"{name} {target} {variant}\n{log}")
             if keep:

@@ -11,9 +11,10 @@ Schema = dict[str, Any]
 
 PREFACE = """# Options
 
-Generated from the schemas by `make reference`. A model's files may change the defaults; `rillet info MODEL` prints those in
-force."""
-SHARED = "The core defines these. Each family's section says which of them it takes."
+Give an option as `--set NAME=VALUE` to a command, as a keyword argument in Python, or through `rillet_options` in C. A model's
+files may change the defaults below, and `rillet info MODEL` prints the ones in force. `make reference` generates this page from
+the schemas."""
+SHARED = "The core defines these options for every family. Each family's section says which of them it takes."
 CORE = json.loads((Path(__file__).parents[1] / "src/schema.json").read_text())
 # A family either has `parts` of its own, or none.
 SHARED_LOAD = {name: option for name, option in CORE["load"].items() if name != "parts"} | CORE["adapters"]

@@ -7,9 +7,9 @@ from typing import Any
 TABLE = Path(__file__).parent.parent / "plugins/families/releases.json"
 HEAD = """# Releases
 
-`make reference` writes this page from [plugins/families/releases.json](../plugins/families/releases.json), which also decides the presets, the
-refusals and what is fetched. A name on the hub is enough for `-m`. A file on disk is known by its name, in which case and
-punctuation do not count, or by its folder, its pipeline's class or its tensors."""
+`make reference` writes this page from [plugins/families/releases.json](../plugins/families/releases.json), which also
+decides the presets, the refusals and what is fetched. A name on the hub is enough for `-m`. A file on disk is recognised by its
+name (ignoring case and punctuation), its folder, its pipeline's class or its tensors."""
 
 
 def quoted(words: list[str], pattern: str = "{}") -> list[str]:

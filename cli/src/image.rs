@@ -21,7 +21,7 @@ pub struct Arguments {
     /// A .png, .jpg or .safetensors file
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
-    /// Pictures to make as one batch; each one's number is added to the seed, and to OUT's name
+    /// Images to make as one batch; each one's number is added to the seed, and to OUT's name
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(i64).range(1..=64))]
     count: i64,
     /// Denoising steps

@@ -41,7 +41,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     description["parts"]["network"]["problem"].as_str().map_or(Ok(()), |problem| bail!("{problem}"))
 }
 
-/// What can be told of a model on the hub without fetching its weights.
+/// Describes a model on the hub without fetching its weights.
 fn preview(located: &Plan, as_json: bool, runtime: &Json) -> Result<Vec<String>> {
     let ((family, schema), files) = (located.family.clone().unzip(), located.remote_files()?);
     let description = json!({"family": family, "release": located.release, "files": files, "schema": schema});
@@ -122,13 +122,13 @@ fn supported(schema: &Json) -> Json {
 }
 
 fn plan(plan: &Json) -> Vec<String> {
-    let measures = [
+    let strategies = [
         ("release_encoders", "encoders are read for each use, and released"),
         ("tile_decoder", "the decoder works in tiles"),
-        ("stream_layers", "layers are streamed, and as many stay on the device as there is room for"),
+        ("stream_layers", "layers are offloaded, and as many stay on the device as there is room for"),
     ];
     let taken: Vec<_> =
-        measures.iter().filter(|(name, _)| plan[name] == true).map(|(_, text)| format!("  {text}")).collect();
+        strategies.iter().filter(|(name, _)| plan[name] == true).map(|(_, text)| format!("  {text}")).collect();
     let [peak, room] = ["peak_bytes", "available_bytes"].map(|name| gigabytes(&plan[name]));
     let verdict = if plan["fits"] == true { "" } else { ", so only a smaller request can fit" };
     let summary = format!(
@@ -147,7 +147,7 @@ fn kind(spec: &Json) -> String {
     }
 }
 
-/// The fields of a map follow it, further in.
+/// A line for each option. The fields of a map follow its line, indented.
 fn options(schema: &Json, defaults: &Json, indent: &str) -> Vec<String> {
     let lines = |(name, spec): (&String, &Json)| {
         let default = [&defaults[name.as_str()], &spec["default"]]

@@ -44,7 +44,7 @@ pub fn watch() {
     });
 }
 
-/// A file that must not be left behind.
+/// Names a partial file that a second signal must remove.
 pub fn removes(partial: PathBuf) {
     lock(&PARTIAL_FILES).push(partial);
 }
@@ -58,7 +58,7 @@ pub fn cancels(sampler: &Sampler) -> Arc<Canceller> {
     canceller
 }
 
-/// The usual one for the signal, once there has been one.
+/// The conventional exit code of the signal, once one has come.
 pub fn exit_code() -> Option<u8> {
     Some(EXIT_CODE.load(Ordering::SeqCst)).filter(|code| *code != 0)
 }

@@ -6,6 +6,7 @@ mod console;
 mod doctor;
 mod hub;
 mod image;
+mod image_file;
 mod info;
 mod input;
 mod interrupt;
@@ -13,7 +14,6 @@ mod live;
 mod motion;
 mod output;
 mod pack;
-mod picture;
 mod pipeline;
 mod prompt;
 mod setup;
@@ -33,22 +33,22 @@ struct Arguments {
     command: Command,
 }
 
-/// For a shared flag that no family of ours has a use for in a command.
+/// Leaves a shared flag out of a command's help, where it rarely applies.
 fn hidden(flag: Arg) -> Arg {
     flag.hide(true)
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Make a video
+    /// Generate a video
     Video(video::Arguments),
     /// Play an endless video in a browser, and steer it
     #[command(mut_arg("ranks", hidden))]
     Live(live::Arguments),
-    /// Make a picture, or edit one
+    /// Generate an image, or edit one
     #[command(mut_arg("config", hidden))]
     Image(image::Arguments),
-    /// Write a reply to a prompt and any pictures
+    /// Generate a reply to a prompt and any images
     #[command(mut_arg("config", hidden))]
     Text(text::Arguments),
     /// Animate a skeleton

@@ -2,7 +2,7 @@
 
 use crate::setup::Flags;
 use crate::task::{Request, Task};
-use crate::{input, picture};
+use crate::{image_file, input};
 use anyhow::{Result, ensure};
 use rillet_rs::{Options, Rank, Tensor};
 use serde_json::json;
@@ -16,7 +16,7 @@ pub struct Arguments {
     /// What to make, or to ask; - reads standard input
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: String,
-    /// A PNG, JPEG or WebP picture that comes before the prompt; may be repeated
+    /// A PNG, JPEG or WebP image that comes before the prompt; may be repeated
     #[arg(long, value_name = "FILE")]
     pub image: Vec<PathBuf>,
     /// Decides the noise and the sampled tokens
@@ -33,7 +33,7 @@ impl Arguments {
     }
 
     pub fn read_images(&self) -> Result<Vec<Tensor>> {
-        self.image.iter().map(|path| picture::read(path)).collect()
+        self.image.iter().map(|path| image_file::read(path)).collect()
     }
 
     pub fn request<'a>(&self, task: Task<'a>) -> Result<Request<'a>> {

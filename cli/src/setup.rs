@@ -17,7 +17,7 @@ pub struct Flags {
     /// f32, bf16 or fp8; f32 on the CPU and bf16 on CUDA unless given
     #[arg(long)]
     precision: Option<String>,
-    /// An adapter to merge into the network; may be repeated
+    /// A LoRA to merge into the network; may be repeated
     #[arg(long, value_name = "FILE[:STRENGTH]")]
     lora: Vec<String>,
     /// A file that replaces the folder's main network
@@ -37,13 +37,13 @@ pub struct Flags {
     set: Vec<String>,
 }
 
-/// For the commands that need little else.
+/// A model's path, with or without `-m`.
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct ModelWithOptionalFlag {
     /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     model: Option<PathBuf>,
-    /// The same
+    /// The model, as a flag
     #[arg(short = 'm', long = "model", value_name = "MODEL")]
     flagged: Option<PathBuf>,
 }
@@ -57,7 +57,7 @@ impl ModelWithOptionalFlag {
 pub struct Session {
     pub runtime: Runtime,
     pub settings: Settings,
-    /// Whether it is the rank that writes the results.
+    /// Whether this is the rank that writes the results.
     pub leads: bool,
     /// The schema of the runtime's options.
     pub runtime_schema: Json,
@@ -80,7 +80,7 @@ fn parse_bytes(text: &str) -> Result<u64> {
         .context("give a size such as 24G, 22.5GiB or 800M")
 }
 
-/// `WxH`
+/// Parses `WxH`.
 pub fn parse_size(text: &str) -> Result<[usize; 2]> {
     let sides = text
         .split_once(['x', 'X', '*', '×'])
@@ -88,7 +88,7 @@ pub fn parse_size(text: &str) -> Result<[usize; 2]> {
     sides.context("give the width and the height, such as 1280x704")
 }
 
-/// JSON has no other numbers, and would pass one on as if it had not been given.
+/// JSON has no NaN or infinity, and would pass one on as if it had not been given.
 pub fn parse_finite(text: &str) -> Result<f64> {
     text.parse().ok().filter(|number: &f64| number.is_finite()).context("give a finite number")
 }
@@ -121,7 +121,7 @@ pub fn locate_files(load: &mut Json) -> Result<()> {
     files.flat_map(|(_, value)| strings_in(value)).try_for_each(find_from_here)
 }
 
-fn adapter(text: &str) -> Json {
+fn parse_lora(text: &str) -> Json {
     let split = text
         .rsplit_once(':')
         .and_then(|(file, strength)| Some((file, strength.parse::<f64>().ok().filter(|value| value.is_finite())?)));
@@ -139,7 +139,7 @@ impl Flags {
 
     /// Reads the pipes among the files that these flags name, and among the command's own inputs.
     pub fn read_pipes(&self, prompt: Option<&str>, files: impl IntoIterator<Item = PathBuf>) -> Result<()> {
-        let loras = self.lora.iter().map(|text| plain(&adapter(text)["file"]));
+        let loras = self.lora.iter().map(|text| plain(&parse_lora(text)["file"]));
         let settings = self.set.iter().filter_map(|setting| setting.split_once('='));
         let set = settings.filter(|(name, _)| names_a_file(name) || *name == "path").map(|(_, file)| file.to_owned());
         let own = self.weights.iter().chain(&self.config).cloned().chain(loras).chain(set);
@@ -151,7 +151,7 @@ impl Flags {
         self.on_ranks_reading(None, [], work)
     }
 
-    /// The same for a command with a prompt and input files, which every rank can then read even if they are pipes.
+    /// Calls `work` as each rank, for a command with a prompt and input files, which every rank can then read even if they are pipes.
     pub fn on_ranks_reading(
         &self,
         prompt: Option<&str>,
@@ -174,9 +174,9 @@ impl Session {
         settings.apply(&probe["runtime_options"], &mut options);
         let runtime = Runtime::observed(&options, &*CONSOLE)?;
 
-        let adapters = (!flags.lora.is_empty()).then(|| flags.lora.iter().map(|text| adapter(text)).collect::<Json>());
+        let loras = (!flags.lora.is_empty()).then(|| flags.lora.iter().map(|text| parse_lora(text)).collect::<Json>());
         let mut load =
-            json!({"precision": flags.precision, "lora": adapters, "weights": flags.weights, "config": flags.config});
+            json!({"precision": flags.precision, "lora": loras, "weights": flags.weights, "config": flags.config});
         members(&probe["families"]).for_each(|(_, schema)| settings.apply(&schema["load"], &mut load));
         locate_files(&mut load)?;
         Ok(Self {
@@ -190,7 +190,7 @@ impl Session {
         })
     }
 
-    /// The same, on another device and as one rank.
+    /// A session with these options on another device, as a single rank.
     pub fn on_device(&self, device: &str) -> Result<Self> {
         let mut options = self.options.clone();
         options["device"] = device.into();
@@ -259,7 +259,7 @@ impl Session {
         options
     }
 
-    /// For an option that the command fills itself.
+    /// Refuses a `--set` of an option that the command fills itself.
     pub fn refuse_setting(&self, name: &str, reason: &str) -> Result<()> {
         ensure!(self.settings.get(name).is_none(), "`{name}` cannot be set here; {reason}");
         Ok(())
@@ -273,7 +273,7 @@ impl Session {
         Ok(())
     }
 
-    /// For a command that runs no task.
+    /// Refuses each `--set` that nothing has taken, in a command that runs no task.
     pub fn refuse_other_settings(&self) -> Result<()> {
         self.settings
             .unused()
@@ -281,7 +281,7 @@ impl Session {
             .map_or(Ok(()), |name| bail!("`{name}` is not an option of the runtime or of loading"))
     }
 
-    /// Such as `cuda:0 (NVIDIA H100)`.
+    /// The device and its kind, such as `cuda:0 (NVIDIA H100)`.
     pub fn device_name(&self) -> Result<String> {
         let description = self.runtime.describe()?;
         let detail = description["gpu"]["name"]
@@ -317,7 +317,7 @@ mod tests {
             [Some([64, 32]), Some([1280, 704]), None]
         );
         assert_eq!(
-            [adapter("a:b.pt:0.5"), adapter("a:b.pt")],
+            [parse_lora("a:b.pt:0.5"), parse_lora("a:b.pt")],
             [json!({"file": "a:b.pt", "strength": 0.5}), json!({"file": "a:b.pt", "strength": 1.0})]
         );
     }

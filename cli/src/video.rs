@@ -5,7 +5,7 @@ use crate::output::{Container, Destination, Writer, labelled};
 use crate::pipeline::{Delivery, Event, Pipeline, latents_of, step_until};
 use crate::setup::{Flags, Session, parse_finite, parse_size};
 use crate::task::{Request, Task};
-use crate::{input, interrupt, picture, summary};
+use crate::{image_file, input, interrupt, summary};
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Model, Options, Rank, Sampler};
 use serde_json::{Value as Json, json};
@@ -24,7 +24,7 @@ pub struct Arguments {
     /// A file or folder of prompts, in the model's own format; with several videos, each one's name is added to OUT's
     #[arg(long, value_name = "FILE")]
     prompts: Option<PathBuf>,
-    /// A PNG, JPEG or WebP picture to start from
+    /// A PNG, JPEG or WebP image to start from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
     /// Frames in the file; those of the prompts' shots, or the model's usual number, unless given
@@ -120,7 +120,7 @@ struct Job {
 impl Job {
     fn request(&self) -> Result<Options> {
         let options = Options::new(&self.options)?;
-        self.image.iter().try_fold(options, |options, path| Ok(options.with_tensor("image", picture::read(path)?)?))
+        self.image.iter().try_fold(options, |options, path| Ok(options.with_tensor("image", image_file::read(path)?)?))
     }
 }
 

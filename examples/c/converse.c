@@ -1,4 +1,4 @@
-// Holds a conversation about a picture, and then edits it:  converse MODEL IN.ppm OUT.ppm INSTRUCTION [QUESTION]...
+// Holds a conversation about an image, and then edits it:  converse MODEL IN.ppm OUT.ppm INSTRUCTION [QUESTION]...
 #include <rillet.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,13 +20,13 @@ static void show_warnings(const rillet_runtime *runtime) {
 }
 
 // A binary PPM file with no comments. `shape` must last as long as the tensor.
-static rillet_tensor read_picture(const char *path, int64_t shape[3]) {
+static rillet_tensor read_image(const char *path, int64_t shape[3]) {
     FILE *file = fopen(path, "rb");
     unsigned short width, height;
-    if (!file || fscanf(file, "P6 %hu %hu 255%*c", &width, &height) != 2) fail("cannot read the picture as a binary PPM");
+    if (!file || fscanf(file, "P6 %hu %hu 255%*c", &width, &height) != 2) fail("cannot read the image as a binary PPM");
     size_t bytes = (size_t)3 * width * height;
     void *data = malloc(bytes);
-    if (!data || fread(data, 1, bytes, file) != bytes) fail("the picture is cut short");
+    if (!data || fread(data, 1, bytes, file) != bytes) fail("the image is cut short");
     fclose(file);
     shape[0] = height, shape[1] = width, shape[2] = 3;
     return (rillet_tensor){.data = data, .device = {RILLET_DEVICE_CPU, 0}, .ndim = 3, .dtype = {RILLET_DTYPE_UINT, 8, 1}, .shape = shape};
@@ -52,7 +52,7 @@ static void ask(rillet_model *model, rillet_cache **conversation, const char *qu
     rillet_sampler_release(sampler); rillet_options_release(request);
 }
 
-// The conversation has a picture, so the image that it asks for is an edit.
+// The conversation has an image, so the image that it asks for is an edit.
 static void edit(rillet_model *model, rillet_cache *conversation, const char *instruction, const char *path) {
     rillet_options *request; rillet_sampler *sampler; rillet_decoder *decoder; rillet_tensor latents;
     check(rillet_options_create(&request));
@@ -68,7 +68,7 @@ static void edit(rillet_model *model, rillet_cache *conversation, const char *in
     check(rillet_decoder_take(decoder, &frames));
     FILE *file = fopen(path, "wb");
     if (!file || fprintf(file, "P6 %d %d 255\n", frames.width, frames.height) < 0 ||
-        fwrite(frames.data, frames.row_pitch * frames.height, 1, file) != 1 || fclose(file)) fail("cannot write the picture");
+        fwrite(frames.data, frames.row_pitch * frames.height, 1, file) != 1 || fclose(file)) fail("cannot write the image");
     rillet_decoder_release(decoder); rillet_sampler_release(sampler); rillet_options_release(request);
 }
 
@@ -76,12 +76,12 @@ int main(int argc, char **argv) {
     rillet_runtime *runtime; rillet_model *model; rillet_cache *conversation; rillet_options *first;
     if (argc < 5) return fprintf(stderr, "usage: %s MODEL IN.ppm OUT.ppm INSTRUCTION [QUESTION]...\n", argv[0]), 2;
     int64_t shape[3];
-    rillet_tensor picture = read_picture(argv[2], shape);
+    rillet_tensor image = read_image(argv[2], shape);
     check(rillet_runtime_create(NULL, NULL, &runtime));
     check(rillet_model_load(runtime, argv[1], NULL, &model));
     check(rillet_cache_create(model, NULL, &conversation));
     check(rillet_options_create(&first));
-    check(rillet_options_set_tensor(first, "image", &picture));
+    check(rillet_options_set_tensor(first, "image", &image));
     check(rillet_cache_append(conversation, first));
 
     for (int question = 5; question < argc; question++) ask(model, &conversation, argv[question]);
@@ -90,6 +90,6 @@ int main(int argc, char **argv) {
 
     rillet_options_release(first); rillet_cache_release(conversation);
     rillet_model_release(model); rillet_runtime_release(runtime);
-    free(picture.data);
+    free(image.data);
     return 0;
 }

@@ -2,7 +2,7 @@
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanAttentionBlock, WanCausalConv3d
-from scenes import LATENT_CHANNELS, PICTURES_PER_FRAME, SIDE, draw, follow, latents_of, random_prompts
+from scenes import FRAMES_PER_LATENT, LATENT_CHANNELS, SIDE, draw, follow, latents_of, random_prompts
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -14,8 +14,8 @@ class PresentOnly(nn.Conv2d):
     """A causal convolution whose taps on earlier frames are zero, so that short clips teach all that a long one meets."""
 
     def forward(self, input: Tensor, earlier: Tensor | None = None) -> Tensor:
-        pictures = input.transpose(1, 2).flatten(0, 1).contiguous(memory_format=torch.channels_last)
-        return torch.unflatten(super().forward(pictures), 0, (len(input), -1)).transpose(1, 2)
+        frames = input.transpose(1, 2).flatten(0, 1).contiguous(memory_format=torch.channels_last)
+        return torch.unflatten(super().forward(frames), 0, (len(input), -1)).transpose(1, 2)
 
 
 def architecture() -> AutoencoderKLWan:
@@ -48,12 +48,12 @@ class Autoencoder(nn.Module):
 
     def forward(self, clips: int) -> Tensor:
         """The loss on new clips."""
-        pictures = draw(follow(random_prompts(clips, FRAMES), SIDE * torch.rand(clips, 2)))
-        latents = latents_of(pictures[:, :, ::PICTURES_PER_FRAME])
+        frames = draw(follow(random_prompts(clips, FRAMES), SIDE * torch.rand(clips, 2)))
+        latents = latents_of(frames[:, :, ::FRAMES_PER_LATENT])
         # The network's latents will not be exact.
         rough = latents + 0.15 * torch.rand(clips, 1, 1, 1, 1) * torch.randn_like(latents)
-        error = self.vae.decode(rough).sample - pictures
-        encoded = self.vae.encode(pictures[:, :, : 1 + PICTURES_PER_FRAME]).latent_dist.mean
+        error = self.vae.decode(rough).sample - frames
+        encoded = self.vae.encode(frames[:, :, : 1 + FRAMES_PER_LATENT]).latent_dist.mean
         loss: Tensor = error.square().mean() + 0.1 * error.abs().mean() + 0.1 * functional.mse_loss(encoded, latents[:, :, :2])
         return loss
 

@@ -11,18 +11,18 @@ import rillet
 from numpy.typing import NDArray
 from scenes import BACKGROUND, COLOURS, DIRECTIONS, PIXELS_PER_PICTURE, PROMPTS, RADIUS, SIDE
 
-Pictures = NDArray[np.uint8]
+Frames = NDArray[np.uint8]
 
 MODEL = Path(__file__).parent / "model"
 # Of three blocks.
-CLIP_PICTURES = 21
+CLIP_FRAMES = 21
 BLOCKS_PER_PROMPT = 2
 EARLY_BLOCKS, LATE_BLOCKS = 200, 60
 
 
-def seen(pictures: Pictures) -> tuple[str, str] | None:
-    """The colour and the direction, if the pictures show one shape of about the right size, colour and speed."""
-    shape = np.abs(pictures.astype(float) - BACKGROUND).max(-1) > 100
+def seen(frames: Frames) -> tuple[str, str] | None:
+    """The colour and the direction, if the frames show one shape of about the right size, colour and speed."""
+    shape = np.abs(frames.astype(float) - BACKGROUND).max(-1) > 100
     areas = shape.sum((1, 2))
     if areas.min() < 1.5 * RADIUS**2 or areas.max() > 4.5 * RADIUS**2:
         return None
@@ -32,7 +32,7 @@ def seen(pictures: Pictures) -> tuple[str, str] | None:
     if np.abs(places).min() < 0.8:
         return None
     velocity = np.angle(places[1:] / places[:-1]).mean(0) * SIDE / (2 * np.pi * PIXELS_PER_PICTURE)
-    colour = nearest(np.median(pictures[shape], 0), COLOURS, within=50)
+    colour = nearest(np.median(frames[shape], 0), COLOURS, within=50)
     direction = nearest(velocity, DIRECTIONS, within=0.5)
     return (colour, direction) if colour and direction else None
 
@@ -42,14 +42,14 @@ def nearest(value: NDArray[np.float64], choices: Mapping[str, tuple[int, ...]], 
     return name if distance < within else None
 
 
-def shows(pictures: Pictures, prompt: str) -> bool:
+def shows(frames: Frames, prompt: str) -> bool:
     _, colour, _, _, direction = prompt.split()
-    return seen(pictures) == (colour, direction)
+    return seen(frames) == (colour, direction)
 
 
-def clips(model: rillet.Model) -> list[Pictures]:
+def clips(model: rillet.Model) -> list[Frames]:
     """One for each prompt."""
-    videos = (model.stream(prompt, seed=seed, pixel_frames=CLIP_PICTURES) for seed, prompt in enumerate(PROMPTS))
+    videos = (model.stream(prompt, seed=seed, pixel_frames=CLIP_FRAMES) for seed, prompt in enumerate(PROMPTS))
     return [np.concatenate(list(video)) for video in videos]
 
 
@@ -58,7 +58,7 @@ def changes_followed(model: rillet.Model) -> tuple[list[bool], list[bool]]:
     prompts = random.Random(0).choices(PROMPTS, k=(EARLY_BLOCKS + LATE_BLOCKS) // BLOCKS_PER_PROMPT)
     video = model.stream(prompts=[prompt for prompt in prompts for _ in range(BLOCKS_PER_PROMPT)])
     last_blocks = islice(video, BLOCKS_PER_PROMPT - 1, None, BLOCKS_PER_PROMPT)
-    followed = [shows(pictures, prompt) for prompt, pictures in zip(prompts, last_blocks, strict=False)]
+    followed = [shows(frames, prompt) for prompt, frames in zip(prompts, last_blocks, strict=False)]
     return followed[1 : EARLY_BLOCKS // BLOCKS_PER_PROMPT], followed[EARLY_BLOCKS // BLOCKS_PER_PROMPT :]
 
 
@@ -69,17 +69,17 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
 
-    first: Pictures | None = None
+    first: Frames | None = None
     for precision in arguments.precisions:
         model = rillet.load(arguments.model, device=arguments.device, precision=precision)
-        pictures = np.stack(clips(model))
-        results = [list(map(shows, pictures, PROMPTS)), *changes_followed(model)]
+        frames = np.stack(clips(model))
+        results = [list(map(shows, frames, PROMPTS)), *changes_followed(model)]
         for name, passes in zip(["prompts", "early changes", "late changes"], results, strict=True):
             print(f"{precision}: {sum(passes)} of {len(passes)} {name}")
         if first is None:
-            first = pictures
+            first = frames
         else:
-            error = np.mean(np.square(pictures.astype(np.float32) - first))
+            error = np.mean(np.square(frames.astype(np.float32) - first))
             print(f"{precision}: {10 * np.log10(255**2 / error):.1f} dB from {arguments.precisions[0]}")
 
 

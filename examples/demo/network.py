@@ -40,11 +40,11 @@ class WindowAttention:
     # RoPE's tables for a window, whose second half is the block's own.
     tables: tuple[Tensor, Tensor]
 
-    def __call__(self, attention: Any, rows: Tensor, *unused: object) -> Tensor:
-        tokens = rows.shape[1]
-        queries = attention.norm_q(attention.to_q(rows)).unflatten(2, (HEADS, -1))
-        keys = attention.norm_k(attention.to_k(rows)).unflatten(2, (HEADS, -1))
-        values = attention.to_v(rows).unflatten(2, (HEADS, -1))
+    def __call__(self, attention: Any, hidden_states: Tensor, *unused: object) -> Tensor:
+        tokens = hidden_states.shape[1]
+        queries = attention.norm_q(attention.to_q(hidden_states)).unflatten(2, (HEADS, -1))
+        keys = attention.norm_k(attention.to_k(hidden_states)).unflatten(2, (HEADS, -1))
+        values = attention.to_v(hidden_states).unflatten(2, (HEADS, -1))
         queries = rotate(queries, *(table[:, tokens:] for table in self.tables))
         keys = rotate(torch.cat([keys[self.previous], keys], 1), *self.tables)
         values = torch.cat([values[self.previous], values], 1)

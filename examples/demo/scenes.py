@@ -22,20 +22,20 @@ PROMPTS = [f"a {colour} {shape} moves {direction}" for colour in COLOURS for sha
 SIDE = 128
 RADIUS = 19
 PIXELS_PER_PICTURE = 2
-PICTURES_PER_FRAME = 4
+FRAMES_PER_LATENT = 4
 LATENT_CHANNELS = 24
 
 
 @dataclass
 class Clips:
-    """For each picture, an index into PROMPTS, and where the shape is."""
+    """For each frame, an index into PROMPTS, and where the shape is."""
 
     prompts: Tensor
     places: Tensor
 
     def latent_frames(self) -> "Clips":
-        """The last picture of each latent frame."""
-        return Clips(self.prompts[:, ::PICTURES_PER_FRAME], self.places[:, ::PICTURES_PER_FRAME])
+        """The last frame of each latent frame."""
+        return Clips(self.prompts[:, ::FRAMES_PER_LATENT], self.places[:, ::FRAMES_PER_LATENT])
 
 
 def random_prompts(clips: int, length: int) -> Tensor:
@@ -47,8 +47,8 @@ def random_prompts(clips: int, length: int) -> Tensor:
 
 
 def follow(frame_prompts: Tensor, starts: Tensor) -> Clips:
-    """From a prompt for each latent frame, of which the first is one picture."""
-    prompts = frame_prompts.repeat_interleave(PICTURES_PER_FRAME, dim=1)[:, PICTURES_PER_FRAME - 1 :]
+    """From a prompt for each latent frame, of which the first is one frame."""
+    prompts = frame_prompts.repeat_interleave(FRAMES_PER_LATENT, dim=1)[:, FRAMES_PER_LATENT - 1 :]
     moves = PIXELS_PER_PICTURE * torch.tensor(list(DIRECTIONS.values()))[prompts % len(DIRECTIONS)]
     return Clips(prompts, starts[:, None] + moves.cumsum(1) - moves[:, :1])
 
@@ -58,7 +58,7 @@ def pixel_values(colours: object) -> Tensor:
 
 
 def draw(clips: Clips) -> Tensor:
-    """[clips, 3, pictures, SIDE, SIDE], from -1 to 1."""
+    """[clips, 3, frames, SIDE, SIDE], from -1 to 1."""
     offsets = (torch.arange(SIDE) + 0.5 - clips.places[..., None] + SIDE / 2) % SIDE - SIDE / 2
     x, y = offsets[:, :, 0, None, :], offsets[:, :, 1, :, None]
     circle = torch.hypot(x, y) - RADIUS
@@ -71,12 +71,12 @@ def draw(clips: Clips) -> Tensor:
     return torch.lerp(pixel_values(BACKGROUND)[:, None, None, None], colour.movedim(2, 1)[..., None, None], cover)
 
 
-def latents_of(pictures: Tensor) -> Tensor:
-    """[clips, LATENT_CHANNELS, pictures, SIDE / 16, SIDE / 16]: brightness every 4 pixels, and two colour differences every 8.
+def latents_of(frames: Tensor) -> Tensor:
+    """[clips, LATENT_CHANNELS, frames, SIDE / 16, SIDE / 16]: brightness every 4 pixels, and two colour differences every 8.
 
     The code is fixed, and the VAE is taught it, so the VAE and the network can be trained at the same time.
     """
-    red, green, blue = (pictures - pixel_values(BACKGROUND)[:, None, None, None]).unbind(1)
+    red, green, blue = (frames - pixel_values(BACKGROUND)[:, None, None, None]).unbind(1)
 
     def cells(plane: Tensor, pixels: int) -> Tensor:
         return functional.pixel_unshuffle(functional.avg_pool2d(plane, pixels)[:, :, None], 16 // pixels)

@@ -1,4 +1,4 @@
-"""What was written against a release still works. `tests/abi` has its headers, and frozen copies of the first release's examples."""
+"""What was written against a release still works. `tests/abi` has its headers, and frozen copies of its examples."""
 
 import os
 import shutil

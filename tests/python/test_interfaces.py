@@ -170,9 +170,9 @@ RESTORES_NOTHING = [
 @pytest.mark.parametrize(
     ("name", "edits", "check", "cause"),
     [
-        ("waves", [in_schema('"prompt": {"type": "string", "req', '"text": {"type": "string", "req')], DECLARES, "option `prompt`"),
+        ("waves", [in_schema('    "prompt": {', '"text": {')], DECLARES, "option `prompt`"),
         ("waves", [in_schema('"seed": {"type": "int"', '"seed": {"type": "float"')], DECLARES, "`seed` is float"),
-        ("waves", [in_schema('{"prompt": {"type": "string"', '{"prompt": {"type": "bytes"')], DECLARES, "update `prompt` is bytes"),
+        ("waves", [in_schema('{"prompt": {"type": "string"', '{"prompt": {"type": "bytes"')], DECLARES, "`prompt` is bytes"),
         ("waves", [in_schema('"min": 1, "help": "the', '"required": true, "help": "the')], DECLARES, "requires `pixel_frames`"),
         ("waves", [in_schema('{"latents"', '{"blocks"')], DECLARES, "lacks the output `latents`"),
         ("waves", [in_schema('"decoder": {"kind": "decoder"', '"other": {"kind": "sampler"'), ("const int64_t width =",
@@ -196,7 +196,7 @@ RESTORES_NOTHING = [
         ("echo", [('.name = "motion_fps"', '.name = "fps"')], "motion declares its interface", "`motion_fps`"),
         ("echo", [('add(context, cache, option(options, "text"))', "NULL")], "cache appends", "did not grow"),
         ("echo", [("copy(context, cache, fork)", "copy(context, &(object){.length = 0}, fork)")], "cache forks", "differs"),
-        ("echo", [("copy(context, cache, fork)", "*fork = cache, NULL"), ("free(self)", "0")], "cache forks", "changed its source"),
+        ("echo", [("copy(context, cache, fork)", "*fork = cache, NULL"), ("free(self)", "0")], "cache forks", "changed its"),
         ("echo", [("self->text[self->length = (int64_t)length] = 0;", "")], "cache truncates", "does not undo"),
         ("echo", [('"prompt" : "text"', '"prompt" : "none"')], "cache exports", "differs"),
         ("echo", [("task, state, made", "task, options, made"), ("(void)options;\n    return create", "return create")],

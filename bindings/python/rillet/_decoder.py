@@ -56,7 +56,7 @@ class Decoder(Stateful):
         return self._take(format, most, _HOST, copy_of)
 
     def take_view(self, format: PixelFormat = "rgb8", most: int | None = None) -> View | None:
-        """The same on the runtime's device, read-only and with no wait."""
+        """As `take`, but on the runtime's device, read-only and with no wait."""
         return self._take(format, most, self._place.device, self._view_of)
 
     def _take(

@@ -53,7 +53,7 @@ def call(name: str, *arguments: object) -> None:
 
 
 class Handle:
-    """What the function `maker` writes last. It is released with its last reference, so never during a call."""
+    """The handle that the C function `maker` creates. It is released with its last reference, so never during a call."""
 
     # The module's names may be gone when the last handles are released.
     _calls = CALLS

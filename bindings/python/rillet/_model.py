@@ -56,7 +56,7 @@ class Model(Object):
         return interruptible(lambda: self._child(kind, f"{kind}_load", storage_of(saved)))
 
     def load_sampler(self, saved: File | bytes) -> Sampler:
-        """One that was saved with this model, from its file or its bytes."""
+        """Loads a sampler that was saved with this model, from its file or its bytes."""
         return Sampler(self._load("sampler", saved), self._place)
 
     def load_decoder(self, saved: File | bytes) -> Decoder:
@@ -79,7 +79,7 @@ class Model(Object):
         return self._video(Decoder.take, format, _given(prompt, options))
 
     def stream_views(self, prompt: str | None = None, *, format: PixelFormat = "rgb8", **options: Any) -> Video[View]:
-        """The same on the runtime's device, as read-only views that each own their memory."""
+        """As `stream`, but on the runtime's device, in read-only views that each own their memory."""
         return self._video(Decoder.take_view, format, _given(prompt, options))
 
     def _video(

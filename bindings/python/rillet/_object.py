@@ -1,4 +1,4 @@
-"""What runtimes, models, samplers, caches and decoders share."""
+"""The base class of runtimes, models, samplers, caches and decoders."""
 
 import json
 from ctypes import c_char_p

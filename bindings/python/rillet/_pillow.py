@@ -19,7 +19,7 @@ def is_image(value: object) -> bool:
 
 
 def srgb_bytes(image: "Image", what: str) -> NDArray[np.uint8]:
-    """[height, width, 3], or 4 with alpha: the picture as a viewer shows it."""
+    """[height, width, 3], or 4 with alpha: the image as a viewer shows it."""
     from PIL import ImageOps
 
     try:

@@ -15,7 +15,7 @@ from ._tensors import Array, View, copy_of
 
 
 class Step(NamedTuple):
-    """What one step did. `ready` names the output of which `count` items, from `first`, can now be read."""
+    """The result of a step. `ready` names the output of which `count` items, from `first`, can now be read."""
 
     ready: str | None
     first: int
@@ -78,7 +78,7 @@ class Sampler(Stateful):
         return self._view_of(self._output(name, _abi.DEVICE_ANY))
 
     def _output(self, name: str, device: int) -> _abi.Tensor:
-        """It is lent until the next call."""
+        """An output, which the library lends until the next call."""
         tensor = _abi.Tensor()
         call("sampler_read", self._handle, c_string(name, "the output's name"), device, tensor)
         return tensor

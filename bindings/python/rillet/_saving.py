@@ -13,7 +13,7 @@ File = str | os.PathLike[str]
 
 
 def storage_of(saved: File | bytes) -> _abi.Storage:
-    """It borrows the bytes."""
+    """The storage of a path, or of bytes that it borrows."""
     if isinstance(saved, bytes):
         return _abi.Storage(sizeof(_abi.Storage), None, cast(c_char_p(saved), c_void_p), len(saved))
     return _abi.Storage(sizeof(_abi.Storage), c_string(os.fspath(saved), "the path"))
@@ -21,15 +21,15 @@ def storage_of(saved: File | bytes) -> _abi.Storage:
 
 class Stateful(Object):
     def fork(self) -> Self:
-        """Another that goes on from here. The two share their caches' memory until either writes."""
+        """A copy that goes on from here. The two share their caches' memory until either writes."""
         return type(self)(interruptible(lambda: self._child(self._KIND, f"{self._KIND}_fork")), self._place)
 
     def save(self, path: File) -> None:
-        """Writes its whole state. The file is replaced whole, or not at all."""
+        """Writes the object's whole state. The file is replaced whole, or not at all."""
         call(f"{self._KIND}_save", self._handle, storage_of(os.fsdecode(path)))
 
     def to_bytes(self) -> bytes:
-        """What `save` would write."""
+        """The bytes that `save` would write."""
         storage = _abi.Storage(sizeof(_abi.Storage))
         call(f"{self._KIND}_save", self._handle, storage)
         buffer = (c_char * storage.used)()

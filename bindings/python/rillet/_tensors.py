@@ -80,7 +80,7 @@ def _overlay(raw: _abi.Tensor, kind: str, owner: object) -> Array:
 
 
 def copy_of(raw: _abi.Tensor) -> Array:
-    """`raw` is on the host."""
+    """A NumPy copy of a tensor that is on the host."""
     if raw.dtype.code not in _KINDS:
         raise UnsupportedError("NumPy has no type for this tensor; take a view of it")
     return _overlay(raw, _KINDS[raw.dtype.code], None).copy()

@@ -25,7 +25,7 @@ class Video(Generic[Frames]):
         self._step: Step | None = None
 
     def update(self, **updates: Any) -> None:
-        """Steers it from the next block that is started, as with `prompt` or `cut`."""
+        """Steers the video from the next block that is started, as with `prompt` or `cut`."""
         self.sampler.update(**updates)
 
     def __iter__(self) -> Iterator[Frames]:

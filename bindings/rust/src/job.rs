@@ -15,7 +15,7 @@ struct Launcher {
     local_rank: &'static str,
     /// The number of ranks on this machine.
     local_count: &'static str,
-    /// Those that are equal on all ranks of a job, and differ between jobs.
+    /// The variables that are equal on all ranks of a job, and differ between jobs.
     job: &'static [&'static str],
 }
 
@@ -61,7 +61,7 @@ pub struct Job {
     pub host: Option<String>,
     /// Rank 0 listens at the first that is free.
     pub ports: RangeInclusive<u16>,
-    /// What tells it from other jobs whose rank 0 is on the same machine.
+    /// Tells this job from others whose rank 0 is on the same machine.
     pub name: String,
 }
 

@@ -104,7 +104,7 @@ pub fn open_library(path: &Path) -> Result<()> {
     API.get_or_init(|| open(path)).as_ref().map(drop).map_err(Clone::clone)
 }
 
-/// Beside the program, as in a build; in `../lib`, as installed; else on the loader's path.
+/// The library's path: beside the program, as in a build; in `../lib`, as installed; else on the loader's path.
 fn usual_path() -> PathBuf {
     let folder = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
     let near = folder.into_iter().flat_map(|folder| [folder.join("librillet.so"), folder.join("../lib").join(SONAME)]);

@@ -208,7 +208,7 @@ impl Canceller {
     }
 }
 
-/// Densely packed pictures on the host.
+/// Densely packed frames on the host.
 pub struct Frames<'a> {
     pub bytes: &'a [u8],
     pub width: usize,
@@ -218,12 +218,12 @@ pub struct Frames<'a> {
 }
 
 impl Frames<'_> {
-    /// Pictures in `FORMAT_RGB32F`, as `[count, 3, height, width]`.
+    /// Frames in `FORMAT_RGB32F`, as `[count, 3, height, width]`.
     pub fn planar(&self) -> Tensor {
         let (values, area): (&[f32], _) = (bytemuck::cast_slice(self.bytes), self.height * self.width);
         let planes = values
             .chunks_exact(3 * area)
-            .flat_map(|picture| (0..3).flat_map(move |colour| picture.iter().skip(colour).step_by(3)));
+            .flat_map(|frame| (0..3).flat_map(move |colour| frame.iter().skip(colour).step_by(3)));
         Tensor::floats(&[self.count, 3, self.height, self.width], planes.copied().collect())
     }
 }
@@ -239,14 +239,14 @@ impl Decoder {
         latents.with_abi(|raw| unsafe { call!(decoder_push(self.0.raw, raw)) })
     }
 
-    /// How many pictures can be taken without waiting.
+    /// How many frames can be taken without waiting.
     pub fn ready(&self) -> Result<usize> {
         let mut ready = 0;
         // SAFETY: a live handle and a place for the count.
         unsafe { call!(decoder_poll(self.0.raw, &mut ready)) }.map(|()| ready as usize)
     }
 
-    /// The pictures of the oldest push, in an `abi::FORMAT_*`; none when all have been taken.
+    /// The frames of the oldest push, in an `abi::FORMAT_*`; none when all have been taken.
     pub fn take(&mut self, format: u32) -> Result<Option<Frames<'_>>> {
         // SAFETY: no buffer is given.
         let frames = unsafe { self.take_frames(abi::Frames { format, ..Default::default() }) }?;

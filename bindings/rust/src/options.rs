@@ -8,9 +8,9 @@ use std::ptr::null;
 /// Named values: the options of a call, or its results.
 pub struct Options {
     handle: Handle,
-    /// The library borrows their elements.
+    /// The library borrows these tensors' elements.
     tensors: HashMap<String, Tensor>,
-    /// Those that were copied in, for the sake of their tensors.
+    /// The nested maps, which are kept because the library borrows their tensors.
     maps: Vec<Self>,
 }
 

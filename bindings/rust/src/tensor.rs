@@ -194,7 +194,7 @@ pub fn read_tensors(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<BTreeM
     file.iter().filter(|(name, _)| wanted(name)).map(copy).collect()
 }
 
-/// As a safetensors file.
+/// Writes the tensors as a safetensors file.
 pub fn serialize_tensors(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
     check_host_memory(tensors.values().map(|tensor| tensor.bytes().len()).sum())?;
     let views = tensors.iter().map(|(name, tensor)| {

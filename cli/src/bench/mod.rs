@@ -25,9 +25,11 @@ const PICTURES: &str = "pictures";
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Stage {
+    /// The denoising of a block, or one step of an image
     Denoise,
+    /// The decoding of a block or an image
     Decode,
-    /// Both at once, with the frames taken to the host
+    /// Denoising and decoding at once, with the frames taken to the host
     Stream,
     /// One reply
     Text,
@@ -37,7 +39,7 @@ enum Stage {
     Picture,
     /// One character's frame, on the host
     Step,
-    /// The same, with a new prompt every second
+    /// One character's frame, with a new prompt every second
     Steered,
     /// As many characters as keep up
     Crowd,

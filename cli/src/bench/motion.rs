@@ -90,7 +90,7 @@ impl Bench<'_> {
         self.report(&seconds, 1)
     }
 
-    /// Each stream has its own root row at every step, and another of a few prompts every second.
+    /// Each stream has its own root motion at every step, and another of a few prompts every second.
     fn time_crowd(&self, streams: &mut [Sampler]) -> Result<Json> {
         let (mut seconds, steps) = (Vec::new(), (1 + self.subject.timer.samples) * self.fps);
         for step in 0..steps {

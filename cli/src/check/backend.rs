@@ -24,7 +24,7 @@ impl Observer for Choices {
 }
 
 impl Choices {
-    /// Those since the last call.
+    /// The backends that were chosen since the last call.
     pub fn take(&self) -> Vec<String> {
         self.0.lock().map(|mut names| std::mem::take(&mut *names)).unwrap_or_default()
     }

@@ -16,9 +16,9 @@ use std::io::Write;
 use std::time::Duration;
 
 const MOST_RETRIES: u32 = 5;
-/// When the cache has a copy, the hub is soon given up on.
+/// Fewer retries are made when the cache has a copy to fall back on.
 const MOST_RETRIES_BEFORE_CACHE: u32 = 2;
-/// It doubles with each retry.
+/// The pause before the first retry. It doubles with each later one.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// The hub counts requests in windows of five minutes.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -28,11 +28,11 @@ const NO_TOKEN: &str = "\n";
 
 /// Why one attempt failed.
 enum Fault {
-    /// With the time that the hub asks to be left alone for.
+    /// An HTTP error, and any `Retry-After` time.
     Status(StatusCode, Option<Duration>),
     Silent(Duration),
     Connection(anyhow::Error),
-    /// One that another attempt would meet again.
+    /// A failure that a retry would meet again.
     Lasting(anyhow::Error),
 }
 
@@ -120,7 +120,7 @@ fn with_retries<T>(has_copy: bool, mut attempt: impl FnMut() -> Attempt<T>) -> A
 pub struct Client {
     runtime: tokio::runtime::Runtime,
     repository: HFRepository<RepoTypeModel>,
-    /// It follows no redirect.
+    /// A client that follows no redirect.
     direct: reqwest::Client,
     address: Url,
     token: Option<String>,

@@ -15,7 +15,7 @@ fn is_on(names: &[&str]) -> bool {
     variable(names).is_some_and(|value| ["1", "ON", "YES", "TRUE"].contains(&value.to_uppercase().as_str()))
 }
 
-/// With `~` and `$NAME` expanded, since a service's or a container's variables pass through no shell.
+/// A path from the environment, with `~` and `$NAME` expanded, since a service's or a container's variables pass through no shell.
 fn path(names: &[&str]) -> Option<PathBuf> {
     let home = || Some(std::env::home_dir()?.to_str()?.to_owned());
     variable(names)

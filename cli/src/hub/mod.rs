@@ -32,7 +32,7 @@ pub struct Plan {
     /// The name and the schema of the family, and the name of the release, as far as a listing tells.
     pub family: Option<(String, Json)>,
     pub release: Option<String>,
-    /// By repository and revision.
+    /// The files to fetch, by repository and revision.
     wanted: BTreeMap<(String, String), Wanted>,
 }
 
@@ -57,7 +57,7 @@ struct Network<'a> {
 }
 
 impl Plan {
-    /// For the model that `-m` means, and the options of loading.
+    /// Locates the model that `-m` names, and the files among the load options.
     pub fn new(model: &Path, load: &Json) -> Result<Self> {
         let (name, mut plan) =
             (Name::of_model(model)?, Self { path: model.into(), load: load.clone(), ..Self::default() });
@@ -106,13 +106,13 @@ impl Plan {
         let network = (needs_network || is_file).then(|| self.add_network(catalogue, name)).transpose()?.flatten();
 
         let (Wanted { files: wanted, .. }, mut filled) = (self.open(name)?, BTreeSet::new());
-        for role in catalogue.other_roles().filter(|role| given[role].is_null()) {
-            let usual = catalogue.usual(role, &files);
-            filled.extend(usual.first().map(|_| role));
+        for part in catalogue.other_parts().filter(|part| given[part].is_null()) {
+            let usual = catalogue.usual(part, &files);
+            filled.extend(usual.first().map(|_| part));
             // Every small file is fetched, and the family then chooses among them or refuses.
             let large: Vec<_> = usual.into_iter().filter(|file| !is_small(file)).collect();
             wanted
-                .extend(only(role, &large)?.into_iter().flat_map(|main| catalogue.with_companions(main, None, &files)));
+                .extend(only(part, &large)?.into_iter().flat_map(|main| catalogue.with_companions(main, None, &files)));
         }
         if network.is_none() && (needs_network || (filled.is_empty() && published.is_none())) {
             bail!("it has no file that any family reads");

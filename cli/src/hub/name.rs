@@ -35,7 +35,7 @@ impl Name {
         self.revision.as_deref().unwrap_or("main")
     }
 
-    /// None without the prefix.
+    /// Parses an `hf://` name. None for a text without that prefix.
     pub fn parse(text: &str) -> Result<Option<Self>> {
         let parse =
             |rest| Self::bare(rest).with_context(|| format!("`{text}` is not hf://OWNER/REPOSITORY[@REVISION][/PATH]"));

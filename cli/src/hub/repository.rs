@@ -71,13 +71,13 @@ impl Repository {
             return Ok(None);
         };
         self.fetch_file(found)?;
-        // What is not JSON tells nothing here, and the family that reads it says what is wrong.
+        // A file that is not JSON is ignored here. The family that reads it reports the fault.
         Ok(serde_json::from_str(&rillet_base::read_text(&self.snapshot().join(found))?).ok())
     }
 
     pub fn fetch(&self, files: &BTreeSet<String>) -> Result<()> {
         files.iter().try_for_each(|file| self.fetch_file(file))?;
-        // Last, so that the name never leads to a snapshot that is half there.
+        // The revision is recorded last, so that its name never leads to a snapshot that is half there.
         self.cache.record(&self.revision, &self.commit)
     }
 

@@ -8,16 +8,16 @@ use serde_json::Value as Json;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-/// The role of a model's main network.
+/// The key of a model's main network in a schema's `files`.
 pub const NETWORK: &str = "weights";
 /// Settings and tokenizers are small, and any family may read them.
 const SMALL: [&str; 4] = ["json", "yaml", "yml", "txt"];
 const WEIGHTS: [&str; 6] = ["safetensors", "pt", "pth", "ckpt", "bin", "gguf"];
 const INDEX: &str = ".index.json";
 
-/// A file that can fill a role, and those beside it that it needs.
+/// A file that can serve as a part of the model, and those beside it that it needs.
 struct Choice {
-    role: String,
+    part: String,
     ending: String,
     companions: Vec<GlobMatcher>,
 }
@@ -25,7 +25,7 @@ struct Choice {
 pub struct Family {
     pub name: String,
     pub schema: Json,
-    /// Those of one role are in the family's order of preference.
+    /// The choices for one part are in the family's order of preference.
     choices: Vec<Choice>,
     releases: Vec<Release>,
 }
@@ -50,7 +50,7 @@ fn are_siblings(first: &str, second: &str) -> bool {
     Path::new(first).parent() == Path::new(second).parent()
 }
 
-/// Order never decides between two files.
+/// The one candidate, if any. Several are an error, so that their order never decides.
 pub fn only<'a>(what: &str, candidates: &[&'a String]) -> Result<Option<&'a String>> {
     if let [_, _, ..] = candidates {
         let listed: Vec<&str> = candidates.iter().map(|file| file.as_str()).collect();
@@ -60,10 +60,10 @@ pub fn only<'a>(what: &str, candidates: &[&'a String]) -> Result<Option<&'a Stri
 }
 
 impl Choice {
-    fn new(role: &str, names: &[String]) -> Result<Self> {
+    fn new(part: &str, names: &[String]) -> Result<Self> {
         let matcher = |name: &String| Ok(GlobBuilder::new(name).literal_separator(true).build()?.compile_matcher());
         let companions = names.iter().skip(1).map(matcher).collect::<Result<_>>()?;
-        Ok(Self { role: role.into(), ending: names.first().cloned().unwrap_or_default(), companions })
+        Ok(Self { part: part.into(), ending: names.first().cloned().unwrap_or_default(), companions })
     }
 
     fn goes_with(&self, main: &str, file: &str) -> bool {
@@ -74,8 +74,8 @@ impl Choice {
 
 impl Family {
     fn new(name: &str, schema: &Json) -> Result<Self> {
-        let roles: Option<BTreeMap<String, Vec<Vec<String>>>> = serde_json::from_value(schema["files"].clone())?;
-        let choices = roles.iter().flatten().flat_map(|(role, all)| all.iter().map(|names| Choice::new(role, names)));
+        let parts: Option<BTreeMap<String, Vec<Vec<String>>>> = serde_json::from_value(schema["files"].clone())?;
+        let choices = parts.iter().flatten().flat_map(|(part, all)| all.iter().map(|names| Choice::new(part, names)));
         Ok(Self {
             name: name.into(),
             schema: schema.clone(),
@@ -109,14 +109,14 @@ impl Catalogue {
     fn fits(&self, choice: &Choice, file: &str, files: &[String]) -> bool {
         let is_closer = |other: &Choice| other.ending.len() > choice.ending.len() && ends_with(file, &other.ending);
         ends_with(file, &choice.ending)
-            && !self.choices().any(|other| other.role != choice.role && is_closer(other))
+            && !self.choices().any(|other| other.part != choice.part && is_closer(other))
             && (!file.ends_with(INDEX) || files.iter().any(|shard| choice.goes_with(file, shard)))
     }
 
     /// The families that expect a network at this path.
     pub fn families_of(&self, file: &str, files: &[String]) -> Vec<&Family> {
         let expects = |family: &&Family| {
-            family.choices.iter().any(|choice| choice.role == NETWORK && self.fits(choice, file, files))
+            family.choices.iter().any(|choice| choice.part == NETWORK && self.fits(choice, file, files))
                 || family.release_with_file(file).is_some()
         };
         self.0.iter().filter(expects).collect()
@@ -126,7 +126,7 @@ impl Catalogue {
         self.0.iter().find_map(|family| Some((family, Release::of_repository(&family.releases, repository)?)))
     }
 
-    /// Among the releases of the families that expect the file, or else of all.
+    /// Identifies a file among the releases of the families that expect it, or else of all families.
     pub fn release_of(&self, evidence: Evidence, files: &[String]) -> Option<(&Family, &Release)> {
         let expecting = self.families_of(evidence.path, files);
         let families = if expecting.is_empty() { self.0.iter().collect() } else { expecting };
@@ -149,15 +149,15 @@ impl Catalogue {
         passing.into_iter().find(|found: &Vec<_>| !found.is_empty()).unwrap_or_default()
     }
 
-    /// Every role but the network's.
-    pub fn other_roles(&self) -> impl Iterator<Item = &str> {
-        self.choices().map(|choice| choice.role.as_str()).filter(|role| *role != NETWORK)
+    /// Every part but the network's.
+    pub fn other_parts(&self) -> impl Iterator<Item = &str> {
+        self.choices().map(|choice| choice.part.as_str()).filter(|part| *part != NETWORK)
     }
 
-    /// The files of the role's first choice that has any.
-    pub fn usual<'a>(&self, role: &str, files: &'a [String]) -> Vec<&'a String> {
+    /// The files of the part's first choice that has any.
+    pub fn usual<'a>(&self, part: &str, files: &'a [String]) -> Vec<&'a String> {
         let of = |choice| files.iter().filter(|file| self.fits(choice, file, files)).collect::<Vec<_>>();
-        self.choices().filter(|choice| choice.role == role).map(of).find(|found| !found.is_empty()).unwrap_or_default()
+        self.choices().filter(|choice| choice.part == part).map(of).find(|found| !found.is_empty()).unwrap_or_default()
     }
 
     /// `main`, and what belongs with it in its folder.

@@ -7,7 +7,7 @@ use crate::console::{CONSOLE, plain};
 use crate::setup::{Flags, Session};
 use crate::task::Task;
 use crate::video::Sampling;
-use crate::{picture, summary};
+use crate::{image_file, summary};
 use anyhow::{Context, Result, ensure};
 use player::Player;
 use rillet_rs::Rank;
@@ -22,7 +22,7 @@ pub struct Arguments {
     /// What to show first; - reads standard input; the page asks unless given
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A PNG, JPEG or WebP picture to start from
+    /// A PNG, JPEG or WebP image to start from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
     #[command(flatten)]
@@ -69,7 +69,7 @@ fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
             "`{name}` is for `rillet video`; this stream is endless, and steered from the page"
         );
     }
-    let image = arguments.image.as_deref().map(picture::read).transpose()?;
+    let image = arguments.image.as_deref().map(image_file::read).transpose()?;
     let (player, stream) = Player::new(model, request, image, &decoder_options)?;
     summary::announce(&description, &stream);
     Ok(player)

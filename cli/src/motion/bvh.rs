@@ -43,7 +43,7 @@ fn write_joint(
     writeln!(file, "{indent}}}")
 }
 
-/// About Z, X and Y, with the rotation being their product in that order. Of all such angles they are the nearest to `last`,
+/// The ZXY Euler angles of a rotation. Of all such angles they are the nearest to `last`,
 /// since programs that resample or blend a file interpolate each channel.
 fn angles(rotation: DMat3, last: DVec3) -> DVec3 {
     let r = |row: usize, column: usize| rotation.col(column)[row];
@@ -75,7 +75,7 @@ mod tests {
     use super::*;
     use std::f64::consts::FRAC_PI_2;
 
-    /// Rounded as the model's are.
+    /// The rotation of some Euler angles, rounded to f32 as a model's is.
     fn compose(angles: DVec3) -> DMat3 {
         let [z, x, y] = angles.to_array();
         (DMat3::from_rotation_z(z) * DMat3::from_rotation_x(x) * DMat3::from_rotation_y(y)).as_mat3().as_dmat3()

@@ -1,14 +1,14 @@
-//! Pictures of a skeleton on its path, from a camera that follows it.
+//! Frames of a skeleton on its path, from a camera that follows it.
 
 use super::Joint;
 use anyhow::{Context, Result};
 use glam::{Mat3, Vec2, Vec3};
 use tiny_skia::{Color, LineCap, Paint, PathBuilder, Pixmap, Stroke, Transform};
 
-/// From what it looks at, in metres.
+/// The camera's offset from the point that it looks at, in metres.
 const EYE: Vec3 = Vec3::new(2.6, 1.7, 3.4);
 const LOOKING_HEIGHT: f32 = 0.7;
-/// In heights of the picture.
+/// The focal length, in frame heights.
 const FOCAL_LENGTH: f32 = 1.35;
 const NEAREST: f32 = 0.2;
 /// The metres of ground that are drawn on each side.
@@ -16,7 +16,7 @@ const REACH: i32 = 9;
 /// The share of the way to the character that the camera goes in a frame.
 const FOLLOWING: f32 = 0.15;
 
-/// From the pelvis to what the camera looks at, so that no jump or fall leaves the picture.
+/// The greatest distance from the pelvis to the point that the camera looks at, so that no jump or fall leaves the frame.
 const FARTHEST: f32 = 0.7;
 
 type Colour = [u8; 4];
@@ -36,12 +36,12 @@ pub struct Scene<'a> {
 struct Canvas {
     pixels: Pixmap,
     eye: Vec3,
-    /// From the world to right, down and ahead.
+    /// Rotates world coordinates to the camera's: right, down and ahead.
     view: Mat3,
 }
 
 impl Canvas {
-    /// `width` is in hundredths of the picture's height.
+    /// `width` is in hundredths of the frame's height.
     fn draw(&mut self, lines: impl IntoIterator<Item = [Vec3; 2]>, [red, green, blue, alpha]: Colour, width: f32) {
         let (size, mut outline) =
             (Vec2::new(self.pixels.width() as f32, self.pixels.height() as f32), PathBuilder::new());
@@ -71,13 +71,13 @@ impl<'a> Scene<'a> {
         Self { joints, path, target: None }
     }
 
-    /// As RGB bytes.
+    /// Draws a pose, and returns the frame as RGB bytes.
     pub fn draw(&mut self, positions: &[Vec3], [width, height]: [usize; 2]) -> Result<Vec<u8>> {
         let wanted = positions[0].with_y(LOOKING_HEIGHT);
         let eased = self.target.map_or(wanted, |target| target.lerp(wanted, FOLLOWING));
         let target = *self.target.insert(positions[0].move_towards(eased, FARTHEST));
         let (ahead, right) = (-EYE.normalize(), Vec3::Y.cross(EYE).normalize());
-        let pixels = Pixmap::new(width as u32, height as u32).context("the picture's size is 0, or too large")?;
+        let pixels = Pixmap::new(width as u32, height as u32).context("the frame's size is 0, or too large")?;
         let mut canvas =
             Canvas { pixels, eye: target + EYE, view: Mat3::from_cols(right, ahead.cross(right), ahead).transpose() };
         canvas.pixels.fill(Color::from_rgba8(246, 246, 242, 255));

@@ -20,7 +20,7 @@ const BOX_HEADER_BYTES: usize = 8;
 pub struct Fragments {
     file: Appender,
     format: Format,
-    /// From the first frame.
+    /// The SPS and PPS of the first frame.
     parameters: Avcc,
     keyframes: Vec<FragmentInfo>,
     frames: u64,
@@ -41,7 +41,7 @@ impl Fragments {
         self.frames * u64::from(TICKS)
     }
 
-    /// It states the duration so far, and has the same length whatever that is.
+    /// The file's header. It states the duration so far, and has the same length whatever that is.
     fn header(&self) -> Result<Vec<u8>> {
         let (width, height) = (self.format.width as u16, self.format.height as u16);
         let timescale = self.format.fps as u32 * TICKS;

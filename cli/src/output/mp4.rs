@@ -18,9 +18,9 @@ type Samples = Receiver<Result<Sample>>;
 
 pub struct Mp4 {
     format: Format,
-    /// To the encoder of the latest group.
+    /// Sends frames to the encoder of the latest group.
     frames: Option<Sender<Vec<u8>>>,
-    /// To the writer. Its capacity bounds the groups in progress.
+    /// Sends each group to the writer. The channel's capacity bounds the groups in progress.
     groups: Option<SyncSender<Samples>>,
     writer: Option<JoinHandle<Result<()>>>,
     added: usize,
@@ -59,7 +59,7 @@ impl Mp4 {
 }
 
 impl Encoder for Mp4 {
-    fn add(&mut self, picture: &[u8]) -> Result<()> {
+    fn add(&mut self, frame: &[u8]) -> Result<()> {
         if self.added.is_multiple_of(self.format.fps) {
             // The writer goes on to the next group only once this one is closed.
             self.frames = None;
@@ -67,7 +67,7 @@ impl Encoder for Mp4 {
             self.frames = self.groups.as_ref().and_then(|groups| groups.send(samples).ok()).map(|()| frames);
         }
         self.added += 1;
-        let planes = yuv::from_rgb(picture, self.format)?;
+        let planes = yuv::from_rgb(frame, self.format)?;
         match self.frames.as_ref().map(|frames| frames.send(planes)) {
             Some(Ok(())) => Ok(()),
             _ => self.close().and(Err(anyhow!("the encoder stopped"))),

@@ -1,4 +1,4 @@
-//! Files of one picture.
+//! Files of one image.
 
 use super::Destination;
 use super::destination::ending;

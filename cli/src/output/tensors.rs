@@ -1,4 +1,4 @@
-//! Safetensors with f32 `video`, `[pictures, 3, height, width]`, and `latents`. The video can outgrow memory, so it is
+//! Safetensors with f32 `video`, `[frames, 3, height, width]`, and `latents`. The video can outgrow memory, so it is
 //! written as it comes, and the header afterwards.
 
 use super::{Encoder, Format};
@@ -13,26 +13,26 @@ const HEADER_BYTES: usize = 504;
 pub struct Tensors {
     file: File,
     format: Format,
-    pictures: usize,
+    frames: usize,
 }
 
 impl Tensors {
     pub fn new(mut file: File, format: Format) -> Result<Self> {
         file.write_all(&[0; 8 + HEADER_BYTES])?;
-        Ok(Self { file, format, pictures: 0 })
+        Ok(Self { file, format, frames: 0 })
     }
 }
 
 impl Encoder for Tensors {
-    fn add(&mut self, picture: &[u8]) -> Result<()> {
-        let values = picture.as_chunks::<4>().0;
+    fn add(&mut self, frame: &[u8]) -> Result<()> {
+        let values = frame.as_chunks::<4>().0;
         let planes: Vec<[u8; 4]> = (0..3).flat_map(|colour| values.iter().skip(colour).step_by(3).copied()).collect();
-        self.pictures += 1;
+        self.frames += 1;
         Ok(self.file.write_all(planes.as_flattened())?)
     }
 
     fn finish(mut self: Box<Self>, latents: &[Tensor]) -> Result<()> {
-        let (shape, latents) = ([self.pictures, 3, self.format.height, self.format.width], Tensor::try_join(latents)?);
+        let (shape, latents) = ([self.frames, 3, self.format.height, self.format.width], Tensor::try_join(latents)?);
         let middle = size_of::<f32>() * shape.iter().product::<usize>();
         let header = json!({
             "__metadata__": {"fps": self.format.fps.to_string()},

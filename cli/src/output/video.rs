@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
-/// About two blocks.
+/// The encoder's queue holds about two blocks of a stream.
 const QUEUED_FRAMES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,8 +31,8 @@ pub struct Format {
 }
 
 pub trait Encoder: Send {
-    /// One dense picture in the writer's pixel format.
-    fn add(&mut self, picture: &[u8]) -> Result<()>;
+    /// Adds one dense frame in the writer's pixel format.
+    fn add(&mut self, frame: &[u8]) -> Result<()>;
     fn finish(self: Box<Self>, latents: &[Tensor]) -> Result<()>;
 }
 

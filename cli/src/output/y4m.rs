@@ -16,13 +16,13 @@ impl Y4m {
 }
 
 impl Encoder for Y4m {
-    fn add(&mut self, picture: &[u8]) -> Result<()> {
+    fn add(&mut self, frame: &[u8]) -> Result<()> {
         let Format { width, height, fps } = self.format;
         let header = match self.file.length() {
             0 => format!("YUV4MPEG2 W{width} H{height} F{fps}:1 Ip A1:1 C420jpeg XCOLORRANGE=LIMITED\nFRAME\n"),
             _ => "FRAME\n".into(),
         };
-        Ok(self.file.add_frame(&[header.as_bytes(), &yuv::from_rgb(picture, self.format)?])?)
+        Ok(self.file.add_frame(&[header.as_bytes(), &yuv::from_rgb(frame, self.format)?])?)
     }
 
     fn finish(self: Box<Self>, _latents: &[Tensor]) -> Result<()> {

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 /// Holds the [`Process`] of a process that is a rank.
 const VARIABLE: &str = "RILLET_RANK";
-/// That of a rank that stopped because another did.
+/// The exit code of a rank that stopped because another did.
 const ABANDONED: u8 = 3;
 /// How long ranks get to end by themselves once one has failed.
 const GRACE: Duration = Duration::from_secs(5);
@@ -25,7 +25,7 @@ const GRACE: Duration = Duration::from_secs(5);
 pub struct Rank(Json);
 
 impl Rank {
-    /// Whether it is the one that writes the results.
+    /// Whether this rank is the one that writes the results.
     pub fn leads(&self) -> bool {
         self.index() == 0
     }
@@ -39,7 +39,7 @@ impl Rank {
     }
 }
 
-/// For a program that ends in an error.
+/// The exit code of a program that ends in an error.
 pub fn exit_code(error: Option<&Error>) -> u8 {
     if error.is_some_and(|error| error.code == abi::ERROR_RANKS) { ABANDONED } else { 1 }
 }
@@ -109,7 +109,7 @@ impl Process {
 struct Gpus(Vec<Json>);
 
 impl Gpus {
-    /// None for the CPU.
+    /// The GPUs from `device` on, or none for the CPU.
     fn starting_at(device: Option<&str>) -> Result<Option<Self>> {
         if device == Some("cpu") {
             return Ok(None);
@@ -161,7 +161,7 @@ fn watch(ranks: &mut [Child]) -> std::io::Result<(Option<ExitStatus>, Option<usi
     }
 }
 
-/// Gives the exit code.
+/// Starts a process for each rank, waits for them, and returns the exit code.
 fn supervise(count: usize, gpus: &Gpus, timeout: Duration) -> Result<i32> {
     let free =
         std::net::TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).map_err(cannot_start)?;

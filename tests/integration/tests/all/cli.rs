@@ -178,7 +178,7 @@ fn info_doctor_and_bench_report() {
     let small = ["info", "--device", "cpu", "--precision", "bf16", "--memory", "20GB"];
     assert_mentions(
         &text(program("rillet").args(small).arg(checkpoint("full-longlive2-5b"))),
-        &["layers are streamed"],
+        &["layers are offloaded"],
     );
 
     let plugins = tempfile::tempdir().unwrap();

@@ -1,4 +1,4 @@
-//! Reading a picture from a file, as the sRGB picture that a viewer shows.
+//! Reading an image from a file, as the sRGB image that a viewer shows.
 
 use crate::input;
 use anyhow::{Context, Result, bail, ensure};
@@ -12,10 +12,10 @@ use std::path::Path;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::{colorspace::ColorSpace, options::DecoderOptions};
 
-/// At the peak of decoding: a 16-bit RGBA picture, and its 8-bit copy.
+/// The memory for a pixel at the peak of decoding: a 16-bit RGBA image, and its 8-bit copy.
 const MOST_BYTES_A_PIXEL: usize = 12;
 
-/// A picture as its file stores it.
+/// An image as its file stores it.
 struct Stored {
     /// CMYK takes the four channels of RGBA, with 255 for full ink.
     pixels: DynamicImage,
@@ -23,12 +23,12 @@ struct Stored {
     orientation: Option<Orientation>,
 }
 
-/// Bytes `[height, width, 4]` in sRGB, turned as the camera was held.
+/// Reads an image as bytes `[height, width, 4]` in sRGB, turned as the camera was held.
 pub fn read(path: &Path) -> Result<Tensor> {
     let source = input::file(path)?;
-    let picture =
-        decode(&source).with_context(|| format!("cannot read {} as a PNG, JPEG or WebP picture", path.display()))?;
-    Ok(Tensor::new(&[picture.height() as usize, picture.width() as usize, 4], Data::U8(picture.into_raw())))
+    let image =
+        decode(&source).with_context(|| format!("cannot read {} as a PNG, JPEG or WebP image", path.display()))?;
+    Ok(Tensor::new(&[image.height() as usize, image.width() as usize, 4], Data::U8(image.into_raw())))
 }
 
 fn decode(path: &Path) -> Result<RgbaImage> {
@@ -37,12 +37,12 @@ fn decode(path: &Path) -> Result<RgbaImage> {
         Some(ImageFormat::Jpeg) => decode_jpeg(reader.into_inner())?,
         _ => decode_other(reader.into_decoder()?)?,
     };
-    let mut picture = match profile {
+    let mut image = match profile {
         Some(profile) => to_srgb(pixels, &profile).context("its ICC profile cannot be applied")?.into(),
         None => pixels,
     };
-    picture.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
-    Ok(picture.into_rgba8())
+    image.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
+    Ok(image.into_rgba8())
 }
 
 fn check_size(width: usize, height: usize) -> Result<()> {
@@ -51,7 +51,7 @@ fn check_size(width: usize, height: usize) -> Result<()> {
     Ok(check_host_memory(pixels * MOST_BYTES_A_PIXEL)?)
 }
 
-/// Viewers pass over a profile for other channels than the picture has, which an editor leaves behind when it converts one.
+/// Viewers pass over a profile for other channels than the image has, which an editor leaves behind when it converts one.
 fn profile_for(bytes: Option<Vec<u8>>, channels: DataColorSpace) -> Result<Option<ColorProfile>> {
     let profile = bytes.map(|bytes| ColorProfile::new_from_slice(&bytes)).transpose();
     Ok(profile.context("its ICC profile is damaged")?.filter(|profile| profile.color_space == channels))
@@ -65,7 +65,7 @@ fn decode_other(mut decoder: impl ImageDecoder) -> Result<Stored> {
     Ok(Stored { pixels: DynamicImage::from_decoder(decoder)?, profile, orientation })
 }
 
-/// `image` runs this decoder leniently, which fills a truncated picture with grey, and gives no CMYK for a profile to work on.
+/// The `image` crate runs this decoder leniently, which fills a truncated image with grey, and gives no CMYK for a profile to work on.
 fn decode_jpeg(file: impl BufRead + Seek) -> Result<Stored> {
     let any_size = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
     let mut decoder = JpegDecoder::new_with_options(file, any_size.set_strict_mode(false));
@@ -105,11 +105,11 @@ fn to_srgb(pixels: DynamicImage, profile: &ColorProfile) -> Result<RgbaImage> {
         DataColorSpace::Rgb | DataColorSpace::Cmyk => (Layout::Rgba, pixels.into_rgba8().into_raw()),
         other => bail!("it is for {other:?}"),
     };
-    let mut picture = RgbaImage::new(width, height);
+    let mut image = RgbaImage::new(width, height);
     profile
         .create_transform_8bit(layout, &ColorProfile::new_srgb(), Layout::Rgba, TransformOptions::default())?
-        .transform(&samples, &mut picture)?;
-    Ok(picture)
+        .transform(&samples, &mut image)?;
+    Ok(image)
 }
 
 #[cfg(test)]
