@@ -1,15 +1,16 @@
-//! An image as it is denoised.
+//! Generating an image by flow matching, with the trajectory and log-probabilities that reinforcement learning needs.
 
 use crate::Bagel;
 use crate::branches::Branches;
 use crate::guidance::Guidance;
 use crate::latent::{Grid, LatentLayout};
 use crate::prefill::embed;
-use crate::schedule::{self, Schedule, Update};
+use crate::schedule;
 use crate::velocity::{CachedStep, DenoiseInput, VelocityModel};
+use rillet_nn::diffusion::{self, DenoisingLoop, EulerWeights, StateKeys};
 use rillet_nn::parallel::{own_tokens, tokens_per_replica};
 use rillet_nn::step_cache::StepCache;
-use rillet_nn::{combine, gather, indices, normal_frames};
+use rillet_nn::{gather, indices, normal_frames};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, Value, bail, ensure, error, numbers, plain};
 use std::ops::Range;
 
@@ -19,30 +20,27 @@ pub const DEFAULT_SIDE: usize = 1024;
 const MAX_BRANCHES: usize = 3;
 /// TeaCache's rescaling of the input's relative change, as fitted for BAGEL, from x⁴ down.
 const TEA_POLYNOMIAL: [f64; 5] = [1.33313129e6, -1.68644226e5, 7.95050740e3, -163.747873, 1.26352397];
+/// A velocity that a batch has predicted is not saved, so a restored sampler computes it again.
+const STATE_KEYS: StateKeys = StateKeys { mid_step: false, ..StateKeys::DEFAULT };
 
 pub struct ImageDenoiser {
     latent_layout: LatentLayout,
     pub grid: Grid,
-    schedule: Schedule,
+    /// The latent is f32 `[tokens, token width]`.
+    denoising: DenoisingLoop,
     pub guidance: Guidance,
     step_cache: Option<StepCache>,
     seed: i64,
-    /// On the host.
+    /// The caller's noise for each stochastic step, on the host.
     step_noise: Option<Tensor>,
-    /// One for each token, or none.
+    /// Whether each token keeps its initial value. Empty if none does.
     frozen: Vec<bool>,
-    /// Kept, so that no step reads the table of tokens, which may be offloaded.
+    /// The embeddings of the image delimiters, kept so that no step reads the embedding table, which may be offloaded.
     delimiters: Tensor,
-    /// Each f32 `[tokens, token width]`: the first latent, the present one, the one before it, and the velocity between.
-    first: Tensor,
-    latent: Tensor,
+    /// The latent before the first step, and before the latest one.
+    initial: Tensor,
     previous: Tensor,
-    velocity: Tensor,
-    /// Those of each branch, and how many of them a pass has filled for the next step.
-    velocities: Tensor,
-    predicted: Option<usize>,
-    /// The next update, and whether the one before it led here.
-    step: usize,
+    /// Whether a step led to the current latent, and not a reset or a jump.
     stepped: bool,
     trajectory: Option<Tensor>,
     log_probs: Vec<f32>,
@@ -53,20 +51,20 @@ impl ImageDenoiser {
     /// `size` is that of the last given image.
     pub fn new(context: &Context, model: &Bagel, options: &Map, size: Option<[usize; 2]>) -> Result<Self> {
         let (latent_layout, schedule, guidance) =
-            (model.latent_layout()?, Schedule::read(options)?, Guidance::read(options)?);
+            (model.latent_layout()?, schedule::read(options)?, Guidance::read(options)?);
         let [height, width] = size.unwrap_or([DEFAULT_SIDE.min(latent_layout.largest_side()); 2]);
         let size = [options.count("height").unwrap_or(height), options.count("width").unwrap_or(width)];
         let (grid, seed, updates) = (
             latent_layout.grid(options.need("frames", Map::count)?, size)?,
             options.need("seed", Map::int)?,
-            schedule.updates(),
+            schedule.steps(),
         );
         let shape @ [tokens, token_width] = [grid.tokens(), latent_layout.config.token_width()];
         let given = |name, shape: &[usize]| {
             options.tensor(name).map(|tensor| tensor.check_floats(name, shape).map(|()| tensor)).transpose()
         };
         let (noise, step_noise) = (given("noise", &shape)?, given("step_noise", &[updates, tokens, token_width])?);
-        ensure!(step_noise.is_none() || schedule.is_stochastic(), InvalidArgument, "`step_noise` needs `sde`");
+        ensure!(step_noise.is_none() || schedule.adds_noise(0), InvalidArgument, "`step_noise` needs `sde`");
 
         let listed = options.list("frozen").unwrap_or_default();
         ensure!(
@@ -81,28 +79,25 @@ impl ImageDenoiser {
                 .ok_or_else(|| error!(InvalidArgument, "`frozen` has {token}, and there are {tokens} tokens"))? = true;
         }
         let floats = |count: usize| context.zeros(Dtype::F32, &[count, tokens, token_width]);
-        let first = noise.cloned().map_or_else(|| normal_frames(context, seed, 0, 0, &shape), Ok)?;
+        let branches = diffusion::Guidance::Custom(guidance.branches());
+        let initial = noise.cloned().map_or_else(|| normal_frames(context, seed, 0, 0, &shape), Ok)?;
         let mut denoiser = Self {
             step_cache: options
                 .map("cache")
                 .map(|cache| StepCache::read(cache, model.config.llm.layers, MAX_BRANCHES, TEA_POLYNOMIAL))
                 .transpose()?,
             step_noise: step_noise.map(|noise| context.to_host(noise, Dtype::F32)).transpose()?,
-            first: context.keep(&first, Dtype::F32)?,
+            initial: context.keep(&initial, Dtype::F32)?,
             delimiters: context.owned(context.dtype(), &[2, model.config.llm.width])?,
-            latent: floats(1)?.at(0, 0),
+            denoising: DenoisingLoop::new(context, schedule, branches, &shape, seed)?
+                .keeping_branch_velocities(context)?,
             previous: floats(1)?.at(0, 0),
-            velocity: floats(1)?.at(0, 0),
-            velocities: floats(guidance.branches())?,
             trajectory: options.flag("trajectory").then(|| floats(updates + 1)).transpose()?,
             log_probs: vec![0.0; updates],
             reused: vec![0; updates],
-            predicted: None,
-            step: 0,
             stepped: false,
             latent_layout,
             grid,
-            schedule,
             guidance,
             seed,
             frozen,
@@ -117,16 +112,14 @@ impl ImageDenoiser {
     /// `height`, `width`, `noise` and `step_noise` are as the options of those names.
     pub fn save(&self) -> Map {
         let ([_, rows, columns], stride) = (self.grid.0, self.latent_layout.config.stride());
-        Map::new()
+        self.denoising
+            .save_as(STATE_KEYS)
             .with("height", rows * stride)
             .with("width", columns * stride)
-            .with("noise", self.first.clone())
+            .with("noise", self.initial.clone())
             .with("step_noise", self.step_noise.clone())
-            .with("latent", self.latent.clone())
             .with("previous", self.previous.clone())
-            .with("velocity", self.velocity.clone())
             .with("trajectory", self.trajectory.clone())
-            .with("step", self.step)
             .with("stepped", self.stepped)
             .with("log_probs", numbers(&self.log_probs, Dtype::F32))
             .with("reused", plain(&self.reused))
@@ -136,14 +129,14 @@ impl ImageDenoiser {
     pub fn restore(context: &Context, model: &Bagel, options: &Map, state: Saved) -> Result<Self> {
         let mut own =
             Self::new(context, model, &state.over(options, &["height", "width", "noise", "step_noise"]), None)?;
-        let tensors = [("latent", &own.latent), ("previous", &own.previous), ("velocity", &own.velocity)];
-        tensors.into_iter().try_for_each(|(name, tensor)| state.fill(context, name, tensor))?;
+        own.denoising.restore_as(context, state, STATE_KEYS)?;
+        state.fill(context, "previous", &own.previous)?;
         own.trajectory.iter().try_for_each(|all| state.fill(context, "trajectory", all))?;
         own.step_cache.iter_mut().try_for_each(|cache| cache.restore(context, state.part("step_cache")?))?;
-        (own.step, own.stepped) = (state.plain("step")?, state.plain("stepped")?);
+        own.stepped = state.plain("stepped")?;
         (own.log_probs, own.reused) = (state.numbers("log_probs", Dtype::F32)?, state.plain("reused")?);
-        let updates = own.schedule.updates();
-        state.check("step", (usize::from(own.stepped)..=updates).contains(&own.step))?;
+        let updates = own.denoising.schedule().steps();
+        state.check("step", !own.stepped || own.denoising.step_index() > 0)?;
         state.check("log_probs", [own.log_probs.len(), own.reused.len()] == [updates; 2]).map(|()| own)
     }
 
@@ -151,64 +144,75 @@ impl ImageDenoiser {
         self.trajectory.iter().try_for_each(|trajectory| context.zero(trajectory))?;
         self.log_probs.fill(0.0);
         self.jump_to(0);
-        self.set_latent(context, &self.first)
+        self.denoising.set_latent(context, &self.initial)?;
+        self.record_latent(context)
     }
 
     fn jump_to(&mut self, step: usize) {
         self.step_cache.iter_mut().for_each(StepCache::forget);
-        (self.step, self.stepped, self.predicted) = (step, false, None);
+        self.denoising.jump_to(step);
+        self.stepped = false;
     }
 
-    /// Puts back the tokens that never change.
+    /// Puts the frozen tokens' initial values back into `latent`.
     fn hold_frozen(&self, context: &Context, latent: &Tensor) -> Result<()> {
         if self.frozen.is_empty() {
             return Ok(());
         }
         let which = (0..).zip(&self.frozen).map(|(token, frozen)| if *frozen { token } else { -1 });
-        gather(context, &self.first, &context.stage(&indices(which, &[self.frozen.len()]), Dtype::I32)?, latent)
+        gather(context, &self.initial, &context.stage(&indices(which, &[self.frozen.len()]), Dtype::I32)?, latent)
     }
 
-    /// It takes no memory, so it cannot fail halfway for lack of any.
-    fn set_latent(&self, context: &Context, latent: &Tensor) -> Result<()> {
-        context.copy(latent, &self.latent)?;
-        self.trajectory.as_ref().map_or(Ok(()), |trajectory| context.copy(&self.latent, &trajectory.at(0, self.step)))
+    /// Adds the current latent to the trajectory, if that is kept. It allocates nothing, so it cannot run out of memory.
+    fn record_latent(&self, context: &Context) -> Result<()> {
+        let record = |all: &Tensor| context.copy(&self.denoising.latent(), &all.at(0, self.denoising.step_index()));
+        self.trajectory.as_ref().map_or(Ok(()), record)
     }
 
     pub fn updates_left(&self) -> usize {
-        self.schedule.updates() - self.step
+        self.denoising.steps_left()
+    }
+
+    /// The flow-matching time of each step, from 1 down.
+    fn times(&self) -> impl Iterator<Item = f32> {
+        let schedule = self.denoising.schedule();
+        schedule.sigmas()[..schedule.steps()].iter().map(|sigma| *sigma as f32)
+    }
+
+    fn time(&self) -> f32 {
+        self.denoising.schedule().sigmas()[self.denoising.step_index()] as f32
     }
 
     pub fn is_ever_guided(&self) -> bool {
-        self.schedule.times[..self.schedule.updates()].iter().any(|time| self.guidance.guides(*time))
+        self.times().any(|time| self.guidance.guides(time))
     }
 
-    /// A step cache skips layers that the others need.
+    /// A request with a step cache cannot, since it skips layers that the others need.
     pub fn can_join_batch(&self) -> bool {
-        self.step_cache.is_none() && self.predicted.is_none() && self.updates_left() > 0
+        self.step_cache.is_none()
     }
 
     fn input<'a>(&'a self, branches: &'a Branches) -> DenoiseInput<'a> {
-        let time = self.schedule.times[self.step];
         DenoiseInput {
             grid: self.grid,
-            latent: &self.latent,
-            time,
+            latent: self.denoising.latent(),
+            time: self.time(),
             frozen: &self.frozen,
             delimiters: &self.delimiters,
-            branches: (0..).zip(branches.distinct(self.guidance.guides(time))).collect(),
+            branches: (0..).zip(branches.distinct(self.guidance.guides(self.time()))).collect(),
         }
     }
 
-    /// `rows` is where each branch is in `normed`.
+    /// Projects this rank's tokens to velocities, and all-gathers them. `ranges` is where each branch lies in `normed`.
     fn project_velocities(
-        &mut self,
+        &self,
         velocity_model: &VelocityModel,
         normed: &Tensor,
         ranges: &[Range<usize>],
     ) -> Result<()> {
         let (context, tokens) = (velocity_model.context, self.grid.tokens());
         for (branch, range) in ranges.iter().enumerate() {
-            let (velocity, first) = (self.velocities.at(0, branch), own_tokens(context, tokens).start);
+            let (velocity, first) = (self.denoising.branch_velocity(branch), own_tokens(context, tokens).start);
             velocity_model.generation.velocity_into(
                 context,
                 &normed.slice(0, range.clone()),
@@ -216,104 +220,95 @@ impl ImageDenoiser {
             )?;
             context.gather(context.layout().replicas, &velocity, &tokens_per_replica(context, branch, tokens))?;
         }
-        self.predicted = Some(ranges.len());
         Ok(())
     }
 
-    /// One pass for the next step of each.
-    pub fn predict(context: &Context, model: &Bagel, requests: &mut [(&mut Self, &Branches)]) -> Result<()> {
+    /// Predicts the next step's velocities of every request that lacks them, in one forward pass.
+    pub fn predict(context: &Context, model: &Bagel, requests: Vec<(&mut Self, &Branches)>) -> Result<()> {
+        let forward = |batch: &mut [(&mut Self, &Branches)]| match batch {
+            [(alone, branches)] if !alone.can_join_batch() => alone.forward_with_step_cache(context, model, branches),
+            batch => Self::forward(context, model, batch),
+        };
+        DenoisingLoop::predict_batch(requests, |(denoiser, _)| &mut denoiser.denoising, forward)
+    }
+
+    fn forward(context: &Context, model: &Bagel, requests: &[(&mut Self, &Branches)]) -> Result<()> {
         let (_range, velocity_model) = (context.trace(c"denoising pass"), VelocityModel::new(context, model)?);
         let inputs: Vec<DenoiseInput> = requests.iter().map(|(denoiser, branches)| denoiser.input(branches)).collect();
         let (tokens, ranges): (_, Vec<_>) =
             (velocity_model.embed(&inputs)?, inputs.iter().map(|input| input.branch_tokens(context)).collect());
         velocity_model.run_layers(&tokens, 0..model.config.llm.layers)?;
         let mut normed = velocity_model.final_norm(&tokens.latent())?;
-        for ((denoiser, _), ranges) in requests.iter_mut().zip(ranges) {
+        for ((denoiser, _), ranges) in requests.iter().zip(ranges) {
             denoiser.project_velocities(&velocity_model, &normed, &ranges)?;
             normed = normed.slice(0, ranges.last().map_or(0, |last| last.end)..normed.shape()[0]);
         }
         Ok(())
     }
 
-    fn predict_alone(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<()> {
-        // A step that fails must leave the cache as it was.
-        let Some(mut cache) = self.step_cache.clone() else {
-            return Self::predict(context, model, &mut [(self, branches)]);
-        };
+    fn forward_with_step_cache(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<()> {
+        // A clone is stepped, so that a step that fails leaves the cache as it was.
+        let (mut cache, step) =
+            (self.step_cache.clone().expect("the request has a step cache"), self.denoising.step_index());
         let (velocity_model, input) = (VelocityModel::new(context, model)?, self.input(branches));
         let ranges = input.branch_tokens(context);
-        let (normed, reused) = cache.run(context, &CachedStep { model: &velocity_model, input }, self.step)?;
+        let (normed, reused) = cache.run(context, &CachedStep { model: &velocity_model, input }, step)?;
         self.project_velocities(&velocity_model, &normed, &ranges)?;
-        (self.step_cache, self.reused[self.step]) = (Some(cache), reused.into());
+        (self.step_cache, self.reused[step]) = (Some(cache), reused.into());
         Ok(())
     }
 
-    /// On the host.
+    /// The noise that a stochastic step adds, on the host.
     fn noise_of(&self, context: &Context, step: usize) -> Result<Tensor> {
-        let seeded = || normal_frames(context, self.seed, step + 1, 0, self.latent.shape());
+        let seeded = || normal_frames(context, self.seed, step + 1, 0, self.initial.shape());
         self.step_noise.as_ref().map_or_else(seeded, |all| Ok(all.at(0, step)))
     }
 
     pub fn step(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<Step> {
-        if self.predicted.is_none() {
-            self.predict_alone(context, model, branches)?;
-        }
-        self.guidance.apply(context, &self.velocities.slice(0, 0..self.predicted.unwrap_or(0)), &self.velocity)?;
-        let (Update { of_x, of_velocity, spread }, next) =
-            (self.schedule.update(self.step), context.scratch(Dtype::F32, self.latent.shape())?);
-        self.log_probs[self.step] = 0.0;
-        if let Some(spread) = spread {
-            let noise = self.noise_of(context, self.step)?;
+        Self::predict(context, model, vec![(self, branches)])?;
+        let (step, count) = (self.denoising.step_index(), branches.distinct(self.guidance.guides(self.time())).len());
+        self.denoising.guide_with(|all, out| self.guidance.apply(context, &all.slice(0, 0..count), out))?;
+
+        // Holds the step's noise, if it has any, and then its result.
+        let next = context.scratch(Dtype::F32, self.initial.shape())?;
+        self.log_probs[step] = 0.0;
+        if let Some(std) = self.denoising.schedule().euler_weights(step).noise_std {
+            let noise = self.noise_of(context, step)?;
             context.copy(&noise, &next)?;
-            self.log_probs[self.step] = schedule::log_prob(noise.to_vec::<f32>().into_iter().map(f64::from), spread);
+            self.log_probs[step] = schedule::log_prob(noise.to_vec::<f32>().into_iter().map(f64::from), std);
         }
-        combine(
-            context,
-            &[(of_x, &self.latent), (of_velocity, &self.velocity), (spread.unwrap_or(0.0), &next)],
-            &next,
-        )?;
+        self.denoising.solve_into(context, Some(&next), &next)?;
         self.hold_frozen(context, &next)?;
-        context.copy(&self.latent, &self.previous)?;
-        (self.step, self.stepped, self.predicted) = (self.step + 1, true, None);
-        self.set_latent(context, &next)?;
-        context.check_finite(&self.latent, c"the latent")?;
-        let done = self.updates_left() == 0;
-        Ok(Step {
-            ready: done.then_some(c"latents"),
-            first: 0,
-            count: if done { self.grid.0[0] } else { 0 },
-            steps_left: self.updates_left(),
-            done,
-        })
+        context.copy(&self.denoising.latent(), &self.previous)?;
+        self.denoising.set_step_result(context, &next)?;
+        self.denoising.advance(context, None)?;
+        self.stepped = true;
+        self.record_latent(context)?;
+        let step = self.denoising.report(context)?;
+        Ok(Step { count: if step.done { self.grid.0[0] } else { 0 }, ..step })
     }
 
-    /// That the latest step led to `given`. A frozen token shows no noise, so it counts with the step's own.
+    /// The log-probability that the latest step led to `given`. A frozen token shows no noise, so it counts with the step's own.
     fn log_prob_of(&self, context: &Context, given: &Tensor) -> Result<f32> {
-        let Update { of_x, of_velocity, spread: Some(spread) } = self.schedule.update(self.step - 1) else {
+        let step = self.denoising.step_index() - 1;
+        let weights @ EulerWeights { noise_std: Some(std), .. } = self.denoising.schedule().euler_weights(step) else {
             return Ok(0.0);
         };
-        let [given, x, v] = [given, &self.previous, &self.velocity]
+        let [given, x, v] = [given, &self.previous, &self.denoising.velocity()]
             .map(|tensor| context.to_host(tensor, Dtype::F32).map(|host| host.to_vec::<f32>()));
-        let (given, x, v, width) = (given?, x?, v?, self.latent.shape()[1]);
+        let (given, x, v, width) = (given?, x?, v?, self.initial.shape()[1]);
         let drawn = |(i, own): (usize, f32)| match self.frozen.get(i / width) {
             Some(true) => own.into(),
-            _ => (f64::from(given[i]) - of_x * f64::from(x[i]) - of_velocity * f64::from(v[i])) / spread,
+            _ => (f64::from(given[i]) - weights.latent * f64::from(x[i]) - weights.velocity * f64::from(v[i])) / std,
         };
-        Ok(schedule::log_prob(
-            self.noise_of(context, self.step - 1)?.to_vec().into_iter().enumerate().map(drawn),
-            spread,
-        ))
+        Ok(schedule::log_prob(self.noise_of(context, step)?.to_vec().into_iter().enumerate().map(drawn), std))
     }
 
     pub fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
         let (latent, step, log_prob) = (updates.tensor("latent"), updates.count("step"), updates.float("log_prob"));
-        latent.map_or(Ok(()), |latent| latent.check_floats("latent", self.latent.shape()))?;
-        ensure!(
-            step < Some(self.schedule.updates()),
-            InvalidArgument,
-            "`step` must be below {}",
-            self.schedule.updates()
-        );
+        latent.map_or(Ok(()), |latent| latent.check_floats("latent", self.initial.shape()))?;
+        let (steps, taken) = (self.denoising.schedule().steps(), self.denoising.step_index());
+        ensure!(step < Some(steps), InvalidArgument, "`step` must be below {steps}");
         let revises = self.stepped && step.is_none();
         ensure!(
             revises || log_prob.is_none(),
@@ -326,44 +321,44 @@ impl ImageDenoiser {
         };
         let latent = latent.map(held).transpose()?;
         match (log_prob, &latent) {
-            (Some(given), _) => self.log_probs[self.step - 1] = given as f32,
-            (None, Some(latent)) if revises => self.log_probs[self.step - 1] = self.log_prob_of(context, latent)?,
+            (Some(given), _) => self.log_probs[taken - 1] = given as f32,
+            (None, Some(latent)) if revises => self.log_probs[taken - 1] = self.log_prob_of(context, latent)?,
             _ => {}
         }
         step.inspect(|step| self.jump_to(*step));
-        self.predicted = None;
-        latent.map_or(Ok(()), |latent| self.set_latent(context, &latent))
+        self.denoising.discard_prediction();
+        let Some(latent) = latent else { return Ok(()) };
+        self.denoising.set_latent(context, &latent)?;
+        self.record_latent(context)
     }
 
-    /// Whole grids of tokens, as the decoder takes them.
+    /// Unpatchifies whole grids of tokens, for the decoder.
     fn as_latents(&self, context: &Context, tokens: &Tensor) -> Result<Tensor> {
         let mut shape = self.latent_layout.latent_shape(self.grid);
-        shape[0] *= tokens.elements() / self.latent.elements();
+        shape[0] *= tokens.elements() / self.initial.elements();
         let latents = context.owned(Dtype::F32, &shape)?;
         let by_token = self.latent_layout.by_token(&latents);
         context.copy(&tokens.reshape(by_token.shape()), &by_token).map(|()| latents)
     }
 
     pub fn read(&self, context: &Context, name: &str) -> Result<Tensor> {
+        let taken = self.denoising.step_index();
         let trajectory = || {
             self.trajectory
                 .as_ref()
-                .map(|all| all.slice(0, 0..self.step + 1))
+                .map(|all| all.slice(0, 0..taken + 1))
                 .ok_or_else(|| error!(State, "`{name}` needs the option `trajectory`"))
         };
         match name {
-            "latents" => self.as_latents(context, &self.latent),
-            "latent" => Ok(self.latent.clone()),
-            "velocity" if self.stepped => Ok(self.velocity.clone()),
+            "latents" => self.as_latents(context, &self.denoising.latent()),
+            "latent" => Ok(self.denoising.latent()),
+            "velocity" if self.stepped => Ok(self.denoising.velocity()),
             "velocity" => bail!(State, "there is no `velocity` until a step has been taken"),
-            "timesteps" => Ok(Tensor::from_f32(
-                self.schedule.times[..self.schedule.updates()].to_vec(),
-                &[self.schedule.updates()],
-            )),
+            "timesteps" => Ok(Tensor::from_f32(self.times().collect(), &[self.denoising.schedule().steps()])),
             "trajectory" => trajectory(),
             "trajectory_latents" => self.as_latents(context, &trajectory()?),
-            "log_probs" => Ok(Tensor::from_f32(self.log_probs[..self.step].to_vec(), &[self.step])),
-            "reused" => Ok(Tensor::from_vec(self.reused[..self.step].to_vec(), Dtype::I64, &[self.step])),
+            "log_probs" => Ok(Tensor::from_f32(self.log_probs[..taken].to_vec(), &[taken])),
+            "reused" => Ok(Tensor::from_vec(self.reused[..taken].to_vec(), Dtype::I64, &[taken])),
             _ => bail!(State, "`{name}` needs the option `think`"),
         }
     }
@@ -371,6 +366,6 @@ impl ImageDenoiser {
     pub fn describe(&self, description: Map) -> Map {
         let ([frames, rows, columns], stride) = (self.grid.0, self.latent_layout.config.stride());
         let sides = description.with("frames", frames).with("height", rows * stride).with("width", columns * stride);
-        sides.with("updates", self.schedule.updates()).with("step", self.step)
+        sides.with("updates", self.denoising.schedule().steps()).with("step", self.denoising.step_index())
     }
 }

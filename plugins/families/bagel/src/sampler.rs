@@ -219,15 +219,15 @@ impl rillet_sdk::Sampler for Sampler {
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
         let (model, mut replies, mut images, mut leader) = (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
         for sampler in samplers {
-            let (writing, has_thought) = (sampler.is_generating_text(), sampler.has_thought_to_append());
+            let (generating, has_thought) = (sampler.is_generating_text(), sampler.has_thought_to_append());
             let Self { branches, generator, denoiser, token_decoder, .. } = &mut **sampler;
             leader.get_or_insert(token_decoder);
             match (generator, denoiser) {
                 // One that is at its limit fails in its own step.
-                (Some(generator), _) if writing && generator.check_capacity(&model, &branches.main).is_ok() => {
+                (Some(generator), _) if generating && generator.check_capacity(&model, &branches.main).is_ok() => {
                     replies.push((generator, &mut branches.main))
                 }
-                (_, Some(denoiser)) if !writing && !has_thought && denoiser.can_join_batch() => {
+                (_, Some(denoiser)) if !generating && !has_thought && denoiser.can_join_batch() => {
                     images.push((denoiser, &*branches))
                 }
                 _ => {}
@@ -237,7 +237,7 @@ impl rillet_sdk::Sampler for Sampler {
         leader
             .filter(|_| !replies.is_empty())
             .map_or(Ok(()), |token_decoder| TextGenerator::predict(context, &model, token_decoder, &mut replies))?;
-        if images.is_empty() { Ok(()) } else { ImageDenoiser::predict(context, &model, &mut images) }
+        ImageDenoiser::predict(context, &model, images)
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct DenoiseInput<'a> {
     pub grid: Grid,
-    pub latent: &'a Tensor,
+    pub latent: Tensor,
     pub time: f32,
     pub frozen: &'a [bool],
     /// The embeddings of `<|vision_start|>` and `<|vision_end|>`.

@@ -1,7 +1,7 @@
 //! Running the steps of one stream or many, as graphs where that pays.
 
 use crate::network::Network;
-use crate::pass::{Member, Pass, Shape, note_words, notes};
+use crate::pass::{Shape, StepBatch, StreamStep, stream_state_words, stream_states};
 use crate::window::ACTIVE;
 use crate::workspace::Workspace;
 use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
@@ -37,8 +37,8 @@ impl FinishedLatents {
 
 /// Runs a sampler's steps, and those of the batches in which it comes first.
 pub struct Runner {
-    /// On CUDA: the place from which every graph reads its notes.
-    notes: Option<Tensor>,
+    /// On CUDA: the place from which every graph reads the stream states.
+    stream_states: Option<Tensor>,
     /// One set for a lone stream and one for batches, so that batches never evict the graphs that `prepare` recorded.
     graphs: Option<[Graphs<(Shape, Dtype)>; 2]>,
     pub workspace: Workspace,
@@ -46,12 +46,12 @@ pub struct Runner {
 
 impl Runner {
     pub fn new(context: &Context, network: &Network, use_graph: bool) -> Result<Self> {
-        let notes = context
+        let stream_states = context
             .capabilities()
             .graphs
-            .then(|| context.owned(Dtype::I32, &[MAX_GRAPH_STREAMS, note_words(&network.config)]));
+            .then(|| context.owned(Dtype::I32, &[MAX_GRAPH_STREAMS, stream_state_words(&network.config)]));
         Ok(Self {
-            notes: notes.transpose()?,
+            stream_states: stream_states.transpose()?,
             graphs: (use_graph && context.capabilities().graphs).then(Default::default),
             workspace: Workspace::default(),
         })
@@ -66,30 +66,30 @@ impl Runner {
     }
 
     /// Records a graph for each window length. The stream has no frame yet, so no latent changes.
-    pub fn prepare(&mut self, context: &Context, network: &Network, empty: Member) -> Result<()> {
+    pub fn prepare(&mut self, context: &Context, network: &Network, empty: StreamStep) -> Result<()> {
         // The longest goes first, so that the others fit in its scratch.
         for length in (1..=empty.window.size / ACTIVE).rev() {
-            let members = [Member { rows: length * ACTIVE, ..empty.clone() }];
-            (0..2).try_for_each(|_| self.run(context, network, &members).map(drop))?;
+            let streams = [StreamStep { rows: length * ACTIVE, ..empty.clone() }];
+            (0..2).try_for_each(|_| self.run(context, network, &streams).map(drop))?;
         }
         context.wait()
     }
 
     /// Steps streams that have the same guidance passes, and gives whether a graph ran.
-    pub fn run(&mut self, context: &Context, network: &Network, members: &[Member]) -> Result<bool> {
-        let (shape, few) = (Shape::of(members), members.len() <= MAX_GRAPH_STREAMS);
+    pub fn run(&mut self, context: &Context, network: &Network, streams: &[StreamStep]) -> Result<bool> {
+        let (shape, few) = (Shape::of(streams), streams.len() <= MAX_GRAPH_STREAMS);
         let workspace = (!few).then(|| self.workspace.begin_pass());
         let upload = |all: &Tensor| {
-            let notes = notes(network, members);
+            let stream_states = stream_states(network, streams);
             let place = workspace.map_or_else(
-                || Ok(all.slice(0, 0..members.len())),
-                |workspace| workspace.take(context, Dtype::I32, notes.shape()),
+                || Ok(all.slice(0, 0..streams.len())),
+                |workspace| workspace.take(context, Dtype::I32, stream_states.shape()),
             )?;
-            context.copy(&notes, &place).map(|()| place)
+            context.copy(&stream_states, &place).map(|()| place)
         };
-        let uploaded = self.notes.as_ref().map(upload).transpose()?;
-        let pass = Pass { shape, members, notes: uploaded.as_ref(), workspace };
-        let Some(graphs) = self.graphs.as_mut().filter(|_| few).map(|both| &mut both[usize::from(members.len() > 1)])
+        let uploaded = self.stream_states.as_ref().map(upload).transpose()?;
+        let pass = StepBatch { shape, streams, stream_states: uploaded.as_ref(), workspace };
+        let Some(graphs) = self.graphs.as_mut().filter(|_| few).map(|both| &mut both[usize::from(streams.len() > 1)])
         else {
             return network.step(context, &pass).map(|()| false);
         };

@@ -75,7 +75,10 @@ impl Block {
             self.qkv.apply_into(context, &h, &qkv)?;
         }
         let [k, v] = [1, 2].map(|part| qkv.split(1, width).at(1, part));
-        ops.turn([(tokens.queries.clone(), &q, &self.qk_gains[0]), (tokens.keys.clone(), &k, &self.qk_gains[1])])?;
+        ops.qk_norm_rope([
+            (tokens.queries.clone(), &q, &self.qk_gains[0]),
+            (tokens.keys.clone(), &k, &self.qk_gains[1]),
+        ])?;
         let heads = |tensor: &Tensor| tensor.split(1, HEAD_SIZE);
         let (attended, out) = (first(&step.attended, &tokens.queries), first(&step.branch, &tokens.queries));
         context.attend(&Attention {
@@ -89,7 +92,7 @@ impl Block {
         let (q, out) = (first(&step.attended, &tokens.prompted), first(&step.branch, &tokens.prompted));
         self.cross_q.apply_into(step.context, &first(h, &tokens.prompted), &q)?;
         // The result replaces the queries.
-        step.ops.attend_text(tokens.prompted.clone(), tokens.block, &q)?;
+        step.ops.cross_attend(tokens.prompted.clone(), tokens.block, &q)?;
         self.cross_o.apply_into(step.context, &q, &out).map(|()| out)
     }
 

@@ -2,10 +2,10 @@
 
 use crate::block::{Block, text_gains};
 use crate::config::{Config, HEAD_SIZE, ROOT};
-use crate::pass::{Modulation, Pass};
+use crate::pass::{Modulation, StepBatch};
 use crate::residual::{BlockTokens, Residual, StepBuffers};
-use crate::text::Text;
-use crate::window::{ACTIVE, LARGEST, Root};
+use crate::text::TextKv;
+use crate::window::{ACTIVE, MAX_WINDOW, Root};
 use rillet_nn::{Joined, Linear, Loader, Norm, angle_table, combine, timestep_features};
 use rillet_sdk::{Context, Dtype, Lru, Result, Tensor, ensure};
 use std::sync::{Arc, Mutex};
@@ -33,7 +33,7 @@ pub struct Network {
     /// The mean and the deviation of each value of a frame.
     statistics: [Vec<f32>; 2],
     /// Cross-attention's keys and values for recent prompts, by the digest of their embeddings.
-    pub texts: Mutex<Lru<u128, Arc<Text>>>,
+    pub texts: Mutex<Lru<u128, Arc<TextKv>>>,
 }
 
 /// Loads modules that share an input as one GEMM, with weights and outputs of these types.
@@ -114,7 +114,7 @@ impl Network {
         let blocks = loader.layers("loading the network", "blocks", layers, |loader| {
             Block::load(loader, config, dtype, time.as_ref())
         })?;
-        let angles = angle_table(LARGEST, HEAD_SIZE, |place, pair| {
+        let angles = angle_table(MAX_WINDOW, HEAD_SIZE, |place, pair| {
             place as f64 * 10000f64.powf(-2.0 * pair as f64 / HEAD_SIZE as f64)
         });
         let text_layer = |name, inputs| linear(loader, &[name], width, &[inputs], [dtype; 2]);
@@ -153,7 +153,7 @@ impl Network {
     }
 
     /// One denoising step of each stream: the forward pass, guidance, and an Euler update of the active frames' latents.
-    pub fn step(&self, context: &Context, pass: &Pass) -> Result<()> {
+    pub fn step(&self, context: &Context, pass: &StepBatch) -> Result<()> {
         let (shape, step) = (pass.shape, StepBuffers::begin(context, self, pass)?);
         let embedded = step.residual(shape.rows)?;
         self.patch_embedding.apply_into(context, &step.inputs, &embedded)?;
@@ -162,6 +162,6 @@ impl Network {
             block.forward(&step, &BlockTokens::new(shape, index, self.blocks.len()), &mut x)?;
         }
         let adaln = Modulation { shift: self.head_modulation.at(1, 0), scale: self.head_modulation.at(1, 1) };
-        step.ops.advance(&x.finish(shape.active_rows(shape.passes), adaln)?)
+        step.ops.euler_step(&x.finish(shape.active_rows(shape.passes), adaln)?)
     }
 }

@@ -156,8 +156,8 @@ fn from_json(text: &str) -> Result<Vec<Waypoint>> {
     };
     let list = match text.trim_start().starts_with('{') {
         true => {
-            let members: BTreeMap<String, &RawValue> = serde_json::from_str(text).map_err(invalid)?;
-            let list = members.get("waypoints").filter(|list| members.len() == 1 && list.get().starts_with('['));
+            let streams: BTreeMap<String, &RawValue> = serde_json::from_str(text).map_err(invalid)?;
+            let list = streams.get("waypoints").filter(|list| streams.len() == 1 && list.get().starts_with('['));
             list.ok_or_else(|| {
                 error!(BadFile, "line 1: a JSON object must hold the list `waypoints`, and nothing else")
             })?
@@ -170,8 +170,8 @@ fn from_json(text: &str) -> Result<Vec<Waypoint>> {
         let added = match (serde_json::from_str::<Vec<f64>>(item), serde_json::from_str::<BTreeMap<String, f64>>(item))
         {
             (Ok(values), _) => add(&mut waypoints, None, &values),
-            (_, Ok(members)) => columns(members.keys().map(String::as_str)).and_then(|columns| {
-                add(&mut waypoints, Some(&columns), &members.values().copied().collect::<Vec<_>>())
+            (_, Ok(streams)) => columns(streams.keys().map(String::as_str)).and_then(|columns| {
+                add(&mut waypoints, Some(&columns), &streams.values().copied().collect::<Vec<_>>())
             }),
             _ => {
                 Err(error!(BadFile, r#"a waypoint is [x, z], or numbers by name, as in {{"time": 1, "x": 0, "z": 2}}"#))

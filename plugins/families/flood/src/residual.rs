@@ -3,7 +3,7 @@
 
 use crate::config::Config;
 use crate::network::Network;
-use crate::pass::{Branch, Modulation, Pass, Settle, Shape, Table};
+use crate::pass::{AddNorm, Branch, FrameOps, Modulation, Shape, StepBatch};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::ops::Range;
 
@@ -47,8 +47,8 @@ impl BlockTokens {
 /// One step's activations, each with room for every token of every guidance pass, and its per-frame operations.
 pub struct StepBuffers<'a> {
     pub context: &'a Context,
-    pass: &'a Pass<'a>,
-    pub ops: Box<dyn Table + 'a>,
+    pass: &'a StepBatch<'a>,
+    pub ops: Box<dyn FrameOps + 'a>,
     /// The network's input: each frame's root motion and latent.
     pub inputs: Tensor,
     /// A norm's output.
@@ -62,7 +62,7 @@ pub struct StepBuffers<'a> {
 }
 
 impl<'a> StepBuffers<'a> {
-    pub fn begin(context: &'a Context, network: &'a Network, pass: &'a Pass) -> Result<Self> {
+    pub fn begin(context: &'a Context, network: &'a Network, pass: &'a StepBatch) -> Result<Self> {
         let (&Config { width, ffn_width, .. }, tokens) =
             (&network.config, pass.shape.all_rows(pass.shape.passes).len());
         let buffer = |width| pass.allocate(context, network.dtype, &[tokens, width]);
@@ -101,7 +101,7 @@ impl<'a> Residual<'a> {
         let out = &self.step.normed;
         self.step
             .ops
-            .settle(Settle::new(tokens.clone(), &self.values, self.pending.take(), modulation, out))
+            .add_norm(AddNorm::new(tokens.clone(), &self.values, self.pending.take(), modulation, out))
             .map(|()| out)
     }
 
@@ -110,7 +110,7 @@ impl<'a> Residual<'a> {
         let out = &self.step.attended;
         self.step
             .ops
-            .settle(Settle::new(tokens.clone(), &self.values, None, modulation, out))
+            .add_norm(AddNorm::new(tokens.clone(), &self.values, None, modulation, out))
             .map(|()| first(out, tokens))
     }
 
@@ -124,10 +124,10 @@ impl<'a> Residual<'a> {
     ) -> Result<&'a Tensor> {
         let (step, changes_tokens) = (self.step, tokens.block == 0 || tokens.is_last);
         let sum = if changes_tokens { step.residual(tokens.outputs.len())? } else { self.values.clone() };
-        step.ops.settle(Settle {
+        step.ops.add_norm(AddNorm {
             sum: Some(&sum),
             unprompted: Some((tokens.prompted.len(), tokens.block, mlp_norm)),
-            ..Settle::new(tokens.outputs.clone(), &self.values, self.pending.take(), norm, &step.normed)
+            ..AddNorm::new(tokens.outputs.clone(), &self.values, self.pending.take(), norm, &step.normed)
         })?;
         self.values = sum;
         Ok(&step.normed)
@@ -136,13 +136,13 @@ impl<'a> Residual<'a> {
     /// As `normalize`, for a stream that starts with exactly these tokens.
     pub fn normalize_selected(&mut self, tokens: &Range<usize>, modulation: Modulation) -> Result<&'a Tensor> {
         let out = &self.step.normed;
-        let add_norm = Settle::new(tokens.clone(), &self.values, self.pending.take(), modulation, out);
-        self.step.ops.settle(Settle { gathers: false, ..add_norm }).map(|()| out)
+        let add_norm = AddNorm::new(tokens.clone(), &self.values, self.pending.take(), modulation, out);
+        self.step.ops.add_norm(AddNorm { gathers: false, ..add_norm }).map(|()| out)
     }
 
     /// The norm before the head, in f32 over the stream itself.
     pub fn finish(self, tokens: Range<usize>, modulation: Modulation) -> Result<Tensor> {
-        let add_norm = Settle::new(tokens, &self.values, self.pending, modulation, &self.values);
-        self.step.ops.settle(Settle { gathers: false, sum: None, ..add_norm }).map(|()| self.values)
+        let add_norm = AddNorm::new(tokens, &self.values, self.pending, modulation, &self.values);
+        self.step.ops.add_norm(AddNorm { gathers: false, sum: None, ..add_norm }).map(|()| self.values)
     }
 }

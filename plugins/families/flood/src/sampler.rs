@@ -4,12 +4,12 @@ use crate::batch::{FinishedLatents, Runner};
 use crate::model::Flood;
 use crate::network::Network;
 use crate::noise::Noise;
-use crate::pass::{Member, Null};
+use crate::pass::{NullText, StreamStep};
 use crate::skeleton::{Placement, Skeleton};
 use crate::snapshot::{Snapshot, State};
 use crate::steering::Steering;
 use crate::stream_texts::StreamTexts;
-use crate::text::{Prompt, Text, TextEmbeddings};
+use crate::text::{Prompt, TextEmbeddings, TextKv};
 use crate::window::{ACTIVE, Frame, Root, SIZES, Window};
 use rillet_sdk::{
     Context, Dtype, Map, Object, Result, Saved, Step, Tensor, Value, cache_option, ensure, error, plain, unknown_name,
@@ -25,7 +25,7 @@ pub struct Sampler {
     latents: Tensor,
     texts: StreamTexts,
     guidance: f32,
-    null: Option<Arc<Null>>,
+    null: Option<Arc<NullText>>,
     reset_history: bool,
     skeleton: Skeleton,
     start: Placement,
@@ -89,7 +89,7 @@ impl Object for Sampler {
         };
         if sampler.guidance != 1.0 {
             let text = sampler.texts.empty(context, model, &sampler.network)?;
-            sampler.null = Some(Arc::new(Null { constants: text.constants(context, &sampler.network)?, text }));
+            sampler.null = Some(Arc::new(NullText { constants: text.constants(context, &sampler.network)?, text }));
         }
         sampler.prepare(context)?;
         rillet_sdk::Sampler::update(&mut sampler, context, options)?;
@@ -155,9 +155,9 @@ impl Object for Sampler {
 }
 
 impl Sampler {
-    fn member(&self, window: Window<Prompt>, noise: Vec<f32>) -> Member {
+    fn stream(&self, window: Window<Prompt>, noise: Vec<f32>) -> StreamStep {
         let rows = window.visible().next_multiple_of(ACTIVE);
-        Member {
+        StreamStep {
             window,
             rows,
             latents: self.latents.clone(),
@@ -172,7 +172,7 @@ impl Sampler {
     fn prepare(&mut self, context: &Context) -> Result<()> {
         if self.runner.may_record() {
             let (start, config) = (Instant::now(), &self.model.config);
-            let empty = self.member(self.state.window.clone(), vec![0.0; config.pose]);
+            let empty = self.stream(self.state.window.clone(), vec![0.0; config.pose]);
             self.runner.prepare(context, &self.network, empty)?;
             self.texts.prepare(context, &self.network)?;
             self.seconds_preparing = start.elapsed().as_secs_f64();
@@ -181,7 +181,7 @@ impl Sampler {
     }
 
     /// This stream's input to the next step. Nothing changes until `commit`.
-    fn next(&mut self, context: &Context) -> Result<Member> {
+    fn next(&mut self, context: &Context) -> Result<StreamStep> {
         let State { window, steering, noise, .. } = &self.state;
         let noise = noise.of_frame(window.steps, self.model.config.pose)?;
         let prompt = match &steering.prompt {
@@ -190,7 +190,7 @@ impl Sampler {
         };
         let mut window = window.clone();
         window.step(Frame { root: steering.root(), prompt }, &steering.replan, self.reset_history);
-        Ok(self.member(window, noise))
+        Ok(self.stream(window, noise))
     }
 
     fn commit(&mut self, window: Window<Prompt>, (finished, index): (Arc<FinishedLatents>, usize), by_graph: bool) {
@@ -219,7 +219,7 @@ impl Sampler {
     fn adopted(&mut self, context: &Context, Snapshot { state, .. }: &Snapshot) -> Result<State> {
         let (theirs, own) = (state.window.size, self.state.window.size);
         ensure!(theirs == own, InvalidArgument, "the snapshot has a window of {theirs}, and this stream one of {own}");
-        let (mut state, mut last) = (state.clone(), None::<Arc<Text>>);
+        let (mut state, mut last) = (state.clone(), None::<Arc<TextKv>>);
         let prompts = state.window.frames.iter_mut().map(|frame| &mut frame.prompt).chain(&mut state.steering.prompt);
         for Prompt { text, .. } in prompts.filter(|prompt| prompt.text.tiles.dtype() != self.network.dtype) {
             let same = last.take().filter(|last| last.features.digest == text.features.digest);
@@ -234,9 +234,9 @@ impl rillet_sdk::Sampler for Sampler {
     fn step(&mut self, context: &Context) -> Result<Step> {
         if !std::mem::take(&mut self.ahead) {
             self.texts.limit(context, &self.state.window)?;
-            let members = [self.next(context)?];
-            let by_graph = self.runner.run(context, &self.network, &members)?;
-            let [Member { window, .. }] = members;
+            let streams = [self.next(context)?];
+            let by_graph = self.runner.run(context, &self.network, &streams)?;
+            let [StreamStep { window, .. }] = streams;
             let slot = window.steps.saturating_sub(ACTIVE) % window.size;
             self.commit(window, (FinishedLatents::new(self.latents.slice(0, slot..slot + 1)), 0), by_graph);
         }
@@ -258,23 +258,23 @@ impl rillet_sdk::Sampler for Sampler {
         let mut able = Vec::new();
         for (index, sampler) in samplers.iter_mut().enumerate().filter(|(_, sampler)| !sampler.ahead) {
             sampler.texts.limit(context, &sampler.state.window)?;
-            if let Ok(member) = sampler.next(context) {
+            if let Ok(stream) = sampler.next(context) {
                 able.push((
-                    (sampler.network.dtype.size(), member.passes()),
+                    (sampler.network.dtype.size(), stream.passes()),
                     index,
-                    Member { out: Some(finished.place(index)), ..member },
+                    StreamStep { out: Some(finished.place(index)), ..stream },
                 ));
             }
         }
         able.sort_by_key(|(kind, ..)| *kind);
         while let Some(&(kind, first, _)) = able.first() {
             let alike = able.iter().take_while(|(other, ..)| *other == kind).count();
-            let (indices, members): (Vec<_>, Vec<_>) =
-                able.drain(..alike.div_ceil(alike.div_ceil(most))).map(|(_, index, member)| (index, member)).unzip();
+            let (indices, streams): (Vec<_>, Vec<_>) =
+                able.drain(..alike.div_ceil(alike.div_ceil(most))).map(|(_, index, stream)| (index, stream)).unzip();
             let network = samplers[first].network.clone();
-            let by_graph = samplers[0].runner.run(context, &network, &members)?;
-            for (index, member) in indices.into_iter().zip(members) {
-                samplers[index].commit(member.window, (finished.clone(), index), by_graph);
+            let by_graph = samplers[0].runner.run(context, &network, &streams)?;
+            for (index, stream) in indices.into_iter().zip(streams) {
+                samplers[index].commit(stream.window, (finished.clone(), index), by_graph);
                 samplers[index].ahead = true;
             }
         }

@@ -2,7 +2,7 @@
 
 use crate::model::Flood;
 use crate::network::Network;
-use crate::text::{Prompt, TILE, Text, TextEmbeddings, TextProjector};
+use crate::text::{Prompt, TILE, TextEmbeddings, TextKv, TextProjector};
 use crate::window::Window;
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, lock};
 use std::sync::Arc;
@@ -14,10 +14,10 @@ pub struct StreamTexts {
     null_features: Option<TextEmbeddings<'static>>,
     /// Kept by a stream with graphs, so that its graph is reused.
     projector: Option<TextProjector>,
-    empty: Option<Arc<Text>>,
+    empty: Option<Arc<TextKv>>,
     /// The texts that queued steps may read. Their memory is freed in another CUDA stream's order, so they must outlive
     /// those steps.
-    held: Vec<Arc<Text>>,
+    held: Vec<Arc<TextKv>>,
     added: usize,
     /// How often keys and values were computed.
     pub refreshes: usize,
@@ -38,7 +38,7 @@ impl StreamTexts {
         (0..2).try_for_each(|_| projector.make(context, network, &features, true).map(drop))
     }
 
-    pub fn of(&mut self, context: &Context, network: &Network, features: &TextEmbeddings) -> Result<Arc<Text>> {
+    pub fn of(&mut self, context: &Context, network: &Network, features: &TextEmbeddings) -> Result<Arc<TextKv>> {
         let held = self.held.iter().find(|text| text.features.digest == features.digest).cloned();
         if let Some(text) = held.or_else(|| lock(&network.texts).get(&features.digest).cloned()) {
             return Ok(text);
@@ -53,7 +53,7 @@ impl StreamTexts {
     }
 
     /// The keys and values of the empty prompt.
-    pub fn empty(&mut self, context: &Context, model: &Flood, network: &Network) -> Result<Arc<Text>> {
+    pub fn empty(&mut self, context: &Context, model: &Flood, network: &Network) -> Result<Arc<TextKv>> {
         if let Some(text) = &self.empty {
             return Ok(text.clone());
         }
@@ -88,7 +88,7 @@ impl StreamTexts {
         Ok(Some(Prompt { string: string.map(Into::into), text }))
     }
 
-    pub fn hold(&mut self, text: &Arc<Text>) {
+    pub fn hold(&mut self, text: &Arc<TextKv>) {
         if !self.held.iter().any(|held| Arc::ptr_eq(held, text)) {
             self.held.push(text.clone());
             self.added += 1;

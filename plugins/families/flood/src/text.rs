@@ -52,7 +52,7 @@ impl<'a> TextEmbeddings<'a> {
 }
 
 /// Any stream of the model may read one, so each holds those that it uses until its work is done.
-pub struct Text {
+pub struct TextKv {
     /// For a snapshot that moves to the other precision.
     pub features: TextEmbeddings<'static>,
     /// `[tiles, blocks, 2, TILE · width]`: the keys as `[TILE, width]`, times the weights of the queries' norm, and the
@@ -103,7 +103,7 @@ impl TextProjector {
         network: &Network,
         features: &TextEmbeddings,
         use_graph: bool,
-    ) -> Result<Text> {
+    ) -> Result<TextKv> {
         let (features, tokens) = (features.to_device(context)?, features.tokens());
         let tiles = context.owned(network.dtype, &[&[tokens.div_ceil(CHUNK)], self.tiles.shape()].concat())?;
         let project = |context: &Context| Self::project(context, network, &self.input, &self.tiles);
@@ -115,14 +115,14 @@ impl TextProjector {
         }
         // Other streams will read them.
         context.wait()?;
-        Ok(Text {
+        Ok(TextKv {
             features,
             tiles: tiles.reshape(&[&[tiles.shape()[0] * CHUNK / TILE], &self.tiles.shape()[1..]].concat()),
         })
     }
 }
 
-impl Text {
+impl TextKv {
     /// For a text of one token, `[blocks, width]`: what cross-attention adds to every frame.
     pub fn constants(&self, context: &Context, network: &Network) -> Result<Option<Tensor>> {
         if self.features.tokens() > 1 {
@@ -142,7 +142,7 @@ impl Text {
 pub struct Prompt {
     /// The prompt as it was given. None if only embeddings were.
     pub string: Option<Arc<str>>,
-    pub text: Arc<Text>,
+    pub text: Arc<TextKv>,
 }
 
 impl PartialEq for Prompt {

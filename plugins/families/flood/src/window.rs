@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 /// The frames that are being denoised, and the updates that each gets.
 pub const ACTIVE: usize = 30;
 pub const SIZES: [usize; 4] = [60, 90, 120, 150];
-pub const LARGEST: usize = SIZES[3];
+pub const MAX_WINDOW: usize = SIZES[3];
 
 pub type Root = [f32; ROOT];
 

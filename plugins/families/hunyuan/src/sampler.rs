@@ -281,13 +281,13 @@ impl rillet_sdk::Sampler for Sampler {
         for Self { generator, denoiser, token_decoder, .. } in samplers.iter_mut().map(|sampler| &mut **sampler) {
             leader.get_or_insert(token_decoder);
             generators.extend(generator.as_mut().filter(|generator| !generator.is_done()));
-            denoisers.extend(denoiser.as_mut().filter(|denoiser| denoiser.needs_forward()));
+            denoisers.extend(denoiser.as_mut());
         }
         // Decoding waits for the device, so it goes before the images' work is queued.
         leader
             .filter(|_| !generators.is_empty())
             .map_or(Ok(()), |token_decoder| TextGenerator::predict(context, &model, token_decoder, &mut generators))?;
-        if denoisers.is_empty() { Ok(()) } else { ImageDenoiser::predict(context, &model, &mut denoisers) }
+        ImageDenoiser::predict(context, &model, denoisers)
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {

@@ -1,9 +1,9 @@
-//! The CPU version of the kernels in `kernels/motion`.
+//! The CPU versions of the kernels in `kernels/motion`.
 
-use super::{Heads, Member, Pass, Settle, Table};
+use super::{AddNorm, FrameOps, Heads, StepBatch, StreamStep};
 use crate::config::{HEAD_SIZE, ROOT};
 use crate::network::{EPSILON, LEVELS, Network};
-use crate::text::{TILE, Text};
+use crate::text::{TILE, TextKv};
 use crate::window::ACTIVE;
 use rillet_nn::indices;
 use rillet_sdk::math::exp;
@@ -12,30 +12,31 @@ use std::ops::Range;
 
 const TASK_ELEMENTS: usize = 1 << 15;
 
+/// One token of the token table.
 #[derive(Clone, Copy)]
 struct Row<'a> {
     /// None before the visible frames.
-    text: Option<&'a Text>,
+    text: Option<&'a TextKv>,
     constants: Option<&'a Tensor>,
     level: usize,
     position: usize,
-    /// Its place among all rows.
+    /// The token's index among those of all passes.
     source: usize,
     sees: [usize; 2],
 }
 
-pub struct Rows<'a> {
+pub struct TokenTable<'a> {
     context: &'a Context,
     network: &'a Network,
-    pass: &'a Pass<'a>,
+    pass: &'a StepBatch<'a>,
     table: Vec<Row<'a>>,
     ranges: Tensor,
 }
 
-/// A member's run in one pass, from row `first` on.
-fn run_of(member: &Member, pass: usize, first: usize) -> impl Iterator<Item = Row<'_>> {
-    let (rows, visible) = (member.rows, member.window.visible());
-    let null = member.null.as_deref().filter(|_| pass > 0 || !member.reads_prompts());
+/// A stream's run in one pass, from row `first` on.
+fn run_of(stream: &StreamStep, pass: usize, first: usize) -> impl Iterator<Item = Row<'_>> {
+    let (rows, visible) = (stream.rows, stream.window.visible());
+    let null = stream.null.as_deref().filter(|_| pass > 0 || !stream.reads_prompts());
     (0..rows).map(move |position| {
         let (age, source, oldest) = (rows - 1 - position, first + position, first + rows - visible);
         let end = if age >= visible {
@@ -47,7 +48,7 @@ fn run_of(member: &Member, pass: usize, first: usize) -> impl Iterator<Item = Ro
         };
         Row {
             text: (age < visible)
-                .then(|| null.map_or(&member.window.frames[age].prompt.text, |null| &null.text).as_ref()),
+                .then(|| null.map_or(&stream.window.frames[age].prompt.text, |null| &null.text).as_ref()),
             constants: null.and_then(|null| null.constants.as_ref()),
             level: age.min(ACTIVE),
             position,
@@ -58,8 +59,8 @@ fn run_of(member: &Member, pass: usize, first: usize) -> impl Iterator<Item = Ro
 }
 
 /// The row of `latents` that holds the frame of this age.
-fn slot(member: &Member, age: usize) -> usize {
-    (member.window.steps - 1 - age) % member.window.size
+fn slot(stream: &StreamStep, age: usize) -> usize {
+    (stream.window.steps - 1 - age) % stream.window.size
 }
 
 fn read_row(matrix: &Tensor, row: usize) -> Vec<f32> {
@@ -86,28 +87,28 @@ fn inverse_rms(x: &[f32]) -> f32 {
     (dot(x, x) / x.len() as f32 + EPSILON).sqrt().recip()
 }
 
-impl<'a> Rows<'a> {
-    pub fn begin(context: &'a Context, network: &'a Network, pass: &'a Pass, inputs: &Tensor) -> Result<Self> {
+impl<'a> TokenTable<'a> {
+    pub fn begin(context: &'a Context, network: &'a Network, pass: &'a StepBatch, inputs: &Tensor) -> Result<Self> {
         let mut table = Vec::new();
-        for (index, member) in
-            (0..pass.shape.passes).flat_map(|index| pass.members.iter().map(move |member| (index, member)))
+        for (index, stream) in
+            (0..pass.shape.passes).flat_map(|index| pass.streams.iter().map(move |stream| (index, stream)))
         {
-            table.extend(run_of(member, index, table.len()));
+            table.extend(run_of(stream, index, table.len()));
         }
         table.extend(table.iter().filter(|row| row.level < ACTIVE).copied().collect::<Vec<_>>());
 
         context.zero(inputs)?;
         let mut end = 0;
-        for member in pass.members {
-            end += member.rows;
-            for (age, frame) in member.window.frames.iter().enumerate().take(member.window.visible()) {
-                // SAFETY: this thread holds the member, and the inputs are this call's.
+        for stream in pass.streams {
+            end += stream.rows;
+            for (age, frame) in stream.window.frames.iter().enumerate().take(stream.window.visible()) {
+                // SAFETY: this thread holds the stream, and the inputs are this call's.
                 unsafe {
                     if age == 0 {
-                        member.latents.write(&[slot(member, 0)], &member.noise);
+                        stream.latents.write(&[slot(stream, 0)], &stream.noise);
                     }
                     inputs.write(&[end - 1 - age], &network.normalized(frame.root));
-                    inputs.write(&[end - 1 - age, ROOT], &read_row(&member.latents, slot(member, age)));
+                    inputs.write(&[end - 1 - age, ROOT], &read_row(&stream.latents, slot(stream, age)));
                 }
             }
         }
@@ -134,25 +135,25 @@ fn attend(queries: &mut [f32], tiles: &[[Vec<f32>; 2]], tokens: usize) {
             .iter_mut()
             .zip(keys)
             .for_each(|(score, key)| *score = scale * dot(query, &key[head * HEAD_SIZE..]));
-        let top = weights[..tokens].iter().copied().fold(f32::MIN, f32::max);
-        weights[..tokens].iter_mut().for_each(|weight| *weight = exp(*weight - top));
-        let total: f32 = weights.iter().sum();
+        let max_score = weights[..tokens].iter().copied().fold(f32::MIN, f32::max);
+        weights[..tokens].iter_mut().for_each(|weight| *weight = exp(*weight - max_score));
+        let denominator: f32 = weights.iter().sum();
         for (channel, out) in (head * HEAD_SIZE..).zip(query) {
-            let shares = tiles
+            let terms = tiles
                 .iter()
                 .zip(weights.chunks_exact(TILE))
                 .map(|([_, values], weights)| dot(weights, &values[channel * TILE..]));
-            *out = shares.sum::<f32>() / total;
+            *out = terms.sum::<f32>() / denominator;
         }
     }
 }
 
-impl Table for Rows<'_> {
+impl FrameOps for TokenTable<'_> {
     fn ranges(&self) -> &Tensor {
         &self.ranges
     }
 
-    fn settle(&self, Settle { rows, x, gathers, branch, modulation, unprompted, sum, out }: Settle) -> Result<()> {
+    fn add_norm(&self, AddNorm { rows, x, gathers, branch, modulation, unprompted, sum, out }: AddNorm) -> Result<()> {
         let gates = branch.as_ref().and_then(|branch| branch.gate.as_ref()).map(by_level);
         let (first_unprompted, block, other) =
             unprompted.as_ref().map_or((usize::MAX, 0, &modulation), |(row, block, other)| (*row, *block, other));
@@ -183,7 +184,7 @@ impl Table for Rows<'_> {
         })
     }
 
-    fn turn(&self, parts: [Heads; 2]) -> Result<()> {
+    fn qk_norm_rope(&self, parts: [Heads; 2]) -> Result<()> {
         parts.into_iter().try_for_each(|(rows, x, gains)| {
             let (gains, angles) = (gains.to_vec::<f32>(), &self.network.angles);
             self.each_row(rows, |index, row| {
@@ -201,12 +202,12 @@ impl Table for Rows<'_> {
         })
     }
 
-    fn attend_text(&self, rows: Range<usize>, block: usize, queries: &Tensor) -> Result<()> {
+    fn cross_attend(&self, rows: Range<usize>, block: usize, queries: &Tensor) -> Result<()> {
         let (address, mut first) = (|row: &Row| row.text.map(std::ptr::from_ref), 0);
         for run in self.table[rows.clone()].chunk_by(|row, next| address(row) == address(next)) {
             let (start, queries) = (rows.start + first, queries.slice(0, first..first + run.len()));
             first += run.len();
-            let Some(Text { features, tiles }) = run[0].text else { continue };
+            let Some(TextKv { features, tiles }) = run[0].text else { continue };
             let read = |tile: usize| [0, 1].map(|part| read_row(&tiles.at(0, tile).at(0, block), part));
             let tiles: Vec<_> = (0..features.tokens().div_ceil(TILE)).map(read).collect();
             self.each_row(start..start + run.len(), |index, _| {
@@ -219,22 +220,22 @@ impl Table for Rows<'_> {
         Ok(())
     }
 
-    fn advance(&self, h: &Tensor) -> Result<()> {
+    fn euler_step(&self, h: &Tensor) -> Result<()> {
         let (Network { head_weight, head_bias, config, .. }, shape) = (self.network, self.pass.shape);
         let velocities = self.context.scratch(Dtype::F32, &[h.shape()[0], config.pose])?;
         self.context.matmul(Matmul { bias: Some(head_bias), ..Matmul::new(h, head_weight, &velocities) })?;
-        for (stream, member) in self.pass.members.iter().enumerate() {
-            let shares = if shape.passes == 1 { &[1.0][..] } else { &[member.guidance, 1.0 - member.guidance] };
-            for age in 0..member.window.visible().min(ACTIVE) {
-                let mut latent = read_row(&member.latents, slot(member, age));
-                for (pass, share) in shares.iter().enumerate() {
-                    let velocity = read_row(&velocities, (pass * shape.streams + stream + 1) * ACTIVE - 1 - age);
-                    latent.iter_mut().zip(velocity).for_each(|(z, velocity)| *z += share * velocity / ACTIVE as f32);
+        for (stream_index, stream) in self.pass.streams.iter().enumerate() {
+            let terms = if shape.passes == 1 { &[1.0][..] } else { &[stream.guidance, 1.0 - stream.guidance] };
+            for age in 0..stream.window.visible().min(ACTIVE) {
+                let mut latent = read_row(&stream.latents, slot(stream, age));
+                for (pass, scale) in terms.iter().enumerate() {
+                    let velocity = read_row(&velocities, (pass * shape.streams + stream_index + 1) * ACTIVE - 1 - age);
+                    latent.iter_mut().zip(velocity).for_each(|(z, velocity)| *z += scale * velocity / ACTIVE as f32);
                 }
-                // SAFETY: this thread holds the member.
+                // SAFETY: this thread holds the stream.
                 unsafe {
-                    member.latents.write(&[slot(member, age)], &latent);
-                    member.out.iter().filter(|_| age == ACTIVE - 1).for_each(|out| out.write(&[0], &latent));
+                    stream.latents.write(&[slot(stream, age)], &latent);
+                    stream.out.iter().filter(|_| age == ACTIVE - 1).for_each(|out| out.write(&[0], &latent));
                 }
             }
         }

@@ -1,31 +1,31 @@
 //! The launches of the kernels in `kernels/motion`, and the state of the streams that they read.
 
-use super::{Heads, Member, Pass, Settle, Shape, Table};
+use super::{AddNorm, FrameOps, Heads, Shape, StepBatch, StreamStep};
 use crate::config::{Config, HEAD_SIZE};
 use crate::network::Network;
 use crate::text::TILE;
-use crate::window::{ACTIVE, LARGEST};
+use crate::window::{ACTIVE, MAX_WINDOW};
 use rillet_kernels::Address;
 use rillet_kernels::motion::{self, ByLevel, Counts, Frame, HeadRows, Modulation, Row, StreamState};
 use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor};
 use std::ops::Range;
 
-const _: () = assert!(LARGEST == motion::MAX_WINDOW);
+const _: () = assert!(MAX_WINDOW == motion::MAX_WINDOW);
 const ROW_WORDS: usize = size_of::<Row>() / size_of::<i32>();
 /// The pose channels and the frames that a block of the Euler step computes.
 const EULER_TILE: [usize; 2] = [16, 5];
 
-/// The length of one stream's entry in [`notes`]: a [`StreamState`], and then the new frame's noise.
-pub fn note_words(config: &Config) -> usize {
+/// The length of one stream's entry in [`stream_states`]: a [`StreamState`], and then the new frame's noise.
+pub fn stream_state_words(config: &Config) -> usize {
     size_of::<StreamState>() / size_of::<i32>() + config.pose.next_multiple_of(2)
 }
 
-/// The state of each stream as the kernels read it: host i32 `[members, note words]`.
-pub fn notes(network: &Network, members: &[Member]) -> Tensor {
-    let (length, mut first_row) = (note_words(&network.config), 0);
-    let mut words: Vec<i32> = Vec::with_capacity(members.len() * length);
-    for member @ Member { window, latents, noise, guidance, null, out, .. } in members {
-        let mut frames = [Frame::default(); LARGEST];
+/// The state of each stream as the kernels read it: host i32 `[streams, words]`.
+pub fn stream_states(network: &Network, streams: &[StreamStep]) -> Tensor {
+    let (length, mut first_row) = (stream_state_words(&network.config), 0);
+    let mut words: Vec<i32> = Vec::with_capacity(streams.len() * length);
+    for stream @ StreamStep { window, latents, noise, guidance, null, out, .. } in streams {
+        let mut frames = [Frame::default(); MAX_WINDOW];
         for (slot, frame) in frames.iter_mut().zip(&window.frames) {
             let text = &frame.prompt.text;
             let (tokens, root) = (text.features.tokens() as u32, network.normalized(frame.root));
@@ -38,10 +38,10 @@ pub fn notes(network: &Network, members: &[Member]) -> Tensor {
             out: out.into(),
             null_text: Address::from(null.as_ref().map(|null| null.constants.as_ref().unwrap_or(&null.text.tiles))),
             null_tokens: null.as_ref().map_or(0, |null| null.text.features.tokens() as u32),
-            reads_prompts: member.reads_prompts().into(),
+            reads_prompts: stream.reads_prompts().into(),
             window: window.size as u32,
             first_row,
-            rows: member.rows as u32,
+            rows: stream.rows as u32,
             guidance: *guidance,
             frames,
         };
@@ -49,16 +49,16 @@ pub fn notes(network: &Network, members: &[Member]) -> Tensor {
         words.extend(bytemuck::cast_slice(std::slice::from_ref(&state)));
         words.extend(bytemuck::cast_slice(noise));
         words.resize(end, 0);
-        first_row += member.rows as u32;
+        first_row += stream.rows as u32;
     }
-    Tensor::from_vec(words, Dtype::I32, &[members.len(), length])
+    Tensor::from_vec(words, Dtype::I32, &[streams.len(), length])
 }
 
-pub struct Rows<'a> {
+pub struct TokenTable<'a> {
     context: &'a Context,
     network: &'a Network,
     shape: Shape,
-    notes: &'a Tensor,
+    stream_states: &'a Tensor,
     /// i32 `[table rows, ROW_WORDS]`
     table: Tensor,
     ranges: Tensor,
@@ -69,12 +69,12 @@ fn by_level(table: Option<&Tensor>) -> ByLevel {
     ByLevel { data: table.into(), stride: table.map_or(0, |table| table.strides()[0]) }
 }
 
-impl<'a> Rows<'a> {
+impl<'a> TokenTable<'a> {
     pub fn begin(
         context: &'a Context,
         network: &'a Network,
-        pass: &Pass,
-        notes: &'a Tensor,
+        pass: &StepBatch,
+        stream_states: &'a Tensor,
         inputs: &Tensor,
     ) -> Result<Self> {
         let (shape, count) = (pass.shape, pass.shape.active_rows(pass.shape.passes).end);
@@ -82,11 +82,12 @@ impl<'a> Rows<'a> {
             pass.allocate(context, Dtype::I32, &[count, ROW_WORDS])?,
             pass.allocate(context, Dtype::I32, &[count, 2])?,
         );
-        let rows = Self { context, network, shape, notes, table, ranges };
+        let rows = Self { context, network, shape, stream_states, table, ranges };
         // This kernel reads what the previous step wrote without waiting for it, so it must not start early.
-        let kernel = rows.kernel(motion::motion_prepare()).early(false).shape([LARGEST, shape.streams, 1], [160, 1, 1]);
-        let kernel = [notes, &rows.table, &rows.ranges, inputs].into_iter().fold(kernel, Kernel::arg);
-        // SAFETY: the notes were made for members of this shape, whose memory their samplers hold.
+        let kernel =
+            rows.kernel(motion::motion_prepare()).early(false).shape([MAX_WINDOW, shape.streams, 1], [160, 1, 1]);
+        let kernel = [stream_states, &rows.table, &rows.ranges, inputs].into_iter().fold(kernel, Kernel::arg);
+        // SAFETY: the stream states were made for streams of this shape, whose memory their samplers hold.
         unsafe { context.launch(kernel.arg(shape.rows as u32).arg(shape.passes as u32)) }.map(|()| rows)
     }
 
@@ -102,12 +103,12 @@ impl<'a> Rows<'a> {
     }
 }
 
-impl Table for Rows<'_> {
+impl FrameOps for TokenTable<'_> {
     fn ranges(&self) -> &Tensor {
         &self.ranges
     }
 
-    fn settle(&self, Settle { rows, x, gathers, branch, modulation, unprompted, sum, out }: Settle) -> Result<()> {
+    fn add_norm(&self, AddNorm { rows, x, gathers, branch, modulation, unprompted, sum, out }: AddNorm) -> Result<()> {
         let (first_unprompted, block, other) =
             unprompted.as_ref().map_or((rows.len(), 0, &modulation), |(row, block, other)| (*row, *block, other));
         let (values, gate) =
@@ -128,11 +129,11 @@ impl Table for Rows<'_> {
         let entry = if out.dtype() == Dtype::F32 { motion::motion_add_norm_f32() } else { motion::motion_add_norm() };
         let kernel = self.by_rows(entry, rows.len());
         let kernel = kernel.arg(&self.table.slice(0, rows)).arg(x).arg(values).arg(sum).arg(out);
-        // SAFETY: every matrix is as wide as the network, and has the rows that `Settle` says.
+        // SAFETY: every matrix is as wide as the network, and has the rows that `AddNorm` says.
         unsafe { self.context.launch(kernel.arg(tables).arg(counts)) }
     }
 
-    fn turn(&self, parts: [Heads; 2]) -> Result<()> {
+    fn qk_norm_rope(&self, parts: [Heads; 2]) -> Result<()> {
         let kernel = self
             .by_rows(motion::motion_qk_norm_rope(), parts.iter().map(|(rows, ..)| rows.len()).sum())
             .arg(&self.network.angles);
@@ -147,7 +148,7 @@ impl Table for Rows<'_> {
         unsafe { self.context.launch(kernel.arg(queries).arg(keys)) }
     }
 
-    fn attend_text(&self, rows: Range<usize>, block: usize, queries: &Tensor) -> Result<()> {
+    fn cross_attend(&self, rows: Range<usize>, block: usize, queries: &Tensor) -> Result<()> {
         let (tiled, warps) = (self.network.dtype == Dtype::Bf16, (self.network.config.width / HEAD_SIZE).min(8));
         let blocks = if tiled { rows.len().div_ceil(TILE) } else { rows.len() };
         let kernel = self
@@ -161,13 +162,13 @@ impl Table for Rows<'_> {
         }
     }
 
-    fn advance(&self, h: &Tensor) -> Result<()> {
+    fn euler_step(&self, h: &Tensor) -> Result<()> {
         let Network { head_weight, head_bias, config, .. } = self.network;
         let kernel = self
             .kernel(motion::motion_euler_step())
             .shape([config.pose.div_ceil(EULER_TILE[0]), ACTIVE / EULER_TILE[1], self.shape.streams], [256, 1, 1]);
-        let kernel = [self.notes, h, head_weight, head_bias].into_iter().fold(kernel, Kernel::arg);
-        // SAFETY: `h` has the active rows of every pass, and the notes are as in `begin`.
+        let kernel = [self.stream_states, h, head_weight, head_bias].into_iter().fold(kernel, Kernel::arg);
+        // SAFETY: `h` has the active rows of every pass, and the stream states are as in `begin`.
         unsafe { self.context.launch(kernel.arg(self.shape.passes as u32)) }
     }
 }

@@ -1,52 +1,55 @@
-//! One step of some streams, and what the network does between its products.
+//! One step of some streams, and the fused per-frame operations that run between the network's GEMMs.
 //!
-//! A stream has a run of rows in each pass, with its newest frame last. The runs of the first pass come first. After all
-//! those rows, a table lists the active ones again, since the last block works on them alone.
+//! A *pass* is one guidance branch: the prompted one, or the one with the empty prompt. In each pass a stream has a run
+//! of tokens, one for each frame, with its newest last. The *token table* has a row for every token, pass by pass, with
+//! its noise level, position, prompt and attention range. After those it lists the active frames again, since the last
+//! block computes only them.
 
 mod cpu;
 mod cuda;
 
-pub use cuda::{note_words, notes};
+pub use cuda::{stream_state_words, stream_states};
 
 use crate::network::Network;
-use crate::text::{Prompt, Text};
+use crate::text::{Prompt, TextKv};
 use crate::window::{ACTIVE, Window};
 use crate::workspace::Workspace;
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// The empty prompt, as guidance uses it.
-pub struct Null {
-    pub text: Arc<Text>,
+/// The empty prompt, as classifier-free guidance uses it.
+pub struct NullText {
+    pub text: Arc<TextKv>,
+    /// If the prompt has one token, what each block's cross-attention adds to every frame: `[blocks, width]`.
     pub constants: Option<Tensor>,
 }
 
-/// One stream's part in a step.
+/// One stream's input to a step.
 #[derive(Clone)]
-pub struct Member {
-    /// With the step's own frame.
+pub struct StreamStep {
+    /// The window, with the step's new frame.
     pub window: Window<Prompt>,
-    /// The length of its runs: a multiple of [`ACTIVE`], so that there are few graphs. Those before the visible frames are
-    /// computed, and seen by none.
+    /// The stream's tokens in each pass, padded to a multiple of [`ACTIVE`] so that there are few graphs. The padding
+    /// comes first, and no token attends to it.
     pub rows: usize,
     /// `[window, pose]`: each frame is at its number modulo the window.
     pub latents: Tensor,
     pub noise: Vec<f32>,
     pub guidance: f32,
     /// None when the guidance is 1.
-    pub null: Option<Arc<Null>>,
+    pub null: Option<Arc<NullText>>,
     /// `[pose]`: a second place for the latent that the step finishes.
     pub out: Option<Tensor>,
 }
 
-impl Member {
-    /// Whether its first pass reads the frames' prompts. Every other pass reads the empty one.
+impl StreamStep {
+    /// Whether the stream's first pass reads the frames' prompts. Every other pass reads the empty prompt.
     fn reads_prompts(&self) -> bool {
         self.guidance != 0.0
     }
 
-    /// Its passes, and how many of them need cross-attention. Those that step together agree on these.
+    /// The stream's passes, and how many of them need cross-attention. Streams that step together agree on both.
     pub fn passes(&self) -> [usize; 2] {
         let own = usize::from(self.reads_prompts());
         self.null.as_ref().map_or([1, 1], |null| [own + 1, own + usize::from(null.constants.is_none())])
@@ -57,17 +60,17 @@ impl Member {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub streams: usize,
-    /// Of one pass.
+    /// The tokens of one pass.
     pub rows: usize,
     pub passes: usize,
-    /// The first passes, which need cross-attention.
+    /// How many of the first passes need cross-attention.
     pub prompted: usize,
 }
 
 impl Shape {
-    pub fn of(members: &[Member]) -> Self {
-        let [passes, prompted] = members[0].passes();
-        Self { streams: members.len(), rows: members.iter().map(|member| member.rows).sum(), passes, prompted }
+    pub fn of(streams: &[StreamStep]) -> Self {
+        let [passes, prompted] = streams[0].passes();
+        Self { streams: streams.len(), rows: streams.iter().map(|stream| stream.rows).sum(), passes, prompted }
     }
 
     /// The rows of the first `passes`, in the table.
@@ -82,30 +85,32 @@ impl Shape {
     }
 }
 
-pub struct Pass<'a> {
+/// The streams that step together.
+pub struct StepBatch<'a> {
     pub shape: Shape,
-    pub members: &'a [Member],
-    /// On CUDA, what `notes` gave for the members. The kernels know them only through this.
-    pub notes: Option<&'a Tensor>,
-    /// Where its memory comes from, if not from the sampler's scratch.
+    pub streams: &'a [StreamStep],
+    /// On a device with graphs, the upload of [`stream_states`]. The kernels know the streams only through it.
+    pub stream_states: Option<&'a Tensor>,
+    /// Where the step's memory comes from, if not from the sampler's scratch.
     pub workspace: Option<&'a Workspace>,
 }
 
-/// Both `[levels, width]`.
+/// AdaLN's scale and shift, both `[noise levels, width]`.
 pub struct Modulation {
     pub scale: Tensor,
     pub shift: Tensor,
 }
 
-/// What a layer adds to the residual. With fewer rows than that, it repeats.
+/// A sublayer's output, to add to the residual stream. If it has fewer tokens than the stream, it repeats.
 pub struct Branch {
     pub values: Tensor,
     /// `[levels, width]`
     pub gate: Option<Tensor>,
 }
 
-/// `sum = x + gate · branch` and `out = ln(sum) · scale + shift`, at each row's level. All are dense, and may have spare rows.
-pub struct Settle<'a> {
+/// A residual add fused with AdaLN: `sum = x + gate · branch` and `out = layer_norm(sum) · scale + shift`, at each
+/// token's noise level. All tensors are dense, and may have spare rows.
+pub struct AddNorm<'a> {
     pub rows: Range<usize>,
     pub x: &'a Tensor,
     /// Whether `x` has all the rows of one pass or more, and not just `rows`.
@@ -118,7 +123,7 @@ pub struct Settle<'a> {
     pub out: &'a Tensor,
 }
 
-impl<'a> Settle<'a> {
+impl<'a> AddNorm<'a> {
     /// With the sum written over `x`.
     pub fn new(
         rows: Range<usize>,
@@ -131,27 +136,27 @@ impl<'a> Settle<'a> {
     }
 }
 
-/// Rows of the table, their queries or keys, and the weights of their norm.
+/// Rows of the token table, their queries or keys, and the weights of their RMSNorm.
 pub type Heads<'a> = (Range<usize>, &'a Tensor, &'a Tensor);
 
-/// What is known of each row, and the operations that need it.
-pub trait Table {
+/// The operations that need the token table, on the CPU or on CUDA.
+pub trait FrameOps {
     /// i32 `[table rows, 2]`: the rows that each one attends to.
     fn ranges(&self) -> &Tensor;
 
-    fn settle(&self, job: Settle) -> Result<()>;
+    fn add_norm(&self, job: AddNorm) -> Result<()>;
 
     /// `rope(rms(x))`, in place.
-    fn turn(&self, parts: [Heads; 2]) -> Result<()>;
+    fn qk_norm_rope(&self, parts: [Heads; 2]) -> Result<()>;
 
-    /// Replaces each row's queries, before their norm, with its attention to its own prompt.
-    fn attend_text(&self, rows: Range<usize>, block: usize, queries: &Tensor) -> Result<()>;
+    /// Replaces each token's queries, which are not yet normed, with its attention to its own frame's prompt.
+    fn cross_attend(&self, rows: Range<usize>, block: usize, queries: &Tensor) -> Result<()>;
 
-    /// From the head's input for the active rows, adds the guided velocity to their latents.
-    fn advance(&self, h: &Tensor) -> Result<()>;
+    /// From the head's input for the active frames: projects to velocities, applies guidance, and updates the latents.
+    fn euler_step(&self, h: &Tensor) -> Result<()>;
 }
 
-impl Pass<'_> {
+impl StepBatch<'_> {
     pub fn allocate(&self, context: &Context, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
         self.workspace.map_or_else(|| context.scratch(dtype, shape), |workspace| workspace.take(context, dtype, shape))
     }
@@ -162,10 +167,10 @@ impl Pass<'_> {
         context: &'a Context,
         network: &'a Network,
         inputs: &Tensor,
-    ) -> Result<Box<dyn Table + 'a>> {
-        Ok(match self.notes {
-            Some(notes) => Box::new(cuda::Rows::begin(context, network, self, notes, inputs)?),
-            None => Box::new(cpu::Rows::begin(context, network, self, inputs)?),
+    ) -> Result<Box<dyn FrameOps + 'a>> {
+        Ok(match self.stream_states {
+            Some(stream_states) => Box::new(cuda::TokenTable::begin(context, network, self, stream_states, inputs)?),
+            None => Box::new(cpu::TokenTable::begin(context, network, self, inputs)?),
         })
     }
 }
