@@ -5,7 +5,7 @@ use crate::config::{Config, HEAD_SIZE};
 use crate::network::{LEVELS, Time, linear, modulation};
 use crate::pass::Modulation;
 use crate::residual::{BlockTokens, Residual, StepBuffers, first};
-use rillet_nn::{Linear, Loader, multiply};
+use rillet_nn::{Linear, Loader, Mlp, multiply};
 use rillet_sdk::{Attention, Context, Dtype, Extent, Result, Tensor};
 
 /// Where each sublayer's shift, scale and gate start in a block's modulation.
@@ -23,7 +23,7 @@ pub struct Block {
     pub cross_kv: Linear,
     pub cross_o: Linear,
     cross_gains: [Tensor; 2],
-    ffn: [Linear; 2],
+    mlp: Mlp,
 }
 
 impl Block {
@@ -98,8 +98,7 @@ impl Block {
 
     fn mlp(&self, step: &StepBuffers, tokens: &BlockTokens, h: &Tensor) -> Result<Tensor> {
         let (hidden, out) = (first(&step.hidden, &tokens.outputs), first(&step.branch, &tokens.outputs));
-        self.ffn[0].apply_with_gelu_into(step.context, &first(h, &tokens.outputs), &hidden)?;
-        self.ffn[1].apply_into(step.context, &hidden, &out).map(|()| out)
+        self.mlp.forward_into(step.context, &first(h, &tokens.outputs), &hidden, &out).map(|()| out)
     }
 
     pub fn load(
@@ -120,7 +119,7 @@ impl Block {
             cross_kv: layer(&["cross_attn.k", "cross_attn.v"], width, width)?,
             cross_o: layer(&["cross_attn.o"], width, width)?,
             cross_gains: pair("cross_attn.norm_q.weight", "cross_attn.norm_k.weight")?,
-            ffn: [layer(&["ffn.0"], ffn_width, width)?, layer(&["ffn.2"], width, ffn_width)?],
+            mlp: Mlp { up: layer(&["ffn.0"], ffn_width, width)?, down: layer(&["ffn.2"], width, ffn_width)? },
         })
     }
 }

@@ -3,9 +3,9 @@
 use crate::config::Config;
 use crate::moe::{Moe, linear};
 use crate::sequence::Position;
-use rillet_nn::llm::{Embedding, ForwardBatch, ForwardMode, HiddenStates, QkNorm, RmsNorm};
+use rillet_nn::llm::{Embedding, ForwardBatch, ForwardMode, HiddenStates, QkNorm};
 use rillet_nn::parallel::{own_heads, scaled};
-use rillet_nn::{Joined, Layers, Linear, Loader, Matrices, Mixture, Norm, Share, Streamable, angle_table};
+use rillet_nn::{Joined, Layers, Linear, Loader, Matrices, Mixture, Norm, RmsNorm, Share, Streamable, angle_table};
 use rillet_sdk::{Context, Dtype, Heads, Result, Tensor};
 
 pub struct Transformer {
@@ -99,7 +99,7 @@ impl Transformer {
 
     /// The norm before the LM head. Image tokens skip it.
     pub fn final_norm(&self) -> Norm<'_> {
-        self.norm.op()
+        self.norm.norm()
     }
 
     /// Runs every layer on the hidden states `x`, in place. Unless it `needs_output`, a prefill stops at the last keys and values.

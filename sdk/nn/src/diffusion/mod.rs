@@ -15,7 +15,6 @@ mod timestep;
 pub use denoising::{DenoisingLoop, Guidance, Phase, Prediction, StateKeys};
 pub use image::{Filter, Picture};
 pub use noise::{given_or_normal, normal_frames, normal_values};
-pub use schedule::shift_sigma as warp;
 pub use schedule::{Schedule, shift_sigma};
 pub use solver::{EulerWeights, Solver};
 pub use timestep::timestep_features;

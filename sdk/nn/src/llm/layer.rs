@@ -1,28 +1,9 @@
 //! The parts of a pre-norm decoder layer, other than attention.
 
 use crate::parallel::all_reduce;
-use crate::{GemmInput, Linear, Loader, Norm, Residual};
+use crate::{GemmInput, Linear, Residual, RmsNorm};
 use rillet_sdk::{Context, Result, Tensor};
 use std::ops::Range;
-
-/// An RMSNorm's weight and epsilon.
-#[derive(Clone)]
-pub struct RmsNorm {
-    weight: Tensor,
-    epsilon: f32,
-}
-
-impl RmsNorm {
-    /// Reads `weight` of the module that `loader` is at.
-    pub fn load(loader: &Loader, width: usize, epsilon: f32) -> Result<Self> {
-        Ok(Self { weight: loader.floats("weight", &[width])?, epsilon })
-    }
-
-    /// The norm as an operation on tensors.
-    pub fn op(&self) -> Norm<'_> {
-        Norm::rms(self.epsilon, &self.weight)
-    }
-}
 
 /// The residual stream `[tokens, width]`, which layers update in place. Every tensor-parallel rank has all of it.
 pub struct HiddenStates<'a> {
@@ -44,12 +25,12 @@ impl<'a> HiddenStates<'a> {
 
     /// `norm(x)`, in scratch memory.
     pub fn normalized(&self, norm: &RmsNorm) -> Result<Tensor> {
-        Residual::new(self.values.clone()).normalize(self.context, norm.op())
+        Residual::new(self.values.clone()).normalize(self.context, norm.norm())
     }
 
     /// `norm(x)` as the input of `next`. For an FP8 layer, the same kernel also quantises it.
     pub fn normalized_for(&self, norm: &RmsNorm, next: &Linear) -> Result<GemmInput> {
-        next.normalized_input(self.context, &mut Residual::new(self.values.clone()), norm.op())
+        next.normalized_input(self.context, &mut Residual::new(self.values.clone()), norm.norm())
     }
 
     /// The residual connection, `x += branch`. `branch` accumulates its output into the tensor that it is given. With tensor

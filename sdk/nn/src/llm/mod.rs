@@ -21,7 +21,7 @@ pub use checkpoint::{find_network, sized_by};
 pub use decode::{DecodeInput, DecodeOutput, LanguageModel, TokenDecoder, max_batched_tokens};
 pub use embedding::Embedding;
 pub use kv_context::{Fingerprint, KvContext, TOKEN_BITS, token_of};
-pub use layer::{GatedMlp, HiddenStates, RmsNorm};
+pub use layer::{GatedMlp, HiddenStates};
 pub use options::{check_forced_tokens, integers, refuse_unused, warn_unused};
 pub use rope::{Position, Rope};
 pub use tokens::{ControlTokens, TextLimits, run_tokenizer, special_id, text_ids};

@@ -1,9 +1,9 @@
 //! One decoder layer of the mixture of transformers: `Qwen2MoTDecoderLayer` in the publisher's code.
 
 use super::MotConfig;
-use crate::llm::{GatedMlp, HiddenStates, PackedAttention, QkNorm, RmsNorm};
+use crate::llm::{GatedMlp, HiddenStates, PackedAttention, QkNorm};
 use crate::parallel::{own_channels, own_heads, scaled};
-use crate::{Joined, Linear, Loader, Matrices, Share};
+use crate::{Joined, Linear, Loader, Matrices, RmsNorm, Share};
 use rillet_sdk::{Context, Result, Tensor};
 use std::ops::Range;
 

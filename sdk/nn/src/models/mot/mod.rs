@@ -10,8 +10,8 @@ mod routing;
 pub use config::MotConfig;
 pub use routing::{MotSequence, Route, route_tokens};
 
-use crate::llm::{Embedding, ForwardBatch, ForwardMode, HiddenStates, RmsNorm};
-use crate::{Joined, Layers, Linear, Loader, Norm, Streamable};
+use crate::llm::{Embedding, ForwardBatch, ForwardMode, HiddenStates};
+use crate::{Joined, Layers, Linear, Loader, Norm, RmsNorm, Streamable};
 use layer::Layer;
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::ops::Range;
@@ -37,7 +37,7 @@ impl Expert {
 
     /// The norm after the last layer, as an operation.
     pub fn norm(&self) -> Norm<'_> {
-        self.norm.op()
+        self.norm.norm()
     }
 
     /// Applies the norm after the last layer, into scratch memory.
