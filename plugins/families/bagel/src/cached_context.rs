@@ -113,7 +113,7 @@ impl CachedContext {
         ensure!(
             length <= self.token_count(),
             InvalidArgument,
-            "the cache has {} rows, so {length} cannot be kept",
+            "the cache has {} tokens, so {length} cannot be kept",
             self.token_count()
         );
         if let Some(position) = self.positions.get(length) {
@@ -122,7 +122,7 @@ impl CachedContext {
             ensure!(
                 first == length,
                 InvalidArgument,
-                "row {length} is within a picture, whose rows saw one another; keep {first} or {end}"
+                "row {length} is within an image, whose tokens attend to one another; keep {first} or {end}"
             );
         }
         self.rewind(length);
@@ -184,7 +184,7 @@ impl CachedContext {
             ensure!(
                 last_indices.is_sorted_by(|index, next| index < next),
                 InvalidArgument,
-                "the rows in `pictures` must rise, and lie below {length}"
+                "the token indices in `pictures` must rise, and lie below {length}"
             );
         } else if options.get("picture_size").is_some() {
             // Only an image's tokens share a position.

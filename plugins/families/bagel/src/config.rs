@@ -85,11 +85,11 @@ impl Config {
     }
 
     pub fn latent(&self) -> Result<LatentConfig> {
-        self.latent.ok_or_else(|| error!(Unsupported, "this model makes no pictures: its `visual_gen` is false"))
+        self.latent.ok_or_else(|| error!(Unsupported, "this model makes no images: its `visual_gen` is false"))
     }
 
     pub fn vision(&self) -> Result<VisionConfig> {
-        self.vision.ok_or_else(|| error!(Unsupported, "this model reads no pictures: its `visual_und` is false"))
+        self.vision.ok_or_else(|| error!(Unsupported, "this model reads no images: its `visual_und` is false"))
     }
 }
 

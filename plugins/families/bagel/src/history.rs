@@ -68,7 +68,7 @@ impl<'a> History<'a> {
         let (_, image) = found.ok_or_else(|| {
             error!(
                 InvalidArgument,
-                "the context's picture at row {} must be encoded again, and its pixels did not come with the context; append it with `for_editing` before the context is exported or saved, and with `think` give `system`",
+                "the context's image at token {} must be encoded again, and its pixels did not come with the context; append it with `for_editing` before the context is exported or saved, and with `think` give `system`",
                 entry.span.start
             )
         })?;
@@ -118,7 +118,7 @@ impl<'a> History<'a> {
         ensure!(
             !self.cached.has_image(self.unknown_tokens),
             InvalidArgument,
-            "the context has a picture and was imported without `tokens`, so its texts cannot be read; give them as `no_image_context`"
+            "the context has an image and was imported without `tokens`, so its texts cannot be read; give them as `no_image_context`"
         );
         let Some(first) = self.entries.iter().position(|entry| entry.kind != Kind::Text) else { return Ok(None) };
         let texts = self.entries[first..].iter().filter(|entry| entry.kind == Kind::Text);

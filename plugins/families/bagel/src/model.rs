@@ -286,7 +286,7 @@ impl Bagel {
         ensure!(
             context_tokens + count <= limit,
             InvalidArgument,
-            "a context of {context_tokens} rows has no room for {count} more; the limit is {limit} (`max_context`)"
+            "a context of {context_tokens} tokens has no room for {count} more; the limit is {limit} (`max_context`)"
         );
         Ok(())
     }

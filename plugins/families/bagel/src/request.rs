@@ -72,7 +72,7 @@ impl Request {
     pub fn warn_unused(&self, context: &Context, options: &Map, denoiser: &ImageDenoiser) {
         let unused = |names: &[&str], reason| warn_unused(context, options, names, reason);
         if options.get("think").is_none() {
-            unused(&["temperature", "keep_logits"], "on a picture without `think`");
+            unused(&["temperature", "keep_logits"], "on an image without `think`");
         }
         if denoiser.guidance.branches() == 1 {
             let reason = "while `cfg_text_scale` is 1 or less";
@@ -92,7 +92,7 @@ impl Request {
             unused(&["no_text_context"], "beside further items, since the no-text branch then follows from the last");
         }
         if !denoiser.is_ever_guided() {
-            context.warn("no step's time lies within `cfg_interval`, so the picture has no guidance");
+            context.warn("no step's time lies within `cfg_interval`, so the image has no guidance");
         }
     }
 }

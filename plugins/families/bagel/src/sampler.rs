@@ -205,7 +205,7 @@ impl rillet_sdk::Sampler for Sampler {
             let step = generator.advance(&self.model, &mut self.branches.main)?;
             if generator.truncated && self.denoiser.is_some() {
                 context.warn(&format!(
-                    "the thought was cut off after {} tokens, so the picture follows an unfinished plan; raise `max_tokens` in `think`",
+                    "the thought was cut off after {} tokens, so the image follows an unfinished plan; raise `max_tokens` in `think`",
                     generator.transcript.tokens.len()
                 ));
             }

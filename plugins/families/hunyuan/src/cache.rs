@@ -26,7 +26,7 @@ impl Object for Cache {
             ensure!(
                 length <= config.max_positions,
                 InvalidArgument,
-                "`keys` has {length} rows; the model's limit is {}",
+                "`keys` has {length} tokens; the model's limit is {}",
                 config.max_positions
             );
             let tokens = integers(
@@ -108,14 +108,14 @@ impl rillet_sdk::Cache for Cache {
         ensure!(
             length <= labels.len(),
             InvalidArgument,
-            "the cache has {} rows, so {length} cannot be kept",
+            "the cache has {} tokens, so {length} cannot be kept",
             labels.len()
         );
         let whole = whole_rows(&labels[..length]);
         ensure!(
             whole == length,
             InvalidArgument,
-            "row {length} is within a picture, whose rows saw one another; keep {whole}, or all of it"
+            "row {length} is within an image, whose tokens attend to one another; keep {whole}, or all of it"
         );
         self.kv.truncate(context, length)
     }

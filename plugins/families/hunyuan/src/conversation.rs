@@ -73,7 +73,7 @@ impl Conversation {
         let (items, sizes): (Vec<&Map>, Vec<&Map>) =
             (options.maps("items").chain(&alone).collect(), options.maps("image_sizes").collect());
         let count = sizes.len() + items.iter().filter(|item| item.get("image").is_some()).count();
-        ensure!(count <= MAX_IMAGES, InvalidArgument, "a request has {count} pictures; the most is {MAX_IMAGES}");
+        ensure!(count <= MAX_IMAGES, InvalidArgument, "a request has {count} images; the most is {MAX_IMAGES}");
         let (mut segments, mut numbers) = (Vec::new(), 0..);
         for (index, item) in items.iter().enumerate() {
             let segment = match (item.text("text"), item.tensor("image")) {

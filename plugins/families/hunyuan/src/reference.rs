@@ -45,7 +45,7 @@ impl Layout {
         ensure!(
             height.max(width) <= MAX_ASPECT * height.min(width),
             InvalidArgument,
-            "a picture of {width}x{height} is too narrow; one side may be {MAX_ASPECT} times the other"
+            "an image of {width}x{height} is too narrow; one side may be {MAX_ASPECT} times the other"
         );
         Ok(Self {
             size,

@@ -43,7 +43,7 @@ fn check_image(context: &Context, options: &Map) -> Result<()> {
     if (reasons && !has_reasoning) || options.flag("auto_size") {
         return check_text_generation(context, options);
     }
-    let reason = "on a picture with no text stage; see `bot_task`";
+    let reason = "on an image with no text stage; see `bot_task`";
     refuse_unused(options, &["forced_tokens"], reason)?;
     warn_unused(context, options, &SAMPLING, reason);
     warn_unused(context, options, &["do_sample", "max_new_tokens", "keep_logits", "keep_hidden_states"], reason);

@@ -218,7 +218,7 @@ impl Sampler {
         let last = generator.and_then(|generator| generator.transcript.tokens.last()).filter(|_| image.auto_size);
         let chosen = last.and_then(|token| model.vocabulary().ok()?.ratio_of(*token));
         if image.auto_size && chosen.is_none() {
-            context.warn("the model ended its text without choosing a size, so the picture has the usual one; raise `max_new_tokens`");
+            context.warn("the model ended its text without choosing a size, so the image has the usual one; raise `max_new_tokens`");
         }
         let resolution = chosen
             .map_or(Ok(image.resolution), |row| model.resolutions().map(|table| table.snap(table.at(row).size)))?;
@@ -246,7 +246,7 @@ impl Sampler {
 
     fn denoiser(&mut self, context: &Context) -> Result<&mut ImageDenoiser> {
         self.prepare_image(context, Start::Afresh(None))?;
-        self.denoiser.as_mut().ok_or_else(|| error!(State, "the picture starts when the text stage has ended"))
+        self.denoiser.as_mut().ok_or_else(|| error!(State, "the image starts when the text stage has ended"))
     }
 }
 

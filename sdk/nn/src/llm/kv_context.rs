@@ -231,7 +231,7 @@ impl KvContext {
             ensure!(
                 theirs == own,
                 InvalidArgument,
-                "the rows were exported from another model: {theirs}, and this is {own}"
+                "the tokens were exported from another model: {theirs}, and this is {own}"
             );
         }
         let (keys, values) = (options.need("keys", Map::tensor)?, options.need("values", Map::tensor)?);

@@ -126,7 +126,10 @@ fn truncating_undoes_appends(device: Device) {
         &refusal(cache.truncate(before + 1), abi::ERROR_INVALID_ARGUMENT),
         &[&format!("keep {before} or {after}")],
     );
-    assert_mentions(&refusal(cache.truncate(after + 1), abi::ERROR_INVALID_ARGUMENT), &[&format!("has {after} rows")]);
+    assert_mentions(
+        &refusal(cache.truncate(after + 1), abi::ERROR_INVALID_ARGUMENT),
+        &[&format!("has {after} tokens")],
+    );
     cache.truncate(before).unwrap();
     assert_eq!(logits_after(&model, &cache), expected);
     cache.truncate(2).unwrap();
@@ -202,7 +205,7 @@ fn limits_are_named_and_change_nothing(device: Device) {
     let expected = logits_after(&model, &cache);
     assert_mentions(
         &refusal(cache.append(&picture(json!({"text": "1234567890"}))), abi::ERROR_INVALID_ARGUMENT),
-        &["7 rows", "the limit is 24"],
+        &["7 tokens", "the limit is 24"],
     );
     assert_eq!((length(&cache), logits_after(&model, &cache)), (7, expected));
 

@@ -1,4 +1,4 @@
-//! HunyuanImage-3's pictures: steps in parts and in batches, fewer bits, and what it refuses.
+//! HunyuanImage-3's images: steps in parts and in batches, fewer bits, and what it refuses.
 
 use crate::golden;
 use rillet_integration::*;
@@ -133,7 +133,7 @@ fn bad_requests_are_refused() {
     };
     let plain = || small_painting(json!({}));
     for (request, cause) in [
-        ([(8, 8); 4].into_iter().fold(plain(), with_picture), "4 pictures; the most is 3"),
+        ([(8, 8); 4].into_iter().fold(plain(), with_picture), "4 images; the most is 3"),
         (with_picture(plain(), (1, 65)), "65x1 is too narrow"),
         (plain().with_tensor("noise", varied(&[16, 8, 8])).unwrap(), "[16, 16, 16]"),
         (small_painting(json!({"prompt": "1".repeat(22_700)})), "limit is 22800"),

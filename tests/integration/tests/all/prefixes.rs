@@ -194,7 +194,7 @@ fn a_cache_takes_the_pieces_of_a_sequence() {
     cache.append(&options(json!({})).with_tensor("image", picture.clone()).unwrap()).unwrap();
     assert_mentions(
         &refusal(cache.truncate(before + 9), abi::ERROR_INVALID_ARGUMENT),
-        &["within a picture", &format!("keep {}", before + 4)],
+        &["within an image", &format!("keep {}", before + 4)],
     );
     let request = || edit(&picture, json!({"system_prompt": "Draw.", "guidance_scale": 1}));
     let plain = paint(&model, &request()).0;

@@ -1,4 +1,4 @@
-//! HunyuanImage-3's text: its constraints, its system prompts, its turns, and the picture that follows it.
+//! HunyuanImage-3's text: its constraints, its system prompts, its turns, and the image that follows it.
 
 use rillet_integration::*;
 use rillet_rs::{Model, Options, Sampler, Tensor, abi};
@@ -93,7 +93,7 @@ fn hidden_states_equal_those_of_a_prefill(device: Device) {
 }
 
 #[test]
-fn an_answer_never_starts_a_picture() {
+fn an_answer_never_starts_an_image() {
     let model = Device::Cpu.load("hunyuan/tiny");
     let request = |seed: i64| json!({"seed": seed, "temperature": 1000, "top_k": 0, "top_p": 1, "max_new_tokens": 150, "stop_tokens": []});
     let written: String =

@@ -1,4 +1,4 @@
-//! `rillet image` and `rillet text`, and pictures as people have them.
+//! `rillet image` and `rillet text`, and images as people have them.
 
 use image::codecs::{jpeg::JpegEncoder, webp::WebPEncoder};
 use image::{DynamicImage, ExtendedColorType::Rgb8, ImageEncoder, Rgb, RgbImage, Rgba, RgbaImage};
@@ -62,7 +62,7 @@ fn text_goes_to_standard_output(device: Device) {
 }
 
 #[test]
-fn a_refused_picture_leaves_no_file() {
+fn a_refused_image_leaves_no_file() {
     let folder = tempfile::tempdir().unwrap();
     for (arguments, part) in [
         ("--size 400x32 -o a.png", "the limit is 192"),
@@ -76,7 +76,7 @@ fn a_refused_picture_leaves_no_file() {
 }
 
 #[test]
-fn every_form_of_a_picture_gives_the_clean_ones_edit() {
+fn every_form_of_an_image_gives_the_clean_ones_edit() {
     let folder = tempfile::tempdir().unwrap();
     let (path, file) =
         (|name: &str| folder.path().join(name), |name: &str| File::create(folder.path().join(name)).unwrap());
