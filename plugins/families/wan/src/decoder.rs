@@ -1,22 +1,22 @@
-//! The streaming decoder, as the API sees it.
+//! The task `decoder`: Wan's VAE decoder as a streaming object of the API.
 
 use crate::Wan;
-use crate::vae::{self, Stream, TIME_STRIDE};
+use rillet_nn::wan_vae::{self, StreamState};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Tensor, abi, ensure, plain};
 use std::sync::Arc;
 
-const TORN: &str = "an earlier push stopped halfway, so the decoder must be reset";
+const INTERRUPTED: &str = "an earlier push stopped halfway, so the decoder must be reset";
 
 pub struct Decoder {
-    network: Arc<vae::Decoder>,
+    network: Arc<wan_vae::Decoder>,
     model: Arc<Wan>,
-    /// The user's choice.
+    /// The option `tiled`, if the user set it.
     tiled: Option<bool>,
-    stream: Stream,
+    stream: StreamState,
     /// The latents' height and width, from the first push on.
     size: Option<[usize; 2]>,
     /// Set while decoding, since stopping halfway leaves the layers at different frames.
-    torn: bool,
+    interrupted: bool,
 }
 
 impl Object for Decoder {
@@ -24,7 +24,14 @@ impl Object for Decoder {
 
     fn create(context: &Context, model: &Arc<Wan>, _task: &str, options: &Map) -> Result<Self> {
         let (network, tiled) = (model.decoder(context)?, options.choice("tiled"));
-        Ok(Self { network, model: model.clone(), tiled, stream: Stream::default(), size: None, torn: false })
+        Ok(Self {
+            network,
+            model: model.clone(),
+            tiled,
+            stream: StreamState::default(),
+            size: None,
+            interrupted: false,
+        })
     }
 
     fn describe(&self) -> Map {
@@ -32,7 +39,7 @@ impl Object for Decoder {
     }
 
     fn save(&self, context: &Context) -> Result<Map> {
-        ensure!(!self.torn, State, "{TORN}");
+        ensure!(!self.interrupted, State, "{INTERRUPTED}");
         let state = self.stream.save().with("size", plain(&self.size));
         Ok(state.with("fp8", context.wants_fp8(abi::FP8_CONVOLUTIONS)))
     }
@@ -49,44 +56,32 @@ impl Object for Decoder {
             "it was saved {} FP8 convolutions, and loads only so",
             if fp8 { "with" } else { "without" }
         );
-        Ok(Self { stream: Stream::restore(context, state)?, size: state.plain("size")?, ..decoder })
+        Ok(Self { stream: StreamState::restore(context, state)?, size: state.plain("size")?, ..decoder })
     }
 
     fn reset(&mut self, _context: &Context) -> Result<()> {
-        (self.stream, self.size, self.torn) = (Stream::default(), None, false);
+        (self.stream, self.size, self.interrupted) = (StreamState::default(), None, false);
         Ok(())
     }
 }
 
 impl rillet_sdk::Decoder for Decoder {
     fn measure(&self, latents: &Tensor) -> Result<[usize; 3]> {
-        ensure!(!self.torn, State, "{TORN}");
+        ensure!(!self.interrupted, State, "{INTERRUPTED}");
         let shape = self.network.shape;
         let [height, width] = self.size.unwrap_or([0, 0]);
         crate::inputs::check_shape("latents", latents, &[0, shape.channels, height, width])?;
-        let [frames, _, height, width] = latents.dims();
-        let short = if self.stream.latent_frames == 0 { TIME_STRIDE - 1 } else { 0 };
-        Ok([frames * TIME_STRIDE - short, height * shape.stride(), width * shape.stride()])
+        Ok(self.network.output_shape(&self.stream, latents))
     }
 
-    fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
-        let (_range, [frames, _, height, width]) = (context.trace(c"decode"), latents.dims());
+    fn decode(&mut self, context: &Context, latents: &Tensor, pixels: &Tensor) -> Result<()> {
+        let (_range, [.., height, width]) = (context.trace(c"decode"), latents.dims::<4>());
         if self.stream.latent_frames == 0 {
             self.stream.tiled = self.tiled.map_or_else(|| self.model.tiles_decoder(context, [height, width]), Ok)?;
         }
-        (self.size, self.torn) = (Some([height, width]), true);
-        let mut done = 0;
-        for frame in 0..frames {
-            let count = if self.stream.latent_frames == 0 { 1 } else { TIME_STRIDE };
-            self.network.decode(
-                context,
-                &mut self.stream,
-                &latents.slice(0, frame..frame + 1),
-                &pictures.slice(0, done..done + count),
-            )?;
-            done += count;
-        }
-        self.torn = false;
+        (self.size, self.interrupted) = (Some([height, width]), true);
+        self.network.decode(context, &mut self.stream, latents, pixels)?;
+        self.interrupted = false;
         Ok(())
     }
 }

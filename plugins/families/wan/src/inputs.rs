@@ -2,20 +2,9 @@
 
 use crate::Wan;
 use crate::network::{Config, PATCH};
+use crate::prompt_schedule::Prompt;
 use crate::runner::Grid;
-use crate::script::Prompt;
-use crate::vae::TIME_STRIDE;
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, ensure};
-
-/// The fewest latent frames that decode to this many pictures.
-pub fn latent_frames(pictures: usize) -> usize {
-    1 + (pictures - 1).div_ceil(TIME_STRIDE)
-}
-
-/// The pictures that this many latent frames decode to.
-pub fn pixel_frames(latent_frames: usize) -> usize {
-    (latent_frames * TIME_STRIDE).saturating_sub(TIME_STRIDE - 1)
-}
 
 /// Refuses floats `[frames, 3, height, width]` that are not from -1 to 1, such as bytes that were only cast.
 pub fn check_pixels(context: &Context, name: &str, video: &Tensor) -> Result<()> {
@@ -75,7 +64,7 @@ pub fn prompt(
     ensure!(
         embeddings.shape()[0] <= config.text_len,
         InvalidArgument,
-        "`{embeddings_name}` is {embeddings:?}; the most rows is {}",
+        "`{embeddings_name}` is {embeddings:?}; the most tokens is {}",
         config.text_len
     );
     Ok(Some(Prompt::Embeddings(context.keep(embeddings, context.dtype())?)))
@@ -113,13 +102,4 @@ pub fn grid(model: &Wan, options: &Map, implied: Option<(&str, Grid)>, usual: [u
         bail!(InvalidArgument, "the size is {width}x{height}, but `{name}` is for {}x{}", fallback[1], fallback[0]);
     }
     Ok(Grid([height / stride, width / stride]))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn pictures_round_up_to_latent_frames() {
-        assert_eq!([1, 2, 5, 6, 121, 147].map(super::latent_frames), [1, 2, 2, 3, 31, 38]);
-        assert_eq!([0, 1, 2, 31].map(super::pixel_frames), [0, 1, 5, 121]);
-    }
 }

@@ -1,22 +1,47 @@
-//! Wan and LongLive: video diffusion, a whole clip at once or streamed a block at a time. `docs/wan.md` is the manual.
+//! Wan and LongLive: text-to-video diffusion, a whole clip at once or streamed a block of frames at a time.
+//! `docs/wan.md` is the manual.
+//!
+//! - Wan: Open and Advanced Large-Scale Video Generative Models (arXiv:2503.20314) has the transformer and the VAE.
+//! - Self Forcing: Bridging the Train-Test Gap in Autoregressive Video Diffusion (arXiv:2506.08009) denoises a block at a
+//!   time against a rolling KV cache.
+//! - LongLive: Real-time Interactive Long Video Generation (arXiv:2509.22622) adds the frame sink, and KV recaching at a
+//!   new prompt.
+//! - LongLive-2.0: An NVFP4 Parallel Infrastructure for Long Video Generation (arXiv:2605.18739) adds shots, each with a
+//!   sink of its own.
+//!
+//! | in the publishers' code | here |
+//! | --- | --- |
+//! | `WanModel`, `CausalWanModel`, `Head` | `network.rs` |
+//! | `WanAttentionBlock`, `CausalWanAttentionBlock` | `block.rs` |
+//! | `WanSelfAttention`, `WanT2VCrossAttention` | `rillet_nn::layers` |
+//! | `rope_params`, `rope_apply`, and `CausalWanSelfAttention`'s reads and writes of the cache | `runner.rs` |
+//! | `kv_cache` | `kv_cache.rs`, with its eviction and sinks in `window/` |
+//! | `crossattn_cache` | `text.rs` |
+//! | `WanT2V`, `WanTI2V`, `CausalInferencePipeline` | `sampler/` |
+//! | `InteractiveCausalInferencePipeline`'s switching of prompts | `prompt_schedule.rs` |
+//! | `FlowUniPCMultistepScheduler`, `FlowDPMSolverMultistepScheduler`, `FlowMatchScheduler` | `rillet_nn::diffusion` |
+//! | `T5EncoderModel` | `rillet_nn::models::umt5` |
+//! | `WanVAE` | `rillet_nn::models::wan_vae` |
+//!
+//! A "frame" in this crate is a latent frame, unless it is called a video frame or a pixel frame. A "block" is the run of
+//! frames that is denoised together, except in `block.rs` and `network.rs`, where it is a transformer block.
 
 mod block;
 mod cache;
 mod decoder;
 mod files;
+mod first_frame;
 mod inputs;
-mod memory;
+mod kv_cache;
 mod model;
 mod needs;
 mod network;
-mod picture;
+mod prompt_schedule;
 mod request;
 mod runner;
 mod sampler;
-mod script;
 mod tasks;
 mod text;
-mod vae;
 mod window;
 
 use model::Wan;
@@ -44,7 +69,7 @@ impl Family for Wan {
     }
 
     fn derive(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
-        self.adapted(context, options)
+        self.with_loras(context, options)
     }
 
     fn run(self: &Arc<Self>, context: &Context, task: &str, options: &Map) -> Result<Map> {

@@ -1,15 +1,13 @@
-//! A model: its four parts, and the settings that go with them.
+//! A loaded model: the transformer, the text encoder, and the VAE's decoder and encoder, each read at first use.
 
 use crate::files::{self, NetworkFile, Preset, Settings};
+use crate::first_frame;
 use crate::needs::Work;
 use crate::network::{Config, Network};
-use crate::picture;
 use crate::runner::Grid;
-use crate::vae::{self, VaeFile};
 use rillet_nn::umt5::TextEncoder;
-use rillet_nn::{
-    AnyPart, Footprint, LazyPart, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, SharedPart, bytes_of,
-};
+use rillet_nn::wan_vae::{self, VaeFile};
+use rillet_nn::{AnyPart, Footprint, LazyPart, MemoryEstimate, MemoryPlan, MemoryPlanner, SharedPart, bytes_of};
 use rillet_sdk::{Context, Map, Result, Source, Tensor, abi, ensure};
 use serde_json::json;
 use std::sync::Arc;
@@ -20,14 +18,14 @@ pub struct Wan {
     network_file: Result<NetworkFile>,
     network: SharedPart<Network>,
     pub text_encoder: Arc<TextEncoder>,
-    decoder: Arc<LazyPart<VaeFile, vae::Decoder>>,
-    encoder: Arc<LazyPart<VaeFile, vae::Encoder>>,
-    /// Pixels to a latent point, on each side.
+    decoder: Arc<LazyPart<VaeFile, wan_vae::Decoder>>,
+    encoder: Arc<LazyPart<VaeFile, wan_vae::Encoder>>,
+    /// The VAE's spatial compression: video pixels to a latent pixel, along each side.
     pub stride: usize,
     /// The usual height and width, in pixels.
     pub size: [usize; 2],
-    fit: Arc<MemoryPlanner>,
-    /// That of a request with no options.
+    planner: Arc<MemoryPlanner>,
+    /// The size of a request with no options.
     usual: Work,
 }
 
@@ -48,7 +46,7 @@ impl Wan {
         let shape = decoder.file().or(encoder.file()).ok().map(|vae| vae.shape);
         let channels = config.map(|file| file.config.out_channels).or(shape.map(|shape| shape.channels));
         let large = channels.is_none_or(|channels| channels == 48);
-        let stride = shape.map_or(if large { 16 } else { 8 }, vae::Shape::stride);
+        let stride = shape.map_or(if large { 16 } else { 8 }, wan_vae::LatentFormat::stride);
         let preset =
             options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or_else(Preset::wan);
         let (size, description) = settings.describe(config, preset, large, stride);
@@ -65,7 +63,7 @@ impl Wan {
             ..Default::default()
         })?;
 
-        let fit = MemoryPlanner::new(context, options.choice("stream_layers"))?.into();
+        let planner = MemoryPlanner::new(context, options.choice("stream_layers"))?.into();
         let usual = Work::usual(&description, Grid(size.map(|side| side / stride)), usual_branches);
         let model = Self {
             source: source.clone(),
@@ -76,10 +74,10 @@ impl Wan {
             encoder,
             stride,
             size,
-            fit,
+            planner,
             usual,
         };
-        let plan = model.fit.plan(&model.needs(context, usual));
+        let plan = model.planner.preview(context, &model.needs(context, usual))?;
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>())?;
         let parts = Map::new()
             .with("network", model.network.describe())
@@ -97,7 +95,8 @@ impl Wan {
         Ok(model.described(description))
     }
 
-    /// All but the network that saved state depends on. The names and values are part of its format.
+    /// Everything but the network that saved state depends on. The names and values are part of the format of that
+    /// state.
     fn contents(&self) -> Map {
         let vae = |file: &VaeFile| {
             let statistics = json!([file.statistics.mean, file.statistics.std]);
@@ -126,8 +125,9 @@ impl Wan {
         (self, description)
     }
 
-    pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
-        let file = self.network_file.clone()?.adapted(context, &self.source, options)?;
+    /// A model that shares this one's weights, but for those that the LoRAs in `options` change.
+    pub fn with_loras(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        let file = self.network_file.clone()?.with_loras(context, &self.source, options)?;
         let network = self.network.derive(context, &file.checkpoint)?;
         Ok(Self { network_file: Ok(file), network, ..self.clone() }.described(Map::new()))
     }
@@ -141,12 +141,9 @@ impl Wan {
         ];
         // A fault in any file is found before minutes go into another.
         files.into_iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, file)| file)?;
-        if !wanted.is_empty() && self.measures(context).release_encoders {
-            self.text_encoder.release();
-        }
         wanted.iter().try_for_each(|name| match *name {
             "network" => self.network(context).map(drop),
-            "text_encoder" => self.text_encoder.layers(context).map(drop),
+            "text_encoder" => self.text_encoder.load(context, self.keeps_encoders(context)?).map(drop),
             "decoder" => self.decoder(context).map(drop),
             _ => self.encoder(context).map(drop),
         })
@@ -156,29 +153,34 @@ impl Wan {
         let [kept, passing] = self.text_encoder.needs();
         MemoryEstimate {
             parts: vec![self.network.footprint(), Footprint::whole(self.decoder.bytes())],
-            // The picture's encoder is done with before a sampler takes its memory.
+            // The VAE encoder has finished before a sampler takes its memory.
             encoders: [kept + self.encoder.bytes(), passing],
             work: self.network_config().map_or(0, |config| work.sampler_bytes(context, config)),
             decoding: self.decoder.file().map_or([0; 2], |vae| work.decoding_bytes(context, vae)),
         }
     }
 
-    pub fn adopt_plan(&self, context: &Context, work: Work) -> Result<MemoryPlan> {
-        let plan = self.fit.adopt(&self.needs(context, work))?;
-        if plan.measures.release_encoders {
-            self.text_encoder.release();
-        }
-        Ok(plan)
+    /// Plans a request's memory, and reserves it for as long as the plan lives.
+    pub fn reserve_memory(&self, context: &Context, work: Work) -> Result<MemoryPlan> {
+        self.planner.reserve(context, &self.needs(context, work))
     }
 
-    fn measures(&self, context: &Context) -> MemoryStrategy {
-        self.fit.measures(|| self.needs(context, self.usual))
+    /// Whether the live requests, or else the usual one, leave room for the encoders to stay loaded.
+    fn keeps_encoders(&self, context: &Context) -> Result<bool> {
+        Ok(!self.planner.strategy(context, || self.needs(context, self.usual))?.release_encoders)
     }
 
-    /// For latents of this height and width.
+    /// The token ids of a prompt, and their umT5 embeddings in scratch memory.
+    pub fn encode_text(&self, context: &Context, text: &str) -> Result<(Vec<usize>, Tensor)> {
+        self.text_encoder.embed(context, text, self.keeps_encoders(context)?)
+    }
+
+    /// Whether the decoder should work in tiles, for latents of this height and width.
     pub fn tiles_decoder(&self, context: &Context, [height, width]: [usize; 2]) -> Result<bool> {
-        let whole = bytes_of(&[height, width, vae::Decoder::bytes_a_point(context, self.decoder.file()?, false)]);
-        Ok(self.fit.measures(MemoryEstimate::default).tile_decoder || whole > context.available_bytes()?)
+        let whole =
+            bytes_of(&[height, width, wan_vae::Decoder::bytes_per_latent_pixel(context, self.decoder.file()?, false)]);
+        Ok(self.planner.strategy(context, MemoryEstimate::default)?.tile_decoder
+            || whole > context.available_bytes()?)
     }
 
     pub fn network_config(&self) -> Result<&Config> {
@@ -186,37 +188,40 @@ impl Wan {
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Network>> {
-        self.network
-            .get_streaming(context, || self.fit.streams(self.network.footprint(), || self.needs(context, self.usual)))
+        self.network.get_streaming(context, || {
+            self.planner.offloads(context, self.network.footprint(), || self.needs(context, self.usual))
+        })
     }
 
-    pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {
-        self.decoder.weights(context, |file| vae::Decoder::load(&file.checkpoint.loader(context), file))
+    pub fn decoder(&self, context: &Context) -> Result<Arc<wan_vae::Decoder>> {
+        self.decoder
+            .weights_if_kept(context, true, |file| wan_vae::Decoder::load(&file.checkpoint.loader(context), file))
     }
 
     pub fn decoder_identity(&self) -> Result<String> {
         self.decoder.file().map(|file| file.checkpoint.identity())
     }
 
-    pub fn encoder(&self, context: &Context) -> Result<Arc<vae::Encoder>> {
-        let keep = !self.measures(context).release_encoders;
-        self.encoder.weights_if_kept(context, keep, |file| vae::Encoder::load(&file.checkpoint.loader(context), file))
+    pub fn encoder(&self, context: &Context) -> Result<Arc<wan_vae::Encoder>> {
+        let keep = self.keeps_encoders(context)?;
+        self.encoder
+            .weights_if_kept(context, keep, |file| wan_vae::Encoder::load(&file.checkpoint.loader(context), file))
     }
 
-    /// The latent `[1, Z, H, W]` that a video starts from.
-    pub fn encode_first_picture(
+    /// The latent `[1, Z, H, W]` of the image that a video starts from.
+    pub fn encode_first_frame(
         &self,
         context: &Context,
         image: &Tensor,
         grid: Grid,
-        fit: picture::ResizeFilter,
+        filter: first_frame::ResizeFilter,
     ) -> Result<Tensor> {
         ensure!(
-            self.encoder.file()?.shape.packed,
+            self.encoder.file()?.shape.patchified,
             Unsupported,
             "only the 5B models can start from an `image`; this one was not trained to"
         );
-        let video = picture::prepare(context, image, grid.0.map(|side| side * self.stride), fit)?;
+        let video = first_frame::prepare(context, image, grid.0.map(|side| side * self.stride), filter)?;
         self.encoder(context)?.encode(context, &video)
     }
 }

@@ -1,11 +1,11 @@
 //! What a request takes of memory, for the plan.
 
-use crate::inputs::latent_frames;
-use crate::memory::{DECODER_HISTORY, may_approximate};
+use crate::kv_cache::{DECODER_HISTORY, may_approximate};
 use crate::network::Config;
 use crate::runner::Grid;
-use crate::vae::{TIME_STRIDE, VaeFile};
 use rillet_nn::bytes_of;
+use rillet_nn::wan_vae::latent_frames;
+use rillet_nn::wan_vae::{TIME_STRIDE, VaeFile};
 use rillet_sdk::{Context, Kv, Map};
 
 /// About how many tensors of the network's width a pass holds, and how many f32 copies of a block a sampler does.
@@ -72,7 +72,9 @@ impl Work {
         let ([height, width], stride, blocks) = (self.grid.0, vae.shape.stride(), if self.cached > 0 { 2 } else { 1 });
         let pictures =
             bytes_of(&[blocks, self.block, TIME_STRIDE, height * stride, width * stride, 3, context.dtype().size()]);
-        [false, true]
-            .map(|tiled| pictures + bytes_of(&[height, width, crate::vae::Decoder::bytes_a_point(context, vae, tiled)]))
+        [false, true].map(|tiled| {
+            pictures
+                + bytes_of(&[height, width, rillet_nn::wan_vae::Decoder::bytes_per_latent_pixel(context, vae, tiled)])
+        })
     }
 }

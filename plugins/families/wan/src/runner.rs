@@ -1,4 +1,6 @@
-//! Passes of the network at one size. Their inputs go through fixed buffers, so that a graph can replay them.
+//! Runs the network at one latent size, with 3D RoPE and with or without a KV cache.
+//!
+//! Every input goes through a fixed buffer, so that a CUDA graph can replay the pass.
 
 use crate::network::{Inputs, Network, PATCH, TextKv};
 use crate::window::Pass;
@@ -31,19 +33,22 @@ pub fn kept_channels(head_size: usize, ratio: Option<f64>) -> usize {
     ratio.map_or(head_size, |ratio| ((head_size as f64 * ratio).round_ties_even() as usize).max(8).next_multiple_of(8))
 }
 
-/// What a pass's self-attention sees.
+/// The keys that a pass's self-attention sees.
 pub enum Keys<'a> {
-    /// Its own tokens. With `ranges`, each sees only its part of them.
+    /// The pass's own tokens, with a RoPE position for each frame. With `ranges`, each token sees only its range of
+    /// them.
     Own { positions: &'a [f64], ranges: Option<&'a Tensor> },
-    /// The cache, which it also writes. With `relative` positions, keys are stored unrotated.
+    /// The KV cache, which the pass also writes. With `relative` positions, keys are stored without RoPE, and get it as
+    /// they are read.
     Cached { kv: &'a mut Kv, pass: &'a Pass, relative: bool },
 }
 
-/// All that differs between two passes of one runner, other than the content of its buffers.
-#[derive(PartialEq)]
+/// Everything that can differ between two passes of one runner, other than the contents of its buffers.
+#[derive(Eq, Hash, PartialEq)]
 struct GraphKey {
     frames: usize,
-    /// The text's address, which also stands for its branch's cache, and its length.
+    /// The address of the prompt's keys and values, which also identifies the branch and so its cache; and their
+    /// number.
     text: (usize, usize),
     velocity: Option<usize>,
     generation: u64,
@@ -56,16 +61,17 @@ pub struct Runner {
     pub grid: Grid,
     latents: Tensor,
     time_features: Tensor,
-    /// Its `frames` are those of the pass.
-    rotation: Rotation,
-    /// The angles of each slot of the cache, for relative positions.
+    /// The RoPE of the current pass's frames.
+    rope: Rotation,
+    /// The temporal RoPE angles of each cache slot, for relative positions.
     slot_angles: Tensor,
-    /// It turns nothing, and only truncates.
-    stillness: Rotation,
+    /// A RoPE of zero angles, which applies only QK truncation.
+    identity_rope: Rotation,
     graphs: Graphs<GraphKey>,
 }
 
 impl Runner {
+    /// `most_frames` is the longest pass, and `slots` the KV cache's capacity in frames.
     pub fn new(
         context: &Context,
         network: Arc<Network>,
@@ -84,7 +90,7 @@ impl Runner {
             let position = if pair < side_pairs { place / columns } else { place % columns };
             position as f64 * ROPE_BASE.powf(-((pair % side_pairs) as f64) / side_pairs as f64)
         });
-        let rotation = Rotation {
+        let rope = Rotation {
             frames: context.owned(Dtype::F32, &[most_frames, head_size])?,
             places: context.keep(&places, Dtype::F32)?,
             frame_channels: 2 * time_pairs,
@@ -95,8 +101,8 @@ impl Runner {
             latents,
             time_features: context.owned(context.dtype(), &[most_frames, config.freq_width])?,
             slot_angles: context.owned(Dtype::F32, &[slots, head_size])?,
-            stillness: Rotation { frames: still, frame_channels: head_size, ..rotation.clone() },
-            rotation,
+            identity_rope: Rotation { frames: still, frame_channels: head_size, ..rope.clone() },
+            rope,
             graphs: Graphs::default(),
             network,
             grid,
@@ -121,12 +127,12 @@ impl Runner {
     }
 
     fn upload_angles(&self, context: &Context, positions: &[f64], to: &Tensor) -> Result<()> {
-        let pairs = self.rotation.frame_channels / 2;
+        let pairs = self.rope.frame_channels / 2;
         let angle = |frame: usize, pair: usize| positions[frame] * ROPE_BASE.powf(-(pair as f64) / pairs as f64);
         context.copy(&angle_table(positions.len(), to.shape()[1], angle), &to.slice(0, 0..positions.len()))
     }
 
-    /// The rows of these slots, with neighbours joined.
+    /// The token ranges of these cache slots, with neighbours merged.
     fn spans(&self, slots: &[usize]) -> Vec<Span> {
         let tokens = self.grid.tokens();
         slots
@@ -157,33 +163,32 @@ impl Runner {
             reads: Vec::new(),
         };
 
-        let (kv, kv_frames, key_rotation): (Box<dyn KvSource>, _, _) = match keys {
+        let (kv, kv_frames, key_rope): (Box<dyn KvSource>, _, _) = match keys {
             Keys::Own { positions, ranges } => {
-                self.upload_angles(context, positions, &self.rotation.frames)?;
-                (Box::new(NoKvCache { ranges }), frames, self.rotation.clone())
+                self.upload_angles(context, positions, &self.rope.frames)?;
+                (Box::new(NoKvCache { ranges }), frames, self.rope.clone())
             }
             Keys::Cached { kv, pass, relative } => {
-                self.upload_angles(context, &pass.positions, &self.rotation.frames)?;
+                self.upload_angles(context, &pass.positions, &self.rope.frames)?;
                 let mut slots: Vec<usize> = pass.attends.iter().map(|entry| entry.slot).collect();
                 slots.sort_unstable();
                 (key.writes, key.reads) = (self.spans(&pass.writes), self.spans(&slots));
                 for span in &key.writes {
                     key.generation = kv.reserve(context, *span)?;
                 }
-                let mut key_rotation = self.rotation.clone();
-                key_rotation.frames = key_rotation.frames.slice(0, frames - pass.writes.len()..frames);
+                let mut key_rope = self.rope.clone();
+                key_rope.frames = key_rope.frames.slice(0, frames - pass.writes.len()..frames);
                 if relative {
                     let mut positions = vec![0.0; self.slot_angles.shape()[0]];
                     pass.attends.iter().for_each(|entry| positions[entry.slot] = entry.position);
                     self.upload_angles(context, &positions, &self.slot_angles)?;
-                    key_rotation = self.stillness.clone();
+                    key_rope = self.identity_rope.clone();
                 }
-                let stored_rotation =
-                    relative.then(|| Rotation { frames: self.slot_angles.clone(), ..self.rotation.clone() });
+                let stored_rope = relative.then(|| Rotation { frames: self.slot_angles.clone(), ..self.rope.clone() });
                 (
-                    Box::new(Cached { kv, writes: key.writes.clone(), reads: key.reads.clone(), stored_rotation }),
+                    Box::new(Cached { kv, writes: key.writes.clone(), reads: key.reads.clone(), stored_rope }),
                     pass.writes.len(),
-                    key_rotation,
+                    key_rope,
                 )
             }
         };
@@ -191,8 +196,8 @@ impl Runner {
             latents: &latents,
             time_features: &time_features,
             text,
-            query_rope: &self.rotation,
-            key_rope: &key_rotation,
+            query_rope: &self.rope,
+            key_rope: &key_rope,
             kv: &*kv,
             kv_tokens: kv_frames * self.grid.tokens(),
         };
@@ -200,12 +205,13 @@ impl Runner {
     }
 }
 
+/// Self-attention against the KV cache.
 struct Cached<'a> {
     kv: &'a Kv,
     writes: Vec<Span>,
     reads: Vec<Span>,
-    /// Turns stored keys as they are read; its frames are the slots.
-    stored_rotation: Option<Rotation>,
+    /// The RoPE that stored keys get as they are read. Its table has a row for each cache slot.
+    stored_rope: Option<Rotation>,
 }
 
 impl KvSource for Cached<'_> {
@@ -221,7 +227,7 @@ impl KvSource for Cached<'_> {
         queries: Option<Queries>,
         splitting: Splitting,
     ) -> Result<()> {
-        let rotate = self.stored_rotation.as_ref().map(|all| {
+        let rotate = self.stored_rope.as_ref().map(|all| {
             move |context: &Context, row: usize, stored: &Tensor, out: &Tensor| {
                 let frames = all.frames.slice(0, row / all.places.shape()[0]..all.frames.shape()[0]);
                 let [stored, out] =

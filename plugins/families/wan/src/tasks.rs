@@ -1,8 +1,8 @@
-//! The stateless tasks.
+//! The tasks that keep no state: `encode_text`, `encode_video`, `forward` and `read_prompts`.
 
 use crate::inputs::{self, POSITIVE, grid_of, shaped};
 use crate::runner::{Keys, Runner, kept_channels};
-use crate::text::Conditioner;
+use crate::text::TextConditioning;
 use crate::{Wan, files};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, error};
 
@@ -21,7 +21,7 @@ fn required<'a>(options: &'a Map, name: &str, pattern: &[usize]) -> Result<&'a T
 }
 
 fn encode_text(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
-    let (ids, embeddings) = model.text_encoder.encode(context, options.need("prompt", Map::text)?)?;
+    let (ids, embeddings) = model.encode_text(context, options.need("prompt", Map::text)?)?;
     let ids = Tensor::from_vec(ids.iter().map(|id| *id as i64).collect(), Dtype::I64, &[ids.len()]);
     Ok(Map::new().with("ids", ids).with("embeds", context.to_host(&embeddings, Dtype::F32)?))
 }
@@ -52,15 +52,17 @@ fn forward(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
         .transpose()?;
 
     let kept = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
-    let (mut runner, mut text) =
-        (Runner::new(context, model.network(context)?, grid, frames, 0, kept)?, Conditioner::new(context, config)?);
+    let (mut runner, mut text) = (
+        Runner::new(context, model.network(context)?, grid, frames, 0, kept)?,
+        TextConditioning::new(context, config)?,
+    );
     text.set(context, model, &runner.network, &prompt)?;
     runner.set_input(context, latents, conditioning)?;
     let velocity = context.owned(Dtype::F32, latents.shape())?;
     runner.run(
         context,
         &timesteps,
-        &text.text,
+        &text.kv,
         Keys::Own { positions: &positions, ranges: ranges.as_ref() },
         Some(&velocity),
     )?;

@@ -1,4 +1,4 @@
-//! Pictures that callers give, as bytes on the host.
+//! Images that callers give, as bytes on the host, and resizing that matches Pillow's.
 
 use crate::llm::Fingerprint;
 use rillet_sdk::{Context, Dtype, MOST_PIXELS, Result, Tensor, bail, try_collect, try_to_vec, try_with_capacity};
@@ -8,23 +8,27 @@ use std::f64::consts::PI;
 /// Fixed-point weights have this many bits after the point.
 const WEIGHT_BITS: u32 = 22;
 
-/// Dense RGB. The caller decides its size, so every copy is made fallibly.
+/// An RGB image on the host. The caller decides its size, so running out of memory for a copy is an error and no abort.
 pub struct Picture {
+    /// `[height, width, 3]`, dense.
     pub bytes: Vec<u8>,
     /// The height and the width.
     pub size: [usize; 2],
 }
 
-/// Pillow's.
+/// Pillow's resampling filters.
 #[derive(Clone, Copy)]
 pub enum Filter {
+    /// Pillow's `BILINEAR`.
     Triangle,
+    /// Pillow's `BICUBIC`.
     Bicubic,
+    /// Pillow's `LANCZOS`.
     Lanczos,
 }
 
 impl Filter {
-    fn reach(self) -> f64 {
+    fn support(self) -> f64 {
         match self {
             Self::Triangle => 1.0,
             Self::Bicubic => 2.0,
@@ -35,7 +39,7 @@ impl Filter {
     fn at(self, x: f64) -> f64 {
         let sinc = |x: f64| if x == 0.0 { 1.0 } else { (x * PI).sin() / (x * PI) };
         match (self, x.abs()) {
-            (_, x) if x >= self.reach() => 0.0,
+            (_, x) if x >= self.support() => 0.0,
             (Self::Triangle, x) => 1.0 - x,
             (Self::Bicubic, x) if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
             (Self::Bicubic, x) => (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5,
@@ -43,13 +47,15 @@ impl Filter {
         }
     }
 
-    /// The first tap of one output, and the taps' weights.
+    /// For resizing an axis of length `from` to `to`: the first input that pixel `output` reads, and the weights of its
+    /// inputs.
     pub fn taps(self, from: usize, to: usize, output: usize) -> (usize, Vec<f64>) {
         let ratio = from as f64 / to as f64;
-        let (centre, spread) = ((output as f64 + 0.5) * ratio, ratio.max(1.0));
-        let taps =
-            (centre - self.reach() * spread + 0.5) as usize..from.min((centre + self.reach() * spread + 0.5) as usize);
-        let weights: Vec<f64> = taps.clone().map(|tap| self.at((tap as f64 - centre + 0.5) * spread.recip())).collect();
+        let (centre, filter_scale) = ((output as f64 + 0.5) * ratio, ratio.max(1.0));
+        let taps = (centre - self.support() * filter_scale + 0.5) as usize
+            ..from.min((centre + self.support() * filter_scale + 0.5) as usize);
+        let weights: Vec<f64> =
+            taps.clone().map(|tap| self.at((tap as f64 - centre + 0.5) * filter_scale.recip())).collect();
         let total: f64 = weights.iter().sum();
         (taps.start, weights.iter().map(|weight| weight / total).collect())
     }
@@ -80,7 +86,8 @@ fn resample(bytes: Cow<[u8]>, filter: Filter, from: usize, to: usize, inner: usi
 }
 
 impl Picture {
-    /// The height and width of bytes `[H, W, C]`: grey or RGB, each with or without alpha.
+    /// Checks a caller's image, which is bytes `[H, W, C]`: grey or RGB, each with or without alpha. Returns its height
+    /// and width.
     pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
         match (image.dtype(), image.shape()) {
             (Dtype::U8, [height @ 1..=65535, width @ 1..=65535, 1..=4]) if height * width <= MOST_PIXELS => {
@@ -93,7 +100,7 @@ impl Picture {
         }
     }
 
-    /// From such bytes with any strides, put over white.
+    /// Copies an image that [`Self::size_of`] accepts, with any strides, and composites it over white.
     pub fn read(context: &Context, image: &Tensor) -> Result<Self> {
         let (size, channels) = (Self::size_of(image)?, image.shape()[2]);
         let opaque = |pixel: &[u8]| {
@@ -107,7 +114,7 @@ impl Picture {
         Ok(Self { bytes: try_collect(3 * pixels.len(), pixels.flat_map(opaque))?, size })
     }
 
-    /// With exactly the bytes that Pillow gives.
+    /// Resizes to a height and width, with exactly the bytes that Pillow gives.
     pub fn resized(&self, size @ [height, width]: [usize; 2], filter: Filter) -> Result<Self> {
         let across = resample(Cow::Borrowed(&self.bytes), filter, self.size[1], width, 3)?;
         let bytes = match resample(across, filter, self.size[0], height, 3 * width)? {
@@ -117,13 +124,15 @@ impl Picture {
         Ok(Self { bytes, size })
     }
 
+    /// The part of this height and width whose corner is at `[top, left]`. It must lie within the image.
     pub fn cropped(&self, [top, left]: [usize; 2], size @ [height, width]: [usize; 2]) -> Result<Self> {
         let lines = self.bytes.chunks(3 * self.size[1]).skip(top).take(height);
         let kept = lines.flat_map(|line| &line[3 * left..3 * (left + width)]).copied();
         Ok(Self { bytes: try_collect(3 * height * width, kept)?, size })
     }
 
-    /// Stands for the picture with its noise, and whatever numbers decide how it is encoded.
+    /// A hash of the image, the noise that samples its latent, and any `settings` that decide how it is encoded. A
+    /// prefix cache uses it as a key.
     pub fn fingerprint(&self, noise: &[f32], settings: &[usize]) -> Fingerprint {
         let numbers: Vec<u8> = self.size.iter().chain(settings).flat_map(|number| number.to_le_bytes()).collect();
         Fingerprint::of(&[
@@ -133,12 +142,12 @@ impl Picture {
         ])
     }
 
-    /// u8 `[height, width, 3]`, as `read` takes it.
+    /// The image as u8 `[height, width, 3]`, which [`Self::read`] takes.
     pub fn to_tensor(&self) -> Result<Tensor> {
         Ok(Tensor::from_vec(try_to_vec(&self.bytes)?, Dtype::U8, &[self.size[0], self.size[1], 3]))
     }
 
-    /// f32 `[height, width, 3]`, from -1 to 1.
+    /// The image as f32 `[height, width, 3]`, from -1 to 1.
     pub fn floats(&self) -> Result<Tensor> {
         let values = self.bytes.iter().map(|byte| (f32::from(*byte) / 255.0 - 0.5) / 0.5);
         Ok(Tensor::from_f32(try_collect(self.bytes.len(), values)?, &[self.size[0], self.size[1], 3]))

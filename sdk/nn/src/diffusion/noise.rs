@@ -5,15 +5,16 @@ use rand_chacha::rand_core::SeedableRng;
 use rand_distr::{Distribution, StandardNormal};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 
-/// One frame of [`normal_frames`].
+/// The `count` values of one frame of [`normal_frames`].
 pub fn normal_values(seed: i64, draw: usize, frame: usize, count: usize) -> Vec<f32> {
     let mut key = [0; 32];
     key.as_chunks_mut().0.copy_from_slice(&[seed as u64, draw as u64, frame as u64, 0].map(u64::to_le_bytes));
     StandardNormal.sample_iter(ChaCha8Rng::from_seed(key)).take(count).collect()
 }
 
-/// Standard normal f32 on the host. The first axis is frames from `first_frame` on, and `draw` tells apart the noises
-/// that one frame needs.
+/// Standard normal f32 noise of this shape, on the host. The first axis is frames, numbered from `first_frame`, and a
+/// frame's values depend only on `seed`, `draw` and its number. `draw` tells apart the several noises that one frame
+/// needs: 0 is the initial noise, and `step + 1` that of a stochastic step.
 pub fn normal_frames(context: &Context, seed: i64, draw: usize, first_frame: usize, shape: &[usize]) -> Result<Tensor> {
     let count = shape[1..].iter().product();
     let noise = Tensor::host_zeros(Dtype::F32, &[shape[0], count])?;
@@ -25,7 +26,8 @@ pub fn normal_frames(context: &Context, seed: i64, draw: usize, first_frame: usi
     Ok(noise.reshape(shape))
 }
 
-/// A caller's noise of this shape, or else that of the seed, as host f32.
+/// The caller's option `noise` if it is `given`, checked against `shape`; or else the seed's noise. Either is f32 on
+/// the host.
 pub fn given_or_normal(
     context: &Context,
     given: Option<&Tensor>,

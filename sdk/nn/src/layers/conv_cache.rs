@@ -2,7 +2,9 @@
 
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, ensure};
 
-/// A pass takes each convolution's frames in the order of the network's layers.
+/// The last frames of input to each causal convolution of a network, which pad the next chunk of a video.
+///
+/// The convolutions are not named: each chunk must call [`Self::extend`] for them in the same order.
 #[derive(Default)]
 pub struct ConvCache {
     /// Each frame is `[1, H, W, C]`.
@@ -14,16 +16,19 @@ pub struct ConvCache {
 }
 
 impl ConvCache {
-    /// Starts the next chunk. With `compact` it needs no spare frames, for the price of a copy: a new frame takes the place
-    /// of an old one, which has its last use in scratch. Freeing the spares instead would scatter gaps through CUDA's pools.
+    /// Starts the next chunk. With `compact` the cache keeps no spare frames, for the price of a copy: a new frame
+    /// takes the place of an old one, which moves to scratch for its last use. Freeing the spares instead would
+    /// fragment CUDA's pools.
     pub fn rewind(&mut self, compact: bool) {
         (self.next, self.compact) = (0, compact);
     }
 
+    /// The cached frames, as a list for saved state.
     pub fn save(&self) -> Value {
         self.kept.iter().map(|frames| Map::new().with("frames", frames.clone())).collect::<Vec<_>>().into()
     }
 
+    /// Reads the list that [`Self::save`] gave.
     pub fn restore(context: &Context, layers: &[Saved]) -> Result<Self> {
         let keep = |frame: &Tensor| {
             context.keep(frame, if frame.dtype().is_float() { context.dtype() } else { frame.dtype() })
@@ -37,8 +42,9 @@ impl ConvCache {
         found.map_or_else(|| context.owned(dtype, &[&[1], shape].concat()), |index| Ok(self.spare.swap_remove(index)))
     }
 
-    /// Gives the `past` frames before this chunk, zeros at first, followed by those of `shape`, which `fill` writes.
-    /// They come as runs of frames, and are only to be read, and only before the next call.
+    /// Returns the next convolution's input: its `past` cached frames, which are zeros at first, and then new frames of
+    /// `shape`, which `fill` writes. The input comes as runs of frames. It must only be read, and only before the next
+    /// call.
     pub fn extend(
         &mut self,
         context: &Context,
@@ -81,7 +87,7 @@ impl ConvCache {
     }
 }
 
-/// Each run, with the frames of the whole that it holds.
+/// Pairs each of consecutive runs of frames with the range of frames that it holds.
 pub fn with_frames(runs: &[Tensor]) -> impl Iterator<Item = (std::ops::Range<usize>, &Tensor)> {
     runs.iter().scan(0, |end, run| {
         *end += run.shape()[0];

@@ -4,20 +4,23 @@ use crate::{GemmInput, Loader, Residual, combine};
 use rillet_sdk::{Context, Convolution, Dtype, Geometry, Result, Tensor, WeightRequest};
 use std::ops::Range;
 
+/// A 2D or 3D convolution with a bias, over channels-last activations `[T, H, W, C]`.
 pub struct Conv {
     /// `[O, KT, KH, KW, C]`
     weight: GemmInput,
     bias: Tensor,
+    /// The stride and the padding, which may be changed after loading.
     pub geometry: Geometry,
 }
 
 impl Conv {
-    /// `shape` is the stored `[O, C, (KT,) KH, KW]`. Rows and columns are padded to keep their size, and time is not.
+    /// Reads `weight` and `bias`. `shape` is the stored `[O, C, (KT,) KH, KW]`. Height and width are padded to keep
+    /// their size, and time is not.
     pub fn load(loader: &Loader, shape: &[usize]) -> Result<Self> {
         Self::load_with(loader, shape, |request| Ok((&loader.read(request)?).into()))
     }
 
-    /// As `load`, with only the middle of its taps in time.
+    /// As [`Self::load`], but keeps only the middle tap in time, which is all that a single frame needs.
     pub fn load_middle(loader: &Loader, shape: [usize; 5]) -> Result<Self> {
         let (context, taps) = (loader.context, shape[2]);
         let kept_bytes = Tensor::bytes_for(context.dtype(), &shape)? / taps;
@@ -27,7 +30,7 @@ impl Conv {
         })
     }
 
-    /// In FP8, for FP8 inputs that all have one scale.
+    /// As [`Self::load`], with FP8 weights, for FP8 inputs that all have the scale `input_scale`.
     pub fn load_fp8(loader: &Loader, shape: &[usize], input_scale: f32) -> Result<Self> {
         let conv = Self::load_with(loader, shape, |request| Ok(GemmInput { lengths: None, ..loader.fp8(request)? }))?;
         conv.weight
@@ -37,10 +40,11 @@ impl Conv {
         Ok(conv)
     }
 
-    /// Whether FP8 is faster here, or is only being emulated.
+    /// Whether a convolution with this many input channels should run in FP8: the precision asks for it, and the device
+    /// supports it.
     pub fn suits_fp8(context: &Context, inputs: usize) -> bool {
-        let able = !context.is_cuda() || context.compute_capability() == 90;
-        context.wants_fp8(rillet_sdk::abi::FP8_CONVOLUTIONS) && able && inputs >= 128 && inputs.is_multiple_of(16)
+        let supported = context.capabilities().fp8_convolution;
+        context.wants_fp8(rillet_sdk::abi::FP8_CONVOLUTIONS) && supported && inputs >= 128 && inputs.is_multiple_of(16)
     }
 
     fn load_with(
@@ -58,11 +62,13 @@ impl Conv {
         Ok(Self { weight, bias: loader.floats("bias", &shape[..1])?, geometry })
     }
 
+    /// The type that the inputs must have.
     pub fn input_dtype(&self, context: &Context) -> Dtype {
         if self.weight.scales.is_some() { Dtype::Fp8 } else { context.dtype() }
     }
 
-    /// Takes runs of frames. The bias is left to whatever reads the result.
+    /// Convolves `inputs`, which are consecutive runs of frames. The bias is left pending in the result, for the next
+    /// norm to add.
     pub fn apply(&self, context: &Context, inputs: &[Tensor]) -> Result<Residual> {
         let GemmInput { values, scales, .. } = &self.weight;
         let out = context.activations(&self.geometry.output_shape(inputs, values))?;
@@ -73,12 +79,12 @@ impl Conv {
         Ok(Residual::with_bias(out, &self.bias))
     }
 
-    /// As `apply`, with the bias and `addend` added. Time is padded with zeros to keep its length.
+    /// `conv(x) + bias + addend`. Time is padded with zeros to keep its length.
     pub fn apply_adding(&self, context: &Context, x: &Tensor, addend: Option<&Tensor>) -> Result<Tensor> {
         self.apply_to_frames(context, x, 0..x.shape()[0], addend)
     }
 
-    /// As `apply_adding`, for some frames of the result.
+    /// As [`Self::apply_adding`], but computes only these frames of the result.
     pub fn apply_to_frames(
         &self,
         context: &Context,
@@ -88,9 +94,9 @@ impl Conv {
     ) -> Result<Tensor> {
         let GemmInput { values, scales, .. } = &self.weight;
         // Frames of zeros, in place of padding, keep the convolution on the fastest kernels.
-        let reach = values.shape()[1] / 2;
-        let missing = [reach.saturating_sub(frames.start), (frames.end + reach).saturating_sub(x.shape()[0])];
-        let mut inputs = vec![x.slice(0, frames.start + missing[0] - reach..frames.end + reach - missing[1])];
+        let radius = values.shape()[1] / 2;
+        let missing = [radius.saturating_sub(frames.start), (frames.end + radius).saturating_sub(x.shape()[0])];
+        let mut inputs = vec![x.slice(0, frames.start + missing[0] - radius..frames.end + radius - missing[1])];
         if missing != [0; 2] {
             let zeros = context.scratch(x.dtype(), x.slice(0, 0..1).shape())?;
             context.zero(&zeros)?;
@@ -102,7 +108,8 @@ impl Conv {
         Ok(out)
     }
 
-    /// Each frame gives `parts` consecutive frames, of that many equal runs of its channels.
+    /// Temporal upsampling: convolves `inputs`, and splits each output frame's channels into `parts` consecutive
+    /// frames.
     pub fn apply_unfolding(&self, context: &Context, inputs: &[Tensor], parts: usize) -> Result<Tensor> {
         let [frames, height, width, outputs] = self.geometry.output_shape(inputs, &self.weight.values);
         let out = context.activations(&[frames * parts, height, width, outputs / parts])?;

@@ -1,25 +1,27 @@
-//! Doubling each point and then a 3×3 convolution, as four 2×2 convolutions of the undoubled input: 4/9 of the work.
+//! Nearest-neighbour 2× upsampling and then a 3×3 convolution, as four 2×2 convolutions of the original input: 4/9 of the work.
 //!
 //! Output row `2y` reads input rows `y − 1` and `y`, and row `2y + 1` reads `y` and `y + 1`. Each phase of the output is one convolution,
-//! padded on its own side, which writes every other point and adds the shortcut as it does.
+//! padded on its own side, which writes every other pixel and adds the shortcut as it does.
 
 use crate::Loader;
 use rillet_sdk::{Context, Convolution, Dtype, Geometry, Matmul, Result, Tensor};
 
+/// Doubles the height and the width by repeating pixels, and then applies a 3×3 convolution.
 pub struct Upsample {
     /// `[phases, O, 1, 2, 2, C]`
     weight: Tensor,
     bias: Tensor,
 }
 
-/// A shortcut without weights, added to the result:
-/// `out[f·t + dt, 2y + dy, 2x + dx, o] += source[t, y, x, (((o·f + dt)·2 + dy)·2 + dx) / R]`, with `R = 4·f·O / C`.
-/// `O` divides `C`.
+/// Wan 2.2's weightless shortcut around an upsampling (`DupUp3D`), which is added to the result:
+/// `out[f·t + dt, 2y + dy, 2x + dx, o] += source[t, y, x, (((o·f + dt)·2 + dy)·2 + dx) / R]`,
+/// with `R = 4·f·O / C`. The result's channels `O` divide the source's `C`.
 pub struct Duplicate<'a> {
+    /// The shortcut's input, `[T, H, W, C]`.
     pub source: &'a Tensor,
-    /// `f`
+    /// The upsampling in time, `f`.
     pub time_factor: usize,
-    /// How many of its first frames the result lacks.
+    /// How many of the upsampled shortcut's first frames the result lacks.
     pub dropped_frames: usize,
 }
 
@@ -34,13 +36,14 @@ fn folding() -> Tensor {
 }
 
 impl Upsample {
+    /// Reads the convolution's `weight`, `[outputs, inputs, 3, 3]`, and `bias`.
     pub fn load(loader: &Loader, outputs: usize, inputs: usize) -> Result<Self> {
         let stored = loader.floats("weight", &[outputs, inputs, 3, 3])?;
         let weight = loader.prepare(stored, |stored| Self::fold(loader.context, &stored))?;
         Ok(Self { weight, bias: loader.floats("bias", &[outputs])? })
     }
 
-    /// From f32 `[O, C, 3, 3]` and `[O]` on the device.
+    /// Takes the weight, f32 `[O, C, 3, 3]`, and the bias, `[O]`, both on the device.
     pub fn new(context: &Context, weight: &Tensor, bias: Tensor) -> Result<Self> {
         Ok(Self { weight: Self::fold(context, weight)?, bias })
     }
@@ -57,6 +60,7 @@ impl Upsample {
         Ok(context.keep(&by_phase, context.dtype())?.reshape(&[4, outputs, 1, 2, 2, inputs]))
     }
 
+    /// Upsamples `x`, `[T, H, W, C]`, to `[T, 2H, 2W, O]` in scratch memory, and adds any shortcut.
     pub fn apply(&self, context: &Context, x: &Tensor, shortcut: Option<Duplicate>) -> Result<Tensor> {
         let ([frames, height, width, _], channels) = (x.dims(), self.bias.elements());
         let out = context.activations(&[frames, 2 * height, 2 * width, channels])?;
@@ -68,14 +72,14 @@ impl Upsample {
                 (first..frames).step_by(factor).map(|frame| x.slice(0, frame..frame + 1)).collect();
             let (shape, time) = ([inputs.len(), height, width, channels], first + dropped);
             for (dy, dx) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-                let [frame, row, point] = [0, 1, 2].map(|axis| out.strides()[axis]);
-                let start = first * frame as usize + dy * row as usize + dx * point as usize;
-                let phase = out.strided(start, &shape, &[factor as isize * frame, 2 * row, 2 * point, 1]);
+                let [frame, row, pixel] = [0, 1, 2].map(|axis| out.strides()[axis]);
+                let start = first * frame as usize + dy * row as usize + dx * pixel as usize;
+                let phase = out.strided(start, &shape, &[factor as isize * frame, 2 * row, 2 * pixel, 1]);
                 let addend = shortcut.as_ref().map(|Duplicate { source, .. }| {
-                    let spread = source.shape()[3] / channels;
-                    assert!(spread * channels == source.shape()[3], "{source:?} cannot be added to {out:?}");
-                    let channel = (time % factor * 4 + 2 * dy + dx) * spread / (4 * factor);
-                    let strides = [&source.strides()[..3], &[spread as isize]].concat();
+                    let channel_step = source.shape()[3] / channels;
+                    assert!(channel_step * channels == source.shape()[3], "{source:?} cannot be added to {out:?}");
+                    let channel = (time % factor * 4 + 2 * dy + dx) * channel_step / (4 * factor);
+                    let strides = [&source.strides()[..3], &[channel_step as isize]].concat();
                     source.strided(time / factor * strides[0] as usize + channel, &shape, &strides)
                 });
                 let geometry = Geometry { stride: [1; 3], pad_before: [0, 1 - dy, 1 - dx], pad_after: [0, dy, dx] };

@@ -4,5 +4,6 @@ pub mod autoencoder;
 pub mod mot;
 pub(crate) mod siglip;
 pub mod umt5;
+pub mod wan_vae;
 
 pub use siglip::{Siglip, SiglipConfig};

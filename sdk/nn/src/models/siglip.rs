@@ -1,17 +1,24 @@
-//! The layers of SigLIP's vision tower.
+//! The transformer of SigLIP's vision tower (arXiv:2303.15343). A family embeds the patches itself.
 
 use crate::{ConfigSection, Joined, LayerNorm, Linear, Loader, Residual};
 use rillet_sdk::{Attention, Context, Extent, Result, Tensor, ensure};
 
+/// The sizes of a SigLIP vision tower.
 #[derive(Clone, Copy)]
 pub struct SiglipConfig {
+    /// `hidden_size`
     pub width: usize,
+    /// `intermediate_size`
     pub mlp_width: usize,
+    /// `num_attention_heads`
     pub heads: usize,
+    /// `num_hidden_layers`
     pub layers: usize,
+    /// `layer_norm_eps`
     pub epsilon: f32,
 }
 
+/// The tower's encoder layers and final norm.
 pub struct Siglip {
     config: SiglipConfig,
     layers: Vec<Layer>,
@@ -26,6 +33,7 @@ struct Layer {
 }
 
 impl SiglipConfig {
+    /// Reads the sizes from a vision config in the form of `transformers`.
     pub fn read(vit: &ConfigSection) -> Result<Self> {
         let (width, heads) = (vit.size("hidden_size")?, vit.size("num_attention_heads")?);
         ensure!(width.is_multiple_of(heads), BadFile, "{}: a width of {width} does not make {heads} heads", vit.0);
@@ -61,6 +69,7 @@ impl Layer {
 }
 
 impl Siglip {
+    /// Reads the modules `encoder.layers` and `post_layernorm`.
     pub fn load(loader: &Loader, config: SiglipConfig) -> Result<Self> {
         Ok(Self {
             config,
@@ -71,7 +80,8 @@ impl Siglip {
         })
     }
 
-    /// From embedded patches, which are overwritten, their normed rows. Only the first `keys` rows are attended to.
+    /// Encodes embedded patches `x`, `[tokens, width]`, and overwrites them. Only the first `keys` tokens are attended
+    /// to, so padding goes last.
     pub fn encode(&self, context: &Context, x: &Tensor, keys: usize) -> Result<Tensor> {
         let (rows, SiglipConfig { width, heads, .. }) = (x.shape()[0], self.config);
         let normalize = |norm: &LayerNorm| Residual::new(x.clone()).normalize(context, norm.norm());

@@ -36,7 +36,7 @@ const ADAPTER_KEYS_WITHOUT_EFFECT: [&str; 4] = ["rank", "dropout", "dtype", "ver
 
 pub struct Document {
     root: Json,
-    /// Each with its section.
+    /// The keys that were read, each with its section.
     used: RefCell<BTreeSet<(&'static str, &'static str)>>,
 }
 
@@ -61,7 +61,7 @@ impl Document {
         if name.is_empty() { &self.root } else { &self.root[name] }
     }
 
-    /// Does not count as a use.
+    /// Looks a key up without recording it as used.
     pub fn has(&self, key: &str) -> bool {
         ANYWHERE.iter().any(|section| self.section(section).get(key).is_some())
     }
@@ -107,7 +107,7 @@ impl Document {
             .transpose()
     }
 
-    /// Each as `section.key`, or at the top level as `key`.
+    /// The keys that were never read, each as `section.key`, or at the top level as `key`.
     pub fn unused_keys(&self) -> Vec<String> {
         let (sections, used) = ([&ANYWHERE[..], &[ADAPTER]].concat(), self.used.borrow());
         let mut unused = Vec::new();

@@ -16,13 +16,13 @@ pub use prompts::read_prompts;
 pub use release::Preset;
 pub use settings::Settings;
 
-use crate::vae::{self, Statistics, VaeFile};
 use rillet_nn::CheckedFile;
 use rillet_nn::umt5::{Umt5, open_tokenizer};
+use rillet_nn::wan_vae::VaeFile;
 use rillet_sdk::{Context, Map, Result, Source, ensure};
 
 const USUAL_TEXT_LEN: usize = 512;
-/// Of the weight files in an unknown folder.
+/// The most weight files of an unknown folder that `claim` opens.
 const MOST_TRIED: usize = 8;
 
 /// Other families use Wan's text encoder and VAE, so a folder with only those is claimed weakly.
@@ -66,11 +66,7 @@ fn own_vae<'a>(source: &'a Source, network: Option<&NetworkFile>) -> Result<&'a 
 }
 
 fn open_vae(source: &Source, path: &str, network: Option<&NetworkFile>) -> Result<VaeFile> {
-    let config =
-        source.settings_beside(path, "config.json").map(|config| source.json(&config)).transpose()?.unwrap_or_default();
-    let numbers = |key: &str| serde_json::from_value::<Vec<f32>>(config[key].clone()).ok();
-    let statistics = numbers("latents_mean").zip(numbers("latents_std")).map(|(mean, std)| Statistics { mean, std });
-    let file = VaeFile::open(source.weights(path)?, statistics)?;
+    let file = VaeFile::open(source, path)?;
     if let Some(NetworkFile { checkpoint, config, .. }) = network {
         let (has, makes) = (file.shape.channels, config.out_channels);
         ensure!(
@@ -90,10 +86,7 @@ pub fn open_decoder(
     network: Option<&NetworkFile>,
 ) -> Result<CheckedFile<VaeFile>> {
     let path = options.text("vae_file").map_or_else(|| own_vae(source, network), Ok)?;
-    let file = open_vae(source, path, network)?;
-    let survey = file.checkpoint.survey(context, |loader| vae::Decoder::load(loader, &file))?;
-    file.checkpoint.report_unused(context, &survey.names, VaeFile::is_not_for_decoding)?;
-    Ok(CheckedFile { bytes: survey.bytes, file, path: path.to_owned() })
+    open_vae(source, path, network)?.check_decoder(context, path)
 }
 
 /// The publishers only decode with a light VAE, so the folder's own comes before `vae_file`.
@@ -104,7 +97,5 @@ pub fn open_encoder(
     network: Option<&NetworkFile>,
 ) -> Result<CheckedFile<VaeFile>> {
     let path = own_vae(source, network).or_else(|error| options.text("vae_file").ok_or(error))?;
-    let file = open_vae(source, path, network)?;
-    let survey = file.checkpoint.survey(context, |loader| vae::Encoder::load(loader, &file))?;
-    Ok(CheckedFile { bytes: survey.bytes, file, path: path.to_owned() })
+    open_vae(source, path, network)?.check_encoder(context, path)
 }

@@ -1,4 +1,4 @@
-//! The network's file, with its release and its adapters.
+//! The network's file, with its release and its LoRAs.
 
 use super::release::Origin;
 use super::sizes::ConfigFile;
@@ -12,8 +12,8 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct NetworkFile {
     pub checkpoint: Arc<Checkpoint>,
-    /// The release's or the config's.
-    own_adapter: Option<Lora>,
+    /// The LoRA that the release or the config comes with.
+    released_lora: Option<Lora>,
     pub config: Config,
     pub release: Option<&'static Release>,
     pub preset: Preset,
@@ -22,17 +22,17 @@ pub struct NetworkFile {
 }
 
 impl NetworkFile {
-    /// With its own adapter, unless the option `lora` lists that too, and then with those.
-    pub fn adapted(&self, context: &Context, source: &Source, options: &Map) -> Result<Self> {
-        Ok(self.adapted_and_surveyed(context, source, options)?.0)
+    /// The network with the released LoRA and then those of the option `lora`. A LoRA that is in both is applied once.
+    pub fn with_loras(&self, context: &Context, source: &Source, options: &Map) -> Result<Self> {
+        Ok(self.with_loras_and_dry_run(context, source, options)?.0)
     }
 
-    fn adapted_and_surveyed(&self, context: &Context, source: &Source, options: &Map) -> Result<(Self, DryRun)> {
+    fn with_loras_and_dry_run(&self, context: &Context, source: &Source, options: &Map) -> Result<(Self, DryRun)> {
         let mut checkpoint = Checkpoint::clone(&self.checkpoint);
         checkpoint.adapters = Lora::open_all(context, source, options)?;
-        // Paths cannot tell two adapters apart, and many are called `lora.pt`.
+        // Paths cannot tell two LoRAs apart, and many are called `lora.pt`.
         let own = self
-            .own_adapter
+            .released_lora
             .clone()
             .filter(|own| checkpoint.adapters.iter().all(|other| !other.file.same_content(context, &own.file)));
         checkpoint.adapters.splice(0..0, own);
@@ -43,7 +43,7 @@ impl NetworkFile {
 
     pub fn describe(&self) -> Map {
         let Config { width, ffn_width, heads, layers, text_width, text_len, .. } = self.config;
-        let adapters: Vec<&str> = self.checkpoint.adapters.iter().map(|lora| lora.file.path.as_str()).collect();
+        let loras: Vec<&str> = self.checkpoint.adapters.iter().map(|lora| lora.file.path.as_str()).collect();
         let sizes = [
             ("width", width),
             ("ffn_width", ffn_width),
@@ -52,7 +52,7 @@ impl NetworkFile {
             ("text_width", text_width),
             ("text_len", text_len),
         ];
-        sizes.into_iter().fold(Map::new(), |map, (name, size)| map.with(name, size)).with("lora", adapters)
+        sizes.into_iter().fold(Map::new(), |map, (name, size)| map.with(name, size)).with("lora", loras)
     }
 }
 
@@ -87,15 +87,21 @@ pub fn open_network(context: &Context, source: &Source, options: &Map, settings:
     let is_lenient = chosen.is_some() || settings.is_whole() || source.is_packed();
     let scheduler = if preset.is_wan() { scheduler::clip_options(source, path, is_lenient)? } else { Map::new() };
 
-    let own_adapter = match options.map("config_lora") {
+    let released_lora = match options.map("config_lora") {
         Some(lora) => Some(lora.clone()),
         None if options.flag("released_lora") => released_lora(context, source, path, origin.release)?,
         None => None,
     };
-    let own_adapter = own_adapter.map(|lora| Lora::open(context, source, &lora)).transpose()?;
-    let plain =
-        NetworkFile { checkpoint: checkpoint.into(), own_adapter, config, release: origin.release, preset, scheduler };
-    let (file, survey) = plain.adapted_and_surveyed(context, source, options)?;
+    let released_lora = released_lora.map(|lora| Lora::open(context, source, &lora)).transpose()?;
+    let plain = NetworkFile {
+        checkpoint: checkpoint.into(),
+        released_lora,
+        config,
+        release: origin.release,
+        preset,
+        scheduler,
+    };
+    let (file, survey) = plain.with_loras_and_dry_run(context, source, options)?;
     file.checkpoint.report_unused(context, &survey.names, |_| false)?;
     Ok(file)
 }

@@ -2,7 +2,7 @@
 //! could both be a part are an error.
 
 use super::release;
-use crate::vae::VaeFile;
+use rillet_nn::wan_vae::VaeFile;
 use rillet_sdk::{Map, Result, Source, WeightFile, bail};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -42,12 +42,13 @@ pub fn above(path: &str, name: &str) -> String {
     folder.join(name).to_string_lossy().into_owned()
 }
 
-/// ComfyUI keeps unrelated networks side by side.
+/// Whether the network lies in one of ComfyUI's folders, where unrelated networks are side by side.
 pub fn is_comfyui(network: &str) -> bool {
     ["diffusion_models", "unet"].iter().any(|folder| Path::new(network).starts_with(folder))
 }
 
-/// A set of shards is listed once: by its index, or else by its first shard.
+/// The weight files whose lower-case path `suits`. A set of shards is listed once: by its index, or else by its first
+/// shard.
 fn weight_files(source: &Source, suits: impl Fn(&str) -> bool) -> Vec<&str> {
     let files = || source.files.iter().map(String::as_str).filter(|file| suits(&file.to_lowercase()));
     let is_weights = |path: &str| WEIGHT_ENDINGS.iter().any(|ending| path.ends_with(ending));
@@ -110,7 +111,7 @@ pub fn holds_network(file: &WeightFile) -> bool {
     file.tensors.keys().any(|name| marks.iter().any(|mark| name.ends_with(mark)))
 }
 
-/// By their paths alone.
+/// The files that could be the network, judged by their paths alone.
 pub fn possible_networks(source: &Source) -> Vec<&str> {
     weight_files(source, |path| {
         let is_lora = path.contains("lora") && !path.contains("merged");
@@ -122,7 +123,7 @@ pub fn text_encoders(source: &Source) -> Vec<&str> {
     weight_files(source, |path| path.contains("umt5") || path.contains("text_encoder/"))
 }
 
-/// The publishers only decode with a light VAE, and only when asked to.
+/// The VAE files, without the light ones, which the publishers use only to decode and only on request.
 pub fn full_vaes(source: &Source) -> Vec<&str> {
     weight_files(source, |path| path.contains("vae") && !path.contains("lightvae"))
 }
@@ -165,7 +166,8 @@ pub fn text_encoder<'a>(source: &'a Source, options: &'a Map, network: Option<&s
     only(&files, "text encoder", "models_t5_umt5-xxl-enc-bf16.pth", "text_encoder_file")
 }
 
-/// `None` when the folder has none of this encoder's. ComfyUI's folders hold other models' tokenizers.
+/// The tokenizer of the text encoder at `encoder`, or `None` if the folder has none. ComfyUI's folders also hold other
+/// models' tokenizers.
 pub fn tokenizer<'a>(source: &'a Source, options: &'a Map, encoder: &str) -> Result<Option<&'a str>> {
     if let Some(path) = options.text("tokenizer_file") {
         return Ok(Some(path));
@@ -183,14 +185,14 @@ pub fn tokenizer<'a>(source: &'a Source, options: &'a Map, encoder: &str) -> Res
     (!files.is_empty()).then(|| only(&files, "tokenizer", "tokenizer.json", "tokenizer_file")).transpose()
 }
 
-/// The folder's own. `network` is its path, and the channels of its latents.
+/// The folder's own VAE. `network` is the network's path, and the channels of its latents.
 pub fn vae<'a>(source: &'a Source, network: Option<(&str, usize)>) -> Result<&'a str> {
     let mut files = full_vaes(source);
     prefer_near(&mut files, network.map(|(path, _)| path));
     // Qwen-Image's VAE has the tensors of Wan 2.1's.
     prefer(&mut files, |file| !file.to_lowercase().contains("qwen"));
     prefer(&mut files, |file| {
-        let vae = source.weights(file).and_then(|weights| VaeFile::open(weights, None));
+        let vae = source.weights(file).and_then(|weights| VaeFile::new(weights, None));
         vae.is_ok_and(|vae| network.is_none_or(|(_, channels)| vae.shape.channels == channels))
     });
     only(&files, "VAE", "Wan2.2_VAE.pth or Wan2.1_VAE.pth", "vae_file")

@@ -1,6 +1,6 @@
 //! LongLive's prompt files. Each becomes a list of videos, with a prompt for every block.
 
-use crate::inputs::{latent_frames, pixel_frames};
+use rillet_nn::wan_vae::{latent_frames, pixel_frames};
 use rillet_sdk::{Context, Error, Map, Result, Source, Value, bail, ensure, error, lines, read_text};
 use serde::Deserialize;
 use std::cell::Cell;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 const IMAGE_ENDINGS: [&str; 4] = ["png", "jpg", "jpeg", "webp"];
 
-/// The result repeats a prompt for each of its blocks, so a small file can ask for a large one. These bound it.
+/// Limits on the result. It repeats a prompt for each block, so a small file can ask for a large one.
 const MOST_VIDEOS: usize = 100_000;
 const MOST_PROMPTS: usize = 1_000_000;
 const MOST_BYTES: usize = 64 << 20;
@@ -47,7 +47,7 @@ struct Shot {
 pub fn read_prompts(context: &Context, source: &Source, options: &Map) -> Result<Map> {
     let path = locate(source, options)?;
     let has_first_frame = options.flag("has_first_frame");
-    let from_images = (options.flag("i2v") && !has_first_frame) || has_pictures(&path)?;
+    let from_images = (options.flag("i2v") && !has_first_frame) || has_images(&path)?;
     let switches = options.list("switch_frame_indices").unwrap_or_default().iter().filter_map(Value::as_float);
     let timeline = Timeline {
         frames: latent_frames(options.need("pixel_frames", Map::count)?),
@@ -91,7 +91,7 @@ fn locate(source: &Source, options: &Map) -> Result<PathBuf> {
     Ok(if in_model.exists() && !(options.was_given("path") && path.exists()) { in_model } else { path })
 }
 
-/// In name order, without hidden ones.
+/// A folder's entries in name order, without hidden ones.
 fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let listing = folder.read_dir().map_err(|error| Error::io(folder.display(), &error))?;
     let mut paths: Vec<_> =
@@ -112,7 +112,7 @@ fn inner_folder(folder: &Path, name: &str) -> PathBuf {
     Some(folder.join(name)).filter(|inner| inner.is_dir()).unwrap_or_else(|| folder.to_owned())
 }
 
-fn has_pictures(path: &Path) -> Result<bool> {
+fn has_images(path: &Path) -> Result<bool> {
     Ok(path.is_dir() && entries(&inner_folder(path, "images"))?.iter().any(|entry| ends_in(entry, &IMAGE_ENDINGS)))
 }
 
@@ -151,7 +151,7 @@ impl Timeline<'_> {
             ensure!(
                 !from_images,
                 InvalidArgument,
-                "with `i2v`, {} must be a folder of pictures and prompts",
+                "with `i2v`, {} must be a folder of images and prompts",
                 path.display()
             );
             self.read_file(path)?
@@ -300,7 +300,7 @@ impl Timeline<'_> {
     }
 }
 
-/// The earliest shots take the remainder.
+/// The blocks of each shot, shared evenly. The earliest shots take the remainder.
 fn even_shares(blocks: usize, shots: usize) -> impl Iterator<Item = usize> {
     (0..shots).map(move |index| blocks / shots + usize::from(index < blocks % shots))
 }
@@ -328,7 +328,7 @@ mod tests {
             ..Timeline::default()
         };
         Ok(timeline
-            .read(&folder.path().join(path), has_pictures(&folder.path().join(path))?)?
+            .read(&folder.path().join(path), has_images(&folder.path().join(path))?)?
             .iter()
             .map(|video| video.to_json()["prompts"].clone())
             .collect())
@@ -362,7 +362,7 @@ mod tests {
     }
 
     #[test]
-    fn pictures_find_their_prompts() {
+    fn images_find_their_prompts() {
         let expected = json!([["a", "a", "a", "!b", "b"]]);
         assert_eq!(read(&[("images/x.png", ""), ("prompts/x.txt", "a\n\nb")], "", 0, &[]).unwrap(), expected);
         assert_eq!(read(&[("x.PNG", ""), ("x.txt", "a\nb\n")], "", 0, &[]).unwrap(), expected);

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 static RELEASES: LazyLock<Vec<Release>> = LazyLock::new(rillet_nn::releases::<crate::Wan>);
 
-/// The settings of a release, as the first row that has them.
+/// A release's settings, held as the first row of the release table that has them.
 #[derive(Clone, Copy)]
 pub struct Preset(&'static Release);
 
@@ -24,7 +24,7 @@ impl Preset {
         Self::named("wan")
     }
 
-    /// That of the LongLive which was trained from Wan 2.2 5B if `large`, and else from Wan 2.1.
+    /// The preset of the LongLive that was trained from Wan 2.2 5B if `large`, and else from Wan 2.1.
     pub fn longlive(large: bool) -> Self {
         Self::named(if large { "longlive2" } else { "longlive1" })
     }
@@ -41,7 +41,7 @@ impl Preset {
         self.name() == "wan"
     }
 
-    /// `None` for a task that the network was not trained for.
+    /// The preset's defaults for a task; `None` for a task that the network was not trained for.
     pub fn options(self, task: &str) -> Option<Map> {
         if let Value::Map(options) = self.0.defaults.get(task)?.clone().into() { Some(options) } else { None }
     }
@@ -60,7 +60,7 @@ pub fn pipeline_of(source: &Source, network: &str) -> Result<Option<Json>> {
     }
 }
 
-/// Without the file's tensors, so a release is told only roughly from its other sizes.
+/// The release that a path suggests. Without the file's tensors, a release is told only roughly from its other sizes.
 pub fn by_path(path: &str, pipeline: Option<&Json>) -> Option<&'static Release> {
     Release::identify(&RELEASES, Evidence { path, pipeline, ..Default::default() })
 }
@@ -70,7 +70,7 @@ pub fn by_published_name(path: &str) -> Option<&'static Release> {
     RELEASES.iter().find(|row| row.files.iter().any(|file| Path::new(path).ends_with(file)))
 }
 
-/// Whether Wan itself published it, and not someone who trained from it.
+/// Whether Wan itself published the release, and not someone who trained from it.
 pub fn is_base(release: &Release) -> bool {
     Preset::of(release).is_some_and(Preset::is_wan)
 }

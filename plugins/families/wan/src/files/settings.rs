@@ -24,7 +24,7 @@ enum Dialect {
     Training,
 }
 
-/// The default is no config.
+/// What a config sets. The default stands for no config.
 #[derive(Default)]
 pub struct Settings {
     path: String,
@@ -306,7 +306,8 @@ fn model_kwargs(document: &Document) -> Map {
         .with("scene_cut_prefix", "")
 }
 
-/// Above all, `guidance_scale` and `generator_ckpt` are for training.
+/// Reads the few keys of a training config that inference uses. Its `guidance_scale` and `generator_ckpt` are for
+/// training.
 fn training_options(document: &Document) -> Result<Map> {
     let mut steps = document.get_in(&[""], "denoising_step_list").cloned().ok_or_else(|| {
         error!(
@@ -375,7 +376,7 @@ fn sampling_options(document: &Document, dialect: Dialect) -> Result<Map> {
     Ok(without_nulls(options))
 }
 
-/// `40, 80`, a lone number, or a list.
+/// Reads frame numbers written as `40, 80`, as a lone number, or as a list.
 fn frame_list(value: &Json) -> Result<Vec<usize>> {
     let text = value.as_str().map_or(value.to_string(), str::to_owned);
     let numbers = text.split([',', ' ', '[', ']']).filter(|piece| !piece.is_empty()).map(str::parse);

@@ -17,7 +17,7 @@ pub struct ConfigFile {
 }
 
 impl ConfigFile {
-    /// The one beside the network, else that of the Wan download whose network it replaces.
+    /// Finds the config beside the network, or else that of the Wan download whose network it replaces.
     pub fn find(source: &Source, network: &str) -> Result<Self> {
         if let Some(path) = source.settings_beside(network, "config.json") {
             let json = source.json(&path)?;

@@ -6,22 +6,23 @@ pub use unused::warn_of_window_options;
 
 use crate::Wan;
 use crate::cache::Cache;
-use crate::inputs::{self, NEGATIVE, POSITIVE, grid_of, latent_frames, shaped};
-use crate::memory::Layout;
+use crate::first_frame::{self, ResizeFilter};
+use crate::inputs::{self, NEGATIVE, POSITIVE, grid_of, shaped};
+use crate::kv_cache::CacheLayout;
 use crate::needs::Work;
 use crate::network::{Config, PATCH};
-use crate::picture::{self, ResizeFilter};
+use crate::prompt_schedule::{Prompt, PromptSchedule, SavedPrompts};
 use crate::runner::{Grid, kept_channels};
-use crate::script::{Prompt, Prompts, Script};
-use crate::window::Rules;
+use crate::window::WindowRules;
+use rillet_nn::wan_vae::{latent_frames, pixel_frames};
 use rillet_nn::{MemoryPlan, Schedule, Solver};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, bail, cache_option, ensure};
 
 pub struct Request {
     pub grid: Grid,
     pub kept_channels: usize,
-    /// A stream has one; a whole clip does not.
-    pub layout: Option<Layout>,
+    /// The KV cache's layout. A whole clip has no cache.
+    pub layout: Option<CacheLayout>,
     /// The frames of a block, which for a whole clip is all of them.
     pub block: usize,
     /// Whether the first block is a single frame.
@@ -30,18 +31,21 @@ pub struct Request {
     pub length: Option<usize>,
     /// A whole clip's positions are `(frame + offset) · scale`.
     pub offset_and_scale: (f64, f64),
-    pub script: Script,
+    pub prompt_schedule: PromptSchedule,
     pub cut_prefix: String,
     /// The scale and the negative prompt, unless there is no guidance.
     pub guidance: Option<(f64, Prompt)>,
     pub seed: i64,
-    /// These two start at the first frame that is generated.
+    /// The caller's initial noise and re-noising noise, from the first generated frame on.
     pub noise: Option<Tensor>,
     pub renoise: Option<Tensor>,
-    /// These three start at frame 0.
+    /// The option `initial_latents`, from frame 0 on.
     pub given: Option<Tensor>,
+    /// The encoded `image`, which is frame 0.
     pub first_latent: Option<Tensor>,
+    /// The extra input channels, from frame 0 on.
     pub conditioning: Option<Tensor>,
+    /// Holds the request's memory reservation.
     pub plan: MemoryPlan,
 }
 
@@ -60,35 +64,41 @@ pub fn schedule(options: &Map) -> Result<Schedule> {
     Ok(Schedule::shifted(solver, list.iter().filter_map(Value::as_float).map(|step| step / 1000.0), shift))
 }
 
-fn script(context: &Context, options: &Map, config: &Config, prefix: &str, continues: bool) -> Result<Script> {
+fn prompt_schedule(
+    context: &Context,
+    options: &Map,
+    config: &Config,
+    prefix: &str,
+    continues: bool,
+) -> Result<PromptSchedule> {
     let given: Vec<&str> =
         ["prompt", "prompts", "prompt_embeds"].into_iter().filter(|name| options.get(name).is_some()).collect();
     ensure!(given.len() < 2, InvalidArgument, "give `{}`, not both", given[..2].join("` or `"));
     Ok(match inputs::prompt(context, options, config, POSITIVE)? {
-        Some(Prompt::Text(text)) => Script::from_texts([&*text].into_iter(), prefix, continues),
-        Some(embeddings) => Script::holding(embeddings),
+        Some(Prompt::Text(text)) => PromptSchedule::from_texts([&*text].into_iter(), prefix, continues),
+        Some(embeddings) => PromptSchedule::constant(embeddings),
         None if options.texts("prompts").next().is_some() => {
-            Script::from_texts(options.texts("prompts"), prefix, continues)
+            PromptSchedule::from_texts(options.texts("prompts"), prefix, continues)
         }
         None => bail!(InvalidArgument, "option `prompt` is required"),
     })
 }
 
 fn grid(model: &Wan, options: &Map, config: &Config) -> Result<Grid> {
-    let mut implied = cache_option::<Cache>(options, "cache").map(|cache| ("cache", cache.memory.layout.grid));
+    let mut implied = cache_option::<Cache>(options, "cache").map(|cache| ("cache", cache.kv_cache.layout.grid));
     for name in ["noise", "initial_latents"] {
         if let Some(latents) = shaped(options, name, &[0, config.out_channels, 0, 0])?.filter(|_| implied.is_none()) {
             implied = Some((name, grid_of(name, latents)?));
         }
     }
     let usual = match options.tensor("image") {
-        Some(image) if image.dtype() != Dtype::U8 => picture::size_of(image)?,
+        Some(image) if image.dtype() != Dtype::U8 => first_frame::size_of(image)?,
         Some(image) => {
-            let (shape, unit) = (picture::size_of(image)?, model.stride * PATCH);
+            let (shape, unit) = (first_frame::size_of(image)?, model.stride * PATCH);
             match ["height", "width"].map(|name| options.count(name)) {
-                [Some(height), None] => picture::size_with_side(shape, 0, height, unit),
-                [None, Some(width)] => picture::size_with_side(shape, 1, width, unit),
-                _ => picture::size_like(shape, model.size[0] * model.size[1], unit),
+                [Some(height), None] => first_frame::size_with_side(shape, 0, height, unit),
+                [None, Some(width)] => first_frame::size_with_side(shape, 1, width, unit),
+                _ => first_frame::size_like(shape, model.size[0] * model.size[1], unit),
             }
         }
         None => model.size,
@@ -97,7 +107,7 @@ fn grid(model: &Wan, options: &Map, config: &Config) -> Result<Grid> {
 }
 
 impl Request {
-    /// `start` is how many frames the cache that it continues has seen.
+    /// `start` is how many frames the continued cache has seen, or 0.
     pub fn read(
         context: &Context,
         model: &Wan,
@@ -107,10 +117,10 @@ impl Request {
         start: usize,
     ) -> Result<Self> {
         let config = model.network_config()?;
-        let fit = if streaming { ResizeFilter::LongLive } else { ResizeFilter::Wan };
+        let filter = if streaming { ResizeFilter::LongLive } else { ResizeFilter::Wan };
         let grid = grid(model, options, config)?;
         let kept_channels = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
-        let rules = streaming.then(|| Rules::from_options(options)).transpose()?;
+        let rules = streaming.then(|| WindowRules::from_options(options)).transpose()?;
         let any_frames = grid.shape(0, config.out_channels);
         let (noise, given) = (shaped(options, "noise", &any_frames)?, shaped(options, "initial_latents", &any_frames)?);
         let (image, conditioning) = (options.tensor("image"), inputs::conditioning(options, config, grid, 0)?);
@@ -163,7 +173,7 @@ impl Request {
                 needed == frames,
                 InvalidArgument,
                 "`pixel_frames` is {wanted}, but `noise` makes {}; give only one of them",
-                inputs::pixel_frames(frames)
+                pixel_frames(frames)
             );
         }
         let generated = length.map_or(0, |length| length - first_generated);
@@ -183,7 +193,7 @@ impl Request {
         }
 
         let cut_prefix = options.text("scene_cut_prefix").unwrap_or_default().to_owned();
-        let script = script(context, options, config, &cut_prefix, start > 0)?;
+        let prompt_schedule = prompt_schedule(context, options, config, &cut_prefix, start > 0)?;
         let scale = options.need("guidance_scale", Map::float)?;
         let negative = if scale == 1.0 { None } else { inputs::prompt(context, options, config, NEGATIVE)? };
         let (blocks, prompts) = (
@@ -196,12 +206,12 @@ impl Request {
             ));
         }
         unused::check(context, options, schedule)?;
-        let layout = rules.map(|rules| Layout { grid, rules, kept_channels });
+        let layout = rules.map(|rules| CacheLayout { grid, rules, kept_channels });
         let (pass, cached) =
             layout.as_ref().map_or((block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
         let (branches, relative) = (1 + usize::from(negative.is_some()), options.flag("use_relative_rope"));
-        let plan = model.adopt_plan(context, Work { grid, block, pass, cached, branches, relative })?;
-        let first_latent = image.map(|image| model.encode_first_picture(context, image, grid, fit)).transpose()?;
+        let plan = model.reserve_memory(context, Work { grid, block, pass, cached, branches, relative })?;
+        let first_latent = image.map(|image| model.encode_first_frame(context, image, grid, filter)).transpose()?;
         let keep = |tensor: Option<&Tensor>| tensor.map(|tensor| context.keep(tensor, Dtype::F32)).transpose();
         Ok(Self {
             layout,
@@ -218,14 +228,14 @@ impl Request {
             block,
             leading_frame,
             length,
-            script,
+            prompt_schedule,
             cut_prefix,
             first_latent,
         })
     }
 
-    /// What the options do not keep. Its tensors have the names of theirs.
-    pub fn save(&self, model: &Wan, prompts: &mut Prompts) -> Map {
+    /// The parts of the request that the core does not save with its options. Each tensor has its option's name.
+    pub fn save(&self, model: &Wan, prompts: &mut SavedPrompts) -> Map {
         let [height, width] = self.grid.0.map(|side| side * model.stride);
         Map::new()
             .with("height", height)
@@ -236,23 +246,23 @@ impl Request {
             .with("initial_latents", self.given.clone())
             .with("conditioning", self.conditioning.clone())
             .with("first_latent", self.first_latent.clone())
-            .with("script", self.script.save(prompts))
+            .with("script", self.prompt_schedule.save(prompts))
             .with("negative", self.guidance.as_ref().map(|(_, negative)| prompts.number_of(negative)))
     }
 
-    /// As `read`, so that a file is checked as a request is.
+    /// Goes through `read`, so that a saved file is checked as a new request is.
     pub fn restore(
         context: &Context,
         model: &Wan,
         (streaming, options, schedule, start): (bool, &Map, &Schedule, usize),
         state: Saved,
-        prompts: &Prompts,
+        prompts: &SavedPrompts,
     ) -> Result<Self> {
         let names =
             ["height", "width", "independent_first_frame", "noise", "renoise", "initial_latents", "conditioning"];
         let options = state.over(options, &names).with("prompt", "").with("prompts", Value::Null);
         let mut request = Self::read(context, model, streaming, &options, schedule, start)?;
-        request.script = Script::restore(state.part("script")?, prompts)?;
+        request.prompt_schedule = PromptSchedule::restore(state.part("script")?, prompts)?;
         request.guidance = request.guidance.map(|(scale, _)| scale).zip(prompts.named(state, "negative")?);
         let first = shaped(state.0, "first_latent", &request.grid.shape(1, model.network_config()?.out_channels))?;
         request.first_latent = first.map(|latent| context.keep(latent, Dtype::F32)).transpose()?;

@@ -1,7 +1,7 @@
-//! Options that a caller gave, and that the other options leave unused.
+//! Finds options that the caller gave but that the other options leave without effect.
 //!
-//! One that asks for another result than the request would give is refused. One whose feature is merely switched off, as in
-//! the publishers' own code, gets a warning.
+//! An option that asks for a different result than the request would give is refused. An option whose feature is merely
+//! switched off, as in the publishers' own code, gets a warning.
 
 use rillet_nn::{Schedule, Solver};
 use rillet_sdk::{Context, Map, Result, ensure};

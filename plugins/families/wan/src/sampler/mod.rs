@@ -1,19 +1,21 @@
-//! The loop over blocks and steps. A whole clip is one block with no cache.
+//! The tasks `stream` and `generate`: the loop over blocks of frames. A whole clip is one block with no KV cache.
 //!
-//! A block's clean pass waits for the next block's first step: its frames are out sooner, and the last needs none.
+//! After a block is denoised, a clean pass over its result stores its keys and values. That pass is put off until the
+//! next block's first step, so that the block's frames are out sooner and the last block needs none.
 
 mod saving;
 
 use crate::Wan;
 use crate::cache::Cache;
 use crate::inputs::{self, POSITIVE};
-use crate::memory::Memory;
+use crate::kv_cache::RollingKvCache;
+use crate::prompt_schedule::PromptSchedule;
 use crate::request::{self, Request};
 use crate::runner::{Keys, Runner};
-use crate::script::Script;
-use crate::text::Conditioner;
+use crate::text::TextConditioning;
 use rillet_nn::diffusion::{DenoisingLoop, Guidance, Prediction, Schedule, normal_frames};
 use rillet_nn::parallel::runs_branch;
+use rillet_nn::wan_vae::pixel_frames;
 use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Step, Tensor, bail, cache_option, ensure, unknown_name};
 use std::any::Any;
 use std::ops::Range;
@@ -22,9 +24,10 @@ use std::sync::Arc;
 /// The options that give each guidance branch its cache.
 const CACHE_NAMES: [&str; 2] = ["cache", "negative_cache"];
 
+/// What differs between the positive and the negative branch of classifier-free guidance.
 struct Branch {
-    text: Conditioner,
-    memory: Option<Memory>,
+    text: TextConditioning,
+    kv_cache: Option<RollingKvCache>,
 }
 
 pub struct Sampler {
@@ -32,9 +35,9 @@ pub struct Sampler {
     request: Request,
     runner: Runner,
     denoising: DenoisingLoop,
-    /// The positive one, then the negative one if there is guidance.
+    /// The positive branch, and then the negative one if there is guidance.
     branches: Vec<Branch>,
-    /// The latest finished block, and which frames those are.
+    /// The latents of the latest finished block, and their frame numbers.
     result: Tensor,
     finished: Range<usize>,
     /// The first frame that is generated, and how many blocks have been begun from there.
@@ -42,8 +45,8 @@ pub struct Sampler {
     blocks_begun: usize,
     /// Whether `denoising` holds a block that has been begun and not finished.
     mid_block: bool,
-    /// The script that a reset returns to, once an update has changed the request's.
-    script_after_reset: Option<Script>,
+    /// The prompts that a reset starts with, once an update has changed the request's.
+    prompts_after_reset: Option<PromptSchedule>,
     /// The output `cached_latents`, from when it is read until the next step.
     cached_latents: Option<Tensor>,
 }
@@ -53,61 +56,62 @@ impl Object for Sampler {
 
     fn create(context: &Context, model: &Arc<Wan>, task: &str, options: &Map) -> Result<Self> {
         let caches = CACHE_NAMES.map(|name| cache_option::<Cache>(options, name));
-        let start = caches[0].map_or(0, |cache| cache.memory.window.frames);
+        let start = caches[0].map_or(0, |cache| cache.kv_cache.window.frames);
         let schedule = request::schedule(options)?;
         let request = Request::read(context, model, task == "stream", options, &schedule, start)?;
         // The first prompts are encoded while the network loads.
         let mut texts = Vec::new();
-        for prompt in
-            [&request.script.cue(0).prompt].into_iter().chain(request.guidance.as_ref().map(|(_, negative)| negative))
+        for prompt in [&request.prompt_schedule.at_block(0).prompt]
+            .into_iter()
+            .chain(request.guidance.as_ref().map(|(_, negative)| negative))
         {
-            let mut text = Conditioner::new(context, model.network_config()?)?;
+            let mut text = TextConditioning::new(context, model.network_config()?)?;
             text.prepare(context, model, prompt)?;
             texts.push(text);
         }
         let network = model.network(context)?;
 
-        let branch = |(index, text): (usize, Conditioner)| {
+        let branch = |(index, text): (usize, TextConditioning)| {
             let (name, cache) = (CACHE_NAMES[index], caches[index]);
-            let memory = match (&request.layout, cache) {
+            let kv_cache = match (&request.layout, cache) {
                 (Some(layout), Some(cache)) => Some(
                     cache.continued_by(context, layout, index).map_err(|error| error.within(format!("`{name}`")))?,
                 ),
                 (Some(layout), None) => {
-                    Some(Memory::new(context, &network.config, layout.clone(), runs_branch(context, index))?)
+                    Some(RollingKvCache::new(context, &network.config, layout.clone(), runs_branch(context, index))?)
                 }
                 (None, _) => None,
             };
-            let seen = memory.as_ref().map_or(0, |memory| memory.window.frames);
+            let seen = kv_cache.as_ref().map_or(0, |kv_cache| kv_cache.window.frames);
             ensure!(
                 seen == start,
                 InvalidArgument,
                 "with guidance, `cache` and `negative_cache` must hold the same frames"
             );
-            Ok((text, memory))
+            Ok((text, kv_cache))
         };
         let mut branches: Vec<_> = texts.into_iter().enumerate().map(branch).collect::<Result<_>>()?;
-        let last_prompt = caches[0].and_then(|cache| cache.memory.prompt.clone());
-        branches.iter_mut().flat_map(|(_, memory)| memory).for_each(|memory| memory.prompt = last_prompt.clone());
+        let last_prompt = caches[0].and_then(|cache| cache.kv_cache.prompt.clone());
+        branches.iter_mut().flat_map(|(_, cache)| cache).for_each(|cache| cache.prompt = last_prompt.clone());
         let sampler = Self::new(context, model, request, schedule, branches, start)?;
-        sampler.check_script(&sampler.request.script)?;
+        sampler.check_prompts(&sampler.request.prompt_schedule)?;
         if let Some((_, negative)) = &sampler.request.guidance {
-            sampler.check_script(&Script::holding(negative.clone()))?;
+            sampler.check_prompts(&PromptSchedule::constant(negative.clone()))?;
         }
         Ok(sampler)
     }
 
     fn describe(&self) -> Map {
         let [height, width] = self.request.grid.0.map(|side| side * self.model.stride);
-        let memory = self.branches[0].memory.as_ref().map(Memory::describe).unwrap_or_default();
-        memory
+        let kv_cache = self.branches[0].kv_cache.as_ref().map(RollingKvCache::describe).unwrap_or_default();
+        kv_cache
             .with("width", width)
             .with("height", height)
             .with("latent_frames", self.finished.end)
-            .with("first_pixel_frame", inputs::pixel_frames(self.start()))
+            .with("first_pixel_frame", pixel_frames(self.start()))
             .with("total_latent_frames", self.request.length)
             .with("timesteps", self.denoising.schedule().timesteps())
-            .with("prompt", self.request.script.cue(self.blocks_begun.saturating_sub(1)).prompt.text())
+            .with("prompt", self.request.prompt_schedule.at_block(self.blocks_begun.saturating_sub(1)).prompt.text())
             .with("plan", self.request.plan.describe())
             .with("graphs", self.runner.graphs_recorded())
     }
@@ -126,13 +130,13 @@ impl Object for Sampler {
             Unsupported,
             "a sampler that continues a cache cannot be reset; make another from that cache"
         );
-        if let Some(script) = self.script_after_reset.take() {
-            self.request.script = script;
+        if let Some(prompt_schedule) = self.prompts_after_reset.take() {
+            self.request.prompt_schedule = prompt_schedule;
         }
         (self.finished, self.blocks_begun, self.mid_block) = (0..0, 0, false);
         for branch in &mut self.branches {
             branch.text.forget();
-            branch.memory.iter_mut().try_for_each(|memory| memory.clear(context, &self.runner.network.config))?;
+            branch.kv_cache.iter_mut().try_for_each(|kv_cache| kv_cache.clear(context, &self.runner.network.config))?;
         }
         Ok(())
     }
@@ -169,10 +173,10 @@ impl rillet_sdk::Sampler for Sampler {
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
         if name == "cached_latents" {
             let unstepped = self.start() > 0 && self.finished.is_empty() && !self.mid_block;
-            let Some(memory) = self.branches[0].memory.as_ref().filter(|_| unstepped) else {
+            let Some(kv_cache) = self.branches[0].kv_cache.as_ref().filter(|_| unstepped) else {
                 bail!(State, "only a stream that goes on from a `cache` has `cached_latents`, until its first step");
             };
-            return Ok(self.cached_latents.insert(memory.latest_latents(context)?).clone());
+            return Ok(self.cached_latents.insert(kv_cache.latest_latents(context)?).clone());
         }
         ensure!(!self.finished.is_empty(), State, "no latents are ready yet; step until `ready` is set");
         Ok(self.result.slice(0, 0..self.finished.len()))
@@ -184,28 +188,31 @@ impl rillet_sdk::Sampler for Sampler {
             return Ok(());
         }
         // A cut that an earlier update asked for still stands.
-        let (Request { script, cut_prefix, .. }, block) = (&self.request, self.blocks_begun);
-        let cut = updates.flag("cut") || (self.script_after_reset.is_some() && script.opens_with_cut(block));
+        let (Request { prompt_schedule, cut_prefix, .. }, block) = (&self.request, self.blocks_begun);
+        let cut = updates.flag("cut") || (self.prompts_after_reset.is_some() && prompt_schedule.opens_with_cut(block));
         let has_prompt = prompt.is_some();
-        let script = match (prompt, self.first_generated + block) {
-            (Some(prompt), 0) => Script::holding(Script::steered(0, prompt, false, cut_prefix).last_prompt().clone()),
-            (Some(prompt), _) => Script::steered(block, prompt, cut, cut_prefix),
+        let prompt_schedule = match (prompt, self.first_generated + block) {
+            (Some(prompt), 0) => {
+                PromptSchedule::constant(PromptSchedule::steered(0, prompt, false, cut_prefix).last_prompt().clone())
+            }
+            (Some(prompt), _) => PromptSchedule::steered(block, prompt, cut, cut_prefix),
             (None, 0) => return Ok(()),
-            (None, _) => script.cut_at(block, cut_prefix),
+            (None, _) => prompt_schedule.cut_at(block, cut_prefix),
         };
-        self.check_script(&script)?;
-        self.branches[0].text.prepare(context, &self.model, &script.cue(self.blocks_begun).prompt)?;
-        let replaced = std::mem::replace(&mut self.request.script, script);
+        self.check_prompts(&prompt_schedule)?;
+        self.branches[0].text.prepare(context, &self.model, &prompt_schedule.at_block(self.blocks_begun).prompt)?;
+        let replaced = std::mem::replace(&mut self.request.prompt_schedule, prompt_schedule);
         if has_prompt {
-            self.script_after_reset = Some(Script::holding(self.request.script.last_prompt().clone()));
+            self.prompts_after_reset =
+                Some(PromptSchedule::constant(self.request.prompt_schedule.last_prompt().clone()));
         } else {
-            self.script_after_reset.get_or_insert(replaced);
+            self.prompts_after_reset.get_or_insert(replaced);
         }
         Ok(())
     }
 
     fn fork_cache(&mut self, context: &Context, name: &str) -> Result<Box<dyn Any + Send>> {
-        let names = &CACHE_NAMES[..self.branches.iter().filter(|branch| branch.memory.is_some()).count()];
+        let names = &CACHE_NAMES[..self.branches.iter().filter(|branch| branch.kv_cache.is_some()).count()];
         let index = names
             .iter()
             .position(|known| *known == name)
@@ -214,23 +221,24 @@ impl rillet_sdk::Sampler for Sampler {
             bail!(State, "a cache can be forked only between blocks");
         }
         self.close_block(context)?;
-        let mut memory = self.branches[index].memory.as_ref().expect("counted above").fork_for_all(context, index)?;
-        // Here the negative branch follows the positive prompt, but an append goes on under the cache's own.
-        if let Some((_, negative)) = self.request.guidance.as_ref().filter(|_| index > 0 && memory.prompt.is_some()) {
-            memory.prompt = Some(negative.clone());
+        let mut kv_cache =
+            self.branches[index].kv_cache.as_ref().expect("counted above").fork_for_all(context, index)?;
+        // In a sampler the negative branch records the positive prompt, to know when to recache. An append needs the negative one.
+        if let Some((_, negative)) = self.request.guidance.as_ref().filter(|_| index > 0 && kv_cache.prompt.is_some()) {
+            kv_cache.prompt = Some(negative.clone());
         }
-        Ok(Box::new(Cache::holding(&self.model, memory)))
+        Ok(Box::new(Cache::holding(&self.model, kv_cache)))
     }
 }
 
 impl Sampler {
-    /// `start` is how many frames the memories have seen.
+    /// `start` is how many frames the KV caches have already seen.
     fn new(
         context: &Context,
         model: &Arc<Wan>,
         request: Request,
         schedule: Schedule,
-        branches: Vec<(Conditioner, Option<Memory>)>,
+        branches: Vec<(TextConditioning, Option<RollingKvCache>)>,
         start: usize,
     ) -> Result<Self> {
         let network = model.network(context)?;
@@ -240,7 +248,7 @@ impl Sampler {
             request.layout.as_ref().map_or((request.block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
         Ok(Self {
             model: model.clone(),
-            branches: branches.into_iter().map(|(text, memory)| Branch { text, memory }).collect(),
+            branches: branches.into_iter().map(|(text, kv_cache)| Branch { text, kv_cache }).collect(),
             runner: Runner::new(context, network, request.grid, longest, slots, request.kept_channels)?,
             denoising: DenoisingLoop::new(context, schedule, guidance, &shape, request.seed)?,
             result: context.zeros(Dtype::F32, &shape)?,
@@ -248,13 +256,13 @@ impl Sampler {
             first_generated: start + request.given_frames(),
             blocks_begun: 0,
             mid_block: false,
-            script_after_reset: None,
+            prompts_after_reset: None,
             cached_latents: None,
             request,
         })
     }
 
-    /// The latent frames of the cache that it goes on from.
+    /// The latent frames of the cache that this sampler continues; 0 if it continues none.
     fn start(&self) -> usize {
         self.first_generated - self.request.given_frames()
     }
@@ -268,12 +276,14 @@ impl Sampler {
         self.request.length.is_some_and(|length| self.finished.end >= length)
     }
 
-    /// Refuses now what would fail in a later step.
-    fn check_script(&self, script: &Script) -> Result<()> {
-        if script.needs_encoder()? {
+    /// Refuses prompts now that would fail in a later step.
+    fn check_prompts(&self, prompt_schedule: &PromptSchedule) -> Result<()> {
+        if prompt_schedule.needs_encoder()? {
             self.model.text_encoder.part.file()?;
         }
-        let Some((layout, block)) = self.request.layout.as_ref().zip(script.first_cut()) else { return Ok(()) };
+        let Some((layout, block)) = self.request.layout.as_ref().zip(prompt_schedule.first_cut()) else {
+            return Ok(());
+        };
         let before = block
             .checked_sub(1)
             .map_or(0, |later| self.request.block_at(self.first_generated) + later * self.request.block);
@@ -287,27 +297,29 @@ impl Sampler {
 
     /// Gives the latest finished block its clean pass, under its own prompt, if it has had none.
     fn close_block(&mut self, context: &Context) -> Result<()> {
-        if self.branches.iter().any(|branch| branch.memory.as_ref().is_some_and(|memory| memory.open)) {
+        if self.branches.iter().any(|branch| branch.kv_cache.as_ref().is_some_and(|kv_cache| kv_cache.open)) {
             self.set_input(context, &self.result, self.finished.clone())?;
         }
-        for Branch { text, memory, .. } in &mut self.branches {
-            if let Some(memory) = memory.as_mut().filter(|memory| memory.open) {
-                memory.close_block(context, &mut self.runner, &text.text)?;
+        for Branch { text, kv_cache, .. } in &mut self.branches {
+            if let Some(kv_cache) = kv_cache.as_mut().filter(|kv_cache| kv_cache.open) {
+                kv_cache.close_block(context, &mut self.runner, &text.kv)?;
             }
         }
         Ok(())
     }
 
+    /// Sets the block's prompt, recaches if that is new, and starts the denoising loop from the block's noise or given
+    /// latents.
     fn begin_block(&mut self, context: &Context, frames: Range<usize>) -> Result<()> {
         self.close_block(context)?;
         let generated = frames.start >= self.first_generated;
-        let cue = self.request.script.cue(self.blocks_begun).clone();
+        let entry = self.request.prompt_schedule.at_block(self.blocks_begun).clone();
         let negative = self.request.guidance.as_ref().map(|(_, negative)| negative);
-        for (branch, prompt) in self.branches.iter_mut().zip([&cue.prompt].into_iter().chain(negative)) {
+        for (branch, prompt) in self.branches.iter_mut().zip([&entry.prompt].into_iter().chain(negative)) {
             branch.text.set(context, &self.model, &self.runner.network, prompt)?;
-            if let Some(memory) = &mut branch.memory {
-                // The negative branch is rebuilt whenever the positive one is, so it follows the positive prompt.
-                memory.follow_prompt(context, &mut self.runner, &cue.prompt, &branch.text.text)?;
+            if let Some(kv_cache) = &mut branch.kv_cache {
+                // The negative branch recaches whenever the positive one does, so it records the positive prompt.
+                kv_cache.recache_on_new_prompt(context, &mut self.runner, &entry.prompt, &branch.text.kv)?;
             }
         }
         self.denoising.use_frames(frames.len());
@@ -317,13 +329,13 @@ impl Sampler {
         };
         self.denoising.start(context, Some(&start))?;
         if self.request.length.is_none_or(|length| frames.end < length) {
-            let next = self.request.script.cue(self.blocks_begun + usize::from(generated));
+            let next = self.request.prompt_schedule.at_block(self.blocks_begun + usize::from(generated));
             self.branches[0].text.prepare(context, &self.model, &next.prompt)?;
         }
         self.branches
             .iter_mut()
-            .flat_map(|branch| &mut branch.memory)
-            .for_each(|memory| memory.open_block(frames.len(), cue.cut && generated));
+            .flat_map(|branch| &mut branch.kv_cache)
+            .for_each(|kv_cache| kv_cache.open_block(frames.len(), entry.cut && generated));
         (self.mid_block, self.blocks_begun) = (true, self.blocks_begun + usize::from(generated));
         Ok(())
     }
@@ -354,12 +366,12 @@ impl Sampler {
         let (offset, scale) = self.request.offset_and_scale;
         let positions: Vec<f64> = frames.clone().map(|frame| (frame as f64 + offset) * scale).collect();
         self.denoising.predict(context, |Prediction { branch, velocity, .. }| {
-            let Branch { text, memory } = &mut self.branches[branch];
-            match memory {
-                Some(memory) => memory.predict(context, &mut self.runner, &timesteps, &text.text, &velocity),
+            let Branch { text, kv_cache } = &mut self.branches[branch];
+            match kv_cache {
+                Some(kv_cache) => kv_cache.predict(context, &mut self.runner, &timesteps, &text.kv, &velocity),
                 None => {
                     let keys = Keys::Own { positions: &positions, ranges: None };
-                    self.runner.run(context, &timesteps, &text.text, keys, Some(&velocity))
+                    self.runner.run(context, &timesteps, &text.kv, keys, Some(&velocity))
                 }
             }
         })?;

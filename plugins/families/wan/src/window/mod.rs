@@ -1,11 +1,12 @@
-//! Which frames a stream's cache holds, where, and at what positions. No tensor is involved.
+//! The bookkeeping of the rolling KV cache: which frames it holds, in which slots, and at which RoPE positions. No
+//! tensor is involved.
 
 use rillet_sdk::{Map, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 use std::ops::Range;
 
-/// What a new prompt does to the cache.
+/// Which cached frames are recomputed under a new prompt: LongLive's KV recaching.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Recache {
     None,
@@ -13,16 +14,24 @@ pub enum Recache {
     All,
 }
 
-/// Sizes are in latent frames.
+/// The options that govern the cache. Sizes are in latent frames. Saved state holds the fields' names.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub struct Rules {
+pub struct WindowRules {
+    /// The frames that are denoised together.
     pub block: usize,
+    /// The most frames that a pass attends to.
     pub window: usize,
+    /// The most frames that the cache holds.
     pub capacity: usize,
+    /// The attention sink: the video's first frames, which are never evicted.
     pub sink: usize,
+    /// Whether the current shot's first frames are a second sink.
     pub multi_shot_sink: bool,
+    /// What each cut adds to the temporal RoPE position.
     pub shot_rope_offset: f64,
+    /// Whether a cut evicts every frame but the global sink.
     pub shot_clean_recache: bool,
+    /// Whether a frame's RoPE position is its place in the window, and not in the video.
     pub relative: bool,
     pub recache: Recache,
     /// The timestep of clean and rebuild passes.
@@ -31,7 +40,7 @@ pub struct Rules {
     pub temporal_offset: f64,
 }
 
-impl Rules {
+impl WindowRules {
     pub fn from_options(options: &Map) -> Result<Self> {
         let window = options.need("local_attn_size", Map::count)?;
         let number = |name, default| options.float(name).unwrap_or(default);
@@ -72,7 +81,7 @@ impl Rules {
         Ok(rules)
     }
 
-    /// The frames that stay through every shot, and whether shots are pinned at all.
+    /// With `multi_shot_sink`, the frames that stay through every shot; else 0.
     fn global_sink(&self) -> usize {
         if self.multi_shot_sink { self.sink } else { 0 }
     }
@@ -97,7 +106,7 @@ impl Rules {
 
 /// A cached frame. Its slot is its place in storage, which eviction never moves.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
-pub struct Entry {
+pub struct CachedFrame {
     pub frame: usize,
     pub slot: usize,
     pub position: f64,
@@ -107,18 +116,19 @@ pub struct Entry {
 pub struct Pass {
     pub frames: Range<usize>,
     pub positions: Vec<f64>,
-    /// The slots of its last frames; any before those serve only as queries.
+    /// The slots that the pass's last frames are written to. Any frames before those serve only as queries.
     pub writes: Vec<usize>,
-    /// In list order, at the positions that their keys have in this pass.
-    pub attends: Vec<Entry>,
+    /// The frames that the pass attends to, oldest first, at the positions that their keys have in this pass.
+    pub attends: Vec<CachedFrame>,
 }
 
-/// Saved state holds it, by these names.
+/// The cache's contents. Saved state holds the fields' names.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Window {
-    pub rules: Rules,
-    pub list: Vec<Entry>,
-    /// List positions.
+    pub rules: WindowRules,
+    /// The cached frames, oldest first.
+    pub list: Vec<CachedFrame>,
+    /// The indices in `list` of the current shot's sink.
     pub pin: Option<Range<usize>>,
     /// Frames so far, the latest block's included.
     pub frames: usize,
@@ -130,7 +140,7 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn new(rules: Rules) -> Self {
+    pub fn new(rules: WindowRules) -> Self {
         Self {
             list: Vec::new(),
             pin: None,
@@ -142,9 +152,9 @@ impl Window {
         }
     }
 
-    /// Whether one from a file keeps within its store.
+    /// Whether a window read from a file stays within its store.
     pub fn is_sound(&self) -> bool {
-        let Rules { block, window, capacity, sink, .. } = self.rules;
+        let WindowRules { block, window, capacity, sink, .. } = self.rules;
         let sizes = (1..=window).contains(&block) && sink <= window - block && window <= capacity && capacity < 1 << 16;
         let list = self.list.len() <= capacity.min(self.frames) && self.list.iter().all(|entry| entry.slot < capacity);
         let pin = self.pin.as_ref().is_none_or(|pin| pin.start <= pin.end && pin.end <= self.list.len());
@@ -188,7 +198,7 @@ impl Window {
         let free: Vec<usize> =
             (0..).filter(|slot| self.list.iter().all(|entry| entry.slot != *slot)).take(size).collect();
         let positions = self.recent.range(self.recent.len() - size..);
-        let entries = (self.frames - size..).zip(free).zip(positions).map(|((frame, slot), position)| Entry {
+        let entries = (self.frames - size..).zip(free).zip(positions).map(|((frame, slot), position)| CachedFrame {
             frame,
             slot,
             position: *position,
@@ -197,7 +207,7 @@ impl Window {
     }
 
     /// What a pass attends to: all of the list, unless the cache is larger than the window.
-    fn visible(&self) -> Vec<Entry> {
+    fn visible(&self) -> Vec<CachedFrame> {
         let (length, protected) = (self.list.len(), self.protected());
         let mut visible = self.list.clone();
         if length > self.rules.window {
@@ -226,7 +236,7 @@ impl Window {
         Pass { frames: self.frames - own.len()..self.frames, positions, writes, attends }
     }
 
-    /// Ends the open block, and gives its clean pass.
+    /// Ends the open block, and returns its clean pass.
     pub fn close_block(&mut self) -> Pass {
         let ((size, cut), global) = (self.block, self.rules.global_sink());
         let pins = cut && global > 0;
@@ -243,7 +253,8 @@ impl Window {
         pass
     }
 
-    /// Puts the latest frames in place of the list's, and gives the pass that computes them under a new prompt.
+    /// Recaching: replaces the cached frames with the latest ones, and returns the pass that computes them under a new
+    /// prompt.
     pub fn rebuild(&mut self) -> Pass {
         let count = self.list.len();
         let frames = self.frames - count..self.frames;

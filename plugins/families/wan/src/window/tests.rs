@@ -1,5 +1,5 @@
 use super::*;
-use crate::script::Script;
+use crate::prompt_schedule::PromptSchedule;
 use rillet_sdk::Value;
 use serde_json::{Value as Json, json};
 
@@ -15,19 +15,22 @@ fn record(kind: &str, pass: &Pass) -> Json {
 }
 
 fn simulate(params: &Map) -> Vec<Json> {
-    let mut window = Window::new(Rules::from_options(params).unwrap());
+    let mut window = Window::new(WindowRules::from_options(params).unwrap());
     let (block, mut steps) = (window.rules.block, Vec::new());
     for _ in 0..params.count("initial_frames").unwrap_or(0) / block {
         window.open_block(block, false);
         steps.push(record("clean", &window.close_block()));
     }
-    let script = Script::from_texts(params.texts("prompts"), "The scene transitions. ", false);
+    let prompt_schedule = PromptSchedule::from_texts(params.texts("prompts"), "The scene transitions. ", false);
     for index in 0..params.texts("prompts").count() {
-        let cue = script.cue(index);
-        if index > 0 && window.rules.recache != Recache::None && cue.prompt != script.cue(index - 1).prompt {
+        let entry = prompt_schedule.at_block(index);
+        if index > 0
+            && window.rules.recache != Recache::None
+            && entry.prompt != prompt_schedule.at_block(index - 1).prompt
+        {
             steps.push(record("rebuild", &window.rebuild()));
         }
-        window.open_block(if index == 0 && params.flag("independent_first_frame") { 1 } else { block }, cue.cut);
+        window.open_block(if index == 0 && params.flag("independent_first_frame") { 1 } else { block }, entry.cut);
         steps.push(record("denoise", &window.pass()));
         steps.push(record("clean", &window.close_block()));
     }
@@ -71,7 +74,7 @@ fn slots_stay_true_and_dense_under_any_accepted_settings() {
             .with("multi_shot_sink", below(2) == 0)
             .with("shot_clean_recache", below(2) == 0)
             .with("recache", recache);
-        let mut window = Window::new(Rules::from_options(&options).unwrap());
+        let mut window = Window::new(WindowRules::from_options(&options).unwrap());
         let (dense, mut storage) = (window.rules.capacity == size, vec![usize::MAX; window.rules.capacity]);
         let mut run = |pass: Pass| {
             pass.writes.iter().rev().zip(pass.frames.rev()).for_each(|(slot, frame)| storage[*slot] = frame);

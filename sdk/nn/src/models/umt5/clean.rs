@@ -5,6 +5,7 @@ use unicode_normalization::UnicodeNormalization;
 /// Each round takes off one level of escaping, which is bounded only by the text's length.
 const MOST_ROUNDS: usize = 64;
 
+/// Normalises a prompt as Wan does before tokenizing it.
 pub fn clean(text: &str) -> String {
     let (mut repaired, mut maybe_html) = (String::new(), false);
     for line in text.split_inclusive('\n') {

@@ -1,54 +1,52 @@
-//! umT5 as a part of a model.
+//! umT5 as a part of a model: loaded at first use, or streamed when memory is short.
 
 use super::{Layers, Umt5};
 use crate::{CheckedFile, LazyPart};
 use rillet_sdk::{Context, Map, Result, Tensor};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
+/// A model's umT5 text encoder.
 pub struct TextEncoder {
+    /// The checked file, and the layers once they are loaded.
     pub part: LazyPart<Umt5, Layers>,
-    /// Whether each prompt reads the layers in turn, and keeps none, if the user or the device has settled that.
+    /// Whether each prompt reads the layers one at a time and keeps none, if the user or the device has decided that.
     streamed: Option<bool>,
-    released: AtomicBool,
 }
 
 impl TextEncoder {
-    /// It reads the option `stream_text_encoder`.
+    /// An encoder that is not loaded yet. Of a model's load `options` it reads `stream_text_encoder`, which is true by
+    /// default where device memory is host memory.
     pub fn new(context: &Context, surveyed: Result<CheckedFile<Umt5>>, options: &Map) -> Self {
-        let streamed = options.choice("stream_text_encoder").or((!context.is_cuda()).then_some(true));
-        Self { part: LazyPart::new(surveyed), streamed, released: false.into() }
+        let streamed = options.choice("stream_text_encoder").or(context.capabilities().host_memory.then_some(true));
+        Self { part: LazyPart::new(surveyed), streamed }
     }
 
-    /// What it takes if it may stay, and if it is released.
+    /// The bytes that the encoder takes if it stays loaded, and if it is streamed:
+    /// [`MemoryEstimate::encoders`](crate::MemoryEstimate::encoders).
     pub fn needs(&self) -> [usize; 2] {
-        // A layer, and what reading its largest tensor takes.
+        // Streaming holds one layer, and the buffer for reading that layer's largest tensor.
         let (whole, passing) =
             (self.part.bytes(), self.part.file().map_or(0, |file| 3 * self.part.bytes() / (2 * file.layers)));
         match self.streamed {
             Some(true) => [passing; 2],
-            None if self.part.loaded().is_none() => [whole, passing.min(whole)],
-            _ => [whole; 2],
+            None => [whole, passing.min(whole)],
+            Some(false) => [whole; 2],
         }
     }
 
-    /// From now on its layers are not loaded, unless the user wants them.
-    pub fn release(&self) {
-        self.released.store(true, Ordering::Relaxed);
-    }
-
-    /// Loads the layers, unless they are streamed.
-    pub fn layers(&self, context: &Context) -> Result<Option<Arc<Layers>>> {
-        if self.streamed.unwrap_or(self.released.load(Ordering::Relaxed)) {
+    /// Loads the layers, unless each prompt is to stream them. `keep` is whether the memory plan has room for them; the
+    /// option `stream_text_encoder` overrides it. The runtime unloads idle layers when it needs their memory.
+    pub fn load(&self, context: &Context, keep: bool) -> Result<Option<Arc<Layers>>> {
+        if self.streamed.unwrap_or(!keep) {
             return Ok(self.part.loaded());
         }
-        self.part.weights(context, |encoder| encoder.load(context)).map(Some)
+        self.part.weights_if_kept(context, true, |encoder| encoder.load(context)).map(Some)
     }
 
-    /// The ids, and their embeddings as scratch.
-    pub fn encode(&self, context: &Context, text: &str) -> Result<(Vec<usize>, Tensor)> {
+    /// Returns the token ids of `text`, and their embeddings `[ids, width]` in scratch memory. `keep` is as for [`Self::load`].
+    pub fn embed(&self, context: &Context, text: &str, keep: bool) -> Result<(Vec<usize>, Tensor)> {
         let encoder = self.part.file()?;
         let ids = encoder.tokenize(context, text)?;
-        encoder.encode(context, self.layers(context)?.as_deref(), &ids).map(|embeddings| (ids, embeddings))
+        encoder.encode(context, self.load(context, keep)?.as_deref(), &ids).map(|embeddings| (ids, embeddings))
     }
 }

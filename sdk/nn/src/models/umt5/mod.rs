@@ -1,4 +1,4 @@
-//! The umT5 text encoder, with its tokenizer.
+//! The umT5 text encoder (arXiv:2304.09151), with its tokenizer. A family usually holds it as a [`TextEncoder`].
 
 mod clean;
 mod encoder;
@@ -16,13 +16,16 @@ const END_TOKEN: u32 = 1;
 const BUCKETS: usize = 32;
 /// The least distance of each bucket that holds more than one.
 const BUCKET_STARTS: [usize; 8] = [8, 12, 16, 23, 32, 46, 64, 91];
-/// Beyond any text that this encoder can take in, and bounds the work of cleaning and tokenizing.
+/// The most bytes of a prompt. It is far more than the encoder can take in, and bounds the work of cleaning and
+/// tokenizing.
 const LONGEST_TEXT: usize = 1 << 20;
 
 /// The encoder's files and sizes. It holds no weights: those are [`Layers`], or are read as they are needed.
 pub struct Umt5 {
+    /// The tensors, under Wan's names.
     pub checkpoint: Checkpoint,
     tokenizer: Tokenizer,
+    /// The width of the embeddings that the encoder returns.
     pub width: usize,
     vocabulary: usize,
     inner_width: usize,
@@ -90,14 +93,16 @@ fn bucket(query: usize, key: usize) -> usize {
 }
 
 impl Umt5 {
-    /// `user` is the file of the network that is to take its text.
+    /// Checks that the embeddings have the width that a network `takes`. `user` is that network's file, for the error
+    /// message.
     pub fn check_width(&self, takes: usize, user: &str) -> Result<()> {
         let (path, gives) = (&self.checkpoint.file.path, self.width);
         ensure!(gives == takes, BadFile, "{path} gives text of width {gives}, but {user} takes {takes}");
         Ok(())
     }
 
-    /// Takes the tensor names of Wan, `transformers` or GGUF, and the sizes from the shapes.
+    /// Opens a checkpoint whose tensor names are those of Wan, `transformers` or GGUF, and takes the sizes from its
+    /// shapes. Prompts are cut to `most_tokens`.
     pub fn open(file: WeightFile, tokenizer: Tokenizer, most_tokens: usize) -> Result<Self> {
         let mut checkpoint = Checkpoint::new(file, &[], &["text_encoders.", "umt5xxl.", "transformer."])?;
         let layers = ["blocks.", "encoder.block.", "enc.blk."]
@@ -135,6 +140,7 @@ impl Umt5 {
         Ok(survey)
     }
 
+    /// Reads every layer into device memory.
     pub fn load(&self, context: &Context) -> Result<Layers> {
         self.layers_from(&self.checkpoint.loader(context))
     }
@@ -182,6 +188,7 @@ impl Umt5 {
         })
     }
 
+    /// Refuses a prompt of more than 1 MiB.
     pub fn check_length(text: &str) -> Result<()> {
         ensure!(
             text.len() <= LONGEST_TEXT,
@@ -192,7 +199,7 @@ impl Umt5 {
         Ok(())
     }
 
-    /// Cleans the text, and gives its ids with the end token.
+    /// Cleans the text, and returns its token ids with the end token. A text that has too many is cut, with a warning.
     pub fn tokenize(&self, context: &Context, text: &str) -> Result<Vec<usize>> {
         Self::check_length(text)?;
         let (ids, count) = self.tokenizer.encode_plain(&clean(text), self.most_tokens - 1)?;
@@ -209,7 +216,8 @@ impl Umt5 {
         Ok(ids.into_iter().chain([END_TOKEN]).map(|id| id as usize).collect())
     }
 
-    /// Gives `[ids, width]` as scratch. Without `resident` layers, each is read, used and let go in turn.
+    /// Returns the embeddings `[ids, width]`, in scratch memory. Without `resident` layers, each layer is read, used
+    /// and freed in turn.
     pub fn encode(&self, context: &Context, resident: Option<&Layers>, ids: &[usize]) -> Result<Tensor> {
         let (_range, loader) = (context.trace(c"encode text"), self.checkpoint.loader(context));
         let x = context.stage(&self.embeddings(&loader, ids)?, context.dtype())?;

@@ -1,8 +1,8 @@
-//! From latents to pictures.
+//! The decoder, from latents to video frames: the publisher's `Decoder3d`.
 
-use super::parts::{Middle, NormedConv, PAST, Res};
-use super::{Shape, Stream, TIME_STRIDE, VaeFile};
-use rillet_nn::{Conv, ConvCache, Duplicate, Linear, Loader, Norm, Residual, Upsample};
+use super::blocks::{MiddleBlock, NormedConv, PAST_FRAMES, ResidualBlock};
+use super::{LatentFormat, StreamState, TIME_STRIDE, VaeFile};
+use crate::{Conv, ConvCache, Duplicate, Linear, Loader, Norm, Residual, Upsample};
 use rillet_sdk::{Context, Dtype, Result, Tensor, share};
 
 /// The widths after `conv1` and after each stage, as multiples of the last.
@@ -13,35 +13,37 @@ const MOST_STRIPS: usize = 4;
 /// The rows before the last upsampling that a strip needs beyond its own: eight 3×3 convolutions follow, at twice the height.
 const HALO: usize = 4;
 
+/// The decoder's weights. Each video that it decodes has a [`StreamState`] of its own.
 pub struct Decoder {
-    pub shape: Shape,
+    /// The form of the latents that it takes.
+    pub shape: LatentFormat,
     std: Tensor,
     mean: Tensor,
     post_quant: Linear,
     conv_in: Conv,
-    middle: Middle,
+    middle: MiddleBlock,
     stages: Vec<Stage>,
     head: NormedConv,
 }
 
 struct Stage {
-    blocks: Vec<Res>,
+    blocks: Vec<ResidualBlock>,
     time_conv: Option<Conv>,
     upsample: Option<Upsample>,
 }
 
 impl Stage {
-    fn load(loader: &Loader, shape: Shape, index: usize, base: usize) -> Result<Self> {
-        let part = |part: usize| match shape.packed {
+    fn load(loader: &Loader, shape: LatentFormat, index: usize, base: usize) -> Result<Self> {
+        let part = |part: usize| match shape.patchified {
             true => loader.at(format!("upsamples.{index}.upsamples.{part}")),
             false => loader.at(format!("upsamples.{}", 4 * index + part)),
         };
         // In 2.1 each upsampling halves the width.
-        let narrowing = if shape.packed { 1 } else { 2 };
+        let narrowing = if shape.patchified { 1 } else { 2 };
         let (inputs, width) = (base * WIDTHS[index] / if index == 0 { 1 } else { narrowing }, base * WIDTHS[index + 1]);
         let stage = Self {
             blocks: (0..3)
-                .map(|block| Res::load(&part(block), if block == 0 { inputs } else { width }, width, true))
+                .map(|block| ResidualBlock::load(&part(block), if block == 0 { inputs } else { width }, width, true))
                 .collect::<Result<_>>()?,
             time_conv: (index < TEMPORAL_STAGES)
                 .then(|| Conv::load(&part(3).at("time_conv"), &[2 * width, width, 3, 1, 1]))
@@ -53,16 +55,17 @@ impl Stage {
         loader.progress("loading the decoder", index + 1, STAGES).map(|()| stage)
     }
 
-    /// Gives what is to be upsampled, and the stage's input.
-    fn refine(&self, context: &Context, stream: &mut Stream, first: bool, x: Residual) -> Result<[Tensor; 2]> {
-        let (mut x, input) = Res::chain(&self.blocks, context, &mut stream.history, x)?;
+    /// The stage's residual blocks and temporal upsampling. Returns their result, and the stage's input for its
+    /// shortcut.
+    fn refine(&self, context: &Context, stream: &mut StreamState, first: bool, x: Residual) -> Result<[Tensor; 2]> {
+        let (mut x, input) = ResidualBlock::chain(&self.blocks, context, &mut stream.history, x)?;
         let doubled = match &self.time_conv {
             Some(time_conv) if !first => {
                 let (size, fill) =
                     (x.shape().to_vec(), |runs: &[Tensor]| x.finish_into_runs(context, Norm::default(), runs));
                 time_conv.apply_unfolding(
                     context,
-                    &stream.later_history.extend(context, PAST, context.dtype(), &size, fill)?,
+                    &stream.time_conv_history.extend(context, PAST_FRAMES, context.dtype(), &size, fill)?,
                     2,
                 )?
             }
@@ -71,11 +74,11 @@ impl Stage {
         Ok([doubled, input])
     }
 
-    /// `x` is what `refine` gave, from its frame `start` on.
+    /// The stage's spatial upsampling. `x` is what `refine` returned, from its frame `start` on.
     fn upsample(
         &self,
         context: &Context,
-        shape: Shape,
+        shape: LatentFormat,
         first: bool,
         start: usize,
         [x, input]: [Tensor; 2],
@@ -84,13 +87,14 @@ impl Stage {
         let time_factor = if self.time_conv.is_some() { 2 } else { 1 };
         let dropped_frames = start + if first { time_factor - 1 } else { 0 };
         let shortcut = Duplicate { source: &input, time_factor, dropped_frames };
-        upsample.apply(context, &x, shape.packed.then_some(shortcut)).map(Residual::new)
+        upsample.apply(context, &x, shape.patchified.then_some(shortcut)).map(Residual::new)
     }
 }
 
 impl Decoder {
+    /// Reads the weights through a loader of `file.checkpoint`.
     pub fn load(loader: &Loader, file: &VaeFile) -> Result<Self> {
-        let (shape @ Shape { channels, .. }, decoder) = (file.shape, loader.at("decoder"));
+        let (shape @ LatentFormat { channels, .. }, decoder) = (file.shape, loader.at("decoder"));
         let [_, base, ..] = file.checkpoint.shape::<5>("decoder.head.2.weight")?;
         Ok(Self {
             shape,
@@ -98,27 +102,57 @@ impl Decoder {
             mean: file.statistics.table(loader, |mean, _| mean)?,
             post_quant: Linear::load(&loader.at("conv2"), &[channels, channels, 1, 1, 1])?,
             conv_in: Conv::load(&decoder.at("conv1"), &[base * WIDTHS[0], channels, 3, 3, 3])?,
-            middle: Middle::load(&decoder.at("middle"), base * WIDTHS[0], true)?,
+            middle: MiddleBlock::load(&decoder.at("middle"), base * WIDTHS[0], true)?,
             stages: (0..STAGES).map(|index| Stage::load(&decoder, shape, index, base)).collect::<Result<_>>()?,
-            head: NormedConv::load(&decoder.at("head"), [0, 2], [base, 3 * shape.pack().pow(2)], false)?,
+            head: NormedConv::load(&decoder.at("head"), [0, 2], [base, 3 * shape.patch().pow(2)], false)?,
         })
     }
 
-    /// Decodes one latent frame, `[1, Z, H, W]`, into `[pictures, height, width, 3]`.
-    pub fn decode(&self, context: &Context, stream: &mut Stream, latent: &Tensor, pictures: &Tensor) -> Result<()> {
+    /// Decodes the next `latents`, `[latent frames, Z, H, W]`, into `pixels`, which is [`Self::output_shape`] by 3
+    /// colours, from −1 to 1. After an error, `stream` is no longer usable.
+    pub fn decode(&self, context: &Context, stream: &mut StreamState, latents: &Tensor, pixels: &Tensor) -> Result<()> {
+        let mut done = 0;
+        for frame in 0..latents.shape()[0] {
+            let count = if stream.latent_frames == 0 { 1 } else { TIME_STRIDE };
+            self.decode_frame(
+                context,
+                stream,
+                &latents.slice(0, frame..frame + 1),
+                &pixels.slice(0, done..done + count),
+            )?;
+            done += count;
+        }
+        Ok(())
+    }
+
+    /// The number, the height and the width of the video frames that `latents` will give next in this stream.
+    pub fn output_shape(&self, stream: &StreamState, latents: &Tensor) -> [usize; 3] {
+        let ([frames, _, height, width], stride) = (latents.dims(), self.shape.stride());
+        let skipped = if stream.latent_frames == 0 { TIME_STRIDE - 1 } else { 0 };
+        [(frames * TIME_STRIDE).saturating_sub(skipped), height * stride, width * stride]
+    }
+
+    /// Decodes one latent frame, `[1, Z, H, W]`.
+    fn decode_frame(
+        &self,
+        context: &Context,
+        stream: &mut StreamState,
+        latent: &Tensor,
+        pixels: &Tensor,
+    ) -> Result<()> {
         let first = stream.advance();
         let unscale = Norm { scale: Some(&self.std), shift: Some(&self.mean), ..Norm::default() };
         let z =
             Residual::new(context.stage(&latent.permute(&[0, 2, 3, 1]), Dtype::F32)?).normalize(context, unscale)?;
-        let joined = stream.history.extend(context, PAST, context.dtype(), z.shape(), |runs| {
+        let joined = stream.history.extend(context, PAST_FRAMES, context.dtype(), z.shape(), |runs| {
             self.post_quant.apply_into(context, &z, &runs[0])
         })?;
         let x = self.middle.apply(context, &mut stream.history, self.conv_in.apply(context, &joined)?)?;
         let [earliest, early, late, _] = &self.stages[..] else { unreachable!("there are four stages") };
         let x = earliest.upsample(context, self.shape, first, 0, earliest.refine(context, stream, first, x)?)?;
-        let ([doubled, input], count) = (early.refine(context, stream, first, x)?, pictures.shape()[0]);
+        let ([doubled, input], count) = (early.refine(context, stream, first, x)?, pixels.shape()[0]);
         let run = if stream.tiled { 1 } else { count };
-        // The runs alone hold that scratch, so the last to be upsampled frees it.
+        // Only `runs` holds the scratch of `doubled` and `input`, so upsampling the last run frees it.
         let runs: Vec<_> = (0..count)
             .step_by(run)
             .map(move |start| (start, [doubled.slice(0, start..start + run), input.clone()]))
@@ -126,59 +160,59 @@ impl Decoder {
         for (start, refined) in runs {
             let x = early.upsample(context, self.shape, first, start, refined)?;
             stream.late_history.rewind(stream.tiled);
-            let (mut x, input) = Res::chain(&late.blocks, context, &mut stream.late_history, x)?;
+            let (mut x, input) = ResidualBlock::chain(&late.blocks, context, &mut stream.late_history, x)?;
             let refined = [x.value(context)?, input];
-            // The last stage is by far the largest in memory, so it takes one picture at a time.
-            for picture in 0..run {
-                let refined = refined.each_ref().map(|all| all.slice(0, picture..picture + 1));
-                self.finish(context, stream, first, refined, &pictures.slice(0, start + picture..start + picture + 1))?;
+            // The last stage is by far the largest in memory, so it takes one video frame at a time.
+            for frame in 0..run {
+                let refined = refined.each_ref().map(|all| all.slice(0, frame..frame + 1));
+                self.finish(context, stream, first, refined, &pixels.slice(0, start + frame..start + frame + 1))?;
             }
         }
         Ok(())
     }
 
-    /// The last upsampling and all that follows it, for one picture.
+    /// The last upsampling and all that follows it, for one video frame.
     fn finish(
         &self,
         context: &Context,
-        stream: &mut Stream,
+        stream: &mut StreamState,
         first: bool,
         refined: [Tensor; 2],
-        picture: &Tensor,
+        frame: &Tensor,
     ) -> Result<()> {
         let ([.., late, last], rows) = (&self.stages[..], refined[0].shape()[1]) else {
             unreachable!("there are four stages")
         };
         let strips = if stream.tiled { (rows / (4 * HALO)).clamp(1, MOST_STRIPS) } else { 1 };
-        stream.final_histories.resize_with(strips, ConvCache::default);
-        for (strip, history) in stream.final_histories.iter_mut().enumerate() {
+        stream.strip_histories.resize_with(strips, ConvCache::default);
+        for (strip, history) in stream.strip_histories.iter_mut().enumerate() {
             let own = share(rows, strips, strip);
             let seen = own.start.saturating_sub(HALO)..rows.min(own.end + HALO);
             history.rewind(stream.tiled);
             let x =
                 late.upsample(context, self.shape, first, 0, refined.each_ref().map(|all| all.slice(1, seen.clone())))?;
-            let x = Res::all(&last.blocks, context, history, x)?;
+            let x = ResidualBlock::all(&last.blocks, context, history, x)?;
             let points = self.head.apply(context, history, x)?.value(context)?;
-            let pixels = self.shape.points_of(picture).slice(1, 2 * own.start..2 * own.end);
+            let pixels = self.shape.patches_of(frame).slice(1, 2 * own.start..2 * own.end);
             let kept = points.slice(1, 2 * (own.start - seen.start)..2 * (own.end - seen.start));
             context.copy(&kept.reshape(pixels.shape()), &pixels)?;
         }
         Ok(())
     }
 
-    /// About what a stream's frames and activations take, for each point of the latents.
-    pub fn bytes_a_point(context: &Context, file: &VaeFile, tiled: bool) -> usize {
+    /// About how much device memory a stream's cached frames and activations take, for each pixel of a latent frame.
+    pub fn bytes_per_latent_pixel(context: &Context, file: &VaeFile, tiled: bool) -> usize {
         let (base, size) =
             (file.checkpoint.shape::<5>("decoder.head.2.weight").map_or(0, |shape| shape[1]), context.dtype().size());
         let stage = |index: usize| {
             let width = base * WIDTHS[index + 1];
-            let inputs = base * WIDTHS[index] / if index == 0 || file.shape.packed { 1 } else { 2 };
+            let inputs = base * WIDTHS[index] / if index == 0 || file.shape.patchified { 1 } else { 2 };
             let (is_last, frames) = (index + 1 == STAGES, [1, 2, TIME_STRIDE, 1][index]);
             let at_once = if tiled && index >= TEMPORAL_STAGES { 1 } else { frames };
             let narrow = if Conv::suits_fp8(context, width) { 1 } else { size };
-            let spare = if tiled { 0 } else { at_once.min(PAST) * (inputs + width) * narrow + width * size };
-            let past = PAST * ((inputs + 5 * width) * narrow + width * size) + spare;
-            // In tiles, the stage before keeps its input and its result at a quarter of the points.
+            let spare = if tiled { 0 } else { at_once.min(PAST_FRAMES) * (inputs + width) * narrow + width * size };
+            let past = PAST_FRAMES * ((inputs + 5 * width) * narrow + width * size) + spare;
+            // In tiles, the stage before keeps its input and its result at a quarter of the pixels.
             let waiting = if at_once < frames { frames * inputs * 3 / 8 } else { 0 };
             let passing = (waiting + at_once * (inputs + 4 * width)) * size;
             let (past, passing) = if tiled && is_last { (past * 9 / 8, passing / 3) } else { (past, passing) };

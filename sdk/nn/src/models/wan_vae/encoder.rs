@@ -1,19 +1,20 @@
-//! From pictures to latents.
+//! The encoder, from video frames to latents: the publisher's `Encoder3d`.
 
-use super::parts::{Middle, NormedConv, PAST, Res};
-use super::{Shape, Stream, TIME_STRIDE, VaeFile};
-use rillet_nn::{Conv, ConvCache, Linear, Loader, Norm, Residual, with_frames};
+use super::blocks::{MiddleBlock, NormedConv, PAST_FRAMES, ResidualBlock};
+use super::{LatentFormat, StreamState, TIME_STRIDE, VaeFile};
+use crate::{Conv, ConvCache, Linear, Loader, Norm, Residual, with_frames};
 use rillet_sdk::{Context, Dtype, Geometry, Matmul, Result, Tensor, ensure};
 
 /// The widths after `conv1` and after each stage, as multiples of the first.
 const WIDTHS: [usize; 5] = [1, 1, 2, 4, 4];
 const STAGES: usize = 4;
 
+/// The encoder's weights.
 pub struct Encoder {
-    shape: Shape,
+    shape: LatentFormat,
     conv_in: Conv,
     stages: Vec<Stage>,
-    middle: Middle,
+    middle: MiddleBlock,
     head: NormedConv,
     quant: Linear,
     scale: Tensor,
@@ -21,14 +22,14 @@ pub struct Encoder {
 }
 
 struct Stage {
-    blocks: Vec<Res>,
+    blocks: Vec<ResidualBlock>,
     resample: Option<Conv>,
     time_conv: Option<Conv>,
 }
 
 impl Stage {
-    fn load(loader: &Loader, shape: Shape, index: usize, base: usize) -> Result<Self> {
-        let part = |part: usize| match shape.packed {
+    fn load(loader: &Loader, shape: LatentFormat, index: usize, base: usize) -> Result<Self> {
+        let part = |part: usize| match shape.patchified {
             true => loader.at(format!("downsamples.{index}.downsamples.{part}")),
             false => loader.at(format!("downsamples.{}", 3 * index + part)),
         };
@@ -39,7 +40,10 @@ impl Stage {
             Ok(conv)
         };
         Ok(Self {
-            blocks: vec![Res::load(&part(0), inputs, width, false)?, Res::load(&part(1), width, width, false)?],
+            blocks: vec![
+                ResidualBlock::load(&part(0), inputs, width, false)?,
+                ResidualBlock::load(&part(1), width, width, false)?,
+            ],
             resample: (index + 1 < STAGES)
                 .then(|| strided("resample.1", &[width, width, 3, 3], [1, 2, 2], [0, 1, 1]))
                 .transpose()?,
@@ -53,11 +57,11 @@ impl Stage {
         &self,
         context: &Context,
         history: &mut ConvCache,
-        shape: Shape,
+        shape: LatentFormat,
         first: bool,
         x: Residual,
     ) -> Result<Residual> {
-        let (mut x, input) = Res::chain(&self.blocks, context, history, x)?;
+        let (mut x, input) = ResidualBlock::chain(&self.blocks, context, history, x)?;
         if let Some(resample) = &self.resample {
             x = resample.apply(context, &[x.value(context)?])?;
         }
@@ -70,7 +74,7 @@ impl Stage {
                 x = time_conv.apply(context, &joined)?;
             }
         }
-        if shape.packed {
+        if shape.patchified {
             let shortcut = if self.resample.is_some() {
                 average_down(context, &input, self.time_conv.is_some(), x.shape())?
             } else {
@@ -82,7 +86,8 @@ impl Stage {
     }
 }
 
-/// Moves each cell of `x` into channels, and averages consecutive ones down to `shape`.
+/// The shortcut of Wan 2.2's downsampling (`AvgDown3D`): folds each 2×2 cell of `x` into channels, and averages
+/// neighbouring channels down to `shape`.
 fn average_down(context: &Context, x: &Tensor, temporal: bool, shape: &[usize]) -> Result<Tensor> {
     let ([frames, height, width, channels], factor) = (x.dims(), 1 + usize::from(temporal));
     // The video's first frame has a frame of zeros before it.
@@ -102,14 +107,15 @@ fn average_down(context: &Context, x: &Tensor, temporal: bool, shape: &[usize]) 
 }
 
 impl Encoder {
+    /// Reads the weights through a loader of `file.checkpoint`.
     pub fn load(loader: &Loader, file: &VaeFile) -> Result<Self> {
-        let (shape @ Shape { channels, .. }, encoder) = (file.shape, loader.at("encoder"));
+        let (shape @ LatentFormat { channels, .. }, encoder) = (file.shape, loader.at("encoder"));
         let [base, ..] = file.checkpoint.shape::<5>("encoder.conv1.weight")?;
         Ok(Self {
             shape,
-            conv_in: Conv::load(&encoder.at("conv1"), &[base, 3 * shape.pack().pow(2), 3, 3, 3])?,
+            conv_in: Conv::load(&encoder.at("conv1"), &[base, 3 * shape.patch().pow(2), 3, 3, 3])?,
             stages: (0..STAGES).map(|index| Stage::load(&encoder, shape, index, base)).collect::<Result<_>>()?,
-            middle: Middle::load(&encoder.at("middle"), base * WIDTHS[STAGES], false)?,
+            middle: MiddleBlock::load(&encoder.at("middle"), base * WIDTHS[STAGES], false)?,
             head: NormedConv::load(&encoder.at("head"), [0, 2], [base * WIDTHS[STAGES], 2 * channels], false)?,
             quant: Linear::load_giving(&loader.at("conv1"), &[2 * channels, 2 * channels, 1, 1, 1], Dtype::F32)?,
             scale: file.statistics.table(loader, |_, std| 1.0 / std)?,
@@ -117,7 +123,8 @@ impl Encoder {
         })
     }
 
-    /// Encodes floats `[1 + 4k, 3, height, width]` into f32 `[1 + k, Z, H, W]`, to keep.
+    /// Encodes a whole video, floats `[1 + 4k, 3, height, width]` from −1 to 1. Returns the mean of its latents, f32
+    /// `[1 + k, Z, H, W]`, in memory that may be kept.
     pub fn encode(&self, context: &Context, video: &Tensor) -> Result<Tensor> {
         let (_range, [count, _, height, width], stride) =
             (context.trace(c"encode video"), video.dims(), self.shape.stride());
@@ -125,7 +132,7 @@ impl Encoder {
         ensure!(
             count == fewer,
             InvalidArgument,
-            "{count} pictures are not 1 + 4k; the nearest counts are {fewer} and {}",
+            "{count} frames are not 1 + 4k; the nearest counts are {fewer} and {}",
             fewer + TIME_STRIDE
         );
         let [rows, columns] = [height, width].map(|side| (side / stride).max(1));
@@ -139,27 +146,33 @@ impl Encoder {
         );
         let (latents, mut stream) = (
             context.owned(Dtype::F32, &[1 + count / TIME_STRIDE, self.shape.channels, rows, columns])?,
-            Stream::default(),
+            StreamState::default(),
         );
         for frame in 0..latents.shape()[0] {
-            let pictures =
-                video.slice(0, (frame * TIME_STRIDE + 1).saturating_sub(TIME_STRIDE)..frame * TIME_STRIDE + 1);
-            self.encode_chunk(context, &mut stream, &pictures, &latents.at(0, frame))?;
+            let pixels = video.slice(0, (frame * TIME_STRIDE + 1).saturating_sub(TIME_STRIDE)..frame * TIME_STRIDE + 1);
+            self.encode_chunk(context, &mut stream, &pixels, &latents.at(0, frame))?;
         }
         context.check_finite(&latents, c"the encoded latents").map(|()| latents)
     }
 
-    fn encode_chunk(&self, context: &Context, stream: &mut Stream, pictures: &Tensor, latent: &Tensor) -> Result<()> {
+    fn encode_chunk(
+        &self,
+        context: &Context,
+        stream: &mut StreamState,
+        pixels: &Tensor,
+        latent: &Tensor,
+    ) -> Result<()> {
         let (first, history) = (stream.advance(), &mut stream.history);
-        let points = self.shape.points_of(&pictures.permute(&[0, 2, 3, 1]));
-        let size = [&points.shape()[..3], &[3 * self.shape.pack().pow(2)]].concat();
+        let points = self.shape.patches_of(&pixels.permute(&[0, 2, 3, 1]));
+        let size = [&points.shape()[..3], &[3 * self.shape.patch().pow(2)]].concat();
         let fill = |runs: &[Tensor]| {
             with_frames(runs).try_for_each(|(frames, run)| {
                 let points = points.slice(0, frames);
                 context.copy(&points, &run.reshape(points.shape()))
             })
         };
-        let mut x = self.conv_in.apply(context, &history.extend(context, PAST, context.dtype(), &size, fill)?)?;
+        let mut x =
+            self.conv_in.apply(context, &history.extend(context, PAST_FRAMES, context.dtype(), &size, fill)?)?;
         for stage in &self.stages {
             x = stage.apply(context, history, self.shape, first, x)?;
         }

@@ -1,16 +1,17 @@
-//! What one guidance branch of a stream remembers: the window, its keys and values, and the passes that maintain them.
+//! The rolling KV cache of one guidance branch, and the forward passes that maintain it.
 //!
-//! Each method that runs the network changes the window only once that has succeeded, so it can be called again.
+//! Each method that runs the network changes the window only after the pass has succeeded, so a failed call can be
+//! repeated.
 
 use crate::network::{Config, PATCH, TextKv};
+use crate::prompt_schedule::{Prompt, SavedPrompts};
 use crate::runner::{Grid, Keys, Runner};
-use crate::script::{Prompt, Prompts};
-use crate::window::{Pass, Recache, Rules, Window};
+use crate::window::{Pass, Recache, Window, WindowRules};
 use rillet_nn::parallel::{owner_of, runs_branch};
 use rillet_sdk::{Context, Dtype, Kv, Map, Result, Saved, Span, Tensor, abi, plain};
 
-/// The latent frames before a frame that bear on its pictures. The VAE's causal convolutions reach back 38, and it decodes
-/// the first that it is given in another way.
+/// How many earlier latent frames affect a frame's decoded pixels. The VAE's causal convolutions reach back 38, and the
+/// VAE treats the first frame that it is given specially.
 pub const DECODER_HISTORY: usize = 40;
 
 /// Whether the runtime may keep the cache in 8 bits. Relative RoPE rotates the stored keys in every pass, so it may not.
@@ -18,16 +19,17 @@ pub fn may_approximate(context: &Context, relative: bool) -> bool {
     context.wants_fp8(abi::FP8_ATTENTION) && !relative
 }
 
-/// What the stored keys depend on, besides the model.
+/// The settings that the cached keys depend on, besides the model.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Layout {
+pub struct CacheLayout {
     pub grid: Grid,
-    pub rules: Rules,
+    pub rules: WindowRules,
+    /// The channels of each query and key head that QK truncation keeps.
     pub kept_channels: usize,
 }
 
-impl Layout {
-    /// Each by the name that a user knows.
+impl CacheLayout {
+    /// Each setting under the name that a user knows, for error messages.
     pub fn settings(&self) -> [(&'static str, String); 14] {
         let Self { grid: Grid([height, width]), rules, kept_channels } = self;
         [
@@ -48,13 +50,14 @@ impl Layout {
         ]
     }
 
-    fn rows(&self, held: bool) -> Span {
+    /// The tokens that this rank stores: the cache's capacity if it runs the branch, and else none.
+    fn stored_tokens(&self, held: bool) -> Span {
         Span { start: 0, count: if held { self.rules.capacity * self.grid.tokens() } else { 0 } }
     }
 
     fn empty_store(&self, context: &Context, config: &Config) -> Result<Kv> {
         let approximate = may_approximate(context, self.rules.relative);
-        Kv::split_by_head(context, config.layers, config.heads, config.head_size(), approximate)
+        Kv::rolling(context, [config.layers, config.heads, config.head_size()], approximate)
     }
 
     /// The most frames that one pass can have.
@@ -63,30 +66,32 @@ impl Layout {
     }
 }
 
-pub struct Memory {
-    pub layout: Layout,
+/// The keys and values of a stream's recent frames and of its sink frames.
+pub struct RollingKvCache {
+    pub layout: CacheLayout,
     pub window: Window,
     kv: Kv,
-    /// Whether this rank runs the branch. If not, it has no rows, and only follows the window.
+    /// Whether this rank runs the branch. If not, it stores no keys and values, and only tracks the window.
     held: bool,
-    /// The network's inputs for the latest frames, frame `f` at `f % window`, if a rebuild can need them.
+    /// The network's inputs for the latest frames, frame `f` at `f % window`, if recaching can need them.
     recent: Option<Tensor>,
     /// The latest finished latents, frame `f` at `f % DECODER_HISTORY`, for the decoder of a stream that goes on from here.
     history: Tensor,
     /// The prompt of the latest block.
     pub prompt: Option<Prompt>,
-    /// Whether a change of prompt has yet to be followed by its rebuild.
+    /// Whether the prompt has changed and the recache pass has yet to run.
     stale: bool,
-    /// Whether the latest block has yet to get its clean pass.
+    /// Whether the latest block has yet to get its clean pass, which stores the keys and values of its finished
+    /// latents.
     pub open: bool,
 }
 
-impl Memory {
-    pub fn new(context: &Context, config: &Config, layout: Layout, held: bool) -> Result<Self> {
-        let Layout { grid, rules, .. } = &layout;
+impl RollingKvCache {
+    pub fn new(context: &Context, config: &Config, layout: CacheLayout, held: bool) -> Result<Self> {
+        let CacheLayout { grid, rules, .. } = &layout;
 
         let mut kv = layout.empty_store(context, config)?;
-        kv.reserve(context, layout.rows(held))?;
+        kv.reserve(context, layout.stored_tokens(held))?;
         let recent = (rules.recache != Recache::None)
             .then(|| context.zeros(Dtype::F32, &grid.shape(rules.window, config.in_channels)));
         Ok(Self {
@@ -114,7 +119,7 @@ impl Memory {
         })
     }
 
-    pub fn save(&self, prompts: &mut Prompts) -> Map {
+    pub fn save(&self, prompts: &mut SavedPrompts) -> Map {
         let known = self.window.frames.min(DECODER_HISTORY);
         Map::new()
             .with("grid", plain(&self.layout.grid.0))
@@ -128,15 +133,21 @@ impl Memory {
             .with("open", self.open)
     }
 
-    pub fn restore(context: &Context, config: &Config, state: Saved, prompts: &Prompts, held: bool) -> Result<Self> {
+    pub fn restore(
+        context: &Context,
+        config: &Config,
+        state: Saved,
+        prompts: &SavedPrompts,
+        held: bool,
+    ) -> Result<Self> {
         let (window, grid, kept_channels): (Window, _, _) =
             (state.plain("window")?, Grid(state.plain("grid")?), state.plain("kept_channels")?);
         state.check("window", window.is_sound())?;
         state.check("grid", grid.0.iter().all(|side| (1..1 << 16).contains(side) && side.is_multiple_of(PATCH)))?;
         state.check("kept_channels", kept_channels <= config.head_size().next_multiple_of(8))?;
-        let layout = Layout { grid, rules: window.rules.clone(), kept_channels };
+        let layout = CacheLayout { grid, rules: window.rules.clone(), kept_channels };
         let mut kv = layout.empty_store(context, config)?;
-        state.check("kv", state.store(context, "kv", &mut kv)? == layout.rows(held).count)?;
+        state.check("kv", state.store(context, "kv", &mut kv)? == layout.stored_tokens(held).count)?;
         let recent = || {
             let recent = state.tensor("recent")?;
             recent.check_floats("recent", &grid.shape(layout.rules.window, config.in_channels))?;
@@ -160,32 +171,35 @@ impl Memory {
         })
     }
 
-    /// A fork of what every rank holds, for a branch.
+    /// Forks a cache that every rank holds, for use as a guidance branch. Ranks that do not run the branch drop the
+    /// keys and values.
     pub fn fork_for(&self, context: &Context, branch: usize) -> Result<Self> {
         let mut fork = Self { held: runs_branch(context, branch), ..self.fork(context)? };
-        fork.kv.truncate(context, self.layout.rows(fork.held).count).map(|()| fork)
+        fork.kv.truncate(context, self.layout.stored_tokens(fork.held).count).map(|()| fork)
     }
 
-    /// A fork of this branch, which every rank holds.
+    /// Forks a guidance branch's cache, and sends its keys and values to every rank.
     pub fn fork_for_all(&self, context: &Context, branch: usize) -> Result<Self> {
         let mut fork = Self { held: true, ..self.fork(context)? };
         if !self.held {
-            fork.kv.reserve(context, self.layout.rows(true))?;
+            fork.kv.reserve(context, self.layout.stored_tokens(true))?;
         }
         fork.kv.broadcast(context, context.layout().guidance, owner_of(context, branch)).map(|()| fork)
     }
 
-    /// The store is made anew, since old rows would bear on the scales of packed ones beside them.
+    /// Empties the cache. The store is made anew, since in FP8 old tokens would affect the scales of new ones beside
+    /// them.
     pub fn clear(&mut self, context: &Context, config: &Config) -> Result<()> {
         self.kv = self.layout.empty_store(context, config)?;
         context.zero(&self.history)?;
         (self.window, self.prompt, self.stale, self.open) =
             (Window::new(self.layout.rules.clone()), None, false, false);
-        self.kv.reserve(context, self.layout.rows(self.held)).map(drop)
+        self.kv.reserve(context, self.layout.stored_tokens(self.held)).map(drop)
     }
 
-    /// Notes the next block's prompt, and rebuilds the cache under `text` if the rules ask for that.
-    pub fn follow_prompt(
+    /// Records the next block's prompt. If that is a new one and the option `recache` asks for it, recomputes the
+    /// cached frames' keys and values under `text`.
+    pub fn recache_on_new_prompt(
         &mut self,
         context: &Context,
         runner: &mut Runner,
@@ -207,6 +221,7 @@ impl Memory {
         Ok(())
     }
 
+    /// Makes room for the next block, which starts a shot if `cut`.
     pub fn open_block(&mut self, frames: usize, cut: bool) {
         self.window.open_block(frames, cut);
         self.open = true;
@@ -225,7 +240,8 @@ impl Memory {
         runner.run(context, timesteps, text, keys, Some(velocity))
     }
 
-    /// The clean pass, over the finished block in the runner's input.
+    /// Runs the clean pass over the finished block in the runner's input, and so stores that block's final keys and
+    /// values.
     pub fn close_block(&mut self, context: &Context, runner: &mut Runner, text: &TextKv) -> Result<()> {
         let (_range, mut window) = (context.trace(c"clean pass"), self.window.clone());
         let pass = window.close_block();
@@ -251,11 +267,12 @@ impl Memory {
         Ok(latents)
     }
 
+    /// Runs a pass that only writes keys and values.
     fn store(&mut self, context: &Context, runner: &mut Runner, text: &TextKv, pass: &Pass) -> Result<()> {
         if !self.held {
             return Ok(());
         }
-        let Rules { relative, context_noise, .. } = self.layout.rules;
+        let WindowRules { relative, context_noise, .. } = self.layout.rules;
         runner.run(
             context,
             &vec![context_noise; pass.frames.len()],

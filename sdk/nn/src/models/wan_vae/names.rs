@@ -8,7 +8,7 @@ const IN_RES: [(&str, &str); 5] = [
     ("shortcut.", "conv_shortcut."),
 ];
 
-pub fn diffusers_name(name: &str, packed: bool) -> String {
+pub fn diffusers_name(name: &str, patchified: bool) -> String {
     let parts: Vec<&str> = name.split('.').collect();
     let number = |text: &str| text.parse::<usize>().unwrap_or(0);
     let (module, taken) = match parts[..] {
@@ -19,10 +19,12 @@ pub fn diffusers_name(name: &str, packed: bool) -> String {
         [side, "head", "2", ..] => (format!("{side}.conv_out"), 3),
         [side, "middle", "1", ..] => (format!("{side}.mid_block.attentions.0"), 3),
         [side, "middle", index, ..] => (format!("{side}.mid_block.resnets.{}", number(index) / 2), 3),
-        ["encoder", _, stage, _, "2", ..] if packed => (format!("encoder.down_blocks.{stage}.downsampler"), 5),
-        ["encoder", _, stage, _, index, ..] if packed => (format!("encoder.down_blocks.{stage}.resnets.{index}"), 5),
-        ["decoder", _, stage, _, "3", ..] if packed => (format!("decoder.up_blocks.{stage}.upsampler"), 5),
-        ["decoder", _, stage, _, index, ..] if packed => (format!("decoder.up_blocks.{stage}.resnets.{index}"), 5),
+        ["encoder", _, stage, _, "2", ..] if patchified => (format!("encoder.down_blocks.{stage}.downsampler"), 5),
+        ["encoder", _, stage, _, index, ..] if patchified => {
+            (format!("encoder.down_blocks.{stage}.resnets.{index}"), 5)
+        }
+        ["decoder", _, stage, _, "3", ..] if patchified => (format!("decoder.up_blocks.{stage}.upsampler"), 5),
+        ["decoder", _, stage, _, index, ..] if patchified => (format!("decoder.up_blocks.{stage}.resnets.{index}"), 5),
         ["encoder", _, index, ..] => (format!("encoder.down_blocks.{index}"), 3),
         ["decoder", _, index, ..] => match (number(index) / 4, number(index) % 4) {
             (stage, 3) => (format!("decoder.up_blocks.{stage}.upsamplers.0"), 3),

@@ -1,4 +1,4 @@
-//! Preparing a first picture as the publishers do.
+//! Image-to-video: sizes, crops and scales the first frame's image as the publishers do.
 
 use crate::inputs::check_pixels;
 use rillet_nn::{Filter, Picture};
@@ -7,7 +7,8 @@ use rillet_sdk::{Context, Dtype, Result, Tensor, bail, ensure};
 /// The longest side that a request may ask for.
 const LONGEST_SIDE: f64 = 16384.0;
 
-/// Whose filter scales a picture. With either, the picture covers the video's size and is cropped to its centre.
+/// Which publisher's filter scales the image. With either, the image covers the video's size and is cropped to its
+/// centre.
 #[derive(Clone, Copy)]
 pub enum ResizeFilter {
     /// Bilinear and antialiased.
@@ -28,7 +29,7 @@ pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
     }
 }
 
-/// The size in multiples of `unit` that has about this `area` and is closest to the picture's shape.
+/// The size in multiples of `unit` that has about this `area` and is closest to the image's shape.
 pub fn size_like([height, width]: [usize; 2], area: usize, unit: usize) -> [usize; 2] {
     let area = area as f64;
     // Beyond this ratio the short side would be under one unit, or the long one too long.
@@ -42,15 +43,16 @@ pub fn size_like([height, width]: [usize; 2], area: usize, unit: usize) -> [usiz
     closer.map(|side| side.min(LONGEST_SIDE as usize))
 }
 
-/// The size in multiples of `unit` that is closest to the picture's shape, with `side` along `axis`.
-pub fn size_with_side(picture: [usize; 2], axis: usize, side: usize, unit: usize) -> [usize; 2] {
-    let other = (side as f64 * picture[1 - axis] as f64 / picture[axis] as f64).min(LONGEST_SIDE);
+/// The size in multiples of `unit` that is closest to the image's shape, with `side` along `axis`.
+pub fn size_with_side(image: [usize; 2], axis: usize, side: usize, unit: usize) -> [usize; 2] {
+    let other = (side as f64 * image[1 - axis] as f64 / image[axis] as f64).min(LONGEST_SIDE);
     let other = ((other / unit as f64).round() as usize).max(1) * unit;
     if axis == 0 { [side, other] } else { [other, side] }
 }
 
-/// Gives floats `[1, 3, height, width]` from -1 to 1. Floats are taken as they are; bytes are put over white and fitted.
-pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], fit: ResizeFilter) -> Result<Tensor> {
+/// Returns floats `[1, 3, height, width]` from -1 to 1. Floats are taken as they are. Bytes are composited over white,
+/// cropped and scaled.
+pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], style: ResizeFilter) -> Result<Tensor> {
     let [height, width] = size_of(image)?;
     if image.dtype() != Dtype::U8 {
         ensure!(
@@ -63,19 +65,19 @@ pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], fit: ResizeF
         let video = image.split(0, 3);
         return check_pixels(context, "image", &video).map(|()| video);
     }
-    Ok(fitted(Picture::read(context, image)?, size, fit)?.floats()?.permute(&[2, 0, 1]).split(0, 3))
+    Ok(fitted(Picture::read(context, image)?, size, style)?.floats()?.permute(&[2, 0, 1]).split(0, 3))
 }
 
-fn fitted(picture: Picture, size: [usize; 2], fit: ResizeFilter) -> Result<Picture> {
-    let filter = match fit {
+fn fitted(image: Picture, size: [usize; 2], style: ResizeFilter) -> Result<Picture> {
+    let filter = match style {
         ResizeFilter::LongLive => Filter::Triangle,
         ResizeFilter::Wan => Filter::Lanczos,
     };
-    // Cropping first bounds the work for a picture of an extreme shape.
-    let (axes, whole) = ([0, 1], picture.size);
+    // Cropping first bounds the work for an image of an extreme shape.
+    let (axes, whole) = ([0, 1], image.size);
     let scale = axes.map(|axis| size[axis] as f64 / whole[axis] as f64).into_iter().fold(0.0, f64::max);
     let kept = axes.map(|axis| ((size[axis] as f64 / scale).round() as usize).clamp(1, whole[axis]));
-    picture.cropped(axes.map(|axis| (whole[axis] - kept[axis]) / 2), kept)?.resized(size, filter)
+    image.cropped(axes.map(|axis| (whole[axis] - kept[axis]) / 2), kept)?.resized(size, filter)
 }
 
 #[cfg(test)]
@@ -83,7 +85,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn picks_a_size_of_the_pictures_shape() {
+    fn picks_a_size_of_the_images_shape() {
         let pick = |size| size_like(size, 704 * 1280, 32);
         assert_eq!([pick([704, 1280]), pick([1280, 704]), pick([1104, 832])], [[704, 1280], [1280, 704], [1088, 800]]);
         assert_eq!([pick([1, 65535]), pick([65535, 1])], [[32, 16384], [16384, 32]]);

@@ -1,7 +1,7 @@
-//! The mean and the deviation of each latent channel, which the released weight files do not hold.
+//! The mean and the standard deviation of each latent channel, which the released weight files do not hold.
 
-use rillet_nn::Loader;
-use rillet_sdk::{Dtype, Result, Tensor};
+use crate::Loader;
+use rillet_sdk::{Dtype, Result, Source, Tensor};
 
 const MEAN_2_2: [f32; 48] = [
     -0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174, 0.1838, 0.1557, -0.1382, 0.0542, 0.2813, 0.0891, 0.157,
@@ -24,14 +24,26 @@ const STD_2_1: [f32; 16] = [
     2.8251, 1.916,
 ];
 
+/// A diffusion model works on `(latent − mean) / std`. The encoder gives such latents, and the decoder takes them.
 #[derive(Clone)]
 pub struct Statistics {
+    /// Each channel's mean.
     pub mean: Vec<f32>,
+    /// Each channel's standard deviation.
     pub std: Vec<f32>,
 }
 
 impl Statistics {
-    pub fn released(channels: usize) -> Option<Self> {
+    /// The statistics in diffusers' `config.json` beside the weights at `path`, if there are any.
+    pub(super) fn beside(source: &Source, path: &str) -> Result<Option<Self>> {
+        let Some(config) = source.settings_beside(path, "config.json") else { return Ok(None) };
+        let config = source.json(&config)?;
+        let numbers = |key: &str| serde_json::from_value::<Vec<f32>>(config[key].clone()).ok();
+        Ok(numbers("latents_mean").zip(numbers("latents_std")).map(|(mean, std)| Self { mean, std }))
+    }
+
+    /// The statistics of the released VAE with this many latent channels.
+    pub(super) fn released(channels: usize) -> Option<Self> {
         match channels {
             48 => Some(Self { mean: MEAN_2_2.into(), std: STD_2_2.into() }),
             16 => Some(Self { mean: MEAN_2_1.into(), std: STD_2_1.into() }),
@@ -39,8 +51,8 @@ impl Statistics {
         }
     }
 
-    /// One value for each channel, from its mean and its deviation, on the device.
-    pub fn table(&self, loader: &Loader, value: fn(f32, f32) -> f32) -> Result<Tensor> {
+    /// `value(mean, std)` for each channel, as f32 on the device.
+    pub(super) fn table(&self, loader: &Loader, value: fn(f32, f32) -> f32) -> Result<Tensor> {
         let values = self.mean.iter().zip(&self.std).map(|(mean, std)| value(*mean, *std)).collect();
         loader.prepare(Tensor::from_f32(values, &[self.mean.len()]), |table| loader.context.keep(&table, Dtype::F32))
     }

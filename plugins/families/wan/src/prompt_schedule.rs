@@ -42,15 +42,16 @@ impl Prompt {
     }
 }
 
-/// The distinct prompts of a saved state, which names them by number. So embeddings that were one stay one.
+/// The distinct prompts of a saved state, which refers to them by number. Embeddings that several blocks share are so
+/// stored once, and still compare equal after a restore.
 #[derive(Default)]
-pub struct Prompts {
+pub struct SavedPrompts {
     listed: Vec<Prompt>,
-    /// Each one's place in `listed`, while saving.
+    /// Each prompt's index in `listed`, while saving.
     numbers: HashMap<Prompt, usize>,
 }
 
-impl Prompts {
+impl SavedPrompts {
     pub fn number_of(&mut self, prompt: &Prompt) -> usize {
         *self.numbers.entry(prompt.clone()).or_insert_with(|| {
             self.listed.push(prompt.clone());
@@ -62,7 +63,7 @@ impl Prompts {
         self.listed.get(number).cloned().ok_or_else(|| error!(BadFile, "there is no prompt {number}"))
     }
 
-    /// The one whose number is the entry `name`, if there is one.
+    /// The prompt whose number is in the entry `name` of `state`, if that is set.
     pub fn named(&self, state: Saved, name: &str) -> Result<Option<Prompt>> {
         state.plain::<Option<usize>>(name)?.map(|number| self.at(number)).transpose()
     }
@@ -83,37 +84,40 @@ impl Prompts {
     }
 }
 
+/// A block's prompt, and whether the block starts a new shot.
 #[derive(Clone)]
-pub struct Cue {
+pub struct BlockPrompt {
     pub prompt: Prompt,
     pub cut: bool,
 }
 
-/// Cues for consecutive blocks. The last one holds for ever, and is never a cut.
+/// The prompts of consecutive blocks from `first_block` on. The last one applies to every later block, and is never a
+/// cut.
 #[derive(Clone)]
-pub struct Script {
+pub struct PromptSchedule {
     first_block: usize,
-    cues: Vec<Cue>,
+    blocks: Vec<BlockPrompt>,
 }
 
-impl Script {
-    pub fn holding(prompt: Prompt) -> Self {
-        Self { first_block: 0, cues: vec![Cue { prompt, cut: false }] }
+impl PromptSchedule {
+    /// The same prompt for every block.
+    pub fn constant(prompt: Prompt) -> Self {
+        Self { first_block: 0, blocks: vec![BlockPrompt { prompt, cut: false }] }
     }
 
-    /// One text a block, at least one. A text that starts with `prefix` starts a shot, unless it is the very first
-    /// of a video that nothing `precedes`.
+    /// One text for each block; there must be at least one. A text that starts with `prefix` starts a shot, unless it
+    /// opens the video. With `precedes`, earlier frames come before the first text.
     pub fn from_texts<'a>(texts: impl Iterator<Item = &'a str>, prefix: &str, precedes: bool) -> Self {
         let rest_of = |text: &'a str| text.strip_prefix(prefix).filter(|_| !prefix.is_empty());
         let mut texts: Vec<&str> = texts.collect();
         if let Some(rest) = texts.last().copied().and_then(rest_of) {
             texts.push(rest);
         }
-        let cue = |(index, text): (usize, &&'a str)| Cue {
+        let entry = |(index, text): (usize, &&'a str)| BlockPrompt {
             prompt: Prompt::Text((*text).into()),
             cut: (index > 0 || precedes) && index + 1 < texts.len() && rest_of(text).is_some(),
         };
-        Self { first_block: 0, cues: texts.iter().enumerate().map(cue).collect() }
+        Self { first_block: 0, blocks: texts.iter().enumerate().map(entry).collect() }
     }
 
     /// `prompt` from `block` on. At a cut the first block's text gets the prefix that the model was trained with.
@@ -122,51 +126,54 @@ impl Script {
         let (cut, prompt) = (cut || rest.is_some(), rest.map_or(prompt.clone(), |rest| Prompt::Text(rest.into())));
         let opening =
             prompt.text().filter(|_| cut).map_or(prompt.clone(), |text| Prompt::Text(format!("{prefix}{text}").into()));
-        Self { first_block: block, cues: vec![Cue { prompt: opening, cut }, Cue { prompt, cut: false }] }
-    }
-
-    /// The same, with a shot that starts at `block`.
-    pub fn cut_at(&self, block: usize, prefix: &str) -> Self {
-        let mut script = Self::steered(block, self.cue(block).prompt.clone(), true, prefix);
-        let later = self.cues.iter().skip(block.saturating_sub(self.first_block) + 1);
-        if later.len() > 0 {
-            script.cues.splice(1.., later.cloned());
+        Self {
+            first_block: block,
+            blocks: vec![BlockPrompt { prompt: opening, cut }, BlockPrompt { prompt, cut: false }],
         }
-        script
     }
 
-    pub fn save(&self, prompts: &mut Prompts) -> Map {
-        let cues: Vec<_> = self.cues.iter().map(|cue| (prompts.number_of(&cue.prompt), cue.cut)).collect();
-        Map::new().with("first_block", self.first_block).with("cues", plain(&cues))
+    /// This schedule from `block` on, with a shot that starts there.
+    pub fn cut_at(&self, block: usize, prefix: &str) -> Self {
+        let mut schedule = Self::steered(block, self.at_block(block).prompt.clone(), true, prefix);
+        let later = self.blocks.iter().skip(block.saturating_sub(self.first_block) + 1);
+        if later.len() > 0 {
+            schedule.blocks.splice(1.., later.cloned());
+        }
+        schedule
     }
 
-    pub fn restore(state: Saved, prompts: &Prompts) -> Result<Self> {
-        let cues: Vec<(usize, bool)> = state.plain("cues")?;
-        state.check("cues", cues.last().is_some_and(|(_, cut)| !cut))?;
-        let cues = cues.into_iter().map(|(number, cut)| Ok(Cue { prompt: prompts.at(number)?, cut }));
-        Ok(Self { first_block: state.plain("first_block")?, cues: cues.collect::<Result<_>>()? })
+    pub fn save(&self, prompts: &mut SavedPrompts) -> Map {
+        let blocks: Vec<_> = self.blocks.iter().map(|entry| (prompts.number_of(&entry.prompt), entry.cut)).collect();
+        Map::new().with("first_block", self.first_block).with("cues", plain(&blocks))
     }
 
-    pub fn cue(&self, block: usize) -> &Cue {
-        &self.cues[block.saturating_sub(self.first_block).min(self.cues.len() - 1)]
+    pub fn restore(state: Saved, prompts: &SavedPrompts) -> Result<Self> {
+        let blocks: Vec<(usize, bool)> = state.plain("cues")?;
+        state.check("cues", blocks.last().is_some_and(|(_, cut)| !cut))?;
+        let blocks = blocks.into_iter().map(|(number, cut)| Ok(BlockPrompt { prompt: prompts.at(number)?, cut }));
+        Ok(Self { first_block: state.plain("first_block")?, blocks: blocks.collect::<Result<_>>()? })
     }
 
-    /// Whether it opens with a cut at `block`, as after an update that asked for one.
+    pub fn at_block(&self, block: usize) -> &BlockPrompt {
+        &self.blocks[block.saturating_sub(self.first_block).min(self.blocks.len() - 1)]
+    }
+
+    /// Whether the schedule begins at `block` with a cut, as it does after an update that asked for one.
     pub fn opens_with_cut(&self, block: usize) -> bool {
-        self.first_block == block && self.cues[0].cut
+        self.first_block == block && self.blocks[0].cut
     }
 
     pub fn last_prompt(&self) -> &Prompt {
-        &self.cue(usize::MAX).prompt
+        &self.at_block(usize::MAX).prompt
     }
 
     pub fn first_cut(&self) -> Option<usize> {
-        self.cues.iter().position(|cue| cue.cut).map(|index| self.first_block + index)
+        self.blocks.iter().position(|entry| entry.cut).map(|index| self.first_block + index)
     }
 
-    /// Whether any prompt is text. One that is too long is an error.
+    /// Whether any prompt is text. A text that is too long is an error.
     pub fn needs_encoder(&self) -> Result<bool> {
-        let mut texts = self.cues.iter().filter_map(|cue| cue.prompt.text()).peekable();
+        let mut texts = self.blocks.iter().filter_map(|entry| entry.prompt.text()).peekable();
         let any = texts.peek().is_some();
         texts.try_for_each(Umt5::check_length).map(|()| any)
     }

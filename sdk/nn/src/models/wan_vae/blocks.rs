@@ -1,10 +1,10 @@
-//! The parts that the encoder and the decoder share.
+//! The blocks that the encoder and the decoder share.
 
-use rillet_nn::{Conv, ConvCache, Linear, Loader, Norm, Residual, SpatialAttention, largest};
+use crate::{Conv, ConvCache, Linear, Loader, Norm, Residual, SpatialAttention, largest};
 use rillet_sdk::{Context, Result, Tensor, fp8_scale};
 
 /// Frames before the present one that a causal convolution sees.
-pub const PAST: usize = 2;
+pub const PAST_FRAMES: usize = 2;
 
 /// `gamma · sqrt(C) · x / max(‖x‖, 1e-12)`, which is RMS norm with next to no epsilon.
 pub struct ChannelNorm(Tensor);
@@ -23,15 +23,20 @@ impl ChannelNorm {
 pub struct NormedConv {
     norm: ChannelNorm,
     conv: Conv,
-    /// For FP8. A normed channel is at most `gamma · sqrt(C)`, so one scale serves every frame.
+    /// The FP8 scale of the input. A normed channel is at most `gamma · sqrt(C)`, so one scale serves every frame.
     input_scale: Option<f32>,
 }
 
 impl NormedConv {
-    /// With `heavy`, it is one that the precision fp8 applies to.
-    pub fn load(loader: &Loader, [norm, conv]: [usize; 2], [inputs, outputs]: [usize; 2], heavy: bool) -> Result<Self> {
+    /// With `quantizable`, the convolution runs in FP8 if the precision asks for that.
+    pub fn load(
+        loader: &Loader,
+        [norm, conv]: [usize; 2],
+        [inputs, outputs]: [usize; 2],
+        quantizable: bool,
+    ) -> Result<Self> {
         let (norm, shape) = (ChannelNorm::load(&loader.at(norm), &[inputs, 1, 1, 1])?, [outputs, inputs, 3, 3, 3]);
-        if !heavy || !Conv::suits_fp8(loader.context, inputs) {
+        if !quantizable || !Conv::suits_fp8(loader.context, inputs) {
             return Ok(Self { norm, conv: Conv::load(&loader.at(conv), &shape)?, input_scale: None });
         }
         let scale = fp8_scale(largest(loader.context, &norm.0)? * (inputs as f32).sqrt());
@@ -49,11 +54,11 @@ impl NormedConv {
         let norm = Norm { out_scale: self.input_scale, ..self.norm.norm().then_silu() };
         self.conv.apply(
             context,
-            &history.extend(context, PAST, self.conv.input_dtype(context), &shape, |runs| fill(norm, runs))?,
+            &history.extend(context, PAST_FRAMES, self.conv.input_dtype(context), &shape, |runs| fill(norm, runs))?,
         )
     }
 
-    /// Leaves the sum `x` done, for a shortcut to use.
+    /// As `apply`, but also completes the pending adds of `x`, which a shortcut will read.
     fn apply_keeping(&self, context: &Context, history: &mut ConvCache, x: &mut Residual) -> Result<Residual> {
         self.convolve(context, history, x.shape().to_vec(), |norm, runs| x.normalize_into_runs(context, norm, runs))
     }
@@ -63,24 +68,25 @@ impl NormedConv {
     }
 }
 
-pub struct Res {
+/// Two normed convolutions and a shortcut.
+pub struct ResidualBlock {
     first: NormedConv,
     second: NormedConv,
     shortcut: Option<Linear>,
 }
 
-impl Res {
-    pub fn load(loader: &Loader, inputs: usize, outputs: usize, heavy: bool) -> Result<Self> {
+impl ResidualBlock {
+    pub fn load(loader: &Loader, inputs: usize, outputs: usize, quantizable: bool) -> Result<Self> {
         Ok(Self {
-            first: NormedConv::load(&loader.at("residual"), [0, 2], [inputs, outputs], heavy)?,
-            second: NormedConv::load(&loader.at("residual"), [3, 6], [outputs, outputs], heavy)?,
+            first: NormedConv::load(&loader.at("residual"), [0, 2], [inputs, outputs], quantizable)?,
+            second: NormedConv::load(&loader.at("residual"), [3, 6], [outputs, outputs], quantizable)?,
             shortcut: (inputs != outputs)
                 .then(|| Linear::load(&loader.at("shortcut"), &[outputs, inputs, 1, 1, 1]))
                 .transpose()?,
         })
     }
 
-    /// Gives the result, and `x` with its sum done.
+    /// Returns the result, and the input `x` with its pending adds completed.
     pub fn apply(&self, context: &Context, history: &mut ConvCache, mut x: Residual) -> Result<(Residual, Tensor)> {
         let h = self.first.apply_keeping(context, history, &mut x)?;
         let (mut y, x) = (self.second.apply(context, history, h)?, x.value(context)?);
@@ -104,24 +110,24 @@ impl Res {
     }
 }
 
-/// Res, attention within each frame, Res.
-pub struct Middle {
-    before: Res,
+/// A residual block, attention within each frame, and another residual block.
+pub struct MiddleBlock {
+    before: ResidualBlock,
     norm: ChannelNorm,
     attention: SpatialAttention,
-    after: Res,
+    after: ResidualBlock,
 }
 
-impl Middle {
-    pub fn load(loader: &Loader, width: usize, heavy: bool) -> Result<Self> {
+impl MiddleBlock {
+    pub fn load(loader: &Loader, width: usize, quantizable: bool) -> Result<Self> {
         Ok(Self {
-            before: Res::load(&loader.at(0), width, width, heavy)?,
+            before: ResidualBlock::load(&loader.at(0), width, width, quantizable)?,
             norm: ChannelNorm::load(&loader.at("1.norm"), &[width, 1, 1])?,
             attention: SpatialAttention {
                 qkv: Linear::load(&loader.at("1.to_qkv"), &[3 * width, width, 1, 1])?,
                 out: Linear::load(&loader.at("1.proj"), &[width, width, 1, 1])?,
             },
-            after: Res::load(&loader.at(2), width, width, heavy)?,
+            after: ResidualBlock::load(&loader.at(2), width, width, quantizable)?,
         })
     }
 
