@@ -18,6 +18,8 @@ pub struct Flood {
     source: Source,
     checkpoint: Result<Arc<Checkpoint>>,
     text_encoder: Arc<TextEncoder>,
+    /// Whether the memory plan lets the text encoder stay loaded.
+    keeps_text_encoder: bool,
     /// The text encoder's output for recent prompts.
     encoded: Arc<Mutex<Lru<String, TextEmbeddings<'static>>>>,
 }
@@ -55,18 +57,30 @@ impl Flood {
         }
         let (source, text_encoder, encoded) =
             (source.clone(), text_encoder.into(), Mutex::new(Lru::new(text_cache_tokens)).into());
-        let model = Self { config, streams_per_pass, networks, source, checkpoint, text_encoder, encoded };
+        let mut model = Self {
+            config,
+            streams_per_pass,
+            networks,
+            source,
+            checkpoint,
+            text_encoder,
+            keeps_text_encoder: true,
+            encoded,
+        };
         let parts = vec![model.part(context.dtype()).footprint()];
         let plan = MemoryPlanner::new(context, Some(false))?.preview(
             context,
             &MemoryEstimate { parts, encoders: model.text_encoder.needs(), ..MemoryEstimate::default() },
         )?;
-        if plan.strategy.release_encoders {
-            model.text_encoder.release();
-        }
+        model.keeps_text_encoder = !plan.strategy.release_encoders;
         options.texts("parts").try_for_each(|part| match part {
             "network" => model.network(context, context.dtype()).map(drop),
-            _ => model.text_encoder.part.file().and_then(|_| model.text_encoder.layers(context)).map(drop),
+            _ => model
+                .text_encoder
+                .part
+                .file()
+                .and_then(|_| model.text_encoder.load(context, model.keeps_text_encoder))
+                .map(drop),
         })?;
 
         let parts = Map::new()
@@ -113,7 +127,7 @@ impl Flood {
         if let Some(features) = lock(&self.encoded).get(prompt) {
             return Ok(features.clone());
         }
-        let (_, encoded) = self.text_encoder.encode(context, prompt)?;
+        let (_, encoded) = self.text_encoder.embed(context, prompt, self.keeps_text_encoder)?;
         let features = TextEmbeddings::new(context, "the features", &encoded, &self.config)?.to_host(context)?;
         // A long string can have few tokens.
         lock(&self.encoded).insert_weighted(prompt.into(), features.clone(), features.tokens() + prompt.len() / 1024);

@@ -110,8 +110,11 @@ impl Picture {
         };
         let dense =
             if image.on_host() && image.is_dense() { image.clone() } else { context.to_host(image, Dtype::U8)? };
-        let pixels = dense.as_slice::<u8>().chunks(channels);
-        Ok(Self { bytes: try_collect(3 * pixels.len(), pixels.flat_map(opaque))?, size })
+        let bytes = dense.with_slice(|bytes: &[u8]| {
+            let pixels = bytes.chunks(channels);
+            try_collect(3 * pixels.len(), pixels.flat_map(opaque))
+        })??;
+        Ok(Self { bytes, size })
     }
 
     /// Resizes to a height and width, with exactly the bytes that Pillow gives.
