@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", help="another of the family's recipes")
     arguments = parser.parse_args()
     rillet, (checkpoint, options, profile_family) = Library(arguments.library), FAMILIES[arguments.family]
-    # In a graph, a kernel that starts early would be counted while it waits.
+    # In a graph, programmatic dependent launch starts a kernel early, and its wait would count as its time.
     runtime = rillet.make("runtime_create", rillet.options(device="cuda", graphs=False), None)
     name = arguments.checkpoint or checkpoint
     folder = ROOT / ("bench/recipes" if name.startswith("full-") else f"tests/golden/{arguments.family}/checkpoints") / name

@@ -33,7 +33,8 @@ INLINE bool needs_rescale(const f32 (&tile_max)[2], const f32 (&row_max)[2], f32
 }
 
 // Raises one row's `row_max` to `tile_max` if that exceeds it by the threshold, and rescales the row's sums to match.
-INLINE void rescale_row(f32 tile_max, f32 threshold, int half, f32 (&row_max)[2], f32 (&row_sum)[2], f32 (&out)[64]) {
+INLINE void rescale_row(const f32& tile_max, f32 threshold, int half, f32 (&row_max)[2], f32 (&row_sum)[2],
+                        f32 (&out)[64]) {
     const f32 new_max = tile_max > row_max[half] + threshold ? tile_max : row_max[half];
     const f32 rescale = fast_exp2(row_max[half] - new_max);
     row_max[half] = new_max, row_sum[half] *= rescale;

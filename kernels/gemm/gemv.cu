@@ -40,7 +40,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 
     f32 acc[2][ROW_TILES][4] = {};
 #pragma unroll 1
-    for (int done = 0; done < depth; done += BUFFERS * STRIDE) FOR_UNROLL(buffer, BUFFERS) {
+    for (int done = 0; done < depth; done += BUFFERS * STRIDE) {
+        FOR_UNROLL(buffer, BUFFERS) {
             const int start = first_k + done + buffer * STRIDE;
             Vector<u32, PAIRS> inputs[CHUNKS][ROW_TILES] = {};
             FOR_UNROLL(chunk, CHUNKS)
@@ -62,6 +63,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
                     }
             fetch(buffer, start + BUFFERS * STRIDE);
         }
+    }
 
     __shared__ f32 warp_acc[WARPS][8 * ROW_TILES][COLUMNS + 4];
     FOR_UNROLL(half, 2)

@@ -75,7 +75,8 @@ INLINE void producer(const Maps& maps, const Geometry& geometry, u32 shared) {
         const bool same_weights = scheduler.at(index ^ 1).column == tile.column;
         for (int t = 0; t < geometry.taps_t; t++)
             for (int channel = 0; channel < geometry.depth_steps * DEPTH; channel += DEPTH)
-                for (int x = 0; x < geometry.taps_x; x++, box = box + 1 == BOXES ? 0 : box + 1) FOR_UNROLL(y, TAPS_Y) {
+                for (int x = 0; x < geometry.taps_x; x++, box = box + 1 == BOXES ? 0 : box + 1) {
+                    FOR_UNROLL(y, TAPS_Y) {
                         const MBarrier full = pipeline.producer_acquire(WEIGHT_BYTES + (y == 0 ? BOX_BYTES : 0));
                         if (y == 0)
                             tma_load(shared + box * BOX_BYTES, maps.frames[tile.frame + t], channel,
@@ -90,6 +91,7 @@ INLINE void producer(const Maps& maps, const Geometry& geometry, u32 shared) {
                         }
                         pipeline.advance();
                     }
+                }
     }
 }
 
@@ -162,7 +164,8 @@ INLINE void consumer(const Maps& maps, const Geometry& geometry, const Epilogue&
                           min(tile.x + first_pixel + warp % 4 * 16 + lane % 16, geometry.width - 1));
         f32 acc[STRIPS][ACC_REGS];
         MBarrier previous{0};
-        for (int done = 0; done < boxes; done++, box = box + 1 == BOXES ? 0 : box + 1) FOR_UNROLL(y, TAPS_Y) {
+        for (int done = 0; done < boxes; done++, box = box + 1 == BOXES ? 0 : box + 1) {
+            FOR_UNROLL(y, TAPS_Y) {
                 const u64 pixels =
                     smem_descriptor(shared + box * BOX_BYTES + (first_pixel + y * TILE_WIDTH) * ROW_BYTES);
                 const u64 weights = smem_descriptor(shared + WEIGHTS_AT + pipeline.stage * WEIGHT_BYTES);
@@ -178,6 +181,7 @@ INLINE void consumer(const Maps& maps, const Geometry& geometry, const Epilogue&
                 previous = pipeline.empty();
                 pipeline.advance();
             }
+        }
         wgmma_wait<0>();
         FOR_UNROLL(s, STRIPS) fence_regs(acc[s]);
         release(previous);

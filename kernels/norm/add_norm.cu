@@ -138,8 +138,10 @@ extern "C" __global__ void __launch_bounds__(LANES* ROWS)
         gain = 1.0f / fp8_scale(both.x);
         if (valid && threadIdx.x == 0) scales[row] = fp8_scale(both.x), l2_norms[row] = sqrtf(both.y);
     }
-    if (valid) FOR_ITEMS {
+    if (valid) {
+        FOR_ITEMS {
             if (sizeof(OUT) == 1) FOR_ELEMENTS value[item][i] *= gain;
             store(value[item], out + row * out_stride + column);
         }
+    }
 }

@@ -38,12 +38,9 @@ impl Device {
     /// The `abi::CAPABILITY_*` bits.
     pub fn capabilities(&self) -> u64 {
         let Some(gpu) = &self.gpu else { return abi::CAPABILITY_HOST_MEMORY | abi::CAPABILITY_FP8_CONVOLUTION };
-        let by_architecture = match gpu.compute_capability {
-            ..=88 => 0,
-            90 => abi::CAPABILITY_FP8_TENSOR_CORES | abi::CAPABILITY_WGMMA | abi::CAPABILITY_FP8_CONVOLUTION,
-            _ => abi::CAPABILITY_FP8_TENSOR_CORES,
-        };
-        abi::CAPABILITY_ASYNC_QUEUE | abi::CAPABILITY_GRAPHS | by_architecture
+        let fp8 = if gpu.features.fp8_tensor_cores { abi::CAPABILITY_FP8_TENSOR_CORES } else { 0 };
+        let hopper = if gpu.features.wgmma { abi::CAPABILITY_WGMMA | abi::CAPABILITY_FP8_CONVOLUTION } else { 0 };
+        abi::CAPABILITY_ASYNC_QUEUE | abi::CAPABILITY_GRAPHS | fp8 | hopper
     }
 
     fn free_bytes(&self) -> Result<usize> {

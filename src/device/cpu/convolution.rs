@@ -1,4 +1,4 @@
-//! Convolution as a matrix product whose left operand, the windows of the input, is gathered a panel at a time.
+//! Convolution as an implicit GEMM: its A operand, the im2col windows of the input, is gathered a panel at a time.
 
 use super::matmul::{Panel, multiply, sized};
 use super::padded::PaddedInput;

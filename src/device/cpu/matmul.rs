@@ -1,5 +1,5 @@
-//! Matrix products on the `gemm` crate. Operands of any float type are widened a panel at a time, so weights stay in
-//! their stored width.
+//! GEMM on the `gemm` crate. Operands of any float type are converted to f32 a panel at a time, so weights stay in
+//! their stored type.
 
 use super::panels::{PANEL_WIDTH, pack};
 use super::{Threads, epilogue};
@@ -9,11 +9,11 @@ use rillet_base::{Dtype, Tensor};
 use std::cell::RefCell;
 use std::ops::Range;
 
-// A task is one tile of the output. It takes the depth in slices, so that both panels stay in the cache.
+// A task is one tile of the output. It takes K in slices, so that both panels stay in the cache.
 const TILE_ROWS: usize = 516;
 pub const TILE_COLUMNS: usize = 256;
 const DEPTH_SLICE: usize = 192;
-/// Fewer rows are multiplied as dot products, along the depth.
+/// With fewer rows than this, each output is one dot product along K, as in a GEMV.
 const FEWEST_ROWS_TO_PACK: usize = 5;
 /// Multiply-adds that are worth waking a thread for.
 const TASK_WORK: usize = 1 << 22;
@@ -35,7 +35,7 @@ impl Panel {
         Self { data: values.as_ptr(), row_stride: depth as isize, depth_stride: 1 }
     }
 
-    /// What [`pack`] wrote.
+    /// A panel that [`pack`] wrote.
     pub fn packed(values: &[f32]) -> Self {
         Self { data: values.as_ptr(), row_stride: 1, depth_stride: PANEL_WIDTH as isize }
     }
@@ -63,15 +63,15 @@ pub fn sized(buffer: &mut Vec<f32>, length: usize) -> &mut [f32] {
     &mut buffer[start..start + length]
 }
 
-/// How an output is cut into tasks. It does not depend on the thread count, so neither do the bits.
+/// How an output is cut into tasks. The cut does not depend on the thread count, so neither do the result's bits.
 pub struct Tiles {
     whole: [usize; 2],
     tile: [usize; 2],
 }
 
 impl Tiles {
-    pub fn new(m: usize, most_rows: usize, n: usize) -> Self {
-        let mut rows = m.div_ceil(m.div_ceil(most_rows));
+    pub fn new(m: usize, max_rows: usize, n: usize) -> Self {
+        let mut rows = m.div_ceil(m.div_ceil(max_rows));
         let columns = n.div_ceil(n.div_ceil(TILE_COLUMNS)).next_multiple_of(PANEL_WIDTH);
         while m.div_ceil(rows) * n.div_ceil(columns) < 4 && rows >= 128 {
             rows = rows.div_ceil(2);

@@ -1,5 +1,6 @@
-//! A product's right operand, widened and turned in one pass into the form that `gemm` reads fastest. Its own packing
-//! turns a matrix an element at a time, which costs as much as multiplying it by a hundred rows.
+//! Packs a GEMM's B operand: converts it to f32 and transposes it in one pass, into the layout that the `gemm` crate
+//! reads fastest. The crate's own packing transposes an element at a time, which costs as much as a GEMM with a hundred
+//! rows.
 
 use pulp::x86::V3;
 use rillet_base::{Dtype, Tensor};
@@ -32,7 +33,7 @@ pub fn pack(matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, panel: &mu
     }
 }
 
-/// A pair of bf16 values is turned as one word, and then parted.
+/// A pair of bf16 values is transposed as one word, and then separated.
 #[inline(always)]
 fn pack_squares(simd: V3, matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, panel: &mut [f32]) {
     assert!(matrix.on_host() && matrix.is_dense_from(1) && depth.end <= matrix.shape()[1]);

@@ -1,4 +1,5 @@
-//! Convolutions that are three taps wide, by Winograd's F(2, 3) along each row: four products for two points, not six.
+//! Convolutions that are three taps wide, by Winograd's F(2, 3) along each row: four multiplications for two pixels
+//! instead of six.
 
 use super::matmul::{PANELS, Panel, Tiles, add_product, sized};
 use super::padded::PaddedInput;
@@ -6,7 +7,7 @@ use super::panels::{PANEL_WIDTH, pack};
 use super::{Threads, epilogue};
 use crate::device::Convolution;
 
-/// With fewer, transforming the operands costs more than it saves.
+/// Below this size, transforming the operands costs more than it saves.
 const FEWEST_CHANNELS: usize = 32;
 const FEWEST_PAIRS: usize = 24;
 const TILE_PAIRS: usize = 258;

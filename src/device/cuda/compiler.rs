@@ -1,5 +1,6 @@
 //! NVRTC: CUDA source to a card's own binary, which any driver of that CUDA major version loads.
 
+use super::features::Features;
 use super::libraries::NVRTC;
 use crate::platform::{self, SharedLibrary};
 use rillet_base::ffi::c_string;
@@ -26,7 +27,7 @@ function_table! {
 pub struct Compiler {
     api: Nvrtc,
     target: String,
-    /// What besides the source and the options decides the binary.
+    /// The compiler's version and target. With the source and the options, they decide the binary.
     pub identity: String,
 }
 
@@ -44,7 +45,8 @@ impl Compiler {
             let _ = SharedLibrary::open(&own.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
         }
         // The `a` adds Hopper's own instructions.
-        let target = format!("-arch=sm_{compute_capability}{}", if compute_capability == 90 { "a" } else { "" });
+        let target =
+            format!("-arch=sm_{compute_capability}{}", if Features::of(compute_capability).wgmma { "a" } else { "" });
         Ok(Self { api, identity: format!("nvrtc {major}.{minor} {target}"), target })
     }
 

@@ -1,5 +1,6 @@
 //! One GPU: its context, its memory pools, and the caches that its streams share.
 
+use super::features::Features;
 use super::gemm::{cublas, cudnn};
 use super::kernels::Kernels;
 use super::memory::{DevicePools, PinnedPool};
@@ -25,24 +26,25 @@ pub struct GpuSettings<'a> {
 pub struct Gpu {
     pub index: i32,
     pub compute_capability: u32,
+    pub features: Features,
     pub multiprocessors: usize,
-    /// There when the kernels for Hopper are to be used.
+    /// Present when the core's GEMM kernels for Hopper are to be used.
     pub(super) tensor_maps: Option<TensorMaps>,
     pub(super) library_products: bool,
-    /// Whether a graph can start a kernel early.
+    /// Whether graphs can use programmatic dependent launch, which also needs CUDA 12.3.
     pub(super) overlaps_kernels: bool,
     pub(super) priority: i32,
     pub(super) caller_stream: Shared<sys::CUstream>,
     pub pools: DevicePools,
     pub(super) pinned: PinnedPool,
-    /// Set when the ranks have stopped, since what they were exchanging is then not there.
+    /// The error that stopped the ranks. Once it is set, the results of their collectives are missing.
     pub broken: Arc<OnceLock<Error>>,
     pub(super) kernels: Kernels,
     pub(super) cublas: OnceLock<Result<cublas::Cublas>>,
     pub(super) convolutions: cudnn::PlanCache,
-    /// Queues hand these on, since destroying one waits for the whole device.
+    /// cuDNN handles that no queue is using. They are reused because destroying one waits for the whole device.
     pub(super) idle_cudnn: Mutex<Vec<cudnn::Handle>>,
-    /// Last, so that it is released after all that lives in it.
+    /// This field is last, so that the context is released after everything that lives in it.
     context: Context,
 }
 
@@ -180,16 +182,18 @@ impl Gpu {
         let multiprocessors = attribute(index, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         // SAFETY: the symbol is the driver's.
         let resolve = || unsafe { TensorMaps::resolve(|name| libraries::DRIVER.symbol(name)) };
-        let tensor_maps = (compute_capability == 90 && !settings.library_products).then(resolve).transpose()?;
+        let features = Features::of(compute_capability);
+        let tensor_maps = (features.wgmma && !settings.library_products).then(resolve).transpose()?;
         let _bound = context.bind()?;
         Ok(Self {
             index,
             compute_capability,
+            features,
             multiprocessors,
             tensor_maps,
             priority: settings.priority,
             library_products: settings.library_products,
-            overlaps_kernels: compute_capability >= 90 && libraries::driver_version() >= Some(12030),
+            overlaps_kernels: features.dependent_launch && libraries::driver_version() >= Some(12030),
             caller_stream: Shared(settings.caller_stream as _),
             pools: DevicePools::new(index)?,
             pinned: PinnedPool::default(),
@@ -219,7 +223,7 @@ impl Gpu {
         unsafe { driver!(cuCtxSynchronize()) }
     }
 
-    /// The free bytes, and all.
+    /// The device's free bytes and total bytes.
     fn memory(&self) -> Result<[usize; 2]> {
         let (_bound, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: a context is current.

@@ -8,14 +8,14 @@ use rillet_base::Result;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-/// Fewer kernels start sooner one by one.
-const FEWEST_IN_GRAPH: usize = 4;
+/// A chain with fewer kernels starts sooner launched one by one than as a graph.
+const MIN_GRAPH_KERNELS: usize = 4;
 
-/// An edge that is passed once the earlier kernel lets the next one start.
+/// The edge of a programmatic dependent launch: it is passed once the earlier kernel calls `pdl_launch_dependents`.
 const PROGRAMMATIC: sys::CUgraphEdgeData =
     sys::CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
 
-/// A call into a library, which can only be made again.
+/// A call into a library such as cuBLASLt. It cannot be a node, so each run of the graph makes the call again.
 pub type Call = Box<dyn Fn(&Stream) -> Result<()> + Send>;
 
 enum Step {
@@ -55,7 +55,7 @@ impl Graph {
     pub(super) fn finish(mut self) -> Result<Self> {
         for step in &mut self.0 {
             if let Step::Kernels(chain) = step
-                && chain.nodes.len() >= FEWEST_IN_GRAPH
+                && chain.nodes.len() >= MIN_GRAPH_KERNELS
             {
                 // SAFETY: a live graph, and a place for the result.
                 unsafe { driver!(cuGraphInstantiateWithFlags(&mut chain.executable.0, chain.graph.0, 0)) }?;

@@ -14,14 +14,14 @@ use std::sync::Mutex;
 
 struct Module {
     raw: Shared<sys::CUmodule>,
-    /// Each with the dynamic shared memory that it is allowed so far.
+    /// Each entry point, with the dynamic shared memory that it is allowed so far.
     functions: HashMap<CString, (Function, u32)>,
 }
 
 pub struct Kernels {
     compiler: Compiler,
     cache: KernelCache,
-    /// By the source's address, then by the options.
+    /// The modules, by their source's address and then by their options.
     modules: Mutex<HashMap<usize, HashMap<String, Module>>>,
 }
 

@@ -3,6 +3,7 @@
 
 mod compiler;
 mod copy;
+mod features;
 mod gemm;
 mod gpu;
 mod graph;
@@ -46,7 +47,7 @@ fn check(result: CUresult, function: &str) -> Result<()> {
     Err(Error::new(kind, format!("CUDA: {text} ({function}, code {})", result as u32)))
 }
 
-/// A driver or library handle. They are valid on any thread that has the context bound.
+/// A driver or library handle, which is valid on any thread that has the context bound.
 #[derive(Clone, Copy)]
 pub struct Shared<T>(pub T);
 

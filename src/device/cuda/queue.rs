@@ -62,7 +62,7 @@ impl Queue {
         Ok(())
     }
 
-    /// What goes straight to the stream would run now, and not with the graph.
+    /// Fails while a graph is recorded: a library that takes the stream would run its work now, and not with the graph.
     pub fn decline_recording(&self, library: &str) -> Result<()> {
         ensure!(!self.is_recording(), Unsupported, "a graph cannot hold work with {library}");
         Ok(())
@@ -98,7 +98,7 @@ impl Queue {
         stage.checked_sub(1).map_or(Ok(()), |index| Err(not_finite(&self.stages.borrow()[index])))
     }
 
-    /// The stream must be idle.
+    /// Clears the record of a NaN or an infinity. The stream must be idle.
     pub fn forget_raised(&self) {
         // SAFETY: a pinned word of ours.
         unsafe { self.raised.data().cast::<u32>().write_volatile(0) };

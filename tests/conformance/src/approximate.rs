@@ -1,6 +1,6 @@
 //! Attention that may be rounded to 8 bits, and KV stores that may be.
 
-use crate::trial::{GemmInput, Trial, indices};
+use crate::trial::{Operand, Trial, indices};
 use rillet_sdk::{Dtype, Extent, Kv, KvRows, Queries, Result, Span};
 
 /// The relative error that 8-bit attention may have on normal data.
@@ -95,7 +95,7 @@ pub fn check_store(trial: &mut Trial) -> Result<()> {
             let shape = [rows(&writes).len(), HEADS, HEAD_SIZE];
             // Each call's values are of another size, so that the rows already there must change their scale.
             let values = trial.normal(shape.iter().product(), [1.0, 5.0, 0.3, 2.0, 1.0][call]);
-            let new: [GemmInput; 2] = [trial.operand(dtype, &shape, 0)?, trial.upload(dtype, &shape, 0, values)?];
+            let new: [Operand; 2] = [trial.operand(dtype, &shape, 0)?, trial.upload(dtype, &shape, 0, values)?];
             for ([which, index], row) in indices([2, shape[0]]).zip(rows(&writes).into_iter().cycle()) {
                 stored[which][row * ROW..][..ROW].copy_from_slice(&new[which].values[index * ROW..][..ROW]);
             }

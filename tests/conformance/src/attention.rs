@@ -1,4 +1,4 @@
-use crate::trial::{GemmInput, Trial, indices, limit, roundings};
+use crate::trial::{Operand, Trial, indices, limit, roundings};
 use rillet_sdk::{Attention, Dtype, Extent, Result, Sequence, Span, Tensor, read_floats};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,7 +67,7 @@ fn cases() -> Vec<Case> {
 }
 
 /// Heads as the backend gets them, with their scales if they are FP8; the values are what they stand for.
-fn heads(trial: &mut Trial, case: Case, shape: [usize; 3]) -> Result<(GemmInput, Option<Tensor>)> {
+fn heads(trial: &mut Trial, case: Case, shape: [usize; 3]) -> Result<(Operand, Option<Tensor>)> {
     if case.extra != Extra::Fp8 {
         return Ok((
             trial.operand(trial.context.dtype(), &shape, if case.extra == Extra::PaddedHeads { 8 } else { 0 })?,
@@ -83,7 +83,7 @@ fn heads(trial: &mut Trial, case: Case, shape: [usize; 3]) -> Result<(GemmInput,
     let values =
         widened.iter().enumerate().map(|(index, value)| f64::from(*value) * scales.values[index / shape[2]]).collect();
     Ok((
-        GemmInput { tensor: trial.context.keep(&Tensor::from_vec(codes, Dtype::Fp8, &shape), Dtype::Fp8)?, values },
+        Operand { tensor: trial.context.keep(&Tensor::from_vec(codes, Dtype::Fp8, &shape), Dtype::Fp8)?, values },
         Some(scales.tensor),
     ))
 }

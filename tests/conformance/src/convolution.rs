@@ -1,4 +1,4 @@
-use crate::trial::{GemmInput, Trial, indices, roundings, scale_at, tensor_of};
+use crate::trial::{Operand, Trial, indices, roundings, scale_at, tensor_of};
 use rillet_nn::{Duplicate, Upsample};
 use rillet_sdk::{Convolution, Dtype, Geometry, Result};
 
@@ -103,7 +103,7 @@ pub fn check_upsample(trial: &mut Trial) -> Result<()> {
         let taps = trial.normal(outputs * channels * 9, (9.0 * channels as f32).sqrt().recip());
         let weight = trial.upload(Dtype::F32, &[outputs, channels, 3, 3], 0, taps)?;
         let [source_channels, time_factor, dropped_frames] = shortcut.unwrap_or([1, 1, 0]);
-        let source: GemmInput =
+        let source: Operand =
             trial.operand(dtype, &[(frames + dropped_frames) / time_factor, height, width, source_channels], 0)?;
         let duplicate = shortcut.map(|_| Duplicate { source: &source.tensor, time_factor, dropped_frames });
         let result =

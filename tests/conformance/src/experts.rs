@@ -1,6 +1,6 @@
 //! The mixture of experts and its quantised weights, against weights that are first turned back into plain numbers.
 
-use crate::trial::{GemmInput, Trial, indices, limit, rounded_to_fp8, roundings};
+use crate::trial::{Operand, Trial, indices, limit, rounded_to_fp8, roundings};
 use rillet_nn::{Bits, Experts, Mixture, Quantized, Routed};
 use rillet_sdk::{Dtype, Result, Span, Tensor, fp8_scale, fp8_to_f32};
 
@@ -111,7 +111,7 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
         .collect();
     // The reference follows the layer's own choice to round, so that choice is pinned where it is known.
     let is_large = [width, mixture.hidden].iter().all(|side| side.is_multiple_of(128)) && tokens > 128;
-    let is_hopper = context.compute_capability() == 90 && dtype == Dtype::Bf16;
+    let is_hopper = context.capabilities().wgmma && dtype == Dtype::Bf16;
     let must_round = bits != Bits::Whole && (!context.is_cuda() || is_hopper && is_large);
     assert!(layer.rounds(context, tokens) || !must_round, "{mixture:?} does not round {tokens} tokens to FP8");
     for offered in [false, true] {
@@ -165,13 +165,13 @@ pub fn check(trial: &mut Trial) -> Result<()> {
 }
 
 /// Groups of very different sizes, a row of zeros and a lone outlier must each be kept about as well as normal values.
-pub fn check_four_bits(trial: &mut Trial) -> Result<()> {
+pub fn check_int4_weights(trial: &mut Trial) -> Result<()> {
     for shape @ [rows, depth] in [[2, 128], [5, 384], [33, 1024]] {
         let size = |index: usize| if index / depth == 1 { 0.0 } else { 0.5f32.powi((index / 128 % 7) as i32) };
         let mut values: Vec<f32> =
             trial.normal(rows * depth, 1.0).iter().enumerate().map(|(index, value)| value * size(index)).collect();
         values[3] = 6.0;
-        let GemmInput { tensor, values } = trial.upload(trial.context.dtype(), &shape, 0, values)?;
+        let Operand { tensor, values } = trial.upload(trial.context.dtype(), &shape, 0, values)?;
         let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, Bits::Four)?, shape)?;
         let levelled = |all: &[f64]| {
             all.iter().enumerate().map(|(index, value)| value / f64::from(size(index).max(1e-9))).collect::<Vec<_>>()
@@ -188,9 +188,9 @@ pub fn check_four_bits(trial: &mut Trial) -> Result<()> {
 }
 
 /// The three bits of FP8's fraction keep normal values to 0.026.
-pub fn check_eight_bits(trial: &mut Trial) -> Result<()> {
+pub fn check_fp8_weights(trial: &mut Trial) -> Result<()> {
     for shape in [[5, 384], [33, 1024]] {
-        let GemmInput { tensor, values } = trial.operand(trial.context.dtype(), &shape, 0)?;
+        let Operand { tensor, values } = trial.operand(trial.context.dtype(), &shape, 0)?;
         let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, Bits::Eight)?, shape)?;
         let out = trial.output(Dtype::F32, &shape, 0)?;
         trial.context.copy(&Tensor::from_f32(kept.iter().map(|value| *value as f32).collect(), &shape), &out.tensor)?;

@@ -30,7 +30,7 @@ pub fn check_gather(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-pub fn check_split_heads(trial: &mut Trial) -> Result<()> {
+pub fn check_qk_norm_rope(trial: &mut Trial) -> Result<()> {
     const EPSILON: f64 = 1e-2;
     let (context, dtype) = (trial.context, trial.context.dtype());
     let shapes = [[1, 1, 1, 1, 16], [1, 37, 14, 2, 128], [5, 3, 3, 3, 64], [64, 1, 2, 1, 512]];
@@ -119,7 +119,7 @@ fn compare(
     trial.compare_within(case, &out, expected, limit)
 }
 
-pub fn check_choose(trial: &mut Trial) -> Result<()> {
+pub fn check_sampling(trial: &mut Trial) -> Result<()> {
     let log_prob = |logits: &[f64], temperature: f64, token: usize| {
         logits[token] / temperature - logits.iter().map(|logit| (logit / temperature).exp()).sum::<f64>().ln()
     };

@@ -1,4 +1,4 @@
-//! The kernels of `nn` that work on rows and on elements.
+//! The norms and the element-wise operations of `nn`.
 
 use crate::trial::{Trial, roundings};
 use rillet_nn::{
@@ -21,7 +21,7 @@ const ROWS: [[usize; 4]; 10] = [
 ];
 const EPSILON: f32 = 1e-3;
 
-pub fn check_rows(trial: &mut Trial) -> Result<()> {
+pub fn check_add_norm(trial: &mut Trial) -> Result<()> {
     let (context, dtype) = (trial.context, trial.context.dtype());
     for shape @ [groups, places, width, head_size] in ROWS {
         let rows = groups * places;

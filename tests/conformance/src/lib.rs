@@ -27,7 +27,7 @@ impl Family for Conformance {
     const NAME: &'static CStr = c"conformance";
     const SCHEMA: &'static CStr = cr#"{"tasks": {
         "check": {"kind": "run", "help": "check an operation", "options": {"operation": {"type": "string", "required": true},
-            "light": {"type": "bool", "default": false, "help": "leave out the largest products"}}},
+            "light": {"type": "bool", "default": false, "help": "leave out the largest GEMMs"}}},
         "time_attention": {"kind": "run", "help": "time attention with heads of 128", "options": {
             "queries": {"type": "int", "min": 1}, "keys": {"type": "int", "min": 1}, "heads": {"type": "int", "min": 1}, "samples": {"type": "int"}}},
         "panic": {"kind": "run", "help": "panic inside the plugin"}
@@ -54,15 +54,15 @@ impl Family for Conformance {
             "copy" => copy::check,
             "libraries" => libraries::check,
             "matmul" => matmul::check,
-            "rows" => layers::check_rows,
+            "add_norm" => layers::check_add_norm,
             "fp8_layers" => layers::check_fp8,
             "arithmetic" => layers::check_arithmetic,
             "gather" => language::check_gather,
-            "split_heads" => language::check_split_heads,
-            "choose" => language::check_choose,
+            "qk_norm_rope" => language::check_qk_norm_rope,
+            "sampling" => language::check_sampling,
             "experts" => experts::check,
-            "eight_bits" => experts::check_eight_bits,
-            "four_bits" => experts::check_four_bits,
+            "fp8_weights" => experts::check_fp8_weights,
+            "int4_weights" => experts::check_int4_weights,
             "group_norm" => layers::check_group_norm,
             "upsample" => convolution::check_upsample,
             other => rillet_sdk::bail!(InvalidArgument, "unknown operation `{other}`"),

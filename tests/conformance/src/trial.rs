@@ -16,7 +16,7 @@ pub struct Trial<'a> {
 }
 
 /// A tensor on the device, and its values in row-major order.
-pub struct GemmInput {
+pub struct Operand {
     pub tensor: Tensor,
     pub values: Vec<f64>,
 }
@@ -62,7 +62,7 @@ pub fn relative_error(values: &[f64], expected: &[f64]) -> f64 {
     (unequal.map(|(value, expected)| (value - expected).powi(2)).sum::<f64>() / size.max(1e-30)).sqrt()
 }
 
-impl GemmInput {
+impl Operand {
     pub fn at(&self, index: &[usize]) -> f64 {
         self.values[index.iter().zip(self.tensor.shape()).fold(0, |flat, (index, side)| flat * side + index)]
     }
@@ -80,19 +80,19 @@ impl<'a> Trial<'a> {
     }
 
     /// `values` in rows that are `padding` elements further apart than they need be.
-    pub fn upload(&self, dtype: Dtype, shape: &[usize], padding: usize, values: Vec<f32>) -> Result<GemmInput> {
+    pub fn upload(&self, dtype: Dtype, shape: &[usize], padding: usize, values: Vec<f32>) -> Result<Operand> {
         let tensor = self.output(dtype, shape, padding)?.tensor;
         self.context.copy(&on_host(&values, dtype).reshape(shape), &tensor)?;
-        Ok(GemmInput { values: self.download(&tensor)?, tensor })
+        Ok(Operand { values: self.download(&tensor)?, tensor })
     }
 
-    pub fn operand(&mut self, dtype: Dtype, shape: &[usize], padding: usize) -> Result<GemmInput> {
+    pub fn operand(&mut self, dtype: Dtype, shape: &[usize], padding: usize) -> Result<Operand> {
         let values = self.normal(shape.iter().product(), 1.0);
         self.upload(dtype, shape, padding, values)
     }
 
     /// Positive f32 near 1, if they are `wanted`.
-    pub fn scales(&mut self, wanted: bool, count: usize) -> Result<Option<GemmInput>> {
+    pub fn scales(&mut self, wanted: bool, count: usize) -> Result<Option<Operand>> {
         let values = self.normal(count, 0.5).into_iter().map(f32::exp).collect();
         wanted.then(|| self.upload(Dtype::F32, &[count], 0, values)).transpose()
     }
@@ -160,10 +160,10 @@ pub fn roundings(dtype: Dtype) -> usize {
 }
 
 /// One of the scales, or 1 if there are none.
-pub fn scale_at(scales: &Option<GemmInput>, index: usize) -> f64 {
+pub fn scale_at(scales: &Option<Operand>, index: usize) -> f64 {
     scales.as_ref().map_or(1.0, |scales| scales.values[index])
 }
 
-pub fn tensor_of(operand: &Option<GemmInput>) -> Option<&Tensor> {
+pub fn tensor_of(operand: &Option<Operand>) -> Option<&Tensor> {
     operand.as_ref().map(|operand| &operand.tensor)
 }

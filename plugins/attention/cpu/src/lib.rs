@@ -1,4 +1,4 @@
-//! Attention on the CPU, for every legal request: tiles of queries against tiles of keys, with a running softmax.
+//! Attention on the CPU, for every legal request: tiles of queries against tiles of keys, with an online softmax.
 
 use rillet_sdk::math::exp;
 use rillet_sdk::{Attention, AttentionBackend, Context, Plan, Result, Sequence, Tensor, export_plugin};

@@ -6,9 +6,9 @@ use rillet_sdk::{ensure, export_plugin};
 use std::ffi::{CStr, c_void};
 
 /// The first version with attention as one operation.
-const OLDEST_VERSION: usize = 91301;
+const MIN_VERSION: usize = 91301;
 /// A plan takes most of a second to build, which only large requests earn back.
-const FEWEST_SCORES: usize = 1 << 21;
+const MIN_SCORES: usize = 1 << 21;
 
 struct Sdpa(rillet_cudnn::Plan);
 
@@ -26,15 +26,15 @@ impl AttentionBackend for Sdpa {
                 && tensor.is_aligned(16)
                 && tensor.strides()[..2].iter().all(|stride| *stride > 0)
         };
-        let able = context.is_cuda()
+        let supported = context.is_cuda()
             && extras.iter().all(|extra| extra.is_none())
             && [&request.queries, &extent.keys, &extent.values, &request.out].iter().all(regular)
             && head_size.is_multiple_of(8)
             && head_size <= 128
             && request.keys_of(sequence) > 1
             && request.scale > 0.0;
-        match able {
-            true if queries * extent.rows() >= FEWEST_SCORES => 20,
+        match supported {
+            true if queries * extent.rows() >= MIN_SCORES => 20,
             true => 5,
             false => 0,
         }
@@ -61,7 +61,7 @@ impl AttentionBackend for Sdpa {
 fn build(context: &Context, request: &Attention) -> Result<rillet_cudnn::Plan> {
     // SAFETY: the host gives cuDNN's own symbols.
     let api = unsafe { Cudnn::resolve(|name| context.library_symbol(c"cudnn", name)) }?;
-    ensure!(api.version() >= OLDEST_VERSION, Unsupported, "cuDNN {} is older than {OLDEST_VERSION}", api.version());
+    ensure!(api.version() >= MIN_VERSION, Unsupported, "cuDNN {} is older than {MIN_VERSION}", api.version());
     // `[tokens, heads, channels]` as cuDNN's `[batch, heads, tokens, channels]`.
     let describe = |slot: usize, tensor: &Tensor| {
         let [tokens, heads, channels] = tensor.dims().map(|side| side as i64);

@@ -44,15 +44,16 @@ fn supports_eight_bit(request: &Attention) -> bool {
 impl AttentionBackend for Hopper {
     const NAME: &'static CStr = c"hopper";
     const WRITES_FP8: bool = true;
+    const PACKED_TILE_ROWS: usize = packed::TILE_ROWS;
 
     fn score(context: &Context, request: &Attention) -> u32 {
-        let able = context.compute_capability() == 90
+        let supported = context.capabilities().wgmma
             && request.queries.shape()[2] == HEAD_SIZE
             && request.scale > 0.0
             && request.out.is_aligned(16)
             && request.ranges.as_ref().is_none_or(|ranges| ranges.is_aligned(8))
             && (supports_bf16(request) || supports_eight_bit(request));
-        if able { 30 } else { 0 }
+        if supported { 30 } else { 0 }
     }
 
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
@@ -91,7 +92,7 @@ impl AttentionBackend for Hopper {
     }
 
     fn packed_bytes(context: &Context, rows: usize, heads: usize, head_size: usize) -> usize {
-        if context.compute_capability() == 90 && head_size == HEAD_SIZE { packed::bytes(rows, heads) } else { 0 }
+        if context.capabilities().wgmma && head_size == HEAD_SIZE { packed::bytes(rows, heads) } else { 0 }
     }
 
     fn pack(context: &Context, new: &Extent, to: Packed) -> Result<()> {

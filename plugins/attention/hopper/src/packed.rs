@@ -6,7 +6,7 @@ use rillet_kernels::attention::hopper::{PackedTile, output_scale_bf16, output_sc
 use rillet_sdk::{Context, Dtype, Extent, Packed, Result, Tensor};
 use std::ops::Range;
 
-const TILE_ROWS: usize = 128;
+pub const TILE_ROWS: usize = 128;
 const TILE_BYTES: usize = size_of::<PackedTile>();
 const THREADS: usize = 512;
 

@@ -12,8 +12,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulHeuristicResult_t as Choice,
     cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType_t as DataType,
 };
-use rillet_base::{Dtype, Result, Tensor, bail, ensure, function_table};
-use std::collections::HashMap;
+use rillet_base::{Dtype, Lru, Result, Tensor, bail, ensure, function_table};
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -142,8 +141,13 @@ struct GemmPlan {
     choice: Choice,
 }
 
-#[derive(Default)]
-pub struct PlanCache(HashMap<PlanKey, Arc<GemmPlan>>);
+pub struct PlanCache(Lru<PlanKey, Arc<GemmPlan>>);
+
+impl Default for PlanCache {
+    fn default() -> Self {
+        Self(Lru::new(MAX_PLANS))
+    }
+}
 
 fn plan(Cublas { api, handle }: &Cublas, key: &PlanKey) -> Result<GemmPlan> {
     let layout = |index: usize| {
@@ -213,7 +217,7 @@ fn run_unfused(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue
         .scratch(if out.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, &[a.shape()[0], b.shape()[0]])?;
     let regular = |x: &Tensor| x.is_dense_from(1) && x.is_aligned(16) && x.shape()[1].is_multiple_of(16);
     let native =
-        a.dtype() == Dtype::Fp8 && cuda.gpu().compute_capability >= 89 && [a, b, &acc].into_iter().all(regular);
+        a.dtype() == Dtype::Fp8 && cuda.gpu().features.fp8_tensor_cores && [a, b, &acc].into_iter().all(regular);
     let operand = |x: &Tensor| {
         if native || x.dtype() != Dtype::Fp8 {
             return Ok(x.clone());
@@ -246,16 +250,15 @@ fn run(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
     let key = PlanKey { layouts: [&b, a, out].map(Layout::of), transpose_b, epilogue };
 
     let PlanCache(plans) = &mut *cuda.matmuls.borrow_mut();
-    if !plans.contains_key(&key) {
-        if plans.len() == MAX_PLANS {
-            plans.clear();
+    let plan = match plans.get(&key) {
+        Some(plan) => plan.clone(),
+        None => {
+            let plan =
+                Arc::new(plan(cuda.gpu().cublas()?, &key).map_err(|error| error.within(format!("{a:?} by {b:?}")))?);
+            plans.insert(key, plan.clone());
+            plan
         }
-        plans.insert(
-            key,
-            Arc::new(plan(cuda.gpu().cublas()?, &key).map_err(|error| error.within(format!("{a:?} by {b:?}")))?),
-        );
-    }
-    let plan = plans[&key].clone();
+    };
     // The epilogue reads the bias in 16-byte pieces.
     let bias = match bias {
         Some(bias) if !bias.is_aligned(16) => {

@@ -66,16 +66,16 @@ operations!(
     copy,
     fp8_layers,
     matmul,
-    rows,
+    add_norm,
     store,
     upsample,
     gather,
-    split_heads,
-    choose,
+    qk_norm_rope,
+    sampling,
     group_norm,
     experts,
-    eight_bits,
-    four_bits,
+    fp8_weights,
+    int4_weights,
     attention_accuracy
 );
 

@@ -21,7 +21,7 @@ fn suits_tensor_cores(context: &Context, Mixture { width, hidden, .. }: Mixture)
 
 /// With fewer slots to an expert, reading the weights takes longer than multiplying does.
 pub fn suits_hopper(context: &Context, mixture: Mixture, tokens: usize) -> bool {
-    context.compute_capability() == 90
+    context.capabilities().wgmma
         && suits_tensor_cores(context, mixture)
         && tokens * mixture.chosen > WIDE_TILE * mixture.experts
 }
