@@ -43,3 +43,20 @@ pub unsafe extern "C" fn find(name: *const c_char) -> *const c_void {
     let tables = [named(&DEVICE), named(&FILES), named(&IDENTITY), named(&KV), named(&MEMORY), named(&TOKENIZER)];
     tables.into_iter().find(|(own, _)| Some(*own) == name).map_or(std::ptr::null(), |(_, table)| table)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_is_found_by_its_exact_name_alone() {
+        // SAFETY: each name is null or a string.
+        let table = |name: Option<&CStr>| unsafe { find(name.map_or(std::ptr::null(), CStr::as_ptr)) };
+        assert_eq!(table(Some(c"rillet.memory/1")), (&raw const MEMORY).cast());
+        assert!(
+            [None, Some(c""), Some(c"rillet.memory"), Some(c"rillet.memory/2")]
+                .into_iter()
+                .all(|name| table(name).is_null())
+        );
+    }
+}

@@ -1,23 +1,26 @@
-//! What a request takes of memory, for the plan.
+//! Estimates of the device memory that a request takes, for the memory planner.
 
 use crate::kv_cache::{DECODER_HISTORY, may_approximate};
 use crate::network::Config;
 use crate::runner::Grid;
 use rillet_nn::bytes_of;
-use rillet_nn::wan_vae::latent_frames;
-use rillet_nn::wan_vae::{TIME_STRIDE, VaeFile};
+use rillet_nn::wan_vae::{Decoder, TIME_STRIDE, VaeFile, latent_frames};
 use rillet_sdk::{Context, Kv, Map};
 
-/// About how many tensors of the network's width a pass holds, and how many f32 copies of a block a sampler does.
+/// About how many activations of the network's width a forward pass holds at once.
 const WIDE_TENSORS: usize = 8;
+/// About how many f32 copies of a block's latents a sampler holds.
 const LATENT_COPIES: usize = 10;
 
+/// The sizes of a request that decide its memory.
 #[derive(Clone, Copy)]
 pub struct Work {
     pub grid: Grid,
-    /// In latent frames: a block, the longest pass, and the cache.
+    /// The latent frames of one block.
     pub block: usize,
+    /// The latent frames of the longest forward pass.
     pub pass: usize,
+    /// The latent frames that the KV cache holds.
     pub cached: usize,
     pub branches: usize,
     /// `use_relative_rope`, which decides how the cache may be stored.
@@ -25,18 +28,18 @@ pub struct Work {
 }
 
 impl Work {
-    /// That of a request with no options, from a model's description.
+    /// The sizes of a request with no options, from a model's description.
     pub fn usual(description: &Map, grid: Grid, branches: usize) -> Self {
         let stream =
             description.map("defaults").and_then(|defaults| defaults.map("stream")).cloned().unwrap_or_default();
         let [block, window] = ["num_frame_per_block", "local_attn_size"].map(|name| stream.count(name).unwrap_or(1));
         let relative = stream.flag("use_relative_rope");
         if description.text("default_task") == Some("stream") {
-            let rebuilds = stream.text("recache").is_some_and(|recache| recache != "none");
+            let recaches = stream.text("recache").is_some_and(|recache| recache != "none");
             return Self {
                 grid,
                 block,
-                pass: if rebuilds { window } else { block },
+                pass: if recaches { window } else { block },
                 cached: window,
                 branches,
                 relative,
@@ -46,20 +49,21 @@ impl Work {
         Self { grid, block, pass: block, cached: 0, branches, relative }
     }
 
-    /// That of one branch.
+    /// The KV cache of one guidance branch.
     pub fn cache_bytes(self, context: &Context, config: &Config) -> usize {
-        let (sizes, rows) =
+        let (sizes, tokens) =
             ([config.layers, config.heads, config.head_size()], bytes_of(&[self.cached, self.grid.tokens()]));
-        // Only a size that no machine has is refused.
-        Kv::bytes_split_by_head(context, sizes, may_approximate(context, self.relative), rows)
+        // The runtime refuses only a size that overflows.
+        Kv::bytes_split_by_head(context, sizes, may_approximate(context, self.relative), tokens)
             .unwrap_or(bytes_of(&[usize::MAX]))
     }
 
+    /// The KV caches, the text's keys and values, the activations and the latents.
     pub fn sampler_bytes(self, context: &Context, config: &Config) -> usize {
         let (size, layout) = (context.dtype().size(), context.layout());
         let text = bytes_of(&[config.layers, 2, config.text_len, config.width, size]);
-        let row = WIDE_TENSORS * config.width + config.ffn_width;
-        let pass = bytes_of(&[self.pass, self.grid.tokens(), row, size]) / layout.sequence.count;
+        let token_width = WIDE_TENSORS * config.width + config.ffn_width;
+        let pass = bytes_of(&[self.pass, self.grid.tokens(), token_width, size]) / layout.sequence.count;
         let latents = bytes_of(&[LATENT_COPIES, 4, bytes_of(&self.grid.shape(self.block, config.in_channels))]);
         let history = if self.cached > 0 { DECODER_HISTORY } else { 0 };
         let history = bytes_of(&[self.branches, 4, bytes_of(&self.grid.shape(history, config.out_channels))]);
@@ -67,14 +71,12 @@ impl Work {
         branches + pass + latents + history
     }
 
-    /// Whole, and in tiles. A stream has the pictures of two blocks in flight.
+    /// The decoder's memory: for whole frames, and in tiles. A stream has the frames of two blocks in flight.
     pub fn decoding_bytes(self, context: &Context, vae: &VaeFile) -> [usize; 2] {
         let ([height, width], stride, blocks) = (self.grid.0, vae.shape.stride(), if self.cached > 0 { 2 } else { 1 });
-        let pictures =
+        let frames =
             bytes_of(&[blocks, self.block, TIME_STRIDE, height * stride, width * stride, 3, context.dtype().size()]);
-        [false, true].map(|tiled| {
-            pictures
-                + bytes_of(&[height, width, rillet_nn::wan_vae::Decoder::bytes_per_latent_pixel(context, vae, tiled)])
-        })
+        [false, true]
+            .map(|tiled| frames + bytes_of(&[height, width, Decoder::bytes_per_latent_pixel(context, vae, tiled)]))
     }
 }

@@ -1,10 +1,9 @@
-//! Planning device memory, and offloading layers.
+//! Planning device memory, offloading layers, and letting the runtime unload idle parts.
 
-pub(crate) mod offload;
-pub(crate) mod planner;
-
-pub use offload::{Cursor, Layers, Matrices, Streamable};
+mod offload;
+mod planner;
 mod resident;
 
+pub use offload::{Cursor, Layers, Matrices, Streamable};
 pub use planner::{Footprint, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, amount, bytes_of};
 pub use resident::{Resident, Unloading};

@@ -1,5 +1,6 @@
-//! A network's layers. They stay on the device, unless the ranks share them or they are streamed. Then a later layer is on its way
-//! while this one computes.
+//! A network's layers. They stay on the device, unless they are offloaded or their weights are sharded over ranks. Then later
+//! layers are
+//! prefetched or all-gathered while one computes.
 
 use crate::{Linear, LoadOverrides, Loader};
 use rillet_sdk::{Context, Dtype, Gathering, Offloaded, Prefetch, Result, Tensor, runs_of, shares};
@@ -8,27 +9,29 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 const ALIGNMENT: usize = 256;
-/// Layers that are asked for early cannot give way to other memory.
+/// The most layers to prefetch. A prefetched layer cannot give way to other allocations.
 const MOST_AHEAD: usize = 3;
 
+/// A layer whose large weights can be offloaded or sharded.
 pub trait Matrices: Clone {
-    /// False if one rank goes through these layers at a time of its own, so that each needs all of them.
+    /// Whether the weights may be sharded over ranks. False if a rank runs the layer without the others, and so needs all of
+    /// it.
     const SPLITS: bool = true;
 
-    /// Its large tensors, which are dense.
+    /// The layer's large tensors, which must be dense.
     fn matrices(&mut self) -> Vec<&mut Tensor>;
 }
 
-/// A layer's matrices, as one run of bytes that is elsewhere.
+/// A layer's matrices, as one block of bytes that is offloaded or sharded.
 struct RemoteLayer {
     home: Home,
-    /// Each matrix's type and shape, and its place.
-    forms: Vec<(Dtype, Vec<usize>, Range<usize>)>,
+    /// Each matrix's type and shape, and its place in the block.
+    layout: Vec<(Dtype, Vec<usize>, Range<usize>)>,
 }
 
 enum Home {
-    /// This rank's run, and the length of each rank's.
-    Ranks(Tensor, Vec<usize>),
+    /// This rank's shard, and the length of each rank's.
+    Sharded(Tensor, Vec<usize>),
     Offloaded(Offloaded),
 }
 
@@ -37,9 +40,11 @@ enum LayerPrefetch<'a> {
     Prefetch(Prefetch),
 }
 
+/// The layers of a network, wherever their weights are.
 pub struct Layers<T>(Vec<(T, Option<RemoteLayer>)>);
 
-/// A large weight outside the layers. It is streamed when they are, so it takes no room while nothing reads it.
+/// A large weight outside the layers, such as an embedding. It is offloaded when they are, so it takes no room while nothing
+/// reads it.
 pub struct Streamable<T>(T, Option<RemoteLayer>);
 
 impl Matrices for Tensor {
@@ -59,14 +64,14 @@ impl Matrices for Linear {
 }
 
 impl RemoteLayer {
-    /// With one rank, the bytes are parked.
+    /// Takes a layer's matrices out of it. With one rank they are offloaded, and with several each rank keeps a shard.
     fn take(context: &Context, layer: &mut impl Matrices, ranks: usize) -> Result<Self> {
         let (matrices, index) = (layer.matrices(), if ranks > 1 { context.layout().sequence.index } else { 0 });
         let lengths: Vec<_> = matrices.iter().map(|matrix| matrix.bytes().next_multiple_of(ALIGNMENT)).collect();
         let runs: Vec<_> =
             shares(lengths.iter().sum::<usize>() / ALIGNMENT, ranks).iter().map(|units| units * ALIGNMENT).collect();
         let kept = runs_of(&runs).nth(index).expect("a run for each member");
-        let (own, mut forms) = (context.zeros(Dtype::U8, &[kept.len()])?, Vec::new());
+        let (own, mut layout) = (context.zeros(Dtype::U8, &[kept.len()])?, Vec::new());
         for (matrix, Range { start, .. }) in matrices.into_iter().zip(runs_of(&lengths)) {
             let whole = std::mem::replace(matrix, Tensor::host_zeros(Dtype::F32, &[0])?);
             let end = start + whole.bytes();
@@ -78,27 +83,27 @@ impl RemoteLayer {
                     &own.slice(0, from - kept.start..to - kept.start),
                 )?;
             }
-            forms.push((whole.dtype(), whole.shape().to_vec(), start..end));
+            layout.push((whole.dtype(), whole.shape().to_vec(), start..end));
         }
         Ok(Self {
-            home: if ranks > 1 { Home::Ranks(own, runs) } else { Home::Offloaded(Offloaded::new(context, &own)?) },
-            forms,
+            home: if ranks > 1 { Home::Sharded(own, runs) } else { Home::Offloaded(Offloaded::new(context, &own)?) },
+            layout,
         })
     }
 
-    fn send_for<'a>(&self, context: &'a Context) -> Result<LayerPrefetch<'a>> {
+    fn prefetch<'a>(&self, context: &'a Context) -> Result<LayerPrefetch<'a>> {
         let (own, runs) = match &self.home {
-            Home::Offloaded(parked) => return parked.fetch(context).map(LayerPrefetch::Prefetch),
-            Home::Ranks(own, runs) => (own, runs),
+            Home::Offloaded(offloaded) => return offloaded.fetch(context).map(LayerPrefetch::Prefetch),
+            Home::Sharded(own, runs) => (own, runs),
         };
         let (whole, group) = (context.scratch(Dtype::U8, &[runs.iter().sum()])?, context.layout().sequence);
         context.copy(own, &whole.slice(0, runs_of(runs).nth(group.index).expect("a run for each member")))?;
         context.start_gather(group, &whole, runs).map(LayerPrefetch::Gathering)
     }
 
-    fn restored<T: Matrices>(&self, layer: &T, bytes: &Tensor) -> T {
+    fn with_weights<T: Matrices>(&self, layer: &T, bytes: &Tensor) -> T {
         let mut layer = layer.clone();
-        for (matrix, (dtype, shape, place)) in layer.matrices().into_iter().zip(&self.forms) {
+        for (matrix, (dtype, shape, place)) in layer.matrices().into_iter().zip(&self.layout) {
             *matrix = bytes.slice(0, place.clone()).reinterpret(*dtype, shape);
         }
         layer
@@ -109,12 +114,12 @@ impl LayerPrefetch<'_> {
     fn finish(self, context: &Context) -> Result<Tensor> {
         match self {
             Self::Gathering(gathering) => gathering.finish(),
-            Self::Prefetch(fetching) => fetching.finish(context),
+            Self::Prefetch(prefetch) => prefetch.finish(context),
         }
     }
 
     fn takes_scratch(&self) -> bool {
-        !matches!(self, Self::Prefetch(fetching) if !fetching.is_passing)
+        !matches!(self, Self::Prefetch(prefetch) if !prefetch.is_passing)
     }
 }
 
@@ -124,28 +129,30 @@ fn load_layer<T: Matrices>(
 ) -> Result<(T, Option<RemoteLayer>)> {
     let (layout, mut loader) = (loader.context.layout(), loader.clone());
     let ranks = if layout.split_weights != 0 && T::SPLITS { layout.sequence.count } else { 1 };
-    let leaves = ranks > 1 || loader.stock.is_some_and(|LoadOverrides { streams, .. }| *streams);
-    // A shelf would keep the whole of it.
-    loader.stock = loader.stock.filter(|_| !leaves);
+    let is_remote = ranks > 1 || loader.stock.is_some_and(|LoadOverrides { streams, .. }| *streams);
+    // The weight cache would keep the whole layer on the device.
+    loader.stock = loader.stock.filter(|_| !is_remote);
     let mut layer = loader.counted_as_layer(ranks, || build(&loader))?;
-    let absent =
-        (leaves && !loader.is_survey()).then(|| RemoteLayer::take(loader.context, &mut layer, ranks)).transpose()?;
-    Ok((layer, absent))
+    let remote =
+        (is_remote && !loader.is_survey()).then(|| RemoteLayer::take(loader.context, &mut layer, ranks)).transpose()?;
+    Ok((layer, remote))
 }
 
 impl<T: Matrices> Streamable<T> {
+    /// Loads the weight that `build` reads, and offloads it if the loader offloads layers.
     pub fn load(loader: &Loader, build: impl FnOnce(&Loader) -> Result<T>) -> Result<Self> {
-        load_layer(loader, build).map(|(weight, absent)| Self(weight, absent))
+        load_layer(loader, build).map(|(weight, remote)| Self(weight, remote))
     }
 
+    /// The weight on the device, for the current call.
     pub fn get(&self, context: &Context) -> Result<Cow<'_, T>> {
-        let Self(weight, Some(absent)) = self else { return Ok(Cow::Borrowed(&self.0)) };
-        Ok(Cow::Owned(absent.restored(weight, &absent.send_for(context)?.finish(context)?)))
+        let Self(weight, Some(remote)) = self else { return Ok(Cow::Borrowed(&self.0)) };
+        Ok(Cow::Owned(remote.with_weights(weight, &remote.prefetch(context)?.finish(context)?)))
     }
 }
 
 impl<T: Matrices> Layers<T> {
-    /// As [`Loader::layers`]. `build` also takes the layer's number.
+    /// Loads `count` layers under `module`, as [`Loader::layers`] does. `build` also takes the layer's index.
     pub fn load(
         loader: &Loader,
         stage: &str,
@@ -160,34 +167,36 @@ impl<T: Matrices> Layers<T> {
         (0..count).map(layer).collect::<Result<_>>().map(Self)
     }
 
-    /// Gives these layers in turn, each with its number. If they are split, every rank of the sequence group must go through them.
+    /// Gives these layers in turn, each with its index. If they are sharded, every rank of the sequence group must go through
+    /// them.
     pub fn each<'a>(&'a self, context: &'a Context, layers: Range<usize>) -> Cursor<'a, T> {
         Cursor { context, all: self, left: layers, ahead: VecDeque::new() }
     }
 }
 
+/// An iterator over layers that prefetches the next ones. It also stops when the call is cancelled.
 pub struct Cursor<'a, T> {
     context: &'a Context,
     all: &'a Layers<T>,
     left: Range<usize>,
-    /// The first of those that are left.
+    /// The prefetches of the next layers.
     ahead: VecDeque<LayerPrefetch<'a>>,
 }
 
 impl<'a, T: Matrices> Cursor<'a, T> {
     fn layer(&mut self, index: usize) -> Result<Cow<'a, T>> {
-        let (layer, absent) = &self.all.0[index];
-        let Some(absent) = absent else { return Ok(Cow::Borrowed(layer)) };
-        let bytes = self.ahead.pop_front().map_or_else(|| absent.send_for(self.context), Ok)?.finish(self.context)?;
+        let (layer, remote) = &self.all.0[index];
+        let Some(remote) = remote else { return Ok(Cow::Borrowed(layer)) };
+        let bytes = self.ahead.pop_front().map_or_else(|| remote.prefetch(self.context), Ok)?.finish(self.context)?;
         for next in self.left.clone().take(MOST_AHEAD).skip(self.ahead.len()) {
             match &self.all.0[next].1 {
                 Some(next) if !self.ahead.iter().any(LayerPrefetch::takes_scratch) => {
-                    self.ahead.push_back(next.send_for(self.context)?)
+                    self.ahead.push_back(next.prefetch(self.context)?)
                 }
                 _ => break,
             }
         }
-        Ok(Cow::Owned(absent.restored(layer, &bytes)))
+        Ok(Cow::Owned(remote.with_weights(layer, &bytes)))
     }
 }
 

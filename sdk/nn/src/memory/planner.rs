@@ -52,7 +52,6 @@ pub struct MemoryStrategy {
 pub struct MemoryPlan {
     /// What the request gives up.
     pub strategy: MemoryStrategy,
-    pub measures: MemoryStrategy,
     peak: usize,
     room: usize,
     _request: Option<Arc<LiveRequest>>,
@@ -68,9 +67,6 @@ pub struct MemoryPlanner {
     /// The user's choice.
     stream_layers: Option<bool>,
     requests: Mutex<Vec<Weak<LiveRequest>>>,
-    available: usize,
-    headroom: usize,
-    taken: Mutex<Option<MemoryStrategy>>,
 }
 
 /// A number of bytes, in MB or GB, for a message.
@@ -137,9 +133,8 @@ impl MemoryPlan {
 impl MemoryPlanner {
     /// `stream_layers` is the user's choice about offloading, if there is one.
     pub fn new(context: &Context, stream_layers: Option<bool>) -> Result<Self> {
-        let room = context.memory_room()?;
-        let (available, headroom) = (room.limit_bytes.min(MOST_BYTES), room.headroom_bytes);
-        Ok(Self { stream_layers, requests: Mutex::default(), available, headroom, taken: Mutex::default() })
+        // A core that is too old to plan with is refused now, and not at the first request.
+        context.memory_room().map(|_| Self { stream_layers, requests: Mutex::default() })
     }
 
     /// From the fastest to the smallest. None has a measure that would save nothing.
@@ -158,7 +153,7 @@ impl MemoryPlanner {
     fn plan_within(&self, room: usize, estimate: &MemoryEstimate) -> MemoryPlan {
         let candidates @ [.., smallest] = self.candidates(estimate);
         let strategy = candidates.into_iter().find(|strategy| estimate.peak(*strategy) <= room).unwrap_or(smallest);
-        MemoryPlan { strategy, measures: strategy, peak: estimate.peak(strategy), room, _request: None }
+        MemoryPlan { strategy, peak: estimate.peak(strategy), room, _request: None }
     }
 
     /// The fastest plan that fits now, or else the smallest. It reserves nothing.
@@ -187,7 +182,7 @@ impl MemoryPlanner {
             (Arc::new(LiveRequest { strategy, _reservation: reservation }), lock(&self.requests));
         requests.retain(|earlier| earlier.strong_count() > 0);
         requests.push(Arc::downgrade(&request));
-        Ok(MemoryPlan { strategy, measures: strategy, peak: estimate.peak(strategy), room, _request: Some(request) })
+        Ok(MemoryPlan { strategy, peak: estimate.peak(strategy), room, _request: Some(request) })
     }
 
     /// Every measure that some live request needs. With no request, it is the strategy for the `usual` one.
@@ -231,51 +226,5 @@ impl MemoryPlanner {
             amount(limit)
         );
         Ok(self.strategy(context, usual)?.stream_layers)
-    }
-}
-
-// OLD FORM
-#[allow(missing_docs)]
-impl MemoryPlanner {
-    pub fn plan(&self, needs: &MemoryEstimate) -> MemoryPlan {
-        self.plan_within(self.available - self.headroom, needs)
-    }
-
-    pub fn streams(&self, network: Footprint, usual: impl FnOnce() -> MemoryEstimate) -> Result<bool> {
-        let least = network.when(self.stream_layers != Some(false));
-        ensure!(
-            least <= self.available,
-            OutOfMemory,
-            "the weights need {}, and the budget leaves {}",
-            amount(least),
-            amount(self.available)
-        );
-        Ok(self.measures(usual).stream_layers)
-    }
-
-    pub fn adopt(&self, needs: &MemoryEstimate) -> Result<MemoryPlan> {
-        ensure!(
-            needs.work / 2 <= self.available,
-            OutOfMemory,
-            "the request's KV cache and activations need more than {}",
-            self.available
-        );
-        let plan = self.plan(needs);
-        *lock(&self.taken) = Some(plan.strategy);
-        Ok(plan)
-    }
-
-    pub fn measures(&self, usual: impl FnOnce() -> MemoryEstimate) -> MemoryStrategy {
-        let taken = *lock(&self.taken);
-        taken.unwrap_or_else(|| {
-            let usual = usual();
-            let plan = self.plan(&usual);
-            if plan.fits() {
-                plan
-            } else {
-                self.plan(&MemoryEstimate { work: self.available / 4, decoding: [0; 2], ..usual })
-            }
-            .strategy
-        })
     }
 }
