@@ -23,6 +23,13 @@ static std::string reply(Sampler sampler) {
     return {static_cast<const char *>(tokens.data), static_cast<size_t>(tokens.shape[0]) * sizeof(int64_t)};
 }
 
+static void the_header_has_the_version_of_the_library() {
+    static_assert(RILLET_VERSION >= RILLET_MAKE_VERSION(0, 1, 0) && RILLET_MAKE_VERSION(1, 0, 0) > RILLET_MAKE_VERSION(0, 999, 999));
+    const auto text = [](int number) { return std::to_string(number); };
+    const std::string version = text(RILLET_VERSION_MAJOR) + "." + text(RILLET_VERSION_MINOR) + "." + text(RILLET_VERSION_PATCH);
+    assert(probe(Options().set("cuda", false)).get_string("version") == version);
+}
+
 static void options_keep_their_types() {
     Options options;
     options.set("a", "text").set("b", true).set("c", 3u).set("d", 0.5f).set("e", std::string("é")).set("f", Options());
@@ -92,6 +99,7 @@ int main(int, char **argv) {
     assert(probe(quick).get_json().find("\"gpus\"") == std::string::npos && probe().get_json("gpus")[0] == '[');
     runtime.pack(argv[1], {}, argv[2]);
 
+    the_header_has_the_version_of_the_library();
     options_keep_their_types();
     moves_hand_over_ownership(model);
     caches_and_packs_give_the_same_reply(runtime, model, runtime.load(argv[2]));
