@@ -15,7 +15,8 @@ const VALUE_BYTES: usize = 64;
 /// A map's first entry allocates a whole node of its B-tree.
 const MAP_BYTES: usize = 640;
 
-/// An object that the other side of the ABI knows by its address, and what keeps it alive.
+/// An object that the other side of the ABI knows by its address, and what keeps it alive. Anyone can make one, so the SDK
+/// follows only an address that the core lent to the current call.
 #[derive(Clone, Debug)]
 pub struct Handle {
     pub address: usize,
@@ -72,6 +73,10 @@ impl Value {
 
     pub fn as_str(&self) -> Option<&str> {
         if let Self::String(text) = self { Some(text) } else { None }
+    }
+
+    pub fn as_tensor(&self) -> Option<&Tensor> {
+        if let Self::Tensor(tensor) = self { Some(tensor) } else { None }
     }
 
     /// Tensors, bytes and caches appear as descriptions.
@@ -283,12 +288,26 @@ impl Map {
 
     /// A tensor that came through the ABI is borrowed: copy it to keep it beyond the call.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
-        if let Some(Value::Tensor(tensor)) = self.get(name) { Some(tensor) } else { None }
+        self.get(name)?.as_tensor()
     }
 
     /// Reads a value that must be there: `options.need("steps", Map::count)`.
     pub fn need<'a, T>(&'a self, name: &str, read: impl FnOnce(&'a Self, &str) -> Option<T>) -> Result<T> {
         read(self, name).ok_or_else(|| error!(InvalidArgument, "`{name}` is required"))
+    }
+
+    /// Every value, at any depth, that is not a list or a map.
+    pub fn leaves(&self) -> impl Iterator<Item = &Value> {
+        let mut pending: Vec<&Value> = self.0.values().collect();
+        std::iter::from_fn(move || {
+            loop {
+                match pending.pop()? {
+                    Value::List(items) => pending.extend(items),
+                    Value::Map(map) => pending.extend(map.0.values()),
+                    leaf => return Some(leaf),
+                }
+            }
+        })
     }
 
     pub fn visit_leaves(&mut self, visit: &mut impl FnMut(&mut Value) -> Result<()>) -> Result<()> {

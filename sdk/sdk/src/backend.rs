@@ -2,7 +2,7 @@
 
 use crate::Context;
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, Extent, Packed, Result, Tensor, bail, catch_panic, error};
+use rillet_base::{Access, Attention, Dtype, Extent, Packed, Permission, Result, Tensor, bail, catch_panic, error};
 use std::ffi::{CStr, c_void};
 
 pub struct Plan<State> {
@@ -31,11 +31,16 @@ pub trait AttentionBackend: Send + Sized + 'static {
     }
 }
 
+/// Scoring and planning may look at a request's shapes, and not at its elements.
+const SHAPES: [Permission; 2] = [Permission::ShapeOnly; 2];
+
 #[doc(hidden)]
 pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
     unsafe extern "C" fn score<B: AttentionBackend>(context: *mut abi::Context, request: *const abi::Attention) -> u32 {
         // SAFETY: the core passes its context and a checked request.
-        unsafe { Context::guard_or(context, 0, |context| Ok(B::score(context, &Attention::from_abi(request)?))) }
+        unsafe {
+            Context::guard_or(context, 0, |context| Ok(B::score(context, &context.borrow_attention(request, SHAPES)?)))
+        }
     }
 
     unsafe extern "C" fn plan<B: AttentionBackend>(
@@ -46,7 +51,7 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
         // SAFETY: as above, with a place for the plan.
         unsafe {
             Context::guard(context, |context| {
-                let plan = B::plan(context, &Attention::from_abi(request)?)?;
+                let plan = B::plan(context, &context.borrow_attention(request, SHAPES)?)?;
                 (*out).workspace_bytes = plan.workspace_bytes;
                 (*out).state = Box::into_raw(Box::new(plan)).cast();
                 Ok(())
@@ -65,7 +70,11 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
             Context::guard(context, |context| {
                 let plan = &mut *state.cast::<Plan<B>>();
                 let workspace = context.tensor(std::ptr::null_mut(), workspace, Dtype::U8, &[plan.workspace_bytes]);
-                plan.state.run(context, &Attention::from_abi(request)?, &workspace)
+                let workspace = context.loans.lend(workspace, Permission::Write);
+                let request = context.borrow_attention(request, [Permission::Read, Permission::Write])?;
+                // Taken once here, the two locks spare the backend's threads from taking them for each row.
+                let access = Access::new().reads([&request.queries]).writes([&request.out]);
+                access.run(|| plan.state.run(context, &request, &workspace))
             })
         }
     }
@@ -97,7 +106,7 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
             Context::guard(context, |context| {
                 let mut new = Extent::from_abi(&*extent)?;
                 let to = new.packed.take().ok_or_else(|| error!(InvalidArgument, "there is no place to pack into"))?;
-                B::pack(context, &new, to)
+                B::pack(context, &context.loans.lend_extent(new, Permission::Read), to)
             })
         }
     }

@@ -1,8 +1,11 @@
 //! The context of a call: memory, threads, kernels and reporting.
 
+use crate::loans::Loans;
 use rillet_abi as abi;
 use rillet_base::ffi::c_string;
-use rillet_base::{Dtype, Error, ErrorKind, Kernel, Map, Owner, Result, Tensor, catch_panic};
+use rillet_base::{
+    Access, Dtype, Error, ErrorKind, HeldAccess, Kernel, Map, Owner, Result, Tensor, Value, catch_panic, ensure,
+};
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
@@ -70,6 +73,7 @@ pub struct Context {
     pub(crate) raw: *mut abi::Context,
     pub(crate) host: Host,
     public: abi::Context,
+    pub(crate) loans: Loans,
 }
 
 /// A stage of the runtime's profile and a profiler's range, open until this drops.
@@ -83,7 +87,7 @@ impl Context {
     pub(crate) unsafe fn guard(raw: *mut abi::Context, body: impl FnOnce(&Self) -> Result<()>) -> *mut abi::Error {
         // SAFETY: the caller's promise, and the host table lasts for ever.
         unsafe {
-            let context = Self { raw, host: Host(&*(*raw).host), public: *raw };
+            let context = Self { raw, host: Host(&*(*raw).host), public: *raw, loans: Loans::default() };
             match catch_panic(|| body(&context)) {
                 Ok(()) => null_mut(),
                 Err(error) => (context.host.0.error_create)(error.kind as i32, c_string(&error.message).as_ptr()),
@@ -127,7 +131,8 @@ impl Context {
     }
 
     /// # Safety
-    /// `data` is device memory for this shape, which `buffer` keeps alive or which outlives the tensor.
+    /// `data` is device memory for this shape. Either `buffer` keeps it alive and no other tensor writes it, or `buffer` is null
+    /// and the caller makes the result a borrowed tensor.
     pub(crate) unsafe fn tensor(
         &self,
         buffer: *mut abi::Buffer,
@@ -138,7 +143,17 @@ impl Context {
         let owner =
             (!buffer.is_null()).then(|| Arc::new(Held { raw: buffer, release: self.host.0.buffer_release }) as Owner);
         // SAFETY: the caller's promise.
-        unsafe { Tensor::from_raw(data.cast(), self.public.device, dtype, shape, owner) }
+        let tensor = unsafe { Tensor::from_raw(data.cast(), self.public.device, dtype, shape, owner) };
+        if buffer.is_null() { tensor } else { tensor.locked() }
+    }
+
+    pub fn device(&self) -> abi::Device {
+        self.public.device
+    }
+
+    /// Begins the checks of an operation whose tensors must all be on this device.
+    pub fn access<'a>(&self) -> Access<'a> {
+        Access::on(self.public.device)
     }
 
     fn allocate(&self, lifetime: u32, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
@@ -180,8 +195,9 @@ impl Context {
 
     /// Copies with any strides, converting floats, within or between the host and the device.
     pub fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
-        // SAFETY: two live tensors.
-        unsafe { host_call!(self.host, copy(self.raw, &from.to_abi(), &to.to_abi())) }
+        // SAFETY: the access has checked both tensors.
+        let copy = || unsafe { host_call!(self.host, copy(self.raw, &from.to_abi(), &to.to_abi())) };
+        Access::new().reads([from]).writes([to]).run(copy)
     }
 
     /// A dense copy on the device, to keep.
@@ -203,14 +219,15 @@ impl Context {
     }
 
     pub fn zero(&self, tensor: &Tensor) -> Result<()> {
-        // SAFETY: a live tensor.
-        unsafe { host_call!(self.host, zero(self.raw, &tensor.to_abi())) }
+        // SAFETY: the access has checked the tensor.
+        Access::new().writes([tensor]).run(|| unsafe { host_call!(self.host, zero(self.raw, &tensor.to_abi())) })
     }
 
     /// On CUDA the error comes from a later call.
     pub fn check_finite(&self, tensor: &Tensor, stage: &CStr) -> Result<()> {
-        // SAFETY: a live tensor and a string.
-        unsafe { host_call!(self.host, check_finite(self.raw, &tensor.to_abi(), stage.as_ptr())) }
+        // SAFETY: a string, and a tensor that the access has checked.
+        let check = || unsafe { host_call!(self.host, check_finite(self.raw, &tensor.to_abi(), stage.as_ptr())) };
+        Access::new().reads([tensor]).run(check)
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -218,16 +235,18 @@ impl Context {
         unsafe { host_call!(self.host, wait(self.raw)) }
     }
 
-    /// Cuts `0..count` into runs of `run`, and gives them to the runtime's threads.
+    /// Cuts `0..count` into runs of `run`, and gives them to the runtime's threads. They share this thread's [`Access`].
     pub fn parallel_runs(&self, count: usize, run: usize, body: impl Fn(Range<usize>) + Sync) -> Result<()> {
         unsafe extern "C" fn call(user: *mut c_void, index: usize) {
             // SAFETY: `user` is the closure below, which outlives `parallel_for`.
             unsafe { (*user.cast::<&(dyn Fn(usize) + Sync)>())(index) }
         }
-        let (run, fault) = (run.max(1), OnceLock::new());
+        let (run, fault, access) = (run.max(1), OnceLock::new(), HeldAccess::of_this_thread());
         let mut task: &(dyn Fn(usize) + Sync) = &|index| {
             let work = || {
-                body(index * run..count.min((index + 1) * run));
+                let first = index * run;
+                // SAFETY: the calling thread waits in `parallel_for`, and `body` has no context with which to write.
+                unsafe { access.enter(|| body(first..count.min(first.saturating_add(run)))) };
                 Ok(())
             };
             if let Err(error) = catch_panic(work) {
@@ -240,7 +259,8 @@ impl Context {
     }
 
     /// # Safety
-    /// The arguments are what the kernel takes, and keep it within their memory.
+    /// The arguments are what the kernel takes, and keep it within their memory. Its tensors are on this device, and it writes
+    /// only those that may be written; [`Self::access`] checks both.
     pub unsafe fn launch(&self, kernel: Kernel) -> Result<()> {
         // SAFETY: the caller's promise, and the source is static.
         kernel.with_abi(|launch| unsafe { host_call!(self.host, launch(self.raw, launch)) })
@@ -262,9 +282,20 @@ impl Context {
         Ok(handle)
     }
 
+    /// Gives the core a result, which may hold no cache and no KV store.
     pub(crate) fn set_result(&self, result: &Map) -> Result<()> {
-        // SAFETY: a live map.
-        result.with_abi(|map| unsafe { host_call!(self.host, set_result(self.raw, map)) })
+        let has_handle = result.leaves().any(|leaf| matches!(leaf, Value::Cache(_) | Value::Kv(_)));
+        ensure!(!has_handle, Internal, "only saved state may hold a KV store, and no result may hold a cache");
+        // SAFETY: it has no handle.
+        unsafe { self.set_result_with_handles(result) }
+    }
+
+    /// # Safety
+    /// Each handle in `result` is a KV store that lasts, unchanged, until the core's next call on the object.
+    pub(crate) unsafe fn set_result_with_handles(&self, result: &Map) -> Result<()> {
+        // SAFETY: the caller's promise, and the access has checked the tensors.
+        let set = || result.with_abi(|map| unsafe { host_call!(self.host, set_result(self.raw, map)) });
+        Access::new().reads(result.leaves().filter_map(Value::as_tensor)).run(set)
     }
 
     fn log(&self, level: i32, message: &str) {

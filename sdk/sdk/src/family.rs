@@ -1,6 +1,6 @@
 //! What a model family implements. `rillet_plugin.h` documents each function.
 //!
-//! Tensors among the options are borrowed for the call: copy what you keep.
+//! Tensors among the options are read-only, and borrowed for the call: copy what you keep.
 
 use crate::{Context, Extension, Saved, Source};
 use rillet_base::{Map, Result, Tensor, bail};
@@ -45,7 +45,7 @@ pub trait Object: Send + Sized + 'static {
         bail!(Unsupported, "this object cannot be reset")
     }
 
-    /// The whole state, for saving and forking. Its stores must be the object's own, which outlast the call.
+    /// The whole state, for saving and forking.
     fn save(&self, _context: &Context) -> Result<Map> {
         bail!(Unsupported, "this object cannot be saved or forked")
     }

@@ -2,7 +2,7 @@
 
 use crate::{Context, Family, Source};
 use rillet_abi as abi;
-use rillet_base::{Map, Result, error, ffi};
+use rillet_base::{Result, error, ffi};
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
@@ -39,7 +39,7 @@ pub const fn family_table<F: Family>() -> abi::Family {
         // SAFETY: the core's arguments.
         unsafe {
             Context::guard_or(context, 0, |context| {
-                Ok(F::claim(&Source::new(context, source)?, &Map::from_abi(options)?))
+                Ok(F::claim(&Source::new(context, source)?, &context.borrow_map(options)?))
             })
         }
     }
@@ -53,7 +53,8 @@ pub const fn family_table<F: Family>() -> abi::Family {
         // SAFETY: the core's arguments; it keeps the source until the model is released.
         unsafe {
             Context::guard(context, |context| {
-                let (model, description) = F::load(context, Source::new(context, source)?, &Map::from_abi(options)?)?;
+                let (model, description) =
+                    F::load(context, Source::new(context, source)?, &context.borrow_map(options)?)?;
                 context.set_result(&description)?;
                 out.write(give_model(model));
                 Ok(())
@@ -73,7 +74,7 @@ pub const fn family_table<F: Family>() -> abi::Family {
                 context.set_result(&model::<F>(raw)?.run(
                     context,
                     ffi::text(task, "the task")?,
-                    &Map::from_abi(options)?,
+                    &context.borrow_map(options)?,
                 )?)
             })
         }
@@ -88,7 +89,7 @@ pub const fn family_table<F: Family>() -> abi::Family {
         // SAFETY: the core's arguments.
         unsafe {
             Context::guard(context, |context| {
-                let (derived, description) = model::<F>(parent)?.derive(context, &Map::from_abi(options)?)?;
+                let (derived, description) = model::<F>(parent)?.derive(context, &context.borrow_map(options)?)?;
                 context.set_result(&description).map(|()| out.write(give_model(derived)))
             })
         }

@@ -3,8 +3,9 @@
 use crate::Context;
 use crate::context::{Held, host_call};
 use rillet_abi as abi;
-use rillet_base::{ErrorKind, Result};
+use rillet_base::{ErrorKind, Lru, Result};
 use std::ffi::c_void;
+use std::hash::Hash;
 
 const MOST_GRAPHS: usize = 32;
 
@@ -18,39 +19,38 @@ enum Stage {
 }
 
 /// Graphs by a key that stands for every address and size that the work uses. The least recently used one makes room.
-pub struct Graphs<Key>(Vec<(Key, Stage)>);
+pub struct Graphs<Key>(Lru<Key, Stage>);
 
-impl<Key> Default for Graphs<Key> {
+impl<Key: Hash + Eq> Default for Graphs<Key> {
     fn default() -> Self {
-        Self(Vec::new())
+        Self(Lru::new(MOST_GRAPHS))
     }
 }
 
-impl<Key: PartialEq> Graphs<Key> {
+impl<Key: Hash + Eq> Graphs<Key> {
     /// Runs `body` directly the first time, and as a graph from then on, where the device has graphs. No scratch memory
     /// may be held meanwhile.
     pub fn run(&mut self, context: &Context, key: Key, body: Body) -> Result<()> {
-        let stage = match self.0.iter().position(|(known, _)| *known == key).map(|index| self.0.remove(index).1) {
+        let stage = match self.0.remove(&key) {
             None => Stage::Warm,
             Some(Stage::Warm) => record(context, body)?,
             Some(settled) => settled,
         };
         match &stage {
-            // SAFETY: a graph that this context recorded; the key vouches for the memory that it names.
+            // SAFETY: a graph that this context recorded; the caller vouches for the memory that it names.
             Stage::Recorded(graph) => unsafe { host_call!(context.host, graph_launch(context.raw, graph.raw)) }?,
             _ => body(context)?,
         }
-        if self.0.len() == MOST_GRAPHS {
-            self.0.remove(0);
-        }
-        self.0.push((key, stage));
+        self.0.insert(key, stage);
         Ok(())
     }
 
+    /// Whether the work of this key has been recorded.
     pub fn holds(&self, key: &Key) -> bool {
-        self.0.iter().any(|(known, stage)| known == key && matches!(stage, Stage::Recorded(_)))
+        matches!(self.0.peek(key), Some(Stage::Recorded(_)))
     }
 
+    /// The number of graphs.
     pub fn recorded(&self) -> usize {
         self.0.iter().filter(|(_, stage)| matches!(stage, Stage::Recorded(_))).count()
     }

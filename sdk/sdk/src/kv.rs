@@ -3,15 +3,61 @@
 use crate::context::{Held, host_call};
 use crate::{Context, Splitting};
 use rillet_abi as abi;
-use rillet_base::{Extent, Group, Handle, Result, Span, Tensor, Value};
+use rillet_base::{
+    Access, AccessGuard, AccessLock, Extent, Group, Handle, Permission, Result, Span, Tensor, Value, bail,
+};
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
-/// Numbered rows of keys and values, for every layer.
+/// A KV store: numbered rows of keys and values, one for each token, in every layer.
+///
+/// Many threads may read or fork a store at once. Writing one that another thread is using is an error.
 pub struct Kv {
-    store: Held<abi::Kv>,
+    store: Arc<Store>,
     heads: usize,
     head_size: usize,
+}
+
+struct Store {
+    held: Held<abi::Kv>,
+    /// Also the lock of the tensors that [`Kv::target`] lends.
+    lock: Arc<AccessLock>,
+}
+
+/// Keeps a store of saved state alive and unchanged while the core reads it.
+pub(crate) struct SavedStore {
+    _reading: AccessGuard,
+    _store: Arc<Store>,
+}
+
+impl SavedStore {
+    /// `None` for a value that is no handle. A handle that [`Kv::saved`] did not make is an error.
+    pub fn of(value: &Value) -> Result<Option<Self>> {
+        let (Value::Cache(handle) | Value::Kv(handle)) = value else { return Ok(None) };
+        match handle.owner.clone().and_then(|owner| owner.downcast::<Store>().ok()) {
+            Some(store) if matches!(value, Value::Kv(_)) && store.held.raw.addr() == handle.address => {
+                Ok(Some(Self { _reading: store.share()?, _store: store }))
+            }
+            _ => bail!(Internal, "saved state holds a handle that `Kv::saved` did not make"),
+        }
+    }
+}
+
+impl Store {
+    fn new(context: &Context, raw: *mut abi::Kv) -> Arc<Self> {
+        Arc::new(Self { held: Held { raw, release: context.host.0.kv_release }, lock: Arc::default() })
+    }
+
+    /// For a call after which another store may share the rows, so that no target may write them.
+    fn share(&self) -> Result<AccessGuard> {
+        self.lock.shared().inspect(AccessGuard::end_loans).map_err(|error| error.within("the KV store"))
+    }
+
+    /// For a call that may move or free the rows.
+    fn change(&self) -> Result<AccessGuard> {
+        self.lock.exclusive().inspect(AccessGuard::end_loans).map_err(|error| error.within("the KV store"))
+    }
 }
 
 /// Takes the first row, the keys stored from there on, and the place for their replacements.
@@ -106,27 +152,29 @@ impl Kv {
         let (abi::KvLayout { heads, head_size, .. }, mut raw) = (layout, null_mut());
         // SAFETY: a layout and a place for the store.
         unsafe { host_call!(context.host, kv_create(context.raw, &layout, &mut raw)) }?;
-        Ok(Self { store: Held { raw, release: context.host.0.kv_release }, heads, head_size })
+        Ok(Self { store: Store::new(context, raw), heads, head_size })
     }
 
     pub fn fork(&self, context: &Context) -> Result<Self> {
+        let _guard = self.store.share()?;
         let mut raw = null_mut();
         // SAFETY: our store and a place for the fork.
-        unsafe { host_call!(context.host, kv_fork(context.raw, self.store.raw, &mut raw)) }?;
-        Ok(Self { store: Held { raw, release: self.store.release }, ..*self })
+        unsafe { host_call!(context.host, kv_fork(context.raw, self.store.held.raw, &mut raw)) }?;
+        Ok(Self { store: Store::new(context, raw), ..*self })
     }
 
     /// Stands for the store in the result of `Object::save`.
     pub fn saved(&self) -> Value {
-        Value::Kv(Handle { address: self.store.raw.addr(), owner: None })
+        Value::Kv(Handle { address: self.store.held.raw.addr(), owner: Some(self.store.clone()) })
     }
 
     /// # Safety
     /// `saved` is the address of a store in the state of the current call.
     pub(crate) unsafe fn restore(&mut self, context: &Context, saved: usize) -> Result<usize> {
+        let _guard = self.store.change()?;
         let mut rows = 0;
         // SAFETY: our store, the caller's promise, and a place for the number.
-        unsafe { host_call!(context.host, kv_restore(context.raw, self.store.raw, saved as _, &mut rows)) }?;
+        unsafe { host_call!(context.host, kv_restore(context.raw, self.store.held.raw, saved as _, &mut rows)) }?;
         Ok(rows)
     }
 
@@ -141,67 +189,72 @@ impl Kv {
         if raw.is_null() {
             return Ok(held);
         }
-        self.store = Held { raw, release: self.store.release };
+        self.store = Store::new(context, raw);
         Ok(rows)
     }
 
     /// Offers the prefix cache a row for each label.
     pub fn share(&self, context: &Context, labels: &[u64]) -> Result<()> {
+        let _guard = self.store.share()?;
         // SAFETY: that many labels, and our store.
-        unsafe { host_call!(context.host, prefix_store(context.raw, labels.as_ptr(), labels.len(), self.store.raw)) }
+        unsafe {
+            host_call!(context.host, prefix_store(context.raw, labels.as_ptr(), labels.len(), self.store.held.raw))
+        }
     }
 
     /// Makes rows writable. The result changes whenever rows move, so it belongs in a graph's key.
     pub fn reserve(&mut self, context: &Context, rows: Span) -> Result<u64> {
+        let _guard = self.store.change()?;
         let mut generation = 0;
         // SAFETY: our store and a place for the number.
-        unsafe { host_call!(context.host, kv_reserve(context.raw, self.store.raw, rows, &mut generation)) }?;
+        unsafe { host_call!(context.host, kv_reserve(context.raw, self.store.held.raw, rows, &mut generation)) }?;
         Ok(generation)
     }
 
-    /// Where to compute the keys and values that `writes` will take: the store itself if it can be, else scratch. Use
-    /// it before the next `reserve`.
+    /// Where to compute the keys and values that `writes` will take: the store itself if it can be, else scratch. The store's
+    /// own rows are borrowed until it is next reserved, truncated, forked, shared or saved.
     pub fn target(&self, context: &Context, layer: usize, writes: &[Span]) -> Result<Extent> {
         let shape = [writes.iter().map(|span| span.count).sum(), self.heads, self.head_size];
-        let (mut keys, mut values) = (null_mut(), null_mut());
+        let (mut keys, mut values, raw) = (null_mut(), null_mut(), self.store.held.raw);
+        // A fork on another thread must not come between finding the rows and lending them.
+        let _guard = self.store.lock.exclusive().map_err(|error| error.within("the KV store"))?;
         if let [rows] = writes {
             // SAFETY: our store and places for the addresses.
-            unsafe {
-                host_call!(context.host, kv_target(context.raw, self.store.raw, layer, *rows, &mut keys, &mut values))
-            }?;
+            unsafe { host_call!(context.host, kv_target(context.raw, raw, layer, *rows, &mut keys, &mut values)) }?;
         }
-
         let place = |data: *mut c_void| {
             if data.is_null() {
-                context.activations(&shape)
-            } else {
-                // SAFETY: the host gave dense memory of this shape, which the store keeps.
-                Ok(unsafe { context.tensor(null_mut(), data, context.dtype(), &shape) })
+                return context.activations(&shape);
             }
+            let owner = Some(self.store.clone() as _);
+            // SAFETY: the host gave dense memory of this shape, which the store keeps until its lock ends the loan.
+            let rows = unsafe { Tensor::from_raw(data.cast(), context.device(), context.dtype(), &shape, owner) };
+            Ok(rows.lent(&self.store.lock))
         };
         Ok(Extent::new(place(keys)?, place(values)?))
     }
 
     /// Makes it the store of member `from`, which has reserved the same rows in the same way.
     pub fn broadcast(&mut self, context: &Context, group: Group, from: usize) -> Result<()> {
+        let _guard = self.store.change()?;
         // SAFETY: our store.
-        unsafe { host_call!(context.host, kv_broadcast(context.raw, self.store.raw, &group, from)) }
+        unsafe { host_call!(context.host, kv_broadcast(context.raw, self.store.held.raw, &group, from)) }
     }
 
     /// Forgets the rows from this one on.
     pub fn truncate(&mut self, context: &Context, rows: usize) -> Result<()> {
+        let _guard = self.store.change()?;
         // SAFETY: our store.
-        unsafe { host_call!(context.host, kv_truncate(context.raw, self.store.raw, rows)) }
+        unsafe { host_call!(context.host, kv_truncate(context.raw, self.store.held.raw, rows)) }
     }
 
+    /// Copies rows out of the store.
     pub fn read(&self, context: &Context, layer: usize, rows: Span, to: &Extent) -> Result<()> {
-        // SAFETY: our store and two live tensors.
-        unsafe {
-            host_call!(
-                context.host,
-                kv_read(context.raw, self.store.raw, layer, rows, &to.keys.to_abi(), &to.values.to_abi())
-            )
-        }
+        let (raw, access) = (self.store.held.raw, Access::new().writes([&to.keys, &to.values]));
+        // SAFETY: our store, and two tensors that the access has checked.
+        access.holds(&self.store.lock, Permission::Read).run(|| unsafe {
+            host_call!(context.host, kv_read(context.raw, raw, layer, rows, &to.keys.to_abi(), &to.values.to_abi()))
+        })
     }
 
     /// Writes reserved rows.
@@ -248,13 +301,22 @@ impl Context {
             unsafe {
                 let transform = *user.cast::<KeyTransform>();
                 Context::guard(context, |context| {
-                    transform(context, row, &Tensor::from_abi(&*stored)?, &Tensor::from_abi(&*out)?)
+                    let stored = context.borrow_tensor(stored, Permission::Read)?;
+                    transform(context, row, &stored, &context.borrow_tensor(out, Permission::Write)?)
                 })
             }
         }
         let KvAttention { layer, new, sequences, queries, ranges, transform_keys, splitting } = request;
+        let mut access = Access::new().reads([&new.keys, &new.values]).reads(ranges);
+        if let Some(Queries { heads, out, out_scales, .. }) = queries {
+            let made_queries = splitting.and_then(|splitting| splitting.make_queries).map(|_| heads);
+            access = access.reads([heads]).writes([out]).writes(out_scales).writes(made_queries);
+        }
+        for KvSequence { kv, writes, .. } in sequences {
+            access = access.holds(&kv.store.lock, if writes.is_empty() { Permission::Read } else { Permission::Write });
+        }
         let sequence = |KvSequence { kv, tokens, queries, writes, reads }: &KvSequence| abi::KvSequence {
-            kv: kv.store.raw,
+            kv: kv.store.held.raw,
             tokens: *tokens,
             queries: *queries,
             writes: writes.as_ptr(),
@@ -282,9 +344,12 @@ impl Context {
                 .map_or(null_mut(), |transform| std::ptr::from_ref(transform).cast_mut().cast()),
             splitting: std::ptr::null(),
         };
-        // SAFETY: all that the request points to lives until the call returns.
+        // SAFETY: the access has checked the tensors and the stores, and the rest lives until the call returns.
         let attend =
             |splitting| unsafe { host_call!(self.host, kv_attend(self.raw, &abi::KvAttention { splitting, ..raw })) };
-        splitting.map_or_else(|| attend(raw.splitting), |splitting| splitting.with_abi(self, sequences.len(), attend))
+        access.run(|| match splitting {
+            Some(splitting) => splitting.with_abi(self, sequences.len(), attend),
+            None => attend(raw.splitting),
+        })
     }
 }

@@ -1,5 +1,8 @@
 //! Rust over rillet's plugin ABI. Implement [`Family`] or [`AttentionBackend`], and name it in [`export_plugin!`].
 //! `docs/plugins.md` is the guide.
+//!
+//! Misuse of a safe function gives an error, or a panic that becomes one. What cannot be checked, such as launching a kernel
+//! or replaying a graph, is `unsafe`. [`Tensor`] explains who owns memory and who may write it.
 
 mod backend;
 mod capabilities;
@@ -10,6 +13,7 @@ mod graphs;
 mod identity;
 mod job;
 mod kv;
+mod loans;
 mod memory;
 mod object_tables;
 mod offload;

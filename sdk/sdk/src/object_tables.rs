@@ -2,9 +2,10 @@
 
 use crate::family::{Cache, Decoder, Object, Sampler};
 use crate::family_table::{model, release};
+use crate::kv::SavedStore;
 use crate::{Context, Saved};
 use rillet_abi as abi;
-use rillet_base::{Map, Result, Tensor, Value, error, ffi};
+use rillet_base::{Access, Map, Permission, Result, Tensor, Value, error, ffi};
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
 
@@ -13,10 +14,12 @@ struct Slot {
     object: Box<dyn Any + Send>,
     /// The output that was last lent, whose shape the C form points to.
     lent: Option<Tensor>,
+    /// The KV stores of the latest saved state, which the core reads before its next call on the object.
+    saved_stores: Vec<SavedStore>,
 }
 
 fn give(object: Box<dyn Any + Send>) -> *mut c_void {
-    Box::into_raw(Box::new(Slot { object, lent: None })).cast()
+    Box::into_raw(Box::new(Slot { object, lent: None, saved_stores: Vec::new() })).cast()
 }
 
 /// Runs an entry's body on the object that the core passed.
@@ -33,7 +36,8 @@ unsafe fn with_object<O: Object>(
 /// `raw` is what `give` made, and nothing else uses it for `'a`.
 unsafe fn object<'a, O: Object>(raw: *mut c_void) -> Result<&'a mut O> {
     // SAFETY: the caller's promise.
-    let object = unsafe { &mut (*raw.cast::<Slot>()).object };
+    let Slot { object, saved_stores, .. } = unsafe { &mut *raw.cast::<Slot>() };
+    saved_stores.clear();
     object.downcast_mut().ok_or_else(|| error!(Internal, "the object is not a {}", std::any::type_name::<O>()))
 }
 
@@ -42,6 +46,18 @@ pub fn cache_option<'a, C: Cache>(options: &'a Map, name: &str) -> Option<&'a C>
     let Value::Cache(handle) = options.get(name)? else { return None };
     // SAFETY: the core passes only caches of this model, which `give` made, and holds them still during the call.
     unsafe { &*(handle.address as *const Slot) }.object.downcast_ref()
+}
+
+impl Context {
+    /// The cache that an option of the current call names, if any. One that was kept from another call is an error.
+    pub fn cache_option<C: Cache + Sync>(&self, options: &Map, name: &str) -> Result<Option<&C>> {
+        let Some(value @ Value::Cache(_)) = options.get(name) else { return Ok(None) };
+        let address = self.loans.address_of(value);
+        let address = address.ok_or_else(|| error!(State, "the cache `{name}` was not given to this call"))?;
+        // SAFETY: the core passes only caches of this model, which `give` made, and holds them still during the call, which
+        // outlasts the borrow of its context.
+        Ok(unsafe { &*(address as *const Slot) }.object.downcast_ref())
+    }
 }
 
 /// One of a family's optional tables.
@@ -83,6 +99,7 @@ impl Extension {
             unsafe {
                 with_object(context, raw, |context, sampler: &mut S| {
                     let tensor = sampler.read(context, ffi::text(name, "the name")?)?;
+                    Access::new().reads([&tensor]).run(|| Ok(()))?;
                     out.write((*raw.cast::<Slot>()).lent.insert(tensor).to_abi());
                     Ok(())
                 })
@@ -96,7 +113,9 @@ impl Extension {
         ) -> *mut abi::Error {
             // SAFETY: the core's arguments.
             unsafe {
-                with_object(context, raw, |context, sampler: &mut S| sampler.update(context, &Map::from_abi(updates)?))
+                with_object(context, raw, |context, sampler: &mut S| {
+                    sampler.update(context, &context.borrow_map(updates)?)
+                })
             }
         }
 
@@ -151,8 +170,10 @@ impl Extension {
         ) -> *mut abi::Error {
             // SAFETY: the core's arguments, with room for three numbers.
             unsafe {
-                with_object(context, raw, |_, decoder: &mut D| {
-                    decoder.measure(&Tensor::from_abi(&*latents)?).map(|sides| shape.cast::<[usize; 3]>().write(sides))
+                with_object(context, raw, |context, decoder: &mut D| {
+                    decoder
+                        .measure(&context.borrow_tensor(latents, Permission::Read)?)
+                        .map(|sides| shape.cast::<[usize; 3]>().write(sides))
                 })
             }
         }
@@ -166,7 +187,11 @@ impl Extension {
             // SAFETY: the core's arguments.
             unsafe {
                 with_object(context, raw, |context, decoder: &mut D| {
-                    decoder.decode(context, &Tensor::from_abi(&*latents)?, &Tensor::from_abi(&*pictures)?)
+                    decoder.decode(
+                        context,
+                        &context.borrow_tensor(latents, Permission::Read)?,
+                        &context.borrow_tensor(pictures, Permission::Write)?,
+                    )
                 })
             }
         }
@@ -191,7 +216,7 @@ impl Extension {
         ) -> *mut abi::Error {
             // SAFETY: the core's arguments.
             unsafe {
-                with_object(context, raw, |context, cache: &mut C| cache.append(context, &Map::from_abi(updates)?))
+                with_object(context, raw, |context, cache: &mut C| cache.append(context, &context.borrow_map(updates)?))
             }
         }
 
@@ -247,7 +272,8 @@ const fn lifecycle<O: Object>() -> abi::Lifecycle {
         // SAFETY: the core's arguments.
         unsafe {
             Context::guard(context, |context| {
-                let object = O::create(context, model(raw)?, ffi::text(task, "the task")?, &Map::from_abi(options)?)?;
+                let object =
+                    O::create(context, model(raw)?, ffi::text(task, "the task")?, &context.borrow_map(options)?)?;
                 out.write(give(Box::new(object)));
                 Ok(())
             })
@@ -265,8 +291,15 @@ const fn lifecycle<O: Object>() -> abi::Lifecycle {
     }
 
     unsafe extern "C" fn save<O: Object>(context: *mut abi::Context, raw: *mut c_void) -> *mut abi::Error {
-        // SAFETY: the core's arguments.
-        unsafe { with_object(context, raw, |context, object: &mut O| context.set_result(&object.save(context)?)) }
+        // SAFETY: the core's arguments. `saved_stores` is another field than the object, and keeps every handle's store.
+        unsafe {
+            with_object(context, raw, |context, object: &mut O| {
+                let state = object.save(context)?;
+                let stores = state.leaves().filter_map(|leaf| SavedStore::of(leaf).transpose());
+                (*raw.cast::<Slot>()).saved_stores = stores.collect::<Result<_>>()?;
+                context.set_result_with_handles(&state)
+            })
+        }
     }
 
     unsafe extern "C" fn restore<O: Object>(
@@ -281,7 +314,7 @@ const fn lifecycle<O: Object>() -> abi::Lifecycle {
         unsafe {
             Context::guard(context, |context| {
                 let (task, options, state) =
-                    (ffi::text(task, "the task")?, Map::from_abi(options)?, Map::from_abi(state)?);
+                    (ffi::text(task, "the task")?, context.borrow_map(options)?, context.borrow_map(state)?);
                 O::restore(context, model(raw)?, task, &options, Saved(&state))
                     .map(|object| out.write(give(Box::new(object))))
             })

@@ -3,15 +3,16 @@
 use crate::Context;
 use crate::context::{Held, host_call};
 use rillet_abi as abi;
-use rillet_base::{Dtype, Result, Tensor};
+use rillet_base::{Dtype, Permission, Result, Tensor};
 use std::ptr::null_mut;
 
+/// Weights whose home is off the device.
 pub struct Offloaded {
     held: Held<abi::Parked>,
     bytes: usize,
 }
 
-/// Bytes that may still be on their way.
+/// Offloaded weights that may still be on their way to the device.
 pub struct Prefetch {
     bytes: Tensor,
     /// `bytes` owns it.
@@ -24,8 +25,9 @@ impl Offloaded {
     /// From a dense tensor on the device, which can then go.
     pub fn new(context: &Context, tensor: &Tensor) -> Result<Self> {
         let mut raw = null_mut();
-        // SAFETY: a live tensor and a place for the result.
-        unsafe { host_call!(context.host, parked_create(context.raw, &tensor.to_abi(), &mut raw)) }?;
+        // SAFETY: a tensor that the access has checked, and a place for the result.
+        let create = || unsafe { host_call!(context.host, parked_create(context.raw, &tensor.to_abi(), &mut raw)) };
+        context.access().reads([tensor]).run(create)?;
         Ok(Self { held: Held { raw, release: context.host.0.parked_release }, bytes: tensor.bytes() })
     }
 
@@ -34,7 +36,7 @@ impl Offloaded {
         // SAFETY: places for the results, which are then that many bytes and their owner.
         let bytes = unsafe {
             host_call!(context.host, parked_fetch(context.raw, self.held.raw, &mut buffer, &mut data, &mut kept))?;
-            context.tensor(buffer, data, Dtype::U8, &[self.bytes])
+            context.tensor(buffer, data, Dtype::U8, &[self.bytes]).restricted(Permission::Read)
         };
         Ok(Prefetch { bytes, buffer, is_passing: kept == 0 })
     }

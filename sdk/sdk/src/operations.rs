@@ -3,7 +3,7 @@
 use crate::Context;
 use crate::context::host_call;
 use rillet_abi as abi;
-use rillet_base::{Attention, Result, Tensor};
+use rillet_base::{Access, Attention, Extent, Result, Tensor, ensure};
 
 /// `out = a · bᵀ`, with what the fields add.
 pub struct Matmul<'a> {
@@ -88,8 +88,10 @@ impl Context {
             b_scales: Tensor::optional_to_abi(request.b_scales),
             out_scales: Tensor::optional_to_abi(request.out_scales),
         };
-        // SAFETY: live tensors, whose shapes the core checks.
-        unsafe { host_call!(self.host, matmul(self.raw, &raw)) }
+        let optional = [request.bias, request.a_scales, request.b_scales, request.out_scales];
+        let access = self.access().reads([request.a, request.b]).reads(optional.into_iter().flatten());
+        // SAFETY: the access has checked the tensors, and the core checks their shapes.
+        access.writes([request.out]).run(|| unsafe { host_call!(self.host, matmul(self.raw, &raw)) })
     }
 
     pub fn convolve(&self, request: Convolution) -> Result<()> {
@@ -108,12 +110,31 @@ impl Context {
             pad_before: narrow(geometry.pad_before),
             pad_after: narrow(geometry.pad_after),
         };
-        // SAFETY: live tensors, whose shapes the core checks.
-        unsafe { host_call!(self.host, convolve(self.raw, &raw)) }
+        let optional = [Some(request.weight), request.weight_scales, request.bias, request.addend];
+        let access = self.access().reads(request.inputs).reads(optional.into_iter().flatten());
+        // SAFETY: the access has checked the tensors, and the core checks their shapes.
+        access.writes([request.out]).run(|| unsafe { host_call!(self.host, convolve(self.raw, &raw)) })
     }
 
     pub fn attend(&self, request: &Attention) -> Result<()> {
-        // SAFETY: live tensors, whose shapes the core checks.
-        request.with_abi(|raw| unsafe { host_call!(self.host, attend(self.raw, raw)) })
+        // SAFETY: the access has checked the tensors, and the core checks their shapes.
+        let attend = || request.with_abi(|raw| unsafe { host_call!(self.host, attend(self.raw, raw)) });
+        self.attention_access(request)?.run(attend)
     }
+
+    pub(crate) fn attention_access<'a>(&self, request: &'a Attention) -> Result<Access<'a>> {
+        refuse_packed(&request.extents)?;
+        let outputs = [Some(&request.out), request.out_scales.as_ref(), request.log_sum_exp.as_ref()];
+        Ok(self.access().reads(request.tensors().flatten()).writes(outputs.into_iter().flatten()))
+    }
+}
+
+/// A packed extent is a bare address, which only the core can vouch for.
+fn refuse_packed(extents: &[Extent]) -> Result<()> {
+    ensure!(
+        extents.iter().all(|extent| extent.packed.is_none()),
+        InvalidArgument,
+        "a family cannot give packed extents"
+    );
+    Ok(())
 }

@@ -99,9 +99,10 @@ impl Context {
     pub fn start_gather(&self, group: Group, whole: &Tensor, runs: &[usize]) -> Result<Gathering<'_>> {
         assert_eq!(runs.len(), group.count, "a run for each member");
         let gathering = Gathering { context: self, whole: Some(whole.clone()) };
-        // SAFETY: a live tensor, which is kept until the gather is finished.
-        unsafe { host_call!(self.host, ranks_gather(self.raw, &group, &whole.to_abi(), runs.as_ptr())) }
-            .map(|()| gathering)
+        // SAFETY: a tensor that the access has checked, and which is kept until the gather is finished. On the host the
+        // gather is over when this call returns.
+        let start = || unsafe { host_call!(self.host, ranks_gather(self.raw, &group, &whole.to_abi(), runs.as_ptr())) };
+        self.access().writes([whole]).run(start).map(|()| gathering)
     }
 
     pub fn gather(&self, group: Group, whole: &Tensor, runs: &[usize]) -> Result<()> {
@@ -117,20 +118,23 @@ impl Context {
     /// Adds the members' `parts` to `out`; with `runs`, only this member's run of them.
     pub fn sum_into(&self, group: Group, parts: &Tensor, runs: Option<&[usize]>, out: &Tensor) -> Result<()> {
         assert!(runs.is_none_or(|runs| runs.len() == group.count), "a run for each member");
-        // SAFETY: live tensors, whose shapes the core checks.
-        unsafe {
+        // SAFETY: the access has checked the tensors, and the core checks their shapes.
+        self.access().reads([parts]).writes([out]).run(|| unsafe {
             host_call!(
                 self.host,
                 ranks_sum(self.raw, &group, &parts.to_abi(), runs.map_or(null(), <[_]>::as_ptr), &out.to_abi())
             )
-        }
+        })
     }
 
     pub fn attend_split(&self, request: &Attention, splitting: Splitting) -> Result<()> {
-        splitting.with_abi(self, request.sequences.len(), |splitting| {
-            // SAFETY: live tensors, whose shapes the core checks.
+        let attend = |splitting| {
+            // SAFETY: the access has checked the tensors, and the core checks their shapes.
             request.with_abi(|raw| unsafe { host_call!(self.host, attend_split(self.raw, raw, splitting)) })
-        })
+        };
+        let made_queries = splitting.make_queries.map(|_| &request.queries);
+        let access = self.attention_access(request)?.writes(made_queries);
+        access.run(|| splitting.with_abi(self, request.sequences.len(), attend))
     }
 
     /// `body` takes the `ncclComm_t` of all the ranks and its `CUstream`, and makes one call or one group.

@@ -1,7 +1,7 @@
 //! Writing and reading an object's state. Users keep it in files, so its names and shapes are a format that must last.
 
 use crate::{Context, Kv};
-use rillet_base::{Dtype, Error, Map, Result, Tensor, Value, error, try_to_vec};
+use rillet_base::{Dtype, Error, Map, Result, Tensor, Value, error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -53,13 +53,12 @@ impl<'a> Saved<'a> {
 
     /// The tensors of a list.
     pub fn tensors(self, name: &str) -> impl Iterator<Item = &'a Tensor> {
-        let items = self.0.list(name).unwrap_or_default().iter();
-        items.filter_map(|item| if let Value::Tensor(tensor) = item { Some(&**tensor) } else { None })
+        self.0.list(name).unwrap_or_default().iter().filter_map(Value::as_tensor)
     }
 
     pub fn numbers<T: bytemuck::Pod>(self, name: &str, dtype: Dtype) -> Result<Vec<T>> {
         let tensor = self.tensor(name)?;
-        self.check(name, tensor.dtype() == dtype).and_then(|()| try_to_vec(tensor.as_slice()))
+        self.check(name, tensor.dtype() == dtype).and_then(|()| tensor.try_to_vec())
     }
 
     /// Copies a tensor of floats to one of the same shape.
@@ -70,9 +69,11 @@ impl<'a> Saved<'a> {
 
     /// Gives `kv` the rows of a store, and their number. The state must be that which the current call was given.
     pub fn store(self, context: &Context, name: &str, kv: &mut Kv) -> Result<usize> {
-        let Some(Value::Kv(saved)) = self.0.get(name) else { return Err(Self::wrong(name)) };
-        // SAFETY: only the core makes such values for a plugin, and it keeps their stores during the call.
-        unsafe { kv.restore(context, saved.address) }
+        let Some(saved @ Value::Kv(_)) = self.0.get(name) else { return Err(Self::wrong(name)) };
+        let address = context.loans.address_of(saved);
+        let address = address.ok_or_else(|| error!(State, "the KV store `{name}` was not given to this call"))?;
+        // SAFETY: the core lent this store to the current call.
+        unsafe { kv.restore(context, address) }
     }
 
     /// `options`, with those of these entries that the state has.

@@ -4,7 +4,7 @@ use crate::Context;
 use crate::context::{Held, Host, host_call};
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Dtype, Result, Tensor, part_shape};
+use rillet_base::{Access, Dtype, Permission, Result, Tensor, part_shape};
 use std::collections::BTreeMap;
 use std::ptr::{null, null_mut};
 
@@ -78,15 +78,16 @@ impl WeightFile {
     /// If the model is being packed, stores `tensor` in place of `name`.
     pub fn keep(&self, context: &Context, name: &str, form: &str, tensor: &Tensor) -> Result<()> {
         let [name, form] = [name, form].map(c_string);
-        // SAFETY: our file, two strings and a live tensor.
-        unsafe {
+        // SAFETY: our file, two strings, and a tensor that the access has checked.
+        Access::new().reads([tensor]).run(|| unsafe {
             host_call!(
                 context.host,
                 weights_keep(context.raw, self.file.raw, name.as_ptr(), form.as_ptr(), &tensor.to_abi())
             )
-        }
+        })
     }
 
+    /// Reads a tensor to the device. The result is read-only.
     pub fn read(&self, context: &Context, request: &WeightRequest) -> Result<Tensor> {
         assert!(request.axes.is_none_or(|axes| axes.len() == request.shape.len()), "one axis for each side");
         let name = c_string(request.name);
@@ -124,7 +125,7 @@ impl WeightFile {
             let side = |axis: usize| request.rows.filter(|_| axis == 0).map_or(read[axis], <[_]>::len);
             let shape: Vec<_> =
                 (0..request.shape.len()).map(|i| side(request.axes.map_or(i, |axes| axes[i]))).collect();
-            Ok(context.tensor(buffer, data, Dtype::from_abi(dtype)?, &shape))
+            Ok(context.tensor(buffer, data, Dtype::from_abi(dtype)?, &shape).restricted(Permission::Read))
         }
     }
 }
