@@ -27,7 +27,7 @@ pub struct History<'a> {
     cached: &'a CachedContext,
     /// How many leading tokens were imported without their ids. They are kept as they are.
     unknown_tokens: usize,
-    /// The texts and images after those.
+    /// The texts and images after the unknown tokens.
     entries: Vec<Entry>,
 }
 

@@ -109,7 +109,7 @@ impl ImageDenoiser {
         embed(context, model, &model.vocabulary()?.image_delimiters()?, &self.delimiters)
     }
 
-    /// `height`, `width`, `noise` and `step_noise` are as the options of those names.
+    /// The saved `height`, `width`, `noise` and `step_noise` have the form of the options of those names.
     pub fn save(&self) -> Map {
         let ([_, rows, columns], stride) = (self.grid.0, self.latent_layout.config.stride());
         self.denoising
@@ -163,7 +163,8 @@ impl ImageDenoiser {
         gather(context, &self.initial, &context.stage(&indices(which, &[self.frozen.len()]), Dtype::I32)?, latent)
     }
 
-    /// Adds the current latent to the trajectory, if that is kept. It allocates nothing, so it cannot run out of memory.
+    /// Adds the current latent to the trajectory, if that is kept. It allocates nothing, so it cannot run out of
+    /// memory.
     fn record_latent(&self, context: &Context) -> Result<()> {
         let record = |all: &Tensor| context.copy(&self.denoising.latent(), &all.at(0, self.denoising.step_index()));
         self.trajectory.as_ref().map_or(Ok(()), record)
@@ -187,7 +188,7 @@ impl ImageDenoiser {
         self.times().any(|time| self.guidance.guides(time))
     }
 
-    /// A request with a step cache cannot, since it skips layers that the others need.
+    /// A request with a step cache runs alone, since it skips layers that the others need.
     pub fn can_join_batch(&self) -> bool {
         self.step_cache.is_none()
     }
@@ -288,7 +289,8 @@ impl ImageDenoiser {
         Ok(Step { count: if step.done { self.grid.0[0] } else { 0 }, ..step })
     }
 
-    /// The log-probability that the latest step led to `given`. A frozen token shows no noise, so it counts with the step's own.
+    /// The log-probability that the latest step led to `given`. A frozen token shows no noise, so it counts with the
+    /// step's own.
     fn log_prob_of(&self, context: &Context, given: &Tensor) -> Result<f32> {
         let step = self.denoising.step_index() - 1;
         let weights @ EulerWeights { noise_std: Some(std), .. } = self.denoising.schedule().euler_weights(step) else {

@@ -65,7 +65,7 @@ impl LatentLayout {
         self.side * self.config.stride()
     }
 
-    /// Each side, in pixels, is rounded down to whole tokens.
+    /// The token grid of an image. Each side, in pixels, is rounded down to whole tokens.
     pub fn grid(self, frames: usize, [height, width]: [usize; 2]) -> Result<Grid> {
         let (stride, most) = (self.config.stride(), self.frames);
         let [rows, columns] = [height, width].map(|side| (side / stride).max(1));

@@ -1,4 +1,5 @@
-//! BAGEL: one mixture of transformers that reads images and text, generates text, and generates images by flow matching.
+//! BAGEL: one mixture of transformers that reads images and text, generates text, and generates images by flow
+//! matching.
 //!
 //! Deng et al., *Emerging Properties in Unified Multimodal Pretraining*, 2025, <https://arxiv.org/abs/2505.14683>.
 //! `docs/bagel.md` is the manual.

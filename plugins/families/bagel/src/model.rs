@@ -124,7 +124,8 @@ impl Bagel {
         Ok((model, description))
     }
 
-    /// Whether a tensor that no part reads is expected in the network's file. A part that is unusable says so when it is needed.
+    /// Whether a tensor that no part reads is expected in the network's file. A part that is unusable says so when it
+    /// is needed.
     fn may_go_unread(&self, name: &str) -> bool {
         let of_unusable = |part: &dyn AnyPart, delimiters: &[&str]| {
             !part.is_usable() && delimiters.iter().any(|mark| name.contains(mark))

@@ -10,7 +10,8 @@ pub fn name_of(path: &str) -> Option<String> {
     Release::identify(&releases::<crate::Bagel>(), Evidence { path, ..Evidence::default() }).map(|row| row.name.clone())
 }
 
-/// The error for Lance's repository, or for the folder of one of its trunks. Those have BAGEL's tensors under BAGEL's names.
+/// The error for Lance's repository, or for the folder of one of its trunks. Those have BAGEL's tensors under BAGEL's
+/// names.
 pub fn refusal(source: &Source) -> Option<Error> {
     // A packed model must always open.
     if source.is_packed() {

@@ -1,4 +1,4 @@
-//! What a new request says, and the checks of its options against one another.
+//! A new request's inputs, and the checks of its options against one another.
 
 use crate::Bagel;
 use crate::cache::Cache;
@@ -8,8 +8,8 @@ use crate::sizes::{check_order, pair};
 use rillet_nn::llm::{ControlTokens, check_forced_tokens, warn_unused};
 use rillet_sdk::{Context, Map, Result, Value, cache_option, ensure};
 
-/// What the model was tuned to plan an image after, to the byte: `GEN_THINK_SYSTEM_PROMPT` in `inferencer.py` of
-/// <https://github.com/ByteDance-Seed/Bagel> (Apache 2.0).
+/// The system prompt that the model was tuned to plan images with, to the byte: `GEN_THINK_SYSTEM_PROMPT` in
+/// `inferencer.py` of <https://github.com/ByteDance-Seed/Bagel> (Apache 2.0).
 const THINKING_PROMPT: &str = "You should first think about the planning process in the mind and then generate the image. \n\
     The planning process is enclosed within <think> </think> tags, i.e. <think> planning process here </think> image here";
 

@@ -109,7 +109,8 @@ impl TextGenerator {
             norm: network.expert.norm(),
             head: &network.head,
         };
-        let decoded = token_decoder.run(context, &language_model, &mut inputs.collect::<Vec<_>>(), &rope)?;
+        // SAFETY: the decoder belongs to a sampler of this model, which holds the network for as long as it lives.
+        let decoded = unsafe { token_decoder.run(context, &language_model, &mut inputs.collect::<Vec<_>>(), &rope) }?;
         replies.iter_mut().zip(decoded).for_each(|((generator, _), decoded)| generator.decoded = Some(decoded));
         Ok(())
     }

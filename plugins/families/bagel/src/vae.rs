@@ -44,7 +44,8 @@ impl Encoder {
         })
     }
 
-    /// From floats `[H, W, 3]` and standard normal `[Z, H / 8, W / 8]`, a sample of that shape on the host.
+    /// Encodes pixels `[H, W, 3]`, and samples a latent on the host with standard normal `noise`, both `[Z, H / 8, W /
+    /// 8]`.
     pub fn encode(&self, context: &Context, pixels: &Tensor, noise: &Tensor) -> Result<Tensor> {
         let _range = context.trace(c"encode");
         let mut x = self.conv_in.apply_adding(
@@ -90,7 +91,7 @@ impl Decoder {
         })
     }
 
-    /// From floats `[Z, H, W]`, scratch `[8 H, 8 W, 3]`.
+    /// Decodes a latent `[Z, H, W]` to pixels `[8 H, 8 W, 3]` in scratch memory.
     pub fn decode(&self, context: &Context, latent: &Tensor) -> Result<Tensor> {
         let (_range, z) = (
             context.trace(c"decode"),

@@ -7,7 +7,7 @@ use crate::workspace::Workspace;
 use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
 use std::sync::{Arc, OnceLock};
 
-/// With more streams the device takes longer than the launches do.
+/// With more streams the GPU takes longer than the launches do, so a graph would save nothing.
 const MAX_GRAPH_STREAMS: usize = 4;
 
 /// The latents that a step finished, `[streams, pose]`. The first stream to read brings them all to the host.
@@ -94,6 +94,9 @@ impl Runner {
             return network.step(context, &pass).map(|()| false);
         };
         let key = (shape, network.dtype);
-        graphs.run(context, key, &|context| network.step(context, &pass)).map(|()| graphs.holds(&key))
+        // SAFETY: a model has one network of each type and never unloads it, and the sampler holds the model. The key
+        // gives every size. All else that a step reads is in the runner's own upload, or is named there and held by its
+        // stream.
+        unsafe { graphs.run(context, key, &|context| network.step(context, &pass)) }.map(|()| graphs.holds(&key))
     }
 }

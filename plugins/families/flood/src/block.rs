@@ -1,5 +1,5 @@
-//! One transformer block: self-attention, cross-attention to the prompt, and an MLP. Each frame is one token, and is modulated
-//! (AdaLN) by its own noise level.
+//! One transformer block: self-attention, cross-attention to the prompt, and an MLP. Each frame is one token, and is
+//! modulated (AdaLN) by its own noise level.
 
 use crate::config::{Config, HEAD_SIZE};
 use crate::network::{LEVELS, Time, linear, modulation};
@@ -124,7 +124,8 @@ impl Block {
     }
 }
 
-/// `[blocks, width]`: the weights of cross-attention's query norm and key norm, multiplied, so that the keys can carry both.
+/// `[blocks, width]`: the weights of cross-attention's query norm and key norm, multiplied, so that the keys can carry
+/// both.
 pub fn text_gains(context: &Context, blocks: &[Block], width: usize) -> Result<Tensor> {
     let gains = context.owned(Dtype::F32, &[blocks.len(), width])?;
     for (index, Block { cross_gains: [of_queries, of_keys], .. }) in blocks.iter().enumerate() {

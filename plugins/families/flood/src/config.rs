@@ -30,7 +30,7 @@ pub struct Config {
     pub time_scale: f64,
     pub text_width: usize,
     pub max_tokens: usize,
-    /// The guidance scale that its publisher streams it with.
+    /// The guidance scale that the publisher streams this checkpoint with.
     pub guidance: f64,
     pub encoder_path: Option<String>,
     pub tokenizer_folder: Option<String>,
@@ -90,7 +90,8 @@ impl Config {
         (ROOT + self.pose).next_multiple_of(8)
     }
 
-    /// The settings that change results and are in no tensor's shape, for the model's identity. Saved state depends on them.
+    /// The settings that change results and are in no tensor's shape, for the model's identity. Saved state depends on
+    /// them.
     pub fn contents(&self) -> Json {
         json!({
             "pose": self.pose, "has_skeleton": self.has_skeleton, "frequencies": self.frequencies,
@@ -121,7 +122,7 @@ fn guidance(scales: ConfigSection, is_seed: bool) -> Result<f64> {
     Ok(if is_seed && text == SEED_PAPER_GUIDANCE { LIVE_GUIDANCE } else { text })
 }
 
-/// Refuses the settings that make it another model.
+/// Refuses the settings of another architecture.
 fn check_design(file: &str, params: &Json) -> Result<()> {
     let fixed = [
         ("root_dim", json!(ROOT)),

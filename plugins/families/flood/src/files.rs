@@ -43,8 +43,8 @@ fn is_flood_config(source: &Source, path: &str) -> bool {
     path.ends_with(RELEASED) || source.text(path).is_ok_and(|text| text.contains("DiffForcing"))
 }
 
-/// Wan claims 10 for a network, which this one resembles, and 5 for the text encoder that they share. So a folder with a
-/// network of each is an error, unless an option says which is meant.
+/// Wan claims 10 for a network, which this one resembles, and 5 for the text encoder that they share. So a folder with
+/// a network of each is an error, unless an option says which is meant.
 pub fn claim(source: &Source, options: &Map) -> u32 {
     if !candidates(source, options).iter().any(|config| is_flood_config(source, config)) {
         return 0;
@@ -131,7 +131,7 @@ fn check_sizes(checkpoint: &Checkpoint, config_path: &str, config: &Config) -> R
     Ok(())
 }
 
-/// Its parameters are the averaged ones if the file has those, unless `use_ema` says otherwise.
+/// The network's parameters are the averaged (EMA) ones if the file has those, unless `use_ema` says otherwise.
 pub fn open_network(
     source: &Source,
     options: &Map,

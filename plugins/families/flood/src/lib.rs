@@ -1,8 +1,9 @@
-//! FloodDiffusion 2: streaming text-to-motion. A small diffusion transformer denoises a rolling window in which each frame is one
-//! token at its own noise level (diffusion forcing), so every step finishes one frame.
+//! FloodDiffusion 2: streaming text-to-motion. A small diffusion transformer denoises a rolling window in which each
+//! frame is one token at its own noise level (diffusion forcing), so every step finishes one frame.
 //!
-//! *FloodDiffusion 2: Efficient and Path Controllable Streaming Motion Generation* extends Cai et al., *FloodDiffusion: Tailored
-//! Diffusion Forcing for Streaming Motion Generation*, 2025, <https://arxiv.org/abs/2512.03520>. `docs/flood.md` is the manual.
+//! *FloodDiffusion 2: Efficient and Path Controllable Streaming Motion Generation* extends Cai et al., *FloodDiffusion:
+//! Tailored Diffusion Forcing for Streaming Motion Generation*, 2025, <https://arxiv.org/abs/2512.03520>.
+//! `docs/flood.md` is the manual.
 //!
 //! | in <https://github.com/caiyy17/FloodDiffusion2> | here |
 //! | --- | --- |

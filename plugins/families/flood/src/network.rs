@@ -78,8 +78,8 @@ impl Time {
     }
 }
 
-/// `[levels, parts, width]`: a module's modulation plus `by_level`. Every third part, from the second on, is a scale, and
-/// gets 1 more.
+/// `[levels, parts, width]`: a module's modulation plus `by_level`. Every third part, from the second on, is a scale,
+/// and gets 1 more.
 pub fn modulation(loader: &Loader, [parts, width]: [usize; 2], by_level: Option<Tensor>) -> Result<Tensor> {
     let (context, own) = (loader.context, loader.floats("modulation", &[1, parts, width])?);
     let Some(by_level) = by_level else { return Ok(own) };
@@ -152,7 +152,8 @@ impl Network {
             .collect()
     }
 
-    /// One denoising step of each stream: the forward pass, guidance, and an Euler update of the active frames' latents.
+    /// One denoising step of each stream: the forward pass, guidance, and an Euler update of the active frames'
+    /// latents.
     pub fn step(&self, context: &Context, pass: &StepBatch) -> Result<()> {
         let (shape, step) = (pass.shape, StepBuffers::begin(context, self, pass)?);
         let embedded = step.residual(shape.rows)?;

@@ -18,7 +18,7 @@ impl Noise {
         kept_rows_of(context, options, "noise", pose)?.map_or_else(seeded, |rows| Ok(Self::Given(rows.into())))
     }
 
-    /// As the options that `read` takes.
+    /// The noise in the form of the options that `read` takes.
     pub fn save(&self) -> Map {
         match self {
             Self::Seeded(seed) => Map::new().with("seed", *seed),

@@ -19,7 +19,7 @@ pub struct Waypoint {
 }
 
 impl Waypoint {
-    /// Whether it can come after `last`.
+    /// Checks that this waypoint can come after `last`.
     pub fn check(&self, last: Option<&Self>) -> Result<()> {
         let sane = self
             .place
@@ -60,8 +60,8 @@ fn direction(step: DVec2) -> Option<f64> {
 }
 
 impl Path {
-    /// Waypoints without times are passed at `speed`. Without headings it faces along the path, and turns by at most
-    /// `turn_rate` radians a second.
+    /// Waypoints without times are passed at `speed`. Without headings the character faces along the path, and turns by
+    /// at most `turn_rate` radians a second.
     pub fn through(waypoints: &[Waypoint], speed: f64, turn_rate: f64) -> Result<Self> {
         ensure!(
             waypoints.len() >= 2,

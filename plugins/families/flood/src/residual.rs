@@ -1,5 +1,5 @@
-//! The residual stream of one step, and the buffers that every block reuses. A residual add is put off until the next norm, and
-//! one kernel does both.
+//! The residual stream of one step, and the buffers that every block reuses. A residual add is put off until the next
+//! norm, and one kernel does both.
 
 use crate::config::Config;
 use crate::network::Network;
@@ -14,8 +14,8 @@ pub fn first(buffer: &Tensor, tokens: &Range<usize>) -> Tensor {
 
 /// The tokens that each part of one block computes, as ranges of the step's token table.
 ///
-/// Guidance passes are equal until the first cross-attention, so the first block's self-attention runs once for all. Only the
-/// active frames get a velocity, so the last block takes only keys and values from the finished ones.
+/// Guidance passes are equal until the first cross-attention, so the first block's self-attention runs once for all.
+/// Only the active frames get a velocity, so the last block takes only keys and values from the finished ones.
 pub struct BlockTokens {
     pub block: usize,
     pub is_last: bool,
@@ -25,7 +25,8 @@ pub struct BlockTokens {
     pub queries: Range<usize>,
     /// The tokens that go through the MLP and on to the next block.
     pub outputs: Range<usize>,
-    /// The first of `outputs`, which need cross-attention. The rest have a prompt of one token, whose result is a constant.
+    /// The first of `outputs`, which need cross-attention. The rest have a prompt of one token, whose result is a
+    /// constant.
     pub prompted: Range<usize>,
 }
 
@@ -114,8 +115,9 @@ impl<'a> Residual<'a> {
             .map(|()| first(out, tokens))
     }
 
-    /// As `normalize`, and leaves the stream with the block's `outputs`: the first block copies it for each guidance pass, and the
-    /// last keeps the active frames. Tokens that are not `prompted` add their constant at once, and get the MLP's norm.
+    /// As `normalize`, and leaves the stream with the block's `outputs`: the first block copies it for each guidance
+    /// pass, and the last keeps the active frames. Tokens that are not `prompted` add their constant at once, and get
+    /// the MLP's norm.
     pub fn normalize_for_cross_attention(
         &mut self,
         tokens: &BlockTokens,

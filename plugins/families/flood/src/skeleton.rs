@@ -35,7 +35,8 @@ const BODY: [(&str, usize, [f64; 3]); JOINTS] = [
     ("right_wrist", 19, [-0.2552981, 0.0077723, -0.0055592]),
 ];
 
-/// Where the bone ends beyond each joint that has no child: the toes, the crown and the fingers of an adult of this height.
+/// Where the bone ends beyond each joint that has no child: the toes, the crown and the fingers of an adult of this
+/// height.
 const TIPS: [(&str, [f64; 3]); 5] = [
     ("left_foot", [0.0, 0.0, 0.06]),
     ("right_foot", [0.0, 0.0, 0.06]),
@@ -91,7 +92,7 @@ fn vector(values: &[f32]) -> DVec3 {
     DVec3::new(values[0].into(), values[1].into(), values[2].into())
 }
 
-/// From six values.
+/// A rotation from its 6D representation.
 fn rotation(values: &[f32]) -> DMat3 {
     let unit = |vector: DVec3| vector / vector.length().max(1e-12);
     let x = unit(vector(values));

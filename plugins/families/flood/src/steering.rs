@@ -70,7 +70,7 @@ impl Steering {
         (self.taken, self.replan) = (self.taken.saturating_add(1), Replan::default());
     }
 
-    /// For a stream that starts again.
+    /// Goes back to the path's first row, for a stream that starts again.
     pub fn rewind(&mut self) {
         (self.taken, self.replan) = (0, Replan::default());
     }

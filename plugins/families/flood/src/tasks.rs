@@ -21,12 +21,17 @@ pub fn run(context: &Context, model: &Flood, task: &str, options: &Map) -> Resul
 
 fn recover(context: &Context, options: &Map) -> Result<Map> {
     let frames = rows_of(context, options, "frames", FRAME)?;
-    let (values, mut placement) = (frames.as_ref().map_or(&[][..], Tensor::as_slice::<f32>), Placement::of(options));
-    let placed = values.chunks_exact(FRAME).map(|frame| {
-        placement.advance(std::array::from_fn(|index| frame[index]));
-        (placement, frame)
-    });
-    let [joints, rotations] = Skeleton::of(context, options)?.poses(placed)?;
+    let (skeleton, mut placement) = (Skeleton::of(context, options)?, Placement::of(options));
+    let mut poses = |values: &[f32]| {
+        skeleton.poses(values.chunks_exact(FRAME).map(|frame| {
+            placement.advance(std::array::from_fn(|index| frame[index]));
+            (placement, frame)
+        }))
+    };
+    let [joints, rotations] = match frames {
+        Some(frames) => frames.with_slice(poses)?,
+        None => poses(&[]),
+    }?;
     Ok(Map::new().with("joints", joints).with("rotations", rotations))
 }
 

@@ -31,7 +31,8 @@ impl<'a> TextEmbeddings<'a> {
         let fits = tensor.shape() == [tokens, width] && (1..=MAX_TOKENS).contains(&tokens);
         ensure!(fits, InvalidArgument, "`{name}` is {tensor:?}; it must be [1 to {MAX_TOKENS} tokens, {width}]");
         let values = checked_floats(context, name, tensor)?;
-        Ok(Self { digest: xxh3_128(bytemuck::cast_slice(values.as_slice::<f32>())), values, loan: PhantomData })
+        let digest = values.with_slice(|values: &[f32]| xxh3_128(bytemuck::cast_slice(values)))?;
+        Ok(Self { digest, values, loan: PhantomData })
     }
 
     pub fn tokens(&self) -> usize {
@@ -51,9 +52,10 @@ impl<'a> TextEmbeddings<'a> {
     }
 }
 
-/// Any stream of the model may read one, so each holds those that it uses until its work is done.
+/// A prompt's cross-attention keys and values. Streams share them, so each holds those that it uses until its work is
+/// done.
 pub struct TextKv {
-    /// For a snapshot that moves to the other precision.
+    /// Kept so that saved state, and a snapshot that moves to the other precision, can project them again.
     pub features: TextEmbeddings<'static>,
     /// `[tiles, blocks, 2, TILE · width]`: the keys as `[TILE, width]`, times the weights of the queries' norm, and the
     /// values as `[width, TILE]`.
@@ -110,7 +112,13 @@ impl TextProjector {
         for (chunk, first) in (0..tokens).step_by(CHUNK).enumerate() {
             let count = CHUNK.min(tokens - first);
             context.copy(&features.values.slice(0, first..first + count), &self.input.slice(0, 0..count))?;
-            if use_graph { self.graph.run(context, (), &project) } else { project(context) }?;
+            if use_graph {
+                // SAFETY: the graph reads and writes this projector's own buffers, and the weights of the one network
+                // that its stream holds.
+                unsafe { self.graph.run(context, (), &project) }?;
+            } else {
+                project(context)?;
+            }
             context.copy(&self.tiles, &tiles.at(0, chunk))?;
         }
         // Other streams will read them.

@@ -24,7 +24,7 @@ pub struct Window<Prompt> {
     /// By age: the newest comes first.
     pub frames: VecDeque<Frame<Prompt>>,
     pub steps: usize,
-    /// The frames before it are hidden.
+    /// Frames with a lower number are hidden from attention.
     pub cutoff: usize,
     pub resets: usize,
 }

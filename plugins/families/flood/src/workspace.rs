@@ -25,7 +25,7 @@ impl Workspace {
         let (mut buffers, index) = (self.buffers.borrow_mut(), self.taken.replace(self.taken.get() + 1));
         let bytes = Tensor::bytes_for(dtype, shape)?;
         if buffers.get(index).is_none_or(|buffer| buffer.bytes() < bytes) {
-            // The old one is freed in the order of the stream that made it, which may be another.
+            // The old buffer is freed in the order of the CUDA stream that made it, which may be another.
             context.wait()?;
             let (larger, end) = (context.owned(Dtype::U8, &[bytes + bytes / 8])?, buffers.len().min(index + 1));
             buffers.splice(index..end, [larger]);

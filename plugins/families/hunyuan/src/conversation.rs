@@ -1,4 +1,4 @@
-//! What a request says: a system prompt, and turns of texts and images.
+//! A request's inputs: a system prompt, and turns of texts and images.
 
 use crate::Hunyuan;
 use crate::reference::{Layout, Reference};

@@ -12,7 +12,7 @@ pub struct Decoder {
     ranks: Option<Group>,
 }
 
-/// From floats `[Z, H, W]`, pixels `[f H, f W, 3]`.
+/// Decodes a latent `[Z, H, W]` to pixels `[f H, f W, 3]`, where f is the VAE's downsampling factor.
 pub fn decode(
     context: &Context,
     model: &Hunyuan,

@@ -105,7 +105,8 @@ impl Generation {
         })
     }
 
-    /// Writes a token for each scalar, the first of which is the time, and then one for each point of floats `[Z, H, W]`.
+    /// Writes a token for each scalar, the first of which is the time, and then one for each point of floats `[Z, H,
+    /// W]`.
     pub fn embed(&self, context: &Context, scalars: &[f64], latent: &Tensor, out: &Tensor) -> Result<()> {
         for (index, (value, embedder)) in scalars.iter().zip(&self.scalars).enumerate() {
             context.copy(&embedder.apply(context, &[*value])?, &out.slice(0, index..index + 1))?;
@@ -119,7 +120,7 @@ impl Generation {
         context.copy(&x.as_rows(), &out.slice(0, scalars.len()..out.shape()[0]))
     }
 
-    /// From the transformer's tokens for a latent's points, its velocity `[Z, H, W]`.
+    /// `UNetUp`: from the hidden states of a latent's tokens, writes its velocity `[Z, H, W]`.
     pub fn velocity_into(&self, context: &Context, tokens: &Tensor, time: f64, out: &Tensor) -> Result<()> {
         let x = tokens.reshape(&[1, out.shape()[1], out.shape()[2], tokens.shape()[1]]);
         let x = self.up.1.apply(context, self.up.0.apply(context, x, self.time_out.apply(context, &[time])?)?, None)?;

@@ -1,6 +1,7 @@
 //! HunyuanImage-3: one decoder-only mixture of experts that generates text and denoises images, in one token sequence.
 //!
-//! Cao et al., *HunyuanImage 3.0 Technical Report*, 2025, <https://arxiv.org/abs/2509.23951>. `docs/hunyuan.md` is the manual.
+//! Cao et al., *HunyuanImage 3.0 Technical Report*, 2025, <https://arxiv.org/abs/2509.23951>. `docs/hunyuan.md` is the
+//! manual.
 //!
 //! | in <https://github.com/Tencent-Hunyuan/HunyuanImage-3.0> | here |
 //! | --- | --- |

@@ -16,7 +16,7 @@ enum Token {
 /// By the name of a variable, or by the key of a dictionary's entry.
 pub type Literals = BTreeMap<String, String>;
 
-/// What follows a backslash.
+/// Reads the escape that follows a backslash.
 fn unescape(rest: &mut Peekable<Chars>, text: &mut String) -> Option<()> {
     let escape = rest.next()?;
     let mut code = |digits| char::from_u32(u32::from_str_radix(&rest.take(digits).collect::<String>(), 16).ok()?);
@@ -39,7 +39,7 @@ fn unescape(rest: &mut Peekable<Chars>, text: &mut String) -> Option<()> {
                 u32::from_str_radix(&[escape].into_iter().chain(more).collect::<String>(), 8).ok()?,
             )?);
         }
-        // It would need Unicode's table of names.
+        // A named escape would need Unicode's table of names.
         'N' => return None,
         _ => text.extend(['\\', escape]),
     }

@@ -1,4 +1,5 @@
-//! The mixture of experts, `HunyuanMoE`: a shared MLP that takes every token, and routed experts of which each token takes the top k.
+//! The mixture of experts, `HunyuanMoE`: a shared MLP that takes every token, and routed experts of which each token
+//! takes the top k.
 
 use rillet_nn::llm::{ForwardBatch, GatedMlp, HiddenStates};
 use rillet_nn::parallel::own_channels;

@@ -56,8 +56,8 @@ impl Layout {
 }
 
 impl Reference {
-    /// `item` has `image` and perhaps `noise`, and `options` has `seed` and `vit_padding`. `number` tells apart the noises of a
-    /// request's images.
+    /// `item` has `image` and perhaps `noise`, and `options` has `seed` and `vit_padding`. `number` tells apart the
+    /// noises of a request's images.
     pub fn read(context: &Context, model: &Hunyuan, item: &Map, options: &Map, number: usize) -> Result<Self> {
         let (image, space) = (item.need("image", Map::tensor)?, model.config.vae.space);
         let layout = Layout::new(model, Picture::size_of(image)?)?;
@@ -80,7 +80,7 @@ impl Reference {
         })
     }
 
-    /// As the item that `read` takes.
+    /// The image in the form of an item, which `read` takes.
     pub fn as_item(&self) -> Result<Map> {
         Ok(Map::new().with("image", self.picture.to_tensor()?).with("noise", self.noise.clone()))
     }

@@ -36,7 +36,7 @@ pub struct Sampler {
 /// Where a stage's tokens come from.
 #[derive(Clone, Copy)]
 enum Start<'a> {
-    /// They are prefilled, but for any that this context has.
+    /// The tokens are prefilled, but for any that this context has.
     Afresh(Option<&'a KvContext>),
     Saved(Saved<'a>),
 }
@@ -209,7 +209,8 @@ impl Sampler {
         given.or(self.generator.as_ref().map(TextGenerator::reasoning)).unwrap_or_default()
     }
 
-    /// Makes the image denoiser once it is due. It goes on from the text stage's tokens if there are any, else from `start`.
+    /// Makes the image denoiser once it is due. It goes on from the text stage's tokens if there are any, else from
+    /// `start`.
     fn prepare_image(&mut self, context: &Context, start: Start) -> Result<()> {
         let Some(image) = self.image.as_ref().filter(|_| self.denoiser.is_none() && !self.is_generating_text()) else {
             return Ok(());

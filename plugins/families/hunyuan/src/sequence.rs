@@ -36,7 +36,7 @@ fn repaired(text: &str) -> String {
     closed.map_or(text.to_owned(), |tag| format!("<{tag}>{text}"))
 }
 
-/// What is before a pair of tags, within it and after it.
+/// The text before a pair of tags, between them and after them.
 fn around<'a>(text: &'a str, tag: &str) -> Option<[&'a str; 3]> {
     let (before, rest) = text.split_once(&format!("<{tag}>"))?;
     rest.split_once(&format!("</{tag}>")).map(|(inside, after)| [before, inside, after])

@@ -161,12 +161,15 @@ impl TextGenerator {
             norm: network.final_norm(),
             head: &network.head,
         };
-        let decoded = token_decoder.run(
-            context,
-            &language_model,
-            &mut inputs.collect::<Vec<_>>(),
-            &transformer::rope_table(&model.config, &positions),
-        )?;
+        // SAFETY: the decoder belongs to a sampler that holds this model, and a model never unloads its network.
+        let decoded = unsafe {
+            token_decoder.run(
+                context,
+                &language_model,
+                &mut inputs.collect::<Vec<_>>(),
+                &transformer::rope_table(&model.config, &positions),
+            )
+        }?;
         generators.iter_mut().zip(decoded).for_each(|(generator, decoded)| generator.decoded = Some(decoded));
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The transformer, `HunyuanImage3Model`: attention and a mixture of experts in each layer, for text and image tokens alike.
+//! The transformer, `HunyuanImage3Model`: attention and a mixture of experts in each layer, for text and image tokens
+//! alike.
 
 use crate::config::Config;
 use crate::moe::{Moe, linear};
@@ -102,7 +103,8 @@ impl Transformer {
         self.norm.norm()
     }
 
-    /// Runs every layer on the hidden states `x`, in place. Unless it `needs_output`, a prefill stops at the last keys and values.
+    /// Runs every layer on the hidden states `x`, in place. Unless it `needs_output`, a prefill stops at the last keys
+    /// and values.
     pub fn forward(&self, context: &Context, batch: &ForwardBatch, x: &Tensor, needs_output: bool) -> Result<()> {
         let x = HiddenStates::new(context, x);
         for next in self.layers.each(context, 0..self.layer_count) {

@@ -118,7 +118,7 @@ impl Encoder {
         })
     }
 
-    /// From floats `[H, W, 3]` and standard normal noise of the latent's shape, a scaled sample on the host.
+    /// Encodes pixels `[H, W, 3]`, and samples a scaled latent on the host with standard normal `noise` of its shape.
     pub fn encode(&self, context: &Context, pixels: &Tensor, noise: &Tensor) -> Result<Tensor> {
         let (_range, [height, width, _]) = (context.trace(c"encode"), pixels.dims());
         let still = context.stage(&pixels.split(0, height), context.dtype())?;
@@ -169,7 +169,7 @@ impl Decoder {
         })
     }
 
-    /// From scaled floats `[Z, H, W]`, the last frame as scratch `[f H, f W, 3]`.
+    /// Decodes a scaled latent `[Z, H, W]`, and gives the last frame as pixels `[f H, f W, 3]` in scratch memory.
     pub fn decode(&self, context: &Context, latent: &Tensor) -> Result<Tensor> {
         let (_range, scaled) = (
             context.trace(c"decode"),

@@ -14,7 +14,8 @@ pub struct Vision {
     aligner: [Linear; 2],
 }
 
-/// Host f32 `[rows, side²]`: how much of each stored position each patch takes. Tokens beyond the grid repeat the first.
+/// Host f32 `[rows, side²]`: how much of each stored position each patch takes. Tokens beyond the grid repeat the
+/// first.
 fn resampling(side: usize, [down, across]: [usize; 2], tokens: usize) -> Result<Tensor> {
     let mut weights = try_filled(0.0, tokens * side * side)?;
     for (row, weights) in weights.chunks_mut(side * side).enumerate() {

@@ -12,7 +12,7 @@ pub struct Vocabulary {
     pub tokenizer: Tokenizer,
     pub start: u32,
     pub end: u32,
-    /// Each pair opens and closes.
+    /// Each pair is an opening tag and its closing tag.
     pub image: [u32; 2],
     pub think: [u32; 2],
     pub recaption: [u32; 2],

@@ -6,8 +6,8 @@
 //! | `blocks` | first-block caching | runs the first layers, and reuses what the middle ones added |
 //! | `tea` | TeaCache | reuses what all layers added, until the input has drifted enough |
 //!
-//! A family implements [`StepModel`] and calls [`StepCache::run`] in place of its forward pass. One whose TeaCache watches
-//! only the timestep embedding needs no state, and asks [`TeaRule::plan`] for the steps to skip.
+//! A family implements [`StepModel`] and calls [`StepCache::run`] in place of its forward pass. One whose TeaCache
+//! watches only the timestep embedding needs no state, and asks [`TeaRule::plan`] for the steps to skip.
 
 use crate::parallel::{branch_tokens, runs_branch, sum_over_replicas};
 use crate::{combine, distance};
@@ -50,8 +50,8 @@ pub trait StepModel {
     /// The sizes of this step.
     fn shape(&self) -> StepShape;
 
-    /// Embeds the step's input for these branches, and gives the hidden states `[tokens, width]` with their batch. The latent
-    /// tokens come first, as [`branch_tokens`] lays them out, and then each branch's extra tokens.
+    /// Embeds the step's input for these branches, and gives the hidden states `[tokens, width]` with their batch. The
+    /// latent tokens come first, as [`branch_tokens`] lays them out, and then each branch's extra tokens.
     fn embed(&self, branches: &[usize]) -> Result<(Tensor, Self::Batch)>;
 
     /// Runs these layers, in place, on the hidden states that [`Self::embed`] gave with `batch`.
@@ -74,7 +74,8 @@ enum Method {
 }
 
 impl StepCache {
-    /// From the value of a request's option `cache`: a `kind`, and that method's settings. `tea_polynomial` is as in [`TeaRule`].
+    /// Reads the value of a request's option `cache`: a `kind`, and that method's settings. `tea_polynomial` is as in
+    /// [`TeaRule`].
     pub fn read(options: &Map, layers: usize, max_branches: usize, tea_polynomial: [f64; 5]) -> Result<Self> {
         let (kind, count) = (options.need("kind", Map::text)?, |name, default| options.count(name).unwrap_or(default));
         let threshold = |default| options.float("threshold").unwrap_or(default);
@@ -180,8 +181,8 @@ impl StepCache {
         Ok(())
     }
 
-    /// Takes denoising step number `step`. Gives every branch's latent tokens after the final norm, and whether layers were
-    /// skipped.
+    /// Takes denoising step number `step`. Gives every branch's latent tokens after the final norm, and whether layers
+    /// were skipped.
     pub fn run(&mut self, context: &Context, model: &impl StepModel, step: usize) -> Result<(Tensor, bool)> {
         match &mut self.0 {
             Method::Taylor(taylor) => taylor.run(context, model),
@@ -191,8 +192,8 @@ impl StepCache {
     }
 }
 
-/// The sums of `|x - from|` and of `|from|` over all ranks. The tokens after the `latent` ones are extra tokens, which every
-/// rank of a branch has, and which count once.
+/// The sums of `|x - from|` and of `|from|` over all ranks. The tokens after the `latent` ones are extra tokens, which
+/// every rank of a branch has, and which count once.
 fn l1_sums(context: &Context, x: &Tensor, from: &Tensor, latent: usize) -> Result<[f64; 2]> {
     let tokens = 0..if context.layout().sequence.index == 0 { x.shape()[0] } else { latent };
     let [x, from] = [x, from].map(|all| all.slice(0, tokens.clone()));
@@ -319,8 +320,8 @@ impl Blocks {
     }
 }
 
-/// TeaCache's test. Each step adds a polynomial of the input's relative L1 change to a sum, and is skipped while that sum is
-/// below a threshold. A step that runs puts the sum back to 0.
+/// TeaCache's test. Each step adds a polynomial of the input's relative L1 change to a sum, and is skipped while that
+/// sum is below a threshold. A step that runs puts the sum back to 0.
 #[derive(Clone, Copy)]
 pub struct TeaRule {
     /// Estimates the output's change from the input's, with the coefficient of x⁴ first. It is fitted for each model.
@@ -338,8 +339,8 @@ impl TeaRule {
         self.polynomial.iter().fold(0.0, |value, term| value * change / size + term).abs()
     }
 
-    /// Whether to skip each step, for inputs that are known in advance, such as the timestep embeddings `[steps, width]`.
-    /// It waits for the device.
+    /// Whether to skip each step, for inputs that are known in advance, such as the timestep embeddings `[steps,
+    /// width]`. It waits for the device.
     pub fn plan(&self, context: &Context, inputs: &Tensor) -> Result<Vec<bool>> {
         let values = context.to_host(inputs, Dtype::F32)?.to_vec::<f32>();
         let by_step: Vec<&[f32]> = values.chunks(inputs.shape()[1]).collect();
@@ -380,7 +381,8 @@ impl Tea {
     fn run(&mut self, context: &Context, model: &impl StepModel) -> Result<(Tensor, bool)> {
         let shape @ StepShape { branches, extra_tokens, .. } = model.shape();
         let ((ranges, end), (hidden, batch)) = (shape.latent_tokens(context), model.embed(&shape.all_branches())?);
-        // The last branch's latent tokens lie just before the first one's extra tokens, so together they are one whole input.
+        // The last branch's latent tokens lie just before the first one's extra tokens, so together they are one whole
+        // input.
         let tokens = ranges.iter().map(Range::len).max().unwrap_or(0);
         let input =
             context.keep(&hidden.slice(0, end - tokens..hidden.shape()[0].min(end + extra_tokens)), Dtype::F32)?;

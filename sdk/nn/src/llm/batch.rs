@@ -9,22 +9,24 @@ use std::ops::Range;
 /// What a forward pass does with the keys and values of its new tokens.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ForwardMode {
-    /// There is one sequence, and they are stored in the slots that its context has reserved.
+    /// There is one sequence, whose keys and values are stored in the slots that its context has reserved.
     Prefill,
-    /// They are attended to and then dropped, so the contexts stay as they were.
+    /// The keys and values are attended to and then dropped, so the contexts stay as they were.
     Denoise,
-    /// Each sequence has one new token, which is stored. Its slot is read on the device, so a CUDA graph can replay the pass.
+    /// Each sequence has one new token, which is stored. Its slot is read on the device, so a CUDA graph can replay the
+    /// pass.
     Decode,
 }
 
 /// The new tokens of several sequences, each of which follows a [`KvContext`].
 pub struct ForwardBatch<'a> {
-    /// i32 `[tokens, 4]`. For each token of the hidden states: its index among the queries, the sequence that stores its
-    /// key and value (0 unless decoding), its slot there, and its row of `rope`.
+    /// i32 `[tokens, 4]`. For each token of the hidden states: its index among the queries, the sequence that stores
+    /// its key and value (0 unless decoding), its slot there, and its row of `rope`.
     pub slots: Tensor,
     /// f32 `[positions, head size]`: the cosine and sine of each RoPE pair.
     pub rope: Tensor,
-    /// The attention mask, as i32 `[queries, 2]`: the range of its sequence's keys that each query sees. Without it, all.
+    /// The attention mask, as i32 `[queries, 2]`: the range of its sequence's keys that each query sees. Without it,
+    /// all.
     pub key_ranges: Option<Tensor>,
     /// What becomes of the new keys and values.
     pub mode: ForwardMode,
@@ -43,8 +45,8 @@ pub struct TokenSharding {
 }
 
 impl TokenSharding {
-    /// `sequences` has the guidance branch and the token count of every sequence, on whatever rank. Each also has `delimiters`
-    /// tokens at either end, which all its ranks compute.
+    /// `sequences` has the guidance branch and the token count of every sequence, on whatever rank. Each also has
+    /// `delimiters` tokens at either end, which all its ranks compute.
     pub fn new(context: &Context, sequences: &[(usize, usize)], delimiters: usize) -> Self {
         let (layout, mut splits) = (context.layout(), Vec::new());
         let (ranks, mut tokens_per_replica) = (layout.sequence.count, vec![0; layout.replicas.count]);
@@ -95,8 +97,8 @@ pub struct QkNorm {
     pub grouped: bool,
 }
 
-/// One layer's grouped-query attention over a [`ForwardBatch`]. Give every token to [`Self::qk_norm_rope`], and then call
-/// [`Self::attend`] or [`Self::store_kv`].
+/// One layer's grouped-query attention over a [`ForwardBatch`]. Give every token to [`Self::qk_norm_rope`], and then
+/// call [`Self::attend`] or [`Self::store_kv`].
 pub struct PackedAttention<'a> {
     context: &'a Context,
     batch: &'a ForwardBatch<'a>,
@@ -108,8 +110,8 @@ pub struct PackedAttention<'a> {
 }
 
 impl PackedAttention<'_> {
-    /// Takes the QKV projection of these tokens. One kernel splits it into heads, applies QK-norm and RoPE, and writes the keys
-    /// and values to their slots.
+    /// Takes the QKV projection of these tokens. One kernel splits it into heads, applies QK-norm and RoPE, and writes
+    /// the keys and values to their slots.
     pub fn qk_norm_rope(&self, qkv: &Tensor, tokens: &Range<usize>, norm: &QkNorm) -> Result<()> {
         QkNormRope {
             joined: qkv,
@@ -125,15 +127,15 @@ impl PackedAttention<'_> {
         .run(self.context)
     }
 
-    /// `softmax(Q Kᵀ / √d) V` over each sequence's context and its new tokens, as `[tokens, heads · head size]` in the queries'
-    /// order.
+    /// `softmax(Q Kᵀ / √d) V` over each sequence's context and its new tokens, as `[tokens, heads · head size]` in the
+    /// queries' order.
     pub fn attend(&self) -> Result<Tensor> {
         let out = self.context.activations(self.queries.shape())?;
         self.run(Some(&out)).map(|()| self.flatten(&out))
     }
 
-    /// As [`Self::attend`], for hidden states whose tokens are in another order than the queries. The result is in that order,
-    /// and takes the queries' memory.
+    /// As [`Self::attend`], for hidden states whose tokens are in another order than the queries. The result is in that
+    /// order, and takes the queries' memory.
     pub fn attend_and_reorder(&self) -> Result<Tensor> {
         let (attended, out) = (self.attend()?, self.flatten(&self.queries));
         gather(self.context, &attended, &self.batch.slots.at(1, 0), &out).map(|()| out)

@@ -99,7 +99,10 @@ impl Buffers {
     }
 
     /// Embeds, runs the layers and samples, for at most [`max_batched_tokens`] sequences.
-    fn run(
+    ///
+    /// # Safety
+    /// As for [`TokenDecoder::run`].
+    unsafe fn run(
         &mut self,
         context: &Context,
         language_model: &LanguageModel,
@@ -125,14 +128,17 @@ impl Buffers {
             sharding: None,
         };
         let [hidden, logits] = [&self.hidden, &self.logits].map(|all| all.slice(0, 0..count));
-        self.graphs.run(context, generations, &|context| {
+        let forward = |context: &Context| {
             let x = context.activations(hidden.shape())?;
             language_model.embedding.look_up(context, &ids.at(1, 0), &x)?;
             (language_model.layers)(context, &batch, &x)?;
             language_model.norm.apply(context, &x, &hidden)?;
             language_model.head.get(context)?.apply_into(context, &hidden, &logits)?;
             self.sampler.nominate(context, &logits, &draws)
-        })?;
+        };
+        // SAFETY: the key gives the batch's size and each KV store's memory, the other buffers are this value's own,
+        // and the caller keeps the weights in place.
+        unsafe { self.graphs.run(context, generations, &forward) }?;
         let decoded = |(index, (input, choice)): (usize, (&DecodeInput, Choice))| {
             let row = |all: &Tensor, wanted: bool| {
                 if wanted {
@@ -154,7 +160,12 @@ impl Buffers {
 impl TokenDecoder {
     /// Gives each sequence its next token. `rope` is a host [`Rope::table`](super::Rope::table) with a row for each
     /// input. It waits for the device, since a step must say whether the reply has ended.
-    pub fn run(
+    ///
+    /// # Safety
+    /// A recorded graph is replayed in place of `language_model`. So every call on one decoder must give the same
+    /// model, whose `layers` do the same work each time and whose weights have not been freed or moved since the first
+    /// call.
+    pub unsafe fn run(
         &mut self,
         context: &Context,
         language_model: &LanguageModel,
@@ -173,7 +184,8 @@ impl TokenDecoder {
                 )?,
             };
             let rope = rope.slice(0, decoded.len()..decoded.len() + inputs.len());
-            decoded.extend(self.0.insert(buffers).run(context, language_model, inputs, &rope)?);
+            // SAFETY: the caller makes the same promise.
+            decoded.extend(unsafe { self.0.insert(buffers).run(context, language_model, inputs, &rope) }?);
         }
         Ok(decoded)
     }

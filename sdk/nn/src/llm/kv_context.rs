@@ -102,7 +102,7 @@ impl KvContext {
             .with("salt", plain(&self.salt))
     }
 
-    /// From saved state, for a model of the same `layout`.
+    /// Restores a saved context, for a model of the same `layout`.
     pub fn restore(context: &Context, layout: [usize; 3], state: Saved) -> Result<Self> {
         let ([start, count], labels) = (state.plain::<[usize; 2]>("room")?, state.numbers("labels", Dtype::I64)?);
         let mut kv = Self {

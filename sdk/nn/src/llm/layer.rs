@@ -33,8 +33,8 @@ impl<'a> HiddenStates<'a> {
         next.normalized_input(self.context, &mut Residual::new(self.values.clone()), norm.norm())
     }
 
-    /// The residual connection, `x += branch`. `branch` accumulates its output into the tensor that it is given. With tensor
-    /// parallelism that output is a partial sum, and is all-reduced.
+    /// The residual connection, `x += branch`. `branch` accumulates its output into the tensor that it is given. With
+    /// tensor parallelism that output is a partial sum, and is all-reduced.
     pub fn add(&self, branch: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
         all_reduce(self.context, &self.values, branch)
     }

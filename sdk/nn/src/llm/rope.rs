@@ -21,7 +21,7 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// From `rope_theta`, and `rope_scaling` or `rope_parameters`.
+    /// Reads `rope_theta`, and `rope_scaling` or `rope_parameters`.
     pub fn read(llm: &ConfigSection, head_size: usize) -> Result<Self> {
         let ConfigSection(file, json) = *llm;
         let scaling =

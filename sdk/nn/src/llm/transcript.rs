@@ -42,7 +42,7 @@ pub fn token_tensor(tokens: &[u32]) -> Tensor {
 }
 
 impl Sampling {
-    /// From a request's options, for a model with this vocabulary size.
+    /// Reads a request's options, for a model with this vocabulary size.
     pub fn read(options: &Map, vocabulary: usize) -> Result<Self> {
         let forced: Vec<f64> =
             options.list("forced_tokens").unwrap_or_default().iter().filter_map(Value::as_float).collect();

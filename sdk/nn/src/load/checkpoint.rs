@@ -5,7 +5,7 @@ use rillet_sdk::{Adapter, Context, Map, Result, Source, WeightFile, bail, error}
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-/// What training code wraps around a module's name.
+/// The wrappers that FSDP, activation checkpointing and `torch.compile` add to a module's name.
 const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod."];
 
 /// The most modules that an error lists.
@@ -114,7 +114,7 @@ impl Checkpoint {
         Ok(Self { adapters: adapters.unwrap_or_else(|| self.adapters.clone()), ..self.clone() }.into())
     }
 
-    /// For the `contents` of a model's description: every tensor, and what each LoRA does to it.
+    /// The checkpoint's entry under `contents` in a model's description: every tensor, and what each LoRA does to it.
     pub fn contents(&self) -> Map {
         let adapters: Vec<Map> = self.adapters.iter().map(|lora| lora.contents(self)).collect();
         Map::new()
@@ -123,7 +123,8 @@ impl Checkpoint {
             .with("adapters", adapters)
     }
 
-    /// For the `identity` of a model's description, which is of a sample of the weights. Saved state of format 1 depends on it.
+    /// The `identity` of a model's description: a digest of a sample of the weights. Saved state of format 1 depends on
+    /// it.
     pub fn identity(&self) -> String {
         self.adapters
             .iter()

@@ -77,8 +77,9 @@ impl<File, Weights> LazyPart<File, Weights> {
 }
 
 impl<File, Weights: Send + Sync + 'static> LazyPart<File, Weights> {
-    /// As [`Self::weights`], for a part that is used now and then, such as an encoder. With `keep`, the runtime may unload the
-    /// weights when it is short of memory and nothing holds them. Without it, they are read for this use alone.
+    /// As [`Self::weights`], for a part that is used now and then, such as an encoder. With `keep`, the runtime may
+    /// unload the weights when it is short of memory and nothing holds them. Without it, they are read for this use
+    /// alone.
     pub fn weights_if_kept(
         &self,
         context: &Context,

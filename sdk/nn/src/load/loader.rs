@@ -14,7 +14,7 @@ pub struct DryRun {
     pub bytes: usize,
     /// The share of `bytes` of each layer that can be offloaded.
     pub layers: Vec<usize>,
-    /// The tensors that it reads.
+    /// The tensors that the constructor reads.
     pub names: BTreeSet<String>,
 }
 

@@ -84,8 +84,8 @@ impl<T> SharedPart<T> {
         self.read(context, false)
     }
 
-    /// As [`Self::get`], where `streams` says whether to offload the layers. An offloaded part that nothing holds is loaded whole
-    /// once `streams` allows it, so hold the result for as long as a graph or queued work reads it.
+    /// As [`Self::get`], where `streams` says whether to offload the layers. An offloaded part that nothing holds is
+    /// loaded whole once `streams` allows it, so hold the result for as long as a graph or queued work reads it.
     pub fn get_streaming(&self, context: &Context, streams: impl FnOnce() -> Result<bool>) -> Result<Arc<T>> {
         let is_outdated = |built: &Built<T>| built.streams && !built.is_borrowed();
         match self.0.loaded().map(|built| (is_outdated(&built), built.weights.clone())) {
@@ -99,8 +99,8 @@ impl<T> SharedPart<T> {
         }
     }
 
-    /// As [`Self::get`], for a part that is used now and then, such as an encoder. With `keep`, the runtime may unload it when it
-    /// is short of memory and nothing holds it. Without `keep`, it is read for this use alone.
+    /// As [`Self::get`], for a part that is used now and then, such as an encoder. With `keep`, the runtime may unload
+    /// it when it is short of memory and nothing holds it. Without `keep`, it is read for this use alone.
     pub fn get_if_kept(&self, context: &Context, keep: bool) -> Result<Arc<T>>
     where
         T: Send + Sync + 'static,

@@ -29,7 +29,7 @@ pub struct LoadOverrides<'a> {
 
 /// Tensors that are loaded as one, joined along their first axis.
 pub(crate) struct Stack<'a> {
-    /// Each one's name, its first side, and what is read of it.
+    /// Each tensor's name, its number of rows, and the shard of it that is read.
     pub parts: Vec<(String, usize, WeightPart)>,
     pub tail: &'a [usize],
     /// FP8 gives a scale for each row.
@@ -43,7 +43,7 @@ fn place_runs(context: &Context, half: &Tensor, whole: &Tensor, axis: usize, sid
     context.copy(&half.split(axis, GATED_RUN), &whole.split(axis, GATED_RUN).split(axis, 2).at(axis + 1, side))
 }
 
-/// From an axis that has all the values and then all the gates.
+/// Interleaves gates and values, from an axis that has all the values and then all the gates.
 pub(crate) fn interleave(context: &Context, stored: &Tensor, whole: &Tensor, axis: usize) -> Result<()> {
     let halves = stored.split(axis, stored.shape()[axis] / 2);
     (0..2).try_for_each(|side| place_runs(context, &halves.at(axis, 1 - side), whole, axis, side))

@@ -53,8 +53,8 @@ pub fn own_tokens(context: &Context, tokens: usize) -> Range<usize> {
     share(tokens, sequence.count, sequence.index)
 }
 
-/// Where each of these guidance branches lies when this rank's shards of them are packed end to end. A branch has `tokens`
-/// over all ranks. One that another rank runs gets an empty range.
+/// Where each of these guidance branches lies when this rank's shards of them are packed end to end. A branch has
+/// `tokens` over all ranks. One that another rank runs gets an empty range.
 pub fn branch_tokens(context: &Context, branches: impl Iterator<Item = usize>, tokens: usize) -> Vec<Range<usize>> {
     let own = own_tokens(context, tokens).len();
     runs_of(&branches.map(|branch| if runs_branch(context, branch) { own } else { 0 }).collect::<Vec<_>>()).collect()

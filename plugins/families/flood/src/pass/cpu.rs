@@ -7,7 +7,7 @@ use crate::text::{TILE, TextKv};
 use crate::window::ACTIVE;
 use rillet_nn::indices;
 use rillet_sdk::math::exp;
-use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor};
+use rillet_sdk::{Access, Context, Dtype, HOST, Matmul, Result, Tensor};
 use std::ops::Range;
 
 const TASK_ELEMENTS: usize = 1 << 15;
@@ -74,7 +74,7 @@ fn by_level(table: &Tensor) -> Vec<Vec<f32>> {
     (0..LEVELS).map(|level| read_row(table, level)).collect()
 }
 
-/// With independent partial sums, so that the compiler may use vectors.
+/// A dot product with independent partial sums, so that the compiler may use vectors.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let mut lanes = [0.0; 16];
     for (a, b) in a.as_chunks::<16>().0.iter().zip(b.as_chunks::<16>().0) {
@@ -101,26 +101,29 @@ impl<'a> TokenTable<'a> {
         let mut end = 0;
         for stream in pass.streams {
             end += stream.rows;
-            for (age, frame) in stream.window.frames.iter().enumerate().take(stream.window.visible()) {
-                // SAFETY: this thread holds the stream, and the inputs are this call's.
-                unsafe {
-                    if age == 0 {
-                        stream.latents.write(&[slot(stream, 0)], &stream.noise);
+            Access::on(HOST).writes([&stream.latents, inputs]).run(|| {
+                for (age, frame) in stream.window.frames.iter().enumerate().take(stream.window.visible()) {
+                    // SAFETY: the access writes both tensors, and has no other thread.
+                    unsafe {
+                        if age == 0 {
+                            stream.latents.write(&[slot(stream, 0)], &stream.noise);
+                        }
+                        inputs.write(&[end - 1 - age], &network.normalized(frame.root));
+                        inputs.write(&[end - 1 - age, ROOT], &read_row(&stream.latents, slot(stream, age)));
                     }
-                    inputs.write(&[end - 1 - age], &network.normalized(frame.root));
-                    inputs.write(&[end - 1 - age, ROOT], &read_row(&stream.latents, slot(stream, age)));
                 }
-            }
+                Ok(())
+            })?;
         }
         let ranges = indices(table.iter().flat_map(|row| row.sees.map(|row| row as i32)), &[table.len(), 2]);
         Ok(Self { context, network, pass, table, ranges })
     }
 
-    /// Calls `body` with each of `rows` and its place among them, on the runtime's threads.
-    fn each_row(&self, rows: Range<usize>, body: impl Fn(usize, &Row) + Sync) -> Result<()> {
-        let rows = &self.table[rows];
-        self.context.parallel_runs(rows.len(), TASK_ELEMENTS / self.network.config.width, |run| {
-            run.for_each(|index| body(index, &rows[index]))
+    /// Calls `body` with each of `rows` and its index among them, on the runtime's threads, which all hold `access`.
+    fn each_row(&self, access: Access, rows: Range<usize>, body: impl Fn(usize, &Row) + Sync) -> Result<()> {
+        let (rows, least) = (&self.table[rows], TASK_ELEMENTS / self.network.config.width);
+        access.run(|| {
+            self.context.parallel_runs(rows.len(), least, |run| run.for_each(|index| body(index, &rows[index])))
         })
     }
 }
@@ -158,7 +161,9 @@ impl FrameOps for TokenTable<'_> {
         let (first_unprompted, block, other) =
             unprompted.as_ref().map_or((usize::MAX, 0, &modulation), |(row, block, other)| (*row, *block, other));
         let modulations = [&modulation, other].map(|modulation| [&modulation.scale, &modulation.shift].map(by_level));
-        self.each_row(rows, |index, row| {
+        let access =
+            Access::on(HOST).reads([x]).reads(branch.as_ref().map(|branch| &branch.values)).writes(sum).writes([out]);
+        self.each_row(access, rows, |index, row| {
             let mut values = read_row(x, if gathers { row.source % x.shape()[0] } else { index });
             let mut added = branch.as_ref().map(|branch| read_row(&branch.values, index % branch.values.shape()[0]));
             if let Some((added, gates)) = added.as_mut().zip(gates.as_ref()) {
@@ -169,7 +174,7 @@ impl FrameOps for TokenTable<'_> {
             for term in added.iter().chain(&constant) {
                 values.iter_mut().zip(term).for_each(|(value, term)| *value += term);
             }
-            // SAFETY: each row belongs to one thread.
+            // SAFETY: the access writes this tensor, and each row belongs to one thread.
             sum.iter().for_each(|sum| unsafe { sum.write(&[index], &values) });
 
             let mean = dot(&values, &vec![1.0; values.len()]) / values.len() as f32;
@@ -187,7 +192,7 @@ impl FrameOps for TokenTable<'_> {
     fn qk_norm_rope(&self, parts: [Heads; 2]) -> Result<()> {
         parts.into_iter().try_for_each(|(rows, x, gains)| {
             let (gains, angles) = (gains.to_vec::<f32>(), &self.network.angles);
-            self.each_row(rows, |index, row| {
+            self.each_row(Access::on(HOST).reads([angles]).writes([x]), rows, |index, row| {
                 let (mut values, angles) = (read_row(x, index), read_row(angles, row.position));
                 let inverse = inverse_rms(&values);
                 values.iter_mut().zip(&gains).for_each(|(value, gain)| *value *= inverse * gain);
@@ -196,7 +201,7 @@ impl FrameOps for TokenTable<'_> {
                         (*a, *b) = (*a * cosine - *b * sine, *a * sine + *b * cosine);
                     }
                 }
-                // SAFETY: each row belongs to one thread.
+                // SAFETY: the access writes this tensor, and each row belongs to one thread.
                 unsafe { x.write(&[index], &values) };
             })
         })
@@ -210,10 +215,10 @@ impl FrameOps for TokenTable<'_> {
             let Some(TextKv { features, tiles }) = run[0].text else { continue };
             let read = |tile: usize| [0, 1].map(|part| read_row(&tiles.at(0, tile).at(0, block), part));
             let tiles: Vec<_> = (0..features.tokens().div_ceil(TILE)).map(read).collect();
-            self.each_row(start..start + run.len(), |index, _| {
+            self.each_row(Access::on(HOST).writes([&queries]), start..start + run.len(), |index, _| {
                 let mut values = read_row(&queries, index);
                 attend(&mut values, &tiles, features.tokens());
-                // SAFETY: each row belongs to one thread.
+                // SAFETY: the access writes this tensor, and each row belongs to one thread.
                 unsafe { queries.write(&[index], &values) };
             })?;
         }
@@ -225,19 +230,26 @@ impl FrameOps for TokenTable<'_> {
         let velocities = self.context.scratch(Dtype::F32, &[h.shape()[0], config.pose])?;
         self.context.matmul(Matmul { bias: Some(head_bias), ..Matmul::new(h, head_weight, &velocities) })?;
         for (stream_index, stream) in self.pass.streams.iter().enumerate() {
-            let terms = if shape.passes == 1 { &[1.0][..] } else { &[stream.guidance, 1.0 - stream.guidance] };
-            for age in 0..stream.window.visible().min(ACTIVE) {
-                let mut latent = read_row(&stream.latents, slot(stream, age));
-                for (pass, scale) in terms.iter().enumerate() {
-                    let velocity = read_row(&velocities, (pass * shape.streams + stream_index + 1) * ACTIVE - 1 - age);
-                    latent.iter_mut().zip(velocity).for_each(|(z, velocity)| *z += scale * velocity / ACTIVE as f32);
+            let scales = if shape.passes == 1 { &[1.0][..] } else { &[stream.guidance, 1.0 - stream.guidance] };
+            Access::on(HOST).reads([&velocities]).writes([&stream.latents]).writes(&stream.out).run(|| {
+                for age in 0..stream.window.visible().min(ACTIVE) {
+                    let mut latent = read_row(&stream.latents, slot(stream, age));
+                    for (pass, scale) in scales.iter().enumerate() {
+                        let velocity =
+                            read_row(&velocities, (pass * shape.streams + stream_index + 1) * ACTIVE - 1 - age);
+                        latent
+                            .iter_mut()
+                            .zip(velocity)
+                            .for_each(|(z, velocity)| *z += scale * velocity / ACTIVE as f32);
+                    }
+                    // SAFETY: the access writes both tensors, and has no other thread.
+                    unsafe {
+                        stream.latents.write(&[slot(stream, age)], &latent);
+                        stream.out.iter().filter(|_| age == ACTIVE - 1).for_each(|out| out.write(&[0], &latent));
+                    }
                 }
-                // SAFETY: this thread holds the stream.
-                unsafe {
-                    stream.latents.write(&[slot(stream, age)], &latent);
-                    stream.out.iter().filter(|_| age == ACTIVE - 1).for_each(|out| out.write(&[0], &latent));
-                }
-            }
+                Ok(())
+            })?;
         }
         Ok(())
     }

@@ -124,7 +124,7 @@ pub struct AddNorm<'a> {
 }
 
 impl<'a> AddNorm<'a> {
-    /// With the sum written over `x`.
+    /// An add and norm whose sum is written over `x`.
     pub fn new(
         rows: Range<usize>,
         x: &'a Tensor,

@@ -12,8 +12,8 @@ const CONFIG: &str = "adapter_config.json";
 const HEADER_CONFIGS: [&str; 2] = ["lora_adapter_metadata", "lora_config"];
 /// The entries of a header that hold alpha alone.
 const HEADER_ALPHAS: [&str; 2] = ["lora_alpha", "network_alpha"];
-/// kohya's, which may be a word such as `Dynamic`. It counts only with kohya's names: tools that convert those to PEFT's multiply
-/// alpha into the factors, and copy the header.
+/// kohya's, which may be a word such as `Dynamic`. It counts only with kohya's names: tools that convert those to
+/// PEFT's multiply alpha into the factors, and copy the header.
 const KOHYA_ALPHA: &str = "ss_network_alpha";
 /// What a pipeline of diffusers calls its network.
 const NETWORKS: [&str; 2] = ["transformer", "unet"];
@@ -106,7 +106,8 @@ fn by_component(json: Map<String, Json>) -> BTreeMap<String, Json> {
 /// The `adapter_config.json` that may be this file's, with its path.
 fn config_beside(source: &Source, adapter: &Checkpoint) -> Result<Option<(String, Json)>> {
     let file = &adapter.file;
-    // A pack that did not keep the header was made without a renamed file's config too, and its weights stay as they were.
+    // A pack that did not keep the header was made without a renamed file's config too, and its weights stay as they
+    // were.
     let may_be_renamed = adapter.nest.is_empty()
         && adapter.names().any(|name| name.contains(".lora_A."))
         && file.metadata("rillet_packed") != Some("without header");

@@ -18,8 +18,8 @@ pub struct Layer {
     mlp: GatedMlp,
 }
 
-/// Each range of tokens goes through its own expert's weights, and all tokens meet in one attention. With `kv_only`, the layer
-/// ends once its keys and values are stored.
+/// Each range of tokens goes through its own expert's weights, and all tokens meet in one attention. With `kv_only`,
+/// the layer ends once its keys and values are stored.
 pub fn forward(
     context: &Context,
     experts: &[(&Layer, &Range<usize>)],

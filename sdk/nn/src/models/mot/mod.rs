@@ -1,5 +1,6 @@
-//! The mixture of transformers (MoT) of BAGEL, arXiv:2505.14683: a Qwen2 decoder with two full sets of layer weights. Text and
-//! ViT tokens use the *understanding* expert, VAE tokens the *generation* expert, and all of them share one attention.
+//! The mixture of transformers (MoT) of BAGEL, arXiv:2505.14683: a Qwen2 decoder with two full sets of layer weights.
+//! Text and ViT tokens use the *understanding* expert, VAE tokens the *generation* expert, and all of them share one
+//! attention.
 //!
 //! [`route_tokens`] packs a batch, and [`forward`] runs the layers on it.
 
@@ -23,8 +24,8 @@ pub struct Expert {
 }
 
 impl Expert {
-    /// `suffix` ends the name of each of the expert's modules: empty for understanding, `_moe_gen` for generation. Progress is
-    /// reported as `stage`.
+    /// `suffix` ends the name of each of the expert's modules: empty for understanding, `_moe_gen` for generation.
+    /// Progress is reported as `stage`.
     pub fn load(loader: &Loader, config: &MotConfig, suffix: &str, stage: &str) -> Result<Self> {
         let model = loader.at("language_model.model");
         Ok(Self {
@@ -76,8 +77,8 @@ impl Understanding {
     }
 }
 
-/// Runs these layers on the hidden states `x`, in place. A prefill stops once the model's last layer has stored its keys and
-/// values, so it leaves no final hidden states.
+/// Runs these layers on the hidden states `x`, in place. A prefill stops once the model's last layer has stored its
+/// keys and values, so it leaves no final hidden states.
 pub fn forward(
     context: &Context,
     config: &MotConfig,

@@ -1,7 +1,7 @@
 //! Assigning a batch's tokens to the two experts.
 //!
-//! Attention orders tokens by sequence. The hidden states have all the generation expert's tokens first, so that each of an
-//! expert's projections is one GEMM.
+//! Attention orders tokens by sequence. The hidden states have all the generation expert's tokens first, so that each
+//! of an expert's projections is one GEMM.
 
 use super::{Expert, MotConfig};
 use crate::llm::{ForwardBatch, ForwardMode, KvContext, Position, max_batched_tokens};
@@ -20,8 +20,8 @@ pub struct MotSequence<'a> {
 /// An expert, and a range of the hidden states that it computes.
 pub type Route<'a> = (&'a Expert, Range<usize>);
 
-/// Packs the sequences, without a mask. With `generation`, that expert takes all but the first and last token of each, which are
-/// an image's delimiters, and its route comes first.
+/// Packs the sequences, without a mask. With `generation`, that expert takes all but the first and last token of each,
+/// which are an image's delimiters, and its route comes first.
 pub fn route_tokens<'a>(
     context: &Context,
     config: &MotConfig,
