@@ -209,7 +209,7 @@ impl RollingKvCache {
         self.stale |= self.prompt.replace(prompt.clone()).is_some_and(|last| last != *prompt);
         if let Some(recent) = self.recent.clone().filter(|_| self.stale && self.window.frames > 0) {
             let (_range, mut window) = (context.trace(c"rebuild pass"), self.window.clone());
-            let pass = window.rebuild();
+            let pass = window.recache();
             let input = runner.input(pass.frames.len());
             for (index, frame) in pass.frames.clone().enumerate() {
                 context.copy(&recent.at(0, frame % window.rules.window), &input.at(0, index))?;

@@ -8,7 +8,7 @@ use std::f64::consts::PI;
 /// Fixed-point weights have this many bits after the point.
 const WEIGHT_BITS: u32 = 22;
 
-/// An RGB image on the host. The caller decides its size, so running out of memory for a copy is an error and no abort.
+/// An RGB image on the host. The caller decides its size, so running out of memory for a copy is an error, not an abort.
 pub struct Picture {
     /// `[height, width, 3]`, dense.
     pub bytes: Vec<u8>,

@@ -63,7 +63,7 @@ impl Schedule {
     }
 
     /// The weights of the Euler step at `step`, which is the stochastic one with [`Solver::StochasticEuler`].
-    /// They give the mean and the standard deviation that a step's log-probability needs.
+    /// The weights give the mean and the standard deviation that a step's log-probability needs.
     pub fn euler_weights(&self, step: usize) -> EulerWeights {
         let (t, dt) = (self.sigmas[step], self.sigmas[step] - self.sigmas[step + 1]);
         let Solver::StochasticEuler { noise_level } = self.solver else {

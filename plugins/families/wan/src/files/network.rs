@@ -31,14 +31,13 @@ impl NetworkFile {
         let mut checkpoint = Checkpoint::clone(&self.checkpoint);
         checkpoint.adapters = Lora::open_all(context, source, options)?;
         // Paths cannot tell two LoRAs apart, and many are called `lora.pt`.
-        let own = self
-            .released_lora
-            .clone()
-            .filter(|own| checkpoint.adapters.iter().all(|other| !other.file.same_content(context, &own.file)));
-        checkpoint.adapters.splice(0..0, own);
-        let survey = checkpoint.survey(context, |loader| Network::load(loader, &self.config))?;
-        checkpoint.check_adapters(context, &survey.names.iter().collect::<Vec<_>>())?;
-        Ok((Self { checkpoint: checkpoint.into(), ..self.clone() }, survey))
+        let released = self.released_lora.clone().filter(|released| {
+            checkpoint.adapters.iter().all(|other| !other.file.same_content(context, &released.file))
+        });
+        checkpoint.adapters.splice(0..0, released);
+        let dry_run = checkpoint.survey(context, |loader| Network::load(loader, &self.config))?;
+        checkpoint.check_adapters(context, &dry_run.names.iter().collect::<Vec<_>>())?;
+        Ok((Self { checkpoint: checkpoint.into(), ..self.clone() }, dry_run))
     }
 
     pub fn describe(&self) -> Map {
@@ -101,8 +100,8 @@ pub fn open_network(context: &Context, source: &Source, options: &Map, settings:
         preset,
         scheduler,
     };
-    let (file, survey) = plain.with_loras_and_dry_run(context, source, options)?;
-    file.checkpoint.report_unused(context, &survey.names, |_| false)?;
+    let (file, dry_run) = plain.with_loras_and_dry_run(context, source, options)?;
+    file.checkpoint.report_unused(context, &dry_run.names, |_| false)?;
     Ok(file)
 }
 

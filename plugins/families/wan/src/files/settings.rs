@@ -1,4 +1,5 @@
-//! What a YAML config sets. A publisher's whole file means what it means to their code, and any other is laid over the preset.
+//! The settings of a YAML config. A publisher's complete file is read as their code reads it, and any other file is
+//! laid over the preset.
 
 use super::document::{Document, positive};
 use rillet_sdk::{Context, Map, Result, Source, Value, abi, bail, ensure, error, unknown_name};

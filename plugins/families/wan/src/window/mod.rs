@@ -27,14 +27,14 @@ pub struct WindowRules {
     pub sink: usize,
     /// Whether the current shot's first frames are a second sink.
     pub multi_shot_sink: bool,
-    /// What each cut adds to the temporal RoPE position.
+    /// The amount that each cut adds to the temporal RoPE position.
     pub shot_rope_offset: f64,
     /// Whether a cut evicts every frame but the global sink.
     pub shot_clean_recache: bool,
     /// Whether a frame's RoPE position is its place in the window, and not in the video.
     pub relative: bool,
     pub recache: Recache,
-    /// The timestep of clean and rebuild passes.
+    /// The timestep of clean and recache passes.
     pub context_noise: f64,
     pub t_scale: f64,
     pub temporal_offset: f64,
@@ -135,7 +135,7 @@ pub struct Window {
     offset: f64,
     /// The latest block: its size, and whether it starts a shot.
     block: (usize, bool),
-    /// The positions of the latest frames, for a rebuild.
+    /// The positions of the latest frames, for recaching.
     recent: VecDeque<f64>,
 }
 
@@ -206,7 +206,7 @@ impl Window {
         self.list.extend(entries);
     }
 
-    /// What a pass attends to: all of the list, unless the cache is larger than the window.
+    /// The frames that a pass attends to: every cached one, unless the cache is larger than the window.
     fn visible(&self) -> Vec<CachedFrame> {
         let (length, protected) = (self.list.len(), self.protected());
         let mut visible = self.list.clone();
@@ -255,7 +255,7 @@ impl Window {
 
     /// Recaching: replaces the cached frames with the latest ones, and returns the pass that computes them under a new
     /// prompt.
-    pub fn rebuild(&mut self) -> Pass {
+    pub fn recache(&mut self) -> Pass {
         let count = self.list.len();
         let frames = self.frames - count..self.frames;
         let kept =

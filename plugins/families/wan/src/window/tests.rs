@@ -28,7 +28,7 @@ fn simulate(params: &Map) -> Vec<Json> {
             && window.rules.recache != Recache::None
             && entry.prompt != prompt_schedule.at_block(index - 1).prompt
         {
-            steps.push(record("rebuild", &window.rebuild()));
+            steps.push(record("rebuild", &window.recache()));
         }
         window.open_block(if index == 0 && params.flag("independent_first_frame") { 1 } else { block }, entry.cut);
         steps.push(record("denoise", &window.pass()));
@@ -86,7 +86,7 @@ fn slots_stay_true_and_dense_under_any_accepted_settings() {
         };
         for index in 0..20 {
             if index > 0 && recache != "none" && below(4) == 0 {
-                run(window.rebuild());
+                run(window.recache());
             }
             let cut = index > 0 && below(3) == 0 && window.rules.check_cut(window.frames).is_ok();
             window.open_block(if index == 0 { 1 + below(2) * (block - 1) } else { block }, cut);

@@ -16,9 +16,9 @@ pub struct TextEncoder {
 impl TextEncoder {
     /// An encoder that is not loaded yet. Of a model's load `options` it reads `stream_text_encoder`, which is true by
     /// default where device memory is host memory.
-    pub fn new(context: &Context, surveyed: Result<CheckedFile<Umt5>>, options: &Map) -> Self {
+    pub fn new(context: &Context, checked: Result<CheckedFile<Umt5>>, options: &Map) -> Self {
         let streamed = options.choice("stream_text_encoder").or(context.capabilities().host_memory.then_some(true));
-        Self { part: LazyPart::new(surveyed), streamed }
+        Self { part: LazyPart::new(checked), streamed }
     }
 
     /// The bytes that the encoder takes if it stays loaded, and if it is streamed:

@@ -129,15 +129,15 @@ impl Umt5 {
 
     /// Checks every tensor without reading it.
     pub fn survey(&self, context: &Context) -> Result<DryRun> {
-        let survey = self.checkpoint.survey(context, |loader| {
+        let dry_run = self.checkpoint.survey(context, |loader| {
             self.embeddings(loader, &[])?;
             loader.floats("norm.weight", &[self.width])?;
             self.layers_from(loader)
         })?;
-        self.checkpoint.report_unused(context, &survey.names, |name| {
+        self.checkpoint.report_unused(context, &dry_run.names, |name| {
             ["encoder.embed_tokens.weight", sentencepiece::COMFYUI_TENSOR].contains(&name)
         })?;
-        Ok(survey)
+        Ok(dry_run)
     }
 
     /// Reads every layer into device memory.

@@ -119,7 +119,7 @@ pub struct VaeFile {
     pub checkpoint: Checkpoint,
     /// The form of the latents.
     pub shape: LatentFormat,
-    /// What normalises the latents.
+    /// The mean and the standard deviation that normalise the latents.
     pub statistics: Statistics,
 }
 
