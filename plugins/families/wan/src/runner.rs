@@ -201,7 +201,10 @@ impl Runner {
             kv: &*kv,
             kv_tokens: kv_frames * self.grid.tokens(),
         };
-        self.graphs.run(context, key, &|context| self.network.forward(context, &inputs, velocity))
+        // SAFETY: the runner owns the network and every input buffer but the prompt's keys and values, the velocity and
+        // the KV cache. The key has the addresses of the first two, which the runner's owner keeps as long as the runner,
+        // and the cache's generation, which changes whenever its memory does. Only a runner of one pass has a mask.
+        unsafe { self.graphs.run(context, key, &|context| self.network.forward(context, &inputs, velocity)) }
     }
 }
 

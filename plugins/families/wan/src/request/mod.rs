@@ -16,7 +16,7 @@ use crate::runner::{Grid, kept_channels};
 use crate::window::WindowRules;
 use rillet_nn::wan_vae::{latent_frames, pixel_frames};
 use rillet_nn::{MemoryPlan, Schedule, Solver};
-use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, bail, cache_option, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, bail, ensure};
 
 pub struct Request {
     pub grid: Grid,
@@ -84,8 +84,9 @@ fn prompt_schedule(
     })
 }
 
-fn grid(model: &Wan, options: &Map, config: &Config) -> Result<Grid> {
-    let mut implied = cache_option::<Cache>(options, "cache").map(|cache| ("cache", cache.kv_cache.layout.grid));
+fn grid(context: &Context, model: &Wan, options: &Map, config: &Config) -> Result<Grid> {
+    let mut implied =
+        context.cache_option::<Cache>(options, "cache")?.map(|cache| ("cache", cache.kv_cache.layout.grid));
     for name in ["noise", "initial_latents"] {
         if let Some(latents) = shaped(options, name, &[0, config.out_channels, 0, 0])?.filter(|_| implied.is_none()) {
             implied = Some((name, grid_of(name, latents)?));
@@ -118,7 +119,7 @@ impl Request {
     ) -> Result<Self> {
         let config = model.network_config()?;
         let filter = if streaming { ResizeFilter::LongLive } else { ResizeFilter::Wan };
-        let grid = grid(model, options, config)?;
+        let grid = grid(context, model, options, config)?;
         let kept_channels = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
         let rules = streaming.then(|| WindowRules::from_options(options)).transpose()?;
         let any_frames = grid.shape(0, config.out_channels);

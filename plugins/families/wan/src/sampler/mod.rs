@@ -16,7 +16,7 @@ use crate::text::TextConditioning;
 use rillet_nn::diffusion::{DenoisingLoop, Guidance, Prediction, Schedule, normal_frames};
 use rillet_nn::parallel::runs_branch;
 use rillet_nn::wan_vae::pixel_frames;
-use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Step, Tensor, bail, cache_option, ensure, unknown_name};
+use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Step, Tensor, bail, ensure, unknown_name};
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
@@ -55,7 +55,8 @@ impl Object for Sampler {
     type Model = Wan;
 
     fn create(context: &Context, model: &Arc<Wan>, task: &str, options: &Map) -> Result<Self> {
-        let caches = CACHE_NAMES.map(|name| cache_option::<Cache>(options, name));
+        let [positive, negative] = CACHE_NAMES.map(|name| context.cache_option::<Cache>(options, name));
+        let caches = [positive?, negative?];
         let start = caches[0].map_or(0, |cache| cache.kv_cache.window.frames);
         let schedule = request::schedule(options)?;
         let request = Request::read(context, model, task == "stream", options, &schedule, start)?;
