@@ -1,17 +1,16 @@
 //! A model's folder.
 
 use crate::context::{Held, Host, host_call};
-use crate::{Context, Tokenizer, WeightFile};
+use crate::{Context, WeightFile};
 use jiter::JsonValue;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Dtype, ErrorKind, Result, bail, check_host_memory, decode_text, error, lock, try_to_vec};
+use rillet_base::{Dtype, ErrorKind, Result, bail, check_host_memory, decode_text, error, try_to_vec};
 use serde_json::Value as Json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, Mutex};
-use xxhash_rust::xxh3::xxh3_128;
 
 /// The most that parsed JSON takes for each of its bytes. The parser cannot report a lack of memory.
 const PARSED_BYTES: usize = 64;
@@ -20,7 +19,7 @@ const PARSED_BYTES: usize = 64;
 #[derive(Clone)]
 pub struct Source {
     held: Arc<Held<abi::Source>>,
-    host: Host,
+    pub(crate) host: Host,
     files_extension: &'static abi::FilesExtension,
     /// Every file, by its path from the folder, sorted.
     pub files: Vec<String>,
@@ -161,18 +160,5 @@ impl Source {
             let digest = (self.host.0.weights_digest)(raw);
             Ok(WeightFile { file, host: self.host, path: path.to_owned(), tensors: shapes, digest })
         }
-    }
-
-    pub fn tokenizer(&self, path: &str) -> Result<Tokenizer> {
-        self.tokenizer_from(&self.text(path)?).map_err(|error| error.within(path))
-    }
-
-    /// From the text of a `tokenizer.json`.
-    pub fn tokenizer_from(&self, json: &str) -> Result<Tokenizer> {
-        let mut raw = null_mut();
-        // SAFETY: the text's bytes, and a place for the tokenizer.
-        unsafe { host_call!(self.host, tokenizer_create(json.as_ptr(), json.len(), &mut raw)) }?;
-        lock(&self.tokenizers).insert(xxh3_128(json.as_bytes()));
-        Ok(Tokenizer { tokenizer: Held { raw, release: self.host.0.tokenizer_release }, host: self.host })
     }
 }
