@@ -7,7 +7,7 @@ use crate::history::History;
 use crate::items::Item;
 use crate::request::Request;
 use rillet_nn::llm::Fingerprint;
-use rillet_sdk::{Context, Map, Result, Saved, cache_option, error, unknown_name};
+use rillet_sdk::{Context, Map, Result, Saved, error, unknown_name};
 
 /// The options that give each branch its context.
 const NAMES: [&str; 3] = ["context", "no_text_context", "no_image_context"];
@@ -30,7 +30,8 @@ impl Branches {
         request: &Request,
         image_branches: Option<usize>,
     ) -> Result<Self> {
-        let given = NAMES.map(|name| cache_option::<Cache>(options, name).map(|cache| &cache.cached));
+        let [main, no_text, no_image] = NAMES.map(|name| context.cache_option::<Cache>(options, name));
+        let given = [main?, no_text?, no_image?].map(|cache| cache.map(|cache| &cache.cached));
         let (seed, used) = (options.need("seed", Map::int)?, image_branches.unwrap_or(1));
         let salt = Fingerprint::salt(options).or(given[0].and_then(|cached| cached.kv.salt));
         let start = |index: usize| {

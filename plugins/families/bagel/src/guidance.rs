@@ -3,7 +3,7 @@
 
 use crate::sizes::pair;
 use rillet_kernels::sampling::classifier_free_guidance;
-use rillet_sdk::{Access, Context, Dtype, Kernel, Map, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Kernel, Map, Result, Tensor};
 
 const WARPS: usize = 32;
 
@@ -63,7 +63,7 @@ impl Guidance {
                 inputs.iter().chain([out]).fold(classifier_free_guidance().define("WARPS", WARPS), Kernel::arg);
             let kernel = kernel.shape([1; 3], [32 * WARPS, 1, 1]).arg(out.elements()).arg(width);
             // SAFETY: four dense f32 tensors of one shape.
-            return Access::on(out.device()).reads([velocities]).writes([out]).run(|| unsafe {
+            return context.access().reads([velocities]).writes([out]).run(|| unsafe {
                 context.launch(
                     kernel.arg(self.text_scale).arg(self.image_scale).arg(self.renorm_min).arg(self.renorm as u32),
                 )

@@ -6,7 +6,7 @@ use crate::image_denoiser::ImageDenoiser;
 use crate::items::{Item, Preprocessor};
 use crate::sizes::{check_order, pair};
 use rillet_nn::llm::{ControlTokens, check_forced_tokens, warn_unused};
-use rillet_sdk::{Context, Map, Result, Value, cache_option, ensure};
+use rillet_sdk::{Context, Map, Result, Value, ensure};
 
 /// The system prompt that the model was tuned to plan images with, to the byte: `GEN_THINK_SYSTEM_PROMPT` in
 /// `inferencer.py` of <https://github.com/ByteDance-Seed/Bagel> (Apache 2.0).
@@ -43,7 +43,7 @@ impl Request {
     ) -> Result<Self> {
         check_order(options)?;
         if generates_image { check_interval(options) } else { check_forced(model, options) }?;
-        let earlier = cache_option::<Cache>(options, "context").map(|cache| &cache.cached);
+        let earlier = context.cache_option::<Cache>(options, "context")?.map(|cache| &cache.cached);
         let text = |name, control| {
             let text = options.text(name).filter(|text| !text.is_empty());
             text.map(|text| Item::text(model, text, control).map_err(|error| error.within(format!("`{name}`"))))

@@ -11,9 +11,7 @@ use crate::steering::Steering;
 use crate::stream_texts::StreamTexts;
 use crate::text::{Prompt, TextEmbeddings, TextKv};
 use crate::window::{ACTIVE, Frame, Root, SIZES, Window};
-use rillet_sdk::{
-    Context, Dtype, Map, Object, Result, Saved, Step, Tensor, Value, cache_option, ensure, error, plain, unknown_name,
-};
+use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Step, Tensor, Value, ensure, error, plain, unknown_name};
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
@@ -298,7 +296,7 @@ impl rillet_sdk::Sampler for Sampler {
     }
 
     fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
-        let snapshot = cache_option::<Snapshot>(updates, "snapshot");
+        let snapshot = context.cache_option::<Snapshot>(updates, "snapshot")?;
         let restored = snapshot.map(|snapshot| self.adopted(context, snapshot)).transpose()?;
         let base = restored.as_ref().unwrap_or(&self.state);
         let mut steering = base.steering.clone();

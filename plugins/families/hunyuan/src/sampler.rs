@@ -12,7 +12,7 @@ use crate::sizes::Resolution;
 use crate::text_generator::{GenerationConfig, TextGenerator};
 use rillet_nn::MemoryPlan;
 use rillet_nn::llm::{Fingerprint, KvContext, TokenDecoder, text_tensor};
-use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, cache_option, ensure, error, plain, unknown_name};
+use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, ensure, error, plain, unknown_name};
 use std::any::Any;
 use std::sync::Arc;
 
@@ -77,7 +77,7 @@ impl Object for Sampler {
 
     fn create(context: &Context, model: &Arc<Hunyuan>, task: &str, options: &Map) -> Result<Self> {
         request::check(context, task, options)?;
-        let start = Start::Afresh(cache_option::<Cache>(options, "context").map(|cache| &cache.kv));
+        let start = Start::Afresh(context.cache_option::<Cache>(options, "context")?.map(|cache| &cache.kv));
         Self::new(context, model, task, options, Conversation::read(context, model, options)?, start)
     }
 
