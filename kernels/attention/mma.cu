@@ -21,13 +21,15 @@ template <int ROWS> INLINE void load_tile(bf16* tile, const bf16* first_row, i64
     for (int i = 0; i < ROWS * PIECES / THREADS; i++) {
         int piece = i * THREADS + threadIdx.x, row = piece / PIECES, column = piece % PIECES * 8;
         bool valid = row < valid_rows && column < HEAD_SIZE;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(tile + row * PITCH + column)),
-                     "l"(valid ? first_row + row * row_stride + column : first_row), "r"(valid ? 16 : 0));
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :
+                     : "r"(shared_address(tile + row * PITCH + column)),
+                       "l"(valid ? first_row + row * row_stride + column : first_row), "r"(valid ? 16 : 0));
     }
 }
 
 INLINE void cp_async_wait_and_sync() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    asm volatile("cp.async.wait_all;" : : : "memory");
     __syncthreads();
 }
 
@@ -47,8 +49,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 ? 3 : 2)
     attention_mma(const __grid_constant__ Request request, f32 scale) {
     extern __shared__ uint4 shared[];
     __shared__ int bounds[2];
-    bf16 *query_tile = (bf16*)shared, *key_tile = query_tile + QUERY_TILE * PITCH,
-         *value_tile = key_tile + KEY_TILE * PITCH;
+    bf16* query_tile = (bf16*)shared;
+    bf16* key_tile = query_tile + QUERY_TILE * PITCH;
+    bf16* value_tile = key_tile + KEY_TILE * PITCH;
 
     const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16 * STRIPS;
     const int head = blockIdx.y, key_head = head / (int)request.group;
@@ -62,7 +65,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 ? 3 : 2)
     // Keys that no query of the tile sees are never loaded.
     int first_key = 0, end_key = 0x7fffffff;
     if (MASKED && request.ranges) {
-        if (threadIdx.x == 0) bounds[0] = 0x7fffffff, bounds[1] = 0;
+        if (threadIdx.x == 0) {
+            bounds[0] = 0x7fffffff;
+            bounds[1] = 0;
+        }
         __syncthreads();
         if (threadIdx.x < queries) {
             int2 key_range = request.key_range(first_query + threadIdx.x);
@@ -70,7 +76,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 ? 3 : 2)
             atomicMax(&bounds[1], key_range.y);
         }
         __syncthreads();
-        first_key = bounds[0], end_key = bounds[1];
+        first_key = bounds[0];
+        end_key = bounds[1];
     }
 
     f32 out[STRIPS][DEPTH / 8][4] = {}, row_max[STRIPS][2], row_sum[STRIPS][2] = {};
@@ -125,8 +132,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 ? 3 : 2)
                     FOR_UNROLL(n, KEY_TILE / 8)
                         FOR_UNROLL(j, 2) new_max = fmaxf(new_max, score[s][n][2 * half + j]);
                     new_max = warp_max<4>(new_max);
-                    const f32 shift = new_max == MINUS_INFINITY ? 0.0f : new_max,
-                              rescale = fast_exp2(row_max[s][half] - shift);
+                    const f32 shift = new_max == MINUS_INFINITY ? 0.0f : new_max;
+                    const f32 rescale = fast_exp2(row_max[s][half] - shift);
                     row_max[s][half] = new_max;
                     row_sum[s][half] *= rescale;
                     FOR_UNROLL(n, KEY_TILE / 8)
@@ -160,8 +167,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 ? 3 : 2)
     FOR_UNROLL(s, STRIPS)
         FOR_UNROLL(half, 2) {
             const int row = warp_row + s * 16 + half * 8 + lane / 4;
-            const f32 denominator = warp_sum<4>(row_sum[s][half]),
-                      factor = denominator == 0.0f ? 0.0f : 1.0f / denominator;
+            const f32 denominator = warp_sum<4>(row_sum[s][half]);
+            const f32 factor = denominator == 0.0f ? 0.0f : 1.0f / denominator;
             if (request.log_sum_exp && row < queries && lane % 4 == 0)
                 request.log_sum_exp[(first_query + row) * request.heads + head] =
                     row_max[s][half] / LOG2_E + logf(denominator);

@@ -37,12 +37,14 @@ INLINE void rescale_row(const f32& tile_max, f32 threshold, int half, f32 (&row_
                         f32 (&out)[64]) {
     const f32 new_max = tile_max > row_max[half] + threshold ? tile_max : row_max[half];
     const f32 rescale = fast_exp2(row_max[half] - new_max);
-    row_max[half] = new_max, row_sum[half] *= rescale;
+    row_max[half] = new_max;
+    row_sum[half] *= rescale;
     FOR_UNROLL(j, 16)
         FOR_UNROLL(e, 2) out[4 * j + 2 * half + e] *= rescale;
 }
 
-// Turns scores into pairs of bf16 probabilities. `row_sum` gets this lane's part: the quad adds its parts after the last tile.
+// Turns scores into pairs of bf16 probabilities. `row_sum` gets this lane's part: the quad adds its parts after the
+// last tile.
 template <int COUNT>
 INLINE void exponentiate(const f32 (&scores)[COUNT], f32 scale_log2, const f32 (&row_max)[2], f32 (&row_sum)[2],
                          u32 (&probs)[COUNT / 2]) {

@@ -23,8 +23,9 @@ extern "C" __global__ void merge_attention(const f32* part, const f32* part_lse,
     if (head >= heads) return;
     const f32 old_lse = lse[head], new_lse = part_lse[head];
     if (new_lse == MINUS_INFINITY) return;
-    const f32 merged_lse = fmaxf(old_lse, new_lse) + log1pf(expf(-fabsf(old_lse - new_lse))),
-              old_weight = expf(old_lse - merged_lse), new_weight = expf(new_lse - merged_lse);
+    const f32 merged_lse = fmaxf(old_lse, new_lse) + log1pf(expf(-fabsf(old_lse - new_lse)));
+    const f32 old_weight = expf(old_lse - merged_lse);
+    const f32 new_weight = expf(new_lse - merged_lse);
     for (u64 at = head * size + threadIdx.x % 32; at < (head + 1) * size; at += 32)
         out[at] = old_weight * out[at] + new_weight * part[at];
     __syncwarp();

@@ -17,46 +17,45 @@ INLINE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
 // Moves registers from a producer warpgroup to the consumers.
 template <int REGISTERS> INLINE void setmaxnreg_dec() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(REGISTERS));
 }
 template <int REGISTERS> INLINE void setmaxnreg_inc() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(REGISTERS));
 }
 
 // Makes this thread's ordinary stores to shared memory visible to TMA and wgmma.
-INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" : : : "memory"); }
 // Named barriers, which only `threads` threads of the block take part in.
 INLINE void bar_sync(int barrier, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+    asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 INLINE void bar_arrive(int barrier, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+    asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
-INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" : : : "memory"); }
 
 struct MBarrier {
     u32 address;
 
     INLINE void init(int arrivals) const {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" : : "r"(address), "r"(arrivals));
     }
-    INLINE void arrive() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory"); }
+    INLINE void arrive() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" : : "r"(address) : "memory"); }
     INLINE void arrive_remote(u32 rank) const {
         asm volatile(
-            "{.reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far];}" ::
-                "r"(address),
-            "r"(rank)
+            "{.reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far];}"
+            :
+            : "r"(address), "r"(rank)
             : "memory");
     }
     INLINE void arrive_expect_tx(u32 bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" : : "r"(address), "r"(bytes) : "memory");
     }
     INLINE void wait(u32 phase) const {
-        asm volatile(
-            "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(
-                address),
-            "r"(phase)
-            : "memory");
+        asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}"
+                     :
+                     : "r"(address), "r"(phase)
+                     : "memory");
     }
 };
 
@@ -69,12 +68,17 @@ template <int COUNT> struct Pipeline {
     INLINE MBarrier full() const { return {barriers + 16 * stage}; }
     INLINE MBarrier empty() const { return {barriers + 16 * stage + 8}; }
     INLINE void advance() {
-        if (++stage == COUNT) stage = 0, phase ^= 1;
+        if (++stage == COUNT) {
+            stage = 0;
+            phase ^= 1;
+        }
     }
     INLINE void init(int consumers) const {
-        FOR_UNROLL(i, COUNT)
-            MBarrier{barriers + 16 * i}.init(1), MBarrier{barriers + 16 * i + 8}.init(consumers);
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+        FOR_UNROLL(i, COUNT) {
+            MBarrier{barriers + 16 * i}.init(1);
+            MBarrier{barriers + 16 * i + 8}.init(consumers);
+        }
+        asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
     }
     INLINE MBarrier producer_acquire(u32 bytes) const {
         empty().wait(phase ^ 1);
@@ -85,20 +89,21 @@ template <int COUNT> struct Pipeline {
 };
 
 INLINE void tma_load_bulk(u32 to, const void* from, u32 bytes, MBarrier done) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(done.address)
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(done.address)
                  : "memory");
 }
 
-INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map)); }
 
 // Loads one box of a tensor. Coordinates go from the innermost axis out. Elements outside the tensor load as zeros, and
 // are not stored.
 INLINE void tma_load(u32 to, const TensorMap& map, int a, int b, int c, MBarrier done) {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
-            "r"(to),
-        "l"(&map), "r"(a), "r"(b), "r"(c), "r"(done.address)
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+        :
+        : "r"(to), "l"(&map), "r"(a), "r"(b), "r"(c), "r"(done.address)
         : "memory");
 }
 // As `tma_load`, into the same address in both blocks of a cluster of two.
@@ -119,7 +124,7 @@ template <bool ADD> INLINE void tma_store(u32 from, const TensorMap& map, int a,
 }
 // Waits until all but this thread's PENDING latest TMA stores have read their shared memory.
 template <int PENDING> INLINE void tma_store_wait() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+    asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory");
 }
 
 // wgmma's descriptor of a swizzled tile. In a transposed tile, `leading_bytes` is the step to the next 64 columns.
@@ -128,18 +133,18 @@ INLINE u64 smem_descriptor(u32 address, u32 leading_bytes = 16) {
     return 0x40000040ull << 32 | leading_bytes / 16 << 16 | address / 16 % 0x4000;
 }
 
-INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
 template <int PENDING> INLINE void wgmma_wait() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(PENDING) : "memory");
 }
 
 // wgmma writes its accumulators asynchronously. This keeps the compiler from moving their uses across `wgmma_wait`.
 template <int COUNT> INLINE void fence_regs(f32 (&acc)[COUNT]) {
-    FOR_UNROLL(i, COUNT) asm volatile("" : "+f"(acc[i])::"memory");
+    FOR_UNROLL(i, COUNT) asm volatile("" : "+f"(acc[i]) : : "memory");
 }
 template <int COUNT> INLINE void fence_regs(i32 (&acc)[COUNT]) {
-    FOR_UNROLL(i, COUNT) asm volatile("" : "+r"(acc[i])::"memory");
+    FOR_UNROLL(i, COUNT) asm volatile("" : "+r"(acc[i]) : : "memory");
 }
 
 // One wgmma has M = 64 and 32 bytes of K. A lane's accumulator 4 j + 2 h + e is at column 8 j + 2 (lane % 4) + e, and

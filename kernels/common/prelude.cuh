@@ -171,7 +171,7 @@ INLINE void pdl_launch_dependents() {
 }
 INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" : : : "memory");
 #endif
 }
 

@@ -39,8 +39,11 @@ extern "C" __global__ void exact_gelu(T* x, u64 count) {
 // Each warp writes its sums of |x - from| and of |from|.
 extern "C" __global__ void l1_distance(const T* x, const T* from, u64 count, float2* partials) {
     f32 change = 0.0f, magnitude = 0.0f;
-    for (u64 i = thread_index(); i < count; i += (u64)gridDim.x * blockDim.x)
-        change += fabsf(to_f32(x[i]) - to_f32(from[i])), magnitude += fabsf(to_f32(from[i]));
-    change = warp_sum<32>(change), magnitude = warp_sum<32>(magnitude);
+    for (u64 i = thread_index(); i < count; i += (u64)gridDim.x * blockDim.x) {
+        change += fabsf(to_f32(x[i]) - to_f32(from[i]));
+        magnitude += fabsf(to_f32(from[i]));
+    }
+    change = warp_sum<32>(change);
+    magnitude = warp_sum<32>(magnitude);
     if (threadIdx.x % 32 == 0) partials[thread_index() / 32] = make_float2(change, magnitude);
 }

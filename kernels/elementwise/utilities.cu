@@ -31,7 +31,8 @@ extern "C" __global__ void synthesize(T* out, u64 count, u64 first, u64 seed, f3
 extern "C" __global__ void quantize_rows(const T* from, fp8* to, f32* scales, u64 rows, u32 width) {
     const u64 row = thread_index() / 32;
     if (row >= rows) return;
-    from += row * width, to += row * width;
+    from += row * width;
+    to += row * width;
     f32 amax = 0.0f;
     for (u32 i = threadIdx.x % 32; i < width; i += 32) amax = fmaxf(amax, fabsf(to_f32(from[i])));
     const f32 scale = fp8_scale(warp_max<32>(amax));

@@ -12,7 +12,8 @@ extern "C" __global__ void apply_epilogue(const ACC* acc, OUT* out, Layout layou
     u64 index[4], rest = thread_index() * VECTOR;
     FOR_UNROLL(i, 4) {
         const int axis = 3 - i;
-        index[axis] = rest % layout.shape[axis], rest /= layout.shape[axis];
+        index[axis] = rest % layout.shape[axis];
+        rest /= layout.shape[axis];
         acc += (axis == 3 ? accumulator_column(index[3]) : index[axis]) * layout.acc_strides[axis];
         out += index[axis] * layout.out_strides[axis];
     }

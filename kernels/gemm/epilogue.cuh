@@ -55,7 +55,7 @@ struct Epilogue {
     }
 
     INLINE void prefetch(int column, int x) const {
-        auto fetch = [](const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); };
+        auto fetch = [](const void* address) { asm volatile("prefetch.global.L1 [%0];" : : "l"(address)); };
         if (has(COLUMN_SCALES)) fetch(column_scales + column);
         if (has(ADD_BIAS)) fetch(bias + column);
         if (has(ROW_SCALES)) fetch(row_scales + x);

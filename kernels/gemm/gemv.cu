@@ -9,8 +9,12 @@
 // check: -DT=fp8 -DOUT=f32 -DBIAS=f32 -DROW_TILES=2 -DWARPS=16 -DBUFFERS=2 -DEPILOGUE=3
 
 // A warp has BUFFERS sets of loads in flight, each of CHUNKS chunks of K.
-constexpr int COLUMNS = 32, CHUNKS = 2, PIECE = 16 / sizeof(T), CHUNK = 4 * PIECE, PAIRS = PIECE / 2,
-              STRIDE = WARPS * CHUNKS * CHUNK;
+constexpr int COLUMNS = 32;
+constexpr int CHUNKS = 2;
+constexpr int PIECE = 16 / sizeof(T);
+constexpr int CHUNK = 4 * PIECE;
+constexpr int PAIRS = PIECE / 2;
+constexpr int STRIDE = WARPS * CHUNKS * CHUNK;
 
 // Two neighbouring weights of a piece, in bf16.
 INLINE u32 pair_of(const u32 (&piece)[4], int pair) {
@@ -20,8 +24,10 @@ INLINE u32 pair_of(const u32 (&piece)[4], int pair) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
     gemv(const bf16* a, i64 a_stride, const T* b, i64 b_stride, OUT* out, i64 out_stride, int rows, int outputs,
          int depth, Epilogue epilogue) {
-    const int warp = threadIdx.x / 32, lane_row = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4,
-              first = blockIdx.x * COLUMNS;
+    const int warp = threadIdx.x / 32;
+    const int lane_row = threadIdx.x % 32 / 4;
+    const int quad_lane = threadIdx.x % 4;
+    const int first = blockIdx.x * COLUMNS;
     pdl_launch_dependents();
     const u64 policy = evict_first_policy();
     u32 weights[BUFFERS][CHUNKS][4][4];

@@ -58,8 +58,9 @@ struct TileScheduler {
     INLINE Tile at(int index) const {
         index = min(index, count - 1);
         const int first = index / (geometry.band * column_tiles) * geometry.band, rest = index - first * column_tiles;
-        const int band = min(geometry.band, pixel_tiles - first), pixels = first + rest % band,
-                  place = pixels / geometry.frames;
+        const int band = min(geometry.band, pixel_tiles - first);
+        const int pixels = first + rest % band;
+        const int place = pixels / geometry.frames;
         return {pixels % geometry.frames, place / tiles_across * TILE_HEIGHT, place % tiles_across * TILE_WIDTH,
                 rest / band * TILE_COLUMNS};
     }
@@ -133,13 +134,15 @@ INLINE void store_strip(const f32 (&acc)[ACC_REGS], const Tile& tile, int pixel,
             if ((part * RUNS + run) * 16 < OUT_COLUMNS) {
                 const u32(&words)[4] = packed[run];
                 if (sizeof(OUT) == 2)
-                    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                                     place + swizzled(lane % 16, run * 32 + lane / 16 * 16)),
-                                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+                    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                                 :
+                                 : "r"(place + swizzled(lane % 16, run * 32 + lane / 16 * 16)), "r"(words[0]),
+                                   "r"(words[1]), "r"(words[2]), "r"(words[3]));
                 else FOR_UNROLL(i, 4)
-                        asm volatile("st.shared.u16 [%0], %1;" ::"r"(
-                                         place + swizzled(lane / 4 + i % 2 * 8, run * 16 + i / 2 * 8 + lane % 4 * 2)),
-                                     "h"((u16)words[i]));
+                        asm volatile("st.shared.u16 [%0], %1;"
+                                     :
+                                     : "r"(place + swizzled(lane / 4 + i % 2 * 8, run * 16 + i / 2 * 8 + lane % 4 * 2)),
+                                       "h"((u16)words[i]));
             }
         fence_async_shared();
         __syncwarp();
@@ -185,9 +188,11 @@ INLINE void consumer(const Maps& maps, const Geometry& geometry, const Epilogue&
         wgmma_wait<0>();
         FOR_UNROLL(s, STRIPS) fence_regs(acc[s]);
         release(previous);
-        if (index < scheduler.count) FOR_UNROLL(s, STRIPS)
+        if (index < scheduler.count) {
+            FOR_UNROLL(s, STRIPS)
                 store_strip(acc[s], tile, first_pixel + s * 64 + warp % 4 * 16, geometry, epilogue, maps.out,
                             shared + PIECES_AT + warp * PIECES * PIECE_BYTES, piece);
+        }
     }
     tma_store_wait<0>();
 }

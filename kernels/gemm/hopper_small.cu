@@ -27,8 +27,9 @@ INLINE void producer(const OperandMaps& maps, int steps, u32 shared) {
     for (int step = 0; step < ahead; step++, pipeline.advance()) load_weights(pipeline, step);
     // The blocks of one column prefetch its remaining weights into L2 between them.
     for (int step = ahead + blockIdx.y; step < steps; step += gridDim.y)
-        asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&maps.weights),
-                     "r"(step * DEPTH), "r"(column), "r"(0));
+        asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                     :
+                     : "l"(&maps.weights), "r"(step * DEPTH), "r"(column), "r"(0));
     pdl_wait();
 
     pipeline = first_stage;
@@ -54,8 +55,8 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP + 32, 1)
     }
 
     pdl_wait();
-    const int first_row = blockIdx.y * TILE_ROWS + 16 * warp + lane / 4,
-              first_column = blockIdx.x * TILE_COLUMNS + lane % 4 * 2;
+    const int first_row = blockIdx.y * TILE_ROWS + 16 * warp + lane / 4;
+    const int first_column = blockIdx.x * TILE_COLUMNS + lane % 4 * 2;
     Epilogue::Columns<2> columns[ACC_REGS / 4];
     FOR_UNROLL(j, ACC_REGS / 4) columns[j] = epilogue.columns<2>(min(first_column + 8 * j, outputs - 2));
 

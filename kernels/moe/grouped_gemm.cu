@@ -29,8 +29,9 @@ extern "C" __global__ void moe_dequantize(ExpertWeights experts, bf16* out) {
 template <class Sum> INLINE void store_tile(const Tile& tile, const ExpertWeights& experts, T* out, Sum sum) {
     const int first = blockIdx.y * COLUMNS;
     for (int index = threadIdx.x; index < tile.count * OUT_COLUMNS; index += 32 * WARPS) {
-        const int row = index / OUT_COLUMNS, out_column = index % OUT_COLUMNS,
-                  column = GATED ? out_column / 8 * 16 + out_column % 8 : out_column;
+        const int row = index / OUT_COLUMNS;
+        const int out_column = index % OUT_COLUMNS;
+        const int column = GATED ? out_column / 8 * 16 + out_column % 8 : out_column;
         if (first + column >= experts.outputs) continue;
         auto scaled = [&](int column) { return sum(row, column) * experts.scale(tile.expert, first + column); };
         out[(tile.first + row) * (experts.outputs >> GATED) + blockIdx.y * OUT_COLUMNS + out_column] =
@@ -47,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         const T* input = x + (sources ? sources[tile.first + row] : tile.first + row) * experts.depth;
         f32 acc[4] = {}, inputs[4], weights[4];
         for (int k = 0; k < experts.depth; k += 4) {
-            load(input + k, inputs), load_four(experts, tile.expert, blockIdx.y * COLUMNS + column, k, weights);
+            load(input + k, inputs);
+            load_four(experts, tile.expert, blockIdx.y * COLUMNS + column, k, weights);
             FOR_UNROLL(i, 4) acc[i] += inputs[i] * weights[i];
         }
         return acc[0] + acc[1] + (acc[2] + acc[3]);
@@ -66,10 +68,10 @@ struct WeightFragment {
     INLINE void fetch(const ExpertWeights& experts, i64 expert, int output, int group, int quad_lane, u64 policy) {
         const i64 offset = (expert * (experts.depth / GROUP) + group) * experts.outputs + output;
         const W* row = (const W*)experts.values + (expert * experts.outputs + output) * experts.depth + group * GROUP;
-        if (INT4)
-            load_streaming(experts.values + offset * GROUP_BYTES + 16 * quad_lane, policy, true, pieces[0]),
-                group_scale = experts.group_scales[offset];
-        else FOR_UNROLL(piece, PIECES)
+        if (INT4) {
+            load_streaming(experts.values + offset * GROUP_BYTES + 16 * quad_lane, policy, true, pieces[0]);
+            group_scale = experts.group_scales[offset];
+        } else FOR_UNROLL(piece, PIECES)
                 load_streaming(row + column(piece * RUNS, quad_lane), policy, true, pieces[piece]);
     }
 
@@ -78,16 +80,19 @@ struct WeightFragment {
         const u32(&piece)[4] = pieces[run / RUNS];
         if (INT4) {
             // Looking up each byte of the bf16 value is quicker than widening its FP8 code.
-            const Levels codes = Levels::of(group_scale),
-                         lows{codes.low << 4 & 0xf0f0f0f0u, codes.high << 4 & 0xf0f0f0f0u};
+            const Levels codes = Levels::of(group_scale);
+            const Levels lows{codes.low << 4 & 0xf0f0f0f0u, codes.high << 4 & 0xf0f0f0f0u};
             const Levels highs{(codes.low >> 4 & 0x07070707u) + 0x3c3c3c3cu,
                                (codes.high >> 4 & 0x07070707u) + 0x3c3c3c3cu};
             const u32 low = lows.magnitudes(piece[run / 2], run % 2), high = highs.weights(piece[run / 2], run % 2);
-            first = permute_bytes(low, high, 0x5140), second = permute_bytes(low, high, 0x7362);
+            first = permute_bytes(low, high, 0x5140);
+            second = permute_bytes(low, high, 0x7362);
         } else if (sizeof(W) == 1) {
-            first = fp8_pair_to_bf16(piece[run % 4], 0), second = fp8_pair_to_bf16(piece[run % 4], 1);
+            first = fp8_pair_to_bf16(piece[run % 4], 0);
+            second = fp8_pair_to_bf16(piece[run % 4], 1);
         } else {
-            first = piece[run % 2 * 2], second = piece[run % 2 * 2 + 1];
+            first = piece[run % 2 * 2];
+            second = piece[run % 2 * 2 + 1];
         }
     }
 };

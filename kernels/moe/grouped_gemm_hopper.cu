@@ -37,8 +37,9 @@ struct GroupedGemm {
     template <class Visit> INLINE void for_each_tile(Visit visit) const {
         const int count = tiles[0].tiles, column_tiles = ((int)experts.outputs + TILE_COLUMNS - 1) / TILE_COLUMNS;
         for (int index = blockIdx.x; index < count * column_tiles; index += gridDim.x) {
-            const int first = index / (BAND * column_tiles) * BAND, rest = index - first * column_tiles,
-                      band = min(BAND, count - first);
+            const int first = index / (BAND * column_tiles) * BAND;
+            const int rest = index - first * column_tiles;
+            const int band = min(BAND, count - first);
             visit(tiles[first + rest % band], rest / band * TILE_COLUMNS);
         }
     }
@@ -109,7 +110,7 @@ INLINE void mainloop(f32 (&acc)[2][ACC_REGS], int steps, const Shared& shared, P
                     FOR_UNROLL(i, 4)
                         a_fragment[k][i] = Levels::of(group_scales[i % 2]).weights(words[i % 2].at[k], i / 2);
                 FOR_UNROLL(k, 4)
-                    FOR_UNROLL(i, 4) asm volatile("" : "+r"(a_fragment[k][i])::"memory");
+                    FOR_UNROLL(i, 4) asm volatile("" : "+r"(a_fragment[k][i]) : : "memory");
                 wgmma_fence();
                 FOR_UNROLL(k, 4) wgmma_rs(acc[strip], a_fragment[k], inputs + 2 * k, step + k > 0);
             } else {
@@ -142,7 +143,8 @@ INLINE void compute_tile(const GroupedGemm& request, const Tile& tile, int colum
     mainloop(acc, request.experts.depth / DEPTH, shared, pipeline, group);
     shared.slot_scales[group][thread] = slot_scale;
 
-    // A warp has two runs of eight outputs in each 64: one from each strip with GATED, and else the halves of one strip.
+    // A warp has two runs of eight outputs in each 64: one from each strip with GATED, and else the halves of one
+    // strip.
     FOR_UNROLL(part, GATED ? 1 : 2) {
         bar_sync(1 + group, WARPGROUP);
         FOR_UNROLL(first, ACC_REGS / 16) {
@@ -161,9 +163,10 @@ INLINE void compute_tile(const GroupedGemm& request, const Tile& tile, int colum
             FOR_UNROLL(run, 2) {
                 const u32 offset =
                     swizzled(32 * first + lane, 16 * (GATED ? 4 * run + thread / 32 : thread / 32 * 2 + run));
-                asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                                 shared_address(shared.outputs[group]) + offset),
-                             "r"(pairs[run][0]), "r"(pairs[run][1]), "r"(pairs[run][2]), "r"(pairs[run][3])
+                asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                             :
+                             : "r"(shared_address(shared.outputs[group]) + offset), "r"(pairs[run][0]),
+                               "r"(pairs[run][1]), "r"(pairs[run][2]), "r"(pairs[run][3])
                              : "memory");
             }
         }

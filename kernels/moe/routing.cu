@@ -24,7 +24,10 @@ extern "C" __global__ void moe_top_k(const f32* logits, u32 tokens, u32* choices
     for (int round = 0; round < TOP_K; round++) {
         u32 best = 0, expert = 0;
         FOR_UNROLL(i, PER_LANE)
-            if (sort_keys[i] > best) best = sort_keys[i], expert = 32 * i + lane;
+            if (sort_keys[i] > best) {
+                best = sort_keys[i];
+                expert = 32 * i + lane;
+            }
         expert = __reduce_min_sync(~0u, best == __reduce_max_sync(~0u, best) ? expert : ~0u);
         FOR_UNROLL(i, PER_LANE)
             if (expert == 32 * i + lane) sort_keys[i] = 0;
@@ -32,7 +35,10 @@ extern "C" __global__ void moe_top_k(const f32* logits, u32 tokens, u32* choices
     }
     const f32 logit = lane < TOP_K ? logits[token * EXPERTS + choice] : MINUS_INFINITY;
     const f32 weight = expf(logit - warp_max<32>(logit)), total = warp_sum<32>(weight);
-    if (lane < TOP_K) choices[token * TOP_K + lane] = choice, weights[token * TOP_K + lane] = weight / total;
+    if (lane < TOP_K) {
+        choices[token * TOP_K + lane] = choice;
+        weights[token * TOP_K + lane] = weight / total;
+    }
 }
 
 // A counting sort of the choices by expert, in one block with at least a thread for each expert. `sources` gets each
@@ -54,7 +60,10 @@ extern "C" __global__ void moe_sort(const u32* choices, u32 count, u32* slots, u
         int start = 0, tile = 0, all = 0;
         for (int expert = 0; expert < LOCAL_EXPERTS; expert++) {
             const int needed = (counts[expert] + tile_slots - 1) >> (__ffs(tile_slots) - 1);
-            if (expert < thread) start += counts[expert], tile += needed;
+            if (expert < thread) {
+                start += counts[expert];
+                tile += needed;
+            }
             all += needed;
         }
         for (int done = 0; done < counts[thread]; done += tile_slots)

@@ -55,8 +55,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         for (u32 remaining = __ballot_sync(~0u, lane < count && own_row.tokens > 0); remaining;) {
             const int leader = __ffs(remaining) - 1;
             const T* text = (const T*)__shfl_sync(~0u, (u64)own_row.text, leader);
-            const u32 tokens = __shfl_sync(~0u, own_row.tokens, leader),
-                      readers = remaining & __ballot_sync(~0u, own_row.text == text);
+            const u32 tokens = __shfl_sync(~0u, own_row.tokens, leader);
+            const u32 readers = remaining & __ballot_sync(~0u, own_row.text == text);
             remaining &= ~readers;
             for (u32 start = 0; start < tokens; start += TILE) {
                 // Column c of MMA n is token 4 (c / 2) + 2 n + c % 2. In output t of a chunk, it is channel 8 (c / 2) +
@@ -97,7 +97,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
                     new_max = warp_max<4>(new_max);
                     const f32 rescale = fast_exp2(row_max[half] - new_max);
                     FOR_UNROLL(i, 4) x[i] = fast_exp2(x[i] - new_max);
-                    row_max[half] = new_max, row_sum[half] = row_sum[half] * rescale + x[0] + x[1] + x[2] + x[3];
+                    row_max[half] = new_max;
+                    row_sum[half] = row_sum[half] * rescale + x[0] + x[1] + x[2] + x[3];
                     FOR_UNROLL(n, 2) probs[2 * n + half] = pack_bf16(x[2 * n], x[2 * n + 1]);
                     FOR_UNROLL(t, 16)
                         FOR_UNROLL(i, 2) out[t][2 * half + i] *= rescale;
@@ -134,10 +135,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         for (u32 token = 0; token < row.tokens; token++) {
             const T* keys = keys_of(row.text, token / TILE, block);
             load(keys + token % TILE * WIDTH + channel, k);
-            const f32 score = warp_sum<32>(q[0] * k[0] + q[1] * k[1] + q[2] * k[2] + q[3] * k[3]) * scale,
-                      new_max = fmaxf(row_max, score);
+            const f32 score = warp_sum<32>(q[0] * k[0] + q[1] * k[1] + q[2] * k[2] + q[3] * k[3]) * scale;
+            const f32 new_max = fmaxf(row_max, score);
             const f32 rescale = fast_exp2(row_max - new_max), prob = fast_exp2(score - new_max);
-            row_max = new_max, row_sum = row_sum * rescale + prob;
+            row_max = new_max;
+            row_sum = row_sum * rescale + prob;
             FOR_UNROLL(i, 4)
                 out[i] = out[i] * rescale + prob * to_f32(keys[(WIDTH + channel + i) * TILE + token % TILE]);
         }

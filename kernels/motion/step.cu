@@ -59,10 +59,12 @@ extern "C" __global__ void motion_prepare(const StreamState* states, Row* table,
                                 : state.null_tokens,
                   (u32)min(age, ACTIVE), (u32)position, (u32)source};
     const int2 range = make_int2(oldest, !valid ? oldest : age < ACTIVE ? first + rows : source + 1);
-    table[source] = row, ranges[source] = range;
+    table[source] = row;
+    ranges[source] = range;
     if (age < ACTIVE) {
         const int again = passes * pass_rows + (pass * gridDim.y + blockIdx.y + 1) * ACTIVE - 1 - age;
-        table[again] = row, ranges[again] = range;
+        table[again] = row;
+        ranges[again] = range;
     }
 }
 
@@ -163,7 +165,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
     FOR_UNROLL(pair, 2) {
         const int i = 2 * pair;
         const f32 a = value[i] * inverse * gain[i], b = value[i + 1] * inverse * gain[i + 1];
-        value[i] = a * angle[i] - b * angle[i + 1], value[i + 1] = a * angle[i + 1] + b * angle[i];
+        value[i] = a * angle[i] - b * angle[i + 1];
+        value[i + 1] = a * angle[i + 1] + b * angle[i];
     }
     store(value, place);
 }
@@ -173,8 +176,9 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS)
 extern "C" __global__ void __launch_bounds__(256)
     motion_euler_step(const StreamState* states, const f32* h, const f32* weights, const f32* biases, u32 passes) {
     constexpr int FRAMES = 5, OUTPUTS = 2, PIECES = WIDTH / 128;
-    const int lane = threadIdx.x % 32, first_output = (blockIdx.x * 8 + threadIdx.x / 32) * OUTPUTS,
-              first_frame = blockIdx.y * FRAMES;
+    const int lane = threadIdx.x % 32;
+    const int first_output = (blockIdx.x * 8 + threadIdx.x / 32) * OUTPUTS;
+    const int first_frame = blockIdx.y * FRAMES;
     f32 weight[OUTPUTS][PIECES][4];
     FOR_UNROLL(o, OUTPUTS)
         FOR_UNROLL(piece, PIECES)

@@ -68,8 +68,10 @@ extern "C" __global__ void __launch_bounds__(LANES* ROWS)
              u32 group_rows, u32 first_row, Table bias, Table gate, Table scale, Table shift, Rope rope, f32 epsilon,
              f32 gain, f32* scales, f32* l2_norms) {
     // Threads beyond the last row repeat it without storing, so that every one reaches the barriers.
-    const u32 requested = blockIdx.x * ROWS + threadIdx.y, row = min(requested, count - 1),
-              global_row = first_row + row, group = global_row / group_rows;
+    const u32 requested = blockIdx.x * ROWS + threadIdx.y;
+    const u32 row = min(requested, count - 1);
+    const u32 global_row = first_row + row;
+    const u32 group = global_row / group_rows;
     const bool valid = requested < count;
     f32 value[ITEMS][VECTOR] = {}, term[VECTOR], factor[VECTOR];
     pdl_launch_dependents();
@@ -121,8 +123,8 @@ extern "C" __global__ void __launch_bounds__(LANES* ROWS)
             load(rope.spatial_angles + (u64)position * HEAD_SIZE + channel, term);
 #pragma unroll
             for (int i = 0; i + 1 < VECTOR; i += 2) {
-                const bool by_frame = channel + i < (int)rope.frame_channels,
-                           kept = channel + i < (int)rope.kept_channels;
+                const bool by_frame = channel + i < (int)rope.frame_channels;
+                const bool kept = channel + i < (int)rope.kept_channels;
                 const f32 cosine = by_frame ? factor[i] : term[i], sine = by_frame ? factor[i + 1] : term[i + 1];
                 const f32 a = kept ? y[i] : 0.0f, b = kept ? y[i + 1] : 0.0f;
                 y[i] = a * cosine - b * sine;
@@ -133,10 +135,16 @@ extern "C" __global__ void __launch_bounds__(LANES* ROWS)
     if (has(ROW_SCALES)) {
         f32 amax = 0.0f, squares = 0.0f;
         FOR_ITEMS
-            FOR_ELEMENTS amax = fmaxf(amax, fabsf(value[item][i])), squares += value[item][i] * value[item][i];
+            FOR_ELEMENTS {
+                amax = fmaxf(amax, fabsf(value[item][i]));
+                squares += value[item][i] * value[item][i];
+            }
         const float2 both = row_max_and_sum(amax, squares);
         gain = 1.0f / fp8_scale(both.x);
-        if (valid && threadIdx.x == 0) scales[row] = fp8_scale(both.x), l2_norms[row] = sqrtf(both.y);
+        if (valid && threadIdx.x == 0) {
+            scales[row] = fp8_scale(both.x);
+            l2_norms[row] = sqrtf(both.y);
+        }
     }
     if (valid) {
         FOR_ITEMS {

@@ -13,14 +13,20 @@ extern "C" __global__ void group_norm_sums(const T* x, u64 pixels, u32 channels,
 #pragma unroll 4
         for (u64 pixel = blockIdx.x * SIDE + threadIdx.y; pixel < pixels; pixel += gridDim.x * SIDE) {
             load(x + pixel * channels + first + 8 * threadIdx.x, values);
-            FOR_UNROLL(i, 8) sums[i] += values[i], squares[i] += values[i] * values[i];
+            FOR_UNROLL(i, 8) {
+                sums[i] += values[i];
+                squares[i] += values[i] * values[i];
+            }
         }
     __shared__ float2 thread_sums[SIDE][8 * SIDE];
     FOR_UNROLL(i, 8) thread_sums[threadIdx.y][8 * threadIdx.x + i] = make_float2(sums[i], squares[i]);
     __syncthreads();
     if (thread >= 8 * SIDE || first + thread >= channels) return;
     float2 both = {};
-    FOR_UNROLL(y, SIDE) both.x += thread_sums[y][thread].x, both.y += thread_sums[y][thread].y;
+    FOR_UNROLL(y, SIDE) {
+        both.x += thread_sums[y][thread].x;
+        both.y += thread_sums[y][thread].y;
+    }
     partials[blockIdx.x * channels + first + thread] = both;
 }
 
@@ -32,18 +38,23 @@ extern "C" __global__ void group_norm_affine(const float2* partials, u32 blocks,
     f64 sum = 0.0, square = 0.0;
     for (u32 i = threadIdx.x; i < blocks * size; i += 256) {
         const float2 both = partials[i / size * channels + first + i % size];
-        sum += both.x, square += both.y;
+        sum += both.x;
+        square += both.y;
     }
-    sums[threadIdx.x] = sum, squares[threadIdx.x] = square;
+    sums[threadIdx.x] = sum;
+    squares[threadIdx.x] = square;
     for (int half = 128; half > 0; half /= 2) {
         __syncthreads();
-        if (threadIdx.x < half)
-            sums[threadIdx.x] += sums[threadIdx.x + half], squares[threadIdx.x] += squares[threadIdx.x + half];
+        if (threadIdx.x < half) {
+            sums[threadIdx.x] += sums[threadIdx.x + half];
+            squares[threadIdx.x] += squares[threadIdx.x + half];
+        }
     }
     __syncthreads();
-    const f64 mean = sums[0] / (pixels * size),
-              inverse = rsqrt(fmax(squares[0] / (pixels * size) - mean * mean, 0.0) + epsilon);
-    for (u32 channel = first + threadIdx.x; channel < first + size; channel += 256)
-        tables[channel] = weight[channel] * inverse,
+    const f64 mean = sums[0] / (pixels * size);
+    const f64 inverse = rsqrt(fmax(squares[0] / (pixels * size) - mean * mean, 0.0) + epsilon);
+    for (u32 channel = first + threadIdx.x; channel < first + size; channel += 256) {
+        tables[channel] = weight[channel] * inverse;
         tables[channels + channel] = bias[channel] - mean * inverse * weight[channel];
+    }
 }

@@ -30,8 +30,10 @@ extern "C" __global__ void qk_norm_rope(const T* qkv, const uint4* positions, co
     const u32 heads = counts.query_heads + 2 * counts.key_heads, channel = threadIdx.x % LANES * 8;
     const u64 requested = thread_index() / LANES, index = min(requested, (u64)counts.rows * heads - 1);
     const uint4 position = positions[index / heads];
-    const u32 stored = index % heads, group_size = counts.query_heads / counts.key_heads,
-              group = stored / (group_size + 2), slot = stored % (group_size + 2);
+    const u32 stored = index % heads;
+    const u32 group_size = counts.query_heads / counts.key_heads;
+    const u32 group = stored / (group_size + 2);
+    const u32 slot = stored % (group_size + 2);
     const u32 head = !GROUPED            ? stored
                      : slot < group_size ? group * group_size + slot
                                          : counts.query_heads + (slot - group_size) * counts.key_heads + group;
@@ -52,9 +54,9 @@ extern "C" __global__ void qk_norm_rope(const T* qkv, const uint4* positions, co
         load(angles + (u64)position.w * HEAD_SIZE + 2 * channel, cos_sin);
         FOR_UNROLL(i, 8) {
             // RoPE preserves a head's length, so the order matters only to the norm's weights.
-            const f32 a = x[0][i] * inverse_rms * (ROPE_FIRST ? 1.0f : weights[0][i]),
-                      b = x[1][i] * inverse_rms * (ROPE_FIRST ? 1.0f : weights[1][i]);
-            x[0][i] = a * cos_sin[2 * i] - b * cos_sin[2 * i + 1],
+            const f32 a = x[0][i] * inverse_rms * (ROPE_FIRST ? 1.0f : weights[0][i]);
+            const f32 b = x[1][i] * inverse_rms * (ROPE_FIRST ? 1.0f : weights[1][i]);
+            x[0][i] = a * cos_sin[2 * i] - b * cos_sin[2 * i + 1];
             x[1][i] = b * cos_sin[2 * i] + a * cos_sin[2 * i + 1];
             if (ROPE_FIRST) FOR_UNROLL(half, 2) x[half][i] *= weights[half][i];
         }

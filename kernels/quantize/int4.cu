@@ -14,8 +14,10 @@ INLINE u32 encode(const f32 (&x)[8], int group_scale, f32& error) {
     FOR_UNROLL(i, 8) {
         f32 nearest = magnitudes[0];
         FOR_UNROLL(level, 7)
-            if (fabsf(x[i]) > 0.5f * (magnitudes[level] + magnitudes[level + 1]))
-                nearest = magnitudes[level + 1], word += 1u << 4 * i;
+            if (fabsf(x[i]) > 0.5f * (magnitudes[level] + magnitudes[level + 1])) {
+                nearest = magnitudes[level + 1];
+                word += 1u << 4 * i;
+            }
         error += (fabsf(x[i]) - nearest) * (fabsf(x[i]) - nearest);
         word |= (u32)(x[i] < 0.0f) << (i % 4 * 8 + i / 4 * 4 + 3);
     }
@@ -28,8 +30,10 @@ extern "C" __global__ void quantize_int4(const T* from, u32 depth, u32* codes, u
     from += (u64)row * depth;
     f32 amax = 0.0f;
     bool finite = true;
-    for (u32 i = threadIdx.x; i < depth; i += 32)
-        amax = fmaxf(amax, fabsf(to_f32(from[i]))), finite &= isfinite(to_f32(from[i]));
+    for (u32 i = threadIdx.x; i < depth; i += 32) {
+        amax = fmaxf(amax, fabsf(to_f32(from[i])));
+        finite &= isfinite(to_f32(from[i]));
+    }
     const f32 scale = fp8_scale(warp_max<32>(amax));
     finite = __all_sync(~0u, finite);
     if (threadIdx.x == 0) scales[row] = finite ? scale : __uint_as_float(0x7fc00000u);
@@ -38,8 +42,10 @@ extern "C" __global__ void quantize_int4(const T* from, u32 depth, u32* codes, u
         const u32 requested = pair + threadIdx.x / 16, group = min(requested, groups - 1);
         f32 x[8], least_error = 3e38f;
         amax = 0.0f;
-        FOR_UNROLL(i, 8)
-            x[i] = to_f32(from[group * GROUP + column_in_group(word, i)]) / scale, amax = fmaxf(amax, fabsf(x[i]));
+        FOR_UNROLL(i, 8) {
+            x[i] = to_f32(from[group * GROUP + column_in_group(word, i)]) / scale;
+            amax = fmaxf(amax, fabsf(x[i]));
+        }
         const int first = from_f32<fp8>(warp_max<16>(amax)).bits + 2;
         u32 best = 0, best_scale = MIN_GROUP_SCALE;
         for (int lower = 0; lower < TRIES; lower++) {
@@ -47,7 +53,11 @@ extern "C" __global__ void quantize_int4(const T* from, u32 depth, u32* codes, u
             f32 error = 0.0f;
             const u32 encoded = encode(x, group_scale, error);
             error = warp_sum<16>(error);
-            if (error < least_error) least_error = error, best = encoded, best_scale = group_scale;
+            if (error < least_error) {
+                least_error = error;
+                best = encoded;
+                best_scale = group_scale;
+            }
         }
         if (requested == group) codes[((u64)group * gridDim.x + row) * 16 + word] = best;
         if (requested == group && word == 0) group_scales[(u64)group * gridDim.x + row] = best_scale;

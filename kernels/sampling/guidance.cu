@@ -20,7 +20,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
     };
     auto squares = [&](u64 first) {
         float2 both = {};
-        FOR_CHANNELS both.x += conditional[i] * conditional[i], both.y += guided(i) * guided(i);
+        FOR_CHANNELS {
+            both.x += conditional[i] * conditional[i];
+            both.y += guided(i) * guided(i);
+        }
         return make_float2(warp_sum<32>(both.x), warp_sum<32>(both.y));
     };
     float2 all = {};
@@ -28,12 +31,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
         __shared__ float2 warp_squares[WARPS];
         FOR_TOKENS {
             const float2 token_squares = squares(first);
-            all.x += token_squares.x, all.y += token_squares.y;
+            all.x += token_squares.x;
+            all.y += token_squares.y;
         }
         if (threadIdx.x % 32 == 0) warp_squares[threadIdx.x / 32] = all;
         __syncthreads();
         all = {};
-        FOR_UNROLL(warp, WARPS) all.x += warp_squares[warp].x, all.y += warp_squares[warp].y;
+        FOR_UNROLL(warp, WARPS) {
+            all.x += warp_squares[warp].x;
+            all.y += warp_squares[warp].y;
+        }
     }
     FOR_TOKENS {
         const float2 both = renorm == GLOBAL ? all : squares(first);

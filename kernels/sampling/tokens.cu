@@ -20,7 +20,7 @@ INLINE f32 gumbel(u64 key, u32 token) {
 
 INLINE Candidate combine(const Candidate& a, const Candidate& b) {
     Candidate both = b.score > a.score || (b.score == a.score && b.token < a.token) ? b : a;
-    both.max_logit = fmaxf(a.max_logit, b.max_logit),
+    both.max_logit = fmaxf(a.max_logit, b.max_logit);
     both.sum_exp = a.sum_exp * __expf(a.max_logit - both.max_logit) + b.sum_exp * __expf(b.max_logit - both.max_logit);
     return both;
 }

@@ -117,15 +117,18 @@ pub(crate) use text_of;
 macro_rules! structs {
     ($(
         $(#[$doc:meta])*
-        struct $name:ident in $file:literal { $($(#[$field_doc:meta])* $field:ident: $type:ty),+ $(,)? } $(then $tail:ident)?;
+        struct $name:ident in $file:literal { $($field:ident: $type:ty),+ $(,)? } $(then $tail:ident)?;
     )+) => {
         $(
             $(#[$doc])*
             #[derive(Clone, Copy)]
             #[repr(C)]
-            pub struct $name { $($(#[$field_doc])* pub $field: $type),+ }
+            pub struct $name { $(pub $field: $type),+ }
 
-            const _: () = assert!(size_of::<$name>() == 0 $(+ $crate::declare::field_size::<$type>())+, "it has padding");
+            const _: () = assert!(
+                size_of::<$name>() == 0 $(+ $crate::declare::field_size::<$type>())+,
+                "a shared struct must spell out its padding"
+            );
             impl $crate::declare::Field for $name {}
             // SAFETY: by the assertion above, it is `repr(C)` with no padding, and any bits are valid in each field.
             unsafe impl bytemuck::Zeroable for $name {}
@@ -149,9 +152,9 @@ macro_rules! structs {
             $crate::Shared {
                 file: $file,
                 facts: &[
-                    ($crate::declare::end_of!($name $($tail)?), size_of::<$name>()),
+                    ($crate::declare::bytes_before!($name $($tail)?), size_of::<$name>()),
                     $(
-                        (concat!("OFFSET(", stringify!($name), ", ", stringify!($field), ")"), std::mem::offset_of!($name, $field)),
+                        ($crate::declare::bytes_before!($name $field), std::mem::offset_of!($name, $field)),
                         (concat!("sizeof(", stringify!($name), "::", stringify!($field), ")"), size_of::<$type>()),
                     )+
                 ],
@@ -161,8 +164,8 @@ macro_rules! structs {
 }
 pub(crate) use structs;
 
-/// The CUDA expression for where a struct's fields end.
-macro_rules! end_of {
+/// The CUDA expression for the bytes of a struct before a field, or for all of them.
+macro_rules! bytes_before {
     ($name:ident) => {
         concat!("sizeof(", stringify!($name), ")")
     };
@@ -170,11 +173,14 @@ macro_rules! end_of {
         concat!("OFFSET(", stringify!($name), ", ", stringify!($tail), ")")
     };
 }
-pub(crate) use end_of;
+pub(crate) use bytes_before;
 
 /// Declares a set of options, which a kernel takes as a macro with a bit for each enumerator of a CUDA enum.
 macro_rules! flags {
-    ($(#[$doc:meta])* struct $name:ident in $file:literal { $($field:ident: $enumerator:ident = $bit:literal),+ $(,)? }) => {
+    (
+        $(#[$doc:meta])*
+        struct $name:ident in $file:literal { $($field:ident: $enumerator:ident = $bit:literal),+ $(,)? }
+    ) => {
         $(#[$doc])*
         pub struct $name { $(pub $field: bool),+ }
 

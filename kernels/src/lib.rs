@@ -1,7 +1,7 @@
 //! rillet's CUDA kernels. They ship as source, which NVRTC compiles for the user's GPU at their first launch.
 //!
-//! Each module here matches a folder of CUDA files. It has a function for each entry point, which starts the description
-//! of a launch, and a `repr(C)` twin of each struct that the kernels take:
+//! Each module here matches a folder of CUDA files. It has a function for each entry point, which starts the
+//! description of a launch, and a `repr(C)` twin of each struct that the kernels take:
 //!
 //! ```
 //! # fn launch(x: &rillet_base::Tensor) -> rillet_base::Kernel {

@@ -9,8 +9,11 @@
 // check: -DOUT=f32 -DRANGES=1 -DBIASED=1 -DKEY_TILE=64 -DMAX_EXTENTS=12
 
 // A head is two swizzled tiles of 64 channels. Keys and values alternate in the stages of one pipeline.
-constexpr int STAGES = 4, QUERY_STAGES = 2, HALF_BYTES = KEY_TILE * ROW_BYTES, STAGE_BYTES = 2 * HALF_BYTES,
-              QUERY_HALF_BYTES = QUERY_TILE * ROW_BYTES;
+constexpr int STAGES = 4;
+constexpr int QUERY_STAGES = 2;
+constexpr int HALF_BYTES = KEY_TILE * ROW_BYTES;
+constexpr int STAGE_BYTES = 2 * HALF_BYTES;
+constexpr int QUERY_HALF_BYTES = QUERY_TILE * ROW_BYTES;
 constexpr int STAGES_AT = QUERY_STAGES * 2 * QUERY_HALF_BYTES, BARRIERS_AT = STAGES_AT + STAGES * STAGE_BYTES;
 // For lazy rescaling: see `softmax.cuh`. Probabilities stay below 2^8.
 constexpr f32 RESCALE_THRESHOLD = 8.0f;
@@ -93,9 +96,12 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
         // A warpgroup with no queries must still release each stage and pass on its turn.
         if (64 * group >= work.queries) {
             for_each_key_tile<1>(work, extents.at, [&](const KeyTile&) {
-                pipeline.consumer_wait(), release(pipeline);
-                ping_pong.wait_turn(), ping_pong.pass_turn();
-                pipeline.consumer_wait(), release(pipeline);
+                pipeline.consumer_wait();
+                release(pipeline);
+                ping_pong.wait_turn();
+                ping_pong.pass_turn();
+                pipeline.consumer_wait();
+                release(pipeline);
             });
             release(queries);
             continue;
@@ -159,7 +165,9 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
     if (threadIdx.x == 0) {
         Pipeline<STAGES>{shared + BARRIERS_AT}.init(CONSUMER_WARPS);
         Pipeline<QUERY_STAGES>{shared + BARRIERS_AT + Pipeline<STAGES>::BYTES}.init(CONSUMER_WARPS);
-        prefetch_tensor_map(maps.queries), prefetch_tensor_map(maps.at[0].keys), prefetch_tensor_map(maps.at[0].values);
+        prefetch_tensor_map(maps.queries);
+        prefetch_tensor_map(maps.at[0].keys);
+        prefetch_tensor_map(maps.at[0].values);
     }
     __syncthreads();
     pdl_wait();

@@ -20,10 +20,13 @@
 // check: -DKEY_TILE=128 -DQUERY=fp8 -DOUT=f32 -DRANGES=1 -DMAX_EXTENTS=128
 
 // A stage is a tile's keys, its transposed values, and then eight rows of ones.
-constexpr int STAGES = 5, KEY_BYTES = KEY_TILE * ROW_BYTES, STAGE_BYTES = 2 * KEY_BYTES + 8 * ROW_BYTES,
-              SCALE_BYTES = 16;
-constexpr int STAGES_AT = QUERY_TILE * ROW_BYTES, SCALES_AT = STAGES_AT + STAGES * STAGE_BYTES,
-              BARRIERS_AT = SCALES_AT + STAGES * SCALE_BYTES;
+constexpr int STAGES = 5;
+constexpr int KEY_BYTES = KEY_TILE * ROW_BYTES;
+constexpr int STAGE_BYTES = 2 * KEY_BYTES + 8 * ROW_BYTES;
+constexpr int SCALE_BYTES = 16;
+constexpr int STAGES_AT = QUERY_TILE * ROW_BYTES;
+constexpr int SCALES_AT = STAGES_AT + STAGES * STAGE_BYTES;
+constexpr int BARRIERS_AT = SCALES_AT + STAGES * SCALE_BYTES;
 constexpr u32 FP8_ONES = 0x38383838, FP8_MAX_BITS = 126;
 constexpr i32 MASKED = -(1 << 30);
 // For lazy rescaling: see `softmax.cuh`. Tile weights are f32, so they can be far above 1.
@@ -111,8 +114,8 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
         for_each_key_tile<KEY_TILE>(work, extents.at, [&](const KeyTile& keys) {
             // S = Q · Kᵀ
             i32 scores[64];
-            const u64 query_tile = smem_descriptor(shared + 64 * group * ROW_BYTES),
-                      tile = smem_descriptor(shared + STAGES_AT + pipeline.stage * STAGE_BYTES);
+            const u64 query_tile = smem_descriptor(shared + 64 * group * ROW_BYTES);
+            const u64 tile = smem_descriptor(shared + STAGES_AT + pipeline.stage * STAGE_BYTES);
             pipeline.consumer_wait();
             wgmma_fence();
             FOR_UNROLL(k, 4) wgmma_qk(scores, query_tile + 2 * k, tile + 2 * k, k > 0);
@@ -162,8 +165,10 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
                 tile_weights[half] = fast_exp2(tile_max[half] - row_max[half]) * (1.0f / FP8_MAX);
             wgmma_wait<0>();
             fence_regs(tile_out);
-            FOR_UNROLL(half, 2)
-                row_sum[half] += tile_weights[half] * tile_out[64 + 2 * half], tile_weights[half] *= scales.y;
+            FOR_UNROLL(half, 2) {
+                row_sum[half] += tile_weights[half] * tile_out[64 + 2 * half];
+                tile_weights[half] *= scales.y;
+            }
             release();
             FOR_UNROLL(i, 64) out[i] += tile_weights[i / 2 % 2] * tile_out[i];
         });
@@ -177,8 +182,10 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
     extern __shared__ __align__(1024) u8 memory[];
     const int warp = warp_uniform(threadIdx.x / 32);
     if (threadIdx.x == 0) Pipeline<STAGES>{shared_address(memory) + BARRIERS_AT}.init(CONSUMER_WARPS);
-    if (threadIdx.x < 8 * ROW_BYTES / 4) FOR_UNROLL(stage, STAGES)
+    if (threadIdx.x < 8 * ROW_BYTES / 4) {
+        FOR_UNROLL(stage, STAGES)
             ((u32*)(memory + STAGES_AT + stage * STAGE_BYTES + 2 * KEY_BYTES))[threadIdx.x] = FP8_ONES;
+    }
     fence_async_shared();
     __syncthreads();
     if (warp >= CONSUMER_WARPS) {

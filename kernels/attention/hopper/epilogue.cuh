@@ -7,7 +7,8 @@ INLINE void quad_transpose(u32 (&words)[4]) {
             const int bit = 1 << step, low = pair << (1 - step);
             const bool upper = threadIdx.x & bit;
             const u32 received = __shfl_xor_sync(~0u, upper ? words[low] : words[low + bit], bit);
-            words[low] = upper ? received : words[low], words[low + bit] = upper ? words[low + bit] : received;
+            words[low] = upper ? received : words[low];
+            words[low + bit] = upper ? words[low + bit] : received;
         }
 }
 
@@ -77,8 +78,9 @@ extern "C" __global__ void __launch_bounds__(32 * CONSUMER_WARPS)
         f32 rescales[2], split_weights[2];
         FOR_UNROLL(half, 2) {
             const f32 split_max = half ? state.y : state.x, new_max = fmaxf(row_max[half], split_max);
-            rescales[half] = fast_exp2(row_max[half] - new_max), split_weights[half] = fast_exp2(split_max - new_max);
-            row_max[half] = new_max,
+            rescales[half] = fast_exp2(row_max[half] - new_max);
+            split_weights[half] = fast_exp2(split_max - new_max);
+            row_max[half] = new_max;
             row_sum[half] = row_sum[half] * rescales[half] + (half ? state.w : state.z) * split_weights[half];
         }
         FOR_UNROLL(i, 16) {

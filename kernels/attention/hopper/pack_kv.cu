@@ -22,23 +22,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
             int keep) {
     // Each quarter of the channels starts in other banks.
     __shared__ __align__(16) fp8 transposed[4][32 * ROW_BYTES + 32];
-    const int number = first_row / 128 + blockIdx.x, head = blockIdx.y, row = threadIdx.x / 4,
-              quad_lane = threadIdx.x % 4;
+    const int number = first_row / 128 + blockIdx.x;
+    const int head = blockIdx.y;
+    const int row = threadIdx.x / 4;
+    const int quad_lane = threadIdx.x % 4;
     const int source = number * 128 + row - first_row, nearest = min(max(source, 0), rows - 1);
     PackedTile& tile = tiles[(i64)number * gridDim.y + head];
     f32 x[32];
 
     load_quarter(keys.at<T>(nearest, head), key_scales.scale(nearest, head), x);
     hadamard(x);
-    if (source != nearest) FOR_UNROLL(i, 32)
+    if (source != nearest) {
+        FOR_UNROLL(i, 32)
             x[i] = keep ? (signed char)tile.keys[swizzled(row, 32 * quad_lane + i)] * tile.key_scale : 0.0f;
+    }
     const f32 key_scale = block_amax(amax_bits(x)) / 127.0f;
     store_int8(x, key_scale, tile.keys, row);
 
     load_quarter(values.at<T>(nearest, head), value_scales.scale(nearest, head), x);
-    if (source != nearest) FOR_UNROLL(i, 32)
+    if (source != nearest) {
+        FOR_UNROLL(i, 32)
             x[i] =
                 keep ? to_f32(tile.values[swizzled(32 * quad_lane + i, value_column(row))]) * tile.value_scale : 0.0f;
+    }
     // The scale is a power of two, so that requantising the kept values does not round them again.
     const f32 min_scale = block_amax(amax_bits(x)) / FP8_MAX + 1e-30f;
     const f32 value_scale =
@@ -50,7 +56,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         const int piece = run * THREADS + threadIdx.x;
         ((uint4*)tile.values)[piece] = ((uint4*)transposed[piece / 256])[piece % 256];
     }
-    if (threadIdx.x == 0) tile.key_scale = key_scale, tile.value_scale = value_scale;
+    if (threadIdx.x == 0) {
+        tile.key_scale = key_scale;
+        tile.value_scale = value_scale;
+    }
 }
 
 // An attention output is a weighted mean of values, so an FP8 scale that covers every value covers it. These two

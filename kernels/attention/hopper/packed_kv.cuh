@@ -37,7 +37,8 @@ INLINE void hadamard(f32 (&x)[32]) {
         FOR_UNROLL(i, 32)
             if (const int other = i | 1 << step; other != i) {
                 const f32 sum = x[i] + x[other];
-                x[other] = x[i] - x[other], x[i] = sum;
+                x[other] = x[i] - x[other];
+                x[i] = sum;
             }
     FOR_UNROLL(step, 2)
         FOR_UNROLL(i, 32)

@@ -1,5 +1,5 @@
-// The request, the tile scheduler and the masks of Hopper's two attention kernels, which follow FlashAttention-3 (arXiv
-// 2407.08608).
+// The request, the tile scheduler and the masks of Hopper's two attention kernels, which follow FlashAttention-3
+// (arXiv 2407.08608).
 //
 // Persistent blocks. There is one block for each SM, which loops over work items. An item is QUERY_TILE queries of one
 // head. The producer loads the next item's tiles while the consumers store the last one's output.
@@ -55,23 +55,26 @@ struct WorkItem {
         while (found + 1 < request.sequence_count && request.sequences[found + 1].first_tile <= tile) found++;
         const Sequence& sequence = request.sequences[found];
         const int skipped = (tile - sequence.first_tile) * QUERY_TILE;
-        first_query = sequence.first_query + skipped, queries = min(sequence.queries - skipped, QUERY_TILE);
-        first_extent = sequence.first_extent, end_extent = first_extent + sequence.extents;
-        first_key = 0, end_key = sequence.keys;
+        first_query = sequence.first_query + skipped;
+        queries = min(sequence.queries - skipped, QUERY_TILE);
+        first_extent = sequence.first_extent;
+        end_extent = first_extent + sequence.extents;
+        first_key = 0;
+        end_key = sequence.keys;
         if (RANGES) {
             int2 range_union = make_int2(sequence.keys, 0);
             for (int row = threadIdx.x % 32; row < queries; row += 32) {
                 const int2 range = request.ranges[first_query + row];
                 range_union = make_int2(min(range_union.x, max(range.x, 0)), max(range_union.y, range.y));
             }
-            end_key = min(end_key, __reduce_max_sync(~0u, range_union.y)),
+            end_key = min(end_key, __reduce_max_sync(~0u, range_union.y));
             first_key = min(end_key, __reduce_min_sync(~0u, range_union.x));
         }
         if (split) {
             const int split_keys =
                 (end_key - first_key + request.splits * KEY_TILE - 1) / (request.splits * KEY_TILE) * KEY_TILE;
-            first_key += (item - request.whole_tiles) / request.split_tiles * split_keys,
-                end_key = min(end_key, first_key + split_keys);
+            first_key += (item - request.whole_tiles) / request.split_tiles * split_keys;
+            end_key = min(end_key, first_key + split_keys);
         }
     }
 
@@ -93,8 +96,8 @@ INLINE void for_each_key_tile(const WorkItem& work, const Extents& extents, Visi
     int base = 0;
     for (int e = work.first_extent; e < work.end_extent; base += extents[e++].rows) {
         const int first_row = extents[e].first_row, rows = extents[e].rows;
-        const int begin = first_row + min(max(work.first_key - base, 0), rows),
-                  end = first_row + min(work.end_key - base, rows);
+        const int begin = first_row + min(max(work.first_key - base, 0), rows);
+        const int end = first_row + min(work.end_key - base, rows);
         if (begin >= end) continue;
 #pragma unroll 1
         for (int row = begin / ALIGNMENT * ALIGNMENT; row < end; row += KEY_TILE)
@@ -111,11 +114,12 @@ INLINE void apply_mask(Score (&scores)[SCORES], Score masked, const Request& req
         int from = keys.from, to = keys.to;
         if (RANGES) {
             const int2 range = request.ranges[work.query(half)];
-            from = max(from, min(max(range.x, 0), 1 << 30) - keys.key),
+            from = max(from, min(max(range.x, 0), 1 << 30) - keys.key);
             to = min(to, min(max(range.y, 0), 1 << 30) - keys.key);
             if (__all_sync(~0u, from <= 0 && to >= KEY_TILE)) continue;
         }
-        from -= threadIdx.x % 4 * 2, to -= threadIdx.x % 4 * 2;
+        from -= threadIdx.x % 4 * 2;
+        to -= threadIdx.x % 4 * 2;
         FOR_UNROLL(j, SCORES / 4)
             FOR_UNROLL(e, 2)
                 if (8 * j + e < from || 8 * j + e >= to) scores[4 * j + 2 * half + e] = masked;
