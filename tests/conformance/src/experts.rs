@@ -18,17 +18,17 @@ const SHAPES: [[usize; 5]; 7] = [
 /// By the definition in `docs/packing.md`.
 fn plain_weights(
     trial: &Trial,
-    Quantized { values, tops, scales }: &Quantized,
+    Quantized { values, group_scales, scales }: &Quantized,
     shape @ [rows, depth]: [usize; 2],
 ) -> Result<Vec<f64>> {
     let bytes = |tensor: &Tensor| trial.context.to_host(tensor, Dtype::U8).map(|host| host.to_vec::<u8>());
-    let mut weights = if tops.is_some() { vec![0.0; rows * depth] } else { trial.download(values)? };
-    if let Some(tops) = tops {
-        let (codes, tops) = (bytes(values)?, bytes(tops)?);
+    let mut weights = if group_scales.is_some() { vec![0.0; rows * depth] } else { trial.download(values)? };
+    if let Some(group_scales) = group_scales {
+        let (codes, group_scales) = (bytes(values)?, bytes(group_scales)?);
         for [group, row, word, weight] in indices([depth / 128, rows, 16, 8]) {
             let bits = u32::from_le_bytes(codes.as_chunks().0[(group * rows + row) * 16 + word]);
             let size = fp8_to_f32(
-                tops[group * rows + row] - [35, 22, 16, 12, 9, 6, 3, 0][(bits >> (4 * weight) & 7) as usize],
+                group_scales[group * rows + row] - [35, 22, 16, 12, 9, 6, 3, 0][(bits >> (4 * weight) & 7) as usize],
             );
             let (column, negative) = (
                 word % 4 * 32 + weight / 4 * 16 + word / 4 * 4 + weight % 4,
@@ -82,7 +82,7 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
         let [gated, down] = mixture.shapes().map(|shape @ [rows, depth]| {
             let values = trial.normal(rows * depth, (depth as f32).sqrt().recip());
             let quantized = Quantized::new(context, &trial.upload(dtype, &shape, 0, values)?.tensor, bits)?;
-            let form = (quantized.values.dtype() == Dtype::Fp8, quantized.tops.is_some());
+            let form = (quantized.values.dtype() == Dtype::Fp8, quantized.group_scales.is_some());
             assert_eq!(form, (bits == Bits::Eight, bits == Bits::Four), "the weights are not in the form of {bits:?}");
             Result::Ok((plain_weights(trial, &quantized, shape)?, quantized))
         });
@@ -112,7 +112,7 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
     // The reference follows the layer's own choice to round, so that choice is pinned where it is known.
     let is_large = [width, mixture.hidden].iter().all(|side| side.is_multiple_of(128)) && tokens > 128;
     let is_hopper = context.capabilities().wgmma && dtype == Dtype::Bf16;
-    let must_round = bits != Bits::Whole && (!context.is_cuda() || is_hopper && is_large);
+    let must_round = bits != Bits::Whole && (context.capabilities().host_memory || is_hopper && is_large);
     assert!(layer.rounds(context, tokens) || !must_round, "{mixture:?} does not round {tokens} tokens to FP8");
     for offered in [false, true] {
         let (before, out, rounds) = (

@@ -10,6 +10,7 @@ mod language;
 mod layers;
 mod libraries;
 mod matmul;
+mod misuse;
 mod ranks;
 mod timing;
 mod trial;
@@ -30,6 +31,7 @@ impl Family for Conformance {
             "light": {"type": "bool", "default": false, "help": "leave out the largest GEMMs"}}},
         "time_attention": {"kind": "run", "help": "time attention with heads of 128", "options": {
             "queries": {"type": "int", "min": 1}, "keys": {"type": "int", "min": 1}, "heads": {"type": "int", "min": 1}, "samples": {"type": "int"}}},
+        "misuse": {"kind": "run", "help": "call nn's operations with bad arguments"},
         "panic": {"kind": "run", "help": "panic inside the plugin"}
     }}"#;
 
@@ -42,6 +44,9 @@ impl Family for Conformance {
         assert!(task != "panic", "asked to");
         if task == "time_attention" {
             return timing::time_attention(context, options);
+        }
+        if task == "misuse" {
+            return misuse::run(context);
         }
         let check = match options.need("operation", Map::text)? {
             "attention" => attention::check,

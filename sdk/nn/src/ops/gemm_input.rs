@@ -1,38 +1,41 @@
-//! What a matrix product takes, so that whatever makes it can write FP8 directly.
+//! The input of a GEMM, which may be quantised, so that the norm or the GEMM before it can write FP8 directly.
 
-use rillet_sdk::{Context, Dtype, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 use std::ops::Range;
 
-/// Rows of activations, or FP8 rows with a scale each.
+/// Rows of activations or weights: floats, or FP8 with a scale for each row.
 #[derive(Clone)]
 pub struct GemmInput {
+    /// `[.., width]`
     pub values: Tensor,
-    /// f32 `[rows]`, there when the values are FP8.
+    /// f32 `[rows]`, present exactly when the values are FP8. A row stands for its values times its scale.
     pub scales: Option<Tensor>,
-    /// f32 `[rows]`: each row's Euclidean length, if a norm made it.
+    /// f32 `[rows]`: each row's L2 norm, if a [`Norm`](crate::Norm) quantised it. It bounds the GEMM's outputs, which
+    /// lets those be FP8 too.
     pub lengths: Option<Tensor>,
 }
 
 impl GemmInput {
-    /// FP8 rows with no set content, in memory that `allocate` gives.
+    /// Uninitialised FP8 rows and their scales, in memory from `allocate`.
     pub fn fp8(shape: &[usize], allocate: impl Fn(Dtype, &[usize]) -> Result<Tensor>) -> Result<Self> {
-        let rows = [shape[..shape.len() - 1].iter().product()];
+        ensure!(!shape.is_empty(), InvalidArgument, "the input of a GEMM must have a dimension");
+        let rows = [Tensor::bytes_for(Dtype::Fp8, &shape[..shape.len() - 1])?];
         Ok(Self { values: allocate(Dtype::Fp8, shape)?, scales: Some(allocate(Dtype::F32, &rows)?), lengths: None })
     }
 
-    /// `x` in FP8, with the largest value of each row at the top of the range.
+    /// Quantises `x` to FP8, scaling each row so that its largest absolute value is FP8's largest.
     pub fn quantize(
         context: &Context,
         x: &Tensor,
         allocate: impl Fn(Dtype, &[usize]) -> Result<Tensor>,
     ) -> Result<Self> {
-        let mut operand = Self::fp8(x.shape(), allocate)?;
+        let mut input = Self::fp8(x.shape(), allocate)?;
         crate::Residual::new(x.clone())
-            .normalize_to_operand(context, crate::Norm::default(), &mut operand)
-            .map(|()| operand)
+            .normalize_to_operand(context, crate::Norm::default(), &mut input)
+            .map(|()| input)
     }
 
-    /// `x`, in scratch FP8 if this is FP8.
+    /// `x`, quantised into scratch memory if this input is FP8.
     pub(crate) fn like(&self, context: &Context, x: &Tensor) -> Result<Self> {
         if self.scales.is_some() {
             Self::quantize(context, x, |dtype, shape| context.scratch(dtype, shape))
@@ -41,7 +44,7 @@ impl GemmInput {
         }
     }
 
-    /// Part of a matrix.
+    /// A view of some rows of a matrix.
     #[must_use]
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let [scales, lengths] =
@@ -57,7 +60,7 @@ impl From<&Tensor> for GemmInput {
 }
 
 impl From<&GemmInput> for GemmInput {
-    fn from(operand: &GemmInput) -> Self {
-        operand.clone()
+    fn from(input: &GemmInput) -> Self {
+        input.clone()
     }
 }

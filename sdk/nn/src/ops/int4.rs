@@ -1,17 +1,19 @@
-//! Weights in four bits, as `docs/packing.md` defines them. This is the twin of `kernels/quantize/int4.cu`.
+//! 4-bit weights, as `docs/packing.md` defines them: a sign and one of eight magnitudes, which follow from the FP8
+//! scale of a group of columns. `kernels/quantize/int4.cu` is the CUDA version.
 
+use super::check::Op;
 use crate::{Quantized, TASK_ELEMENTS};
 use rillet_kernels::quantize::quantize_int4;
 use rillet_sdk::{Context, Dtype, Result, Tensor, f32_to_fp8, fp8_scale, fp8_to_f32};
 
-/// The columns that share their levels.
+/// The columns that share a group scale.
 pub const GROUP: usize = 128;
 const WORDS: usize = GROUP / 8;
-/// How far below the top's FP8 code that of each level is.
+/// How far below the group scale each magnitude is, in FP8 codes.
 const STEPS: [u8; 8] = [35, 22, 16, 12, 9, 6, 3, 0];
-/// With these, every level is a normal number.
-const LOWEST_TOP: u8 = 43;
-const HIGHEST_TOP: u8 = 126;
+/// Between these group scales, every magnitude is a normal FP8 number.
+const MIN_GROUP_SCALE: u8 = 43;
+const MAX_GROUP_SCALE: u8 = 126;
 const TRIES: u8 = 8;
 
 fn column_in_group(word: usize, index: usize) -> usize {
@@ -22,46 +24,51 @@ fn sign_bit(index: usize) -> usize {
     index % 4 * 8 + index / 4 * 4 + 3
 }
 
-/// The codes, the tops and the scales of a matrix of this shape.
+/// The types and shapes of a matrix's codes, group scales and row scales.
 pub(crate) fn parts([rows, depth]: [usize; 2]) -> [(Dtype, Vec<usize>); 3] {
     let groups = depth / GROUP;
     [(Dtype::U8, vec![groups, rows, GROUP / 2]), (Dtype::U8, vec![groups, rows]), (Dtype::F32, vec![rows])]
 }
 
-/// Gives the words and their squared error.
-fn encode(group: &[f32], top: u8) -> ([u32; WORDS], f32) {
-    let (sizes, mut error) = (STEPS.map(|step| fp8_to_f32(top - step)), 0.0);
+/// Encodes a group with this scale. Returns its words and their squared error.
+fn encode(group: &[f32], group_scale: u8) -> ([u32; WORDS], f32) {
+    let (magnitudes, mut error) = (STEPS.map(|step| fp8_to_f32(group_scale - step)), 0.0);
     let mut weight = |word: usize, index: usize| {
         let value = group[column_in_group(word, index)];
-        let level = sizes.windows(2).filter(|pair| value.abs() > 0.5 * (pair[0] + pair[1])).count();
-        error += (value.abs() - sizes[level]).powi(2);
+        let level = magnitudes.windows(2).filter(|pair| value.abs() > 0.5 * (pair[0] + pair[1])).count();
+        error += (value.abs() - magnitudes[level]).powi(2);
         (level as u32) << (4 * index) | u32::from(value < 0.0) << sign_bit(index)
     };
     (std::array::from_fn(|word| (0..8).fold(0, |bits, index| bits | weight(word, index))), error)
 }
 
-/// The top that gives the least error, and its words. Clipping a group's largest weight often serves the others.
+/// The group scale with the least error, and the words. Clipping a group's largest weight often serves the others.
 fn best_encoding(group: &[f32]) -> (u8, [u32; WORDS]) {
     let first = f32_to_fp8(group.iter().fold(0.0, |largest, value| value.abs().max(largest))) + 2;
-    let tops = (0..TRIES).map(|lower| first.saturating_sub(lower).clamp(LOWEST_TOP, HIGHEST_TOP));
-    let best = tops.map(|top| (top, encode(group, top))).min_by(|a, b| a.1.1.total_cmp(&b.1.1));
-    best.map(|(top, (words, _))| (top, words)).expect("there are tries")
+    let group_scales = (0..TRIES).map(|lower| first.saturating_sub(lower).clamp(MIN_GROUP_SCALE, MAX_GROUP_SCALE));
+    let best = group_scales
+        .map(|group_scale| (group_scale, encode(group, group_scale)))
+        .min_by(|a, b| a.1.1.total_cmp(&b.1.1));
+    best.map(|(group_scale, (words, _))| (group_scale, words)).expect("there are tries")
 }
 
-/// From dense floats whose rows are whole groups. It gives [`parts`].
+/// Quantises dense floats whose rows are whole groups, into the three [`parts`].
 pub(crate) fn quantize(context: &Context, matrix: &Tensor) -> Result<[Tensor; 3]> {
+    let argument = Op("4-bit quantisation").arg("matrix", matrix).floats()?.dense()?;
+    let [_, depth] = argument.dims()?;
+    argument.must(depth > 0 && depth.is_multiple_of(GROUP), format_args!("have a multiple of {GROUP} columns"))?;
+    context.access().reads([matrix]).run(|| run_quantize(context, matrix))
+}
+
+fn run_quantize(context: &Context, matrix: &Tensor) -> Result<[Tensor; 3]> {
     let [rows, depth] = matrix.dims();
-    assert!(
-        depth.is_multiple_of(GROUP) && matrix.is_dense() && matrix.on_host() != context.is_cuda(),
-        "cannot quantise {matrix:?}"
-    );
-    let [codes, tops, scales] = parts([rows, depth]).map(|(dtype, shape)| context.owned(dtype, &shape));
-    let (codes, tops, scales) = (codes?, tops?, scales?);
+    let [codes, group_scales, scales] = parts([rows, depth]).map(|(dtype, shape)| context.owned(dtype, &shape));
+    let (codes, group_scales, scales) = (codes?, group_scales?, scales?);
     if context.is_cuda() {
         let kernel = quantize_int4().define("T", matrix.dtype()).shape([rows, 1, 1], [32, 1, 1]);
         // SAFETY: a block for each row of a dense matrix, and outputs of the shapes that go with it.
-        unsafe { context.launch(kernel.arg(matrix).arg(depth as u32).arg(&codes).arg(&tops).arg(&scales)) }?;
-        return Ok([codes, tops, scales]);
+        unsafe { context.launch(kernel.arg(matrix).arg(depth as u32).arg(&codes).arg(&group_scales).arg(&scales)) }?;
+        return Ok([codes, group_scales, scales]);
     }
     context.parallel_runs(rows, TASK_ELEMENTS / depth, |run| {
         let mut values = vec![0.0; depth];
@@ -71,34 +78,42 @@ pub(crate) fn quantize(context: &Context, matrix: &Tensor) -> Result<[Tensor; 3]
             // Codes cannot hold NaN, and a damaged weight must still show.
             let kept = if values.iter().all(|value| value.is_finite()) { scale } else { f32::NAN };
             values.iter_mut().for_each(|value| *value /= scale);
-            // SAFETY: each row belongs to one thread, and `address` checks the place of each whole, aligned group.
+            // SAFETY: the outputs are new, each row belongs to one thread, and `address` checks the place of each whole, aligned group.
             unsafe {
                 scales.write(&[row], &[kept]);
-                for (group, (top, words)) in values.chunks(GROUP).map(best_encoding).enumerate() {
+                for (group, (group_scale, words)) in values.chunks(GROUP).map(best_encoding).enumerate() {
                     codes.address(&[group, row]).cast::<[u32; WORDS]>().write(words);
-                    tops.address(&[group, row]).write(top);
+                    group_scales.address(&[group, row]).write(group_scale);
                 }
             }
         }
     })?;
-    Ok([codes, tops, scales])
+    Ok([codes, group_scales, scales])
 }
 
-/// The FP8 `[rows, depth]` that a matrix on the host stands for, without its scales.
-pub(crate) fn expand(context: &Context, Quantized { values: codes, tops, .. }: &Quantized) -> Result<Tensor> {
-    let (tops, [groups, rows, _]) = (tops.as_ref().expect("it is in four bits"), codes.dims());
-    assert!(codes.on_host() && codes.is_dense() && codes.shape()[2] == GROUP / 2 && tops.shape() == [groups, rows]);
+/// Decodes a matrix on the host to FP8 `[rows, depth]`, without applying its row scales.
+pub(crate) fn dequantize(
+    context: &Context,
+    Quantized { values: codes, group_scales, .. }: &Quantized,
+) -> Result<Tensor> {
+    let (group_scales, [groups, rows, _]) = (group_scales.as_ref().expect("the weights are 4-bit"), codes.dims());
+    assert!(
+        codes.on_host() && codes.is_dense() && codes.shape()[2] == GROUP / 2 && group_scales.shape() == [groups, rows]
+    );
     let out = context.scratch(Dtype::Fp8, &[rows, groups, GROUP])?;
     context.parallel_runs(rows, TASK_ELEMENTS / (groups * GROUP), |run| {
         for (row, group) in run.flat_map(|row| (0..groups).map(move |group| (row, group))) {
-            // SAFETY: `address` checks the place of each whole group.
-            let (words, top) = unsafe {
-                (codes.address(&[group, row]).cast::<[u32; WORDS]>().read_unaligned(), *tops.address(&[group, row]))
+            // SAFETY: `address` checks the place of each whole group, and the caller's access keeps writers out.
+            let (words, group_scale) = unsafe {
+                (
+                    codes.address(&[group, row]).cast::<[u32; WORDS]>().read_unaligned(),
+                    *group_scales.address(&[group, row]),
+                )
             };
             let mut bytes = [0; GROUP];
             for (word, index) in (0..GROUP).map(|weight| (weight / 8, weight % 8)) {
-                let size = top.wrapping_sub(STEPS[(words[word] >> (4 * index) & 7) as usize]);
-                bytes[column_in_group(word, index)] = size | ((words[word] >> sign_bit(index)) as u8) << 7;
+                let magnitude = group_scale.wrapping_sub(STEPS[(words[word] >> (4 * index) & 7) as usize]);
+                bytes[column_in_group(word, index)] = magnitude | ((words[word] >> sign_bit(index)) as u8) << 7;
             }
             // SAFETY: as above, and each row belongs to one thread.
             unsafe { out.address(&[row, group]).cast::<[u8; GROUP]>().write(bytes) };

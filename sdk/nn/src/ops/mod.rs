@@ -1,5 +1,23 @@
-//! Operations on tensors, each with its CPU code and its kernel launch.
+//! Operations on tensors. Each runs on the context's device: as a kernel of `rillet-kernels` on CUDA, and on the
+//! runtime's threads on the CPU. GEMM, convolution and attention are the core's, and are methods of
+//! [`Context`](rillet_sdk::Context).
+//!
+//! | to do | use |
+//! | --- | --- |
+//! | a residual add, LayerNorm, RMSNorm, AdaLN or RoPE | [`Residual`] and [`Norm`] |
+//! | a weighted sum, as in a solver's step | [`combine`] |
+//! | an embedding lookup | [`gather()`] |
+//! | QK norm and RoPE into a KV cache | [`QkNormRope`] |
+//! | GroupNorm | [`GroupNorm`] |
+//! | a mixture of experts | [`Experts`] |
+//! | sampling a token | [`TokenSampler`] |
+//! | FP8 or 4-bit weights | [`Quantized`] |
+//!
+//! Every operation checks its tensors, and gives an error that names the argument if one is on another device, has the
+//! wrong type, shape or layout, is read-only where it is written, or partly overlaps an output. *Dense* means
+//! contiguous in row-major order. On CUDA, an operation only queues its work, unless it says that it waits.
 
+mod check;
 pub(crate) mod elementwise;
 pub(crate) mod gather;
 pub(crate) mod gemm_input;

@@ -1,65 +1,125 @@
-//! What follows a language model's joined projection: norms by head, RoPE, and each head to where attention wants it.
+//! QK norm and RoPE of a language model's fused QKV projection, written straight to where attention reads them.
 
+use super::check::Op;
 use crate::ops::gather::index_at;
 use crate::{FEW_ROWS, TASK_ELEMENTS};
 use rillet_kernels::norm::{Counts, Target, qk_norm_rope};
-use rillet_sdk::{Context, Dtype, Extent, Kernel, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Extent, Kernel, Result, Tensor, bail, ensure};
+use std::collections::HashSet;
 
+const OP: Op = Op("QkNormRope");
+
+/// Splits a fused QKV projection, applies RMSNorm and RoPE to each head of the queries and keys, and writes the keys and
+/// values into a KV cache. All tensors are dense, and those of activations have one type.
 pub struct QkNormRope<'a> {
-    /// Dense `[rows, (query heads + 2 · key heads) · head size]`.
+    /// The projection, `[tokens, (query heads + 2 · KV heads) · head size]`.
     pub joined: &'a Tensor,
-    /// i32 `[rows, 4]`: the row of `queries`, the target, its row, and the row of `angles`.
+    /// i32 `[tokens, 4]`. For each token: its row of `queries`, its index in `targets`, its row there, and its row of
+    /// `angles`. No two tokens may write one row.
     pub places: &'a Tensor,
     /// An [`angle_table`](crate::angle_table), whose pair `i` is channels `i` and `i + head size / 2`.
     pub angles: &'a Tensor,
-    /// The RMS norms' f32 weights, of queries and of keys.
+    /// The RMSNorm weights of the queries and of the keys, f32 `[head size]`.
     pub norms: [&'a Tensor; 2],
     pub epsilon: f32,
-    /// Whether each key head and its value follow the queries that read them. Else all queries come first, then all keys.
+    /// Whether each KV head follows the query heads that read it. Otherwise all queries come first, then all keys, then
+    /// all values.
     pub grouped: bool,
-    /// Whether heads are turned before their norm.
+    /// Whether RoPE comes before the norm.
     pub turn_first: bool,
+    /// `[query rows, query heads, head size]`
     pub queries: &'a Tensor,
+    /// The extents of KV caches to write, each `[rows, KV heads, head size]`.
     pub targets: &'a [Extent],
 }
 
 impl QkNormRope<'_> {
+    /// The extents that one call can write.
     pub const MOST_TARGETS: usize = 64;
 
+    /// Whether this head size is supported: a power of two from 16 to 512.
     pub fn takes_head_size(size: usize) -> bool {
         size.is_power_of_two() && (16..=512).contains(&size)
     }
 
-    fn check(&self, context: &Context) {
-        let ([rows, width], [_, query_heads, head_size]) = (self.joined.dims(), self.queries.dims());
-        let key_heads = self.targets[0].keys.shape()[1];
-        let is = |x: &Tensor, dtype, tail: &[usize]| {
-            x.dtype() == dtype
-                && x.shape().ends_with(tail)
-                && x.is_dense()
-                && if context.is_cuda() { !x.on_host() && x.is_aligned(16) } else { x.on_host() }
-        };
-        let (dtype, mut stored) = (
-            self.queries.dtype(),
-            self.targets.iter().flat_map(|target| [(&target.keys, target), (&target.values, target)]),
-        );
-        let fits = Self::takes_head_size(head_size)
-            && self.targets.len() <= Self::MOST_TARGETS
-            && query_heads.is_multiple_of(key_heads)
-            && width == (query_heads + 2 * key_heads) * head_size
-            && [self.joined, self.queries].iter().all(|x| is(x, dtype, &[]))
-            && is(self.places, Dtype::I32, &[rows, 4])
-            && self.norms.iter().chain([&self.angles]).all(|x| is(x, Dtype::F32, &[head_size]))
-            && stored.all(|(x, target)| is(x, dtype, &[target.rows(), key_heads, head_size]));
-        assert!(fits, "cannot split {:?} into {:?} and {:?}", self.joined, self.queries, self.targets);
+    fn inputs(&self) -> [(&'static str, &Tensor); 5] {
+        let Self { joined, places, angles, norms, .. } = *self;
+        [("joined", joined), ("places", places), ("angles", angles), ("norms", norms[0]), ("norms", norms[1])]
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = &Tensor> {
+        [self.queries].into_iter().chain(self.targets.iter().flat_map(|target| [&target.keys, &target.values]))
+    }
+
+    fn check(&self, context: &Context) -> Result<()> {
+        let (dtype, count) = (self.queries.dtype(), self.targets.len());
+        let most = Self::MOST_TARGETS;
+        ensure!((1..=most).contains(&count), InvalidArgument, "QkNormRope takes 1 to {most} targets, and not {count}");
+        let queries = OP.arg("queries", self.queries).floats()?.dense()?.aligned(context, 16)?;
+        let ([_, query_heads, head_size], [_, key_heads, _]) =
+            (queries.dims()?, OP.arg("targets", &self.targets[0].keys).dims()?);
+        queries.must(Self::takes_head_size(head_size), format_args!("have a head size of 16, 32, ... or 512"))?;
+        let grouped = query_heads > 0 && query_heads.is_multiple_of(key_heads);
+        queries.must(grouped, format_args!("have a multiple of {key_heads} heads"))?;
+        for target in self.targets {
+            let [rows, _, _] = OP.arg("targets", &target.keys).dims()?;
+            for tensor in [&target.keys, &target.values] {
+                OP.arg("targets", tensor).exactly(dtype, &[rows, key_heads, head_size])?.aligned(context, 16)?;
+            }
+        }
+        let ([rows, _], [angle_rows, _]) =
+            (OP.arg("joined", self.joined).dims()?, OP.arg("angles", self.angles).dims()?);
+        OP.arg("joined", self.joined).exactly(dtype, &[rows, (query_heads + 2 * key_heads) * head_size])?;
+        OP.arg("places", self.places).exactly(Dtype::I32, &[rows, 4])?;
+        OP.arg("angles", self.angles).exactly(Dtype::F32, &[angle_rows, head_size])?;
+        for norm in self.norms {
+            OP.arg("norms", norm).exactly(Dtype::F32, &[head_size])?;
+        }
+        for (name, input) in self.inputs() {
+            let input = OP.arg(name, input).aligned(context, 16)?;
+            self.outputs().try_for_each(|out| input.apart_from(out).map(drop))?;
+        }
+        Ok(())
+    }
+
+    /// The CPU's threads must not write one row twice. The kernel checks each token's places itself, and skips a bad one.
+    fn check_places(&self) -> Result<()> {
+        let mut written = HashSet::new();
+        for token in 0..self.places.shape()[0] {
+            let places @ [query_row, target, key_row, angle_row] = self.places_of(token);
+            let target = self.targets.get(target).filter(|target| key_row < target.rows());
+            let Some(Extent { keys, values, .. }) =
+                target.filter(|_| query_row < self.queries.shape()[0] && angle_row < self.angles.shape()[0])
+            else {
+                bail!(InvalidArgument, "the places {places:?} of token {token} of QkNormRope are out of range");
+            };
+            // Targets may be views of one another, so rows are told apart by their addresses.
+            for (out, row) in [(self.queries, query_row), (keys, key_row), (values, key_row)] {
+                let is_new = written.insert(out.address(&[row]));
+                ensure!(is_new, InvalidArgument, "token {token} of QkNormRope writes a row that is already written");
+            }
+        }
+        Ok(())
+    }
+
+    fn places_of(&self, token: usize) -> [usize; 4] {
+        [0, 1, 2, 3].map(|column| index_at(self.places, &[token, column]))
     }
 
     pub fn run(&self, context: &Context) -> Result<()> {
-        self.check(context);
+        self.check(context)?;
+        context.access().reads(self.inputs().map(|(_, input)| input)).writes(self.outputs()).run(|| {
+            if context.is_cuda() {
+                return self.launch(context);
+            }
+            self.check_places()?;
+            let [rows, width] = self.joined.dims();
+            context.parallel_runs(rows, TASK_ELEMENTS / width, |run| run.for_each(|row| self.run_row(row)))
+        })
+    }
+
+    fn launch(&self, context: &Context) -> Result<()> {
         let ([rows, width], [query_rows, query_heads, head_size]) = (self.joined.dims(), self.queries.dims());
-        if !context.is_cuda() {
-            return context.parallel_runs(rows, TASK_ELEMENTS / width, |run| run.for_each(|row| self.run_row(row)));
-        }
         let room = if self.targets.len() == 1 { 1 } else { Self::MOST_TARGETS };
         let target = |to: &Extent| Target { keys: (&to.keys).into(), values: (&to.values).into(), rows: to.rows() };
         let mut targets: Vec<_> = self.targets.iter().map(target).collect();
@@ -83,17 +143,17 @@ impl QkNormRope<'_> {
 
     fn run_row(&self, row: usize) {
         let ([query_row, target, key_row, angle_row], [_, query_heads, size]) =
-            ([0, 1, 2, 3].map(|i| index_at(self.places, &[row, i])), self.queries.dims());
+            (self.places_of(row), self.queries.dims());
         let Extent { keys, values, .. } = &self.targets[target];
         let [mut x, mut weights, mut angles] = [(); 3].map(|()| vec![0.0; size]);
         self.angles.read(&[angle_row], &mut angles);
-        let (key_heads, sharing) = (keys.shape()[1], query_heads / keys.shape()[1]);
+        let (key_heads, group_size) = (keys.shape()[1], query_heads / keys.shape()[1]);
         let stored = |part: usize, head: usize| match (self.grouped, part) {
-            (_, 0) => head + if self.grouped { 2 * (head / sharing) } else { 0 },
-            (true, _) => head * (sharing + 2) + sharing + part - 1,
+            (_, 0) => head + if self.grouped { 2 * (head / group_size) } else { 0 },
+            (true, _) => head * (group_size + 2) + group_size + part - 1,
             (false, _) => query_heads + (part - 1) * key_heads + head,
         };
-        let turn = |x: &mut [f32]| {
+        let rope = |x: &mut [f32]| {
             let (low, high) = x.split_at_mut(size / 2);
             for ((a, b), [cosine, sine]) in low.iter_mut().zip(high).zip(angles.as_chunks().0) {
                 (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
@@ -107,16 +167,16 @@ impl QkNormRope<'_> {
                 self.joined.read(&[row, stored(part, head) * size], &mut x);
                 if norm.is_some() {
                     if self.turn_first {
-                        turn(&mut x);
+                        rope(&mut x);
                     }
                     let inverse =
                         (x.iter().map(|value| value * value).sum::<f32>() / size as f32 + self.epsilon).sqrt().recip();
                     x.iter_mut().zip(&weights).for_each(|(value, weight)| *value *= inverse * weight);
                     if !self.turn_first {
-                        turn(&mut x);
+                        rope(&mut x);
                     }
                 }
-                // SAFETY: each row has places of its own.
+                // SAFETY: the access writes `out`, and `check_places` has shown that no other token has this row.
                 unsafe { out.write(&[out_row, head], &x) };
             }
         }

@@ -1,45 +1,49 @@
-//! Weights in fewer bits: made one tensor at a time as they are read, or taken from a packed file.
+//! Quantised weights. They are quantised one tensor at a time as they load, or read from a packed model.
 
+use super::check::Op;
 use crate::{GemmInput, Loader, ops::int4};
 use rillet_sdk::abi::WeightPart;
 use rillet_sdk::{Adapter, Context, Dtype, Result, Span, Tensor, WeightRequest, packed_name, part_shape};
 use sha2::{Digest, Sha256};
 
+/// How weights are stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Bits {
-    /// As the precision has weights.
+    /// Not quantised: floats of the model's precision.
     Whole,
+    /// FP8 (E4M3), with a scale for each row.
     Eight,
+    /// See [`int4`](super::int4).
     Four,
 }
 
-/// A matrix, or with one more axis in front, several.
+/// A weight matrix that may be quantised or, with one more axis in front of each tensor, a stack of them.
 #[derive(Clone)]
 pub struct Quantized {
-    /// Floats or FP8 `[rows, depth]`, or the codes of four bits.
+    /// Floats or FP8 `[rows, depth]`, or 4-bit codes, u8 `[groups, rows, 64]`.
     pub values: Tensor,
-    /// There in four bits.
-    pub tops: Option<Tensor>,
-    /// f32 `[rows]`, there in eight or four.
+    /// For 4-bit weights: the FP8 bits of each group's scale, u8 `[groups, rows]`.
+    pub group_scales: Option<Tensor>,
+    /// For FP8 and 4-bit weights: f32 `[rows]`.
     pub scales: Option<Tensor>,
 }
 
-/// The name of a form in a packed file, its type and its shape, and what is read of it.
+/// One of a quantised matrix's tensors: its name in a packed file, its type and shape, and this rank's shard of it.
 type Part = (&'static str, (Dtype, Vec<usize>), WeightPart);
 
-/// The same part of what has one value for each row.
+/// The matching shard of a vector with one value for each row.
 fn of_rows(part: WeightPart) -> WeightPart {
     if part.axis == 0 { part } else { WeightPart::default() }
 }
 
-/// The same part of four bits' codes or tops, which have the groups first.
+/// The matching shard of 4-bit codes or group scales, whose first axis is the groups.
 fn of_groups(part @ WeightPart { axis, run, .. }: WeightPart) -> WeightPart {
     let groups = Span { start: run.start / int4::GROUP, count: run.count / int4::GROUP };
     if axis == 0 { WeightPart { axis: 1, ..part } } else { WeightPart { axis: 0, run: groups, ..part } }
 }
 
 impl Bits {
-    /// What a matrix takes; `whole` is the type that it would otherwise have.
+    /// The bytes of a matrix. `whole` is the type that it has when it is not quantised.
     pub fn bytes(self, [rows, depth]: [usize; 2], whole: Dtype) -> usize {
         match self {
             Self::Whole => rows * depth * whole.size(),
@@ -50,7 +54,7 @@ impl Bits {
 }
 
 impl Quantized {
-    /// From dense floats on the device.
+    /// Quantises dense floats on the device.
     pub fn new(context: &Context, matrix: &Tensor, bits: Bits) -> Result<Self> {
         Ok(match bits {
             Bits::Whole => Self::whole(matrix.clone()),
@@ -60,20 +64,21 @@ impl Quantized {
     }
 
     fn whole(values: Tensor) -> Self {
-        Self { values, tops: None, scales: None }
+        Self { values, group_scales: None, scales: None }
     }
 
     fn eight([values, scales, _]: [Tensor; 3]) -> Self {
-        Self { values, tops: None, scales: Some(scales) }
+        Self { values, group_scales: None, scales: Some(scales) }
     }
 
-    fn four([values, tops, scales]: [Tensor; 3]) -> Self {
-        Self { values, tops: Some(tops), scales: Some(scales) }
+    fn four([values, group_scales, scales]: [Tensor; 3]) -> Self {
+        Self { values, group_scales: Some(group_scales), scales: Some(scales) }
     }
 }
 
-/// Gives the values, and the scale and the length of each index of the first axis.
+/// Returns the FP8 values, and the scale and the L2 norm of each index of the first axis.
 fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
+    Op("FP8 quantisation").arg("weight", weight).dense()?.must(weight.rank() > 0, format_args!("have rows"))?;
     let rows = weight.reshape(&[weight.shape()[0], weight.shape()[1..].iter().product()]);
     let GemmInput { values, scales, lengths } =
         GemmInput::quantize(context, &rows, |dtype, shape| context.owned(dtype, shape))?;
@@ -82,8 +87,8 @@ fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
     Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), lengths])
 }
 
-/// What is added to a form's name, so that weights that were packed with some adapters are never taken for others. An
-/// adapter goes by the path of the pack's copy of it, and the core compares the caller's files with those copies.
+/// The suffix of a form's name, so that weights that were packed with some LoRAs are never taken for others. A LoRA
+/// goes by the path of the pack's copy of it, and the core compares the caller's files with those copies.
 fn tag(adapters: &[Adapter]) -> String {
     if adapters.is_empty() {
         return String::new();
@@ -97,7 +102,7 @@ fn tag(adapters: &[Adapter]) -> String {
 }
 
 impl Loader<'_> {
-    /// Reads a tensor and gives it in FP8, with a scale for each index of its first axis. Adapters are merged first.
+    /// Reads a tensor as FP8, with a scale for each index of its first axis. LoRAs are merged first.
     pub fn fp8(&self, request: WeightRequest) -> Result<GemmInput> {
         let [values, scales, lengths] = self.fp8_parts(request)?;
         let [scales, lengths] = [scales, lengths].map(|vector| Some(vector).filter(|_| !self.is_survey()));
@@ -114,9 +119,9 @@ impl Loader<'_> {
         )
     }
 
-    /// Reads a matrix. In four bits its rows are whole groups.
+    /// Reads a matrix, or its shard `part`, and quantises it. For 4 bits, its rows must be whole groups.
     pub fn quantized(&self, name: &str, shape: [usize; 2], part: WeightPart, bits: Bits) -> Result<Quantized> {
-        let (request, [codes, tops, scales]) =
+        let (request, [codes, group_scales, scales]) =
             (WeightRequest { name, shape: &shape, part, ..Default::default() }, int4::parts(shape));
         match bits {
             Bits::Whole => self.fetch(request, None).map(Quantized::whole),
@@ -126,7 +131,7 @@ impl Loader<'_> {
                     request,
                     [
                         ("q4", codes, of_groups(part)),
-                        ("q4-tops", tops, of_groups(part)),
+                        ("q4-tops", group_scales, of_groups(part)),
                         ("q4-scales", scales, of_rows(part)),
                     ],
                     int4::quantize,
@@ -135,7 +140,7 @@ impl Loader<'_> {
         }
     }
 
-    /// The parts as a packed file has them, or else as `make` gives them from the tensor.
+    /// Reads the quantised tensors from a packed file if it has them, and else makes them from the weight with `make`.
     fn in_parts(
         &self,
         request: WeightRequest,

@@ -1,47 +1,55 @@
-//! Choosing a token from logits. A draw depends only on its seed and its number, so a batch changes nothing.
+//! Sampling a token from logits, by the Gumbel-max trick. The noise depends only on a seed, the token's index and the
+//! candidate, so batching changes no result.
 
-use crate::ops::gather::index_at;
-use rillet_kernels::sampling::sample_tokens;
+use super::check::Op;
+use rillet_kernels::sampling::{self as kernels, Candidate, sample_tokens};
 use rillet_sdk::math::split_mix;
-use rillet_sdk::{Context, Dtype, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 use std::cmp::Ordering;
 
-const MOST_PARTS: usize = 64;
+const MAX_PARTS: usize = 64;
 const THREADS: usize = 256;
 
-/// The best score, its token and its logit; then the largest logit, and the sum of `exp(logit - that)`.
-type Candidate = [f32; 5];
-const NOBODY: Candidate = [f32::NEG_INFINITY, 0.0, 0.0, -1e30, 0.0];
+const NO_CANDIDATE: Candidate =
+    Candidate { score: f32::NEG_INFINITY, token: 0.0, logit: 0.0, max_logit: -1e30, sum_exp: 0.0 };
+const CANDIDATE_FLOATS: usize = size_of::<Candidate>() / size_of::<f32>();
 
+/// How to sample one token.
 #[derive(Clone, Copy)]
 pub struct Draw {
-    /// 0 takes the first largest logit.
+    /// 0 is greedy decoding. Of equal logits, the first wins.
     pub temperature: f32,
+    /// A token to return whatever the logits are, as when scoring a given text.
     pub forced: Option<u32>,
     pub seed: i64,
+    /// The token's index in its sequence.
     pub number: usize,
 }
 
+/// A sampled token.
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
     pub token: u32,
-    /// At the draw's temperature, or at 1 if that is 0. It is not finite if any logit was not.
+    /// The token's log-probability at the draw's temperature, or at 1 if that is 0. It is not finite if any logit was
+    /// not.
     pub log_prob: f32,
 }
 
-fn join(a: Candidate, b: Candidate) -> Candidate {
-    let ([score, token, logit, ..], top) =
-        (if b[0] > a[0] || (b[0] == a[0] && b[1] < a[1]) { b } else { a }, a[3].max(b[3]));
-    [score, token, logit, top, a[4] * (a[3] - top).exp() + b[4] * (b[3] - top).exp()]
+fn combine(a: Candidate, b: Candidate) -> Candidate {
+    let best = if b.score > a.score || (b.score == a.score && b.token < a.token) { b } else { a };
+    let max_logit = a.max_logit.max(b.max_logit);
+    let sum_exp = a.sum_exp * (a.max_logit - max_logit).exp() + b.sum_exp * (b.max_logit - max_logit).exp();
+    Candidate { max_logit, sum_exp, ..best }
 }
 
-/// The largest of logit + this is a draw from their softmax.
+/// Gumbel noise: the argmax of logit + noise is a sample from the softmax of the logits.
 fn gumbel(key: u64, token: usize) -> f32 {
     let uniform = (((split_mix(key, token as u64) >> 32) as f32 + 0.5) / 2f32.powi(32)).min(1f32.next_down());
     -(-(-uniform).ln_1p()).ln()
 }
 
-/// The likeliest tokens: at most `count`, and of those the fewest that have this `share` of their probability.
+/// Top-k and then top-p (nucleus) filtering: the `count` likeliest tokens, and of those the fewest that have this
+/// `share` of their probability.
 #[derive(Clone, Copy)]
 pub struct TopKTopP {
     pub count: usize,
@@ -52,8 +60,9 @@ fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
-/// Up to `count` tokens with their logits, in order. Most fall below the least so far, and cost one comparison.
-fn likeliest(logits: &[f32], allowed: impl Fn(u32) -> bool, count: usize) -> Vec<(u32, f32)> {
+/// The `count` largest allowed logits with their tokens, in order. Most logits fall below the least so far, and cost
+/// one comparison.
+fn top_k(logits: &[f32], allowed: impl Fn(u32) -> bool, count: usize) -> Vec<(u32, f32)> {
     let (mut found, mut least) = (Vec::new(), f32::NEG_INFINITY);
     for (token, logit) in (0..).zip(logits.iter().copied()) {
         if logit < least || !allowed(token) {
@@ -75,17 +84,14 @@ impl Draw {
         split_mix(split_mix(self.seed as u64, 0), self.number as u64)
     }
 
-    /// A row of the `draws` that [`TokenSampler::nominate`] takes.
+    /// The draw as a row of the `draws` that [`TokenSampler::nominate`] takes.
     pub fn words(&self) -> [i32; 4] {
-        [
-            self.temperature.to_bits() as i32,
-            self.forced.map_or(-1, |token| token as i32),
-            self.key() as i32,
-            (self.key() >> 32) as i32,
-        ]
+        let forced = self.forced.map_or(-1, |token| token as i32);
+        bytemuck::cast(kernels::Draw { temperature: self.temperature, forced, key: self.key() })
     }
 
-    /// The same draw on the host, from the likeliest of the tokens that are allowed. None if there are none.
+    /// Samples on the host, with the same noise, from the allowed tokens after top-k and top-p. None if no token is
+    /// allowed.
     pub fn among(
         &self,
         logits: &[f32],
@@ -93,11 +99,11 @@ impl Draw {
         TopKTopP { count, share }: TopKTopP,
     ) -> Option<u32> {
         if self.temperature == 0.0 {
-            return likeliest(logits, allowed, 1).first().map(|(token, _)| *token);
+            return top_k(logits, allowed, 1).first().map(|(token, _)| *token);
         }
-        let tokens = likeliest(logits, allowed, count.max(1));
-        let top = tokens.first()?.1;
-        let weight = |logit: f32| f64::from((logit - top) / self.temperature).exp();
+        let tokens = top_k(logits, allowed, count.max(1));
+        let max_logit = tokens.first()?.1;
+        let weight = |logit: f32| f64::from((logit - max_logit) / self.temperature).exp();
         let mut missing = share * tokens.iter().map(|(_, logit)| weight(*logit)).sum::<f64>();
         let kept = tokens.iter().position(|(_, logit)| {
             missing -= weight(*logit);
@@ -111,65 +117,70 @@ impl Draw {
     }
 }
 
+/// Samples a batch of tokens on the device, over the whole vocabulary, so that the logits need not go to the host.
 pub struct TokenSampler(Tensor);
 
 impl TokenSampler {
-    /// Tokens are held in floats.
+    /// The largest vocabulary: a token's index must be exact in an f32.
     pub const MOST_TOKENS: usize = 1 << 24;
 
-    pub fn new(context: &Context, most_rows: usize, tokens: usize) -> Result<Self> {
-        context.owned(Dtype::F32, &[most_rows, tokens.div_ceil(THREADS).clamp(1, MOST_PARTS), NOBODY.len()]).map(Self)
+    /// A sampler for up to `max_rows` rows of logits, over a vocabulary of `tokens`.
+    pub fn new(context: &Context, max_rows: usize, tokens: usize) -> Result<Self> {
+        context.owned(Dtype::F32, &[max_rows, tokens.div_ceil(THREADS).clamp(1, MAX_PARTS), CANDIDATE_FLOATS]).map(Self)
     }
 
-    /// The device's share of the work, which a graph can hold. `logits` is f32 `[rows, tokens]`, and `draws` i32 `[rows, 4]`.
+    /// Queues the sampling, which a graph can record. `logits` is f32 `[rows, vocabulary]`, and `draws` is i32 `[rows,
+    /// 4]`.
     pub fn nominate(&self, context: &Context, logits: &Tensor, draws: &Tensor) -> Result<()> {
+        let op = Op("TokenSampler");
+        let (argument, [max_rows, ..]) = (op.arg("logits", logits).dtype(Dtype::F32)?.dense()?, self.0.dims::<3>());
+        let ([rows, tokens], max_tokens) = (argument.dims()?, Self::MOST_TOKENS);
+        argument
+            .must(rows <= max_rows && tokens <= max_tokens, format_args!("be within [{max_rows}, {max_tokens}]"))?;
+        op.arg("draws", draws).exactly(Dtype::I32, &[rows, 4])?.aligned(context, 8)?;
+        let run = if context.is_cuda() { Self::launch } else { Self::run_on_cpu };
+        context.access().reads([logits, draws]).writes([&self.0]).run(|| run(self, context, logits, draws))
+    }
+
+    fn launch(&self, context: &Context, logits: &Tensor, draws: &Tensor) -> Result<()> {
         let ([rows, tokens], parts) = (logits.dims(), self.0.shape()[1]);
-        let usable = |x: &Tensor, dtype| x.dtype() == dtype && x.is_dense() && x.device() == self.0.device();
-        let fits = draws.shape() == [rows, 4]
-            && draws.is_aligned(8)
-            && rows <= self.0.shape()[0]
-            && tokens <= Self::MOST_TOKENS;
-        assert!(
-            fits && usable(logits, Dtype::F32) && usable(draws, Dtype::I32),
-            "cannot choose from {logits:?} by {draws:?}"
-        );
-        if context.is_cuda() {
-            let kernel = sample_tokens().define("THREADS", THREADS).shape([parts, rows, 1], [THREADS, 1, 1]);
-            // SAFETY: the shapes were checked above.
-            return unsafe {
-                context.launch(kernel.early(true).arg(logits).arg(tokens as u32).arg(draws).arg(&self.0))
-            };
-        }
+        let kernel = sample_tokens().define("THREADS", THREADS).shape([parts, rows, 1], [THREADS, 1, 1]).early(true);
+        // SAFETY: the caller has checked the shapes.
+        unsafe { context.launch(kernel.arg(logits).arg(tokens as u32).arg(draws).arg(&self.0)) }
+    }
+
+    fn run_on_cpu(&self, context: &Context, logits: &Tensor, draws: &Tensor) -> Result<()> {
+        let ([rows, tokens], parts, draws) = (logits.dims(), self.0.shape()[1], draws.to_vec::<i32>());
         context.parallel_runs(rows, 1, |run| {
-            let [temperature, forced, low, high] = [0, 1, 2, 3].map(|word| index_at(draws, &[run.start, word]) as u64);
-            let (temperature, logits) = (f32::from_bits(temperature as u32), logits.at(0, run.start).to_vec::<f32>());
+            let kernels::Draw { temperature, forced, key } = bytemuck::cast(draws.as_chunks::<4>().0[run.start]);
+            let logits = logits.at(0, run.start).to_vec::<f32>();
             let candidate = |token: usize| {
                 let logit = logits[token] / if temperature > 0.0 { temperature } else { 1.0 };
-
-                let score = match forced as i32 {
-                    0.. => f32::from(token as u64 == forced),
-                    _ if temperature > 0.0 => logit + gumbel(low | high << 32, token),
+                let score = match forced {
+                    0.. => f32::from(token == forced as usize),
+                    _ if temperature > 0.0 => logit + gumbel(key, token),
                     _ => logit,
                 };
-                [score, token as f32, logit, logit, 1.0]
+                Candidate { score, token: token as f32, logit, max_logit: logit, sum_exp: 1.0 }
             };
             for part in 0..parts {
-                // SAFETY: each row belongs to one thread.
-                unsafe {
-                    self.0.write(&[run.start, part], &(part..tokens).step_by(parts).map(candidate).fold(NOBODY, join))
-                };
+                let best = (part..tokens).step_by(parts).map(candidate).fold(NO_CANDIDATE, combine);
+                // SAFETY: the caller's access writes the candidates, and each row belongs to one thread.
+                unsafe { self.0.write(&[run.start, part], bytemuck::cast_slice(&[best])) };
             }
         })
     }
 
-    /// The outcome of the last `nominate`. It waits for the device.
+    /// The tokens of the first `rows` rows of the last [`Self::nominate`]. It waits for the device.
     pub fn choices(&self, context: &Context, rows: usize) -> Result<Vec<Choice>> {
-        let candidates = context.to_host(&self.0.slice(0, 0..rows), Dtype::F32)?.to_vec::<f32>();
+        let [max_rows, parts, _] = self.0.dims();
+        ensure!(rows <= max_rows, InvalidArgument, "a TokenSampler for {max_rows} rows has no {rows} tokens");
+        let floats = context.to_host(&self.0.slice(0, 0..rows), Dtype::F32)?.to_vec::<f32>();
         let choose = |parts: &[Candidate]| {
-            let [_, token, logit, top, total] = parts.iter().copied().fold(NOBODY, join);
-            Choice { token: token as u32, log_prob: logit - top - total.ln() }
+            let best = parts.iter().copied().fold(NO_CANDIDATE, combine);
+            Choice { token: best.token as u32, log_prob: best.logit - best.max_logit - best.sum_exp.ln() }
         };
-        Ok(candidates.as_chunks().0.chunks(self.0.shape()[1]).map(choose).collect())
+        Ok(bytemuck::cast_slice(&floats).chunks(parts).map(choose).collect())
     }
 }
 
@@ -178,7 +189,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_likeliest_are_those_of_a_whole_sort() {
+    fn top_k_agrees_with_a_full_sort() {
         // With many ties.
         let logits: Vec<f32> =
             (0..5000u32).map(|token| (token.wrapping_mul(0x9e37_79b9) >> 24) as f32 - 99.0).collect();
@@ -186,12 +197,12 @@ mod tests {
         let mut all: Vec<_> = (0..).zip(logits.iter().copied()).filter(|(token, _)| allowed(*token)).collect();
         all.sort_by(likelier_first);
         for count in [1, 2, 33, 1024, 4999, usize::MAX] {
-            assert_eq!(likeliest(&logits, allowed, count), all[..count.min(all.len())], "{count}");
+            assert_eq!(top_k(&logits, allowed, count), all[..count.min(all.len())], "{count}");
         }
     }
 
     #[test]
-    fn draws_only_from_the_likeliest_in_their_proportions() {
+    fn top_k_and_top_p_sample_in_the_right_proportions() {
         let logits = [0.1f32, 0.4, 0.05, 0.3, 0.15].map(|share| 2.0 * share.ln());
         let frequencies = |temperature, count, share| {
             let mut hits = [0; 5];

@@ -127,7 +127,13 @@ fn general_attention(device: Device) {
     assert!(requests_run_by(device.name(), device) > 60);
 }
 
-on_each_device!(general_attention);
+fn safe_operations_refuse_bad_tensors(device: Device) {
+    let (model, _) = load(device, "f32", json!({}));
+    let report = model.run("misuse", &options(json!({}))).unwrap().json().unwrap();
+    assert!(report["calls"].as_u64().unwrap() > 100 && report["faults"] == json!([]), "{report:#}");
+}
+
+on_each_device!(general_attention, safe_operations_refuse_bad_tensors);
 
 #[test]
 #[ignore = "needs a GPU"]

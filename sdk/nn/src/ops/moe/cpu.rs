@@ -1,10 +1,10 @@
-//! One expert after another, each on its own tokens.
+//! The mixture of experts on the CPU: one expert after another, each on its own tokens.
 
 use super::Experts;
 use crate::{GemmInput, Quantized, gather, ops::int4, staged};
 use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, abi};
 
-/// For each expert, its tokens and its share of each. Of equal logits the first wins.
+/// For each expert, its tokens and their routing weights. Of equal logits, the first wins.
 fn route(logits: &Tensor, chosen: usize) -> Vec<Vec<(usize, f32)>> {
     let mut routes = vec![Vec::new(); logits.shape()[1]];
     for (token, logits) in logits.to_vec::<f32>().chunks(routes.len()).enumerate() {
@@ -17,8 +17,8 @@ fn route(logits: &Tensor, chosen: usize) -> Vec<Vec<(usize, f32)>> {
     routes
 }
 
-fn product(context: &Context, x: &GemmInput, matrix: &Quantized, activation: u32) -> Result<Tensor> {
-    let weight = if matrix.tops.is_some() { int4::expand(context, matrix)? } else { matrix.values.clone() };
+fn gemm(context: &Context, x: &GemmInput, matrix: &Quantized, activation: u32) -> Result<Tensor> {
+    let weight = if matrix.group_scales.is_some() { int4::dequantize(context, matrix)? } else { matrix.values.clone() };
     let out = context
         .activations(&[x.values.shape()[0], weight.shape()[0] >> u8::from(activation == abi::ACTIVATION_SWIGLU)])?;
     context.matmul(Matmul {
@@ -47,15 +47,15 @@ pub fn add_into(context: &Context, experts: &Experts, rows: &GemmInput, logits: 
         let scales = rows.scales.as_ref().map(|scales| own(&scales.split(0, 1)).map(|own| own.at(1, 0))).transpose()?;
         let [gated, down] = experts.matrices.each_ref().map(|all| all.map(|part| Ok(part.at(0, expert))));
         let input = GemmInput { values: own(&rows.values)?, scales, lengths: None };
-        let results = product(
+        let results = gemm(
             context,
-            &input.like(context, &product(context, &input, &gated?, abi::ACTIVATION_SWIGLU)?)?,
+            &input.like(context, &gemm(context, &input, &gated?, abi::ACTIVATION_SWIGLU)?)?,
             &down?,
             abi::ACTIVATION_NONE,
         )?;
-        for (slot, (token, share)) in routes.iter().enumerate() {
+        for (slot, (token, weight)) in routes.iter().enumerate() {
             results.read(&[slot], &mut result);
-            sums[token * width..].iter_mut().zip(&result).for_each(|(sum, value)| *sum += share * value);
+            sums[token * width..].iter_mut().zip(&result).for_each(|(sum, value)| *sum += weight * value);
         }
     }
     context.copy(&Tensor::from_f32(sums, x.shape()), x)

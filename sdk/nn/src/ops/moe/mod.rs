@@ -1,8 +1,10 @@
-//! A mixture of SwiGLU experts: each token gets the weighted sum of those with the largest logits.
+//! A mixture of experts (MoE) with SwiGLU experts. Each token goes to the k experts with the largest router logits, and
+//! gets the sum of their outputs, weighted by the softmax of those k logits.
 
 mod cpu;
 mod cuda;
 
+use super::check::Op;
 use crate::layers::linear::weight_part;
 use crate::load::weight_cache::interleave;
 use crate::parallel::own_channels;
@@ -10,38 +12,47 @@ use crate::{Bits, FEW_ROWS, GATED_RUN, GemmInput, Loader, Quantized, ops::int4};
 use rillet_sdk::{Context, Dtype, Result, Span, Tensor, abi, ensure, runs_of, share};
 use std::ops::Range;
 
-/// Bounds the scratch memory, which is several times the tokens' own.
-const MOST_TOKENS: usize = 12_288;
+const OP: Op = Op("the mixture of experts");
 
+/// More tokens run in several passes. This bounds the scratch memory, which is several times that of the tokens.
+const MAX_TOKENS: usize = 12_288;
+
+/// The sizes of one mixture-of-experts layer.
 #[derive(Clone, Copy, Debug)]
 pub struct Mixture {
     pub experts: usize,
+    /// The experts of each token: the k of top-k.
     pub chosen: usize,
+    /// The model's width.
     pub width: usize,
+    /// An expert's intermediate size.
     pub hidden: usize,
     pub bits: Bits,
-    /// The experts whose weights are here. What the others would add is left out.
+    /// The experts that this rank holds. What the others would add is left out.
     pub held: Span,
 }
 
+/// The weights of one layer's routed experts. The router and any shared expert are ordinary linear layers.
 #[derive(Clone)]
 pub struct Experts {
     mixture: Mixture,
-    /// Each with an axis of experts in front. The first has its gates and values in runs.
+    /// The gate-and-up projection and the down projection, each stacked by expert. The first interleaves its gate and
+    /// up rows.
     matrices: [Quantized; 2],
 }
 
-/// What the experts are given.
+/// The inputs of the experts.
 pub struct Routed {
     /// Dense activations `[tokens, width]`.
     pub rows: Tensor,
-    /// The same in FP8. With it, quantised experts may round their activations.
+    /// The same rows in FP8. Only with these may quantised experts run on FP8 activations.
     pub rounded: Option<GemmInput>,
-    /// Dense f32 `[tokens, experts]`.
+    /// The router's logits, dense f32 `[tokens, experts]`.
     pub logits: Tensor,
 }
 
 impl Mixture {
+    /// Fails unless the kernels support these sizes.
     pub fn check(self) -> Result<()> {
         let Self { experts, chosen, width, hidden, .. } = self;
         ensure!(
@@ -49,21 +60,28 @@ impl Mixture {
             Unsupported,
             "a token cannot have {chosen} of {experts} experts; the most is 32 of 1024"
         );
+        let Span { start, count } = self.held;
+        ensure!(
+            start.saturating_add(count) <= experts,
+            InvalidArgument,
+            "{count} experts from {start} on exceed {experts}"
+        );
         let unit = self.unit();
         ensure!(
-            width.is_multiple_of(unit) && hidden.is_multiple_of(unit),
+            [width, hidden].iter().all(|side| (1..1 << 24).contains(side) && side.is_multiple_of(unit)),
             Unsupported,
             "experts of {width} by {hidden} must be multiples of {unit} in this form"
         );
         Ok(())
     }
 
-    /// What the sides of its matrices must be multiples of.
+    /// The number that `width` and `hidden` must be multiples of.
     pub fn unit(self) -> usize {
         if self.bits == Bits::Four { int4::GROUP } else { 2 * GATED_RUN }
     }
 
-    /// This rank's part, and its hidden channels: whole experts with `split_experts`, and else a run of each.
+    /// This rank's shard, and its range of intermediate channels. Under expert parallelism a rank has some whole
+    /// experts; under tensor parallelism it has a slice of each.
     pub fn own(self, context: &Context) -> (Self, Range<usize>) {
         let layout = context.layout();
         if layout.split_experts != 0 {
@@ -76,7 +94,7 @@ impl Mixture {
         (Self { hidden: channels.len(), ..self }, channels)
     }
 
-    /// Of one expert's two matrices. The first has its values and then its gates.
+    /// The shapes of one expert's two matrices. The first has its up rows and then its gate rows.
     pub fn shapes(self) -> [[usize; 2]; 2] {
         [[2 * self.hidden, self.width], [self.width, self.hidden]]
     }
@@ -85,30 +103,58 @@ impl Mixture {
         expert.wrapping_sub(self.held.start) < self.held.count
     }
 
+    /// The bytes of this rank's experts. `whole` is their type when they are not quantised.
     pub fn bytes(self, whole: Dtype) -> usize {
         self.held.count * self.shapes().iter().map(|shape| self.bits.bytes(*shape, whole)).sum::<usize>()
     }
 
-    /// About the most scratch that this many tokens need.
+    /// An estimate of the peak scratch memory for this many tokens.
     pub fn scratch_bytes(self, tokens: usize, dtype: Dtype) -> usize {
-        tokens.min(MOST_TOKENS) * self.chosen * 2 * (self.width + self.hidden) * dtype.size()
+        tokens.min(MAX_TOKENS) * self.chosen * 2 * (self.width + self.hidden) * dtype.size()
     }
 }
 
 impl Quantized {
-    fn map(&self, each: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
-        let [tops, scales] = [&self.tops, &self.scales].map(|part| part.as_ref().map(&each).transpose());
-        Ok(Self { values: each(&self.values)?, tops: tops?, scales: scales? })
+    /// Whether this is a matrix of that form and shape, after the axes `outer`.
+    fn check(&self, bits: Bits, shape: [usize; 2], outer: &[usize]) -> Result<()> {
+        let [codes, groups, rows] = int4::parts(shape);
+        let expected = match bits {
+            Bits::Whole => [
+                Some((OP.arg("weights", &self.values).floats().map(|_| self.values.dtype())?, shape.into())),
+                None,
+                None,
+            ],
+            Bits::Eight => [Some((Dtype::Fp8, shape.into())), None, Some(rows)],
+            Bits::Four => [Some(codes), Some(groups), Some(rows)],
+        };
+        for (part, expected) in
+            [Some(&self.values), self.group_scales.as_ref(), self.scales.as_ref()].into_iter().zip(expected)
+        {
+            ensure!(part.is_some() == expected.is_some(), InvalidArgument, "an expert's weights are not {bits:?} bits");
+            if let Some((part, (dtype, shape))) = part.zip(expected) {
+                OP.arg("weights", part).dtype(dtype)?.shape(&[outer, &shape].concat())?;
+            }
+        }
+        Ok(())
     }
 
-    /// Each tensor, with the axis of one matrix's rows.
+    fn map(&self, each: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        let [group_scales, scales] =
+            [&self.group_scales, &self.scales].map(|part| part.as_ref().map(&each).transpose());
+        Ok(Self { values: each(&self.values)?, group_scales: group_scales?, scales: scales? })
+    }
+
+    /// Each tensor, with the axis that has one matrix's rows.
     fn parts(&self) -> impl Iterator<Item = (&Tensor, usize)> {
-        let grouped = [&self.values].into_iter().chain(&self.tops).map(|part| (part, usize::from(self.tops.is_some())));
+        let grouped = [&self.values]
+            .into_iter()
+            .chain(&self.group_scales)
+            .map(|part| (part, usize::from(self.group_scales.is_some())));
         grouped.chain(self.scales.iter().map(|scales| (scales, 0)))
     }
 }
 
-/// Only one expert's matrix is in memory beside the result.
+/// Stacks the experts' matrices. Only one of them is in memory at a time beside the result.
 fn stack(
     context: &Context,
     count: usize,
@@ -122,7 +168,7 @@ fn stack(
             context.check_cancelled()?;
             next = matrix(expert)?;
         }
-        // The CPU keeps weights as they are stored, and an adapter widens those that it changes.
+        // The CPU keeps weights in their stored type, but those that a LoRA changes become f32.
         if ![next.values.dtype(), Dtype::F32].contains(&all.values.dtype()) {
             all.values = context.keep(&all.values, Dtype::F32)?;
         }
@@ -138,7 +184,8 @@ fn stack(
 }
 
 impl Experts {
-    /// Each expert is the module of its number, and has weights of these two names.
+    /// Loads this rank's experts. Expert `i` has the weights `{i}.{name}` under the loader's prefix, for the two
+    /// `names`.
     pub fn load(loader: &Loader, whole: Mixture, names: [&str; 2]) -> Result<Self> {
         let (mixture, channels) = whole.own(loader.context);
         let parts = [weight_part(0, 2 * whole.hidden, 2, &channels), weight_part(1, whole.hidden, 1, &channels)];
@@ -153,96 +200,122 @@ impl Experts {
         whole.check()?;
         let mut first = Vec::new();
         for (expert, which) in (0..whole.experts).flat_map(|expert| [(expert, 0), (expert, 1)]) {
-            // Those of other ranks are checked too, and take no room.
+            // Other ranks' experts are checked too, but count for no memory.
             let parts = if mixture.holds(expert) { 1 } else { usize::MAX };
             first.extend(Some(loader.discounted(parts, || matrix(expert, which))?).filter(|_| expert == 0));
         }
         Ok(Self { mixture, matrices: [first.remove(0), first.remove(0)] })
     }
 
-    /// Without their scales.
+    /// The two stacks of weights without their scales, for offloading.
     pub fn matrices(&mut self) -> [&mut Tensor; 2] {
         self.matrices.each_mut().map(|matrices| &mut matrices.values)
     }
 
-    /// `matrix` takes an expert and an index of [`Mixture::shapes`].
+    /// Builds the layer from `matrix(expert, index)`, where `index` is one of [`Mixture::shapes`].
     pub fn new(
         context: &Context,
         mixture: Mixture,
         matrix: impl Fn(usize, usize) -> Result<Quantized>,
     ) -> Result<Self> {
         mixture.check()?;
+        ensure!(mixture.held.count > 0, InvalidArgument, "a rank must hold one of the experts");
         let [gated, down] = [0, 1].map(|which| {
-            stack(context, mixture.held.count, which == 0, |index| matrix(mixture.held.start + index, which))
+            stack(context, mixture.held.count, which == 0, |index| {
+                let matrix = matrix(mixture.held.start + index, which)?;
+                matrix.check(mixture.bits, mixture.shapes()[which], &[]).map(|()| matrix)
+            })
         });
-        let matrices = [gated?, down?];
-        for (Quantized { values, tops, .. }, shape) in matrices.iter().zip(mixture.shapes()) {
-            let expected = if tops.is_some() { int4::parts(shape)[0].1.clone() } else { shape.to_vec() };
-            assert!(values.shape()[1..] == expected, "{values:?} does not suit {mixture:?}");
-        }
-        Ok(Self { mixture, matrices })
+        Ok(Self { mixture, matrices: [gated?, down?] })
     }
 
-    /// Whether the activations of this many tokens are rounded to FP8, if they are also given so.
+    /// Whether a call with this many tokens uses [`Routed::rounded`], if it is given.
     pub fn rounds(&self, context: &Context, tokens: usize) -> bool {
-        self.mixture.bits != Bits::Whole && (!context.is_cuda() || cuda::suits_hopper(context, self.mixture, tokens))
+        self.mixture.bits != Bits::Whole
+            && (context.capabilities().host_memory || cuda::uses_hopper_kernel(context, self.mixture, tokens))
     }
 
-    /// As `add_into`. With `split_experts`, it also adds what the other replicas' experts make of these rows. `holdings` is the
-    /// rows of each replica; none when all have the same.
-    pub fn add_across(&self, context: &Context, routed: Routed, holdings: Option<&[usize]>, x: &Tensor) -> Result<()> {
+    /// As [`Self::add_into`]. Under expert parallelism, it all-gathers the replicas' tokens, and adds what every
+    /// replica's experts make of this one's. `replica_tokens` counts each replica's tokens; it is `None` if all have
+    /// the very same tokens.
+    pub fn add_across(
+        &self,
+        context: &Context,
+        routed: Routed,
+        replica_tokens: Option<&[usize]>,
+        x: &Tensor,
+    ) -> Result<()> {
         let layout @ abi::RanksLayout { replicas, .. } = context.layout();
         if layout.split_experts == 0 || replicas.count == 1 {
             return self.add_into(context, routed, x);
         }
+        let tokens = self.check_inputs(context, &routed, x)?;
+        let agrees = replica_tokens.is_none_or(|runs| runs.len() == replicas.count && runs[replicas.index] == tokens);
+        ensure!(agrees, InvalidArgument, "replica {} has {tokens} tokens, unlike {replica_tokens:?}", replicas.index);
         let gathered = |own: &Tensor, runs: &[usize]| {
             let all = context.scratch(own.dtype(), &[runs.iter().sum(), own.shape()[1]])?;
             context.copy(own, &all.slice(0, runs_of(runs).nth(replicas.index).expect("a run for each member")))?;
             context.gather(replicas, &all, runs).map(|()| all)
         };
-        let routed = match holdings {
+        let routed = match replica_tokens {
             None => routed,
             Some(runs) => {
                 let rows = gathered(&routed.rows, runs)?;
-                let narrow = context.wants_fp8(abi::FP8_LINEARS) && rows.shape()[0] > FEW_ROWS;
-                let rounded =
-                    narrow.then(|| GemmInput::quantize(context, &rows, |dtype, shape| context.scratch(dtype, shape)));
+                let wants_fp8 = context.wants_fp8(abi::FP8_LINEARS) && rows.shape()[0] > FEW_ROWS;
+                let rounded = wants_fp8
+                    .then(|| GemmInput::quantize(context, &rows, |dtype, shape| context.scratch(dtype, shape)));
                 Routed { logits: gathered(&routed.logits, runs)?, rounded: rounded.transpose()?, rows }
             }
         };
         let parts = context.activations(routed.rows.shape())?;
         context.zero(&parts)?;
-        self.add_into(context, routed, &parts).and_then(|()| context.sum_into(replicas, &parts, holdings, x))
+        self.add_into(context, routed, &parts).and_then(|()| context.sum_into(replicas, &parts, replica_tokens, x))
     }
 
-    /// Adds to `x`, which is shaped and typed as the rows. Nothing waits for the device.
-    pub fn add_into(&self, context: &Context, Routed { rows, rounded, logits }: Routed, x: &Tensor) -> Result<()> {
-        let (tokens, Mixture { width, experts, .. }) = (x.shape()[0], self.mixture);
-        let is = |tensor: &Tensor, dtype, shape: &[usize]| {
-            let placed = if context.is_cuda() {
-                !tensor.on_host() && tensor.data().addr().is_multiple_of(16)
-            } else {
-                tensor.on_host()
-            };
-            placed && tensor.dtype() == dtype && tensor.shape() == shape && tensor.is_dense()
-        };
-        let narrow = |GemmInput { values, scales, .. }: &GemmInput| {
-            is(values, Dtype::Fp8, x.shape()) && scales.as_ref().is_some_and(|scales| is(scales, Dtype::F32, &[tokens]))
-        };
-        let fits = [&rows, x].iter().all(|wide| is(wide, context.dtype(), &[tokens, width]))
-            && rounded.as_ref().is_none_or(narrow);
-        assert!(
-            fits && is(&logits, Dtype::F32, &[tokens, experts]),
-            "{rows:?} and {logits:?} do not suit {:?}",
-            self.mixture
-        );
-        let run = tokens.div_ceil(tokens.div_ceil(MOST_TOKENS).max(1)).max(1);
+    /// Adds the experts' output to `x`, which has the shape and the type of the rows. It does not wait for the device.
+    pub fn add_into(&self, context: &Context, routed: Routed, x: &Tensor) -> Result<()> {
+        self.check_inputs(context, &routed, x)?;
+        self.check_weights(context)?;
+        let weights = self.matrices.iter().flat_map(Quantized::parts).map(|(part, _)| part);
+        let rounded = routed.rounded.iter().flat_map(|input| [&input.values].into_iter().chain(&input.scales));
+        let access = context.access().reads(weights).reads(rounded).reads([&routed.rows, &routed.logits]);
+        access.writes([x]).run(|| self.run(context, &routed, x))
+    }
+
+    /// Returns the number of tokens.
+    fn check_inputs(&self, context: &Context, Routed { rows, rounded, logits }: &Routed, x: &Tensor) -> Result<usize> {
+        let ([tokens, _], Mixture { width, experts, .. }) = (OP.arg("x", x).dims()?, self.mixture);
+        OP.arg("x", x).exactly(context.dtype(), &[tokens, width])?.aligned(context, 16)?;
+        OP.arg("rows", rows).exactly(context.dtype(), &[tokens, width])?.aligned(context, 16)?;
+        OP.arg("logits", logits).exactly(Dtype::F32, &[tokens, experts])?;
+        if let Some(GemmInput { values, scales, .. }) = rounded {
+            let values = OP.arg("rounded", values).exactly(Dtype::Fp8, &[tokens, width])?.aligned(context, 16)?;
+            values.must(scales.is_some(), format_args!("have scales"))?;
+            scales.iter().try_for_each(|scales| OP.arg("scales", scales).exactly(Dtype::F32, &[tokens]).map(drop))?;
+        }
+        Ok(tokens)
+    }
+
+    /// This is checked at each call because [`Self::matrices`] lets the caller replace the weights.
+    fn check_weights(&self, context: &Context) -> Result<()> {
+        let Mixture { bits, held, .. } = self.mixture;
+        for (matrices, shape) in self.matrices.iter().zip(self.mixture.shapes()) {
+            matrices.check(bits, shape, &[held.count])?;
+            let values = OP.arg("weights", &matrices.values).dense()?.aligned(context, 16)?;
+            // Only the CPU converts weights as it multiplies.
+            if bits == Bits::Whole && !context.capabilities().host_memory {
+                values.dtype(context.dtype())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, context: &Context, Routed { rows, rounded, logits }: &Routed, x: &Tensor) -> Result<()> {
+        let tokens = x.shape()[0];
+        let run = tokens.div_ceil(tokens.div_ceil(MAX_TOKENS).max(1)).max(1);
         for part in (0..tokens).step_by(run).map(|first| first..tokens.min(first + run)) {
-            let input = rounded
-                .clone()
-                .filter(|_| self.rounds(context, part.len()))
-                .unwrap_or((&rows).into())
-                .rows(part.clone());
+            let input =
+                rounded.clone().filter(|_| self.rounds(context, part.len())).unwrap_or(rows.into()).rows(part.clone());
             let add = if context.is_cuda() { cuda::add_into } else { cpu::add_into };
             add(context, self, &input, &logits.slice(0, part.clone()), &x.slice(0, part))?;
         }

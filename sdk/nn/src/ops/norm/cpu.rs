@@ -1,6 +1,6 @@
 //! The CPU version of `kernels/norm/add_norm.cu`.
 
-use super::{Job, Statistic};
+use super::{AddNorm, Statistic};
 use crate::{Rotation, TASK_ELEMENTS};
 use rillet_sdk::math::exp;
 use rillet_sdk::{Context, Result, fp8_scale};
@@ -9,13 +9,13 @@ use std::ops::Range;
 /// Independent partial sums, so that the compiler may use vectors.
 const LANES: usize = 16;
 
-pub fn run(context: &Context, job: &Job) -> Result<()> {
-    let [rows, width] = job.x.dims();
+pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
+    let [rows, width] = pass.x.dims();
     let vectors = pulp::Arch::new();
     context.parallel_runs(rows, TASK_ELEMENTS / width, |rows| {
         vectors.dispatch(
             #[inline(always)]
-            || run_rows(job, rows),
+            || run_rows(pass, rows),
         );
     })
 }
@@ -31,31 +31,31 @@ fn mean(values: &[f32], each: impl Fn(f32) -> f32) -> f32 {
 }
 
 #[inline(always)]
-fn run_rows(job: &Job, rows: Range<usize>) {
-    let width = job.x.shape()[1];
+fn run_rows(pass: &AddNorm, rows: Range<usize>) {
+    let width = pass.x.shape()[1];
     let (mut x, mut branch) = (vec![0.0; width], vec![0.0; width]);
     // The bias, the gate, the scale and the shift, which change nothing until they are read.
     let mut tables = [0.0, 1.0, 1.0, 0.0].map(|neutral| vec![neutral; width]);
     for row in rows.clone() {
-        let number = job.first_row + row;
-        if row == rows.start || number.is_multiple_of(job.group_rows) {
-            for (table, values) in job.tables.iter().zip(&mut tables) {
-                table.iter().for_each(|table| table.read(&[number / job.group_rows], values));
+        let global_row = pass.first_row + row;
+        if row == rows.start || global_row.is_multiple_of(pass.group_rows) {
+            for (table, values) in pass.tables.iter().zip(&mut tables) {
+                table.iter().for_each(|table| table.read(&[global_row / pass.group_rows], values));
             }
         }
         let [bias, gate, scale, shift] = &tables;
-        job.x.read(&[row], &mut x);
-        job.branch.iter().for_each(|matrix| matrix.read(&[row], &mut branch));
+        pass.x.read(&[row], &mut x);
+        pass.branch.iter().for_each(|matrix| matrix.read(&[row], &mut branch));
         for (((x, bias), gate), branch) in x.iter_mut().zip(bias).zip(gate).zip(&branch) {
             *x = *x + bias + gate * branch;
         }
-        if job.write_sum {
-            // SAFETY: each row belongs to one thread.
-            unsafe { job.x.write(&[row], &x) };
+        if pass.write_sum {
+            // SAFETY: the caller's access writes the outputs, and each row belongs to one thread.
+            unsafe { pass.x.write(&[row], &x) };
         }
-        let Some(out) = &job.out else { continue };
-        let center = if let Statistic::Layer(_) = job.norm.statistic { mean(&x, |value| value) } else { 0.0 };
-        let inverse = match job.norm.statistic {
+        let Some(out) = &pass.out else { continue };
+        let center = if let Statistic::Layer(_) = pass.norm.statistic { mean(&x, |value| value) } else { 0.0 };
+        let inverse = match pass.norm.statistic {
             Statistic::None => 1.0,
             Statistic::Layer(epsilon) | Statistic::Rms(epsilon) => {
                 (mean(&x, |value| (value - center).powi(2)) + epsilon).sqrt().recip()
@@ -64,33 +64,33 @@ fn run_rows(job: &Job, rows: Range<usize>) {
         for ((x, scale), shift) in x.iter_mut().zip(scale).zip(shift) {
             *x = (*x - center) * inverse * scale + shift;
         }
-        if job.norm.silu {
+        if pass.norm.silu {
             for x in &mut x {
                 *x /= 1.0 + exp(-*x);
             }
         }
-        if let Some(rotation) = job.norm.rotation {
-            rotate(rotation, number, &mut x);
+        if let Some(rotation) = pass.norm.rotation {
+            apply_rope(rotation, global_row, &mut x);
         }
-        let own_scale = job.measures.as_ref().map(|[scales, lengths]| {
+        let row_scale = pass.row_stats.as_ref().map(|[scales, lengths]| {
             let scale = fp8_scale(x.iter().fold(0.0, |largest, value| value.abs().max(largest)));
-            // SAFETY: each row belongs to one thread.
+            // SAFETY: the caller's access writes the outputs, and each row belongs to one thread.
             unsafe {
                 scales.write(&[row], &[scale]);
                 lengths.write(&[row], &[(mean(&x, |value| value * value) * width as f32).sqrt()]);
             }
             scale
         });
-        if let Some(gain) = own_scale.or(job.norm.out_scale).map(f32::recip) {
+        if let Some(gain) = row_scale.or(pass.norm.out_scale).map(f32::recip) {
             x.iter_mut().for_each(|value| *value *= gain);
         }
-        // SAFETY: each row belongs to one thread.
+        // SAFETY: the caller's access writes the outputs, and each row belongs to one thread.
         unsafe { out.write(&[row], &x) };
     }
 }
 
 #[inline(always)]
-fn rotate(rotation: &Rotation, row: usize, x: &mut [f32]) {
+fn apply_rope(rotation: &Rotation, row: usize, x: &mut [f32]) {
     let [places, head_size] = rotation.places.dims();
     let mut angles = vec![0.0; head_size];
     rotation.places.read(&[row % places], &mut angles);

@@ -1,26 +1,30 @@
 //! The launch of `kernels/norm/add_norm.cu`.
 
-use super::{Job, Statistic};
+use super::{AddNorm, Statistic};
 use crate::FEW_ROWS;
 use rillet_kernels::norm::{Rope, Stages, Table, add_norm};
-use rillet_sdk::{Context, Result, Tensor};
+use rillet_sdk::{Context, Result, Tensor, ensure};
 
 /// Enough loads in flight to fill the memory bus, in few enough registers.
 const ACCESSES_PER_THREAD: usize = 4;
 const BLOCK_THREADS: usize = 128;
 
-pub fn run(context: &Context, job: &Job) -> Result<()> {
-    let Job { x, branch, out, tables, norm, .. } = job;
+pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
+    let AddNorm { x, branch, out, tables, norm, .. } = pass;
     let [rows, width] = x.dims();
     let head_size = norm.rotation.map(|rotation| rotation.frames.shape()[1]);
     let suits = |vector: &usize| {
         let aligned = |tensor: &Tensor| tensor.is_aligned((vector * tensor.dtype().size()).min(16));
         width.is_multiple_of(*vector)
             && head_size.is_none_or(|size| size.is_multiple_of(*vector))
-            && job.matrices().chain(job.floats()).all(aligned)
+            && pass.matrices().chain(pass.floats()).all(aligned)
     };
     let vector = [8, 4, 2].into_iter().find(suits).unwrap_or(1);
-    assert!(vector > 1 || head_size.is_none(), "rotated pairs must be aligned");
+    ensure!(
+        vector > 1 || head_size.is_none(),
+        InvalidArgument,
+        "RoPE needs tensors that are aligned to pairs of channels"
+    );
     let lanes = (width / vector).div_ceil(ACCESSES_PER_THREAD).next_power_of_two().min(512);
     let block_rows = (BLOCK_THREADS / lanes).max(1);
 
@@ -37,12 +41,12 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
         write_out: out.is_some(),
         layer_norm: layer,
         rms_norm: rms,
-        write_sum: job.write_sum,
+        write_sum: pass.write_sum,
         scale,
         shift,
         silu: norm.silu,
         rope: head_size.is_some(),
-        row_scales: job.measures.is_some(),
+        row_scales: pass.row_stats.is_some(),
     };
     let mut kernel = add_norm()
         .define("X", x.dtype())
@@ -60,8 +64,7 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
     for matrix in [Some(x), branch.as_ref(), out.as_ref()] {
         kernel = kernel.arg(matrix).arg(stride(matrix));
     }
-    kernel =
-        kernel.arg(u32::try_from(rows).expect("too many rows")).arg(job.group_rows as u32).arg(job.first_row as u32);
+    kernel = kernel.arg(rows as u32).arg(pass.group_rows as u32).arg(pass.first_row as u32);
     for table in tables.each_ref().map(Option::as_ref) {
         kernel = kernel.arg(Table { data: table.into(), stride: stride(table) });
     }
@@ -73,7 +76,7 @@ pub fn run(context: &Context, job: &Job) -> Result<()> {
         kept_channels: rotation.kept_channels,
     });
     kernel = kernel.arg(rope).arg(epsilon).arg(norm.out_scale.map_or(1.0, f32::recip));
-    let [scales, lengths] = [0, 1].map(|which| job.measures.as_ref().map(|both| &both[which]));
-    // SAFETY: `Job::check` has shown that every tensor covers its rows, and `vector` suits their alignment.
+    let [scales, lengths] = [0, 1].map(|which| pass.row_stats.as_ref().map(|both| &both[which]));
+    // SAFETY: `AddNorm::check` has shown that every tensor covers its rows, and `vector` suits their alignment.
     unsafe { context.launch(kernel.arg(scales).arg(lengths)) }
 }
