@@ -57,7 +57,12 @@ static void caches_and_packs_give_the_same_reply(const Runtime &runtime, const M
     const auto from = [](const Model &model, const Cache &cache) {
         return reply(model.sampler("text", Options().set("context", cache).set("max_tokens", 4)));
     };
-    assert(from(model, cache) == from(packed, packed.cache(cache.export_contents())));
+    assert(from(model, cache) == from(model, model.cache(cache.export_contents())));
+    // A recipe's model is known by its recipe, so its pack has another identity, and fills a cache of its own.
+    assert(fails(RILLET_ERROR_INVALID_ARGUMENT, "another model", [&] { packed.cache(cache.export_contents()); }));
+    Cache own = packed.cache();
+    own.append(Options().set("text", "What is it?"));
+    assert(from(model, cache) == from(packed, own));
     cache.truncate(0);
     assert(cache.describe().get_int("length") == 0 && runtime.describe().get_json("families") != "[]");
 }
