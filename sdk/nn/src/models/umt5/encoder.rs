@@ -46,7 +46,10 @@ impl TextEncoder {
     /// Returns the token ids of `text`, and their embeddings `[ids, width]` in scratch memory. `keep` is as for [`Self::load`].
     pub fn embed(&self, context: &Context, text: &str, keep: bool) -> Result<(Vec<usize>, Tensor)> {
         let encoder = self.part.file()?;
+        Umt5::check_length(text)?;
+        // The tokenizer may still be building, so the weights are read first.
+        let layers = self.load(context, keep)?;
         let ids = encoder.tokenize(context, text)?;
-        encoder.encode(context, self.load(context, keep)?.as_deref(), &ids).map(|embeddings| (ids, embeddings))
+        encoder.encode(context, layers.as_deref(), &ids).map(|embeddings| (ids, embeddings))
     }
 }

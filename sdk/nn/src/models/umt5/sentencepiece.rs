@@ -77,7 +77,8 @@ impl Model {
         Ok(Self { pieces, trainer: None, normalizer: Some(normalizer) })
     }
 
-    /// The publisher's `tokenizer.json` has no byte fallback, so this has none, whatever the model says.
+    /// The text of the `tokenizer.json`. A model's identity hashes it, so its bytes must not change. The publisher's
+    /// file has no byte fallback, so this one has none, whatever the model says.
     fn to_json(&self) -> Result<String> {
         let algorithm = self.trainer.as_ref().and_then(|trainer| trainer.algorithm).unwrap_or(UNIGRAM);
         let unknown = self.pieces.iter().position(|piece| piece.kind == UNKNOWN);
@@ -100,9 +101,12 @@ impl Model {
             "normalizer": {"type": "Sequence", "normalizers": charsmap.into_iter().chain([spaces]).collect::<Vec<_>>()},
             "pre_tokenizer": metaspace,
             "decoder": metaspace,
-            "model": {"type": "Unigram", "unk_id": unknown, "vocab": vocabulary},
+            "model": {"type": "Unigram", "unk_id": unknown, "vocab": null},
         });
-        Ok(tokenizer.to_string())
+        // The vocabulary is written directly, since a `Value` of 256k pieces would make half a million allocations.
+        // No token's text can match the placeholder, because a quote inside a string is escaped.
+        let vocabulary = serde_json::to_string(&vocabulary).map_err(|error| error!(BadFile, "{error}"))?;
+        Ok(tokenizer.to_string().replacen(r#""vocab":null"#, &format!(r#""vocab":{vocabulary}"#), 1))
     }
 }
 
@@ -112,7 +116,8 @@ fn read_tensor(context: &Context, file: &WeightFile, name: &str, dtype: Dtype) -
     context.to_host(&tensor, dtype).map(Some)
 }
 
-/// The tokenizer at `path`, a `tokenizer.json` or a `spiece.model`; or with no path, the one inside the encoder's file.
+/// Opens the tokenizer at `path`, a `tokenizer.json` or a `spiece.model`; or with no path, the one inside the encoder's
+/// file. A large vocabulary is built in the background, and a fault in it is reported at first use.
 pub fn open_tokenizer(
     context: &Context,
     source: &Source,
@@ -120,7 +125,7 @@ pub fn open_tokenizer(
     encoder: &WeightFile,
 ) -> Result<Tokenizer> {
     let (origin, model) = match path {
-        Some(path) if !path.ends_with(".model") => return source.tokenizer(path),
+        Some(path) if !path.ends_with(".model") => return source.tokenizer_in_background(source.text(path)?, path),
         Some(path) => (path.to_owned(), Model::parse(&source.bytes(path)?)),
         None => {
             let model = match read_tensor(context, encoder, COMFYUI_TENSOR, Dtype::U8)? {
@@ -137,5 +142,23 @@ pub fn open_tokenizer(
             (format!("the tokenizer in {}", encoder.path), model)
         }
     };
-    model.and_then(|model| source.tokenizer_from(&model.to_json()?)).map_err(|error| error.within(origin))
+    let json = model.and_then(|model| model.to_json()).map_err(|error| error.within(&origin))?;
+    source.tokenizer_in_background(json, &origin)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_vocabulary_is_written_as_a_json_value_would_be() {
+        let pieces =
+            [("<unk>", 0.0, UNKNOWN), (r#""vocab":null"#, 0.0, CONTROL), ("▁a\n", -3.1e-7, 1), ("b", -12.3, 1)];
+        let expected = json!(pieces.map(|(text, score, _): (_, f32, _)| (text, f64::from(score))));
+        let pieces = pieces.map(|(text, score, kind)| Piece { text: text.into(), score, kind }).into();
+        let text = Model { pieces, trainer: None, normalizer: None }.to_json().unwrap();
+        let mut parsed: serde_json::Value = serde_json::from_str(&text).unwrap();
+        parsed["model"]["vocab"] = expected;
+        assert_eq!(text, parsed.to_string());
+    }
 }
