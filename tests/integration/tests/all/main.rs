@@ -24,5 +24,6 @@ mod refusals;
 mod sanitized;
 mod saving;
 mod sharing;
+mod soundness;
 mod steering;
 mod training;
