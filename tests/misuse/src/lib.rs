@@ -62,11 +62,15 @@ fn attempt(context: &Context, case: &str, options: &Map) -> Result<()> {
         "read a kept option" => kept_tensor()?.try_to_vec::<f32>().map(drop),
         "use a cache" => context.cache_option::<Cache>(options, "cache")?.map(drop).ok_or(error!(NotFound, "no cache")),
         "use a kept cache" => context.cache_option::<Cache>(&kept(&KEPT_OPTIONS)?, "cache").map(drop),
-        "use a forged cache" => context.cache_option::<Cache>(&Map::new().with("c", Value::Cache(forged())), "c").map(drop),
-        "restore a kept store" => Saved(&kept(&KEPT_STATE)?).store(context, "kv", &mut store_and_target(context)?.0).map(drop),
-        "restore a forged store" => {
-            Saved(&Map::new().with("kv", Value::Kv(forged()))).store(context, "kv", &mut store_and_target(context)?.0).map(drop)
+        "use a forged cache" => {
+            context.cache_option::<Cache>(&Map::new().with("c", Value::Cache(forged())), "c").map(drop)
         }
+        "restore a kept store" => {
+            Saved(&kept(&KEPT_STATE)?).store(context, "kv", &mut store_and_target(context)?.0).map(drop)
+        }
+        "restore a forged store" => Saved(&Map::new().with("kv", Value::Kv(forged())))
+            .store(context, "kv", &mut store_and_target(context)?.0)
+            .map(drop),
         "wrap a new shape" => Ok(_ = Tensor::from_f32(vec![0.0; 4], &WRAPS_TO_4)),
         "wrap a reshape" => Ok(_ = on_host.reshape(&WRAPS_TO_4)),
         "write a target of a dropped store" => {

@@ -89,7 +89,9 @@ impl rillet_sdk::Sampler for Stream {
             self.denoising.start(context, Some(&noise))?;
         }
         let network = &self.model.network;
-        let step = self.denoising.step(context, |run| network.forward(context, run, &self.previous, &self.text, &self.rope))?;
+        let step = self
+            .denoising
+            .step(context, |run| network.forward(context, run, &self.previous, &self.text, &self.rope))?;
         if !step.done {
             return Ok(step);
         }

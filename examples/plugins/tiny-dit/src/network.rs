@@ -39,7 +39,14 @@ impl Block {
         })
     }
 
-    fn forward(&self, context: &Context, x: &mut Residual, time: &Tensor, text: &PromptKv, tokens: SelfAttentionInputs) -> Result<()> {
+    fn forward(
+        &self,
+        context: &Context,
+        x: &mut Residual,
+        time: &Tensor,
+        text: &PromptKv,
+        tokens: SelfAttentionInputs,
+    ) -> Result<()> {
         let [attention, mlp] = self.modulation.forward(context, time)?;
         let y = self.self_attn.forward(context, x, attention.norm(), tokens)?;
         x.add(context, y, attention.gate.as_ref())?;
@@ -84,7 +91,14 @@ impl Network {
     }
 
     /// Predicts the velocity of a noisy latent frame, given the frame before it. Each latent is one token.
-    pub fn forward(&self, context: &Context, run: Prediction, previous: &Tensor, text: &[PromptKv], rope: &Rotation) -> Result<()> {
+    pub fn forward(
+        &self,
+        context: &Context,
+        run: Prediction,
+        previous: &Tensor,
+        text: &[PromptKv],
+        rope: &Rotation,
+    ) -> Result<()> {
         let (noisy, previous) = (run.latent.as_rows(), previous.as_rows());
         let input = context.activations(&[noisy.shape()[0], 2 * CHANNELS])?;
         context.copy(&noisy, &input.slice(1, 0..CHANNELS))?;
@@ -110,5 +124,10 @@ pub fn rope(context: &Context, [rows, columns]: [usize; 2]) -> Result<Rotation> 
     const HEAD_SIZE: usize = WIDTH / HEADS;
     let angle = |position: usize, pair: usize| position as f64 * 0.5f64.powi((pair % (HEAD_SIZE / 4)) as i32 - 1);
     let table = |positions| context.keep(&angle_table(positions, HEAD_SIZE, angle), Dtype::F32);
-    Ok(Rotation { frames: table(rows)?, places: table(columns)?, frame_channels: HEAD_SIZE / 2, kept_channels: HEAD_SIZE })
+    Ok(Rotation {
+        frames: table(rows)?,
+        places: table(columns)?,
+        frame_channels: HEAD_SIZE / 2,
+        kept_channels: HEAD_SIZE,
+    })
 }
