@@ -10,7 +10,8 @@ pub enum Delivery {
     Immediate,
     /// After the next block has been queued, so that the device never waits for the host.
     OneBlockLate,
-    /// As `OneBlockLate`, or sooner if they are ready.
+    /// As `OneBlockLate`, or sooner if they are ready. The first frames are taken at once, since they come sooner when their
+    /// decoding does not share the device with the second block.
     WhenReady,
 }
 
@@ -29,6 +30,7 @@ pub struct Pipeline {
     delivery: Delivery,
     /// Pushes whose frames have not been taken.
     in_flight: usize,
+    has_delivered: bool,
 }
 
 /// The output that a step made ready for the decoder. A model that reasons first also reports `text`.
@@ -60,7 +62,7 @@ pub fn step_until(
 
 impl Pipeline {
     pub fn new(decoder: Decoder, pixel_format: u32, delivery: Delivery) -> Self {
-        Self { decoder, through_host: false, pixel_format, delivery, in_flight: 0 }
+        Self { decoder, through_host: false, pixel_format, delivery, in_flight: 0, has_delivered: false }
     }
 
     /// Generates one block, and delivers the frames that are due. Returns the block's last step.
@@ -79,6 +81,7 @@ impl Pipeline {
                 // A fault in the sampler reaches the decoder too, and is the cause.
                 let frames =
                     self.decoder.take(self.pixel_format).map_err(|error| sampler.wait().err().unwrap_or(error))?;
+                self.has_delivered |= frames.is_some();
                 frames.map_or(Ok(()), |frames| sink(Event::Frames(frames)))?;
                 self.in_flight -= 1;
             }
@@ -92,7 +95,12 @@ impl Pipeline {
     }
 
     fn is_due(&self, is_last: bool) -> Result<bool> {
-        let may_wait = usize::from(self.delivery != Delivery::Immediate && !is_last);
+        let overlaps = match self.delivery {
+            Delivery::Immediate => false,
+            Delivery::OneBlockLate => true,
+            Delivery::WhenReady => self.has_delivered,
+        };
+        let may_wait = usize::from(overlaps && !is_last);
         let polls = self.in_flight > 0 && self.delivery == Delivery::WhenReady;
         Ok(self.in_flight > may_wait || (polls && self.decoder.ready()? > 0))
     }

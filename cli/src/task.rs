@@ -65,7 +65,14 @@ impl<'a> Task<'a> {
         if of_model.is_null() { &self.schema["options"][option]["default"] } else { of_model }
     }
 
-    /// Such as "the task `stream` of the waves family".
+    /// The caches that a stream with these options in force continues from. With guidance, each branch has one.
+    pub fn stream_caches(&self, in_force: &Json) -> Vec<&'static str> {
+        let is_guided =
+            self.role("guidance").and_then(|name| in_force[name].as_f64()).is_some_and(|scale| scale != 1.0);
+        ["cache"].into_iter().chain((is_guided && self.has("negative_cache")).then_some("negative_cache")).collect()
+    }
+
+    /// Names the task in a message, as in "the task `stream` of the waves family".
     pub fn title(&self) -> String {
         format!("the task `{}` of the {} family", self.name, plain(&self.model["family"]))
     }

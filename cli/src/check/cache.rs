@@ -136,10 +136,10 @@ fn continues(task: Task, case: &Case, name: &str) -> Result<bool> {
     if first.advance()?.done {
         return Ok(false);
     }
-    let mut request = Options::new(&options)?.with_cache(name, &first.fork_cache(name)?)?;
-    let guidance = task.role("guidance").filter(|_| task.has("negative_cache"));
-    if guidance.and_then(|name| first.describe().ok()?["options"][name].as_f64()).is_some_and(|scale| scale != 1.0) {
-        request = request.with_cache("negative_cache", &first.fork_cache("negative_cache")?)?;
+    let names = if task.name == "stream" { task.stream_caches(&first.describe()?["options"]) } else { vec![name] };
+    let mut request = Options::new(&options)?;
+    for name in names {
+        request = request.with_cache(name, &first.fork_cache(name)?)?;
     }
     let mut second = case.model.sampler(case.name, &request)?;
     let [expected, found] = [&mut first, &mut second].map(|sampler| -> Result<Tensor> {

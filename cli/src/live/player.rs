@@ -226,9 +226,8 @@ impl Player {
     }
 
     fn save(&mut self) -> Result<()> {
-        let task = self.task()?;
+        let task = Task::need(&self.description, "stream")?;
         task.need_option("Save moment", "cache")?;
-        let guidance = task.role("guidance").filter(|_| task.has("negative_cache")).map(str::to_owned);
         ensure!(self.moments.len() < MOST_MOMENTS, "{MOST_MOMENTS} moments are saved; forget one first");
         let (sampler, mut position) =
             self.sampler.as_mut().zip(self.position.clone()).context("there is nothing to save yet")?;
@@ -236,10 +235,8 @@ impl Player {
         // Only a shot's first block has this prefix.
         let rest = position.prompt.as_str().and_then(|text| text.strip_prefix(options["scene_cut_prefix"].as_str()?));
         position.prompt = rest.map_or(position.prompt.clone(), Json::from);
-        let mut caches = vec![("cache", sampler.fork_cache("cache")?)];
-        if guidance.and_then(|name| options[name].as_f64()).is_some_and(|scale| scale != 1.0) {
-            caches.push(("negative_cache", sampler.fork_cache("negative_cache")?));
-        }
+        let fork = |name| Ok((name, sampler.fork_cache(name)?));
+        let caches = task.stream_caches(&options).into_iter().map(fork).collect::<Result<_>>()?;
         self.moments_saved += 1;
         self.moments.insert(self.moments_saved, Moment { position, caches });
         Ok(())
