@@ -99,7 +99,7 @@ def test_two_networks_in_different_folders_are_both_named(bagel, tmp_path):
     folder = linked(bagel, tmp_path / "model")
     (folder / "tuned").mkdir()
     (folder / "tuned/model.safetensors").symlink_to(bagel / "ema.safetensors")
-    with pytest.raises(rillet.InvalidArgumentError, match=r"both ema\.safetensors and tuned/model\.safetensors"):
+    with pytest.raises(rillet.InvalidArgumentError, match=r"network: ema\.safetensors and tuned/model\.safetensors"):
         load(folder, parts=["network"])
     assert files_of(load(folder, weights="tuned/model.safetensors"))["network"] == "tuned/model.safetensors"
 
