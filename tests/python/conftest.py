@@ -1,4 +1,5 @@
 import os
+import shutil
 import threading
 
 import pytest
@@ -23,6 +24,20 @@ def prefix(tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     run("make", "-C", ROOT, "--old-file=build", "install", f"PREFIX={folder}/first")
     return (folder / "first").rename(folder / "moved")
+
+
+@pytest.fixture(scope="session")
+def repository(tmp_path_factory):
+    """The source as a git repository, whether or not this checkout is one."""
+    left_out = shutil.ignore_patterns(".*", "target", "gpu-kit", "golden", "formats", "native")
+    folder = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "rillet", ignore=left_out)
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=", "commit", "--no-gpg-sign", "-m", "source"],
+    ):
+        run("git", "-C", folder, *command)
+    return folder
 
 
 @pytest.fixture

@@ -101,20 +101,6 @@ def test_our_own_plugins_conform(prefix):
     assert "nothing could be checked on cpu" in check(prefix, BUILD / "librillet_attention_cudnn.so")[1]
 
 
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """The source as a git repository, whether or not this checkout is one."""
-    left_out = shutil.ignore_patterns(".*", "target", "gpu-kit", "golden", "formats", "native")
-    folder = shutil.copytree(ROOT, tmp_path_factory.mktemp("source") / "rillet", ignore=left_out)
-    for command in (
-        ["init"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=", "commit", "--no-gpg-sign", "-m", "source"],
-    ):
-        run("git", "-C", folder, *command)
-    return folder
-
-
 def test_the_rust_backend_conforms_until_it_is_broken(prefix, repository, tmp_path):
     folder = shutil.copytree(EXAMPLES / "plain-attention", tmp_path / "plain")
     replace(folder / "Cargo.toml", 'path = "../../../sdk/sdk"', f'git = "{repository.as_uri()}"')
@@ -136,7 +122,7 @@ def test_the_sdk_s_crates_can_be_packaged(repository, tmp_path):
         "package",
         "--target-dir",
         tmp_path,
-        *(f"--package=rillet-{name}" for name in ("abi", "base", "sdk")),
+        *(f"--package=rillet-{name}" for name in ("abi", "base", "sdk", "kernels", "nn")),
         cwd=repository,
     )
-    assert len(list(tmp_path.glob("package/*.crate"))) == 3
+    assert len(list(tmp_path.glob("package/*.crate"))) == 5
