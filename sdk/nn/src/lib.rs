@@ -1,4 +1,18 @@
-//! What families share: layers, each with its CPU code and its kernel launch; flow samplers; umT5.
+//! Building blocks for a model family's plugin. Each runs on the CPU and on CUDA, so a model is written once.
+//!
+//! | module | holds |
+//! | --- | --- |
+//! | [`ops`] | operations on tensors: fused norms, RoPE, a mixture of experts, token sampling, quantisation |
+//! | [`layers`] | layers with weights: linear, convolution, self-attention, cross-attention, the MLP, AdaLN |
+//! | [`load`] | reading checkpoints and their configs, with LoRAs and dry runs |
+//! | [`memory`] | planning for a memory budget, and offloading layers |
+//! | [`parallel`] | sharding weights and tokens over ranks |
+//! | [`diffusion`] | schedules, solvers, guidance, step caches and the denoising loop |
+//! | [`llm`] | KV contexts, prefill and token-by-token decoding |
+//! | [`models`] | whole models that several families load: text and vision encoders, and VAEs |
+//!
+//! The items of every module but `parallel` and `llm` are also exported here. A family starts from `rillet-sdk`, which
+//! has the traits that it implements. The tutorial in rillet's `docs/plugins.md` builds one.
 
 pub mod diffusion;
 pub mod layers;
@@ -19,5 +33,5 @@ pub use ops::*;
 /// Elements of light work that are worth waking a thread for.
 const TASK_ELEMENTS: usize = 1 << 16;
 
-/// Up to this many rows, a layer takes as long as reading its weights and starting its kernels.
-pub const FEW_ROWS: usize = 16;
+/// A GEMM with up to this many rows runs as a GEMV: its time is that of reading its weights and launching its kernels.
+pub const GEMV_ROWS: usize = 16;

@@ -1,7 +1,7 @@
 //! The mixture of experts and its quantised weights, against weights that are first turned back into plain numbers.
 
 use crate::trial::{Operand, Trial, indices, limit, rounded_to_fp8, roundings};
-use rillet_nn::{Bits, Experts, Mixture, Quantized, Routed};
+use rillet_nn::{Experts, MoeConfig, MoeInputs, Quantized, WeightBits};
 use rillet_sdk::{Dtype, Result, Span, Tensor, fp8_scale, fp8_to_f32};
 
 /// Tokens, experts, chosen, width and hidden width. They reach every tile size, partial tiles, and more tiles than a band.
@@ -55,35 +55,41 @@ fn through_fp8(row: &[f64]) -> Vec<f64> {
 
 fn mixture_of(
     weights: &[[Vec<f64>; 2]],
-    Mixture { chosen, held, .. }: Mixture,
+    MoeConfig { top_k, local_experts, .. }: MoeConfig,
     x: &[f64],
     logits: &[f64],
     rounds: bool,
 ) -> Vec<f64> {
     let mut order: Vec<usize> = (0..logits.len()).collect();
     order.sort_by(|a, b| logits[*b].total_cmp(&logits[*a]));
-    let (total, mut sum) =
-        (order[..chosen].iter().map(|expert| logits[*expert].exp()).sum::<f64>(), vec![0.0; x.len()]);
-    for expert in order[..chosen].iter().filter(|expert| (held.start..held.start + held.count).contains(expert)) {
+    let (total, mut sum) = (order[..top_k].iter().map(|expert| logits[*expert].exp()).sum::<f64>(), vec![0.0; x.len()]);
+    for expert in order[..top_k]
+        .iter()
+        .filter(|expert| (local_experts.start..local_experts.start + local_experts.count).contains(expert))
+    {
         let both = product(&weights[*expert][0], x);
         let (values, gates) = both.split_at(both.len() / 2);
-        let hidden: Vec<f64> =
+        let intermediate: Vec<f64> =
             values.iter().zip(gates).map(|(value, gate)| value * gate / (1.0 + (-gate).exp())).collect();
-        let result = product(&weights[*expert][1], &if rounds { through_fp8(&hidden) } else { hidden });
+        let result = product(&weights[*expert][1], &if rounds { through_fp8(&intermediate) } else { intermediate });
         sum.iter_mut().zip(result).for_each(|(sum, value)| *sum += logits[*expert].exp() / total * value);
     }
     sum
 }
 
-fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<()> {
-    let (context, dtype, Mixture { experts, width, bits, .. }) = (trial.context, trial.context.dtype(), mixture);
+fn check_mixture(trial: &mut Trial, mixture: MoeConfig, tokens: usize) -> Result<()> {
+    let (context, dtype, MoeConfig { experts, width, bits, .. }) = (trial.context, trial.context.dtype(), mixture);
     let (mut matrices, mut weights) = (Vec::new(), Vec::new());
     for _ in 0..experts {
         let [gated, down] = mixture.shapes().map(|shape @ [rows, depth]| {
             let values = trial.normal(rows * depth, (depth as f32).sqrt().recip());
             let quantized = Quantized::new(context, &trial.upload(dtype, &shape, 0, values)?.tensor, bits)?;
             let form = (quantized.values.dtype() == Dtype::Fp8, quantized.group_scales.is_some());
-            assert_eq!(form, (bits == Bits::Eight, bits == Bits::Four), "the weights are not in the form of {bits:?}");
+            assert_eq!(
+                form,
+                (bits == WeightBits::Eight, bits == WeightBits::Four),
+                "the weights are not in the form of {bits:?}"
+            );
             Result::Ok((plain_weights(trial, &quantized, shape)?, quantized))
         });
         let (gated, down) = (gated?, down?);
@@ -110,22 +116,22 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
         .map(|(index, value)| value * scales[index / width])
         .collect();
     // The reference follows the layer's own choice to round, so that choice is pinned where it is known.
-    let is_large = [width, mixture.hidden].iter().all(|side| side.is_multiple_of(128)) && tokens > 128;
+    let is_large = [width, mixture.intermediate].iter().all(|side| side.is_multiple_of(128)) && tokens > 128;
     let is_hopper = context.capabilities().wgmma && dtype == Dtype::Bf16;
-    let must_round = bits != Bits::Whole && (context.capabilities().host_memory || is_hopper && is_large);
-    assert!(layer.rounds(context, tokens) || !must_round, "{mixture:?} does not round {tokens} tokens to FP8");
+    let must_round = bits != WeightBits::Whole && (context.capabilities().host_memory || is_hopper && is_large);
+    assert!(layer.uses_fp8_rows(context, tokens) || !must_round, "{mixture:?} does not round {tokens} tokens to FP8");
     for offered in [false, true] {
         let (before, out, rounds) = (
             trial.normal(tokens * width, 0.1),
             trial.output(dtype, &[tokens, width], 0)?,
-            offered && layer.rounds(context, tokens),
+            offered && layer.uses_fp8_rows(context, tokens),
         );
         context.copy(&Tensor::from_f32(before.clone(), &[tokens, width]), &out.tensor)?;
         layer.add_into(
             context,
-            Routed {
+            MoeInputs {
                 rows: rows.tensor.clone(),
-                rounded: offered.then(|| narrow.clone()),
+                fp8_rows: offered.then(|| narrow.clone()),
                 logits: logits.tensor.clone(),
             },
             &out.tensor,
@@ -147,18 +153,24 @@ fn check_mixture(trial: &mut Trial, mixture: Mixture, tokens: usize) -> Result<(
 }
 
 pub fn check(trial: &mut Trial) -> Result<()> {
-    for ([tokens, experts, chosen, width, hidden], bits) in
-        SHAPES.into_iter().flat_map(|shape| [Bits::Whole, Bits::Eight, Bits::Four].map(|bits| (shape, bits)))
+    for ([tokens, experts, top_k, width, intermediate], bits) in SHAPES
+        .into_iter()
+        .flat_map(|shape| [WeightBits::Whole, WeightBits::Eight, WeightBits::Four].map(|bits| (shape, bits)))
     {
-        let mixture = Mixture { experts, chosen, width, hidden, bits, held: Span { start: 0, count: experts } };
+        let mixture =
+            MoeConfig { experts, top_k, width, intermediate, bits, local_experts: Span { start: 0, count: experts } };
         // Four bits come in groups of 128.
-        if bits == Bits::Four && !width.is_multiple_of(128) {
+        if bits == WeightBits::Four && !width.is_multiple_of(128) {
             continue;
         }
         check_mixture(trial, mixture, tokens)?;
         // As on one of several ranks, with the expert that is never chosen among its own.
-        if bits == Bits::Four && experts > 2 {
-            check_mixture(trial, Mixture { held: Span { start: 1, count: experts.div_ceil(2) }, ..mixture }, tokens)?;
+        if bits == WeightBits::Four && experts > 2 {
+            check_mixture(
+                trial,
+                MoeConfig { local_experts: Span { start: 1, count: experts.div_ceil(2) }, ..mixture },
+                tokens,
+            )?;
         }
     }
     Ok(())
@@ -172,7 +184,7 @@ pub fn check_int4_weights(trial: &mut Trial) -> Result<()> {
             trial.normal(rows * depth, 1.0).iter().enumerate().map(|(index, value)| value * size(index)).collect();
         values[3] = 6.0;
         let Operand { tensor, values } = trial.upload(trial.context.dtype(), &shape, 0, values)?;
-        let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, Bits::Four)?, shape)?;
+        let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, WeightBits::Four)?, shape)?;
         let levelled = |all: &[f64]| {
             all.iter().enumerate().map(|(index, value)| value / f64::from(size(index).max(1e-9))).collect::<Vec<_>>()
         };
@@ -191,7 +203,7 @@ pub fn check_int4_weights(trial: &mut Trial) -> Result<()> {
 pub fn check_fp8_weights(trial: &mut Trial) -> Result<()> {
     for shape in [[5, 384], [33, 1024]] {
         let Operand { tensor, values } = trial.operand(trial.context.dtype(), &shape, 0)?;
-        let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, Bits::Eight)?, shape)?;
+        let kept = plain_weights(trial, &Quantized::new(trial.context, &tensor, WeightBits::Eight)?, shape)?;
         let out = trial.output(Dtype::F32, &shape, 0)?;
         trial.context.copy(&Tensor::from_f32(kept.iter().map(|value| *value as f32).collect(), &shape), &out.tensor)?;
         trial.compare_between(shape, &out, &values, [0.02, 0.03])?;

@@ -1,7 +1,7 @@
 //! The kernels of `nn` that language models need.
 
 use crate::trial::{Trial, indices, roundings};
-use rillet_nn::{Draw, QkNormRope, TokenSampler, add_gathered, angle_table, gather};
+use rillet_nn::{Draw, QkNormRope, TokenSampler, add_gathered, gather, rope_table};
 use rillet_sdk::{Dtype, Extent, Result, Tensor};
 
 fn on_device(trial: &Trial, values: impl Iterator<Item = i32>, shape: &[usize]) -> Result<Tensor> {
@@ -34,11 +34,11 @@ pub fn check_qk_norm_rope(trial: &mut Trial) -> Result<()> {
     const EPSILON: f64 = 1e-2;
     let (context, dtype) = (trial.context, trial.context.dtype());
     let shapes = [[1, 1, 1, 1, 16], [1, 37, 14, 2, 128], [5, 3, 3, 3, 64], [64, 1, 2, 1, 512]];
-    for shape @ ([targets, each, query_heads, key_heads, size], grouped, turn_first) in
+    for shape @ ([targets, each, query_heads, key_heads, size], grouped, rope_first) in
         shapes.into_iter().flat_map(|shape| [(shape, false, false), (shape, true, true)])
     {
         let (rows, angle) = (targets * each, |row: usize, pair: usize| (row * (pair + 1)) as f64 * 0.7);
-        let joined = trial.operand(dtype, &[rows, (query_heads + 2 * key_heads) * size], 0)?;
+        let qkv = trial.operand(dtype, &[rows, (query_heads + 2 * key_heads) * size], 0)?;
         let norms = [trial.operand(Dtype::F32, &[size], 0)?, trial.operand(Dtype::F32, &[size], 0)?];
         let (queries, stored) =
             (trial.output(dtype, &[rows, query_heads, size], 0)?, trial.output(dtype, &[2, rows, key_heads, size], 0)?);
@@ -50,13 +50,13 @@ pub fn check_qk_norm_rope(trial: &mut Trial) -> Result<()> {
         )?;
         let part = |which: usize, target: usize| stored.tensor.at(0, which).split(0, each).at(0, target);
         let split = QkNormRope {
-            joined: &joined.tensor,
-            places: &places,
-            angles: &context.keep(&angle_table(3, size, angle), Dtype::F32)?,
+            qkv: &qkv.tensor,
+            positions: &places,
+            angles: &context.keep(&rope_table(3, size, angle), Dtype::F32)?,
             norms: [&norms[0].tensor, &norms[1].tensor],
             epsilon: EPSILON as f32,
             grouped,
-            turn_first,
+            rope_first,
             queries: &queries.tensor,
             targets: &(0..targets).map(|target| Extent::new(part(0, target), part(1, target))).collect::<Vec<_>>(),
         };
@@ -69,13 +69,13 @@ pub fn check_qk_norm_rope(trial: &mut Trial) -> Result<()> {
             });
         }
         let given = |row: usize, head: usize, channel: usize| {
-            joined.at(&[row, order.iter().position(|other| *other == head).expect("a head") * size + channel])
+            qkv.at(&[row, order.iter().position(|other| *other == head).expect("a head") * size + channel])
         };
         let turned = |norm: usize, row: usize, head: usize, channel: usize| {
             let (x, weights) = (|channel: usize| given(row, head, channel), &norms[norm].values);
             let deviation = ((0..size).map(|channel| x(channel).powi(2)).sum::<f64>() / size as f64 + EPSILON).sqrt();
             let (pair, normed) =
-                (channel % (size / 2), |own| x(own) / deviation * weights[if turn_first { channel } else { own }]);
+                (channel % (size / 2), |own| x(own) / deviation * weights[if rope_first { channel } else { own }]);
             let (a, b, (sine, cosine)) = (normed(pair), normed(pair + size / 2), angle(row % 3, pair).sin_cos());
             if channel == pair { a * cosine - b * sine } else { b * cosine + a * sine }
         };
@@ -99,11 +99,7 @@ pub fn check_qk_norm_rope(trial: &mut Trial) -> Result<()> {
 
 fn choose(trial: &Trial, logits: &Tensor, draws: &[Draw]) -> Result<Vec<rillet_nn::Choice>> {
     let chooser = TokenSampler::new(trial.context, draws.len(), logits.shape()[1])?;
-    chooser.nominate(
-        trial.context,
-        logits,
-        &on_device(trial, draws.iter().flat_map(Draw::words), &[draws.len(), 4])?,
-    )?;
+    chooser.sample(trial.context, logits, &on_device(trial, draws.iter().flat_map(Draw::words), &[draws.len(), 4])?)?;
     chooser.choices(trial.context, draws.len())
 }
 

@@ -2,7 +2,7 @@
 
 use crate::trial::{Trial, roundings};
 use rillet_nn::{
-    GemmInput, GroupNorm, Norm, Residual, Rotation, Statistic, angle_table, combine, distance, exact_gelu, multiply,
+    GemmInput, GroupNorm, Norm, NormKind, Residual, Rope, combine, distance, exact_gelu, multiply, rope_table,
 };
 use rillet_sdk::{Dtype, Result, Tensor};
 
@@ -25,8 +25,8 @@ pub fn check_add_norm(trial: &mut Trial) -> Result<()> {
     let (context, dtype) = (trial.context, trial.context.dtype());
     for shape @ [groups, places, width, head_size] in ROWS {
         let rows = groups * places;
-        for (variant, statistic) in
-            [Statistic::Layer(EPSILON), Statistic::Rms(EPSILON), Statistic::None].into_iter().enumerate()
+        for (variant, kind) in
+            [NormKind::Layer(EPSILON), NormKind::Rms(EPSILON), NormKind::None].into_iter().enumerate()
         {
             let (gated, silu, rotated) = (variant == 0, variant != 0, variant == 1 && head_size > 0);
             let (x, branch) = (trial.operand(dtype, &[rows, width], 0)?, trial.operand(dtype, &[rows, width], 0)?);
@@ -40,21 +40,25 @@ pub fn check_add_norm(trial: &mut Trial) -> Result<()> {
             };
             let table = |by_frame, count| {
                 context
-                    .keep(&angle_table(count, head_size.max(2), |index, pair| angle(by_frame, index, pair)), Dtype::F32)
+                    .keep(&rope_table(count, head_size.max(2), |index, pair| angle(by_frame, index, pair)), Dtype::F32)
             };
-            let rotation =
-                Rotation { frames: table(true, groups)?, places: table(false, places)?, frame_channels, kept_channels };
+            let rope = Rope {
+                frame_angles: table(true, groups)?,
+                spatial_angles: table(false, places)?,
+                frame_channels,
+                kept_channels,
+            };
 
             let (summed, out) = (trial.output(dtype, &[rows, width], 0)?, trial.output(dtype, &[rows, width], 0)?);
             context.copy(&x.tensor, &summed.tensor)?;
             let mut sum = Residual::with_bias(summed.tensor.clone(), &bias.tensor);
             sum.add(context, branch.tensor.clone(), gated.then_some(&gate.tensor))?;
             let norm = Norm {
-                statistic,
+                kind,
                 scale: Some(&scale.tensor),
                 shift: Some(&shift.tensor),
                 silu,
-                rotation: rotated.then_some(&rotation),
+                rope: rotated.then_some(&rope),
                 out_scale: None,
             };
             sum.normalize_into(context, norm, &out.tensor)?;
@@ -70,7 +74,7 @@ pub fn check_add_norm(trial: &mut Trial) -> Result<()> {
                 let sum: Vec<f64> = (0..width).map(term).collect();
                 let mean = if variant == 0 { sum.iter().sum::<f64>() / width as f64 } else { 0.0 };
                 let variance = sum.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / width as f64;
-                let deviation = if statistic == Statistic::None { 1.0 } else { (variance + f64::from(EPSILON)).sqrt() };
+                let deviation = if kind == NormKind::None { 1.0 } else { (variance + f64::from(EPSILON)).sqrt() };
                 let normed = (0..width).map(|c| (sum[c] - mean) / deviation * scale.at(&[group, c]) + shift.values[c]);
                 let mut y: Vec<f64> =
                     normed.map(|value| if silu { value / (1.0 + (-value).exp()) } else { value }).collect();
@@ -176,7 +180,7 @@ pub fn check_arithmetic(trial: &mut Trial) -> Result<()> {
 pub fn check_fp8(trial: &mut Trial) -> Result<()> {
     let (context, dtype) = (trial.context, trial.context.dtype());
     for shape @ [groups, places, width, _] in ROWS {
-        let (rows, norm) = (groups * places, Norm { statistic: Statistic::Rms(EPSILON), ..Norm::default() });
+        let (rows, norm) = (groups * places, Norm { kind: NormKind::Rms(EPSILON), ..Norm::default() });
         let x = trial.operand(dtype, &[rows, width], 0)?;
         let length = |row: &[f64]| row.iter().map(|value| value * value).sum::<f64>().sqrt();
         let normed = |row: &[f64]| {
@@ -188,12 +192,12 @@ pub fn check_fp8(trial: &mut Trial) -> Result<()> {
             normed.iter().map(|row| row.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 448.0).collect();
 
         let [out, fixed] = [(); 2].map(|()| trial.output(Dtype::Fp8, &[rows, width], 0));
-        let [own_scales, lengths] = [(); 2].map(|()| trial.output(Dtype::F32, &[rows], 0));
-        let (out, fixed, own_scales, lengths) = (out?, fixed?, own_scales?, lengths?);
+        let [own_scales, l2_norms] = [(); 2].map(|()| trial.output(Dtype::F32, &[rows], 0));
+        let (out, fixed, own_scales, l2_norms) = (out?, fixed?, own_scales?, l2_norms?);
         let mut operand =
-            GemmInput { values: out.tensor.clone(), scales: Some(own_scales.tensor.clone()), lengths: None };
-        Residual::new(x.tensor.clone()).normalize_to_operand(context, norm, &mut operand)?;
-        operand.lengths.iter().try_for_each(|made| context.copy(made, &lengths.tensor))?;
+            GemmInput { values: out.tensor.clone(), scales: Some(own_scales.tensor.clone()), l2_norms: None };
+        Residual::new(x.tensor.clone()).normalize_to_gemm_input(context, norm, &mut operand)?;
+        operand.l2_norms.iter().try_for_each(|made| context.copy(made, &l2_norms.tensor))?;
         Norm { out_scale: Some(0.25), ..norm }.apply(context, &x.tensor, &fixed.tensor)?;
 
         let scaled = |scale: &dyn Fn(usize) -> f64| {
@@ -201,7 +205,7 @@ pub fn check_fp8(trial: &mut Trial) -> Result<()> {
         };
         trial.compare((shape, "values"), &out, &scaled(&|row| scales[row]), 0)?;
         trial.compare((shape, "scales"), &own_scales, &scales, 0)?;
-        trial.compare((shape, "lengths"), &lengths, &normed.iter().map(|row| length(row)).collect::<Vec<_>>(), 0)?;
+        trial.compare((shape, "lengths"), &l2_norms, &normed.iter().map(|row| length(row)).collect::<Vec<_>>(), 0)?;
         trial.compare((shape, "one scale"), &fixed, &scaled(&|_| 0.25), 0)?;
     }
     Ok(())

@@ -1,8 +1,8 @@
 //! Calls of `nn`'s safe operations with arguments that their kernels cannot take. Each must give an error.
 
 use rillet_nn::{
-    Bits, Experts, GroupNorm, Mixture, Norm, QkNormRope, Quantized, Residual, Rotation, Routed, TokenSampler, combine,
-    distance, exact_gelu, gather, indices, multiply,
+    Experts, GroupNorm, MoeConfig, MoeInputs, Norm, QkNormRope, Quantized, Residual, Rope, TokenSampler, WeightBits,
+    combine, distance, exact_gelu, gather, indices, multiply,
 };
 use rillet_sdk::{Context, Device, Dtype, ErrorKind, Extent, Map, Permission, Result, Span, Tensor, abi};
 
@@ -21,10 +21,16 @@ fn operations(context: &Context) -> Result<Vec<Operation<'_>>> {
     let rows = |shape: &[usize]| context.zeros(context.dtype(), shape);
     let numbers = |values: &[i32], shape: &[usize]| context.keep(&indices(values.iter().copied(), shape), Dtype::I32);
     let operation = |name, arguments, written, call| Operation { name, arguments, written, call };
-    let mixture =
-        Mixture { experts: 2, chosen: 1, width: 16, hidden: 16, bits: Bits::Whole, held: Span { start: 0, count: 2 } };
+    let mixture = MoeConfig {
+        experts: 2,
+        top_k: 1,
+        width: 16,
+        intermediate: 16,
+        bits: WeightBits::Whole,
+        local_experts: Span { start: 0, count: 2 },
+    };
     let experts = Experts::new(context, mixture, |_, which| {
-        Quantized::new(context, &rows(&mixture.shapes()[which])?, Bits::Whole)
+        Quantized::new(context, &rows(&mixture.shapes()[which])?, WeightBits::Whole)
     })?;
     let sampler = TokenSampler::new(context, 2, 8)?;
     Ok(vec![
@@ -58,10 +64,15 @@ fn operations(context: &Context) -> Result<Vec<Operation<'_>>> {
             vec![rows(&[2, 8])?, rows(&[2, 8])?, floats(&[8])?, floats(&[2, 4])?, floats(&[1, 4])?, rows(&[2, 8])?],
             Some(0),
             Box::new(|x| {
-                let rope = Rotation { frames: x[3].clone(), places: x[4].clone(), frame_channels: 2, kept_channels: 4 };
+                let rope = Rope {
+                    frame_angles: x[3].clone(),
+                    spatial_angles: x[4].clone(),
+                    frame_channels: 2,
+                    kept_channels: 4,
+                };
                 let mut residual = Residual::new(x[0].clone());
                 residual.add(context, x[1].clone(), None)?;
-                residual.normalize_into(context, Norm { rotation: Some(&rope), ..Norm::rms(1e-6, &x[2]) }, &x[5])
+                residual.normalize_into(context, Norm { rope: Some(&rope), ..Norm::rms(1e-6, &x[2]) }, &x[5])
             }),
         ),
         operation(
@@ -88,13 +99,13 @@ fn operations(context: &Context) -> Result<Vec<Operation<'_>>> {
             Some(6),
             Box::new(|x| {
                 let split = QkNormRope {
-                    joined: &x[0],
-                    places: &x[1],
+                    qkv: &x[0],
+                    positions: &x[1],
                     angles: &x[2],
                     norms: [&x[3], &x[3]],
                     epsilon: 1e-6,
                     grouped: false,
-                    turn_first: false,
+                    rope_first: false,
                     queries: &x[4],
                     targets: &[Extent::new(x[5].clone(), x[6].clone())],
                 };
@@ -105,13 +116,13 @@ fn operations(context: &Context) -> Result<Vec<Operation<'_>>> {
             "sampling",
             vec![floats(&[2, 8])?, numbers(&[0; 8], &[2, 4])?],
             None,
-            Box::new(move |x| sampler.nominate(context, &x[0], &x[1])),
+            Box::new(move |x| sampler.sample(context, &x[0], &x[1])),
         ),
         operation(
             "int4",
             vec![rows(&[2, 128])?],
             None,
-            Box::new(|x| Quantized::new(context, &x[0], Bits::Four).map(drop)),
+            Box::new(|x| Quantized::new(context, &x[0], WeightBits::Four).map(drop)),
         ),
         operation(
             "experts",
@@ -120,7 +131,7 @@ fn operations(context: &Context) -> Result<Vec<Operation<'_>>> {
             Box::new(move |x| {
                 let mut experts = experts.clone();
                 *experts.matrices()[1] = x[3].clone();
-                experts.add_into(context, Routed { rows: x[0].clone(), rounded: None, logits: x[1].clone() }, &x[2])
+                experts.add_into(context, MoeInputs { rows: x[0].clone(), fp8_rows: None, logits: x[1].clone() }, &x[2])
             }),
         ),
     ])

@@ -4,7 +4,7 @@ use crate::config::{Config, LatentConfig};
 
 use rillet_nn::llm::Position;
 use rillet_nn::mot::Expert;
-use rillet_nn::{Checkpoint, Linear, Loader, Norm, Residual, add_gathered, staged, timestep_features};
+use rillet_nn::{Checkpoint, Linear, Loader, Norm, Residual, add_gathered, stage_indices, timestep_features};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 use std::ops::Range;
 
@@ -136,9 +136,10 @@ impl Generation {
         let features = context.stage(&timestep_features(&[time.into(), 0.0], TIME_FEATURES), context.dtype())?;
         let hidden =
             Residual::new(self.time[0].apply(context, &features)?).normalize(context, Norm::default().then_silu())?;
-        let which = staged(context, shard.clone().map(|token| usize::from(frozen.get(token) == Some(&true))), None)?;
+        let which =
+            stage_indices(context, shard.clone().map(|token| usize::from(frozen.get(token) == Some(&true))), None)?;
         add_gathered(context, &self.time[1].apply(context, &hidden)?, &which, &rows)?;
-        let coordinates = staged(
+        let coordinates = stage_indices(
             context,
             grid.coordinates()
                 .take(shard.end)

@@ -5,7 +5,7 @@ use crate::cached_context::CachedContext;
 use crate::items::{Image, Item};
 use rillet_nn::llm::{Fingerprint, ForwardMode};
 use rillet_nn::mot::{self, MotSequence};
-use rillet_nn::{Filter, given_or_normal, staged};
+use rillet_nn::{Filter, given_or_normal, stage_indices};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 impl Item {
@@ -83,7 +83,7 @@ fn store(
         ForwardMode::Prefill,
     )?;
     batch.key_ranges = (kind == Kind::Text)
-        .then(|| staged(context, (0..count).flat_map(|index| [0, earlier + index + 1]), Some(2)))
+        .then(|| stage_indices(context, (0..count).flat_map(|index| [0, earlier + index + 1]), Some(2)))
         .transpose()?;
     mot::forward(context, &config.llm, &batch, &routes, &x, 0..config.llm.layers)?;
     context.check_finite(&x, c"the context")?;

@@ -1,7 +1,7 @@
 //! The SigLIP ViT, and the connector that projects its output to the transformer's width.
 
 use crate::config::VisionConfig;
-use rillet_nn::{Linear, Loader, Siglip, add_gathered, staged};
+use rillet_nn::{Linear, Loader, Siglip, add_gathered, stage_indices};
 use rillet_sdk::{Context, Result, Tensor, ensure};
 
 pub struct Vision {
@@ -44,7 +44,8 @@ impl Vision {
     pub fn encode(&self, context: &Context, pixels: &Tensor, out: &Tensor) -> Result<()> {
         let (_range, VisionConfig { patch, side, .. }) = (context.trace(c"vision encoder"), self.config);
         let [rows, columns] = self.config.grid([pixels.shape()[0], pixels.shape()[1]])?;
-        let places = staged(context, (0..rows * columns).map(|index| index / columns * side + index % columns), None)?;
+        let places =
+            stage_indices(context, (0..rows * columns).map(|index| index / columns * side + index % columns), None)?;
         let patches =
             context.stage(&pixels.split(1, patch).split(0, patch).permute(&[0, 2, 1, 3, 4]), context.dtype())?;
         let x = self.patch_embedding.apply(context, &patches.reshape(&[rows * columns, 3 * patch * patch]))?;

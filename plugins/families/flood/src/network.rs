@@ -6,7 +6,7 @@ use crate::pass::{Modulation, StepBatch};
 use crate::residual::{BlockTokens, Residual, StepBuffers};
 use crate::text::TextKv;
 use crate::window::{ACTIVE, MAX_WINDOW, Root};
-use rillet_nn::{Joined, Linear, Loader, Norm, angle_table, combine, timestep_features};
+use rillet_nn::{Joined, Linear, Loader, Norm, combine, rope_table, timestep_features};
 use rillet_sdk::{Context, Dtype, Lru, Result, Tensor, ensure};
 use std::sync::{Arc, Mutex};
 
@@ -114,7 +114,7 @@ impl Network {
         let blocks = loader.layers("loading the network", "blocks", layers, |loader| {
             Block::load(loader, config, dtype, time.as_ref())
         })?;
-        let angles = angle_table(MAX_WINDOW, HEAD_SIZE, |place, pair| {
+        let angles = rope_table(MAX_WINDOW, HEAD_SIZE, |place, pair| {
             place as f64 * 10000f64.powf(-2.0 * pair as f64 / HEAD_SIZE as f64)
         });
         let text_layer = |name, inputs| linear(loader, &[name], width, &[inputs], [dtype; 2]);

@@ -1,7 +1,7 @@
 //! `config.json` and `generation_config.json`.
 
 use rillet_nn::image_io::LatentSpace;
-use rillet_nn::{Bits, ConfigSection, Mixture, QkNormRope, SiglipConfig, releases};
+use rillet_nn::{ConfigSection, MoeConfig, QkNormRope, SiglipConfig, WeightBits, releases};
 use rillet_sdk::abi::Divisible;
 use rillet_sdk::{Map, Release, Result, Source, Span, ensure, error, unknown_name};
 use serde_json::{Value as Json, json};
@@ -53,7 +53,7 @@ pub struct Config {
     pub theta: f64,
     pub max_positions: usize,
     /// For each layer, its routed experts, and the width of its shared MLP as a number of experts.
-    pub layers: Vec<(Mixture, usize)>,
+    pub layers: Vec<(MoeConfig, usize)>,
     pub distilled: bool,
     pub mean_flow: bool,
     /// Whether sequences have the words of a conversation.
@@ -115,7 +115,7 @@ fn read_settings(source: &Source, given: Option<&Map>) -> Result<Json> {
 }
 
 impl Config {
-    pub fn read(source: &Source, options: &Map, bits: Bits) -> Result<Self> {
+    pub fn read(source: &Source, options: &Map, bits: WeightBits) -> Result<Self> {
         let (json, settings) = (source.json(FILE)?, read_settings(source, options.map("generation_config"))?);
         let main = ConfigSection(FILE, &json);
         FIXED_FLAGS.iter().try_for_each(|(key, only)| require(&main, key, json!(only)))?;
@@ -131,7 +131,7 @@ impl Config {
             (main.size("hidden_size")?, main.size("num_attention_heads")?, main.size("num_key_value_heads")?);
         let head_size = main.size_or("attention_head_dim", Some(width / heads))?;
         ensure!(
-            heads.is_multiple_of(key_heads) && QkNormRope::takes_head_size(head_size),
+            heads.is_multiple_of(key_heads) && QkNormRope::supports_head_size(head_size),
             Unsupported,
             "{FILE}: {heads} and {key_heads} heads of {head_size}; the second must divide the first, and a head be a power of two from 16 to 512"
         );
@@ -172,7 +172,7 @@ impl Config {
     pub fn contents(&self) -> Json {
         let (Self { vae, vision, .. }, tower) = (self, self.vision.tower);
         let layers: Vec<_> =
-            self.layers.iter().map(|(mixture, shared)| [mixture.experts, mixture.chosen, *shared]).collect();
+            self.layers.iter().map(|(mixture, shared)| [mixture.experts, mixture.top_k, *shared]).collect();
         json!({
             "heads": self.heads, "key_heads": self.key_heads, "eps": self.epsilon, "rope_theta": self.theta, "layers": layers,
             "distilled": self.distilled, "mean_flow": self.mean_flow, "instruct": self.instruct, "base_size": self.base_size,
@@ -199,12 +199,12 @@ impl Config {
 
     pub fn divisible(&self) -> Divisible {
         let least =
-            |count: fn(&Mixture) -> usize| self.layers.iter().map(|(mixture, _)| count(mixture)).min().unwrap_or(0);
+            |count: fn(&MoeConfig) -> usize| self.layers.iter().map(|(mixture, _)| count(mixture)).min().unwrap_or(0);
         let branches = if self.distilled { 1 } else { 2 };
         Divisible {
             heads: self.heads,
             key_heads: self.key_heads,
-            tensor_ranks: least(|mixture| mixture.hidden / mixture.unit()),
+            tensor_ranks: least(|mixture| mixture.intermediate / mixture.unit()),
             branches,
             usual_branches: branches,
             experts: least(|mixture| mixture.experts),
@@ -231,7 +231,7 @@ impl Config {
     }
 }
 
-fn read_layers(main: &ConfigSection, width: usize, bits: Bits) -> Result<Vec<(Mixture, usize)>> {
+fn read_layers(main: &ConfigSection, width: usize, bits: WeightBits) -> Result<Vec<(MoeConfig, usize)>> {
     let count = main.size("num_hidden_layers")?;
     ensure!(count <= MAX_LAYERS, Unsupported, "{FILE}: {count} layers; the most is {MAX_LAYERS}");
     let each = |key| {
@@ -242,13 +242,13 @@ fn read_layers(main: &ConfigSection, width: usize, bits: Bits) -> Result<Vec<(Mi
     let (experts, chosen, hidden, shared) =
         (each("num_experts")?, each("moe_topk")?, each("moe_intermediate_size")?, each("num_shared_expert")?);
     let layer = |index: usize| {
-        let mixture = Mixture {
+        let mixture = MoeConfig {
             experts: experts[index],
-            chosen: chosen[index],
+            top_k: chosen[index],
             width,
-            hidden: hidden[index],
+            intermediate: hidden[index],
             bits,
-            held: Span { start: 0, count: experts[index] },
+            local_experts: Span { start: 0, count: experts[index] },
         };
         mixture.check().map(|()| (mixture, shared[index])).map_err(|error| error.within(FILE))
     };

@@ -7,7 +7,7 @@ use crate::{Hunyuan, schedule, transformer};
 use rillet_nn::diffusion::{DenoisingLoop, Guidance, Phase, Schedule};
 use rillet_nn::llm::{ForwardBatch, ForwardMode, KvContext, TokenSharding};
 use rillet_nn::parallel::{own_tokens, runs_branch};
-use rillet_nn::{given_or_normal, staged};
+use rillet_nn::{given_or_normal, stage_indices};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, bail, ensure, plain, runs_of, shares};
 use std::ops::Range;
 
@@ -230,8 +230,8 @@ impl ImageDenoiser {
         for (denoiser, shard) in denoisers.iter().zip(runs_of(&counts)) {
             denoiser.embed(context, model, &x.slice(0, shard.clone()), &rope.slice(0, shard))?;
         }
-        let slots = staged(context, (0..count).flat_map(|index| [index, 0, index, index]), Some(4))?;
-        let key_ranges = Some(staged(context, visible_keys.into_iter().flat_map(|end| [0, end]), Some(2))?);
+        let slots = stage_indices(context, (0..count).flat_map(|index| [index, 0, index, index]), Some(4))?;
+        let key_ranges = Some(stage_indices(context, visible_keys.into_iter().flat_map(|end| [0, end]), Some(2))?);
         let sharding = Some(TokenSharding::new(context, &on_all_ranks, 0));
         network.forward(
             context,

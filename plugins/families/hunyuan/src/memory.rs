@@ -2,11 +2,12 @@
 
 use crate::Hunyuan;
 use crate::config::Config;
-use rillet_nn::{AnyPart, Bits, MemoryEstimate, MemoryPlan, Mixture, amount};
+use rillet_nn::{AnyPart, MemoryEstimate, MemoryPlan, MoeConfig, WeightBits, amount};
 use rillet_sdk::{Context, Dtype, Result, bail};
 
 /// The values of the option `expert_bits`.
-pub const EXPERT_BITS: [(usize, Bits); 3] = [(16, Bits::Whole), (8, Bits::Eight), (4, Bits::Four)];
+pub const EXPERT_BITS: [(usize, WeightBits); 3] =
+    [(16, WeightBits::Whole), (8, WeightBits::Eight), (4, WeightBits::Four)];
 
 /// About how many tensors of the transformer's width a layer holds at once, and how many of its largest the VAE does.
 const LAYER_TENSORS: usize = 12;
@@ -87,9 +88,10 @@ pub fn check(context: &Context, model: &Hunyuan, parts: &[&str], workload: Workl
         return Ok(());
     }
     let whole = model.expert_dtype(context)?;
-    let experts = |bits: Option<Bits>| {
-        let each = config.layers.iter().map(|(mixture, _)| Mixture { bits: bits.unwrap_or(mixture.bits), ..*mixture });
-        let (layout, own) = (context.layout(), |mixture: Mixture| mixture.own(context).0.bytes(whole));
+    let experts = |bits: Option<WeightBits>| {
+        let each =
+            config.layers.iter().map(|(mixture, _)| MoeConfig { bits: bits.unwrap_or(mixture.bits), ..*mixture });
+        let (layout, own) = (context.layout(), |mixture: MoeConfig| mixture.shard(context).0.bytes(whole));
         let ranks = if layout.split_weights != 0 { layout.sequence.count } else { 1 };
         each.map(|mixture| mixture.check().ok().map(|()| own(mixture) / ranks)).sum::<Option<usize>>()
     };

@@ -10,7 +10,7 @@ use crate::vae;
 use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
 use rillet_nn::llm::{find_network, sized_by};
-use rillet_nn::{AnyPart, Bits, Checkpoint, MemoryPlanner, SharedPart};
+use rillet_nn::{AnyPart, Checkpoint, MemoryPlanner, SharedPart, WeightBits};
 use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail, ensure};
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ pub struct Hunyuan {
     pub decoder: SharedPart<vae::Decoder>,
 }
 
-fn expert_bits(context: &Context, options: &Map) -> Result<(usize, Bits)> {
+fn expert_bits(context: &Context, options: &Map) -> Result<(usize, WeightBits)> {
     let count = options.count("expert_bits").unwrap_or(if context.wants_fp8(abi::FP8_LINEARS) { 8 } else { 16 });
     match memory::EXPERT_BITS.into_iter().find(|(known, _)| *known == count) {
         Some(found) => Ok(found),

@@ -3,7 +3,7 @@
 
 use rillet_nn::llm::{ForwardBatch, GatedMlp, HiddenStates};
 use rillet_nn::parallel::own_channels;
-use rillet_nn::{Experts, GATED_RUN, Joined, Linear, Loader, Mixture, Routed, Share};
+use rillet_nn::{Experts, GATED_RUN, Joined, Linear, Loader, MoeConfig, MoeInputs, Share};
 use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, WeightRequest};
 
 const GATE_UP: &str = "gate_and_up_proj";
@@ -33,7 +33,7 @@ impl Moe {
         let tokens_per_replica = batch.sharding.as_ref().map(|sharding| &sharding.tokens_per_replica[..]);
         x.add(|sum| {
             self.shared_mlp.add_into(context, &input, sum)?;
-            let routed = Routed { rows: h, rounded: input.scales.is_some().then_some(input), logits };
+            let routed = MoeInputs { rows: h, fp8_rows: input.scales.is_some().then_some(input), logits };
             self.experts.add_across(context, routed, tokens_per_replica, sum)
         })
     }
@@ -45,8 +45,8 @@ impl Moe {
     }
 
     /// The shared MLP is as wide as `shared_experts` routed ones.
-    pub fn load(loader: &Loader, mixture: Mixture, shared_experts: usize) -> Result<Self> {
-        let (shared, width, hidden) = (loader.at("shared_mlp"), mixture.width, shared_experts * mixture.hidden);
+    pub fn load(loader: &Loader, mixture: MoeConfig, shared_experts: usize) -> Result<Self> {
+        let (shared, width, hidden) = (loader.at("shared_mlp"), mixture.width, shared_experts * mixture.intermediate);
         // Near ties decide between experts, so the router keeps the precision that it is stored in.
         let dtype = loader.stored_dtype("gate.wg.weight")?.filter(|stored| *stored != Dtype::Bf16).map(|_| Dtype::F32);
         let router =

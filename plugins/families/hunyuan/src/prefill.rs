@@ -3,7 +3,7 @@
 use crate::sequence::Sequence;
 use crate::{Hunyuan, transformer};
 use rillet_nn::llm::{Fingerprint, ForwardBatch, ForwardMode, KvContext, token_of};
-use rillet_nn::{Residual, staged};
+use rillet_nn::{Residual, stage_indices};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, try_to_vec};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -90,10 +90,10 @@ impl Prefill<'_> {
         let x = self.embed(labels, tokens.clone())?;
         kv.reserve(context, tokens.len())?;
         let batch = ForwardBatch {
-            slots: staged(context, (0..tokens.len()).flat_map(|index| [index, 0, index, index]), Some(4))?,
+            slots: stage_indices(context, (0..tokens.len()).flat_map(|index| [index, 0, index, index]), Some(4))?,
             rope: context
                 .stage(&transformer::rope_table(&model.config, &sequence.positions[tokens.clone()]), Dtype::F32)?,
-            key_ranges: Some(staged(
+            key_ranges: Some(stage_indices(
                 context,
                 tokens.clone().flat_map(|index| [0, sequence.visible_keys(index)]),
                 Some(2),

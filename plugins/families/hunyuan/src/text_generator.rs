@@ -42,7 +42,7 @@ impl GenerationConfig {
         Ok(Self {
             constraints: TokenConstraints::read(model.vocabulary()?, task, options)?,
             sampling,
-            top_k_top_p: TopKTopP { count, share: options.need("top_p", Map::float)? },
+            top_k_top_p: TopKTopP { top_k: count, top_p: options.need("top_p", Map::float)? },
             max_tokens: options.need("max_new_tokens", Map::count)?.min(room.max(1)),
             keeps_hidden_states: options.flag("keep_hidden_states"),
         })

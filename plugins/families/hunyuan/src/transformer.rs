@@ -6,7 +6,7 @@ use crate::moe::{Moe, linear};
 use crate::sequence::Position;
 use rillet_nn::llm::{Embedding, ForwardBatch, ForwardMode, HiddenStates, QkNorm};
 use rillet_nn::parallel::{own_heads, scaled};
-use rillet_nn::{Joined, Layers, Linear, Loader, Matrices, Mixture, Norm, RmsNorm, Share, Streamable, angle_table};
+use rillet_nn::{Joined, Layers, Linear, Loader, Matrices, MoeConfig, Norm, RmsNorm, Share, Streamable};
 use rillet_sdk::{Context, Dtype, Heads, Result, Tensor};
 
 pub struct Transformer {
@@ -55,7 +55,7 @@ impl DecoderLayer {
         self.moe.add_to(context, batch, h, x)
     }
 
-    fn load(loader: &Loader, config: &Config, (mixture, shared): (Mixture, usize)) -> Result<Self> {
+    fn load(loader: &Loader, config: &Config, (mixture, shared): (MoeConfig, usize)) -> Result<Self> {
         let (&Config { width, heads, key_heads, head_size, epsilon, .. }, attention) = (config, loader.at("self_attn"));
         let head_norm = |name| attention.floats(name, &[head_size]);
         let attended = scaled(&own_heads(loader.context, [heads, key_heads]).queries, head_size);
@@ -125,7 +125,9 @@ impl Transformer {
 pub fn rope_table(config: &Config, positions: &[Position]) -> Tensor {
     let frequencies: Vec<f64> =
         (0..config.head_size / 2).map(|pair| config.theta.powf(-2.0 * pair as f64 / config.head_size as f64)).collect();
-    angle_table(positions.len(), config.head_size, |row, pair| positions[row][pair % 2] as f64 * frequencies[pair])
+    rillet_nn::rope_table(positions.len(), config.head_size, |row, pair| {
+        positions[row][pair % 2] as f64 * frequencies[pair]
+    })
 }
 
 /// In the checkpoint, each KV head follows the query heads that read it. A tensor-parallel rank with only some of those

@@ -2,7 +2,7 @@
 
 use crate::config::VisionConfig;
 use crate::reference::Reference;
-use rillet_nn::{Filter, Linear, Loader, Siglip, gather, staged};
+use rillet_nn::{Filter, Linear, Loader, Siglip, gather, stage_indices};
 use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, try_filled};
 
 pub struct Vision {
@@ -69,6 +69,6 @@ impl Vision {
             context.zero(&h.slice(0, count..count + 1))?;
         }
         let aligned = self.aligner[1].apply(context, &self.aligner[0].apply_with_exact_gelu(context, &h)?)?;
-        gather(context, &aligned, &staged(context, (0..tokens).map(|row| row.min(count)), None)?, out)
+        gather(context, &aligned, &stage_indices(context, (0..tokens).map(|row| row.min(count)), None)?, out)
     }
 }

@@ -4,7 +4,7 @@ use crate::block::Block;
 use rillet_nn::layers::{
     AttentionConfig, CrossAttentionKv, FinalAdaLn, KvSource, Linear, PromptKv, SelfAttentionInputs, TokenShard,
 };
-use rillet_nn::{Layers, Loader, Norm, Residual, Rotation};
+use rillet_nn::{Layers, Loader, Norm, Residual, Rope};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 /// The side of the square of latent pixels that makes one token.
@@ -74,8 +74,8 @@ pub struct Inputs<'a> {
     /// Each frame's sinusoidal timestep embedding, `[frames, freq width]`.
     pub time_features: &'a Tensor,
     pub text: &'a TextKv,
-    pub query_rope: &'a Rotation,
-    pub key_rope: &'a Rotation,
+    pub query_rope: &'a Rope,
+    pub key_rope: &'a Rope,
     pub kv: &'a dyn KvSource,
     /// How many of the last tokens give keys and values.
     pub kv_tokens: usize,

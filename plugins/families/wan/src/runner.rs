@@ -5,7 +5,7 @@
 use crate::network::{Inputs, Network, PATCH, TextKv};
 use crate::window::Pass;
 use rillet_nn::layers::{KvSource, NoKvCache};
-use rillet_nn::{Norm, Rotation, angle_table, timestep_features};
+use rillet_nn::{Norm, Rope, rope_table, timestep_features};
 use rillet_sdk::{
     Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span, Splitting,
     Tensor, check_host_memory,
@@ -62,11 +62,11 @@ pub struct Runner {
     latents: Tensor,
     time_features: Tensor,
     /// The RoPE of the current pass's frames.
-    rope: Rotation,
+    rope: Rope,
     /// The temporal RoPE angles of each cache slot, for relative positions.
     slot_angles: Tensor,
     /// A RoPE of zero angles, which applies only QK truncation.
-    identity_rope: Rotation,
+    identity_rope: Rope,
     graphs: Graphs<GraphKey>,
 }
 
@@ -85,23 +85,23 @@ impl Runner {
         let (side_pairs, columns) = (head_size / 6, grid.0[1] / PATCH);
         let time_pairs = head_size / 2 - 2 * side_pairs;
         check_host_memory(grid.tokens() * head_size * size_of::<f32>())?;
-        let places = angle_table(grid.tokens(), head_size, |place, pair| {
+        let places = rope_table(grid.tokens(), head_size, |place, pair| {
             let Some(pair) = pair.checked_sub(time_pairs) else { return 0.0 };
             let position = if pair < side_pairs { place / columns } else { place % columns };
             position as f64 * ROPE_BASE.powf(-((pair % side_pairs) as f64) / side_pairs as f64)
         });
-        let rope = Rotation {
-            frames: context.owned(Dtype::F32, &[most_frames, head_size])?,
-            places: context.keep(&places, Dtype::F32)?,
+        let rope = Rope {
+            frame_angles: context.owned(Dtype::F32, &[most_frames, head_size])?,
+            spatial_angles: context.keep(&places, Dtype::F32)?,
             frame_channels: 2 * time_pairs,
             kept_channels,
         };
-        let still = context.keep(&angle_table(most_frames, head_size, |_, _| 0.0), Dtype::F32)?;
+        let still = context.keep(&rope_table(most_frames, head_size, |_, _| 0.0), Dtype::F32)?;
         Ok(Self {
             latents,
             time_features: context.owned(context.dtype(), &[most_frames, config.freq_width])?,
             slot_angles: context.owned(Dtype::F32, &[slots, head_size])?,
-            identity_rope: Rotation { frames: still, frame_channels: head_size, ..rope.clone() },
+            identity_rope: Rope { frame_angles: still, frame_channels: head_size, ..rope.clone() },
             rope,
             graphs: Graphs::default(),
             network,
@@ -129,7 +129,7 @@ impl Runner {
     fn upload_angles(&self, context: &Context, positions: &[f64], to: &Tensor) -> Result<()> {
         let pairs = self.rope.frame_channels / 2;
         let angle = |frame: usize, pair: usize| positions[frame] * ROPE_BASE.powf(-(pair as f64) / pairs as f64);
-        context.copy(&angle_table(positions.len(), to.shape()[1], angle), &to.slice(0, 0..positions.len()))
+        context.copy(&rope_table(positions.len(), to.shape()[1], angle), &to.slice(0, 0..positions.len()))
     }
 
     /// The token ranges of these cache slots, with neighbours merged.
@@ -165,11 +165,11 @@ impl Runner {
 
         let (kv, kv_frames, key_rope): (Box<dyn KvSource>, _, _) = match keys {
             Keys::Own { positions, ranges } => {
-                self.upload_angles(context, positions, &self.rope.frames)?;
+                self.upload_angles(context, positions, &self.rope.frame_angles)?;
                 (Box::new(NoKvCache { ranges }), frames, self.rope.clone())
             }
             Keys::Cached { kv, pass, relative } => {
-                self.upload_angles(context, &pass.positions, &self.rope.frames)?;
+                self.upload_angles(context, &pass.positions, &self.rope.frame_angles)?;
                 let mut slots: Vec<usize> = pass.attends.iter().map(|entry| entry.slot).collect();
                 slots.sort_unstable();
                 (key.writes, key.reads) = (self.spans(&pass.writes), self.spans(&slots));
@@ -177,14 +177,15 @@ impl Runner {
                     key.generation = kv.reserve(context, *span)?;
                 }
                 let mut key_rope = self.rope.clone();
-                key_rope.frames = key_rope.frames.slice(0, frames - pass.writes.len()..frames);
+                key_rope.frame_angles = key_rope.frame_angles.slice(0, frames - pass.writes.len()..frames);
                 if relative {
                     let mut positions = vec![0.0; self.slot_angles.shape()[0]];
                     pass.attends.iter().for_each(|entry| positions[entry.slot] = entry.position);
                     self.upload_angles(context, &positions, &self.slot_angles)?;
                     key_rope = self.identity_rope.clone();
                 }
-                let stored_rope = relative.then(|| Rotation { frames: self.slot_angles.clone(), ..self.rope.clone() });
+                let stored_rope =
+                    relative.then(|| Rope { frame_angles: self.slot_angles.clone(), ..self.rope.clone() });
                 (
                     Box::new(Cached { kv, writes: key.writes.clone(), reads: key.reads.clone(), stored_rope }),
                     pass.writes.len(),
@@ -214,7 +215,7 @@ struct Cached<'a> {
     writes: Vec<Span>,
     reads: Vec<Span>,
     /// The RoPE that stored keys get as they are read. Its table has a row for each cache slot.
-    stored_rope: Option<Rotation>,
+    stored_rope: Option<Rope>,
 }
 
 impl KvSource for Cached<'_> {
@@ -232,10 +233,11 @@ impl KvSource for Cached<'_> {
     ) -> Result<()> {
         let rotate = self.stored_rope.as_ref().map(|all| {
             move |context: &Context, row: usize, stored: &Tensor, out: &Tensor| {
-                let frames = all.frames.slice(0, row / all.places.shape()[0]..all.frames.shape()[0]);
+                let frames =
+                    all.frame_angles.slice(0, row / all.spatial_angles.shape()[0]..all.frame_angles.shape()[0]);
                 let [stored, out] =
                     [stored, out].map(|keys| keys.reshape(&[keys.shape()[0], keys.shape()[1] * keys.shape()[2]]));
-                Norm { rotation: Some(&Rotation { frames, ..all.clone() }), ..Norm::default() }
+                Norm { rope: Some(&Rope { frame_angles: frames, ..all.clone() }), ..Norm::default() }
                     .apply(context, &stored, &out)
             }
         });

@@ -1,6 +1,6 @@
 //! What self-attention and cross-attention share: their sizes, their names in a checkpoint, and QK norm with RoPE.
 
-use crate::{Linear, Loader, Norm, Residual, RmsNorm, Rotation};
+use crate::{Linear, Loader, Norm, Residual, RmsNorm, Rope};
 use rillet_sdk::{Context, Result, Tensor, ensure};
 
 /// The sizes of a multi-head attention layer, and the names of its modules.
@@ -46,10 +46,10 @@ pub(super) fn norm_and_rope(
     x: &Tensor,
     placed: impl Fn(Tensor) -> Residual,
     norm: Option<&RmsNorm>,
-    rope: Option<&Rotation>,
+    rope: Option<&Rope>,
 ) -> Result<()> {
     if norm.is_none() && rope.is_none() {
         return Ok(());
     }
-    placed(x.clone()).finish_into(context, Norm { rotation: rope, ..norm.map(RmsNorm::norm).unwrap_or_default() }, x)
+    placed(x.clone()).finish_into(context, Norm { rope, ..norm.map(RmsNorm::norm).unwrap_or_default() }, x)
 }

@@ -32,7 +32,7 @@ impl Conv {
 
     /// As [`Self::load`], with FP8 weights, for FP8 inputs that all have the scale `input_scale`.
     pub fn load_fp8(loader: &Loader, shape: &[usize], input_scale: f32) -> Result<Self> {
-        let conv = Self::load_with(loader, shape, |request| Ok(GemmInput { lengths: None, ..loader.fp8(request)? }))?;
+        let conv = Self::load_with(loader, shape, |request| Ok(GemmInput { l2_norms: None, ..loader.fp8(request)? }))?;
         conv.weight
             .scales
             .iter()

@@ -63,7 +63,7 @@ impl CrossAttention {
         let bias = prompt.bias.as_ref().map(|bias| bias.strided(0, &scores, &[0, 0, 1]));
         let request = Attention::new(q, vec![Extent::new(keys, values)], out);
         context.attend(&Attention { bias, out_scales: h.scales.clone(), ..request })?;
-        Ok(GemmInput { lengths: None, ..h })
+        Ok(GemmInput { l2_norms: None, ..h })
     }
 }
 

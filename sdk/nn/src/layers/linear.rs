@@ -1,7 +1,7 @@
 //! The linear layer, `y = W x + b` over the last axis.
 
 use crate::load::weight_cache::Stack;
-use crate::{FEW_ROWS, GemmInput, Loader, Norm, Residual, combine, exact_gelu, largest};
+use crate::{GEMV_ROWS, GemmInput, Loader, Norm, Residual, abs_max, combine, exact_gelu};
 use rillet_sdk::abi::{self, WeightPart};
 use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Span, Tensor, WeightRequest, part_shape};
 use std::ops::Range;
@@ -33,7 +33,7 @@ pub struct Joined<'a> {
     pub biased: bool,
     /// Whether the layer is quantised when the precision is fp8.
     pub large: bool,
-    /// Whether inputs of up to [`FEW_ROWS`] rows then stay unquantised, which is both faster and more accurate.
+    /// Whether inputs of up to [`GEMV_ROWS`] rows then stay unquantised, which is both faster and more accurate.
     pub spares_few_rows: bool,
     /// Whether the layer ends in SwiGLU: `silu(first part) · second part`, or with a single part, `first half ·
     /// silu(second half)`.
@@ -121,11 +121,11 @@ impl Linear {
                 .shelved(&["weight"], |_| loader.fp8(WeightRequest { name: "weight", shape, ..Default::default() }))?,
             loader.floats("bias", &shape[..1])?,
         );
-        let output_bound = |lengths: Tensor| {
-            let max_bias = Tensor::from_f32(vec![largest(context, &bias)?], &[1]);
-            Result::Ok((largest(context, &lengths)?, context.keep(&max_bias, Dtype::F32)?))
+        let output_bound = |l2_norms: Tensor| {
+            let max_bias = Tensor::from_f32(vec![abs_max(context, &bias)?], &[1]);
+            Result::Ok((abs_max(context, &l2_norms)?, context.keep(&max_bias, Dtype::F32)?))
         };
-        let output_bound = weight.lengths.take().map(output_bound).transpose()?;
+        let output_bound = weight.l2_norms.take().map(output_bound).transpose()?;
         Ok(Self { weight, bias: Some(bias), output: context.dtype(), gated: false, unquantized_rows: 0, output_bound })
     }
 
@@ -159,7 +159,7 @@ impl Linear {
             bias: bias.map(|bias| bias.values),
             output,
             gated,
-            unquantized_rows: if spares_few_rows { FEW_ROWS } else { 0 },
+            unquantized_rows: if spares_few_rows { GEMV_ROWS } else { 0 },
             output_bound: None,
         })
     }
@@ -209,7 +209,7 @@ impl Linear {
     /// kernel.
     pub fn normalized_input(&self, context: &Context, x: &mut Residual, norm: Norm) -> Result<GemmInput> {
         let mut input = self.input(context, x.shape())?;
-        x.normalize_to_operand(context, norm, &mut input).map(|()| input)
+        x.normalize_to_gemm_input(context, norm, &mut input).map(|()| input)
     }
 
     /// `x`, quantised to FP8 if this layer takes that.
@@ -271,15 +271,15 @@ impl Linear {
     /// No tile of the GEMM sees a whole output row, so a row's scale comes from a bound: `|w · x + b| ≤ ‖w‖ ‖x‖ + |b|`.
     /// That is some tens of times the largest value, which a floating-point format has range to spare for.
     pub fn apply_with_gelu_for(&self, context: &Context, x: GemmInput, next: &Self) -> Result<GemmInput> {
-        let (true, Some(lengths), Some((max_norm, max_bias))) =
-            (next.takes_fp8(x.values.shape()), &x.lengths, &self.output_bound)
+        let (true, Some(l2_norms), Some((max_norm, max_bias))) =
+            (next.takes_fp8(x.values.shape()), &x.l2_norms, &self.output_bound)
         else {
             return Ok((&self.apply_with_gelu(context, x)?).into());
         };
         let (out, unit) = (next.input(context, &self.output_shape(&x))?, f64::from(FP8_MAX).recip());
         combine(
             context,
-            &[(f64::from(*max_norm) * unit, lengths), (unit, max_bias)],
+            &[(f64::from(*max_norm) * unit, l2_norms), (unit, max_bias)],
             out.scales.as_ref().expect("it is FP8"),
         )?;
         self.run(context, x, out.clone(), true, false).map(|()| out)

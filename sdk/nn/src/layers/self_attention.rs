@@ -1,7 +1,7 @@
 //! Multi-head self-attention, with optional QK norm, RoPE, a KV cache and sequence parallelism.
 
 use super::attention::norm_and_rope;
-use crate::{AttentionConfig, GemmInput, Linear, Loader, Matrices, Norm, Residual, RmsNorm, Rotation, TokenShard};
+use crate::{AttentionConfig, GemmInput, Linear, Loader, Matrices, Norm, Residual, RmsNorm, Rope, TokenShard};
 use rillet_sdk::{Attention, Context, Extent, Queries, Result, Splitting, Tensor, abi};
 
 /// The weights of a self-attention sublayer.
@@ -22,9 +22,9 @@ pub struct SelfAttentionInputs<'a> {
     /// This rank's tokens.
     pub shard: &'a TokenShard,
     /// The RoPE of the queries.
-    pub query_rope: Option<&'a Rotation>,
+    pub query_rope: Option<&'a Rope>,
     /// The RoPE of the new keys. It differs from the queries' when only some tokens give keys.
-    pub key_rope: Option<&'a Rotation>,
+    pub key_rope: Option<&'a Rope>,
     /// The keys and values that the queries attend to.
     pub kv: &'a dyn KvSource,
     /// The layer's index, by which a KV cache finds its storage.
@@ -33,7 +33,7 @@ pub struct SelfAttentionInputs<'a> {
 
 impl<'a> SelfAttentionInputs<'a> {
     /// Every token attends to every token of the pass, with no KV cache.
-    pub fn new(shard: &'a TokenShard, rope: Option<&'a Rotation>) -> Self {
+    pub fn new(shard: &'a TokenShard, rope: Option<&'a Rope>) -> Self {
         Self { shard, query_rope: rope, key_rope: rope, kv: &NoKvCache { ranges: None }, layer: 0 }
     }
 

@@ -114,13 +114,13 @@ impl PackedAttention<'_> {
     /// the keys and values to their slots.
     pub fn qk_norm_rope(&self, qkv: &Tensor, tokens: &Range<usize>, norm: &QkNorm) -> Result<()> {
         QkNormRope {
-            joined: qkv,
-            places: &self.batch.slots.slice(0, tokens.clone()),
+            qkv,
+            positions: &self.batch.slots.slice(0, tokens.clone()),
             angles: &self.batch.rope,
             norms: norm.weights.each_ref(),
             epsilon: norm.epsilon,
             grouped: norm.grouped,
-            turn_first: norm.rope_first,
+            rope_first: norm.rope_first,
             queries: &self.queries,
             targets: &self.targets,
         }

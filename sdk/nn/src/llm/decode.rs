@@ -2,7 +2,7 @@
 //! tokens goes through fixed buffers, so the pass is one CUDA graph.
 
 use super::{Embedding, ForwardBatch, ForwardMode, KvContext};
-use crate::{Choice, Draw, FEW_ROWS, Linear, Norm, QkNormRope, Streamable, TokenSampler, indices};
+use crate::{Choice, Draw, GEMV_ROWS, Linear, Norm, QkNormRope, Streamable, TokenSampler, indices};
 use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor, abi};
 
 /// The i32 words that are uploaded for each sequence: its slots, its sampling settings, its range of keys and its
@@ -66,7 +66,7 @@ struct Buffers {
 /// The most text tokens of different requests that go through a layer at once. In FP8 a larger batch would be
 /// quantised, and a request's result would then depend on its batch.
 pub fn max_batched_tokens(context: &Context) -> usize {
-    if context.wants_fp8(abi::FP8_LINEARS) { FEW_ROWS } else { QkNormRope::MOST_TARGETS }
+    if context.wants_fp8(abi::FP8_LINEARS) { GEMV_ROWS } else { QkNormRope::MAX_TARGETS }
 }
 
 impl Buffers {
@@ -134,7 +134,7 @@ impl Buffers {
             (language_model.layers)(context, &batch, &x)?;
             language_model.norm.apply(context, &x, &hidden)?;
             language_model.head.get(context)?.apply_into(context, &hidden, &logits)?;
-            self.sampler.nominate(context, &logits, &draws)
+            self.sampler.sample(context, &logits, &draws)
         };
         // SAFETY: the key gives the batch's size and each KV store's memory, the other buffers are this value's own,
         // and the caller keeps the weights in place.

@@ -105,7 +105,7 @@ impl Loader<'_> {
             } else {
                 (&self.fetch(WeightRequest { dtype: stack.dtype, ..request }, None)?).into()
             };
-            part.lengths = None;
+            part.l2_norms = None;
             Result::Ok(part)
         };
         let names: Vec<&str> = stack.parts.iter().map(|(name, ..)| name.as_str()).collect();
@@ -122,7 +122,7 @@ impl Loader<'_> {
             let values = stack.join(context, old.as_ref(), &parts, |part| Some(&part.values))?;
             let scales =
                 narrow.then(|| stack.join(context, old.as_ref(), &parts, |part| part.scales.as_ref())).transpose()?;
-            Ok(GemmInput { values, scales, lengths: None })
+            Ok(GemmInput { values, scales, l2_norms: None })
         })
     }
 }

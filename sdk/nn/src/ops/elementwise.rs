@@ -56,7 +56,7 @@ fn run_combine(context: &Context, terms: &[(f32, Tensor)], out: &Tensor) -> Resu
 }
 
 /// The largest absolute value, or 0 for an empty tensor. It copies `x` to the host, and so waits for the device.
-pub fn largest(context: &Context, x: &Tensor) -> Result<f32> {
+pub fn abs_max(context: &Context, x: &Tensor) -> Result<f32> {
     Ok(context.to_host(x, Dtype::F32)?.to_vec::<f32>().iter().fold(0.0, |largest, value| value.abs().max(largest)))
 }
 

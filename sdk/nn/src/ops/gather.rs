@@ -1,7 +1,7 @@
 //! Looking up rows by indices that are on the device, as an embedding does.
 
 use super::check::Op;
-use crate::{FEW_ROWS, TASK_ELEMENTS};
+use crate::{GEMV_ROWS, TASK_ELEMENTS};
 use rillet_kernels::elementwise as kernels;
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 
@@ -11,7 +11,11 @@ pub fn indices(values: impl IntoIterator<Item = i32>, shape: &[usize]) -> Tensor
 }
 
 /// Uploads indices to scratch memory, as i32 `[values]`, or as `[values / width, width]`.
-pub fn staged(context: &Context, values: impl IntoIterator<Item = usize>, width: Option<usize>) -> Result<Tensor> {
+pub fn stage_indices(
+    context: &Context,
+    values: impl IntoIterator<Item = usize>,
+    width: Option<usize>,
+) -> Result<Tensor> {
     let values: Vec<i32> = values.into_iter().map(|value| value as i32).collect();
     let whole_rows = width.is_none_or(|width| width > 0 && values.len().is_multiple_of(width));
     ensure!(whole_rows, InvalidArgument, "{} indices do not make rows of {width:?}", values.len());
@@ -54,7 +58,7 @@ fn run(context: &Context, from: &Tensor, indices: &Tensor, out: &Tensor, add: bo
             .define("VECTOR", vector)
             .define("ADD", u8::from(add))
             .threads(rows * width / vector)
-            .early(rows <= FEW_ROWS);
+            .early(rows <= GEMV_ROWS);
         let kernel = kernel.arg(from).arg(from_rows as u32).arg(indices).arg(indices.strides()[0]);
         // SAFETY: the shapes agree, and the kernel checks each index.
         return unsafe { context.launch(kernel.arg(out).arg(rows).arg(width as u32)) };

@@ -12,7 +12,7 @@ pub struct GemmInput {
     pub scales: Option<Tensor>,
     /// f32 `[rows]`: each row's L2 norm, if a [`Norm`](crate::Norm) quantised it. It bounds the GEMM's outputs, which
     /// lets those be FP8 too.
-    pub lengths: Option<Tensor>,
+    pub l2_norms: Option<Tensor>,
 }
 
 impl GemmInput {
@@ -20,7 +20,7 @@ impl GemmInput {
     pub fn fp8(shape: &[usize], allocate: impl Fn(Dtype, &[usize]) -> Result<Tensor>) -> Result<Self> {
         ensure!(!shape.is_empty(), InvalidArgument, "the input of a GEMM must have a dimension");
         let rows = [Tensor::bytes_for(Dtype::Fp8, &shape[..shape.len() - 1])?];
-        Ok(Self { values: allocate(Dtype::Fp8, shape)?, scales: Some(allocate(Dtype::F32, &rows)?), lengths: None })
+        Ok(Self { values: allocate(Dtype::Fp8, shape)?, scales: Some(allocate(Dtype::F32, &rows)?), l2_norms: None })
     }
 
     /// Quantises `x` to FP8, scaling each row so that its largest absolute value is FP8's largest.
@@ -31,7 +31,7 @@ impl GemmInput {
     ) -> Result<Self> {
         let mut input = Self::fp8(x.shape(), allocate)?;
         crate::Residual::new(x.clone())
-            .normalize_to_operand(context, crate::Norm::default(), &mut input)
+            .normalize_to_gemm_input(context, crate::Norm::default(), &mut input)
             .map(|()| input)
     }
 
@@ -47,15 +47,15 @@ impl GemmInput {
     /// A view of some rows of a matrix.
     #[must_use]
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        let [scales, lengths] =
-            [&self.scales, &self.lengths].map(|all| all.as_ref().map(|all| all.slice(0, rows.clone())));
-        Self { values: self.values.slice(0, rows), scales, lengths }
+        let [scales, l2_norms] =
+            [&self.scales, &self.l2_norms].map(|all| all.as_ref().map(|all| all.slice(0, rows.clone())));
+        Self { values: self.values.slice(0, rows), scales, l2_norms }
     }
 }
 
 impl From<&Tensor> for GemmInput {
     fn from(values: &Tensor) -> Self {
-        Self { values: values.clone(), scales: None, lengths: None }
+        Self { values: values.clone(), scales: None, l2_norms: None }
     }
 }
 

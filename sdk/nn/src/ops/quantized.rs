@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 /// How weights are stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Bits {
+pub enum WeightBits {
     /// Not quantised: floats of the model's precision.
     Whole,
     /// FP8 (E4M3), with a scale for each row.
@@ -42,7 +42,7 @@ fn of_groups(part @ WeightPart { axis, run, .. }: WeightPart) -> WeightPart {
     if axis == 0 { WeightPart { axis: 1, ..part } } else { WeightPart { axis: 0, run: groups, ..part } }
 }
 
-impl Bits {
+impl WeightBits {
     /// The bytes of a matrix. `whole` is the type that it has when it is not quantised.
     pub fn bytes(self, [rows, depth]: [usize; 2], whole: Dtype) -> usize {
         match self {
@@ -55,11 +55,11 @@ impl Bits {
 
 impl Quantized {
     /// Quantises dense floats on the device.
-    pub fn new(context: &Context, matrix: &Tensor, bits: Bits) -> Result<Self> {
+    pub fn new(context: &Context, matrix: &Tensor, bits: WeightBits) -> Result<Self> {
         Ok(match bits {
-            Bits::Whole => Self::whole(matrix.clone()),
-            Bits::Eight => Self::eight(to_fp8(context, matrix)?),
-            Bits::Four => Self::four(int4::quantize(context, matrix)?),
+            WeightBits::Whole => Self::whole(matrix.clone()),
+            WeightBits::Eight => Self::eight(to_fp8(context, matrix)?),
+            WeightBits::Four => Self::four(int4::quantize(context, matrix)?),
         })
     }
 
@@ -80,11 +80,11 @@ impl Quantized {
 fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
     Op("FP8 quantisation").arg("weight", weight).dense()?.must(weight.rank() > 0, format_args!("have rows"))?;
     let rows = weight.reshape(&[weight.shape()[0], weight.shape()[1..].iter().product()]);
-    let GemmInput { values, scales, lengths } =
+    let GemmInput { values, scales, l2_norms } =
         GemmInput::quantize(context, &rows, |dtype, shape| context.owned(dtype, shape))?;
     // The lengths are scratch, which weights must not hold.
-    let lengths = context.keep(&lengths.expect("a norm made it"), Dtype::F32)?;
-    Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), lengths])
+    let l2_norms = context.keep(&l2_norms.expect("a norm made it"), Dtype::F32)?;
+    Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), l2_norms])
 }
 
 /// The suffix of a form's name, so that weights that were packed with some LoRAs are never taken for others. A LoRA
@@ -104,9 +104,9 @@ fn tag(adapters: &[Adapter]) -> String {
 impl Loader<'_> {
     /// Reads a tensor as FP8, with a scale for each index of its first axis. LoRAs are merged first.
     pub fn fp8(&self, request: WeightRequest) -> Result<GemmInput> {
-        let [values, scales, lengths] = self.fp8_parts(request)?;
-        let [scales, lengths] = [scales, lengths].map(|vector| Some(vector).filter(|_| !self.is_survey()));
-        Ok(GemmInput { values, scales, lengths })
+        let [values, scales, l2_norms] = self.fp8_parts(request)?;
+        let [scales, l2_norms] = [scales, l2_norms].map(|vector| Some(vector).filter(|_| !self.is_survey()));
+        Ok(GemmInput { values, scales, l2_norms })
     }
 
     fn fp8_parts(&self, request: WeightRequest) -> Result<[Tensor; 3]> {
@@ -120,13 +120,13 @@ impl Loader<'_> {
     }
 
     /// Reads a matrix, or its shard `part`, and quantises it. For 4 bits, its rows must be whole groups.
-    pub fn quantized(&self, name: &str, shape: [usize; 2], part: WeightPart, bits: Bits) -> Result<Quantized> {
+    pub fn quantized(&self, name: &str, shape: [usize; 2], part: WeightPart, bits: WeightBits) -> Result<Quantized> {
         let (request, [codes, group_scales, scales]) =
             (WeightRequest { name, shape: &shape, part, ..Default::default() }, int4::parts(shape));
         match bits {
-            Bits::Whole => self.fetch(request, None).map(Quantized::whole),
-            Bits::Eight => self.fp8_parts(request).map(Quantized::eight),
-            Bits::Four => self
+            WeightBits::Whole => self.fetch(request, None).map(Quantized::whole),
+            WeightBits::Eight => self.fp8_parts(request).map(Quantized::eight),
+            WeightBits::Four => self
                 .in_parts(
                     request,
                     [

@@ -48,12 +48,12 @@ fn gumbel(key: u64, token: usize) -> f32 {
     -(-(-uniform).ln_1p()).ln()
 }
 
-/// Top-k and then top-p (nucleus) filtering: the `count` likeliest tokens, and of those the fewest that have this
-/// `share` of their probability.
+/// Top-k and then top-p (nucleus) filtering: the `top_k` likeliest tokens, and of those the fewest that have
+/// `top_p` of their probability.
 #[derive(Clone, Copy)]
 pub struct TopKTopP {
-    pub count: usize,
-    pub share: f64,
+    pub top_k: usize,
+    pub top_p: f64,
 }
 
 fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
@@ -62,7 +62,7 @@ fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
 
 /// The `count` largest allowed logits with their tokens, in order. Most logits fall below the least so far, and cost
 /// one comparison.
-fn top_k(logits: &[f32], allowed: impl Fn(u32) -> bool, count: usize) -> Vec<(u32, f32)> {
+fn largest_logits(logits: &[f32], allowed: impl Fn(u32) -> bool, count: usize) -> Vec<(u32, f32)> {
     let (mut found, mut least) = (Vec::new(), f32::NEG_INFINITY);
     for (token, logit) in (0..).zip(logits.iter().copied()) {
         if logit < least || !allowed(token) {
@@ -96,15 +96,15 @@ impl Draw {
         &self,
         logits: &[f32],
         allowed: impl Fn(u32) -> bool,
-        TopKTopP { count, share }: TopKTopP,
+        TopKTopP { top_k, top_p }: TopKTopP,
     ) -> Option<u32> {
         if self.temperature == 0.0 {
-            return top_k(logits, allowed, 1).first().map(|(token, _)| *token);
+            return largest_logits(logits, allowed, 1).first().map(|(token, _)| *token);
         }
-        let tokens = top_k(logits, allowed, count.max(1));
+        let tokens = largest_logits(logits, allowed, top_k.max(1));
         let max_logit = tokens.first()?.1;
         let weight = |logit: f32| f64::from((logit - max_logit) / self.temperature).exp();
-        let mut missing = share * tokens.iter().map(|(_, logit)| weight(*logit)).sum::<f64>();
+        let mut missing = top_p * tokens.iter().map(|(_, logit)| weight(*logit)).sum::<f64>();
         let kept = tokens.iter().position(|(_, logit)| {
             missing -= weight(*logit);
             missing <= 0.0
@@ -122,7 +122,7 @@ pub struct TokenSampler(Tensor);
 
 impl TokenSampler {
     /// The largest vocabulary: a token's index must be exact in an f32.
-    pub const MOST_TOKENS: usize = 1 << 24;
+    pub const MAX_VOCABULARY: usize = 1 << 24;
 
     /// A sampler for up to `max_rows` rows of logits, over a vocabulary of `tokens`.
     pub fn new(context: &Context, max_rows: usize, tokens: usize) -> Result<Self> {
@@ -131,10 +131,10 @@ impl TokenSampler {
 
     /// Queues the sampling, which a graph can record. `logits` is f32 `[rows, vocabulary]`, and `draws` is i32 `[rows,
     /// 4]`.
-    pub fn nominate(&self, context: &Context, logits: &Tensor, draws: &Tensor) -> Result<()> {
+    pub fn sample(&self, context: &Context, logits: &Tensor, draws: &Tensor) -> Result<()> {
         let op = Op("TokenSampler");
         let (argument, [max_rows, ..]) = (op.arg("logits", logits).dtype(Dtype::F32)?.dense()?, self.0.dims::<3>());
-        let ([rows, tokens], max_tokens) = (argument.dims()?, Self::MOST_TOKENS);
+        let ([rows, tokens], max_tokens) = (argument.dims()?, Self::MAX_VOCABULARY);
         argument
             .must(rows <= max_rows && tokens <= max_tokens, format_args!("be within [{max_rows}, {max_tokens}]"))?;
         op.arg("draws", draws).exactly(Dtype::I32, &[rows, 4])?.aligned(context, 8)?;
@@ -197,18 +197,18 @@ mod tests {
         let mut all: Vec<_> = (0..).zip(logits.iter().copied()).filter(|(token, _)| allowed(*token)).collect();
         all.sort_by(likelier_first);
         for count in [1, 2, 33, 1024, 4999, usize::MAX] {
-            assert_eq!(top_k(&logits, allowed, count), all[..count.min(all.len())], "{count}");
+            assert_eq!(largest_logits(&logits, allowed, count), all[..count.min(all.len())], "{count}");
         }
     }
 
     #[test]
     fn top_k_and_top_p_sample_in_the_right_proportions() {
         let logits = [0.1f32, 0.4, 0.05, 0.3, 0.15].map(|share| 2.0 * share.ln());
-        let frequencies = |temperature, count, share| {
+        let frequencies = |temperature, top_k, top_p| {
             let mut hits = [0; 5];
             for number in 0..20_000 {
                 hits[Draw { temperature, forced: None, seed: 3, number }
-                    .among(&logits, |_| true, TopKTopP { count, share })
+                    .among(&logits, |_| true, TopKTopP { top_k, top_p })
                     .unwrap() as usize] += 1;
             }
             hits.map(|hits| f64::from(hits) / 20_000.0)
@@ -217,7 +217,7 @@ mod tests {
             (frequencies(2.0, 9, 1.0), [0.1, 0.4, 0.05, 0.3, 0.15]),
             (frequencies(2.0, 2, 1.0), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0, 0.0]),
             (frequencies(2.0, 9, 0.75), [0.0, 8.0 / 17.0, 0.0, 6.0 / 17.0, 3.0 / 17.0]),
-            // The share is of what the count leaves.
+            // Top-p applies to what top-k leaves.
             (frequencies(2.0, 2, 0.5), [0.0, 1.0, 0.0, 0.0, 0.0]),
             (frequencies(0.0, 9, 1.0), [0.0, 1.0, 0.0, 0.0, 0.0]),
         ] {

@@ -34,11 +34,11 @@ impl MotConfig {
         let (file, width) = (llm.0, llm.size("hidden_size")?);
         let (heads, key_heads) = (llm.size("num_attention_heads")?, llm.size("num_key_value_heads")?);
         let (mlp_width, vocabulary) =
-            (llm.size("intermediate_size")?, llm.size("vocab_size")?.min(TokenSampler::MOST_TOKENS));
+            (llm.size("intermediate_size")?, llm.size("vocab_size")?.min(TokenSampler::MAX_VOCABULARY));
         ensure!(
             width.is_multiple_of(heads)
                 && heads.is_multiple_of(key_heads)
-                && QkNormRope::takes_head_size(width / heads),
+                && QkNormRope::supports_head_size(width / heads),
             Unsupported,
             "{file}: a width of {width} with {heads} and {key_heads} heads; a head must be a power of two from 16 to 512"
         );

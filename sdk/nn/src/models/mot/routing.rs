@@ -5,7 +5,7 @@
 
 use super::{Expert, MotConfig};
 use crate::llm::{ForwardBatch, ForwardMode, KvContext, Position, max_batched_tokens};
-use crate::staged;
+use crate::stage_indices;
 use rillet_sdk::{Context, Dtype, Result};
 use std::ops::Range;
 
@@ -43,7 +43,7 @@ pub fn route_tokens<'a>(
     let chunk = if mode == ForwardMode::Prefill { tokens } else { max_batched_tokens(context) };
     let routes = (split..tokens).step_by(chunk).map(|first| (understanding, first..tokens.min(first + chunk)));
     let batch = ForwardBatch {
-        slots: staged(context, generated.into_iter().chain(understood).flatten(), Some(4))?,
+        slots: stage_indices(context, generated.into_iter().chain(understood).flatten(), Some(4))?,
         rope: context.stage(&config.rope.table(&distinct), Dtype::F32)?,
         key_ranges: None,
         mode,

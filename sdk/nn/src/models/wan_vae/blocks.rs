@@ -1,6 +1,6 @@
 //! The blocks that the encoder and the decoder share.
 
-use crate::{Conv, ConvCache, Linear, Loader, Norm, Residual, SpatialAttention, largest};
+use crate::{Conv, ConvCache, Linear, Loader, Norm, Residual, SpatialAttention, abs_max};
 use rillet_sdk::{Context, Result, Tensor, fp8_scale};
 
 /// Frames before the present one that a causal convolution sees.
@@ -39,7 +39,7 @@ impl NormedConv {
         if !quantizable || !Conv::suits_fp8(loader.context, inputs) {
             return Ok(Self { norm, conv: Conv::load(&loader.at(conv), &shape)?, input_scale: None });
         }
-        let scale = fp8_scale(largest(loader.context, &norm.0)? * (inputs as f32).sqrt());
+        let scale = fp8_scale(abs_max(loader.context, &norm.0)? * (inputs as f32).sqrt());
         Ok(Self { norm, conv: Conv::load_fp8(&loader.at(conv), &shape, scale)?, input_scale: Some(scale) })
     }
 

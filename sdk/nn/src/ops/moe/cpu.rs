@@ -1,18 +1,18 @@
 //! The mixture of experts on the CPU: one expert after another, each on its own tokens.
 
 use super::Experts;
-use crate::{GemmInput, Quantized, gather, ops::int4, staged};
+use crate::{GemmInput, Quantized, gather, ops::int4, stage_indices};
 use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, abi};
 
 /// For each expert, its tokens and their routing weights. Of equal logits, the first wins.
-fn route(logits: &Tensor, chosen: usize) -> Vec<Vec<(usize, f32)>> {
+fn route(logits: &Tensor, top_k: usize) -> Vec<Vec<(usize, f32)>> {
     let mut routes = vec![Vec::new(); logits.shape()[1]];
     for (token, logits) in logits.to_vec::<f32>().chunks(routes.len()).enumerate() {
         let mut order: Vec<usize> = (0..logits.len()).collect();
         order.sort_by(|a, b| logits[*b].total_cmp(&logits[*a]));
         let weight = |expert: &usize| (logits[*expert] - logits[order[0]]).exp();
-        let total: f32 = order[..chosen].iter().map(weight).sum();
-        order[..chosen].iter().for_each(|expert| routes[*expert].push((token, weight(expert) / total)));
+        let total: f32 = order[..top_k].iter().map(weight).sum();
+        order[..top_k].iter().for_each(|expert| routes[*expert].push((token, weight(expert) / total)));
     }
     routes
 }
@@ -33,20 +33,20 @@ fn gemm(context: &Context, x: &GemmInput, matrix: &Quantized, activation: u32) -
 pub fn add_into(context: &Context, experts: &Experts, rows: &GemmInput, logits: &Tensor, x: &Tensor) -> Result<()> {
     let (width, mut sums) = (x.shape()[1], context.to_host(x, Dtype::F32)?.to_vec::<f32>());
     let mut result = vec![0.0; width];
-    for (expert, routes) in route(logits, experts.mixture.chosen)[experts.mixture.held.start..]
-        [..experts.mixture.held.count]
+    for (expert, routes) in route(logits, experts.config.top_k)[experts.config.local_experts.start..]
+        [..experts.config.local_experts.count]
         .iter()
         .enumerate()
         .filter(|(_, routes)| !routes.is_empty())
     {
-        let tokens = staged(context, routes.iter().map(|(token, _)| *token), None)?;
+        let tokens = stage_indices(context, routes.iter().map(|(token, _)| *token), None)?;
         let own = |all: &Tensor| {
             let own = context.scratch(all.dtype(), &[routes.len(), all.shape()[1]])?;
             gather(context, all, &tokens, &own).map(|()| own)
         };
         let scales = rows.scales.as_ref().map(|scales| own(&scales.split(0, 1)).map(|own| own.at(1, 0))).transpose()?;
         let [gated, down] = experts.matrices.each_ref().map(|all| all.map(|part| Ok(part.at(0, expert))));
-        let input = GemmInput { values: own(&rows.values)?, scales, lengths: None };
+        let input = GemmInput { values: own(&rows.values)?, scales, l2_norms: None };
         let results = gemm(
             context,
             &input.like(context, &gemm(context, &input, &gated?, abi::ACTIVATION_SWIGLU)?)?,

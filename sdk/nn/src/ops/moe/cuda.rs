@@ -1,8 +1,8 @@
 //! The mixture of experts on CUDA: top-k, a sort by expert, two grouped GEMMs and a weighted sum. Every launch is sized
 //! for the worst routing, so the host never waits to learn the real one.
 
-use super::{Experts, Mixture};
-use crate::{FEW_ROWS, GemmInput, Quantized, ops::int4};
+use super::{Experts, MoeConfig};
+use crate::{GEMV_ROWS, GemmInput, Quantized, ops::int4};
 use rillet_kernels::moe::{self as kernels, ExpertWeights, GroupedGemm, Tile};
 use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor, TensorMap, TensorMaps};
 
@@ -15,21 +15,21 @@ const PORTABLE_COLUMNS: usize = 32;
 const HOPPER_COLUMNS: usize = 256;
 const HOPPER_SHARED_BYTES: usize = 227 << 10;
 
-fn uses_tensor_cores(context: &Context, Mixture { width, hidden, .. }: Mixture) -> bool {
-    context.dtype() == Dtype::Bf16 && [width, hidden].iter().all(|depth| depth.is_multiple_of(int4::GROUP))
+fn uses_tensor_cores(context: &Context, MoeConfig { width, intermediate, .. }: MoeConfig) -> bool {
+    context.dtype() == Dtype::Bf16 && [width, intermediate].iter().all(|depth| depth.is_multiple_of(int4::GROUP))
 }
 
 /// With fewer slots to an expert, reading the weights takes longer than multiplying, and the portable kernel is faster.
-pub fn uses_hopper_kernel(context: &Context, mixture: Mixture, tokens: usize) -> bool {
+pub fn uses_hopper_kernel(context: &Context, config: MoeConfig, tokens: usize) -> bool {
     context.capabilities().wgmma
-        && uses_tensor_cores(context, mixture)
-        && tokens * mixture.chosen > WIDE_TILE * mixture.experts
+        && uses_tensor_cores(context, config)
+        && tokens * config.top_k > WIDE_TILE * config.experts
 }
 
 /// Where each token goes. `kernels/moe/common.cuh` explains slots and tiles.
 struct Routing<'a> {
     context: &'a Context,
-    mixture: Mixture,
+    config: MoeConfig,
     tokens: usize,
     tile_slots: usize,
     /// For each choice of an expert, its slot and its routing weight; for each slot, its token.
@@ -44,24 +44,24 @@ fn argument(Quantized { values, group_scales, scales }: &Quantized, [outputs, de
 }
 
 impl<'a> Routing<'a> {
-    fn new(context: &'a Context, mixture: Mixture, logits: &Tensor) -> Result<Self> {
-        let (tokens, count) = (logits.shape()[0], logits.shape()[0] * mixture.chosen);
+    fn new(context: &'a Context, config: MoeConfig, logits: &Tensor) -> Result<Self> {
+        let (tokens, count) = (logits.shape()[0], logits.shape()[0] * config.top_k);
         let tile_slots = match count {
-            _ if uses_hopper_kernel(context, mixture, tokens) => HOPPER_TILE,
-            few if few <= NARROW_TILE / 2 * mixture.experts => NARROW_TILE,
+            _ if uses_hopper_kernel(context, config, tokens) => HOPPER_TILE,
+            few if few <= NARROW_TILE / 2 * config.experts => NARROW_TILE,
             _ => WIDE_TILE,
         };
         let (max_tiles, numbers) =
-            (count.min(count / tile_slots + mixture.held.count), || context.scratch(Dtype::I32, &[count]));
+            (count.min(count / tile_slots + config.local_experts.count), || context.scratch(Dtype::I32, &[count]));
         let (weights, tiles) = (
             context.scratch(Dtype::F32, &[count])?,
             context.scratch(Dtype::I32, &[max_tiles, size_of::<Tile>() / size_of::<i32>()])?,
         );
         let (routes, choices) = (
-            Self { context, mixture, tokens, tile_slots, slots: numbers()?, weights, sources: numbers()?, tiles },
+            Self { context, config, tokens, tile_slots, slots: numbers()?, weights, sources: numbers()?, tiles },
             numbers()?,
         );
-        let top_k = routes
+        let choose = routes
             .routing(kernels::moe_top_k())
             .threads(32 * tokens)
             .arg(logits)
@@ -70,27 +70,27 @@ impl<'a> Routing<'a> {
             .arg(&routes.weights);
         let sort = routes
             .routing(kernels::moe_sort())
-            .shape([1; 3], [count.max(mixture.experts).next_multiple_of(32).min(1024), 1, 1]);
+            .shape([1; 3], [count.max(config.experts).next_multiple_of(32).min(1024), 1, 1]);
         let sort = sort.arg(&choices).arg(count as u32).arg(&routes.slots).arg(&routes.sources).arg(&routes.tiles);
         // SAFETY: an entry for each choice, and a tile for each expert's last slots beside the full ones.
         unsafe {
-            context.launch(top_k.early(routes.is_short()))?;
+            context.launch(choose.early(routes.is_short()))?;
             context.launch(sort.arg(max_tiles as i32).arg(tile_slots as i32).early(routes.is_short()))?;
         }
         Ok(routes)
     }
 
     fn is_short(&self) -> bool {
-        self.tokens <= FEW_ROWS
+        self.tokens <= GEMV_ROWS
     }
 
     fn routing(&self, entry: Kernel) -> Kernel {
         entry
             .define("T", self.context.dtype())
-            .define("EXPERTS", self.mixture.experts)
-            .define("TOP_K", self.mixture.chosen)
-            .define("FIRST_LOCAL_EXPERT", self.mixture.held.start)
-            .define("LOCAL_EXPERTS", self.mixture.held.count)
+            .define("EXPERTS", self.config.experts)
+            .define("TOP_K", self.config.top_k)
+            .define("FIRST_LOCAL_EXPERT", self.config.local_experts.start)
+            .define("LOCAL_EXPERTS", self.config.local_experts.count)
     }
 
     fn portable(&self, entry: Kernel, matrices: &Quantized, gated: bool) -> Kernel {
@@ -106,9 +106,9 @@ impl<'a> Routing<'a> {
     /// Copies each token's row to each of its slots.
     fn permute(&self, rows: &GemmInput) -> Result<GemmInput> {
         let (context, count) = (self.context, self.slots.elements());
-        let values = context.scratch(rows.values.dtype(), &[count, self.mixture.width])?;
+        let values = context.scratch(rows.values.dtype(), &[count, self.config.width])?;
         let scales = rows.scales.as_ref().map(|_| context.scratch(Dtype::F32, &[count])).transpose()?;
-        let pieces = self.mixture.width * values.dtype().size() / 16;
+        let pieces = self.config.width * values.dtype().size() / 16;
         let kernel = self
             .routing(kernels::moe_permute())
             .threads(self.tokens * pieces)
@@ -119,15 +119,15 @@ impl<'a> Routing<'a> {
             context
                 .launch(kernel.arg(self.tokens).arg(pieces as u32).arg(&self.slots).arg(&values).arg(scales.as_ref()))
         }?;
-        Ok(GemmInput { values, scales, lengths: None })
+        Ok(GemmInput { values, scales, l2_norms: None })
     }
 
     /// Quantised weights as bf16, with their scales.
     fn dequantize(&self, matrices: &Quantized, shape @ [outputs, depth]: [usize; 2]) -> Result<Quantized> {
-        let values = self.context.scratch(Dtype::Bf16, &[self.mixture.held.count, outputs, depth])?;
+        let values = self.context.scratch(Dtype::Bf16, &[self.config.local_experts.count, outputs, depth])?;
         let kernel = self
             .portable(kernels::moe_dequantize(), matrices, false)
-            .shape([outputs, self.mixture.held.count, 1], [256, 1, 1]);
+            .shape([outputs, self.config.local_experts.count, 1], [256, 1, 1]);
         // SAFETY: a block for each row of each expert.
         unsafe { self.context.launch(kernel.arg(argument(matrices, shape)).arg(&values)) }?;
         Ok(Quantized { values, group_scales: None, scales: matrices.scales.clone() })
@@ -176,14 +176,14 @@ impl<'a> Routing<'a> {
     /// Returns a row for each slot. The gated GEMM takes a row for each token, and the down projection one for each
     /// slot.
     fn grouped_gemm(&self, x: &GemmInput, matrices: &Quantized, gated: bool) -> Result<Tensor> {
-        let shape @ [outputs, _] = self.mixture.shapes()[usize::from(!gated)];
+        let shape @ [outputs, _] = self.config.shapes()[usize::from(!gated)];
         let out = self.context.activations(&[self.slots.elements(), outputs >> u8::from(gated)])?;
         if self.tile_slots == HOPPER_TILE {
             let x = if gated { self.permute(x)? } else { x.clone() };
             return self.on_hopper(&x, matrices, shape, gated, &out).map(|()| out);
         }
         let kernel = self.portable(
-            if uses_tensor_cores(self.context, self.mixture) {
+            if uses_tensor_cores(self.context, self.config) {
                 kernels::grouped_gemm_mma()
             } else {
                 kernels::grouped_gemm_naive()
@@ -202,9 +202,9 @@ impl<'a> Routing<'a> {
 }
 
 pub fn add_into(context: &Context, experts: &Experts, rows: &GemmInput, logits: &Tensor, x: &Tensor) -> Result<()> {
-    let (routes, [gated, down]) = (Routing::new(context, experts.mixture, logits)?, &experts.matrices);
-    let hidden = rows.like(context, &routes.grouped_gemm(rows, gated, true)?)?;
-    let results = routes.grouped_gemm(&hidden, down, false)?;
+    let (routes, [gated, down]) = (Routing::new(context, experts.config, logits)?, &experts.matrices);
+    let intermediate = rows.like(context, &routes.grouped_gemm(rows, gated, true)?)?;
+    let results = routes.grouped_gemm(&intermediate, down, false)?;
     let combine = routes
         .routing(kernels::moe_combine())
         .threads(x.elements() / 8)
@@ -212,5 +212,5 @@ pub fn add_into(context: &Context, experts: &Experts, rows: &GemmInput, logits: 
         .arg(&results)
         .arg(&routes.slots);
     // SAFETY: `x` is dense and aligned, and every slot has its row.
-    unsafe { context.launch(combine.arg(&routes.weights).arg(routes.tokens).arg(experts.mixture.width as u32).arg(x)) }
+    unsafe { context.launch(combine.arg(&routes.weights).arg(routes.tokens).arg(experts.config.width as u32).arg(x)) }
 }

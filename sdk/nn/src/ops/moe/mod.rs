@@ -8,7 +8,7 @@ use super::check::Op;
 use crate::layers::linear::weight_part;
 use crate::load::weight_cache::interleave;
 use crate::parallel::own_channels;
-use crate::{Bits, FEW_ROWS, GATED_RUN, GemmInput, Loader, Quantized, ops::int4};
+use crate::{GATED_RUN, GEMV_ROWS, GemmInput, Loader, Quantized, WeightBits, ops::int4};
 use rillet_sdk::{Context, Dtype, Result, Span, Tensor, abi, ensure, runs_of, share};
 use std::ops::Range;
 
@@ -19,48 +19,48 @@ const MAX_TOKENS: usize = 12_288;
 
 /// The sizes of one mixture-of-experts layer.
 #[derive(Clone, Copy, Debug)]
-pub struct Mixture {
+pub struct MoeConfig {
     pub experts: usize,
-    /// The experts of each token: the k of top-k.
-    pub chosen: usize,
+    /// How many experts each token goes to.
+    pub top_k: usize,
     /// The model's width.
     pub width: usize,
     /// An expert's intermediate size.
-    pub hidden: usize,
-    pub bits: Bits,
+    pub intermediate: usize,
+    pub bits: WeightBits,
     /// The experts that this rank holds. What the others would add is left out.
-    pub held: Span,
+    pub local_experts: Span,
 }
 
 /// The weights of one layer's routed experts. The router and any shared expert are ordinary linear layers.
 #[derive(Clone)]
 pub struct Experts {
-    mixture: Mixture,
+    config: MoeConfig,
     /// The gate-and-up projection and the down projection, each stacked by expert. The first interleaves its gate and
     /// up rows.
     matrices: [Quantized; 2],
 }
 
 /// The inputs of the experts.
-pub struct Routed {
+pub struct MoeInputs {
     /// Dense activations `[tokens, width]`.
     pub rows: Tensor,
     /// The same rows in FP8. Only with these may quantised experts run on FP8 activations.
-    pub rounded: Option<GemmInput>,
+    pub fp8_rows: Option<GemmInput>,
     /// The router's logits, dense f32 `[tokens, experts]`.
     pub logits: Tensor,
 }
 
-impl Mixture {
+impl MoeConfig {
     /// Fails unless the kernels support these sizes.
     pub fn check(self) -> Result<()> {
-        let Self { experts, chosen, width, hidden, .. } = self;
+        let Self { experts, top_k, width, intermediate, .. } = self;
         ensure!(
-            (1..=experts.min(32)).contains(&chosen) && experts <= 1024,
+            (1..=experts.min(32)).contains(&top_k) && experts <= 1024,
             Unsupported,
-            "a token cannot have {chosen} of {experts} experts; the most is 32 of 1024"
+            "a token cannot have {top_k} of {experts} experts; the most is 32 of 1024"
         );
-        let Span { start, count } = self.held;
+        let Span { start, count } = self.local_experts;
         ensure!(
             start.saturating_add(count) <= experts,
             InvalidArgument,
@@ -68,69 +68,77 @@ impl Mixture {
         );
         let unit = self.unit();
         ensure!(
-            [width, hidden].iter().all(|side| (1..1 << 24).contains(side) && side.is_multiple_of(unit)),
+            [width, intermediate].iter().all(|side| (1..1 << 24).contains(side) && side.is_multiple_of(unit)),
             Unsupported,
-            "experts of {width} by {hidden} must be multiples of {unit} in this form"
+            "experts of {width} by {intermediate} must be multiples of {unit} in this form"
         );
         Ok(())
     }
 
-    /// The number that `width` and `hidden` must be multiples of.
+    /// The number that `width` and `intermediate` must be multiples of.
     pub fn unit(self) -> usize {
-        if self.bits == Bits::Four { int4::GROUP } else { 2 * GATED_RUN }
+        if self.bits == WeightBits::Four { int4::GROUP } else { 2 * GATED_RUN }
     }
 
     /// This rank's shard, and its range of intermediate channels. Under expert parallelism a rank has some whole
     /// experts; under tensor parallelism it has a slice of each.
-    pub fn own(self, context: &Context) -> (Self, Range<usize>) {
+    pub fn shard(self, context: &Context) -> (Self, Range<usize>) {
         let layout = context.layout();
         if layout.split_experts != 0 {
-            let held = share(self.experts, layout.all.count, layout.all.index);
-            return (Self { held: Span { start: held.start, count: held.len() }, ..self }, 0..self.hidden);
+            let local_experts = share(self.experts, layout.all.count, layout.all.index);
+            return (
+                Self { local_experts: Span { start: local_experts.start, count: local_experts.len() }, ..self },
+                0..self.intermediate,
+            );
         }
         // The fast kernels need whole groups.
-        let grouped = self.hidden.is_multiple_of(int4::GROUP) && self.hidden >= int4::GROUP * layout.tensor.count;
-        let channels = own_channels(context, self.hidden, if grouped { int4::GROUP } else { self.unit() });
-        (Self { hidden: channels.len(), ..self }, channels)
+        let grouped =
+            self.intermediate.is_multiple_of(int4::GROUP) && self.intermediate >= int4::GROUP * layout.tensor.count;
+        let channels = own_channels(context, self.intermediate, if grouped { int4::GROUP } else { self.unit() });
+        (Self { intermediate: channels.len(), ..self }, channels)
     }
 
     /// The shapes of one expert's two matrices. The first has its up rows and then its gate rows.
     pub fn shapes(self) -> [[usize; 2]; 2] {
-        [[2 * self.hidden, self.width], [self.width, self.hidden]]
+        [[2 * self.intermediate, self.width], [self.width, self.intermediate]]
     }
 
     fn holds(self, expert: usize) -> bool {
-        expert.wrapping_sub(self.held.start) < self.held.count
+        expert.wrapping_sub(self.local_experts.start) < self.local_experts.count
     }
 
     /// The bytes of this rank's experts. `whole` is their type when they are not quantised.
     pub fn bytes(self, whole: Dtype) -> usize {
-        self.held.count * self.shapes().iter().map(|shape| self.bits.bytes(*shape, whole)).sum::<usize>()
+        self.local_experts.count * self.shapes().iter().map(|shape| self.bits.bytes(*shape, whole)).sum::<usize>()
     }
 
     /// An estimate of the peak scratch memory for this many tokens.
     pub fn scratch_bytes(self, tokens: usize, dtype: Dtype) -> usize {
-        tokens.min(MAX_TOKENS) * self.chosen * 2 * (self.width + self.hidden) * dtype.size()
+        tokens.min(MAX_TOKENS) * self.top_k * 2 * (self.width + self.intermediate) * dtype.size()
     }
 }
 
 impl Quantized {
-    /// Whether this is a matrix of that form and shape, after the axes `outer`.
-    fn check(&self, bits: Bits, shape: [usize; 2], outer: &[usize]) -> Result<()> {
+    /// Fails unless this is a matrix of that form and shape, after the axes `outer`.
+    fn check(&self, bits: WeightBits, shape: [usize; 2], outer: &[usize]) -> Result<()> {
         let [codes, groups, rows] = int4::parts(shape);
         let expected = match bits {
-            Bits::Whole => [
+            WeightBits::Whole => [
                 Some((OP.arg("weights", &self.values).floats().map(|_| self.values.dtype())?, shape.into())),
                 None,
                 None,
             ],
-            Bits::Eight => [Some((Dtype::Fp8, shape.into())), None, Some(rows)],
-            Bits::Four => [Some(codes), Some(groups), Some(rows)],
+            WeightBits::Eight => [Some((Dtype::Fp8, shape.into())), None, Some(rows)],
+            WeightBits::Four => [Some(codes), Some(groups), Some(rows)],
         };
         for (part, expected) in
             [Some(&self.values), self.group_scales.as_ref(), self.scales.as_ref()].into_iter().zip(expected)
         {
-            ensure!(part.is_some() == expected.is_some(), InvalidArgument, "an expert's weights are not {bits:?} bits");
+            ensure!(
+                part.is_some() == expected.is_some(),
+                InvalidArgument,
+                "an expert's scales do not suit WeightBits::{bits:?}"
+            );
             if let Some((part, (dtype, shape))) = part.zip(expected) {
                 OP.arg("weights", part).dtype(dtype)?.shape(&[outer, &shape].concat())?;
             }
@@ -186,25 +194,26 @@ fn stack(
 impl Experts {
     /// Loads this rank's experts. Expert `i` has the weights `{i}.{name}` under the loader's prefix, for the two
     /// `names`.
-    pub fn load(loader: &Loader, whole: Mixture, names: [&str; 2]) -> Result<Self> {
-        let (mixture, channels) = whole.own(loader.context);
-        let parts = [weight_part(0, 2 * whole.hidden, 2, &channels), weight_part(1, whole.hidden, 1, &channels)];
+    pub fn load(loader: &Loader, whole: MoeConfig, names: [&str; 2]) -> Result<Self> {
+        let (config, channels) = whole.shard(loader.context);
+        let parts =
+            [weight_part(0, 2 * whole.intermediate, 2, &channels), weight_part(1, whole.intermediate, 1, &channels)];
         let matrix = |expert: usize, which: usize| {
             loader.at(expert).quantized(names[which], whole.shapes()[which], parts[which], whole.bits)
         };
         if !loader.is_survey() {
             let all: Vec<_> =
                 (0..whole.experts).flat_map(|expert| names.map(|name| format!("{expert}.{name}"))).collect();
-            return loader.shelved(&all, |_| Self::new(loader.context, mixture, matrix));
+            return loader.shelved(&all, |_| Self::new(loader.context, config, matrix));
         }
         whole.check()?;
         let mut first = Vec::new();
         for (expert, which) in (0..whole.experts).flat_map(|expert| [(expert, 0), (expert, 1)]) {
             // Other ranks' experts are checked too, but count for no memory.
-            let parts = if mixture.holds(expert) { 1 } else { usize::MAX };
+            let parts = if config.holds(expert) { 1 } else { usize::MAX };
             first.extend(Some(loader.discounted(parts, || matrix(expert, which))?).filter(|_| expert == 0));
         }
-        Ok(Self { mixture, matrices: [first.remove(0), first.remove(0)] })
+        Ok(Self { config, matrices: [first.remove(0), first.remove(0)] })
     }
 
     /// The two stacks of weights without their scales, for offloading.
@@ -212,27 +221,27 @@ impl Experts {
         self.matrices.each_mut().map(|matrices| &mut matrices.values)
     }
 
-    /// Builds the layer from `matrix(expert, index)`, where `index` is one of [`Mixture::shapes`].
+    /// Builds the layer from `matrix(expert, index)`, where `index` is one of [`MoeConfig::shapes`].
     pub fn new(
         context: &Context,
-        mixture: Mixture,
+        config: MoeConfig,
         matrix: impl Fn(usize, usize) -> Result<Quantized>,
     ) -> Result<Self> {
-        mixture.check()?;
-        ensure!(mixture.held.count > 0, InvalidArgument, "a rank must hold one of the experts");
+        config.check()?;
+        ensure!(config.local_experts.count > 0, InvalidArgument, "a rank must hold one of the experts");
         let [gated, down] = [0, 1].map(|which| {
-            stack(context, mixture.held.count, which == 0, |index| {
-                let matrix = matrix(mixture.held.start + index, which)?;
-                matrix.check(mixture.bits, mixture.shapes()[which], &[]).map(|()| matrix)
+            stack(context, config.local_experts.count, which == 0, |index| {
+                let matrix = matrix(config.local_experts.start + index, which)?;
+                matrix.check(config.bits, config.shapes()[which], &[]).map(|()| matrix)
             })
         });
-        Ok(Self { mixture, matrices: [gated?, down?] })
+        Ok(Self { config, matrices: [gated?, down?] })
     }
 
-    /// Whether a call with this many tokens uses [`Routed::rounded`], if it is given.
-    pub fn rounds(&self, context: &Context, tokens: usize) -> bool {
-        self.mixture.bits != Bits::Whole
-            && (context.capabilities().host_memory || cuda::uses_hopper_kernel(context, self.mixture, tokens))
+    /// Whether a call with this many tokens uses [`MoeInputs::fp8_rows`], if it is given.
+    pub fn uses_fp8_rows(&self, context: &Context, tokens: usize) -> bool {
+        self.config.bits != WeightBits::Whole
+            && (context.capabilities().host_memory || cuda::uses_hopper_kernel(context, self.config, tokens))
     }
 
     /// As [`Self::add_into`]. Under expert parallelism, it all-gathers the replicas' tokens, and adds what every
@@ -241,15 +250,15 @@ impl Experts {
     pub fn add_across(
         &self,
         context: &Context,
-        routed: Routed,
+        inputs: MoeInputs,
         replica_tokens: Option<&[usize]>,
         x: &Tensor,
     ) -> Result<()> {
         let layout @ abi::RanksLayout { replicas, .. } = context.layout();
         if layout.split_experts == 0 || replicas.count == 1 {
-            return self.add_into(context, routed, x);
+            return self.add_into(context, inputs, x);
         }
-        let tokens = self.check_inputs(context, &routed, x)?;
+        let tokens = self.check_inputs(context, &inputs, x)?;
         let agrees = replica_tokens.is_none_or(|runs| runs.len() == replicas.count && runs[replicas.index] == tokens);
         ensure!(agrees, InvalidArgument, "replica {} has {tokens} tokens, unlike {replica_tokens:?}", replicas.index);
         let gathered = |own: &Tensor, runs: &[usize]| {
@@ -257,39 +266,44 @@ impl Experts {
             context.copy(own, &all.slice(0, runs_of(runs).nth(replicas.index).expect("a run for each member")))?;
             context.gather(replicas, &all, runs).map(|()| all)
         };
-        let routed = match replica_tokens {
-            None => routed,
+        let inputs = match replica_tokens {
+            None => inputs,
             Some(runs) => {
-                let rows = gathered(&routed.rows, runs)?;
-                let wants_fp8 = context.wants_fp8(abi::FP8_LINEARS) && rows.shape()[0] > FEW_ROWS;
-                let rounded = wants_fp8
+                let rows = gathered(&inputs.rows, runs)?;
+                let wants_fp8 = context.wants_fp8(abi::FP8_LINEARS) && rows.shape()[0] > GEMV_ROWS;
+                let fp8_rows = wants_fp8
                     .then(|| GemmInput::quantize(context, &rows, |dtype, shape| context.scratch(dtype, shape)));
-                Routed { logits: gathered(&routed.logits, runs)?, rounded: rounded.transpose()?, rows }
+                MoeInputs { logits: gathered(&inputs.logits, runs)?, fp8_rows: fp8_rows.transpose()?, rows }
             }
         };
-        let parts = context.activations(routed.rows.shape())?;
+        let parts = context.activations(inputs.rows.shape())?;
         context.zero(&parts)?;
-        self.add_into(context, routed, &parts).and_then(|()| context.sum_into(replicas, &parts, replica_tokens, x))
+        self.add_into(context, inputs, &parts).and_then(|()| context.sum_into(replicas, &parts, replica_tokens, x))
     }
 
     /// Adds the experts' output to `x`, which has the shape and the type of the rows. It does not wait for the device.
-    pub fn add_into(&self, context: &Context, routed: Routed, x: &Tensor) -> Result<()> {
-        self.check_inputs(context, &routed, x)?;
+    pub fn add_into(&self, context: &Context, inputs: MoeInputs, x: &Tensor) -> Result<()> {
+        self.check_inputs(context, &inputs, x)?;
         self.check_weights(context)?;
         let weights = self.matrices.iter().flat_map(Quantized::parts).map(|(part, _)| part);
-        let rounded = routed.rounded.iter().flat_map(|input| [&input.values].into_iter().chain(&input.scales));
-        let access = context.access().reads(weights).reads(rounded).reads([&routed.rows, &routed.logits]);
-        access.writes([x]).run(|| self.run(context, &routed, x))
+        let fp8_rows = inputs.fp8_rows.iter().flat_map(|input| [&input.values].into_iter().chain(&input.scales));
+        let access = context.access().reads(weights).reads(fp8_rows).reads([&inputs.rows, &inputs.logits]);
+        access.writes([x]).run(|| self.run(context, &inputs, x))
     }
 
     /// Returns the number of tokens.
-    fn check_inputs(&self, context: &Context, Routed { rows, rounded, logits }: &Routed, x: &Tensor) -> Result<usize> {
-        let ([tokens, _], Mixture { width, experts, .. }) = (OP.arg("x", x).dims()?, self.mixture);
+    fn check_inputs(
+        &self,
+        context: &Context,
+        MoeInputs { rows, fp8_rows, logits }: &MoeInputs,
+        x: &Tensor,
+    ) -> Result<usize> {
+        let ([tokens, _], MoeConfig { width, experts, .. }) = (OP.arg("x", x).dims()?, self.config);
         OP.arg("x", x).exactly(context.dtype(), &[tokens, width])?.aligned(context, 16)?;
         OP.arg("rows", rows).exactly(context.dtype(), &[tokens, width])?.aligned(context, 16)?;
         OP.arg("logits", logits).exactly(Dtype::F32, &[tokens, experts])?;
-        if let Some(GemmInput { values, scales, .. }) = rounded {
-            let values = OP.arg("rounded", values).exactly(Dtype::Fp8, &[tokens, width])?.aligned(context, 16)?;
+        if let Some(GemmInput { values, scales, .. }) = fp8_rows {
+            let values = OP.arg("fp8_rows", values).exactly(Dtype::Fp8, &[tokens, width])?.aligned(context, 16)?;
             values.must(scales.is_some(), format_args!("have scales"))?;
             scales.iter().try_for_each(|scales| OP.arg("scales", scales).exactly(Dtype::F32, &[tokens]).map(drop))?;
         }
@@ -298,24 +312,27 @@ impl Experts {
 
     /// This is checked at each call because [`Self::matrices`] lets the caller replace the weights.
     fn check_weights(&self, context: &Context) -> Result<()> {
-        let Mixture { bits, held, .. } = self.mixture;
-        for (matrices, shape) in self.matrices.iter().zip(self.mixture.shapes()) {
-            matrices.check(bits, shape, &[held.count])?;
+        let MoeConfig { bits, local_experts, .. } = self.config;
+        for (matrices, shape) in self.matrices.iter().zip(self.config.shapes()) {
+            matrices.check(bits, shape, &[local_experts.count])?;
             let values = OP.arg("weights", &matrices.values).dense()?.aligned(context, 16)?;
             // Only the CPU converts weights as it multiplies.
-            if bits == Bits::Whole && !context.capabilities().host_memory {
+            if bits == WeightBits::Whole && !context.capabilities().host_memory {
                 values.dtype(context.dtype())?;
             }
         }
         Ok(())
     }
 
-    fn run(&self, context: &Context, Routed { rows, rounded, logits }: &Routed, x: &Tensor) -> Result<()> {
+    fn run(&self, context: &Context, MoeInputs { rows, fp8_rows, logits }: &MoeInputs, x: &Tensor) -> Result<()> {
         let tokens = x.shape()[0];
         let run = tokens.div_ceil(tokens.div_ceil(MAX_TOKENS).max(1)).max(1);
         for part in (0..tokens).step_by(run).map(|first| first..tokens.min(first + run)) {
-            let input =
-                rounded.clone().filter(|_| self.rounds(context, part.len())).unwrap_or(rows.into()).rows(part.clone());
+            let input = fp8_rows
+                .clone()
+                .filter(|_| self.uses_fp8_rows(context, part.len()))
+                .unwrap_or(rows.into())
+                .rows(part.clone());
             let add = if context.is_cuda() { cuda::add_into } else { cpu::add_into };
             add(context, self, &input, &logits.slice(0, part.clone()), &x.slice(0, part))?;
         }

@@ -1,7 +1,7 @@
 //! The CPU version of `kernels/norm/add_norm.cu`.
 
-use super::{AddNorm, Statistic};
-use crate::{Rotation, TASK_ELEMENTS};
+use super::{AddNorm, NormKind};
+use crate::{Rope, TASK_ELEMENTS};
 use rillet_sdk::math::exp;
 use rillet_sdk::{Context, Result, fp8_scale};
 use std::ops::Range;
@@ -54,10 +54,10 @@ fn run_rows(pass: &AddNorm, rows: Range<usize>) {
             unsafe { pass.x.write(&[row], &x) };
         }
         let Some(out) = &pass.out else { continue };
-        let center = if let Statistic::Layer(_) = pass.norm.statistic { mean(&x, |value| value) } else { 0.0 };
-        let inverse = match pass.norm.statistic {
-            Statistic::None => 1.0,
-            Statistic::Layer(epsilon) | Statistic::Rms(epsilon) => {
+        let center = if let NormKind::Layer(_) = pass.norm.kind { mean(&x, |value| value) } else { 0.0 };
+        let inverse = match pass.norm.kind {
+            NormKind::None => 1.0,
+            NormKind::Layer(epsilon) | NormKind::Rms(epsilon) => {
                 (mean(&x, |value| (value - center).powi(2)) + epsilon).sqrt().recip()
             }
         };
@@ -69,15 +69,15 @@ fn run_rows(pass: &AddNorm, rows: Range<usize>) {
                 *x /= 1.0 + exp(-*x);
             }
         }
-        if let Some(rotation) = pass.norm.rotation {
-            apply_rope(rotation, global_row, &mut x);
+        if let Some(rope) = pass.norm.rope {
+            apply_rope(rope, global_row, &mut x);
         }
-        let row_scale = pass.row_stats.as_ref().map(|[scales, lengths]| {
+        let row_scale = pass.row_stats.as_ref().map(|[scales, l2_norms]| {
             let scale = fp8_scale(x.iter().fold(0.0, |largest, value| value.abs().max(largest)));
             // SAFETY: the caller's access writes the outputs, and each row belongs to one thread.
             unsafe {
                 scales.write(&[row], &[scale]);
-                lengths.write(&[row], &[(mean(&x, |value| value * value) * width as f32).sqrt()]);
+                l2_norms.write(&[row], &[(mean(&x, |value| value * value) * width as f32).sqrt()]);
             }
             scale
         });
@@ -90,13 +90,13 @@ fn run_rows(pass: &AddNorm, rows: Range<usize>) {
 }
 
 #[inline(always)]
-fn apply_rope(rotation: &Rotation, row: usize, x: &mut [f32]) {
-    let [places, head_size] = rotation.places.dims();
+fn apply_rope(rope: &Rope, row: usize, x: &mut [f32]) {
+    let [frame_tokens, head_size] = rope.spatial_angles.dims();
     let mut angles = vec![0.0; head_size];
-    rotation.places.read(&[row % places], &mut angles);
-    rotation.frames.read(&[row / places], &mut angles[..rotation.frame_channels]);
+    rope.spatial_angles.read(&[row % frame_tokens], &mut angles);
+    rope.frame_angles.read(&[row / frame_tokens], &mut angles[..rope.frame_channels]);
     for head in x.chunks_exact_mut(head_size) {
-        head[rotation.kept_channels.min(head_size)..].fill(0.0);
+        head[rope.kept_channels.min(head_size)..].fill(0.0);
         for ([a, b], [cosine, sine]) in head.as_chunks_mut().0.iter_mut().zip(angles.as_chunks().0) {
             (*a, *b) = (*a * cosine - *b * sine, *a * sine + *b * cosine);
         }

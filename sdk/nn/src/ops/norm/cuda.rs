@@ -1,8 +1,8 @@
 //! The launch of `kernels/norm/add_norm.cu`.
 
-use super::{AddNorm, Statistic};
-use crate::FEW_ROWS;
-use rillet_kernels::norm::{Rope, Stages, Table, add_norm};
+use super::{AddNorm, NormKind};
+use crate::GEMV_ROWS;
+use rillet_kernels::norm::{self as kernels, Stages, Table, add_norm};
 use rillet_sdk::{Context, Result, Tensor, ensure};
 
 /// Enough loads in flight to fill the memory bus, in few enough registers.
@@ -12,7 +12,7 @@ const BLOCK_THREADS: usize = 128;
 pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
     let AddNorm { x, branch, out, tables, norm, .. } = pass;
     let [rows, width] = x.dims();
-    let head_size = norm.rotation.map(|rotation| rotation.frames.shape()[1]);
+    let head_size = norm.rope.map(|rope| rope.frame_angles.shape()[1]);
     let suits = |vector: &usize| {
         let aligned = |tensor: &Tensor| tensor.is_aligned((vector * tensor.dtype().size()).min(16));
         width.is_multiple_of(*vector)
@@ -29,10 +29,10 @@ pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
     let block_rows = (BLOCK_THREADS / lanes).max(1);
 
     let [bias, gate, scale, shift] = tables.each_ref().map(Option::is_some);
-    let (layer, rms, epsilon) = match norm.statistic {
-        Statistic::None => (false, false, 0.0),
-        Statistic::Layer(epsilon) => (true, false, epsilon),
-        Statistic::Rms(epsilon) => (false, true, epsilon),
+    let (layer, rms, epsilon) = match norm.kind {
+        NormKind::None => (false, false, 0.0),
+        NormKind::Layer(epsilon) => (true, false, epsilon),
+        NormKind::Rms(epsilon) => (false, true, epsilon),
     };
     let stages = Stages {
         bias,
@@ -58,7 +58,7 @@ pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
         .define("STAGES", stages.bits())
         .define("HEAD_SIZE", head_size.unwrap_or(2))
         .shape([rows.div_ceil(block_rows), 1, 1], [lanes, block_rows, 1])
-        .early(rows <= FEW_ROWS);
+        .early(rows <= GEMV_ROWS);
 
     let stride = |matrix: Option<&Tensor>| matrix.map_or(0, |matrix| matrix.strides()[0]);
     for matrix in [Some(x), branch.as_ref(), out.as_ref()] {
@@ -68,15 +68,15 @@ pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
     for table in tables.each_ref().map(Option::as_ref) {
         kernel = kernel.arg(Table { data: table.into(), stride: stride(table) });
     }
-    let rope = norm.rotation.map_or(Rope::default(), |rotation| Rope {
-        frame_angles: (&rotation.frames).into(),
-        spatial_angles: (&rotation.places).into(),
-        frame_tokens: rotation.places.shape()[0],
-        frame_channels: rotation.frame_channels,
-        kept_channels: rotation.kept_channels,
+    let rope = norm.rope.map_or(kernels::Rope::default(), |rope| kernels::Rope {
+        frame_angles: (&rope.frame_angles).into(),
+        spatial_angles: (&rope.spatial_angles).into(),
+        frame_tokens: rope.spatial_angles.shape()[0],
+        frame_channels: rope.frame_channels,
+        kept_channels: rope.kept_channels,
     });
     kernel = kernel.arg(rope).arg(epsilon).arg(norm.out_scale.map_or(1.0, f32::recip));
-    let [scales, lengths] = [0, 1].map(|which| pass.row_stats.as_ref().map(|both| &both[which]));
+    let [scales, l2_norms] = [0, 1].map(|which| pass.row_stats.as_ref().map(|both| &both[which]));
     // SAFETY: `AddNorm::check` has shown that every tensor covers its rows, and `vector` suits their alignment.
-    unsafe { context.launch(kernel.arg(scales).arg(lengths)) }
+    unsafe { context.launch(kernel.arg(scales).arg(l2_norms)) }
 }

@@ -4,12 +4,12 @@ mod cpu;
 mod cuda;
 
 use super::check::Op;
-use crate::{GemmInput, Rotation, with_frames};
+use crate::{GemmInput, Rope, with_frames};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 
 /// How each row is normalised.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub enum Statistic {
+pub enum NormKind {
     #[default]
     None,
     /// LayerNorm, with its epsilon.
@@ -24,11 +24,11 @@ pub enum Statistic {
 /// own, as when each frame has its own timestep.
 #[derive(Clone, Copy, Default)]
 pub struct Norm<'a> {
-    pub statistic: Statistic,
+    pub kind: NormKind,
     pub scale: Option<&'a Tensor>,
     pub shift: Option<&'a Tensor>,
     pub silu: bool,
-    pub rotation: Option<&'a Rotation>,
+    pub rope: Option<&'a Rope>,
     /// For an FP8 result with one scale for all rows. A [`GemmInput`] gets a scale for each row instead.
     pub out_scale: Option<f32>,
 }
@@ -36,12 +36,12 @@ pub struct Norm<'a> {
 impl<'a> Norm<'a> {
     /// LayerNorm. AdaLN is this with a modulation's `1 + scale` and `shift`.
     pub fn layer(epsilon: f32, scale: &'a Tensor, shift: &'a Tensor) -> Self {
-        Self { statistic: Statistic::Layer(epsilon), scale: Some(scale), shift: Some(shift), ..Self::default() }
+        Self { kind: NormKind::Layer(epsilon), scale: Some(scale), shift: Some(shift), ..Self::default() }
     }
 
     /// RMSNorm.
     pub fn rms(epsilon: f32, scale: &'a Tensor) -> Self {
-        Self { statistic: Statistic::Rms(epsilon), scale: Some(scale), ..Self::default() }
+        Self { kind: NormKind::Rms(epsilon), scale: Some(scale), ..Self::default() }
     }
 
     #[must_use]
@@ -146,9 +146,9 @@ impl Residual {
 
     /// Does the pending add, and writes the norm of the sum to a GEMM's input. FP8 rows get their scales and
     /// their L2 norms.
-    pub fn normalize_to_operand(&mut self, context: &Context, norm: Norm, out: &mut GemmInput) -> Result<()> {
-        out.lengths = out.scales.as_ref().map(|scales| context.scratch(Dtype::F32, scales.shape())).transpose()?;
-        let row_stats = out.scales.clone().zip(out.lengths.clone()).map(Into::into);
+    pub fn normalize_to_gemm_input(&mut self, context: &Context, norm: Norm, out: &mut GemmInput) -> Result<()> {
+        out.l2_norms = out.scales.as_ref().map(|scales| context.scratch(Dtype::F32, scales.shape())).transpose()?;
+        let row_stats = out.scales.clone().zip(out.l2_norms.clone()).map(Into::into);
         self.run(context, true, norm, Some(&out.values), row_stats)
     }
 
@@ -176,7 +176,7 @@ impl Residual {
     fn run_into_runs(&mut self, context: &Context, keep_sum: bool, norm: Norm, runs: &[Tensor]) -> Result<()> {
         let (bias, branch) = (self.bias.take(), self.branch.take());
         let tables = [bias.as_ref(), self.gate.as_ref(), norm.scale, norm.shift];
-        let is_uniform = tables.iter().flatten().all(|table| table.rank() == 1) && norm.rotation.is_none();
+        let is_uniform = tables.iter().flatten().all(|table| table.rank() == 1) && norm.rope.is_none();
         ensure!(is_uniform, InvalidArgument, "a norm into several tensors takes no RoPE, and only vectors as tables");
         let frames = runs.iter().map(|run| run.shape().first().copied()).sum::<Option<usize>>();
         let covered = frames.is_some() && frames == self.shape().first().copied();
@@ -251,7 +251,7 @@ impl AddNorm<'_> {
 
     /// The tables and the angles.
     fn floats(&self) -> impl Iterator<Item = &Tensor> {
-        let angles = self.norm.rotation.into_iter().flat_map(|rotation| [&rotation.frames, &rotation.places]);
+        let angles = self.norm.rope.into_iter().flat_map(|rope| [&rope.frame_angles, &rope.spatial_angles]);
         self.tables.iter().flatten().chain(angles)
     }
 
@@ -273,17 +273,19 @@ impl AddNorm<'_> {
         for vector in self.row_stats.iter().flatten() {
             OP.arg("scales", vector).exactly(Dtype::F32, &[rows])?;
         }
-        if let Some(Rotation { frames, places, frame_channels, kept_channels }) = self.norm.rotation {
-            let (frames, places) = (OP.arg("frames", frames), OP.arg("places", places));
-            let ([frame_count, head_size], [place_count, _]) = (frames.dims()?, places.dims()?);
+        if let Some(Rope { frame_angles, spatial_angles, frame_channels, kept_channels }) = self.norm.rope {
+            let (frame_angles, spatial_angles) =
+                (OP.arg("frame_angles", frame_angles), OP.arg("spatial_angles", spatial_angles));
+            let ([frame_count, head_size], [frame_tokens, _]) = (frame_angles.dims()?, spatial_angles.dims()?);
             let has_heads = head_size.is_multiple_of(2) && width.is_multiple_of(head_size);
-            frames
+            frame_angles
                 .dtype(Dtype::F32)?
                 .dense()?
                 .must(has_heads, format_args!("have an even width that divides {width}"))?;
-            places.exactly(Dtype::F32, &[place_count, head_size])?;
+            spatial_angles.exactly(Dtype::F32, &[frame_tokens, head_size])?;
             let tokens = self.first_row + rows;
-            frames.must(frame_count * place_count >= tokens, format_args!("have the frames of {tokens} tokens"))?;
+            frame_angles
+                .must(frame_count * frame_tokens >= tokens, format_args!("have the frames of {tokens} tokens"))?;
             let in_head = *frame_channels <= head_size && frame_channels.is_multiple_of(2) && *kept_channels < 1 << 31;
             ensure!(in_head, InvalidArgument, "RoPE cannot rotate {frame_channels} of {head_size} channels by frame");
         }
