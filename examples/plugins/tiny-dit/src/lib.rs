@@ -9,7 +9,7 @@ use network::{CHANNELS, Network, STRIDE};
 use rillet_nn::diffusion::{DenoisingLoop, Guidance, Schedule, Solver, normal_frames};
 use rillet_nn::layers::{Linear, PromptKv};
 use rillet_nn::load::Checkpoint;
-use rillet_nn::ops::Rotation;
+use rillet_nn::ops::Rope;
 use rillet_sdk::{Context, Dtype, Extension, Family, Map, Object, Result, Source, Step, Tensor, bail, ensure};
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ struct Stream {
     model: Arc<TinyDit>,
     denoising: DenoisingLoop,
     text: Vec<PromptKv>,
-    rope: Rotation,
+    rope: Rope,
     seed: i64,
     /// The latest finished latent frame, which is zeros before the first.
     previous: Tensor,

@@ -7,7 +7,7 @@ use rillet_nn::layers::{
     SelfAttentionInputs, TokenShard,
 };
 use rillet_nn::load::Loader;
-use rillet_nn::ops::{Norm, Residual, Rotation, angle_table, gather, staged};
+use rillet_nn::ops::{Norm, Residual, Rope, gather, rope_table, stage_indices};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 
 /// The channels of a latent, and the pixels that it has along each side.
@@ -84,7 +84,7 @@ impl Network {
     /// Each block's cross-attention keys and values. A zero byte ends the prompt, so that an empty one has a token too.
     pub fn encode_prompt(&self, context: &Context, prompt: &str) -> Result<Vec<PromptKv>> {
         ensure!(prompt.len() <= LONGEST_PROMPT, InvalidArgument, "a prompt has at most {LONGEST_PROMPT} bytes");
-        let ids = staged(context, prompt.bytes().chain([0]).map(usize::from), None)?;
+        let ids = stage_indices(context, prompt.bytes().chain([0]).map(usize::from), None)?;
         let embedded = context.activations(&[prompt.len() + 1, WIDTH])?;
         gather(context, &self.byte_embedding, &ids, &embedded)?;
         self.blocks.iter().map(|block| block.cross_attn_kv.forward(context, &embedded)).collect()
@@ -97,7 +97,7 @@ impl Network {
         run: Prediction,
         previous: &Tensor,
         text: &[PromptKv],
-        rope: &Rotation,
+        rope: &Rope,
     ) -> Result<()> {
         let (noisy, previous) = (run.latent.as_rows(), previous.as_rows());
         let input = context.activations(&[noisy.shape()[0], 2 * CHANNELS])?;
@@ -120,13 +120,13 @@ impl Network {
 }
 
 /// 2D RoPE: the first half of each head is rotated by the token's row, and the second half by its column.
-pub fn rope(context: &Context, [rows, columns]: [usize; 2]) -> Result<Rotation> {
+pub fn rope(context: &Context, [rows, columns]: [usize; 2]) -> Result<Rope> {
     const HEAD_SIZE: usize = WIDTH / HEADS;
     let angle = |position: usize, pair: usize| position as f64 * 0.5f64.powi((pair % (HEAD_SIZE / 4)) as i32 - 1);
-    let table = |positions| context.keep(&angle_table(positions, HEAD_SIZE, angle), Dtype::F32);
-    Ok(Rotation {
-        frames: table(rows)?,
-        places: table(columns)?,
+    let table = |positions| context.keep(&rope_table(positions, HEAD_SIZE, angle), Dtype::F32);
+    Ok(Rope {
+        frame_angles: table(rows)?,
+        spatial_angles: table(columns)?,
         frame_channels: HEAD_SIZE / 2,
         kept_channels: HEAD_SIZE,
     })
