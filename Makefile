@@ -8,13 +8,16 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
 ROOT := $(DESTDIR)$(PREFIX)
 
-.PHONY: build venv demo test headers reference freeze lint install gpu-kit
+.PHONY: build venv demo-build demo test headers reference freeze lint install gpu-kit
 
 build:
 	cargo build --release --workspace --locked
 	ln -sf librillet.so $(BUILD)/librillet.so.1
 
-demo: build
+demo-build:
+	cargo build --release --locked $(addprefix --package=rillet-,core cli wan attention-cpu)
+
+demo: demo-build
 	$(BUILD)/rillet video -m examples/demo/model --prompts examples/demo/tour.jsonl --frames 125 --device cpu -o $(DEMO)
 
 venv: $(VENV)/installed
@@ -34,9 +37,10 @@ headers: build
 reference: build
 	$(PYTHON) tools/options_reference.py $(BUILD)/rillet > docs/options.md
 	$(PYTHON) tools/releases_reference.py > docs/releases.md
+	$(PYTHON) tools/interfaces_reference.py > docs/interfaces.md
 
 freeze: headers venv
-	cp include/rillet.h include/rillet_plugin.h tests/abi
+	cp include/* tests/abi
 	$(VENV)/bin/python tools/abi_record.py $(BUILD)/rillet > tests/abi/record.txt
 
 lint: build venv
@@ -48,7 +52,10 @@ lint: build venv
 	tools/check_interface $(BUILD)
 	$(VENV)/bin/python tools/options_reference.py $(BUILD)/rillet | diff -u docs/options.md -
 	$(VENV)/bin/python tools/releases_reference.py | diff -u docs/releases.md -
-	$(VENV)/bin/python tools/check_kernels.py
+	$(VENV)/bin/python tools/interfaces_reference.py | diff -u docs/interfaces.md -
+	$(VENV)/bin/python tools/check_layers.py
+	$(VENV)/bin/clang-format --dry-run --Werror $$(find kernels -name '*.cu*')
+	$(VENV)/bin/python tools/check_kernels.py --build $(BUILD)
 
 install: build
 	install -D -t "$(ROOT)/bin" $(BUILD)/rillet
@@ -64,10 +71,9 @@ install: build
 
 gpu-kit: build
 	rm -rf gpu-kit && mkdir -p gpu-kit/target/release
-	cp $(PLUGINS) $(addprefix $(BUILD)/,librillet.so libconformance.so rillet rillet-replay) gpu-kit/target/release
+	cp $(PLUGINS) $(addprefix $(BUILD)/,librillet.so libconformance.so libmisuse.so rillet rillet-replay) gpu-kit/target/release
 	cp "$$(cargo test --release --workspace --locked --test all --no-run --message-format json \
 		| sed -n 's/.*"executable":"\([^"]*\/all-[^"]*\)".*/\1/p')" gpu-kit/target/release/tests
 	strip gpu-kit/target/release/*
-	XZ_OPT="-1 -T0" tar -cJf gpu-kit/kit.tar.xz --exclude __pycache__ bench bindings/python examples include \
-		tests/golden tests/formats tests/python/test_cuda.py -C gpu-kit target
+	XZ_OPT="-1 -T0" tar -cJf gpu-kit/kit.tar.xz --exclude __pycache__ bench bindings/python include -C gpu-kit target
 	rm -r gpu-kit/target && cp tools/kit/run gpu-kit

@@ -82,7 +82,7 @@ impl Savable for Decoder {
     }
 
     fn save_own(own: &FrameQueue) -> Result<Map> {
-        ensure!(own.count() == 0, State, "{} pictures are waiting; take them first", own.count());
+        ensure!(own.count() == 0, State, "{} frames are waiting; take them first", own.count());
         Ok(Map::new().with("taken", own.taken))
     }
 
@@ -107,7 +107,7 @@ impl Decoder {
             ensure!(
                 own.count() < limit,
                 Full,
-                "{} pictures are waiting; take some first, or raise `queue_pictures`",
+                "{} frames are waiting; take some first, or raise `queue_pictures`",
                 own.count()
             );
             ensure!(latents.dtype().is_float(), InvalidArgument, "latents must be floats, not {}", latents.dtype());
@@ -127,7 +127,7 @@ impl Decoder {
             }
             // SAFETY: a plugin's entry, given the tensors that it measured.
             context.call(|context| unsafe { decode(context, raw, &own_copy.to_abi(), &batch.frames.to_abi()) })?;
-            queue.check_finite(&batch.frames, "the decoded pictures")?;
+            queue.check_finite(&batch.frames, "the decoded frames")?;
             if let (Some(decoded), Some(cuda)) = (&batch.event, &queue.cuda) {
                 decoded.record(cuda.stream.raw)?;
             }
@@ -287,7 +287,7 @@ unsafe fn callers_rows(
     ensure!(
         room >= height,
         InvalidArgument,
-        "`buffer_size` is {size}, and one picture takes {} bytes",
+        "`buffer_size` is {size}, and one frame takes {} bytes",
         pitch.saturating_mul(height)
     );
     // SAFETY: the caller's promise.

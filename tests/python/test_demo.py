@@ -37,7 +37,7 @@ def test_changes_of_prompt_are_followed_early_and_late(model):
 
 
 def test_make_demo_shows_each_prompt_in_turn(tmp_path):
-    run("make", "-C", ROOT, "--old-file=build", "demo", f"BUILD={BUILD}", f"DEMO={tmp_path}/demo.mp4")
+    run("make", "-C", ROOT, "--old-file=demo-build", "demo", f"BUILD={BUILD}", f"DEMO={tmp_path}/demo.mp4")
     raw = run("ffmpeg", "-i", tmp_path / "demo.mp4", "-f", "rawvideo", "-pix_fmt", "rgb24", "-")
     prompts = json.loads((ROOT / "examples/demo/tour.jsonl").read_text())["prompts"]
     pictures = np.frombuffer(raw, np.uint8).reshape(-1, scenes.SIDE, scenes.SIDE, 3)

@@ -107,7 +107,7 @@ def test_unused_tensors_are_reported(network, built_library, caplog):
 
 @pytest.mark.parametrize(
     ("file", "name", "stage"),
-    [("model_bf16.pt", "blocks.1.ffn.0.weight", "network"), ("Wan2.2_VAE.pth", "decoder.conv1.weight", "decoded pictures")],
+    [("model_bf16.pt", "blocks.1.ffn.0.weight", "network"), ("Wan2.2_VAE.pth", "decoder.conv1.weight", "decoded frames")],
 )
 def test_one_nan_weight_is_an_error_and_no_video(network, tmp_path, file, name, stage):
     path = network[0].with_name(file)

@@ -106,6 +106,7 @@ impl Context {
         value
     }
 
+    /// For an operation that picks its CUDA kernel or its CPU code. For anything else, ask [`Self::capabilities`].
     pub fn is_cuda(&self) -> bool {
         self.public.device.kind == abi::DEVICE_CUDA
     }
@@ -115,12 +116,7 @@ impl Context {
         Dtype::from_abi(self.public.dtype).unwrap_or(Dtype::F32)
     }
 
-    /// `10 * major + minor` on CUDA, else 0.
-    pub fn compute_capability(&self) -> u32 {
-        self.public.compute_capability
-    }
-
-    /// On CUDA, else 0.
+    /// The GPU's number of SMs, or 0 on the CPU.
     pub fn multiprocessors(&self) -> usize {
         self.public.multiprocessors as usize
     }

@@ -30,7 +30,17 @@ impl<Key: Hash + Eq> Default for Graphs<Key> {
 impl<Key: Hash + Eq> Graphs<Key> {
     /// Runs `body` directly the first time, and as a graph from then on, where the device has graphs. No scratch memory
     /// may be held meanwhile.
-    pub fn run(&mut self, context: &Context, key: Key, body: Body) -> Result<()> {
+    ///
+    /// ```compile_fail,E0133
+    /// fn replay(graphs: &mut rillet_sdk::Graphs<()>, context: &rillet_sdk::Context) -> rillet_sdk::Result<()> {
+    ///     graphs.run(context, (), &|_| Ok(()))
+    /// }
+    /// ```
+    ///
+    /// # Safety
+    /// A graph replays the addresses that it recorded, and does not run `body`. So for an equal key, `body` would use the same
+    /// memory with the same sizes, and all of that memory but its scratch is still alive. Every call is for the same object.
+    pub unsafe fn run(&mut self, context: &Context, key: Key, body: Body) -> Result<()> {
         let stage = match self.0.remove(&key) {
             None => Stage::Warm,
             Some(Stage::Warm) => record(context, body)?,

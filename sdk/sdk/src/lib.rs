@@ -33,7 +33,7 @@ pub use graphs::Graphs;
 pub use job::Job;
 pub use kv::{KeyTransform, Kv, KvAttention, KvRows, KvSequence, Queries};
 pub use memory::{Reclaimable, Registration, Reservation};
-pub use object_tables::{Extension, cache_option};
+pub use object_tables::Extension;
 pub use offload::{Offloaded, Prefetch};
 pub use operations::{Convolution, Geometry, Matmul};
 pub use ranks::{Gathering, MakeQueries, Splitting};

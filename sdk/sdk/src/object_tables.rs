@@ -41,13 +41,6 @@ unsafe fn object<'a, O: Object>(raw: *mut c_void) -> Result<&'a mut O> {
     object.downcast_mut().ok_or_else(|| error!(Internal, "the object is not a {}", std::any::type_name::<O>()))
 }
 
-/// The cache that an option names, if any. `options` must be those of the current call, and not a copy kept from another.
-pub fn cache_option<'a, C: Cache>(options: &'a Map, name: &str) -> Option<&'a C> {
-    let Value::Cache(handle) = options.get(name)? else { return None };
-    // SAFETY: the core passes only caches of this model, which `give` made, and holds them still during the call.
-    unsafe { &*(handle.address as *const Slot) }.object.downcast_ref()
-}
-
 impl Context {
     /// The cache that an option of the current call names, if any. One that was kept from another call is an error.
     pub fn cache_option<C: Cache + Sync>(&self, options: &Map, name: &str) -> Result<Option<&C>> {

@@ -69,7 +69,7 @@ pub struct Network {
 
 impl Network {
     pub fn load(loader: &Loader) -> Result<Self> {
-        let to_f32 = |name, outputs| Linear::load_giving(&loader.at(name), &[outputs, WIDTH], Dtype::F32);
+        let to_f32 = |name, outputs| Linear::load_with_output_type(&loader.at(name), &[outputs, WIDTH], Dtype::F32);
         Ok(Self {
             byte_embedding: loader.matrix("byte_embedding.weight", &[256, WIDTH])?,
             latent_embedding: Linear::load(&loader.at("latent_embedding"), &[WIDTH, 2 * CHANNELS])?,

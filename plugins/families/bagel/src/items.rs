@@ -3,7 +3,7 @@
 use crate::Bagel;
 use crate::sizes::{Sizes, Sizing};
 use rillet_nn::llm::ControlTokens;
-use rillet_nn::{Filter, Picture};
+use rillet_nn::{Filter, RgbImage};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, bail};
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ pub enum Item {
 #[derive(Clone)]
 pub struct Image {
     /// The pixels, at the size `sizes.base`.
-    pub picture: Arc<Picture>,
+    pub picture: Arc<RgbImage>,
     pub sizes: Sizes,
     pub preprocessor: Preprocessor,
     /// Whether the image goes through the VAE as well as the ViT.
@@ -50,9 +50,9 @@ impl Preprocessor {
         for_editing: bool,
         noise: Option<&Tensor>,
     ) -> Result<Item> {
-        let sizes = self.sizing.of(Picture::size_of(image)?);
+        let sizes = self.sizing.of(RgbImage::size_of(image)?);
         let noise = check_image(context, model, sizes, for_editing, noise)?;
-        let picture = Picture::read(context, image)?.resized(sizes.base, Filter::Bicubic)?.into();
+        let picture = RgbImage::read(context, image)?.resized(sizes.base, Filter::Bicubic)?.into();
         Ok(Item::Image(Box::new(Image { picture, sizes, preprocessor: *self, for_editing, noise })))
     }
 
@@ -116,7 +116,7 @@ impl Image {
 
     pub fn restore(context: &Context, model: &Bagel, state: Saved) -> Result<Self> {
         let (preprocessor, picture) =
-            (Preprocessor::read(model, state.0)?, Picture::read(context, state.tensor("image")?)?);
+            (Preprocessor::read(model, state.0)?, RgbImage::read(context, state.tensor("image")?)?);
         let (sizes, for_editing) = (preprocessor.sizing.with_base(picture.size), state.plain("for_editing")?);
         let noise = check_image(context, model, sizes, for_editing, state.0.tensor("noise"))?;
         Ok(Self { picture: picture.into(), sizes, preprocessor, for_editing, noise })

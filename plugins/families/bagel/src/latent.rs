@@ -103,8 +103,9 @@ pub struct Generation {
 impl Generation {
     pub fn load(loader: &Loader, config: &Config, latent_layout: LatentLayout) -> Result<Self> {
         let (width, token_width) = (config.llm.width, latent_layout.config.token_width());
-        let giving_f32 =
-            |name: &str, outputs, inputs| Linear::load_giving(&loader.at(name), &[outputs, inputs], Dtype::F32);
+        let giving_f32 = |name: &str, outputs, inputs| {
+            Linear::load_with_output_type(&loader.at(name), &[outputs, inputs], Dtype::F32)
+        };
         Ok(Self {
             expert: Expert::load(loader, &config.llm, "_moe_gen", "loading the generation expert")?,
             latent_layout,

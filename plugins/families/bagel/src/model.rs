@@ -61,8 +61,8 @@ impl Bagel {
         let main = main.and_then(|main| {
             let mut main = Arc::unwrap_or_clone(main);
             // PEFT is often given the language model alone.
-            main.adapter_alias = Some(|name| name.strip_prefix("language_model.").unwrap_or(name).to_owned());
-            main.adapted(context, source, options)
+            main.lora_alias = Some(|name| name.strip_prefix("language_model.").unwrap_or(name).to_owned());
+            main.with_loras(context, source, options)
         });
         context.arrange(config.divisible())?;
         let latent_layout = main.clone().and_then(|main| LatentLayout::read(&main, &config));
@@ -83,19 +83,19 @@ impl Bagel {
             max_context,
             vocabulary: Vocabulary::open(source, TextLimits { vocabulary: config.llm.vocabulary, max_context })
                 .map(Arc::new),
-            network: SharedPart::survey(context, &main, move |loader| {
+            network: SharedPart::dry_run(context, &main, move |loader| {
                 Understanding::load(loader, &a.llm).map_err(|error| sized_by(LLM_CONFIG, error))
             }),
-            generation: SharedPart::survey(context, &main, move |loader| {
+            generation: SharedPart::dry_run(context, &main, move |loader| {
                 Generation::load(loader, &b, layout.clone()?).map_err(|error| sized_by(ALL_CONFIGS, error))
             }),
-            vision: SharedPart::survey(context, &main, move |loader| {
+            vision: SharedPart::dry_run(context, &main, move |loader| {
                 Vision::load(loader, c.vision()?, c.llm.width).map_err(|error| sized_by(ALL_CONFIGS, error))
             }),
-            encoder: SharedPart::survey(context, &vae, move |loader| {
+            encoder: SharedPart::dry_run(context, &vae, move |loader| {
                 vae::Encoder::load(loader, channels).map_err(|error| sized_by("config.json", error))
             }),
-            decoder: SharedPart::survey(context, &vae, move |loader| {
+            decoder: SharedPart::dry_run(context, &vae, move |loader| {
                 vae::Decoder::load(loader, channels).map_err(|error| sized_by("config.json", error))
             }),
             source: source.clone(),
@@ -107,7 +107,7 @@ impl Bagel {
             let used = model.replaceable().cloned().collect();
             main.report_unused(context, &used, |name| model.may_go_unread(name))
                 .map_err(|error| sized_by(ALL_CONFIGS, error))?;
-            main.check_adapters(context, &model.replaceable().collect::<Vec<_>>())?;
+            main.check_loras(context, &model.replaceable().collect::<Vec<_>>())?;
         }
         if let (Ok(vae), true) = (&vae, model.encoder.is_usable() && model.decoder.is_usable()) {
             let used = model.encoder.names().into_iter().chain(model.decoder.names()).cloned().collect();
@@ -247,7 +247,7 @@ impl Bagel {
 
     pub fn changed(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
         let (main, tensors) = (
-            self.main.clone()?.adapted(context, &self.source, options)?,
+            self.main.clone()?.with_loras(context, &self.source, options)?,
             options.map("tensors").cloned().unwrap_or_default(),
         );
         let known: BTreeSet<&str> = self.replaceable().map(String::as_str).collect();
@@ -258,7 +258,7 @@ impl Bagel {
             ensure!(tensors.tensor(name).is_some(), InvalidArgument, "`{name}` must be a tensor");
         }
         if options.get("lora").is_some() {
-            main.check_adapters(context, &self.replaceable().collect::<Vec<_>>())?;
+            main.check_loras(context, &self.replaceable().collect::<Vec<_>>())?;
         }
         let offloads_layers = || self.offloads_layers(context);
         let contents = Map::new().with("network", main.contents());
@@ -293,7 +293,7 @@ impl Bagel {
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
-        self.network.get_streaming(context, || self.offloads_layers(context))
+        self.network.get_offloading(context, || self.offloads_layers(context))
     }
 
     /// Offloaded weights are unloaded once no sampler holds them, so work that is queued without one must finish first.
@@ -302,7 +302,7 @@ impl Bagel {
     }
 
     pub fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
-        self.generation.get_streaming(context, || self.offloads_layers(context))
+        self.generation.get_offloading(context, || self.offloads_layers(context))
     }
 
     pub fn vision(&self, context: &Context) -> Result<Arc<Vision>> {

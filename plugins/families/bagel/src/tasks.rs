@@ -3,7 +3,7 @@
 use crate::Bagel;
 use crate::sizes::{Sizes, Sizing, check_order};
 use rillet_nn::llm::run_tokenizer;
-use rillet_nn::{Filter, Picture};
+use rillet_nn::{Filter, RgbImage};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail};
 
 pub fn run(context: &Context, model: &Bagel, task: &str, options: &Map) -> Result<Map> {
@@ -19,7 +19,7 @@ pub fn run(context: &Context, model: &Bagel, task: &str, options: &Map) -> Resul
 
 fn prepare_image(context: &Context, model: &Bagel, options: &Map) -> Result<Map> {
     check_order(options)?;
-    let picture = options.tensor("image").map(|image| Picture::read(context, image)).transpose()?;
+    let picture = options.tensor("image").map(|image| RgbImage::read(context, image)).transpose()?;
     let size = match (&picture, options.count("height"), options.count("width")) {
         (Some(picture), None, None) => picture.size,
         (None, Some(height), Some(width)) => [height, width],
@@ -31,6 +31,6 @@ fn prepare_image(context: &Context, model: &Bagel, options: &Map) -> Result<Map>
     let picture = picture.resized(base, Filter::Bicubic)?;
     let (vae, vit) = (picture.resized(vae, Filter::Bicubic)?, picture.resized(vit, Filter::Bicubic)?);
     let pixels = vit.floats()?.permute(&[2, 0, 1]);
-    let bytes = |Picture { bytes, size }| Tensor::from_vec(bytes, Dtype::U8, &[size[0], size[1], 3]);
+    let bytes = |RgbImage { bytes, size }| Tensor::from_vec(bytes, Dtype::U8, &[size[0], size[1], 3]);
     Ok(sizes.with("vit_pixels", pixels).with("vae_rgb", bytes(vae)).with("vit_rgb", bytes(vit)))
 }

@@ -8,7 +8,7 @@ const LEVELS: usize = 4;
 pub const DOWNSAMPLE: usize = 1 << (LEVELS - 1);
 const SCALE: f64 = 0.3611;
 const SHIFT: f64 = 0.1159;
-const TIME: Time = Time::RemoteLayer;
+const TIME: Time = Time::Absent;
 
 /// No config gives the widths.
 fn level_widths(loader: &Loader, levels: &str) -> Result<Vec<usize>> {

@@ -193,5 +193,5 @@ pub fn open_text_encoder(
     let tokenizer = open_tokenizer(context, source, tokenizer.as_deref(), &weights)?;
     let encoder = Umt5::open(weights, tokenizer, config.max_tokens)?;
     encoder.check_width(config.text_width, config_path)?;
-    Ok(CheckedFile { bytes: encoder.survey(context)?.bytes, file: encoder, path })
+    Ok(CheckedFile { bytes: encoder.dry_run(context)?.bytes, file: encoder, path })
 }

@@ -38,12 +38,12 @@ impl Flood {
         let config = Config::parse(&path, &source.text(&path)?)?;
         let (checkpoint, text_cache_tokens) = (
             files::open_network(source, options, [&path, &weights], &config)
-                .and_then(|checkpoint| checkpoint.adapted(context, source, options)),
+                .and_then(|checkpoint| checkpoint.with_loras(context, source, options)),
             options.need("text_cache_tokens", Map::count)?,
         );
         let networks = [Dtype::F32, Dtype::Bf16].map(|dtype| {
             let config = config.clone();
-            SharedPart::survey(context, &checkpoint, move |loader| {
+            SharedPart::dry_run(context, &checkpoint, move |loader| {
                 Network::load(loader, &config, dtype, text_cache_tokens)
             })
         });
@@ -52,7 +52,7 @@ impl Flood {
         let streams_per_pass = options.need("streams_per_pass", Map::count)?;
         if let (Ok(checkpoint), true) = (&checkpoint, networks[0].is_usable()) {
             let names = networks[0].names();
-            checkpoint.check_adapters(context, &names)?;
+            checkpoint.check_loras(context, &names)?;
             checkpoint.report_unused(context, &names.into_iter().cloned().collect(), |name| name == "loss_matrix")?;
         }
         let (source, text_encoder, encoded) =
@@ -105,9 +105,9 @@ impl Flood {
         Ok((model, description))
     }
 
-    pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
-        let checkpoint = self.checkpoint.clone()?.adapted(context, &self.source, options)?;
-        checkpoint.check_adapters(context, &self.networks[0].names())?;
+    pub fn with_loras(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        let checkpoint = self.checkpoint.clone()?.with_loras(context, &self.source, options)?;
+        checkpoint.check_loras(context, &self.networks[0].names())?;
         let [wide, narrow] = self.networks.each_ref().map(|network| network.derive(context, &checkpoint));
         let description = Map::new()
             .with("identity", checkpoint.identity())

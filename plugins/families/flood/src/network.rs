@@ -6,7 +6,7 @@ use crate::pass::{Modulation, StepBatch};
 use crate::residual::{BlockTokens, Residual, StepBuffers};
 use crate::text::TextKv;
 use crate::window::{ACTIVE, MAX_WINDOW, Root};
-use rillet_nn::{Joined, Linear, Loader, Norm, combine, rope_table, timestep_features};
+use rillet_nn::{FusedLinear, Linear, Loader, Norm, combine, rope_table, timestep_features};
 use rillet_sdk::{Context, Dtype, Lru, Result, Tensor, ensure};
 use std::sync::{Arc, Mutex};
 
@@ -45,9 +45,16 @@ pub fn linear(
     [dtype, output]: [Dtype; 2],
 ) -> Result<Linear> {
     let parts: Vec<_> = modules.iter().map(|module| (*module, outputs)).collect();
-    Linear::load_joined(
+    Linear::load_fused(
         loader,
-        Joined { parts: &parts, inputs, biased: true, dtype: Some(dtype), output: Some(output), ..Default::default() },
+        FusedLinear {
+            parts: &parts,
+            inputs,
+            biased: true,
+            dtype: Some(dtype),
+            output: Some(output),
+            ..Default::default()
+        },
     )
 }
 
@@ -66,7 +73,7 @@ impl Time {
         let (first, second) =
             (layer("time_embedding.0", width, frequencies)?, layer("time_embedding.2", width, width)?);
         let (projection, context) = (layer("time_projection.1", 6 * width, width)?, loader.context);
-        if loader.is_survey() {
+        if loader.is_dry_run() {
             return Ok(None);
         }
         let times: Vec<f64> = (0..LEVELS).map(|level| level as f64 / ACTIVE as f64 * time_scale).collect();

@@ -43,7 +43,7 @@ impl TimestepEmbedder {
 fn normed_conv(loader: &Loader, [norm, conv]: [&str; 2], inputs: usize, outputs: usize) -> Result<NormedConv> {
     Ok(NormedConv(
         GroupNorm::load(&loader.at(norm), inputs, EPSILON)?,
-        Time::RemoteLayer.conv(&loader.at(conv), inputs, outputs)?,
+        Time::Absent.conv(&loader.at(conv), inputs, outputs)?,
     ))
 }
 
@@ -51,7 +51,11 @@ impl ResBlock {
     fn load(loader: &Loader, time_width: usize, inputs: usize, outputs: usize) -> Result<Self> {
         Ok(Self {
             first: normed_conv(loader, ["in_layers.0", "in_layers.2"], inputs, outputs)?,
-            modulation: Linear::load_giving(&loader.at("emb_layers.1"), &[2 * outputs, time_width], Dtype::F32)?,
+            modulation: Linear::load_with_output_type(
+                &loader.at("emb_layers.1"),
+                &[2 * outputs, time_width],
+                Dtype::F32,
+            )?,
             second: normed_conv(loader, ["out_layers.0", "out_layers.3"], outputs, outputs)?,
             skip: (inputs != outputs)
                 .then(|| Linear::load(&loader.at("skip_connection"), &[outputs, inputs, 1, 1]))
@@ -97,10 +101,7 @@ impl Generation {
                 .collect::<Result<_>>()?,
             time_in: embedder("time_embed")?,
             time_out: embedder("time_embed_2")?,
-            down: (
-                Time::RemoteLayer.conv(&down.at(0), channels, inner)?,
-                ResBlock::load(&down.at(1), width, inner, width)?,
-            ),
+            down: (Time::Absent.conv(&down.at(0), channels, inner)?, ResBlock::load(&down.at(1), width, inner, width)?),
             up: (ResBlock::load(&up.at(0), width, width, inner)?, normed_conv(&up, ["1.0", "1.2"], inner, channels)?),
         })
     }

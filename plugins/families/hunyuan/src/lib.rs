@@ -74,7 +74,7 @@ impl Family for Hunyuan {
     }
 
     fn derive(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
-        self.adapted(context, options)
+        self.with_loras(context, options)
     }
 
     fn run(self: &Arc<Self>, context: &Context, task: &str, options: &Map) -> Result<Map> {

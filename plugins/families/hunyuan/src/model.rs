@@ -58,7 +58,7 @@ impl Hunyuan {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
         let (bit_count, bits) = expert_bits(context, options)?;
         let (config, file) = (Arc::new(Config::read(source, options, bits)?), find_network(source, options, &NETWORKS));
-        let file = file.and_then(|file| file.adapted(context, source, options));
+        let file = file.and_then(|file| file.with_loras(context, source, options));
         check_settings(context, source, options)?;
         context.arrange(config.divisible())?;
         let [a, b, c, d, e] = [(); 5].map(|()| config.clone());
@@ -70,17 +70,19 @@ impl Hunyuan {
             checkpoint: file.clone(),
             planner: MemoryPlanner::new(context, Some(options.flag("stream_layers")))?.into(),
             vocabulary: Vocabulary::open(source, &config).map(Arc::new),
-            network: SharedPart::survey(context, &file, move |loader| Transformer::load(loader, &a).map_err(by_config)),
-            generation: SharedPart::survey(context, &file, move |loader| {
+            network: SharedPart::dry_run(context, &file, move |loader| {
+                Transformer::load(loader, &a).map_err(by_config)
+            }),
+            generation: SharedPart::dry_run(context, &file, move |loader| {
                 Generation::load(loader, &b).map_err(by_config)
             }),
-            vision: SharedPart::survey(context, &file, move |loader| {
+            vision: SharedPart::dry_run(context, &file, move |loader| {
                 Vision::load(loader, c.vision, c.width).map_err(by_config)
             }),
-            encoder: SharedPart::survey(context, &file, move |loader| {
+            encoder: SharedPart::dry_run(context, &file, move |loader| {
                 vae::Encoder::load(loader, &d.vae).map_err(by_config)
             }),
-            decoder: SharedPart::survey(context, &file, move |loader| {
+            decoder: SharedPart::dry_run(context, &file, move |loader| {
                 vae::Decoder::load(loader, &e.vae).map_err(by_config)
             }),
             config,
@@ -88,7 +90,7 @@ impl Hunyuan {
         if let (Ok(file), true) = (&file, model.network.is_usable()) {
             let used = model.names().into_iter().cloned().collect();
             file.report_unused(context, &used, |name| model.may_go_unread(name)).map_err(by_config)?;
-            file.check_adapters(context, &model.names())?;
+            file.check_loras(context, &model.names())?;
         }
         let plan = memory::typical_plan(context, &model)?;
         model.load_parts(context, &options.texts("parts").collect::<Vec<_>>(), Workload::default())?;
@@ -111,9 +113,9 @@ impl Hunyuan {
         Ok((model, description))
     }
 
-    pub fn adapted(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
-        let checkpoint = self.checkpoint.clone()?.adapted(context, &self.source, options)?;
-        checkpoint.check_adapters(context, &self.names())?;
+    pub fn with_loras(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
+        let checkpoint = self.checkpoint.clone()?.with_loras(context, &self.source, options)?;
+        checkpoint.check_loras(context, &self.names())?;
         let model = Self {
             network: self.network.derive(context, &checkpoint)?,
             generation: self.generation.derive(context, &checkpoint)?,

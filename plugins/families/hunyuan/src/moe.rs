@@ -3,7 +3,7 @@
 
 use rillet_nn::llm::{ForwardBatch, GatedMlp, HiddenStates};
 use rillet_nn::parallel::own_channels;
-use rillet_nn::{Experts, GATED_RUN, Joined, Linear, Loader, MoeConfig, MoeInputs, Share};
+use rillet_nn::{Experts, FusedLinear, GATED_RUN, Linear, Loader, MoeConfig, MoeInputs, Share};
 use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, WeightRequest};
 
 const GATE_UP: &str = "gate_and_up_proj";
@@ -17,10 +17,10 @@ pub struct Moe {
 }
 
 /// An unbiased projection that runs in FP8 at that precision, with its other settings from `rest`.
-pub fn linear(loader: &Loader, module: &str, [outputs, inputs]: [usize; 2], rest: Joined) -> Result<Linear> {
-    Linear::load_joined(
+pub fn linear(loader: &Loader, module: &str, [outputs, inputs]: [usize; 2], rest: FusedLinear) -> Result<Linear> {
+    Linear::load_fused(
         loader,
-        Joined { parts: &[(module, outputs)], inputs: &[inputs], large: true, spares_few_rows: true, ..rest },
+        FusedLinear { parts: &[(module, outputs)], inputs: &[inputs], large: true, unquantized_few_rows: true, ..rest },
     )
 }
 
@@ -52,8 +52,8 @@ impl Moe {
         let router =
             WeightRequest { name: "gate.wg.weight", shape: &[mixture.experts, width], dtype, ..Default::default() };
         let channels = [own_channels(loader.context, hidden, 2 * GATED_RUN)];
-        let column_parallel = Joined { gated: true, share: Share::Outputs(&channels), ..Joined::default() };
-        let row_parallel = Joined { share: Share::Inputs(&channels[0]), ..Joined::default() };
+        let column_parallel = FusedLinear { gated: true, share: Share::Outputs(&channels), ..FusedLinear::default() };
+        let row_parallel = FusedLinear { share: Share::Inputs(&channels[0]), ..FusedLinear::default() };
         Ok(Self {
             router: loader.read(router)?,
             shared_mlp: GatedMlp {

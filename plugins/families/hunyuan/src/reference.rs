@@ -4,7 +4,7 @@ use crate::Hunyuan;
 use crate::config::VisionConfig;
 use crate::sizes::{Resolution, aspect};
 use rillet_nn::llm::Fingerprint;
-use rillet_nn::{Filter, Picture, given_or_normal};
+use rillet_nn::{Filter, RgbImage, given_or_normal};
 use rillet_sdk::{Context, Map, Result, Tensor, ensure};
 
 /// Beyond this, nearly all of an image would be cropped away, at a great cost in memory.
@@ -21,7 +21,7 @@ pub struct Layout {
 
 pub struct Reference {
     pub layout: Layout,
-    picture: Picture,
+    picture: RgbImage,
     /// Host f32 `[Z, H, W]`.
     pub noise: Tensor,
     /// Whether padding tokens go through the ViT. Else its output for them is zero.
@@ -60,7 +60,7 @@ impl Reference {
     /// noises of a request's images.
     pub fn read(context: &Context, model: &Hunyuan, item: &Map, options: &Map, number: usize) -> Result<Self> {
         let (image, space) = (item.need("image", Map::tensor)?, model.config.vae.space);
-        let layout = Layout::new(model, Picture::size_of(image)?)?;
+        let layout = Layout::new(model, RgbImage::size_of(image)?)?;
         let ([height, width], seed) = (layout.resolution.grid(space.downsample), options.int("seed").unwrap_or(0));
         // Denoising numbers its noises from 0 up, so these count down from the top.
         let noise = given_or_normal(
@@ -70,7 +70,7 @@ impl Reference {
             usize::MAX - number,
             &[space.channels, height, width],
         )?;
-        let (picture, encodes_padding) = (Picture::read(context, image)?, options.text("vit_padding") != Some("zero"));
+        let (picture, encodes_padding) = (RgbImage::read(context, image)?, options.text("vit_padding") != Some("zero"));
         Ok(Self {
             fingerprint: picture.fingerprint(noise.as_slice(), &[encodes_padding.into()]),
             layout,

@@ -6,7 +6,7 @@ use crate::moe::{Moe, linear};
 use crate::sequence::Position;
 use rillet_nn::llm::{Embedding, ForwardBatch, ForwardMode, HiddenStates, QkNorm};
 use rillet_nn::parallel::{own_heads, scaled};
-use rillet_nn::{Joined, Layers, Linear, Loader, Matrices, MoeConfig, Norm, RmsNorm, Share, Streamable};
+use rillet_nn::{FusedLinear, Layers, Linear, Loader, Matrices, MoeConfig, Norm, RmsNorm, Share, Streamable};
 use rillet_sdk::{Context, Dtype, Heads, Result, Tensor};
 
 pub struct Transformer {
@@ -59,7 +59,7 @@ impl DecoderLayer {
         let (&Config { width, heads, key_heads, head_size, epsilon, .. }, attention) = (config, loader.at("self_attn"));
         let head_norm = |name| attention.floats(name, &[head_size]);
         let attended = scaled(&own_heads(loader.context, [heads, key_heads]).queries, head_size);
-        let row_parallel = Joined { share: Share::Inputs(&attended), ..Joined::default() };
+        let row_parallel = FusedLinear { share: Share::Inputs(&attended), ..FusedLinear::default() };
         Ok(Self {
             heads,
             input_layernorm: RmsNorm::load(&loader.at("input_layernorm"), width, epsilon)?,
@@ -93,7 +93,7 @@ impl Transformer {
             layer_count,
             norm: RmsNorm::load(&loader.at("model.ln_f"), config.width, config.epsilon)?,
             head: Streamable::load(loader, |loader| {
-                linear(loader, "lm_head", shape, Joined { output: Some(Dtype::F32), ..Joined::default() })
+                linear(loader, "lm_head", shape, FusedLinear { output: Some(Dtype::F32), ..FusedLinear::default() })
             })?,
         })
     }
@@ -142,8 +142,15 @@ fn load_qkv(loader: &Loader, &Config { width, heads, key_heads, head_size, .. }:
     };
     let runs: Vec<_> = runs.iter().map(|run| scaled(run, head_size)).collect();
     let (parts, share) = (&vec![("qkv_proj", (heads + 2 * key_heads) * head_size); runs.len()], Share::Outputs(&runs));
-    Linear::load_joined(
+    Linear::load_fused(
         loader,
-        Joined { parts, inputs: &[width], large: true, spares_few_rows: true, share, ..Joined::default() },
+        FusedLinear {
+            parts,
+            inputs: &[width],
+            large: true,
+            unquantized_few_rows: true,
+            share,
+            ..FusedLinear::default()
+        },
     )
 }

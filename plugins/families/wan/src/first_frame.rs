@@ -1,7 +1,7 @@
 //! Image-to-video: sizes, crops and scales the first frame's image as the publishers do.
 
 use crate::inputs::check_pixels;
-use rillet_nn::{Filter, Picture};
+use rillet_nn::{Filter, RgbImage};
 use rillet_sdk::{Context, Dtype, Result, Tensor, bail, ensure};
 
 /// The longest side that a request may ask for.
@@ -20,7 +20,7 @@ pub enum ResizeFilter {
 /// The height and width of bytes `[H, W, C]` or floats `[3, H, W]`.
 pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {
     match (image.dtype(), image.shape()) {
-        (Dtype::U8, _) => Picture::size_of(image),
+        (Dtype::U8, _) => RgbImage::size_of(image),
         (dtype, [3, height @ 1..=65535, width @ 1..=65535]) if dtype.is_float() => Ok([*height, *width]),
         _ => bail!(
             InvalidArgument,
@@ -65,10 +65,10 @@ pub fn prepare(context: &Context, image: &Tensor, size: [usize; 2], style: Resiz
         let video = image.split(0, 3);
         return check_pixels(context, "image", &video).map(|()| video);
     }
-    Ok(fitted(Picture::read(context, image)?, size, style)?.floats()?.permute(&[2, 0, 1]).split(0, 3))
+    Ok(fitted(RgbImage::read(context, image)?, size, style)?.floats()?.permute(&[2, 0, 1]).split(0, 3))
 }
 
-fn fitted(image: Picture, size: [usize; 2], style: ResizeFilter) -> Result<Picture> {
+fn fitted(image: RgbImage, size: [usize; 2], style: ResizeFilter) -> Result<RgbImage> {
     let filter = match style {
         ResizeFilter::LongLive => Filter::Triangle,
         ResizeFilter::Wan => Filter::Lanczos,

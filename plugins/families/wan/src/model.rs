@@ -37,7 +37,7 @@ impl Wan {
         let network_file = files::open_network(context, source, &options, &settings);
         let (config, sizes) = (network_file.as_ref().ok(), network_file.clone().map(|file| file.config));
         let checkpoint = network_file.clone().map(|file| file.checkpoint);
-        let network = SharedPart::survey(context, &checkpoint, move |loader| Network::load(loader, &sizes.clone()?));
+        let network = SharedPart::dry_run(context, &checkpoint, move |loader| Network::load(loader, &sizes.clone()?));
         let text_encoder =
             TextEncoder::new(context, files::open_text_encoder(context, source, &options, config), &options).into();
         let decoder = Arc::new(LazyPart::new(files::open_decoder(context, source, &options, config)));
@@ -188,7 +188,7 @@ impl Wan {
     }
 
     pub fn network(&self, context: &Context) -> Result<Arc<Network>> {
-        self.network.get_streaming(context, || {
+        self.network.get_offloading(context, || {
             self.planner.offloads(context, self.network.footprint(), || self.needs(context, self.usual))
         })
     }

@@ -120,7 +120,8 @@ impl Network {
     pub fn load(loader: &Loader, config: &Config) -> Result<Self> {
         let Config { width, in_channels, out_channels, .. } = *config;
         let linear = |name: &str, outputs, inputs| Linear::load(&loader.at(name), &[outputs, inputs]);
-        let giving_f32 = |name: &str, outputs| Linear::load_giving(&loader.at(name), &[outputs, width], Dtype::F32);
+        let giving_f32 =
+            |name: &str, outputs| Linear::load_with_output_type(&loader.at(name), &[outputs, width], Dtype::F32);
         Ok(Self {
             config: config.clone(),
             patch_embedding: Linear::load(&loader.at("patch_embedding"), &[width, in_channels, 1, PATCH, PATCH])?,

@@ -9,7 +9,7 @@ use std::f64::consts::PI;
 const WEIGHT_BITS: u32 = 22;
 
 /// An RGB image on the host. The caller decides its size, so running out of memory for a copy is an error, not an abort.
-pub struct Picture {
+pub struct RgbImage {
     /// `[height, width, 3]`, dense.
     pub bytes: Vec<u8>,
     /// The height and the width.
@@ -85,7 +85,7 @@ fn resample(bytes: Cow<[u8]>, filter: Filter, from: usize, to: usize, inner: usi
     Ok(resized.into())
 }
 
-impl Picture {
+impl RgbImage {
     /// Checks a caller's image, which is bytes `[H, W, C]`: grey or RGB, each with or without alpha. Returns its height
     /// and width.
     pub fn size_of(image: &Tensor) -> Result<[usize; 2]> {

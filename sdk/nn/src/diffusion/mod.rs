@@ -13,7 +13,7 @@ pub mod step_cache;
 mod timestep;
 
 pub use denoising::{DenoisingLoop, Guidance, Phase, Prediction, StateKeys};
-pub use image::{Filter, Picture};
+pub use image::{Filter, RgbImage};
 pub use noise::{given_or_normal, normal_frames, normal_values};
 pub use schedule::{Schedule, shift_sigma};
 pub use solver::{EulerWeights, Solver};

@@ -31,7 +31,7 @@ impl AttentionConfig {
     }
 
     pub(super) fn load_projection(&self, loader: &Loader, module: &str) -> Result<Linear> {
-        Linear::load_large(&loader.at(module), &[self.width; 2])
+        Linear::load_quantizable(&loader.at(module), &[self.width; 2])
     }
 
     pub(super) fn load_norm(&self, loader: &Loader, module: &str) -> Result<Option<RmsNorm>> {

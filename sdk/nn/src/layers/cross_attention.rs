@@ -73,8 +73,8 @@ impl CrossAttentionKv {
     pub fn load(loader: &Loader, config: &AttentionConfig) -> Result<Self> {
         let ([_, k, v, _], [_, norm_k]) = (config.projection_names, config.norm_names);
         Ok(Self {
-            k: config.load_projection(loader, k)?.unrounded(),
-            v: config.load_projection(loader, v)?.unrounded(),
+            k: config.load_projection(loader, k)?.with_unquantized_inputs(),
+            v: config.load_projection(loader, v)?.with_unquantized_inputs(),
             norm_k: config.load_norm(loader, norm_k)?,
         })
     }

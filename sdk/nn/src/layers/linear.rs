@@ -24,7 +24,7 @@ pub struct Linear {
 
 /// Describes linear modules that take the same input and are loaded as one layer, such as a fused QKV projection.
 #[derive(Default)]
-pub struct Joined<'a> {
+pub struct FusedLinear<'a> {
     /// Each module's name and number of outputs.
     pub parts: &'a [(&'a str, usize)],
     /// The stored shape of a weight, after its first axis.
@@ -34,7 +34,7 @@ pub struct Joined<'a> {
     /// Whether the layer is quantised when the precision is fp8.
     pub large: bool,
     /// Whether inputs of up to [`GEMV_ROWS`] rows then stay unquantised, which is both faster and more accurate.
-    pub spares_few_rows: bool,
+    pub unquantized_few_rows: bool,
     /// Whether the layer ends in SwiGLU: `silu(first part) · second part`, or with a single part, `first half ·
     /// silu(second half)`.
     pub gated: bool,
@@ -73,7 +73,7 @@ impl Linear {
     /// Reads `weight` and `bias`. `shape` is the stored one: the outputs, and then any axes that together are the
     /// inputs.
     pub fn load(loader: &Loader, shape: &[usize]) -> Result<Self> {
-        Self::load_giving(loader, shape, loader.context.dtype())
+        Self::load_with_output_type(loader, shape, loader.context.dtype())
     }
 
     /// Reads two modules, `inputs → hidden` and `hidden → outputs`.
@@ -85,7 +85,7 @@ impl Linear {
     }
 
     /// As [`Self::load`], for a layer whose output has the type `output`.
-    pub fn load_giving(loader: &Loader, shape: &[usize], output: Dtype) -> Result<Self> {
+    pub fn load_with_output_type(loader: &Loader, shape: &[usize], output: Dtype) -> Result<Self> {
         let plain = Self::load_unbiased(loader, shape)?;
         let bias = loader.read(WeightRequest {
             name: "bias",
@@ -111,14 +111,14 @@ impl Linear {
     }
 
     /// As [`Self::load`], but the layer is quantised when the precision is fp8 and its sides are multiples of 16.
-    pub fn load_large(loader: &Loader, shape: &[usize]) -> Result<Self> {
+    pub fn load_quantizable(loader: &Loader, shape: &[usize]) -> Result<Self> {
         let context = loader.context;
         if !suits_fp8(context, shape.iter().copied()) {
             return Self::load(loader, shape);
         }
         let (mut weight, bias) = (
             loader
-                .shelved(&["weight"], |_| loader.fp8(WeightRequest { name: "weight", shape, ..Default::default() }))?,
+                .cached(&["weight"], |_| loader.fp8(WeightRequest { name: "weight", shape, ..Default::default() }))?,
             loader.floats("bias", &shape[..1])?,
         );
         let output_bound = |l2_norms: Tensor| {
@@ -130,9 +130,9 @@ impl Linear {
     }
 
     /// Reads several modules as one layer, so that they run as one GEMM.
-    pub fn load_joined(
+    pub fn load_fused(
         loader: &Loader,
-        Joined { parts, inputs, biased, large, spares_few_rows, gated, output, dtype, share }: Joined,
+        FusedLinear { parts, inputs, biased, large, unquantized_few_rows, gated, output, dtype, share }: FusedLinear,
     ) -> Result<Self> {
         let output = output.unwrap_or(loader.context.dtype());
         let read = |index: usize| match share {
@@ -159,7 +159,7 @@ impl Linear {
             bias: bias.map(|bias| bias.values),
             output,
             gated,
-            unquantized_rows: if spares_few_rows { GEMV_ROWS } else { 0 },
+            unquantized_rows: if unquantized_few_rows { GEMV_ROWS } else { 0 },
             output_bound: None,
         })
     }
@@ -171,7 +171,7 @@ impl Linear {
 
     /// The same layer, but its inputs are never quantised to FP8. This suits work that is seldom done.
     #[must_use]
-    pub fn unrounded(self) -> Self {
+    pub fn with_unquantized_inputs(self) -> Self {
         Self { unquantized_rows: usize::MAX, ..self }
     }
 

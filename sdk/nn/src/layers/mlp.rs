@@ -16,8 +16,8 @@ impl Mlp {
     /// Reads the two linear modules with these names. They are quantised if the precision asks for it.
     pub fn load(loader: &Loader, [up, down]: [&str; 2], width: usize, hidden_width: usize) -> Result<Self> {
         Ok(Self {
-            up: Linear::load_large(&loader.at(up), &[hidden_width, width])?,
-            down: Linear::load_large(&loader.at(down), &[width, hidden_width])?,
+            up: Linear::load_quantizable(&loader.at(up), &[hidden_width, width])?,
+            down: Linear::load_quantizable(&loader.at(down), &[width, hidden_width])?,
         })
     }
 

@@ -41,7 +41,7 @@ pub use attention::AttentionConfig;
 pub use conv_cache::{ConvCache, with_frames};
 pub use convolution::Conv;
 pub use cross_attention::{CrossAttention, CrossAttentionKv, PromptKv};
-pub use linear::{Joined, Linear, Share};
+pub use linear::{FusedLinear, Linear, Share};
 pub use mlp::Mlp;
 pub use norms::{LayerNorm, RmsNorm};
 pub use self_attention::{KvSource, NoKvCache, SelfAttention, SelfAttentionInputs};

@@ -27,9 +27,9 @@ pub struct Checkpoint {
     /// The stored names that a packed file has only in other forms.
     pub(crate) packed: BTreeSet<String>,
     /// The LoRAs that are merged into tensors as they are read.
-    pub adapters: Vec<Lora>,
+    pub loras: Vec<Lora>,
     /// Gives another name by which LoRAs may know a tensor.
-    pub adapter_alias: Option<fn(&str) -> String>,
+    pub lora_alias: Option<fn(&str) -> String>,
 }
 
 impl Checkpoint {
@@ -61,8 +61,8 @@ impl Checkpoint {
             file: file.into(),
             nest,
             alias: None,
-            adapters: Vec::new(),
-            adapter_alias: None,
+            loras: Vec::new(),
+            lora_alias: None,
         })
     }
 
@@ -92,31 +92,31 @@ impl Checkpoint {
         self.alias.as_ref().map_or_else(|| name.to_owned(), |alias| alias(name))
     }
 
-    fn adapter_names(&self, name: &str) -> Vec<String> {
-        [name.to_owned(), self.plain(name)].into_iter().chain(self.adapter_alias.map(|alias| alias(name))).collect()
+    fn lora_names(&self, name: &str) -> Vec<String> {
+        [name.to_owned(), self.plain(name)].into_iter().chain(self.lora_alias.map(|alias| alias(name))).collect()
     }
 
-    pub(crate) fn adapters_of(&self, name: &str) -> Vec<Adapter<'_>> {
-        let names = if self.adapters.is_empty() { Vec::new() } else { self.adapter_names(name) };
-        self.adapters.iter().flat_map(|lora| lora.adapters(self, &names)).collect()
+    pub(crate) fn lora_updates_of(&self, name: &str) -> Vec<Adapter<'_>> {
+        let names = if self.loras.is_empty() { Vec::new() } else { self.lora_names(name) };
+        self.loras.iter().flat_map(|lora| lora.adapters(self, &names)).collect()
     }
 
     /// Refuses a LoRA that changes none of the tensors `names`, and warns of one that also has updates for other
     /// tensors.
-    pub fn check_adapters(&self, context: &Context, names: &[&String]) -> Result<()> {
-        let names = || names.iter().flat_map(|name| self.adapter_names(name));
-        self.adapters.iter().try_for_each(|lora| lora.check_coverage(context, self, names()))
+    pub fn check_loras(&self, context: &Context, names: &[&String]) -> Result<()> {
+        let names = || names.iter().flat_map(|name| self.lora_names(name));
+        self.loras.iter().try_for_each(|lora| lora.check_coverage(context, self, names()))
     }
 
     /// A copy with the LoRAs of the option `lora` in place of its own, if that option is given.
-    pub fn adapted(&self, context: &Context, source: &Source, options: &Map) -> Result<Arc<Self>> {
+    pub fn with_loras(&self, context: &Context, source: &Source, options: &Map) -> Result<Arc<Self>> {
         let adapters = options.get("lora").map(|_| Lora::open_all(context, source, options)).transpose()?;
-        Ok(Self { adapters: adapters.unwrap_or_else(|| self.adapters.clone()), ..self.clone() }.into())
+        Ok(Self { loras: adapters.unwrap_or_else(|| self.loras.clone()), ..self.clone() }.into())
     }
 
     /// The checkpoint's entry under `contents` in a model's description: every tensor, and what each LoRA does to it.
     pub fn contents(&self) -> Map {
-        let adapters: Vec<Map> = self.adapters.iter().map(|lora| lora.contents(self)).collect();
+        let adapters: Vec<Map> = self.loras.iter().map(|lora| lora.contents(self)).collect();
         Map::new()
             .with("names", self.names().collect::<Vec<_>>())
             .with("tensors", self.file.contents(self.names.values().map(String::as_str)))
@@ -126,9 +126,7 @@ impl Checkpoint {
     /// The `identity` of a model's description: a digest of a sample of the weights. Saved state of format 1 depends on
     /// it.
     pub fn identity(&self) -> String {
-        self.adapters
-            .iter()
-            .fold(format!("{:016x}/{}", self.file.digest, self.nest), |all, lora| all + &lora.identity())
+        self.loras.iter().fold(format!("{:016x}/{}", self.file.digest, self.nest), |all, lora| all + &lora.identity())
     }
 
     /// Whether the state dict has a tensor of this name.

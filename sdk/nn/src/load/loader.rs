@@ -20,15 +20,15 @@ pub struct DryRun {
 
 impl Checkpoint {
     /// Runs a constructor without reading anything, to check every name and shape.
-    pub fn survey<T>(&self, context: &Context, build: impl FnOnce(&Loader) -> Result<T>) -> Result<DryRun> {
-        let survey = RefCell::default();
-        build(&Loader { context, checkpoint: self, prefix: String::new(), survey: Some(&survey), stock: None })?;
-        Ok(survey.take())
+    pub fn dry_run<T>(&self, context: &Context, build: impl FnOnce(&Loader) -> Result<T>) -> Result<DryRun> {
+        let dry_run = RefCell::default();
+        build(&Loader { context, checkpoint: self, prefix: String::new(), dry_run: Some(&dry_run), overrides: None })?;
+        Ok(dry_run.take())
     }
 
     /// A loader at the checkpoint's root, which really reads.
     pub fn loader<'a>(&'a self, context: &'a Context) -> Loader<'a> {
-        Loader { context, checkpoint: self, prefix: String::new(), survey: None, stock: None }
+        Loader { context, checkpoint: self, prefix: String::new(), dry_run: None, overrides: None }
     }
 }
 
@@ -40,9 +40,9 @@ pub struct Loader<'a> {
     /// Where the tensors come from.
     pub checkpoint: &'a Checkpoint,
     prefix: String,
-    survey: Option<&'a RefCell<DryRun>>,
+    dry_run: Option<&'a RefCell<DryRun>>,
     /// Tensors to take in place of the file's, when a model is derived from another.
-    pub stock: Option<&'a LoadOverrides<'a>>,
+    pub overrides: Option<&'a LoadOverrides<'a>>,
 }
 
 impl Loader<'_> {
@@ -57,7 +57,7 @@ impl Loader<'_> {
         if request.rows.is_some() {
             return self.fetch(request, None);
         }
-        self.shelved(&[request.name], |_| self.fetch(request, None))
+        self.cached(&[request.name], |_| self.fetch(request, None))
     }
 
     pub(crate) fn full_name(&self, name: &str) -> String {
@@ -65,8 +65,8 @@ impl Loader<'_> {
     }
 
     /// Whether this is a dry run, which checks names and shapes and reads nothing.
-    pub fn is_survey(&self) -> bool {
-        self.survey.is_some()
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run.is_some()
     }
 
     /// Checks a tensor's shape, and gives its name in the file and its LoRAs.
@@ -80,19 +80,20 @@ impl Loader<'_> {
             "{path}: `{plain}` has the shape {shape:?}, not {:?}",
             request.shape
         );
-        let adapters = checkpoint.adapters_of(&name);
+        let adapters = checkpoint.lora_updates_of(&name);
         adapters.iter().try_for_each(|adapter| check_fit(adapter, request.shape)).map(|()| (stored, adapters))
     }
 
     /// `kept_bytes` is what a dry run counts, if the tensor will be converted.
     pub(crate) fn fetch(&self, request: WeightRequest, kept_bytes: Option<usize>) -> Result<Tensor> {
         let (context, file, name) = (self.context, &self.checkpoint.file, self.full_name(request.name));
-        if let Some(given) = self.stock.map(|stock| stock.replacement(context, &name, &request)).transpose()?.flatten()
+        if let Some(given) =
+            self.overrides.map(|overrides| overrides.replacement(context, &name, &request)).transpose()?.flatten()
         {
             return Ok(given);
         }
         let ((stored, adapters), path) = (self.locate(&request)?, &file.path);
-        if !self.is_survey() {
+        if !self.is_dry_run() {
             return file.read(context, &WeightRequest { name: stored, adapters: &adapters, ..request });
         }
         ensure!(
@@ -113,10 +114,10 @@ impl Loader<'_> {
 
     /// Counts a tensor in the dry run.
     pub(crate) fn stand_in(&self, name: &str, bytes: usize) -> Result<Tensor> {
-        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
+        if let Some(mut dry_run) = self.dry_run.map(RefCell::borrow_mut) {
             let name = self.full_name(name);
-            survey.bytes += bytes;
-            survey.names.extend([self.checkpoint.plain(&name), name]);
+            dry_run.bytes += bytes;
+            dry_run.names.extend([self.checkpoint.plain(&name), name]);
         }
         Tensor::host_zeros(Dtype::F32, &[0])
     }
@@ -124,22 +125,22 @@ impl Loader<'_> {
     /// Builds weights of which this rank keeps only one share in `parts`, and counts only that share.
     pub(crate) fn discounted<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
         let (before, built) = (self.counted_bytes(), build()?);
-        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut) {
-            survey.bytes = before + (survey.bytes - before).div_ceil(parts);
+        if let Some(mut dry_run) = self.dry_run.map(RefCell::borrow_mut) {
+            dry_run.bytes = before + (dry_run.bytes - before).div_ceil(parts);
         }
         Ok(built)
     }
 
     fn counted_bytes(&self) -> usize {
-        self.survey.map_or(0, |survey| survey.borrow().bytes)
+        self.dry_run.map_or(0, |dry_run| dry_run.borrow().bytes)
     }
 
     /// As [`Self::discounted`], for a layer: one that is kept whole can be offloaded.
     pub(crate) fn counted_as_layer<T>(&self, parts: usize, build: impl FnOnce() -> Result<T>) -> Result<T> {
         let (before, built) = (self.counted_bytes(), self.discounted(parts, build)?);
-        if let Some(mut survey) = self.survey.map(RefCell::borrow_mut).filter(|_| parts == 1) {
-            let kept = survey.bytes - before;
-            survey.layers.push(kept);
+        if let Some(mut dry_run) = self.dry_run.map(RefCell::borrow_mut).filter(|_| parts == 1) {
+            let kept = dry_run.bytes - before;
+            dry_run.layers.push(kept);
         }
         Ok(built)
     }
@@ -163,8 +164,8 @@ impl Loader<'_> {
     pub fn constant(&self, shape @ [rows, columns]: [usize; 2], entry: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
         let (context, entries) =
             (self.context, (0..rows * columns).map(|index| entry(index / columns, index % columns)));
-        if let Some(survey) = self.survey {
-            survey.borrow_mut().bytes += Tensor::bytes_for(context.dtype(), &shape)?;
+        if let Some(dry_run) = self.dry_run {
+            dry_run.borrow_mut().bytes += Tensor::bytes_for(context.dtype(), &shape)?;
             return Tensor::host_zeros(Dtype::F32, &[0]);
         }
         let matrix = Tensor::from_f32(try_collect(rows * columns, entries)?, &shape);
@@ -173,7 +174,7 @@ impl Loader<'_> {
 
     /// Applies `work` to a tensor, unless this is a dry run and the tensor a stand-in.
     pub fn prepare(&self, tensor: Tensor, work: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        if self.survey.is_some() { Ok(tensor) } else { work(tensor) }
+        if self.dry_run.is_some() { Ok(tensor) } else { work(tensor) }
     }
 
     /// Builds `count` layers under `module`, reporting progress.
@@ -193,6 +194,6 @@ impl Loader<'_> {
 
     /// Reports progress to the host, unless this is a dry run.
     pub fn progress(&self, stage: &str, done: usize, total: usize) -> Result<()> {
-        if self.survey.is_some() { Ok(()) } else { self.context.progress(stage, done, total) }
+        if self.dry_run.is_some() { Ok(()) } else { self.context.progress(stage, done, total) }
     }
 }

@@ -10,8 +10,8 @@ type Build<T> = Arc<dyn Fn(&Loader) -> Result<T> + Send + Sync>;
 
 struct Built<T> {
     weights: Arc<T>,
-    shelf: WeightCache,
-    streams: bool,
+    cache: WeightCache,
+    offloads: bool,
 }
 
 impl<T> Built<T> {
@@ -32,28 +32,32 @@ struct Recipe<T> {
 }
 
 impl<T> Recipe<T> {
-    fn survey(
+    fn dry_run(
         context: &Context,
         checkpoint: Arc<Checkpoint>,
         build: Build<T>,
         given: BTreeSet<String>,
     ) -> Result<CheckedFile<Self>> {
         let (DryRun { bytes, layers, names }, path) =
-            (checkpoint.survey(context, &*build)?, checkpoint.file.path.clone());
+            (checkpoint.dry_run(context, &*build)?, checkpoint.file.path.clone());
         let footprint =
             Footprint { bytes, layer_bytes: layers.iter().sum(), largest_layer: layers.into_iter().max().unwrap_or(0) };
         Ok(CheckedFile { file: Self { checkpoint, build, names, given, footprint }, path, bytes })
     }
 
-    fn build_from_file(&self, context: &Context, streams: bool) -> Result<Built<T>> {
+    fn build_from_file(&self, context: &Context, offloads: bool) -> Result<Built<T>> {
         let (replacements, stale) = (&Map::new(), &BTreeSet::new());
-        self.build(context, LoadOverrides { shelf: Default::default(), replacements, stale, streams })
+        self.build(context, LoadOverrides { cache: Default::default(), replacements, stale, offloads })
     }
 
-    fn build(&self, context: &Context, stock: LoadOverrides) -> Result<Built<T>> {
+    fn build(&self, context: &Context, overrides: LoadOverrides) -> Result<Built<T>> {
         let mut loader = self.checkpoint.loader(context);
-        loader.stock = Some(&stock);
-        Ok(Built { weights: (self.build)(&loader)?.into(), shelf: stock.shelf.take(), streams: stock.streams })
+        loader.overrides = Some(&overrides);
+        Ok(Built {
+            weights: (self.build)(&loader)?.into(),
+            cache: overrides.cache.take(),
+            offloads: overrides.offloads,
+        })
     }
 }
 
@@ -64,19 +68,19 @@ pub struct SharedPart<T>(Arc<LazyPart<Recipe<T>, Built<T>>>);
 impl<T> SharedPart<T> {
     /// Checks the part by a dry run of `build`, and reads nothing. An error is kept for whoever needs the part, so that
     /// a model opens without the parts that it lacks.
-    pub fn survey(
+    pub fn dry_run(
         context: &Context,
         checkpoint: &Result<Arc<Checkpoint>>,
         build: impl Fn(&Loader) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
         let checked = checkpoint
             .clone()
-            .and_then(|checkpoint| Recipe::survey(context, checkpoint, Arc::new(build), BTreeSet::new()));
+            .and_then(|checkpoint| Recipe::dry_run(context, checkpoint, Arc::new(build), BTreeSet::new()));
         Self(Arc::new(LazyPart::new(checked)))
     }
 
-    fn read(&self, context: &Context, streams: bool) -> Result<Arc<T>> {
-        Ok(self.0.weights(context, |recipe| recipe.build_from_file(context, streams))?.weights.clone())
+    fn read(&self, context: &Context, offloads: bool) -> Result<Arc<T>> {
+        Ok(self.0.weights(context, |recipe| recipe.build_from_file(context, offloads))?.weights.clone())
     }
 
     /// The weights, which are read if this is their first use.
@@ -84,13 +88,13 @@ impl<T> SharedPart<T> {
         self.read(context, false)
     }
 
-    /// As [`Self::get`], where `streams` says whether to offload the layers. An offloaded part that nothing holds is
-    /// loaded whole once `streams` allows it, so hold the result for as long as a graph or queued work reads it.
-    pub fn get_streaming(&self, context: &Context, streams: impl FnOnce() -> Result<bool>) -> Result<Arc<T>> {
-        let is_outdated = |built: &Built<T>| built.streams && !built.is_borrowed();
+    /// As [`Self::get`], where `offloads` says whether to offload the layers. An offloaded part that nothing holds is
+    /// loaded whole once `offloads` allows it, so hold the result for as long as a graph or queued work reads it.
+    pub fn get_offloading(&self, context: &Context, offloads: impl FnOnce() -> Result<bool>) -> Result<Arc<T>> {
+        let is_outdated = |built: &Built<T>| built.offloads && !built.is_borrowed();
         match self.0.loaded().map(|built| (is_outdated(&built), built.weights.clone())) {
-            None => self.read(context, streams()?),
-            Some((true, weights)) if matches!(streams(), Ok(false)) => {
+            None => self.read(context, offloads()?),
+            Some((true, weights)) if matches!(offloads(), Ok(false)) => {
                 drop(weights);
                 self.0.unload_if(is_outdated);
                 self.read(context, false)
@@ -111,13 +115,13 @@ impl<T> SharedPart<T> {
 
     /// Whether the part is loaded with its layers offloaded.
     pub fn is_offloaded(&self) -> bool {
-        self.0.loaded().is_some_and(|built| built.streams)
+        self.0.loaded().is_some_and(|built| built.offloads)
     }
 
     /// The part's memory, for the planner. Once it is loaded without offload, it has no layers to offload.
     pub fn footprint(&self) -> Footprint {
         let footprint = self.0.file().map(|recipe| recipe.footprint).unwrap_or_default();
-        if self.0.loaded().is_some_and(|built| !built.streams) { Footprint::whole(footprint.bytes) } else { footprint }
+        if self.0.loaded().is_some_and(|built| !built.offloads) { Footprint::whole(footprint.bytes) } else { footprint }
     }
 
     /// The part with the LoRAs of `checkpoint`. Tensors that change are read again and never unmerged, so no rounding
@@ -126,18 +130,18 @@ impl<T> SharedPart<T> {
         self.derive_replacing(context, checkpoint, &Map::new(), || Ok(false))
     }
 
-    /// As [`Self::derive`], with `replacements` for some tensors by name. Those need the part loaded, so `streams` is
-    /// as for [`Self::get_streaming`].
+    /// As [`Self::derive`], with `replacements` for some tensors by name. Those need the part loaded, so `offloads` is
+    /// as for [`Self::get_offloading`].
     pub fn derive_replacing(
         &self,
         context: &Context,
         checkpoint: &Arc<Checkpoint>,
         replacements: &Map,
-        streams: impl FnOnce() -> Result<bool>,
+        offloads: impl FnOnce() -> Result<bool>,
     ) -> Result<Self> {
         let Ok(old) = self.0.file() else { return Ok(self.clone()) };
         let is_stale = |name: &String| {
-            let (before, after) = (old.checkpoint.adapters_of(name), checkpoint.adapters_of(name));
+            let (before, after) = (old.checkpoint.lora_updates_of(name), checkpoint.lora_updates_of(name));
             before.len() != after.len() || !before.iter().zip(&after).all(|(a, b)| is_same_update(context, a, b))
         };
         let (replaced, others): (BTreeSet<_>, BTreeSet<_>) =
@@ -150,18 +154,18 @@ impl<T> SharedPart<T> {
             bail!(InvalidArgument, "`{name}` was given as a tensor, so its adapters cannot change");
         }
         let part =
-            LazyPart::new(Ok(Recipe::survey(context, checkpoint.clone(), old.build.clone(), &old.given | &replaced)?));
+            LazyPart::new(Ok(Recipe::dry_run(context, checkpoint.clone(), old.build.clone(), &old.given | &replaced)?));
         // Held, so that the runtime cannot unload it before its tensors are shared.
-        let _loaded = (!replaced.is_empty()).then(|| self.get_streaming(context, streams)).transpose()?;
+        let _loaded = (!replaced.is_empty()).then(|| self.get_offloading(context, offloads)).transpose()?;
         if let Some(old) = self.0.loaded() {
             ensure!(
-                !old.streams || replaced.is_empty(),
+                !old.offloads || replaced.is_empty(),
                 Unsupported,
                 "tensors cannot be replaced while layers are streamed"
             );
-            let stock =
-                LoadOverrides { shelf: old.shelf.clone().into(), replacements, stale: &stale, streams: old.streams };
-            part.weights(context, |recipe| recipe.build(context, stock))?;
+            let overrides =
+                LoadOverrides { cache: old.cache.clone().into(), replacements, stale: &stale, offloads: old.offloads };
+            part.weights(context, |recipe| recipe.build(context, overrides))?;
         }
         Ok(Self(part.into()))
     }
@@ -175,8 +179,8 @@ pub trait AnyPart {
     fn is_usable(&self) -> bool;
     /// The memory that loading the part would add, or why it is unusable.
     fn unloaded_bytes(&self) -> Result<usize>;
-    /// Reads the weights now, unless they are loaded. With `streams`, the layers are offloaded.
-    fn load(&self, context: &Context, streams: bool) -> Result<()>;
+    /// Reads the weights now, unless they are loaded. With `offloads`, the layers are offloaded.
+    fn load(&self, context: &Context, offloads: bool) -> Result<()>;
     /// The part's entry in a model's description.
     fn describe(&self) -> Map;
 }
@@ -194,8 +198,8 @@ impl<T> AnyPart for SharedPart<T> {
         self.0.unloaded_bytes()
     }
 
-    fn load(&self, context: &Context, streams: bool) -> Result<()> {
-        self.read(context, streams).map(drop)
+    fn load(&self, context: &Context, offloads: bool) -> Result<()> {
+        self.read(context, offloads).map(drop)
     }
 
     fn describe(&self) -> Map {

@@ -18,13 +18,13 @@ pub struct WeightCache(BTreeMap<String, Arc<dyn Any + Send + Sync>>);
 /// What a [`Loader`] takes in place of the file's tensors.
 pub struct LoadOverrides<'a> {
     /// Tensors that are loaded already. The loader adds those that it reads.
-    pub shelf: RefCell<WeightCache>,
+    pub cache: RefCell<WeightCache>,
     /// The caller's tensors, by name.
     pub replacements: &'a Map,
     /// The tensors whose LoRAs have changed since they were cached.
     pub stale: &'a BTreeSet<String>,
     /// Whether layers are offloaded. Offloaded layers are neither cached nor replaced.
-    pub streams: bool,
+    pub offloads: bool,
 }
 
 /// Tensors that are loaded as one, joined along their first axis.
@@ -72,27 +72,27 @@ impl LoadOverrides<'_> {
 
 impl Loader<'_> {
     /// The cached value for these tensors, unless one has changed. Else `make` builds it, given any old value.
-    pub(crate) fn shelved<T: Clone + Send + Sync + 'static>(
+    pub(crate) fn cached<T: Clone + Send + Sync + 'static>(
         &self,
         names: &[impl AsRef<str>],
         make: impl FnOnce(Option<T>) -> Result<T>,
     ) -> Result<T> {
-        let (Some(stock), key) = (self.stock, self.full_name(names[0].as_ref())) else { return make(None) };
-        let old = stock.shelf.borrow().0.get(&key).and_then(|old| old.downcast_ref::<T>()).cloned();
+        let (Some(overrides), key) = (self.overrides, self.full_name(names[0].as_ref())) else { return make(None) };
+        let old = overrides.cache.borrow().0.get(&key).and_then(|old| old.downcast_ref::<T>()).cloned();
         let new = match old {
             Some(old) if !names.iter().any(|name| self.changes(name.as_ref())) => old,
             old => make(old)?,
         };
-        stock.shelf.borrow_mut().0.insert(key, Arc::new(new.clone()));
+        overrides.cache.borrow_mut().0.insert(key, Arc::new(new.clone()));
         Ok(new)
     }
 
     pub(crate) fn replaces(&self, name: &str) -> bool {
-        self.stock.is_some_and(|stock| stock.replacements.get(&self.full_name(name)).is_some())
+        self.overrides.is_some_and(|overrides| overrides.replacements.get(&self.full_name(name)).is_some())
     }
 
     fn changes(&self, name: &str) -> bool {
-        self.replaces(name) || self.stock.is_some_and(|stock| stock.stale.contains(&self.full_name(name)))
+        self.replaces(name) || self.overrides.is_some_and(|overrides| overrides.stale.contains(&self.full_name(name)))
     }
 
     pub(crate) fn stack(&self, stack: &Stack) -> Result<GemmInput> {
@@ -109,14 +109,15 @@ impl Loader<'_> {
             Result::Ok(part)
         };
         let names: Vec<&str> = stack.parts.iter().map(|(name, ..)| name.as_str()).collect();
-        self.shelved(&names, |old: Option<GemmInput>| {
+        self.cached(&names, |old: Option<GemmInput>| {
             let wanted = |name: &str| old.is_none() || self.changes(name);
             let parts = stack
                 .parts
                 .iter()
                 .map(|part| wanted(&part.0).then(|| fetch(part)).transpose())
                 .collect::<Result<Vec<_>>>()?;
-            if let (true, Some(Some(first))) = ((parts.len() == 1 && !stack.gated) || self.is_survey(), parts.first()) {
+            if let (true, Some(Some(first))) = ((parts.len() == 1 && !stack.gated) || self.is_dry_run(), parts.first())
+            {
                 return Ok(first.clone());
             }
             let values = stack.join(context, old.as_ref(), &parts, |part| Some(&part.values))?;

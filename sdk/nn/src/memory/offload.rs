@@ -129,12 +129,13 @@ fn load_layer<T: Matrices>(
 ) -> Result<(T, Option<RemoteLayer>)> {
     let (layout, mut loader) = (loader.context.layout(), loader.clone());
     let ranks = if layout.split_weights != 0 && T::SPLITS { layout.sequence.count } else { 1 };
-    let is_remote = ranks > 1 || loader.stock.is_some_and(|LoadOverrides { streams, .. }| *streams);
+    let is_remote = ranks > 1 || loader.overrides.is_some_and(|LoadOverrides { offloads, .. }| *offloads);
     // The weight cache would keep the whole layer on the device.
-    loader.stock = loader.stock.filter(|_| !is_remote);
+    loader.overrides = loader.overrides.filter(|_| !is_remote);
     let mut layer = loader.counted_as_layer(ranks, || build(&loader))?;
-    let remote =
-        (is_remote && !loader.is_survey()).then(|| RemoteLayer::take(loader.context, &mut layer, ranks)).transpose()?;
+    let remote = (is_remote && !loader.is_dry_run())
+        .then(|| RemoteLayer::take(loader.context, &mut layer, ranks))
+        .transpose()?;
     Ok((layer, remote))
 }
 

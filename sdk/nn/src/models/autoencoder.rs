@@ -1,7 +1,7 @@
 //! The blocks of image VAEs of the Stable Diffusion and FLUX kind, under the tensor names of latent diffusion
 //! (arXiv:2112.10752). Activations are `[T, H, W, C]`.
 
-use crate::{Conv, GroupNorm, Joined, Linear, Loader, SpatialAttention};
+use crate::{Conv, FusedLinear, GroupNorm, Linear, Loader, SpatialAttention};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 const EPSILON: f32 = 1e-6;
@@ -10,7 +10,7 @@ const EPSILON: f32 = 1e-6;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Time {
     /// The weight is 2D, with no time axis.
-    RemoteLayer,
+    Absent,
     /// The weight has three taps in time, but the input is one frame, so only the middle tap is loaded.
     Still,
     /// The weight has three taps in time, and the input is padded with zeros on both sides.
@@ -21,7 +21,7 @@ impl Time {
     /// Reads a 3×3 convolution of this kind.
     pub fn conv(self, loader: &Loader, inputs: usize, outputs: usize) -> Result<Conv> {
         match self {
-            Self::RemoteLayer => Conv::load(loader, &[outputs, inputs, 3, 3]),
+            Self::Absent => Conv::load(loader, &[outputs, inputs, 3, 3]),
             Self::Still => Conv::load_middle(loader, [outputs, inputs, 3, 3, 3]),
             Self::Padded => Conv::load(loader, &[outputs, inputs, 3, 3, 3]),
         }
@@ -29,7 +29,7 @@ impl Time {
 
     /// The stored shape of a convolution's inputs, when it has one tap.
     fn pointwise_shape(self, inputs: usize) -> Vec<usize> {
-        if self == Self::RemoteLayer { vec![inputs, 1, 1] } else { vec![inputs, 1, 1, 1] }
+        if self == Self::Absent { vec![inputs, 1, 1] } else { vec![inputs, 1, 1, 1] }
     }
 }
 
@@ -101,17 +101,17 @@ impl Middle {
     /// Reads the modules `block_1`, `attn_1` and `block_2`.
     pub fn load(loader: &Loader, time: Time, width: usize) -> Result<Self> {
         let (attention, res) = (loader.at("attn_1"), |name| Res::load(&loader.at(name), time, width, width));
-        let qkv = Joined {
+        let qkv = FusedLinear {
             parts: &["q", "k", "v"].map(|name| (name, width)),
             inputs: &time.pointwise_shape(width),
             biased: true,
-            ..Joined::default()
+            ..FusedLinear::default()
         };
         Ok(Self {
             blocks: [res("block_1")?, res("block_2")?],
             norm: GroupNorm::load(&attention.at("norm"), width, EPSILON)?,
             attention: SpatialAttention {
-                qkv: Linear::load_joined(&attention, qkv)?,
+                qkv: Linear::load_fused(&attention, qkv)?,
                 out: Linear::load(&attention.at("proj_out"), &[vec![width], time.pointwise_shape(width)].concat())?,
             },
         })

@@ -1,6 +1,6 @@
 //! The transformer of SigLIP's vision tower (arXiv:2303.15343). A family embeds the patches itself.
 
-use crate::{ConfigSection, Joined, LayerNorm, Linear, Loader, Residual};
+use crate::{ConfigSection, FusedLinear, LayerNorm, Linear, Loader, Residual};
 use rillet_sdk::{Attention, Context, Extent, Result, Tensor, ensure};
 
 /// The sizes of a SigLIP vision tower.
@@ -50,18 +50,18 @@ impl SiglipConfig {
 
 impl Layer {
     fn load(loader: &Loader, config @ SiglipConfig { width, mlp_width, .. }: SiglipConfig) -> Result<Self> {
-        let qkv = Joined {
+        let qkv = FusedLinear {
             parts: &["q_proj", "k_proj", "v_proj"].map(|name| (name, width)),
             inputs: &[width],
             biased: true,
-            ..Joined::default()
+            ..FusedLinear::default()
         };
         Ok(Self {
             norms: [
                 LayerNorm::load(&loader.at("layer_norm1"), config.width, config.epsilon)?,
                 LayerNorm::load(&loader.at("layer_norm2"), config.width, config.epsilon)?,
             ],
-            qkv: Linear::load_joined(&loader.at("self_attn"), qkv)?,
+            qkv: Linear::load_fused(&loader.at("self_attn"), qkv)?,
             out: Linear::load(&loader.at("self_attn.out_proj"), &[width, width])?,
             mlp: Linear::load_pair(&loader.at("mlp"), ["fc1", "fc2"], [width, mlp_width, width])?,
         })

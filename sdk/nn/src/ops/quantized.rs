@@ -105,7 +105,7 @@ impl Loader<'_> {
     /// Reads a tensor as FP8, with a scale for each index of its first axis. LoRAs are merged first.
     pub fn fp8(&self, request: WeightRequest) -> Result<GemmInput> {
         let [values, scales, l2_norms] = self.fp8_parts(request)?;
-        let [scales, l2_norms] = [scales, l2_norms].map(|vector| Some(vector).filter(|_| !self.is_survey()));
+        let [scales, l2_norms] = [scales, l2_norms].map(|vector| Some(vector).filter(|_| !self.is_dry_run()));
         Ok(GemmInput { values, scales, l2_norms })
     }
 
@@ -158,7 +158,7 @@ impl Loader<'_> {
         // Convolutions, whose axes are reordered, go on to change their scales.
         let packable = request.axes.is_none() && !self.replaces(request.name);
         let packed = packable && file.tensors.contains_key(&packed_name(stored, &forms[0]));
-        if packed && !self.is_survey() {
+        if packed && !self.is_dry_run() {
             let [first, second, third] = std::array::from_fn(|index| {
                 let (name, (_, (dtype, shape), part)) = (&packed_name(stored, &forms[index]), &parts[index]);
                 file.read(
@@ -169,7 +169,7 @@ impl Loader<'_> {
             return Ok([first?, second?, third?]);
         }
         let whole = if packed { self.stand_in(request.name, bytes) } else { self.fetch(request, Some(bytes)) }?;
-        if self.is_survey() {
+        if self.is_dry_run() {
             return Ok([whole.clone(), whole.clone(), whole]);
         }
         let made = make(context, &whole)?;

@@ -78,7 +78,7 @@ fn a_non_finite_result_is_named_and_a_reset_mends(device: Device) {
     let outcome = decoder
         .push(&Tensor::floats(&[1, 48, 2, 2], vec![3e38; 192]).view())
         .and_then(|()| decoder.take(abi::FORMAT_RGB8).map(drop));
-    assert_mentions(&refusal(outcome, abi::ERROR_NOT_FINITE), &["the decoded pictures"]);
+    assert_mentions(&refusal(outcome, abi::ERROR_NOT_FINITE), &["the decoded frames"]);
     decoder.reset().unwrap();
     decoder.push(&varied(&[1, 48, 2, 2]).view()).unwrap();
     assert_eq!(decoder.take(abi::FORMAT_RGB8).unwrap().unwrap().count, 1);

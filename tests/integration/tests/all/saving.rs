@@ -176,7 +176,7 @@ fn a_decoder_goes_on(device: Device) {
             &["another VAE"],
         );
         moved.push(&latents.view()).unwrap();
-        assert_mentions(&refusal(moved.to_bytes(), abi::ERROR_STATE), &["16 pictures are waiting"]);
+        assert_mentions(&refusal(moved.to_bytes(), abi::ERROR_STATE), &["16 frames are waiting"]);
     }
 }
 

@@ -58,7 +58,7 @@ pub fn open_text_encoder(
     if let Some(NetworkFile { checkpoint, config, .. }) = network {
         encoder.check_width(config.text_width, &checkpoint.file.path)?;
     }
-    Ok(CheckedFile { bytes: encoder.survey(context)?.bytes, file: encoder, path: path.to_owned() })
+    Ok(CheckedFile { bytes: encoder.dry_run(context)?.bytes, file: encoder, path: path.to_owned() })
 }
 
 fn own_vae<'a>(source: &'a Source, network: Option<&NetworkFile>) -> Result<&'a str> {

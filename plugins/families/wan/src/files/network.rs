@@ -29,20 +29,21 @@ impl NetworkFile {
 
     fn with_loras_and_dry_run(&self, context: &Context, source: &Source, options: &Map) -> Result<(Self, DryRun)> {
         let mut checkpoint = Checkpoint::clone(&self.checkpoint);
-        checkpoint.adapters = Lora::open_all(context, source, options)?;
+        checkpoint.loras = Lora::open_all(context, source, options)?;
         // Paths cannot tell two LoRAs apart, and many are called `lora.pt`.
-        let released = self.released_lora.clone().filter(|released| {
-            checkpoint.adapters.iter().all(|other| !other.file.same_content(context, &released.file))
-        });
-        checkpoint.adapters.splice(0..0, released);
-        let dry_run = checkpoint.survey(context, |loader| Network::load(loader, &self.config))?;
-        checkpoint.check_adapters(context, &dry_run.names.iter().collect::<Vec<_>>())?;
+        let released = self
+            .released_lora
+            .clone()
+            .filter(|released| checkpoint.loras.iter().all(|other| !other.file.same_content(context, &released.file)));
+        checkpoint.loras.splice(0..0, released);
+        let dry_run = checkpoint.dry_run(context, |loader| Network::load(loader, &self.config))?;
+        checkpoint.check_loras(context, &dry_run.names.iter().collect::<Vec<_>>())?;
         Ok((Self { checkpoint: checkpoint.into(), ..self.clone() }, dry_run))
     }
 
     pub fn describe(&self) -> Map {
         let Config { width, ffn_width, heads, layers, text_width, text_len, .. } = self.config;
-        let loras: Vec<&str> = self.checkpoint.adapters.iter().map(|lora| lora.file.path.as_str()).collect();
+        let loras: Vec<&str> = self.checkpoint.loras.iter().map(|lora| lora.file.path.as_str()).collect();
         let sizes = [
             ("width", width),
             ("ffn_width", ffn_width),
@@ -75,7 +76,7 @@ pub fn open_network(context: &Context, source: &Source, options: &Map, settings:
     }
     let config_file = ConfigFile::find(source, path)?;
     let config = config_file.sizes_of(&checkpoint)?;
-    checkpoint.adapter_alias = Some(names::diffusers_name);
+    checkpoint.lora_alias = Some(names::diffusers_name);
 
     let chosen = options.text("preset").map(Preset::named);
     let known = (config.out_channels == 48, settings.is_whole());

@@ -38,7 +38,7 @@ struct Matching {
     updates: BTreeMap<String, Vec<usize>>,
 }
 
-/// One LoRA file, with the scale of each of its updates. Put it in [`Checkpoint::adapters`] to apply it.
+/// One LoRA file, with the scale of each of its updates. Put it in [`Checkpoint::loras`] to apply it.
 #[derive(Clone)]
 pub struct Lora {
     /// The file that holds the factors.

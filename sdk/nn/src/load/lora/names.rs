@@ -112,7 +112,7 @@ pub fn key(name: &str) -> String {
 /// What a trainer has put before the names of `network`'s tensors, beyond what [`key`] takes off. It is empty if they
 /// are found without it, or if two prefixes would do.
 pub fn unknown_prefix<'a>(network: &Checkpoint, targets: &[&'a str]) -> &'a str {
-    let aliases = network.names().filter_map(|name| Some(network.adapter_alias?(name)));
+    let aliases = network.names().filter_map(|name| Some(network.lora_alias?(name)));
     let keys: BTreeSet<String> = network.names().map(key).chain(aliases.map(|name| key(&name))).collect();
     let is_known = |name: &str| network.has(name) || keys.contains(&key(name));
     if targets.iter().any(|target| is_known(target)) {

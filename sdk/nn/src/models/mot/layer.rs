@@ -3,7 +3,7 @@
 use super::MotConfig;
 use crate::llm::{GatedMlp, HiddenStates, PackedAttention, QkNorm};
 use crate::parallel::{own_channels, own_heads, scaled};
-use crate::{Joined, Linear, Loader, Matrices, RmsNorm, Share};
+use crate::{FusedLinear, Linear, Loader, Matrices, RmsNorm, Share};
 use rillet_sdk::{Context, Result, Tensor};
 use std::ops::Range;
 
@@ -62,7 +62,7 @@ impl Layer {
         let norm = |name: &str| RmsNorm::load(&loader.at(format!("{name}{suffix}")), width, epsilon);
         let head_norm = |name: &str| attention.floats(&format!("{name}{suffix}.weight"), &[config.head_size()]);
         let [q, k, v, o] = ["q", "k", "v", "o"].map(|name| format!("{name}_proj{suffix}"));
-        let large = || Joined { large: true, spares_few_rows: suffix.is_empty(), ..Joined::default() };
+        let large = || FusedLinear { large: true, unquantized_few_rows: suffix.is_empty(), ..FusedLinear::default() };
         let (heads, channels) = (
             own_heads(loader.context, [config.heads, config.key_heads]),
             own_channels(loader.context, mlp_width, config.mlp_unit()),
@@ -70,9 +70,9 @@ impl Layer {
         let [queries, keys] = [&heads.queries, &heads.keys].map(|heads| scaled(heads, config.head_size()));
         Ok(Self {
             input_layernorm: norm("input_layernorm")?,
-            qkv_proj: Linear::load_joined(
+            qkv_proj: Linear::load_fused(
                 &attention,
-                Joined {
+                FusedLinear {
                     parts: &[(&q, width), (&k, key_width), (&v, key_width)],
                     inputs: &[width],
                     biased: true,
@@ -86,15 +86,15 @@ impl Layer {
                 rope_first: false,
                 grouped: false,
             },
-            o_proj: Linear::load_joined(
+            o_proj: Linear::load_fused(
                 &attention,
-                Joined { parts: &[(&o, width)], inputs: &[width], share: Share::Inputs(&queries), ..large() },
+                FusedLinear { parts: &[(&o, width)], inputs: &[width], share: Share::Inputs(&queries), ..large() },
             )?,
             post_attention_layernorm: norm("post_attention_layernorm")?,
             mlp: GatedMlp {
-                gate_up_proj: Linear::load_joined(
+                gate_up_proj: Linear::load_fused(
                     &mlp,
-                    Joined {
+                    FusedLinear {
                         parts: &[("gate_proj", mlp_width), ("up_proj", mlp_width)],
                         inputs: &[width],
                         gated: true,
@@ -102,9 +102,9 @@ impl Layer {
                         ..large()
                     },
                 )?,
-                down_proj: Linear::load_joined(
+                down_proj: Linear::load_fused(
                     &mlp,
-                    Joined {
+                    FusedLinear {
                         parts: &[("down_proj", width)],
                         inputs: &[mlp_width],
                         share: Share::Inputs(&channels),

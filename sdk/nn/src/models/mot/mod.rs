@@ -12,7 +12,7 @@ pub use config::MotConfig;
 pub use routing::{MotSequence, Route, route_tokens};
 
 use crate::llm::{Embedding, ForwardBatch, ForwardMode, HiddenStates};
-use crate::{Joined, Layers, Linear, Loader, Norm, RmsNorm, Streamable};
+use crate::{FusedLinear, Layers, Linear, Loader, Norm, RmsNorm, Streamable};
 use layer::Layer;
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 use std::ops::Range;
@@ -61,18 +61,18 @@ impl Understanding {
     /// Reads the modules under `language_model`.
     pub fn load(loader: &Loader, config: &MotConfig) -> Result<Self> {
         let MotConfig { vocabulary, width, .. } = *config;
-        let head = Joined {
+        let head = FusedLinear {
             parts: &[("language_model.lm_head", vocabulary)],
             inputs: &[width],
             large: true,
-            spares_few_rows: true,
+            unquantized_few_rows: true,
             output: Some(Dtype::F32),
-            ..Joined::default()
+            ..FusedLinear::default()
         };
         Ok(Self {
             embedding: Embedding::load(loader, "language_model.model.embed_tokens.weight", [vocabulary, width])?,
             expert: Expert::load(loader, config, "", "loading the network")?,
-            head: Streamable::load(loader, |loader| Linear::load_joined(loader, head))?,
+            head: Streamable::load(loader, |loader| Linear::load_fused(loader, head))?,
         })
     }
 }

@@ -128,8 +128,8 @@ impl Umt5 {
     }
 
     /// Checks every tensor without reading it.
-    pub fn survey(&self, context: &Context) -> Result<DryRun> {
-        let dry_run = self.checkpoint.survey(context, |loader| {
+    pub fn dry_run(&self, context: &Context) -> Result<DryRun> {
+        let dry_run = self.checkpoint.dry_run(context, |loader| {
             self.embeddings(loader, &[])?;
             loader.floats("norm.weight", &[self.width])?;
             self.layers_from(loader)

@@ -117,7 +117,11 @@ impl Encoder {
             stages: (0..STAGES).map(|index| Stage::load(&encoder, shape, index, base)).collect::<Result<_>>()?,
             middle: MiddleBlock::load(&encoder.at("middle"), base * WIDTHS[STAGES], false)?,
             head: NormedConv::load(&encoder.at("head"), [0, 2], [base * WIDTHS[STAGES], 2 * channels], false)?,
-            quant: Linear::load_giving(&loader.at("conv1"), &[2 * channels, 2 * channels, 1, 1, 1], Dtype::F32)?,
+            quant: Linear::load_with_output_type(
+                &loader.at("conv1"),
+                &[2 * channels, 2 * channels, 1, 1, 1],
+                Dtype::F32,
+            )?,
             scale: file.statistics.table(loader, |_, std| 1.0 / std)?,
             shift: file.statistics.table(loader, |mean, std| -mean / std)?,
         })

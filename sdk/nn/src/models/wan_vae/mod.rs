@@ -156,7 +156,7 @@ impl VaeFile {
 
     /// Checks every tensor of the decoder without reading any, and reports tensors that nothing uses.
     pub fn check_decoder(self, context: &Context, path: &str) -> Result<CheckedFile<Self>> {
-        let dry_run = self.checkpoint.survey(context, |loader| Decoder::load(loader, &self))?;
+        let dry_run = self.checkpoint.dry_run(context, |loader| Decoder::load(loader, &self))?;
         let others = ["encoder.", "conv1.", "quant_conv.", "dynamic_feature_projection_heads."];
         let for_encoding_or_training = |name: &str| others.iter().any(|prefix| name.starts_with(prefix));
         self.checkpoint.report_unused(context, &dry_run.names, for_encoding_or_training)?;
@@ -165,7 +165,7 @@ impl VaeFile {
 
     /// Checks every tensor of the encoder without reading any.
     pub fn check_encoder(self, context: &Context, path: &str) -> Result<CheckedFile<Self>> {
-        let dry_run = self.checkpoint.survey(context, |loader| Encoder::load(loader, &self))?;
+        let dry_run = self.checkpoint.dry_run(context, |loader| Encoder::load(loader, &self))?;
         Ok(CheckedFile { bytes: dry_run.bytes, file: self, path: path.to_owned() })
     }
 }

@@ -201,10 +201,10 @@ impl Experts {
         let matrix = |expert: usize, which: usize| {
             loader.at(expert).quantized(names[which], whole.shapes()[which], parts[which], whole.bits)
         };
-        if !loader.is_survey() {
+        if !loader.is_dry_run() {
             let all: Vec<_> =
                 (0..whole.experts).flat_map(|expert| names.map(|name| format!("{expert}.{name}"))).collect();
-            return loader.shelved(&all, |_| Self::new(loader.context, config, matrix));
+            return loader.cached(&all, |_| Self::new(loader.context, config, matrix));
         }
         whole.check()?;
         let mut first = Vec::new();
