@@ -136,7 +136,8 @@ fn a_fork_and_one_block_copy_about_one_block(device: Device) {
             drop(fork);
             let _unused_fork = going.fork().unwrap();
             let copied = (with_copies as f64 - used() as f64) / block as f64;
-            assert!((copied - step as f64).abs() < 0.5, "{precision}: {copied} blocks were copied for {step}");
+            // A step also rewrites the block before it, whose clean pass was still due at the fork.
+            assert!((copied - (step + 1) as f64).abs() < 0.5, "{precision}: {copied} blocks were copied for {step}");
         }
     }
 }
