@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod compare;
 mod console;
 mod doctor;
 mod hub;
@@ -60,6 +61,9 @@ enum Command {
     /// Store a model as it is once quantised, so that the next start only reads it
     #[command(mut_arg("ranks", hidden))]
     Pack(pack::Arguments),
+    /// Show each layer's error in 8 bits, and the option that keeps the worst in bf16
+    #[command(mut_arg("ranks", hidden))]
+    Compare(compare::Arguments),
     /// Show the devices, libraries and plugins, and why any is unusable
     Doctor(doctor::Arguments),
     /// Test a plugin's families and attention backends
@@ -77,6 +81,7 @@ fn main() -> ExitCode {
         Command::Motion(arguments) => motion::run(&arguments),
         Command::Info(arguments) => info::run(&arguments),
         Command::Pack(arguments) => pack::run(&arguments),
+        Command::Compare(arguments) => compare::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::CheckPlugin(arguments) => check::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),

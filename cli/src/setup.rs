@@ -14,7 +14,7 @@ pub struct Flags {
     /// cpu or cuda[:N]; a GPU if one works unless given
     #[arg(long)]
     pub device: Option<String>,
-    /// f32, bf16 or fp8; f32 on the CPU and bf16 on CUDA unless given
+    /// f32, bf16, fp8 or int8; f32 on the CPU and bf16 on CUDA unless given
     #[arg(long)]
     precision: Option<String>,
     /// A LoRA to merge into the network; may be repeated

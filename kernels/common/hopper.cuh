@@ -182,6 +182,9 @@ template <int COUNT> INLINE void fence_regs(i32 (&acc)[COUNT]) {
     }                                                                                                \
     INLINE void wgmma_ss(fp8, f32 (&acc)[count], u64 a, u64 b, bool accumulate) {                          \
         WGMMA("n" #columns "k32.f32.e4m3.e4m3", count, "+f", operands ", add, 1, 1", "l"(a), "l"(b)); \
+    }                                                                                                \
+    INLINE void wgmma_ss(i8, i32 (&acc)[count], u64 a, u64 b, bool accumulate) {                     \
+        WGMMA("n" #columns "k32.s32.s8.s8", count, "+r", operands ", add", "l"(a), "l"(b));          \
     }
 DEFINE_WGMMA_SS(16, 8, "%9, %10")
 DEFINE_WGMMA_SS(32, 16, "%17, %18")

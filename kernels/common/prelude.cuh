@@ -5,6 +5,7 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
+typedef signed char i8;
 typedef int i32;
 typedef long long i64;
 typedef float f32;
@@ -24,6 +25,7 @@ struct fp8 {
 
 INLINE f32 to_f32(f32 x) { return x; }
 INLINE f32 to_f32(f64 x) { return (f32)x; }
+INLINE f32 to_f32(i8 x) { return x; }
 INLINE f32 to_f32(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 INLINE f32 to_f32(f16 x) {
     f32 y;
@@ -116,6 +118,17 @@ INLINE void store(const f32 (&x)[8], bf16* to) {
 INLINE void store(const f32 (&x)[8], fp8* to) {
     *(uint2*)to = make_uint2(pack_fp8(x[0], x[1]) | pack_fp8(x[2], x[3]) << 16,
                              pack_fp8(x[4], x[5]) | pack_fp8(x[6], x[7]) << 16);
+}
+
+// Rounds to the nearest integers, which must be from -127 to 127. Adding 1.5 * 2^23 leaves the integer in an f32's low
+// byte, at four times the rate of `cvt`.
+INLINE void store(const f32 (&x)[8], i8* to) {
+    auto byte = [&](int i) { return __float_as_uint(x[i] + 0x1.8p23f); };
+    auto word = [&](int i) {
+        return __byte_perm(__byte_perm(byte(i), byte(i + 1), 0x40), __byte_perm(byte(i + 2), byte(i + 3), 0x40),
+                           0x5410);
+    };
+    *(uint2*)to = make_uint2(word(0), word(4));
 }
 
 // Output number `index` of SplitMix64.

@@ -2,6 +2,7 @@
 // allows.
 // check: -DFROM=uint4 -DTO=uint4 -DCONVERT=0 -DRANK=3 -DINDEX=u32
 // check: -DFROM=f16 -DTO=bf16 -DCONVERT=1 -DRANK=8 -DINDEX=u64
+// check: -DFROM=i8 -DTO=bf16 -DCONVERT=1 -DRANK=1 -DINDEX=u32
 // check: -DFROM=f64 -DTO=f16 -DCONVERT=1 -DRANK=1 -DINDEX=u32
 
 struct Axis {

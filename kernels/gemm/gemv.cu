@@ -1,4 +1,4 @@
-// GEMV: a GEMM of up to 16 bf16 rows with bf16 or FP8 weights, which is bound by reading the weights.
+// GEMV: a GEMM of up to 16 bf16 rows with bf16, FP8 or INT8 weights, which is bound by reading the weights.
 //
 // A block computes 32 output columns, and its warps split K. Weights go from global memory straight into the MMA's A
 // operand, with no shared memory or shuffle: a dot product may be summed in any order, so each lane takes 16
@@ -7,6 +7,7 @@
 // check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DROW_TILES=2 -DWARPS=16 -DBUFFERS=2 -DEPILOGUE=16
 // check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DROW_TILES=1 -DWARPS=8 -DBUFFERS=1 -DEPILOGUE=65
 // check: -DT=fp8 -DOUT=f32 -DBIAS=f32 -DROW_TILES=2 -DWARPS=16 -DBUFFERS=2 -DEPILOGUE=3
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DROW_TILES=1 -DWARPS=8 -DBUFFERS=1 -DEPILOGUE=65
 
 // A warp has BUFFERS sets of loads in flight, each of CHUNKS chunks of K.
 constexpr int COLUMNS = 32;
@@ -16,9 +17,17 @@ constexpr int CHUNK = 4 * PIECE;
 constexpr int PAIRS = PIECE / 2;
 constexpr int STRIDE = WARPS * CHUNKS * CHUNK;
 
-// Two neighbouring weights of a piece, in bf16.
-INLINE u32 pair_of(const u32 (&piece)[4], int pair) {
-    return sizeof(T) == 2 ? piece[pair % 4] : fp8_pair_to_bf16(piece[pair / 2], pair % 2);
+// Two neighbouring weights of a piece, in bf16. The first parameter selects the element type.
+INLINE u32 pair_of(bf16, const u32 (&piece)[4], int pair) { return piece[pair % 4]; }
+INLINE u32 pair_of(fp8, const u32 (&piece)[4], int pair) { return fp8_pair_to_bf16(piece[pair / 2], pair % 2); }
+// A byte plus 128, as the low byte of the f32 2^23, reads as 2^23 + 128 + the byte. The difference has at most seven bits,
+// so its upper half is its bf16.
+INLINE u32 pair_of(i8, const u32 (&piece)[4], int pair) {
+    auto widen = [&](int byte) {
+        const u32 biased = __byte_perm(piece[pair / 2] ^ 0x80808080u, 0x4b000000u, 0x7650 + byte);
+        return __float_as_uint(__uint_as_float(biased) - (0x1p23f + 128.0f));
+    };
+    return __byte_perm(widen(pair % 2 * 2), widen(pair % 2 * 2 + 1), 0x7632);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
@@ -62,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
                     FOR_UNROLL(half, 2) {
                         u32 a_fragment[4];
                         FOR_UNROLL(i, 4)
-                            a_fragment[i] = pair_of(weights[buffer][chunk][2 * half + i % 2], 2 * step + i / 2);
+                            a_fragment[i] = pair_of(T(), weights[buffer][chunk][2 * half + i % 2], 2 * step + i / 2);
                         FOR_UNROLL(tile, ROW_TILES)
                             mma_m16n8k16(acc[half][tile], a_fragment, inputs[chunk][tile].at[2 * step],
                                          inputs[chunk][tile].at[2 * step + 1]);

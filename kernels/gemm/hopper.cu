@@ -1,4 +1,4 @@
-// GEMM and implicit-GEMM convolution on Hopper, in bf16 or FP8. A GEMM runs as a 1 × 1 convolution of an image with one
+// GEMM and implicit-GEMM convolution on Hopper, in bf16, FP8 or INT8. A GEMM runs as a 1 × 1 convolution of an image with one
 // row.
 //
 // The kernel is persistent and warp-specialised: each block stays on its SM and loops over tiles, a producer warp fills
@@ -10,6 +10,8 @@
 // check: -DT=fp8 -DOUT=fp8 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=39
 // check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=97
 // check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=3
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=39
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=96 -DSTRIPS=2 -DTILE_WIDTH=256 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=49
 // check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DTILE_COLUMNS=96 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=2 -DSTAGES=6 -DEPILOGUE=10
 // check: -DT=bf16 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=16 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=10 -DEPILOGUE=16
 
@@ -26,6 +28,15 @@ constexpr int BOXES = (STAGES + 2 * TAPS_Y - 2) / TAPS_Y;
 constexpr int PIECES = 2, PIECE_BYTES = 16 * ROW_BYTES, PIECE_COLUMNS = ROW_BYTES / sizeof(OUT);
 constexpr int WEIGHTS_AT = BOXES * BOX_BYTES, PIECES_AT = WEIGHTS_AT + STAGES * WEIGHT_BYTES;
 constexpr int BARRIERS_AT = PIECES_AT + CONSUMER_WARPS * PIECES * PIECE_BYTES;
+
+// INT8 products are summed exactly, in 32-bit integers.
+template <class Operand> struct AccumulatorOf {
+    typedef f32 Type;
+};
+template <> struct AccumulatorOf<i8> {
+    typedef i32 Type;
+};
+typedef AccumulatorOf<T>::Type Accumulator;
 
 struct Maps {
     // [channels, x, y]; [channels, taps, outputs]; [outputs, x, y, frames].
@@ -98,7 +109,7 @@ INLINE void producer(const Maps& maps, const Geometry& geometry, u32 shared) {
 
 // Applies the epilogue to a warp's 16 pixels, from `pixel` of the tile on, and stores them. `piece` is the next staging
 // buffer.
-INLINE void store_strip(const f32 (&acc)[ACC_REGS], const Tile& tile, int pixel, const Geometry& geometry,
+INLINE void store_strip(const Accumulator (&acc)[ACC_REGS], const Tile& tile, int pixel, const Geometry& geometry,
                         const Epilogue& epilogue, const TensorMap& out, u32 pieces, int& piece) {
     const int lane = threadIdx.x % 32, x = tile.x + pixel % TILE_WIDTH, y = tile.y + pixel / TILE_WIDTH;
     if (x >= geometry.width || y >= geometry.height) return;
@@ -165,7 +176,7 @@ INLINE void consumer(const Maps& maps, const Geometry& geometry, const Epilogue&
         const Tile tile = scheduler.at(index);
         epilogue.prefetch(min(tile.column + 8 * lane, geometry.outputs - 1),
                           min(tile.x + first_pixel + warp % 4 * 16 + lane % 16, geometry.width - 1));
-        f32 acc[STRIPS][ACC_REGS];
+        Accumulator acc[STRIPS][ACC_REGS];
         MBarrier previous{0};
         for (int done = 0; done < boxes; done++, box = box + 1 == BOXES ? 0 : box + 1) {
             FOR_UNROLL(y, TAPS_Y) {

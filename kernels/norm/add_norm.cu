@@ -1,18 +1,34 @@
-// The residual add, norm, modulation, activation, RoPE and FP8 quantisation between two GEMMs or convolutions, fused
+// The residual add, norm, modulation, activation, RoPE and quantisation between two GEMMs or convolutions, fused
 // into one pass:
 //
-//     sum = x + bias + gate * branch;    out = rope(silu(normalize(sum) * scale + shift))
+//     sum = x + bias + gate * branch;    out = hadamard(rope(silu(normalize(sum) * scale + shift)))
 //
-// STAGES has a bit for each part that is present. An FP8 output is multiplied by `gain` or, with ROW_SCALES, divided by
+// STAGES has a bit for each part that is present. An 8-bit output is multiplied by `gain` or, with ROW_SCALES, divided by
 // a scale of its own row. A row of WIDTH elements stays in the registers of LANES threads, which access VECTOR elements
 // at a time.
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=478 -DHEAD_SIZE=2
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=1192 -DHEAD_SIZE=128
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=fp8 -DWIDTH=3072 -DVECTOR=8 -DLANES=128 -DSTAGES=2526 -DHEAD_SIZE=2
+// check: -DX=bf16 -DBRANCH=bf16 -DOUT=i8 -DWIDTH=14336 -DVECTOR=8 -DLANES=512 -DSTAGES=6152 -DHEAD_SIZE=2
+// check: -DX=f32 -DBRANCH=bf16 -DOUT=bf16 -DWIDTH=576 -DVECTOR=8 -DLANES=32 -DSTAGES=4264 -DHEAD_SIZE=2
 // check: -DX=f32 -DBRANCH=bf16 -DOUT=f32 -DWIDTH=10 -DVECTOR=2 -DLANES=2 -DSTAGES=2031 -DHEAD_SIZE=2
 // check: -DX=bf16 -DBRANCH=bf16 -DOUT=f32 -DWIDTH=3 -DVECTOR=1 -DLANES=1 -DSTAGES=9 -DHEAD_SIZE=2
 
-enum Stage { BIAS, ADD, GATE, WRITE_OUT, LAYER_NORM, RMS_NORM, WRITE_SUM, SCALE, SHIFT, SILU, ROPE, ROW_SCALES };
+enum Stage {
+    BIAS,
+    ADD,
+    GATE,
+    WRITE_OUT,
+    LAYER_NORM,
+    RMS_NORM,
+    WRITE_SUM,
+    SCALE,
+    SHIFT,
+    SILU,
+    ROPE,
+    ROW_SCALES,
+    HADAMARD
+};
 __device__ constexpr bool has(Stage stage) { return STAGES >> stage & 1; }
 
 constexpr int ROWS = LANES < 128 ? 128 / LANES : 1;
@@ -58,6 +74,32 @@ INLINE float2 row_max_and_sum(f32 x, f32 y) {
     return both;
 }
 
+// The rotation of `sdk/nn/src/ops/hadamard.rs`, less its factor: random signs, and then the fast Walsh-Hadamard transform
+// of each HADAMARD_SIZE columns. A thread has eight consecutive columns, so three stages of butterflies stay in its
+// registers, and the others exchange values with neighbouring lanes. The whole warp must call it.
+constexpr int HADAMARD_SIZE = WIDTH % 128 == 0 ? 128 : 64;
+INLINE void hadamard(f32 (&x)[VECTOR], u64 low_signs, u64 high_signs) {
+    const int first = threadIdx.x * VECTOR % HADAMARD_SIZE;
+    const u32 signs = (first < 64 ? low_signs : high_signs) >> first % 64;
+    FOR_UNROLL(i, VECTOR) x[i] = __uint_as_float(__float_as_uint(x[i]) ^ (signs >> i << 31));
+#pragma unroll
+    for (int distance = 1; distance < VECTOR; distance *= 2) FOR_UNROLL(i, VECTOR)
+            if (!(i & distance)) {
+                const f32 a = x[i], b = x[i + distance];
+                x[i] = a + b;
+                x[i + distance] = a - b;
+            }
+#pragma unroll
+    for (int lanes = 1; lanes < HADAMARD_SIZE / VECTOR; lanes *= 2) {
+        const f32 own_sign = threadIdx.x & lanes ? -1.0f : 1.0f;
+        FOR_UNROLL(i, VECTOR) x[i] = own_sign * x[i] + __shfl_xor_sync(~0u, x[i], lanes);
+    }
+}
+
+// A row's scale. Rounding to INT8 would lose a NaN or an infinity, so the scale takes it on from the sum of squares.
+template <class Float> INLINE f32 row_scale(Float, f32 amax, f32 squares) { return fp8_scale(amax); }
+INLINE f32 row_scale(i8, f32 amax, f32 squares) { return fmaxf(amax / 127.0f, 1e-30f) + 0.0f * squares; }
+
 #define FOR_ITEMS                                                                     \
     _Pragma("unroll") for (int item = 0, column = threadIdx.x * VECTOR; item < ITEMS; \
                            item++, column += LANES * VECTOR) if (WIDTH % (LANES * VECTOR) == 0 || column < WIDTH)
@@ -66,7 +108,7 @@ INLINE float2 row_max_and_sum(f32 x, f32 y) {
 extern "C" __global__ void __launch_bounds__(LANES* ROWS)
     add_norm(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 out_stride, u32 count,
              u32 group_rows, u32 first_row, Table bias, Table gate, Table scale, Table shift, Rope rope, f32 epsilon,
-             f32 gain, f32* scales, f32* l2_norms) {
+             f32 gain, f32* scales, f32* l2_norms, u64 low_signs, u64 high_signs) {
     // Threads beyond the last row repeat it without storing, so that every one reaches the barriers.
     const u32 requested = blockIdx.x * ROWS + threadIdx.y;
     const u32 row = min(requested, count - 1);
@@ -132,6 +174,13 @@ extern "C" __global__ void __launch_bounds__(LANES* ROWS)
             }
         }
     }
+    if constexpr (has(HADAMARD)) {
+        static_assert(!has(HADAMARD) || (VECTOR == 8 && LANES * VECTOR % HADAMARD_SIZE == 0));
+        FOR_UNROLL(item, ITEMS) {
+            hadamard(value[item], low_signs, high_signs);
+            FOR_ELEMENTS value[item][i] *= HADAMARD_SIZE == 128 ? 0.08838834764831845f : 0.125f;
+        }
+    }
     if (has(ROW_SCALES)) {
         f32 amax = 0.0f, squares = 0.0f;
         FOR_ITEMS
@@ -140,9 +189,10 @@ extern "C" __global__ void __launch_bounds__(LANES* ROWS)
                 squares += value[item][i] * value[item][i];
             }
         const float2 both = row_max_and_sum(amax, squares);
-        gain = 1.0f / fp8_scale(both.x);
+        const f32 own_scale = row_scale(OUT(), both.x, both.y);
+        gain = 1.0f / own_scale;
         if (valid && threadIdx.x == 0) {
-            scales[row] = fp8_scale(both.x);
+            scales[row] = own_scale;
             l2_norms[row] = sqrtf(both.y);
         }
     }

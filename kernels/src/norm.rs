@@ -5,7 +5,7 @@ use crate::declare::{flags, sources, structs};
 
 sources! {
     ADD_NORM = ["norm/add_norm.cu"] {
-        /// A residual add, norm, modulation, activation, RoPE and quantisation in one pass.
+        /// A residual add, norm, modulation, activation, RoPE, Hadamard rotation and quantisation in one pass.
         fn add_norm;
     }
     GROUP_NORM = ["norm/group_norm.cu"] {
@@ -68,5 +68,6 @@ flags! {
         silu: SILU = 9,
         rope: ROPE = 10,
         row_scales: ROW_SCALES = 11,
+        hadamard: HADAMARD = 12,
     }
 }

@@ -53,7 +53,8 @@ pub unsafe extern "C" fn rillet_model_derive(
 }
 
 /// Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, `warnings`
-/// (those of loading or deriving it), and what the family adds. So that this call is quick, the `fingerprint` is of a sample
+/// (those of loading or deriving it), under the option `compare_layers` the `layer_errors` so far, and what the
+/// family adds. So that this call is quick, the `fingerprint` is of a sample
 /// of the weights; `rillet_model_run` gives the `identity`, which is of all of the model.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rillet_model_describe(model: *const Model, description: *mut *mut Options) -> *mut abi::Error {

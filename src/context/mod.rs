@@ -1,9 +1,11 @@
 //! The context that every call into a plugin receives: a queue, the model's settings, and the runtime's services.
 
 mod history;
+mod precision;
 mod services;
 
 pub use history::History;
+pub use precision::Precision;
 pub use services::Services;
 
 use crate::device::{Account, Queue, cuda};
@@ -12,37 +14,11 @@ use crate::ffi::error::take_error;
 use crate::profile::OpenStage;
 use crate::transport::{Exchange, Layout, ParallelConfig, World};
 use rillet_abi as abi;
-use rillet_base::{Dtype, Error, Map, Owner, Result, bail, ensure, error};
+use rillet_base::{Error, Map, Owner, Result, bail, ensure, error};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-
-#[derive(Clone, Copy)]
-pub struct Precision {
-    /// The type of activations.
-    pub dtype: Dtype,
-    /// `abi::FP8_*` bits.
-    pub fp8_parts: u32,
-}
-
-impl Precision {
-    /// Reads the load options `precision` and `fp8_parts`.
-    pub fn of(options: &Map) -> Self {
-        let (name, bit) = (options.text("precision"), |part| match part {
-            "linears" => abi::FP8_LINEARS,
-            "attention" => abi::FP8_ATTENTION,
-            _ => abi::FP8_CONVOLUTIONS,
-        });
-        Self {
-            dtype: if name == Some("f32") { Dtype::F32 } else { Dtype::Bf16 },
-            fp8_parts: options
-                .texts("fp8_parts")
-                .filter(|_| name == Some("fp8"))
-                .fold(0, |bits, part| bits | bit(part)),
-        }
-    }
-}
 
 /// Plugins see only the first field.
 #[repr(C)]
@@ -234,6 +210,11 @@ impl Context {
     }
 
     pub fn record(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        ensure!(
+            !self.precision.compares_layers(),
+            Unsupported,
+            "comparing layers reads their outputs, which no graph can"
+        );
         let graph = self.graph_queue()?.record(body);
         let refers_to = self.recorded.take();
         self.has_recorded.set(true);

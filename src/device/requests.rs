@@ -17,6 +17,9 @@ pub struct Epilogue {
     pub accumulate: bool,
 }
 
+/// With more terms of up to 127², a sum could overflow 32 bits.
+const MOST_INT8_DEPTH: usize = 1 << 17;
+
 /// The gates, or the values, that follow one another under SwiGLU.
 pub const GATED_RUN: usize = abi::SWIGLU_RUN as usize;
 
@@ -30,7 +33,11 @@ impl Epilogue {
 fn check_scales(what: &str, scales: &Option<Tensor>, needed: bool, length: usize) -> Result<()> {
     let fits = |scales: &Tensor| scales.dtype() == Dtype::F32 && scales.shape() == [length] && scales.is_dense();
     let right = scales.as_ref().map_or(!needed, |scales| needed && fits(scales));
-    ensure!(right, InvalidArgument, "`{what}` is {scales:?}; FP8, and nothing else, has dense f32 [{length}]");
+    ensure!(
+        right,
+        InvalidArgument,
+        "`{what}` is {scales:?}; a quantised tensor, and no other, has dense f32 [{length}]"
+    );
     Ok(())
 }
 
@@ -41,7 +48,7 @@ fn check_bias(bias: &Option<Tensor>, dtype: Dtype, length: usize) -> Result<()> 
 }
 
 fn is_numeric(tensor: &Tensor, rank: usize) -> bool {
-    tensor.rank() == rank && (tensor.dtype().is_float() || tensor.dtype() == Dtype::Fp8)
+    tensor.rank() == rank && (tensor.dtype().is_float() || tensor.dtype().is_quantized())
 }
 
 pub struct Matmul {
@@ -56,11 +63,14 @@ impl Matmul {
     pub fn validate(&self) -> Result<()> {
         let Self { a, b, out, epilogue, .. } = self;
         let matrix = |x: &Tensor| is_numeric(x, 2) && x.strides().iter().all(|stride| *stride >= 0);
-        let [narrow_a, narrow_b, narrow_out] = [a, b, out].map(|x| x.dtype() == Dtype::Fp8);
-        let fits = [a, b, out].into_iter().all(matrix) && (narrow_b || !narrow_a) && (narrow_a || !narrow_out) && {
+        let [narrow_a, narrow_b, narrow_out] = [a, b, out].map(|x| x.dtype().is_quantized());
+        let typed = (!narrow_a || a.dtype() == b.dtype())
+            && (!narrow_out || (a.dtype() == Dtype::Fp8 && out.dtype() == Dtype::Fp8));
+        let fits = [a, b, out].into_iter().all(matrix) && typed && {
             let ([m, k], [n, depth]) = (a.dims(), b.dims());
             let whole_runs = !epilogue.gated || (n.is_multiple_of(2 * GATED_RUN) && !narrow_out);
-            k == depth && k > 0 && whole_runs && out.shape() == [m, n >> u8::from(epilogue.gated)]
+            let sums_fit = a.dtype() != Dtype::I8 || k <= MOST_INT8_DEPTH;
+            k == depth && k > 0 && sums_fit && whole_runs && out.shape() == [m, n >> u8::from(epilogue.gated)]
         };
         ensure!(fits, InvalidArgument, "matmul cannot take {a:?} and {b:?} to {out:?}");
         let laid_out = a.is_dense_from(1) && out.is_dense_from(1) && (b.is_dense_from(1) || b.strides()[0] == 1);
@@ -104,7 +114,8 @@ impl Convolution {
 
     pub fn validate(&self) -> Result<()> {
         let Self { inputs, weight, out, epilogue, .. } = self;
-        let usable = |x: &Tensor, rank| is_numeric(x, rank) && x.is_dense() && x.elements() > 0;
+        let usable =
+            |x: &Tensor, rank| is_numeric(x, rank) && x.dtype() != Dtype::I8 && x.is_dense() && x.elements() > 0;
         let alike =
             |x: &Tensor| usable(x, 4) && x.dtype() == inputs[0].dtype() && x.shape()[1..] == inputs[0].shape()[1..];
         let side_fits = |axis: usize| {

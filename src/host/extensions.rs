@@ -1,6 +1,6 @@
 //! The named tables of host functions.
 
-use super::{compute, files, kv, planning, tokenizer};
+use super::{compute, files, kv, planning, precision, tokenizer};
 use rillet_abi::{self as abi, HostExtension};
 use std::ffi::{CStr, c_char, c_void};
 
@@ -31,6 +31,12 @@ static MEMORY: abi::MemoryExtension = abi::MemoryExtension {
     weights_loaded_dtype: files::weights_loaded_dtype,
 };
 
+static PRECISION: abi::PrecisionExtension = abi::PrecisionExtension {
+    int8_parts: precision::int8_parts,
+    keeps_layer: precision::keeps_layer,
+    compares_layers: precision::compares_layers,
+    layer_error_add: precision::layer_error_add,
+};
 static TOKENIZER: abi::TokenizerExtension = abi::TokenizerExtension { tokenizer_encode_plain: tokenizer::encode_plain };
 
 fn named<T: HostExtension>(table: &'static T) -> (&'static CStr, *const c_void) {
@@ -40,7 +46,15 @@ fn named<T: HostExtension>(table: &'static T) -> (&'static CStr, *const c_void) 
 pub unsafe extern "C" fn find(name: *const c_char) -> *const c_void {
     // SAFETY: the plugin keeps to the header, so a name that is not null is a string.
     let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
-    let tables = [named(&DEVICE), named(&FILES), named(&IDENTITY), named(&KV), named(&MEMORY), named(&TOKENIZER)];
+    let tables = [
+        named(&DEVICE),
+        named(&FILES),
+        named(&IDENTITY),
+        named(&KV),
+        named(&MEMORY),
+        named(&PRECISION),
+        named(&TOKENIZER),
+    ];
     tables.into_iter().find(|(own, _)| Some(*own) == name).map_or(std::ptr::null(), |(_, table)| table)
 }
 

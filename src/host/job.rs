@@ -43,7 +43,7 @@ pub unsafe extern "C" fn start(
         with_context(context, |context| {
             let (job, mut own, user) = (
                 ffi::output(job, "job")?,
-                Context::new(&context.services, context.precision, context.model, &context.queue.account)?,
+                Context::new(&context.services, context.precision.clone(), context.model, &context.queue.account)?,
                 user as usize,
             );
             let (reporter, reports) = context.reporter.for_job();

@@ -9,6 +9,7 @@ mod job;
 mod kv;
 mod memory;
 mod planning;
+mod precision;
 mod ranks;
 mod report;
 mod tokenizer;

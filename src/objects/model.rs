@@ -177,7 +177,7 @@ impl Model {
         )?;
         let options = family.schema.load.resolve(given, None)?.with("family", family.name);
         let precision = Precision::of(&options);
-        let context = Context::new(&runtime.services, precision, number, &account)?;
+        let context = Context::new(&runtime.services, precision.clone(), number, &account)?;
         context.parallel_config.set(Some(ParallelConfig::of(&options)));
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
         let (described, mut reads) = source.watch(|| {
@@ -197,6 +197,12 @@ impl Model {
         if source.has_made_up(&reads) {
             let warning =
                 format!("the weights of {} are made up from its recipe.json, so results mean nothing", path.display());
+            context.reporter.log(abi::LOG_WARNING, &warning);
+        }
+        for pattern in precision.unmatched_patterns() {
+            let warning = format!(
+                "`{pattern}` in `bf16_layers` names no layer that would be quantised; `rillet compare` lists them"
+            );
             context.reporter.log(abi::LOG_WARNING, &warning);
         }
         let (layout, name, unheeded) = (context.layout(), family.name, context.parallel_config.take());
@@ -238,7 +244,7 @@ impl Model {
         self.source.note_options(given)?;
         let _bound = self.runtime.device.bind()?;
         let (context, mut raw) =
-            (Context::new(&self.runtime.services, self.precision, next_number(), &self.account)?, None);
+            (Context::new(&self.runtime.services, self.precision.clone(), next_number(), &self.account)?, None);
         context.layout.set(self.layout);
         let (mut description, mut derivation, mut identity) =
             (self.description.clone(), self.derivation, Arc::default());
@@ -264,7 +270,7 @@ impl Model {
         let model = raw.map(|raw| Self {
             runtime: self.runtime.clone(),
             family: self.family.clone(),
-            precision: self.precision,
+            precision: self.precision.clone(),
             layout: self.layout,
             raw,
             number: context.model,
@@ -284,7 +290,7 @@ impl Model {
 
     /// `collective` is whether every rank makes its calls.
     pub fn context(&self, collective: bool) -> Result<Box<Context>> {
-        let mut context = Context::new(&self.runtime.services, self.precision, self.number, &self.account)?;
+        let mut context = Context::new(&self.runtime.services, self.precision.clone(), self.number, &self.account)?;
         (context.layout, context.collective) = (self.layout.into(), collective);
         Ok(context)
     }
@@ -299,7 +305,8 @@ impl Model {
             .with("warnings", crate::lock(&self.loader).reporter.warnings())
             .with("default_task", self.default_task())
             .with("defaults", self.description.map("defaults").cloned().unwrap_or_default());
-        Map(description.0.into_iter().filter(|(name, _)| name != "identity").collect())
+        let layer_errors = self.precision.layer_errors().map(|errors| ("layer_errors".into(), errors.into()));
+        Map(description.0.into_iter().filter(|(name, _)| name != "identity").chain(layer_errors).collect())
             .with("schema", serde_json::json!(self.family.schema))
     }
 

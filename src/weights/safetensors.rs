@@ -10,12 +10,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-const TYPES: [(Stored, Dtype); 8] = [
+const TYPES: [(Stored, Dtype); 9] = [
     (Stored::F32, Dtype::F32),
     (Stored::BF16, Dtype::Bf16),
     (Stored::F16, Dtype::F16),
     (Stored::F64, Dtype::F64),
     (Stored::F8_E4M3, Dtype::Fp8),
+    (Stored::I8, Dtype::I8),
     (Stored::U8, Dtype::U8),
     (Stored::I32, Dtype::I32),
     (Stored::I64, Dtype::I64),

@@ -24,6 +24,26 @@ pub struct DeviceExtension {
     pub capabilities: unsafe extern "C" fn(context: *mut Context) -> u64,
 }
 
+/// The large linear layers run on rotated INT8 weights and inputs.
+pub const INT8_LINEARS: u32 = 1;
+/// A text encoder's weights are rotated INT8, and its activations stay as they are.
+pub const INT8_TEXT_ENCODER: u32 = 2;
+
+/// The host extension `rillet.precision/1`: what the user asks of quantisation, beyond the context's `fp8_parts`.
+#[repr(C)]
+pub struct PrecisionExtension {
+    /// The `RILLET_INT8_*` bits of the parts that the user wants in INT8.
+    pub int8_parts: unsafe extern "C" fn(context: *mut Context) -> u32,
+    /// 1 if the option `bf16_layers` names this module, such as `blocks.0.ffn.2`. Ask for every layer that you could quantise while
+    /// the model loads, since a pattern that matches none gets a warning.
+    pub keeps_layer: unsafe extern "C" fn(context: *mut Context, module: *const c_char) -> u32,
+    /// 1 under the option `compare_layers`. Each quantised layer should then also run unquantised, report the difference, and pass
+    /// on the unquantised result.
+    pub compares_layers: unsafe extern "C" fn(context: *mut Context) -> u32,
+    /// Adds to a module's sums of squares: of its error, and of its unquantised output.
+    pub layer_error_add: unsafe extern "C" fn(context: *mut Context, module: *const c_char, error: f64, output: f64),
+}
+
 /// The host extension `rillet.files/1`.
 #[repr(C)]
 pub struct FilesExtension {

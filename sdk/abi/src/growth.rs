@@ -73,6 +73,7 @@ named! {
     FilesExtension = c"rillet.files/1",
     IdentityExtension = c"rillet.identity/1",
     KvExtension = c"rillet.kv/1",
+    PrecisionExtension = c"rillet.precision/1",
     MemoryExtension = c"rillet.memory/1",
     TokenizerExtension = c"rillet.tokenizer/1",
 }

@@ -14,9 +14,11 @@ pub const SWIGLU_RUN: u32 = 8;
 /// A GEMM: `out = activation(a · bᵀ + bias)`, accumulated in f32.
 ///
 /// The rows of `a` and `out` are dense; `b` has a stride of 1 along either axis. On CUDA `a` and `b` are both f32 or
-/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `b` may be FP8. Then `a`
-/// may be too, and then `out` unless the activation is SwiGLU; FP8 tensor cores keep about 14 bits of a sum. An FP8 `b` with
-/// a wider `a` is fast only up to 16 rows.
+/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types.
+///
+/// On any device `b` may be quantised: FP8 or INT8. Then `a` may have the same type. If that is FP8, `out` may be FP8 too,
+/// unless the activation is SwiGLU. FP8 tensor cores keep about 14 bits of a sum. INT8 operands are from -127 to 127, and K is then
+/// at most 131,072. A quantised `b` with a wider `a` is fast only up to 16 rows.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Matmul {
@@ -25,7 +27,7 @@ pub struct Matmul {
     pub a: Tensor,
     /// `[N, K]`
     pub b: Tensor,
-    /// Optional: `[N]`, of the type of `out`; f32 when `b` is FP8.
+    /// Optional: `[N]`, of the type of `out`; f32 when `b` is quantised.
     pub bias: Tensor,
     /// `[M, N]`
     pub out: Tensor,
@@ -35,9 +37,9 @@ pub struct Matmul {
     pub accumulate: u32,
     /// 1 promises that no graph that holds this GEMM writes `b`, so it may be read ahead.
     pub constant_b: u32,
-    /// For an FP8 `a`: dense f32 `[M]`, which multiplies its rows.
+    /// For a quantised `a`: dense f32 `[M]`, which multiplies its rows.
     pub a_scales: Tensor,
-    /// For an FP8 `b`: dense f32 `[N]`, which multiplies its rows.
+    /// For a quantised `b`: dense f32 `[N]`, which multiplies its rows.
     pub b_scales: Tensor,
     /// For an FP8 `out`: dense f32, `[M]`. The caller chooses them; a result that is too large for its scale saturates.
     pub out_scales: Tensor,

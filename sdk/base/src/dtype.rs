@@ -13,17 +13,19 @@ pub enum Dtype {
     F16,
     F64,
     Fp8,
+    I8,
     U8,
     I32,
     I64,
 }
 
 impl Dtype {
-    pub const ALL: [Self; 8] = [Self::F32, Self::Bf16, Self::F16, Self::F64, Self::Fp8, Self::U8, Self::I32, Self::I64];
+    pub const ALL: [Self; 9] =
+        [Self::F32, Self::Bf16, Self::F16, Self::F64, Self::Fp8, Self::I8, Self::U8, Self::I32, Self::I64];
 
     pub const fn size(self) -> usize {
         match self {
-            Self::Fp8 | Self::U8 => 1,
+            Self::Fp8 | Self::I8 | Self::U8 => 1,
             Self::Bf16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::F64 | Self::I64 => 8,
@@ -35,6 +37,11 @@ impl Dtype {
         matches!(self, Self::F32 | Self::Bf16 | Self::F16 | Self::F64)
     }
 
+    /// Whether it is an 8-bit operand of a GEMM, which comes with scales.
+    pub const fn is_quantized(self) -> bool {
+        matches!(self, Self::Fp8 | Self::I8)
+    }
+
     /// Its name in messages, and its type in `prelude.cuh`.
     pub const fn name(self) -> &'static str {
         match self {
@@ -43,6 +50,7 @@ impl Dtype {
             Self::F16 => "f16",
             Self::F64 => "f64",
             Self::Fp8 => "fp8",
+            Self::I8 => "i8",
             Self::U8 => "u8",
             Self::I32 => "i32",
             Self::I64 => "i64",
@@ -55,7 +63,7 @@ impl Dtype {
             Self::Bf16 => abi::DTYPE_BFLOAT,
             Self::Fp8 => abi::DTYPE_FLOAT8_E4M3,
             Self::U8 => abi::DTYPE_UINT,
-            Self::I32 | Self::I64 => abi::DTYPE_INT,
+            Self::I8 | Self::I32 | Self::I64 => abi::DTYPE_INT,
         };
         abi::Dtype { code, bits: 8 * self.size() as u8, lanes: 1 }
     }
@@ -79,6 +87,9 @@ pub const FP8_MAX: f32 = 448.0;
 pub fn fp8_scale(largest: f32) -> f32 {
     (largest / FP8_MAX).max(1e-30)
 }
+
+/// INT8 is symmetric, so -128 is not used.
+pub const INT8_MAX: f32 = 127.0;
 
 /// To the nearest; what is too large becomes `FP8_MAX`.
 pub fn f32_to_fp8(value: f32) -> u8 {
@@ -121,6 +132,7 @@ pub unsafe fn read_floats(from: *const u8, dtype: Dtype, to: &mut [f32]) {
             Dtype::F16 => view(from.cast::<f16>(), count).convert_to_f32_slice(to),
             Dtype::F64 => convert(view(from.cast::<f64>(), count), to, |value| value as f32),
             Dtype::Fp8 => convert(view(from, count), to, fp8_to_f32),
+            Dtype::I8 => convert(view(from.cast::<i8>(), count), to, f32::from),
             _ => panic!("{dtype} is not a float type"),
         }
     }
@@ -142,6 +154,10 @@ pub unsafe fn write_floats(from: &[f32], to: *mut u8, dtype: Dtype) {
             Dtype::F16 => view(to.cast::<f16>(), count).convert_from_f32_slice(from),
             Dtype::F64 => view(to.cast::<f64>(), count).iter_mut().zip(from).for_each(|(to, x)| *to = f64::from(*x)),
             Dtype::Fp8 => view(to, count).iter_mut().zip(from).for_each(|(to, x)| *to = f32_to_fp8(*x)),
+            Dtype::I8 => {
+                let round = |x: f32| x.clamp(-INT8_MAX, INT8_MAX).round_ties_even() as i8;
+                view(to.cast::<i8>(), count).iter_mut().zip(from).for_each(|(to, x)| *to = round(*x));
+            }
             _ => panic!("{dtype} cannot be written from f32"),
         }
     }

@@ -23,7 +23,7 @@ mod value;
 pub use access::{Access, AccessGuard, AccessLock, HeldAccess, Permission};
 pub use attention::{Attention, Extent, Packed};
 pub use conventions::{MOST_PIXELS, packed_name, part_of, part_shape, same_shape, whole_rows};
-pub use dtype::{Dtype, FP8_MAX, f32_to_fp8, fp8_scale, fp8_to_f32, read_floats, write_floats};
+pub use dtype::{Dtype, FP8_MAX, INT8_MAX, f32_to_fp8, fp8_scale, fp8_to_f32, read_floats, write_floats};
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use host_memory::{
     available_host_memory, check_host_memory, try_collect, try_filled, try_to_vec, try_with_capacity,

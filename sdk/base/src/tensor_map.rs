@@ -22,7 +22,7 @@ impl TensorMaps {
         forward && small && tensor.is_dense_from(tensor.rank() - 1) && tensor.is_aligned(16)
     }
 
-    /// A map for loading or storing boxes of a bf16 or FP8 tensor. A box is 128 bytes of the last axis, swizzled in
+    /// A map for loading or storing boxes of a bf16 or 8-bit tensor. A box is 128 bytes of the last axis, swizzled in
     /// shared memory, by `sides` of the other axes.
     pub fn describe(&self, tensor: &Tensor, sides: &[usize]) -> Result<TensorMap> {
         const SWIZZLE_128: u32 = 3;

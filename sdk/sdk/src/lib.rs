@@ -18,6 +18,7 @@ mod memory;
 mod object_tables;
 mod offload;
 mod operations;
+mod precision;
 mod ranks;
 mod saved;
 mod source;

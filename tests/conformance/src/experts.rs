@@ -107,7 +107,9 @@ fn check_mixture(trial: &mut Trial, mixture: MoeConfig, tokens: usize) -> Result
         trial.upload(Dtype::F32, &[tokens, experts], 0, logits.collect())?,
         trial.operand(dtype, &[tokens, width], 0)?,
     );
-    let narrow = rillet_nn::GemmInput::quantize(context, &rows.tensor, |dtype, shape| context.owned(dtype, shape))?;
+    let narrow = rillet_nn::GemmInput::convert(context, &rows.tensor, rillet_nn::RowFormat::Fp8, |dtype, shape| {
+        context.owned(dtype, shape)
+    })?;
     let scales = narrow.scales.as_ref().map_or(Ok(Vec::new()), |scales| trial.download(scales))?;
     let rounded_rows: Vec<f64> = trial
         .download(&narrow.values)?

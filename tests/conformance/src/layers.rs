@@ -60,6 +60,7 @@ pub fn check_add_norm(trial: &mut Trial) -> Result<()> {
                 silu,
                 rope: rotated.then_some(&rope),
                 out_scale: None,
+                hadamard: false,
             };
             sum.normalize_into(context, norm, &out.tensor)?;
 
@@ -194,8 +195,12 @@ pub fn check_fp8(trial: &mut Trial) -> Result<()> {
         let [out, fixed] = [(); 2].map(|()| trial.output(Dtype::Fp8, &[rows, width], 0));
         let [own_scales, l2_norms] = [(); 2].map(|()| trial.output(Dtype::F32, &[rows], 0));
         let (out, fixed, own_scales, l2_norms) = (out?, fixed?, own_scales?, l2_norms?);
-        let mut operand =
-            GemmInput { values: out.tensor.clone(), scales: Some(own_scales.tensor.clone()), l2_norms: None };
+        let mut operand = GemmInput {
+            values: out.tensor.clone(),
+            scales: Some(own_scales.tensor.clone()),
+            l2_norms: None,
+            rotated: false,
+        };
         Residual::new(x.tensor.clone()).normalize_to_gemm_input(context, norm, &mut operand)?;
         operand.l2_norms.iter().try_for_each(|made| context.copy(made, &l2_norms.tensor))?;
         Norm { out_scale: Some(0.25), ..norm }.apply(context, &x.tensor, &fixed.tensor)?;

@@ -6,6 +6,7 @@ mod attention;
 mod convolution;
 mod copy;
 mod experts;
+mod int8;
 mod language;
 mod layers;
 mod libraries;
@@ -31,6 +32,8 @@ impl Family for Conformance {
             "light": {"type": "bool", "default": false, "help": "leave out the largest GEMMs"}}},
         "time_attention": {"kind": "run", "help": "time attention with heads of 128", "options": {
             "queries": {"type": "int", "min": 1}, "keys": {"type": "int", "min": 1}, "heads": {"type": "int", "min": 1}, "samples": {"type": "int"}}},
+        "linear": {"kind": "run", "help": "a linear layer in 8 bits", "options": {
+            "x": {"type": "tensor"}, "weight": {"type": "tensor"}, "format": {"type": "string", "choices": ["fp8", "int8"]}}},
         "misuse": {"kind": "run", "help": "call nn's operations with bad arguments"},
         "panic": {"kind": "run", "help": "panic inside the plugin"}
     }}"#;
@@ -44,6 +47,9 @@ impl Family for Conformance {
         assert!(task != "panic", "asked to");
         if task == "time_attention" {
             return timing::time_attention(context, options);
+        }
+        if task == "linear" {
+            return int8::linear(context, options);
         }
         if task == "misuse" {
             return misuse::run(context);
@@ -61,6 +67,7 @@ impl Family for Conformance {
             "matmul" => matmul::check,
             "add_norm" => layers::check_add_norm,
             "fp8_layers" => layers::check_fp8,
+            "int8_rotation" => int8::check_rotation,
             "arithmetic" => layers::check_arithmetic,
             "gather" => language::check_gather,
             "qk_norm_rope" => language::check_qk_norm_rope,

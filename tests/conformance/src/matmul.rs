@@ -49,16 +49,22 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 pub fn check(trial: &mut Trial) -> Result<()> {
     use Variant::*;
     let context = trial.context;
-    let types = [[context.dtype(); 2], [Dtype::Fp8; 2], [context.dtype(), Dtype::Fp8]];
+    let types = [
+        [context.dtype(); 2],
+        [Dtype::Fp8; 2],
+        [context.dtype(), Dtype::Fp8],
+        [Dtype::I8; 2],
+        [context.dtype(), Dtype::I8],
+    ];
     for (shape @ [m, n, k, padding], dtypes) in SHAPES.into_iter().flat_map(|shape| types.map(|dtypes| (shape, dtypes)))
     {
-        let [narrow_a, narrow] = dtypes.map(|dtype| dtype == Dtype::Fp8);
+        let [narrow_a, narrow] = dtypes.map(Dtype::is_quantized);
         if (narrow && !narrow_a && m > 64) || (trial.light && m * n * k > 1 << 27) {
             continue;
         }
         for variant in [Plain, Bias, BiasGelu, Gelu, BiasAccumulate, TransposedB, BiasToF32]
             .into_iter()
-            .chain(narrow_a.then_some(BiasGeluToFp8))
+            .chain((dtypes[0] == Dtype::Fp8).then_some(BiasGeluToFp8))
             .chain([SwiGlu, BiasSwiGlu].into_iter().filter(|_| n.is_multiple_of(16)))
         {
             let gated = matches!(variant, SwiGlu | BiasSwiGlu);
@@ -68,7 +74,7 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                 BiasGeluToFp8 => Dtype::Fp8,
                 _ => context.dtype(),
             };
-            let (a_scales, b_scales) = (trial.scales(narrow_a, m)?, trial.scales(narrow, n)?);
+            let (a_scales, b_scales) = (trial.scales_of(dtypes[0], m)?, trial.scales_of(dtypes[1], n)?);
             let wide_enough = (0..m).map(|row| 4.0 * scale_at(&a_scales, row) as f32).collect();
             let out_scales =
                 (variant == BiasGeluToFp8).then(|| trial.upload(Dtype::F32, &[m], 0, wide_enough)).transpose()?;

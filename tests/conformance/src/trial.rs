@@ -34,6 +34,11 @@ pub fn indices<const RANK: usize>(shape: [usize; RANK]) -> impl Iterator<Item = 
     })
 }
 
+/// INT8 operands use most of their range.
+fn deviation(dtype: Dtype) -> f32 {
+    if dtype == Dtype::I8 { 40.0 } else { 1.0 }
+}
+
 /// A host tensor of any float type, FP8 included.
 fn on_host(values: &[f32], dtype: Dtype) -> Tensor {
     let tensor = Tensor::host_zeros(dtype, &[values.len()]).expect("cases are small");
@@ -87,7 +92,7 @@ impl<'a> Trial<'a> {
     }
 
     pub fn operand(&mut self, dtype: Dtype, shape: &[usize], padding: usize) -> Result<Operand> {
-        let values = self.normal(shape.iter().product(), 1.0);
+        let values = self.normal(shape.iter().product(), deviation(dtype));
         self.upload(dtype, shape, padding, values)
     }
 
@@ -95,6 +100,12 @@ impl<'a> Trial<'a> {
     pub fn scales(&mut self, wanted: bool, count: usize) -> Result<Option<Operand>> {
         let values = self.normal(count, 0.5).into_iter().map(f32::exp).collect();
         wanted.then(|| self.upload(Dtype::F32, &[count], 0, values)).transpose()
+    }
+
+    /// For a quantised operand of this type, the scales that bring its values near 1.
+    pub fn scales_of(&mut self, dtype: Dtype, count: usize) -> Result<Option<Operand>> {
+        let values = self.normal(count, 0.5).into_iter().map(|value| value.exp() / deviation(dtype)).collect();
+        dtype.is_quantized().then(|| self.upload(Dtype::F32, &[count], 0, values)).transpose()
     }
 
     pub fn output(&self, dtype: Dtype, shape: &[usize], padding: usize) -> Result<Output> {

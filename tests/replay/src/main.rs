@@ -29,7 +29,7 @@ struct Arguments {
     /// cpu or cuda[:N]; a GPU if one works unless given
     #[arg(long)]
     device: Option<String>,
-    /// f32, bf16 or fp8
+    /// f32, bf16, fp8 or int8
     #[arg(long)]
     precision: Option<String>,
     /// Ranks to split the work over; 1, or those of the launcher's job, unless given

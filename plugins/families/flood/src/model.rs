@@ -27,9 +27,9 @@ pub struct Flood {
 impl Flood {
     pub fn open(context: &Context, source: &Source, options: &Map) -> Result<(Self, Map)> {
         ensure!(
-            options.text("precision") != Some("fp8"),
+            !matches!(options.text("precision"), Some("fp8" | "int8")),
             Unsupported,
-            "FloodDiffusion runs in bf16 or f32, and not in fp8"
+            "FloodDiffusion runs in bf16 or f32, and not in fp8 or int8"
         );
         let [path, weights] = files::find_checkpoint(source, options)?;
         let table = releases::<Self>();

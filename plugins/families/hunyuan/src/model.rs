@@ -11,7 +11,7 @@ use crate::vision::Vision;
 use crate::vocabulary::Vocabulary;
 use rillet_nn::llm::{find_network, sized_by};
 use rillet_nn::{AnyPart, Checkpoint, MemoryPlanner, SharedPart, WeightBits};
-use rillet_sdk::{Context, Dtype, Map, Result, Source, abi, bail, ensure};
+use rillet_sdk::{Context, Dtype, Map, Result, Source, bail, ensure};
 use std::sync::Arc;
 
 const NETWORKS: [&str; 2] = ["model.safetensors.index.json", "model.safetensors"];
@@ -33,7 +33,7 @@ pub struct Hunyuan {
 }
 
 fn expert_bits(context: &Context, options: &Map) -> Result<(usize, WeightBits)> {
-    let count = options.count("expert_bits").unwrap_or(if context.wants_fp8(abi::FP8_LINEARS) { 8 } else { 16 });
+    let count = options.count("expert_bits").unwrap_or(if context.linear_quantization().is_some() { 8 } else { 16 });
     match memory::EXPERT_BITS.into_iter().find(|(known, _)| *known == count) {
         Some(found) => Ok(found),
         None => bail!(InvalidArgument, "option `expert_bits` is {count}; it must be 4, 8 or 16"),

@@ -3,7 +3,7 @@
 
 use rillet_nn::llm::{ForwardBatch, GatedMlp, HiddenStates};
 use rillet_nn::parallel::own_channels;
-use rillet_nn::{Experts, FusedLinear, GATED_RUN, Linear, Loader, MoeConfig, MoeInputs, Share};
+use rillet_nn::{Experts, FusedLinear, GATED_RUN, Linear, Loader, MoeConfig, MoeInputs, RowFormat, Share};
 use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, WeightRequest};
 
 const GATE_UP: &str = "gate_and_up_proj";
@@ -16,7 +16,7 @@ pub struct Moe {
     experts: Experts,
 }
 
-/// An unbiased projection that runs in FP8 at that precision, with its other settings from `rest`.
+/// An unbiased projection that is quantised if the precision asks for it, with its other settings from `rest`.
 pub fn linear(loader: &Loader, module: &str, [outputs, inputs]: [usize; 2], rest: FusedLinear) -> Result<Linear> {
     Linear::load_fused(
         loader,
@@ -33,7 +33,9 @@ impl Moe {
         let tokens_per_replica = batch.sharding.as_ref().map(|sharding| &sharding.tokens_per_replica[..]);
         x.add(|sum| {
             self.shared_mlp.add_into(context, &input, sum)?;
-            let routed = MoeInputs { rows: h, fp8_rows: input.scales.is_some().then_some(input), logits };
+            let fp8_rows =
+                if input.format() == RowFormat::Fp8 { Some(input) } else { self.experts.fp8_rows(context, &h)? };
+            let routed = MoeInputs { rows: h, fp8_rows, logits };
             self.experts.add_across(context, routed, tokens_per_replica, sum)
         })
     }

@@ -54,16 +54,18 @@ impl CrossAttention {
         self.o.add_into(context, attended, &x.value(context)?)
     }
 
-    /// Once the queries exist nothing reads `h`, so attention writes over it, quantised if `h` was.
+    /// Once the queries exist nothing reads `h`, so attention may write over it.
     fn attend(&self, context: &Context, h: GemmInput, prompt: &PromptKv) -> Result<GemmInput> {
         let q = self.q.apply(context, &h)?;
         norm_and_rope(context, &q, Residual::new, self.norm_q.as_ref(), None)?;
-        let [q, keys, values, out] = [&q, &prompt.keys, &prompt.values, &h.values].map(|x| x.split(1, self.head_size));
+        let attended = self.o.attention_output(context, &h)?;
+        let [q, keys, values, out] =
+            [&q, &prompt.keys, &prompt.values, &attended.values].map(|x| x.split(1, self.head_size));
         let scores = [q.shape()[0], q.shape()[1], keys.shape()[0]];
         let bias = prompt.bias.as_ref().map(|bias| bias.strided(0, &scores, &[0, 0, 1]));
         let request = Attention::new(q, vec![Extent::new(keys, values)], out);
-        context.attend(&Attention { bias, out_scales: h.scales.clone(), ..request })?;
-        Ok(GemmInput { l2_norms: None, ..h })
+        context.attend(&Attention { bias, out_scales: attended.scales.clone(), ..request })?;
+        Ok(attended)
     }
 }
 

@@ -121,7 +121,7 @@ impl SelfAttention {
         norm: Norm,
         inputs: SelfAttentionInputs,
     ) -> Result<(Tensor, Extent)> {
-        let h = self.q.normalized_input(context, x, norm)?;
+        let h = self.q.normalized_shared_input(&[&self.k, &self.v], context, x, norm)?;
         let new = self.project_kv(context, &h, inputs)?;
         // The queries are made on demand, so that with several ranks their GEMM overlaps the exchange of keys and values.
         let q = context.activations(h.values.shape())?;
@@ -129,22 +129,23 @@ impl SelfAttention {
             self.q.apply_into(context, &h, &q)?;
             norm_and_rope(context, &q, |q| inputs.shard.residual(q), self.norm_q.as_ref(), inputs.query_rope)
         };
-        // Once the queries exist nothing reads `h`, so attention writes over it, quantised if `h` was.
+        // Once the queries exist nothing reads `h`, so attention may write over it.
+        let attended = self.o.attention_output(context, &h)?;
         let queries = Queries {
             heads: &self.by_head(&q),
-            out: &self.by_head(&h.values),
-            out_scales: h.scales.as_ref(),
+            out: &self.by_head(&attended.values),
+            out_scales: attended.scales.as_ref(),
             approximate: context.wants_fp8(abi::FP8_ATTENTION),
         };
         let splitting = Splitting { make_queries: Some(&make_queries), ..inputs.splitting() };
         inputs.kv.attend(context, inputs.layer, &new, Some(queries), splitting)?;
-        self.o.apply_into(context, &h, &q)?;
+        self.o.apply_into(context, &attended, &q)?;
         Ok((q, new))
     }
 
     /// Only stores the keys and values of `norm(x)` in the KV cache, as the last layer of a pass that fills a cache does.
     pub fn write_kv(&self, context: &Context, x: &mut Residual, norm: Norm, inputs: SelfAttentionInputs) -> Result<()> {
-        let h = self.q.normalized_input(context, x, norm)?;
+        let h = self.q.normalized_shared_input(&[&self.k, &self.v], context, x, norm)?;
         let new = self.project_kv(context, &h, inputs)?;
         context.check_finite(&new.keys, c"the cache")?;
         inputs.kv.attend(context, inputs.layer, &new, None, inputs.splitting())

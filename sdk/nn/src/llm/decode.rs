@@ -3,7 +3,7 @@
 
 use super::{Embedding, ForwardBatch, ForwardMode, KvContext};
 use crate::{Choice, Draw, GEMV_ROWS, Linear, Norm, QkNormRope, Streamable, TokenSampler, indices};
-use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor, abi};
+use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
 
 /// The i32 words that are uploaded for each sequence: its slots, its sampling settings, its range of keys and its
 /// token.
@@ -63,10 +63,10 @@ struct Buffers {
     graphs: Graphs<Vec<u64>>,
 }
 
-/// The most text tokens of different requests that go through a layer at once. In FP8 a larger batch would be
+/// The most text tokens of different requests that go through a layer at once. In 8 bits a larger batch would be
 /// quantised, and a request's result would then depend on its batch.
 pub fn max_batched_tokens(context: &Context) -> usize {
-    if context.wants_fp8(abi::FP8_LINEARS) { GEMV_ROWS } else { QkNormRope::MAX_TARGETS }
+    if context.linear_quantization().is_some() { GEMV_ROWS } else { QkNormRope::MAX_TARGETS }
 }
 
 impl Buffers {

@@ -28,7 +28,7 @@ impl<'a> HiddenStates<'a> {
         Residual::new(self.values.clone()).normalize(self.context, norm.norm())
     }
 
-    /// `norm(x)` as the input of `next`. For an FP8 layer, the same kernel also quantises it.
+    /// `norm(x)` as the input of `next`. For a quantised layer, the same kernel also quantises it.
     pub fn normalized_for(&self, norm: &RmsNorm, next: &Linear) -> Result<GemmInput> {
         next.normalized_input(self.context, &mut Residual::new(self.values.clone()), norm.norm())
     }

@@ -64,6 +64,16 @@ impl Loader<'_> {
         format!("{}{name}", self.prefix)
     }
 
+    /// The full name of a submodule, or with an empty name, of this loader's own module.
+    pub(crate) fn module_name(&self, module: &str) -> String {
+        self.full_name(module).trim_end_matches('.').to_owned()
+    }
+
+    /// Runs a constructor past the weight cache and its replacements, for a second copy of tensors in another form.
+    pub(crate) fn uncached<T>(&self, build: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        build(&Self { overrides: None, ..self.clone() })
+    }
+
     /// Whether this is a dry run, which checks names and shapes and reads nothing.
     pub fn is_dry_run(&self) -> bool {
         self.dry_run.is_some()

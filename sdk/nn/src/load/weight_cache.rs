@@ -32,7 +32,7 @@ pub(crate) struct Stack<'a> {
     /// Each tensor's name, its number of rows, and the shard of it that is read.
     pub parts: Vec<(String, usize, WeightPart)>,
     pub tail: &'a [usize],
-    /// FP8 gives a scale for each row.
+    /// FP8 and rotated INT8 give a scale for each row.
     pub dtype: Option<Dtype>,
     /// Whether gates and values take turns, in runs of [`GATED_RUN`]. They are two parts, or one with the values first.
     pub gated: bool,
@@ -96,14 +96,14 @@ impl Loader<'_> {
     }
 
     pub(crate) fn stack(&self, stack: &Stack) -> Result<GemmInput> {
-        let (context, narrow) = (self.context, stack.dtype == Some(Dtype::Fp8));
+        let (context, narrow) = (self.context, stack.dtype.is_some_and(Dtype::is_quantized));
         let fetch = |(name, rows, part): &(String, usize, WeightPart)| {
             let request =
                 WeightRequest { name, shape: &[&[*rows], stack.tail].concat(), part: *part, ..Default::default() };
-            let mut part = if narrow {
-                self.fp8(request)?
-            } else {
-                (&self.fetch(WeightRequest { dtype: stack.dtype, ..request }, None)?).into()
+            let mut part = match stack.dtype {
+                Some(Dtype::Fp8) => self.fp8(request)?,
+                Some(Dtype::I8) => self.int8(request)?,
+                dtype => (&self.fetch(WeightRequest { dtype, ..request }, None)?).into(),
             };
             part.l2_norms = None;
             Result::Ok(part)
@@ -123,7 +123,7 @@ impl Loader<'_> {
             let values = stack.join(context, old.as_ref(), &parts, |part| Some(&part.values))?;
             let scales =
                 narrow.then(|| stack.join(context, old.as_ref(), &parts, |part| part.scales.as_ref())).transpose()?;
-            Ok(GemmInput { values, scales, l2_norms: None })
+            Ok(GemmInput { values, scales, l2_norms: None, rotated: stack.dtype == Some(Dtype::I8) })
         })
     }
 }

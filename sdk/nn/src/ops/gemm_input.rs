@@ -1,46 +1,84 @@
-//! The input of a GEMM, which may be quantised, so that the norm or the GEMM before it can write FP8 directly.
+//! The input of a GEMM, which may be quantised, so that the norm or the GEMM before it can write 8 bits directly.
 
+use crate::{Norm, Residual};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 use std::ops::Range;
 
-/// Rows of activations or weights: floats, or FP8 with a scale for each row.
+/// How the rows of a GEMM's operand are held.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RowFormat {
+    /// As they are.
+    Floats,
+    /// Floats after the [Hadamard rotation](crate::hadamard_size), for a GEMM with INT8 weights.
+    RotatedFloats,
+    /// FP8, with a scale for each row.
+    Fp8,
+    /// Rotated, and then INT8 with a scale for each row.
+    Int8,
+}
+
+/// Rows of activations or weights, in one of the [`RowFormat`]s.
 #[derive(Clone)]
 pub struct GemmInput {
     /// `[.., width]`
     pub values: Tensor,
-    /// f32 `[rows]`, present exactly when the values are FP8. A row stands for its values times its scale.
+    /// f32 `[rows]`, present exactly when the values are quantised. A row stands for its values times its scale.
     pub scales: Option<Tensor>,
-    /// f32 `[rows]`: each row's L2 norm, if a [`Norm`](crate::Norm) quantised it. It bounds the GEMM's outputs, which
+    /// f32 `[rows]`: each row's L2 norm, if a [`Norm`] quantised it. It bounds the GEMM's outputs, which
     /// lets those be FP8 too.
     pub l2_norms: Option<Tensor>,
+    /// Whether the rows have had the Hadamard rotation. Both operands of a GEMM must agree in this.
+    pub rotated: bool,
 }
 
 impl GemmInput {
-    /// Uninitialised FP8 rows and their scales, in memory from `allocate`.
-    pub fn fp8(shape: &[usize], allocate: impl Fn(Dtype, &[usize]) -> Result<Tensor>) -> Result<Self> {
-        ensure!(!shape.is_empty(), InvalidArgument, "the input of a GEMM must have a dimension");
-        let rows = [Tensor::bytes_for(Dtype::Fp8, &shape[..shape.len() - 1])?];
-        Ok(Self { values: allocate(Dtype::Fp8, shape)?, scales: Some(allocate(Dtype::F32, &rows)?), l2_norms: None })
-    }
-
-    /// Quantises `x` to FP8, scaling each row so that its largest absolute value is FP8's largest.
-    pub fn quantize(
+    /// Rows with no set content, in memory from `allocate`.
+    pub fn new(
         context: &Context,
-        x: &Tensor,
+        format: RowFormat,
+        shape: &[usize],
         allocate: impl Fn(Dtype, &[usize]) -> Result<Tensor>,
     ) -> Result<Self> {
-        let mut input = Self::fp8(x.shape(), allocate)?;
-        crate::Residual::new(x.clone())
-            .normalize_to_gemm_input(context, crate::Norm::default(), &mut input)
-            .map(|()| input)
+        ensure!(!shape.is_empty(), InvalidArgument, "the input of a GEMM must have a dimension");
+        let dtype = match format {
+            RowFormat::Floats | RowFormat::RotatedFloats => context.dtype(),
+            RowFormat::Fp8 => Dtype::Fp8,
+            RowFormat::Int8 => Dtype::I8,
+        };
+        let rows = [Tensor::bytes_for(Dtype::U8, &shape[..shape.len() - 1])?];
+        Ok(Self {
+            values: allocate(dtype, shape)?,
+            scales: dtype.is_quantized().then(|| allocate(Dtype::F32, &rows)).transpose()?,
+            l2_norms: None,
+            rotated: matches!(format, RowFormat::RotatedFloats | RowFormat::Int8),
+        })
     }
 
-    /// `x`, quantised into scratch memory if this input is FP8.
-    pub(crate) fn like(&self, context: &Context, x: &Tensor) -> Result<Self> {
-        if self.scales.is_some() {
-            Self::quantize(context, x, |dtype, shape| context.scratch(dtype, shape))
-        } else {
-            Ok(x.into())
+    /// A copy of `x` in this format. Quantising scales each row so that its largest absolute value is the type's largest.
+    pub fn convert(
+        context: &Context,
+        x: &Tensor,
+        format: RowFormat,
+        allocate: impl Fn(Dtype, &[usize]) -> Result<Tensor>,
+    ) -> Result<Self> {
+        let mut input = Self::new(context, format, x.shape(), allocate)?;
+        Residual::new(x.clone()).normalize_to_gemm_input(context, Norm::default(), &mut input).map(|()| input)
+    }
+
+    /// `x` in this format, in scratch memory unless it stays as it is.
+    pub fn staged(context: &Context, x: &Tensor, format: RowFormat) -> Result<Self> {
+        match format {
+            RowFormat::Floats => Ok(x.into()),
+            _ => Self::convert(context, x, format, |dtype, shape| context.scratch(dtype, shape)),
+        }
+    }
+
+    pub fn format(&self) -> RowFormat {
+        match (self.scales.is_some(), self.rotated) {
+            (false, false) => RowFormat::Floats,
+            (false, true) => RowFormat::RotatedFloats,
+            (true, false) => RowFormat::Fp8,
+            (true, true) => RowFormat::Int8,
         }
     }
 
@@ -49,13 +87,13 @@ impl GemmInput {
     pub fn rows(&self, rows: Range<usize>) -> Self {
         let [scales, l2_norms] =
             [&self.scales, &self.l2_norms].map(|all| all.as_ref().map(|all| all.slice(0, rows.clone())));
-        Self { values: self.values.slice(0, rows), scales, l2_norms }
+        Self { values: self.values.slice(0, rows), scales, l2_norms, rotated: self.rotated }
     }
 }
 
 impl From<&Tensor> for GemmInput {
     fn from(values: &Tensor) -> Self {
-        Self { values: values.clone(), scales: None, l2_norms: None }
+        Self { values: values.clone(), scales: None, l2_norms: None, rotated: false }
     }
 }
 

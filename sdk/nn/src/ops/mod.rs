@@ -11,7 +11,7 @@
 //! | GroupNorm | [`GroupNorm`] |
 //! | a mixture of experts | [`Experts`] |
 //! | sampling a token | [`TokenSampler`] |
-//! | FP8 or 4-bit weights | [`Quantized`] |
+//! | FP8, INT8 or 4-bit weights | [`Quantized`] |
 //!
 //! Every operation checks its tensors, and gives an error that names the argument if one is on another device, has the
 //! wrong type, shape or layout, is read-only where it is written, or partly overlaps an output. *Dense* means
@@ -22,6 +22,7 @@ pub(crate) mod elementwise;
 pub(crate) mod gather;
 pub(crate) mod gemm_input;
 pub(crate) mod group_norm;
+mod hadamard;
 pub mod int4;
 pub(crate) mod moe;
 pub(crate) mod norm;
@@ -32,8 +33,9 @@ pub(crate) mod sampling;
 
 pub use elementwise::{abs_max, combine, distance, exact_gelu, multiply};
 pub use gather::{add_gathered, gather, indices, stage_indices};
-pub use gemm_input::GemmInput;
+pub use gemm_input::{GemmInput, RowFormat};
 pub use group_norm::GroupNorm;
+pub use hadamard::hadamard_size;
 pub use moe::{Experts, MoeConfig, MoeInputs};
 pub use norm::{Norm, NormKind, Residual};
 pub use qk_norm_rope::QkNormRope;

@@ -1,9 +1,11 @@
 //! Quantised weights. They are quantised one tensor at a time as they load, or read from a packed model.
 
 use super::check::Op;
-use crate::{GemmInput, Loader, ops::int4};
+use crate::{GemmInput, Loader, RowFormat, hadamard_size, ops::int4};
 use rillet_sdk::abi::WeightPart;
-use rillet_sdk::{Adapter, Context, Dtype, Result, Span, Tensor, WeightRequest, packed_name, part_shape};
+use rillet_sdk::{
+    Adapter, Context, Dtype, Result, Span, Tensor, WeightRequest, ensure, error, packed_name, part_shape,
+};
 use sha2::{Digest, Sha256};
 
 /// How weights are stored.
@@ -76,15 +78,19 @@ impl Quantized {
     }
 }
 
-/// Returns the FP8 values, and the scale and the L2 norm of each index of the first axis.
-fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
-    Op("FP8 quantisation").arg("weight", weight).dense()?.must(weight.rank() > 0, format_args!("have rows"))?;
+/// Returns the values, and the scale and the L2 norm of each index of the first axis.
+fn to_8_bits(context: &Context, weight: &Tensor, format: RowFormat) -> Result<[Tensor; 3]> {
+    Op("quantisation").arg("weight", weight).dense()?.must(weight.rank() > 0, format_args!("have rows"))?;
     let rows = weight.reshape(&[weight.shape()[0], weight.shape()[1..].iter().product()]);
-    let GemmInput { values, scales, l2_norms } =
-        GemmInput::quantize(context, &rows, |dtype, shape| context.owned(dtype, shape))?;
-    // The lengths are scratch, which weights must not hold.
+    let GemmInput { values, scales, l2_norms, .. } =
+        GemmInput::convert(context, &rows, format, |dtype, shape| context.owned(dtype, shape))?;
+    // The norms are scratch, which weights must not hold.
     let l2_norms = context.keep(&l2_norms.expect("a norm made it"), Dtype::F32)?;
-    Ok([values.reshape(weight.shape()), scales.expect("it is FP8"), l2_norms])
+    Ok([values.reshape(weight.shape()), scales.expect("it is quantised"), l2_norms])
+}
+
+fn to_fp8(context: &Context, weight: &Tensor) -> Result<[Tensor; 3]> {
+    to_8_bits(context, weight, RowFormat::Fp8)
 }
 
 /// The suffix of a form's name, so that weights that were packed with some LoRAs are never taken for others. A LoRA
@@ -106,7 +112,33 @@ impl Loader<'_> {
     pub fn fp8(&self, request: WeightRequest) -> Result<GemmInput> {
         let [values, scales, l2_norms] = self.fp8_parts(request)?;
         let [scales, l2_norms] = [scales, l2_norms].map(|vector| Some(vector).filter(|_| !self.is_dry_run()));
-        Ok(GemmInput { values, scales, l2_norms })
+        Ok(GemmInput { values, scales, l2_norms, rotated: false })
+    }
+
+    /// Reads a tensor as rotated INT8, with a scale for each index of its first axis. LoRAs are merged first. The other axes
+    /// together, or this rank's shard of them, must have a [`hadamard_size`].
+    pub fn int8(&self, request: WeightRequest) -> Result<GemmInput> {
+        let (name, part) = (self.full_name(request.name), request.part);
+        let width = part_shape(request.shape, part).iter().skip(1).product();
+        let size =
+            hadamard_size(width).ok_or_else(|| error!(Unsupported, "`{name}` cannot be rotated in rows of {width}"))?;
+        let cuts_a_block = part.axis == 1 && !part.run.start.is_multiple_of(size);
+        ensure!(
+            !(cuts_a_block && self.checkpoint.file.is_packed()),
+            InvalidArgument,
+            "these tensor ranks would cut a rotated block of the packed `{name}`; use fewer, or the original model"
+        );
+        let [values, scales] =
+            if size == 128 { ["int8-128", "int8-128-scales"] } else { ["int8-64", "int8-64-scales"] };
+        let parts = [
+            (values, (Dtype::I8, request.shape.to_vec()), part),
+            (scales, (Dtype::F32, request.shape[..1].to_vec()), of_rows(part)),
+        ];
+        let to_int8 = |context: &Context, weight: &Tensor| {
+            to_8_bits(context, weight, RowFormat::Int8).map(|[values, scales, _]| [values, scales])
+        };
+        let [values, scales] = self.in_parts(request, parts, to_int8)?;
+        Ok(GemmInput { values, scales: Some(scales).filter(|_| !self.is_dry_run()), l2_norms: None, rotated: true })
     }
 
     fn fp8_parts(&self, request: WeightRequest) -> Result<[Tensor; 3]> {
@@ -141,12 +173,12 @@ impl Loader<'_> {
     }
 
     /// Reads the quantised tensors from a packed file if it has them, and else makes them from the weight with `make`.
-    fn in_parts(
+    fn in_parts<const PARTS: usize>(
         &self,
         request: WeightRequest,
-        parts: [Part; 3],
-        make: fn(&Context, &Tensor) -> Result<[Tensor; 3]>,
-    ) -> Result<[Tensor; 3]> {
+        parts: [Part; PARTS],
+        make: fn(&Context, &Tensor) -> Result<[Tensor; PARTS]>,
+    ) -> Result<[Tensor; PARTS]> {
         let (context, file) = (self.context, &self.checkpoint.file);
         let bytes = parts
             .iter()
@@ -159,18 +191,18 @@ impl Loader<'_> {
         let packable = request.axes.is_none() && !self.replaces(request.name);
         let packed = packable && file.tensors.contains_key(&packed_name(stored, &forms[0]));
         if packed && !self.is_dry_run() {
-            let [first, second, third] = std::array::from_fn(|index| {
+            let read = (0..PARTS).map(|index| {
                 let (name, (_, (dtype, shape), part)) = (&packed_name(stored, &forms[index]), &parts[index]);
                 file.read(
                     context,
                     &WeightRequest { name, shape, dtype: Some(*dtype), part: *part, ..Default::default() },
                 )
             });
-            return Ok([first?, second?, third?]);
+            return Ok(read.collect::<Result<Vec<_>>>()?.try_into().expect("a tensor for each part"));
         }
         let whole = if packed { self.stand_in(request.name, bytes) } else { self.fetch(request, Some(bytes)) }?;
         if self.is_dry_run() {
-            return Ok([whole.clone(), whole.clone(), whole]);
+            return Ok(std::array::from_fn(|_| whole.clone()));
         }
         let made = make(context, &whole)?;
         forms

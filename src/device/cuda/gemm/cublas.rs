@@ -208,10 +208,11 @@ fn plan(Cublas { api, handle }: &Cublas, key: &PlanKey) -> Result<GemmPlan> {
 
 /// cuBLASLt has no SwiGLU, its GELU is not accurate enough for f32, and it has FP8 row scales only on some GPUs.
 fn has_epilogue_for(_: &Gpu, Matmul { b, out, epilogue, .. }: &Matmul) -> bool {
-    b.dtype() != Dtype::Fp8 && !epilogue.gated && !(epilogue.gelu && out.dtype() == Dtype::F32)
+    !b.dtype().is_quantized() && !epilogue.gated && !(epilogue.gelu && out.dtype() == Dtype::F32)
 }
 
-/// A plain GEMM, and then our epilogue kernel. FP8 operands that cuBLASLt cannot take are widened, which is exact.
+/// A plain GEMM, and then our epilogue kernel. INT8 operands, and FP8 ones that cuBLASLt cannot take, are
+/// widened, which is exact.
 fn run_unfused(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue, .. }: &Matmul) -> Result<()> {
     let acc = queue
         .scratch(if out.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, &[a.shape()[0], b.shape()[0]])?;
@@ -219,7 +220,7 @@ fn run_unfused(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue
     let native =
         a.dtype() == Dtype::Fp8 && cuda.gpu().features.fp8_tensor_cores && [a, b, &acc].into_iter().all(regular);
     let operand = |x: &Tensor| {
-        if native || x.dtype() != Dtype::Fp8 {
+        if native || !x.dtype().is_quantized() {
             return Ok(x.clone());
         }
         let wide = queue.scratch(if a.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, x.shape())?;

@@ -15,7 +15,7 @@ fn supports(gpu: &Gpu, Matmul { a, b, out, .. }: &Matmul) -> bool {
     let in_pieces =
         |x: &Tensor| x.is_dense_from(1) && x.is_aligned(16) && (depth * x.dtype().size()).is_multiple_of(16);
     let typed = a.dtype() == Dtype::Bf16
-        && matches!(b.dtype(), Dtype::Bf16 | Dtype::Fp8)
+        && matches!(b.dtype(), Dtype::Bf16 | Dtype::Fp8 | Dtype::I8)
         && matches!(out.dtype(), Dtype::Bf16 | Dtype::F32);
     rows <= MAX_ROWS && typed && in_pieces(a) && in_pieces(b) && outputs.max(depth) < 1 << 30 && !gpu.library_products
 }

@@ -129,7 +129,7 @@ fn can_store(out: &Tensor) -> bool {
 /// Whether the kernel takes these types and layouts. Its epilogue works on pairs of columns.
 fn suits(operands: &[&Tensor], out: &Tensor, epilogue: &Epilogue) -> bool {
     let dtype = operands[0].dtype();
-    matches!(dtype, Dtype::Bf16 | Dtype::Fp8)
+    matches!(dtype, Dtype::Bf16 | Dtype::Fp8 | Dtype::I8)
         && matches!(out.dtype(), Dtype::Bf16 | Dtype::Fp8)
         && operands.iter().all(|operand| operand.dtype() == dtype && TensorMaps::can_describe(operand))
         && out.shape()[out.rank() - 1].is_multiple_of(2)
@@ -149,7 +149,7 @@ fn supports_gemm(gpu: &Gpu, Matmul { a, b, out, epilogue, .. }: &Matmul) -> bool
         let count = Tiles::choose(&as_image(out), outputs, 1, gpu.multiprocessors).count();
         100 * count >= 95 * count.next_multiple_of(gpu.multiprocessors)
     };
-    a.dtype() == Dtype::Fp8 || ((epilogue.gelu || depth >= 8192) && outputs >= 1024 && fills_waves())
+    a.dtype().is_quantized() || ((epilogue.gelu || depth >= 8192) && outputs >= 1024 && fills_waves())
 }
 
 fn gemm(_: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue, .. }: &Matmul) -> Result<()> {

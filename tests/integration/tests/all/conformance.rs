@@ -65,6 +65,7 @@ operations!(
     convolution,
     copy,
     fp8_layers,
+    int8_rotation,
     matmul,
     add_norm,
     store,

@@ -12,6 +12,7 @@ mod golden;
 mod hosting;
 mod hunyuan;
 mod images;
+mod int8;
 mod layouts;
 mod loading;
 mod memory;

@@ -2,7 +2,7 @@
 //! laid over the preset.
 
 use super::document::{Document, positive};
-use rillet_sdk::{Context, Map, Result, Source, Value, abi, bail, ensure, error, unknown_name};
+use rillet_sdk::{Context, Map, Result, Source, Value, bail, ensure, error, unknown_name};
 use serde_json::{Value as Json, json};
 use std::path::Path;
 
@@ -76,7 +76,7 @@ impl Settings {
     fn read(context: &Context, source: &Source, path: &str) -> Result<Self> {
         let text = source.text(path)?;
         let warn = |message: &str| context.warn(&format!("{path}: {message}"));
-        Self::parse(&text, context.wants_fp8(abi::FP8_LINEARS), &warn)
+        Self::parse(&text, context.linear_quantization().is_some(), &warn)
             .map(|settings| Self { path: path.to_owned(), ..settings })
             .map_err(|error| error.within(path))
     }

@@ -163,7 +163,10 @@ impl Umt5 {
 
     fn layer(&self, loader: &Loader) -> Result<Layer> {
         let Self { width, inner_width, ffn_width, heads, most_tokens, .. } = *self;
-        let linear = |name: &str, outputs, inputs| Linear::load_unbiased(&loader.at(name), &[outputs, inputs]);
+        let linear = |name: &str, outputs, inputs| match loader.context.wants_int8(rillet_sdk::abi::INT8_TEXT_ENCODER) {
+            true => Linear::load_int8_weights(&loader.at(name), [outputs, inputs]),
+            false => Linear::load_unbiased(&loader.at(name), &[outputs, inputs]),
+        };
         let buckets: Vec<usize> = (0..2 * most_tokens - 1).map(|key| bucket(most_tokens - 1, key)).collect();
         Ok(Layer {
             norm1: loader.floats("norm1.weight", &[width])?,

@@ -46,10 +46,10 @@ pub fn add_into(context: &Context, experts: &Experts, rows: &GemmInput, logits: 
         };
         let scales = rows.scales.as_ref().map(|scales| own(&scales.split(0, 1)).map(|own| own.at(1, 0))).transpose()?;
         let [gated, down] = experts.matrices.each_ref().map(|all| all.map(|part| Ok(part.at(0, expert))));
-        let input = GemmInput { values: own(&rows.values)?, scales, l2_norms: None };
+        let input = GemmInput { values: own(&rows.values)?, scales, l2_norms: None, rotated: false };
         let results = gemm(
             context,
-            &input.like(context, &gemm(context, &input, &gated?, abi::ACTIVATION_SWIGLU)?)?,
+            &GemmInput::staged(context, &gemm(context, &input, &gated?, abi::ACTIVATION_SWIGLU)?, input.format())?,
             &down?,
             abi::ACTIVATION_NONE,
         )?;

@@ -119,7 +119,7 @@ impl<'a> Routing<'a> {
             context
                 .launch(kernel.arg(self.tokens).arg(pieces as u32).arg(&self.slots).arg(&values).arg(scales.as_ref()))
         }?;
-        Ok(GemmInput { values, scales, l2_norms: None })
+        Ok(GemmInput { values, scales, l2_norms: None, rotated: false })
     }
 
     /// Quantised weights as bf16, with their scales.
@@ -203,7 +203,7 @@ impl<'a> Routing<'a> {
 
 pub fn add_into(context: &Context, experts: &Experts, rows: &GemmInput, logits: &Tensor, x: &Tensor) -> Result<()> {
     let (routes, [gated, down]) = (Routing::new(context, experts.config, logits)?, &experts.matrices);
-    let intermediate = rows.like(context, &routes.grouped_gemm(rows, gated, true)?)?;
+    let intermediate = GemmInput::staged(context, &routes.grouped_gemm(rows, gated, true)?, rows.format())?;
     let results = routes.grouped_gemm(&intermediate, down, false)?;
     let combine = routes
         .routing(kernels::moe_combine())

@@ -8,7 +8,7 @@ use super::check::Op;
 use crate::layers::linear::weight_part;
 use crate::load::weight_cache::interleave;
 use crate::parallel::own_channels;
-use crate::{GATED_RUN, GEMV_ROWS, GemmInput, Loader, Quantized, WeightBits, ops::int4};
+use crate::{GATED_RUN, GEMV_ROWS, GemmInput, Loader, Quantized, RowFormat, WeightBits, ops::int4};
 use rillet_sdk::{Context, Dtype, Result, Span, Tensor, abi, ensure, runs_of, share};
 use std::ops::Range;
 
@@ -244,6 +244,15 @@ impl Experts {
             && (context.capabilities().host_memory || cuda::uses_hopper_kernel(context, self.config, tokens))
     }
 
+    /// [`MoeInputs::fp8_rows`] for these rows, if the precision and the experts call for them. Experts take FP8 under the precision
+    /// int8 too, since 4-bit weights are decoded to FP8.
+    pub fn fp8_rows(&self, context: &Context, rows: &Tensor) -> Result<Option<GemmInput>> {
+        let tokens = rows.shape()[0];
+        let wanted =
+            context.linear_quantization().is_some() && tokens > GEMV_ROWS && self.uses_fp8_rows(context, tokens);
+        wanted.then(|| GemmInput::staged(context, rows, RowFormat::Fp8)).transpose()
+    }
+
     /// As [`Self::add_into`]. Under expert parallelism, it all-gathers the replicas' tokens, and adds what every
     /// replica's experts make of this one's. `replica_tokens` counts each replica's tokens; it is `None` if all have
     /// the very same tokens.
@@ -270,10 +279,7 @@ impl Experts {
             None => inputs,
             Some(runs) => {
                 let rows = gathered(&inputs.rows, runs)?;
-                let wants_fp8 = context.wants_fp8(abi::FP8_LINEARS) && rows.shape()[0] > GEMV_ROWS;
-                let fp8_rows = wants_fp8
-                    .then(|| GemmInput::quantize(context, &rows, |dtype, shape| context.scratch(dtype, shape)));
-                MoeInputs { logits: gathered(&inputs.logits, runs)?, fp8_rows: fp8_rows.transpose()?, rows }
+                MoeInputs { fp8_rows: self.fp8_rows(context, &rows)?, logits: gathered(&inputs.logits, runs)?, rows }
             }
         };
         let parts = context.activations(inputs.rows.shape())?;

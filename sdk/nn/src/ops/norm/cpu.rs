@@ -1,9 +1,10 @@
 //! The CPU version of `kernels/norm/add_norm.cu`.
 
 use super::{AddNorm, NormKind};
+use crate::ops::hadamard;
 use crate::{Rope, TASK_ELEMENTS};
 use rillet_sdk::math::exp;
-use rillet_sdk::{Context, Result, fp8_scale};
+use rillet_sdk::{Context, INT8_MAX, Result, fp8_scale};
 use std::ops::Range;
 
 /// Independent partial sums, so that the compiler may use vectors.
@@ -72,12 +73,19 @@ fn run_rows(pass: &AddNorm, rows: Range<usize>) {
         if let Some(rope) = pass.norm.rope {
             apply_rope(rope, global_row, &mut x);
         }
+        if pass.norm.hadamard {
+            hadamard::rotate(&mut x);
+        }
         let row_scale = pass.row_stats.as_ref().map(|[scales, l2_norms]| {
-            let scale = fp8_scale(x.iter().fold(0.0, |largest, value| value.abs().max(largest)));
+            let largest = x.iter().fold(0.0, |largest, value| value.abs().max(largest));
+            let squares = mean(&x, |value| value * value) * width as f32;
+            // Rounding to INT8 would lose a NaN or an infinity, so the scale takes it on from the sum of squares.
+            let scale =
+                if pass.norm.hadamard { (largest / INT8_MAX).max(1e-30) + 0.0 * squares } else { fp8_scale(largest) };
             // SAFETY: the caller's access writes the outputs, and each row belongs to one thread.
             unsafe {
                 scales.write(&[row], &[scale]);
-                l2_norms.write(&[row], &[(mean(&x, |value| value * value) * width as f32).sqrt()]);
+                l2_norms.write(&[row], &[squares.sqrt()]);
             }
             scale
         });

@@ -2,6 +2,7 @@
 
 use super::{AddNorm, NormKind};
 use crate::GEMV_ROWS;
+use crate::ops::hadamard::{SIGNS, hadamard_size};
 use rillet_kernels::norm::{self as kernels, Stages, Table, add_norm};
 use rillet_sdk::{Context, Result, Tensor, ensure};
 
@@ -25,7 +26,14 @@ pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
         InvalidArgument,
         "RoPE needs tensors that are aligned to pairs of channels"
     );
-    let lanes = (width / vector).div_ceil(ACCESSES_PER_THREAD).next_power_of_two().min(512);
+    ensure!(
+        vector == 8 || !norm.hadamard,
+        InvalidArgument,
+        "a Hadamard rotation needs rows that are aligned to 16 bytes"
+    );
+    // The lanes that hold one rotated block exchange its values.
+    let fewest_lanes = hadamard_size(width).filter(|_| norm.hadamard).map_or(1, |size| size / vector);
+    let lanes = (width / vector).div_ceil(ACCESSES_PER_THREAD).next_power_of_two().clamp(fewest_lanes, 512);
     let block_rows = (BLOCK_THREADS / lanes).max(1);
 
     let [bias, gate, scale, shift] = tables.each_ref().map(Option::is_some);
@@ -47,6 +55,7 @@ pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
         silu: norm.silu,
         rope: head_size.is_some(),
         row_scales: pass.row_stats.is_some(),
+        hadamard: norm.hadamard,
     };
     let mut kernel = add_norm()
         .define("X", x.dtype())
@@ -78,5 +87,5 @@ pub fn run(context: &Context, pass: &AddNorm) -> Result<()> {
     kernel = kernel.arg(rope).arg(epsilon).arg(norm.out_scale.map_or(1.0, f32::recip));
     let [scales, l2_norms] = [0, 1].map(|which| pass.row_stats.as_ref().map(|both| &both[which]));
     // SAFETY: `AddNorm::check` has shown that every tensor covers its rows, and `vector` suits their alignment.
-    unsafe { context.launch(kernel.arg(scales).arg(l2_norms)) }
+    unsafe { context.launch(kernel.arg(scales).arg(l2_norms).arg(SIGNS as u64).arg((SIGNS >> 64) as u64)) }
 }

@@ -4,7 +4,7 @@ mod cpu;
 mod cuda;
 
 use super::check::Op;
-use crate::{GemmInput, Rope, with_frames};
+use crate::{GemmInput, Rope, hadamard_size, with_frames};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 
 /// How each row is normalised.
@@ -31,6 +31,8 @@ pub struct Norm<'a> {
     pub rope: Option<&'a Rope>,
     /// For an FP8 result with one scale for all rows. A [`GemmInput`] gets a scale for each row instead.
     pub out_scale: Option<f32>,
+    /// Ends with the Hadamard rotation. [`Residual::normalize_to_gemm_input`] sets this as its output needs.
+    pub hadamard: bool,
 }
 
 impl<'a> Norm<'a> {
@@ -82,7 +84,7 @@ struct AddNorm<'a> {
     x: Tensor,
     branch: Option<Tensor>,
     out: Option<Tensor>,
-    /// Where an FP8 `out` gets the scale and the L2 norm of each row.
+    /// Where a quantised `out` gets the scale and the L2 norm of each row.
     row_stats: Option<[Tensor; 2]>,
     write_sum: bool,
     /// The bias, the gate, the scale and the shift, each `[groups, width]`.
@@ -105,17 +107,7 @@ impl Residual {
         Self { within: Some([first, all]), ..self }
     }
 
-    /// A residual stream: `base + bias + gate · branch`. The add is deferred, so that it fuses with the norm that
-    /// follows.
-    ///
-    /// ```
-    /// # use rillet_nn::{Linear, Norm, Residual};
-    /// # use rillet_sdk::{Context, Result, Tensor};
-    /// fn block(context: &Context, x: &mut Residual, weight: &Tensor, linear: &Linear) -> Result<()> {
-    ///     let h = x.normalize(context, Norm::rms(1e-6, weight))?;
-    ///     x.add(context, linear.apply(context, &h)?, None)
-    /// }
-    /// ```
+    /// Starts from `base + bias`, as after a convolution whose bias is left to the next norm.
     pub fn with_bias(base: Tensor, bias: &Tensor) -> Self {
         Self { bias: Some(bias.clone()), ..Self::new(base) }
     }
@@ -144,12 +136,12 @@ impl Residual {
         self.run(context, true, norm, Some(out), None)
     }
 
-    /// Does the pending add, and writes the norm of the sum to a GEMM's input. FP8 rows get their scales and
+    /// Does the pending add, and writes the norm of the sum to a GEMM's input. Quantised rows get their scales and
     /// their L2 norms.
     pub fn normalize_to_gemm_input(&mut self, context: &Context, norm: Norm, out: &mut GemmInput) -> Result<()> {
         out.l2_norms = out.scales.as_ref().map(|scales| context.scratch(Dtype::F32, scales.shape())).transpose()?;
         let row_stats = out.scales.clone().zip(out.l2_norms.clone()).map(Into::into);
-        self.run(context, true, norm, Some(&out.values), row_stats)
+        self.run(context, true, Norm { hadamard: out.rotated, ..norm }, Some(&out.values), row_stats)
     }
 
     /// As [`Self::normalize_into`], with the output cut along its first axis into several tensors.
@@ -268,7 +260,10 @@ impl AddNorm<'_> {
         if let Some(out) = &self.out {
             let has_scales = self.row_stats.is_some() || self.norm.out_scale.is_some();
             let out = OP.arg("out", out).shape(&[rows, width])?;
-            if has_scales { out.dtype(Dtype::Fp8) } else { out.floats() }?;
+            let quantized = if self.row_stats.is_some() && self.norm.hadamard { Dtype::I8 } else { Dtype::Fp8 };
+            if has_scales { out.dtype(quantized) } else { out.floats() }?;
+            let is_rotatable = !self.norm.hadamard || hadamard_size(width).is_some();
+            out.must(is_rotatable, format_args!("have a width that is a multiple of 64, to be rotated"))?;
         }
         for vector in self.row_stats.iter().flatten() {
             OP.arg("scales", vector).exactly(Dtype::F32, &[rows])?;

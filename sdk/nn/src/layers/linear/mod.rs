@@ -1,29 +1,35 @@
 //! The linear layer, `y = W x + b` over the last axis.
 
+mod comparison;
+
+use self::comparison::Reference;
 use crate::load::weight_cache::Stack;
-use crate::{GEMV_ROWS, GemmInput, Loader, Norm, Residual, abs_max, combine, exact_gelu};
+use crate::{GEMV_ROWS, GemmInput, Loader, Norm, Residual, RowFormat, abs_max, combine, exact_gelu, hadamard_size};
 use rillet_sdk::abi::{self, WeightPart};
-use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Span, Tensor, WeightRequest, part_shape};
+use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Span, Tensor, WeightRequest, ensure, part_shape};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// A linear layer, whose weights may be quantised, fused from several modules, or one tensor rank's shard.
 #[derive(Clone)]
 pub struct Linear {
     /// `[outputs, inputs]`
     weight: GemmInput,
-    /// The bias has the output's type, or is f32 beside FP8 weights.
+    /// The bias has the output's type, or is f32 beside quantised weights.
     bias: Option<Tensor>,
     output: Dtype,
     /// Whether the GEMM ends in SwiGLU.
     gated: bool,
-    /// Inputs of up to this many rows are not quantised to FP8.
+    /// Inputs of up to this many rows are not quantised.
     unquantized_rows: usize,
     /// What bounds an FP8 layer's outputs: the largest norm of a weight row, and the largest bias as f32 `[1]`.
     output_bound: Option<(f32, Tensor)>,
+    /// Under the option `compare_layers`, a quantised layer's unquantised twin.
+    reference: Option<Arc<Reference>>,
 }
 
 /// Describes linear modules that take the same input and are loaded as one layer, such as a fused QKV projection.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct FusedLinear<'a> {
     /// Each module's name and number of outputs.
     pub parts: &'a [(&'a str, usize)],
@@ -31,7 +37,7 @@ pub struct FusedLinear<'a> {
     pub inputs: &'a [usize],
     /// Whether the modules have biases.
     pub biased: bool,
-    /// Whether the layer is quantised when the precision is fp8.
+    /// Whether the layer is quantised when the precision is fp8 or int8.
     pub large: bool,
     /// Whether inputs of up to [`GEMV_ROWS`] rows then stay unquantised, which is both faster and more accurate.
     pub unquantized_few_rows: bool,
@@ -65,8 +71,16 @@ pub(crate) fn weight_part(axis: usize, side: usize, blocks: usize, run: &Range<u
     if blocks * run.len() == side { WeightPart::default() } else { part }
 }
 
-fn suits_fp8(context: &Context, mut sides: impl Iterator<Item = usize>) -> bool {
-    context.wants_fp8(abi::FP8_LINEARS) && sides.all(|side| side.is_multiple_of(16))
+/// The type that the precision asks for, if the user does not keep any of these modules in bf16 and their `[outputs, inputs]`
+/// suit that type's kernels.
+fn quantization<'a>(loader: &Loader, modules: impl Iterator<Item = (&'a str, [usize; 2])>) -> Option<Dtype> {
+    let dtype = loader.context.linear_quantization()?;
+    let is_refused = |(module, [outputs, inputs]): &(&str, [usize; 2])| {
+        let suits = if dtype == Dtype::I8 { hadamard_size(*inputs).is_some() } else { inputs.is_multiple_of(16) };
+        !suits || !outputs.is_multiple_of(16) || loader.context.keeps_layer(&loader.module_name(module))
+    };
+    // Every module is asked about, so that the core learns which of the user's patterns have matched.
+    (modules.filter(is_refused).count() == 0).then_some(dtype)
 }
 
 impl Linear {
@@ -100,40 +114,45 @@ impl Linear {
     pub fn load_unbiased(loader: &Loader, shape: &[usize]) -> Result<Self> {
         let flatten = |weight: Tensor| Ok(weight.reshape(&[shape[0], shape[1..].iter().product()]));
         let weight = loader.prepare(loader.matrix("weight", shape)?, flatten)?;
-        Ok(Self {
-            weight: (&weight).into(),
-            bias: None,
-            output: loader.context.dtype(),
-            gated: false,
-            unquantized_rows: 0,
-            output_bound: None,
-        })
+        Ok(Self::of_weight(loader.context, (&weight).into()))
     }
 
-    /// As [`Self::load`], but the layer is quantised when the precision is fp8 and its sides are multiples of 16.
-    pub fn load_quantizable(loader: &Loader, shape: &[usize]) -> Result<Self> {
-        let context = loader.context;
-        if !suits_fp8(context, shape.iter().copied()) {
-            return Self::load(loader, shape);
+    fn of_weight(context: &Context, weight: GemmInput) -> Self {
+        let output = context.dtype();
+        Self { weight, bias: None, output, gated: false, unquantized_rows: 0, output_bound: None, reference: None }
+    }
+
+    /// As [`Self::load_unbiased`], with INT8 weights if their width allows, and inputs that are never quantised. That halves the
+    /// layer's memory, and saves no time.
+    pub fn load_int8_weights(loader: &Loader, shape: [usize; 2]) -> Result<Self> {
+        if hadamard_size(shape[1]).is_none() {
+            return Self::load_unbiased(loader, &shape);
         }
-        let (mut weight, bias) = (
-            loader
-                .cached(&["weight"], |_| loader.fp8(WeightRequest { name: "weight", shape, ..Default::default() }))?,
-            loader.floats("bias", &shape[..1])?,
-        );
+        let request = WeightRequest { name: "weight", shape: &shape, ..Default::default() };
+        let weight = loader.cached(&["weight"], |_| loader.int8(request))?;
+        Ok(Self::of_weight(loader.context, weight).with_unquantized_inputs())
+    }
+
+    /// As [`Self::load`], but the layer is quantised when the precision is fp8 or int8. For that its sides must be multiples of
+    /// 16, and for int8 its inputs a multiple of 64.
+    pub fn load_quantizable(loader: &Loader, shape: &[usize]) -> Result<Self> {
+        let (context, sides) = (loader.context, [shape[0], shape[1..].iter().product()]);
+        let Some(dtype) = quantization(loader, [("", sides)].into_iter()) else { return Self::load(loader, shape) };
+        let request = WeightRequest { name: "weight", shape, ..Default::default() };
+        let quantize = |_| if dtype == Dtype::I8 { loader.int8(request) } else { loader.fp8(request) };
+        let (mut weight, bias) = (loader.cached(&["weight"], quantize)?, loader.floats("bias", &shape[..1])?);
         let output_bound = |l2_norms: Tensor| {
             let max_bias = Tensor::from_f32(vec![abs_max(context, &bias)?], &[1]);
             Result::Ok((abs_max(context, &l2_norms)?, context.keep(&max_bias, Dtype::F32)?))
         };
         let output_bound = weight.l2_norms.take().map(output_bound).transpose()?;
-        Ok(Self { weight, bias: Some(bias), output: context.dtype(), gated: false, unquantized_rows: 0, output_bound })
+        let reference = Reference::load(loader, "", |loader| Self::load(loader, shape))?;
+        Ok(Self { bias: Some(bias), output_bound, reference, ..Self::of_weight(context, weight) })
     }
 
     /// Reads several modules as one layer, so that they run as one GEMM.
-    pub fn load_fused(
-        loader: &Loader,
-        FusedLinear { parts, inputs, biased, large, unquantized_few_rows, gated, output, dtype, share }: FusedLinear,
-    ) -> Result<Self> {
+    pub fn load_fused(loader: &Loader, fused: FusedLinear) -> Result<Self> {
+        let FusedLinear { parts, inputs, biased, large, unquantized_few_rows, gated, output, dtype, share } = fused;
         let output = output.unwrap_or(loader.context.dtype());
         let read = |index: usize| match share {
             Share::All => WeightPart::default(),
@@ -144,18 +163,23 @@ impl Linear {
         };
         assert!(!biased || !matches!(share, Share::Inputs(_)), "every rank would add the bias");
         let sides = |index: usize| part_shape(&[parts[index].1, inputs.iter().product()], read(index));
-        let (fp8, width) = (large && suits_fp8(loader.context, (0..parts.len()).flat_map(sides)), sides(0)[1]);
+        let width = sides(0)[1];
+        let modules = parts.iter().enumerate().map(|(index, (module, _))| (*module, [sides(index)[0], width]));
+        let quantized = large.then(|| quantization(loader, modules)).flatten();
         let stack = |tensor: &str, tail: &[usize], dtype| {
             let named = |(index, (module, outputs)): (usize, &(&str, usize))| {
                 (format!("{module}.{tensor}"), *outputs, read(index))
             };
             loader.stack(&Stack { parts: parts.iter().enumerate().map(named).collect(), tail, dtype, gated })
         };
-        let mut weight = stack("weight", inputs, fp8.then_some(Dtype::Fp8).or(dtype))?;
+        let mut weight = stack("weight", inputs, quantized.or(dtype))?;
         weight.values = loader.prepare(weight.values, |values| Ok(values.reshape(&[values.shape()[0], width])))?;
-        let bias = biased.then(|| stack("bias", &[], Some(if fp8 { Dtype::F32 } else { output }))).transpose()?;
+        let bias = biased.then(|| stack("bias", &[], Some(quantized.map_or(output, |_| Dtype::F32)))).transpose()?;
+        let unquantized = |loader: &Loader| Self::load_fused(loader, FusedLinear { large: false, ..fused });
+        let reference = quantized.map(|_| Reference::load(loader, parts[0].0, unquantized)).transpose()?.flatten();
         Ok(Self {
             weight,
+            reference,
             bias: bias.map(|bias| bias.values),
             output,
             gated,
@@ -169,20 +193,20 @@ impl Linear {
         &mut self.weight.values
     }
 
-    /// The same layer, but its inputs are never quantised to FP8. This suits work that is seldom done.
+    /// The same layer, but its inputs are never quantised. This suits work that is seldom done.
     #[must_use]
     pub fn with_unquantized_inputs(self) -> Self {
         Self { unquantized_rows: usize::MAX, ..self }
     }
 
-    /// A view of the layer that computes only these outputs. The layer must be neither gated nor FP8.
+    /// A view of the layer that computes only these outputs. The layer must be neither gated nor quantised.
     #[must_use]
     pub fn outputs(&self, outputs: Range<usize>) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias.slice(0, outputs.clone()));
-        Self { weight: self.weight.rows(outputs), bias, output_bound: None, ..*self }
+        Self { weight: self.weight.rows(outputs), bias, output_bound: None, reference: None, ..*self }
     }
 
-    /// The layer with its inputs padded to this many by zero weights. The layer must not be FP8.
+    /// The layer with its inputs padded to this many by zero weights. The layer must not be quantised.
     pub fn padded(mut self, loader: &Loader, inputs: usize) -> Result<Self> {
         self.weight.values = loader.prepare(self.weight.values, |weight| {
             let wider = loader.context.owned(weight.dtype(), &[weight.shape()[0], inputs])?;
@@ -192,38 +216,76 @@ impl Linear {
         Ok(self)
     }
 
-    fn takes_fp8(&self, shape: &[usize]) -> bool {
-        self.weight.scales.is_some() && shape[..shape.len() - 1].iter().product::<usize>() > self.unquantized_rows
-    }
-
-    /// Scratch memory for an input of this shape, in FP8 if this layer takes that.
-    pub fn input(&self, context: &Context, shape: &[usize]) -> Result<GemmInput> {
-        if self.takes_fp8(shape) {
-            GemmInput::fp8(shape, |dtype, shape| context.scratch(dtype, shape))
-        } else {
-            Ok((&context.activations(shape)?).into())
+    /// The format in which the layer takes an input of this shape.
+    fn input_format(&self, shape: &[usize]) -> RowFormat {
+        let has_few_rows = shape[..shape.len() - 1].iter().product::<usize>() <= self.unquantized_rows;
+        match self.weight.format() {
+            _ if self.reference.is_some() => RowFormat::Floats,
+            RowFormat::Fp8 if has_few_rows => RowFormat::Floats,
+            RowFormat::Int8 if has_few_rows => RowFormat::RotatedFloats,
+            format => format,
         }
     }
 
-    /// Completes the pending add of `x`, and returns `norm(x)` as this layer's input, quantised if need be, all in one
-    /// kernel.
+    /// Scratch memory for an input of this shape, in the format that this layer takes.
+    pub fn input(&self, context: &Context, shape: &[usize]) -> Result<GemmInput> {
+        GemmInput::new(context, self.input_format(shape), shape, |dtype, shape| context.scratch(dtype, shape))
+    }
+
+    /// Completes the pending add of `x`, and returns `norm(x)` as this layer's input, rotated and quantised if need be, all in
+    /// one kernel.
     pub fn normalized_input(&self, context: &Context, x: &mut Residual, norm: Norm) -> Result<GemmInput> {
         let mut input = self.input(context, x.shape())?;
         x.normalize_to_gemm_input(context, norm, &mut input).map(|()| input)
     }
 
-    /// `x`, quantised to FP8 if this layer takes that.
+    /// As [`Self::normalized_input`], for an input that `others` take too. If they want another format, it stays as floats.
+    pub fn normalized_shared_input(
+        &self,
+        others: &[&Self],
+        context: &Context,
+        x: &mut Residual,
+        norm: Norm,
+    ) -> Result<GemmInput> {
+        if others.iter().all(|other| other.input_format(x.shape()) == self.input_format(x.shape())) {
+            self.normalized_input(context, x, norm)
+        } else {
+            Ok((&x.normalize(context, norm)?).into())
+        }
+    }
+
+    /// A place for attention's output, which is this layer's input. It reuses `spent`, an input of the same shape that nothing
+    /// reads any more, if that has a suitable type. Attention can write FP8, but not INT8, whose scales need whole rows.
+    pub(super) fn attention_output(&self, context: &Context, spent: &GemmInput) -> Result<GemmInput> {
+        let shape = spent.values.shape();
+        Ok(match (spent.format(), self.input_format(shape)) {
+            (RowFormat::Fp8, RowFormat::Fp8) => GemmInput { l2_norms: None, ..spent.clone() },
+            (RowFormat::Floats | RowFormat::RotatedFloats, _) => (&spent.values).into(),
+            _ => (&context.activations(shape)?).into(),
+        })
+    }
+
+    /// `x` in the format that this layer takes, if it is still plain floats.
     pub fn rounded(&self, context: &Context, x: impl Into<GemmInput>) -> Result<GemmInput> {
         match x.into() {
-            GemmInput { values, scales: None, .. } if self.takes_fp8(values.shape()) => {
-                GemmInput::quantize(context, &values, |dtype, shape| context.scratch(dtype, shape))
+            x if x.format() == RowFormat::Floats => {
+                GemmInput::staged(context, &x.values, self.input_format(x.values.shape()))
             }
             x => Ok(x),
         }
     }
 
     fn run(&self, context: &Context, x: GemmInput, out: GemmInput, gelu: bool, accumulate: bool) -> Result<()> {
+        if let Some(reference) = &self.reference {
+            return reference.compare(context, self, &x, gelu)?.run(context, x, out, gelu, accumulate);
+        }
         let x = self.rounded(context, x)?;
+        let formats = (x.format(), self.weight.format());
+        ensure!(
+            x.rotated == self.weight.rotated,
+            InvalidArgument,
+            "an input and a weight of {formats:?} do not go together"
+        );
         context.matmul(Matmul {
             a: &x.values.as_rows(),
             b: &self.weight.values,
@@ -269,10 +331,11 @@ impl Linear {
     /// As [`Self::apply_with_gelu`], but the GEMM writes FP8 directly if `next` takes that.
     ///
     /// No tile of the GEMM sees a whole output row, so a row's scale comes from a bound: `|w · x + b| ≤ ‖w‖ ‖x‖ + |b|`.
-    /// That is some tens of times the largest value, which a floating-point format has range to spare for.
+    /// That is some tens of times the largest value, which a floating-point format has range to spare for. INT8 has none, so
+    /// its input is written as floats, and `next` quantises it with each row's true largest value.
     pub fn apply_with_gelu_for(&self, context: &Context, x: GemmInput, next: &Self) -> Result<GemmInput> {
         let (true, Some(l2_norms), Some((max_norm, max_bias))) =
-            (next.takes_fp8(x.values.shape()), &x.l2_norms, &self.output_bound)
+            (next.input_format(x.values.shape()) == RowFormat::Fp8, &x.l2_norms, &self.output_bound)
         else {
             return Ok((&self.apply_with_gelu(context, x)?).into());
         };

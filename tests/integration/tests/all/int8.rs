@@ -1,0 +1,53 @@
+//! The precision int8. The CPU computes the same rotation and rounding as a GPU does.
+
+use crate::golden;
+use rillet_integration::*;
+use serde_json::json;
+
+on_each_device!(golden_cases_have_under_half_of_the_error_of_fp8, a_kept_layer_stays_in_bf16);
+
+/// Wan's streams, and a case of each other family.
+const CASES: [&str; 7] = [
+    "wan/cases/stream-multishot",
+    "wan/cases/stream-relative-rope",
+    "wan/cases/stream-v1-rebuild",
+    "wan/cases/stream-extend-lora",
+    "bagel/cases/t2i-global",
+    "bagel/cases/text",
+    "hunyuan/cases/forward",
+];
+
+fn golden_cases_have_under_half_of_the_error_of_fp8(device: Device) {
+    golden::check_all(&CASES, 8, |name| {
+        let error = |precision: &str| {
+            // HunyuanImage-3's experts are FP8 under both precisions, which would hide the difference.
+            let experts = name.starts_with("hunyuan").then_some(["--set", "expert_bits=16"]);
+            let flags: Vec<&str> =
+                ["--precision", precision].into_iter().chain(experts.into_iter().flatten()).collect();
+            let errors = golden::errors(&SOURCE.join("tests/golden").join(name), device, &flags).unwrap();
+            errors.into_values().fold(0.0, f64::max)
+        };
+        let [bf16, int8, fp8] = ["bf16", "int8", "fp8"].map(error);
+        let line = format!("{name}: {bf16:.4} in bf16, {int8:.4} in int8, {fp8:.4} in fp8");
+        println!("{line}");
+        // An error no larger than bf16's would mean that nothing was rounded to 8 bits.
+        Vec::from_iter((!(1.2 * bf16..=0.45 * fp8).contains(&int8)).then_some(line))
+    });
+}
+
+fn a_kept_layer_stays_in_bf16(device: Device) {
+    let first_block = |precision: &str, kept: &[&str]| {
+        let parts = json!(["linears"]);
+        let load = json!({"precision": precision, "fp8_parts": parts, "int8_parts": parts, "bf16_layers": kept});
+        let model = device.runtime(json!({})).load(&checkpoint("longlive2-tiny"), &load).unwrap();
+        streamed(&model, json!({"prompt": "a"}), 1)
+    };
+    let wide = first_block("bf16", &[]);
+    for precision in ["int8", "fp8"] {
+        assert_eq!(first_block(precision, &["blocks"]), wide, "{precision}");
+        let error = |kept: &[&str]| relative_error(&first_block(precision, kept), &wide);
+        // The projections of one attention layer then want their shared input in different formats.
+        let errors = [error(&["blocks.*.self_attn.k", "blocks.*.cross_attn.q", "blocks.*.ffn"]), error(&[])];
+        assert!(0.002 < errors[0] && errors[0] < 0.9 * errors[1], "{precision}: {errors:?}");
+    }
+}
