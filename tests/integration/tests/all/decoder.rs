@@ -82,7 +82,7 @@ fn the_queue_is_bounded_and_ordered(device: Device) {
         &["[any, 48, 2, 3]"],
     );
     decoder.push(&frame.view()).unwrap();
-    assert_mentions(&refusal(decoder.push(&frame.view()), abi::ERROR_FULL), &["9 pictures", "queue_pictures"]);
+    assert_mentions(&refusal(decoder.push(&frame.view()), abi::ERROR_FULL), &["9 frames", "queue_pictures"]);
     let taken =
         [(); 3].map(|()| decoder.take(abi::FORMAT_RGB8).unwrap().map(|pictures| (pictures.first, pictures.count)));
     assert_eq!((taken, decoder.ready().unwrap()), ([Some((0, 5)), Some((5, 4)), None], 0));
