@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from baseline import recipe
-from baseline.bagel import Trunk, guide
+from baseline.bagel import Transformer, guide
 from baseline.timing import median_seconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -19,13 +19,19 @@ TOKENS = 64 * 64
 
 def time_pytorch(samples: int) -> dict[str, float]:
     config = json.loads((MODEL / "files/llm_config.json").read_text())
-    trunk = Trunk(recipe.load(MODEL, "ema.safetensors", "cuda", torch.bfloat16), config)
-    contexts, latent, places = [trunk.empty(), trunk.empty()], torch.randn(TOKENS, 64).cuda(), torch.arange(TOKENS).cuda()
-    logits = trunk.append(contexts[0], list(range(PROMPT_ROWS)))
-    step = median_seconds(lambda: latent - 0.02 * guide(trunk.velocities(contexts, [0, 1], latent, places, 0.5), 4), 2, samples)
+    transformer = Transformer(recipe.load(MODEL, "ema.safetensors", "cuda", torch.bfloat16), config)
+    contexts, latent, places = (
+        [transformer.empty(), transformer.empty()],
+        torch.randn(TOKENS, 64).cuda(),
+        torch.arange(TOKENS).cuda(),
+    )
+    logits = transformer.append(contexts[0], list(range(PROMPT_ROWS)))
+    step = median_seconds(
+        lambda: latent - 0.02 * guide(transformer.velocities(contexts, [0, 1], latent, places, 0.5), 4), 2, samples
+    )
 
     def token() -> torch.Tensor:
-        return logits.copy_(trunk.append(contexts[0], [int((logits / 0.3).softmax(0).multinomial(1))]))[:1]
+        return logits.copy_(transformer.append(contexts[0], [int((logits / 0.3).softmax(0).multinomial(1))]))[:1]
 
     # cuDNN would make a plan for each new length.
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

@@ -35,19 +35,19 @@ def main() -> None:
     # The first block loads the decoder.
     next(video)
     blocks = itertools.count(1)
-    print(f"{'period':>6}{'prompts':>9}{'pictures a second':>19}{'allocated, GB':>15}{'on the GPU, GB':>16}{'resident, GB':>14}")
+    print(f"{'period':>6}{'prompts':>9}{'frames a second':>19}{'allocated, GB':>15}{'on the GPU, GB':>16}{'resident, GB':>14}")
     for period in range(1, 1 + arguments.periods):
-        start, pictures, prompts = time.perf_counter(), 0, 0
+        start, frames, prompts = time.perf_counter(), 0, 0
         while (seconds := time.perf_counter() - start) < arguments.period_seconds:
             number, within = divmod(next(blocks), BLOCKS_A_PROMPT)
             if within == 0:
                 video.update(prompt=prompt(number), cut=number % PROMPTS_A_SHOT == 0)
                 prompts += 1
-            pictures += len(next(video))
+            frames += len(next(video))
         description = runtime.describe()
         allocated, taken = description["memory"]["used_bytes"], (description["gpu"] or {}).get("memory_taken_bytes", 0)
         memory = f"{allocated / 1e9:15.3f}{taken / 1e9:16.3f}{resident_bytes() / 1e9:14.3f}"
-        print(f"{period:6}{prompts:9}{pictures / seconds:19.1f}{memory}", flush=True)
+        print(f"{period:6}{prompts:9}{frames / seconds:19.1f}{memory}", flush=True)
 
 
 if __name__ == "__main__":

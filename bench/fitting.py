@@ -1,4 +1,4 @@
-"""Runs one request with and without a memory budget, and compares its peak, its steps' time and its pictures.
+"""Runs one request with and without a memory budget, and compares its peak, its steps' time and its frames.
 
 On CUDA it needs PyTorch, to measure the rate of copies to the device."""
 
@@ -44,7 +44,7 @@ class Run:
     allocated_peak: int = 0
     pool_peak: int = 0
     beside_pool: int = 0
-    pictures: NDArray[Any] = field(default_factory=lambda: np.empty(0))
+    frames: NDArray[Any] = field(default_factory=lambda: np.empty(0))
     plan: object = None
 
     def note_memory(self, runtime: rillet.Runtime) -> int:
@@ -77,7 +77,7 @@ def measure(case: Case, device: str, budget: int | None) -> Run:
             if step.ready:
                 start = time.perf_counter()
                 decoder.push(sampler.view("latents"))
-                run.pictures = np.asarray(decoder.take())
+                run.frames = np.asarray(decoder.take())
                 run.decode_seconds = time.perf_counter() - start
         run.note_memory(runtime)
         run.plan = sampler.describe()["plan"]
@@ -117,10 +117,10 @@ def main() -> None:
         step, fetched = statistics.mean(run.seconds), statistics.mean(run.fetched_bytes) / 1e9
         peaks = f"{run.allocated_peak / 1e9:15.3f}{run.pool_peak / 1e9:10.3f}{(run.pool_peak + run.beside_pool) / 1e9:16.3f}"
         print(f"{name:>10}{step:10.4f}{run.decode_seconds:11.3f}{peaks}{fetched:20.3f}")
-    difference = np.abs(free.pictures.astype(int) - bound.pictures)
+    difference = np.abs(free.frames.astype(int) - bound.frames)
     print(f"plan: {bound.plan}")
     print(f"a step takes {sum(bound.seconds) / sum(free.seconds):.2f} times as long")
-    print(f"the last pictures' bytes differ by {difference.mean():.3f} on average, and by {difference.max()} at most")
+    print(f"the last frames' bytes differ by {difference.mean():.3f} on average, and by {difference.max()} at most")
     if arguments.device != "cpu":
         rate = bytes_a_second_to(arguments.device)
         print(f"at {rate / 1e9:.1f} GB/s, a step's fetches take {statistics.mean(bound.fetched_bytes) / rate:.4f} s")

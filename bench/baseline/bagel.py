@@ -1,4 +1,4 @@
-"""BAGEL's trunk in plain PyTorch: text, and guided denoising of two branches."""
+"""BAGEL's transformer in plain PyTorch: text, and guided denoising of two branches."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ class Context:
     position: int = 0
 
 
-class Trunk:
+class Transformer:
     def __init__(self, weights: Weights, config: dict[str, Any]):
         self.weights, self.config = weights, config
         self.embedding = weights[f"{MODEL}.embed_tokens.weight"]

@@ -52,8 +52,8 @@ class Decoder:
         return x + cells.reshape(1, -1, frames * factor, 2 * height, 2 * width)[:, :, -x.shape[2] :]
 
     def decode(self, latents: Tensor) -> Tensor:
-        """From [frames, 48, H, W] to [pictures, 3, 16 H, 16 W]."""
-        pictures = []
+        """From [frames, 48, H, W] to [pixel frames, 3, 16 H, 16 W]."""
+        decoded = []
         for latent in latents.to(self.weights["conv2.weight"]):
             first = not self.history
             x = self.res("decoder.middle.0", self.conv("decoder.conv1", self.conv("conv2", latent[None, :, None])))
@@ -63,5 +63,5 @@ class Decoder:
             x = self.conv("decoder.head.2", F.silu(self.norm("decoder.head.0", x)))
             _, _, frames, height, width = x.shape
             points = x.reshape(3, 2, 2, frames, height, width).permute(3, 0, 4, 2, 5, 1)
-            pictures.append(points.reshape(frames, 3, 2 * height, 2 * width).clamp(-1, 1))
-        return torch.cat(pictures)
+            decoded.append(points.reshape(frames, 3, 2 * height, 2 * width).clamp(-1, 1))
+        return torch.cat(decoded)

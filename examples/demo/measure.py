@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import rillet
 from numpy.typing import NDArray
-from scenes import BACKGROUND, COLOURS, DIRECTIONS, PIXELS_PER_PICTURE, PROMPTS, RADIUS, SIDE
+from scenes import BACKGROUND, COLOURS, DIRECTIONS, PIXELS_PER_FRAME, PROMPTS, RADIUS, SIDE
 
 Frames = NDArray[np.uint8]
 
@@ -31,7 +31,7 @@ def seen(frames: Frames) -> tuple[str, str] | None:
     places = np.stack([shape.sum(1) @ turns, shape.sum(2) @ turns], 1) / areas[:, None]
     if np.abs(places).min() < 0.8:
         return None
-    velocity = np.angle(places[1:] / places[:-1]).mean(0) * SIDE / (2 * np.pi * PIXELS_PER_PICTURE)
+    velocity = np.angle(places[1:] / places[:-1]).mean(0) * SIDE / (2 * np.pi * PIXELS_PER_FRAME)
     colour = nearest(np.median(frames[shape], 0), COLOURS, within=50)
     direction = nearest(velocity, DIRECTIONS, within=0.5)
     return (colour, direction) if colour and direction else None

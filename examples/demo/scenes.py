@@ -21,7 +21,7 @@ PROMPTS = [f"a {colour} {shape} moves {direction}" for colour in COLOURS for sha
 
 SIDE = 128
 RADIUS = 19
-PIXELS_PER_PICTURE = 2
+PIXELS_PER_FRAME = 2
 FRAMES_PER_LATENT = 4
 LATENT_CHANNELS = 24
 
@@ -49,7 +49,7 @@ def random_prompts(clips: int, length: int) -> Tensor:
 def follow(frame_prompts: Tensor, starts: Tensor) -> Clips:
     """From a prompt for each latent frame, of which the first is one frame."""
     prompts = frame_prompts.repeat_interleave(FRAMES_PER_LATENT, dim=1)[:, FRAMES_PER_LATENT - 1 :]
-    moves = PIXELS_PER_PICTURE * torch.tensor(list(DIRECTIONS.values()))[prompts % len(DIRECTIONS)]
+    moves = PIXELS_PER_FRAME * torch.tensor(list(DIRECTIONS.values()))[prompts % len(DIRECTIONS)]
     return Clips(prompts, starts[:, None] + moves.cumsum(1) - moves[:, :1])
 
 

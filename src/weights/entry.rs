@@ -155,7 +155,7 @@ impl Entry {
             (Data::Replaced, _) => {
                 bail!(
                     InvalidArgument,
-                    "it was packed with another precision, quantisation or adapter; pack the original model again"
+                    "it was packed with another precision, quantisation or LoRA; pack the original model again"
                 )
             }
             (Data::Dense(place), Selection::Rows(rows)) => {

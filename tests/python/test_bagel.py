@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from baseline import recipe
-from baseline.bagel import Trunk, guide
+from baseline.bagel import Transformer, guide
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from support import GOLDEN, refusal, relative_error, replay, replay_folder, write_checkpoint
@@ -71,17 +71,17 @@ def test_a_fine_tune_in_shards_with_fewer_files(tmp_path):
 
 
 def test_the_baseline_does_the_same_work():
-    trunk = Trunk(
+    transformer = Transformer(
         recipe.load(MODEL, "ema.safetensors", "cpu", torch.float32), json.loads((MODEL / "files/llm_config.json").read_text())
     )
-    ids, contexts = small_tokenizer().encode("<|im_start|>A fox.<|im_end|>").ids, [trunk.empty(), trunk.empty()]
-    trunk.append(contexts[0], ids)
+    ids, contexts = small_tokenizer().encode("<|im_start|>A fox.<|im_end|>").ids, [transformer.empty(), transformer.empty()]
+    transformer.append(contexts[0], ids)
     noise, places = torch.randn(6, 64, generator=torch.manual_seed(0)), torch.tensor([0, 1, 2, 12, 13, 14])
     marks = small_tokenizer().encode("<|vision_start|><|vision_end|>").ids
     params = {"items": [{"text": "A fox."}], "height": 32, "width": 48, "steps": 2, "cfg_img_scale": 1}
-    latent = noise - guide(trunk.velocities(contexts, marks, noise, places, 1), 4)
+    latent = noise - guide(transformer.velocities(contexts, marks, noise, places, 1), 4)
     assert relative_error(latent, replay(MODEL, "image", params, {"noise": noise}, "bagel")["latent"]) < 1e-4
 
     ours = replay(MODEL, "text", {"items": params["items"], "max_tokens": 3}, {}, "bagel")
-    logits = torch.stack([trunk.append(contexts[0], [token]) for token in [ids[0], *ours["tokens"].tolist()[:-1]]])
+    logits = torch.stack([transformer.append(contexts[0], [token]) for token in [ids[0], *ours["tokens"].tolist()[:-1]]])
     assert relative_error(logits, ours["logits"]) < 1e-4

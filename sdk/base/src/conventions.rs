@@ -3,7 +3,7 @@
 use crate::{MAX_RANK, Result, Tensor, error};
 use rillet_abi::WeightPart;
 
-/// Of a picture that a caller gives.
+/// The most pixels of an image that a caller gives.
 pub const MOST_PIXELS: usize = 1 << 28;
 
 /// How many of these rows are left when those that saw a later one are taken off the end.

@@ -97,9 +97,9 @@ pub trait Decoder: Object {
     /// Whether pixels go to the nearest byte, and not down.
     const ROUNDS_PIXELS: bool = false;
 
-    /// The pictures that these latents will give, their height and their width.
+    /// The frames that these latents will give, their height and their width.
     fn measure(&self, latents: &Tensor) -> Result<[usize; 3]>;
-    fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()>;
+    fn decode(&mut self, context: &Context, latents: &Tensor, frames: &Tensor) -> Result<()>;
 }
 
 pub trait Cache: Object {

@@ -175,7 +175,7 @@ impl Extension {
             context: *mut abi::Context,
             raw: *mut c_void,
             latents: *const abi::Tensor,
-            pictures: *const abi::Tensor,
+            frames: *const abi::Tensor,
         ) -> *mut abi::Error {
             // SAFETY: the core's arguments.
             unsafe {
@@ -183,7 +183,7 @@ impl Extension {
                     decoder.decode(
                         context,
                         &context.borrow_tensor(latents, Permission::Read)?,
-                        &context.borrow_tensor(pictures, Permission::Write)?,
+                        &context.borrow_tensor(frames, Permission::Write)?,
                     )
                 })
             }

@@ -36,7 +36,7 @@ impl rillet_sdk::Decoder for Decoder {
         self.space.measure(latents)
     }
 
-    fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
-        decode_each(context, latents, pictures, |latent| self.network.decode(context, latent))
+    fn decode(&mut self, context: &Context, latents: &Tensor, images: &Tensor) -> Result<()> {
+        decode_each(context, latents, images, |latent| self.network.decode(context, latent))
     }
 }

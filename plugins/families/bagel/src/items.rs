@@ -16,7 +16,7 @@ pub enum Item {
 #[derive(Clone)]
 pub struct Image {
     /// The pixels, at the size `sizes.base`.
-    pub picture: Arc<RgbImage>,
+    pub rgb: Arc<RgbImage>,
     pub sizes: Sizes,
     pub preprocessor: Preprocessor,
     /// Whether the image goes through the VAE as well as the ViT.
@@ -52,8 +52,8 @@ impl Preprocessor {
     ) -> Result<Item> {
         let sizes = self.sizing.of(RgbImage::size_of(image)?);
         let noise = check_image(context, model, sizes, for_editing, noise)?;
-        let picture = RgbImage::read(context, image)?.resized(sizes.base, Filter::Bicubic)?.into();
-        Ok(Item::Image(Box::new(Image { picture, sizes, preprocessor: *self, for_editing, noise })))
+        let rgb = RgbImage::read(context, image)?.resized(sizes.base, Filter::Bicubic)?.into();
+        Ok(Item::Image(Box::new(Image { rgb, sizes, preprocessor: *self, for_editing, noise })))
     }
 
     /// A request's `items`, `image` and `prompt`, which follow `length` tokens. It fails at the first that does not
@@ -110,16 +110,16 @@ fn check_image(
 
 impl Image {
     pub fn save(&self) -> Result<Map> {
-        let state = Map::new().with("image", self.picture.to_tensor()?).with("noise", self.noise.clone());
+        let state = Map::new().with("image", self.rgb.to_tensor()?).with("noise", self.noise.clone());
         Ok(self.preprocessor.add_to(state.with("for_editing", self.for_editing)))
     }
 
     pub fn restore(context: &Context, model: &Bagel, state: Saved) -> Result<Self> {
-        let (preprocessor, picture) =
+        let (preprocessor, rgb) =
             (Preprocessor::read(model, state.0)?, RgbImage::read(context, state.tensor("image")?)?);
-        let (sizes, for_editing) = (preprocessor.sizing.with_base(picture.size), state.plain("for_editing")?);
+        let (sizes, for_editing) = (preprocessor.sizing.with_base(rgb.size), state.plain("for_editing")?);
         let noise = check_image(context, model, sizes, for_editing, state.0.tensor("noise"))?;
-        Ok(Self { picture: picture.into(), sizes, preprocessor, for_editing, noise })
+        Ok(Self { rgb: rgb.into(), sizes, preprocessor, for_editing, noise })
     }
 
     /// The image as an image request with this seed takes it. One that has been through the VAE keeps its noise.

@@ -111,11 +111,11 @@ fn labels(fingerprint: &Fingerprint, tokens: usize) -> Vec<u64> {
 
 impl Image {
     fn fingerprint(&self, kind: Kind, [height, width]: [usize; 2], noise: &[f32]) -> Fingerprint {
-        self.picture.fingerprint(noise, &[kind as usize, height, width])
+        self.rgb.fingerprint(noise, &[kind as usize, height, width])
     }
 
     fn pixels(&self, size: [usize; 2]) -> Result<Tensor> {
-        self.picture.resized(size, Filter::Bicubic)?.floats()
+        self.rgb.resized(size, Filter::Bicubic)?.floats()
     }
 
     fn append_patches(&self, context: &Context, model: &Bagel, cached: &mut CachedContext) -> Result<()> {

@@ -10,7 +10,7 @@ pub fn name_of(path: &str) -> Option<String> {
     Release::identify(&releases::<crate::Bagel>(), Evidence { path, ..Evidence::default() }).map(|row| row.name.clone())
 }
 
-/// The error for Lance's repository, or for the folder of one of its trunks. Those have BAGEL's tensors under BAGEL's
+/// The error for Lance's repository, or for the folder of one of its transformers. Those have BAGEL's tensors under BAGEL's
 /// names.
 pub fn refusal(source: &Source) -> Option<Error> {
     // A packed model must always open.
@@ -23,11 +23,12 @@ pub fn refusal(source: &Source) -> Option<Error> {
         let path = folder.join(file);
         Release::identify(&table, Evidence { path: &path.to_string_lossy(), ..Evidence::default() })?.refusal(file)
     };
-    let trunks = source.files.iter().filter(|file| file.ends_with(".safetensors") && !(is_bagel && file.contains('/')));
+    let transformers =
+        source.files.iter().filter(|file| file.ends_with(".safetensors") && !(is_bagel && file.contains('/')));
     let by_config = || {
         let config = read_config(source, "llm_config.json").ok().filter(|_| !source.has("config.json"))?;
         config["rope_scaling"].get("mrope_section")?;
         table.iter().find(|row| row.name == "Lance")?.refusal(&folder.to_string_lossy())
     };
-    trunks.filter_map(by_path).next().or_else(by_config)
+    transformers.filter_map(by_path).next().or_else(by_config)
 }

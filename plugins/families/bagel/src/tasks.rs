@@ -19,17 +19,17 @@ pub fn run(context: &Context, model: &Bagel, task: &str, options: &Map) -> Resul
 
 fn prepare_image(context: &Context, model: &Bagel, options: &Map) -> Result<Map> {
     check_order(options)?;
-    let picture = options.tensor("image").map(|image| RgbImage::read(context, image)).transpose()?;
-    let size = match (&picture, options.count("height"), options.count("width")) {
-        (Some(picture), None, None) => picture.size,
+    let rgb = options.tensor("image").map(|image| RgbImage::read(context, image)).transpose()?;
+    let size = match (&rgb, options.count("height"), options.count("width")) {
+        (Some(rgb), None, None) => rgb.size,
         (None, Some(height), Some(width)) => [height, width],
         _ => bail!(InvalidArgument, "give either `image`, or `height` and `width`"),
     };
     let Sizes { base, vae, vit } = Sizing::read(&model.config, options)?.of(size);
     let sizes = Map::new().with("sizes", Tensor::from_vec([base, vae, vit].concat(), Dtype::I64, &[6]));
-    let Some(picture) = picture else { return Ok(sizes) };
-    let picture = picture.resized(base, Filter::Bicubic)?;
-    let (vae, vit) = (picture.resized(vae, Filter::Bicubic)?, picture.resized(vit, Filter::Bicubic)?);
+    let Some(rgb) = rgb else { return Ok(sizes) };
+    let rgb = rgb.resized(base, Filter::Bicubic)?;
+    let (vae, vit) = (rgb.resized(vae, Filter::Bicubic)?, rgb.resized(vit, Filter::Bicubic)?);
     let pixels = vit.floats()?.permute(&[2, 0, 1]);
     let bytes = |RgbImage { bytes, size }| Tensor::from_vec(bytes, Dtype::U8, &[size[0], size[1], 3]);
     Ok(sizes.with("vit_pixels", pixels).with("vae_rgb", bytes(vae)).with("vit_rgb", bytes(vit)))

@@ -73,10 +73,10 @@ impl rillet_sdk::Cache for Cache {
     fn append(&mut self, context: &Context, updates: &Map) -> Result<()> {
         let (model, labels) = (&*self.model, self.kv.labels());
         let number = labels.windows(2).filter(|pair| pair[0] & abi::LABEL_TIED > pair[1] & abi::LABEL_TIED).count();
-        let picture =
+        let rgb =
             updates.get("image").map(|_| Reference::read(context, model, updates, updates, number)).transpose()?;
-        ensure!(picture.is_some() || updates.get("noise").is_none(), InvalidArgument, "`noise` needs an `image`");
-        let segments: Vec<Segment> = picture
+        ensure!(rgb.is_some() || updates.get("noise").is_none(), InvalidArgument, "`noise` needs an `image`");
+        let segments: Vec<Segment> = rgb
             .map(Segment::image)
             .into_iter()
             .chain(updates.text("text").map(|text| Segment::Text(text.to_owned())))

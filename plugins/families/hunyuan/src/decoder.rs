@@ -60,7 +60,7 @@ impl rillet_sdk::Decoder for Decoder {
         self.model.config.vae.space.measure(latents)
     }
 
-    fn decode(&mut self, context: &Context, latents: &Tensor, pictures: &Tensor) -> Result<()> {
-        decode_each(context, latents, pictures, |latent| decode(context, &self.model, latent, self.tiled, self.ranks))
+    fn decode(&mut self, context: &Context, latents: &Tensor, images: &Tensor) -> Result<()> {
+        decode_each(context, latents, images, |latent| decode(context, &self.model, latent, self.tiled, self.ranks))
     }
 }

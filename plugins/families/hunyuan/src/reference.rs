@@ -21,7 +21,7 @@ pub struct Layout {
 
 pub struct Reference {
     pub layout: Layout,
-    picture: RgbImage,
+    rgb: RgbImage,
     /// Host f32 `[Z, H, W]`.
     pub noise: Tensor,
     /// Whether padding tokens go through the ViT. Else its output for them is zero.
@@ -70,11 +70,11 @@ impl Reference {
             usize::MAX - number,
             &[space.channels, height, width],
         )?;
-        let (picture, encodes_padding) = (RgbImage::read(context, image)?, options.text("vit_padding") != Some("zero"));
+        let (rgb, encodes_padding) = (RgbImage::read(context, image)?, options.text("vit_padding") != Some("zero"));
         Ok(Self {
-            fingerprint: picture.fingerprint(noise.as_slice(), &[encodes_padding.into()]),
+            fingerprint: rgb.fingerprint(noise.as_slice(), &[encodes_padding.into()]),
             layout,
-            picture,
+            rgb,
             noise,
             encodes_padding,
         })
@@ -82,7 +82,7 @@ impl Reference {
 
     /// The image in the form of an item, which `read` takes.
     pub fn as_item(&self) -> Result<Map> {
-        Ok(Map::new().with("image", self.picture.to_tensor()?).with("noise", self.noise.clone()))
+        Ok(Map::new().with("image", self.rgb.to_tensor()?).with("noise", self.noise.clone()))
     }
 
     /// f32 `[H, W, 3]`: scaled to cover its resolution, and cropped to the middle.
@@ -94,13 +94,13 @@ impl Reference {
                 .max(wanted[axis])
         });
         let corner = [0, 1].map(|axis| ((scaled[axis] - wanted[axis]) as f64 / 2.0).round_ties_even() as usize);
-        self.picture.resized(scaled, Filter::Lanczos)?.cropped(corner, wanted)?.floats()
+        self.rgb.resized(scaled, Filter::Lanczos)?.cropped(corner, wanted)?.floats()
     }
 
     /// Host f32 `[rows, values of a patch]`. The tokens beyond its patches are zeros.
     pub fn patches(&self, context: &Context, patch: usize, tokens: usize) -> Result<Tensor> {
         let [down, across] = self.layout.patches;
-        let pixels = self.picture.resized([down * patch, across * patch], Filter::Triangle)?.floats()?;
+        let pixels = self.rgb.resized([down * patch, across * patch], Filter::Triangle)?.floats()?;
         let (by_patch, all) = (
             pixels.split(1, patch).split(0, patch).permute(&[0, 2, 1, 3, 4]),
             Tensor::host_zeros(pixels.dtype(), &[tokens, 3 * patch * patch])?,

@@ -109,7 +109,7 @@ impl Loader<'_> {
         ensure!(
             !self.checkpoint.packed.contains(stored),
             InvalidArgument,
-            "{path}: `{stored}` was packed with another precision, quantisation or adapter; pack the original model again"
+            "{path}: `{stored}` was packed with another precision, quantisation or LoRA; pack the original model again"
         );
         ensure!(
             file.tensors[stored].1.is_some_and(|dtype| dtype.is_float()),

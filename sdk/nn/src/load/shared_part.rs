@@ -151,7 +151,7 @@ impl<T> SharedPart<T> {
             return Ok(self.clone());
         }
         if let Some(name) = stale.intersection(&old.given).next() {
-            bail!(InvalidArgument, "`{name}` was given as a tensor, so its adapters cannot change");
+            bail!(InvalidArgument, "`{name}` was given as a tensor, so its LoRAs cannot change");
         }
         let part =
             LazyPart::new(Ok(Recipe::dry_run(context, checkpoint.clone(), old.build.clone(), &old.given | &replaced)?));
