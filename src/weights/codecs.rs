@@ -1,4 +1,4 @@
-//! Types that are decoded as they are read: FP8, and the blocks of GGUF.
+//! Types that are decoded as they are read: FP8, INT8, and the blocks of GGUF.
 
 use crate::device::cpu::Threads;
 use half::f16;
@@ -89,6 +89,7 @@ fn six_bit_scales(block: &[u8], group: usize) -> (f32, f32) {
 
 codec!(E4M3: 1 in 1, |b, _g, _i| groups of 1, (1.0, 0.0), fp8_to_f32(b[0]));
 codec!(E5M2: 1 in 1, |b, _g, _i| groups of 1, (1.0, 0.0), half(&[0, b[0]]));
+codec!(INT8: 1 in 1, |b, _g, _i| groups of 1, (1.0, 0.0), b[0] as i8);
 codec!(Q4_0: 32 in 18, |b, _g, i| groups of 32, (half(b), 0.0), field::<4, 16>(&b[2..], i) - 8);
 codec!(Q4_1: 32 in 20, |b, _g, i| groups of 32, (half(b), half(&b[2..])), field::<4, 16>(&b[4..], i));
 codec!(Q5_0: 32 in 22, |b, _g, i| groups of 32, (half(b), 0.0),

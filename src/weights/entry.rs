@@ -2,7 +2,7 @@
 
 use super::codecs::Codec;
 use super::file::{CHUNK_BYTES, OpenFile, Runs};
-use super::scales;
+use super::{comfy, scales};
 use crate::device::{Queue, Recipe};
 use rillet_abi::WeightPart;
 use rillet_base::{Dtype, MAX_RANK, Result, Tensor, bail, ensure, error, part_of, part_shape, write_floats};
@@ -37,6 +37,8 @@ pub enum Data {
     Scaled {
         values: Box<Entry>,
         scales: Box<Entry>,
+        /// The size of the groups of columns whose Hadamard rotation is undone after scaling.
+        rotation: Option<usize>,
     },
     Recipe(Recipe),
     /// A packed file has it only in other forms.
@@ -136,7 +138,10 @@ impl Entry {
                 let count = bytes.len().min(SAMPLE_BYTES);
                 hasher.update(&file.bytes(bytes.start + (bytes.len() - count) / 2, count)?);
             }
-            Data::Scaled { values, scales } => values.sample(hasher).and_then(|()| scales.sample(hasher))?,
+            Data::Scaled { values, scales, rotation } => {
+                values.sample(hasher).and_then(|()| scales.sample(hasher))?;
+                rotation.iter().for_each(|group| hasher.update(&(*group as u64).to_le_bytes()));
+            }
             Data::Recipe(Recipe { seed, center, spread }) => {
                 hasher.update(&[&seed.to_le_bytes()[..], &center.to_le_bytes(), &spread.to_le_bytes()].concat())
             }
@@ -190,22 +195,25 @@ impl Entry {
     /// A quantised tensor as floats of `dtype` on the device, decoded a cache-sized run at a time on its way there. Any other
     /// tensor gives `None`.
     pub(super) fn read_decoded(&self, queue: &Queue, dtype: Dtype, shape: &[usize]) -> Result<Option<Tensor>> {
-        let (values, scales) = match &self.data {
-            Data::Scaled { values, scales } => (&**values, Some(scales)),
-            _ => (self, None),
+        let (values, scales, rotation) = match &self.data {
+            Data::Scaled { values, scales, rotation } => (&**values, Some(scales), *rotation),
+            _ => (self, None, None),
         };
         let Data::Coded(place, codec) = &values.data else { return Ok(None) };
         let factors = scales.map(|scales| scales.decoded(queue)).transpose()?;
         let (threads, read, size) = (&queue.device.threads, queue.owned(dtype, shape)?, dtype.size());
-        let decode_run = |first: usize, to: &mut [u8]| {
-            let mut floats = vec![0.0; to.len() / size];
+        let decode_run = |first_wanted: usize, to: &mut [u8]| {
+            let count = to.len() / size;
+            let Range { start: first, end } = whole_groups(first_wanted, count, rotation);
+            let mut floats = vec![0.0; end - first];
             let blocks = first / codec.elements..(first + floats.len()).div_ceil(codec.elements);
             let stored =
                 place.file.bytes(place.bytes.start + blocks.start * codec.bytes, blocks.len() * codec.bytes)?;
             codec.decode(threads, &stored, first % codec.elements, &mut floats);
             factors.iter().for_each(|factors| scales::apply(threads, &self.shape, factors, first, &mut floats));
+            rotation.iter().for_each(|group| comfy::unrotate(threads, *group, &mut floats));
             // SAFETY: `to` has room for as many elements, and starts at a whole one of aligned memory.
-            unsafe { write_floats(&floats, to.as_mut_ptr(), dtype) };
+            unsafe { write_floats(&floats[first_wanted - first..][..count], to.as_mut_ptr(), dtype) };
             Ok(())
         };
         queue.fill(&read, |skipped, piece| {
@@ -237,10 +245,18 @@ impl Entry {
                 place.read(queue, Runs::one(blocks.start * codec.bytes, bytes.bytes()), &bytes)?;
                 codec.decode(&queue.device.threads, bytes.as_slice(), first % codec.elements, floats());
             }
-            Data::Scaled { values, scales } => {
+            Data::Scaled { values, scales, rotation } => {
+                let groups = whole_groups(first, to.elements(), *rotation);
+                if groups.len() > to.elements() {
+                    let wider = Tensor::host_zeros(Dtype::F32, &[groups.len()])?;
+                    self.decode(queue, groups.start, &wider)?;
+                    floats().copy_from_slice(&wider.as_slice()[first - groups.start..][..to.elements()]);
+                    return Ok(());
+                }
                 let factors = scales.decoded(queue)?;
                 values.decode(queue, first, to)?;
                 scales::apply(&queue.device.threads, &self.shape, &factors, first, floats());
+                rotation.iter().for_each(|group| comfy::unrotate(&queue.device.threads, *group, floats()));
             }
             _ => {
                 let dtype = self.dtype.clone().map_err(|dtype| error!(Unsupported, "it is stored as {dtype}"))?;
@@ -251,6 +267,12 @@ impl Entry {
         }
         Ok(())
     }
+}
+
+/// The elements that must be decoded to get `count` from `first` on, since a rotation mixes all of a group.
+fn whole_groups(first: usize, count: usize, rotation: Option<usize>) -> Range<usize> {
+    let group = rotation.unwrap_or(1);
+    first / group * group..(first + count).next_multiple_of(group)
 }
 
 fn runs_of_part(dtype: Dtype, shape: &[usize], part @ WeightPart { axis, blocks, run }: WeightPart) -> Result<Runs> {

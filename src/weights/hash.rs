@@ -30,7 +30,7 @@ impl Entry {
     pub(super) fn places(&self) -> Vec<&Place> {
         match &self.data {
             Data::Dense(place) | Data::Strided(place, _) | Data::Coded(place, _) => vec![place],
-            Data::Scaled { values, scales } => [values.places(), scales.places()].concat(),
+            Data::Scaled { values, scales, .. } => [values.places(), scales.places()].concat(),
             Data::Recipe(_) | Data::Replaced => Vec::new(),
         }
     }
@@ -43,7 +43,10 @@ impl Entry {
             Data::Dense(_) | Data::Replaced => add_field(hasher, &[]),
             Data::Strided(_, strides) => add_field(hasher, bytemuck::cast_slice(strides)),
             Data::Coded(_, codec) => add_field(hasher, codec.name.as_bytes()),
-            Data::Scaled { values, scales } => [values, scales].iter().for_each(|entry| entry.add_form(hasher)),
+            Data::Scaled { values, scales, rotation } => {
+                [values, scales].iter().for_each(|entry| entry.add_form(hasher));
+                rotation.iter().for_each(|group| add_field(hasher, format!("convrot {group}").as_bytes()));
+            }
             Data::Recipe(Recipe { seed, center, spread }) => {
                 add_field(hasher, &[&seed.to_le_bytes()[..], &center.to_le_bytes(), &spread.to_le_bytes()].concat())
             }

@@ -1,6 +1,7 @@
 //! Weight files: a reader for each container, and the path from a stored tensor to the device.
 
 mod codecs;
+mod comfy;
 mod entry;
 mod file;
 mod folder;

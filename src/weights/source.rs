@@ -3,11 +3,12 @@
 use super::folder::{is_named_as_weights, list, read_small_file};
 use super::packed::{MANIFEST, PACKED_AS, Packed};
 use super::recipe::RecipeBook;
-use super::{PARSED_BYTES, Packer, Weights, scales, shards};
+use super::{PARSED_BYTES, Packer, Weights, comfy, scales, shards};
 use crate::device::cpu::Threads;
 use crate::lock;
 use rillet_base::ffi::c_string;
 use rillet_base::{Error, Map, Result, check_host_memory, decode_text, error};
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
@@ -234,7 +235,12 @@ impl Source {
 
     fn open_outside_pack(&self, path: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Weights> {
         let made_up = |path: &str| self.recipe.as_ref().and_then(|book| book.open(path));
-        let open = |path: &str| made_up(path).map_or_else(|| Weights::open(&resolve(path)), Ok);
+        let comfy_headers = RefCell::new(BTreeSet::new());
+        let open = |path: &str| {
+            let weights = made_up(path).map_or_else(|| Weights::open(&resolve(path)), Ok)?;
+            comfy_headers.borrow_mut().extend(weights.metadata.get(comfy::HEADER_KEY).cloned());
+            Ok(weights)
+        };
         let shown = resolve(path).display().to_string();
         let weights = match shards::siblings(path) {
             Some(paths) => Weights::new(shown, shards::by_names(&paths, &open)?),
@@ -244,6 +250,7 @@ impl Source {
             }
             None => open(path)?,
         };
-        Ok(Weights { entries: scales::fold(weights.entries).map_err(|error| error.within(&weights.path))?, ..weights })
+        let entries = scales::fold(weights.entries, &comfy_headers.borrow());
+        Ok(Weights { entries: entries.map_err(|error| error.within(&weights.path))?, ..weights })
     }
 }
