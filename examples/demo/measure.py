@@ -3,6 +3,7 @@
 import argparse
 import random
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -47,16 +48,19 @@ def shows(frames: Frames, prompt: str) -> bool:
     return seen(frames) == (colour, direction)
 
 
-def clips(model: rillet.Model) -> list[Frames]:
+def clips(model: rillet.Model, skip_clean_pass: bool = False) -> list[Frames]:
     """One for each prompt."""
-    videos = (model.stream(prompt, seed=seed, pixel_frames=CLIP_FRAMES) for seed, prompt in enumerate(PROMPTS))
+    stream = partial(model.stream, pixel_frames=CLIP_FRAMES, skip_clean_pass=skip_clean_pass)
+    videos = (stream(prompt, seed=seed) for seed, prompt in enumerate(PROMPTS))
     return [np.concatenate(list(video)) for video in videos]
 
 
-def changes_followed(model: rillet.Model) -> tuple[list[bool], list[bool]]:
+def changes_followed(model: rillet.Model, skip_clean_pass: bool = False) -> tuple[list[bool], list[bool]]:
     """For each change of prompt in one stream, whether its last block shows it: in the early blocks, and after them."""
     prompts = random.Random(0).choices(PROMPTS, k=(EARLY_BLOCKS + LATE_BLOCKS) // BLOCKS_PER_PROMPT)
-    video = model.stream(prompts=[prompt for prompt in prompts for _ in range(BLOCKS_PER_PROMPT)])
+    video = model.stream(
+        prompts=[prompt for prompt in prompts for _ in range(BLOCKS_PER_PROMPT)], skip_clean_pass=skip_clean_pass
+    )
     last_blocks = islice(video, BLOCKS_PER_PROMPT - 1, None, BLOCKS_PER_PROMPT)
     followed = [shows(frames, prompt) for prompt, frames in zip(prompts, last_blocks, strict=False)]
     return followed[1 : EARLY_BLOCKS // BLOCKS_PER_PROMPT], followed[EARLY_BLOCKS // BLOCKS_PER_PROMPT :]
@@ -67,13 +71,14 @@ def main() -> None:
     parser.add_argument("precisions", nargs="+", help="later ones are compared with the first")
     parser.add_argument("--model", type=Path, default=MODEL)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--skip-clean-pass", action="store_true", help="stream with the option skip_clean_pass")
     arguments = parser.parse_args()
 
     first: Frames | None = None
     for precision in arguments.precisions:
         model = rillet.load(arguments.model, device=arguments.device, precision=precision)
-        frames = np.stack(clips(model))
-        results = [list(map(shows, frames, PROMPTS)), *changes_followed(model)]
+        frames = np.stack(clips(model, arguments.skip_clean_pass))
+        results = [list(map(shows, frames, PROMPTS)), *changes_followed(model, arguments.skip_clean_pass)]
         for name, passes in zip(["prompts", "early changes", "late changes"], results, strict=True):
             print(f"{precision}: {sum(passes)} of {len(passes)} {name}")
         if first is None:

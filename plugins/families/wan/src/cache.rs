@@ -3,7 +3,7 @@
 
 use crate::Wan;
 use crate::inputs::{self, POSITIVE, shaped};
-use crate::kv_cache::{CacheLayout, RollingKvCache};
+use crate::kv_cache::{BlockKv, CacheLayout, RollingKvCache};
 use crate::prompt_schedule::{Prompt, SavedPrompts};
 use crate::request::warn_of_window_options;
 use crate::runner::{Runner, kept_channels};
@@ -107,7 +107,7 @@ impl rillet_sdk::Cache for Cache {
             kv_cache.open_block(frames, cut);
         }
         runner.set_input(context, latents, conditioning)?;
-        kv_cache.close_block(context, runner, &text.kv)
+        kv_cache.close_block(context, runner, &text.kv, BlockKv::CleanPass)
     }
 
     fn fork(&self, context: &Context) -> Result<Self> {

@@ -66,6 +66,15 @@ impl CacheLayout {
     }
 }
 
+/// Which keys and values the cache keeps for a finished block.
+#[derive(Clone, Copy, PartialEq)]
+pub enum BlockKv {
+    /// Those of one more pass, over the finished latents.
+    CleanPass,
+    /// Those that the last denoising step wrote, from latents that still had noise.
+    LastStep,
+}
+
 /// The keys and values of a stream's recent frames and of its sink frames.
 pub struct RollingKvCache {
     pub layout: CacheLayout,
@@ -81,8 +90,8 @@ pub struct RollingKvCache {
     pub prompt: Option<Prompt>,
     /// Whether the prompt has changed and the recache pass has yet to run.
     stale: bool,
-    /// Whether the latest block has yet to get its clean pass, which stores the keys and values of its finished
-    /// latents.
+    /// Whether the latest block has yet to be closed. Its slots then hold the keys and values of its latest denoising
+    /// step, if it has had one.
     pub open: bool,
 }
 
@@ -240,12 +249,15 @@ impl RollingKvCache {
         runner.run(context, timesteps, text, keys, Some(velocity))
     }
 
-    /// Runs the clean pass over the finished block in the runner's input, and so stores that block's final keys and
-    /// values.
-    pub fn close_block(&mut self, context: &Context, runner: &mut Runner, text: &TextKv) -> Result<()> {
-        let (_range, mut window) = (context.trace(c"clean pass"), self.window.clone());
+    /// Records the finished block in the runner's input, and settles its keys and values.
+    pub fn close_block(&mut self, context: &Context, runner: &mut Runner, text: &TextKv, keep: BlockKv) -> Result<()> {
+        // The last step's keys and values stay behind if the block moves, and they have seen the shots that are evicted.
+        let runs_pass = keep == BlockKv::CleanPass || self.window.closing_evicts_shots();
+        let (_range, mut window) = (runs_pass.then(|| context.trace(c"clean pass")), self.window.clone());
         let pass = window.close_block();
-        self.store(context, runner, text, &pass)?;
+        if runs_pass {
+            self.store(context, runner, text, &pass)?;
+        }
         let (input, channels) = (runner.input(pass.frames.len()), self.history.shape()[1]);
         for (index, frame) in pass.frames.enumerate() {
             context.copy(&input.at(0, index).slice(0, 0..channels), &self.history.at(0, frame % DECODER_HISTORY))?;

@@ -27,6 +27,8 @@ pub struct Request {
     pub block: usize,
     /// Whether the first block is a single frame.
     pub leading_frame: bool,
+    /// Whether the KV cache keeps the keys and values of each block's last denoising step.
+    pub skip_clean_pass: bool,
     /// The video's length in latent frames, unless it is endless.
     pub length: Option<usize>,
     /// A whole clip's positions are `(frame + offset) · scale`.
@@ -193,6 +195,13 @@ impl Request {
             )?;
         }
 
+        let skip_clean_pass = options.flag("skip_clean_pass");
+        ensure!(
+            !skip_clean_pass || schedule.steps() > 1,
+            InvalidArgument,
+            "`skip_clean_pass` needs two steps or more, since a single step's keys and values are those of pure noise"
+        );
+
         let cut_prefix = options.text("scene_cut_prefix").unwrap_or_default().to_owned();
         let prompt_schedule = prompt_schedule(context, options, config, &cut_prefix, start > 0)?;
         let scale = options.need("guidance_scale", Map::float)?;
@@ -228,6 +237,7 @@ impl Request {
             kept_channels,
             block,
             leading_frame,
+            skip_clean_pass,
             length,
             prompt_schedule,
             cut_prefix,

@@ -40,6 +40,13 @@ pub fn check(context: &Context, options: &Map, schedule: &Schedule) -> Result<()
     if options.get("noise").is_some() && !draws_noise {
         warn_if_given(context, options, &["seed"], "beside `noise`");
     }
+    // A continued cache needs the `context_noise` that it was made with.
+    let uses_context_noise = ["initial_latents", "cache"].iter().any(|name| options.get(name).is_some())
+        || options.text("recache") != Some("none")
+        || options.flag("shot_clean_recache");
+    if options.flag("skip_clean_pass") && !uses_context_noise {
+        warn_if_given(context, options, &["context_noise"], "with `skip_clean_pass`");
+    }
     warn_of_window_options(context, options);
     Ok(())
 }

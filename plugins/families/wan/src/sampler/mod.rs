@@ -1,14 +1,15 @@
 //! The tasks `stream` and `generate`: the loop over blocks of frames. A whole clip is one block with no KV cache.
 //!
 //! After a block is denoised, a clean pass over its result stores its keys and values. That pass is put off until the
-//! next block's first step, so that the block's frames are out sooner and the last block needs none.
+//! next block's first step, so that the block's frames are out sooner and the last block needs none. With
+//! `skip_clean_pass`, the cache keeps the keys and values of the block's last step instead.
 
 mod saving;
 
 use crate::Wan;
 use crate::cache::Cache;
 use crate::inputs::{self, POSITIVE};
-use crate::kv_cache::RollingKvCache;
+use crate::kv_cache::{BlockKv, RollingKvCache};
 use crate::prompt_schedule::PromptSchedule;
 use crate::request::{self, Request};
 use crate::runner::{Keys, Runner};
@@ -296,14 +297,16 @@ impl Sampler {
         self.runner.set_input(context, &latents.slice(0, 0..frames.len()), conditioning.as_ref())
     }
 
-    /// Gives the latest finished block its clean pass, under its own prompt, if it has had none.
+    /// Closes the latest finished block in the KV caches, under its own prompt, if it is still open.
     fn close_block(&mut self, context: &Context) -> Result<()> {
+        let was_denoised = self.finished.start >= self.first_generated;
+        let keep = if self.request.skip_clean_pass && was_denoised { BlockKv::LastStep } else { BlockKv::CleanPass };
         if self.branches.iter().any(|branch| branch.kv_cache.as_ref().is_some_and(|kv_cache| kv_cache.open)) {
             self.set_input(context, &self.result, self.finished.clone())?;
         }
         for Branch { text, kv_cache, .. } in &mut self.branches {
             if let Some(kv_cache) = kv_cache.as_mut().filter(|kv_cache| kv_cache.open) {
-                kv_cache.close_block(context, &mut self.runner, &text.kv)?;
+                kv_cache.close_block(context, &mut self.runner, &text.kv, keep)?;
             }
         }
         Ok(())

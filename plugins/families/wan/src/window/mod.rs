@@ -236,11 +236,17 @@ impl Window {
         Pass { frames: self.frames - own.len()..self.frames, positions, writes, attends }
     }
 
+    /// Whether closing the open block evicts the earlier shots, and so moves the block to other slots.
+    pub fn closing_evicts_shots(&self) -> bool {
+        let (_, cut) = self.block;
+        cut && self.rules.global_sink() > 0 && self.rules.shot_clean_recache
+    }
+
     /// Ends the open block, and returns its clean pass.
     pub fn close_block(&mut self) -> Pass {
         let ((size, cut), global) = (self.block, self.rules.global_sink());
         let pins = cut && global > 0;
-        if pins && self.rules.shot_clean_recache {
+        if self.closing_evicts_shots() {
             self.list.truncate(global);
             self.pin = None;
             self.admit();
