@@ -389,7 +389,8 @@ struct rillet_error *rillet_model_derive(const struct rillet_model *model,
                                          struct rillet_model **derived);
 
 /// Gives `family`, `fingerprint`, `options` (those in force), `schema`, `defaults` (by task), `default_task`, `warnings`
-/// (those of loading or deriving it), and what the family adds. So that this call is quick, the `fingerprint` is of a sample
+/// (those of loading or deriving it), under the option `compare_layers` the `layer_errors` so far, and what the
+/// family adds. So that this call is quick, the `fingerprint` is of a sample
 /// of the weights; `rillet_model_run` gives the `identity`, which is of all of the model.
 struct rillet_error *rillet_model_describe(const struct rillet_model *model,
                                            struct rillet_options **description);

@@ -102,6 +102,12 @@ struct rillet_context;
 /// `matmul` runs FP8 inputs on tensor cores. Without this bit it still takes them, and is no faster for it.
 #define RILLET_CAPABILITY_FP8_TENSOR_CORES 32
 
+/// The large linear layers run on rotated INT8 weights and inputs.
+#define RILLET_INT8_LINEARS 1
+
+/// A text encoder's weights are rotated INT8, and its activations stay as they are.
+#define RILLET_INT8_TEXT_ENCODER 2
+
 /// Keeps memory alive.
 typedef struct rillet_buffer rillet_buffer;
 
@@ -167,16 +173,18 @@ typedef struct rillet_launch {
 /// A GEMM: `out = activation(a · bᵀ + bias)`, accumulated in f32.
 ///
 /// The rows of `a` and `out` are dense; `b` has a stride of 1 along either axis. On CUDA `a` and `b` are both f32 or
-/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types. On any device `b` may be FP8. Then `a`
-/// may be too, and then `out` unless the activation is SwiGLU; FP8 tensor cores keep about 14 bits of a sum. An FP8 `b` with
-/// a wider `a` is fast only up to 16 rows.
+/// both bf16, and `out` is their type or f32. The CPU takes any mix of float types.
+///
+/// On any device `b` may be quantised: FP8 or INT8. Then `a` may have the same type. If that is FP8, `out` may be FP8 too,
+/// unless the activation is SwiGLU. FP8 tensor cores keep about 14 bits of a sum. INT8 operands are from -127 to 127, and K is then
+/// at most 131,072. A quantised `b` with a wider `a` is fast only up to 16 rows.
 typedef struct rillet_matmul {
     size_t size;
     /// `[M, K]`
     rillet_tensor a;
     /// `[N, K]`
     rillet_tensor b;
-    /// Optional: `[N]`, of the type of `out`; f32 when `b` is FP8.
+    /// Optional: `[N]`, of the type of `out`; f32 when `b` is quantised.
     rillet_tensor bias;
     /// `[M, N]`
     rillet_tensor out;
@@ -186,9 +194,9 @@ typedef struct rillet_matmul {
     uint32_t accumulate;
     /// 1 promises that no graph that holds this GEMM writes `b`, so it may be read ahead.
     uint32_t constant_b;
-    /// For an FP8 `a`: dense f32 `[M]`, which multiplies its rows.
+    /// For a quantised `a`: dense f32 `[M]`, which multiplies its rows.
     rillet_tensor a_scales;
-    /// For an FP8 `b`: dense f32 `[N]`, which multiplies its rows.
+    /// For a quantised `b`: dense f32 `[N]`, which multiplies its rows.
     rillet_tensor b_scales;
     /// For an FP8 `out`: dense f32, `[M]`. The caller chooses them; a result that is too large for its scale saturates.
     rillet_tensor out_scales;
@@ -903,6 +911,20 @@ typedef struct rillet_device_extension {
     /// The `RILLET_CAPABILITY_*` bits of the context's device.
     uint64_t (*capabilities)(struct rillet_context *context);
 } rillet_device_extension;
+
+/// The host extension `rillet.precision/1`: what the user asks of quantisation, beyond the context's `fp8_parts`.
+typedef struct rillet_precision_extension {
+    /// The `RILLET_INT8_*` bits of the parts that the user wants in INT8.
+    uint32_t (*int8_parts)(struct rillet_context *context);
+    /// 1 if the option `bf16_layers` names this module, such as `blocks.0.ffn.2`. Ask for every layer that you could quantise while
+    /// the model loads, since a pattern that matches none gets a warning.
+    uint32_t (*keeps_layer)(struct rillet_context *context, const char *module);
+    /// 1 under the option `compare_layers`. Each quantised layer should then also run unquantised, report the difference, and pass
+    /// on the unquantised result.
+    uint32_t (*compares_layers)(struct rillet_context *context);
+    /// Adds to a module's sums of squares: of its error, and of its unquantised output.
+    void (*layer_error_add)(struct rillet_context *context, const char *module, double error, double output);
+} rillet_precision_extension;
 
 /// The host extension `rillet.files/1`.
 typedef struct rillet_files_extension {
