@@ -54,6 +54,7 @@ impl From<&Option<Tensor>> for Address {
 pub(crate) trait Field {}
 
 impl Field for u8 {}
+impl Field for u16 {}
 impl Field for i32 {}
 impl Field for u32 {}
 impl Field for f32 {}

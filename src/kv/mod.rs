@@ -39,6 +39,8 @@ pub struct Kv {
     generation: u64,
     /// Tokens from a file may have been computed in another precision, so no other request takes them.
     loaded: bool,
+    /// Set only for a cache of saved state of format 1 whose packed tiles `restore` must lengthen.
+    lacks_means: bool,
     /// The stream that last used the tokens. They may have been allocated on another.
     user: Option<Arc<Stream>>,
 }
@@ -97,6 +99,7 @@ impl Kv {
             extents: Vec::new(),
             generation: next_generation(),
             loaded: false,
+            lacks_means: false,
             user: None,
         })
     }

@@ -8,6 +8,10 @@ use rillet_base::{Dtype, Handle, Result, Span, Tensor, Value, ensure, error};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
+/// In state of format 1, the tiles of this attention backend have this many bytes, and end before their means. Zeros in
+/// the rest of a tile stand for no mean.
+const TILES_WITHOUT_MEANS: (&str, usize) = ("hopper", 2 * 128 * 128 + 128);
+
 /// All of a cache but its content. Saved state holds it.
 #[derive(Deserialize, Serialize)]
 pub struct KvForm {
@@ -16,6 +20,9 @@ pub struct KvForm {
     head_size: usize,
     /// The backend in whose own form the tokens are.
     packed_by: Option<String>,
+    /// False in state of format 1.
+    #[serde(default)]
+    has_means: bool,
     /// The tokens in each extent.
     rows: Vec<usize>,
 }
@@ -30,7 +37,8 @@ impl From<Kv> for Value {
 impl Kv {
     pub fn form(&self) -> KvForm {
         let (&Self { layers, heads, head_size, .. }, packed_by) = (self, self.packer.map(|packer| packer.name.into()));
-        KvForm { layers, heads, head_size, packed_by, rows: self.extents.iter().map(|extent| extent.count).collect() }
+        let rows = self.extents.iter().map(|extent| extent.count).collect();
+        KvForm { layers, heads, head_size, packed_by, has_means: !self.lacks_means, rows }
     }
 
     /// The memory of each extent, with the layers as its first axis.
@@ -58,12 +66,20 @@ impl Kv {
             })
         };
         let packer = form.packed_by.as_ref().map(packer).transpose()?;
+        let lacks_means = !form.has_means && form.packed_by.as_deref() == Some(TILES_WITHOUT_MEANS.0);
         let extent = |(&count, &(dtype, shape)): (&usize, &(Dtype, &[usize]))| {
             let fits = match (packer, shape) {
                 (Some(packer), &[own, bytes]) => {
-                    dtype == Dtype::U8
-                        && own == layers
-                        && bytes >= packed_bytes(context, packer, count, heads, head_size)
+                    let [tile, needed] = [(1, 1), (count, heads)]
+                        .map(|(rows, heads)| packed_bytes(context, packer, rows, heads, head_size));
+                    let covers = match lacks_means {
+                        true => {
+                            bytes.is_multiple_of(TILES_WITHOUT_MEANS.1)
+                                && bytes / TILES_WITHOUT_MEANS.1 >= needed / tile
+                        }
+                        false => bytes >= needed,
+                    };
+                    dtype == Dtype::U8 && own == layers && covers
                 }
                 (None, _) => dtype.is_float() && shape == [layers, 2, count, heads, head_size],
                 _ => false,
@@ -84,8 +100,23 @@ impl Kv {
             extents,
             generation,
             loaded: true,
+            lacks_means,
             user: None,
         })
+    }
+
+    /// The extents, in the form that their backend has today.
+    fn current_extents(&self, context: &Context) -> Result<Vec<Storage>> {
+        let Some(packer) = self.packer.filter(|_| self.lacks_means) else { return Ok(self.extents.clone()) };
+        let (short, long) = (TILES_WITHOUT_MEANS.1, packed_bytes(context, packer, 1, 1, self.head_size));
+        let lengthen = |extent: &Storage| {
+            let tiles = extent.memory.split(1, short);
+            let memory = context.queue.owned(Dtype::U8, &[self.layers, tiles.shape()[1] * long])?;
+            context.queue.zero(&memory)?;
+            context.queue.copy(&tiles, &memory.split(1, long).slice(2, 0..short))?;
+            Ok(Storage::new(extent.count, memory, None))
+        };
+        self.extents.iter().map(lengthen).collect()
     }
 
     /// Takes the tokens of `saved`, and gives their number.
@@ -105,7 +136,7 @@ impl Kv {
         self.truncate(0)?;
         (self.loaded, self.generation) = (saved.loaded, next_generation());
         if self.packer.is_some() == saved.packer.is_some() {
-            self.extents = saved.extents.clone();
+            self.extents = saved.current_extents(context)?;
             return self.switch_stream(context).map(|()| self.tokens());
         }
         let all = Span { start: 0, count: saved.tokens() };

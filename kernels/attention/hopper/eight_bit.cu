@@ -14,6 +14,10 @@
 //
 // The row sum comes from the tensor cores. V has eight extra columns of ones, so P · V also gives the sum of the
 // probabilities exactly as they were rounded, and their rounding errors largely cancel in the division.
+//
+// Means cost nothing while they stay the same. A key mean adds one number to all of a row's scores, and a value mean adds
+// `row_sum` times itself to the output. So `row_max` and the output are kept without the present tile's means, and
+// are corrected only where the means change, and at the end.
 // target: sm_90a
 // check: -DKEY_TILE=128 -DQUERY=bf16 -DOUT=fp8 -DRANGES=0 -DMAX_EXTENTS=2
 // check: -DKEY_TILE=128 -DQUERY=bf16 -DOUT=bf16 -DRANGES=1 -DMAX_EXTENTS=128
@@ -23,10 +27,13 @@
 constexpr int STAGES = 5;
 constexpr int KEY_BYTES = KEY_TILE * ROW_BYTES;
 constexpr int STAGE_BYTES = 2 * KEY_BYTES + 8 * ROW_BYTES;
-constexpr int SCALE_BYTES = 16;
+// A tile's scales, and then its means.
+constexpr int SCALE_BYTES = 16 + sizeof(Means);
 constexpr int STAGES_AT = QUERY_TILE * ROW_BYTES;
 constexpr int SCALES_AT = STAGES_AT + STAGES * STAGE_BYTES;
-constexpr int BARRIERS_AT = SCALES_AT + STAGES * SCALE_BYTES;
+// Each consumer warp's copy of the means that it has left out.
+constexpr int MEANS_AT = SCALES_AT + STAGES * SCALE_BYTES;
+constexpr int BARRIERS_AT = MEANS_AT + CONSUMER_WARPS * sizeof(Means);
 constexpr u32 FP8_ONES = 0x38383838, FP8_MAX_BITS = 126;
 constexpr i32 MASKED = -(1 << 30);
 // For lazy rescaling: see `softmax.cuh`. Tile weights are f32, so they can be far above 1.
@@ -87,6 +94,50 @@ INLINE i32 prob_bits(i32 below_max, f32 scale_log2) {
     return __float_as_int(__fmaf_rn(__int_as_float(below_max), -8.0f * scale_log2, __uint_as_float(FP8_MAX_BITS)));
 }
 
+// `threadIdx.x`, read anew. The loop over tiles has no registers to spare for addresses that the compiler would hoist.
+INLINE u32 fresh_thread() {
+    u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
+// This lane's share of the means that its warp has left out, and of those of a stage.
+INLINE uint4& left_out_means(u8* memory, u32 thread) { return ((uint4*)(memory + MEANS_AT))[thread]; }
+INLINE uint4 stage_means(u8* memory, u32 stage, u32 thread) {
+    return ((uint4*)(memory + SCALES_AT + stage * SCALE_BYTES + 16))[thread % 32];
+}
+
+INLINE bool means_change(u8* memory, u32 stage) {
+    const u32 thread = fresh_thread();
+    const uint4 a = left_out_means(memory, thread), b = stage_means(memory, stage, thread);
+    return __any_sync(~0u, (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w));
+}
+
+// Adds to the running sums `sign` times what the means that are left out contribute.
+INLINE void add_means(f32 sign, u8* memory, const f32 (&query_scales_log2)[2], f32 (&row_max)[2],
+                      const f32 (&row_sum)[2], f32 (&out)[64]) {
+    const u32 thread = fresh_thread(), quad_lane = thread % 4, row = thread / 32 * 16 + thread % 32 / 4;
+    const Means& means = ((Means*)(memory + MEANS_AT))[thread / 32];
+    f32 scores[2] = {};
+    __syncwarp();
+#pragma unroll 1
+    for (u32 channel = 32 * quad_lane; channel < 32 * quad_lane + 32; channel += 4) {
+        f32 key[4], query[4];
+        load(means.key + channel, key);
+        FOR_UNROLL(half, 2) {
+            load((const i8*)memory + swizzled(row + 8 * half, channel), query);
+            FOR_UNROLL(i, 4) scores[half] += query[i] * key[i];
+        }
+    }
+    FOR_UNROLL(half, 2) row_max[half] += sign * warp_sum<4>(scores[half]) * query_scales_log2[half];
+    FOR_UNROLL(j, 16) {
+        f32 value[2];
+        load(means.value + 8 * j + 2 * quad_lane, value);
+        FOR_UNROLL(i, 4) out[4 * j + i] += sign * row_sum[i / 2] * value[i % 2];
+    }
+    __syncwarp();
+}
+
 INLINE void consumer(const Request& request, const Extents& extents, f32 scale, u8* memory, int group) {
     const u32 shared = shared_address(memory);
     Pipeline<STAGES> pipeline{shared + BARRIERS_AT};
@@ -107,16 +158,24 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
         f32 query_scales_log2[2];
         FOR_UNROLL(half, 2)
             query_scales_log2[half] = quantize_query(request, work, half, memory) * scale * LOG2_E;
+        left_out_means(memory, fresh_thread()) = {};
         fence_async_shared();
         bar_sync(1 + CONSUMERS + group, WARPGROUP);
 
         f32 out[64] = {}, row_max[2] = {NO_MAX, NO_MAX}, row_sum[2] = {};
         for_each_key_tile<KEY_TILE>(work, extents.at, [&](const KeyTile& keys) {
+            pipeline.consumer_wait();
+            if (means_change(memory, pipeline.stage)) {
+                add_means(1.0f, memory, query_scales_log2, row_max, row_sum, out);
+                const u32 thread = fresh_thread();
+                left_out_means(memory, thread) = stage_means(memory, pipeline.stage, thread);
+                add_means(-1.0f, memory, query_scales_log2, row_max, row_sum, out);
+            }
+
             // S = Q · Kᵀ
             i32 scores[64];
             const u64 query_tile = smem_descriptor(shared + 64 * group * ROW_BYTES);
             const u64 tile = smem_descriptor(shared + STAGES_AT + pipeline.stage * STAGE_BYTES);
-            pipeline.consumer_wait();
             wgmma_fence();
             FOR_UNROLL(k, 4) wgmma_qk(scores, query_tile + 2 * k, tile + 2 * k, k > 0);
             wgmma_commit();
@@ -172,6 +231,7 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             release();
             FOR_UNROLL(i, 64) out[i] += tile_weights[i / 2 % 2] * tile_out[i];
         });
+        add_means(1.0f, memory, query_scales_log2, row_max, row_sum, out);
         epilogue(out, row_max, row_sum, request, work, item);
     }
     ping_pong.end();

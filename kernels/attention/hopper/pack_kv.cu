@@ -15,20 +15,84 @@ INLINE f32 block_amax(u32 bits) {
     return __uint_as_float(__reduce_max_sync(~0u, partial[threadIdx.x % (THREADS / 32)]));
 }
 
+// Estimates the mean of a head's keys, or of its values, from a sample of the rows. Every block takes the same sample.
+// A channel's mean counts only if it is four standard errors from 0, so that one outlying token is not taken for a mean.
+INLINE void estimate_mean(const Heads& heads, const Heads& scales, int rows, bf16 (&mean)[128]) {
+    constexpr int SAMPLES = 64, GROUPS = THREADS / 128;
+    __shared__ float2 partial[GROUPS][128];
+    const int channel = threadIdx.x % 128;
+    float2 sums = {};
+    FOR_UNROLL(i, SAMPLES / GROUPS) {
+        // Steps of the golden ratio cover the rows evenly, and keep in step with no image's width.
+        const int row = __umulhi((i * GROUPS + threadIdx.x / 128) * 0x9e3779b9u, rows);
+        const f32 x = to_f32(heads.at<T>(row, blockIdx.y)[channel]) * scales.scale(row, blockIdx.y);
+        sums = make_float2(sums.x + x, sums.y + x * x);
+    }
+    partial[threadIdx.x / 128][channel] = sums;
+    __syncthreads();
+    if (threadIdx.x < 128) {
+        f32 average = 0.0f, squares = 0.0f;
+        FOR_UNROLL(group, GROUPS) {
+            average += partial[group][channel].x / SAMPLES;
+            squares += partial[group][channel].y / SAMPLES;
+        }
+        const bool is_clear = average * average * (min(rows, SAMPLES) - 1) > 16.0f * (squares - average * average);
+        mean[channel] = from_f32<bf16>(is_clear ? average : 0.0f);
+    }
+    __syncthreads();
+}
+
+INLINE void estimate_means(const Heads& keys, const Heads& values, const Heads& key_scales, const Heads& value_scales,
+                           int rows, Means& means) {
+    estimate_mean(keys, key_scales, rows, means.key);
+    if (threadIdx.x < 32) {
+        f32 x[32];
+        load_quarter(means.key, 1.0f, x);
+        hadamard(x);
+        __syncwarp();
+        if (threadIdx.x < 4) FOR_UNROLL(i, 32) means.key[32 * threadIdx.x + i] = from_f32<bf16>(x[i]);
+    }
+    estimate_mean(values, value_scales, rows, means.value);
+}
+
+INLINE void add_quarter(f32 (&x)[32], f32 factor, const bf16* head) {
+    FOR_UNROLL(run, 4) {
+        f32 terms[8];
+        load(head + threadIdx.x % 4 * 32 + 8 * run, terms);
+        FOR_UNROLL(i, 8) x[8 * run + i] += factor * terms[i];
+    }
+}
+
 // Packs `rows` tokens, from `first_row` of the tiles on. The grid is [tiles touched, heads]. With `keep`, a tile's
-// other rows are requantised to its new scales; without, they become zeros.
+// other rows are requantised to its new scales; without, they have no set value.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
     pack_kv(Heads keys, Heads values, Heads key_scales, Heads value_scales, PackedTile* tiles, int first_row, int rows,
             int keep) {
     // Each quarter of the channels starts in other banks.
     __shared__ __align__(16) fp8 transposed[4][32 * ROW_BYTES + 32];
+    __shared__ __align__(16) Means means;
     const int number = first_row / 128 + blockIdx.x;
     const int head = blockIdx.y;
     const int row = threadIdx.x / 4;
     const int quad_lane = threadIdx.x % 4;
     const int source = number * 128 + row - first_row, nearest = min(max(source, 0), rows - 1);
     PackedTile& tile = tiles[(i64)number * gridDim.y + head];
+    constexpr int MEAN_WORDS = sizeof(Means) / 4;
     f32 x[32];
+
+    // A tile that keeps rows keeps its means too, since new ones would round those rows again. Only a tile of zeros has
+    // no value scale.
+    const bool is_covered = number * 128 >= first_row && number * 128 + 128 <= first_row + rows;
+    const bool keeps_rows = keep && !is_covered && tile.value_scale != 0.0f;
+    if (keeps_rows) {
+        if (threadIdx.x < MEAN_WORDS) ((u32*)&means)[threadIdx.x] = ((u32*)&tile.means)[threadIdx.x];
+        __syncthreads();
+    } else {
+        estimate_means(keys, values, key_scales, value_scales, rows, means);
+        if (threadIdx.x < MEAN_WORDS) ((u32*)&tile.means)[threadIdx.x] = ((u32*)&means)[threadIdx.x];
+    }
+    // The rows of a tile of zeros must still stand for zeros once it has means.
+    const f32 mean_factor = source == nearest || (keep && !keeps_rows) ? -1.0f : 0.0f;
 
     load_quarter(keys.at<T>(nearest, head), key_scales.scale(nearest, head), x);
     hadamard(x);
@@ -36,6 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         FOR_UNROLL(i, 32)
             x[i] = keep ? (signed char)tile.keys[swizzled(row, 32 * quad_lane + i)] * tile.key_scale : 0.0f;
     }
+    add_quarter(x, mean_factor, means.key);
     const f32 key_scale = block_amax(amax_bits(x)) / 127.0f;
     store_int8(x, key_scale, tile.keys, row);
 
@@ -45,6 +110,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
             x[i] =
                 keep ? to_f32(tile.values[swizzled(32 * quad_lane + i, value_column(row))]) * tile.value_scale : 0.0f;
     }
+    add_quarter(x, mean_factor, means.value);
+    const f32 value_mean_scale = block_amax(means.value[threadIdx.x % 128].bits << 16 & 0x7fffffffu) / FP8_MAX;
     // The scale is a power of two, so that requantising the kept values does not round them again.
     const f32 min_scale = block_amax(amax_bits(x)) / FP8_MAX + 1e-30f;
     const f32 value_scale =
@@ -59,6 +126,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (threadIdx.x == 0) {
         tile.key_scale = key_scale;
         tile.value_scale = value_scale;
+        tile.value_mean_scale = value_mean_scale;
     }
 }
 
@@ -70,7 +138,8 @@ INLINE void raise_scale(f32* scale, f32 min_scale) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     output_scale_packed(const PackedTile* tiles, u64 count, f32* scale) {
-    raise_scale(scale, block_amax(__float_as_uint(tiles[min(thread_index(), count - 1)].value_scale) & 0x7fffffffu));
+    const PackedTile& tile = tiles[min(thread_index(), count - 1)];
+    raise_scale(scale, block_amax(__float_as_uint(tile.value_scale + tile.value_mean_scale) & 0x7fffffffu));
 }
 
 // The grid is [runs of 128 rows, heads].

@@ -5,13 +5,25 @@
 // Keys, and the queries that meet them, are first multiplied by a Hadamard matrix. That leaves their dot products
 // unchanged, and spreads an outlier channel over all channels, so that they quantise well to integers. In FP8, queries
 // and keys would put an error of 3.7% on every score; in int8 it is about 1.2%.
+//
+// Trained networks' keys and values can share a mean that is far larger than their spread, and would take all of the
+// bits. So a tile holds them less their means, as in SageAttention (arXiv 2410.02367). The tiles that are packed
+// together have the same means, so attention seldom has to account for a change of them.
+
+struct Means {
+    // The keys' mean is rotated, as they are.
+    bf16 key[128], value[128];
+};
 
 struct PackedTile {
     // [row][channel]
     u8 keys[128 * ROW_BYTES];
     // [channel][`value_column` of the row]
     fp8 values[128 * ROW_BYTES];
-    f32 key_scale, value_scale, padding[30];
+    // `value_mean_scale` is the FP8 scale that would cover the values' mean.
+    f32 key_scale, value_scale, value_mean_scale, unused;
+    Means means;
+    f32 padding[28];
 };
 
 // FP8 wgmma wants its A fragments in another column order than its accumulators have. The values' rows are stored in

@@ -56,13 +56,22 @@ structs! {
         sequences: [Sequence; MAX_SEQUENCES],
     };
 
-    /// The int8 keys and FP8 values of 128 tokens of one head.
+    /// The bf16 means of a tile's keys and of its values.
+    struct Means in "attention/hopper/packed_kv.cuh" {
+        key: [u16; 128],
+        value: [u16; 128],
+    };
+
+    /// The int8 keys and FP8 values of 128 tokens of one head, less their means.
     struct PackedTile in "attention/hopper/packed_kv.cuh" {
         keys: [u8; 128 * 128],
         values: [u8; 128 * 128],
         key_scale: f32,
         value_scale: f32,
-        padding: [f32; 30],
+        value_mean_scale: f32,
+        unused: f32,
+        means: Means,
+        padding: [f32; 28],
     };
 }
 
