@@ -135,9 +135,14 @@ impl Packed {
         self.compare_small_files(&given)?;
         // A settings file may name weights in its turn.
         let gives_settings = self.outside_paths().any(|path| given.contains(&path));
-        let packed_paths = self.manifest.weights.keys().cloned().filter(|path| {
-            given.iter().any(|named| Path::new(path).starts_with(named)) || gives_settings && path.starts_with('/')
-        });
+        let packed_paths = self
+            .manifest
+            .weights
+            .keys()
+            .filter(|path| {
+                given.iter().any(|named| Path::new(path).starts_with(named)) || gives_settings && path.starts_with('/')
+            })
+            .cloned();
         let within = given.iter().flat_map(|path| entries_of(Path::new(path)));
         let others =
             within.map(|path| path.to_string_lossy().into_owned()).chain(given.iter().map(|path| (*path).into()));

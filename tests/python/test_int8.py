@@ -75,8 +75,8 @@ def test_the_text_encoder_takes_half_of_its_memory(built_library):
 
 def test_a_nan_is_not_rounded_away(built_library):
     model = rillet.load(BAGEL, device="cpu", precision="int8")
-    weight = np.ones((512, 512), np.float32)
-    weight[3, 5] = np.nan
+    # The weights are finite, and their products are not.
+    weight = np.full((512, 512), 1e38, np.float32)
     damaged = model.derive(tensors={"language_model.model.layers.0.self_attn.o_proj.weight": weight})
     with pytest.raises(rillet.NotFiniteError):
         damaged.sampler("text", prompt="a " * 20).step()

@@ -187,7 +187,7 @@ RESTORES_NOTHING = [
         ("waves", [('"width", self->shape[3] * STRIDE', '"width", 8')], "decoder gives the frames of stream", "describes 8"),
         ("waves", [("length->integer :", "length->integer - 4 :")], "decoder gives the frames of stream", "at least 9"),
         ("waves", [("*pixel++ = small[", "*pixel++ = NAN * small[")], "decoder gives the frames of stream", "NaN"),
-        ("waves", [("latents->ndim != 4", "latents->ndim < 4")], "decoder refuses a wrong shape", "extra axis"),
+        ("waves", [('INVALID_ARGUMENT, "the latents', 'INTERNAL, "the latents')], "decoder refuses a wrong shape", "extra axis"),
         ("waves", [STATEFUL_DECODER, COUNTS_PUSHES], "decoder repeats itself", "differ"),
         ("waves", [STATEFUL_DECODER, COUNTS_PUSHES], "decoder runs beside another on a second thread", "differ"),
         ("waves", [STATEFUL_DECODER, COUNTS_PUSHES, OWN_STATE], "decoder resets", "differ"),

@@ -44,8 +44,8 @@ def test_nesting(wan):
 
 def test_texts_and_pictures(wan):
     bagel = rillet.load(GOLDEN / "bagel/checkpoints/tiny", device="cpu", parts=[])
-    for model, limit in (wan, 1 << 20), (bagel, 4 << 20):
-        with pytest.raises(rillet.InvalidArgumentError, match=f"the most is {limit}"):
+    for model, limit, cause in (wan, 1 << 20, "the most is 1048576"), (bagel, 4 << 20, "the limit is 32768"):
+        with pytest.raises(rillet.InvalidArgumentError, match=cause):
             model.sampler(prompt="a" * (limit + 1))
         for sides in (1, 65536), (16385, 16384):
             with pytest.raises(rillet.InvalidArgumentError, match=r"65535.*2\^28"):

@@ -71,7 +71,7 @@ def test_an_option_of_loading_is_listed_if_and_only_if_the_family_takes_it(refer
         assert (f"`{name}`" in section) == (f"\n  {name}: " in info) == loads(family, options), name
     shown = re.search(r"^  precision: (\S+)", info.split("Options of loading")[1], re.MULTILINE)[1].split("|")
     for choice in CORE["load"]["precision"]["choices"]:
-        listed = f"`precision` (but not `{choice}`)" not in section
+        listed = not re.search(rf"`precision` \(but not [^)]*`{choice}`", section)
         assert listed == (choice in shown) == loads(family, {"precision": choice}), choice
 
 

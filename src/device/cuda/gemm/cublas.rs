@@ -208,7 +208,7 @@ fn plan(Cublas { api, handle }: &Cublas, key: &PlanKey) -> Result<GemmPlan> {
 
 /// cuBLASLt has no SwiGLU, its GELU is not accurate enough for f32, and it has FP8 row scales only on some GPUs.
 fn has_epilogue_for(_: &Gpu, Matmul { b, out, epilogue, .. }: &Matmul) -> bool {
-    !b.dtype().is_quantized() && !epilogue.gated && !(epilogue.gelu && out.dtype() == Dtype::F32)
+    !(b.dtype().is_quantized() || epilogue.gated || (epilogue.gelu && out.dtype() == Dtype::F32))
 }
 
 /// A plain GEMM, and then our epilogue kernel. INT8 operands, and FP8 ones that cuBLASLt cannot take, are

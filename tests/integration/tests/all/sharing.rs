@@ -63,10 +63,11 @@ fn a_reservation_ends_with_its_request(device: Device) {
     let [model, other] = [(); 2].map(|()| runtime.load(&checkpoint("longlive2-tiny"), &lazy()).unwrap());
     drop(start(&other, json!({})));
     let room = || bytes(&plan(&start(&model, json!({}))), "available_bytes");
-    let before = room();
+    let (before, usual) = (room(), bytes(&plan(&start(&model, json!({}))), "peak_bytes"));
     for owner in [&model, &other] {
         let large = start(owner, json!({"local_attn_size": 2000}));
-        assert!(room() + bytes(&plan(&large), "peak_bytes") / 2 < before);
+        let longer_cache = bytes(&plan(&large), "peak_bytes") - usual;
+        assert!(longer_cache > 10_000_000 && room() + longer_cache <= before);
         drop(large);
         assert_eq!(room(), before);
     }
@@ -115,8 +116,10 @@ fn a_fork_and_one_block_copy_about_one_block(device: Device) {
         // A block is 128 tokens, as a tile of the 8-bit cache is.
         let request = |blocks: u64| json!({"width": 256, "height": 256, "local_attn_size": 2 * blocks});
         let used = || counter(&runtime, "used_bytes");
-        let [short, long] = [BLOCKS, 2 * BLOCKS].map(|blocks| {
-            let _sampler = start(&model, request(blocks));
+        let [short, long] = [BLOCKS, 2 * BLOCKS].map(|window| {
+            // Until the first block, the prompt's encoding may still hold scratch.
+            let mut sampler = start(&model, request(window));
+            blocks(&mut sampler, 1);
             used()
         });
         let block = (long - short) / BLOCKS;
