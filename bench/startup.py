@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("layouts", nargs="*", default=list(LAYOUTS), help=", ".join(LAYOUTS))
     parser.add_argument("--config", help="LongLive's configs/inference.yaml, for the publisher's layout")
     parser.add_argument("--rillet", default=str(ROOT / "target/release/rillet"))
+    parser.add_argument("--precision", default="int8")
     parser.add_argument("--samples", type=int, default=2, help="runs of each layout; the very first may compile kernels")
     arguments, more_flags = parser.parse_known_args()
     for layout in arguments.layouts:
@@ -80,7 +81,10 @@ def main() -> None:
             # Else the MP4's own sync waits for the weights that were just written.
             os.sync()
             for _ in range(arguments.samples):
-                print(f"{layout}: {measure([*command, '--precision=fp8', *more_flags], Path(folder, 'fox.mp4'))}", flush=True)
+                print(
+                    f"{layout}: {measure([*command, f'--precision={arguments.precision}', *more_flags], Path(folder, 'fox.mp4'))}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

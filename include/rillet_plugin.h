@@ -102,11 +102,17 @@ struct rillet_context;
 /// `matmul` runs FP8 inputs on tensor cores. Without this bit it still takes them, and is no faster for it.
 #define RILLET_CAPABILITY_FP8_TENSOR_CORES 32
 
+/// `convolve` takes `winograd` and `accumulate`.
+#define RILLET_CAPABILITY_WINOGRAD 64
+
 /// The large linear layers run on rotated INT8 weights and inputs.
 #define RILLET_INT8_LINEARS 1
 
 /// A text encoder's weights are rotated INT8, and its activations stay as they are.
 #define RILLET_INT8_TEXT_ENCODER 2
+
+/// A decoder's large convolutions run on rotated INT8 weights and inputs.
+#define RILLET_INT8_CONVOLUTIONS 4
 
 /// Keeps memory alive.
 typedef struct rillet_buffer rillet_buffer;
@@ -203,7 +209,7 @@ typedef struct rillet_matmul {
 } rillet_matmul;
 
 /// A cross-correlation over time, rows and columns, summed as in `rillet_matmul`, plus `bias` and `addend`. On CUDA the
-/// inputs, the weight and `out` share one type, f32 or bf16. On any device the first two may both be FP8.
+/// inputs, the weight and `out` share one type, f32 or bf16. On any device the first two may both be FP8, or both INT8.
 typedef struct rillet_convolution {
     size_t size;
     /// Dense `[T, H, W, C]` that follow one another in time, so that earlier frames need not be copied to join them.
@@ -216,7 +222,7 @@ typedef struct rillet_convolution {
     uint32_t pad_after[3];
     /// Dense `[O, KT, KH, KW, C]`.
     rillet_tensor weight;
-    /// For FP8: dense f32 `[O]`, which multiplies each sum.
+    /// For FP8 and INT8: dense f32 `[O]`, which multiplies each sum.
     rillet_tensor weight_scales;
     /// Optional: dense f32 `[O]`.
     rillet_tensor bias;
@@ -224,6 +230,13 @@ typedef struct rillet_convolution {
     rillet_tensor addend;
     /// `[T', H', W', O]`, with dense channels.
     rillet_tensor out;
+    /// 1 to add the result to `out`. It needs `RILLET_CAPABILITY_WINOGRAD`.
+    uint32_t accumulate;
+    /// 1 for operands that have had Winograd's transform F(2, 3) along time. `KT` is then 4, and `p[i]` is the 2D convolution of
+    /// input frame `i` with tap `i`. The sums of the two output frames are `2 p[0] + p[1] + p[2]` and `2 p[0] - p[1] + p[3]`. Three
+    /// input frames give the first alone. It needs `RILLET_CAPABILITY_WINOGRAD`, strides of 1, no padding in time, at most three taps
+    /// down, and channels and outputs that are multiples of 16. On CUDA, `out` is bf16.
+    uint32_t winograd;
 } rillet_convolution;
 
 /// A run of consecutive items.

@@ -6,14 +6,21 @@
 //
 // A box of pixels is loaded once with its halo rows above and below, and serves every vertical tap of the filter. Two
 // blocks form a cluster, and each multicasts half of the weights to both.
+//
+// With WINOGRAD, the four taps in time are the four products of Winograd's F(2, 3), and a tile sums them into two output
+// frames, as `rillet_convolution` defines. There are no registers for two sets of accumulators, so the second frame's
+// partial sum waits in bf16.
 // target: sm_90a
-// check: -DT=fp8 -DOUT=fp8 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=39
-// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=97
-// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=3
-// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=39
-// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=96 -DSTRIPS=2 -DTILE_WIDTH=256 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=49
-// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DTILE_COLUMNS=96 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=2 -DSTAGES=6 -DEPILOGUE=10
-// check: -DT=bf16 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=16 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=10 -DEPILOGUE=16
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=19 -DWINOGRAD=1
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=128 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=3 -DWINOGRAD=1
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=2 -DWINOGRAD=1
+// check: -DT=fp8 -DOUT=fp8 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=39 -DWINOGRAD=0
+// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=97 -DWINOGRAD=0
+// check: -DT=fp8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=3 -DWINOGRAD=0
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=128 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=39 -DWINOGRAD=0
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=96 -DSTRIPS=2 -DTILE_WIDTH=256 -DTAPS_Y=1 -DSTAGES=4 -DEPILOGUE=49 -DWINOGRAD=0
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=bf16 -DTILE_COLUMNS=96 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=2 -DSTAGES=6 -DEPILOGUE=10 -DWINOGRAD=0
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=16 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=10 -DEPILOGUE=16 -DWINOGRAD=0
 
 constexpr int MAX_FRAMES = 8, CONSUMER_WARPS = 8;
 // A consumer warpgroup has STRIPS strips of 64 pixels.
@@ -108,9 +115,10 @@ INLINE void producer(const Maps& maps, const Geometry& geometry, u32 shared) {
 }
 
 // Applies the epilogue to a warp's 16 pixels, from `pixel` of the tile on, and stores them. `piece` is the next staging
-// buffer.
-INLINE void store_strip(const Accumulator (&acc)[ACC_REGS], const Tile& tile, int pixel, const Geometry& geometry,
-                        const Epilogue& epilogue, const TensorMap& out, u32 pieces, int& piece) {
+// buffer, and `sum(i)` is the value of this lane's accumulator `i`.
+template <class Sum>
+INLINE void store_strip(Sum sum, const Tile& tile, int pixel, const Geometry& geometry, const Epilogue& epilogue,
+                        const TensorMap& out, u32 pieces, int& piece) {
     const int lane = threadIdx.x % 32, x = tile.x + pixel % TILE_WIDTH, y = tile.y + pixel / TILE_WIDTH;
     if (x >= geometry.width || y >= geometry.height) return;
     Epilogue::Pixel pixels[2];
@@ -128,8 +136,8 @@ INLINE void store_strip(const Accumulator (&acc)[ACC_REGS], const Tile& tile, in
                     const Epilogue::Columns<2> columns = columns_of(j), next = columns_of(j + ACC_PER_OUTPUT - 1);
                     FOR_UNROLL(h, 2) {
                         auto apply = [&](int e) {
-                            const f32 first = columns.apply(acc[4 * j + 2 * h + e], pixels[h], e);
-                            return has(GATED) ? silu(first) * next.apply(acc[4 * (j + ACC_PER_OUTPUT - 1) + 2 * h + e],
+                            const f32 first = columns.apply(sum(4 * j + 2 * h + e), pixels[h], e);
+                            return has(GATED) ? silu(first) * next.apply(sum(4 * (j + ACC_PER_OUTPUT - 1) + 2 * h + e),
                                                                          pixels[h], e)
                                               : first;
                         };
@@ -166,7 +174,7 @@ INLINE void store_strip(const Accumulator (&acc)[ACC_REGS], const Tile& tile, in
 INLINE void consumer(const Maps& maps, const Geometry& geometry, const Epilogue& epilogue, u32 shared, int warp) {
     const TileScheduler scheduler(geometry);
     const int lane = threadIdx.x % 32, first_pixel = warp / 4 * 64 * STRIPS;
-    const int boxes = geometry.taps_t * geometry.depth_steps * geometry.taps_x;
+    const int boxes = (WINOGRAD ? 1 : geometry.taps_t) * geometry.depth_steps * geometry.taps_x;
     auto release = [&](MBarrier empty) {
         if (lane < 2) empty.arrive_remote(lane);
     };
@@ -177,32 +185,63 @@ INLINE void consumer(const Maps& maps, const Geometry& geometry, const Epilogue&
         epilogue.prefetch(min(tile.column + 8 * lane, geometry.outputs - 1),
                           min(tile.x + first_pixel + warp % 4 * 16 + lane % 16, geometry.width - 1));
         Accumulator acc[STRIPS][ACC_REGS];
-        MBarrier previous{0};
-        for (int done = 0; done < boxes; done++, box = box + 1 == BOXES ? 0 : box + 1) {
-            FOR_UNROLL(y, TAPS_Y) {
-                const u64 pixels =
-                    smem_descriptor(shared + box * BOX_BYTES + (first_pixel + y * TILE_WIDTH) * ROW_BYTES);
-                const u64 weights = smem_descriptor(shared + WEIGHTS_AT + pipeline.stage * WEIGHT_BYTES);
-                pipeline.consumer_wait();
-                wgmma_fence();
-                FOR_UNROLL(k, 4)
-                    FOR_UNROLL(s, STRIPS)
-                        wgmma_ss(T(), acc[s], pixels + s * 64 * ROW_BYTES / 16 + 2 * k, weights + 2 * k,
-                                 done + y + k > 0);
-                wgmma_commit();
-                wgmma_wait<1>();
-                if (previous.address) release(previous);
-                previous = pipeline.empty();
-                pipeline.advance();
+        // Multiplies the next `boxes` boxes.
+        auto multiply = [&](bool accumulate) {
+            MBarrier previous{0};
+            for (int done = 0; done < boxes; done++, box = box + 1 == BOXES ? 0 : box + 1) {
+                FOR_UNROLL(y, TAPS_Y) {
+                    const u64 pixels =
+                        smem_descriptor(shared + box * BOX_BYTES + (first_pixel + y * TILE_WIDTH) * ROW_BYTES);
+                    const u64 weights = smem_descriptor(shared + WEIGHTS_AT + pipeline.stage * WEIGHT_BYTES);
+                    pipeline.consumer_wait();
+                    wgmma_fence();
+                    FOR_UNROLL(k, 4)
+                        FOR_UNROLL(s, STRIPS)
+                            wgmma_ss(T(), acc[s], pixels + s * 64 * ROW_BYTES / 16 + 2 * k, weights + 2 * k,
+                                     accumulate || done + y + k > 0);
+                    wgmma_commit();
+                    wgmma_wait<1>();
+                    if (previous.address) release(previous);
+                    previous = pipeline.empty();
+                    pipeline.advance();
+                }
             }
-        }
-        wgmma_wait<0>();
-        FOR_UNROLL(s, STRIPS) fence_regs(acc[s]);
-        release(previous);
-        if (index < scheduler.count) {
+            wgmma_wait<0>();
+            FOR_UNROLL(s, STRIPS) fence_regs(acc[s]);
+            release(previous);
+        };
+        auto store = [&](int frame, auto sum) {
+            if (index >= scheduler.count) return;
             FOR_UNROLL(s, STRIPS)
-                store_strip(acc[s], tile, first_pixel + s * 64 + warp % 4 * 16, geometry, epilogue, maps.out,
+                store_strip([&](int i) { return sum(s, i); }, Tile{frame, tile.y, tile.x, tile.column},
+                            first_pixel + s * 64 + warp % 4 * 16, geometry, epilogue, maps.out,
                             shared + PIECES_AT + warp * PIECES * PIECE_BYTES, piece);
+        };
+        auto accumulated = [&](int s, int i) { return (f32)acc[s][i]; };
+        multiply(false);
+        if constexpr (!WINOGRAD) {
+            store(tile.frame, accumulated);
+        } else {
+            u32 pairs[STRIPS][ACC_REGS / 2] = {};
+            auto waiting = [&](int s, int i) {
+                return __uint_as_float(i % 2 ? pairs[s][i / 2] & 0xffff0000u : pairs[s][i / 2] << 16);
+            };
+            auto set_waiting = [&](auto sum) {
+                FOR_UNROLL(s, STRIPS)
+                    FOR_UNROLL(i, ACC_REGS / 2) pairs[s][i] = pack_bf16(sum(s, 2 * i), sum(s, 2 * i + 1));
+            };
+            FOR_UNROLL(s, STRIPS)
+                FOR_UNROLL(i, ACC_REGS) acc[s][i] *= 2;
+            set_waiting(accumulated);
+            multiply(true);
+            // The accumulators hold 2 p[0] + p[1], so this leaves 2 p[0] - p[1] waiting.
+            set_waiting([&](int s, int i) { return 2.0f * waiting(s, i) - accumulated(s, i); });
+            multiply(true);
+            store(0, accumulated);
+            if (geometry.taps_t == 4) {
+                multiply(false);
+                store(1, [&](int s, int i) { return waiting(s, i) + accumulated(s, i); });
+            }
         }
     }
     tma_store_wait<0>();

@@ -21,6 +21,12 @@ sources! {
         /// A GEMM of one wave of small tiles on Hopper.
         fn gemm_hopper_small;
     }
+    WINOGRAD = ["gemm/winograd.cu"] {
+        /// The one INT8 scale of frames after Winograd's transform, as [`RANGE_BLOCKS`] partial results.
+        fn winograd_range;
+        /// The input transform of Winograd's F(2, 3) along time.
+        fn winograd_input;
+    }
 }
 
 structs! {
@@ -67,6 +73,16 @@ structs! {
         inputs: TensorMap,
         weights: TensorMap,
     };
+
+    /// The frames that [`winograd_input`] transforms.
+    struct Frames in "gemm/winograd.cu" {
+        values: [Address; 4],
+        scales: [Address; 4],
+        l2_norms: [Address; 4],
+        pixels: usize,
+        count: u32,
+        channels: u32,
+    };
 }
 
 flags! {
@@ -84,3 +100,5 @@ flags! {
 
 /// The input frames that one launch of [`gemm_hopper`] has room for.
 pub const MAX_FRAMES: usize = 8;
+/// The blocks of [`winograd_range`], each of 1024 threads.
+pub const RANGE_BLOCKS: usize = 32;

@@ -37,6 +37,7 @@ impl Precision {
             match (name, part) {
                 ("int8", "linears") => int8_parts |= abi::INT8_LINEARS,
                 ("int8", "text_encoder") => int8_parts |= abi::INT8_TEXT_ENCODER,
+                ("int8", "convolutions") => int8_parts |= abi::INT8_CONVOLUTIONS,
                 (_, "linears") => fp8_parts |= abi::FP8_LINEARS,
                 (_, "attention") => fp8_parts |= abi::FP8_ATTENTION,
                 _ => fp8_parts |= abi::FP8_CONVOLUTIONS,

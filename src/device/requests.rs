@@ -97,6 +97,7 @@ pub struct Convolution {
     pub stride: [usize; 3],
     pub pad_before: [usize; 3],
     pub pad_after: [usize; 3],
+    pub winograd: bool,
     pub epilogue: Epilogue,
 }
 
@@ -114,8 +115,7 @@ impl Convolution {
 
     pub fn validate(&self) -> Result<()> {
         let Self { inputs, weight, out, epilogue, .. } = self;
-        let usable =
-            |x: &Tensor, rank| is_numeric(x, rank) && x.dtype() != Dtype::I8 && x.is_dense() && x.elements() > 0;
+        let usable = |x: &Tensor, rank| is_numeric(x, rank) && x.is_dense() && x.elements() > 0;
         let alike =
             |x: &Tensor| usable(x, 4) && x.dtype() == inputs[0].dtype() && x.shape()[1..] == inputs[0].shape()[1..];
         let side_fits = |axis: usize| {
@@ -124,15 +124,26 @@ impl Convolution {
                 padded.checked_sub(weight.shape()[axis + 1]).and_then(|room| room.checked_div(self.stride[axis]));
             steps.map(|steps| steps + 1) == Some(out.shape()[axis])
         };
-        let narrow = weight.dtype() == Dtype::Fp8;
+        let frames_fit = || {
+            let ([outputs, taps_t, taps_y, _, channels], frames) = (weight.dims(), self.input_shape()[0]);
+            let is_regular = self.stride == [1; 3] && self.pad_before[0] + self.pad_after[0] == 0 && taps_y <= 3;
+            let is_transformed = taps_t == 4 && matches!((frames, out.shape()[0]), (3, 1) | (4, 2));
+            match self.winograd {
+                true => is_regular && is_transformed && outputs.is_multiple_of(16) && channels.is_multiple_of(16),
+                false => side_fits(0),
+            }
+        };
+        let narrow = weight.dtype().is_quantized();
         let fits = !inputs.is_empty()
             && inputs.iter().all(alike)
             && usable(weight, 5)
-            && (inputs[0].dtype() == Dtype::Fp8) == narrow
+            && (inputs[0].dtype() == weight.dtype() || !(narrow || inputs[0].dtype().is_quantized()))
+            && (weight.dtype() != Dtype::I8 || weight.elements() / weight.shape()[0] <= MOST_INT8_DEPTH)
             && out.rank() == 4
             && out.dtype().is_float()
             && out.is_dense_from(3)
-            && (0..3).all(side_fits)
+            && frames_fit()
+            && (1..3).all(side_fits)
             && [self.input_shape()[3], out.shape()[3]] == [weight.shape()[4], weight.shape()[0]];
         ensure!(fits, InvalidArgument, "convolution cannot take {inputs:?} and {weight:?} to {out:?}");
         let suits = |addend: &Tensor| addend.shape() == out.shape() && addend.dtype() == out.dtype();

@@ -132,6 +132,7 @@ pub unsafe extern "C" fn convolve(context: *mut abi::Context, request: *const ab
                     column_scales: Tensor::from_optional_abi(&raw.weight_scales)?,
                     bias: Tensor::from_optional_abi(&raw.bias)?,
                     addend: Tensor::from_optional_abi(&raw.addend)?,
+                    accumulate: raw.accumulate != 0,
                     ..Epilogue::default()
                 },
                 weight: Tensor::from_abi(&raw.weight)?,
@@ -139,6 +140,7 @@ pub unsafe extern "C" fn convolve(context: *mut abi::Context, request: *const ab
                 stride: raw.stride.map(|value| value as usize),
                 pad_before: raw.pad_before.map(|value| value as usize),
                 pad_after: raw.pad_after.map(|value| value as usize),
+                winograd: raw.winograd != 0,
             })
         })
     }

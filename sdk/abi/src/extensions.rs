@@ -16,6 +16,8 @@ pub const CAPABILITY_WGMMA: u64 = 8;
 pub const CAPABILITY_FP8_CONVOLUTION: u64 = 16;
 /// `matmul` runs FP8 inputs on tensor cores. Without this bit it still takes them, and is no faster for it.
 pub const CAPABILITY_FP8_TENSOR_CORES: u64 = 32;
+/// `convolve` takes `winograd` and `accumulate`.
+pub const CAPABILITY_WINOGRAD: u64 = 64;
 
 /// The host extension `rillet.device/1`.
 #[repr(C)]
@@ -28,6 +30,8 @@ pub struct DeviceExtension {
 pub const INT8_LINEARS: u32 = 1;
 /// A text encoder's weights are rotated INT8, and its activations stay as they are.
 pub const INT8_TEXT_ENCODER: u32 = 2;
+/// A decoder's large convolutions run on rotated INT8 weights and inputs.
+pub const INT8_CONVOLUTIONS: u32 = 4;
 
 /// The host extension `rillet.precision/1`: what the user asks of quantisation, beyond the context's `fp8_parts`.
 #[repr(C)]

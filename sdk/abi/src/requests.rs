@@ -46,7 +46,7 @@ pub struct Matmul {
 }
 
 /// A cross-correlation over time, rows and columns, summed as in `rillet_matmul`, plus `bias` and `addend`. On CUDA the
-/// inputs, the weight and `out` share one type, f32 or bf16. On any device the first two may both be FP8.
+/// inputs, the weight and `out` share one type, f32 or bf16. On any device the first two may both be FP8, or both INT8.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Convolution {
@@ -61,7 +61,7 @@ pub struct Convolution {
     pub pad_after: [u32; 3],
     /// Dense `[O, KT, KH, KW, C]`.
     pub weight: Tensor,
-    /// For FP8: dense f32 `[O]`, which multiplies each sum.
+    /// For FP8 and INT8: dense f32 `[O]`, which multiplies each sum.
     pub weight_scales: Tensor,
     /// Optional: dense f32 `[O]`.
     pub bias: Tensor,
@@ -69,6 +69,13 @@ pub struct Convolution {
     pub addend: Tensor,
     /// `[T', H', W', O]`, with dense channels.
     pub out: Tensor,
+    /// 1 to add the result to `out`. It needs `RILLET_CAPABILITY_WINOGRAD`.
+    pub accumulate: u32,
+    /// 1 for operands that have had Winograd's transform F(2, 3) along time. `KT` is then 4, and `p[i]` is the 2D convolution of
+    /// input frame `i` with tap `i`. The sums of the two output frames are `2 p[0] + p[1] + p[2]` and `2 p[0] - p[1] + p[3]`. Three
+    /// input frames give the first alone. It needs `RILLET_CAPABILITY_WINOGRAD`, strides of 1, no padding in time, at most three taps
+    /// down, and channels and outputs that are multiples of 16. On CUDA, `out` is bf16.
+    pub winograd: u32,
 }
 
 /// Contiguous keys and their values. Every element is finite, seen or not.

@@ -19,6 +19,8 @@ pub struct Capabilities {
     pub fp8_convolution: bool,
     /// GEMMs run FP8 inputs on tensor cores. Otherwise FP8 saves memory, and no time.
     pub fp8_tensor_cores: bool,
+    /// Convolutions take operands that have had Winograd's transform along time, and can add to their output.
+    pub winograd: bool,
 }
 
 impl Context {
@@ -34,6 +36,7 @@ impl Context {
             wgmma: bits & abi::CAPABILITY_WGMMA != 0,
             fp8_convolution: bits & abi::CAPABILITY_FP8_CONVOLUTION != 0,
             fp8_tensor_cores: bits & abi::CAPABILITY_FP8_TENSOR_CORES != 0,
+            winograd: bits & abi::CAPABILITY_WINOGRAD != 0,
         }
     }
 }

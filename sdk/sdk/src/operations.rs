@@ -65,11 +65,23 @@ pub struct Convolution<'a> {
     pub weight_scales: Option<&'a Tensor>,
     pub bias: Option<&'a Tensor>,
     pub addend: Option<&'a Tensor>,
+    pub accumulate: bool,
+    pub winograd: bool,
 }
 
 impl<'a> Convolution<'a> {
     pub fn new(inputs: &'a [Tensor], weight: &'a Tensor, geometry: Geometry, out: &'a Tensor) -> Self {
-        Self { inputs, weight, geometry, out, weight_scales: None, bias: None, addend: None }
+        Self {
+            inputs,
+            weight,
+            geometry,
+            out,
+            weight_scales: None,
+            bias: None,
+            addend: None,
+            accumulate: false,
+            winograd: false,
+        }
     }
 }
 
@@ -109,7 +121,12 @@ impl Context {
             stride: narrow(geometry.stride),
             pad_before: narrow(geometry.pad_before),
             pad_after: narrow(geometry.pad_after),
+            accumulate: request.accumulate.into(),
+            winograd: request.winograd.into(),
         };
+        // An older core would ignore these fields.
+        let is_supported = !(request.accumulate || request.winograd) || self.capabilities().winograd;
+        ensure!(is_supported, Unsupported, "this device's convolutions take neither `winograd` nor `accumulate`");
         let optional = [Some(request.weight), request.weight_scales, request.bias, request.addend];
         let access = self.access().reads(request.inputs).reads(optional.into_iter().flatten());
         // SAFETY: the access has checked the tensors, and the core checks their shapes.

@@ -29,7 +29,7 @@ pub struct Gpu {
     pub features: Features,
     pub multiprocessors: usize,
     /// Present when the core's GEMM kernels for Hopper are to be used.
-    pub(super) tensor_maps: Option<TensorMaps>,
+    pub(in crate::device) tensor_maps: Option<TensorMaps>,
     pub(super) library_products: bool,
     /// Whether graphs can use programmatic dependent launch, which also needs CUDA 12.3.
     pub(super) overlaps_kernels: bool,

@@ -15,6 +15,7 @@ mod misuse;
 mod ranks;
 mod timing;
 mod trial;
+mod winograd;
 
 use rillet_sdk::{Context, Family, Map, Result, Source, abi, export_plugin};
 use std::ffi::CStr;
@@ -34,6 +35,8 @@ impl Family for Conformance {
             "queries": {"type": "int", "min": 1}, "keys": {"type": "int", "min": 1}, "heads": {"type": "int", "min": 1}, "samples": {"type": "int"}}},
         "linear": {"kind": "run", "help": "a linear layer in 8 bits", "options": {
             "x": {"type": "tensor"}, "weight": {"type": "tensor"}, "format": {"type": "string", "choices": ["fp8", "int8"]}}},
+        "attention": {"kind": "run", "help": "attention through a KV cache that may be in 8 bits", "options": {
+            "q": {"type": "tensor"}, "k": {"type": "tensor"}, "v": {"type": "tensor"}}},
         "misuse": {"kind": "run", "help": "call nn's operations with bad arguments"},
         "panic": {"kind": "run", "help": "panic inside the plugin"}
     }}"#;
@@ -50,6 +53,9 @@ impl Family for Conformance {
         }
         if task == "linear" {
             return int8::linear(context, options);
+        }
+        if task == "attention" {
+            return approximate::attention(context, options);
         }
         if task == "misuse" {
             return misuse::run(context);
@@ -76,6 +82,7 @@ impl Family for Conformance {
             "fp8_weights" => experts::check_fp8_weights,
             "int4_weights" => experts::check_int4_weights,
             "group_norm" => layers::check_group_norm,
+            "winograd" => winograd::check,
             "upsample" => convolution::check_upsample,
             other => rillet_sdk::bail!(InvalidArgument, "unknown operation `{other}`"),
         };

@@ -41,6 +41,7 @@ impl Object for Decoder {
     fn save(&self, context: &Context) -> Result<Map> {
         ensure!(!self.interrupted, State, "{INTERRUPTED}");
         let state = self.stream.save().with("size", plain(&self.size));
+        let state = state.with("int8", context.wants_int8(abi::INT8_CONVOLUTIONS));
         Ok(state.with("fp8", context.wants_fp8(abi::FP8_CONVOLUTIONS)))
     }
 
@@ -50,12 +51,12 @@ impl Object for Decoder {
         if let Some(sampled) = state.plain::<Option<String>>("identity")? {
             ensure!(sampled == model.decoder_identity()?, InvalidArgument, "it was saved with another VAE");
         }
-        ensure!(
-            fp8 == context.wants_fp8(abi::FP8_CONVOLUTIONS),
-            Unsupported,
-            "it was saved {} FP8 convolutions, and loads only so",
-            if fp8 { "with" } else { "without" }
-        );
+        let int8 = state.plain::<Option<bool>>("int8")?.unwrap_or(false);
+        let wanted = [context.wants_fp8(abi::FP8_CONVOLUTIONS), context.wants_int8(abi::INT8_CONVOLUTIONS)];
+        for ((name, was_used), is_wanted) in [("FP8", fp8), ("INT8", int8)].into_iter().zip(wanted) {
+            let how = if was_used { "with" } else { "without" };
+            ensure!(was_used == is_wanted, Unsupported, "it was saved {how} {name} convolutions, and loads only so");
+        }
         Ok(Self { stream: StreamState::restore(context, state)?, size: state.plain("size")?, ..decoder })
     }
 

@@ -7,7 +7,7 @@ use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, ensure};
 /// The convolutions are not named: each chunk must call [`Self::extend`] for them in the same order.
 #[derive(Default)]
 pub struct ConvCache {
-    /// Each frame is `[1, H, W, C]`.
+    /// Each frame is `[1, H, W, C]`, or for the scales of quantised pixels, `[1, scales, H · W]`.
     kept: Vec<Vec<Tensor>>,
     next: usize,
     /// Frames that have had their last use, for any layer of their shape to take.
@@ -30,9 +30,10 @@ impl ConvCache {
 
     /// Reads the list that [`Self::save`] gave.
     pub fn restore(context: &Context, layers: &[Saved]) -> Result<Self> {
-        let keep = |frame: &Tensor| {
-            context.keep(frame, if frame.dtype().is_float() { context.dtype() } else { frame.dtype() })
-        };
+        // Activations take this context's type. The scales of quantised frames, which have no axis of channels, stay f32.
+        let is_activation = |frame: &Tensor| frame.dtype().is_float() && frame.rank() == 4;
+        let keep =
+            |frame: &Tensor| context.keep(frame, if is_activation(frame) { context.dtype() } else { frame.dtype() });
         let kept = layers.iter().map(|layer| layer.tensors("frames").map(keep).collect()).collect::<Result<_>>()?;
         Ok(Self { kept, ..Self::default() })
     }

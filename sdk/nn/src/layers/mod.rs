@@ -35,6 +35,7 @@ mod self_attention;
 pub(crate) mod spatial_attention;
 mod token_shard;
 pub(crate) mod upsample;
+mod winograd_conv;
 
 pub use ada_ln::{AdaLn, FinalAdaLn, Modulation};
 pub use attention::AttentionConfig;
@@ -48,3 +49,4 @@ pub use self_attention::{KvSource, NoKvCache, SelfAttention, SelfAttentionInputs
 pub use spatial_attention::SpatialAttention;
 pub use token_shard::TokenShard;
 pub use upsample::{Duplicate, Upsample};
+pub use winograd_conv::WinogradConv;

@@ -30,6 +30,7 @@ pub(crate) mod qk_norm_rope;
 pub(crate) mod quantized;
 pub(crate) mod rope;
 pub(crate) mod sampling;
+pub(crate) mod winograd;
 
 pub use elementwise::{abs_max, combine, distance, exact_gelu, multiply};
 pub use gather::{add_gathered, gather, indices, stage_indices};

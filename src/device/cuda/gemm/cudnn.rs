@@ -13,7 +13,7 @@ use std::ptr::null_mut;
 use std::sync::Mutex;
 
 pub(super) const CONVOLUTION: Candidate<Convolution> =
-    Candidate { name: "cudnn", supports: |_, _| true, run: convolve };
+    Candidate { name: "cudnn", supports: |_, request| !request.winograd, run: convolve };
 
 pub struct Handle {
     api: Cudnn,
@@ -116,8 +116,8 @@ fn plan(api: &Cudnn, handle: *mut c_void, key: &PlanKey) -> Result<Plan> {
 
 fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> Result<()> {
     let Convolution { inputs, weight, out, epilogue, .. } = request;
-    // cuDNN is slower in FP8 than in bf16, which holds every FP8 value.
-    let dtype = if weight.dtype() == Dtype::Fp8 { Dtype::Bf16 } else { weight.dtype() };
+    // cuDNN is slower in FP8 than in bf16, which holds every FP8 and INT8 value.
+    let dtype = if weight.dtype().is_quantized() { Dtype::Bf16 } else { weight.dtype() };
     let joined = |runs: &[Tensor], shape: &[usize]| {
         if let [whole] = runs
             && whole.dtype() == dtype

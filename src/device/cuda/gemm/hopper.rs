@@ -19,6 +19,8 @@ const PIECE_BYTES: usize = 2 * 16 * 8 * ROW_BYTES;
 const CACHED_BYTES: usize = 12 << 20;
 
 struct Problem<'a> {
+    /// Whether the frames and the weight have had Winograd's transform along time.
+    winograd: bool,
     /// Each `[H, W, C]`.
     frames: &'a [Tensor],
     /// `[O, KT, KH, KW, C]`
@@ -64,12 +66,14 @@ impl Tiles {
     }
 }
 
-fn launch(cuda: &Queue, Problem { frames, weight, out, padding, epilogue }: Problem) -> Result<()> {
+fn launch(cuda: &Queue, Problem { winograd, frames, weight, out, padding, epilogue }: Problem) -> Result<()> {
     let ([outputs, taps_t, taps_y, taps_x, channels], [count, height, width, _]) = (weight.dims(), out.dims());
     let encoder = cuda.gpu().tensor_maps.as_ref().expect("`supports` has checked");
     // Blocks come in clusters of two.
     let blocks = cuda.gpu().multiprocessors / 2 * 2;
-    let tiles = Tiles::choose(out, outputs, taps_y, blocks);
+    // Under Winograd's transform, one tile computes both frames.
+    let (count, used_taps_t) = if winograd { (1, frames.len()) } else { (count, taps_t) };
+    let tiles = Tiles::choose(&out.slice(0, 0..count), outputs, taps_y, blocks);
     let box_rows = tiles.height + taps_y - 1;
     let shared = |stages: usize| {
         let boxes = (stages + 2 * taps_y - 2) / taps_y;
@@ -100,7 +104,7 @@ fn launch(cuda: &Queue, Problem { frames, weight, out, padding, epilogue }: Prob
         width: width as i32,
         outputs: outputs as i32,
         depth_steps: depth_bytes.div_ceil(ROW_BYTES) as i32,
-        taps_t: taps_t as i32,
+        taps_t: used_taps_t as i32,
         taps_x: taps_x as i32,
         pad_y: padding[0] as i32,
         pad_x: padding[1] as i32,
@@ -113,6 +117,7 @@ fn launch(cuda: &Queue, Problem { frames, weight, out, padding, epilogue }: Prob
         .define("STRIPS", tiles.width * tiles.height / 128)
         .define("TAPS_Y", taps_y)
         .define("STAGES", stages)
+        .define("WINOGRAD", u8::from(winograd))
         .shape([tiles.count().next_multiple_of(2).min(blocks), 1, 1], [384, 1, 1])
         .shared(shared(stages))
         .arg(maps)
@@ -155,31 +160,37 @@ fn supports_gemm(gpu: &Gpu, Matmul { a, b, out, epilogue, .. }: &Matmul) -> bool
 fn gemm(_: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue, .. }: &Matmul) -> Result<()> {
     let depth = b.shape()[1];
     let (frames, weight) = ([as_image(a).at(0, 0)], b.split(1, depth).split(2, depth).split(3, depth));
-    launch(cuda, Problem { frames: &frames, weight: &weight, out: &as_image(out), padding: [0; 2], epilogue })
+    let out = &as_image(out);
+    launch(cuda, Problem { winograd: false, frames: &frames, weight: &weight, out, padding: [0; 2], epilogue })
 }
 
 fn supports_convolution(gpu: &Gpu, request: &Convolution) -> bool {
-    let Convolution { inputs, weight, out, stride, pad_before, pad_after, epilogue } = request;
+    let Convolution { inputs, weight, out, stride, pad_before, pad_after, winograd, epilogue } = request;
     let [_, taps_t, taps_y, ..] = weight.dims::<5>();
-    let regular = *stride == [1; 3] && pad_before[0] + pad_after[0] == 0 && taps_t <= 3 && taps_y <= 3;
+    let regular = *stride == [1; 3] && pad_before[0] + pad_after[0] == 0 && (taps_t <= 3 || *winograd) && taps_y <= 3;
     gpu.tensor_maps.is_some() && regular && suits(&inputs.iter().chain([weight]).collect::<Vec<_>>(), out, epilogue)
 }
 
 fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> Result<()> {
-    let Convolution { weight, out, pad_before, epilogue, .. } = request;
+    let Convolution { weight, out, pad_before, winograd, epilogue, .. } = request;
     let [outputs, taps_t, ..] = weight.dims::<5>();
     let direct = can_store(out);
     let padded = || queue.scratch(out.dtype(), &[&out.shape()[..3], &[outputs.next_multiple_of(8)]].concat());
     let target = if direct { out.clone() } else { padded()?.slice(3, 0..outputs) };
+    if !direct && epilogue.accumulate {
+        queue.copy(out, &target)?;
+    }
     let (frames, run) = (request.frames(), MAX_FRAMES + 1 - taps_t);
+    let past = frames.len() - out.shape()[0];
     for first in (0..out.shape()[0]).step_by(run) {
         let part = first..out.shape()[0].min(first + run);
         let epilogue = &Epilogue {
             addend: epilogue.addend.as_ref().map(|addend| addend.slice(0, part.clone())),
             ..epilogue.clone()
         };
-        let (frames, out) = (&frames[first..part.end + taps_t - 1], &target.slice(0, part));
-        launch(cuda, Problem { frames, weight, out, padding: [pad_before[1], pad_before[2]], epilogue })?;
+        let (frames, out) = (&frames[first..part.end + past], &target.slice(0, part));
+        let padding = [pad_before[1], pad_before[2]];
+        launch(cuda, Problem { winograd: *winograd, frames, weight, out, padding, epilogue })?;
     }
     if !direct {
         queue.copy(&target, out)?;

@@ -15,7 +15,7 @@ fn cases_of(model: &Model, operation: &str, light: bool) -> Vec<Json> {
         model.run("check", &options(json!({"operation": operation, "light": light}))).unwrap().json().unwrap();
     let cases = results["cases"].as_array().unwrap();
     assert!(!cases.is_empty());
-    if operation == "attention_accuracy" {
+    if matches!(operation, "attention_accuracy" | "winograd") {
         println!("{results}");
     }
     cases.clone()
@@ -81,6 +81,18 @@ operations!(
 );
 
 #[test]
+fn winograd_on_the_cpu() {
+    check(Device::Cpu, "winograd", json!({}));
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn winograd_on_cuda() {
+    let (model, _) = load(Device::Cuda, "bf16", json!({}));
+    assert_eq!(faults_of(&model, "winograd", false), [] as [Json; 0]);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn a_plugin_calls_cublas_on_the_cores_stream() {
     check(Device::Cuda, "libraries", json!({}));
@@ -114,6 +126,7 @@ fn hopper_attends_in_8_bits() {
     for (operation, mark, count) in [
         ("attention_accuracy", "Normal", 1),
         ("attention_accuracy", "Outliers", 1),
+        ("attention_accuracy", "KeyMean", 1),
         ("store", "true", 5),
         ("attention", "Nothing, approximate: true", 1),
     ] {

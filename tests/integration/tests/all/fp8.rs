@@ -2,7 +2,7 @@
 
 use crate::golden;
 use rillet_integration::*;
-use rillet_rs::{Tensor, abi};
+use rillet_rs::{Model, Tensor, abi};
 use serde_json::{Value as Json, json};
 use std::ops::Range;
 
@@ -53,24 +53,33 @@ fn golden_cases_stay_close_with_8_bit_attention() {
     assert_within(Device::Cuda, r#"["linears","attention"]"#, &WITH_LINEARS);
 }
 
-fn the_decoder_stays_above_38_db(device: Device) {
+/// A model that has only Wan's decoder at a released width, and some latents for it.
+pub fn wide_decoder(device: Device, precision: &str) -> (Model, Tensor) {
     let (file, shape) =
         if device == Device::Cpu { ("MG-LightVAE_v2.pth", [2, 48, 2, 3]) } else { ("Wan2.2_VAE.pth", [3, 48, 11, 20]) };
     let latents = Tensor::floats(&shape, varied(&shape).values().iter().map(|value| value * 2f32.sqrt()).collect());
-    let decode = |precision: &str| {
-        let load = json!({"parts": [], "vae_file": file, "precision": precision});
-        let model = device.runtime(json!({})).load(&checkpoint("full-longlive2-5b"), &load).unwrap();
-        let mut decoder = model.decoder(&options(json!({}))).unwrap();
+    let load = json!({"parts": [], "vae_file": file, "precision": precision});
+    (device.runtime(json!({})).load(&checkpoint("full-longlive2-5b"), &load).unwrap(), latents)
+}
+
+/// The PSNR of [`wide_decoder`]'s frames in one precision against another.
+pub fn decoder_decibels(device: Device, precisions: [&str; 2], settings: &Json) -> f64 {
+    let [narrow, wide] = precisions.map(|precision| {
+        let (model, latents) = wide_decoder(device, precision);
+        let mut decoder = model.decoder(&options(settings.clone())).unwrap();
         decoder.push(&latents.view()).unwrap();
         decoder.take(abi::FORMAT_RGB32F).unwrap().unwrap().planar()
-    };
-    let (narrow, wide) = (decode("fp8"), decode("bf16"));
+    });
     let squares: f64 = narrow.values().iter().zip(wide.values()).map(|(a, b)| f64::from(a - b).powi(2)).sum();
-    // Pictures run from -1 to 1.
+    // Pixels run from -1 to 1.
     let decibels = 10.0 * (4.0 * wide.values().len() as f64 / squares).log10();
-    println!("{file}: {decibels:.1} dB");
+    println!("{precisions:?} on {}, {settings}: {decibels:.1} dB", device.name());
+    decibels
+}
+
+fn the_decoder_stays_above_38_db(device: Device) {
     // Rounding to FP8 leaves no more than this, so a higher figure means that the convolutions stayed in bf16.
-    assert!((38.0..46.0).contains(&decibels));
+    assert!((38.0..46.0).contains(&decoder_decibels(device, ["fp8", "bf16"], &json!({}))));
 }
 
 fn a_reset_and_a_fork_keep_the_bits(device: Device) {

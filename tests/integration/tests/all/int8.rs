@@ -1,10 +1,17 @@
 //! The precision int8. The CPU computes the same rotation and rounding as a GPU does.
 
+use crate::fp8::{decoder_decibels, wide_decoder};
 use crate::golden;
 use rillet_integration::*;
+use rillet_rs::{Decoder, abi};
 use serde_json::json;
 
-on_each_device!(golden_cases_have_under_half_of_the_error_of_fp8, a_kept_layer_stays_in_bf16);
+on_each_device!(
+    golden_cases_have_under_half_of_the_error_of_fp8,
+    a_kept_layer_stays_in_bf16,
+    the_decoder_stays_above_42_db,
+    a_saved_decoder_goes_on
+);
 
 /// Wan's streams, and a case of each other family.
 const CASES: [&str; 7] = [
@@ -25,7 +32,8 @@ fn golden_cases_have_under_half_of_the_error_of_fp8(device: Device) {
             let flags: Vec<&str> =
                 ["--precision", precision].into_iter().chain(experts.into_iter().flatten()).collect();
             let errors = golden::errors(&SOURCE.join("tests/golden").join(name), device, &flags).unwrap();
-            errors.into_values().fold(0.0, f64::max)
+            // FP8 may pick another token, whose infinite error would lift the limit on INT8.
+            errors.into_values().filter(|error| error.is_finite() || precision != "fp8").fold(0.0, f64::max)
         };
         let [bf16, int8, fp8] = ["bf16", "int8", "fp8"].map(error);
         let line = format!("{name}: {bf16:.4} in bf16, {int8:.4} in int8, {fp8:.4} in fp8");
@@ -50,4 +58,32 @@ fn a_kept_layer_stays_in_bf16(device: Device) {
         let errors = [error(&["blocks.*.self_attn.k", "blocks.*.cross_attn.q", "blocks.*.ffn"]), error(&[])];
         assert!(0.002 < errors[0] && errors[0] < 0.9 * errors[1], "{precision}: {errors:?}");
     }
+}
+
+fn the_decoder_stays_above_42_db(device: Device) {
+    for tiled in [false, true] {
+        // A higher figure would mean that the convolutions stayed in bf16.
+        assert!((42.0..51.0).contains(&decoder_decibels(device, ["int8", "bf16"], &json!({"tiled": tiled}))));
+    }
+}
+
+/// On Hopper, the decoder's convolutions in bf16 go through Winograd's transform too.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_decoder_in_bf16_stays_above_50_db() {
+    assert!(decoder_decibels(Device::Cuda, ["bf16", "f32"], &json!({})) > 50.0);
+}
+
+fn a_saved_decoder_goes_on(device: Device) {
+    let (model, latents) = wide_decoder(device, "int8");
+    let next = |decoder: &mut Decoder, frame: usize| {
+        decoder.push(&latents.rows(frame..frame + 1).view()).unwrap();
+        decoder.take(abi::FORMAT_RGB32F).unwrap().unwrap().planar()
+    };
+    let mut decoder = model.decoder(&options(json!({}))).unwrap();
+    next(&mut decoder, 0);
+    let saved = decoder.to_bytes().unwrap();
+    assert!(next(&mut Decoder::from_bytes(&model, &saved).unwrap(), 1) == next(&mut decoder, 1));
+    let message = refusal(Decoder::from_bytes(&wide_decoder(device, "bf16").0, &saved), abi::ERROR_UNSUPPORTED);
+    assert_mentions(&message, &["with INT8 convolutions"]);
 }

@@ -18,6 +18,12 @@ fn a_guided_stream_in_fp8() {
     stream("fp8", false);
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn a_guided_stream_in_int8() {
+    stream("int8", false);
+}
+
 fn stream(precision: &str, relative: bool) {
     let model =
         Device::Cuda.runtime(json!({})).load(&checkpoint("longlive2-tiny"), &json!({"precision": precision})).unwrap();
@@ -39,7 +45,7 @@ fn stream(precision: &str, relative: bool) {
 #[test]
 #[ignore = "needs a GPU"]
 fn an_edit_with_a_thought_beside_a_reply() {
-    for precision in ["bf16", "fp8"] {
+    for precision in ["bf16", "fp8", "int8"] {
         let model =
             Device::Cuda.runtime(json!({})).load(&checkpoint("tiny"), &json!({"precision": precision})).unwrap();
         let edit = small_image(json!({"prompt": "a", "steps": 2, "think": {"max_tokens": 3}}))
@@ -59,7 +65,7 @@ fn an_edit_with_a_thought_beside_a_reply() {
 #[test]
 #[ignore = "needs a GPU"]
 fn reasoning_and_a_painting_in_four_bits() {
-    for precision in ["bf16", "fp8"] {
+    for precision in ["bf16", "fp8", "int8"] {
         let model = Device::Cuda
             .runtime(json!({}))
             .load(&checkpoint("hunyuan/tiny"), &json!({"precision": precision, "expert_bits": 4}))

@@ -229,6 +229,19 @@ fn samplers_of_each_format_go_on(device: Device) {
     }
 }
 
+/// The first release wrote this file on Hopper, after three blocks, with its KV cache in 8 bits.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn an_8_bit_cache_of_format_1_goes_on() {
+    let load = json!({"precision": "fp8", "fp8_parts": ["attention"]});
+    let model = Device::Cuda.runtime(json!({})).load(&checkpoint("longlive2-tiny"), &load).unwrap();
+    let mut fresh = model.sampler("stream", &small_stream(json!({"prompt": "a"}))).unwrap();
+    blocks(&mut fresh, 3);
+    let mut loaded = Sampler::load(&model, &SOURCE.join("tests/formats/state-1-variants/hopper.sampler")).unwrap();
+    let error = relative_error(&blocks(&mut loaded, 2), &blocks(&mut fresh, 2));
+    assert!(error < 0.02, "{error}");
+}
+
 fn caches_and_decoders_of_each_format_go_on(device: Device) {
     let reply = json!({"prompt": "a", "forced_tokens": [7, 8]});
     let requests: [(_, _, _, &dyn Fn() -> Options, _, _); 4] = [

@@ -1,7 +1,8 @@
 //! The blocks that the encoder and the decoder share.
 
-use crate::{Conv, ConvCache, Linear, Loader, Norm, Residual, SpatialAttention, abs_max};
+use crate::{Conv, ConvCache, Linear, Loader, Norm, Residual, SpatialAttention, WinogradConv, abs_max};
 use rillet_sdk::{Context, Result, Tensor, fp8_scale};
+use std::slice::from_ref;
 
 /// Frames before the present one that a causal convolution sees.
 pub const PAST_FRAMES: usize = 2;
@@ -22,49 +23,62 @@ impl ChannelNorm {
 /// Norm, SiLU and a causal 3×3×3 convolution.
 pub struct NormedConv {
     norm: ChannelNorm,
-    conv: Conv,
-    /// The FP8 scale of the input. A normed channel is at most `gamma · sqrt(C)`, so one scale serves every frame.
-    input_scale: Option<f32>,
+    conv: CausalConv,
+}
+
+enum CausalConv {
+    /// In FP8 it has the input's scale. A normed channel is at most `gamma · sqrt(C)`, so one scale serves every frame.
+    Direct(Conv, Option<f32>),
+    Winograd(WinogradConv),
 }
 
 impl NormedConv {
-    /// With `quantizable`, the convolution runs in FP8 if the precision asks for that.
+    /// With `quantizable`, the convolution runs in 8 bits if the precision asks for that, and by Winograd's method where that is faster.
     pub fn load(
         loader: &Loader,
         [norm, conv]: [usize; 2],
-        [inputs, outputs]: [usize; 2],
+        widths @ [inputs, outputs]: [usize; 2],
         quantizable: bool,
     ) -> Result<Self> {
         let (norm, shape) = (ChannelNorm::load(&loader.at(norm), &[inputs, 1, 1, 1])?, [outputs, inputs, 3, 3, 3]);
-        if !quantizable || !Conv::suits_fp8(loader.context, inputs) {
-            return Ok(Self { norm, conv: Conv::load(&loader.at(conv), &shape)?, input_scale: None });
-        }
-        let scale = fp8_scale(abs_max(loader.context, &norm.0)? * (inputs as f32).sqrt());
-        Ok(Self { norm, conv: Conv::load_fp8(&loader.at(conv), &shape, scale)?, input_scale: Some(scale) })
+        let (context, loader) = (loader.context, &loader.at(conv));
+        let conv = if let Some(format) = WinogradConv::format_for(context, widths).filter(|_| quantizable) {
+            CausalConv::Winograd(WinogradConv::load(loader, widths, format)?)
+        } else if quantizable && Conv::suits_fp8(context, inputs) {
+            let scale = fp8_scale(abs_max(context, &norm.0)? * (inputs as f32).sqrt());
+            CausalConv::Direct(Conv::load_fp8(loader, &shape, scale)?, Some(scale))
+        } else {
+            CausalConv::Direct(Conv::load(loader, &shape)?, None)
+        };
+        Ok(Self { norm, conv })
     }
 
-    fn convolve(
-        &self,
-        context: &Context,
-        history: &mut ConvCache,
-        shape: Vec<usize>,
-        fill: impl FnOnce(Norm, &[Tensor]) -> Result<()>,
-    ) -> Result<Residual> {
-        context.check_cancelled()?;
-        let norm = Norm { out_scale: self.input_scale, ..self.norm.norm().then_silu() };
-        self.conv.apply(
-            context,
-            &history.extend(context, PAST_FRAMES, self.conv.input_dtype(context), &shape, |runs| fill(norm, runs))?,
-        )
+    fn norm(&self) -> Norm<'_> {
+        let out_scale = if let CausalConv::Direct(_, scale) = self.conv { scale } else { None };
+        Norm { out_scale, ..self.norm.norm().then_silu() }
     }
 
     /// As `apply`, but also completes the pending adds of `x`, which a shortcut will read.
     fn apply_keeping(&self, context: &Context, history: &mut ConvCache, x: &mut Residual) -> Result<Residual> {
-        self.convolve(context, history, x.shape().to_vec(), |norm, runs| x.normalize_into_runs(context, norm, runs))
+        context.check_cancelled()?;
+        let shape = x.shape().to_vec();
+        match &self.conv {
+            CausalConv::Direct(conv, _) => {
+                let fill = |runs: &[Tensor]| x.normalize_into_runs(context, self.norm(), runs);
+                conv.apply(context, &history.extend(context, PAST_FRAMES, conv.input_dtype(context), &shape, fill)?)
+            }
+            CausalConv::Winograd(conv) => {
+                let out = context.activations(&conv.output_shape(&shape))?;
+                conv.apply_into(context, history, x, self.norm(), &out, false).map(|()| Residual::new(out))
+            }
+        }
     }
 
-    pub fn apply(&self, context: &Context, history: &mut ConvCache, x: Residual) -> Result<Residual> {
-        self.convolve(context, history, x.shape().to_vec(), |norm, runs| x.finish_into_runs(context, norm, runs))
+    pub fn apply(&self, context: &Context, history: &mut ConvCache, mut x: Residual) -> Result<Residual> {
+        let CausalConv::Direct(conv, _) = &self.conv else { return self.apply_keeping(context, history, &mut x) };
+        context.check_cancelled()?;
+        let (shape, fill) = (x.shape().to_vec(), |runs: &[Tensor]| x.finish_into_runs(context, self.norm(), runs));
+        conv.apply(context, &history.extend(context, PAST_FRAMES, conv.input_dtype(context), &shape, fill)?)
     }
 }
 
@@ -86,16 +100,29 @@ impl ResidualBlock {
         })
     }
 
-    /// Returns the result, and the input `x` with its pending adds completed.
-    pub fn apply(&self, context: &Context, history: &mut ConvCache, mut x: Residual) -> Result<(Residual, Tensor)> {
-        let h = self.first.apply_keeping(context, history, &mut x)?;
-        let (mut y, x) = (self.second.apply(context, history, h)?, x.value(context)?);
-        y.add(context, self.shortcut.as_ref().map_or(Ok(x.clone()), |shortcut| shortcut.apply(context, &x))?, None)?;
-        Ok((y, x))
+    /// Unless `keeps_input`, the result may overwrite `x`. If it does not, `x` is left with its pending adds completed.
+    fn apply(
+        &self,
+        context: &Context,
+        history: &mut ConvCache,
+        x: &mut Residual,
+        keeps_input: bool,
+    ) -> Result<Residual> {
+        let (mut h, x) = (self.first.apply_keeping(context, history, x)?, x.value(context)?);
+        let shortcut = || self.shortcut.as_ref().map_or(Ok(x.clone()), |shortcut| shortcut.apply(context, &x));
+        // Adding in the convolution's epilogue saves the next norm a read and a write of the whole stream.
+        if let CausalConv::Winograd(conv) = &self.second.conv
+            && (self.shortcut.is_some() || !keeps_input)
+        {
+            let (sum, norm) = (shortcut()?, self.second.norm());
+            return conv.apply_into(context, history, &mut h, norm, &sum, true).map(|()| Residual::new(sum));
+        }
+        let mut y = self.second.apply(context, history, h)?;
+        y.add(context, shortcut()?, None).map(|()| y)
     }
 
     pub fn all(blocks: &[Self], context: &Context, history: &mut ConvCache, x: Residual) -> Result<Residual> {
-        blocks.iter().try_fold(x, |x, block| block.apply(context, history, x).map(|(y, _)| y))
+        blocks.iter().try_fold(x, |mut x, block| block.apply(context, history, &mut x, false))
     }
 
     /// Runs blocks in turn, and gives the result and the first one's input.
@@ -103,10 +130,15 @@ impl ResidualBlock {
         blocks: &[Self],
         context: &Context,
         history: &mut ConvCache,
-        x: Residual,
+        mut x: Residual,
     ) -> Result<(Residual, Tensor)> {
-        let (y, input) = blocks[0].apply(context, history, x)?;
-        Ok((Self::all(&blocks[1..], context, history, y)?, input))
+        let y = blocks[0].apply(context, history, &mut x, true)?;
+        Ok((Self::all(&blocks[1..], context, history, y)?, x.value(context)?))
+    }
+
+    /// Whether two frames at a time take less than twice the time of one.
+    pub fn favours_pairs(&self) -> bool {
+        matches!(self.second.conv, CausalConv::Winograd(_))
     }
 }
 
@@ -132,9 +164,9 @@ impl MiddleBlock {
     }
 
     pub fn apply(&self, context: &Context, history: &mut ConvCache, x: Residual) -> Result<Residual> {
-        let (mut x, _) = self.before.apply(context, history, x)?;
+        let mut x = ResidualBlock::all(from_ref(&self.before), context, history, x)?;
         let h = x.normalize(context, self.norm.norm())?;
         self.attention.add_into(context, &h, &x.value(context)?)?;
-        Ok(self.after.apply(context, history, x)?.0)
+        ResidualBlock::all(from_ref(&self.after), context, history, x)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::blocks::{MiddleBlock, NormedConv, PAST_FRAMES, ResidualBlock};
 use super::{LatentFormat, StreamState, TIME_STRIDE, VaeFile};
-use crate::{Conv, ConvCache, Duplicate, Linear, Loader, Norm, Residual, Upsample};
+use crate::{Conv, ConvCache, Duplicate, Linear, Loader, Norm, Residual, RowFormat, Upsample, WinogradConv};
 use rillet_sdk::{Context, Dtype, Result, Tensor, share};
 
 /// The widths after `conv1` and after each stage, as multiples of the last.
@@ -148,10 +148,12 @@ impl Decoder {
             self.post_quant.apply_into(context, &z, &runs[0])
         })?;
         let x = self.middle.apply(context, &mut stream.history, self.conv_in.apply(context, &joined)?)?;
-        let [earliest, early, late, _] = &self.stages[..] else { unreachable!("there are four stages") };
+        let [earliest, early, late, last] = &self.stages[..] else { unreachable!("there are four stages") };
         let x = earliest.upsample(context, self.shape, first, 0, earliest.refine(context, stream, first, x)?)?;
         let ([doubled, input], count) = (early.refine(context, stream, first, x)?, pixels.shape()[0]);
-        let run = if stream.tiled { 1 } else { count };
+        // The last stage is by far the largest in memory, so it takes as few frames at a time as are fast.
+        let takes_pairs = last.blocks[0].favours_pairs() && count > 1 && !stream.tiled;
+        let (run, step) = if takes_pairs { (2, 2) } else { (if stream.tiled { 1 } else { count }, 1) };
         // Only `runs` holds the scratch of `doubled` and `input`, so upsampling the last run frees it.
         let runs: Vec<_> = (0..count)
             .step_by(run)
@@ -162,38 +164,41 @@ impl Decoder {
             stream.late_history.rewind(stream.tiled);
             let (mut x, input) = ResidualBlock::chain(&late.blocks, context, &mut stream.late_history, x)?;
             let refined = [x.value(context)?, input];
-            // The last stage is by far the largest in memory, so it takes one video frame at a time.
-            for frame in 0..run {
-                let refined = refined.each_ref().map(|all| all.slice(0, frame..frame + 1));
-                self.finish(context, stream, first, refined, &pixels.slice(0, start + frame..start + frame + 1))?;
+            let part =
+                move |frame: usize| (start + frame, refined.each_ref().map(|all| all.slice(0, frame..frame + step)));
+            // As with `runs`, upsampling the last of these frees the scratch that they share.
+            let parts: Vec<_> = (0..run).step_by(step).map(part).collect();
+            drop(x);
+            for (frame, refined) in parts {
+                self.finish(context, stream, first, refined, &pixels.slice(0, frame..frame + step))?;
             }
         }
         Ok(())
     }
 
-    /// The last upsampling and all that follows it, for one video frame.
+    /// The last upsampling and all that follows it, for one or two video frames.
     fn finish(
         &self,
         context: &Context,
         stream: &mut StreamState,
         first: bool,
         refined: [Tensor; 2],
-        frame: &Tensor,
+        frames: &Tensor,
     ) -> Result<()> {
         let ([.., late, last], rows) = (&self.stages[..], refined[0].shape()[1]) else {
             unreachable!("there are four stages")
         };
         let strips = if stream.tiled { (rows / (4 * HALO)).clamp(1, MOST_STRIPS) } else { 1 };
         stream.strip_histories.resize_with(strips, ConvCache::default);
-        for (strip, history) in stream.strip_histories.iter_mut().enumerate() {
+        // Each strip holds the input until it has been upsampled.
+        for ((strip, history), refined) in stream.strip_histories.iter_mut().enumerate().zip(vec![refined; strips]) {
             let own = share(rows, strips, strip);
             let seen = own.start.saturating_sub(HALO)..rows.min(own.end + HALO);
             history.rewind(stream.tiled);
-            let x =
-                late.upsample(context, self.shape, first, 0, refined.each_ref().map(|all| all.slice(1, seen.clone())))?;
+            let x = late.upsample(context, self.shape, first, 0, refined.map(|all| all.slice(1, seen.clone())))?;
             let x = ResidualBlock::all(&last.blocks, context, history, x)?;
             let points = self.head.apply(context, history, x)?.value(context)?;
-            let pixels = self.shape.patches_of(frame).slice(1, 2 * own.start..2 * own.end);
+            let pixels = self.shape.patches_of(frames).slice(1, 2 * own.start..2 * own.end);
             let kept = points.slice(1, 2 * (own.start - seen.start)..2 * (own.end - seen.start));
             context.copy(&kept.reshape(pixels.shape()), &pixels)?;
         }
@@ -207,14 +212,20 @@ impl Decoder {
         let stage = |index: usize| {
             let width = base * WIDTHS[index + 1];
             let inputs = base * WIDTHS[index] / if index == 0 || file.shape.patchified { 1 } else { 2 };
-            let (is_last, frames) = (index + 1 == STAGES, [1, 2, TIME_STRIDE, 1][index]);
-            let at_once = if tiled && index >= TEMPORAL_STAGES { 1 } else { frames };
-            let narrow = if Conv::suits_fp8(context, width) { 1 } else { size };
+            let winograd = WinogradConv::format_for(context, [width; 2]);
+            let last_frames = 1 + usize::from(winograd.is_some() && !tiled);
+            let (is_last, frames) = (index + 1 == STAGES, [1, 2, TIME_STRIDE, last_frames][index]);
+            let at_once =
+                if tiled && index >= TEMPORAL_STAGES { 1 } else { frames.min(winograd.map_or(frames, |_| 2)) };
+            let narrow = if winograd == Some(RowFormat::Int8) || Conv::suits_fp8(context, width) { 1 } else { size };
             let spare = if tiled { 0 } else { at_once.min(PAST_FRAMES) * (inputs + width) * narrow + width * size };
             let past = PAST_FRAMES * ((inputs + 5 * width) * narrow + width * size) + spare;
             // In tiles, the stage before keeps its input and its result at a quarter of the pixels.
             let waiting = if at_once < frames { frames * inputs * 3 / 8 } else { 0 };
-            let passing = (waiting + at_once * (inputs + 4 * width)) * size;
+            let passing = match winograd {
+                Some(_) => (waiting + at_once * (inputs + 2 * width)) * size + 4 * width * narrow,
+                None => (waiting + at_once * (inputs + 4 * width)) * size,
+            };
             let (past, passing) = if tiled && is_last { (past * 9 / 8, passing / 3) } else { (past, passing) };
             // The early stages' scratch is used again by the later ones.
             (past + if index >= TEMPORAL_STAGES { passing } else { 0 }) << (2 * index)

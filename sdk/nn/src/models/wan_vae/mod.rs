@@ -68,8 +68,7 @@ pub struct StreamState {
     time_conv_history: ConvCache,
     /// The cache of the convolutions after the last temporal upsampling.
     late_history: ConvCache,
-    /// The caches after the last spatial upsampling, which takes one video frame at a time: one for each horizontal
-    /// strip.
+    /// The caches after the last spatial upsampling: one for each horizontal strip.
     strip_histories: Vec<ConvCache>,
     /// Whether the decoder runs its largest stages in tiles, to save memory. Set it only before the first frame.
     pub tiled: bool,

@@ -146,12 +146,17 @@ impl Residual {
 
     /// As [`Self::normalize_into`], with the output cut along its first axis into several tensors.
     pub fn normalize_into_runs(&mut self, context: &Context, norm: Norm, runs: &[Tensor]) -> Result<()> {
+        self.run_into_runs(context, true, norm, &runs.iter().map(GemmInput::from).collect::<Vec<_>>())
+    }
+
+    /// As [`Self::normalize_into_runs`], for runs that may be quantised. Those must have room for their L2 norms.
+    pub(crate) fn normalize_into_inputs(&mut self, context: &Context, norm: Norm, runs: &[GemmInput]) -> Result<()> {
         self.run_into_runs(context, true, norm, runs)
     }
 
     /// As [`Self::finish_into`], with the output cut along its first axis into several tensors.
     pub fn finish_into_runs(mut self, context: &Context, norm: Norm, runs: &[Tensor]) -> Result<()> {
-        self.run_into_runs(context, false, norm, runs)
+        self.run_into_runs(context, false, norm, &runs.iter().map(GemmInput::from).collect::<Vec<_>>())
     }
 
     /// Does the pending add, and returns the norm of the sum in scratch memory.
@@ -165,7 +170,8 @@ impl Residual {
         self.run(context, false, norm, Some(out), None)
     }
 
-    fn run_into_runs(&mut self, context: &Context, keep_sum: bool, norm: Norm, runs: &[Tensor]) -> Result<()> {
+    fn run_into_runs(&mut self, context: &Context, keep_sum: bool, norm: Norm, outputs: &[GemmInput]) -> Result<()> {
+        let runs: Vec<Tensor> = outputs.iter().map(|output| output.values.clone()).collect();
         let (bias, branch) = (self.bias.take(), self.branch.take());
         let tables = [bias.as_ref(), self.gate.as_ref(), norm.scale, norm.shift];
         let is_uniform = tables.iter().flatten().all(|table| table.rank() == 1) && norm.rope.is_none();
@@ -175,14 +181,16 @@ impl Residual {
         OP.arg("x", &self.base).must(covered, format_args!("be as long as its outputs, {runs:?}"))?;
         branch.iter().try_for_each(|branch| OP.arg("branch", branch).shape(self.shape()).map(drop))?;
         let gate = self.gate.take();
-        with_frames(runs).try_for_each(|(frames, out)| {
+        with_frames(&runs).zip(outputs).try_for_each(|((frames, out), output)| {
             let (base, branch) = (self.base.slice(0, frames.clone()), branch.as_ref().map(|all| all.slice(0, frames)));
-            Self { base, bias: bias.clone(), branch, gate: gate.clone(), within: None }.run(
+            let row_stats = output.scales.clone().zip(output.l2_norms.clone()).map(Into::into);
+            let mut part = Self { base, bias: bias.clone(), branch, gate: gate.clone(), within: None };
+            part.run(
                 context,
                 keep_sum,
-                norm,
+                Norm { hadamard: norm.hadamard || output.rotated, ..norm },
                 Some(out),
-                None,
+                row_stats,
             )
         })
     }
