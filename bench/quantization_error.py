@@ -1,4 +1,4 @@
-"""Measures the error of the 8-bit precisions on a GPU: of a block of LongLive 2.0 at its real size, and of attention on hard data."""
+"""Measures the error of 8 bits on a GPU: in a block of LongLive 2.0 at its real size, and in attention on hard data."""
 
 import argparse
 import tempfile
@@ -28,9 +28,9 @@ def attention_error(operations: rillet.Model, q: Floats, k: Floats, v: Floats) -
 def sweep_attention(build: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         operations = rillet.load(folder, plugins=[str(build / "libconformance.so")], family="conformance", device="cuda")
-    random, one_channel = np.random.default_rng(0), np.arange(128) == 5
+    random, one_channel = np.random.default_rng(0), np.eye(128)[5]
 
-    def report(title: str, keys: int = 28160, **changes: object) -> None:
+    def report(title: str, keys: int = 28160, **changes: NDArray[np.float64]) -> None:
         """`changes` may have a `scale` and a `mean` for each operand, such as `k_mean`."""
         operands = (
             random.standard_normal((count, 1, 128)) * changes.get(f"{name}_scale", 1) + changes.get(f"{name}_mean", 0)
@@ -44,7 +44,7 @@ def sweep_attention(build: Path) -> None:
         report(f"a key mean of {factor} times the spread", k_mean=factor * random.standard_normal(128))
     report("160000 keys with a mean of 30 times the spread", 160000, k_mean=30 * random.standard_normal(128))
     for factor in 10, 100, 1000:
-        larger = np.where(one_channel, factor, 1)
+        larger = np.where(one_channel, float(factor), 1.0)
         report(f"a key channel with a mean of {factor}", k_mean=factor * one_channel)
         report(f"a value channel {factor} times larger", v_scale=larger)
         report(f"a key channel {factor} times larger", k_scale=larger)

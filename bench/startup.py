@@ -77,14 +77,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             command = [arguments.rillet, "video", *LAYOUTS[layout](Path(folder)), "-p", "A red fox runs through fresh snow."]
             command += ["--config", arguments.config] if layout == "publisher" and arguments.config else [f"--frames={FRAMES}"]
+            command += [f"--precision={arguments.precision}", *more_flags]
             torch.cuda.empty_cache()
             # Else the MP4's own sync waits for the weights that were just written.
             os.sync()
             for _ in range(arguments.samples):
-                print(
-                    f"{layout}: {measure([*command, f'--precision={arguments.precision}', *more_flags], Path(folder, 'fox.mp4'))}",
-                    flush=True,
-                )
+                print(f"{layout}: {measure(command, Path(folder, 'fox.mp4'))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The error of 8-bit linear layers and attention on trained networks' weights, and on the activations that those networks really produce."""
+"""The error of 8-bit linear layers and attention on trained networks' weights, and on the activations that they produce."""
 
 import numpy as np
 import pytest
