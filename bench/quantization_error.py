@@ -20,7 +20,8 @@ def relative_error(got: Floats, exact: Floats) -> float:
 def attention_error(operations: rillet.Model, q: Floats, k: Floats, v: Floats) -> float:
     """Of the conformance plugin's attention on `[tokens, heads, 128]`, against f64 on the same bf16 inputs."""
     rounded = [torch.from_numpy(x).bfloat16() for x in (q, k, v)]
-    exact = torch.nn.functional.scaled_dot_product_attention(*(x.double().transpose(0, 1) for x in rounded), enable_gqa=True)
+    query, key, value = (x.double().transpose(0, 1) for x in rounded)
+    exact = torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
     got = operations.run("attention", **{name: x.float().numpy() for name, x in zip("qkv", rounded, strict=True)})["out"]
     return relative_error(got, exact.transpose(0, 1).numpy())
 
