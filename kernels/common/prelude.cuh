@@ -120,6 +120,12 @@ INLINE void store(const f32 (&x)[8], fp8* to) {
                              pack_fp8(x[4], x[5]) | pack_fp8(x[6], x[7]) << 16);
 }
 
+// One signed byte of a word. With its sign flipped, as the low byte of 2^23, it reads as 2^23 + 128 + its value. That is
+// quicker than `cvt`.
+INLINE f32 int8_to_f32(u32 word, int byte) {
+    return __uint_as_float(__byte_perm(word ^ 0x80808080u, 0x4b000000u, 0x7650 + byte)) - (0x1p23f + 128.0f);
+}
+
 // Rounds to the nearest integers, which must be from -127 to 127. Adding 1.5 * 2^23 leaves the integer in an f32's low
 // byte, at four times the rate of `cvt`.
 INLINE void store(const f32 (&x)[8], i8* to) {

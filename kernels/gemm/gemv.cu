@@ -20,13 +20,9 @@ constexpr int STRIDE = WARPS * CHUNKS * CHUNK;
 // Two neighbouring weights of a piece, in bf16. The first parameter selects the element type.
 INLINE u32 pair_of(bf16, const u32 (&piece)[4], int pair) { return piece[pair % 4]; }
 INLINE u32 pair_of(fp8, const u32 (&piece)[4], int pair) { return fp8_pair_to_bf16(piece[pair / 2], pair % 2); }
-// A byte plus 128, as the low byte of the f32 2^23, reads as 2^23 + 128 + the byte. The difference has at most seven bits,
-// so its upper half is its bf16.
+// A byte has at most seven bits, so the upper half of its f32 is its bf16.
 INLINE u32 pair_of(i8, const u32 (&piece)[4], int pair) {
-    auto widen = [&](int byte) {
-        const u32 biased = __byte_perm(piece[pair / 2] ^ 0x80808080u, 0x4b000000u, 0x7650 + byte);
-        return __float_as_uint(__uint_as_float(biased) - (0x1p23f + 128.0f));
-    };
+    auto widen = [&](int byte) { return __float_as_uint(int8_to_f32(piece[pair / 2], byte)); };
     return __byte_perm(widen(pair % 2 * 2), widen(pair % 2 * 2 + 1), 0x7632);
 }
 

@@ -34,11 +34,9 @@ constexpr int VECTOR = 16 / sizeof(T);
 
 INLINE void unpack(const bf16*, uint4 bits, f32 (&to)[8]) { load((const bf16*)&bits, to); }
 
-// A byte with its sign flipped, as the low byte of 2^23, is the float 2^23 + 128 + its value. That is quicker than `cvt`.
 INLINE void unpack(const i8*, uint4 bits, f32 (&to)[16]) {
     const u32 words[4] = {bits.x, bits.y, bits.z, bits.w};
-    FOR_UNROLL(i, 16)
-        to[i] = __uint_as_float(__byte_perm(words[i / 4] ^ 0x80808080u, 0x4b000000u, 0x7440 + i % 4)) - 8388736.0f;
+    FOR_UNROLL(i, 16) to[i] = int8_to_f32(words[i / 4], i % 4);
 }
 
 // Writes `frames.count` dense frames to `out`. In INT8, `sum_scales` become `weight_scales` times the scale of those frames.

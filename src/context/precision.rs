@@ -38,6 +38,10 @@ impl Precision {
                 ("int8", "linears") => int8_parts |= abi::INT8_LINEARS,
                 ("int8", "text_encoder") => int8_parts |= abi::INT8_TEXT_ENCODER,
                 ("int8", "convolutions") => int8_parts |= abi::INT8_CONVOLUTIONS,
+                ("int8", "attention") => {
+                    int8_parts |= abi::INT8_ATTENTION;
+                    fp8_parts |= abi::FP8_ATTENTION;
+                }
                 (_, "linears") => fp8_parts |= abi::FP8_LINEARS,
                 (_, "attention") => fp8_parts |= abi::FP8_ATTENTION,
                 _ => fp8_parts |= abi::FP8_CONVOLUTIONS,

@@ -31,9 +31,9 @@ constexpr int STAGE_BYTES = 2 * KEY_BYTES + 8 * ROW_BYTES;
 constexpr int SCALE_BYTES = 16 + sizeof(Means);
 constexpr int STAGES_AT = QUERY_TILE * ROW_BYTES;
 constexpr int SCALES_AT = STAGES_AT + STAGES * STAGE_BYTES;
-// Each consumer warp's copy of the means that it has left out.
+// Each consumer warp's copy of the means that it has left out, and then means of 0.
 constexpr int MEANS_AT = SCALES_AT + STAGES * SCALE_BYTES;
-constexpr int BARRIERS_AT = MEANS_AT + CONSUMER_WARPS * sizeof(Means);
+constexpr int BARRIERS_AT = MEANS_AT + (CONSUMER_WARPS + 1) * sizeof(Means);
 constexpr u32 FP8_ONES = 0x38383838, FP8_MAX_BITS = 126;
 constexpr i32 MASKED = -(1 << 30);
 // For lazy rescaling: see `softmax.cuh`. Tile weights are f32, so they can be far above 1.
@@ -101,40 +101,43 @@ INLINE u32 fresh_thread() {
     return thread;
 }
 
-// This lane's share of the means that its warp has left out, and of those of a stage.
-INLINE uint4& left_out_means(u8* memory, u32 thread) { return ((uint4*)(memory + MEANS_AT))[thread]; }
-INLINE uint4 stage_means(u8* memory, u32 stage, u32 thread) {
-    return ((uint4*)(memory + SCALES_AT + stage * SCALE_BYTES + 16))[thread % 32];
-}
+INLINE Means& left_out_means(u8* memory, u32 thread) { return ((Means*)(memory + MEANS_AT))[thread / 32]; }
+INLINE Means& stage_means(u8* memory, u32 stage) { return *(Means*)(memory + SCALES_AT + stage * SCALE_BYTES + 16); }
+INLINE uint4& lane_share(Means& means, u32 thread) { return ((uint4*)&means)[thread % 32]; }
 
-INLINE bool means_change(u8* memory, u32 stage) {
+// Whether the means that this warp has left out differ from `next`.
+INLINE bool means_change(u8* memory, Means& next) {
     const u32 thread = fresh_thread();
-    const uint4 a = left_out_means(memory, thread), b = stage_means(memory, stage, thread);
+    const uint4 a = lane_share(left_out_means(memory, thread), thread), b = lane_share(next, thread);
     return __any_sync(~0u, (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w));
 }
 
-// Adds to the running sums `sign` times what the means that are left out contribute.
-INLINE void add_means(f32 sign, u8* memory, const f32 (&query_scales_log2)[2], f32 (&row_max)[2],
-                      const f32 (&row_sum)[2], f32 (&out)[64]) {
+// Puts the means that are left out back into the running sums, and takes `next` out of them.
+INLINE void change_means(u8* memory, Means& next, const f32 (&query_scales_log2)[2], f32 (&row_max)[2],
+                         const f32 (&row_sum)[2], f32 (&out)[64]) {
     const u32 thread = fresh_thread(), quad_lane = thread % 4, row = thread / 32 * 16 + thread % 32 / 4;
-    const Means& means = ((Means*)(memory + MEANS_AT))[thread / 32];
+    Means& left_out = left_out_means(memory, thread);
+    auto difference = [](const bf16* these, const bf16* those) {
+        const u32 a = *(const u32*)these, b = *(const u32*)those;
+        return make_float2(__uint_as_float(a << 16) - __uint_as_float(b << 16),
+                           __uint_as_float(a & 0xffff0000u) - __uint_as_float(b & 0xffff0000u));
+    };
     f32 scores[2] = {};
-    __syncwarp();
-#pragma unroll 1
-    for (u32 channel = 32 * quad_lane; channel < 32 * quad_lane + 32; channel += 4) {
-        f32 key[4], query[4];
-        load(means.key + channel, key);
+#pragma unroll 2
+    for (u32 channel = 2 * quad_lane; channel < 128; channel += 8) {
+        const float2 key = difference(left_out.key + channel, next.key + channel);
         FOR_UNROLL(half, 2) {
-            load((const i8*)memory + swizzled(row + 8 * half, channel), query);
-            FOR_UNROLL(i, 4) scores[half] += query[i] * key[i];
+            const u32 query = *(const u16*)(memory + swizzled(row + 8 * half, channel));
+            scores[half] += int8_to_f32(query, 0) * key.x + int8_to_f32(query, 1) * key.y;
         }
     }
-    FOR_UNROLL(half, 2) row_max[half] += sign * warp_sum<4>(scores[half]) * query_scales_log2[half];
+    FOR_UNROLL(half, 2) row_max[half] += warp_sum<4>(scores[half]) * query_scales_log2[half];
     FOR_UNROLL(j, 16) {
-        f32 value[2];
-        load(means.value + 8 * j + 2 * quad_lane, value);
-        FOR_UNROLL(i, 4) out[4 * j + i] += sign * row_sum[i / 2] * value[i % 2];
+        const float2 value = difference(left_out.value + 8 * j + 2 * quad_lane, next.value + 8 * j + 2 * quad_lane);
+        FOR_UNROLL(i, 4) out[4 * j + i] += row_sum[i / 2] * (i % 2 ? value.y : value.x);
     }
+    __syncwarp();
+    lane_share(left_out, thread) = lane_share(next, thread);
     __syncwarp();
 }
 
@@ -158,24 +161,16 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
         f32 query_scales_log2[2];
         FOR_UNROLL(half, 2)
             query_scales_log2[half] = quantize_query(request, work, half, memory) * scale * LOG2_E;
-        left_out_means(memory, fresh_thread()) = {};
         fence_async_shared();
         bar_sync(1 + CONSUMERS + group, WARPGROUP);
 
         f32 out[64] = {}, row_max[2] = {NO_MAX, NO_MAX}, row_sum[2] = {};
         for_each_key_tile<KEY_TILE>(work, extents.at, [&](const KeyTile& keys) {
-            pipeline.consumer_wait();
-            if (means_change(memory, pipeline.stage)) {
-                add_means(1.0f, memory, query_scales_log2, row_max, row_sum, out);
-                const u32 thread = fresh_thread();
-                left_out_means(memory, thread) = stage_means(memory, pipeline.stage, thread);
-                add_means(-1.0f, memory, query_scales_log2, row_max, row_sum, out);
-            }
-
             // S = Q · Kᵀ
             i32 scores[64];
             const u64 query_tile = smem_descriptor(shared + 64 * group * ROW_BYTES);
             const u64 tile = smem_descriptor(shared + STAGES_AT + pipeline.stage * STAGE_BYTES);
+            pipeline.consumer_wait();
             wgmma_fence();
             FOR_UNROLL(k, 4) wgmma_qk(scores, query_tile + 2 * k, tile + 2 * k, k > 0);
             wgmma_commit();
@@ -184,8 +179,11 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             float2 scales = {};
             if (threadIdx.x % 32 == 0) scales = *(const float2*)(memory + SCALES_AT + pipeline.stage * SCALE_BYTES);
             scales = make_float2(__shfl_sync(~0u, scales.x, 0), __shfl_sync(~0u, scales.y, 0));
+            const bool has_other_means = means_change(memory, stage_means(memory, pipeline.stage));
             wgmma_wait<0>();
             fence_regs(scores);
+            if (has_other_means)
+                change_means(memory, stage_means(memory, pipeline.stage), query_scales_log2, row_max, row_sum, out);
 
             // P = softmax(S), relative to this tile's maximum.
             ping_pong.wait_turn();
@@ -231,7 +229,8 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             release();
             FOR_UNROLL(i, 64) out[i] += tile_weights[i / 2 % 2] * tile_out[i];
         });
-        add_means(1.0f, memory, query_scales_log2, row_max, row_sum, out);
+        Means& none = ((Means*)(memory + MEANS_AT))[CONSUMER_WARPS];
+        if (means_change(memory, none)) change_means(memory, none, query_scales_log2, row_max, row_sum, out);
         epilogue(out, row_max, row_sum, request, work, item);
     }
     ping_pong.end();
@@ -246,6 +245,7 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
         FOR_UNROLL(stage, STAGES)
             ((u32*)(memory + STAGES_AT + stage * STAGE_BYTES + 2 * KEY_BYTES))[threadIdx.x] = FP8_ONES;
     }
+    if (warp <= CONSUMER_WARPS) lane_share(left_out_means(memory, threadIdx.x), threadIdx.x) = {};
     fence_async_shared();
     __syncthreads();
     if (warp >= CONSUMER_WARPS) {

@@ -15,44 +15,57 @@ INLINE f32 block_amax(u32 bits) {
     return __uint_as_float(__reduce_max_sync(~0u, partial[threadIdx.x % (THREADS / 32)]));
 }
 
-// Estimates the mean of a head's keys, or of its values, from a sample of the rows. Every block takes the same sample.
-// A channel's mean counts only if it is four standard errors from 0, so that one outlying token is not taken for a mean.
-INLINE void estimate_mean(const Heads& heads, const Heads& scales, int rows, bf16 (&mean)[128]) {
-    constexpr int SAMPLES = 64, GROUPS = THREADS / 128;
-    __shared__ float2 partial[GROUPS][128];
-    const int channel = threadIdx.x % 128;
-    float2 sums = {};
-    FOR_UNROLL(i, SAMPLES / GROUPS) {
-        // Steps of the golden ratio cover the rows evenly, and keep in step with no image's width.
-        const int row = __umulhi((i * GROUPS + threadIdx.x / 128) * 0x9e3779b9u, rows);
-        const f32 x = to_f32(heads.at<T>(row, blockIdx.y)[channel]) * scales.scale(row, blockIdx.y);
-        sums = make_float2(sums.x + x, sums.y + x * x);
-    }
-    partial[threadIdx.x / 128][channel] = sums;
-    __syncthreads();
-    if (threadIdx.x < 128) {
-        f32 average = 0.0f, squares = 0.0f;
-        FOR_UNROLL(group, GROUPS) {
-            average += partial[group][channel].x / SAMPLES;
-            squares += partial[group][channel].y / SAMPLES;
-        }
-        const bool is_clear = average * average * (min(rows, SAMPLES) - 1) > 16.0f * (squares - average * average);
-        mean[channel] = from_f32<bf16>(is_clear ? average : 0.0f);
-    }
-    __syncthreads();
-}
-
+// Estimates the means of a head's keys and of its values from a sample of the rows. Every block takes the same sample.
+//
+// A channel's mean counts only if it is four standard errors from 0, so that one outlying token is not taken for a
+// mean. A mean that is smaller than the spread costs under half a bit, and is left in, which spares attention its
+// corrections.
 INLINE void estimate_means(const Heads& keys, const Heads& values, const Heads& key_scales, const Heads& value_scales,
                            int rows, Means& means) {
-    estimate_mean(keys, key_scales, rows, means.key);
-    if (threadIdx.x < 32) {
-        f32 x[32];
-        load_quarter(means.key, 1.0f, x);
-        hadamard(x);
-        __syncwarp();
-        if (threadIdx.x < 4) FOR_UNROLL(i, 32) means.key[32 * threadIdx.x + i] = from_f32<bf16>(x[i]);
+    constexpr int SAMPLES = 64, GROUPS = THREADS / 64;
+    // By group of samples, keys or values, sums or sums of squares, and channel.
+    __shared__ __align__(16) f32 partial[GROUPS][2][2][128];
+    const int first = threadIdx.x % 32 * 4, side = threadIdx.x / 32 % 2, group = threadIdx.x / 64;
+    f32 sums[4] = {}, squares[4] = {}, x[4];
+    FOR_UNROLL(sample, SAMPLES / GROUPS) {
+        // Steps of the golden ratio cover the rows evenly, and keep in step with no image's width.
+        const int row = __umulhi((sample * GROUPS + group) * 0x9e3779b9u, rows);
+        load((side ? values.at<T>(row, blockIdx.y) : keys.at<T>(row, blockIdx.y)) + first, x);
+        const f32 scale = side ? value_scales.scale(row, blockIdx.y) : key_scales.scale(row, blockIdx.y);
+        FOR_UNROLL(i, 4) {
+            sums[i] += x[i] * scale;
+            squares[i] += x[i] * scale * x[i] * scale;
+        }
     }
-    estimate_mean(values, value_scales, rows, means.value);
+    store(sums, partial[group][side][0] + first);
+    store(squares, partial[group][side][1] + first);
+    __syncthreads();
+    if (group == 0) {
+        f32 mean_energy = 0.0f, spread_energy = 0.0f;
+        FOR_UNROLL(i, 4) {
+            f32 mean = 0.0f, square = 0.0f;
+            FOR_UNROLL(other, GROUPS) {
+                mean += partial[other][side][0][first + i] / SAMPLES;
+                square += partial[other][side][1][first + i] / SAMPLES;
+            }
+            const f32 variance = square - mean * mean;
+            x[i] = mean * mean * (min(rows, SAMPLES) - 1) > 16.0f * variance ? mean : 0.0f;
+            mean_energy += x[i] * x[i];
+            spread_energy += variance;
+        }
+        const bool matters = warp_sum<32>(mean_energy) > warp_sum<32>(spread_energy);
+        FOR_UNROLL(i, 4) x[i] = matters ? x[i] : 0.0f;
+        store(x, (side ? means.value : means.key) + first);
+        if (side == 0 && matters) {
+            f32 quarter[32];
+            __syncwarp();
+            load_quarter(means.key, 1.0f, quarter);
+            hadamard(quarter);
+            __syncwarp();
+            if (threadIdx.x < 4) FOR_UNROLL(i, 32) means.key[32 * threadIdx.x + i] = from_f32<bf16>(quarter[i]);
+        }
+    }
+    __syncthreads();
 }
 
 INLINE void add_quarter(f32 (&x)[32], f32 factor, const bf16* head) {
@@ -79,6 +92,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     PackedTile& tile = tiles[(i64)number * gridDim.y + head];
     constexpr int MEAN_WORDS = sizeof(Means) / 4;
     f32 x[32];
+
+    // The rows travel from memory while the means are found.
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(keys.at<T>(nearest, head) + 32 * quad_lane));
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(values.at<T>(nearest, head) + 32 * quad_lane));
 
     // A tile that keeps rows keeps its means too, since new ones would round those rows again. Only a tile of zeros has
     // no value scale.
@@ -111,7 +128,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                 keep ? to_f32(tile.values[swizzled(32 * quad_lane + i, value_column(row))]) * tile.value_scale : 0.0f;
     }
     add_quarter(x, mean_factor, means.value);
-    const f32 value_mean_scale = block_amax(means.value[threadIdx.x % 128].bits << 16 & 0x7fffffffu) / FP8_MAX;
     // The scale is a power of two, so that requantising the kept values does not round them again.
     const f32 min_scale = block_amax(amax_bits(x)) / FP8_MAX + 1e-30f;
     const f32 value_scale =
@@ -123,10 +139,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         const int piece = run * THREADS + threadIdx.x;
         ((uint4*)tile.values)[piece] = ((uint4*)transposed[piece / 256])[piece % 256];
     }
+    if (threadIdx.x >= 32) return;
+    load_quarter(means.value, 1.0f, x);
+    const f32 largest_mean = __uint_as_float(__reduce_max_sync(~0u, amax_bits(x)));
     if (threadIdx.x == 0) {
         tile.key_scale = key_scale;
         tile.value_scale = value_scale;
-        tile.value_mean_scale = value_mean_scale;
+        tile.value_mean_scale = largest_mean / FP8_MAX;
     }
 }
 

@@ -32,6 +32,8 @@ pub const INT8_LINEARS: u32 = 1;
 pub const INT8_TEXT_ENCODER: u32 = 2;
 /// A decoder's large convolutions run on rotated INT8 weights and inputs.
 pub const INT8_CONVOLUTIONS: u32 = 4;
+/// Attention may run in 8 bits. `RILLET_FP8_ATTENTION` is then set too, since both precisions have the same 8-bit attention.
+pub const INT8_ATTENTION: u32 = 8;
 
 /// The host extension `rillet.precision/1`: what the user asks of quantisation, beyond the context's `fp8_parts`.
 #[repr(C)]

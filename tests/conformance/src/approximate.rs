@@ -145,7 +145,7 @@ pub fn check_store(trial: &mut Trial) -> Result<()> {
             let mut new: [Operand; 2] = [trial.operand(dtype, &shape, 0)?, trial.upload(dtype, &shape, 0, values)?];
             // Each call's keys and values then have means of their own, which attention must tell apart.
             for operand in new.iter_mut().filter(|_| with_means) {
-                let means = trial.normal(ROW, 1.0);
+                let means = trial.normal(ROW, 2.0);
                 let shifted = operand.values.iter().zip(means.iter().cycle()).map(|(x, mean)| *x as f32 + mean);
                 *operand = trial.upload(dtype, &shape, 0, shifted.collect())?;
             }

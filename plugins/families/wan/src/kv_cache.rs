@@ -14,9 +14,14 @@ use rillet_sdk::{Context, Dtype, Kv, Map, Result, Saved, Span, Tensor, abi, plai
 /// VAE treats the first frame that it is given specially.
 pub const DECODER_HISTORY: usize = 40;
 
-/// Whether the runtime may keep the cache in 8 bits. Relative RoPE rotates the stored keys in every pass, so it may not.
-pub fn may_approximate(context: &Context, relative: bool) -> bool {
-    context.wants_fp8(abi::FP8_ATTENTION) && !relative
+/// A shorter cache saves neither time nor much memory in 8 bits.
+const FEWEST_INT8_TOKENS: usize = 1024;
+
+/// Whether the runtime may keep a cache of this many tokens in 8 bits. Relative RoPE rotates the stored keys in every pass, so it
+/// may not. Under fp8 even a short cache is in 8 bits, as saved state has it.
+pub fn may_approximate(context: &Context, relative: bool, tokens: usize) -> bool {
+    let is_needless = context.wants_int8(abi::INT8_ATTENTION) && tokens < FEWEST_INT8_TOKENS;
+    context.wants_fp8(abi::FP8_ATTENTION) && !relative && !is_needless
 }
 
 /// The settings that the cached keys depend on, besides the model.
@@ -56,7 +61,7 @@ impl CacheLayout {
     }
 
     fn empty_store(&self, context: &Context, config: &Config) -> Result<Kv> {
-        let approximate = may_approximate(context, self.rules.relative);
+        let approximate = may_approximate(context, self.rules.relative, self.stored_tokens(true).count);
         Kv::rolling(context, [config.layers, config.heads, config.head_size()], approximate)
     }
 

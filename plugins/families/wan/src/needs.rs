@@ -54,7 +54,7 @@ impl Work {
         let (sizes, tokens) =
             ([config.layers, config.heads, config.head_size()], bytes_of(&[self.cached, self.grid.tokens()]));
         // The runtime refuses only a size that overflows.
-        Kv::bytes_split_by_head(context, sizes, may_approximate(context, self.relative), tokens)
+        Kv::bytes_split_by_head(context, sizes, may_approximate(context, self.relative, tokens), tokens)
             .unwrap_or(bytes_of(&[usize::MAX]))
     }
 

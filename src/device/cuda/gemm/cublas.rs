@@ -214,8 +214,9 @@ fn has_epilogue_for(_: &Gpu, Matmul { b, out, epilogue, .. }: &Matmul) -> bool {
 /// A plain GEMM, and then our epilogue kernel. INT8 operands, and FP8 ones that cuBLASLt cannot take, are
 /// widened, which is exact.
 fn run_unfused(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue, .. }: &Matmul) -> Result<()> {
-    let acc = queue
-        .scratch(if out.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, &[a.shape()[0], b.shape()[0]])?;
+    // INT8 is chosen for its accuracy, so its sums are not rounded before the epilogue.
+    let is_exact = out.dtype() == Dtype::F32 || b.dtype() == Dtype::I8;
+    let acc = queue.scratch(if is_exact { Dtype::F32 } else { Dtype::Bf16 }, &[a.shape()[0], b.shape()[0]])?;
     let regular = |x: &Tensor| x.is_dense_from(1) && x.is_aligned(16) && x.shape()[1].is_multiple_of(16);
     let native =
         a.dtype() == Dtype::Fp8 && cuda.gpu().features.fp8_tensor_cores && [a, b, &acc].into_iter().all(regular);

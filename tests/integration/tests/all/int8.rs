@@ -8,19 +8,19 @@ use serde_json::json;
 
 on_each_device!(
     golden_cases_have_under_half_of_the_error_of_fp8,
+    text_keeps_its_tokens,
     a_kept_layer_stays_in_bf16,
     the_decoder_stays_above_42_db,
     a_saved_decoder_goes_on
 );
 
 /// Wan's streams, and a case of each other family.
-const CASES: [&str; 7] = [
+const CASES: [&str; 6] = [
     "wan/cases/stream-multishot",
     "wan/cases/stream-relative-rope",
     "wan/cases/stream-v1-rebuild",
     "wan/cases/stream-extend-lora",
     "bagel/cases/t2i-global",
-    "bagel/cases/text",
     "hunyuan/cases/forward",
 ];
 
@@ -32,8 +32,7 @@ fn golden_cases_have_under_half_of_the_error_of_fp8(device: Device) {
             let flags: Vec<&str> =
                 ["--precision", precision].into_iter().chain(experts.into_iter().flatten()).collect();
             let errors = golden::errors(&SOURCE.join("tests/golden").join(name), device, &flags).unwrap();
-            // FP8 may pick another token, whose infinite error would lift the limit on INT8.
-            errors.into_values().filter(|error| error.is_finite() || precision != "fp8").fold(0.0, f64::max)
+            errors.into_values().fold(0.0, f64::max)
         };
         let [bf16, int8, fp8] = ["bf16", "int8", "fp8"].map(error);
         let line = format!("{name}: {bf16:.4} in bf16, {int8:.4} in int8, {fp8:.4} in fp8");
@@ -41,6 +40,13 @@ fn golden_cases_have_under_half_of_the_error_of_fp8(device: Device) {
         // An error no larger than bf16's would mean that nothing was rounded to 8 bits.
         Vec::from_iter((!(1.2 * bf16..=0.45 * fp8).contains(&int8)).then_some(line))
     });
+}
+
+/// FP8 picks another token in this case, so there is nothing to compare with. bf16 is off by 0.008.
+fn text_keeps_its_tokens(device: Device) {
+    let errors =
+        golden::errors(&SOURCE.join("tests/golden/bagel/cases/text"), device, &["--precision", "int8"]).unwrap();
+    assert!((0.015..0.038).contains(&errors.values().copied().fold(0.0, f64::max)), "{errors:?}");
 }
 
 fn a_kept_layer_stays_in_bf16(device: Device) {

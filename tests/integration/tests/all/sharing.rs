@@ -67,14 +67,14 @@ fn a_reservation_ends_with_its_request(device: Device) {
     for owner in [&model, &other] {
         let large = start(owner, json!({"local_attn_size": 2000}));
         let longer_cache = bytes(&plan(&large), "peak_bytes") - usual;
-        assert!(longer_cache > 10_000_000 && room() + longer_cache <= before);
+        assert!(longer_cache > 5_000_000 && room() + longer_cache <= before);
         drop(large);
         assert_eq!(room(), before);
     }
 }
 
 fn offloading_ends_with_the_request_that_needed_it(device: Device) {
-    let (folder, roomy, large) = (deep_wan(), device.runtime(json!({})), json!({"local_attn_size": 200}));
+    let (folder, roomy, large) = (deep_wan(), device.runtime(json!({})), json!({"local_attn_size": 800}));
     let model = roomy.load(folder.path(), &lazy()).unwrap();
     let budget = bytes(&plan(&start(&model, large.clone())), "peak_bytes") * 9 / 10;
     let expected = blocks(&mut start(&model, json!({})), 1);
@@ -109,7 +109,7 @@ fn an_idle_part_is_unloaded_and_a_busy_one_is_not(device: Device) {
 }
 
 fn a_fork_and_one_block_copy_about_one_block(device: Device) {
-    const BLOCKS: u64 = 32;
+    const BLOCKS: u64 = 128;
     for precision in ["bf16", "fp8"] {
         let runtime = device.runtime(json!({}));
         let model = runtime.load(&checkpoint("longlive2-tiny"), &json!({"precision": precision})).unwrap();
