@@ -10,7 +10,7 @@ pub struct ConvCache {
     /// Each frame is `[1, H, W, C]`, or for the scales of quantised pixels, `[1, scales, H · W]`.
     kept: Vec<Vec<Tensor>>,
     next: usize,
-    /// Frames that have had their last use, for any layer of their shape to take.
+    /// Frames that have had their last use, for any layer whose frames have as many bytes.
     spare: Vec<Tensor>,
     compact: bool,
 }
@@ -39,8 +39,17 @@ impl ConvCache {
     }
 
     fn frame(&mut self, context: &Context, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
-        let found = self.spare.iter().position(|frame| frame.dtype() == dtype && frame.shape()[1..] == *shape);
-        found.map_or_else(|| context.owned(dtype, &[&[1], shape].concat()), |index| Ok(self.spare.swap_remove(index)))
+        let shape = [&[1], shape].concat();
+        let bytes = Tensor::bytes_for(dtype, &shape)?;
+        match self.spare.iter().position(|frame| frame.bytes() == bytes) {
+            Some(index) => Ok(self.spare.swap_remove(index).reinterpret(dtype, &shape)),
+            None => context.owned(dtype, &shape),
+        }
+    }
+
+    /// Takes over the spare frames of a cache whose convolutions have run, so that both need only one set.
+    pub fn take_spares(&mut self, other: &mut Self) {
+        self.spare.append(&mut other.spare);
     }
 
     /// Returns the next convolution's input: its `past` cached frames, which are zeros at first, and then new frames of

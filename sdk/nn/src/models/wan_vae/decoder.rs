@@ -195,9 +195,11 @@ impl Decoder {
             let own = share(rows, strips, strip);
             let seen = own.start.saturating_sub(HALO)..rows.min(own.end + HALO);
             history.rewind(stream.tiled);
+            history.take_spares(&mut stream.late_history);
             let x = late.upsample(context, self.shape, first, 0, refined.map(|all| all.slice(1, seen.clone())))?;
             let x = ResidualBlock::all(&last.blocks, context, history, x)?;
             let points = self.head.apply(context, history, x)?.value(context)?;
+            stream.late_history.take_spares(history);
             let pixels = self.shape.patches_of(frames).slice(1, 2 * own.start..2 * own.end);
             let kept = points.slice(1, 2 * (own.start - seen.start)..2 * (own.end - seen.start));
             context.copy(&kept.reshape(pixels.shape()), &pixels)?;
