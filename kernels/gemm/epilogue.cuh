@@ -10,6 +10,14 @@ __device__ constexpr bool has(EpiloguePart part) { return EPILOGUE >> part & 1; 
 
 [[maybe_unused]] constexpr int GATED_RUN = 8;
 
+// INT8 products are summed exactly, in 32-bit integers.
+template <class Operand> struct AccumulatorOf {
+    typedef f32 Type;
+};
+template <> struct AccumulatorOf<i8> {
+    typedef i32 Type;
+};
+
 // The accumulator column of an output column. With GATED, that of its gate.
 INLINE int accumulator_column(int column) {
     return has(GATED) ? column / GATED_RUN * 2 * GATED_RUN + column % GATED_RUN : column;

@@ -36,13 +36,6 @@ constexpr int PIECES = 2, PIECE_BYTES = 16 * ROW_BYTES, PIECE_COLUMNS = ROW_BYTE
 constexpr int WEIGHTS_AT = BOXES * BOX_BYTES, PIECES_AT = WEIGHTS_AT + STAGES * WEIGHT_BYTES;
 constexpr int BARRIERS_AT = PIECES_AT + CONSUMER_WARPS * PIECES * PIECE_BYTES;
 
-// INT8 products are summed exactly, in 32-bit integers.
-template <class Operand> struct AccumulatorOf {
-    typedef f32 Type;
-};
-template <> struct AccumulatorOf<i8> {
-    typedef i32 Type;
-};
 typedef AccumulatorOf<T>::Type Accumulator;
 
 struct Maps {

@@ -21,6 +21,10 @@ sources! {
         /// A GEMM of one wave of small tiles on Hopper.
         fn gemm_hopper_small;
     }
+    MMA = ["common/mma.cuh", "gemm/epilogue.cuh", "gemm/mma.cu"] {
+        /// A GEMM or a convolution on sm_80 and later.
+        fn gemm_mma;
+    }
     WINOGRAD = ["gemm/winograd.cu"] {
         /// The one INT8 scale of frames after Winograd's transform, as [`RANGE_BLOCKS`] partial results.
         fn winograd_range;
@@ -74,6 +78,26 @@ structs! {
         weights: TensorMap,
     };
 
+    /// The tensors and the sizes of [`gemm_mma`].
+    struct Problem in "gemm/mma.cu" {
+        frames: [Address; MAX_FRAMES],
+        weights: Address,
+        out: Address,
+        out_strides: [isize; 3],
+        pixel_bytes: i32,
+        weight_bytes: i32,
+        depth_bytes: i32,
+        in_height: i32,
+        in_width: i32,
+        height: i32,
+        width: i32,
+        outputs: i32,
+        taps_t: i32,
+        pad_y: i32,
+        pad_x: i32,
+        band: i32,
+    };
+
     /// The frames that [`winograd_input`] transforms.
     struct Frames in "gemm/winograd.cu" {
         values: [Address; 4],
@@ -98,7 +122,7 @@ flags! {
     }
 }
 
-/// The input frames that one launch of [`gemm_hopper`] has room for.
+/// The input frames that one launch of [`gemm_hopper`] or [`gemm_mma`] has room for.
 pub const MAX_FRAMES: usize = 8;
 /// The blocks of [`winograd_range`], each of 1024 threads.
 pub const RANGE_BLOCKS: usize = 32;

@@ -41,8 +41,7 @@ impl Device {
         let Some(gpu) = &self.gpu else { return abi::CAPABILITY_HOST_MEMORY | convolutions };
         let fp8 = if gpu.features.fp8_tensor_cores { abi::CAPABILITY_FP8_TENSOR_CORES } else { 0 };
         let hopper = if gpu.features.wgmma { abi::CAPABILITY_WGMMA | abi::CAPABILITY_FP8_CONVOLUTION } else { 0 };
-        // The option `library_products` takes the tensor maps away, and with them our own convolutions.
-        let winograd = if gpu.tensor_maps.is_some() { abi::CAPABILITY_WINOGRAD } else { 0 };
+        let winograd = if gpu.library_products { 0 } else { abi::CAPABILITY_WINOGRAD };
         abi::CAPABILITY_ASYNC_QUEUE | abi::CAPABILITY_GRAPHS | fp8 | hopper | winograd
     }
 

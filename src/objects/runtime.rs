@@ -50,6 +50,7 @@ fn open_gpu(options: &Map, reporter: &Reporter) -> Result<Option<Gpu>> {
             which,
             context: options.int("cuda_context").filter(|address| *address != 0).map(|address| address as usize),
             caller_stream: options.int("cuda_stream").unwrap_or(0) as usize,
+            act_as: options.text("act_as").and_then(|name| name.strip_prefix("sm_")?.parse().ok()),
             library_products: options.flag("library_products"),
             priority: options.int("stream_priority").unwrap_or(0) as i32,
             kernel_cache: kernel_cache.filter(|folder| !folder.as_os_str().is_empty()),

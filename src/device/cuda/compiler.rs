@@ -1,6 +1,6 @@
 //! NVRTC: CUDA source to a card's own binary, which any driver of that CUDA major version loads.
 
-use super::features::Features;
+use super::features::Architecture;
 use super::libraries::NVRTC;
 use crate::platform::{self, SharedLibrary};
 use rillet_base::ffi::c_string;
@@ -19,6 +19,8 @@ function_table! {
         fn nvrtcCompileProgram(Program, i32, *const *const c_char) -> i32;
         fn nvrtcGetProgramLogSize(Program, *mut usize) -> i32;
         fn nvrtcGetProgramLog(Program, *mut u8) -> i32;
+        fn nvrtcGetPTXSize(Program, *mut usize) -> i32;
+        fn nvrtcGetPTX(Program, *mut u8) -> i32;
         fn nvrtcGetCUBINSize(Program, *mut usize) -> i32;
         fn nvrtcGetCUBIN(Program, *mut u8) -> i32;
     }
@@ -27,12 +29,13 @@ function_table! {
 pub struct Compiler {
     api: Nvrtc,
     target: String,
+    gives_ptx: bool,
     /// The compiler's version and target. With the source and the options, they decide the binary.
     pub identity: String,
 }
 
 impl Compiler {
-    pub fn new(compute_capability: u32) -> Result<Self> {
+    pub fn new(architecture: Architecture) -> Result<Self> {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the symbols are NVRTC's, and the version goes into two places.
         let api = unsafe {
@@ -44,10 +47,13 @@ impl Compiler {
         if let Some(own) = platform::file_of(api.nvrtcVersion as *const c_void) {
             let _ = SharedLibrary::open(&own.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
         }
-        // The `a` adds Hopper's own instructions.
-        let target =
-            format!("-arch=sm_{compute_capability}{}", if Features::of(compute_capability).wgmma { "a" } else { "" });
-        Ok(Self { api, identity: format!("nvrtc {major}.{minor} {target}"), target })
+        let target = format!("-arch={}", architecture.target());
+        Ok(Self {
+            api,
+            identity: format!("nvrtc {major}.{minor} {target}"),
+            target,
+            gives_ptx: architecture.needs_ptx(),
+        })
     }
 
     pub fn compile(&self, source: &CStr, options: &str) -> Result<Vec<u8>> {
@@ -66,6 +72,7 @@ impl Compiler {
             ensure!(created == 0, Device, "NVRTC cannot start a program (code {created})");
             let status = (api.nvrtcCompileProgram)(program, pointers.len() as i32, pointers.as_ptr());
             let (measure, fetch) = match status {
+                0 if self.gives_ptx => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
                 0 => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
                 _ => (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
             };

@@ -1,5 +1,7 @@
 //! What a GPU's architecture offers. This is the one place that reads meaning into a compute capability.
 
+use rillet_base::{Result, ensure};
+
 #[derive(Clone, Copy)]
 pub struct Features {
     /// `wgmma` and the other instructions that only Hopper has.
@@ -7,15 +9,82 @@ pub struct Features {
     pub fp8_tensor_cores: bool,
     /// Programmatic dependent launch: a kernel can start while the previous one finishes.
     pub dependent_launch: bool,
+    /// The most shared memory that a block can have.
+    pub shared_bytes: usize,
+}
+
+/// The architecture whose code a GPU runs: its own, or under the option `act_as`, a lesser one's.
+#[derive(Clone, Copy)]
+pub struct Architecture {
+    /// `10 * major + minor`
+    pub compute_capability: u32,
+    /// The GPU's own compute capability.
+    own: u32,
 }
 
 impl Features {
-    /// `compute_capability` is `10 * major + minor`.
-    pub fn of(compute_capability: u32) -> Self {
+    fn of(compute_capability: u32) -> Self {
+        let shared_kib = match compute_capability {
+            80 | 87 => 163,
+            90..120 => 227,
+            _ => 99,
+        };
         Self {
             wgmma: compute_capability == 90,
             fp8_tensor_cores: compute_capability >= 89,
             dependent_launch: compute_capability >= 90,
+            shared_bytes: shared_kib << 10,
+        }
+    }
+}
+
+impl Architecture {
+    pub fn new(own: u32, acted: Option<u32>) -> Result<Self> {
+        ensure!(own >= 80, Unsupported, "the GPU is sm_{own}; rillet needs sm_80 or later");
+        let compute_capability = acted.unwrap_or(own);
+        let [has, needs] = [own, compute_capability].map(Features::of);
+        let is_able = has.shared_bytes >= needs.shared_bytes
+            && has.fp8_tensor_cores >= needs.fp8_tensor_cores
+            && has.dependent_launch >= needs.dependent_launch;
+        ensure!(is_able, Unsupported, "the GPU is sm_{own}, which lacks some of what sm_{compute_capability} has");
+        Ok(Self { compute_capability, own })
+    }
+
+    pub fn features(self) -> Features {
+        Features::of(self.compute_capability)
+    }
+
+    /// Whether kernels are compiled to PTX of the lesser architecture, which the driver then translates for this GPU. That way
+    /// they hold no instruction that the lesser one lacks.
+    pub fn needs_ptx(self) -> bool {
+        self.compute_capability != self.own
+    }
+
+    /// The number in NVRTC's target. The driver translates no PTX that is later than its GPU.
+    pub fn target_number(self) -> u32 {
+        self.compute_capability.min(self.own)
+    }
+
+    /// NVRTC's name for the target. The `a` adds Hopper's own instructions.
+    pub fn target(self) -> String {
+        let (kind, suffix) =
+            (if self.needs_ptx() { "compute" } else { "sm" }, if self.features().wgmma { "a" } else { "" });
+        format!("{kind}_{}{suffix}", self.target_number())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Architecture;
+
+    #[test]
+    fn a_gpu_acts_only_as_one_whose_features_it_has() {
+        let target = |own, acted| Architecture::new(own, acted).ok().map(Architecture::target);
+        let able = [(90, None), (89, None), (90, Some(86)), (90, Some(120)), (89, Some(86)), (86, Some(86))];
+        let targets = ["sm_90a", "sm_89", "compute_86", "compute_90", "compute_86", "sm_86"];
+        assert_eq!(able.map(|(own, acted)| target(own, acted).unwrap()), targets);
+        for (own, acted) in [(75, None), (86, Some(89)), (89, Some(120)), (120, Some(80))] {
+            assert_eq!(target(own, acted), None);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One GPU: its context, its memory pools, and the caches that its streams share.
 
-use super::features::Features;
+use super::features::{Architecture, Features};
 use super::gemm::{cublas, cudnn};
 use super::kernels::Kernels;
 use super::memory::{DevicePools, PinnedPool};
@@ -20,6 +20,8 @@ pub struct GpuSettings<'a> {
     pub caller_stream: usize,
     pub priority: i32,
     pub library_products: bool,
+    /// The compute capability of a lesser card, whose code is to run.
+    pub act_as: Option<u32>,
     pub kernel_cache: Option<PathBuf>,
 }
 
@@ -29,8 +31,8 @@ pub struct Gpu {
     pub features: Features,
     pub multiprocessors: usize,
     /// Present when the core's GEMM kernels for Hopper are to be used.
-    pub(in crate::device) tensor_maps: Option<TensorMaps>,
-    pub(super) library_products: bool,
+    pub(super) tensor_maps: Option<TensorMaps>,
+    pub(in crate::device) library_products: bool,
     /// Whether graphs can use programmatic dependent launch, which also needs CUDA 12.3.
     pub(super) overlaps_kernels: bool,
     pub(super) priority: i32,
@@ -170,24 +172,19 @@ impl Gpu {
                 (Context { raw: Shared(raw), primary_of: Some(index) }, index)
             }
         };
-        let compute_capability = compute_capability(index)?;
-        ensure!(
-            compute_capability >= 80,
-            Unsupported,
-            "the GPU is sm_{compute_capability}; rillet needs sm_80 or later"
-        );
+        let architecture = Architecture::new(compute_capability(index)?, settings.act_as)?;
         // Every model needs these, so their absence is reported now and not in the middle of a load.
         libraries::CUBLAS_LT.symbol("cublasLtMatmul")?;
-        let kernels = Kernels::new(compute_capability, settings.kernel_cache)?;
+        let kernels = Kernels::new(architecture, settings.kernel_cache)?;
         let multiprocessors = attribute(index, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         // SAFETY: the symbol is the driver's.
         let resolve = || unsafe { TensorMaps::resolve(|name| libraries::DRIVER.symbol(name)) };
-        let features = Features::of(compute_capability);
+        let features = architecture.features();
         let tensor_maps = (features.wgmma && !settings.library_products).then(resolve).transpose()?;
         let _bound = context.bind()?;
         Ok(Self {
             index,
-            compute_capability,
+            compute_capability: architecture.compute_capability,
             features,
             multiprocessors,
             tensor_maps,

@@ -1,11 +1,12 @@
 //! Kernels that have been compiled and loaded into a context.
 
 use super::compiler::Compiler;
+use super::features::Architecture;
 use super::kernel_cache::KernelCache;
 use super::{Shared, Stream, driver};
 use crate::lock;
 use cudarc::driver::sys::{self, CUfunction_attribute};
-use rillet_base::Result;
+use rillet_base::{Result, ensure};
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::path::PathBuf;
@@ -21,6 +22,8 @@ struct Module {
 pub struct Kernels {
     compiler: Compiler,
     cache: KernelCache,
+    /// The most shared memory that a block can have.
+    shared_bytes: usize,
     /// The modules, by their source's address and then by their options.
     modules: Mutex<HashMap<usize, HashMap<String, Module>>>,
 }
@@ -29,8 +32,9 @@ pub struct Kernels {
 pub struct Function(Shared<sys::CUfunction>);
 
 impl Kernels {
-    pub fn new(compute_capability: u32, cache: Option<PathBuf>) -> Result<Self> {
-        Ok(Self { compiler: Compiler::new(compute_capability)?, cache: KernelCache(cache), modules: Mutex::default() })
+    pub fn new(architecture: Architecture, cache: Option<PathBuf>) -> Result<Self> {
+        let (compiler, shared_bytes) = (Compiler::new(architecture)?, architecture.features().shared_bytes);
+        Ok(Self { compiler, cache: KernelCache(cache), shared_bytes, modules: Mutex::default() })
     }
 
     pub fn function(&self, source: &CStr, entry: &CStr, options: &str, shared_bytes: u32) -> Result<Function> {
@@ -51,6 +55,15 @@ impl Kernels {
         }
         let (function, allowed) = module.functions.get_mut(entry).expect("just inserted");
         if shared_bytes > *allowed {
+            let (mut fixed, attribute) = (0, CUfunction_attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+            // SAFETY: a loaded function, and a place for the result.
+            unsafe { driver!(cuFuncGetAttribute(&mut fixed, attribute, function.0.0)) }?;
+            let (needed, most) = (fixed as usize + shared_bytes as usize, self.shared_bytes);
+            ensure!(
+                needed <= most,
+                Unsupported,
+                "kernel {entry:?} needs {needed} bytes of shared memory, and this GPU has {most}"
+            );
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: a loaded function.
             unsafe { driver!(cuFuncSetAttribute(function.0.0, limit, shared_bytes as i32)) }?;
@@ -63,7 +76,7 @@ impl Kernels {
         let key = [self.compiler.identity.as_bytes(), options.as_bytes(), source.to_bytes()].join(&0);
         let binary = self.cache.get_or_compile(&key, || self.compiler.compile(source, options))?;
         let mut raw = null_mut();
-        // SAFETY: a whole cubin, which the driver copies.
+        // SAFETY: a whole cubin, or PTX with its NUL, which the driver copies.
         unsafe { driver!(cuModuleLoadData(&mut raw, binary.as_ptr().cast())) }?;
         Ok(Module { raw: Shared(raw), functions: HashMap::new() })
     }

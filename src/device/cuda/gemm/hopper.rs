@@ -2,10 +2,11 @@
 
 use super::Candidate;
 use super::epilogue::as_image;
+use super::implicit::{ImplicitGemm, is_regular, launch_convolution, launch_gemm};
 use crate::device::cuda::{Gpu, Queue};
 use crate::device::{self, Convolution, Epilogue, Matmul};
 use rillet_base::{Dtype, Result, Tensor, TensorMaps};
-use rillet_kernels::gemm::{Geometry, MAX_FRAMES, Maps, gemm_hopper};
+use rillet_kernels::gemm::{Geometry, Maps, gemm_hopper};
 
 pub(super) const GEMM: Candidate<Matmul> = Candidate { name: "hopper", supports: supports_gemm, run: gemm };
 pub(super) const CONVOLUTION: Candidate<Convolution> =
@@ -17,19 +18,6 @@ const SHARED_BYTES: usize = 227 << 10;
 const PIECE_BYTES: usize = 2 * 16 * 8 * ROW_BYTES;
 /// About how much stays in the L2 cache while other data streams through it.
 const CACHED_BYTES: usize = 12 << 20;
-
-struct Problem<'a> {
-    /// Whether the frames and the weight have had Winograd's transform along time.
-    winograd: bool,
-    /// Each `[H, W, C]`.
-    frames: &'a [Tensor],
-    /// `[O, KT, KH, KW, C]`
-    weight: &'a Tensor,
-    out: &'a Tensor,
-    /// The padding above the image, and to its left.
-    padding: [usize; 2],
-    epilogue: &'a Epilogue,
-}
 
 #[derive(Clone, Copy)]
 struct Tiles {
@@ -66,13 +54,13 @@ impl Tiles {
     }
 }
 
-fn launch(cuda: &Queue, Problem { winograd, frames, weight, out, padding, epilogue }: Problem) -> Result<()> {
-    let ([outputs, taps_t, taps_y, taps_x, channels], [count, height, width, _]) = (weight.dims(), out.dims());
+fn launch(cuda: &Queue, gemm: ImplicitGemm) -> Result<()> {
+    let (ImplicitGemm { winograd, frames, weight, out, padding, epilogue }, [count, used_taps_t]) =
+        (&gemm, gemm.frames_and_taps());
+    let ([outputs, taps_t, taps_y, taps_x, channels], [_, height, width, _]) = (weight.dims(), out.dims());
     let encoder = cuda.gpu().tensor_maps.as_ref().expect("`supports` has checked");
     // Blocks come in clusters of two.
     let blocks = cuda.gpu().multiprocessors / 2 * 2;
-    // Under Winograd's transform, one tile computes both frames.
-    let (count, used_taps_t) = if winograd { (1, frames.len()) } else { (count, taps_t) };
     let tiles = Tiles::choose(&out.slice(0, 0..count), outputs, taps_y, blocks);
     let box_rows = tiles.height + taps_y - 1;
     let shared = |stages: usize| {
@@ -82,7 +70,7 @@ fn launch(cuda: &Queue, Problem { winograd, frames, weight, out, padding, epilog
     let stages = (2..=12).rfind(|stages| shared(*stages) <= SHARED_BYTES).expect("two stages fit");
 
     let mut maps = Maps::default();
-    for (map, frame) in maps.frames.iter_mut().zip(frames) {
+    for (map, frame) in maps.frames.iter_mut().zip(*frames) {
         *map = encoder.describe(frame, &[box_rows, tiles.width])?;
     }
     let taps = if weight.is_dense() {
@@ -117,7 +105,7 @@ fn launch(cuda: &Queue, Problem { winograd, frames, weight, out, padding, epilog
         .define("STRIPS", tiles.width * tiles.height / 128)
         .define("TAPS_Y", taps_y)
         .define("STAGES", stages)
-        .define("WINOGRAD", u8::from(winograd))
+        .define("WINOGRAD", u8::from(*winograd))
         .shape([tiles.count().next_multiple_of(2).min(blocks), 1, 1], [384, 1, 1])
         .shared(shared(stages))
         .arg(maps)
@@ -157,43 +145,27 @@ fn supports_gemm(gpu: &Gpu, Matmul { a, b, out, epilogue, .. }: &Matmul) -> bool
     a.dtype().is_quantized() || ((epilogue.gelu || depth >= 8192) && outputs >= 1024 && fills_waves())
 }
 
-fn gemm(_: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue, .. }: &Matmul) -> Result<()> {
-    let depth = b.shape()[1];
-    let (frames, weight) = ([as_image(a).at(0, 0)], b.split(1, depth).split(2, depth).split(3, depth));
-    let out = &as_image(out);
-    launch(cuda, Problem { winograd: false, frames: &frames, weight: &weight, out, padding: [0; 2], epilogue })
+fn gemm(_: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
+    launch_gemm(request, |gemm| launch(cuda, gemm))
 }
 
 fn supports_convolution(gpu: &Gpu, request: &Convolution) -> bool {
-    let Convolution { inputs, weight, out, stride, pad_before, pad_after, winograd, epilogue } = request;
-    let [_, taps_t, taps_y, ..] = weight.dims::<5>();
-    let regular = *stride == [1; 3] && pad_before[0] + pad_after[0] == 0 && (taps_t <= 3 || *winograd) && taps_y <= 3;
-    gpu.tensor_maps.is_some() && regular && suits(&inputs.iter().chain([weight]).collect::<Vec<_>>(), out, epilogue)
+    let Convolution { inputs, weight, out, epilogue, .. } = request;
+    gpu.tensor_maps.is_some()
+        && is_regular(request)
+        && suits(&inputs.iter().chain([weight]).collect::<Vec<_>>(), out, epilogue)
 }
 
 fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> Result<()> {
-    let Convolution { weight, out, pad_before, winograd, epilogue, .. } = request;
-    let [outputs, taps_t, ..] = weight.dims::<5>();
-    let direct = can_store(out);
-    let padded = || queue.scratch(out.dtype(), &[&out.shape()[..3], &[outputs.next_multiple_of(8)]].concat());
-    let target = if direct { out.clone() } else { padded()?.slice(3, 0..outputs) };
-    if !direct && epilogue.accumulate {
-        queue.copy(out, &target)?;
+    let (out, [frames, height, width, outputs]) = (&request.out, request.out.dims());
+    if can_store(out) {
+        return launch_convolution(request, out, |gemm| launch(cuda, gemm));
     }
-    let (frames, run) = (request.frames(), MAX_FRAMES + 1 - taps_t);
-    let past = frames.len() - out.shape()[0];
-    for first in (0..out.shape()[0]).step_by(run) {
-        let part = first..out.shape()[0].min(first + run);
-        let epilogue = &Epilogue {
-            addend: epilogue.addend.as_ref().map(|addend| addend.slice(0, part.clone())),
-            ..epilogue.clone()
-        };
-        let (frames, out) = (&frames[first..part.end + past], &target.slice(0, part));
-        let padding = [pad_before[1], pad_before[2]];
-        launch(cuda, Problem { winograd: *winograd, frames, weight, out, padding, epilogue })?;
+    let padded =
+        queue.scratch(out.dtype(), &[frames, height, width, outputs.next_multiple_of(8)])?.slice(3, 0..outputs);
+    if request.epilogue.accumulate {
+        queue.copy(out, &padded)?;
     }
-    if !direct {
-        queue.copy(&target, out)?;
-    }
-    Ok(())
+    launch_convolution(request, &padded, |gemm| launch(cuda, gemm))?;
+    queue.copy(&padded, out)
 }

@@ -10,6 +10,8 @@ mod epilogue;
 mod gemv;
 mod hopper;
 mod hopper_small;
+mod implicit;
+mod mma;
 
 use super::{Gpu, Queue};
 use crate::device::{self, Convolution, Matmul};
@@ -23,8 +25,9 @@ struct Candidate<Request> {
     run: fn(&device::Queue, &Queue, &Request) -> Result<()>,
 }
 
-const GEMMS: &[Candidate<Matmul>] = &[gemv::GEMM, hopper_small::GEMM, hopper::GEMM, cublas::FUSED, cublas::UNFUSED];
-const CONVOLUTIONS: &[Candidate<Convolution>] = &[hopper::CONVOLUTION, cudnn::CONVOLUTION];
+const GEMMS: &[Candidate<Matmul>] =
+    &[gemv::GEMM, hopper_small::GEMM, hopper::GEMM, mma::GEMM, cublas::FUSED, cublas::UNFUSED];
+const CONVOLUTIONS: &[Candidate<Convolution>] = &[hopper::CONVOLUTION, mma::CONVOLUTION, cudnn::CONVOLUTION];
 
 fn dispatch<Request>(
     candidates: &[Candidate<Request>],

@@ -86,7 +86,7 @@ fn winograd_on_the_cpu() {
 }
 
 #[test]
-#[ignore = "needs a Hopper GPU"]
+#[ignore = "needs a GPU"]
 fn winograd_on_cuda() {
     let (model, _) = load(Device::Cuda, "bf16", json!({}));
     assert_eq!(faults_of(&model, "winograd", false), [] as [Json; 0]);
@@ -104,6 +104,17 @@ fn a_plugin_calls_cublas_on_the_cores_stream() {
 fn library_products_on_cuda() {
     for operation in ["matmul", "convolution", "upsample"] {
         check(Device::Cuda, operation, json!({"library_products": true}));
+    }
+}
+
+/// The kernels of the cards that are not Hopper.
+#[test]
+#[ignore = "needs a GPU"]
+fn acting_as_sm_86() {
+    let (model, _) = load(Device::Cuda, "bf16", json!({"act_as": "sm_86"}));
+    let light = std::env::var_os("RILLET_TEST_LIGHT").is_some();
+    for operation in ["matmul", "convolution", "upsample", "winograd", "int8_rotation"] {
+        assert_eq!(faults_of(&model, operation, light), [] as [Json; 0], "{operation}");
     }
 }
 
