@@ -21,23 +21,12 @@ template <int ROWS> INLINE void load_tile(bf16* tile, const bf16* first_row, i64
     for (int i = 0; i < ROWS * PIECES / THREADS; i++) {
         int piece = i * THREADS + threadIdx.x, row = piece / PIECES, column = piece % PIECES * 8;
         bool valid = row < valid_rows && column < HEAD_SIZE;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :
-                     : "r"(shared_address(tile + row * PITCH + column)),
-                       "l"(valid ? first_row + row * row_stride + column : first_row), "r"(valid ? 16 : 0));
+        cp_async(shared_address(tile + row * PITCH + column), valid ? first_row + row * row_stride + column : first_row,
+                 valid);
     }
 }
 
-INLINE void cp_async_wait_and_sync() {
-    asm volatile("cp.async.wait_all;" : : : "memory");
-    __syncthreads();
-}
-
-INLINE void ldmatrix(u32 (&to)[4], const bf16* row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row)));
-}
+INLINE void ldmatrix(u32 (&to)[4], const bf16* row) { ldmatrix(to, shared_address(row)); }
 
 INLINE void ldmatrix_trans(u32 (&to)[4], const bf16* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

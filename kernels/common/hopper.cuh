@@ -7,10 +7,6 @@ struct alignas(64) TensorMap {
 };
 
 [[maybe_unused]] constexpr int WARPGROUP = 128;
-// Tiles in shared memory have the 128-byte swizzle: a row's 16-byte chunks are permuted by its number, so that a column
-// spans all banks.
-constexpr int ROW_BYTES = 128;
-INLINE u32 swizzled(u32 row, u32 byte) { return row * ROW_BYTES + (byte ^ row % 8 * 16); }
 
 // Tells the compiler that `x` is the same across the warp, so that it can use uniform registers and branches.
 INLINE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }

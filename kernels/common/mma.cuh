@@ -17,6 +17,12 @@ template <int PENDING> INLINE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
+// Waits until the copies of the whole block have arrived.
+INLINE void cp_async_wait_and_sync() {
+    asm volatile("cp.async.wait_all;" : : : "memory");
+    __syncthreads();
+}
+
 // Loads four matrices of 8 rows by 16 bytes. Each lane gives the address of one row, and gets 4 bytes of each matrix.
 INLINE void ldmatrix(u32 (&to)[4], u32 row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -154,7 +154,7 @@ INLINE void store_tile(Sum sum, const Problem& problem, const Epilogue& epilogue
 #define FOR_ACCUMULATORS FOR_UNROLL(m, ROW_TILES) FOR_UNROLL(n, COLUMN_TILES) FOR_UNROLL(i, 4)
 
 // The grid is [tiles of a frame, frames].
-extern "C" __global__ void __launch_bounds__(THREADS, TILE_COLUMNS == 256 || WINOGRAD ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(THREADS, TILE_COLUMNS < 128 ? 2 : 1)
     gemm_mma(const __grid_constant__ Problem problem, const __grid_constant__ Epilogue epilogue) {
     extern __shared__ __align__(128) u8 memory[];
     const u32 shared = shared_address(memory);

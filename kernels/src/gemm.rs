@@ -13,11 +13,11 @@ sources! {
         /// A GEMM of up to 16 rows.
         fn gemv;
     }
-    HOPPER = ["common/hopper.cuh", "gemm/epilogue.cuh", "gemm/hopper.cu"] {
+    HOPPER = ["common/swizzle.cuh", "common/hopper.cuh", "gemm/epilogue.cuh", "gemm/hopper.cu"] {
         /// A persistent GEMM or convolution on Hopper.
         fn gemm_hopper;
     }
-    HOPPER_SMALL = ["common/hopper.cuh", "gemm/epilogue.cuh", "gemm/hopper_small.cu"] {
+    HOPPER_SMALL = ["common/swizzle.cuh", "common/hopper.cuh", "gemm/epilogue.cuh", "gemm/hopper_small.cu"] {
         /// A GEMM of one wave of small tiles on Hopper.
         fn gemm_hopper_small;
     }

@@ -33,7 +33,7 @@ pub fn manifest() -> Manifest {
     use attention::hopper::{self, bf16, eight_bit};
     let sources = [
         attention::SOURCES,
-        hopper::SOURCES,
+        attention::packed::SOURCES,
         bf16::SOURCES,
         eight_bit::SOURCES,
         collectives::SOURCES,
@@ -47,6 +47,7 @@ pub fn manifest() -> Manifest {
     ];
     let structs = [
         attention::STRUCTS,
+        attention::packed::STRUCTS,
         hopper::STRUCTS,
         bf16::STRUCTS,
         eight_bit::STRUCTS,

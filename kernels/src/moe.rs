@@ -23,7 +23,7 @@ sources! {
         /// The grouped GEMM on the tensor cores, for few tokens.
         fn grouped_gemm_mma;
     }
-    HOPPER = ["common/hopper.cuh", "quantize/int4.cuh", "moe/common.cuh", "moe/grouped_gemm_hopper.cu"] {
+    HOPPER = ["common/swizzle.cuh", "common/hopper.cuh", "quantize/int4.cuh", "moe/common.cuh", "moe/grouped_gemm_hopper.cu"] {
         /// The grouped GEMM on Hopper, for many tokens.
         fn grouped_gemm_hopper;
     }

@@ -15,8 +15,7 @@
 // The row sum comes from the tensor cores. V has eight extra columns of ones, so P · V also gives the sum of the
 // probabilities exactly as they were rounded, and their rounding errors largely cancel in the division.
 //
-// Means cost nothing while they stay the same. A key mean adds one number to all of a row's scores, and a value mean adds
-// `row_sum` times itself to the output. So `row_max` and the output are kept without the present tile's means, and
+// Means cost nothing while they stay the same. `row_max` and the output are kept without the present tile's means, and
 // are corrected only where the means change, and at the end.
 // target: sm_90a
 // check: -DKEY_TILE=128 -DQUERY=bf16 -DOUT=fp8 -DRANGES=0 -DMAX_EXTENTS=2
@@ -65,19 +64,6 @@ INLINE void producer(const Request& request, const Extents& extents, u32 shared)
     }
 }
 
-// Quantises one query row into shared memory, and returns its scale.
-INLINE f32 quantize_query(const Request& request, const WorkItem& work, int half, u8* memory) {
-    f32 x[32];
-    load_quarter(request.queries.at<QUERY>(work.query(half), work.head),
-                 request.query_scales.scale(work.query(half), work.head), x);
-    hadamard(x);
-    u32 bits = amax_bits(x);
-    FOR_UNROLL(step, 2) bits = max(bits, __shfl_xor_sync(~0u, bits, 1 << step));
-    const f32 scale = __uint_as_float(bits) * (1.0f / 127.0f);
-    store_int8(x, scale, memory, work.row(half));
-    return scale;
-}
-
 INLINE void wgmma_qk(i32 (&acc)[64], u64 queries, u64 keys, bool accumulate) {
     WGMMA("n128k32.s32.s8.s8", 64, "+r", "%65, %66, add", "l"(queries), "l"(keys));
 }
@@ -94,48 +80,21 @@ INLINE i32 prob_bits(i32 below_max, f32 scale_log2) {
     return __float_as_int(__fmaf_rn(__int_as_float(below_max), -8.0f * scale_log2, __uint_as_float(FP8_MAX_BITS)));
 }
 
-// `threadIdx.x`, read anew. The loop over tiles has no registers to spare for addresses that the compiler would hoist.
-INLINE u32 fresh_thread() {
-    u32 thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    return thread;
-}
-
 INLINE Means& left_out_means(u8* memory, u32 thread) { return ((Means*)(memory + MEANS_AT))[thread / 32]; }
 INLINE Means& stage_means(u8* memory, u32 stage) { return *(Means*)(memory + SCALES_AT + stage * SCALE_BYTES + 16); }
-INLINE uint4& lane_share(Means& means, u32 thread) { return ((uint4*)&means)[thread % 32]; }
 
 // Whether the means that this warp has left out differ from `next`.
 INLINE bool means_change(u8* memory, Means& next) {
     const u32 thread = fresh_thread();
-    const uint4 a = lane_share(left_out_means(memory, thread), thread), b = lane_share(next, thread);
-    return __any_sync(~0u, (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w));
+    return differ(left_out_means(memory, thread), next, thread);
 }
 
-// Puts the means that are left out back into the running sums, and takes `next` out of them.
+// Makes `next` the means that this warp leaves out.
 INLINE void change_means(u8* memory, Means& next, const f32 (&query_scales_log2)[2], f32 (&row_max)[2],
                          const f32 (&row_sum)[2], f32 (&out)[64]) {
-    const u32 thread = fresh_thread(), quad_lane = thread % 4, row = thread / 32 * 16 + thread % 32 / 4;
+    const u32 thread = fresh_thread(), row = thread / 32 * 16 + thread % 32 / 4;
     Means& left_out = left_out_means(memory, thread);
-    auto difference = [](const bf16* these, const bf16* those) {
-        const u32 a = *(const u32*)these, b = *(const u32*)those;
-        return make_float2(__uint_as_float(a << 16) - __uint_as_float(b << 16),
-                           __uint_as_float(a & 0xffff0000u) - __uint_as_float(b & 0xffff0000u));
-    };
-    f32 scores[2] = {};
-#pragma unroll 2
-    for (u32 channel = 2 * quad_lane; channel < 128; channel += 8) {
-        const float2 key = difference(left_out.key + channel, next.key + channel);
-        FOR_UNROLL(half, 2) {
-            const u32 query = *(const u16*)(memory + swizzled(row + 8 * half, channel));
-            scores[half] += int8_to_f32(query, 0) * key.x + int8_to_f32(query, 1) * key.y;
-        }
-    }
-    FOR_UNROLL(half, 2) row_max[half] += warp_sum<4>(scores[half]) * query_scales_log2[half];
-    FOR_UNROLL(j, 16) {
-        const float2 value = difference(left_out.value + 8 * j + 2 * quad_lane, next.value + 8 * j + 2 * quad_lane);
-        FOR_UNROLL(i, 4) out[4 * j + i] += row_sum[i / 2] * (i % 2 ? value.y : value.x);
-    }
+    change_means(left_out, next, memory, row, thread % 4, query_scales_log2, row_max, row_sum, out);
     __syncwarp();
     lane_share(left_out, thread) = lane_share(next, thread);
     __syncwarp();
@@ -159,8 +118,11 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             continue;
         }
         f32 query_scales_log2[2];
-        FOR_UNROLL(half, 2)
-            query_scales_log2[half] = quantize_query(request, work, half, memory) * scale * LOG2_E;
+        FOR_UNROLL(half, 2) {
+            const QUERY* query = request.queries.at<QUERY>(work.query(half), work.head);
+            const f32 factor = request.query_scales.scale(work.query(half), work.head);
+            query_scales_log2[half] = quantize_query(query, factor, memory, work.row(half)) * scale * LOG2_E;
+        }
         fence_async_shared();
         bar_sync(1 + CONSUMERS + group, WARPGROUP);
 

@@ -1,15 +1,28 @@
 //! Attention for sm_80 and later.
 
 pub mod hopper;
+pub mod packed;
 
 use crate::Address;
 use crate::declare::{sources, structs};
 use rillet_base::Tensor;
 
 sources! {
-    MMA = ["attention/heads.cuh", "attention/request.cuh", "attention/mma.cu"] {
+    MMA = ["common/mma.cuh", "attention/heads.cuh", "attention/request.cuh", "attention/mma.cu"] {
         /// bf16 attention on the tensor cores.
         fn attention_mma;
+    }
+    MMA_8BIT = [
+        "common/swizzle.cuh",
+        "common/mma.cuh",
+        "attention/heads.cuh",
+        "attention/request.cuh",
+        "attention/packed_kv.cuh",
+        "attention/softmax.cuh",
+        "attention/mma_8bit.cu",
+    ] {
+        /// INT8 attention over packed keys and values.
+        fn attention_mma_8bit;
     }
     NAIVE = ["attention/heads.cuh", "attention/request.cuh", "attention/naive.cu"] {
         /// Attention for any types and head size.

@@ -139,6 +139,15 @@ impl Context {
         self.attention_access(request)?.run(attend)
     }
 
+    /// These keys and values in the context's type, with each head dense and aligned to 16 bytes. They are copied only if need be.
+    pub fn aligned_extent(&self, extent: &Extent) -> Result<Extent> {
+        let aligned = |x: &Tensor| {
+            let usable = x.dtype() == self.dtype() && x.is_dense_from(2) && x.is_aligned(16);
+            if usable { Ok(x.clone()) } else { self.stage(x, self.dtype()) }
+        };
+        Ok(Extent::new(aligned(&extent.keys)?, aligned(&extent.values)?))
+    }
+
     pub(crate) fn attention_access<'a>(&self, request: &'a Attention) -> Result<Access<'a>> {
         refuse_packed(&request.extents)?;
         let outputs = [Some(&request.out), request.out_scales.as_ref(), request.log_sum_exp.as_ref()];

@@ -5,7 +5,7 @@ use rillet_base::TensorMap;
 
 sources! {
     SOURCE = [
-        "common/hopper.cuh",
+        "common/swizzle.cuh", "common/hopper.cuh",
         "attention/heads.cuh",
         "attention/softmax.cuh",
         "attention/hopper/scheduler.cuh",

@@ -5,9 +5,9 @@ use crate::declare::{sources, structs};
 
 sources! {
     SOURCE = [
-        "common/hopper.cuh",
+        "common/swizzle.cuh", "common/hopper.cuh",
         "attention/heads.cuh",
-        "attention/hopper/packed_kv.cuh",
+        "attention/packed_kv.cuh",
         "attention/softmax.cuh",
         "attention/hopper/scheduler.cuh",
         "attention/hopper/epilogue.cuh",

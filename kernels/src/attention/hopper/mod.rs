@@ -1,27 +1,11 @@
-//! What Hopper's two attention kernels share, and the 8-bit KV format.
+//! What Hopper's two attention kernels share.
 
 pub mod bf16;
 pub mod eight_bit;
 
 use super::Heads;
 use crate::Address;
-use crate::declare::{sources, structs};
-
-sources! {
-    PACK_KV = [
-        "common/hopper.cuh",
-        "attention/heads.cuh",
-        "attention/hopper/packed_kv.cuh",
-        "attention/hopper/pack_kv.cu",
-    ] {
-        /// Packs keys and values into [`PackedTile`]s.
-        fn pack_kv;
-        /// Raises an FP8 output's scale to cover packed values.
-        fn output_scale_packed;
-        /// Raises an FP8 output's scale to cover bf16 values.
-        fn output_scale_bf16;
-    }
-}
+use crate::declare::structs;
 
 structs! {
     /// A run of queries, and the extents that they attend to.
@@ -54,24 +38,6 @@ structs! {
         splits: i32,
         work_items: i32,
         sequences: [Sequence; MAX_SEQUENCES],
-    };
-
-    /// The bf16 means of a tile's keys and of its values.
-    struct Means in "attention/hopper/packed_kv.cuh" {
-        key: [u16; 128],
-        value: [u16; 128],
-    };
-
-    /// The int8 keys and FP8 values of 128 tokens of one head, less their means.
-    struct PackedTile in "attention/hopper/packed_kv.cuh" {
-        keys: [u8; 128 * 128],
-        values: [u8; 128 * 128],
-        key_scale: f32,
-        value_scale: f32,
-        value_mean_scale: f32,
-        unused: f32,
-        means: Means,
-        padding: [f32; 28],
     };
 }
 

@@ -1,12 +1,13 @@
 //! Attention on sm_80 and later, for every legal request.
 
 mod decode;
+mod eight_bit;
 mod request;
 
 use request::INLINE_WORDS;
-use rillet_kernels::attention as kernels;
+use rillet_kernels::attention::{self as kernels, packed};
 use rillet_sdk::export_plugin;
-use rillet_sdk::{Attention, AttentionBackend, Context, Dtype, Kernel, Matmul, Plan, Result, Tensor};
+use rillet_sdk::{Attention, AttentionBackend, Context, Dtype, Extent, Kernel, Matmul, Packed, Plan, Result, Tensor};
 use std::ffi::CStr;
 
 const WARPS: usize = 4;
@@ -25,6 +26,7 @@ enum Path {
     Decode {
         splits: usize,
     },
+    EightBit,
     /// Two GEMMs around a softmax, for wide heads, whose output does not fit in registers.
     Unfused,
     Naive,
@@ -34,9 +36,12 @@ export_plugin!(families: [], attention_backends: [Path]);
 
 impl AttentionBackend for Path {
     const NAME: &'static CStr = c"cuda";
+    const PACKED_TILE_ROWS: usize = packed::TILE_ROWS;
 
     fn score(context: &Context, request: &Attention) -> u32 {
         match context.is_cuda() {
+            true if eight_bit::supports(context, request) => 25,
+            true if request.is_packed() => 0,
             true if decode::supports(request) => 40,
             true => 10,
             false => 0,
@@ -44,6 +49,9 @@ impl AttentionBackend for Path {
     }
 
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
+        if eight_bit::supports(context, request) {
+            return Ok(Plan { state: Self::EightBit, workspace_bytes: eight_bit::workspace_bytes(request) });
+        }
         if decode::supports(request) {
             let splits = decode::splits(context, request);
             return Ok(Plan {
@@ -73,6 +81,7 @@ impl AttentionBackend for Path {
         let [_, heads, head_size] = request.queries.dims();
         let (kernel, tile, block) = match *self {
             Self::Decode { splits } => return decode::run(context, request, splits, workspace),
+            Self::EightBit => return eight_bit::run(context, request, workspace),
             Self::Unfused => return run_unfused(context, request),
             Self::Naive => (specialize_naive(request, kernels::attention_naive()), WARPS, [32, WARPS, 1]),
             Self::Fused { strips } => {
@@ -91,6 +100,14 @@ impl AttentionBackend for Path {
         let (argument, tiles) = request::encode(context, request, tile, INLINE_WORDS, workspace)?;
         // SAFETY: the core has checked the request, and `plan` what this kernel needs beyond that.
         unsafe { context.launch(kernel.shape([tiles, heads, 1], block).arg(&argument).arg(request.scale)) }
+    }
+
+    fn packed_bytes(context: &Context, rows: usize, heads: usize, head_size: usize) -> usize {
+        if eight_bit::has_form(context, head_size) { packed::bytes(rows, heads) } else { 0 }
+    }
+
+    fn pack(context: &Context, new: &Extent, to: Packed) -> Result<()> {
+        eight_bit::pack(context, new, to)
     }
 }
 

@@ -1,8 +1,8 @@
 //! A request as the argument that `kernels/attention/request.cuh` defines.
 
 use rillet_kernels::Address;
-use rillet_kernels::attention::{Extent, PIECE_WORDS, Piece, Request, Sequence, write_table};
-use rillet_sdk::{Argument, Attention, Context, Result, Tensor};
+use rillet_kernels::attention::{Extent, Heads, PIECE_WORDS, Piece, Request, Sequence, write_table};
+use rillet_sdk::{Argument, Attention, Context, Packed, Result, Tensor};
 
 /// The room for the table in a kernel's argument, unless the launch defines `INLINE_WORDS`.
 pub const INLINE_WORDS: usize = 64;
@@ -34,8 +34,10 @@ fn table(request: &Attention, tile: usize) -> (Vec<u64>, usize) {
         tiles += queries.count.div_ceil(tile);
     }
     for extent in &request.extents {
+        let tiles =
+            |Packed { address, row }| Heads { address: Address(address), row_stride: row as isize, head_stride: 0 };
         let extent = Extent {
-            keys: (&extent.keys).into(),
+            keys: extent.packed.map_or((&extent.keys).into(), tiles),
             values: (&extent.values).into(),
             key_scales: (&extent.key_scales).into(),
             value_scales: (&extent.value_scales).into(),

@@ -1,17 +1,15 @@
 //! Attention on Hopper for heads of 128 channels: in bf16, or in 8 bits over keys and values that it has packed.
 
 mod launch;
-mod packed;
+mod output_scale;
 mod split;
 
+use output_scale::output_scale;
+use rillet_kernels::attention::packed::{self, HEAD_SIZE, MIN_QUERIES_TO_PACK};
 use rillet_sdk::{
     Attention, AttentionBackend, Context, Dtype, Extent, Packed, Plan, Result, Tensor, TensorMaps, export_plugin,
 };
 use std::ffi::CStr;
-
-const HEAD_SIZE: usize = 128;
-/// With fewer queries, packing the keys takes longer than it saves.
-const MIN_QUERIES_TO_PACK: usize = 1024;
 
 enum Hopper {
     Bf16(TensorMaps),
@@ -75,7 +73,10 @@ impl AttentionBackend for Hopper {
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {
         let (extents, packed_bytes) = match self {
             Self::Bf16(_) => (request.extents.clone(), 0),
-            Self::EightBit => packed::pack_missing(context, &request.extents, workspace)?,
+            // SAFETY: `score` has checked the heads' alignment, and `plan` has asked for this workspace.
+            Self::EightBit => packed::pack_missing(&request.extents, Dtype::Fp8, workspace, |kernel| unsafe {
+                context.launch(kernel)
+            })?,
         };
         let last = workspace.elements() - size_of::<f32>();
         let scratch = launch::Scratch {
@@ -83,7 +84,7 @@ impl AttentionBackend for Hopper {
             out_scale: workspace.slice(0, last..workspace.elements()),
         };
         if request.out_scales.is_some() {
-            packed::output_scale(context, &extents, &scratch.out_scale)?;
+            output_scale(context, &extents, &scratch.out_scale)?;
         }
         match self {
             Self::Bf16(encoder) => launch::bf16(context, request, encoder, &scratch),
@@ -96,10 +97,8 @@ impl AttentionBackend for Hopper {
     }
 
     fn pack(context: &Context, new: &Extent, to: Packed) -> Result<()> {
-        let aligned = |x: &Tensor| {
-            let usable = x.dtype() == context.dtype() && x.is_dense_from(2) && x.is_aligned(16);
-            if usable { Ok(x.clone()) } else { context.stage(x, context.dtype()) }
-        };
-        packed::pack(context, &Extent::new(aligned(&new.keys)?, aligned(&new.values)?), to, true)
+        let new = context.aligned_extent(new)?;
+        // SAFETY: the heads are aligned, and the core gives tiles for these rows.
+        unsafe { context.launch(packed::packing(&new, to, Dtype::Fp8, true)) }
     }
 }

@@ -13,8 +13,8 @@ pub(super) const CONVOLUTION: Candidate<Convolution> =
 
 const TILE_PIXELS: usize = 128;
 const ROW_BYTES: usize = 64;
-/// The widest tile then fills the 99 KB of a GeForce, and two blocks of any other fit in it.
-const STAGES: [(usize, usize); 3] = [(256, 4), (128, 3), (32, 4)];
+/// The widest tile then fills the 99 KB of a GeForce, and two blocks of the narrowest fit in it.
+const STAGES: usize = 4;
 /// About as many rows as a wave of blocks has columns, which reads the fewest bytes.
 const BAND: usize = 16;
 
@@ -41,14 +41,12 @@ fn launch(cuda: &Queue, gemm: ImplicitGemm) -> Result<()> {
         (&gemm, gemm.frames_and_taps());
     let ([outputs, _, taps_y, taps_x, channels], [_, height, width, _]) = (weight.dims(), out.dims());
     let (columns, size) = (tile_columns(&gemm, cuda.gpu().multiprocessors), weight.dtype().size());
-    // Winograd's tile has an SM to itself.
-    let (_, stages) =
-        STAGES.into_iter().find(|(own, _)| *own == if *winograd { 256 } else { columns }).expect("each is listed");
     let mut problem = Problem {
         weights: (*weight).into(),
         out: (*out).into(),
         out_strides: [0, 1, 2].map(|axis| out.strides()[axis]),
-        pixel_bytes: (frames[0].strides()[1] * size as isize) as i32,
+        // The stride of an axis of length 1 may be anything.
+        pixel_bytes: (size * if frames[0].shape()[1] == 1 { channels } else { frames[0].strides()[1] as usize }) as i32,
         weight_bytes: (weight.strides()[0] * size as isize) as i32,
         depth_bytes: (channels * size) as i32,
         in_height: frames[0].shape()[0] as i32,
@@ -68,13 +66,13 @@ fn launch(cuda: &Queue, gemm: ImplicitGemm) -> Result<()> {
     let kernel = gemm_mma()
         .define("T", weight.dtype())
         .define("TILE_COLUMNS", columns)
-        .define("STAGES", stages)
+        .define("STAGES", STAGES)
         .define("TAPS_Y", taps_y)
         .define("TAPS_X", taps_x)
         .define("WINOGRAD", u8::from(*winograd))
         .define("VECTOR", if is_aligned { 8 } else { 1 })
         .shape([(height * width).div_ceil(TILE_PIXELS) * outputs.div_ceil(columns), count, 1], [256, 1, 1])
-        .shared(stages * (TILE_PIXELS + columns) * ROW_BYTES)
+        .shared(STAGES * (TILE_PIXELS + columns) * ROW_BYTES)
         .arg(problem);
     // SAFETY: `suits` has checked the operands, and the request's check has covered the output and the epilogue.
     unsafe { cuda.launch(epilogue.pass_to(kernel, out.dtype())) }

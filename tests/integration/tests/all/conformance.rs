@@ -113,7 +113,9 @@ fn library_products_on_cuda() {
 fn acting_as_sm_86() {
     let (model, _) = load(Device::Cuda, "bf16", json!({"act_as": "sm_86"}));
     let light = std::env::var_os("RILLET_TEST_LIGHT").is_some();
-    for operation in ["matmul", "convolution", "upsample", "winograd", "int8_rotation"] {
+    for operation in
+        ["matmul", "convolution", "upsample", "winograd", "int8_rotation", "attention", "store", "attention_accuracy"]
+    {
         assert_eq!(faults_of(&model, operation, light), [] as [Json; 0], "{operation}");
     }
 }

@@ -132,6 +132,14 @@ fn cuda_bf16_without_graphs() {
 }
 
 #[test]
+#[ignore = "needs a Hopper GPU"]
+fn cuda_bf16_as_each_lesser_card() {
+    for card in ["sm_80", "sm_86", "sm_89", "sm_120"] {
+        replay_all(Device::Cuda, "bf16", &["--set", &format!("act_as={card}")]);
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn cuda_f32() {
     replay_all(Device::Cuda, "f32", &[]);

@@ -1,8 +1,9 @@
-// The kernels that run before Hopper's attention: packing keys and values into 8 bits, and finding the scale of an FP8
-// output.
-// target: sm_90a
-// check: -DT=bf16
-// check: -DT=fp8
+// The kernels that run before 8-bit attention: packing keys and values, and finding the scale of an FP8 output.
+// check: -DT=bf16 -DVALUE=fp8
+// check: -DT=fp8 -DVALUE=i8
+
+template <class Element> constexpr bool IS_INTEGER = false;
+template <> constexpr bool IS_INTEGER<i8> = true;
 
 constexpr int THREADS = 512;
 
@@ -55,14 +56,15 @@ INLINE void estimate_means(const Heads& keys, const Heads& values, const Heads& 
         }
         const bool matters = warp_sum<32>(mean_energy) > warp_sum<32>(spread_energy);
         FOR_UNROLL(i, 4) x[i] = matters ? x[i] : 0.0f;
-        store(x, (side ? means.value : means.key) + first);
-        if (side == 0 && matters) {
+        bf16* mean = side ? means.value : means.key;
+        store(x, mean + first);
+        if (matters && (side == 0 || IS_INTEGER<VALUE>)) {
             f32 quarter[32];
             __syncwarp();
-            load_quarter(means.key, 1.0f, quarter);
+            load_quarter(mean, 1.0f, quarter);
             hadamard(quarter);
             __syncwarp();
-            if (threadIdx.x < 4) FOR_UNROLL(i, 32) means.key[32 * threadIdx.x + i] = from_f32<bf16>(quarter[i]);
+            if (first < 16) FOR_UNROLL(i, 32) mean[8 * first + i] = from_f32<bf16>(quarter[i]);
         }
     }
     __syncthreads();
@@ -82,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     pack_kv(Heads keys, Heads values, Heads key_scales, Heads value_scales, PackedTile* tiles, int first_row, int rows,
             int keep) {
     // Each quarter of the channels starts in other banks.
-    __shared__ __align__(16) fp8 transposed[4][32 * ROW_BYTES + 32];
+    __shared__ __align__(16) VALUE transposed[4][32 * ROW_BYTES + 32];
     __shared__ __align__(16) Means means;
     const int number = first_row / 128 + blockIdx.x;
     const int head = blockIdx.y;
@@ -122,18 +124,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     store_int8(x, key_scale, tile.keys, row);
 
     load_quarter(values.at<T>(nearest, head), value_scales.scale(nearest, head), x);
+    if (IS_INTEGER<VALUE>) hadamard(x);
     if (source != nearest) {
+        const VALUE* kept = (const VALUE*)tile.values;
         FOR_UNROLL(i, 32)
-            x[i] =
-                keep ? to_f32(tile.values[swizzled(32 * quad_lane + i, value_column(row))]) * tile.value_scale : 0.0f;
+            x[i] = keep ? to_f32(kept[swizzled(32 * quad_lane + i, value_column(row))]) * tile.value_scale : 0.0f;
     }
     add_quarter(x, mean_factor, means.value);
-    // The scale is a power of two, so that requantising the kept values does not round them again.
-    const f32 min_scale = block_amax(amax_bits(x)) / FP8_MAX + 1e-30f;
-    const f32 value_scale =
-        isfinite(min_scale) ? __uint_as_float((__float_as_uint(min_scale) + 0x7fffffu) & 0x7f800000u) : min_scale;
+    const f32 min_scale = block_amax(amax_bits(x)) / (IS_INTEGER<VALUE> ? 127.0f : FP8_MAX) + 1e-30f;
+    // An FP8 scale is a power of two, so that requantising the kept values does not round them again.
+    const f32 value_scale = IS_INTEGER<VALUE> || !isfinite(min_scale)
+                                ? min_scale
+                                : __uint_as_float((__float_as_uint(min_scale) + 0x7fffffu) & 0x7f800000u);
     const f32 inverse = 1.0f / value_scale;
-    FOR_UNROLL(i, 32) transposed[quad_lane][swizzled(i, value_column(row))] = from_f32<fp8>(x[i] * inverse);
+    FOR_UNROLL(i, 32)
+        transposed[quad_lane][swizzled(i, value_column(row))] =
+            from_f32<VALUE>(IS_INTEGER<VALUE> ? rintf(x[i] * inverse) : x[i] * inverse);
     __syncthreads();
     FOR_UNROLL(run, 2) {
         const int piece = run * THREADS + threadIdx.x;
