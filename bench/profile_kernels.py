@@ -113,10 +113,11 @@ def main() -> None:
     parser.add_argument("--library", type=Path, default=ROOT / "target/release/librillet.so")
     parser.add_argument("--precision", default="fp8")
     parser.add_argument("--checkpoint", help="another of the family's recipes")
+    parser.add_argument("--act-as", help="run the kernels of a lesser card, such as sm_86")
     arguments = parser.parse_args()
     rillet, (checkpoint, options, profile_family) = Library(arguments.library), FAMILIES[arguments.family]
     # In a graph, programmatic dependent launch starts a kernel early, and its wait would count as its time.
-    runtime = rillet.make("runtime_create", rillet.options(device="cuda", graphs=False), None)
+    runtime = rillet.make("runtime_create", rillet.options(device="cuda", graphs=False, act_as=arguments.act_as), None)
     name = arguments.checkpoint or checkpoint
     folder = ROOT / ("bench/recipes" if name.startswith("full-") else f"tests/golden/{arguments.family}/checkpoints") / name
     loading = rillet.options(precision=arguments.precision, **options)

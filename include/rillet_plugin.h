@@ -114,6 +114,9 @@ struct rillet_context;
 /// A decoder's large convolutions run on rotated INT8 weights and inputs.
 #define RILLET_INT8_CONVOLUTIONS 4
 
+/// Attention may run in 8 bits. `RILLET_FP8_ATTENTION` is then set too, since both precisions have the same 8-bit attention.
+#define RILLET_INT8_ATTENTION 8
+
 /// Keeps memory alive.
 typedef struct rillet_buffer rillet_buffer;
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 /// No budget counts CUDA's own memory or the gaps in its pools, which together reach 1 GB at the released sizes.
-const MOST_HEADROOM: usize = 1_200_000_000;
+const MOST_HEADROOM: usize = 1_100_000_000;
 
 /// Memory that gives way to an allocation that would otherwise fail: the prefix cache, the device's copies of offloaded layers,
 /// and idle parts of models.

@@ -61,6 +61,12 @@ fn two_models_on_one_budget_both_plan_truly(device: Device) {
 fn a_reservation_ends_with_its_request(device: Device) {
     let runtime = device.runtime(json!({"memory_budget": 1u64 << 30}));
     let [model, other] = [(); 2].map(|()| runtime.load(&checkpoint("longlive2-tiny"), &lazy()).unwrap());
+    // A text would be encoded in the background, whose scratch comes and goes.
+    let start = |model: &Model, changes| {
+        model
+            .sampler("stream", &small_stream(changes).with_tensor("prompt_embeds", varied(&[3, 128])).unwrap())
+            .unwrap()
+    };
     drop(start(&other, json!({})));
     let room = || bytes(&plan(&start(&model, json!({}))), "available_bytes");
     let (before, usual) = (room(), bytes(&plan(&start(&model, json!({}))), "peak_bytes"));
