@@ -1,4 +1,6 @@
-"""Compiles every kernel with NVRTC, as the library would, in each variant that its `// check:` lines name.
+"""Compiles every kernel with NVRTC, as the library would, in each variant that its `// check:` lines name. The oldest
+NVRTC that the library accepts compiles each kernel's first variant too. A warning fails the check, as does a loss of performance
+that ptxas reports.
 
 It also checks the CUDA sources against what the crate `rillet-kernels` declares: the entry points of each source, and the
 size and the field offsets of each struct that both languages use.
@@ -13,16 +15,23 @@ import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 TARGETS = ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
-WHEEL = Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib")
-# NVRTC opens its built-ins by name, and finds them in a wheel only when they are already loaded.
-BUILTINS = ctypes.CDLL(str(next(WHEEL.glob("libnvrtc-builtins.so.*"))))
-NVRTC = ctypes.CDLL(str(WHEEL / "libnvrtc.so.13"))
 # NVRTC has no <cstddef>, and this is how its front end spells `offsetof`.
 OFFSET = "#define OFFSET(type, field) __INTADDR__(&((type*)0)->field)\n"
+
+
+def open_nvrtc(wheel: str, major: int) -> ctypes.CDLL:
+    folder = Path(sysconfig.get_path("purelib"), "nvidia", wheel, "lib")
+    # NVRTC opens its built-ins by name, and finds them in a wheel only when they are already loaded.
+    ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so.*"))))
+    return ctypes.CDLL(str(folder / f"libnvrtc.so.{major}"))
+
+
+NEWEST, OLDEST = open_nvrtc("cu13", 13), open_nvrtc("cuda_nvrtc", 12)
 
 
 @dataclass
@@ -37,21 +46,21 @@ class Unit:
     entries: set[str] | None
 
 
-def compile_kernel(source: str, options: list[str]) -> tuple[bytes, str]:
+def compile_kernel(source: str, options: list[str], nvrtc: ctypes.CDLL = NEWEST) -> tuple[bytes, str]:
     """The binary, which is empty after a failure, and the compiler's log."""
     program = ctypes.c_void_p()
-    NVRTC.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
-    NVRTC.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options)))
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options)))
 
     def fetch(what: str) -> bytes:
         size = ctypes.c_size_t()
-        getattr(NVRTC, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
         buffer = ctypes.create_string_buffer(size.value)
-        getattr(NVRTC, f"nvrtcGet{what}")(program, buffer)
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
         return buffer.raw
 
     binary, log = fetch("CUBIN"), fetch("ProgramLog").rstrip(b"\0\n").decode()
-    NVRTC.nvrtcDestroyProgram(ctypes.byref(program))
+    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     return binary, log
 
 
@@ -83,16 +92,15 @@ def check(unit: Unit, only: list[str] | None, keep: Path | None) -> bool:
     passed = bool(unit.variants)
     for target in (target for target in unit.targets if not only or target in only):
         entries = set()
-        for index, variant in enumerate(unit.variants):
+        for index, (variant, nvrtc) in enumerate([*product(unit.variants, [NEWEST]), *product(unit.variants[:1], [OLDEST])]):
             report = ["--ptxas-options=-v"] if keep else []
-            binary, log = compile_kernel(
-                unit.source, [f"-arch={target}", "-std=c++17", "-default-device", *report, *variant.split()]
-            )
+            options = [f"-arch={target}", "-std=c++17", "-default-device", *report, *variant.split()]
+            binary, log = compile_kernel(unit.source, options, nvrtc)
             if log:
-                print(f"{name} {target} {variant}\n{log}")
+                print(f"{name} {target} {variant}{' with the oldest NVRTC' * (nvrtc is OLDEST)}\n{log}")
             if keep:
                 (keep / f"{unit.file.parent.name}-{unit.file.stem}-{target}-{index}.cubin").write_bytes(binary)
-            passed &= bool(binary) and "warning" not in log
+            passed &= bool(binary) and "warning" not in log and "Performance Loss" not in log
             # Each entry point has a section for its parameters.
             entries |= {entry.decode() for entry in re.findall(rb"\.nv\.constant0\.(\w+)", binary)}
         if passed and unit.entries not in (None, entries):

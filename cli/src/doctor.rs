@@ -1,23 +1,76 @@
 //! `rillet doctor`
 
+use crate::check::{conformance_plugin, judge};
 use crate::console::{self, gigabytes, items, plain};
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use rayon::prelude::*;
 use rillet_rs::Runtime;
 use serde_json::{Value as Json, json};
+
+/// The conformance plugin's operations that every device has, slowest first.
+const OPERATIONS: [&str; 17] = [
+    "matmul",
+    "attention",
+    "convolution",
+    "add_norm",
+    "experts",
+    "winograd",
+    "upsample",
+    "attention_accuracy",
+    "store",
+    "copy",
+    "int8_rotation",
+    "fp8_layers",
+    "qk_norm_rope",
+    "group_norm",
+    "sampling",
+    "gather",
+    "arithmetic",
+];
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print the whole report as JSON
     #[arg(long)]
     json: bool,
+    /// Also check each operation against a plain version in f64, on this device; a GPU if one works unless given
+    #[arg(long, value_name = "DEVICE", num_args = 0..=1, default_missing_value = "auto")]
+    check: Option<String>,
+}
+
+/// Runs one of the conformance plugin's checks in bf16. Each has a runtime of its own, so that they compile side by side.
+fn check(device: &Json, operation: &str) -> Result<()> {
+    let runtime = Runtime::new(&json!({"device": device, "plugins": [conformance_plugin()?]}))?;
+    let empty = tempfile::tempdir()?;
+    judge(&runtime.load(empty.path(), &json!({"family": "conformance", "precision": "bf16"}))?, operation)
+}
+
+fn problem(outcome: Result<()>) -> Json {
+    outcome.err().map(|error| format!("{error:#}")).into()
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let mut probe = rillet_rs::probe()?;
     for gpu in probe["gpus"].as_array_mut().into_iter().flatten() {
-        gpu["problem"] = Runtime::new(&json!({"device": gpu["device"]})).err().map(|error| error.message).into();
+        // The shortest check shows that a kernel compiles, and gives the right result.
+        gpu["problem"] = problem(match conformance_plugin() {
+            Ok(_) => check(&gpu["device"], "arithmetic"),
+            Err(_) => Runtime::new(&json!({"device": gpu["device"]})).map(drop).map_err(|error| anyhow!(error)),
+        });
+    }
+    if let Some(device) = &arguments.check {
+        let device = Runtime::new(&json!({"device": device}))?.describe()?["options"]["device"].take();
+        let outcome = |name: &&str| json!({"name": name, "problem": problem(check(&device, name))});
+        probe["checks"] = OPERATIONS.par_iter().with_max_len(1).map(outcome).collect::<Vec<_>>().into();
+        probe["checked_device"] = device;
     }
     console::print(&if arguments.json { vec![format!("{probe:#}")] } else { report(&probe) })?;
+    let failed = items(&probe["checks"]).filter(|check| !check["problem"].is_null()).count();
+    ensure!(
+        failed == 0,
+        "{failed} of the {} checks failed; please send this report to rillet's bug tracker",
+        OPERATIONS.len()
+    );
     ensure!(
         console::members(&probe["families"]).next().is_some(),
         "no family was found; put the plugins in {}/rillet",
@@ -62,7 +115,9 @@ fn report(probe: &Json) -> Vec<String> {
     );
 
     lines.push("\nCUDA libraries".into());
-    lines.extend(items(&probe["libraries"]).map(|library| line(&library["name"], library, plain(&library["path"]))));
+    let found =
+        |library: &Json| format!("{:8} {}", library["version"].as_str().unwrap_or("?"), plain(&library["path"]));
+    lines.extend(items(&probe["libraries"]).map(|library| line(&library["name"], library, found(library))));
 
     lines.push("\nPlugins".into());
     for plugin in items(&probe["plugins"]) {
@@ -72,5 +127,11 @@ fn report(probe: &Json) -> Vec<String> {
             .collect();
         lines.push(line(&plugin["path"], plugin, offers.join(", ")));
     }
+
+    lines.extend(probe["checked_device"].as_str().map(|device| format!("\nOperations on {device}, in bf16")));
+    lines.extend(items(&probe["checks"]).map(|check| match check["problem"].as_str() {
+        None => format!("  ok       {}", plain(&check["name"])),
+        Some(problem) => format!("  FAILED   {}: {problem}", plain(&check["name"])),
+    }));
     lines
 }

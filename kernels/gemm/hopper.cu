@@ -177,7 +177,8 @@ INLINE void consumer(const Maps& maps, const Geometry& geometry, const Epilogue&
         const Tile tile = scheduler.at(index);
         epilogue.prefetch(min(tile.column + 8 * lane, geometry.outputs - 1),
                           min(tile.x + first_pixel + warp % 4 * 16 + lane % 16, geometry.width - 1));
-        Accumulator acc[STRIPS][ACC_REGS];
+        // Up to NVRTC 12.8, uninitialised accumulators make ptxas serialise every wgmma.
+        Accumulator acc[STRIPS][ACC_REGS] = {};
         // Multiplies the next `boxes` boxes.
         auto multiply = [&](bool accumulate) {
             MBarrier previous{0};

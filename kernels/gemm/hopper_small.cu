@@ -60,7 +60,8 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP + 32, 1)
     Epilogue::Columns<2> columns[ACC_REGS / 4];
     FOR_UNROLL(j, ACC_REGS / 4) columns[j] = epilogue.columns<2>(min(first_column + 8 * j, outputs - 2));
 
-    f32 acc[ACC_REGS];
+    // Up to NVRTC 12.8, uninitialised accumulators make ptxas serialise every wgmma.
+    f32 acc[ACC_REGS] = {};
     MBarrier previous{0};
     for (int step = 0; step < steps; step++, pipeline.advance()) {
         const u32 stage = shared + pipeline.stage * STAGE_BYTES;

@@ -68,6 +68,27 @@ impl Precision {
             .map(|(pattern, _)| pattern.as_str())
     }
 
+    /// What a GPU with these `abi::CAPABILITY_*` bits does with the parts that it cannot speed up.
+    pub fn shortfalls(&self, capabilities: u64) -> impl Iterator<Item = &'static str> {
+        const SHORTFALLS: [(u32, u64, &str); 2] = [
+            (
+                abi::FP8_LINEARS,
+                abi::CAPABILITY_FP8_TENSOR_CORES,
+                "this GPU has no FP8 tensor cores, so fp8 saves memory here and is slower than bf16; int8 is faster and more accurate",
+            ),
+            (
+                abi::FP8_CONVOLUTIONS,
+                abi::CAPABILITY_FP8_CONVOLUTION,
+                "on this GPU, fp8 leaves any decoder's convolutions in bf16; int8 runs them in 8 bits",
+            ),
+        ];
+        let parts = if capabilities & abi::CAPABILITY_HOST_MEMORY == 0 { self.fp8_parts } else { 0 };
+        SHORTFALLS
+            .into_iter()
+            .filter(move |(part, needs, _)| parts & part != 0 && capabilities & needs == 0)
+            .map(|(.., note)| note)
+    }
+
     pub fn compares_layers(&self) -> bool {
         self.layer_errors.is_some()
     }
@@ -92,7 +113,23 @@ impl Precision {
 
 #[cfg(test)]
 mod tests {
-    use super::matches;
+    use super::*;
+
+    #[test]
+    fn only_a_gpu_that_cannot_speed_up_a_part_says_so() {
+        let count = |name: &str, capabilities: u64| {
+            let parts = vec!["linears", "attention", "convolutions"];
+            Precision::of(&Map::new().with("precision", name).with(&format!("{name}_parts"), parts))
+                .shortfalls(capabilities)
+                .count()
+        };
+        let (ada, convolutions) = (abi::CAPABILITY_FP8_TENSOR_CORES, abi::CAPABILITY_FP8_CONVOLUTION);
+        assert_eq!(
+            [0, ada, ada | convolutions, abi::CAPABILITY_HOST_MEMORY].map(|card| count("fp8", card)),
+            [2, 1, 0, 0]
+        );
+        assert_eq!(count("int8", 0), 0);
+    }
 
     #[test]
     fn a_pattern_matches_whole_components_from_the_start() {

@@ -199,6 +199,9 @@ impl Model {
                 format!("the weights of {} are made up from its recipe.json, so results mean nothing", path.display());
             context.reporter.log(abi::LOG_WARNING, &warning);
         }
+        for note in precision.shortfalls(context.queue.device.capabilities()) {
+            context.reporter.log(abi::LOG_WARNING, note);
+        }
         for pattern in precision.unmatched_patterns() {
             let warning = format!(
                 "`{pattern}` in `bf16_layers` names no layer that would be quantised; `rillet compare` lists them"

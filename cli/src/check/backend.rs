@@ -48,7 +48,7 @@ pub fn check(file: &str, device: &str, name: &str, report: &mut Report) -> Resul
     Ok(())
 }
 
-fn judge(model: &Model, operation: &str) -> Result<()> {
+pub fn judge(model: &Model, operation: &str) -> Result<()> {
     let results = model.run("check", &Options::new(&json!({"operation": operation}))?)?.json()?;
     let number = |case: &Json, name: &str| case[name].as_f64().unwrap_or(f64::NAN);
     let is_right = |case: &Json| case["strays"] == 0 && number(case, "error") <= number(case, "limit");

@@ -1,7 +1,7 @@
 //! NVRTC: CUDA source to a card's own binary, which any driver of that CUDA major version loads.
 
-use super::features::Architecture;
-use super::libraries::NVRTC;
+use super::features::{Architecture, oldest_nvrtc};
+use super::libraries::{NVRTC, dotted};
 use crate::platform::{self, SharedLibrary};
 use rillet_base::ffi::c_string;
 use rillet_base::{Result, bail, ensure, function_table};
@@ -36,13 +36,18 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(architecture: Architecture) -> Result<Self> {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: the symbols are NVRTC's, and the version goes into two places.
-        let api = unsafe {
-            let api = Nvrtc::resolve(|name| NVRTC.symbol(name))?;
-            (api.nvrtcVersion)(&mut major, &mut minor);
-            api
-        };
+        // SAFETY: the symbols are NVRTC's.
+        let api = unsafe { Nvrtc::resolve(|name| NVRTC.symbol(name)) }?;
+        let (version @ [major, minor, _], number) =
+            (NVRTC.version()?.unwrap_or_default(), architecture.target_number());
+        let needed = oldest_nvrtc(number);
+        ensure!(
+            version >= needed,
+            Unsupported,
+            "sm_{number} needs NVRTC {} or later, and the one that was found is {}",
+            dotted(needed),
+            dotted(version)
+        );
         // NVRTC opens its built-ins by name, and finds them in a wheel only when they are already loaded.
         if let Some(own) = platform::file_of(api.nvrtcVersion as *const c_void) {
             let _ = SharedLibrary::open(&own.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));

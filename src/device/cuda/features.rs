@@ -1,6 +1,19 @@
 //! What a GPU's architecture offers. This is the one place that reads meaning into a compute capability.
 
+use super::libraries::Version;
 use rillet_base::{Result, ensure};
+
+/// Earlier ones reset the host's locale, and know no Blackwell.
+pub const OLDEST_NVRTC: Version = [12, 8, 0];
+
+/// The oldest NVRTC that rillet accepts and that compiles for this architecture.
+pub fn oldest_nvrtc(compute_capability: u32) -> Version {
+    match compute_capability {
+        103 | 121 => [12, 9, 0],
+        88 | 110 => [13, 0, 0],
+        _ => OLDEST_NVRTC,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Features {

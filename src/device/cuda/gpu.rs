@@ -139,6 +139,10 @@ fn describe_device(index: i32) -> Result<Map> {
         .with("compute_capability", compute_capability(index)? as usize))
 }
 
+pub(super) fn compute_capabilities() -> Result<Vec<u32>> {
+    (0..start()?).map(compute_capability).collect()
+}
+
 pub fn list_devices() -> Result<Vec<Map>> {
     (0..start()?).map(describe_device).collect()
 }
