@@ -41,7 +41,9 @@ pub fn try_with_capacity<T>(count: usize) -> Result<Vec<T>> {
 
 /// As `vec![value; count]`.
 pub fn try_filled<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
-    try_collect(count, std::iter::repeat_n(value, count))
+    let mut items = try_with_capacity(count)?;
+    items.resize(count, value);
+    Ok(items)
 }
 
 /// As `items.to_vec()`.

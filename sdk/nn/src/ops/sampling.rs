@@ -56,20 +56,28 @@ pub struct TopKTopP {
     pub top_p: f64,
 }
 
+#[inline]
 fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
     b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
 }
 
-/// The `count` largest allowed logits with their tokens, in order. Most logits fall below the least so far, and cost
-/// one comparison.
+/// The `count` largest allowed logits with their tokens, in order. Most logits fall below the least so far, and are passed over a
+/// vector at a time.
 fn largest_logits(logits: &[f32], allowed: impl Fn(u32) -> bool, count: usize) -> Vec<(u32, f32)> {
+    const RUN: usize = 32;
     let (mut found, mut least) = (Vec::new(), f32::NEG_INFINITY);
-    for (token, logit) in (0..).zip(logits.iter().copied()) {
-        if logit < least || !allowed(token) {
-            continue;
+    for (first, run) in (0..).step_by(RUN).zip(logits.chunks(RUN)) {
+        // A bit for each logit that falls below, which the compiler finds with vector comparisons.
+        let below = run.iter().enumerate().fold(0u32, |bits, (index, logit)| bits | u32::from(*logit < least) << index);
+        let mut others = !below & u32::MAX >> (RUN - run.len());
+        while others != 0 {
+            let index = others.trailing_zeros();
+            others &= others - 1;
+            if allowed(first + index) {
+                found.push((first + index, run[index as usize]));
+            }
         }
-        found.push((token, logit));
-        if found.len() == count.saturating_mul(2) {
+        if found.len() >= count.saturating_mul(2) {
             least = found.select_nth_unstable_by(count - 1, likelier_first).1.1;
             found.truncate(count);
         }
