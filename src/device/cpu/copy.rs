@@ -16,7 +16,9 @@ pub fn copy(threads: &Threads, from: &Tensor, to: &Tensor) {
     let quick =
         from.dtype() == to.dtype() && outer.is_empty() && from_step == 1 && to_step == 1 && from.bytes() <= QUICK_BYTES;
     threads.for_each_run(from.elements(), if quick { QUICK_BYTES } else { TASK_ELEMENTS }, |run| {
-        let (mut gathered, mut converted, mut floats) = ([0u64; PIECE], [0u64; PIECE], [0f32; PIECE]);
+        // Most copies are small, and clearing whole buffers would be most of their time.
+        let room = if from.dtype() == to.dtype() { 0 } else { PIECE.min(run.len()) };
+        let (mut gathered, mut converted, mut floats) = (vec![0u64; room], vec![0u64; room], vec![0f32; room]);
         let (gathered, converted) = (gathered.as_mut_ptr().cast::<u8>(), converted.as_mut_ptr().cast::<u8>());
         let mut element = run.start;
         while element < run.end {
@@ -29,14 +31,14 @@ pub fn copy(threads: &Threads, from: &Tensor, to: &Tensor) {
             }
             let mut count = (width - column).min(run.end - element);
             // SAFETY: the offsets are those of `count` elements along the last axis of each tensor, the runs of the
-            // threads are disjoint, and each stack buffer holds `PIECE` elements of any type.
+            // threads are disjoint, and each buffer holds `room` elements of any type.
             unsafe {
                 let source = from.data().offset(source * from_size as isize);
                 let target = to.data().offset(target * to_size as isize);
                 if from.dtype() == to.dtype() {
                     move_elements(source, from_step, target, to_step, count, to_size);
                 } else {
-                    count = count.min(PIECE);
+                    count = count.min(room);
                     move_elements(source, from_step, gathered, 1, count, from_size);
                     read_floats(gathered, from.dtype(), &mut floats[..count]);
                     write_floats(&floats[..count], converted, to.dtype());
