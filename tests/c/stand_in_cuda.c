@@ -24,6 +24,8 @@ int cuDeviceGetUuid_v2(char *uuid, int device) { return uuid[15] = (char)card(de
 int cuDeviceGetAttribute(int *value) { return *value = 8, 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &own_device, own_device = device, 0; }
 
+int nvrtcVersion(int *major, int *minor) { return *major = 13, *minor = 0, 0; }
+
 const char *ncclGetErrorString(void) { return "no interface"; }
 const char *ncclGetLastError(void) { return "as asked"; }
 
@@ -48,7 +50,7 @@ int ncclCommInitRankConfig(void **communicator, int ranks, UniqueId id, int rank
 
 IDLE(cuInit) IDLE(cuDeviceGetName) IDLE(cuDeviceTotalMem_v2) IDLE(cuCtxPushCurrent_v2) IDLE(cuCtxPopCurrent_v2)
 IDLE(cuThreadExchangeStreamCaptureMode) IDLE(cuMemPoolCreate) IDLE(cuStreamCreateWithPriority) IDLE(cublasLtMatmul) IDLE(cudnnGetVersion)
-IDLE(nvrtcVersion) IDLE(nvrtcGetErrorString) IDLE(nvrtcCreateProgram) IDLE(nvrtcDestroyProgram) IDLE(nvrtcCompileProgram)
+IDLE(nvrtcGetPTXSize) IDLE(nvrtcGetPTX) IDLE(nvrtcGetErrorString) IDLE(nvrtcCreateProgram) IDLE(nvrtcDestroyProgram) IDLE(nvrtcCompileProgram)
 IDLE(nvrtcGetProgramLogSize) IDLE(nvrtcGetProgramLog) IDLE(nvrtcGetCUBINSize) IDLE(nvrtcGetCUBIN)
 IDLE(ncclCommSplit) IDLE(ncclCommCount) IDLE(ncclCommUserRank) IDLE(ncclCommCuDevice) IDLE(ncclCommGetAsyncError) IDLE(ncclCommFinalize)
 IDLE(ncclCommDestroy) IDLE(ncclCommAbort) IDLE(ncclGroupStart) IDLE(ncclGroupEnd) IDLE(ncclSend) IDLE(ncclRecv)
