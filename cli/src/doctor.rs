@@ -8,7 +8,7 @@ use rillet_rs::Runtime;
 use serde_json::{Value as Json, json};
 
 /// The conformance plugin's operations that every device has, slowest first.
-const OPERATIONS: [&str; 17] = [
+const OPERATIONS: [&str; 19] = [
     "matmul",
     "attention",
     "convolution",
@@ -21,6 +21,8 @@ const OPERATIONS: [&str; 17] = [
     "copy",
     "int8_rotation",
     "fp8_layers",
+    "fp8_weights",
+    "int4_weights",
     "qk_norm_rope",
     "group_norm",
     "sampling",

@@ -125,8 +125,12 @@ impl Convolution {
             steps.map(|steps| steps + 1) == Some(out.shape()[axis])
         };
         let frames_fit = || {
-            let ([outputs, taps_t, taps_y, _, channels], frames) = (weight.dims(), self.input_shape()[0]);
-            let is_regular = self.stride == [1; 3] && self.pad_before[0] + self.pad_after[0] == 0 && taps_y <= 3;
+            let ([outputs, taps_t, taps_y, taps_x, channels], frames) = (weight.dims(), self.input_shape()[0]);
+            let is_regular = self.stride == [1; 3]
+                && self.pad_before[0] + self.pad_after[0] == 0
+                && taps_y.max(taps_x) <= 3
+                && self.pad_before.iter().chain(&self.pad_after).all(|padding| *padding <= 1)
+                && weight.dtype() != Dtype::Fp8;
             let is_transformed = taps_t == 4 && matches!((frames, out.shape()[0]), (3, 1) | (4, 2));
             match self.winograd {
                 true => is_regular && is_transformed && outputs.is_multiple_of(16) && channels.is_multiple_of(16),

@@ -236,6 +236,7 @@ impl Model {
     pub fn derive(self: &Arc<Self>, given: &Map) -> Result<Arc<Self>> {
         ensure!(self.family.schema.can_derive(), Unsupported, "the {} family derives no models", self.family.name);
         ensure!(!self.layout.splits_weights(), Unsupported, "a model with `split_weights` derives no others");
+        ensure!(!self.precision.compares_layers(), Unsupported, "a model with `compare_layers` derives no others");
         ensure!(
             given.0.keys().any(|name| given.get(name).is_some()),
             InvalidArgument,

@@ -102,3 +102,19 @@ def test_compare_needs_8_bits_and_a_misspelt_layer_gets_a_warning(built_library)
     model = rillet.load(WAN, device="cpu", precision="int8", parts=[], bf16_layers=["blocks.0", "block.1"])
     [warning] = [warning for warning in model.describe()["warnings"] if "bf16_layers" in warning]
     assert warning.startswith("`block.1`")
+
+
+def test_a_pack_loads_on_tensor_ranks_that_do_not_divide_the_rotated_blocks(tmp_path):
+    run(BUILD / "rillet", "pack", BAGEL, "-o", tmp_path / "packed", "--device=cpu", "--precision=int8")
+
+    def image(*flags):
+        out, request = tmp_path / "image.safetensors", ["-p", "a", "--size=64x64", "--steps=3", "--device=cpu"]
+        run(BUILD / "rillet", "image", "-m", tmp_path / "packed", *request, "-o", out, *flags)
+        return load_file(out)["latents"]
+
+    assert error(image("--ranks=4", "--set=tensor_ranks=4"), image()) < 0.04
+
+
+def test_a_model_that_compares_layers_derives_no_other(built_library):
+    with pytest.raises(rillet.UnsupportedError, match="compare_layers"):
+        rillet.load(BAGEL, device="cpu", precision="int8", compare_layers=True).derive(lora=[])

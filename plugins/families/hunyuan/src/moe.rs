@@ -2,7 +2,7 @@
 //! takes the top k.
 
 use rillet_nn::llm::{ForwardBatch, GatedMlp, HiddenStates};
-use rillet_nn::parallel::own_channels;
+use rillet_nn::parallel::own_mlp_channels;
 use rillet_nn::{Experts, FusedLinear, GATED_RUN, Linear, Loader, MoeConfig, MoeInputs, RowFormat, Share};
 use rillet_sdk::{Context, Dtype, Matmul, Result, Tensor, WeightRequest};
 
@@ -53,7 +53,7 @@ impl Moe {
         let dtype = loader.stored_dtype("gate.wg.weight")?.filter(|stored| *stored != Dtype::Bf16).map(|_| Dtype::F32);
         let router =
             WeightRequest { name: "gate.wg.weight", shape: &[mixture.experts, width], dtype, ..Default::default() };
-        let channels = [own_channels(loader.context, hidden, 2 * GATED_RUN)];
+        let channels = [own_mlp_channels(loader.context, hidden, 2 * GATED_RUN)];
         let column_parallel = FusedLinear { gated: true, share: Share::Outputs(&channels), ..FusedLinear::default() };
         let row_parallel = FusedLinear { share: Share::Inputs(&channels[0]), ..FusedLinear::default() };
         Ok(Self {

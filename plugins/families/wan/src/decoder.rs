@@ -19,6 +19,10 @@ pub struct Decoder {
     interrupted: bool,
 }
 
+fn runs_int8(context: &Context) -> bool {
+    context.wants_int8(abi::INT8_CONVOLUTIONS) && context.capabilities().winograd
+}
+
 impl Object for Decoder {
     type Model = Wan;
 
@@ -41,7 +45,7 @@ impl Object for Decoder {
     fn save(&self, context: &Context) -> Result<Map> {
         ensure!(!self.interrupted, State, "{INTERRUPTED}");
         let state = self.stream.save().with("size", plain(&self.size));
-        let state = state.with("int8", context.wants_int8(abi::INT8_CONVOLUTIONS));
+        let state = state.with("int8", runs_int8(context));
         Ok(state.with("fp8", context.wants_fp8(abi::FP8_CONVOLUTIONS)))
     }
 
@@ -52,7 +56,7 @@ impl Object for Decoder {
             ensure!(sampled == model.decoder_identity()?, InvalidArgument, "it was saved with another VAE");
         }
         let int8 = state.plain::<Option<bool>>("int8")?.unwrap_or(false);
-        let wanted = [context.wants_fp8(abi::FP8_CONVOLUTIONS), context.wants_int8(abi::INT8_CONVOLUTIONS)];
+        let wanted = [context.wants_fp8(abi::FP8_CONVOLUTIONS), runs_int8(context)];
         for ((name, was_used), is_wanted) in [("FP8", fp8), ("INT8", int8)].into_iter().zip(wanted) {
             let how = if was_used { "with" } else { "without" };
             ensure!(was_used == is_wanted, Unsupported, "it was saved {how} {name} convolutions, and loads only so");

@@ -16,6 +16,8 @@ pub struct DryRun {
     pub layers: Vec<usize>,
     /// The tensors that the constructor reads.
     pub names: BTreeSet<String>,
+    /// The bytes of second copies, which are neither offloaded nor split with their layers. They join `bytes` at the end.
+    copies: usize,
 }
 
 impl Checkpoint {
@@ -23,7 +25,8 @@ impl Checkpoint {
     pub fn dry_run<T>(&self, context: &Context, build: impl FnOnce(&Loader) -> Result<T>) -> Result<DryRun> {
         let dry_run = RefCell::default();
         build(&Loader { context, checkpoint: self, prefix: String::new(), dry_run: Some(&dry_run), overrides: None })?;
-        Ok(dry_run.take())
+        let counted: DryRun = dry_run.take();
+        Ok(DryRun { bytes: counted.bytes + counted.copies, copies: 0, ..counted })
     }
 
     /// A loader at the checkpoint's root, which really reads.
@@ -71,7 +74,11 @@ impl Loader<'_> {
 
     /// Runs a constructor past the weight cache and its replacements, for a second copy of tensors in another form.
     pub(crate) fn uncached<T>(&self, build: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
-        build(&Self { overrides: None, ..self.clone() })
+        let (before, built) = (self.counted_bytes(), build(&Self { overrides: None, ..self.clone() })?);
+        if let Some(mut dry_run) = self.dry_run.map(RefCell::borrow_mut) {
+            dry_run.copies += std::mem::replace(&mut dry_run.bytes, before) - before;
+        }
+        Ok(built)
     }
 
     /// Whether this is a dry run, which checks names and shapes and reads nothing.

@@ -38,7 +38,7 @@ impl<T> Recipe<T> {
         build: Build<T>,
         given: BTreeSet<String>,
     ) -> Result<CheckedFile<Self>> {
-        let (DryRun { bytes, layers, names }, path) =
+        let (DryRun { bytes, layers, names, .. }, path) =
             (checkpoint.dry_run(context, &*build)?, checkpoint.file.path.clone());
         let footprint =
             Footprint { bytes, layer_bytes: layers.iter().sum(), largest_layer: layers.into_iter().max().unwrap_or(0) };

@@ -4,6 +4,7 @@
 //! each rank some of the classifier-free guidance branches. The layout's `replicas` are the sequence and guidance ranks
 //! together.
 
+use crate::hadamard_size;
 use rillet_sdk::{Context, Dtype, Heads, Result, Tensor, runs_of, share};
 use std::ops::Range;
 
@@ -18,6 +19,15 @@ pub fn own_channels(context: &Context, channels: usize, unit: usize) -> Range<us
     let tensor = context.layout().tensor;
     let units = share(channels.div_ceil(unit), tensor.count, tensor.index);
     channels.min(units.start * unit)..channels.min(units.end * unit)
+}
+
+/// As [`own_channels`], for the hidden channels of an MLP that may be quantised. In INT8, no rank cuts a rotated block of the down
+/// projection's inputs, if there is a block for each.
+pub fn own_mlp_channels(context: &Context, channels: usize, unit: usize) -> Range<usize> {
+    let is_needed = |block: &usize| {
+        context.linear_quantization() == Some(Dtype::I8) && channels / block >= context.layout().tensor.count
+    };
+    own_channels(context, channels, hadamard_size(channels).filter(is_needed).unwrap_or(unit))
 }
 
 /// A range times a factor, such as the channels of a range of heads.

@@ -84,7 +84,7 @@ fn suits(operand: &Tensor) -> bool {
     operand.is_dense_from(last)
         && operand.is_aligned(16)
         && (operand.shape()[last] * size).is_multiple_of(16)
-        && operand.shape()[0] * operand.strides()[0].unsigned_abs() * size < 2_000_000_000
+        && operand.bytes().max(operand.shape()[0] * operand.strides()[0].unsigned_abs() * size) < 2_000_000_000
 }
 
 /// cuBLASLt is as fast in bf16 and FP8, and has no epilogue for INT8.

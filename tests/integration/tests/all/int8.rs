@@ -1,5 +1,6 @@
 //! The precision int8. The CPU computes the same rotation and rounding as a GPU does.
 
+use crate::fitting::deep_wan;
 use crate::fp8::{decoder_decibels, wide_decoder};
 use crate::golden;
 use rillet_integration::*;
@@ -92,4 +93,16 @@ fn a_saved_decoder_goes_on(device: Device) {
     assert!(next(&mut Decoder::from_bytes(&model, &saved).unwrap(), 1) == next(&mut decoder, 1));
     let message = refusal(Decoder::from_bytes(&wide_decoder(device, "bf16").0, &saved), abi::ERROR_UNSUPPORTED);
     assert_mentions(&message, &["with INT8 convolutions"]);
+}
+
+#[test]
+fn the_plan_keeps_the_twins_of_compared_layers_on_the_device() {
+    let folder = deep_wan();
+    let peak = |compares: bool, offloads: bool| {
+        let load = json!({"precision": "int8", "parts": [], "compare_layers": compares, "stream_layers": offloads});
+        let model = Device::Cpu.runtime(json!({})).load(folder.path(), &load).unwrap();
+        model.describe().unwrap()["plan"]["peak_bytes"].as_u64().unwrap()
+    };
+    let [resident, offloaded] = [false, true].map(|offloads| peak(true, offloads) - peak(false, offloads));
+    assert!(peak(false, true) < peak(false, false) && resident > 0 && resident == offloaded, "{resident}, {offloaded}");
 }

@@ -2,7 +2,7 @@
 
 use super::MotConfig;
 use crate::llm::{GatedMlp, HiddenStates, PackedAttention, QkNorm};
-use crate::parallel::{own_channels, own_heads, scaled};
+use crate::parallel::{own_heads, own_mlp_channels, scaled};
 use crate::{FusedLinear, Linear, Loader, Matrices, RmsNorm, Share};
 use rillet_sdk::{Context, Result, Tensor};
 use std::ops::Range;
@@ -65,7 +65,7 @@ impl Layer {
         let large = || FusedLinear { large: true, unquantized_few_rows: suffix.is_empty(), ..FusedLinear::default() };
         let (heads, channels) = (
             own_heads(loader.context, [config.heads, config.key_heads]),
-            own_channels(loader.context, mlp_width, config.mlp_unit()),
+            own_mlp_channels(loader.context, mlp_width, config.mlp_unit()),
         );
         let [queries, keys] = [&heads.queries, &heads.keys].map(|heads| scaled(heads, config.head_size()));
         Ok(Self {
