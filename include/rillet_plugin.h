@@ -237,8 +237,8 @@ typedef struct rillet_convolution {
     uint32_t accumulate;
     /// 1 for operands that have had Winograd's transform F(2, 3) along time. `KT` is then 4, and `p[i]` is the 2D convolution of
     /// input frame `i` with tap `i`. The sums of the two output frames are `2 p[0] + p[1] + p[2]` and `2 p[0] - p[1] + p[3]`. Three
-    /// input frames give the first alone. It needs `RILLET_CAPABILITY_WINOGRAD`, strides of 1, no padding in time, at most three taps
-    /// down, and channels and outputs that are multiples of 16. On CUDA, `out` is bf16.
+    /// input frames give the first alone. It needs `RILLET_CAPABILITY_WINOGRAD`, no FP8, strides of 1, no padding in time and at
+    /// most 1 in space, at most 3 × 3 taps in space, and channels and outputs that are multiples of 16. On CUDA, `out` is bf16.
     uint32_t winograd;
 } rillet_convolution;
 
