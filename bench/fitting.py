@@ -57,10 +57,10 @@ class Run:
         return int(description["memory"]["fetched_bytes"])
 
 
-def measure(case: Case, device: str, budget: int | None) -> Run:
+def measure(case: Case, device: str, act_as: str | None, budget: int | None) -> Run:
     run = Run()
     with (
-        rillet.Runtime(device=device, memory_budget=budget) as runtime,
+        rillet.Runtime(device=device, act_as=act_as, memory_budget=budget) as runtime,
         runtime.load(case.model, precision=case.precision, parts=[]) as model,
         model.sampler(prompt=PROMPT, **case.request) as sampler,
         model.decoder() as decoder,
@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--model", type=Path, help="made-up weights of the released shapes unless given")
     parser.add_argument("--precision")
+    parser.add_argument("--act-as", help="run the kernels of a lesser card, such as sm_86")
     parser.add_argument("--budget-gb", type=float)
     parser.add_argument("--size", type=int, nargs=2, metavar=("WIDTH", "HEIGHT"))
     arguments = parser.parse_args()
@@ -111,7 +112,7 @@ def main() -> None:
     case.request |= dict(zip(("width", "height"), arguments.size or (), strict=False))
     budget = round(1e9 * (arguments.budget_gb or case.budget_gb))
 
-    free, bound = (measure(case, arguments.device, limit) for limit in (None, budget))
+    free, bound = (measure(case, arguments.device, arguments.act_as, limit) for limit in (None, budget))
     print("budget, GB   step, s  decode, s  allocated, GB  pool, GB  on the GPU, GB  fetched a step, GB")
     for name, run in ("none", free), (f"{budget / 1e9:g}", bound):
         step, fetched = statistics.mean(run.seconds), statistics.mean(run.fetched_bytes) / 1e9

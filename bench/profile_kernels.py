@@ -37,7 +37,13 @@ class Library:
         return options
 
 
-def report(title: str, block: Callable[[], None], warm_up: int) -> None:
+# The ms of each launch, by the kernel's name and the order of magnitude of that time, which tells apart the shapes that
+# one kernel serves.
+Times = dict[tuple[str, int], list[float]]
+Report = Callable[[str, Callable[[], None], int], None]
+
+
+def kernel_times(block: Callable[[], None], warm_up: int) -> Times:
     for _ in range(warm_up):
         block()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
@@ -45,14 +51,18 @@ def report(title: str, block: Callable[[], None], warm_up: int) -> None:
     times = defaultdict(list)
     for event in profiler.events():
         if event.device_time > 0:
-            # One kernel serves several shapes, which their durations tell apart.
             times[event.name[:60], int(event.device_time).bit_length()].append(event.device_time / 1000)
+    return times
+
+
+def report(title: str, block: Callable[[], None], warm_up: int) -> None:
+    times = kernel_times(block, warm_up)
     print(f"{title}: {sum(map(sum, times.values())):.3f} ms of kernels")
     for (name, _), each in sorted(times.items(), key=lambda item: -sum(item[1]))[:24]:
         print(f"{sum(each):9.3f} ms {len(each):5} x {sum(each) / len(each):8.4f}  {name}")
 
 
-def profile_wan(rillet: Library, model: ctypes.c_void_p) -> None:
+def profile_wan(rillet: Library, model: ctypes.c_void_p, report: Report = report) -> None:
     sampler = rillet.make("sampler_create", model, None, rillet.options(prompt="A red fox runs through snow. " * 12))
     decoder = rillet.make("decoder_create", model, None)
     # Room for a rillet_step, a rillet_tensor and a rillet_frames, the first and last starting with their size.
@@ -68,8 +78,8 @@ def profile_wan(rillet: Library, model: ctypes.c_void_p) -> None:
         rillet.call("decoder_push", decoder, latents)
         rillet.call("decoder_take", decoder, frames)
 
-    report("denoising", denoise, warm_up=5)
-    report("decoding", decode, warm_up=2)
+    report("denoising", denoise, 5)
+    report("decoding", decode, 2)
 
 
 def profile_images(rillet: Library, model: ctypes.c_void_p, **image_options: Any) -> None:

@@ -40,6 +40,8 @@ struct Published {
     #[serde(default)]
     adapters: bool,
     #[serde(default)]
+    precompile: bool,
+    #[serde(default)]
     unsupported: Vec<String>,
     #[serde(default)]
     files: Files,
@@ -55,6 +57,9 @@ struct Published {
 pub struct Schema {
     pub load: Options,
     pub derive: Options,
+    /// Whether the family can make a dry run, in which its device addresses are made up.
+    #[serde(skip)]
+    pub precompile: bool,
     /// The core's options that the family refuses or has no use for, each as `NAME` or `NAME=CHOICE`.
     unsupported: Vec<String>,
     files: Files,
@@ -123,7 +128,7 @@ impl Schema {
             object.map_err(invalid)?.into_iter().for_each(|(key, value): (String, _)| json[key] = value);
         }
         let releases = Release::table(&json, family)?;
-        let Published { mut load, mut derive, adapters, unsupported, files, groups, mut tasks, .. } =
+        let Published { mut load, mut derive, adapters, precompile, unsupported, files, groups, mut tasks, .. } =
             serde_json::from_value(json).map_err(invalid)?;
         load.validate()?;
         derive.validate()?;
@@ -148,7 +153,7 @@ impl Schema {
                 task.options.add_cores(&CORE.decoder)?;
             }
         }
-        Ok(Self { load, derive, unsupported, files, releases, tasks })
+        Ok(Self { load, derive, precompile, unsupported, files, releases, tasks })
     }
 
     pub fn can_derive(&self) -> bool {

@@ -1,19 +1,17 @@
 //! `rillet doctor`
 
-use crate::check::{conformance_plugin, judge};
+use crate::check::{conformance_plugin, judge_share};
 use crate::console::{self, gigabytes, items, plain};
 use anyhow::{Result, anyhow, ensure};
 use rayon::prelude::*;
 use rillet_rs::Runtime;
 use serde_json::{Value as Json, json};
 
-/// The conformance plugin's operations that every device has, slowest first.
-const OPERATIONS: [&str; 19] = [
-    "matmul",
-    "attention",
-    "convolution",
-    "add_norm",
-    "experts",
+/// The conformance plugin's operations that have long lists of cases, each with the number of shares that run side by side.
+const LONG_OPERATIONS: [(&str, usize); 5] =
+    [("matmul", 7), ("attention", 4), ("convolution", 2), ("add_norm", 2), ("experts", 2)];
+/// The others that every device has, slowest first.
+const SHORT_OPERATIONS: [&str; 14] = [
     "winograd",
     "upsample",
     "attention_accuracy",
@@ -41,10 +39,10 @@ pub struct Arguments {
 }
 
 /// Runs one of the conformance plugin's checks in bf16. Each has a runtime of its own, so that they compile side by side.
-fn check(device: &Json, operation: &str) -> Result<()> {
+fn check(device: &Json, operation: &str, share: [usize; 2]) -> Result<()> {
     let runtime = Runtime::new(&json!({"device": device, "plugins": [conformance_plugin()?]}))?;
     let empty = tempfile::tempdir()?;
-    judge(&runtime.load(empty.path(), &json!({"family": "conformance", "precision": "bf16"}))?, operation)
+    judge_share(&runtime.load(empty.path(), &json!({"family": "conformance", "precision": "bf16"}))?, operation, share)
 }
 
 fn problem(outcome: Result<()>) -> Json {
@@ -56,14 +54,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     for gpu in probe["gpus"].as_array_mut().into_iter().flatten() {
         // The shortest check shows that a kernel compiles, and gives the right result.
         gpu["problem"] = problem(match conformance_plugin() {
-            Ok(_) => check(&gpu["device"], "arithmetic"),
+            Ok(_) => check(&gpu["device"], "arithmetic", [0, 1]),
             Err(_) => Runtime::new(&json!({"device": gpu["device"]})).map(drop).map_err(|error| anyhow!(error)),
         });
     }
     if let Some(device) = &arguments.check {
         let device = Runtime::new(&json!({"device": device}))?.describe()?["options"]["device"].take();
-        let outcome = |name: &&str| json!({"name": name, "problem": problem(check(&device, name))});
-        probe["checks"] = OPERATIONS.par_iter().with_max_len(1).map(outcome).collect::<Vec<_>>().into();
+        let outcome = |(name, shares): (&str, usize)| {
+            let all =
+                (0..shares).into_par_iter().with_max_len(1).try_for_each(|share| check(&device, name, [share, shares]));
+            json!({"name": name, "problem": problem(all)})
+        };
+        let operations = LONG_OPERATIONS.into_par_iter().chain(SHORT_OPERATIONS.map(|name| (name, 1)));
+        probe["checks"] = operations.with_max_len(1).map(outcome).collect::<Vec<_>>().into();
         probe["checked_device"] = device;
     }
     console::print(&if arguments.json { vec![format!("{probe:#}")] } else { report(&probe) })?;
@@ -71,7 +74,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     ensure!(
         failed == 0,
         "{failed} of the {} checks failed; please send this report to rillet's bug tracker",
-        OPERATIONS.len()
+        items(&probe["checks"]).count()
     );
     ensure!(
         console::members(&probe["families"]).next().is_some(),

@@ -70,6 +70,16 @@ INLINE void estimate_means(const Heads& keys, const Heads& values, const Heads& 
     __syncthreads();
 }
 
+// A whole warp must call it.
+INLINE u64 hash_of(const Means& means) {
+    u64 hash = 0;
+    FOR_UNROLL(i, 2) {
+        const u64 word = ((const u64*)&means)[32 * i + threadIdx.x];
+        hash ^= word ? split_mix(word, 32 * i + threadIdx.x) : 0;
+    }
+    return (u64)__reduce_xor_sync(~0u, (u32)(hash >> 32)) << 32 | __reduce_xor_sync(~0u, (u32)hash);
+}
+
 INLINE void add_quarter(f32 (&x)[32], f32 factor, const bf16* head) {
     FOR_UNROLL(run, 4) {
         f32 terms[8];
@@ -102,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     // A tile that keeps rows keeps its means too, since new ones would round those rows again. Only a tile of zeros has
     // no value scale.
     const bool is_covered = number * 128 >= first_row && number * 128 + 128 <= first_row + rows;
-    const bool keeps_rows = keep && !is_covered && tile.value_scale != 0.0f;
+    const bool keeps_rows = keep && !is_covered && tile.header.value_scale != 0.0f;
     if (keeps_rows) {
         if (threadIdx.x < MEAN_WORDS) ((u32*)&means)[threadIdx.x] = ((u32*)&tile.means)[threadIdx.x];
         __syncthreads();
@@ -117,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     hadamard(x);
     if (source != nearest) {
         FOR_UNROLL(i, 32)
-            x[i] = keep ? (signed char)tile.keys[swizzled(row, 32 * quad_lane + i)] * tile.key_scale : 0.0f;
+            x[i] = keep ? (signed char)tile.keys[swizzled(row, 32 * quad_lane + i)] * tile.header.key_scale : 0.0f;
     }
     add_quarter(x, mean_factor, means.key);
     const f32 key_scale = block_amax(amax_bits(x)) / 127.0f;
@@ -128,7 +138,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (source != nearest) {
         const VALUE* kept = (const VALUE*)tile.values;
         FOR_UNROLL(i, 32)
-            x[i] = keep ? to_f32(kept[swizzled(32 * quad_lane + i, value_column(row))]) * tile.value_scale : 0.0f;
+            x[i] =
+                keep ? to_f32(kept[swizzled(32 * quad_lane + i, value_column(row))]) * tile.header.value_scale : 0.0f;
     }
     add_quarter(x, mean_factor, means.value);
     const f32 min_scale = block_amax(amax_bits(x)) / (IS_INTEGER<VALUE> ? 127.0f : FP8_MAX) + 1e-30f;
@@ -148,9 +159,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (threadIdx.x >= 32) return;
     load_quarter(means.value, 1.0f, x);
     const f32 largest_mean = __uint_as_float(__reduce_max_sync(~0u, amax_bits(x)));
+    const u64 means_hash = hash_of(means);
     if (threadIdx.x == 0) {
-        tile.key_scale = key_scale;
-        tile.value_scale = value_scale;
+        tile.header = {key_scale, value_scale, means_hash};
         tile.value_mean_scale = largest_mean / FP8_MAX;
     }
 }
@@ -164,7 +175,7 @@ INLINE void raise_scale(f32* scale, f32 min_scale) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     output_scale_packed(const PackedTile* tiles, u64 count, f32* scale) {
     const PackedTile& tile = tiles[min(thread_index(), count - 1)];
-    raise_scale(scale, block_amax(__float_as_uint(tile.value_scale + tile.value_mean_scale) & 0x7fffffffu));
+    raise_scale(scale, block_amax(__float_as_uint(tile.header.value_scale + tile.value_mean_scale) & 0x7fffffffu));
 }
 
 // The grid is [runs of 128 rows, heads].

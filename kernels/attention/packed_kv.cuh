@@ -1,6 +1,6 @@
-// The 8-bit KV format: int8 keys, and values in FP8 on Hopper and in int8 elsewhere. A tile holds 128 tokens of one head, with one scale for its keys and
-// one for its values, in the very layout that the tensor cores read from shared memory. Tiles are stored by token, then by head.
-// All-zero bytes are a tile of zeros.
+// The 8-bit KV format: int8 keys, and values in FP8 on Hopper and in int8 elsewhere. A tile holds 128 tokens of one
+// head, with one scale for its keys and one for its values, in the very layout that the tensor cores read from shared
+// memory. Tiles are stored by token, then by head. All-zero bytes are a tile of zeros.
 //
 // Keys, and the queries that meet them, are first multiplied by a Hadamard matrix. That leaves their dot products
 // unchanged, and spreads an outlier channel over all channels, so that they quantise well to integers. In FP8, queries
@@ -15,15 +15,23 @@ struct Means {
     bf16 key[128], value[128];
 };
 
+// What attention reads of every tile, besides its keys and values.
+struct alignas(16) TileHeader {
+    f32 key_scale, value_scale;
+    // Tells this tile's means from any others. It is 0 for means of 0.
+    u64 means_hash;
+};
+
 struct PackedTile {
     // [row][channel]
     u8 keys[128 * ROW_BYTES];
     // [channel][`value_column` of the row]
     u8 values[128 * ROW_BYTES];
-    // `value_mean_scale` is the FP8 scale that would cover the values' mean.
-    f32 key_scale, value_scale, value_mean_scale, unused;
+    TileHeader header;
     Means means;
-    f32 padding[28];
+    // The FP8 scale that would cover the values' mean.
+    f32 value_mean_scale;
+    f32 padding[27];
 };
 
 // An 8-bit MMA wants its A fragments in another column order than its accumulators have. The values' rows are stored in
@@ -113,8 +121,7 @@ template <class Element> INLINE f32 quantize_query(const Element* head, f32 fact
 // of a row's scores, and a value mean adds `row_sum` times itself to the output. The rows are `row` and `row + 8` of the
 // quantised `queries`.
 INLINE void change_means(const Means& before, const Means& after, const u8* queries, u32 row, u32 quad_lane,
-                         const f32 (&query_scales_log2)[2], f32 (&row_max)[2], const f32 (&row_sum)[2],
-                         f32 (&out)[64]) {
+                         float2 query_scales_log2, f32 (&row_max)[2], const f32 (&row_sum)[2], f32 (&out)[64]) {
     auto difference = [](const bf16* these, const bf16* those) {
         const u32 a = *(const u32*)these, b = *(const u32*)those;
         return make_float2(__uint_as_float(a << 16) - __uint_as_float(b << 16),
@@ -129,7 +136,8 @@ INLINE void change_means(const Means& before, const Means& after, const u8* quer
             scores[half] += int8_to_f32(query, 0) * key.x + int8_to_f32(query, 1) * key.y;
         }
     }
-    FOR_UNROLL(half, 2) row_max[half] += warp_sum<4>(scores[half]) * query_scales_log2[half];
+    FOR_UNROLL(half, 2)
+        row_max[half] += warp_sum<4>(scores[half]) * (half ? query_scales_log2.y : query_scales_log2.x);
     FOR_UNROLL(j, 16) {
         const float2 value = difference(before.value + 8 * j + 2 * quad_lane, after.value + 8 * j + 2 * quad_lane);
         FOR_UNROLL(i, 4) out[4 * j + i] += row_sum[i / 2] * (i % 2 ? value.y : value.x);
@@ -138,16 +146,3 @@ INLINE void change_means(const Means& before, const Means& after, const u8* quer
 
 // One lane's sixteen bytes of the means.
 INLINE uint4& lane_share(Means& means, u32 thread) { return ((uint4*)&means)[thread % 32]; }
-
-// A whole warp must call it.
-INLINE bool differ(Means& these, Means& those, u32 thread) {
-    const uint4 a = lane_share(these, thread), b = lane_share(those, thread);
-    return __any_sync(~0u, (a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w));
-}
-
-// `threadIdx.x`, read anew. A loop over tiles has no registers to spare for addresses that the compiler would hoist.
-INLINE u32 fresh_thread() {
-    u32 thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    return thread;
-}

@@ -147,6 +147,13 @@ INLINE u64 split_mix(u64 seed, u64 index) {
 
 INLINE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 
+// `threadIdx.x`, read anew. A loop over tiles has no registers to spare for addresses that the compiler would hoist.
+INLINE u32 fresh_thread() {
+    u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 // Butterfly reductions over aligned groups of GROUP lanes. The whole warp must call them.
 template <int GROUP> INLINE f32 warp_sum(f32 x) {
 #pragma unroll

@@ -11,6 +11,7 @@
 // frames, as `rillet_convolution` defines. There are no registers for two sets of accumulators, so the second frame's
 // partial sum waits in bf16.
 // target: sm_90a
+// shared: BARRIERS_AT + Pipeline<STAGES>::BYTES
 // check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=19 -DWINOGRAD=1
 // check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=128 -DSTRIPS=2 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=3 -DWINOGRAD=1
 // check: -DT=bf16 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTRIPS=1 -DTILE_WIDTH=16 -DTAPS_Y=3 -DSTAGES=4 -DEPILOGUE=2 -DWINOGRAD=1

@@ -3,6 +3,7 @@
 // Each block computes one tile of 64 rows, and all blocks run in one wave. While the previous kernel finishes, a
 // producer warp already loads as many weights as shared memory holds, so only the inputs are left to wait for.
 // target: sm_90a
+// shared: STAGES * STAGE_BYTES + Pipeline<STAGES>::BYTES
 // check: -DOUT=bf16 -DBIAS=bf16 -DTILE_COLUMNS=32 -DSTAGES=16 -DEPILOGUE=2
 // check: -DOUT=bf16 -DBIAS=bf16 -DTILE_COLUMNS=96 -DSTAGES=10 -DEPILOGUE=6
 // check: -DOUT=f32 -DBIAS=f32 -DTILE_COLUMNS=192 -DSTAGES=6 -DEPILOGUE=18

@@ -9,9 +9,10 @@
 // shared memory, and a lane ends with runs of eight outputs, which it stores 16 bytes at a time.
 //
 // With WINOGRAD, a tile sums the four products of Winograd's F(2, 3) into two frames, as `hopper.cu` does.
-// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=256 -DSTAGES=4 -DTAPS_Y=1 -DTAPS_X=1 -DWINOGRAD=0 -DVECTOR=8 -DEPILOGUE=39
-// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=128 -DSTAGES=4 -DTAPS_Y=3 -DTAPS_X=3 -DWINOGRAD=1 -DVECTOR=8 -DEPILOGUE=19
-// check: -DT=bf16 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=32 -DSTAGES=4 -DTAPS_Y=3 -DTAPS_X=3 -DWINOGRAD=0 -DVECTOR=1 -DEPILOGUE=10
+// shared: STAGES * STAGE_BYTES
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS={gemm_columns} -DSTAGES={gemm_stages} -DTAPS_Y=1 -DTAPS_X=1 -DWINOGRAD=0 -DVECTOR=8 -DEPILOGUE=39
+// check: -DT=i8 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=128 -DSTAGES={gemm_stages} -DTAPS_Y=3 -DTAPS_X=3 -DWINOGRAD=1 -DVECTOR=8 -DEPILOGUE=19
+// check: -DT=bf16 -DOUT=bf16 -DBIAS=f32 -DTILE_COLUMNS=32 -DSTAGES={gemm_stages} -DTAPS_Y=3 -DTAPS_X=3 -DWINOGRAD=0 -DVECTOR=1 -DEPILOGUE=10
 
 constexpr int MAX_FRAMES = 8, THREADS = 256, TILE_PIXELS = 128, ROW_BYTES = 64, TAPS = TAPS_Y * TAPS_X;
 constexpr int WARPS_ACROSS = TILE_COLUMNS < 128 ? 1 : 4;

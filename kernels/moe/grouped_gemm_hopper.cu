@@ -5,6 +5,7 @@
 // its epilogue transposes the result. It is persistent and warp-specialised: a producer warp fills a pipeline of stages
 // by TMA, and each of two consumer warpgroups has two strips of 64 weight rows.
 // target: sm_90a
+// shared: sizeof(Shared)
 // check: -DT=fp8 -DINT4=1 -DGATED=1 -DSTAGES=6
 // check: -DT=fp8 -DINT4=1 -DGATED=0 -DSTAGES=6
 // check: -DT=fp8 -DINT4=0 -DGATED=0 -DSTAGES=4

@@ -1,5 +1,6 @@
 //! The macros that declare sources, entry points and shared structs, and what they record for the kernel check.
 
+use crate::architecture::Features;
 use rillet_base::{Tensor, TensorMap};
 use serde::Serialize;
 use std::ffi::CStr;
@@ -8,6 +9,8 @@ use std::ffi::CStr;
 pub struct Manifest {
     pub sources: Vec<Source>,
     pub shared: Vec<Shared>,
+    /// The compute capabilities to compile for.
+    pub architectures: Vec<(u32, Features)>,
 }
 
 /// One translation unit.

@@ -13,8 +13,10 @@
 //! operations of `rillet-nn` instead. A library embeds only the sources whose entry points it uses.
 //!
 //! `tools/check_kernels.py` compiles each source with the macros of its `// check:` lines. It fails if the entry points,
-//! or the size or a field of a shared struct, differ between Rust and CUDA.
+//! or the size or a field of a shared struct, differ between Rust and CUDA. It also fails on spills in a main loop, and on
+//! shared memory beyond a card's.
 
+pub mod architecture;
 pub mod attention;
 pub mod collectives;
 mod declare;
@@ -59,5 +61,9 @@ pub fn manifest() -> Manifest {
         norm::STRUCTS,
         sampling::STRUCTS,
     ];
-    Manifest { sources: sources.concat(), shared: [&structs.concat(), gemm::FLAGS, norm::FLAGS].concat() }
+    Manifest {
+        sources: sources.concat(),
+        shared: [&structs.concat(), gemm::FLAGS, norm::FLAGS].concat(),
+        architectures: [80, 86, 89, 90, 100, 120].map(|number| (number, architecture::Features::of(number))).into(),
+    }
 }

@@ -15,13 +15,19 @@ sources! {
         /// Adds to each token the weighted sum of its slots.
         fn moe_combine;
     }
-    PORTABLE = ["common/streaming.cuh", "quantize/int4.cuh", "moe/common.cuh", "moe/grouped_gemm.cu"] {
+    PORTABLE = ["common/streaming.cuh", "quantize/int4.cuh", "moe/common.cuh", "moe/weights.cuh", "moe/grouped_gemm.cu"] {
         /// Dequantises the experts' weights to bf16.
         fn moe_dequantize;
         /// The grouped GEMM for any type and depth.
         fn grouped_gemm_naive;
         /// The grouped GEMM on the tensor cores, for few tokens.
         fn grouped_gemm_mma;
+    }
+    TILED = ["common/streaming.cuh", "common/mma.cuh", "quantize/int4.cuh", "moe/common.cuh", "moe/weights.cuh", "moe/grouped_gemm_tiled.cu"] {
+        /// Quantises inputs to INT8, with a scale for each group of columns.
+        fn moe_quantize;
+        /// The grouped GEMM on sm_80 and later, for many tokens.
+        fn grouped_gemm_tiled;
     }
     HOPPER = ["common/swizzle.cuh", "common/hopper.cuh", "quantize/int4.cuh", "moe/common.cuh", "moe/grouped_gemm_hopper.cu"] {
         /// The grouped GEMM on Hopper, for many tokens.

@@ -107,6 +107,11 @@ impl Queue {
         self.arena.take(bytes, |bytes| self.allocate(bytes))
     }
 
+    /// Whether its device is only a stand-in, whose memory holds nothing.
+    pub fn is_dry_run(&self) -> bool {
+        self.device.gpu.as_ref().is_some_and(|gpu| gpu.is_dry_run())
+    }
+
     pub fn release_scratch(&self) {
         self.arena.release();
     }

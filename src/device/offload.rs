@@ -1,4 +1,4 @@
-//! Offloaded weights, whose home is off the device: in pinned host memory, or for the CPU in a file. The device keeps copies of as many as
+//! Offloaded weights, whose home is off the device: in host memory, pinned if possible, or for the CPU in a file. The device keeps copies of as many as
 //! there is room for, and those give way to any other allocation. So no estimate decides how many layers are streamed.
 
 use super::cuda::{Event, Stream};
@@ -23,7 +23,7 @@ pub struct OffloadPool {
 }
 
 enum Home {
-    Pinned(Tensor),
+    Host(Tensor),
     File(File),
 }
 
@@ -59,10 +59,12 @@ impl Offloaded {
         ensure!(tensor.is_dense(), InvalidArgument, "{tensor:?} is not dense");
         let (bytes, offload) = (tensor.reinterpret(Dtype::U8, &[tensor.bytes()]), &queue.device.offload);
         let home = match &queue.device.gpu {
+            Some(gpu) if gpu.is_dry_run() => Home::Host(Tensor::host_zeros(Dtype::U8, &[0])?),
             Some(gpu) => {
-                let pinned =
-                    gpu.pinned(bytes.bytes()).map_err(|error| error.within("host memory for streamed layers"))?;
-                queue.copy(&bytes, &pinned).map(|()| Home::Pinned(pinned))?
+                let buffer = gpu
+                    .transfer_buffer(bytes.bytes())
+                    .map_err(|error| error.within("host memory for streamed layers"))?;
+                queue.copy(&bytes, &buffer).map(|()| Home::Host(buffer))?
             }
             None => {
                 let folder = platform::cache_folder().filter(|folder| std::fs::create_dir_all(folder).is_ok());
@@ -102,7 +104,7 @@ impl Offloaded {
 
     fn bring(&self, queue: &Queue, memory: Tensor) -> Result<Arc<DeviceCopy>> {
         let arrived = match (&self.home, &queue.cuda) {
-            (Home::Pinned(pinned), Some(cuda)) => Some(cuda.upload_aside(pinned, &memory)?),
+            (Home::Host(buffer), Some(cuda)) => Some(cuda.upload_aside(buffer, &memory)?),
             (Home::File(file), None) => {
                 // SAFETY: host memory of this size, which was just allocated.
                 let place = unsafe { std::slice::from_raw_parts_mut(memory.data(), self.bytes) };

@@ -259,7 +259,7 @@ fn lend(queue: &Queue, slot: &mut Option<Tensor>, on_host: bool, shape: [usize; 
             queue.follow_caller()?;
         }
         *slot = Some(match &queue.device.gpu {
-            Some(gpu) if on_host => gpu.pinned(bytes)?,
+            Some(gpu) if on_host => gpu.transfer_buffer(bytes)?,
             _ => queue.owned(Dtype::U8, &[bytes])?,
         });
     }

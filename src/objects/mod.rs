@@ -8,6 +8,7 @@ mod fingerprint;
 mod history;
 mod inputs;
 mod model;
+mod precompile;
 mod runtime;
 mod sampler;
 mod saving;

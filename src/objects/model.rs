@@ -1,6 +1,7 @@
 //! A loaded model.
 
 use super::inputs::{detached, with_inputs};
+use super::precompile::{Precompiler, Request, without_handles};
 use super::{Runtime, fingerprint};
 use crate::context::{Context, Precision};
 use crate::device::{Account, Queue};
@@ -38,6 +39,8 @@ pub struct Model {
     loader: Mutex<Box<Context>>,
     /// The model's folder, which derived models share.
     source: Arc<Source>,
+    /// Present until its kernels have been compiled ahead, if its family allows that.
+    precompiler: Mutex<Option<Precompiler>>,
 }
 
 fn next_number() -> u64 {
@@ -180,13 +183,22 @@ impl Model {
         let context = Context::new(&runtime.services, precision.clone(), number, &account)?;
         context.parallel_config.set(Some(ParallelConfig::of(&options)));
         let (load, mut raw) = (entry(family.table.load, "load")?, std::ptr::null_mut());
-        let (described, mut reads) = source.watch(|| {
-            options.with_abi(|options| {
-                // SAFETY: a plugin's entry. The source stays until the model is released.
-                context.call(|context| unsafe { load(context, Arc::as_ptr(&source).cast(), options, &mut raw) })
-            })
-        });
-        let described = described?;
+        let mut read_weights = || {
+            let (described, reads) = source.watch(|| {
+                options.with_abi(|options| {
+                    // SAFETY: a plugin's entry. The source stays until the model is released.
+                    context.call(|context| unsafe { load(context, Arc::as_ptr(&source).cast(), options, &mut raw) })
+                })
+            });
+            Ok((described?, reads))
+        };
+        let precompiler = (family.schema.precompile && source.packer.is_none() && !source.has_pipe_among(given))
+            .then(|| Precompiler { path: path.into(), options: without_handles(given) });
+        let (outcome, has_compiled) = match &precompiler {
+            Some(precompiler) if options.texts("parts").count() > 0 => precompiler.beside(runtime, None, read_weights),
+            _ => (read_weights(), false),
+        };
+        let ((described, mut reads), precompiler) = (outcome?, Mutex::new(precompiler.filter(|_| !has_compiled)));
         let identity = Identity::loaded(
             (number, &context.queue),
             (&source, &reads),
@@ -228,6 +240,7 @@ impl Model {
             derivation: 0,
             loader,
             source,
+            precompiler,
         };
         ensure!(!unsplit, Unsupported, "the {name} family runs on one rank");
         loaded.map(|()| (Arc::new(model), reads))
@@ -284,6 +297,7 @@ impl Model {
             derivation,
             loader: Mutex::new(context),
             source: self.source.clone(),
+            precompiler: Mutex::default(),
         });
         let outcome = outcome.map(|reads| (Arc::new(model.expect("the plugin succeeded")), reads));
         match &self.runtime.world {
@@ -297,6 +311,13 @@ impl Model {
         let mut context = Context::new(&self.runtime.services, self.precision.clone(), self.number, &self.account)?;
         (context.layout, context.collective) = (self.layout.into(), collective);
         Ok(context)
+    }
+
+    /// Makes a sampler by `create`. The model's first one may read its weights, so that request's kernels are compiled meanwhile.
+    pub(super) fn precompiling<T>(&self, (task, options): Request, create: impl FnOnce() -> Result<T>) -> Result<T> {
+        let precompiler = crate::lock(&self.precompiler).take().filter(|_| !self.source.has_pipe_among(options));
+        let Some(precompiler) = precompiler else { return create() };
+        precompiler.beside(&self.runtime, Some((task, &without_handles(options))), create).0
     }
 
     pub fn raw(&self) -> *mut c_void {

@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 pub struct Runtime {
     pub services: Arc<Services>,
-    pub registry: Registry,
+    pub registry: Arc<Registry>,
     /// Where arrays are copied, once there is one.
     pub(super) array_queue: Mutex<Option<Queue>>,
     options: Map,
@@ -75,9 +75,31 @@ fn open_gpu(options: &Map, reporter: &Reporter) -> Result<Option<Gpu>> {
 
 impl Runtime {
     pub fn new(given: &Map, callbacks: abi::Callbacks) -> Result<Arc<Self>> {
-        let mut options = CORE.runtime.resolve(given, None)?;
+        let options = CORE.runtime.resolve(given, None)?;
         let reporter = Reporter::new(callbacks, options.need("log_level", Map::text)?);
-        let registry = discover_plugins(&options)?;
+        let registry = discover_plugins(&options)?.into();
+        Self::assemble(options, reporter, registry, open_gpu)
+    }
+
+    /// Whether a family that allows it has its kernels compiled while its weights are read. A dry run has no other ranks.
+    pub(super) fn precompiles(&self) -> bool {
+        self.options.flag("precompile") && self.world.is_none()
+    }
+
+    /// A runtime with these plugins and options for a dry run, which reports to nobody.
+    pub(super) fn on_stand_in(&self, stand_in: Gpu) -> Result<Arc<Self>> {
+        let mut options = self.options.clone().with("threads", 1usize);
+        ["precompile", "graphs", "profile"].into_iter().for_each(|name| options.set(name, false));
+        let reporter = Reporter::new(abi::Callbacks::default(), "warning");
+        Self::assemble(options, reporter, self.registry.clone(), |_, _| Ok(Some(stand_in)))
+    }
+
+    fn assemble(
+        mut options: Map,
+        reporter: Reporter,
+        registry: Arc<Registry>,
+        open_gpu: impl FnOnce(&Map, &Reporter) -> Result<Option<Gpu>>,
+    ) -> Result<Arc<Self>> {
         let attention = Router::new(&registry, options.text("attention_backend"))?;
         let device = Arc::new(Device {
             threads: Threads::new(options.count("threads"))?,

@@ -39,7 +39,8 @@ impl Sampler {
     pub fn create(model: &Arc<Model>, task: Option<&str>, options: &Map) -> Result<Self> {
         let task = task.unwrap_or(model.default_task());
         // SAFETY: the lifecycle of this family's samplers.
-        Self::assemble(model, |lifecycle| unsafe { Stateful::create(model, lifecycle, Self::KIND, task, options) })
+        let create = |lifecycle| unsafe { Stateful::create(model, lifecycle, Self::KIND, task, options) };
+        model.precompiling((task, options), || Self::assemble(model, create))
     }
 
     pub fn step(&self) -> Result<abi::Step> {

@@ -163,6 +163,7 @@ impl Entry {
                     "it was packed with another precision, quantisation or LoRA; pack the original model again"
                 )
             }
+            (_, Selection::All | Selection::Part(_)) if queue.is_dry_run() => queue.owned(dtype, shape)?,
             (Data::Dense(place), Selection::Rows(rows)) => {
                 return gather(rows, &|row, to| place.read(queue, Runs::one(row * to.bytes(), to.bytes()), to));
             }

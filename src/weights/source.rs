@@ -133,6 +133,13 @@ impl Source {
         Ok(())
     }
 
+    /// Whether one of these options names a pipe, which can be read only once.
+    pub fn has_pipe_among(&self, options: &Map) -> bool {
+        let is_pipe = |path: &Path| path.exists() && !path.is_dir() && !path.is_file();
+        strings_among(options)
+            .is_ok_and(|all| all.iter().any(|name| is_pipe(Path::new(name)) || is_pipe(&self.root.join(name))))
+    }
+
     /// Refuses the caller's own options if a packed model holds other content for a path among them.
     pub fn check_against_pack(&self, threads: &Threads, given: &Map) -> Result<()> {
         let Some(packed) = &self.packed else { return Ok(()) };

@@ -1,6 +1,9 @@
 """The package beside PyTorch on a GPU. The GPU kit runs this file by itself, so it takes nothing from its neighbours."""
 
+import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -51,3 +54,35 @@ def test_a_tensor_on_the_gpu_is_an_input(expected):
     model = rillet.load(WAN, device="cuda")
     embeds = torch.from_numpy(model.run("encode_text", prompt="A fox.")["embeds"]).cuda()
     assert np.array_equal(np.concatenate(list(model.stream(prompt_embeds=embeds, **REQUEST))), expected)
+
+
+def make_video(file, *settings, **environment):
+    command = [BUILD / "rillet", "video", "-m", WAN, "-p", "A fox.", "--device=cuda", "--size=64x32", "--frames=33", "-o", file]
+    subprocess.run([*command, *(f"--set={setting}" for setting in settings)], env=os.environ | environment, check=True)
+    return file.read_bytes()
+
+
+def test_a_gpu_without_pools_or_pinned_memory_gives_the_same_video(tmp_path):
+    link = ["-Wl,--no-as-needed", "-l:libcuda.so.1", "-ldl"]
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", ROOT / "tests/c/limited_driver.c", "-o", tmp_path / "libcuda.so", *link], check=True
+    )
+    limited = {"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+    usual = make_video(tmp_path / "usual.y4m", "stream_layers=true")
+    assert make_video(tmp_path / "limited.y4m", "stream_layers=true", **limited) == usual
+    # A runtime that reached the real driver would have pools.
+    script = f"import json, rillet; r = rillet.Runtime(device='cuda'); m = r.load('{WAN}'); print(json.dumps(r.describe()))"
+    environment = os.environ | limited | {"RILLET_LIBRARY": str(BUILD / "librillet.so")}
+    described = json.loads(subprocess.check_output([sys.executable, "-c", script], env=environment))
+    assert described["gpu"]["pool_bytes"] == 0 < described["memory"]["used_bytes"]
+
+
+@pytest.mark.parametrize("precompile", [True, False])
+def test_a_first_sampler_comes_with_the_kernels_of_its_steps(expected, tmp_path, precompile):
+    model = rillet.load(WAN, device="cuda", parts=[], kernel_cache=str(tmp_path), precompile=precompile)
+    with model.sampler("stream", prompt="A fox.", **REQUEST) as sampler:
+        compiled = set(tmp_path.iterdir())
+        for _ in range(8):
+            sampler.step()
+        assert (set(tmp_path.iterdir()) == compiled) == precompile
+    assert np.array_equal(np.concatenate(list(model.stream("A fox.", **REQUEST))), expected)

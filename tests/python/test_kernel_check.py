@@ -1,4 +1,4 @@
-"""The kernel check fails when the CUDA sources and their Rust declarations drift apart."""
+"""The kernel check fails when the CUDA sources and their Rust declarations drift apart, or a kernel no longer suits a card."""
 
 import shutil
 import subprocess
@@ -15,7 +15,7 @@ def check_after(tmp_path: Path, file: str, old: str, new: str) -> subprocess.Com
     text = (kernels / file).read_text()
     assert old in text
     (kernels / file).write_text(text.replace(old, new))
-    options = ["--build", str(BUILD), "--kernels", str(kernels), "--target", "sm_80", str(kernels / file)]
+    options = ["--build", str(BUILD), "--kernels", str(kernels), "--target", "sm_86", str(kernels / file)]
     return subprocess.run([sys.executable, ROOT / "tools/check_kernels.py", *options], capture_output=True, text=True)
 
 
@@ -32,6 +32,9 @@ def test_a_change_that_keeps_the_layout_passes(tmp_path: Path) -> None:
         ("sampling/tokens.cu", "i32 forced;", "short forced;", "in Rust, sizeof(Draw::forced) is 4"),
         ("norm/add_norm.cu", "BIAS,", "SPARE, BIAS,", "in Rust, BIAS is 0"),
         ("sampling/tokens.cu", "sample_tokens(", "draw_tokens(", "Rust declares ['sample_tokens']"),
+        ("gemm/mma.cu", "{gemm_stages}", "5", "1 x 122880 bytes of shared memory are more than the card's 101376"),
+        ("gemm/mma.cu", "// shared:", "// blocks: 2\n// shared:", "2 x 98304 bytes of shared memory"),
+        ("gemm/mma.cu", "TILE_COLUMNS < 128 ? 2 : 1)", "2)", "spills in a main loop"),
     ],
 )
 def test_a_mismatch_fails(tmp_path: Path, file: str, old: str, new: str, message: str) -> None:

@@ -49,7 +49,13 @@ pub fn check(file: &str, device: &str, name: &str, report: &mut Report) -> Resul
 }
 
 pub fn judge(model: &Model, operation: &str) -> Result<()> {
-    let results = model.run("check", &Options::new(&json!({"operation": operation}))?)?.json()?;
+    judge_share(model, operation, [0, 1])
+}
+
+/// As [`judge`], for one of several shares of the operation's cases.
+pub fn judge_share(model: &Model, operation: &str, [share, shares]: [usize; 2]) -> Result<()> {
+    let request = json!({"operation": operation, "share": share, "shares": shares});
+    let results = model.run("check", &Options::new(&request)?)?.json()?;
     let number = |case: &Json, name: &str| case[name].as_f64().unwrap_or(f64::NAN);
     let is_right = |case: &Json| case["strays"] == 0 && number(case, "error") <= number(case, "limit");
     let wrong: Vec<&Json> = items(&results["cases"]).filter(|case| !is_right(case)).collect();

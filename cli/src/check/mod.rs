@@ -8,7 +8,7 @@ mod interface;
 mod sampler;
 
 use crate::console::{self, items, plain};
-pub use backend::{CHOICES, judge};
+pub use backend::{CHOICES, judge_share};
 
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Runtime, Settings, abi};

@@ -4,6 +4,7 @@
 // pieces is never gathered. The probabilities stay in registers: the accumulators of Q · Kᵀ, rounded to bf16, are
 // already in the layout of the A operand of P · V.
 // target: sm_90a
+// shared: BARRIERS_AT + Pipeline<STAGES>::BYTES + Pipeline<QUERY_STAGES>::BYTES
 // check: -DOUT=bf16 -DRANGES=0 -DBIASED=0 -DKEY_TILE=128 -DMAX_EXTENTS=2
 // check: -DOUT=fp8 -DRANGES=0 -DBIASED=1 -DKEY_TILE=96 -DMAX_EXTENTS=2
 // check: -DOUT=f32 -DRANGES=1 -DBIASED=1 -DKEY_TILE=64 -DMAX_EXTENTS=12

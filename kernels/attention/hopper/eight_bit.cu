@@ -18,6 +18,7 @@
 // Means cost nothing while they stay the same. `row_max` and the output are kept without the present tile's means, and
 // are corrected only where the means change, and at the end.
 // target: sm_90a
+// shared: BARRIERS_AT + Pipeline<STAGES>::BYTES
 // check: -DKEY_TILE=128 -DQUERY=bf16 -DOUT=fp8 -DRANGES=0 -DMAX_EXTENTS=2
 // check: -DKEY_TILE=128 -DQUERY=bf16 -DOUT=bf16 -DRANGES=1 -DMAX_EXTENTS=128
 // check: -DKEY_TILE=128 -DQUERY=fp8 -DOUT=f32 -DRANGES=1 -DMAX_EXTENTS=128
@@ -26,13 +27,25 @@
 constexpr int STAGES = 5;
 constexpr int KEY_BYTES = KEY_TILE * ROW_BYTES;
 constexpr int STAGE_BYTES = 2 * KEY_BYTES + 8 * ROW_BYTES;
-// A tile's scales, and then its means.
-constexpr int SCALE_BYTES = 16 + sizeof(Means);
+
+// What the producer tells the consumers of a tile. In each warp only the lane that will release a stage reads it, so the
+// producer cannot overwrite it under another lane.
+struct alignas(16) TileInfo {
+    // Set only if they differ from the previous tile's, which the sign of `key_scale` says.
+    Means means;
+    f32 key_scale, value_scale;
+};
+
+// The means that a consumer warp has left out of its sums, and room for those that replace them.
+struct alignas(16) LeftOut {
+    Means means, next;
+};
+
 constexpr int STAGES_AT = QUERY_TILE * ROW_BYTES;
-constexpr int SCALES_AT = STAGES_AT + STAGES * STAGE_BYTES;
-// Each consumer warp's copy of the means that it has left out, and then means of 0.
-constexpr int MEANS_AT = SCALES_AT + STAGES * SCALE_BYTES;
-constexpr int BARRIERS_AT = MEANS_AT + (CONSUMER_WARPS + 1) * sizeof(Means);
+constexpr int INFO_AT = STAGES_AT + STAGES * STAGE_BYTES;
+constexpr int LEFT_OUT_AT = INFO_AT + STAGES * sizeof(TileInfo);
+constexpr int QUERY_SCALES_AT = LEFT_OUT_AT + CONSUMER_WARPS * sizeof(LeftOut);
+constexpr int BARRIERS_AT = QUERY_SCALES_AT + 32 * CONSUMER_WARPS * sizeof(float2);
 constexpr u32 FP8_ONES = 0x38383838, FP8_MAX_BITS = 126;
 constexpr i32 MASKED = -(1 << 30);
 // For lazy rescaling: see `softmax.cuh`. Tile weights are f32, so they can be far above 1.
@@ -47,17 +60,29 @@ struct Extents {
     Extent at[MAX_EXTENTS];
 };
 
-INLINE void producer(const Request& request, const Extents& extents, u32 shared) {
+INLINE TileInfo& info_of(u8* memory, u32 stage) { return ((TileInfo*)(memory + INFO_AT))[stage]; }
+
+INLINE void producer(const Request& request, const Extents& extents, u8* memory) {
+    const u32 shared = shared_address(memory);
     Pipeline<STAGES> pipeline{shared + BARRIERS_AT};
     for (int item = blockIdx.x; item < request.work_items; item += gridDim.x) {
         const WorkItem work(request, item);
         const int heads = request.heads / request.group, head = work.head / request.group;
+        u64 means_hash = 0;
         if (threadIdx.x % 32 == 0)
             for_each_key_tile<KEY_TILE>(work, extents.at, [&](const KeyTile& keys) {
                 const PackedTile& tile = extents.at[keys.extent].tiles[keys.row / KEY_TILE * heads + head];
-                const MBarrier full = pipeline.producer_acquire(2 * KEY_BYTES + SCALE_BYTES);
+                const TileHeader header = tile.header;
+                const bool has_other_means = header.means_hash != means_hash;
+                means_hash = header.means_hash;
+                pipeline.empty().wait(pipeline.phase ^ 1);
+                TileInfo& info = info_of(memory, pipeline.stage);
+                info.key_scale = __uint_as_float(__float_as_uint(header.key_scale) | (u32)has_other_means << 31);
+                info.value_scale = header.value_scale;
+                const MBarrier full = pipeline.full();
+                full.arrive_expect_tx(2 * KEY_BYTES + has_other_means * sizeof(Means));
                 tma_load_bulk(shared + STAGES_AT + pipeline.stage * STAGE_BYTES, &tile, 2 * KEY_BYTES, full);
-                tma_load_bulk(shared + SCALES_AT + pipeline.stage * SCALE_BYTES, &tile.key_scale, SCALE_BYTES, full);
+                if (has_other_means) tma_load_bulk(shared_address(&info.means), &tile.means, sizeof(Means), full);
                 pipeline.advance();
             });
         __syncwarp();
@@ -80,24 +105,44 @@ INLINE i32 prob_bits(i32 below_max, f32 scale_log2) {
     return __float_as_int(__fmaf_rn(__int_as_float(below_max), -8.0f * scale_log2, __uint_as_float(FP8_MAX_BITS)));
 }
 
-INLINE Means& left_out_means(u8* memory, u32 thread) { return ((Means*)(memory + MEANS_AT))[thread / 32]; }
-INLINE Means& stage_means(u8* memory, u32 stage) { return *(Means*)(memory + SCALES_AT + stage * SCALE_BYTES + 16); }
+// The scales of this lane's two queries, for which the loop over tiles has no registers.
+INLINE float2& query_scales_log2(u8* memory) { return ((float2*)(memory + QUERY_SCALES_AT))[fresh_thread()]; }
 
-// Whether the means that this warp has left out differ from `next`.
-INLINE bool means_change(u8* memory, Means& next) {
+INLINE LeftOut& left_out_of(u8* memory, u32 thread) { return ((LeftOut*)(memory + LEFT_OUT_AT))[thread / 32]; }
+
+// Copies a stage's means to this warp's `next`.
+INLINE void take_means(u8* memory, u32 stage) {
     const u32 thread = fresh_thread();
-    return differ(left_out_means(memory, thread), next, thread);
+    const u32 from = shared_address(&info_of(memory, stage).means),
+              to = shared_address(&left_out_of(memory, thread).next);
+    // A branch here would make the compiler treat the whole loop over tiles as divergent.
+    FOR_UNROLL(i, (int)sizeof(Means) / 16)
+        asm volatile("{.reg .pred first; .reg .b64 a, b; setp.eq.u32 first, %0, 0; mov.b64 a, 0; mov.b64 b, 0;"
+                     "@first ld.shared.v2.b64 {a, b}, [%1]; @first st.shared.v2.b64 [%2], {a, b};}"
+                     :
+                     : "r"(thread % 32), "r"(from + 16 * i), "r"(to + 16 * i)
+                     : "memory");
 }
 
-// Makes `next` the means that this warp leaves out.
-INLINE void change_means(u8* memory, Means& next, const f32 (&query_scales_log2)[2], f32 (&row_max)[2],
-                         const f32 (&row_sum)[2], f32 (&out)[64]) {
+// Makes this warp leave out its `next` means.
+INLINE void change_means(u8* memory, f32 (&row_max)[2], const f32 (&row_sum)[2], f32 (&out)[64]) {
     const u32 thread = fresh_thread(), row = thread / 32 * 16 + thread % 32 / 4;
-    Means& left_out = left_out_means(memory, thread);
-    change_means(left_out, next, memory, row, thread % 4, query_scales_log2, row_max, row_sum, out);
+    LeftOut& left_out = left_out_of(memory, thread);
     __syncwarp();
-    lane_share(left_out, thread) = lane_share(next, thread);
+    change_means(left_out.means, left_out.next, memory, row, thread % 4, query_scales_log2(memory), row_max, row_sum,
+                 out);
     __syncwarp();
+    lane_share(left_out.means, thread) = lane_share(left_out.next, thread);
+    __syncwarp();
+}
+
+// Sets this warp's `next` means to 0, and gives whether it leaves out any others.
+INLINE bool take_no_means(u8* memory) {
+    const u32 thread = fresh_thread();
+    LeftOut& left_out = left_out_of(memory, thread);
+    const uint4 share = lane_share(left_out.means, thread);
+    lane_share(left_out.next, thread) = {};
+    return __any_sync(~0u, share.x | share.y | share.z | share.w);
 }
 
 INLINE void consumer(const Request& request, const Extents& extents, f32 scale, u8* memory, int group) {
@@ -117,12 +162,13 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             });
             continue;
         }
-        f32 query_scales_log2[2];
+        f32 query_scales[2];
         FOR_UNROLL(half, 2) {
             const QUERY* query = request.queries.at<QUERY>(work.query(half), work.head);
             const f32 factor = request.query_scales.scale(work.query(half), work.head);
-            query_scales_log2[half] = quantize_query(query, factor, memory, work.row(half)) * scale * LOG2_E;
+            query_scales[half] = quantize_query(query, factor, memory, work.row(half)) * scale * LOG2_E;
         }
+        query_scales_log2(memory) = make_float2(query_scales[0], query_scales[1]);
         fence_async_shared();
         bar_sync(1 + CONSUMERS + group, WARPGROUP);
 
@@ -136,16 +182,17 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             wgmma_fence();
             FOR_UNROLL(k, 4) wgmma_qk(scores, query_tile + 2 * k, tile + 2 * k, k > 0);
             wgmma_commit();
-            // Only the lane that will release the stage reads its scales, so the producer cannot overwrite them under
-            // another lane.
             float2 scales = {};
-            if (threadIdx.x % 32 == 0) scales = *(const float2*)(memory + SCALES_AT + pipeline.stage * SCALE_BYTES);
-            scales = make_float2(__shfl_sync(~0u, scales.x, 0), __shfl_sync(~0u, scales.y, 0));
-            const bool has_other_means = means_change(memory, stage_means(memory, pipeline.stage));
+            if (threadIdx.x % 32 == 0) scales = *(const float2*)&info_of(memory, pipeline.stage).key_scale;
+            const bool has_other_means = __any_sync(~0u, __float_as_int(scales.x) < 0);
+            const f32 key_scale = fabsf(__shfl_sync(~0u, scales.x, 0)), value_scale = __shfl_sync(~0u, scales.y, 0);
+            const float2 query_scales = query_scales_log2(memory);
             wgmma_wait<0>();
             fence_regs(scores);
-            if (has_other_means)
-                change_means(memory, stage_means(memory, pipeline.stage), query_scales_log2, row_max, row_sum, out);
+            if (has_other_means) {
+                take_means(memory, pipeline.stage);
+                change_means(memory, row_max, row_sum, out);
+            }
 
             // P = softmax(S), relative to this tile's maximum.
             ping_pong.wait_turn();
@@ -159,7 +206,7 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
                 max_score[half] = max(runs[0], runs[1]);
                 FOR_UNROLL(step, 2)
                     max_score[half] = max(max_score[half], __shfl_xor_sync(~0u, max_score[half], 1 << step));
-                scales_log2[half] = query_scales_log2[half] * scales.x + 1e-30f;
+                scales_log2[half] = (half ? query_scales.y : query_scales.x) * key_scale + 1e-30f;
                 tile_max[half] = max_score[half] == MASKED ? MINUS_INFINITY : max_score[half] * scales_log2[half];
             }
             u32 probs[16];
@@ -186,13 +233,12 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             fence_regs(tile_out);
             FOR_UNROLL(half, 2) {
                 row_sum[half] += tile_weights[half] * tile_out[64 + 2 * half];
-                tile_weights[half] *= scales.y;
+                tile_weights[half] *= value_scale;
             }
             release();
             FOR_UNROLL(i, 64) out[i] += tile_weights[i / 2 % 2] * tile_out[i];
         });
-        Means& none = ((Means*)(memory + MEANS_AT))[CONSUMER_WARPS];
-        if (means_change(memory, none)) change_means(memory, none, query_scales_log2, row_max, row_sum, out);
+        if (take_no_means(memory)) change_means(memory, row_max, row_sum, out);
         epilogue(out, row_max, row_sum, request, work, item);
     }
     ping_pong.end();
@@ -207,12 +253,12 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
         FOR_UNROLL(stage, STAGES)
             ((u32*)(memory + STAGES_AT + stage * STAGE_BYTES + 2 * KEY_BYTES))[threadIdx.x] = FP8_ONES;
     }
-    if (warp <= CONSUMER_WARPS) lane_share(left_out_means(memory, threadIdx.x), threadIdx.x) = {};
+    if (warp < CONSUMER_WARPS) lane_share(left_out_of(memory, threadIdx.x).means, threadIdx.x) = {};
     fence_async_shared();
     __syncthreads();
     if (warp >= CONSUMER_WARPS) {
         setmaxnreg_dec<PRODUCER_REGISTERS>();
-        if (warp == CONSUMER_WARPS) producer(request, extents, shared_address(memory));
+        if (warp == CONSUMER_WARPS) producer(request, extents, memory);
     } else {
         setmaxnreg_inc<CONSUMER_REGISTERS>();
         consumer(request, extents, scale, memory, warp / 4);

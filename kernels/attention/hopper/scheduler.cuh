@@ -46,6 +46,8 @@ struct WorkItem {
     int head, first_query, queries, first_extent, end_extent;
     // The item's keys, without those that none of its queries sees.
     int first_key, end_key;
+    // With RANGES, the keys that all of its queries see.
+    int first_common_key, end_common_key;
 
     INLINE WorkItem(const Request& request, int item) {
         const bool split = item >= request.whole_tiles;
@@ -62,11 +64,14 @@ struct WorkItem {
         first_key = 0;
         end_key = sequence.keys;
         if (RANGES) {
-            int2 range_union = make_int2(sequence.keys, 0);
+            int2 range_union = make_int2(sequence.keys, 0), common = make_int2(0, sequence.keys);
             for (int row = threadIdx.x % 32; row < queries; row += 32) {
                 const int2 range = request.ranges[first_query + row];
                 range_union = make_int2(min(range_union.x, max(range.x, 0)), max(range_union.y, range.y));
+                common = make_int2(max(common.x, range.x), min(common.y, range.y));
             }
+            first_common_key = __reduce_max_sync(~0u, common.x);
+            end_common_key = __reduce_min_sync(~0u, common.y);
             end_key = min(end_key, __reduce_max_sync(~0u, range_union.y));
             first_key = min(end_key, __reduce_min_sync(~0u, range_union.x));
         }
@@ -79,8 +84,12 @@ struct WorkItem {
     }
 
     // The query row of a consumer lane's accumulators `half`. For a row beyond the tile, `query` repeats the last one.
-    INLINE int row(int half) const { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
-    INLINE int query(int half) const { return first_query + min(row(half), queries - 1); }
+    INLINE int row(int half, u32 thread = fresh_thread()) const {
+        return thread / 32 * 16 + thread % 32 / 4 + 8 * half;
+    }
+    INLINE int query(int half, u32 thread = fresh_thread()) const {
+        return first_query + min(row(half, thread), queries - 1);
+    }
 };
 
 // A tile of keys. It starts at `row` of its extent, which is `key` of its sequence. Its columns from `from` up to `to`
@@ -109,17 +118,19 @@ INLINE void for_each_key_tile(const WorkItem& work, const Extents& extents, Visi
 template <class Score>
 INLINE void apply_mask(Score (&scores)[SCORES], Score masked, const Request& request, const WorkItem& work,
                        const KeyTile& keys) {
-    if (!RANGES && keys.from <= 0 && keys.to >= KEY_TILE) return;
+    const bool is_common = !RANGES || (keys.key >= work.first_common_key && keys.key + KEY_TILE <= work.end_common_key);
+    if (is_common && keys.from <= 0 && keys.to >= KEY_TILE) return;
+    const u32 thread = fresh_thread();
     FOR_UNROLL(half, 2) {
         int from = keys.from, to = keys.to;
         if (RANGES) {
-            const int2 range = request.ranges[work.query(half)];
+            const int2 range = request.ranges[work.query(half, thread)];
             from = max(from, min(max(range.x, 0), 1 << 30) - keys.key);
             to = min(to, min(max(range.y, 0), 1 << 30) - keys.key);
             if (__all_sync(~0u, from <= 0 && to >= KEY_TILE)) continue;
         }
-        from -= threadIdx.x % 4 * 2;
-        to -= threadIdx.x % 4 * 2;
+        from -= thread % 4 * 2;
+        to -= thread % 4 * 2;
         FOR_UNROLL(j, SCORES / 4)
             FOR_UNROLL(e, 2)
                 if (8 * j + e < from || 8 * j + e >= to) scores[4 * j + 2 * half + e] = masked;

@@ -28,16 +28,21 @@ structs! {
         value: [u16; 128],
     };
 
+    /// A tile's scales, and the hash of its means.
+    struct TileHeader in "attention/packed_kv.cuh" {
+        key_scale: f32,
+        value_scale: f32,
+        means_hash: u64,
+    };
+
     /// The 8-bit keys and values of 128 tokens of one head, less their means.
     struct PackedTile in "attention/packed_kv.cuh" {
         keys: [u8; 128 * 128],
         values: [u8; 128 * 128],
-        key_scale: f32,
-        value_scale: f32,
-        value_mean_scale: f32,
-        unused: f32,
+        header: TileHeader,
         means: Means,
-        padding: [f32; 28],
+        value_mean_scale: f32,
+        padding: [f32; 27],
     };
 }
 

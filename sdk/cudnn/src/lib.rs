@@ -11,6 +11,9 @@ use std::ptr::null_mut;
 
 type Raw = *mut c_void;
 
+/// Memory plans leave room for this much. Some engines ask for gigabytes, where the next one needs none.
+const MAX_WORKSPACE: i64 = 128 << 20;
+
 function_table! {
     pub struct Cudnn {
         fn cudnnGetVersion() -> usize;
@@ -132,8 +135,8 @@ impl Cudnn {
         )
     }
 
-    /// Compiles the first engine that cuDNN's heuristics offer whose results are repeatable and, with `full_f32`, not
-    /// rounded to TF32. Timing the engines would give other bits from one run to the next.
+    /// Compiles the first engine that cuDNN's heuristics offer whose workspace is modest, and whose results are repeatable
+    /// and, with `full_f32`, not rounded to TF32. Timing the engines would give other bits from one run to the next.
     pub fn plan(&self, handle: Raw, operation: &Descriptor, full_f32: bool) -> Result<Plan> {
         let graph = self.descriptor(
             Kind::CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
@@ -160,7 +163,9 @@ impl Cudnn {
                 if let Ok(plan) = self.descriptor(Kind::CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR, &attributes) {
                     let mut bytes = [0i64];
                     plan.get(Name::CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, Type::CUDNN_TYPE_INT64, &mut bytes)?;
-                    return Ok(Plan { plan, workspace_bytes: bytes[0] as usize });
+                    if bytes[0] <= MAX_WORKSPACE {
+                        return Ok(Plan { plan, workspace_bytes: bytes[0] as usize });
+                    }
                 }
             }
         }

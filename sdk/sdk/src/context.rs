@@ -121,6 +121,11 @@ impl Context {
         self.public.multiprocessors as usize
     }
 
+    /// `10 * major + minor`, or 0 on the CPU, for looking up a kernel's tile shapes. For anything else, ask [`Self::capabilities`].
+    pub fn compute_capability(&self) -> u32 {
+        self.public.compute_capability
+    }
+
     /// Whether the user wants this `abi::FP8_*` part in FP8.
     pub fn wants_fp8(&self, part: u32) -> bool {
         self.public.fp8_parts & part != 0

@@ -28,11 +28,11 @@ impl Staging {
         if oldest_is_free || self.segments.len() == SEGMENTS {
             self.segments[0].1.wait()?;
             if self.segments[0].0.bytes() < size {
-                self.segments[0].0 = cuda.gpu().pinned(size)?;
+                self.segments[0].0 = cuda.gpu().transfer_buffer(size)?;
             }
             self.segments.rotate_left(1);
         } else {
-            self.segments.push_back((cuda.gpu().pinned(size)?, Event::new(cuda.gpu())?));
+            self.segments.push_back((cuda.gpu().transfer_buffer(size)?, Event::new(cuda.gpu())?));
         }
         self.used = 0;
         Ok(())
@@ -76,6 +76,9 @@ fn upload(queue: &device::Queue, cuda: &Queue, from: &Tensor, to: &Tensor) -> Re
 /// `to` is dense. `write` takes the index of a byte, and pinned memory for the bytes from there on.
 pub fn upload_pieces(cuda: &Queue, to: &Tensor, write: impl Fn(usize, &Tensor) -> Result<()>) -> Result<()> {
     cuda.forbid_recording("a copy from the host")?;
+    if cuda.gpu().is_dry_run() {
+        return Ok(());
+    }
     let (mut staging, mut done) = (cuda.staging.borrow_mut(), 0);
     while done < to.bytes() {
         if staging.room() == 0 {
@@ -98,6 +101,9 @@ pub fn upload_pieces(cuda: &Queue, to: &Tensor, write: impl Fn(usize, &Tensor) -
 
 fn download(cuda: &Queue, from: &Tensor, to: &Tensor) -> Result<()> {
     cuda.forbid_recording("a copy to the host")?;
+    if cuda.gpu().is_dry_run() {
+        return Ok(());
+    }
     // SAFETY: two dense tensors of one size, and the wait ends the copy before `to` can go.
     unsafe { driver!(cuMemcpyDtoHAsync_v2(to.data().cast(), from.data() as u64, from.bytes(), cuda.stream.raw.0)) }?;
     cuda.wait()

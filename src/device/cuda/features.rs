@@ -1,7 +1,8 @@
-//! What a GPU's architecture offers. This is the one place that reads meaning into a compute capability.
+//! The architecture that a GPU's kernels are compiled for.
 
 use super::libraries::Version;
 use rillet_base::{Result, ensure};
+use rillet_kernels::architecture::Features;
 
 /// Earlier ones reset the host's locale, and know no Blackwell.
 pub const OLDEST_NVRTC: Version = [12, 8, 0];
@@ -15,17 +16,6 @@ pub fn oldest_nvrtc(compute_capability: u32) -> Version {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Features {
-    /// `wgmma` and the other instructions that only Hopper has.
-    pub wgmma: bool,
-    pub fp8_tensor_cores: bool,
-    /// Programmatic dependent launch: a kernel can start while the previous one finishes.
-    pub dependent_launch: bool,
-    /// The most shared memory that a block can have.
-    pub shared_bytes: usize,
-}
-
 /// The architecture whose code a GPU runs: its own, or under the option `act_as`, a lesser one's.
 #[derive(Clone, Copy)]
 pub struct Architecture {
@@ -33,22 +23,6 @@ pub struct Architecture {
     pub compute_capability: u32,
     /// The GPU's own compute capability.
     own: u32,
-}
-
-impl Features {
-    fn of(compute_capability: u32) -> Self {
-        let shared_kib = match compute_capability {
-            80 | 87 => 163,
-            90..120 => 227,
-            _ => 99,
-        };
-        Self {
-            wgmma: compute_capability == 90,
-            fp8_tensor_cores: compute_capability >= 89,
-            dependent_launch: compute_capability >= 90,
-            shared_bytes: shared_kib << 10,
-        }
-    }
 }
 
 impl Architecture {

@@ -1,12 +1,14 @@
 //! One GPU: its context, its memory pools, and the caches that its streams share.
 
-use super::features::{Architecture, Features};
+use super::dry_run::DryRun;
+use super::features::Architecture;
 use super::gemm::{cublas, cudnn};
 use super::kernels::Kernels;
 use super::memory::{DevicePools, PinnedPool};
 use super::{Shared, driver, libraries};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUstreamCaptureMode as CaptureMode};
-use rillet_base::{Error, Map, Result, TensorMaps, bail, ensure, error};
+use rillet_base::{Error, Map, Result, TensorMaps, available_host_memory, bail, ensure, error};
+use rillet_kernels::architecture::Features;
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::path::PathBuf;
@@ -41,7 +43,11 @@ pub struct Gpu {
     pub(super) pinned: PinnedPool,
     /// The error that stopped the ranks. Once it is set, the results of their collectives are missing.
     pub broken: Arc<OnceLock<Error>>,
-    pub(super) kernels: Kernels,
+    pub(super) kernels: Arc<Kernels>,
+    /// Whether the GPU and the host have one memory between them, as on DGX Spark.
+    is_integrated: bool,
+    /// Present if this is only a stand-in for a GPU.
+    pub(super) dry_run: Option<DryRun>,
     pub(super) cublas: OnceLock<Result<cublas::Cublas>>,
     pub(super) convolutions: cudnn::PlanCache,
     /// cuDNN handles that no queue is using. They are reused because destroying one waits for the whole device.
@@ -185,6 +191,7 @@ impl Gpu {
         let resolve = || unsafe { TensorMaps::resolve(|name| libraries::DRIVER.symbol(name)) };
         let features = architecture.features();
         let tensor_maps = (features.wgmma && !settings.library_products).then(resolve).transpose()?;
+        let has_pools = attribute(index, Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         let _bound = context.bind()?;
         Ok(Self {
             index,
@@ -196,15 +203,36 @@ impl Gpu {
             library_products: settings.library_products,
             overlaps_kernels: features.dependent_launch && libraries::driver_version() >= Some(12030),
             caller_stream: Shared(settings.caller_stream as _),
-            pools: DevicePools::new(index)?,
+            pools: if has_pools { DevicePools::new(index)? } else { DevicePools::NONE },
             pinned: PinnedPool::default(),
             broken: Arc::default(),
-            kernels,
+            kernels: kernels.into(),
+            is_integrated: attribute(index, Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+            dry_run: None,
             cublas: OnceLock::new(),
             convolutions: Default::default(),
             idle_cudnn: Mutex::default(),
             context,
         })
+    }
+
+    pub(super) fn stand_in(&self, dry_run: DryRun) -> Self {
+        Self {
+            pools: DevicePools::NONE,
+            pinned: PinnedPool::default(),
+            broken: Arc::default(),
+            kernels: self.kernels.clone(),
+            dry_run: Some(dry_run),
+            cublas: OnceLock::new(),
+            convolutions: Default::default(),
+            idle_cudnn: Mutex::default(),
+            context: Context { raw: self.context.raw, primary_of: None },
+            ..*self
+        }
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run.is_some()
     }
 
     pub fn bind(&self) -> Result<Binding> {
@@ -228,7 +256,13 @@ impl Gpu {
     fn memory(&self) -> Result<[usize; 2]> {
         let (_bound, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: a context is current.
-        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| [free, total])
+        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(match () {
+            _ if self.is_dry_run() => [total, total],
+            // There CUDA counts the page cache as used, though the system gives it up on demand.
+            _ if self.is_integrated => [available_host_memory().min(total), total],
+            _ => [free, total],
+        })
     }
 
     pub fn available_bytes(&self) -> Result<usize> {
@@ -252,7 +286,9 @@ impl Drop for Gpu {
         self.convolutions.clear();
         crate::lock(&self.idle_cudnn).clear();
         self.cublas.take();
-        self.kernels.unload();
+        if !self.is_dry_run() {
+            self.kernels.unload();
+        }
         self.pinned.free_all();
         // SAFETY: every allocation holds this GPU, so all have been freed or queued to be.
         unsafe { self.pools.destroy() };

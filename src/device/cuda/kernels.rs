@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::path::PathBuf;
 use std::ptr::null_mut;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 struct Module {
     raw: Shared<sys::CUmodule>,
@@ -19,13 +19,20 @@ struct Module {
     functions: HashMap<CString, (Function, u32)>,
 }
 
+/// One source with one set of options. Each has a lock of its own, so that several compile at once.
+pub struct Variant {
+    source: CString,
+    options: String,
+    module: Mutex<Option<Module>>,
+}
+
 pub struct Kernels {
     compiler: Compiler,
     cache: KernelCache,
     /// The most shared memory that a block can have.
     shared_bytes: usize,
-    /// The modules, by their source's address and then by their options.
-    modules: Mutex<HashMap<usize, HashMap<String, Module>>>,
+    /// By their source's address, and then by their options.
+    variants: Mutex<HashMap<usize, HashMap<String, Arc<Variant>>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -34,18 +41,39 @@ pub struct Function(Shared<sys::CUfunction>);
 impl Kernels {
     pub fn new(architecture: Architecture, cache: Option<PathBuf>) -> Result<Self> {
         let (compiler, shared_bytes) = (Compiler::new(architecture)?, architecture.features().shared_bytes);
-        Ok(Self { compiler, cache: KernelCache(cache), shared_bytes, modules: Mutex::default() })
+        Ok(Self { compiler, cache: KernelCache(cache), shared_bytes, variants: Mutex::default() })
+    }
+
+    /// Also gives whether this is the first time that it is asked for.
+    pub fn variant(&self, source: &CStr, options: &str) -> (Arc<Variant>, bool) {
+        let mut all = lock(&self.variants);
+        let of_source = all.entry(source.as_ptr() as usize).or_default();
+        if let Some(known) = of_source.get(options) {
+            return (known.clone(), false);
+        }
+        let new = Arc::new(Variant { source: source.into(), options: options.into(), module: Mutex::default() });
+        of_source.insert(options.into(), new.clone());
+        (new, true)
+    }
+
+    /// Compiles and loads a variant ahead of its first launch, unless another thread is at it. That launch reports any error.
+    pub fn prepare(&self, variant: &Variant) {
+        if let Ok(mut module) = variant.module.try_lock()
+            && module.is_none()
+        {
+            *module = self.load(variant).ok();
+        }
     }
 
     pub fn function(&self, source: &CStr, entry: &CStr, options: &str, shared_bytes: u32) -> Result<Function> {
-        let mut modules = lock(&self.modules);
-        let variants = modules.entry(source.as_ptr() as usize).or_default();
-        if !variants.contains_key(options) {
-            let module =
-                self.load(source, options).map_err(|error| error.within(format!("kernel {entry:?} {options}")))?;
-            variants.insert(options.to_owned(), module);
-        }
-        let module = variants.get_mut(options).expect("just inserted");
+        let (variant, _) = self.variant(source, options);
+        let mut slot = lock(&variant.module);
+        let module = match &mut *slot {
+            Some(module) => module,
+            empty => {
+                empty.insert(self.load(&variant).map_err(|error| error.within(format!("kernel {entry:?} {options}")))?)
+            }
+        };
         if !module.functions.contains_key(entry) {
             let mut raw = null_mut();
             // SAFETY: a loaded module, and a place for the function.
@@ -72,7 +100,7 @@ impl Kernels {
         Ok(*function)
     }
 
-    fn load(&self, source: &CStr, options: &str) -> Result<Module> {
+    fn load(&self, Variant { source, options, .. }: &Variant) -> Result<Module> {
         let key = [self.compiler.identity.as_bytes(), options.as_bytes(), source.to_bytes()].join(&0);
         let binary = self.cache.get_or_compile(&key, || self.compiler.compile(source, options))?;
         let mut raw = null_mut();
@@ -82,7 +110,8 @@ impl Kernels {
     }
 
     pub fn unload(&self) {
-        for module in lock(&self.modules).drain().flat_map(|(_, variants)| variants.into_values()) {
+        let variants = std::mem::take(&mut *lock(&self.variants)).into_values().flat_map(HashMap::into_values);
+        for module in variants.filter_map(|variant| lock(&variant.module).take()) {
             // SAFETY: every stream has gone by the time the GPU is dropped.
             unsafe { sys::cuModuleUnload(module.raw.0) };
         }

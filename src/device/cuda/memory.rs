@@ -1,5 +1,5 @@
 //! Device memory from the GPU's stream-ordered pools, and pinned host memory. Neither waits for the whole device when
-//! it is given back, as `cuMemFree` and `cuMemFreeHost` would.
+//! it is given back, as `cuMemFree` and `cuMemFreeHost` would. A GPU without pools, such as a virtual one, does get `cuMemFree`.
 
 use super::{Gpu, Shared, Stream, driver};
 use crate::device::memory::Charge;
@@ -10,11 +10,13 @@ use std::sync::{Arc, Mutex};
 
 /// A pool gives memory back only in large pieces. So small blocks have their own, or each bias that is loaded between two
 /// passing matrices would hold one such piece.
-pub struct DevicePools([Shared<sys::CUmemoryPool>; 2]);
+pub struct DevicePools(Option<[Shared<sys::CUmemoryPool>; 2]>);
 
 const LARGEST_SMALL_BLOCK: usize = 2 << 20;
 
 impl DevicePools {
+    pub(super) const NONE: Self = Self(None);
+
     pub(super) fn new(device: i32) -> Result<Self> {
         let create = || {
             let (mut pool, mut properties) =
@@ -29,16 +31,16 @@ impl DevicePools {
                 driver!(cuMemPoolCreate(&mut pool, properties.as_ptr())).map(|()| Shared(pool))
             }
         };
-        Ok(Self([create()?, create()?]))
+        Ok(Self(Some([create()?, create()?])))
     }
 
-    fn for_block_of(&self, bytes: usize) -> sys::CUmemoryPool {
-        self.0[usize::from(bytes > LARGEST_SMALL_BLOCK)].0
+    fn for_block_of(&self, bytes: usize) -> Option<sys::CUmemoryPool> {
+        self.0.map(|pools| pools[usize::from(bytes > LARGEST_SMALL_BLOCK)].0)
     }
 
     pub fn trim(&self) -> Result<()> {
         // SAFETY: a live pool, which gives up only what nothing uses.
-        self.0.iter().try_for_each(|pool| unsafe { driver!(cuMemPoolTrimTo(pool.0, 0)) })
+        self.0.iter().flatten().try_for_each(|pool| unsafe { driver!(cuMemPoolTrimTo(pool.0, 0)) })
     }
 
     /// The blocks, and the gaps between them.
@@ -58,14 +60,14 @@ impl DevicePools {
             unsafe { driver!(cuMemPoolGetAttribute(pool.0, attribute, (&raw mut bytes).cast())) }
                 .map(|()| bytes as usize)
         };
-        self.0.iter().map(reserved).sum()
+        self.0.iter().flatten().map(reserved).sum()
     }
 
     /// # Safety
     /// Every block has been freed or is queued to be, and nothing uses the pools again.
     pub(super) unsafe fn destroy(&self) {
         // SAFETY: the caller's promise.
-        self.0.iter().for_each(|pool| _ = unsafe { sys::cuMemPoolDestroy(pool.0) });
+        self.0.iter().flatten().for_each(|pool| _ = unsafe { sys::cuMemPoolDestroy(pool.0) });
     }
 }
 
@@ -77,9 +79,17 @@ struct DeviceBlock {
 
 /// Memory that is ready, and is freed, in the order of `stream`.
 pub fn allocate(stream: &Arc<Stream>, charge: Charge) -> Result<(*mut u8, Owner)> {
-    let (mut address, pool) = (0, stream.gpu.pools.for_block_of(charge.bytes));
+    if let Some(dry_run) = &stream.gpu.dry_run {
+        return Ok(dry_run.allocate(charge));
+    }
+    let mut address = 0;
     // SAFETY: a place for the address, and a live pool and stream.
-    let allocated = unsafe { driver!(cuMemAllocFromPoolAsync(&mut address, charge.bytes, pool, stream.raw.0)) };
+    let allocated = unsafe {
+        match stream.gpu.pools.for_block_of(charge.bytes) {
+            Some(pool) => driver!(cuMemAllocFromPoolAsync(&mut address, charge.bytes, pool, stream.raw.0)),
+            None => driver!(cuMemAlloc_v2(&mut address, charge.bytes)),
+        }
+    };
     allocated.map_err(|error| match error.kind {
         ErrorKind::OutOfMemory => error!(OutOfMemory, "the GPU has no room for {} more bytes", charge.bytes),
         _ => error,
@@ -91,7 +101,14 @@ impl Drop for DeviceBlock {
     fn drop(&mut self) {
         let _bound = self.stream.gpu.bind();
         // SAFETY: freed once, behind the work of the stream that used it.
-        unsafe { sys::cuMemFreeAsync(self.address, self.stream.raw.0) };
+        unsafe {
+            if self.stream.gpu.pools.0.is_some() {
+                sys::cuMemFreeAsync(self.address, self.stream.raw.0);
+            } else {
+                sys::cuStreamSynchronize(self.stream.raw.0);
+                sys::cuMemFree_v2(self.address);
+            }
+        }
     }
 }
 
@@ -105,8 +122,17 @@ struct PinnedBlock {
 }
 
 impl Gpu {
+    /// Host bytes for copies to and from the device. They are pinned if the system allows that much, which WSL 2 often does not.
+    /// If not, the copies still work, but take longer and hold up the host.
+    pub fn transfer_buffer(self: &Arc<Self>, bytes: usize) -> Result<Tensor> {
+        self.pinned(bytes).or_else(|_| Tensor::host_zeros(Dtype::U8, &[bytes]))
+    }
+
     /// Host bytes that the device can reach. Drop them only when no queued work uses them.
     pub fn pinned(self: &Arc<Self>, bytes: usize) -> Result<Tensor> {
+        if let Some(dry_run) = &self.dry_run {
+            return dry_run.real.pinned(bytes);
+        }
         // Sizes are rounded so that the pool has few of them.
         let size = bytes.next_power_of_two().clamp(4096, bytes.max(1).next_multiple_of(8 << 20));
         let reused = {

@@ -3,6 +3,7 @@
 
 mod compiler;
 mod copy;
+mod dry_run;
 mod features;
 mod gemm;
 mod gpu;

@@ -65,6 +65,7 @@ impl Queue {
     /// Fails while a graph is recorded: a library that takes the stream would run its work now, and not with the graph.
     pub fn decline_recording(&self, library: &str) -> Result<()> {
         ensure!(!self.is_recording(), Unsupported, "a graph cannot hold work with {library}");
+        ensure!(!self.gpu().is_dry_run(), Unsupported, "a dry run has no memory for {library} to work on");
         Ok(())
     }
 
@@ -80,6 +81,7 @@ impl Queue {
     pub fn call(&self, call: impl Fn(&Stream) -> Result<()> + Send + 'static) -> Result<()> {
         match &mut *self.recording.borrow_mut() {
             Some(graph) => graph.add_call(Box::new(call)),
+            None if self.gpu().is_dry_run() => {}
             None => call(&self.stream)?,
         }
         Ok(())
@@ -105,6 +107,9 @@ impl Queue {
     }
 
     pub fn follow_caller(&self) -> Result<()> {
+        if self.gpu().is_dry_run() {
+            return Ok(());
+        }
         self.handover.record(self.gpu().caller_stream)?;
         self.handover.hold(self.stream.raw)
     }
@@ -120,6 +125,9 @@ impl Queue {
 
     /// Starts a copy after the work so far, which later work does not wait for. Both tensors must outlast the event.
     pub fn upload_aside(&self, pinned: &Tensor, to: &Tensor) -> Result<Event> {
+        if self.gpu().is_dry_run() {
+            return Event::new(self.gpu());
+        }
         let aside = match self.aside.get() {
             Some(aside) => aside,
             None => Stream::new(self.gpu()).map(|made| self.aside.get_or_init(|| made))?,
@@ -134,6 +142,9 @@ impl Queue {
     }
 
     pub fn lead_caller(&self) -> Result<()> {
+        if self.gpu().is_dry_run() {
+            return Ok(());
+        }
         self.handover.record(self.stream.raw)?;
         self.handover.hold(self.gpu().caller_stream)
     }
@@ -157,6 +168,9 @@ impl Queue {
             let options = if raw.options.is_null() { "" } else { ffi::text(raw.options, "the options")? };
             (CStr::from_ptr(raw.source), CStr::from_ptr(raw.entry), options)
         };
+        if let Some(dry_run) = &self.gpu().dry_run {
+            return dry_run.launch(source, options);
+        }
         let launch = Launch::new(self.gpu().kernels.function(source, entry, options, raw.shared_bytes)?, raw);
         // SAFETY: the caller's promise.
         let launched = unsafe {

@@ -94,7 +94,7 @@ fn visible(query: usize, longest: usize) -> [i32; 2] {
 }
 
 pub fn check(trial: &mut Trial) -> Result<()> {
-    cases().into_iter().try_for_each(|case| check_case(trial, case))
+    trial.own(cases()).into_iter().try_for_each(|case| check_case(trial, case))
 }
 
 fn check_case(trial: &mut Trial, case: Case) -> Result<()> {

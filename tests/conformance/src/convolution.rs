@@ -33,7 +33,7 @@ pub fn check(trial: &mut Trial) -> Result<()> {
     // The input's type, and whether it comes in runs, with a bias and an addend, and into padded rows.
     let variants = [(wide, false), (wide, true), (Dtype::Fp8, true)];
     for case @ ((shape @ [frames, .., channels], [outputs, kt, kh, kw], geometry), (dtype, full)) in
-        CASES.into_iter().flat_map(|case| variants.map(|variant| (case, variant)))
+        trial.own(CASES).into_iter().flat_map(|case| variants.map(|variant| (case, variant)))
     {
         if dtype == Dtype::Fp8 && wide == Dtype::F32 {
             continue;

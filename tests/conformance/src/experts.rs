@@ -122,6 +122,8 @@ fn check_mixture(trial: &mut Trial, mixture: MoeConfig, tokens: usize) -> Result
     let is_hopper = context.capabilities().wgmma && dtype == Dtype::Bf16;
     let must_round = bits != WeightBits::Whole && (context.capabilities().host_memory || is_hopper && is_large);
     assert!(layer.uses_fp8_rows(context, tokens) || !must_round, "{mixture:?} does not round {tokens} tokens to FP8");
+    let is_other_gpu = context.is_cuda() && !context.capabilities().wgmma;
+    let takes_int8 = is_other_gpu && is_large && bits == WeightBits::Four && context.linear_quantization().is_some();
     for offered in [false, true] {
         let (before, out, rounds) = (
             trial.normal(tokens * width, 0.1),
@@ -141,6 +143,11 @@ fn check_mixture(trial: &mut Trial, mixture: MoeConfig, tokens: usize) -> Result
         let inputs = if rounds { &rounded_rows } else { &rows.values }.chunks(width).zip(logits.values.chunks(experts));
         let added = inputs.flat_map(|(x, logits)| mixture_of(&weights, mixture, x, logits, rounds));
         let expected: Vec<f64> = added.zip(before).map(|(added, before)| added + f64::from(before)).collect();
+        if takes_int8 {
+            // Normal values lose 0.0065 in INT8, once in each GEMM's input, and the gate's error counts twice.
+            trial.compare_between((tokens, mixture, "INT8"), &out, &expected, [0.007, 0.02])?;
+            continue;
+        }
         // A hidden value that is near a tie may round to either side in FP8.
         let flips = if !rounds {
             0.0
@@ -155,7 +162,8 @@ fn check_mixture(trial: &mut Trial, mixture: MoeConfig, tokens: usize) -> Result
 }
 
 pub fn check(trial: &mut Trial) -> Result<()> {
-    for ([tokens, experts, top_k, width, intermediate], bits) in SHAPES
+    for ([tokens, experts, top_k, width, intermediate], bits) in trial
+        .own(SHAPES)
         .into_iter()
         .flat_map(|shape| [WeightBits::Whole, WeightBits::Eight, WeightBits::Four].map(|bits| (shape, bits)))
     {

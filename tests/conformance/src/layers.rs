@@ -23,7 +23,7 @@ const EPSILON: f32 = 1e-3;
 
 pub fn check_add_norm(trial: &mut Trial) -> Result<()> {
     let (context, dtype) = (trial.context, trial.context.dtype());
-    for shape @ [groups, places, width, head_size] in ROWS {
+    for shape @ [groups, places, width, head_size] in trial.own(ROWS) {
         let rows = groups * places;
         for (variant, kind) in
             [NormKind::Layer(EPSILON), NormKind::Rms(EPSILON), NormKind::None].into_iter().enumerate()

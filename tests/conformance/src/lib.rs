@@ -30,7 +30,9 @@ impl Family for Conformance {
     const NAME: &'static CStr = c"conformance";
     const SCHEMA: &'static CStr = cr#"{"tasks": {
         "check": {"kind": "run", "help": "check an operation", "options": {"operation": {"type": "string", "required": true},
-            "light": {"type": "bool", "default": false, "help": "leave out the largest GEMMs"}}},
+            "light": {"type": "bool", "default": false, "help": "leave out the largest GEMMs"},
+            "share": {"type": "int", "default": 0, "min": 0, "help": "which share of a long list of cases to run"},
+            "shares": {"type": "int", "default": 1, "min": 1, "help": "how many shares there are"}}},
         "time_attention": {"kind": "run", "help": "time attention with heads of 128", "options": {
             "queries": {"type": "int", "min": 1}, "keys": {"type": "int", "min": 1}, "heads": {"type": "int", "min": 1}, "samples": {"type": "int"}}},
         "linear": {"kind": "run", "help": "a linear layer in 8 bits", "options": {
@@ -87,6 +89,7 @@ impl Family for Conformance {
             other => rillet_sdk::bail!(InvalidArgument, "unknown operation `{other}`"),
         };
         let mut trial = Trial::new(context, options.flag("light"));
+        trial.share = [options.need("share", Map::count)?, options.need("shares", Map::count)?];
         check(&mut trial).map(|()| Map::new().with("cases", trial.results))
     }
 }

@@ -56,7 +56,8 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         [Dtype::I8; 2],
         [context.dtype(), Dtype::I8],
     ];
-    for (shape @ [m, n, k, padding], dtypes) in SHAPES.into_iter().flat_map(|shape| types.map(|dtypes| (shape, dtypes)))
+    for (shape @ [m, n, k, padding], dtypes) in
+        trial.own(SHAPES.into_iter().flat_map(|shape| types.map(|dtypes| (shape, dtypes))))
     {
         let [narrow_a, narrow] = dtypes.map(Dtype::is_quantized);
         if (narrow && !narrow_a && m > 64) || (trial.light && m * n * k > 1 << 27) {

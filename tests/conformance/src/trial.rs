@@ -11,6 +11,8 @@ const GUARD: usize = 64;
 pub struct Trial<'a> {
     pub context: &'a Context,
     pub light: bool,
+    /// Which share of a long list of cases to run, and of how many.
+    pub share: [usize; 2],
     random: ChaCha8Rng,
     pub results: Vec<Map>,
 }
@@ -74,8 +76,13 @@ impl Operand {
 }
 
 impl<'a> Trial<'a> {
+    /// This trial's share of the cases.
+    pub fn own<T>(&self, cases: impl IntoIterator<Item = T>) -> Vec<T> {
+        cases.into_iter().skip(self.share[0]).step_by(self.share[1]).collect()
+    }
+
     pub fn new(context: &'a Context, light: bool) -> Self {
-        Self { context, light, random: ChaCha8Rng::seed_from_u64(1), results: Vec::new() }
+        Self { context, light, share: [0, 1], random: ChaCha8Rng::seed_from_u64(1), results: Vec::new() }
     }
 
     /// Normal values of eight significant bits, which every float type holds.

@@ -2,12 +2,12 @@
 
 use crate::request::{self, INLINE_WORDS};
 use rillet_kernels::attention::attention_mma_8bit;
-use rillet_kernels::attention::packed::{self, HEAD_SIZE, MIN_QUERIES_TO_PACK, Means};
+use rillet_kernels::attention::packed::{self, HEAD_SIZE, MIN_QUERIES_TO_PACK};
 use rillet_sdk::{Attention, Context, Dtype, Extent, Packed, Result, Tensor};
 
 const QUERY_TILE: usize = 128;
-/// A tile each of queries, keys and values, and two tiles' means. Two blocks then just fit an SM of 100 KB.
-const SHARED_BYTES: usize = 3 * 128 * HEAD_SIZE + 2 * size_of::<Means>();
+/// A tile each of queries, keys and values, and the kernel's `State`. Two blocks then just fit an SM of 100 KB.
+const SHARED_BYTES: usize = 3 * 128 * HEAD_SIZE + 1024;
 
 pub fn has_form(context: &Context, head_size: usize) -> bool {
     context.is_cuda() && !context.capabilities().wgmma && head_size == HEAD_SIZE

@@ -5,6 +5,7 @@ mod eight_bit;
 mod request;
 
 use request::INLINE_WORDS;
+use rillet_kernels::architecture::Tiles;
 use rillet_kernels::attention::{self as kernels, packed};
 use rillet_sdk::export_plugin;
 use rillet_sdk::{Attention, AttentionBackend, Context, Dtype, Extent, Kernel, Matmul, Packed, Plan, Result, Tensor};
@@ -85,16 +86,19 @@ impl AttentionBackend for Path {
             Self::Unfused => return run_unfused(context, request),
             Self::Naive => (specialize_naive(request, kernels::attention_naive()), WARPS, [32, WARPS, 1]),
             Self::Fused { strips } => {
-                let (tile, pitch) = (16 * WARPS * strips, head_size.next_multiple_of(16) + 8);
+                let (tile, depth) = (16 * WARPS * strips, head_size.next_multiple_of(16));
+                let pitch = if depth == MAX_FUSED_HEAD_SIZE { depth } else { depth + 8 };
+                let keys = if strips == 2 { Tiles::of(context.compute_capability()).attention_keys } else { 64 };
                 let kernel = kernels::attention_mma()
                     .define("HEAD_SIZE", head_size)
                     .define("STRIPS", strips)
+                    .define("KEY_TILE", keys)
                     .define("OUT", request.out.dtype())
                     .define("MASKED", u8::from(request.ranges.is_some() || request.bias.is_some()));
                 // The kernel reads its sequences before it waits for the previous one, so it may start early only if
                 // they are among its arguments.
                 let kernel = kernel.early(request.queries.shape()[0] <= MAX_PDL_QUERIES && workspace.elements() == 0);
-                (kernel.shared((tile + 2 * 64) * pitch * Dtype::Bf16.size()), tile, [32 * WARPS, 1, 1])
+                (kernel.shared((tile + 2 * keys) * pitch * Dtype::Bf16.size()), tile, [32 * WARPS, 1, 1])
             }
         };
         let (argument, tiles) = request::encode(context, request, tile, INLINE_WORDS, workspace)?;

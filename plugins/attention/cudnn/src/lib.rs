@@ -2,13 +2,15 @@
 
 use rillet_cudnn::{Attribute, Cudnn, Kind, Name};
 use rillet_sdk::{Attention, AttentionBackend, Context, Dtype, Error, ErrorKind, Plan, Result, Tensor};
-use rillet_sdk::{ensure, export_plugin};
+use rillet_sdk::{bail, export_plugin};
 use std::ffi::{CStr, c_void};
 
 /// The first version with attention as one operation.
 const MIN_VERSION: usize = 91301;
 /// A plan takes most of a second to build, which only large requests earn back.
 const MIN_SCORES: usize = 1 << 21;
+/// With fewer keys, as in cross-attention, it gains less than a step loses by running without a CUDA graph.
+const MIN_KEYS: usize = 1024;
 
 struct Sdpa(rillet_cudnn::Plan);
 
@@ -34,7 +36,7 @@ impl AttentionBackend for Sdpa {
             && request.keys_of(sequence) > 1
             && request.scale > 0.0;
         match supported {
-            true if queries * extent.rows() >= MIN_SCORES => 20,
+            true if queries * extent.rows() >= MIN_SCORES && extent.rows() >= MIN_KEYS => 20,
             true => 5,
             false => 0,
         }
@@ -61,7 +63,13 @@ impl AttentionBackend for Sdpa {
 fn build(context: &Context, request: &Attention) -> Result<rillet_cudnn::Plan> {
     // SAFETY: the host gives cuDNN's own symbols.
     let api = unsafe { Cudnn::resolve(|name| context.library_symbol(c"cudnn", name)) }?;
-    ensure!(api.version() >= MIN_VERSION, Unsupported, "cuDNN {} is older than {MIN_VERSION}", api.version());
+    let version = api.version();
+    if version < MIN_VERSION {
+        let found = format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+        let cause = format!("cuDNN is version {found}, and its attention needs 9.13.1 or later");
+        context.warn(&format!("{cause}, so bf16 attention runs on rillet's own kernel, which may be slower"));
+        bail!(Unsupported, "{cause}");
+    }
     // `[tokens, heads, channels]` as cuDNN's `[batch, heads, tokens, channels]`.
     let describe = |slot: usize, tensor: &Tensor| {
         let [tokens, heads, channels] = tensor.dims().map(|side| side as i64);

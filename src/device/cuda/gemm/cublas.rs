@@ -12,7 +12,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulHeuristicResult_t as Choice,
     cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType_t as DataType,
 };
-use rillet_base::{Dtype, Lru, Result, Tensor, bail, ensure, function_table};
+use rillet_base::{Dtype, ErrorKind, Lru, Result, Tensor, bail, ensure, function_table};
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -23,6 +23,7 @@ pub(super) const UNFUSED: Candidate<Matmul> =
 
 type Raw = *mut c_void;
 
+const NOT_SUPPORTED: i32 = 15;
 const MAX_WORKSPACE: u64 = 32 << 20;
 /// Prompts of ever new lengths would otherwise grow the table without end.
 const MAX_PLANS: usize = 512;
@@ -70,6 +71,7 @@ impl Api {
     fn check(&self, status: i32) -> Result<()> {
         // SAFETY: it gives a static string for any status.
         let text = || unsafe { CStr::from_ptr((self.cublasLtGetStatusString)(status)) }.to_string_lossy();
+        ensure!(status != NOT_SUPPORTED, Unsupported, "cuBLASLt: {}", text());
         ensure!(status == 0, Device, "cuBLASLt: {}", text());
         Ok(())
     }
@@ -95,6 +97,10 @@ impl Api {
 
 impl Gpu {
     fn cublas(&self) -> Result<&Cublas> {
+        // A dry run starts the real GPU's library, and plans with it.
+        if let Some(dry_run) = &self.dry_run {
+            return dry_run.real.cublas();
+        }
         // SAFETY: the symbols are cuBLASLt's, and `create` passes a place for the handle.
         let open = || unsafe {
             let api = Api::resolve(|name| CUBLAS_LT.symbol(name))?;
@@ -220,18 +226,21 @@ fn run_unfused(queue: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue
     let regular = |x: &Tensor| x.is_dense_from(1) && x.is_aligned(16) && x.shape()[1].is_multiple_of(16);
     let native =
         a.dtype() == Dtype::Fp8 && cuda.gpu().features.fp8_tensor_cores && [a, b, &acc].into_iter().all(regular);
-    let operand = |x: &Tensor| {
-        if native || !x.dtype().is_quantized() {
+    let widened = |x: &Tensor| {
+        if !x.dtype().is_quantized() {
             return Ok(x.clone());
         }
         let wide = queue.scratch(if a.dtype() == Dtype::F32 { Dtype::F32 } else { Dtype::Bf16 }, x.shape())?;
         copy(queue, cuda, x, &wide).map(|()| wide)
     };
-    run(
-        queue,
-        cuda,
-        &Matmul { a: operand(a)?, b: operand(b)?, out: acc.clone(), epilogue: Default::default(), constant_b: false },
-    )?;
+    let multiply =
+        |a, b| run(queue, cuda, &Matmul { a, b, out: acc.clone(), epilogue: Default::default(), constant_b: false });
+    // Which FP8 shapes cuBLASLt has kernels for depends on the card and on its version.
+    match native.then(|| multiply(a.clone(), b.clone())) {
+        Some(Err(error)) if error.kind != ErrorKind::Unsupported => return Err(error),
+        Some(Ok(())) => {}
+        _ => multiply(widened(a)?, widened(b)?)?,
+    }
     epilogue.apply(cuda, &as_image(&acc), &as_image(out))
 }
 

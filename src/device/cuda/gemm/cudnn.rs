@@ -151,6 +151,9 @@ fn run(queue: &device::Queue, cuda: &Queue, request: &Convolution, tensors: [&Te
         alignments: tensors.map(|x| 1 << (x.data().addr() | 16).trailing_zeros()),
         geometry: [request.stride, request.pad_before, request.pad_after],
     };
+    if cuda.gpu().is_dry_run() {
+        return Ok(());
+    }
     let (api, handle) = cuda.cudnn()?;
     let mut plans = lock(&cuda.gpu().convolutions.0);
     if !plans.contains_key(&key) {

@@ -13,13 +13,12 @@ pub(super) const CONVOLUTION: Candidate<Convolution> =
 
 const TILE_PIXELS: usize = 128;
 const ROW_BYTES: usize = 64;
-/// The widest tile then fills the 99 KB of a GeForce, and two blocks of the narrowest fit in it.
-const STAGES: usize = 4;
 /// About as many rows as a wave of blocks has columns, which reads the fewest bytes.
 const BAND: usize = 16;
 
 /// The columns of a tile.
-fn tile_columns(gemm: &ImplicitGemm, multiprocessors: usize) -> usize {
+fn tile_columns(gemm: &ImplicitGemm, gpu: &Gpu) -> usize {
+    let (multiprocessors, widest) = (gpu.multiprocessors, gpu.features.tiles.gemm_columns);
     let ([frames, _], [_, height, width, _], outputs) =
         (gemm.frames_and_taps(), gemm.out.dims(), gemm.weight.shape()[0]);
     let waves = |columns: usize| {
@@ -27,12 +26,15 @@ fn tile_columns(gemm: &ImplicitGemm, multiprocessors: usize) -> usize {
     };
     match outputs {
         // A lane needs a run of gates and the run of their values.
-        _ if gemm.epilogue.gated => 256,
+        _ if gemm.epilogue.gated => widest,
         // The second frame's partial sum takes as many registers as the accumulators.
-        _ if gemm.winograd => 128,
+        _ if gemm.winograd => widest / 2,
         ..=64 => 32,
         // A narrower tile loads more for each multiplication.
-        _ => [256, 128].into_iter().min_by_key(|columns| waves(*columns) * (columns + 48)).expect("there are two"),
+        _ => [widest, widest / 2]
+            .into_iter()
+            .min_by_key(|columns| waves(*columns) * (columns + 48))
+            .expect("there are two"),
     }
 }
 
@@ -40,7 +42,8 @@ fn launch(cuda: &Queue, gemm: ImplicitGemm) -> Result<()> {
     let (ImplicitGemm { winograd, frames, weight, out, padding, epilogue }, [count, taps_t]) =
         (&gemm, gemm.frames_and_taps());
     let ([outputs, _, taps_y, taps_x, channels], [_, height, width, _]) = (weight.dims(), out.dims());
-    let (columns, size) = (tile_columns(&gemm, cuda.gpu().multiprocessors), weight.dtype().size());
+    let (columns, size) = (tile_columns(&gemm, cuda.gpu()), weight.dtype().size());
+    let stages = cuda.gpu().features.tiles.gemm_stages;
     let mut problem = Problem {
         weights: (*weight).into(),
         out: (*out).into(),
@@ -66,13 +69,13 @@ fn launch(cuda: &Queue, gemm: ImplicitGemm) -> Result<()> {
     let kernel = gemm_mma()
         .define("T", weight.dtype())
         .define("TILE_COLUMNS", columns)
-        .define("STAGES", STAGES)
+        .define("STAGES", stages)
         .define("TAPS_Y", taps_y)
         .define("TAPS_X", taps_x)
         .define("WINOGRAD", u8::from(*winograd))
         .define("VECTOR", if is_aligned { 8 } else { 1 })
         .shape([(height * width).div_ceil(TILE_PIXELS) * outputs.div_ceil(columns), count, 1], [256, 1, 1])
-        .shared(STAGES * (TILE_PIXELS + columns) * ROW_BYTES)
+        .shared(stages * (TILE_PIXELS + columns) * ROW_BYTES)
         .arg(problem);
     // SAFETY: `suits` has checked the operands, and the request's check has covered the output and the epilogue.
     unsafe { cuda.launch(epilogue.pass_to(kernel, out.dtype())) }

@@ -121,6 +121,16 @@ fn acting_as_sm_86() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn experts_acting_as_sm_86() {
+    for precision in ["bf16", "int8"] {
+        let cases = cases_of(&load(Device::Cuda, precision, json!({"act_as": "sm_86"})).0, "experts", false);
+        assert_eq!(cases.iter().any(|case| case["case"].as_str().unwrap().contains("INT8")), precision == "int8");
+        assert_eq!(cases.into_iter().filter(is_fault).collect::<Vec<_>>(), [] as [Json; 0]);
+    }
+}
+
+#[test]
 #[ignore = "needs a Hopper GPU"]
 fn hopper_attention_on_cuda() {
     assert!(requests_run_by("hopper", Device::Cuda) >= 30);

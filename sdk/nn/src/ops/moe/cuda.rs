@@ -2,16 +2,18 @@
 //! for the worst routing, so the host never waits to learn the real one.
 
 use super::{Experts, MoeConfig};
-use crate::{GEMV_ROWS, GemmInput, Quantized, ops::int4};
+use crate::{GEMV_ROWS, GemmInput, Quantized, WeightBits, ops::int4};
+use rillet_kernels::architecture::Tiles;
 use rillet_kernels::moe::{self as kernels, ExpertWeights, GroupedGemm, Tile};
 use rillet_sdk::{Context, Dtype, Kernel, Result, Tensor, TensorMap, TensorMaps};
 
-/// The slots of a tile, in the portable kernels and in Hopper's.
+/// The slots of a tile, in the kernels for few tokens and in Hopper's.
 const NARROW_TILE: usize = 8;
 const WIDE_TILE: usize = 32;
 const HOPPER_TILE: usize = 128;
 /// The rows of weights that a block takes.
 const PORTABLE_COLUMNS: usize = 32;
+const TILED_COLUMNS: usize = 256;
 const HOPPER_COLUMNS: usize = 256;
 const HOPPER_SHARED_BYTES: usize = 227 << 10;
 
@@ -19,11 +21,13 @@ fn uses_tensor_cores(context: &Context, MoeConfig { width, intermediate, .. }: M
     context.dtype() == Dtype::Bf16 && [width, intermediate].iter().all(|depth| depth.is_multiple_of(int4::GROUP))
 }
 
-/// With fewer slots to an expert, reading the weights takes longer than multiplying, and the portable kernel is faster.
+/// With fewer slots to an expert, reading the weights takes longer than multiplying, and the kernel for few tokens is faster.
+fn has_many_slots(context: &Context, config: MoeConfig, tokens: usize) -> bool {
+    uses_tensor_cores(context, config) && tokens * config.top_k > WIDE_TILE * config.experts
+}
+
 pub fn uses_hopper_kernel(context: &Context, config: MoeConfig, tokens: usize) -> bool {
-    context.capabilities().wgmma
-        && uses_tensor_cores(context, config)
-        && tokens * config.top_k > WIDE_TILE * config.experts
+    context.capabilities().wgmma && has_many_slots(context, config, tokens)
 }
 
 /// Where each token goes. `kernels/moe/common.cuh` explains slots and tiles.
@@ -43,11 +47,20 @@ fn argument(Quantized { values, group_scales, scales }: &Quantized, [outputs, de
     ExpertWeights { values: values.into(), group_scales: group_scales.into(), scales: scales.into(), outputs, depth }
 }
 
+fn for_weights(entry: Kernel, matrices: &Quantized, gated: bool) -> Kernel {
+    let is_int4 = matrices.group_scales.is_some();
+    entry
+        .define("W", if is_int4 { Dtype::Fp8 } else { matrices.values.dtype() })
+        .define("INT4", u8::from(is_int4))
+        .define("GATED", u8::from(gated))
+}
+
 impl<'a> Routing<'a> {
     fn new(context: &'a Context, config: MoeConfig, logits: &Tensor) -> Result<Self> {
         let (tokens, count) = (logits.shape()[0], logits.shape()[0] * config.top_k);
         let tile_slots = match count {
             _ if uses_hopper_kernel(context, config, tokens) => HOPPER_TILE,
+            _ if has_many_slots(context, config, tokens) => Tiles::of(context.compute_capability()).expert_slots,
             few if few <= NARROW_TILE / 2 * config.experts => NARROW_TILE,
             _ => WIDE_TILE,
         };
@@ -94,13 +107,8 @@ impl<'a> Routing<'a> {
     }
 
     fn portable(&self, entry: Kernel, matrices: &Quantized, gated: bool) -> Kernel {
-        let is_int4 = matrices.group_scales.is_some();
-        entry
-            .define("T", self.context.dtype())
-            .define("W", if is_int4 { Dtype::Fp8 } else { matrices.values.dtype() })
-            .define("INT4", u8::from(is_int4))
-            .define("GATED", u8::from(gated))
-            .define("ROW_TILES", self.tile_slots.min(WIDE_TILE) / NARROW_TILE)
+        let kernel = for_weights(entry, matrices, gated).define("T", self.context.dtype());
+        kernel.define("ROW_TILES", self.tile_slots.min(WIDE_TILE) / NARROW_TILE)
     }
 
     /// Copies each token's row to each of its slots.
@@ -173,14 +181,41 @@ impl<'a> Routing<'a> {
         unsafe { context.launch(kernel.shared(HOPPER_SHARED_BYTES).arg(request)) }
     }
 
+    /// Multiplies bf16 rows. In an 8-bit precision, 4-bit weights take them in INT8, which is every GeForce's fastest format.
+    fn in_tiles(&self, x: &Tensor, matrices: &Quantized, shape: [usize; 2], gated: bool, out: &Tensor) -> Result<()> {
+        let context = self.context;
+        let in_int8 = self.config.bits == WeightBits::Four && context.linear_quantization().is_some();
+        let dtype = if in_int8 { Dtype::I8 } else { Dtype::Bf16 };
+        let specialize =
+            |entry| for_weights(entry, matrices, gated).define("T", dtype).define("TILE_SLOTS", self.tile_slots);
+        let (mut values, mut scales) = (x.clone(), None);
+        if in_int8 {
+            values = context.scratch(dtype, x.shape())?;
+            scales = Some(context.scratch(Dtype::F32, &[x.elements() / int4::GROUP])?);
+            let kernel = specialize(kernels::moe_quantize()).threads(x.elements() / 8);
+            // SAFETY: dense rows of whole groups, and room for each element and each group's scale.
+            unsafe { context.launch(kernel.arg(x).arg(x.elements()).arg(&values).arg(scales.as_ref())) }?;
+        }
+        let stage_bytes = self.tile_slots * (int4::GROUP * dtype.size() + 16 + size_of::<f32>());
+        let kernel = specialize(kernels::grouped_gemm_tiled())
+            .shape([shape[0].div_ceil(TILED_COLUMNS), self.tiles.shape()[0], 1], [256, 1, 1])
+            .shared(2 * stage_bytes);
+        let kernel = kernel.arg(&values).arg(scales.as_ref()).arg(gated.then_some(&self.sources)).arg(&self.tiles);
+        // SAFETY: the tiles name only experts and slots that exist, and `Experts::check_weights` has checked the matrices.
+        unsafe { context.launch(kernel.arg(argument(matrices, shape)).arg(out)) }
+    }
+
     /// Returns a row for each slot. The gated GEMM takes a row for each token, and the down projection one for each
     /// slot.
     fn grouped_gemm(&self, x: &GemmInput, matrices: &Quantized, gated: bool) -> Result<Tensor> {
         let shape @ [outputs, _] = self.config.shapes()[usize::from(!gated)];
         let out = self.context.activations(&[self.slots.elements(), outputs >> u8::from(gated)])?;
-        if self.tile_slots == HOPPER_TILE {
+        if uses_hopper_kernel(self.context, self.config, self.tokens) {
             let x = if gated { self.permute(x)? } else { x.clone() };
             return self.on_hopper(&x, matrices, shape, gated, &out).map(|()| out);
+        }
+        if has_many_slots(self.context, self.config, self.tokens) {
+            return self.in_tiles(&x.values, matrices, shape, gated, &out).map(|()| out);
         }
         let kernel = self.portable(
             if uses_tensor_cores(self.context, self.config) {

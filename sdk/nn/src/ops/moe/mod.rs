@@ -244,8 +244,8 @@ impl Experts {
             && (context.capabilities().host_memory || cuda::uses_hopper_kernel(context, self.config, tokens))
     }
 
-    /// [`MoeInputs::fp8_rows`] for these rows, if the precision and the experts call for them. Experts take FP8 under the precision
-    /// int8 too, since 4-bit weights are decoded to FP8.
+    /// [`MoeInputs::fp8_rows`] for these rows, if the precision and the experts call for them. On Hopper and the CPU, experts take
+    /// FP8 under the precision int8 too, since 4-bit weights are decoded to FP8. Other GPUs quantise their own inputs.
     pub fn fp8_rows(&self, context: &Context, rows: &Tensor) -> Result<Option<GemmInput>> {
         let tokens = rows.shape()[0];
         let wanted =
