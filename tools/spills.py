@@ -20,7 +20,7 @@ def disassemble(binary: bytes) -> tuple[list[str], list[list[int]]]:
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary)
         file.flush()
-        listing = subprocess.check_output([NVDISASM, "--print-code", file.name], text=True)
+        listing = subprocess.check_output([NVDISASM, "--print-code", file.name], text=True, stderr=subprocess.DEVNULL)
     instructions: list[str] = []
     labels = {}
     for line in LINE.finditer(listing):

@@ -12,6 +12,8 @@
 
 constexpr int THREADS = 128, QUERY_TILE = 64 * STRIPS;
 constexpr int DEPTH = (HEAD_SIZE + 15) / 16 * 16;
+// Whether the outputs and the scores leave so few registers that the order of the loads matters.
+constexpr bool FILLS_REGISTERS = STRIPS * (DEPTH + KEY_TILE) / 2 >= 192;
 // The eight rows that `ldmatrix` reads must be in different banks. Narrow rows get sixteen bytes of padding for that.
 // With padding, two blocks of the widest rows would not fit in 99 KB, so those have their 16-byte chunks permuted.
 constexpr bool IS_SWIZZLED = DEPTH == 128;
@@ -101,6 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 && !(MASKED &&
             f32 score[STRIPS][KEY_TILE / 8][4] = {};
             FOR_UNROLL(d, DEPTH / 16) {
                 u32 q[STRIPS][4], k[4];
+                if (FILLS_REGISTERS) scheduling_fence();
                 FOR_UNROLL(s, STRIPS)
                     ldmatrix(q[s], query_tile + place(warp_row + lane % 16, lane / 16 * 8, s * 16, d * 16));
                 FOR_UNROLL(n, KEY_TILE / 16) {
@@ -133,6 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 && !(MASKED &&
                     }
             FOR_UNROLL(s, STRIPS)
                 FOR_UNROLL(half, 2) {
+                    if (FILLS_REGISTERS) scheduling_fence();
                     f32 new_max = row_max[s][half];
                     FOR_UNROLL(n, KEY_TILE / 8)
                         FOR_UNROLL(j, 2) new_max = fmaxf(new_max, score[s][n][2 * half + j]);
@@ -153,6 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, STRIPS == 1 && !(MASKED &&
 
             FOR_UNROLL(n, KEY_TILE / 16) {
                 u32 p[STRIPS][4], v[4];
+                if (FILLS_REGISTERS) scheduling_fence();
                 FOR_UNROLL(s, STRIPS)
                     FOR_UNROLL(i, 4)
                         p[s][i] = pack_bf16(score[s][2 * n + i / 2][i % 2 * 2], score[s][2 * n + i / 2][i % 2 * 2 + 1]);

@@ -55,11 +55,11 @@ struct IntegerWeights {
     u32 operands[2][4][4];
     f32 units[4];
 
-    // `table` is the `integer_levels` of this lane's number.
-    INLINE IntegerWeights(const WeightFragment (&fragments)[4], Levels table) {
+    // `table` has the `integer_levels` of each mantissa.
+    INLINE IntegerWeights(const WeightFragment (&fragments)[4], const Levels* table) {
         FOR_UNROLL(i, 4) {
             const u32 scale = fragments[i].group_scale;
-            const Levels levels{__shfl_sync(~0u, table.low, scale % 8), __shfl_sync(~0u, table.high, scale % 8)};
+            const Levels levels = table[scale % 8];
             units[i] = __uint_as_float((scale / 8 + 127 - 13) << 23);
             FOR_UNROLL(k, 4)
                 FOR_UNROLL(half, 2) {
@@ -136,6 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                        bf16* out) {
     extern __shared__ uint4 memory[];
     __shared__ u32 rows[TILE_SLOTS];
+    __shared__ __align__(8) Levels table[8];
     Stage* stages = (Stage*)memory;
     const Tile tile = tiles[blockIdx.y];
     if (tile.count == 0) return;
@@ -143,6 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         const int slot = tile.first + min((int)threadIdx.x, tile.count - 1);
         rows[threadIdx.x] = sources ? sources[slot] : slot;
     }
+    if (IS_INT8 && threadIdx.x < 8) table[threadIdx.x] = integer_levels(threadIdx.x);
     __syncthreads();
     const int groups = experts.depth / GROUP, first = blockIdx.x * TILE_COLUMNS + threadIdx.x / 32 * 32;
 
@@ -167,7 +169,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                                group, lane % 4, evict_first_policy());
     };
 
-    const Levels table = integer_levels(threadIdx.x % 8);
     Accumulators acc = {};
     load_inputs(0);
     load_weights(0);

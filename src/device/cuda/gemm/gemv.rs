@@ -24,7 +24,9 @@ fn run(_: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue, constant_b
     let ([rows, depth], outputs) = (a.dims(), b.shape()[0]);
     let blocks = outputs.div_ceil(BLOCK_COLUMNS);
     // With few blocks, each needs more warps and buffers to keep enough loads in flight.
-    let (warps, buffers) = if blocks <= cuda.gpu().multiprocessors { (16, 2) } else { (8, 1) };
+    let warps = if blocks <= cuda.gpu().multiprocessors { 16 } else { 8 };
+    // 8-bit weights meet twice the inputs, and two tiles of those leave no registers for a second buffer.
+    let buffers = if warps == 16 && (rows <= 8 || b.dtype() == Dtype::Bf16) { 2 } else { 1 };
     let kernel = rillet_kernels::gemm::gemv()
         .define("T", b.dtype())
         .define("ROW_TILES", rows.div_ceil(8))
