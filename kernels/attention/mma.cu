@@ -13,7 +13,7 @@
 constexpr int THREADS = 128, QUERY_TILE = 64 * STRIPS;
 constexpr int DEPTH = (HEAD_SIZE + 15) / 16 * 16;
 // Whether the outputs and the scores leave so few registers that the order of the loads matters.
-constexpr bool FILLS_REGISTERS = STRIPS * (DEPTH + KEY_TILE) / 2 >= 192;
+constexpr bool FILLS_REGISTERS = STRIPS * (DEPTH + KEY_TILE) / 2 > 160;
 // The eight rows that `ldmatrix` reads must be in different banks. Narrow rows get sixteen bytes of padding for that.
 // With padding, two blocks of the widest rows would not fit in 99 KB, so those have their 16-byte chunks permuted.
 constexpr bool IS_SWIZZLED = DEPTH == 128;

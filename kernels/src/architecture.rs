@@ -37,8 +37,10 @@ fn row(compute_capability: u32) -> (usize, Tiles) {
     match compute_capability {
         // A100 and Orin
         80 | 87 => (163, Tiles { gemm_columns: 256, gemm_stages: 5, attention_keys: 64, expert_slots: 128 }),
-        // Hopper, data-centre Blackwell and Thor
-        90..120 => (227, Tiles { gemm_columns: 256, gemm_stages: 5, attention_keys: 64, expert_slots: 128 }),
+        // Hopper
+        90 => (227, Tiles { gemm_columns: 256, gemm_stages: 5, attention_keys: 64, expert_slots: 128 }),
+        // Data-centre Blackwell and Thor, for which NVRTC 12.8 spills registers at 64 keys
+        100..120 => (227, Tiles { gemm_columns: 256, gemm_stages: 5, attention_keys: 48, expert_slots: 128 }),
         // Every GeForce, and the workstation cards and DGX Spark that share their SMs
         _ => (99, Tiles { gemm_columns: 256, gemm_stages: 4, attention_keys: 32, expert_slots: 128 }),
     }
