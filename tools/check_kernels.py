@@ -96,7 +96,7 @@ def declared_units(manifest: dict[str, Any], folder: Path) -> list[Unit]:
         shared, only = directives(texts[-1], "shared"), directives(texts[-1], "target")
         if "extern __shared__" in texts[-1] and not shared:
             sys.exit(f"{files[-1]} has dynamic shared memory, and no `// shared:` line")
-        # ptxas reports the size of this array, which is the only global one.
+        # ptxas reports the size of this array, with the few bytes of any other global data.
         arrays = [f"__device__ char dynamic_shared_memory[{size}];\n" for size in shared]
         text = "".join([*texts, '#line 1 "layouts"\n', OFFSET, *assertions, *arrays])
         targets = {name: row for name, row in targets_of(manifest).items() if not only or name in only}
