@@ -149,6 +149,9 @@ typedef struct rillet_cache rillet_cache;
 /// A streaming decoder of latents. One thread at a time may use it, but any may cancel it.
 typedef struct rillet_decoder rillet_decoder;
 
+/// A streaming encoder of frames. One thread at a time may use it, but any may cancel it.
+typedef struct rillet_encoder rillet_encoder;
+
 /// A code and a message. Whoever receives one releases it.
 typedef struct rillet_error rillet_error;
 
@@ -235,6 +238,26 @@ typedef struct rillet_frames {
     /// Frames taken; 0 when none was waiting.
     int64_t count;
 } rillet_frames;
+
+/// Frames given to an encoder or a player.
+typedef struct rillet_pixels {
+    /// `sizeof(rillet_pixels)`.
+    size_t size;
+    /// A `RILLET_FORMAT_*` value. A fourth byte is ignored, and floats are clamped to [-1, 1].
+    uint32_t format;
+    /// `RILLET_DEVICE_CUDA` for device memory; 0 or `RILLET_DEVICE_CPU` for host memory.
+    int32_t device;
+    /// The first frame.
+    const void *data;
+    /// Bytes from one row to the next; 0 means dense. Frames are `height * row_pitch` bytes apart.
+    size_t row_pitch;
+    /// From 1 to 16,384.
+    int32_t width;
+    /// From 1 to 16,384.
+    int32_t height;
+    /// The number of frames, at least 1.
+    int64_t count;
+} rillet_pixels;
 
 /// A runtime's callbacks. Either may be NULL. They run only during a call on the runtime or one of its objects, on the
 /// thread that made that call, so several may run at once if several threads call. What the library's own threads report
@@ -367,6 +390,51 @@ struct rillet_error *rillet_decoder_load(const struct rillet_model *model,
 struct rillet_error *rillet_decoder_describe(struct rillet_decoder *decoder, struct rillet_options **description);
 
 void rillet_decoder_release(struct rillet_decoder *decoder);
+
+/// Makes an encoder at the start of a video. Its options are those of the schema's task `encoder`.
+struct rillet_error *rillet_encoder_create(const struct rillet_model *model,
+                                           const struct rillet_options *options,
+                                           struct rillet_encoder **encoder);
+
+/// Encodes the next frames. They may have any size: they are scaled to cover the encoder's, and cropped around their centre.
+/// On CUDA it queues the work and returns. A push that is cancelled or runs out of memory may have encoded its first frames;
+/// the description's `pixel_frames` counts them.
+struct rillet_error *rillet_encoder_push(struct rillet_encoder *encoder,
+                                         const struct rillet_pixels *pixels);
+
+/// Ends the video, so that frames which were waiting for later ones are encoded too.
+struct rillet_error *rillet_encoder_finish(struct rillet_encoder *encoder);
+
+/// Gives the tensors that were made since the last take, named for `rillet_sampler_update` of a `stream`; or NULL if there are
+/// none. With `RILLET_DEVICE_CPU` it waits for them, and they last as long as the options. With `RILLET_DEVICE_ANY` those on a
+/// GPU stay there, with no wait, and are lent until the next push, finish, reset or release.
+struct rillet_error *rillet_encoder_take(struct rillet_encoder *encoder,
+                                         int32_t device,
+                                         struct rillet_options **updates);
+
+/// Makes the push in progress, or else the next one, fail with `RILLET_ERROR_CANCELLED`. A reset withdraws the cancel.
+/// Any thread may call it.
+void rillet_encoder_cancel(const struct rillet_encoder *encoder);
+
+/// Drops the waiting tensors and starts a new video. It also mends an encoder that has failed.
+struct rillet_error *rillet_encoder_reset(struct rillet_encoder *encoder);
+
+/// Makes an encoder at the same point of the video. No tensor may be waiting.
+struct rillet_error *rillet_encoder_fork(struct rillet_encoder *encoder, struct rillet_encoder **fork);
+
+/// Writes what the encoder remembers of its video. No tensor may be waiting.
+struct rillet_error *rillet_encoder_save(struct rillet_encoder *encoder, struct rillet_storage *storage);
+
+/// Makes an encoder from one that was saved with this model.
+struct rillet_error *rillet_encoder_load(const struct rillet_model *model,
+                                         const struct rillet_storage *storage,
+                                         struct rillet_encoder **encoder);
+
+/// Gives the same entries as `rillet_sampler_describe`, with `width`, `height` and `pixel_frames` (those encoded so far).
+struct rillet_error *rillet_encoder_describe(struct rillet_encoder *encoder,
+                                             struct rillet_options **description);
+
+void rillet_encoder_release(struct rillet_encoder *encoder);
 
 /// Loads a model from a folder, or from a weight file and the folder that it lies in. Its files may be renamed, replaced
 /// or deleted while it lives. If one is changed in place, a part that has yet to be read fails with `RILLET_ERROR_BAD_FILE`.

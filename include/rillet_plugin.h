@@ -237,8 +237,8 @@ typedef struct rillet_convolution {
     uint32_t accumulate;
     /// 1 for operands that have had Winograd's transform F(2, 3) along time. `KT` is then 4, and `p[i]` is the 2D convolution of
     /// input frame `i` with tap `i`. The sums of the two output frames are `2 p[0] + p[1] + p[2]` and `2 p[0] - p[1] + p[3]`. Three
-    /// input frames give the first alone. It needs `RILLET_CAPABILITY_WINOGRAD`, strides of 1, no padding in time, at most three taps
-    /// down, and channels and outputs that are multiples of 16. On CUDA, `out` is bf16.
+    /// input frames give the first alone. It needs `RILLET_CAPABILITY_WINOGRAD`, no FP8, strides of 1, no padding in time and at
+    /// most 1 in space, at most 3 × 3 taps in space, and channels and outputs that are multiples of 16. On CUDA, `out` is bf16.
     uint32_t winograd;
 } rillet_convolution;
 
@@ -763,7 +763,7 @@ typedef struct rillet_family {
     /// Saved state suits a model if all the files that this call read have the same content, and the family's options are the
     /// same. A family may say more exactly: `contents` maps the name of each part to any value that decides it. In there, the
     /// map `{rillet_weights: NUMBER, tensors: NAMES}` stands for every byte of those tensors of the file with that
-    /// `weights_number`. Only a decoder's state depends on the part `decoder`.
+    /// `weights_number`. Only the state of decoders and encoders depends on the part `decoder`.
     rillet_error *(*load)(struct rillet_context *context,
                           const struct rillet_source *source,
                           const struct rillet_value *options,
@@ -849,6 +849,29 @@ typedef struct rillet_decoder_table {
                             const rillet_tensor *latents,
                             const rillet_tensor *pictures);
 } rillet_decoder_table;
+
+/// Where an encoder's tensors go during one call.
+typedef struct rillet_outputs {
+    void *user;
+    /// Appends a tensor, on the host or the device, to one of the task's `outputs` along its first axis. It is copied in the
+    /// order of the context's stream, so it may be scratch memory. An output keeps its type and its other axes.
+    rillet_error *(*emit)(void *user, const char *name, const rillet_tensor *tensor);
+} rillet_outputs;
+
+/// The extension `rillet.encoder/1`, for the task `encoder`. The core converts the caller's frames, and resizes them to the
+/// `width` and `height` that the object must describe. Each of the task's `outputs` is named like an update of the task `stream`.
+typedef struct rillet_encoder_table {
+    size_t size;
+    const struct rillet_lifecycle *lifecycle;
+    /// Encodes the next `frames`: dense f32 `[count, height, width, 3]` on the device, RGB from -1 to 1. It emits whatever they
+    /// complete, which must not depend on how the video is cut into calls.
+    rillet_error *(*encode)(struct rillet_context *context,
+                            void *encoder,
+                            const rillet_tensor *frames,
+                            const struct rillet_outputs *outputs);
+    /// Optional: the video has ended, so it emits what was waiting for later frames.
+    rillet_error *(*finish)(struct rillet_context *context, void *encoder, const struct rillet_outputs *outputs);
+} rillet_encoder_table;
 
 /// The extension `rillet.cache/1`, for the task `cache`. A fork goes on under another context, so it holds no scratch
 /// memory and no graph.

@@ -13,6 +13,7 @@ pub struct CoreSchema {
     pub probe: Options,
     pub load: Options,
     pub decoder: Options,
+    pub encoder: Options,
     /// For loading and deriving, in a family that asks for them.
     adapters: Options,
 }
@@ -65,7 +66,7 @@ pub struct Schema {
 #[derive(Deserialize, serde::Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Task {
-    /// `run`, `sampler`, `decoder` or `cache`.
+    /// `run`, `sampler`, `decoder`, `encoder` or `cache`.
     pub kind: String,
     help: String,
     #[serde(default, skip_serializing)]
@@ -137,15 +138,17 @@ impl Schema {
         }
         for (title, task) in &mut tasks {
             let known = ["run", "sampler"].contains(&task.kind.as_str())
-                || ["decoder", "cache"].contains(&title.as_str()) && task.kind == *title;
+                || ["decoder", "encoder", "cache"].contains(&title.as_str()) && task.kind == *title;
             ensure!(known, BadFile, "its schema's task `{title}` cannot be of the kind `{}`", task.kind);
             for name in &task.groups {
                 task.options.add(groups.get(name).ok_or_else(|| error!(BadFile, "its schema has no group `{name}`"))?);
             }
             task.options.validate()?;
             task.updates.validate()?;
-            if task.kind == "decoder" {
-                task.options.add_cores(&CORE.decoder)?;
+            match task.kind.as_str() {
+                "decoder" => task.options.add_cores(&CORE.decoder)?,
+                "encoder" => task.options.add_cores(&CORE.encoder)?,
+                _ => {}
             }
         }
         Ok(Self { load, derive, unsupported, files, releases, tasks })

@@ -70,8 +70,8 @@ def family(name: str, schema: Schema) -> Iterator[str]:
     for title, task in schema["tasks"].items():
         yield f"### {name}: {title}"
         yield f"Of the kind `{task['kind']}`: {task['help']}."
-        if task["kind"] == "decoder":
-            yield from own_and_shared("option", task["options"], CORE["decoder"], unsupported)
+        if task["kind"] in ("decoder", "encoder"):
+            yield from own_and_shared("option", task["options"], CORE[task["kind"]], unsupported)
         else:
             yield from table("option", task.get("options"))
         yield from table("update", task.get("updates"))
@@ -84,6 +84,7 @@ def main() -> None:
     families = (part for name, schema in probe["families"].items() for part in family(name, schema))
     runtime = ["## The runtime", *table("option", probe["runtime_options"])]
     shared = [*table("option of loading", dict(sorted(SHARED_LOAD.items()))), *table("option of a decoder", CORE["decoder"])]
+    shared += table("option of an encoder", CORE["encoder"])
     print(PREFACE, *runtime, "## Shared options", SHARED, *shared, *families, sep="\n\n")
 
 

@@ -22,6 +22,10 @@ sources! {
         /// Copies or adds rows by index.
         fn gather;
     }
+    RESIZE = ["elementwise/resize.cu"] {
+        /// Converts a pixel format to RGB floats of another size.
+        fn read_pixels;
+    }
     UTILITIES = ["elementwise/utilities.cu"] {
         /// Clears bytes.
         fn zero;

@@ -37,6 +37,11 @@ pub struct Decoder {
     _opaque: [u8; 0],
 }
 
+/// A streaming encoder of frames. One thread at a time may use it, but any may cancel it.
+pub struct Encoder {
+    _opaque: [u8; 0],
+}
+
 /// A tensor that owns its memory, and never changes. Any thread may use it.
 pub struct Array {
     _opaque: [u8; 0],
@@ -65,6 +70,7 @@ handles! {
     Cache: Arc<objects::Cache>, "rillet_cache", b"rillet:c";
     Sampler: objects::Sampler, "rillet_sampler", b"rillet:s";
     Decoder: objects::Decoder, "rillet_decoder", b"rillet:d";
+    Encoder: objects::Encoder, "rillet_encoder", b"rillet:n";
     Array: objects::Array, "rillet_array", b"rillet:a";
 }
 
@@ -123,10 +129,23 @@ pub unsafe fn object_mut<'a, H: Handle>(handle: *mut H) -> Result<&'a mut H::Obj
 /// # Safety
 /// `out` is null or writable.
 pub unsafe fn create<H: Handle>(out: *mut *mut H, make: impl FnOnce() -> Result<H::Object>) -> *mut rillet_abi::Error {
+    // SAFETY: the caller's promise.
+    unsafe { create_optional(out, || make().map(Some)) }
+}
+
+/// As [`create`], with NULL for no object.
+///
+/// # Safety
+/// As for [`create`].
+pub unsafe fn create_optional<H: Handle>(
+    out: *mut *mut H,
+    make: impl FnOnce() -> Result<Option<H::Object>>,
+) -> *mut rillet_abi::Error {
     guard(|| {
         // SAFETY: the caller's promise.
         let out = unsafe { ffi::output(out, &format!("the place for the {}", H::NAME)) }?;
-        out.write(Box::into_raw(Box::new(Tagged { tag: H::TAG, forks: platform::forks(), object: make()? })).cast());
+        let tagged = make()?.map(|object| Box::new(Tagged { tag: H::TAG, forks: platform::forks(), object }));
+        out.write(tagged.map_or(std::ptr::null_mut(), |tagged| Box::into_raw(tagged).cast()));
         Ok(())
     })
 }

@@ -5,6 +5,7 @@
 mod array;
 mod cache;
 mod decoder;
+mod encoder;
 mod handle;
 mod model;
 mod names;

@@ -7,11 +7,13 @@ pub mod cpu;
 pub mod cuda;
 mod memory;
 mod offload;
+mod pixels;
 mod requests;
 
 pub use accounts::{Account, Accounts, Reclaimable, Reservation};
 pub use memory::Ledger;
 pub use offload::{OffloadPool, Offloaded, Prefetch};
+pub use pixels::Pixels;
 pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
 
 use arena::Arena;

@@ -1,6 +1,6 @@
 //! A streaming decoder: the plugin makes frames, and the core queues and delivers them.
 
-use super::inputs::check_tensor;
+use super::inputs::{InputBuffer, check_tensor};
 use super::stateful::{State, Stateful};
 use super::{Model, Savable};
 use crate::device::cuda::Event;
@@ -38,6 +38,7 @@ struct Batch {
 pub struct FrameQueue {
     /// A stream of its own, so that a take does not wait for later pushes. First, so that it drains first.
     delivery: Option<Queue>,
+    latents: InputBuffer,
     waiting: VecDeque<Batch>,
     spares: Vec<Batch>,
     taken: usize,
@@ -116,7 +117,7 @@ impl Decoder {
             context.call(|context| unsafe { measure(context, raw, &latents.to_abi(), shape.as_mut_ptr()) })?;
             context.check_cancelled()?;
             let (batch, own_copy) =
-                (own.batch(queue, context.precision.dtype, &shape)?, queue.scratch(Dtype::F32, latents.shape())?);
+                (own.batch(queue, context.precision.dtype, &shape)?, own.latents.floats(queue, latents.shape())?);
             if latents.on_host() {
                 queue.copy(latents, &own_copy)?;
             } else {

@@ -1,10 +1,25 @@
-//! The tensors and caches among a call's options.
+//! A call's inputs: its tensors, and the caches among its options.
 
 use super::{Cache, Model, history};
 use crate::context::Context;
+use crate::device::Queue;
 use crate::device::cpu::first_non_finite;
-use rillet_base::{Map, Result, Tensor, Value, bail, ensure, error};
+use rillet_base::{Dtype, Map, Result, Tensor, Value, bail, ensure, error};
 use std::sync::Arc;
+
+/// Device memory for the core's copy of an input. It is not scratch, since a plugin can run no graph while scratch is held.
+#[derive(Default)]
+pub struct InputBuffer(Option<Tensor>);
+
+impl InputBuffer {
+    /// Dense f32, at the same address as before unless it has to grow.
+    pub fn floats(&mut self, queue: &Queue, shape: &[usize]) -> Result<Tensor> {
+        let elements = Tensor::bytes_for(Dtype::F32, shape)? / Dtype::F32.size();
+        let kept = self.0.take().filter(|memory| memory.elements() >= elements);
+        let memory = kept.map_or_else(|| queue.owned(Dtype::F32, &[elements]), Ok)?;
+        Ok(self.0.insert(memory).slice(0, 0..elements).reshape(shape))
+    }
+}
 
 /// Refuses a tensor on another device, and a host tensor that is not finite. A device tensor is not read, since that
 /// would wait for the device.

@@ -93,7 +93,7 @@ fn label<T: Savable>(model: &Model) -> Label {
 }
 
 fn identity<T: Savable>(model: &Model) -> Result<Hashes> {
-    model.identity.hashes(&model.runtime, T::KIND == "decoder")
+    model.identity.hashes(&model.runtime, ["decoder", "encoder"].contains(&T::KIND))
 }
 
 fn unsupported<T: Savable>(model: &Model) -> Error {

@@ -1,4 +1,4 @@
-//! The common part of samplers, decoders and caches have in common: a plugin's object, its context, one caller at a time, and the
+//! What samplers, decoders, encoders and caches have in common: a plugin's object, its context, one caller at a time, and the
 //! memory of a failure.
 
 use super::Model;
@@ -32,7 +32,7 @@ pub struct State<Own> {
 
 /// Whether every rank makes the calls on an object with these options.
 pub fn is_collective(kind: &str, options: &Map) -> bool {
-    kind != "decoder" || options.flag("across_ranks")
+    !["decoder", "encoder"].contains(&kind) || options.flag("across_ranks")
 }
 
 impl<Own: Default> Stateful<Own> {

@@ -15,7 +15,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, Weak};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_128};
 
-/// The part that only a decoder's state depends on.
+/// The part that only the state of a decoder or an encoder depends on.
 pub const DECODER: &str = "decoder";
 /// The part for what a model was derived with, beyond what its family has described.
 const DERIVED: &str = "derived";
@@ -220,7 +220,7 @@ impl Identity {
         Ok(Self::registered(model, parts, self.is_described))
     }
 
-    /// Only a decoder depends on the part [`DECODER`].
+    /// Only decoders and encoders depend on the part [`DECODER`].
     pub fn hashes(&self, services: &Services, with_decoder: bool) -> Result<Hashes> {
         let mut known = lock(&self.hashes);
         let wanted = self.parts.iter().filter(|(name, _)| with_decoder || *name != DECODER);

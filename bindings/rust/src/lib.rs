@@ -1,5 +1,6 @@
 //! Safe Rust over `rillet.h`, which documents each call. The library is opened when it is first needed.
 
+mod encoder;
 mod error;
 mod job;
 mod launch;
@@ -11,6 +12,7 @@ mod saving;
 mod settings;
 mod tensor;
 
+pub use encoder::{Encoder, Pixels};
 pub use error::{Error, Result};
 pub use launch::{Rank, exit_code, on_ranks};
 pub use library::open_library;

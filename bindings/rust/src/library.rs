@@ -86,6 +86,16 @@ functions! {
     fn decoder_save(Raw, *mut abi::Storage) -> Status;
     fn decoder_load(Raw, *const abi::Storage, *mut Raw) -> Status;
     fn decoder_release(Raw);
+    fn encoder_create(Raw, Raw, *mut Raw) -> Status;
+    fn encoder_push(Raw, *const abi::Pixels) -> Status;
+    fn encoder_finish(Raw) -> Status;
+    fn encoder_take(Raw, i32, *mut Raw) -> Status;
+    fn encoder_reset(Raw) -> Status;
+    fn encoder_describe(Raw, *mut Raw) -> Status;
+    fn encoder_fork(Raw, *mut Raw) -> Status;
+    fn encoder_save(Raw, *mut abi::Storage) -> Status;
+    fn encoder_load(Raw, *const abi::Storage, *mut Raw) -> Status;
+    fn encoder_release(Raw);
 }
 
 static API: OnceLock<Result<Api>> = OnceLock::new();

@@ -1,7 +1,7 @@
-//! Saving and loading samplers, caches and decoders.
+//! Saving and loading samplers, caches, decoders and encoders.
 
 use crate::library::{c_string, call, create};
-use crate::{Cache, Decoder, Error, Model, Result, Sampler};
+use crate::{Cache, Decoder, Encoder, Error, Model, Result, Sampler};
 use rillet_abi as abi;
 use std::ffi::CString;
 use std::path::Path;
@@ -54,4 +54,5 @@ saving! {
     Sampler: sampler_save, sampler_load, sampler_release;
     Cache: cache_save, cache_load, cache_release;
     Decoder: decoder_save, decoder_load, decoder_release;
+    Encoder: encoder_save, encoder_load, encoder_release;
 }

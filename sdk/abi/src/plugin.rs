@@ -58,7 +58,7 @@ pub struct Family {
     /// Saved state suits a model if all the files that this call read have the same content, and the family's options are the
     /// same. A family may say more exactly: `contents` maps the name of each part to any value that decides it. In there, the
     /// map `{rillet_weights: NUMBER, tensors: NAMES}` stands for every byte of those tensors of the file with that
-    /// `weights_number`. Only a decoder's state depends on the part `decoder`.
+    /// `weights_number`. Only the state of decoders and encoders depends on the part `decoder`.
     pub load: Option<
         unsafe extern "C" fn(
             context: *mut Context,
@@ -195,6 +195,39 @@ pub struct DecoderTable {
             latents: *const Tensor,
             pictures: *const Tensor,
         ) -> *mut Error,
+    >,
+}
+
+/// Where an encoder's tensors go during one call.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Outputs {
+    pub user: *mut c_void,
+    /// Appends a tensor, on the host or the device, to one of the task's `outputs` along its first axis. It is copied in the
+    /// order of the context's stream, so it may be scratch memory. An output keeps its type and its other axes.
+    pub emit: unsafe extern "C" fn(user: *mut c_void, name: *const c_char, tensor: *const Tensor) -> *mut Error,
+}
+
+/// The extension `rillet.encoder/1`, for the task `encoder`. The core converts the caller's frames, and resizes them to the
+/// `width` and `height` that the object must describe. Each of the task's `outputs` is named like an update of the task `stream`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct EncoderTable {
+    pub size: usize,
+    pub lifecycle: *const Lifecycle,
+    /// Encodes the next `frames`: dense f32 `[count, height, width, 3]` on the device, RGB from -1 to 1. It emits whatever they
+    /// complete, which must not depend on how the video is cut into calls.
+    pub encode: Option<
+        unsafe extern "C" fn(
+            context: *mut Context,
+            encoder: *mut c_void,
+            frames: *const Tensor,
+            outputs: *const Outputs,
+        ) -> *mut Error,
+    >,
+    /// Optional: the video has ended, so it emits what was waiting for later frames.
+    pub finish: Option<
+        unsafe extern "C" fn(context: *mut Context, encoder: *mut c_void, outputs: *const Outputs) -> *mut Error,
     >,
 }
 

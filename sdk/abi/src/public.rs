@@ -158,6 +158,28 @@ pub struct Frames {
     pub count: i64,
 }
 
+/// Frames given to an encoder or a player.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pixels {
+    /// `sizeof(rillet_pixels)`.
+    pub size: usize,
+    /// A `RILLET_FORMAT_*` value. A fourth byte is ignored, and floats are clamped to [-1, 1].
+    pub format: u32,
+    /// `RILLET_DEVICE_CUDA` for device memory; 0 or `RILLET_DEVICE_CPU` for host memory.
+    pub device: i32,
+    /// The first frame.
+    pub data: *const c_void,
+    /// Bytes from one row to the next; 0 means dense. Frames are `height * row_pitch` bytes apart.
+    pub row_pitch: usize,
+    /// From 1 to 16,384.
+    pub width: i32,
+    /// From 1 to 16,384.
+    pub height: i32,
+    /// The number of frames, at least 1.
+    pub count: i64,
+}
+
 /// Where saved state goes, or comes from: a file, or else the caller's buffer.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]

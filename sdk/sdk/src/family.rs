@@ -31,7 +31,7 @@ pub trait Family: Send + Sync + Sized + 'static {
     }
 }
 
-/// What samplers, decoders and caches share.
+/// What samplers, decoders, encoders and caches share.
 pub trait Object: Send + Sized + 'static {
     type Model: Family;
 
@@ -100,6 +100,19 @@ pub trait Decoder: Object {
     /// The frames that these latents will give, their height and their width.
     fn measure(&self, latents: &Tensor) -> Result<[usize; 3]>;
     fn decode(&mut self, context: &Context, latents: &Tensor, frames: &Tensor) -> Result<()>;
+}
+
+/// Its description must give the `width` and `height` of the frames that it takes.
+///
+/// Each call gives tensors under names of the task's `outputs`. The core copies them at once, so they may be scratch memory.
+pub trait Encoder: Object {
+    /// `frames` is f32 `[count, height, width, 3]` on the device, in [-1, 1].
+    fn encode(&mut self, context: &Context, frames: &Tensor) -> Result<Map>;
+
+    /// Ends the video, and gives what was waiting for later frames.
+    fn finish(&mut self, _context: &Context) -> Result<Map> {
+        Ok(Map::new())
+    }
 }
 
 pub trait Cache: Object {

@@ -28,7 +28,7 @@ mod weights;
 pub use backend::{AttentionBackend, Plan, backend_table};
 pub use capabilities::Capabilities;
 pub use context::{Context, Trace};
-pub use family::{Cache, Decoder, Family, Object, Sampler, Step};
+pub use family::{Cache, Decoder, Encoder, Family, Object, Sampler, Step};
 pub use family_table::family_table;
 pub use graphs::Graphs;
 pub use job::Job;

@@ -1,6 +1,6 @@
-//! The C tables that lead to samplers, decoders and caches.
+//! The C tables that lead to samplers, decoders, encoders and caches.
 
-use crate::family::{Cache, Decoder, Object, Sampler};
+use crate::family::{Cache, Decoder, Encoder, Object, Sampler};
 use crate::family_table::{model, release};
 use crate::kv::SavedStore;
 use crate::{Context, Saved};
@@ -199,6 +199,56 @@ impl Extension {
             }
         };
         Self::new(c"rillet.decoder/1", table)
+    }
+
+    pub const fn encoder<E: Encoder>() -> Self {
+        /// # Safety
+        /// `outputs` is an argument of the current call.
+        unsafe fn emit(context: &Context, tensors: &Map, outputs: *const abi::Outputs) -> Result<()> {
+            tensors.0.iter().filter(|(_, value)| !matches!(value, Value::Null)).try_for_each(|(name, value)| {
+                let tensor = value.as_tensor().ok_or_else(|| error!(Internal, "the output `{name}` is no tensor"))?;
+                // SAFETY: the caller's promise, and the access has checked the tensor.
+                Access::new().reads([tensor]).run(|| unsafe {
+                    let abi::Outputs { user, emit } = *outputs;
+                    context.host.check(emit(user, ffi::c_string(name).as_ptr(), &tensor.to_abi()))
+                })
+            })
+        }
+
+        unsafe extern "C" fn encode<E: Encoder>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            frames: *const abi::Tensor,
+            outputs: *const abi::Outputs,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe {
+                with_object(context, raw, |context, encoder: &mut E| {
+                    emit(context, &encoder.encode(context, &context.borrow_tensor(frames, Permission::Read)?)?, outputs)
+                })
+            }
+        }
+
+        unsafe extern "C" fn finish<E: Encoder>(
+            context: *mut abi::Context,
+            raw: *mut c_void,
+            outputs: *const abi::Outputs,
+        ) -> *mut abi::Error {
+            // SAFETY: the core's arguments.
+            unsafe {
+                with_object(context, raw, |context, encoder: &mut E| emit(context, &encoder.finish(context)?, outputs))
+            }
+        }
+
+        let table = const {
+            &abi::EncoderTable {
+                size: size_of::<abi::EncoderTable>(),
+                lifecycle: &lifecycle::<E>(),
+                encode: Some(encode::<E>),
+                finish: Some(finish::<E>),
+            }
+        };
+        Self::new(c"rillet.encoder/1", table)
     }
 
     pub const fn cache<C: Cache>() -> Self {
