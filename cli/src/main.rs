@@ -22,6 +22,7 @@ mod summary;
 mod task;
 mod text;
 mod video;
+mod video_input;
 
 use clap::{Arg, Parser, Subcommand};
 use std::process::ExitCode;

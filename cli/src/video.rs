@@ -5,9 +5,10 @@ use crate::output::{Container, Destination, Writer, labelled};
 use crate::pipeline::{Delivery, Event, Pipeline, latents_of, step_until};
 use crate::setup::{Flags, Session, parse_finite, parse_size};
 use crate::task::{Request, Task};
+use crate::video_input::{Feeder, VideoFile};
 use crate::{image_file, input, interrupt, summary};
 use anyhow::{Context, Result, bail, ensure};
-use rillet_rs::{Model, Options, Rank, Sampler};
+use rillet_rs::{Frames, Model, Options, Rank, Sampler};
 use serde_json::{Value as Json, json};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -27,7 +28,13 @@ pub struct Arguments {
     /// A PNG, JPEG or WebP image to start from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
-    /// Frames in the file; those of the prompts' shots, or the model's usual number, unless given
+    /// A video to transform: Y4M, or any format if ffmpeg is installed; - reads standard input
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["image", "endless"])]
+    video: Option<PathBuf>,
+    /// A control video, such as depth or poses, in the same formats
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["image", "endless"])]
+    control: Option<PathBuf>,
+    /// Frames in the file; those of any input video, or of the prompts' shots, or the model's usual number, unless given
     #[arg(long, value_name = "N")]
     frames: Option<usize>,
     /// With `-o -`, stream until the reader closes the pipe; the prompts of a file are spread over --frames
@@ -46,6 +53,14 @@ pub struct Arguments {
     sampling: Sampling,
     #[command(flatten)]
     flags: Flags,
+}
+
+impl Arguments {
+    /// The input videos, each with its name in the stream's option `inputs`, which is also its flag.
+    fn input_videos(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let paths = [("video", &self.video), ("control", &self.control)];
+        paths.into_iter().filter_map(|(name, path)| Some((name, path.as_deref()?)))
+    }
 }
 
 /// The flags that `rillet live` also has.
@@ -115,6 +130,9 @@ struct Job {
     frames: Option<u64>,
     image: Option<PathBuf>,
     output: PathBuf,
+    /// The videos that the stream reads.
+    inputs: Vec<(&'static str, VideoFile)>,
+    fps: usize,
 }
 
 impl Job {
@@ -135,6 +153,10 @@ struct Generator<'a> {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let files = arguments.prompts.iter().chain(&arguments.image).cloned();
+    let others = files.clone().chain(arguments.prompt.iter().map(PathBuf::from));
+    let all = others.chain(arguments.input_videos().map(|(_, path)| path.into()));
+    let readers = all.filter(|path| path == Path::new("-")).count();
+    ensure!(readers <= 1, "standard input is given for {readers} inputs, and can serve one");
     arguments.flags.on_ranks_reading(arguments.prompt.as_deref(), files, |rank| run_as(arguments, rank))
 }
 
@@ -169,9 +191,9 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     playlist.samples().enumerate().try_for_each(|(number, (video, index))| {
         let job = generator.job(&playlist, video, index)?;
         if session.leads {
-            generator.make(&job, container, &decoder_options, number == 0)
+            generator.make(job, container, &decoder_options, number == 0)
         } else {
-            generator.follow(&job)
+            generator.follow(job)
         }
     })
 }
@@ -244,12 +266,21 @@ impl<'a> Generator<'a> {
         if image.is_some() {
             self.task.need_option("--image", "image")?;
         }
-        if self.streams() && session.runtime.describe()?["options"]["ranks"] != 1 {
+        let has_ranks = session.runtime.describe()?["options"]["ranks"] != 1;
+        for (name, path) in self.arguments.input_videos() {
+            self.task.need_option(&format!("--{name}"), "inputs")?;
+            ensure!(
+                !VideoFile::is_pipe(path) || (count == 1 && !has_ranks),
+                "--{name} is a pipe, which can be read once, and each video and each rank reads it; give a file"
+            );
+        }
+        if self.streams() && has_ranks {
             // Only rank 0 sees the frames, so the others could not tell when to stop.
             self.task.need_option("--ranks", "pixel_frames")?;
         }
         let images = playlist.videos.iter().filter_map(|video| video["image"].as_str());
         let inputs = session.inputs(self.task.model).with(prompts).with(image).with(images);
+        let inputs = inputs.with(self.arguments.input_videos().map(|(_, path)| path));
         let mut outputs = BTreeSet::new();
         for (video, index) in playlist.samples() {
             ensure!(
@@ -277,19 +308,21 @@ impl<'a> Generator<'a> {
             }
         }
         let given = options.as_object_mut().and_then(|options| options.remove("pixel_frames"));
-        let lengths = [
-            given.unwrap_or_default(),
-            json!(frames),
-            video["pixel_frames"].clone(),
-            task.model["pixel_frames"].clone(),
-        ];
+        let open = |(name, path)| Ok((name, VideoFile::open(path)?));
+        let inputs: Vec<(_, VideoFile)> = self.arguments.input_videos().map(open).collect::<Result<_>>()?;
+        if let Some((_, first)) = inputs.first() {
+            options["inputs"] = inputs.iter().map(|(name, _)| *name).collect();
+            self.turn_size_like(first.size(), &mut options);
+        }
+        let usual = [&video["pixel_frames"], &task.model["pixel_frames"]].into_iter().filter(|_| inputs.is_empty());
+        let lengths = [given.unwrap_or_default(), json!(frames)].into_iter().chain(usual.cloned());
         let length = lengths.into_iter().find(|length| !length.is_null() && !endless);
         if let Some(length) = length.as_ref().filter(|_| task.has("pixel_frames")) {
             options["pixel_frames"] = length.clone();
         }
         let length = length.unwrap_or_else(|| task.default("pixel_frames").clone());
         ensure!(
-            *endless || !length.is_null() || !self.streams() || self.stops_the_stream(),
+            *endless || !inputs.is_empty() || !length.is_null() || !self.streams() || self.stops_the_stream(),
             "this model has no usual length; give --frames, or --endless with `-o -`"
         );
         Ok(Job {
@@ -297,17 +330,35 @@ impl<'a> Generator<'a> {
             frames: length.as_u64().filter(|_| !endless),
             image: image.clone().or(video["image"].as_str().map(PathBuf::from)),
             output: playlist.output(output, video, index),
+            fps: inputs.first().and_then(|(_, file)| file.frame_rate()).unwrap_or(self.fps),
+            inputs,
         })
     }
 
+    /// Without a size, an upright video gets the model's usual size turned upright, so that little of it is cropped.
+    fn turn_size_like(&self, [width, height]: [usize; 2], options: &mut Json) {
+        let usual = ["width", "height"].map(|side| self.task.model[side].as_u64().filter(|_| options[side].is_null()));
+        if let [Some(usual_width), Some(usual_height)] = usual
+            && height > width
+            && usual_width > usual_height
+        {
+            (options["width"], options["height"]) = (usual_height.into(), usual_width.into());
+        }
+    }
+
     /// The work of a rank that neither decodes nor writes.
-    fn follow(&self, job: &Job) -> Result<()> {
+    fn follow(&self, job: Job) -> Result<()> {
         let mut samplers = [self.model.sampler(self.task.name, &job.request()?)?];
-        step_until(&mut samplers, |_| false, |_, _, _| Ok(()))?;
+        let mut feeder = Feeder::new(&self.model, &samplers[0], job.inputs)?;
+        while feeder.feed(&mut samplers[0])? {
+            if step_until(&mut samplers, |step| latents_of(step).is_some(), |_, _, _| Ok(()))?[0].done {
+                break;
+            }
+        }
         Ok(samplers[0].wait()?)
     }
 
-    fn make(&self, job: &Job, container: Container, decoder_options: &Json, is_first: bool) -> Result<()> {
+    fn make(&self, mut job: Job, container: Container, decoder_options: &Json, is_first: bool) -> Result<()> {
         let (options, destination) = (job.request()?, Destination::create(&job.output)?);
         let (decoder_model, decoder_options) = (self.decoder_model.as_ref(), Options::new(decoder_options)?);
         // The sampler and the decoder load their weights side by side.
@@ -324,7 +375,8 @@ impl<'a> Generator<'a> {
             gigabytes(&described["plan"]["peak_bytes"]),
             gigabytes(&described["plan"]["available_bytes"])
         );
-        let mut writer = Writer::new(container, destination, self.fps, job.frames);
+        let mut feeder = Feeder::new(&self.model, &sampler, std::mem::take(&mut job.inputs))?;
+        let mut writer = Writer::new(container, destination, job.fps, job.frames);
         if let (Some(width), Some(height)) = (described["width"].as_u64(), described["height"].as_u64()) {
             writer.start([width as usize, height as usize])?;
         }
@@ -335,13 +387,13 @@ impl<'a> Generator<'a> {
         let mut pipeline = Pipeline::new(decoder, writer.pixel_format(), Delivery::WhenReady);
         pipeline.through_host = decoder_model.is_some();
         let start = Instant::now();
-        let work = self.write_frames(job, &mut pipeline, &mut sampler, &mut writer);
+        let work = self.write_frames(&job, &mut feeder, &mut pipeline, &mut sampler, &mut writer);
         let [width, height] = writer.size().unwrap_or_default();
         let (frames, seconds) = (writer.finish_after(work)?, start.elapsed().as_secs_f64());
         CONSOLE.say(&format!(
             "{}: {frames} frames of {width}x{height} at {} a second, made in {seconds:.1} s",
             job.output.display(),
-            self.fps
+            job.fps
         ));
         Ok(())
     }
@@ -349,12 +401,13 @@ impl<'a> Generator<'a> {
     fn write_frames(
         &self,
         job: &Job,
+        feeder: &mut Feeder,
         pipeline: &mut Pipeline,
         sampler: &mut Sampler,
         writer: &mut Writer,
     ) -> Result<()> {
         let (_stops, mut steps) = (interrupt::cancels(sampler), 0);
-        loop {
+        while feeder.feed(sampler)? {
             let last = pipeline.next_block(sampler, |event| match event {
                 Event::Step(sampler, step) => {
                     steps += 1;
@@ -365,12 +418,27 @@ impl<'a> Generator<'a> {
                     }
                     latents_of(&step).map_or(Ok(()), |name| writer.add_latents(|| Ok(sampler.read(name)?)))
                 }
-                Event::Frames(frames) => writer.add_frames(&frames),
+                Event::Frames(frames) => add_frames_up_to(writer, frames, feeder.length()),
             })?;
             if last.done || (self.stops_the_stream() && Some(writer.frames()) == job.frames) {
                 ensure!(writer.frames() > 0, "the video ended without a frame");
                 return Ok(());
             }
         }
+        while let Some(frames) = pipeline.decoder.take(writer.pixel_format())? {
+            add_frames_up_to(writer, frames, feeder.length())?;
+        }
+        Ok(sampler.wait()?)
+    }
+}
+
+/// Drops the frames that only fill the last block of an input video of this `length`.
+fn add_frames_up_to(writer: &mut Writer, frames: Frames, length: Option<u64>) -> Result<()> {
+    let room = length.map_or(usize::MAX, |length| length.saturating_sub(writer.frames()) as usize);
+    let (count, frame_bytes) = (frames.count.min(room), frames.bytes.len() / frames.count);
+    if count == 0 {
+        Ok(())
+    } else {
+        writer.add_frames(&Frames { bytes: &frames.bytes[..count * frame_bytes], count, ..frames })
     }
 }

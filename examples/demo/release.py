@@ -80,6 +80,8 @@ data:
 inference:
   sampling_steps: 4
   sink_size: 0
+  # The model was not trained on shots.
+  scene_cut_prefix: ""
 """
 
 

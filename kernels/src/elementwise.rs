@@ -4,6 +4,14 @@ use crate::Address;
 use crate::declare::{sources, structs};
 
 sources! {
+    ACTIVATION = ["elementwise/activation.cu"] {
+        /// ReLU, in place.
+        fn relu;
+        /// A scaled tanh, in place.
+        fn soft_clamp;
+        /// 1 above a level and else 0, in place.
+        fn threshold;
+    }
     ARITHMETIC = ["elementwise/arithmetic.cu"] {
         /// A weighted sum of tensors.
         fn linear_combination;
@@ -17,6 +25,12 @@ sources! {
     COPY = ["elementwise/copy.cu"] {
         /// A strided copy that may convert. Its last argument is a slice of [`Axis`].
         fn copy;
+    }
+    DIFFERENCE = ["elementwise/difference.cu"] {
+        /// Partial sums of a difference's squares.
+        fn squared_difference;
+        /// Raises a number to the root mean square that partial sums give.
+        fn raise_to_rms;
     }
     GATHER = ["elementwise/gather.cu"] {
         /// Copies or adds rows by index.

@@ -18,3 +18,4 @@ pub use inputs::Inputs;
 pub use still::{Image, Still};
 pub use video::{Container, Writer};
 use video::{Encoder, Format};
+pub use yuv::MOST_SD_ROWS;

@@ -4,7 +4,8 @@ use super::Format;
 use anyhow::Result;
 use yuv::{BufferStoreMut, YuvConversionMode, YuvPlanarImageMut, YuvRange, YuvStandardMatrix, rgb_to_yuv420};
 
-const MOST_SD_ROWS: usize = 576;
+/// Players take taller video to be BT.709.
+pub const MOST_SD_ROWS: usize = 576;
 
 /// Whether the matrix is BT.709, or else BT.601. Y4M cannot name its matrix, so this is the one that players assume for the size.
 pub fn is_bt709(format: Format) -> bool {

@@ -79,12 +79,14 @@ macro_rules! on_each_device {
 }
 
 pub const FAMILIES: [&str; 4] = ["wan", "bagel", "hunyuan", "flood"];
+/// The folders of `tests/golden`. Each name starts with that of its family.
+pub const GOLDEN_SETS: [&str; 5] = ["wan", "bagel", "hunyuan", "flood", "wan-live"];
 
 /// `name` may start with its family, as in `hunyuan/tiny`. Else it is the first family's that has one.
 pub fn checkpoint(name: &str) -> PathBuf {
-    let (families, name) =
-        name.split_once('/').map_or((FAMILIES.to_vec(), name), |(family, name)| (vec![family], name));
-    let paths = families.iter().map(|family| SOURCE.join("tests/golden").join(family).join("checkpoints").join(name));
+    let (family, name) = name.split_once('/').unwrap_or(("", name));
+    let sets = GOLDEN_SETS.iter().filter(|set| set.starts_with(family));
+    let paths = sets.map(|set| SOURCE.join("tests/golden").join(set).join("checkpoints").join(name));
     let mut paths = paths.chain([SOURCE.join("bench/recipes").join(name)]);
     paths.find(|path| path.exists()).unwrap_or_else(|| panic!("there is no checkpoint {name}"))
 }

@@ -2,18 +2,18 @@
 
 use crate::{Case, Tensors};
 use anyhow::{Context, Result, bail, ensure};
-use rillet_rs::{Model, Options, Tensor, abi};
+use rillet_rs::{Model, Options, Sampler, Tensor, abi};
 use serde_json::{Value as Json, json};
+use std::collections::BTreeMap;
 
 /// Params that are not options of the task.
-const OWN_PARAMS: [&str; 4] = ["lora", "vae_file", "decode", "chunks"];
+const OWN_PARAMS: [&str; 6] = ["lora", "vae_file", "vae_encoder_file", "vace_file", "decode", "chunks"];
 
 pub fn replay(case: &Case) -> Result<Tensors> {
     let Case { params, .. } = case;
-    let model = case.load(
-        "wan",
-        json!({"parts": [], "released_lora": false, "lora": params["lora"], "vae_file": params["vae_file"]}),
-    )?;
+    let mut load = json!({"parts": [], "released_lora": false});
+    OWN_PARAMS[..4].iter().for_each(|name| load[name] = params[name].clone());
+    let model = case.load("wan", load)?;
     let run = |task, output: &str| -> Result<Tensors> {
         let outputs = model.run(task, &request(case, &model, task, json!({}))?)?;
         Ok([(output.to_owned(), outputs.tensor(output)?)].into())
@@ -80,19 +80,51 @@ fn sample(case: &Case, model: &Model) -> Result<Tensors> {
     let (mut sampler, mut blocks) =
         (model.sampler(&case.task, &request(case, model, &case.task, neutral)?)?, Vec::new());
     ensure!(!sampler.describe()?["total_latent_frames"].is_null(), "inputs.safetensors has no `noise`");
+    let mut probes: BTreeMap<&str, Vec<Tensor>> = BTreeMap::new();
     loop {
         let done = sampler.advance()?.done;
         blocks.push(sampler.read("latents")?);
+        for (name, value) in probes_of(case, &mut sampler)? {
+            probes.entry(name).or_default().push(value);
+        }
         if done {
             break;
         }
     }
     let mut tensors = Tensors::from([("latents".into(), Tensor::join(&blocks))]);
+    probes.get_mut("block_embeds").into_iter().for_each(|blocks| pad_to_longest(blocks));
+    tensors.extend(probes.into_iter().map(|(name, blocks)| (format!("probe.{name}"), Tensor::join(&blocks))));
     if case.params["decode"] == true {
         let chunks: Vec<usize> = blocks.iter().map(|block| block.shape()[0]).collect();
         tensors.insert("video".into(), decode(model, &json!({}), &tensors["latents"], &chunks)?);
     }
     Ok(tensors)
+}
+
+/// The intermediate values of the block that a stream with live input or mixed prompts has just finished.
+fn probes_of(case: &Case, sampler: &mut Sampler) -> Result<Vec<(&'static str, Tensor)>> {
+    let mut probes = Vec::new();
+    if let Some(strength) = sampler.describe()?["strength"].as_f64() {
+        probes.push(("strengths", Tensor::floats(&[1], vec![strength as f32])));
+        probes.push(("video_latents", sampler.read("video_latents")?));
+    }
+    if case.inputs.contains_key("control_video") {
+        probes.push(("control", sampler.read("control")?));
+    }
+    if ["prompt_weights", "transition_blocks"].iter().any(|name| !case.params[name].is_null()) {
+        probes.push(("block_embeds", sampler.read("prompt_embeds")?));
+    }
+    Ok(probes)
+}
+
+/// Makes each `[tokens, width]` a `[1, most tokens, width]`, with rows of zeros.
+fn pad_to_longest(embeddings: &mut [Tensor]) {
+    let tokens = embeddings.iter().map(|rows| rows.shape()[0]).max().unwrap_or(0);
+    for rows in embeddings {
+        let (width, mut values) = (rows.shape()[1], rows.values().to_vec());
+        values.resize(tokens * width, 0.0);
+        *rows = Tensor::floats(&[1, tokens, width], values);
+    }
 }
 
 fn decode(model: &Model, options: &Json, latents: &Tensor, chunks: &[usize]) -> Result<Tensor> {

@@ -4,10 +4,10 @@
 use crate::Wan;
 use crate::inputs::{self, POSITIVE, shaped};
 use crate::kv_cache::{BlockKv, CacheLayout, RollingKvCache};
-use crate::prompt_schedule::{Prompt, SavedPrompts};
+use crate::prompts::{Prompt, SavedPrompts};
 use crate::request::warn_of_window_options;
 use crate::runner::{Runner, kept_channels};
-use crate::text::TextConditioning;
+use crate::text::{Embeddings, TextConditioning};
 use crate::window::WindowRules;
 use rillet_sdk::{Context, Map, Object, Result, Saved, bail, ensure, error};
 use std::sync::Arc;
@@ -94,10 +94,12 @@ impl rillet_sdk::Cache for Cache {
                 rules.capacity,
                 kept_channels,
             )?;
-            self.appender = Some((runner, TextConditioning::new(context, config)?));
+            let text = TextConditioning::new(context, &runner, Embeddings::default())?;
+            self.appender = Some((runner, text));
         }
         let (runner, text) = self.appender.as_mut().expect("just made");
-        text.set(context, &self.model, &runner.network, &prompt)?;
+        text.set(context, &self.model, runner, &prompt)?;
+        text.embeddings.retain(|_| false);
         if kv_cache.open {
             let begun = kv_cache.window.pass().frames.len();
             let same_text = kv_cache.prompt.as_ref().and_then(Prompt::text) == prompt.text();

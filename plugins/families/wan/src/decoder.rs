@@ -1,14 +1,15 @@
-//! The task `decoder`: Wan's VAE decoder as a streaming object of the API.
+//! The task `decoder`: Wan's VAE decoder or TAEHV's, as a streaming object of the API.
 
 use crate::Wan;
-use rillet_nn::wan_vae::{self, StreamState};
+use crate::autoencoder::{self, StreamState};
+use rillet_nn::wan_vae::pixel_frames;
 use rillet_sdk::{Context, Map, Object, Result, Saved, Tensor, abi, ensure, plain};
 use std::sync::Arc;
 
 const INTERRUPTED: &str = "an earlier push stopped halfway, so the decoder must be reset";
 
 pub struct Decoder {
-    network: Arc<wan_vae::Decoder>,
+    network: Arc<autoencoder::Decoder>,
     model: Arc<Wan>,
     /// The option `tiled`, if the user set it.
     tiled: Option<bool>,
@@ -39,7 +40,7 @@ impl Object for Decoder {
     }
 
     fn describe(&self) -> Map {
-        Map::new().with("latent_frames", self.stream.latent_frames).with("tiled", self.stream.tiled)
+        Map::new().with("latent_frames", self.stream.vae.latent_frames).with("tiled", self.stream.vae.tiled)
     }
 
     fn save(&self, context: &Context) -> Result<Map> {
@@ -53,7 +54,11 @@ impl Object for Decoder {
         let (decoder, fp8) = (Self::create(context, model, task, options)?, state.plain::<bool>("fp8")?);
         // Only state of format 1 names its VAE here. For later state, the core has compared all of the VAE.
         if let Some(sampled) = state.plain::<Option<String>>("identity")? {
-            ensure!(sampled == model.decoder_identity()?, InvalidArgument, "it was saved with another VAE");
+            ensure!(
+                sampled == model.decoder_file()?.checkpoint().identity(),
+                InvalidArgument,
+                "it was saved with another VAE"
+            );
         }
         let int8 = state.plain::<Option<bool>>("int8")?.unwrap_or(false);
         let wanted = [context.wants_fp8(abi::FP8_CONVOLUTIONS), runs_int8(context)];
@@ -73,16 +78,18 @@ impl Object for Decoder {
 impl rillet_sdk::Decoder for Decoder {
     fn measure(&self, latents: &Tensor) -> Result<[usize; 3]> {
         ensure!(!self.interrupted, State, "{INTERRUPTED}");
-        let shape = self.network.shape;
+        let shape = self.model.decoder_file()?.shape();
         let [height, width] = self.size.unwrap_or([0, 0]);
         crate::inputs::check_shape("latents", latents, &[0, shape.channels, height, width])?;
-        Ok(self.network.output_shape(&self.stream, latents))
+        let ([frames, _, height, width], done) = (latents.dims(), self.stream.vae.latent_frames.min(1));
+        Ok([pixel_frames(done + frames) - done, height * shape.stride(), width * shape.stride()])
     }
 
     fn decode(&mut self, context: &Context, latents: &Tensor, pixels: &Tensor) -> Result<()> {
         let (_range, [.., height, width]) = (context.trace(c"decode"), latents.dims::<4>());
-        if self.stream.latent_frames == 0 {
-            self.stream.tiled = self.tiled.map_or_else(|| self.model.tiles_decoder(context, [height, width]), Ok)?;
+        if self.stream.vae.latent_frames == 0 && matches!(*self.network, autoencoder::Decoder::Vae(_)) {
+            self.stream.vae.tiled =
+                self.tiled.map_or_else(|| self.model.tiles_decoder(context, [height, width]), Ok)?;
         }
         (self.size, self.interrupted) = (Some([height, width]), true);
         self.network.decode(context, &mut self.stream, latents, pixels)?;

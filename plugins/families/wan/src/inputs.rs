@@ -2,14 +2,21 @@
 
 use crate::Wan;
 use crate::network::{Config, PATCH};
-use crate::prompt_schedule::Prompt;
+use crate::prompts::Prompt;
 use crate::runner::Grid;
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, ensure};
+use std::ops::RangeInclusive;
 
 /// Refuses floats `[frames, 3, height, width]` that are not from -1 to 1, such as bytes that were only cast.
 pub fn check_pixels(context: &Context, name: &str, video: &Tensor) -> Result<()> {
     (0..video.shape()[0])
         .try_for_each(|frame| context.to_host(&video.at(0, frame), Dtype::F32)?.check_range(name, -1.0..=1.0))
+}
+
+/// Refuses frames on the host whose values leave `range`. Frames on the device are not read, since that would wait for the device.
+pub fn check_host_range(context: &Context, name: &str, video: &Tensor, range: RangeInclusive<f32>) -> Result<()> {
+    let frames = if video.on_host() { video.shape()[0] } else { 0 };
+    (0..frames).try_for_each(|frame| context.to_host(&video.at(0, frame), Dtype::F32)?.check_range(name, range.clone()))
 }
 
 /// Refuses all but a float tensor whose shape matches `pattern`, where 0 stands for any length but 0.
@@ -47,6 +54,18 @@ pub fn conditioning<'a>(options: &'a Map, config: &Config, grid: Grid, frames: u
     }
 }
 
+/// Refuses all but the text encoder's `[tokens, text width]`, after `leading` axes of any length.
+pub fn check_embeddings(name: &str, embeddings: &Tensor, leading: usize, config: &Config) -> Result<()> {
+    check_shape(name, embeddings, &[vec![0; leading + 1], vec![config.text_width]].concat())?;
+    let most = config.text_len;
+    ensure!(
+        embeddings.shape()[leading] <= most,
+        InvalidArgument,
+        "`{name}` is {embeddings:?}; the most tokens is {most}"
+    );
+    Ok(())
+}
+
 /// The prompt in `text_name`, or the encoder's output in `embeddings_name`.
 pub fn prompt(
     context: &Context,
@@ -54,19 +73,14 @@ pub fn prompt(
     config: &Config,
     [text_name, embeddings_name]: [&str; 2],
 ) -> Result<Option<Prompt>> {
-    let Some(embeddings) = shaped(options, embeddings_name, &[0, config.text_width])? else {
+    let Some(embeddings) = options.tensor(embeddings_name) else {
         return Ok(options.text(text_name).map(|text| Prompt::Text(text.into())));
     };
+    check_embeddings(embeddings_name, embeddings, 0, config)?;
     // The negative prompt has a default, which embeddings replace.
     let has_text =
         if text_name == NEGATIVE[0] { options.was_given(text_name) } else { options.get(text_name).is_some() };
     ensure!(!has_text, InvalidArgument, "give `{text_name}` or `{embeddings_name}`, not both");
-    ensure!(
-        embeddings.shape()[0] <= config.text_len,
-        InvalidArgument,
-        "`{embeddings_name}` is {embeddings:?}; the most tokens is {}",
-        config.text_len
-    );
     Ok(Some(Prompt::Embeddings(context.keep(embeddings, context.dtype())?)))
 }
 

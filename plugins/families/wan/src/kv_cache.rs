@@ -4,7 +4,7 @@
 //! repeated.
 
 use crate::network::{Config, PATCH, TextKv};
-use crate::prompt_schedule::{Prompt, SavedPrompts};
+use crate::prompts::{Prompt, SavedPrompts};
 use crate::runner::{Grid, Keys, Runner};
 use crate::window::{Pass, Recache, Window, WindowRules};
 use rillet_nn::parallel::{owner_of, runs_branch};
@@ -98,6 +98,8 @@ pub struct RollingKvCache {
     /// Whether the latest block has yet to be closed. Its slots then hold the keys and values of its latest denoising
     /// step, if it has had one.
     pub open: bool,
+    /// The window before the open block was admitted.
+    before_block: Option<Window>,
 }
 
 impl RollingKvCache {
@@ -118,6 +120,7 @@ impl RollingKvCache {
             prompt: None,
             stale: false,
             open: false,
+            before_block: None,
         })
     }
 
@@ -129,6 +132,7 @@ impl RollingKvCache {
             recent: self.recent.as_ref().map(|recent| context.keep(recent, Dtype::F32)).transpose()?,
             history: context.keep(&self.history, Dtype::F32)?,
             prompt: self.prompt.clone(),
+            before_block: self.before_block.clone(),
             ..*self
         })
     }
@@ -145,6 +149,7 @@ impl RollingKvCache {
             .with("prompt", self.prompt.as_ref().map(|prompt| prompts.number_of(prompt)))
             .with("stale", self.stale)
             .with("open", self.open)
+            .with("before_block", plain(&self.before_block))
     }
 
     pub fn restore(
@@ -157,6 +162,11 @@ impl RollingKvCache {
         let (window, grid, kept_channels): (Window, _, _) =
             (state.plain("window")?, Grid(state.plain("grid")?), state.plain("kept_channels")?);
         state.check("window", window.is_sound())?;
+        let before_block: Option<Window> = state.plain("before_block")?;
+        state.check(
+            "before_block",
+            before_block.as_ref().is_none_or(|own| own.is_sound() && own.rules == window.rules),
+        )?;
         state.check("grid", grid.0.iter().all(|side| (1..1 << 16).contains(side) && side.is_multiple_of(PATCH)))?;
         state.check("kept_channels", kept_channels <= config.head_size().next_multiple_of(8))?;
         let layout = CacheLayout { grid, rules: window.rules.clone(), kept_channels };
@@ -178,6 +188,7 @@ impl RollingKvCache {
             prompt: prompts.named(state, "prompt")?,
             stale: state.plain("stale")?,
             open: state.plain("open")?,
+            before_block,
             layout,
             window,
             kv,
@@ -201,13 +212,19 @@ impl RollingKvCache {
         fork.kv.broadcast(context, context.layout().guidance, owner_of(context, branch)).map(|()| fork)
     }
 
+    /// Forks the positive branch's cache for use as another branch.
+    pub fn fork_to_branch(&self, context: &Context, branch: usize) -> Result<Self> {
+        let mut fork = Self { held: runs_branch(context, branch), ..self.fork_for_all(context, 0)? };
+        fork.kv.truncate(context, self.layout.stored_tokens(fork.held).count).map(|()| fork)
+    }
+
     /// Empties the cache. The store is made anew, since in FP8 old tokens would affect the scales of new ones beside
     /// them.
     pub fn clear(&mut self, context: &Context, config: &Config) -> Result<()> {
         self.kv = self.layout.empty_store(context, config)?;
         context.zero(&self.history)?;
-        (self.window, self.prompt, self.stale, self.open) =
-            (Window::new(self.layout.rules.clone()), None, false, false);
+        (self.window, self.prompt, self.stale, self.open, self.before_block) =
+            (Window::new(self.layout.rules.clone()), None, false, false, None);
         self.kv.reserve(context, self.layout.stored_tokens(self.held)).map(drop)
     }
 
@@ -237,8 +254,17 @@ impl RollingKvCache {
 
     /// Makes room for the next block, which starts a shot if `cut`.
     pub fn open_block(&mut self, frames: usize, cut: bool) {
+        self.before_block = Some(self.window.clone());
         self.window.open_block(frames, cut);
         self.open = true;
+    }
+
+    /// Takes back the admission of the open block, if there is one. The frames that it evicted are listed again, though their keys and
+    /// values are gone. No pass reads those: a recache pass writes them first, and the same block evicts them again.
+    pub fn drop_block(&mut self) {
+        if let Some(window) = self.before_block.take() {
+            (self.window, self.open) = (window, false);
+        }
     }
 
     /// A denoising pass over the runner's input.
@@ -270,7 +296,7 @@ impl RollingKvCache {
                 context.copy(&input.at(0, index), &recent.at(0, frame % window.rules.window))?;
             }
         }
-        (self.window, self.open) = (window, false);
+        (self.window, self.open, self.before_block) = (window, false, None);
         Ok(())
     }
 

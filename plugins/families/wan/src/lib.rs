@@ -8,6 +8,7 @@
 //!   new prompt.
 //! - LongLive-2.0: An NVFP4 Parallel Infrastructure for Long Video Generation (arXiv:2605.18739) adds shots, each with a
 //!   sink of its own.
+//! - VACE: All-in-One Video Creation and Editing (arXiv:2503.07598) steers the network with a control video.
 //!
 //! | in the publishers' code | here |
 //! | --- | --- |
@@ -18,30 +19,35 @@
 //! | `kv_cache` | `kv_cache.rs`, with its eviction and sinks in `window/` |
 //! | `crossattn_cache` | `text.rs` |
 //! | `WanT2V`, `WanTI2V`, `CausalInferencePipeline` | `sampler/` |
-//! | `InteractiveCausalInferencePipeline`'s switching of prompts | `prompt_schedule.rs` |
+//! | `InteractiveCausalInferencePipeline`'s switching of prompts | `prompts/` |
 //! | `FlowUniPCMultistepScheduler`, `FlowDPMSolverMultistepScheduler`, `FlowMatchScheduler` | `rillet_nn::diffusion` |
 //! | `T5EncoderModel` | `rillet_nn::models::umt5` |
-//! | `WanVAE` | `rillet_nn::models::wan_vae` |
+//! | `WanVAE`, `TAEHV` | `rillet_nn::models::{wan_vae, taehv}`, behind `autoencoder.rs` |
+//! | `VaceWanModel` | `vace.rs`, with its control made in `live_input/` |
 //!
 //! A "frame" in this crate is a latent frame, unless it is called a video frame or a pixel frame. A "block" is the run of
 //! frames that is denoised together, except in `block.rs` and `network.rs`, where it is a transformer block.
 
+mod autoencoder;
 mod block;
 mod cache;
 mod decoder;
+mod encoder;
 mod files;
 mod first_frame;
 mod inputs;
 mod kv_cache;
+mod live_input;
 mod model;
 mod needs;
 mod network;
-mod prompt_schedule;
+mod prompts;
 mod request;
 mod runner;
 mod sampler;
 mod tasks;
 mod text;
+mod vace;
 mod window;
 
 use model::Wan;
@@ -57,6 +63,7 @@ impl Family for Wan {
     const EXTENSIONS: &'static [Extension] = &[
         Extension::sampler::<sampler::Sampler>(),
         Extension::decoder::<decoder::Decoder>(),
+        Extension::encoder::<encoder::Encoder>(),
         Extension::cache::<cache::Cache>(),
     ];
 

@@ -1,14 +1,16 @@
-//! A loaded model: the transformer, the text encoder, and the VAE's decoder and encoder, each read at first use.
+//! A loaded model: the transformer, any VACE module, the text encoder, and the VAE's decoder and encoder, each read at first use.
 
-use crate::files::{self, NetworkFile, Preset, Settings};
+use crate::autoencoder::{AutoencoderFile, Decoder, Encoder};
+use crate::files::{self, NetworkFile, Preset, Settings, VaceFile};
 use crate::first_frame;
 use crate::needs::Work;
 use crate::network::{Config, Network};
 use crate::runner::Grid;
+use crate::vace::{Vace, VaceConfig};
 use rillet_nn::umt5::TextEncoder;
-use rillet_nn::wan_vae::{self, VaeFile};
-use rillet_nn::{AnyPart, Footprint, LazyPart, MemoryEstimate, MemoryPlan, MemoryPlanner, SharedPart, bytes_of};
-use rillet_sdk::{Context, Map, Result, Source, Tensor, abi, ensure};
+use rillet_nn::wan_vae::LatentFormat;
+use rillet_nn::{AnyPart, Footprint, LazyPart, MemoryEstimate, MemoryPlan, MemoryPlanner, SharedPart};
+use rillet_sdk::{Context, Map, Result, Source, Tensor, abi, ensure, error};
 use serde_json::json;
 use std::sync::Arc;
 
@@ -18,15 +20,16 @@ pub struct Wan {
     network_file: Result<NetworkFile>,
     network: SharedPart<Network>,
     pub text_encoder: Arc<TextEncoder>,
-    decoder: Arc<LazyPart<VaeFile, wan_vae::Decoder>>,
-    encoder: Arc<LazyPart<VaeFile, wan_vae::Encoder>>,
+    vace: Option<(VaceFile, SharedPart<Vace>)>,
+    decoder: Arc<LazyPart<AutoencoderFile, Decoder>>,
+    encoder: Arc<LazyPart<AutoencoderFile, Encoder>>,
     /// The VAE's spatial compression: video pixels to a latent pixel, along each side.
     pub stride: usize,
     /// The usual height and width, in pixels.
     pub size: [usize; 2],
     planner: Arc<MemoryPlanner>,
     /// The size of a request with no options.
-    usual: Work,
+    pub usual: Work,
 }
 
 impl Wan {
@@ -43,10 +46,20 @@ impl Wan {
         let decoder = Arc::new(LazyPart::new(files::open_decoder(context, source, &options, config)));
         let encoder = Arc::new(LazyPart::new(files::open_encoder(context, source, &options, config)));
 
-        let shape = decoder.file().or(encoder.file()).ok().map(|vae| vae.shape);
+        let shape = decoder.file().or(encoder.file()).ok().map(AutoencoderFile::shape);
         let channels = config.map(|file| file.config.out_channels).or(shape.map(|shape| shape.channels));
         let large = channels.is_none_or(|channels| channels == 48);
-        let stride = shape.map_or(if large { 16 } else { 8 }, wan_vae::LatentFormat::stride);
+        let stride = shape.map_or(if large { 16 } else { 8 }, LatentFormat::stride);
+        let open_vace = |path| {
+            let network = network_file.as_ref().map_err(Clone::clone)?;
+            let file = VaceFile::open(context, source, path, network, stride)?;
+            let (main, side) = (network.config.clone(), file.config.clone());
+            let part = SharedPart::dry_run(context, &Ok(file.checkpoint.clone()), move |loader| {
+                Vace::load(loader, &main, &side)
+            });
+            Result::Ok((file, part))
+        };
+        let vace = options.text("vace_file").map(open_vace).transpose()?;
         let preset =
             options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or_else(Preset::wan);
         let (size, description) = settings.describe(config, preset, large, stride);
@@ -69,6 +82,7 @@ impl Wan {
             source: source.clone(),
             network_file,
             network,
+            vace,
             text_encoder,
             decoder,
             encoder,
@@ -84,12 +98,16 @@ impl Wan {
             .with("text_encoder", model.text_encoder.part.describe())
             .with("decoder", model.decoder.describe())
             .with("encoder", model.encoder.describe());
+        let parts = model.vace.iter().fold(parts, |parts, (_, part)| parts.with("vace", part.describe()));
+        let inputs = [Some("video"), model.vace.as_ref().map(|_| "control")].into_iter().flatten();
+        let inputs: Vec<&str> = inputs.filter(|_| model.encoder.file().is_ok()).collect();
         let window = description.map("defaults").and_then(|defaults| defaults.map("stream")?.count("local_attn_size"));
         let cache = model.network_config().ok().zip(window);
         let description = description
             .with("cache_bytes", cache.map(|(config, cached)| Work { cached, ..usual }.cache_bytes(context, config)))
             .with("plan", plan.describe())
             .with("parts", parts)
+            .with("inputs", inputs)
             .with("latent_channels", channels);
         let description = description.with("contents", model.contents());
         Ok(model.described(description))
@@ -98,10 +116,6 @@ impl Wan {
     /// Everything but the network that saved state depends on. The names and values are part of the format of that
     /// state.
     fn contents(&self) -> Map {
-        let vae = |file: &VaeFile| {
-            let statistics = json!([file.statistics.mean, file.statistics.std]);
-            Map::new().with("weights", file.checkpoint.contents()).with("statistics", statistics)
-        };
         let config = |config: &Config| {
             json!({
                 "heads": config.heads, "layers": config.layers, "text_len": config.text_len, "eps": config.epsilon,
@@ -111,8 +125,9 @@ impl Wan {
         (self.source.contents())
             .with("config", self.network_config().ok().map(config))
             .with("text_encoder", self.text_encoder.part.file().ok().map(|file| file.checkpoint.contents()))
-            .with("encoder", self.encoder.file().ok().map(vae))
-            .with("decoder", self.decoder.file().ok().map(vae))
+            .with("encoder", self.encoder.file().ok().map(AutoencoderFile::contents))
+            .with("vace", self.vace.as_ref().map(|(file, _)| file.contents()))
+            .with("decoder", self.decoder.file().ok().map(AutoencoderFile::contents))
     }
 
     fn described(self, description: Map) -> (Self, Map) {
@@ -142,7 +157,7 @@ impl Wan {
         // A fault in any file is found before minutes go into another.
         files.into_iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, file)| file)?;
         wanted.iter().try_for_each(|name| match *name {
-            "network" => self.network(context).map(drop),
+            "network" => self.network(context).and_then(|_| self.vace(context)).map(drop),
             "text_encoder" => self.text_encoder.load(context, self.keeps_encoders(context)?).map(drop),
             "decoder" => self.decoder(context).map(drop),
             _ => self.encoder(context).map(drop),
@@ -152,8 +167,11 @@ impl Wan {
     fn needs(&self, context: &Context, work: Work) -> MemoryEstimate {
         let [kept, passing] = self.text_encoder.needs();
         MemoryEstimate {
-            parts: vec![self.network.footprint(), Footprint::whole(self.decoder.bytes())],
-            // The VAE encoder has finished before a sampler takes its memory.
+            parts: [self.network.footprint(), Footprint::whole(self.decoder.bytes())]
+                .into_iter()
+                .chain(self.vace.iter().map(|(_, part)| part.footprint()))
+                .collect(),
+            // The VAE encoder has finished before a sampler takes its memory, or else has a reservation of its own.
             encoders: [kept + self.encoder.bytes(), passing],
             work: self.network_config().map_or(0, |config| work.sampler_bytes(context, config)),
             decoding: self.decoder.file().map_or([0; 2], |vae| work.decoding_bytes(context, vae)),
@@ -163,6 +181,11 @@ impl Wan {
     /// Plans a request's memory, and reserves it for as long as the plan lives.
     pub fn reserve_memory(&self, context: &Context, work: Work) -> Result<MemoryPlan> {
         self.planner.reserve(context, &self.needs(context, work))
+    }
+
+    /// Reserves more memory for a request of this size, which has a plan already.
+    pub fn reserve_beside(&self, context: &Context, work: Work, bytes: usize) -> Result<MemoryPlan> {
+        self.planner.reserve(context, &MemoryEstimate { work: bytes, ..self.needs(context, work) })
     }
 
     /// Whether the live requests, or else the usual one, leave room for the encoders to stay loaded.
@@ -177,8 +200,7 @@ impl Wan {
 
     /// Whether the decoder should work in tiles, for latents of this height and width.
     pub fn tiles_decoder(&self, context: &Context, [height, width]: [usize; 2]) -> Result<bool> {
-        let whole =
-            bytes_of(&[height, width, wan_vae::Decoder::bytes_per_latent_pixel(context, self.decoder.file()?, false)]);
+        let whole = self.decoder.file()?.decoding_bytes(context, [height, width], false);
         Ok(self.planner.strategy(context, MemoryEstimate::default)?.tile_decoder
             || whole > context.available_bytes()?)
     }
@@ -193,19 +215,60 @@ impl Wan {
         })
     }
 
-    pub fn decoder(&self, context: &Context) -> Result<Arc<wan_vae::Decoder>> {
-        self.decoder
-            .weights_if_kept(context, true, |file| wan_vae::Decoder::load(&file.checkpoint.loader(context), file))
+    /// The strength of each LoRA of the option `lora`.
+    pub fn lora_strengths(&self) -> Vec<f64> {
+        self.network_file
+            .iter()
+            .flat_map(|file| &file.loras)
+            .map(|lora| lora.float("strength").unwrap_or(1.0))
+            .collect()
     }
 
-    pub fn decoder_identity(&self) -> Result<String> {
-        self.decoder.file().map(|file| file.checkpoint.identity())
+    /// The network with other strengths of those LoRAs. It shares the weights that they do not change. An empty list changes nothing.
+    pub fn network_with_strengths(&self, context: &Context, strengths: &[f64]) -> Result<Arc<Network>> {
+        let (file, count) = (self.network_file.as_ref().map_err(Clone::clone)?, strengths.len());
+        ensure!(
+            count == 0 || count == file.loras.len(),
+            InvalidArgument,
+            "`lora_strengths` has {count} numbers, and the model's option `lora` has {} LoRAs",
+            file.loras.len()
+        );
+        let own = self.network(context)?;
+        if count == 0 || strengths == self.lora_strengths() {
+            return Ok(own);
+        }
+        let loras: Vec<Map> =
+            file.loras.iter().zip(strengths).map(|(lora, strength)| lora.clone().with("strength", *strength)).collect();
+        let merge = || self.with_loras(context, &Map::new().with("lora", loras))?.0.network(context);
+        merge().map_err(|error| error.within("`lora_strengths`"))
     }
 
-    pub fn encoder(&self, context: &Context) -> Result<Arc<wan_vae::Encoder>> {
-        let keep = self.keeps_encoders(context)?;
-        self.encoder
-            .weights_if_kept(context, keep, |file| wan_vae::Encoder::load(&file.checkpoint.loader(context), file))
+    pub fn vace_config(&self) -> Result<&VaceConfig> {
+        let missing = || {
+            error!(InvalidArgument, "a control video needs a VACE module; load the model with the option `vace_file`")
+        };
+        self.vace.as_ref().map(|(file, _)| &file.config).ok_or_else(missing)
+    }
+
+    pub fn vace(&self, context: &Context) -> Result<Option<Arc<Vace>>> {
+        let offloads = || Ok(self.network.is_offloaded());
+        self.vace.as_ref().map(|(_, part)| part.get_offloading(context, offloads)).transpose()
+    }
+
+    pub fn decoder_file(&self) -> Result<&AutoencoderFile> {
+        self.decoder.file()
+    }
+
+    pub fn decoder(&self, context: &Context) -> Result<Arc<Decoder>> {
+        self.decoder.weights_if_kept(context, true, |file| file.load_decoder(context))
+    }
+
+    pub fn encoder_file(&self) -> Result<&AutoencoderFile> {
+        self.encoder.file()
+    }
+
+    pub fn encoder(&self, context: &Context) -> Result<Arc<Encoder>> {
+        self.encoder.weights_if_kept(context, self.keeps_encoders(context)?, |file| file.load_encoder(context))
     }
 
     /// The latent `[1, Z, H, W]` of the image that a video starts from.
@@ -216,11 +279,6 @@ impl Wan {
         grid: Grid,
         filter: first_frame::ResizeFilter,
     ) -> Result<Tensor> {
-        ensure!(
-            self.encoder.file()?.shape.patchified,
-            Unsupported,
-            "only the 5B models can start from an `image`; this one was not trained to"
-        );
         let video = first_frame::prepare(context, image, grid.0.map(|side| side * self.stride), filter)?;
         self.encoder(context)?.encode(context, &video)
     }

@@ -1,10 +1,11 @@
 //! Estimates of the device memory that a request takes, for the memory planner.
 
+use crate::autoencoder::AutoencoderFile;
 use crate::kv_cache::{DECODER_HISTORY, may_approximate};
 use crate::network::Config;
 use crate::runner::Grid;
 use rillet_nn::bytes_of;
-use rillet_nn::wan_vae::{Decoder, TIME_STRIDE, VaeFile, latent_frames};
+use rillet_nn::wan_vae::{TIME_STRIDE, latent_frames};
 use rillet_sdk::{Context, Kv, Map};
 
 /// About how many activations of the network's width a forward pass holds at once.
@@ -58,25 +59,30 @@ impl Work {
             .unwrap_or(bytes_of(&[usize::MAX]))
     }
 
+    /// The KV cache of one guidance branch, and its text's keys and values.
+    pub fn branch_bytes(self, context: &Context, config: &Config) -> usize {
+        let text = bytes_of(&[config.layers, 2, config.text_len, config.width, context.dtype().size()]);
+        self.cache_bytes(context, config) + text
+    }
+
     /// The KV caches, the text's keys and values, the activations and the latents.
     pub fn sampler_bytes(self, context: &Context, config: &Config) -> usize {
         let (size, layout) = (context.dtype().size(), context.layout());
-        let text = bytes_of(&[config.layers, 2, config.text_len, config.width, size]);
         let token_width = WIDE_TENSORS * config.width + config.ffn_width;
         let pass = bytes_of(&[self.pass, self.grid.tokens(), token_width, size]) / layout.sequence.count;
         let latents = bytes_of(&[LATENT_COPIES, 4, bytes_of(&self.grid.shape(self.block, config.in_channels))]);
         let history = if self.cached > 0 { DECODER_HISTORY } else { 0 };
         let history = bytes_of(&[self.branches, 4, bytes_of(&self.grid.shape(history, config.out_channels))]);
-        let branches = self.branches.div_ceil(layout.guidance.count) * (self.cache_bytes(context, config) + text);
+        let branches = self.branches.div_ceil(layout.guidance.count) * self.branch_bytes(context, config);
         branches + pass + latents + history
     }
 
     /// The decoder's memory: for whole frames, and in tiles. A stream has the frames of two blocks in flight.
-    pub fn decoding_bytes(self, context: &Context, vae: &VaeFile) -> [usize; 2] {
-        let ([height, width], stride, blocks) = (self.grid.0, vae.shape.stride(), if self.cached > 0 { 2 } else { 1 });
+    pub fn decoding_bytes(self, context: &Context, vae: &AutoencoderFile) -> [usize; 2] {
+        let ([height, width], stride, blocks) =
+            (self.grid.0, vae.shape().stride(), if self.cached > 0 { 2 } else { 1 });
         let frames =
             bytes_of(&[blocks, self.block, TIME_STRIDE, height * stride, width * stride, 3, context.dtype().size()]);
-        [false, true]
-            .map(|tiled| frames + bytes_of(&[height, width, Decoder::bytes_per_latent_pixel(context, vae, tiled)]))
+        [false, true].map(|tiled| frames + vae.decoding_bytes(context, self.grid.0, tiled))
     }
 }

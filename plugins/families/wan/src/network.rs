@@ -1,6 +1,7 @@
 //! The diffusion transformer: the publisher's `WanModel`, and LongLive's `CausalWanModel`.
 
 use crate::block::Block;
+use crate::vace::{Control, SideStack, Vace};
 use rillet_nn::layers::{
     AttentionConfig, CrossAttentionKv, FinalAdaLn, KvSource, Linear, PromptKv, SelfAttentionInputs, TokenShard,
 };
@@ -59,8 +60,9 @@ pub struct Network {
 /// The publisher pads each prompt to `text_len` tokens, and attends to the padding too. The `n` padding tokens are all
 /// equal, so here they are one key whose score is raised by `ln n`.
 pub struct TextKv {
-    /// `[layers, keys then values, text_len, width]`
+    /// `[layers, keys then values, text_len, width]`. Any layers of VACE follow the network's own.
     kv: Tensor,
+    main_layers: usize,
     /// `[text_len]`
     bias: Tensor,
     /// The keys in use: the prompt's tokens, and one for any padding.
@@ -79,17 +81,24 @@ pub struct Inputs<'a> {
     pub kv: &'a dyn KvSource,
     /// How many of the last tokens give keys and values.
     pub kv_tokens: usize,
+    /// What VACE makes its hints from, if the pass gets any.
+    pub control: Option<Control<'a>>,
 }
 
 impl TextKv {
-    pub fn new(context: &Context, config: &Config) -> Result<Self> {
-        let kv = context.owned(context.dtype(), &[config.layers, 2, config.text_len, config.width])?;
-        Ok(Self { kv, bias: context.owned(Dtype::F32, &[config.text_len])?, keys: 0 })
+    pub fn new(context: &Context, config: &Config, vace: Option<&Vace>) -> Result<Self> {
+        let layers = config.layers + vace.map_or(0, |vace| vace.config.layers.len());
+        let kv = context.owned(context.dtype(), &[layers, 2, config.text_len, config.width])?;
+        Ok(Self { kv, main_layers: config.layers, bias: context.owned(Dtype::F32, &[config.text_len])?, keys: 0 })
     }
 
     /// The buffer's address, which tells this prompt's keys and values from any others that are alive.
     pub fn address(&self) -> usize {
         self.kv.data().addr()
+    }
+
+    pub fn of_side_layer(&self, layer: usize) -> PromptKv {
+        self.of_layer(self.main_layers + layer)
     }
 
     fn of_layer(&self, layer: usize) -> PromptKv {
@@ -104,7 +113,7 @@ fn by_patch(latents: &Tensor) -> Tensor {
 }
 
 /// The latents as `[tokens, channels · PATCH²]`.
-fn patchify(context: &Context, latents: &Tensor) -> Result<Tensor> {
+pub fn patchify(context: &Context, latents: &Tensor) -> Result<Tensor> {
     let patches = context.stage(&by_patch(latents).permute(&[0, 1, 2, 5, 3, 4]), context.dtype())?;
     let token_width = latents.shape()[1] * PATCH * PATCH;
     Ok(patches.reshape(&[patches.elements() / token_width, token_width]))
@@ -150,7 +159,13 @@ impl Network {
     }
 
     /// Computes every layer's cross-attention keys and values from the text encoder's `[tokens, text width]`.
-    pub fn set_text(&self, context: &Context, embeddings: &Tensor, text: &mut TextKv) -> Result<()> {
+    pub fn set_text(
+        &self,
+        context: &Context,
+        embeddings: &Tensor,
+        vace: Option<&Vace>,
+        text: &mut TextKv,
+    ) -> Result<()> {
         let (tokens, Config { text_len, text_width, .. }) = (embeddings.shape()[0], &self.config);
         text.keys = (tokens + 1).min(*text_len);
         let padded = context.activations(&[text.keys, *text_width])?;
@@ -164,6 +179,10 @@ impl Network {
         for next in self.text_projections.each(context, 0..self.config.layers) {
             let (layer, projections) = next?;
             projections.forward_into(context, &embedded, &text.of_layer(layer))?;
+        }
+        for next in vace.into_iter().flat_map(|vace| vace.text_projections.each(context, 0..vace.config.layers.len())) {
+            let (layer, projections) = next?;
+            projections.forward_into(context, &embedded, &text.of_side_layer(layer))?;
         }
         Ok(())
     }
@@ -179,6 +198,8 @@ impl Network {
         let time_embedding = second.apply(context, &silu(first.apply(context, inputs.time_features)?)?)?;
         let time = self.time_projection.apply(context, &silu(time_embedding.clone())?)?;
 
+        let start_side = |control| SideStack::start(context, control, &mut x, &shard, inputs.query_rope);
+        let mut side = inputs.control.map(start_side).transpose()?;
         let (query_rope, key_rope) = (Some(inputs.query_rope), Some(inputs.key_rope));
         for next in self.blocks.each(context, 0..self.config.layers) {
             let (layer, block) = next?;
@@ -187,6 +208,7 @@ impl Network {
                 return block.write_kv(context, &mut x, &time, attention);
             }
             block.forward(context, &mut x, &time, &inputs.text.of_layer(layer), attention)?;
+            side.iter_mut().try_for_each(|side| side.add_hint(context, layer, &mut x, &time, inputs.text))?;
         }
 
         let Some(velocity) = velocity else { return Ok(()) };

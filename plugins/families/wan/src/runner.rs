@@ -3,6 +3,7 @@
 //! Every input goes through a fixed buffer, so that a CUDA graph can replay the pass.
 
 use crate::network::{Inputs, Network, PATCH, TextKv};
+use crate::vace::{Control, Vace};
 use crate::window::Pass;
 use rillet_nn::layers::{KvSource, NoKvCache};
 use rillet_nn::{Norm, Rope, rope_table, timestep_features};
@@ -10,6 +11,7 @@ use rillet_sdk::{
     Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span, Splitting,
     Tensor, check_host_memory,
 };
+use std::collections::HashMap;
 use std::sync::Arc;
 
 const ROPE_BASE: f64 = 10000.0;
@@ -47,16 +49,25 @@ pub enum Keys<'a> {
 #[derive(Eq, Hash, PartialEq)]
 struct GraphKey {
     frames: usize,
-    /// The address of the prompt's keys and values, which also identifies the branch and so its cache; and their
-    /// number.
-    text: (usize, usize),
-    velocity: Option<usize>,
+    text_keys: usize,
+    has_hints: bool,
     generation: u64,
     writes: Vec<Span>,
     reads: Vec<Span>,
 }
 
+/// A VACE module, and its inputs for the denoising passes of one block.
+struct Controller {
+    vace: Arc<Vace>,
+    latents: Tensor,
+    /// f32 `[width]`, filled with `scale`.
+    scales: Tensor,
+    /// None while there is no control.
+    scale: Option<f64>,
+}
+
 pub struct Runner {
+    /// Call [`Self::forget_graphs`] when this changes.
     pub network: Arc<Network>,
     pub grid: Grid,
     latents: Tensor,
@@ -67,7 +78,10 @@ pub struct Runner {
     slot_angles: Tensor,
     /// A RoPE of zero angles, which applies only QK truncation.
     identity_rope: Rope,
-    graphs: Graphs<GraphKey>,
+    controller: Option<Controller>,
+    /// By the addresses of the prompt's keys and values, which identify the branch and so its cache, and of the velocity. Each kind of
+    /// pass has graphs of its own, since a frame-wise stream needs one of each kind for every slot of its cache.
+    graphs: HashMap<(usize, Option<usize>), Graphs<GraphKey>>,
 }
 
 impl Runner {
@@ -103,7 +117,8 @@ impl Runner {
             slot_angles: context.owned(Dtype::F32, &[slots, head_size])?,
             identity_rope: Rope { frame_angles: still, frame_channels: head_size, ..rope.clone() },
             rope,
-            graphs: Graphs::default(),
+            controller: None,
+            graphs: HashMap::new(),
             network,
             grid,
         })
@@ -123,7 +138,39 @@ impl Runner {
     }
 
     pub fn graphs_recorded(&self) -> usize {
-        self.graphs.recorded()
+        self.graphs.values().map(Graphs::recorded).sum()
+    }
+
+    /// Drops the graphs. That must precede the next pass whenever the network, or a prompt's or velocity's buffer, is dropped.
+    pub fn forget_graphs(&mut self) {
+        self.graphs.clear();
+    }
+
+    /// Lets passes of up to `frames` frames take hints from this module.
+    pub fn add_vace(&mut self, context: &Context, vace: Arc<Vace>, frames: usize) -> Result<()> {
+        let latents = context.zeros(Dtype::F32, &self.grid.shape(frames, vace.config.channels))?;
+        let scales = context.owned(Dtype::F32, &[self.network.config.width])?;
+        self.forget_graphs();
+        self.controller = Some(Controller { vace, latents, scales, scale: None });
+        Ok(())
+    }
+
+    pub fn vace(&self) -> Option<&Vace> {
+        self.controller.as_ref().map(|controller| &*controller.vace)
+    }
+
+    /// Gives the passes that predict a velocity hints of this scale, or none.
+    pub fn set_control_scale(&mut self, context: &Context, scale: Option<f64>) -> Result<()> {
+        let Some(controller) = self.controller.as_mut().filter(|own| own.scale != scale) else { return Ok(()) };
+        let scales = vec![scale.unwrap_or(0.0) as f32; controller.scales.elements()];
+        context.copy(&Tensor::from_f32(scales, controller.scales.shape()), &controller.scales)?;
+        controller.scale = scale;
+        Ok(())
+    }
+
+    /// While there is a control scale, the control for the caller to fill: f32 `[frames, channels, H, W]`.
+    pub fn control(&self) -> Option<&Tensor> {
+        self.controller.as_ref().filter(|own| own.scale.is_some()).map(|own| &own.latents)
     }
 
     fn upload_angles(&self, context: &Context, positions: &[f64], to: &Tensor) -> Result<()> {
@@ -154,10 +201,13 @@ impl Runner {
         let (latents, time_features) = (self.input(frames), self.time_features.slice(0, 0..frames));
         context.copy(&timestep_features(timesteps, self.network.config.freq_width), &time_features)?;
         let velocity_address = velocity.map(|velocity| velocity.data().addr());
+        let controller =
+            self.controller.as_ref().filter(|own| velocity.is_some() && own.scale.is_some_and(|scale| scale != 0.0));
+        let control_latents = controller.map(|own| own.latents.slice(0, 0..frames));
         let mut key = GraphKey {
             frames,
-            text: (text.address(), text.keys),
-            velocity: velocity_address,
+            text_keys: text.keys,
+            has_hints: controller.is_some(),
             generation: 0,
             writes: Vec::new(),
             reads: Vec::new(),
@@ -201,11 +251,18 @@ impl Runner {
             key_rope: &key_rope,
             kv: &*kv,
             kv_tokens: kv_frames * self.grid.tokens(),
+            control: (controller.zip(control_latents.as_ref())).map(|(own, latents)| Control {
+                vace: &own.vace,
+                latents,
+                scale: &own.scales,
+            }),
         };
+        let graphs = self.graphs.entry((text.address(), velocity_address)).or_default();
         // SAFETY: the runner owns the network and every input buffer but the prompt's keys and values, the velocity and
-        // the KV cache. The key has the addresses of the first two, which the runner's owner keeps as long as the runner,
-        // and the cache's generation, which changes whenever its memory does. Only a runner of one pass has a mask.
-        unsafe { self.graphs.run(context, key, &|context| self.network.forward(context, &inputs, velocity)) }
+        // the KV cache. The graphs are chosen by the addresses of the first two, which the runner's owner keeps until it
+        // calls `forget_graphs`. The key has the cache's generation, which changes whenever its memory does. Only
+        // a runner of one pass has a mask.
+        unsafe { graphs.run(context, key, &|context| self.network.forward(context, &inputs, velocity)) }
     }
 }
 

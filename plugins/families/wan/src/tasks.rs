@@ -2,7 +2,7 @@
 
 use crate::inputs::{self, POSITIVE, grid_of, shaped};
 use crate::runner::{Keys, Runner, kept_channels};
-use crate::text::TextConditioning;
+use crate::text::{Embeddings, TextConditioning};
 use crate::{Wan, files};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail, error};
 
@@ -52,11 +52,9 @@ fn forward(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
         .transpose()?;
 
     let kept = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
-    let (mut runner, mut text) = (
-        Runner::new(context, model.network(context)?, grid, frames, 0, kept)?,
-        TextConditioning::new(context, config)?,
-    );
-    text.set(context, model, &runner.network, &prompt)?;
+    let mut runner = Runner::new(context, model.network(context)?, grid, frames, 0, kept)?;
+    let mut text = TextConditioning::new(context, &runner, Embeddings::default())?;
+    text.set(context, model, &runner, &prompt)?;
     runner.set_input(context, latents, conditioning)?;
     let velocity = context.owned(Dtype::F32, latents.shape())?;
     runner.run(

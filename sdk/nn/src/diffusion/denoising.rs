@@ -154,6 +154,16 @@ impl DenoisingLoop {
         self.frames = frames;
     }
 
+    /// Goes to step 0 of another schedule, with another guidance scale, and leaves the latent as it is.
+    ///
+    /// # Panics
+    /// If the solver or the number of branches differs, since the buffers depend on those.
+    pub fn reschedule(&mut self, schedule: Schedule, guidance: Guidance) {
+        assert!(schedule.solver == self.schedule.solver && guidance.branches() == self.guidance.branches());
+        (self.schedule, self.guidance) = (schedule, guidance);
+        self.jump_to(0);
+    }
+
     /// The schedule that the loop follows.
     pub fn schedule(&self) -> &Schedule {
         &self.schedule

@@ -43,6 +43,19 @@ impl Schedule {
         Self { sigmas: self.sigmas.iter().map(|sigma| f64::from(*sigma as f32)).collect(), ..self }
     }
 
+    /// The schedule of a sample that starts at the noise level `sigma`, as in video-to-video. The step whose level is nearest
+    /// starts at `sigma` instead, and the steps before it are left out. The later steps so keep the levels that a distilled model
+    /// was trained on. A `sigma` at or above the first level changes nothing.
+    #[must_use]
+    pub fn starting_at(&self, sigma: f64) -> Self {
+        let distance = |step: &usize| (self.sigmas[*step] - sigma).abs();
+        let nearest = (0..self.steps()).min_by(|a, b| distance(a).total_cmp(&distance(b)));
+        match nearest.filter(|_| sigma < self.sigmas[0]) {
+            Some(step) => Self::new(self.solver, [&[sigma], &self.sigmas[step + 1..]].concat()),
+            None => self.clone(),
+        }
+    }
+
     /// The solver that takes the steps.
     pub fn solver(&self) -> Solver {
         self.solver
@@ -74,6 +87,14 @@ impl Schedule {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_lower_start_replaces_the_nearest_step() {
+        let schedule = Schedule::linear(Solver::Renoise, 4, 1.0);
+        let from = |sigma| schedule.starting_at(sigma).sigmas;
+        assert_eq!([from(1.0), from(0.875)], [[1.0, 0.75, 0.5, 0.25, 0.0], [0.875, 0.75, 0.5, 0.25, 0.0]]);
+        assert_eq!((from(0.55), from(0.0)), (vec![0.55, 0.25, 0.0], vec![0.0, 0.0]));
+    }
 
     #[test]
     fn schedules_match_the_publishers() {

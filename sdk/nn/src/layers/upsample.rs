@@ -10,7 +10,7 @@ use rillet_sdk::{Context, Convolution, Dtype, Geometry, Matmul, Result, Tensor};
 pub struct Upsample {
     /// `[phases, O, 1, 2, 2, C]`
     weight: Tensor,
-    bias: Tensor,
+    bias: Option<Tensor>,
 }
 
 /// Wan 2.2's weightless shortcut around an upsampling (`DupUp3D`), which is added to the result:
@@ -38,14 +38,20 @@ fn folding() -> Tensor {
 impl Upsample {
     /// Reads the convolution's `weight`, `[outputs, inputs, 3, 3]`, and `bias`.
     pub fn load(loader: &Loader, outputs: usize, inputs: usize) -> Result<Self> {
+        let weight = Self::load_unbiased(loader, outputs, inputs)?.weight;
+        Ok(Self { weight, bias: Some(loader.floats("bias", &[outputs])?) })
+    }
+
+    /// As [`Self::load`], for a convolution with no bias.
+    pub fn load_unbiased(loader: &Loader, outputs: usize, inputs: usize) -> Result<Self> {
         let stored = loader.floats("weight", &[outputs, inputs, 3, 3])?;
         let weight = loader.prepare(stored, |stored| Self::fold(loader.context, &stored))?;
-        Ok(Self { weight, bias: loader.floats("bias", &[outputs])? })
+        Ok(Self { weight, bias: None })
     }
 
     /// Takes the weight, f32 `[O, C, 3, 3]`, and the bias, `[O]`, both on the device.
     pub fn new(context: &Context, weight: &Tensor, bias: Tensor) -> Result<Self> {
-        Ok(Self { weight: Self::fold(context, weight)?, bias })
+        Ok(Self { weight: Self::fold(context, weight)?, bias: Some(bias) })
     }
 
     fn fold(context: &Context, stored: &Tensor) -> Result<Tensor> {
@@ -62,7 +68,7 @@ impl Upsample {
 
     /// Upsamples `x`, `[T, H, W, C]`, to `[T, 2H, 2W, O]` in scratch memory, and adds any shortcut.
     pub fn apply(&self, context: &Context, x: &Tensor, shortcut: Option<Duplicate>) -> Result<Tensor> {
-        let ([frames, height, width, _], channels) = (x.dims(), self.bias.elements());
+        let ([frames, height, width, _], channels) = (x.dims(), self.weight.shape()[1]);
         let out = context.activations(&[frames, 2 * height, 2 * width, channels])?;
         let (factor, dropped) =
             shortcut.as_ref().map_or((1, 0), |shortcut| (shortcut.time_factor, shortcut.dropped_frames));
@@ -85,7 +91,7 @@ impl Upsample {
                 let geometry = Geometry { stride: [1; 3], pad_before: [0, 1 - dy, 1 - dx], pad_after: [0, dy, dx] };
                 let weight = self.weight.at(0, 2 * dy + dx);
                 context.convolve(Convolution {
-                    bias: Some(&self.bias),
+                    bias: self.bias.as_ref(),
                     addend: addend.as_ref(),
                     ..Convolution::new(&inputs, &weight, geometry, &phase)
                 })?;

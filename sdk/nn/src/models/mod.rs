@@ -3,6 +3,7 @@
 pub mod autoencoder;
 pub mod mot;
 pub(crate) mod siglip;
+pub mod taehv;
 pub mod umt5;
 pub mod wan_vae;
 

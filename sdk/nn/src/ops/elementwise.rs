@@ -127,3 +127,30 @@ pub fn distance(context: &Context, x: &Tensor, from: &Tensor) -> Result<[f64; 2]
         Ok(context.to_host(&partials, Dtype::F32)?.to_vec().as_chunks().0.iter().copied().fold([0.0; 2], mean))
     })
 }
+
+/// Raises `largest`, f32 `[1]`, to the root mean square of `x - from`, for dense f32 of one shape. It does not wait for the
+/// device.
+pub fn raise_to_rms_difference(context: &Context, x: &Tensor, from: &Tensor, largest: &Tensor) -> Result<()> {
+    const WARPS: usize = 2048;
+    let (op, count) = (Op("raise_to_rms_difference"), x.elements());
+    op.arg("x", x).dtype(Dtype::F32)?.dense()?.must(count > 0, format_args!("have elements"))?;
+    op.arg("from", from).exactly(Dtype::F32, x.shape())?;
+    op.arg("largest", largest).exactly(Dtype::F32, &[1])?;
+    context.access().reads([x, from]).writes([largest]).run(|| {
+        if !context.is_cuda() {
+            let pairs = x.to_vec::<f32>().into_iter().zip(from.to_vec::<f32>());
+            let sum: f64 = pairs.map(|(x, from)| f64::from(x - from).powi(2)).sum();
+            let raised = largest.to_vec::<f32>()[0].max((sum / count as f64).sqrt() as f32);
+            // SAFETY: the access writes `largest`, and this is the only thread.
+            unsafe { largest.write(&[0], &[raised]) };
+            return Ok(());
+        }
+        let partials = context.scratch(Dtype::F32, &[WARPS])?;
+        let sums = kernels::squared_difference().define("T", Dtype::F32).threads(32 * WARPS);
+        // SAFETY: two dense tensors of `count` elements, and a sum for each warp.
+        unsafe { context.launch(sums.arg(x).arg(from).arg(count).arg(&partials)) }?;
+        let raise = kernels::raise_to_rms().define("T", Dtype::F32).threads(32);
+        // SAFETY: that many sums, and one number.
+        unsafe { context.launch(raise.arg(&partials).arg(WARPS).arg(count).arg(largest)) }
+    })
+}

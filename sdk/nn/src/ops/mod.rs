@@ -6,6 +6,7 @@
 //! | --- | --- |
 //! | a residual add, LayerNorm, RMSNorm, AdaLN or RoPE | [`Residual`] and [`Norm`] |
 //! | a weighted sum, as in a solver's step | [`combine`] |
+//! | ReLU, a soft clamp or a threshold | [`Activation`] |
 //! | an embedding lookup | [`gather()`] |
 //! | QK norm and RoPE into a KV cache | [`QkNormRope`] |
 //! | GroupNorm | [`GroupNorm`] |
@@ -17,6 +18,7 @@
 //! wrong type, shape or layout, is read-only where it is written, or partly overlaps an output. *Dense* means
 //! contiguous in row-major order. On CUDA, an operation only queues its work, unless it says that it waits.
 
+mod activation;
 mod check;
 pub(crate) mod elementwise;
 pub(crate) mod gather;
@@ -32,7 +34,8 @@ pub(crate) mod rope;
 pub(crate) mod sampling;
 pub(crate) mod winograd;
 
-pub use elementwise::{abs_max, combine, distance, exact_gelu, multiply};
+pub use activation::Activation;
+pub use elementwise::{abs_max, combine, distance, exact_gelu, multiply, raise_to_rms_difference};
 pub use gather::{add_gathered, gather, indices, stage_indices};
 pub use gemm_input::{GemmInput, RowFormat};
 pub use group_norm::GroupNorm;

@@ -63,12 +63,10 @@ pub fn faults(case: &Path, device: Device, precision: &str, flags: &[&str]) -> V
 }
 
 pub fn cases() -> Vec<PathBuf> {
-    let folders = FAMILIES.map(|family| SOURCE.join("tests/golden").join(family).join("cases").read_dir().unwrap());
+    let folders = GOLDEN_SETS.map(|set| SOURCE.join("tests/golden").join(set).join("cases").read_dir().unwrap());
     let cases: Vec<_> = folders.into_iter().flatten().map(|entry| entry.unwrap().path()).collect();
     assert!(
-        FAMILIES
-            .iter()
-            .all(|family| cases.iter().any(|case| case.parent().unwrap().ends_with(format!("{family}/cases"))))
+        GOLDEN_SETS.iter().all(|set| cases.iter().any(|case| case.parent().unwrap().ends_with(format!("{set}/cases"))))
     );
     cases
 }

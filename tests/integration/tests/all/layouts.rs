@@ -34,8 +34,8 @@ fn faults_in(layout: &str, case: &Path, device: Device, precision: &str) -> Vec<
 
 /// Wan's usual test model has two heads, and the distilled ones of HunyuanImage-3 have no second branch.
 fn allows(checkpoint: &str, layout: &str) -> bool {
-    let two_heads =
-        ["longlive", "wan"].iter().any(|name| checkpoint.starts_with(name)) && !checkpoint.ends_with("4heads");
+    let two_heads = ["longlive", "wan", "causal"].iter().any(|name| checkpoint.starts_with(name))
+        && !checkpoint.ends_with("4heads");
     let one_branch = ["tiny-distil", "tiny-guidance"].contains(&checkpoint);
     !(two_heads && ["u3", "u4"].contains(&layout) || one_branch && layout.contains("g2"))
 }

@@ -14,6 +14,7 @@ mod hunyuan;
 mod images;
 mod int8;
 mod layouts;
+mod live_input;
 mod loading;
 mod memory;
 mod motion;

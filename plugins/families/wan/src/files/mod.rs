@@ -10,15 +10,17 @@ mod release;
 mod scheduler;
 mod settings;
 mod sizes;
+mod vace;
 
 pub use network::{NetworkFile, open_network};
 pub use prompts::read_prompts;
 pub use release::Preset;
 pub use settings::Settings;
+pub use vace::VaceFile;
 
+use crate::autoencoder::AutoencoderFile;
 use rillet_nn::CheckedFile;
 use rillet_nn::umt5::{Umt5, open_tokenizer};
-use rillet_nn::wan_vae::VaeFile;
 use rillet_sdk::{Context, Map, Result, Source, ensure};
 
 const USUAL_TEXT_LEN: usize = 512;
@@ -65,10 +67,10 @@ fn own_vae<'a>(source: &'a Source, network: Option<&NetworkFile>) -> Result<&'a 
     places::vae(source, network.map(|file| (file.checkpoint.file.path.as_str(), file.config.out_channels)))
 }
 
-fn open_vae(source: &Source, path: &str, network: Option<&NetworkFile>) -> Result<VaeFile> {
-    let file = VaeFile::open(source, path)?;
+fn open_vae(source: &Source, path: &str, network: Option<&NetworkFile>) -> Result<AutoencoderFile> {
+    let file = AutoencoderFile::open(source, path)?;
     if let Some(NetworkFile { checkpoint, config, .. }) = network {
-        let (has, makes) = (file.shape.channels, config.out_channels);
+        let (has, makes) = (file.shape().channels, config.out_channels);
         ensure!(
             has == makes,
             BadFile,
@@ -84,7 +86,7 @@ pub fn open_decoder(
     source: &Source,
     options: &Map,
     network: Option<&NetworkFile>,
-) -> Result<CheckedFile<VaeFile>> {
+) -> Result<CheckedFile<AutoencoderFile>> {
     let path = options.text("vae_file").map_or_else(|| own_vae(source, network), Ok)?;
     open_vae(source, path, network)?.check_decoder(context, path)
 }
@@ -95,7 +97,8 @@ pub fn open_encoder(
     source: &Source,
     options: &Map,
     network: Option<&NetworkFile>,
-) -> Result<CheckedFile<VaeFile>> {
-    let path = own_vae(source, network).or_else(|error| options.text("vae_file").ok_or(error))?;
+) -> Result<CheckedFile<AutoencoderFile>> {
+    let own = || own_vae(source, network).or_else(|error| options.text("vae_file").ok_or(error));
+    let path = options.text("vae_encoder_file").map_or_else(own, Ok)?;
     open_vae(source, path, network)?.check_encoder(context, path)
 }

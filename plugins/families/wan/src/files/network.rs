@@ -14,6 +14,8 @@ pub struct NetworkFile {
     pub checkpoint: Arc<Checkpoint>,
     /// The LoRA that the release or the config comes with.
     released_lora: Option<Lora>,
+    /// The items of the option `lora`.
+    pub loras: Vec<Map>,
     pub config: Config,
     pub release: Option<&'static Release>,
     pub preset: Preset,
@@ -38,7 +40,10 @@ impl NetworkFile {
         checkpoint.loras.splice(0..0, released);
         let dry_run = checkpoint.dry_run(context, |loader| Network::load(loader, &self.config))?;
         checkpoint.check_loras(context, &dry_run.names.iter().collect::<Vec<_>>())?;
-        Ok((Self { checkpoint: checkpoint.into(), ..self.clone() }, dry_run))
+        Ok((
+            Self { checkpoint: checkpoint.into(), loras: options.maps("lora").cloned().collect(), ..self.clone() },
+            dry_run,
+        ))
     }
 
     pub fn describe(&self) -> Map {
@@ -96,6 +101,7 @@ pub fn open_network(context: &Context, source: &Source, options: &Map, settings:
     let plain = NetworkFile {
         checkpoint: checkpoint.into(),
         released_lora,
+        loras: Vec::new(),
         config,
         release: origin.release,
         preset,

@@ -2,6 +2,8 @@
 //! could both be a part are an error.
 
 use super::release;
+use super::vace::holds_vace;
+use rillet_nn::taehv::TaehvFile;
 use rillet_nn::wan_vae::VaeFile;
 use rillet_sdk::{Map, Result, Source, WeightFile, bail};
 use std::collections::{BTreeMap, BTreeSet};
@@ -123,9 +125,11 @@ pub fn text_encoders(source: &Source) -> Vec<&str> {
     weight_files(source, |path| path.contains("umt5") || path.contains("text_encoder/"))
 }
 
-/// The VAE files, without the light ones, which the publishers use only to decode and only on request.
+/// The VAE files, without the light ones and TAEHV, which are used only on request.
 pub fn full_vaes(source: &Source) -> Vec<&str> {
-    weight_files(source, |path| path.contains("vae") && !path.contains("lightvae"))
+    weight_files(source, |path| {
+        path.contains("vae") && !["lightvae", "taew2", "taehv"].iter().any(|word| path.contains(word))
+    })
 }
 
 /// A streaming release is only a network, so its users put it with the Wan download whose network it replaces.
@@ -144,6 +148,13 @@ pub fn network<'a>(source: &'a Source, options: &'a Map) -> Result<&'a str> {
         return Ok(path);
     }
     let mut files = possible_networks(source);
+    let is_other_part = |file: WeightFile| TaehvFile::is_in(&file) || (holds_vace(&file) && !holds_network(&file));
+    files.retain(|file| {
+        let is_named_so = ["tae", "vace"].iter().any(|word| file.to_lowercase().contains(word));
+        let is_chosen =
+            ["vae_file", "vae_encoder_file", "vace_file"].iter().any(|name| options.text(name) == Some(file));
+        !((is_named_so || is_chosen) && source.weights(file).is_ok_and(is_other_part))
+    });
     prefer(&mut files, |file| release::by_path(file, None).is_none_or(|row| !row.training));
     // A damaged file counts if its name is a release's, so that the error is not hidden by another network.
     prefer(&mut files, |file| {

@@ -257,11 +257,6 @@ fn refuse_unsupported(document: &Document) -> Result<()> {
         "`rope_method` must be linear"
     );
     ensure!(document.get("original_seq_len").is_none(), Unsupported, "`original_seq_len` must not be set");
-    ensure!(
-        document.get("denoising_step_list_first_chunk").is_none(),
-        Unsupported,
-        "`denoising_step_list_first_chunk` is Causal Forcing's, which rillet does not run"
-    );
     Ok(())
 }
 
@@ -321,6 +316,7 @@ fn training_options(document: &Document) -> Result<Map> {
         steps.pop_if(|last| last.as_f64() == Some(0.0));
     }
     let mut options = renoise_options(&steps)
+        .with("denoising_step_list_first_chunk", document.get("denoising_step_list_first_chunk").cloned())
         .with("warp_denoising_step", document.flag("warp_denoising_step")?.unwrap_or(false))
         .with("num_frame_per_block", document.count("num_frame_per_block")?.unwrap_or(1))
         .with("independent_first_frame", document.flag("independent_first_frame")?)
@@ -332,7 +328,7 @@ fn training_options(document: &Document) -> Result<Map> {
 
 fn sampling_options(document: &Document, dialect: Dialect) -> Result<Map> {
     let mut options = Map::new();
-    for key in ["seed", "context_noise"] {
+    for key in ["seed", "context_noise", "denoising_step_list_first_chunk"] {
         options.set(key, document.get(key).cloned());
     }
     for key in ["independent_first_frame", "warp_denoising_step"] {
@@ -449,7 +445,6 @@ model_kwargs: {local_attn_size: 12, use_infinite_attention: true}",
             ("rope_method: yarn", "linear"),
             ("i2v: maybe", "`i2v`"),
             ("algorithm: {trainer: diffusion}", "training config"),
-            ("denoising_step_list_first_chunk: [1000]", "Causal Forcing"),
             ("lora_ckpt: a.pt\nadapter: {type: dora}", "`type`"),
             ("- 1", "map"),
             ("a: [", "YAML"),

@@ -1,22 +1,27 @@
 //! A sampler's options, checked against one another and with their tensors copied.
 
+mod controls;
+mod steps;
 mod unused;
 
+pub use controls::Controls;
+pub use steps::{BlockSteps, StepRules};
 pub use unused::warn_of_window_options;
 
 use crate::Wan;
 use crate::cache::Cache;
 use crate::first_frame::{self, ResizeFilter};
-use crate::inputs::{self, NEGATIVE, POSITIVE, grid_of, shaped};
+use crate::inputs::{self, NEGATIVE, grid_of, shaped};
 use crate::kv_cache::CacheLayout;
+use crate::live_input::Input;
 use crate::needs::Work;
 use crate::network::{Config, PATCH};
-use crate::prompt_schedule::{Prompt, PromptSchedule, SavedPrompts};
+use crate::prompts::{Prompt, SavedPrompts};
 use crate::runner::{Grid, kept_channels};
 use crate::window::WindowRules;
 use rillet_nn::wan_vae::{latent_frames, pixel_frames};
-use rillet_nn::{MemoryPlan, Schedule, Solver};
-use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, Value, bail, ensure};
+use rillet_nn::{MemoryPlan, Solver};
+use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, bail, ensure};
 
 pub struct Request {
     pub grid: Grid,
@@ -33,11 +38,11 @@ pub struct Request {
     pub length: Option<usize>,
     /// A whole clip's positions are `(frame + offset) · scale`.
     pub offset_and_scale: (f64, f64),
-    pub prompt_schedule: PromptSchedule,
     pub cut_prefix: String,
-    /// The scale and the negative prompt, unless there is no guidance.
-    pub guidance: Option<(f64, Prompt)>,
-    pub seed: i64,
+    pub negative: Prompt,
+    pub step_rules: StepRules,
+    /// The controls before any update.
+    pub controls: Controls,
     /// The caller's initial noise and re-noising noise, from the first generated frame on.
     pub noise: Option<Tensor>,
     pub renoise: Option<Tensor>,
@@ -47,43 +52,10 @@ pub struct Request {
     pub first_latent: Option<Tensor>,
     /// The extra input channels, from frame 0 on.
     pub conditioning: Option<Tensor>,
+    /// The sizes that `plan` was made for.
+    pub work: Work,
     /// Holds the request's memory reservation.
     pub plan: MemoryPlan,
-}
-
-pub fn schedule(options: &Map) -> Result<Schedule> {
-    let solver = match options.need("sample_solver", Map::text)? {
-        "unipc" => Solver::UniPc,
-        "dpm++" => Solver::DpmPlusPlus,
-        _ => Solver::Renoise,
-    };
-    let warped = solver != Solver::Renoise || options.flag("warp_denoising_step");
-    let shift = if warped { options.need("timestep_shift", Map::float)? } else { 1.0 };
-    let Some(list) = options.list("denoising_step_list").filter(|list| !list.is_empty()) else {
-        return Ok(Schedule::linear(solver, options.need("sampling_steps", Map::count)?, shift));
-    };
-    ensure!(solver == Solver::Renoise, InvalidArgument, "`denoising_step_list` needs the `sample_solver` renoise");
-    Ok(Schedule::shifted(solver, list.iter().filter_map(Value::as_float).map(|step| step / 1000.0), shift))
-}
-
-fn prompt_schedule(
-    context: &Context,
-    options: &Map,
-    config: &Config,
-    prefix: &str,
-    continues: bool,
-) -> Result<PromptSchedule> {
-    let given: Vec<&str> =
-        ["prompt", "prompts", "prompt_embeds"].into_iter().filter(|name| options.get(name).is_some()).collect();
-    ensure!(given.len() < 2, InvalidArgument, "give `{}`, not both", given[..2].join("` or `"));
-    Ok(match inputs::prompt(context, options, config, POSITIVE)? {
-        Some(Prompt::Text(text)) => PromptSchedule::from_texts([&*text].into_iter(), prefix, continues),
-        Some(embeddings) => PromptSchedule::constant(embeddings),
-        None if options.texts("prompts").next().is_some() => {
-            PromptSchedule::from_texts(options.texts("prompts"), prefix, continues)
-        }
-        None => bail!(InvalidArgument, "option `prompt` is required"),
-    })
 }
 
 fn grid(context: &Context, model: &Wan, options: &Map, config: &Config) -> Result<Grid> {
@@ -104,22 +76,20 @@ fn grid(context: &Context, model: &Wan, options: &Map, config: &Config) -> Resul
                 _ => first_frame::size_like(shape, model.size[0] * model.size[1], unit),
             }
         }
-        None => model.size,
+        None => {
+            let [video, control] = Input::ALL.map(|input| shaped(options, input.frames_name(), &[0, 3, 0, 0]));
+            video?.or(control?).map_or(model.size, |frames| [frames.shape()[2], frames.shape()[3]])
+        }
     };
     inputs::grid(model, options, implied, usual)
 }
 
 impl Request {
     /// `start` is how many frames the continued cache has seen, or 0.
-    pub fn read(
-        context: &Context,
-        model: &Wan,
-        streaming: bool,
-        options: &Map,
-        schedule: &Schedule,
-        start: usize,
-    ) -> Result<Self> {
+    pub fn read(context: &Context, model: &Wan, streaming: bool, options: &Map, start: usize) -> Result<Self> {
         let config = model.network_config()?;
+        let (step_rules, controls) = (StepRules::read(options, start > 0)?, Controls::default().updated(options)?);
+        let [_, most_steps] = step_rules.step_counts(&controls)?;
         let filter = if streaming { ResizeFilter::LongLive } else { ResizeFilter::Wan };
         let grid = grid(context, model, options, config)?;
         let kept_channels = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
@@ -139,7 +109,17 @@ impl Request {
             "`initial_latents` cannot have an `independent_first_frame`"
         );
 
-        let first_generated = start + frames_of(given).unwrap_or(0);
+        // A frame-wise model takes an image as a given latent frame. The 5B models have a way of their own, within the first block.
+        let holds_image = image.is_some() && model.encoder_file()?.shape().patchified;
+        let is_framewise = rules.as_ref().is_some_and(|rules| rules.block == 1);
+        let gives_image = image.is_some() && is_framewise && !(holds_image && options.flag("independent_first_frame"));
+        ensure!(
+            image.is_none() || holds_image || gives_image,
+            Unsupported,
+            "only the 5B models and frame-wise streams can start from an `image`; this one was not trained to"
+        );
+
+        let first_generated = start + frames_of(given).unwrap_or(usize::from(gives_image));
         let asked = frames_of(noise)
             .map(|frames| first_generated + frames)
             .or(options.count("pixel_frames").map(latent_frames));
@@ -180,69 +160,94 @@ impl Request {
             );
         }
         let generated = length.map_or(0, |length| length - first_generated);
-        let renoise = options.tensor("renoise").filter(|renoise| schedule.steps() > 1 || renoise.elements() > 0);
-        ensure!(renoise.is_none() || schedule.steps() > 1, InvalidArgument, "`renoise` needs two steps or more");
+        let renoise = options.tensor("renoise").filter(|renoise| most_steps > 1 || renoise.elements() > 0);
+        ensure!(renoise.is_none() || most_steps > 1, InvalidArgument, "`renoise` needs two steps or more");
         if renoise.is_some() {
             ensure!(
-                schedule.solver() == Solver::Renoise && generated > 0,
+                step_rules.solver == Solver::Renoise && generated > 0,
                 InvalidArgument,
                 "`renoise` needs that `sample_solver`, and a length"
             );
-            shaped(
-                options,
-                "renoise",
-                &[&[schedule.steps() - 1], &grid.shape(generated, config.out_channels)[..]].concat(),
-            )?;
+            shaped(options, "renoise", &[&[most_steps - 1], &grid.shape(generated, config.out_channels)[..]].concat())?;
         }
 
-        let skip_clean_pass = options.flag("skip_clean_pass");
-        ensure!(
-            !skip_clean_pass || schedule.steps() > 1,
-            InvalidArgument,
-            "`skip_clean_pass` needs two steps or more, since a single step's keys and values are those of pure noise"
-        );
-
         let cut_prefix = options.text("scene_cut_prefix").unwrap_or_default().to_owned();
-        let prompt_schedule = prompt_schedule(context, options, config, &cut_prefix, start > 0)?;
-        let scale = options.need("guidance_scale", Map::float)?;
-        let negative = if scale == 1.0 { None } else { inputs::prompt(context, options, config, NEGATIVE)? };
+        let negative = inputs::prompt(context, options, config, NEGATIVE)?;
         let (blocks, prompts) = (
             generated.saturating_sub(usize::from(leading_frame)) / block + usize::from(leading_frame),
-            options.texts("prompts").count(),
+            if options.list("prompt_weights").is_some_and(|rows| !rows.is_empty()) {
+                0
+            } else {
+                options.texts("prompts").count()
+            },
         );
         if length.is_some() && prompts > blocks {
             context.warn(&format!(
                 "`prompts` has {prompts} prompts, and the video only {blocks} blocks, so the last are not used"
             ));
         }
-        unused::check(context, options, schedule)?;
+        unused::check(context, options, &step_rules.schedule(&controls, false), most_steps)?;
         let layout = rules.map(|rules| CacheLayout { grid, rules, kept_channels });
         let (pass, cached) =
             layout.as_ref().map_or((block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
-        let (branches, relative) = (1 + usize::from(negative.is_some()), options.flag("use_relative_rope"));
-        let plan = model.reserve_memory(context, Work { grid, block, pass, cached, branches, relative })?;
-        let first_latent = image.map(|image| model.encode_first_frame(context, image, grid, filter)).transpose()?;
+        let (branches, relative) = (controls.guidance().branches(), options.flag("use_relative_rope"));
+        let work = Work { grid, block, pass, cached, branches, relative };
+        let plan = model.reserve_memory(context, work)?;
+        let mut first_latent = image.map(|image| model.encode_first_frame(context, image, grid, filter)).transpose()?;
         let keep = |tensor: Option<&Tensor>| tensor.map(|tensor| context.keep(tensor, Dtype::F32)).transpose();
-        Ok(Self {
+        let request = Self {
             layout,
+            work,
             plan,
             offset_and_scale: (options.need("temporal_offset", Map::float)?, options.need("t_scale", Map::float)?),
-            guidance: negative.map(|negative| (scale, negative)),
-            seed: options.need("seed", Map::int)?,
+            negative: negative.unwrap_or(Prompt::Text("".into())),
+            step_rules,
+            controls,
             noise: keep(noise)?,
             renoise: keep(renoise)?,
-            given: keep(given)?,
+            given: keep(given)?.or(first_latent.take_if(|_| gives_image)),
             conditioning: keep(conditioning)?,
             grid,
             kept_channels,
             block,
             leading_frame,
-            skip_clean_pass,
+            skip_clean_pass: options.flag("skip_clean_pass"),
             length,
-            prompt_schedule,
             cut_prefix,
             first_latent,
-        })
+        };
+        request.check_controls(&request.controls, &Map::new()).map(|()| request)
+    }
+
+    /// Refuses controls that the rest of the request does not allow. `updates` is what has made them.
+    pub fn check_controls(&self, controls: &Controls, updates: &Map) -> Result<()> {
+        let [fewest, most] = self.step_rules.step_counts(controls)?;
+        let (steps, listed) = (controls.sampling_steps, controls.denoising_step_list.len());
+        ensure!(
+            updates.get("sampling_steps").is_none() || [0, steps].contains(&listed),
+            InvalidArgument,
+            "`sampling_steps` is {steps}, but `denoising_step_list` has {listed}; give only one of them"
+        );
+        ensure!(
+            !self.skip_clean_pass || fewest > 1,
+            InvalidArgument,
+            "`skip_clean_pass` needs two steps or more, since a single step's keys and values are those of pure noise"
+        );
+        let rows = self.renoise.as_ref().map(|renoise| renoise.shape()[0]);
+        if let Some(rows) = rows.filter(|rows| most > rows + 1) {
+            bail!(InvalidArgument, "{most} steps need {} rows of `renoise`, which has {rows}", most - 1);
+        }
+        Ok(())
+    }
+
+    /// Whether a cut changes anything. A model that was not trained on shots has none of their options.
+    pub fn has_shots(&self) -> bool {
+        !self.cut_prefix.is_empty() || self.layout.as_ref().is_some_and(|layout| layout.rules.has_shots())
+    }
+
+    /// Whether the video starts from `image` or `initial_latents`.
+    pub fn starts_from_frames(&self) -> bool {
+        self.given.is_some() || self.first_latent.is_some()
     }
 
     /// The parts of the request that the core does not save with its options. Each tensor has its option's name.
@@ -257,24 +262,22 @@ impl Request {
             .with("initial_latents", self.given.clone())
             .with("conditioning", self.conditioning.clone())
             .with("first_latent", self.first_latent.clone())
-            .with("script", self.prompt_schedule.save(prompts))
-            .with("negative", self.guidance.as_ref().map(|(_, negative)| prompts.number_of(negative)))
+            .with("negative", prompts.number_of(&self.negative))
     }
 
     /// Goes through `read`, so that a saved file is checked as a new request is.
     pub fn restore(
         context: &Context,
         model: &Wan,
-        (streaming, options, schedule, start): (bool, &Map, &Schedule, usize),
+        (streaming, options, start): (bool, &Map, usize),
         state: Saved,
         prompts: &SavedPrompts,
     ) -> Result<Self> {
         let names =
             ["height", "width", "independent_first_frame", "noise", "renoise", "initial_latents", "conditioning"];
-        let options = state.over(options, &names).with("prompt", "").with("prompts", Value::Null);
-        let mut request = Self::read(context, model, streaming, &options, schedule, start)?;
-        request.prompt_schedule = PromptSchedule::restore(state.part("script")?, prompts)?;
-        request.guidance = request.guidance.map(|(scale, _)| scale).zip(prompts.named(state, "negative")?);
+        let options = state.over(options, &names).with("prompts", rillet_sdk::Value::Null);
+        let mut request = Self::read(context, model, streaming, &options, start)?;
+        request.negative = prompts.named(state, "negative")?.unwrap_or(request.negative);
         let first = shaped(state.0, "first_latent", &request.grid.shape(1, model.network_config()?.out_channels))?;
         request.first_latent = first.map(|latent| context.keep(latent, Dtype::F32)).transpose()?;
         Ok(request)

@@ -3,6 +3,7 @@
 //! An option that asks for a different result than the request would give is refused. An option whose feature is merely
 //! switched off, as in the publishers' own code, gets a warning.
 
+use crate::live_input::Input;
 use rillet_nn::{Schedule, Solver};
 use rillet_sdk::{Context, Map, Result, ensure};
 
@@ -12,7 +13,8 @@ fn warn_if_given(context: &Context, options: &Map, names: &[&str], reason: &str)
     }
 }
 
-pub fn check(context: &Context, options: &Map, schedule: &Schedule) -> Result<()> {
+/// `schedule` is that of a usual block, and `most_steps` the length of the longest.
+pub fn check(context: &Context, options: &Map, schedule: &Schedule, most_steps: usize) -> Result<()> {
     let (renoises, warps) = (schedule.solver() == Solver::Renoise, options.flag("warp_denoising_step"));
     let steps = options.need("sampling_steps", Map::count)?;
     ensure!(
@@ -36,9 +38,16 @@ pub fn check(context: &Context, options: &Map, schedule: &Schedule) -> Result<()
         let names = ["negative_prompt", "negative_embeds", "negative_cache"];
         warn_if_given(context, options, &names, "at a `guidance_scale` of 1");
     }
-    let draws_noise = renoises && schedule.steps() > 1 && options.get("renoise").is_none();
+    let draws_noise = renoises && most_steps > 1 && options.get("renoise").is_none();
     if options.get("noise").is_some() && !draws_noise {
         warn_if_given(context, options, &["seed"], "beside `noise`");
+    }
+    for (input, names) in [(Input::Video, &["strength", "adaptive_strength"][..]), (Input::Control, &["control_scale"])]
+    {
+        let is_given = [input.frames_name(), input.latents_name()].iter().any(|name| options.get(name).is_some());
+        if !is_given && !input.is_listed(options) {
+            warn_if_given(context, options, names, &format!("until the stream has a `{}`", input.frames_name()));
+        }
     }
     // A continued cache needs the `context_noise` that it was made with.
     let uses_context_noise = ["initial_latents", "cache"].iter().any(|name| options.get(name).is_some())

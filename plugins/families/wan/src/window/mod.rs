@@ -86,6 +86,11 @@ impl WindowRules {
         if self.multi_shot_sink { self.sink } else { 0 }
     }
 
+    /// Whether a cut changes what the cache holds, or its positions.
+    pub fn has_shots(&self) -> bool {
+        self.global_sink() > 0 || (self.shot_rope_offset != 0.0 && !self.relative)
+    }
+
     /// Refuses a scene cut at a block that starts with this frame.
     pub fn check_cut(&self, frame: usize) -> Result<()> {
         let (global, window) = (self.global_sink(), self.window);

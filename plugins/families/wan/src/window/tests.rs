@@ -1,5 +1,5 @@
 use super::*;
-use crate::prompt_schedule::PromptSchedule;
+use crate::prompts::PromptSchedule;
 use rillet_sdk::Value;
 use serde_json::{Value as Json, json};
 

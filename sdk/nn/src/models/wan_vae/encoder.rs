@@ -11,7 +11,8 @@ const STAGES: usize = 4;
 
 /// The encoder's weights.
 pub struct Encoder {
-    shape: LatentFormat,
+    /// The form of the latents that it gives.
+    pub shape: LatentFormat,
     conv_in: Conv,
     stages: Vec<Stage>,
     middle: MiddleBlock,
@@ -130,8 +131,7 @@ impl Encoder {
     /// Encodes a whole video, floats `[1 + 4k, 3, height, width]` from −1 to 1. Returns the mean of its latents, f32
     /// `[1 + k, Z, H, W]`, in memory that may be kept.
     pub fn encode(&self, context: &Context, video: &Tensor) -> Result<Tensor> {
-        let (_range, [count, _, height, width], stride) =
-            (context.trace(c"encode video"), video.dims(), self.shape.stride());
+        let (_range, [count, _, height, width]) = (context.trace(c"encode video"), video.dims());
         let fewer = count - (count - 1) % TIME_STRIDE;
         ensure!(
             count == fewer,
@@ -139,15 +139,7 @@ impl Encoder {
             "{count} frames are not 1 + 4k; the nearest counts are {fewer} and {}",
             fewer + TIME_STRIDE
         );
-        let [rows, columns] = [height, width].map(|side| (side / stride).max(1));
-        let on_grid = [rows * stride, columns * stride];
-        ensure!(
-            on_grid == [height, width],
-            InvalidArgument,
-            "the size {width}x{height} is off the VAE's grid of {stride} pixels; try {}x{}",
-            on_grid[1],
-            on_grid[0]
-        );
+        let [rows, columns] = self.shape.latent_size([height, width])?;
         let (latents, mut stream) = (
             context.owned(Dtype::F32, &[1 + count / TIME_STRIDE, self.shape.channels, rows, columns])?,
             StreamState::default(),
@@ -159,7 +151,18 @@ impl Encoder {
         context.check_finite(&latents, c"the encoded latents").map(|()| latents)
     }
 
-    fn encode_chunk(
+    /// About how much device memory a stream's cached frames and activations take, for each pixel of a latent frame.
+    pub fn bytes_per_latent_pixel(context: &Context, file: &VaeFile) -> usize {
+        let base = file.checkpoint.shape::<5>("encoder.conv1.weight").map_or(0, |shape| shape[0]);
+        let frame = |index: usize| (base * WIDTHS[index + 1]) << (2 * (STAGES - 1 - index));
+        // A stage has four causal convolutions, and one set of spare frames.
+        let past: usize = (0..STAGES).map(|index| 5 * PAST_FRAMES * frame(index)).sum();
+        (past + 4 * TIME_STRIDE * frame(0)) * context.dtype().size()
+    }
+
+    /// Encodes the next `pixels`, floats `[T, 3, height, width]`, into `latent`, `[Z, H, W]`. `T` is 1 for a video's first chunk, and 4
+    /// for each later one. After an error, `stream` is no longer usable.
+    pub fn encode_chunk(
         &self,
         context: &Context,
         stream: &mut StreamState,

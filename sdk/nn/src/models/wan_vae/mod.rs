@@ -15,7 +15,7 @@ pub use encoder::Encoder;
 pub use statistics::Statistics;
 
 use crate::{CheckedFile, Checkpoint, ConvCache};
-use rillet_sdk::{Context, Map, Result, Saved, Source, Tensor, WeightFile, bail};
+use rillet_sdk::{Context, Map, Result, Saved, Source, Tensor, WeightFile, bail, ensure};
 
 /// The video frames of each latent frame but the first.
 pub const TIME_STRIDE: usize = 4;
@@ -41,13 +41,27 @@ pub struct LatentFormat {
 
 impl LatentFormat {
     /// The side of the square of pixels that is folded into channels.
-    fn patch(self) -> usize {
+    pub(crate) fn patch(self) -> usize {
         if self.patchified { 2 } else { 1 }
     }
 
     /// The spatial compression: video pixels to a latent pixel, along each side.
     pub fn stride(self) -> usize {
         8 * self.patch()
+    }
+
+    /// The latents' height and width for frames of this size, which must be on the grid of [`Self::stride`].
+    pub fn latent_size(self, [height, width]: [usize; 2]) -> Result<[usize; 2]> {
+        let stride = self.stride();
+        let [rows, columns] = [height, width].map(|side| (side / stride).max(1));
+        ensure!(
+            [rows * stride, columns * stride] == [height, width],
+            InvalidArgument,
+            "the size {width}x{height} is off the VAE's grid of {stride} pixels; try {}x{}",
+            columns * stride,
+            rows * stride
+        );
+        Ok([rows, columns])
     }
 
     /// A view of `[T, height, width, 3]` as `[T, H, W, colour, dx, dy]`, whose last three axes become channels.

@@ -43,7 +43,7 @@ impl Statistics {
     }
 
     /// The statistics of the released VAE with this many latent channels.
-    pub(super) fn released(channels: usize) -> Option<Self> {
+    pub(crate) fn released(channels: usize) -> Option<Self> {
         match channels {
             48 => Some(Self { mean: MEAN_2_2.into(), std: STD_2_2.into() }),
             16 => Some(Self { mean: MEAN_2_1.into(), std: STD_2_1.into() }),
@@ -52,7 +52,7 @@ impl Statistics {
     }
 
     /// `value(mean, std)` for each channel, as f32 on the device.
-    pub(super) fn table(&self, loader: &Loader, value: fn(f32, f32) -> f32) -> Result<Tensor> {
+    pub(crate) fn table(&self, loader: &Loader, value: fn(f32, f32) -> f32) -> Result<Tensor> {
         let values = self.mean.iter().zip(&self.std).map(|(mean, std)| value(*mean, *std)).collect();
         loader.prepare(Tensor::from_f32(values, &[self.mean.len()]), |table| loader.context.keep(&table, Dtype::F32))
     }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 #[derive(Clone, Debug)]
 pub enum Prompt {
     Text(Arc<str>),
-    /// The encoder's output, on the device.
+    /// The encoder's output, or a mix of several.
     Embeddings(Tensor),
 }
 
@@ -59,7 +59,7 @@ impl SavedPrompts {
         })
     }
 
-    fn at(&self, number: usize) -> Result<Prompt> {
+    pub fn at(&self, number: usize) -> Result<Prompt> {
         self.listed.get(number).cloned().ok_or_else(|| error!(BadFile, "there is no prompt {number}"))
     }
 
@@ -130,6 +130,11 @@ impl PromptSchedule {
             first_block: block,
             blocks: vec![BlockPrompt { prompt: opening, cut }, BlockPrompt { prompt, cut: false }],
         }
+    }
+
+    /// The same prompts, with the first of them at `block`.
+    pub fn starting_at(self, block: usize) -> Self {
+        Self { first_block: block, ..self }
     }
 
     /// This schedule from `block` on, with a shot that starts there.
