@@ -171,7 +171,8 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     })?;
     let task = arguments.task.as_ref().map_or(Ok(video), |name| Task::need(&description, name))?;
     ensure!(!arguments.endless || task.name == "stream", "--endless needs a model that streams");
-    for part in ["network", "text_encoder", "decoder"] {
+    let encoder = arguments.input_videos().next().map(|_| "encoder");
+    for part in ["network", "text_encoder", "decoder"].into_iter().chain(encoder) {
         if let Some(problem) = description["parts"][part]["problem"].as_str() {
             bail!("{problem}");
         }

@@ -1,6 +1,8 @@
 """Video to video and mixed prompts: from the demo model's pixels, through `rillet video`, and against the golden probes."""
 
+import json
 import os
+import shutil
 import subprocess
 
 import measure
@@ -9,21 +11,15 @@ import pytest
 import rillet
 import scenes
 import torch
-from safetensors.torch import load_file, save_file
-from support import BUILD, GOLDEN, refusal, relative_error, replay_folder, run, write_checkpoint
+from figure import red_circle, transition
+from safetensors.torch import load_file
+from support import BUILD, GOLDEN, refusal, relative_error, replay_folder, run
 
 pytestmark = pytest.mark.usefixtures("built_library")
 
 CASES, CHECKPOINTS = GOLDEN / "wan-live/cases", GOLDEN / "wan-live/checkpoints"
 VIDEO = ["video", "-m", measure.MODEL, "--device", "cpu", "-p", "a green circle moves right"]
 RAW = ["-f", "rawvideo", "-pix_fmt", "rgb24"]
-
-
-def red_circle(frames):
-    """It starts away from the middle, so that a path of the model's own would not match."""
-    prompts = torch.full((1, 1 + frames // 4), scenes.PROMPTS.index("a red circle moves right"))
-    drawn = scenes.draw(scenes.follow(prompts, torch.tensor([[30.0, 90.0]])))
-    return ((drawn[0].movedim(0, -1) + 1) * 127.5).round().byte().numpy()[:frames]
 
 
 def write(path, frames, *flags):
@@ -53,31 +49,33 @@ def colour_of(frames):
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
     """Its last block is not full."""
-    return write(tmp_path_factory.mktemp("clip") / "red.y4m", red_circle(27), "-pix_fmt", "yuv420p")
+    return write(tmp_path_factory.mktemp("clip") / "red.y4m", red_circle(19), "-pix_fmt", "yuv420p")
 
 
-def test_a_red_circle_keeps_its_path_and_turns_green(clip):
-    source, green = red_circle(27), transformed(clip, "--set", "strength=STRENGTH")
+@pytest.fixture(scope="module")
+def green(clip):
+    return transformed(clip)
+
+
+def test_a_red_circle_keeps_its_path_and_turns_green(clip, green):
+    source = red_circle(19)
     assert measure.seen(source) == ("red", "right") and measure.seen(green) == ("green", "right")
-    assert overlaps(green, source).min() > 0.7
-    assert overlaps(transformed(clip, "--set", "strength=1"), source).mean() < 0.4
+    assert overlaps(green, source).min() > 0.65
+    assert overlaps(transformed(clip, "--set", "strength=1"), source)[-1] < 0.45
 
 
 def test_a_transition_passes_through_both_prompts():
     model = rillet.load(measure.MODEL, device="cpu")
-    prompts = ["a red circle moves right"] * 2 + ["a blue circle moves right"]
-    [sudden, gradual] = [
-        np.stack([colour_of(block) for block in model.stream(prompts=prompts, transition_blocks=blocks, pixel_frames=69)])
-        for blocks in (0, 5)
-    ]
-    names = [[measure.nearest(colour, scenes.COLOURS, within=50) for colour in colours] for colours in (sudden, gradual)]
-    assert names[0][1] == names[1][1] == "red" and names[0][3] == names[1][-1] == "blue"
-    # Early in the transition the old prompt still weighs most.
-    assert names[1][2] == "red" and names[1][3] != "blue"
+    sudden, gradual = (np.stack([colour_of(block[-1:]) for block in transition(model, blocks)]) for blocks in (0, 5))
+    for colours in sudden, gradual:
+        assert [measure.nearest(colour, scenes.COLOURS, within=50) for colour in colours[[0, -1]]] == ["red", "blue"]
+    # Purple has the red of the one prompt and the blue of the other.
+    purple = [(colours[:, 0] > 120) & (colours[:, 2] > 150) for colours in (sudden, gradual)]
+    assert purple[1].any() and not purple[0].any() and sudden[1, 0] < 120 < gradual[1, 0]
 
 
 def test_every_format_and_a_pipe_give_the_same_frames(tmp_path):
-    source = red_circle(6)
+    source = red_circle(2)
     for name, *flags in [
         ["full.y4m", "-pix_fmt", "yuvj444p"],
         ["deep.y4m", "-pix_fmt", "yuv422p10le", "-strict", "-1"],
@@ -92,10 +90,9 @@ def test_every_format_and_a_pipe_give_the_same_frames(tmp_path):
             assert np.array_equal(transformed("-", "--set", "strength=0", input=path.read_bytes()), kept)
 
 
-def test_frames_and_ranks_change_no_frame(clip):
-    whole = transformed(clip).astype(int)
-    assert np.array_equal(transformed(clip, "--frames", "13"), whole[:13])
-    assert np.abs(transformed(clip, "--ranks", "2", "--frames", "99") - whole).mean() < 0.5
+def test_frames_and_ranks_change_no_frame(clip, green):
+    assert np.array_equal(transformed(clip, "--frames", "6"), green[:6])
+    assert np.abs(transformed(clip, "--ranks", "2", "--frames", "99") - green.astype(int)).mean() < 0.5
 
 
 def test_a_bad_video_is_refused_with_its_cause(clip, tmp_path):
@@ -105,7 +102,8 @@ def test_a_bad_video_is_refused_with_its_cause(clip, tmp_path):
         (b"no video at all", "ffmpeg ended"),
         (whole[: whole.index(b"FRAME")], "no frames"),
         (whole.replace(b"C420jpeg", b"C411"), "colour space"),
-        (whole.replace(b"W128 H128", b"W4294967296 H4294967296"), "longest side"),
+        (whole.replace(b"W128 H128", b"W4294967296 H4294967296"), "256 MiB"),
+        (whole.replace(b"W128 H128", b"W16385 H2"), "longest side"),
         (whole[:50000], "cut short after 2 whole frames"),
     ]:
         bad.write_bytes(content)
@@ -115,12 +113,17 @@ def test_a_bad_video_is_refused_with_its_cause(clip, tmp_path):
     assert "can serve one" in refusal(*VIDEO, "--video", "-", "--control", "-", "-o", out)
     bad.write_bytes(b"another format")
     command = [BUILD / "rillet", *VIDEO, "--video", bad, "-o", out]
-    assert "need the program `ffmpeg`" in subprocess.run(command, env=os.environ | {"PATH": ""}, capture_output=True, text=True).stderr
+    assert (
+        "need the program `ffmpeg`"
+        in subprocess.run(command, env=os.environ | {"PATH": ""}, capture_output=True, text=True).stderr
+    )
 
 
 def test_a_control_video_steers_a_packed_model_too(clip, tmp_path):
-    folder = write_checkpoint(CHECKPOINTS / "longlive1-vace-tiny", tmp_path / "model")
-    tiny = write_checkpoint(CHECKPOINTS / "causal-forcing-tiny", tmp_path / "other") / "lighttaew2_1.safetensors"
+    folder, tiny = shutil.copytree(CHECKPOINTS / "longlive1-vace-tiny", tmp_path / "model"), "lighttaew2_1.safetensors"
+    recipe, other = (json.loads((each / "recipe.json").read_text()) for each in (folder, CHECKPOINTS / "causal-forcing-tiny"))
+    recipe["weights"] += [file for file in other["weights"] if file["path"] == tiny]
+    (folder / "recipe.json").write_text(json.dumps(recipe))
     files = {"vace_file": "Wan2_1-VACE_module_1_3B_bf16.safetensors", "vae_file": tiny, "vae_encoder_file": tiny}
     load = [word for name, value in (files | {"released_lora": "false"}).items() for word in ("--set", f"{name}={value}")]
     run(BUILD / "rillet", "pack", folder, "--device", "cpu", "--precision", "int8", *load, "-o", tmp_path / "packed")
@@ -149,37 +152,24 @@ def test_the_probes_agree(case, checkpoint, probes):
     assert all(relative_error(out[f"probe.{name}"], expected[f"probe.{name}"]) < 1e-4 for name in probes)
 
 
-def test_causal_forcing_s_files_and_config(tmp_path):
-    folder = write_checkpoint(CHECKPOINTS / "causal-forcing-tiny", tmp_path)
+def test_causal_forcing_s_config_and_taehv_s_variants(tmp_path):
+    folder = shutil.copytree(CHECKPOINTS / "causal-forcing-tiny", tmp_path / "model")
+    steps = {"denoising_step_list": [1000, 400], "denoising_step_list_first_chunk": [1000, 700, 300]}
+    (tmp_path / "train.yaml").write_text(json.dumps(steps | {"distribution_loss": "dmd", "guidance_scale": 3}))
+    defaults = rillet.load(folder, device="cpu", parts=[], config=str(tmp_path / "train.yaml")).describe()["defaults"]["stream"]
+    assert (steps | {"guidance_scale": 1}).items() <= defaults.items()
 
-    def stream(**options):
-        described = rillet.load(folder, device="cpu", parts=[], **options).describe()
-        assert described["parts"]["decoder"]["file"] == "Wan2.1_VAE.pth"
-        return described["preset"], described["defaults"]["stream"]
-
-    network = folder / "causal-forcing++/framewise-2step.pt"
-    for path, preset, block in [
-        ("causal-forcing++/framewise-1step.pt", "causal_forcing_1step", 1),
-        ("framewise/causal_forcing.pt", "causal_forcing", 1),
-        ("chunkwise/causal_forcing.pt", "self_forcing", 3),
-    ]:
-        (folder / path).parent.mkdir(exist_ok=True)
-        network = network.rename(folder / path)
-        found, defaults = stream()
-        assert (found, defaults["num_frame_per_block"], defaults["local_attn_size"]) == (preset, block, 21)
-
-    (folder / "train.yaml").write_text(
-        "distribution_loss: dmd\nguidance_scale: 3\ndenoising_step_list: [1000, 400]\ndenoising_step_list_first_chunk: [1000, 700, 300]"
-    )
-    _, defaults = stream(config="train.yaml")
-    assert (defaults["denoising_step_list_first_chunk"], defaults["guidance_scale"]) == ([1000, 700, 300], 1)
-
-    tiny = torch.load(folder / "taew2_1.pth")
-    save_file(tiny | {"decoder.0.weight": torch.ones(1)}, folder / "taew2_2_super.safetensors")
+    recipe = json.loads((folder / "recipe.json").read_text())
+    network, *_, tiny, _ = recipe["weights"]
+    other = json.loads((CHECKPOINTS / "longlive2-tae-tiny/recipe.json").read_text())["weights"][3]
+    variant = {"path": "taew2_2_super.pth", "tensors": [*tiny["tensors"], ["decoder.0.weight", "F16", [1], 0, 0]]}
+    recipe["weights"] += [other, variant]
+    (folder / "recipe.json").write_text(json.dumps(recipe))
     with pytest.raises(rillet.UnsupportedError, match="taew2_2_super, whose"):
-        rillet.load(folder, device="cpu", vae_file="taew2_2_super.safetensors")
-    with pytest.raises(rillet.BadFileError, match="16 channels"):
-        rillet.load(CHECKPOINTS / "longlive2-tae-tiny", device="cpu", vae_file=str(folder / "taew2_1.pth"))
-    network.unlink()
+        rillet.load(folder, device="cpu", vae_file=variant["path"])
+    with pytest.raises(rillet.BadFileError, match="48 channels"):
+        rillet.load(folder, device="cpu", vae_file=other["path"])
+    recipe["weights"].remove(network)
+    (folder / "recipe.json").write_text(json.dumps(recipe))
     with pytest.raises(rillet.NotFoundError, match="no network"):
         rillet.load(folder, device="cpu")

@@ -43,6 +43,9 @@ def small_flags(words):
 
 
 def model_for(page, words):
+    for file, name in ("vace_file", "longlive1-vace-tiny"), ("taew2_1", "causal-forcing-tiny"):
+        if any(file in word for word in words):
+            return GOLDEN / "wan-live/checkpoints" / name
     if Path(page).stem in ("hunyuan", "packing", "parallel") and "video" not in words:
         return HUNYUAN
     return FLOOD if "motion" in words else BAGEL if {"image", "text", "bagel"} & set(words) else WAN
@@ -52,6 +55,8 @@ def write_inputs(folder):
     (folder / "examples").symlink_to(ROOT / "examples")
     for name in "fox.jpg", "photo.jpg":
         run("ffmpeg", "-f", "lavfi", "-i", "testsrc=size=64x64", "-frames:v", 1, folder / name)
+    for name in "walk.mp4", "depth.mp4":
+        run("ffmpeg", "-f", "lavfi", "-i", "testsrc=size=64x64", "-frames:v", 5, folder / name)
     for name in "style", "motion":
         factors = {"lora_A": torch.ones(2, 512) / 512, "lora_B": torch.ones(512, 2)}
         save_file(
@@ -113,6 +118,8 @@ def test_the_commands_run(page, hub):
         for network in (word for word in words if "diffusion_models/" in word):
             write_comfyui_folder(hub.folder / network)
         arguments += small_flags(arguments) + ["--device=cpu"] * (arguments[0] != "doctor")
+        # The small model with a VACE module has no LoRA.
+        arguments += ["--set=released_lora=false"] * ("--control" in words)
         arguments = [model_for(page, words) if word == "MODEL" else word for word in arguments]
         command, place = [BUILD / "rillet", *arguments], {"cwd": hub.folder, "env": hub.variables()}
         if "live" in words or "--endless" in words:

@@ -2,7 +2,7 @@
 
 use super::ffmpeg::Ffmpeg;
 use super::y4m::{MAGIC, Y4m};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::path::Path;
@@ -39,7 +39,13 @@ impl VideoFile {
             }
             let (mut ffmpeg, converted) =
                 if Self::is_pipe(path) { Ffmpeg::on_pipe(bytes) } else { Ffmpeg::on_file(path) }?;
-            let y4m = Y4m::start(converted, true).map_err(|error| ffmpeg.finish().err().unwrap_or(error))?;
+            let y4m = Y4m::start(converted, true).map_err(|error| match ffmpeg.finish() {
+                Ok(()) => error,
+                Err(failure) if Self::is_pipe(path) => {
+                    anyhow!("{error}; {failure}; an MP4 may need to be a file, and not a pipe")
+                }
+                Err(failure) => anyhow!("{error}; {failure}"),
+            })?;
             Ok((y4m, Some(ffmpeg)))
         };
         let (y4m, ffmpeg) = open().with_context(|| failure.clone())?;

@@ -9,3 +9,5 @@ inference:
   sink_size: 0
   # The model was not trained on shots.
   scene_cut_prefix: ""
+  # With more noise than this, the model leaves an input video's path for its own.
+  strength: 0.3

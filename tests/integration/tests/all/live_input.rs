@@ -151,7 +151,8 @@ fn a_restart_equals_an_earlier_update(device: Device) {
 fn saved_state_goes_on_from_any_step(device: Device) {
     let model = with_vace(device);
     let run = |saves: bool| {
-        let (mut sampler, mut made) = (controlled(&model, json!({"adaptive_strength": true, "strength": 1, "sampling_steps": 4})), Vec::new());
+        let (mut sampler, mut made) =
+            (controlled(&model, json!({"adaptive_strength": true, "strength": 1, "sampling_steps": 4})), Vec::new());
         let mut updates = changes().into_iter().chain([json!({"guidance_scale": 1, "restart": true})]);
         while made.len() < 4 {
             if sampler.step().unwrap().ready.is_some() {
@@ -251,6 +252,25 @@ fn a_steady_stream_allocates_nothing(device: Device) {
         crate::fitting::counter(&runtime, "allocations")
     });
     assert_eq!(before, after);
+}
+
+#[test]
+fn ranks_follow_every_control_and_restart() {
+    let load = json!({"vace_file": VACE, "released_lora": false});
+    for layout in [json!({"guidance_ranks": 2}), json!({"ulysses_ranks": 2, "split_weights": true})] {
+        let (alone, split) =
+            crate::ranks::alone_and_split(&checkpoint("longlive1-vace-tiny"), load.clone(), 2, layout, |_, model| {
+                let mut sampler = controlled(&model, json!({}));
+                Tensor::join(&changes().map(|change| {
+                    sampler
+                        .step()
+                        .and_then(|_| sampler.update(&options(changed(change, json!({"restart": true})))))
+                        .unwrap();
+                    blocks(&mut sampler, 1)
+                }))
+            });
+        split.iter().for_each(|out| assert_close(Device::Cpu, out, &alone));
+    }
 }
 
 #[test]

@@ -242,7 +242,7 @@ fn a_disagreement_is_refused_on_every_rank_and_changes_nothing() {
 }
 
 /// What `body` gives on one rank, and on each of several in this layout.
-fn alone_and_split<T: Send>(
+pub fn alone_and_split<T: Send>(
     path: &Path,
     options: Json,
     count: usize,

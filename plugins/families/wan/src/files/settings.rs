@@ -358,6 +358,7 @@ fn sampling_options(document: &Document, dialect: Dialect) -> Result<Map> {
         "negative_prompt",
         "multi_shot_rope_offset",
         "scene_cut_prefix",
+        "strength",
     ] {
         options.0.extend(document.get(key).map(|value| (key.to_owned(), value.clone().into())));
     }

@@ -8,7 +8,7 @@ use rillet_nn::{Activation, MemoryPlan, bytes_of, combine, multiply, raise_to_rm
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, ensure};
 use std::sync::Arc;
 
-const INTERRUPTED: &str = "an earlier input stopped halfway, so the object must be reset";
+const INTERRUPTED: &str = "an earlier push stopped halfway, so the encoder must be reset";
 
 /// A video that a stream reads.
 #[derive(Clone, Copy, PartialEq)]
@@ -95,7 +95,7 @@ impl InputEncoder {
         (self.frames + self.lacking) % TIME_STRIDE
     }
 
-    pub fn check_usable(&self) -> Result<()> {
+    fn check_usable(&self) -> Result<()> {
         ensure!(!self.interrupted, State, "{INTERRUPTED}");
         Ok(())
     }

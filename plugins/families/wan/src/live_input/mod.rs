@@ -67,6 +67,8 @@ pub struct Feed {
     pub in_use: usize,
     /// The size of the first block that reads this input.
     first_block: usize,
+    /// Set during an append, since the caller cannot know how much of one that failed has been queued.
+    interrupted: bool,
 }
 
 impl Feed {
@@ -84,7 +86,18 @@ impl Feed {
             received: 0,
             in_use: 0,
             first_block,
+            interrupted: false,
         })
+    }
+
+    pub fn check_usable(&self) -> Result<()> {
+        let name = self.input.name();
+        ensure!(
+            !self.interrupted,
+            State,
+            "an earlier update stopped halfway; take `{name}` out of `inputs`, and give it again"
+        );
+        Ok(())
     }
 
     /// Refuses what `append` could not take, and makes the encoder that it needs.
@@ -102,15 +115,16 @@ impl Feed {
         if has_frames && self.encoder.is_none() {
             self.encoder = Some(InputEncoder::new(context, model, input, work)?);
         }
-        self.encoder.iter().try_for_each(InputEncoder::check_usable)
+        self.check_usable()
     }
 
     /// Queues what has been through `prepare`. `wanted` is how many latent frames the blocks that have yet to begin need in all, if the
     /// stream has a length. Anything beyond those is ignored.
     pub fn append(&mut self, context: &Context, given: &Given, wanted: Option<usize>) -> Result<()> {
         let total = wanted.map(|wanted| self.received - self.unclaimed() + wanted);
+        self.interrupted = true;
         match *given {
-            Given::Frames(frames, mask) => self.append_frames(context, frames, mask, total.map(pixel_frames)),
+            Given::Frames(frames, mask) => self.append_frames(context, frames, mask, total.map(pixel_frames))?,
             Given::Latents(latents, motion) => {
                 let room = total.map_or(usize::MAX, |total| total.saturating_sub(self.received));
                 for index in 0..latents.shape()[0].min(room) {
@@ -121,9 +135,10 @@ impl Feed {
                     self.latents.push(context, &latents.at(0, index))?;
                     self.received += 1;
                 }
-                Ok(())
             }
         }
+        self.interrupted = false;
+        Ok(())
     }
 
     /// `length` is the video's, in frames.
@@ -214,6 +229,7 @@ impl Feed {
     }
 
     pub fn save(&self) -> Result<Map> {
+        self.check_usable()?;
         Ok(Map::new()
             .with("encoder", self.encoder.as_ref().map(InputEncoder::save).transpose()?)
             .with("latents", self.latents.save())

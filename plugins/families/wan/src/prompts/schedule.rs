@@ -96,13 +96,14 @@ pub struct BlockPrompt {
 #[derive(Clone)]
 pub struct PromptSchedule {
     first_block: usize,
-    blocks: Vec<BlockPrompt>,
+    /// Shared, since each block keeps a copy for a restart.
+    blocks: Arc<[BlockPrompt]>,
 }
 
 impl PromptSchedule {
     /// The same prompt for every block.
     pub fn constant(prompt: Prompt) -> Self {
-        Self { first_block: 0, blocks: vec![BlockPrompt { prompt, cut: false }] }
+        Self { first_block: 0, blocks: [BlockPrompt { prompt, cut: false }].into() }
     }
 
     /// One text for each block; there must be at least one. A text that starts with `prefix` starts a shot, unless it
@@ -128,7 +129,7 @@ impl PromptSchedule {
             prompt.text().filter(|_| cut).map_or(prompt.clone(), |text| Prompt::Text(format!("{prefix}{text}").into()));
         Self {
             first_block: block,
-            blocks: vec![BlockPrompt { prompt: opening, cut }, BlockPrompt { prompt, cut: false }],
+            blocks: [BlockPrompt { prompt: opening, cut }, BlockPrompt { prompt, cut: false }].into(),
         }
     }
 
@@ -142,7 +143,7 @@ impl PromptSchedule {
         let mut schedule = Self::steered(block, self.at_block(block).prompt.clone(), true, prefix);
         let later = self.blocks.iter().skip(block.saturating_sub(self.first_block) + 1);
         if later.len() > 0 {
-            schedule.blocks.splice(1.., later.cloned());
+            schedule.blocks = schedule.blocks[..1].iter().chain(later).cloned().collect();
         }
         schedule
     }

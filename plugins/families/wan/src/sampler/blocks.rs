@@ -46,6 +46,7 @@ impl Sampler {
     pub(super) fn begin_block(&mut self, context: &Context, frames: Range<usize>) -> Result<()> {
         for input in Input::ALL {
             let Some(feed) = self.feed(input) else { continue };
+            feed.check_usable()?;
             ensure!(
                 feed.missing_latent_frames(frames.len()) == 0,
                 State,
