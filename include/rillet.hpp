@@ -21,9 +21,11 @@ namespace detail {
 inline void release(rillet_array *handle) noexcept { rillet_array_release(handle); }
 inline void release(rillet_cache *handle) noexcept { rillet_cache_release(handle); }
 inline void release(rillet_decoder *handle) noexcept { rillet_decoder_release(handle); }
+inline void release(rillet_encoder *handle) noexcept { rillet_encoder_release(handle); }
 inline void release(rillet_error *handle) noexcept { rillet_error_release(handle); }
 inline void release(rillet_model *handle) noexcept { rillet_model_release(handle); }
 inline void release(rillet_options *handle) noexcept { rillet_options_release(handle); }
+inline void release(rillet_player *handle) noexcept { rillet_player_release(handle); }
 inline void release(rillet_runtime *handle) noexcept { rillet_runtime_release(handle); }
 inline void release(rillet_sampler *handle) noexcept { rillet_sampler_release(handle); }
 }  // namespace detail
@@ -254,6 +256,48 @@ class Decoder : public Owned<rillet_decoder> {
     Options describe() { return detail::written<Options>(rillet_decoder_describe, get()); }
 };
 
+class Encoder : public Owned<rillet_encoder> {
+  public:
+    using Owned::Owned;
+
+    /// It sets `size` itself.
+    void push(rillet_pixels pixels) {
+        pixels.size = sizeof pixels;
+        check(rillet_encoder_push(get(), &pixels));
+    }
+    void finish() { check(rillet_encoder_finish(get())); }
+    /// With no tensors waiting, the result is false, and as an update it does nothing.
+    Options take(int32_t device = RILLET_DEVICE_ANY) { return detail::written<Options>(rillet_encoder_take, get(), device); }
+    void cancel() const noexcept { rillet_encoder_cancel(get()); }
+    void reset() { check(rillet_encoder_reset(get())); }
+    Encoder fork() { return detail::written<Encoder>(rillet_encoder_fork, get()); }
+    void save(Text path) { detail::save(rillet_encoder_save, get(), path); }
+    std::vector<unsigned char> save() { return detail::save(rillet_encoder_save, get()); }
+    Options describe() { return detail::written<Options>(rillet_encoder_describe, get()); }
+};
+
+class Player : public Owned<rillet_player> {
+  public:
+    using Owned::Owned;
+
+    rillet_player_frame take() {
+        rillet_player_frame frame{};
+        frame.size = sizeof frame;
+        check(rillet_player_take(get(), &frame));
+        return frame;
+    }
+    void wait(double seconds) { check(rillet_player_wait(get(), seconds)); }
+    /// Gives the number of this change.
+    int64_t steer(const Options &updates) { return detail::written<int64_t>(rillet_player_steer, get(), updates.get()); }
+    /// It sets `size` itself.
+    void input(rillet_pixels pixels) {
+        pixels.size = sizeof pixels;
+        check(rillet_player_input(get(), &pixels));
+    }
+    Options snapshot(int64_t frame) { return detail::written<Options>(rillet_player_snapshot, get(), frame); }
+    Options describe() { return detail::written<Options>(rillet_player_describe, get()); }
+};
+
 class Model : public Owned<rillet_model> {
   public:
     using Owned::Owned;
@@ -264,9 +308,14 @@ class Model : public Owned<rillet_model> {
     /// For the model's default task.
     Sampler sampler(const Options &options) const { return sampler(nullptr, options); }
     Decoder decoder(const Options &options = {}) const { return detail::written<Decoder>(rillet_decoder_create, get(), options.get()); }
+    Encoder encoder(const Options &options = {}) const { return detail::written<Encoder>(rillet_encoder_create, get(), options.get()); }
+    Player player(const Options &request, const Options &options = {}) const {
+        return detail::written<Player>(rillet_player_create, get(), request.get(), options.get());
+    }
     Cache cache(const Options &options = {}) const { return detail::written<Cache>(rillet_cache_create, get(), options.get()); }
     Sampler load_sampler(const Saved &saved) const { return detail::written<Sampler>(rillet_sampler_load, get(), &saved); }
     Decoder load_decoder(const Saved &saved) const { return detail::written<Decoder>(rillet_decoder_load, get(), &saved); }
+    Encoder load_encoder(const Saved &saved) const { return detail::written<Encoder>(rillet_encoder_load, get(), &saved); }
     Cache load_cache(const Saved &saved) const { return detail::written<Cache>(rillet_cache_load, get(), &saved); }
     Model derive(const Options &options) const { return detail::written<Model>(rillet_model_derive, get(), options.get()); }
     Options run(Text task, const Options &options = {}) const {

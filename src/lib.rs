@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! platform, ffi < device < transport, weights, schema, profile, loader < context < collectives < attention < kv < saved
-//!     < host < objects < api
+//!     < host < objects < player < api
 //! ```
 
 mod api;
@@ -18,6 +18,7 @@ mod kv;
 mod loader;
 mod objects;
 mod platform;
+mod player;
 mod profile;
 mod saved;
 mod schema;

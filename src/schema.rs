@@ -14,6 +14,7 @@ pub struct CoreSchema {
     pub load: Options,
     pub decoder: Options,
     pub encoder: Options,
+    pub player: Options,
     /// For loading and deriving, in a family that asks for them.
     adapters: Options,
 }
@@ -198,6 +199,15 @@ impl Options {
     fn offers(&self, entry: &str) -> bool {
         let Some((name, choice)) = entry.split_once('=') else { return self.0.contains_key(entry) };
         self.0.get(name).and_then(|spec| spec.choices.as_ref()).is_some_and(|all| all.iter().any(|one| one == choice))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    /// The list options that this one overrides only once they are empty.
+    pub fn cleared_by(&self, name: &str) -> &[String] {
+        self.0.get(name).map_or(&[], |spec| &spec.clears)
     }
 
     pub fn is_transient(&self, name: &str) -> bool {

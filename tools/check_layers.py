@@ -17,6 +17,7 @@ LAYERS = [
     ["saved"],
     ["host"],
     ["objects"],
+    ["player"],
     ["api"],
 ]
 ORDER = [module for layer in LAYERS for module in layer]

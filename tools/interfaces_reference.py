@@ -25,7 +25,8 @@ gets them too.
 
 | a family that has | works with |
 | --- | --- |
-| `stream` and `decoder` | `rillet video`, `live`, `image` and `bench`; Python's `stream` and `image` |
+| `stream` and `decoder` | `rillet video`, `live`, `image` and `bench`; the player; Python's `stream` and `image` |
+| those and `encoder` | a camera or a video as the input of `rillet video`, `rillet live` and the player |
 | `generate` (or `video`) and `decoder` | `rillet video` and `image`; Python's `stream` and `image` |
 | `image` and `decoder` | `rillet image` and `bench`; Python's `image` |
 | `text` | `rillet text` and `bench`; Python's `text` |
@@ -40,7 +41,7 @@ model's description. [examples/plugins/waves](../examples/plugins/waves/waves.c)
 - A command sends only the options that the user gave, so the family's defaults decide the rest. It refuses a flag whose
   option the task lacks. There are two exceptions, both for `pixel_frames`: `rillet video` asks for the model's usual
   length, and an image from `generate` asks for one frame.
-- A task's "own description" is what `rillet_sampler_describe` or `rillet_cache_describe` gives.
+- A task's "own description" is what `rillet_sampler_describe`, `rillet_encoder_describe` or `rillet_cache_describe` gives.
 
 `rillet check-plugin` checks a family against [interfaces.json](../cli/src/check/interfaces.json), from which `make reference`
 generates this page. A family that breaks an interface still loads, and works through the C API."""

@@ -83,6 +83,7 @@ def main() -> None:
     probe = json.loads(subprocess.check_output([sys.argv[1], "doctor", "--json"]))
     families = (part for name, schema in probe["families"].items() for part in family(name, schema))
     runtime = ["## The runtime", *table("option", probe["runtime_options"])]
+    runtime += ["## The player", *table("option", probe["player_options"])]
     shared = [*table("option of loading", dict(sorted(SHARED_LOAD.items()))), *table("option of a decoder", CORE["decoder"])]
     shared += table("option of an encoder", CORE["encoder"])
     print(PREFACE, *runtime, "## Shared options", SHARED, *shared, *families, sep="\n\n")

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(examples C)
 find_package(rillet 0.1 REQUIRED)
-foreach(example stream converse)
+foreach(example stream play converse)
     add_executable(${example} ${example}.c)
     target_link_libraries(${example} rillet::rillet)
 endforeach()

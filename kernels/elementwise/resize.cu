@@ -20,7 +20,8 @@ extern "C" __global__ void read_pixels(const u8* rows, i64 pitch, u32 source_hei
     const f32 radius = fmaxf(scale, 1.0f);
     const f32 center_y = top + ((u32)(i / width % height) + 0.5f) * scale;
     const f32 center_x = left + ((u32)(i % width) + 0.5f) * scale;
-    const u32 first_y = (u32)fmaxf(center_y - radius + 0.5f, 0.0f), first_x = (u32)fmaxf(center_x - radius + 0.5f, 0.0f);
+    const u32 first_y = (u32)fmaxf(center_y - radius + 0.5f, 0.0f),
+              first_x = (u32)fmaxf(center_x - radius + 0.5f, 0.0f);
     const u32 end_y = min((u32)(center_y + radius + 0.5f), source_height);
     const u32 end_x = min((u32)(center_x + radius + 0.5f), source_width);
     f32 sums[3] = {0.0f, 0.0f, 0.0f}, total = 0.0f;

@@ -3,7 +3,7 @@
 use super::options::Values;
 use crate::ffi::calls;
 use crate::ffi::error::{guard, quietly};
-use crate::{objects, platform};
+use crate::{objects, platform, player};
 use rillet_base::{Result, ensure, ffi};
 use std::sync::Arc;
 
@@ -42,6 +42,11 @@ pub struct Encoder {
     _opaque: [u8; 0],
 }
 
+/// A stream that plays on a thread of the library's. Any number of threads may use it at once.
+pub struct Player {
+    _opaque: [u8; 0],
+}
+
 /// A tensor that owns its memory, and never changes. Any thread may use it.
 pub struct Array {
     _opaque: [u8; 0],
@@ -71,6 +76,7 @@ handles! {
     Sampler: objects::Sampler, "rillet_sampler", b"rillet:s";
     Decoder: objects::Decoder, "rillet_decoder", b"rillet:d";
     Encoder: objects::Encoder, "rillet_encoder", b"rillet:n";
+    Player: player::Player, "rillet_player", b"rillet:p";
     Array: objects::Array, "rillet_array", b"rillet:a";
 }
 

@@ -10,6 +10,7 @@ mod handle;
 mod model;
 mod names;
 mod options;
+mod player;
 mod runtime;
 mod sampler;
 mod storage;

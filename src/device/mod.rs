@@ -71,6 +71,8 @@ pub struct Queue {
     pub cuda: Option<cuda::Queue>,
     /// The account that its allocations are charged to.
     pub account: Arc<Account>,
+    /// Set when its user orders its work by waiting for it, so that it never touches the caller's stream.
+    pub ignores_caller: bool,
     arena: Arena,
 }
 
@@ -82,7 +84,7 @@ impl Queue {
 
     pub fn charging(device: &Arc<Device>, account: Arc<Account>) -> Result<Self> {
         let cuda = device.gpu.as_ref().map(cuda::Queue::new).transpose()?;
-        Ok(Self { device: device.clone(), cuda, account, arena: Arena::default() })
+        Ok(Self { device: device.clone(), cuda, account, ignores_caller: false, arena: Arena::default() })
     }
 
     /// Memory that lasts as long as its owner.
@@ -204,7 +206,7 @@ impl Queue {
 
     /// Puts our later work behind what the caller's stream holds now.
     pub fn follow_caller(&self) -> Result<()> {
-        self.cuda.as_ref().map_or(Ok(()), cuda::Queue::follow_caller)
+        self.cuda.as_ref().filter(|_| !self.ignores_caller).map_or(Ok(()), cuda::Queue::follow_caller)
     }
 
     /// Puts our later work behind what `other` holds now.
@@ -214,7 +216,7 @@ impl Queue {
 
     /// Puts the caller's later work behind what our stream holds now.
     pub fn lead_caller(&self) -> Result<()> {
-        self.cuda.as_ref().map_or(Ok(()), cuda::Queue::lead_caller)
+        self.cuda.as_ref().filter(|_| !self.ignores_caller).map_or(Ok(()), cuda::Queue::lead_caller)
     }
 
     pub fn matmul(&self, request: &Matmul) -> Result<()> {

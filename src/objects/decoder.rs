@@ -150,6 +150,12 @@ impl Decoder {
         })
     }
 
+    /// The height and the width of the next frame to take, if one is waiting.
+    pub fn next_frame_size(&self) -> Result<Option<[usize; 2]>> {
+        let size = |batch: &Batch| [1, 2].map(|axis| batch.frames.shape()[axis]);
+        self.object.enter(|state| Ok(state.own.waiting.front().map(size)))
+    }
+
     pub fn reset(&self) -> Result<()> {
         self.recall()?;
         self.object.reset(|own| {
@@ -162,7 +168,7 @@ impl Decoder {
     }
 
     /// Waits for the takes in flight, and for the caller's reading of any device memory that was lent.
-    fn recall(&self) -> Result<()> {
+    pub fn recall(&self) -> Result<()> {
         let (_bound, state) = (self.object.model.runtime.device.bind()?, self.object.hold()?);
         let FrameQueue { delivery: Some(delivery), lent: [_, on_device], .. } = &state.own else { return Ok(()) };
         if on_device.is_some() {
@@ -195,6 +201,7 @@ impl Decoder {
                 Some(queue) => queue,
                 empty => empty.insert(Queue::new(device)?),
             };
+            delivery.ignores_caller = context.queue.ignores_caller;
             let [waiting, height, width, _] = batch.frames.dims();
             let most = if frames.capacity == 0 { waiting } else { waiting.min(frames.capacity as usize) };
             let shape = [most * height, width * format.pixel_bytes()];

@@ -21,7 +21,7 @@ pub struct Encoder {
     pub object: Stateful<OutputQueue>,
     table: abi::EncoderTable,
     /// The height and the width of the frames that the plugin takes.
-    size: [usize; 2],
+    pub size: [usize; 2],
 }
 
 // SAFETY: the table's one pointer leads to a constant of a library that is never unloaded.

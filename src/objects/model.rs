@@ -299,6 +299,11 @@ impl Model {
         Ok(context)
     }
 
+    /// A stream for the core's own work on this model, whose memory counts as the model's.
+    pub fn queue(&self) -> Result<Queue> {
+        Queue::charging(&self.runtime.device, self.account.clone())
+    }
+
     pub fn raw(&self) -> *mut c_void {
         self.raw as _
     }

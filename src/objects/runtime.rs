@@ -168,6 +168,7 @@ pub fn probe(given: &Map) -> Result<Map> {
         .with("folder", platform::own_folder().map(|folder| folder.display().to_string()))
         .with("cache_folder", platform::cache_folder().map(|folder| folder.display().to_string()))
         .with("runtime_options", core["runtime"].clone())
+        .with("player_options", core["player"].clone())
         .with("probe_options", core["probe"].clone());
     if !options.flag("cuda") {
         return Ok(report);

@@ -4,12 +4,14 @@
 use super::Model;
 use super::inputs::{detached, with_inputs};
 use crate::context::Context;
+use crate::ffi::{Report, Reporter};
 use crate::loader::entry;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
 use rillet_base::{Error, Map, Result, bail, catch_panic, check_host_memory};
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 /// `Own` is what the core keeps for this kind of object.
@@ -109,6 +111,14 @@ impl<Own> Stateful<Own> {
                 bail!(Busy, "the object is in use, by another thread or by this one's caller")
             }
         }
+    }
+
+    /// Readies it for a thread of the library's. It no longer touches the caller's stream, and its reports go to the receiver.
+    pub fn detach_from_caller(&self) -> Result<(Reporter, Receiver<Report>)> {
+        let context = &mut self.hold()?.context;
+        let (reporter, reports) = context.reporter.for_job();
+        (context.reporter, context.queue.ignores_caller) = (reporter.clone(), true);
+        Ok((reporter, reports))
     }
 
     /// Holds a healthy object whose work is all done.

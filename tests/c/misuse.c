@@ -17,10 +17,14 @@ static rillet_model *model, *no_model;
 static rillet_sampler *sampler, *no_sampler;
 static rillet_cache *cache, *no_cache;
 static rillet_decoder *decoder, *no_decoder;
+static rillet_encoder *encoder, *no_encoder;
+static rillet_player *player, *no_player;
 static rillet_array *array, *no_array;
 
 static rillet_step step = {.size = sizeof step};
 static rillet_frames frames = {.size = sizeof frames};
+static rillet_player_frame shown = {.size = sizeof shown};
+static rillet_pixels pixels = {.size = sizeof pixels, .data = "rgb", .width = 1, .height = 1, .count = 1};
 static rillet_storage storage = {.size = sizeof storage};
 static rillet_tensor latents;
 static int faults;
@@ -76,6 +80,9 @@ static void give_as_model(void *wrong) {
     BAD(rillet_cache_load(wrong, &storage, &no_cache));
     BAD(rillet_decoder_create(wrong, NULL, &no_decoder));
     BAD(rillet_decoder_load(wrong, &storage, &no_decoder));
+    BAD(rillet_encoder_create(wrong, NULL, &no_encoder));
+    BAD(rillet_encoder_load(wrong, &storage, &no_encoder));
+    BAD(rillet_player_create(wrong, request, NULL, &no_player));
     rillet_model_release(wrong);
 }
 
@@ -122,15 +129,38 @@ static void give_as_decoder(void *wrong) {
     rillet_decoder_release(wrong);
 }
 
+static void give_as_encoder(void *wrong) {
+    BAD(rillet_encoder_push(wrong, &pixels));
+    BAD(rillet_encoder_finish(wrong));
+    BAD(rillet_encoder_take(wrong, RILLET_DEVICE_ANY, &no_options));
+    BAD(rillet_encoder_reset(wrong));
+    BAD(rillet_encoder_fork(wrong, &no_encoder));
+    BAD(rillet_encoder_save(wrong, &storage));
+    BAD(rillet_encoder_describe(wrong, &no_options));
+    rillet_encoder_cancel(wrong);
+    rillet_encoder_release(wrong);
+}
+
+static void give_as_player(void *wrong) {
+    BAD(rillet_player_take(wrong, &shown));
+    BAD(rillet_player_wait(wrong, 0));
+    BAD(rillet_player_steer(wrong, NULL, NULL));
+    BAD(rillet_player_input(wrong, &pixels));
+    BAD(rillet_player_snapshot(wrong, 0, &no_options));
+    BAD(rillet_player_describe(wrong, &no_options));
+    rillet_player_release(wrong);
+}
+
 static void give_as_array(void *wrong) {
     BAD(rillet_array_read(wrong, NULL, &latents));
     rillet_array_release(wrong);
 }
 
 static void give_wrong_handles(void) {
-    void (*const givers[])(void *) = {give_as_options, give_as_runtime, give_as_model, give_as_sampler, give_as_cache, give_as_decoder, give_as_array};
+    void (*const givers[])(void *) = {give_as_options, give_as_runtime, give_as_model, give_as_sampler, give_as_cache,
+                                      give_as_decoder, give_as_encoder, give_as_player, give_as_array};
     rillet_error *error = rillet_options_create(NULL);
-    void *handles[] = {empty, runtime, model, sampler, cache, decoder, array, error, NULL};
+    void *handles[] = {empty, runtime, model, sampler, cache, decoder, encoder, player, array, error, NULL};
     for (size_t kind = 0; kind < sizeof givers / sizeof *givers; kind++) {
         for (size_t other = 0; other < sizeof handles / sizeof *handles; other++) {
             if (other != kind) givers[kind](handles[other]);
@@ -195,6 +225,15 @@ static void give_null_arguments(const char *path) {
     BAD(rillet_decoder_save(decoder, NULL));
     BAD(rillet_decoder_load(model, NULL, &no_decoder));
     BAD(rillet_decoder_describe(decoder, NULL));
+    BAD(rillet_encoder_create(model, NULL, NULL));
+    BAD(rillet_encoder_push(encoder, NULL));
+    BAD(rillet_encoder_take(encoder, RILLET_DEVICE_ANY, NULL));
+    BAD(rillet_encoder_take(encoder, 99, &no_options));
+    BAD(rillet_player_create(model, request, NULL, NULL));
+    BAD(rillet_player_take(player, NULL));
+    BAD(rillet_player_wait(player, -1));
+    BAD(rillet_player_input(player, NULL));
+    BAD(rillet_player_snapshot(player, 0, NULL));
     BAD(rillet_array_create(runtime, NULL, &no_array));
     BAD(rillet_array_create(runtime, &latents, NULL));
     BAD(rillet_array_read(array, NULL, NULL));
@@ -217,6 +256,9 @@ static void give_short_structs(void) {
         BAD(rillet_decoder_take(decoder, structure));
         BAD(rillet_decoder_save(decoder, structure));
         BAD(rillet_decoder_load(model, structure, &no_decoder));
+        BAD(rillet_encoder_push(encoder, structure));
+        BAD(rillet_player_take(player, structure));
+        BAD(rillet_player_input(player, structure));
     }
     free(size);
 }
@@ -230,6 +272,16 @@ static void give_broken_tensors(void) {
         rillet_error *error = rillet_decoder_push(decoder, &broken[index]);
         require(error && rillet_error_code(error) != RILLET_ERROR_INTERNAL, "a broken tensor was not refused");
         rillet_error_release(error);
+    }
+}
+
+static void give_broken_pixels(void) {
+    rillet_pixels broken[] = {pixels, pixels, pixels, pixels, pixels, pixels, pixels, pixels, pixels};
+    broken[0].data = NULL, broken[1].format = 9, broken[2].device = 99, broken[3].width = -1, broken[4].height = INT32_MAX;
+    broken[5].count = 0, broken[6].count = INT64_MAX, broken[7].row_pitch = 2, broken[8].row_pitch = SIZE_MAX;
+    for (size_t index = 0; index < sizeof broken / sizeof *broken; index++) {
+        BAD(rillet_encoder_push(encoder, &broken[index]));
+        BAD(rillet_player_input(player, &broken[index]));
     }
 }
 
@@ -288,14 +340,21 @@ int main(int count, char **arguments) {
     OK(rillet_sampler_read(sampler, "latents", RILLET_DEVICE_ANY, &latents));
     OK(rillet_decoder_create(model, NULL, &decoder));
     OK(rillet_array_create(runtime, &latents, &array));
+    OK(rillet_encoder_create(model, NULL, &encoder));
+    OK(rillet_options_set_json(request, "inputs", "[\"video\"]"));
+    OK(rillet_player_create(model, request, NULL, &player));
+    OK(rillet_player_input(player, &pixels));
 
     give_wrong_handles();
     give_null_arguments(arguments[1]);
     give_short_structs();
     give_broken_tensors();
+    give_broken_pixels();
+    rillet_player_release(player);
+    rillet_encoder_release(encoder);
     call_after_fork();
     run_a_plugin_that_panics();
-    require(!no_options && !no_model && !no_sampler && !no_cache && !no_decoder && !no_array, "a refused call wrote its output");
+    require(!no_options && !no_model && !no_sampler && !no_cache && !no_decoder && !no_encoder && !no_player && !no_array, "a refused call wrote its output");
     OK(rillet_sampler_step(sampler, &step));
     require(step.first == 1, "a refused call took a step");
 

@@ -8,12 +8,13 @@ import subprocess
 import sys
 
 import numpy as np
-from live_client import serving
+from live_client import pixels, serving
 from PIL import Image
 from safetensors.numpy import load_file
 from support import BUILD, ROOT, run
 
 PROMPT, OTHER_PROMPT, SEED = "a red circle", "a blue square", 3
+SOURCES = {path.stem: path for path in [ROOT / "examples/plugins/waves/waves.c", *ROOT.glob("tests/python/plugins/*.c")]}
 
 PYTHON_CLIENT = """
 import json, sys
@@ -74,10 +75,17 @@ class Family:
         return serving(self.model, *flags, env=self.env)
 
 
-def jpegs(reply):
-    """The frames of a block of `rillet live`."""
-    stream = io.BytesIO(reply["jpegs"])
-    return np.stack([Image.open(io.BytesIO(stream.read(size))) for size in reply["block"]["sizes"]])
+def build_family(name, folder, *edits):
+    """One of the C families, after each `(old, new)` replacement."""
+    source = SOURCES[name].read_text()
+    for old, new in edits:
+        assert old in source, old
+        source = source.replace(old, new)
+    (folder / "plugin.c").write_text(source)
+    run("cc", "-std=c99", "-shared", "-fPIC", f"-I{ROOT}/include", folder / "plugin.c", "-lm", "-o", folder / f"{name}.so")
+    (folder / "model").mkdir()
+    (folder / f"model/{name}.txt").write_text(name)
+    return Family(folder / f"{name}.so", folder / "model", folder)
 
 
 def assert_same_pixels(found, expected):
@@ -119,9 +127,9 @@ def assert_serves_video_and_images(plugin, model, folder, size=(64, 32), frames=
     assert np.array_equal(python["image"], image) and np.array_equal(python["first_block"][0], image)
 
     with family.live(*request()) as server:
-        first, second = server.block(), server.block()
-    shown, expected = jpegs(first), as_jpeg(python["first_block"])
-    assert first["stream"]["prompt"] == PROMPT and second["block"]["first"] == len(shown)
+        (first,) = server.frames(1)
+        assert server.send("status")["prompts"] == [[0, PROMPT]]
+    shown, expected = pixels(first), as_jpeg(python["first_block"])[first["index"]]
     assert shown.shape == expected.shape and np.abs(shown - expected).mean() < expected.std() / 4
 
     for flag, role in ("--steps=2", "steps"), ("--guidance=2", "guidance"):

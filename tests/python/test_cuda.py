@@ -51,3 +51,38 @@ def test_a_tensor_on_the_gpu_is_an_input(expected):
     model = rillet.load(WAN, device="cuda")
     embeds = torch.from_numpy(model.run("encode_text", prompt="A fox.")["embeds"]).cuda()
     assert np.array_equal(np.concatenate(list(model.stream(prompt_embeds=embeds, **REQUEST))), expected)
+
+
+def test_an_encoder_converts_frames_on_the_device_as_the_cpu_does(expected):
+    padded = torch.randint(0, 256, (9, 90, 128, 4), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    on_cpu, on_gpu = (rillet.load(WAN, device=device, precision="f32") for device in ("cpu", "cuda"))
+
+    def latents(model, frames, format):
+        encoder = model.encoder(width=64, height=32)
+        encoder.push(frames, format)
+        return encoder.take()["video_latents"]
+
+    small = padded[:, :20, :30, :3].contiguous()
+    for whole, columns, format in (padded, 101, "bgra8"), (small, 30, "rgb8"), (small / 127.5 - 1, 30, "rgb32f"):
+        right = latents(on_cpu, whole[:, :, :columns], format)
+        for frames in whole, whole.cuda():
+            assert np.linalg.norm(latents(on_gpu, frames[:, :, :columns], format) - right) < 1e-3 * np.linalg.norm(right)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_player_gives_the_stream_s_frames(expected, on_device):
+    player = rillet.load(WAN, device="cuda").player("A fox.", paced=False, frames_on_device=on_device, snapshots=True, **REQUEST)
+    frames = torch.stack([torch.from_dlpack(frame.pixels) for frame in player]).cpu().numpy()
+    # The decoder may round differently a latent frame at a time.
+    assert frames.shape == expected.shape and np.abs(frames - expected.astype(int)).mean() < 1
+
+
+def test_a_player_takes_its_input_from_the_device_in_the_stream_s_order(expected):
+    model, videos = rillet.load(WAN, device="cuda"), []
+    for device in "cpu", "cuda":
+        player = model.player("A fox.", paced=False, inputs=["video"], input_frames=61, **REQUEST | {"pixel_frames": 61})
+        frame = torch.empty(32, 64, 3, dtype=torch.uint8, device=device)
+        for pixels in torch.from_numpy(expected[:61]).to(device):
+            player.input(frame.copy_(pixels))
+        videos.append([frame.pixels for frame in player])
+    assert len(videos[0]) == 61 and np.array_equal(*videos)

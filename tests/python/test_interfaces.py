@@ -6,11 +6,12 @@ import shutil
 
 import numpy as np
 import pytest
-from any_family import Family, assert_same_pixels, assert_serves_video_and_images, jpegs
+from any_family import Family, assert_same_pixels, assert_serves_video_and_images
+from any_family import build_family as build
+from live_client import pixels
 from support import BUILD, CHECKPOINTS, GOLDEN, ROOT, run
 
 WAVES = ROOT / "examples/plugins/waves"
-SOURCES = {"waves": WAVES / "waves.c", "echo": ROOT / "tests/python/plugins/echo.c"}
 SMALL = ["--set=width=32", "--set=height=16", "--set=pixel_frames=9"]
 
 
@@ -21,19 +22,6 @@ def in_schema(old, new):
 
 def extra_options(text):
     return in_schema('"seed": {', f'{text}, "seed": {{')
-
-
-def build(name, folder, *edits):
-    """One of the C families, after each `(old, new)` replacement."""
-    source = SOURCES[name].read_text()
-    for old, new in edits:
-        assert old in source, old
-        source = source.replace(old, new)
-    (folder / "plugin.c").write_text(source)
-    run("cc", "-std=c99", "-shared", "-fPIC", f"-I{ROOT}/include", folder / "plugin.c", "-lm", "-o", folder / f"{name}.so")
-    (folder / "model").mkdir()
-    (folder / f"model/{name}.txt").write_text(name)
-    return Family(folder / f"{name}.so", folder / "model", folder)
 
 
 def test_the_c_video_family_runs_everywhere(tmp_path):
@@ -66,13 +54,15 @@ def test_a_family_s_defaults_and_lacks_reach_the_user(tmp_path):
 
 def test_live_steers_any_stream_and_offers_only_what_it_has(tmp_path):
     waves = build("waves", tmp_path)
-    with waves.live("-p", "a") as steered, waves.live("-p", "b") as other:
-        assert not np.array_equal(jpegs(steered.block()), jpegs(other.block()))
-        assert steered.send("steer", prompt="b", cut=False)["can"] == {"cut": False, "save": False}
-        block = steered.block()
-        assert block["jpegs"] == other.block()["jpegs"] and block["stream"]["prompt"] == "b"
-        assert "has no update `cut`" in steered.refusal("steer", prompt="c", cut=True)
-        assert "has no option `cache`" in steered.refusal("save")
+    with waves.live("-p", "a") as server, server.watching() as viewer:
+        (first,) = viewer.frames(1)
+        reply = server.send("steer", prompt="b", cut=False)
+        steered = viewer.first_with(reply)
+        assert reply["can"] == {"cut": False, "save": False, "blend": False} and reply["controls"] == [] and not reply["inputs"]
+        assert "has no update `cut`" in server.refusal("steer", prompt="c", cut=True)
+        assert "has no option `cache`" in server.refusal("save", playback=reply["playback"], frame=0)
+    for prompt, frame in ("a", first), ("b", steered):
+        assert np.abs(pixels(frame) - waves.video("-p", prompt, f"--frames={frame['index'] + 1}")[-1]).mean() < 2
 
 
 def test_a_stream_needs_no_option_but_its_prompt(tmp_path):
@@ -85,7 +75,7 @@ def test_a_stream_needs_no_option_but_its_prompt(tmp_path):
     assert_same_pixels(waves.image("-p", "a"), video[0])
     assert_same_pixels(waves.python("a", 6)["video"], video)
     with waves.live("-p", "a") as server:
-        assert jpegs(server.block()).shape == (4, 128, 256, 3)
+        assert pixels(server.frames(1)[0]).shape == (128, 256, 3)
     for flag, option in ("--seed=1", "seed"), ("--size=8x8", "width"):
         assert f"has no option `{option}`" in waves.refusal("video", "-p", "a", flag, "-o", "a.mp4")
 
@@ -126,7 +116,7 @@ def test_a_decoder_may_give_no_frames_for_its_first_pushes(tmp_path):
     assert_same_pixels(waves.image("-p", "a"), video[0])
     assert_same_pixels(waves.python("a", 7)["video"], video)
     with waves.live("-p", "a") as server:
-        assert len(jpegs(server.block())) == 4
+        assert np.abs(pixels(server.frames(1)[0]) - video[0]).mean() < 2
 
 
 def test_a_stranger_s_text_and_motion_are_served(tmp_path):

@@ -61,8 +61,8 @@ def test_the_declarations_are_the_header_s(tmp_path):
         assert [kind if kind in scalars.values() else None for kind in arguments] == expected, name
 
     facts = [f"RILLET_{name} == {value}" for name, value in vars(_abi).items() if name.isupper() and isinstance(value, int)]
-    for struct in _abi.Device, _abi.Dtype, _abi.Tensor, _abi.Frames, _abi.Storage, _abi.Callbacks, _abi.Step:
-        name = f"rillet_{struct.__name__.lower()}"
+    for struct in (kind for kind in ctypes.Structure.__subclasses__() if kind.__module__ == _abi.__name__):
+        name = "rillet" + re.sub("([A-Z])", r"_\1", struct.__name__).lower()
         facts.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
         for field, kind in struct._fields_:
             facts += [

@@ -2,6 +2,7 @@
 
 from ._cache import Cache
 from ._decoder import Decoder, PixelFormat
+from ._encoder import Encoder
 from ._errors import (
     BadFileError,
     BusyError,
@@ -20,6 +21,7 @@ from ._errors import (
     UnsupportedError,
 )
 from ._model import Model
+from ._player import Frame, Player, Snapshot
 from ._runtime import Runtime, load, probe, ranks_id, version
 from ._sampler import Sampler, Step, step_batch
 from ._tensors import View
@@ -32,7 +34,9 @@ __all__ = [
     "CancelledError",
     "Decoder",
     "DeviceError",
+    "Encoder",
     "Error",
+    "Frame",
     "FullError",
     "InternalError",
     "InvalidArgumentError",
@@ -42,9 +46,11 @@ __all__ = [
     "NotFoundError",
     "OutOfMemoryError",
     "PixelFormat",
+    "Player",
     "RanksError",
     "Runtime",
     "Sampler",
+    "Snapshot",
     "StateError",
     "Step",
     "UnsupportedError",

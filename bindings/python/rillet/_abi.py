@@ -64,6 +64,34 @@ class Frames(Structure):
     )
 
 
+class Pixels(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("format", c_uint32),
+        ("device", c_int32),
+        ("data", c_void_p),
+        ("row_pitch", c_size_t),
+        ("width", c_int32),
+        ("height", c_int32),
+        ("count", c_int64),
+    )
+
+
+class PlayerFrame(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("is_new", c_int32),
+        ("done", c_int32),
+        ("data", c_void_p),
+        ("row_pitch", c_size_t),
+        ("width", c_int32),
+        ("height", c_int32),
+        *((name, c_int64) for name in ("index", "change", "input_index")),
+        *((name, c_double) for name in ("input_time", "ready_time", "time", "now", "next_time")),
+        *((name, c_int64) for name in ("late_frames", "dropped_frames", "dropped_inputs")),
+    )
+
+
 class Storage(Structure):
     _fields_ = (("size", c_size_t), ("path", c_char_p), ("buffer", c_void_p), ("buffer_size", c_size_t), ("used", c_size_t))
 
@@ -106,6 +134,15 @@ FALLIBLE: dict[str, list[type]] = {
     "decoder_reset": [_handle],
     "decoder_save": [_handle, POINTER(Storage)],
     "decoder_take": [_handle, POINTER(Frames)],
+    "encoder_create": [_handle, _handle, _place],
+    "encoder_describe": [_handle, _place],
+    "encoder_finish": [_handle],
+    "encoder_fork": [_handle, _place],
+    "encoder_load": [_handle, POINTER(Storage), _place],
+    "encoder_push": [_handle, POINTER(Pixels)],
+    "encoder_reset": [_handle],
+    "encoder_save": [_handle, POINTER(Storage)],
+    "encoder_take": [_handle, c_int32, _place],
     "model_derive": [_handle, _handle, _place],
     "model_describe": [_handle, _place],
     "model_load": [_handle, _text, _handle, _place],
@@ -124,6 +161,13 @@ FALLIBLE: dict[str, list[type]] = {
     "options_set_map": [_handle, _text, _handle],
     "options_set_string": [_handle, _text, _text],
     "options_set_tensor": [_handle, _text, POINTER(Tensor)],
+    "player_create": [_handle, _handle, _handle, _place],
+    "player_describe": [_handle, _place],
+    "player_input": [_handle, POINTER(Pixels)],
+    "player_snapshot": [_handle, c_int64, _place],
+    "player_steer": [_handle, _handle, POINTER(c_int64)],
+    "player_take": [_handle, POINTER(PlayerFrame)],
+    "player_wait": [_handle, c_double],
     "probe": [_handle, _place],
     "ranks_id": [_text],
     "runtime_create": [_handle, POINTER(Callbacks), _place],
@@ -148,10 +192,11 @@ INFALLIBLE: dict[str, tuple[type | None, list[type]]] = {
     "error_code": (c_int32, [_handle]),
     "error_message": (_text, [_handle]),
     "decoder_cancel": (None, [_handle]),
+    "encoder_cancel": (None, [_handle]),
     "sampler_cancel": (None, [_handle]),
     "version": (_text, []),
     **{
         f"{kind}_release": (None, [_handle])
-        for kind in ("array", "cache", "decoder", "error", "model", "options", "runtime", "sampler")
+        for kind in ("array", "cache", "decoder", "encoder", "error", "model", "options", "player", "runtime", "sampler")
     },
 }

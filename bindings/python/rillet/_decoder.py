@@ -17,7 +17,7 @@ Frames = TypeVar("Frames", Array, View)
 
 _BYTE, _FLOAT = _abi.Dtype(_abi.DTYPE_UINT, 8, 1), _abi.Dtype(_abi.DTYPE_FLOAT, 32, 1)
 _HOST = _abi.Device(_abi.DEVICE_CPU, 0)
-_FORMATS = {
+FORMATS = {
     "rgb8": (_abi.FORMAT_RGB8, _BYTE, 3),
     "rgba8": (_abi.FORMAT_RGBA8, _BYTE, 4),
     "bgra8": (_abi.FORMAT_BGRA8, _BYTE, 4),
@@ -26,8 +26,8 @@ _FORMATS = {
 
 
 def check_format(format: str) -> None:
-    if format not in _FORMATS:
-        raise InvalidArgumentError(f"the format `{format}` is not one of {', '.join(_FORMATS)}")
+    if format not in FORMATS:
+        raise InvalidArgumentError(f"the format `{format}` is not one of {', '.join(FORMATS)}")
 
 
 class Decoder(Stateful):
@@ -72,7 +72,7 @@ class Decoder(Stateful):
 
     def _borrow(self, format: PixelFormat, most: int | None, device: _abi.Device) -> _abi.Tensor | None:
         check_format(format)
-        code, dtype, channels = _FORMATS[format]
+        code, dtype, channels = FORMATS[format]
         frames = _abi.Frames(
             sizeof(_abi.Frames), code, device.kind, capacity=0 if most is None else c_int64(most, "`most`", least=1)
         )

@@ -23,6 +23,7 @@ class Calls:
         # How each call in progress is cancelled, if it can be, by a key of its own.
         self._running: dict[object, Callable[[], None] | None] = {}
         self._exiting_thread: int | None = None
+        self.after_stop: list[Callable[[], None]] = []
 
     def must_stop(self) -> bool:
         """Whether another thread is exiting the interpreter. That one goes on, since later exit handlers may make calls."""
@@ -51,6 +52,8 @@ class Calls:
             cancel()
         while self._running and time.monotonic() < deadline:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
+        for action in self.after_stop:
+            action()
 
     def forget(self) -> None:
         self._running.clear()

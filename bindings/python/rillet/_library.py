@@ -12,7 +12,7 @@ from ._errors import Error, InvalidArgumentError, NotFoundError, from_code
 from ._exit import CALLS
 
 NATIVE = Path(__file__).parent / "native"
-_CANCELS = {"sampler_step": "sampler_cancel", "decoder_push": "decoder_cancel"}
+_CANCELS = {"sampler_step": "sampler_cancel", "decoder_push": "decoder_cancel", "encoder_push": "encoder_cancel"}
 
 
 def show_nvidia_wheels() -> None:
@@ -64,9 +64,13 @@ class Handle:
         self.needs = [needs]
         call(maker, *arguments, self._as_parameter_)
 
-    def __del__(self) -> None:
+    def release(self) -> None:
+        """Only for when no call can be using it."""
         if self._as_parameter_ and not self._calls.are_stranded():
             self._release(self._as_parameter_)
+            self._as_parameter_.value = None
+
+    __del__ = release
 
 
 def c_string(text: str | os.PathLike[str], what: str) -> bytes:

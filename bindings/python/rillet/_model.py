@@ -6,11 +6,13 @@ from typing import Any
 
 from ._cache import Cache
 from ._decoder import Decoder, Frames, PixelFormat, check_format
-from ._errors import InternalError, UnsupportedError
+from ._encoder import Encoder
+from ._errors import InternalError, InvalidArgumentError, UnsupportedError
 from ._interrupts import interruptible
 from ._library import Handle, c_int64, c_string
 from ._object import Object, results
 from ._options import options_of
+from ._player import Player, Snapshot
 from ._sampler import Sampler
 from ._saving import File, storage_of
 from ._tensors import Array, View
@@ -49,6 +51,34 @@ class Model(Object):
     def decoder(self, **options: Any) -> Decoder:
         return Decoder(self._make("decoder", "decoder_create", options), self._place)
 
+    def encoder(self, **options: Any) -> Encoder:
+        return Encoder(self._make("encoder", "encoder_create", options), self._place)
+
+    def player(
+        self,
+        prompt: str | Snapshot | None = None,
+        *,
+        format: PixelFormat = "rgb8",
+        frames_on_device: bool = False,
+        fps: float | None = None,
+        paced: bool = True,
+        margin_seconds: float = 0,
+        input_frames: int | None = None,
+        snapshots: bool = False,
+        decoder: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> Player:
+        """Plays a stream by the clock, from a prompt or from a snapshot. The named arguments are the player's own options."""
+        own = {"format": format, "frames_on_device": frames_on_device, "fps": fps, "paced": paced, "decoder": decoder}
+        own |= {"margin_seconds": margin_seconds, "input_frames": input_frames, "snapshots": snapshots}
+        if not isinstance(prompt, Snapshot):
+            request = options_of(_given(prompt, options), self._place.cuda_stream)
+        elif options:
+            raise InvalidArgumentError(f"a snapshot has the stream's options, so `{next(iter(options))}` cannot be given")
+        else:
+            request = prompt._request
+        return Player(self._make("player", "player_create", own, request), self._place)
+
     def cache(self, **options: Any) -> Cache:
         return Cache(self._make("cache", "cache_create", options), self._place)
 
@@ -61,6 +91,9 @@ class Model(Object):
 
     def load_decoder(self, saved: File | bytes) -> Decoder:
         return Decoder(self._load("decoder", saved), self._place)
+
+    def load_encoder(self, saved: File | bytes) -> Encoder:
+        return Encoder(self._load("encoder", saved), self._place)
 
     def load_cache(self, saved: File | bytes) -> Cache:
         return Cache(self._load("cache", saved), self._place)

@@ -1,4 +1,4 @@
-"""The base class of runtimes, models, samplers, caches and decoders."""
+"""The base class of runtimes, models, samplers, caches, decoders, encoders and players."""
 
 import json
 from ctypes import c_char_p
@@ -21,7 +21,11 @@ class Place:
 
 def results(maker: str, *arguments: object) -> dict[str, Any]:
     """The options that the function `maker` writes, with copies of their tensors."""
-    options, text, tensor = Handle("options", maker, *arguments), c_char_p(), _abi.Tensor()
+    return values_of(Handle("options", maker, *arguments))
+
+
+def values_of(options: Handle) -> dict[str, Any]:
+    text, tensor = c_char_p(), _abi.Tensor()
     call("options_get_json", options, None, text)
     values: dict[str, Any] = json.loads(text.value or b"{}")
     for name, value in values.items():

@@ -1,4 +1,4 @@
-"""`rillet_storage`: saving and forking samplers, caches and decoders."""
+"""`rillet_storage`: saving and forking samplers, caches, decoders and encoders."""
 
 import os
 from ctypes import addressof, c_char, c_char_p, c_void_p, cast, sizeof

@@ -96,6 +96,14 @@ functions! {
     fn encoder_save(Raw, *mut abi::Storage) -> Status;
     fn encoder_load(Raw, *const abi::Storage, *mut Raw) -> Status;
     fn encoder_release(Raw);
+    fn player_create(Raw, Raw, Raw, *mut Raw) -> Status;
+    fn player_take(Raw, *mut abi::PlayerFrame) -> Status;
+    fn player_wait(Raw, f64) -> Status;
+    fn player_steer(Raw, Raw, *mut i64) -> Status;
+    fn player_input(Raw, *const abi::Pixels) -> Status;
+    fn player_snapshot(Raw, i64, *mut Raw) -> Status;
+    fn player_describe(Raw, *mut Raw) -> Status;
+    fn player_release(Raw);
 }
 
 static API: OnceLock<Result<Api>> = OnceLock::new();

@@ -7,7 +7,8 @@ use serde_json::Value as Json;
 use std::ffi::CStr;
 use std::sync::Arc;
 
-pub struct Model(pub(crate) Handle);
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Handle>);
 pub struct Cache(pub(crate) Handle);
 pub struct Sampler(pub(crate) Arc<Handle>);
 pub struct Decoder(pub(crate) Arc<Handle>);
@@ -45,7 +46,7 @@ impl Model {
 
     pub fn derive(&self, options: &Options) -> Result<Self> {
         // SAFETY: live handles.
-        unsafe { create!(model_derive(self.0.raw, options.raw()), model_release) }.map(Self)
+        unsafe { create!(model_derive(self.0.raw, options.raw()), model_release) }.map(Arc::new).map(Self)
     }
 
     pub fn sampler(&self, task: &str, options: &Options) -> Result<Sampler> {

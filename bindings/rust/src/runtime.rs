@@ -93,7 +93,9 @@ impl Runtime {
     pub fn load(&self, path: &Path, options: &Json) -> Result<Model> {
         let (path, options) = (c_path(path)?, Options::new(options)?);
         // SAFETY: live handles and a string.
-        unsafe { create!(model_load(self.0.raw, path.as_ptr(), options.raw()), model_release) }.map(Model)
+        unsafe { create!(model_load(self.0.raw, path.as_ptr(), options.raw()), model_release) }
+            .map(std::sync::Arc::new)
+            .map(Model)
     }
 
     /// Writes the model, as `load` would have it, to a new or empty folder.

@@ -27,12 +27,15 @@ pub enum Interface {
     /// The tasks `image` and `text`.
     Image,
     Motion,
+    /// The task `stream`, through the player.
+    Player,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Benchmark {
     pub help: String,
+    /// Empty for a benchmark that takes a model of any family.
     pub family: String,
     pub task: Interface,
     /// In the order in which they run.
@@ -41,6 +44,8 @@ pub struct Benchmark {
     pub recipe: String,
     /// The folder for the stage `picture`, if that is another.
     pub picture_recipe: Option<String>,
+    /// The recipe and the options of the stages `camera` and `unpaced`, when no model is given.
+    pub camera: Option<Box<Self>>,
     /// The options for loading a recipe.
     pub load: Json,
     /// The width and height without `--size`; else the model's usual ones.
@@ -113,8 +118,8 @@ mod tests {
     #[test]
     fn each_benchmark_s_recipes_are_embedded() {
         assert!(!BENCHMARKS.is_empty());
-        for name in BENCHMARKS.values().flat_map(|benchmark| benchmark.picture_recipe.iter().chain([&benchmark.recipe]))
-        {
+        let all = BENCHMARKS.values().flat_map(|benchmark| benchmark.camera.as_deref().into_iter().chain([benchmark]));
+        for name in all.flat_map(|benchmark| benchmark.picture_recipe.iter().chain([&benchmark.recipe])) {
             let folder = tempfile::tempdir().unwrap();
             write_recipe(name, folder.path()).unwrap();
             assert!(folder.path().join("recipe.json").is_file() && folder.path().join("files").is_dir(), "{name}");

@@ -2,7 +2,9 @@
 
 mod attention;
 mod benchmark;
+mod host_work;
 mod images;
+mod latency;
 mod motion;
 mod stream;
 mod subject;
@@ -43,6 +45,16 @@ enum Stage {
     Steered,
     /// As many characters as keep up
     Crowd,
+    /// From a new prompt to its first frame on show
+    Prompts,
+    /// The same, while the host does 1 ms of GPU work at 60 Hz
+    Shared,
+    /// The rate of frames and of bits from the server of `rillet live`
+    Page,
+    /// From a camera's frame to its output
+    Camera,
+    /// The rate of video to video, with no clock
+    Unpaced,
 }
 
 impl Stage {
@@ -74,6 +86,9 @@ pub struct Arguments {
     /// The prompt's length: the benchmark's own, or else 128, unless given. Padding costs nothing, so a longer one is slower
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     prompt_tokens: Option<u16>,
+    /// For latency: the length of the stages with prompts, which is 120 unless given. The others take a quarter of it
+    #[arg(long, value_parser = parse_seconds)]
+    seconds: Option<f64>,
     /// The stages to run; all that the benchmark has unless given
     #[arg(long, value_delimiter = ',')]
     stages: Vec<Stage>,
@@ -82,6 +97,12 @@ pub struct Arguments {
     json: bool,
     #[command(flatten)]
     flags: Flags,
+}
+
+fn parse_seconds(text: &str) -> Result<f64> {
+    let seconds = text.parse()?;
+    ensure!((0.1..=86400.0).contains(&seconds), "it must be from 0.1 to 86400");
+    Ok(seconds)
 }
 
 impl Arguments {
@@ -171,7 +192,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
-    let Arguments { name, model, size, prompt_tokens, stages, flags, .. } = arguments;
+    let Arguments { name, model, size, prompt_tokens, stages, seconds, flags, .. } = arguments;
+    let is_latency = BENCHMARKS.get(name).is_some_and(|benchmark| benchmark.task == Interface::Player);
+    ensure!(seconds.is_none() || is_latency, "this benchmark takes --samples, and no --seconds");
     if name == ATTENTION {
         let is_bare = model.is_none() && size.is_none() && prompt_tokens.is_none() && stages.is_empty();
         ensure!(is_bare && flags.has_only_device(), "this benchmark takes only --device, --samples and --json");
@@ -184,6 +207,7 @@ fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
     let mut report = match benchmark.task {
         Interface::Stream => stream::measure(&open()?, &stages)?,
         Interface::Image => images::measure(session, arguments, &benchmark, &stages)?,
+        Interface::Player => latency::measure(session, arguments, &benchmark, &stages)?,
         Interface::Motion => motion::measure(&open()?, &stages)?,
     };
     report["work"] = benchmark.heading(&report).into();
@@ -203,6 +227,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     }
     let mut lines = vec![format!("{} on {}", plain(&report["work"]), plain(&report["hardware"]["device"]))];
     lines.extend(attention::lines(&report));
+    lines.extend(latency::lines(&report));
     for (name, stage) in members(&report["stages"]) {
         let [seconds, peak] =
             [stage["median_seconds"].as_f64().unwrap_or(f64::NAN), console::gigabytes(&stage["peak_bytes"])];

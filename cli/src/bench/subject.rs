@@ -37,7 +37,10 @@ impl<'a> Subject<'a> {
         };
         let (description, wanted) = (model.describe()?, &benchmark.family);
         let family = plain(&description["family"]);
-        ensure!(family == *wanted, "this benchmark is for the family {wanted}, and the model is of {family}");
+        ensure!(
+            wanted.is_empty() || family == *wanted,
+            "this benchmark is for the family {wanted}, and the model is of {family}"
+        );
         Ok(Self {
             decoder_options: session.decoder_options(&description),
             session,

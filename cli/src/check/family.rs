@@ -1,7 +1,7 @@
 //! A family against the promises of `rillet.h` and the task interfaces. Whether its maths is right is for its author's own tests.
 
 use super::sampler::{self, Case};
-use super::{Report, cache, decoder, interface};
+use super::{Report, cache, decoder, encoder, interface};
 use crate::console::{CONSOLE, members, plain};
 use crate::hub;
 use crate::setup::locate_files;
@@ -108,6 +108,10 @@ fn run_tasks(
         if task.schema["kind"] == "decoder" {
             request.add_settings(settings);
             decoder::check(model, on_cpu, &request.options, &clips, &title(task), report)?;
+        } else if task.schema["kind"] == "encoder" {
+            request.add_settings(settings);
+            let stream = samplers.iter().find(|(task, _)| task.name == "stream").map(|(_, case)| case);
+            encoder::check((model, on_cpu), *task, &request.options, stream, &title(task), report)?;
         } else if task.schema["kind"] == "cache" {
             request.add_settings(settings);
             let block = clips.iter().find(|clip| clip.task == "stream").and_then(|clip| clip.blocks.first());

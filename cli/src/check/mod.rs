@@ -3,6 +3,7 @@
 mod backend;
 mod cache;
 mod decoder;
+mod encoder;
 mod family;
 mod interface;
 mod sampler;

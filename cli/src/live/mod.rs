@@ -1,7 +1,11 @@
 //! `rillet live`
 
-mod player;
+mod address;
+mod audience;
+mod compress;
+mod playback;
 mod server;
+mod studio;
 
 use crate::console::{CONSOLE, plain};
 use crate::setup::{Flags, Session};
@@ -9,10 +13,14 @@ use crate::task::Task;
 use crate::video::Sampling;
 use crate::{image_file, summary};
 use anyhow::{Context, Result, ensure};
-use player::Player;
 use rillet_rs::Rank;
+use serde_json::json;
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+pub use address::Address;
+pub use server::serve;
+pub use studio::Studio;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,6 +35,9 @@ pub struct Arguments {
     image: Option<PathBuf>,
     #[command(flatten)]
     sampling: Sampling,
+    /// Frames a second, for the video and its camera; the model's unless given
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=240))]
+    fps: Option<u16>,
     /// The port on 127.0.0.1; 0 takes any that is free
     #[arg(long, default_value_t = 8470)]
     port: u16,
@@ -43,34 +54,35 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .with_context(|| format!("cannot listen on port {}; choose another with --port", arguments.port))?;
     arguments.flags.read_pipes(arguments.prompt.as_deref(), arguments.image.clone())?;
     let session = Session::start(&arguments.flags, &Rank::default())?;
-    let mut player = open(arguments, &session)?;
+    let studio = open(arguments, &session)?;
     CONSOLE.clear();
     CONSOLE.say(&format!("device: {}", session.device_name()?));
-    let secret = server::new_secret()?;
-    CONSOLE.say(&format!("open http://{}/{secret}/", listener.local_addr()?));
-    server::serve(listener, secret, move |command| player.obey(command))
+    let (socket, probe) = (listener.local_addr()?, rillet_rs::probe_plugins()?);
+    let address = Address::new(socket.port(), probe["cache_folder"].as_str().map(Path::new))?;
+    CONSOLE.say(&format!("open http://{socket}/{}/", address.secret));
+    serve(listener, address, studio, std::future::pending())
 }
 
-fn open(arguments: &Arguments, session: &Session) -> Result<Player> {
+fn open(arguments: &Arguments, session: &Session) -> Result<Studio> {
     let model = session.open(&arguments.model)?;
     let description = model.describe()?;
     let task = Task::video(&description).filter(|task| task.name == "stream").with_context(|| {
         format!("this {} model does not stream video; `rillet info` lists its tasks", plain(&description["family"]))
     })?;
     let mut request = arguments.sampling.request(task, arguments.prompt.as_deref())?;
-    let decoder_options = session.decoder_options(&description);
+    let player_options = json!({"fps": arguments.fps, "decoder": session.decoder_options(&description)});
     request.add_remaining_settings(&session.settings);
     if arguments.image.is_some() {
         task.need_option("--image", "image")?;
     }
-    for name in ["pixel_frames", "prompts"] {
+    for name in ["pixel_frames", "prompts", "inputs"] {
         ensure!(
             request.options[name].is_null(),
             "`{name}` is for `rillet video`; this stream is endless, and steered from the page"
         );
     }
     let image = arguments.image.as_deref().map(image_file::read).transpose()?;
-    let (player, stream) = Player::new(model, request, image, &decoder_options)?;
-    summary::announce(&description, &stream);
-    Ok(player)
+    let studio = Studio::new(model, request, image, player_options)?;
+    summary::announce(&description, &studio.stream);
+    Ok(studio)
 }

@@ -10,12 +10,13 @@ mod still;
 mod tensors;
 mod video;
 mod y4m;
-mod yuv;
+pub mod yuv;
 
 use appender::Appender;
 pub use destination::{Destination, ending, labelled};
 pub use inputs::Inputs;
 pub use still::{Image, Still};
+use video::Encoder;
+pub use video::Format;
 pub use video::{Container, Writer};
-use video::{Encoder, Format};
 pub use yuv::MOST_SD_ROWS;

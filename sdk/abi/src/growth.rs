@@ -43,6 +43,7 @@ first_ended_with! {
     Lifecycle.restore,
     Matmul.out_scales,
     Pixels.count,
+    PlayerFrame.dropped_inputs,
     Plugin.attention_backend_count,
     RanksLayout.split_weights,
     SamplerTable.prepare_batch,

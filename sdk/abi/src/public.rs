@@ -180,6 +180,47 @@ pub struct Pixels {
     pub count: i64,
 }
 
+/// The frame that a player has on show, and its counters. Times are in seconds since the player was made.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PlayerFrame {
+    /// The caller sets this to `sizeof(rillet_player_frame)`.
+    pub size: usize,
+    /// 1 when this take gave a new frame. With 0, the frame is that of the last take.
+    pub is_new: i32,
+    /// 1 when the video has ended, and this is its last frame.
+    pub done: i32,
+    /// The pixels in the player's `format`, lent until a take gives a new frame; NULL before the first. With the option
+    /// `frames_on_device` they are device memory, for work that is queued on the caller's stream until then.
+    pub data: *const c_void,
+    /// Bytes from one row to the next.
+    pub row_pitch: usize,
+    pub width: i32,
+    pub height: i32,
+    /// The frame's number in the video; -1 before the first.
+    pub index: i64,
+    /// The number of the latest `rillet_player_steer` that the frame was made after; 0 for none.
+    pub change: i64,
+    /// The number of the input frame that it was made from, counting the dropped ones; -1 for none.
+    pub input_index: i64,
+    /// When that input frame was given.
+    pub input_time: f64,
+    /// When the frame had been decoded.
+    pub ready_time: f64,
+    /// When it was due.
+    pub time: f64,
+    /// The time of this take.
+    pub now: f64,
+    /// When the next frame is due; -1 while it is not ready.
+    pub next_time: f64,
+    /// Frames that were not ready when they were due. Each has delayed all later ones.
+    pub late_frames: i64,
+    /// Frames that were never taken, since a later one was due.
+    pub dropped_frames: i64,
+    /// Input frames that were never used, since they came faster than the stream took them.
+    pub dropped_inputs: i64,
+}
+
 /// Where saved state goes, or comes from: a file, or else the caller's buffer.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]

@@ -70,6 +70,11 @@ impl Event {
         unsafe { driver!(cuEventRecord(self.raw.0, stream.0)) }
     }
 
+    /// Marks the end of what the caller's stream holds now.
+    pub fn record_after_caller(&self) -> Result<()> {
+        self.record(self.gpu.caller_stream)
+    }
+
     /// Makes the stream's later work wait for this point.
     pub fn hold(&self, stream: Shared<sys::CUstream>) -> Result<()> {
         // SAFETY: as in `record`.
