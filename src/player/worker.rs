@@ -301,8 +301,15 @@ impl Worker {
         let latents = unsafe { Tensor::from_abi(&shared.sampler.read(output, abi::DEVICE_ANY)?) }?;
         ensure!(latents.rank() > 0, Internal, "the stream's `{output}` has no axis of frames");
         self.settle_sampler()?;
-        for index in 0..latents.shape()[0] {
-            shared.decoder.push(&latents.slice(0, index..index + 1))?;
+        let mut pushed = 0;
+        while pushed < latents.shape()[0] {
+            pushed = match shared.decoder.push(&latents.slice(0, pushed..pushed + 1)) {
+                // A decoder may take only whole blocks.
+                Err(error) if error.kind == ErrorKind::InvalidArgument && pushed == 0 => {
+                    shared.decoder.push(&latents).map(|()| latents.shape()[0])?
+                }
+                outcome => outcome.map(|()| pushed + 1)?,
+            };
             shared.decoder.object.enter(|state| self.fences[0].settle(&state.context.queue))?;
             while let Some(size) = shared.decoder.next_frame_size()? {
                 let buffer = self.take_frame(size)?;
