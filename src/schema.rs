@@ -13,6 +13,8 @@ pub struct CoreSchema {
     pub probe: Options,
     pub load: Options,
     pub decoder: Options,
+    pub encoder: Options,
+    pub player: Options,
     /// For loading and deriving, in a family that asks for them.
     adapters: Options,
 }
@@ -70,7 +72,7 @@ pub struct Schema {
 #[derive(Deserialize, serde::Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Task {
-    /// `run`, `sampler`, `decoder` or `cache`.
+    /// `run`, `sampler`, `decoder`, `encoder` or `cache`.
     pub kind: String,
     help: String,
     #[serde(default, skip_serializing)]
@@ -142,15 +144,17 @@ impl Schema {
         }
         for (title, task) in &mut tasks {
             let known = ["run", "sampler"].contains(&task.kind.as_str())
-                || ["decoder", "cache"].contains(&title.as_str()) && task.kind == *title;
+                || ["decoder", "encoder", "cache"].contains(&title.as_str()) && task.kind == *title;
             ensure!(known, BadFile, "its schema's task `{title}` cannot be of the kind `{}`", task.kind);
             for name in &task.groups {
                 task.options.add(groups.get(name).ok_or_else(|| error!(BadFile, "its schema has no group `{name}`"))?);
             }
             task.options.validate()?;
             task.updates.validate()?;
-            if task.kind == "decoder" {
-                task.options.add_cores(&CORE.decoder)?;
+            match task.kind.as_str() {
+                "decoder" => task.options.add_cores(&CORE.decoder)?,
+                "encoder" => task.options.add_cores(&CORE.encoder)?,
+                _ => {}
             }
         }
         Ok(Self { load, derive, precompile, unsupported, files, releases, tasks })
@@ -200,6 +204,15 @@ impl Options {
     fn offers(&self, entry: &str) -> bool {
         let Some((name, choice)) = entry.split_once('=') else { return self.0.contains_key(entry) };
         self.0.get(name).and_then(|spec| spec.choices.as_ref()).is_some_and(|all| all.iter().any(|one| one == choice))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    /// The list options that this one overrides only once they are empty.
+    pub fn cleared_by(&self, name: &str) -> &[String] {
+        self.0.get(name).map_or(&[], |spec| &spec.clears)
     }
 
     pub fn is_transient(&self, name: &str) -> bool {

@@ -5,10 +5,12 @@
 mod array;
 mod cache;
 mod decoder;
+mod encoder;
 mod handle;
 mod model;
 mod names;
 mod options;
+mod player;
 mod runtime;
 mod sampler;
 mod storage;

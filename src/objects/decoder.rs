@@ -1,6 +1,6 @@
 //! A streaming decoder: the plugin makes frames, and the core queues and delivers them.
 
-use super::inputs::check_tensor;
+use super::inputs::{InputBuffer, check_tensor};
 use super::stateful::{State, Stateful};
 use super::{Model, Savable};
 use crate::device::cuda::Event;
@@ -38,6 +38,7 @@ struct Batch {
 pub struct FrameQueue {
     /// A stream of its own, so that a take does not wait for later pushes. First, so that it drains first.
     delivery: Option<Queue>,
+    latents: InputBuffer,
     waiting: VecDeque<Batch>,
     spares: Vec<Batch>,
     taken: usize,
@@ -116,7 +117,7 @@ impl Decoder {
             context.call(|context| unsafe { measure(context, raw, &latents.to_abi(), shape.as_mut_ptr()) })?;
             context.check_cancelled()?;
             let (batch, own_copy) =
-                (own.batch(queue, context.precision.dtype, &shape)?, queue.scratch(Dtype::F32, latents.shape())?);
+                (own.batch(queue, context.precision.dtype, &shape)?, own.latents.floats(queue, latents.shape())?);
             if latents.on_host() {
                 queue.copy(latents, &own_copy)?;
             } else {
@@ -149,6 +150,12 @@ impl Decoder {
         })
     }
 
+    /// The height and the width of the next frame to take, if one is waiting.
+    pub fn next_frame_size(&self) -> Result<Option<[usize; 2]>> {
+        let size = |batch: &Batch| [1, 2].map(|axis| batch.frames.shape()[axis]);
+        self.object.enter(|state| Ok(state.own.waiting.front().map(size)))
+    }
+
     pub fn reset(&self) -> Result<()> {
         self.recall()?;
         self.object.reset(|own| {
@@ -161,7 +168,7 @@ impl Decoder {
     }
 
     /// Waits for the takes in flight, and for the caller's reading of any device memory that was lent.
-    fn recall(&self) -> Result<()> {
+    pub fn recall(&self) -> Result<()> {
         let (_bound, state) = (self.object.model.runtime.device.bind()?, self.object.hold()?);
         let FrameQueue { delivery: Some(delivery), lent: [_, on_device], .. } = &state.own else { return Ok(()) };
         if on_device.is_some() {
@@ -194,6 +201,7 @@ impl Decoder {
                 Some(queue) => queue,
                 empty => empty.insert(Queue::new(device)?),
             };
+            delivery.ignores_caller = context.queue.ignores_caller;
             let [waiting, height, width, _] = batch.frames.dims();
             let most = if frames.capacity == 0 { waiting } else { waiting.min(frames.capacity as usize) };
             let shape = [most * height, width * format.pixel_bytes()];
