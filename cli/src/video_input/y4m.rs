@@ -122,7 +122,7 @@ impl Y4m {
             height,
         };
         let mut rgb = RgbImage::new(width, height);
-        convert(&planes, &mut *rgb, 3 * width, self.range, self.matrix)?;
+        convert(&planes, &mut rgb, 3 * width, self.range, self.matrix)?;
         let shown_width = self.shown_width as u32;
         self.frame =
             if shown_width == width { rgb } else { imageops::resize(&rgb, shown_width, height, FilterType::Triangle) };

@@ -132,6 +132,7 @@ impl Blend {
     }
 
     pub fn save(&self, prompts: &mut SavedPrompts) -> Map {
+        // A weight that came back a little off would count as a new target, so its bits are saved.
         let target: Vec<_> =
             self.target.iter().map(|(prompt, weight)| (prompts.number_of(prompt), weight.to_bits() as i64)).collect();
         let transition = self.transition.as_ref().map(|(from, done)| (prompts.number_of(from), done));
@@ -144,8 +145,8 @@ impl Blend {
     }
 
     pub fn restore(state: Saved, prompts: &SavedPrompts) -> Result<Self> {
-        let (target, transition): (Vec<(usize, i64)>, Option<(usize, u32)>) =
-            (state.plain("target")?, state.plain("transition")?);
+        let target: Vec<(usize, i64)> = state.plain("target")?;
+        let transition: Option<(usize, u32)> = state.plain("transition")?;
         let weighted = |(number, bits)| Ok((prompts.at(number)?, f64::from_bits(bits as u64)));
         Ok(Self {
             used: prompts.at(state.plain("used")?)?,
