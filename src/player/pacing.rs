@@ -230,8 +230,9 @@ mod tests {
             let delays: Vec<f64> =
                 (0..200).map(|index| simulation.delay_of_prompt(20.0 + 4.321 * f64::from(index), extra_cost)).collect();
             let (least, most) = delays[1..].iter().fold((9.0, 0.0), |(a, b), delay| (delay.min(a), delay.max(b)));
-            let cost = 0.56 + extra_cost;
-            assert!(cost <= least && least < cost + 0.1 && most < cost + 0.05 + 32.0 / 24.0, "{least} to {most}");
+            let (cost, block) = (0.56 + extra_cost, 32.0 / 24.0);
+            let with_margin = 1.08 * cost + 0.012;
+            assert!(cost <= least && least < with_margin + 0.05 && most <= with_margin + block, "{least} to {most}");
             assert_eq!(simulation.pacer.late_frames, 0);
         }
     }

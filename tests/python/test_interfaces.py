@@ -110,7 +110,8 @@ def test_a_decoder_may_give_no_frames_for_its_first_pushes(tmp_path):
     mark = 'report->ready = "latents"', 'self->latents[0] = self->generated < 12 ? 9 : 0, report->ready = "latents"'
     drop = "shape[0] = (size_t)latents->shape[0]", "shape[0] = *(float *)latents->data == 9 ? 0 : (size_t)latents->shape[0]"
     skip = "    float *small =", "    if (!frames->shape[0]) return NULL;\n    float *small ="
-    waves = build("waves", tmp_path, mark, drop, skip, ("latents->shape[0] < 1", "latents->shape[0] != BLOCK"), ("length->integer :", "length->integer + 12 :"))
+    whole = "latents->shape[0] < 1", "latents->shape[0] != BLOCK"
+    waves = build("waves", tmp_path, mark, drop, skip, whole, ("length->integer :", "length->integer + 12 :"))
     video = waves.video("-p", "a", "--frames=7")
     assert len(video) == 7
     assert_same_pixels(waves.image("-p", "a"), video[0])

@@ -298,6 +298,18 @@ def test_an_unpaced_player_gives_the_sampler_s_video_and_a_snapshot_repeats_it(d
     assert again[0].index == 13 and np.array_equal([frame.pixels for frame in again], expected[13:])
 
 
+def test_a_player_that_runs_out_of_memory_gives_up_its_snapshots_and_goes_on():
+    def play(snapshots, **limits):
+        runtime = rillet.Runtime(device="cpu", **limits)
+        model = runtime.load(DEMO)
+        player = model.player(PROMPT, pixel_frames=45, paced=False, snapshots=snapshots, sampling_steps=1, **SMALL)
+        return [frame.pixels for frame in player], player.describe(), runtime.describe()["memory"]["peak_bytes"]
+
+    (expected, _, without), (*_, with_snapshots) = play(False), play(True)
+    frames, description, _ = play(True, memory_budget=(without + with_snapshots) // 2)
+    assert np.array_equal(frames, expected) and "no more snapshots" in description["warnings"][0]
+
+
 def test_an_unpaced_player_drops_no_input_in_any_chunks(demo):
     clip = np.concatenate(list(demo.stream(PROMPT, pixel_frames=21, **SMALL)))
     request = {"prompt": "a green circle moves left", "strength": 0.7, "pixel_frames": 21, **CAMERA, **SMALL}

@@ -23,6 +23,8 @@ const USUAL_SECONDS: f64 = 120.0;
 const SHORT_STAGE: f64 = 0.25;
 /// The blocks before a measurement, beyond those that fill the KV cache. The player forgets their costs after as many.
 const WARM_UP_BLOCKS: u64 = 8;
+/// The delay of a camera has settled once it falls by less than this from one block to the next.
+const SETTLED_SECONDS: f64 = 0.005;
 /// The seconds from one change to the next are uniform in this range, so two minutes have over 30.
 const GAPS: [f64; 2] = [2.0, 5.0];
 /// The camera's width and height.
@@ -129,20 +131,23 @@ fn blocks(player: &Controls) -> Result<u64> {
     Ok(player.describe()?["blocks"].as_u64().unwrap_or(0))
 }
 
-/// Plays until the KV cache is full, and the player has measured blocks that are all like the later ones. Each of the first
-/// of those has a new prompt, if `subject` is given.
+/// Plays until the KV cache is full, the player has measured blocks that are all like the later ones, and it has caught up
+/// with any camera. Each of the first of those blocks has a new prompt, if `subject` is given.
 fn warm_up(player: &mut Player, subject: Option<&Subject>) -> Result<()> {
     let (controls, mut seen, mut cached, mut steady) = (Controls::clone(player), 0, 0, 0);
-    Reading::of(player, "warming up", |_| {
+    let (mut delay, mut is_catching_up) = (0.0, false);
+    Reading::of(player, "warming up", |frame| {
         let count = blocks(&controls)?;
         if std::mem::replace(&mut seen, count) != count {
+            let earlier_delay = std::mem::replace(&mut delay, frame.time - frame.input_time);
+            is_catching_up = delay < earlier_delay - SETTLED_SECONDS;
             let now_cached = items(&controls.describe()?["stream"]["cached_frames"]).count();
             steady = if std::mem::replace(&mut cached, now_cached) < now_cached { 0 } else { steady + 1 };
             if let Some(subject) = subject.filter(|_| steady <= WARM_UP_BLOCKS / 2) {
                 controls.steer(&Options::new(&json!({"prompt": subject.prompt(1000 + count as usize)}))?)?;
             }
         }
-        Ok(steady >= WARM_UP_BLOCKS)
+        Ok(steady >= WARM_UP_BLOCKS && !is_catching_up)
     })
     .map(drop)
 }
