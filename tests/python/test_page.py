@@ -207,8 +207,9 @@ def test_moments_in_two_tabs(page):
         page.until(lambda: page.count("#moments li") == 2)
         assert page.driver.switch_to.active_element.get_attribute("id") == kept[2]
 
-        page.steer("a blue square moves up")
-        page.until(lambda: page.text("#showing") == "a blue square moves up")
+        page.enter("#second-prompt", "a blue square moves up")
+        page.enter("#weight", 0.75)
+        page.until(lambda: page.text("#showing") == f"25% {PROMPT} + 75% a blue square moves up")
         before = page.seconds()
         page.find("#moments button").click()
         page.until(lambda: page.text("#showing") == PROMPT and 0 <= page.seconds() < before)
