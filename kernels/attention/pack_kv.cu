@@ -88,38 +88,27 @@ INLINE void add_quarter(f32 (&x)[32], f32 factor, const bf16* head) {
     }
 }
 
-// Packs `rows` tokens, from `first_row` of the tiles on. The grid is [tiles touched, heads]. With `keep`, a tile's
-// other rows are requantised to its new scales; without, they have no set value.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    pack_kv(Heads keys, Heads values, Heads key_scales, Heads value_scales, PackedTile* tiles, int first_row, int rows,
-            int keep) {
+// Packs one tile of `pack_kv`. `estimated` has the means of the new rows.
+INLINE void pack_tile(const Heads& keys, const Heads& values, const Heads& key_scales, const Heads& value_scales,
+                      PackedTile& tile, int first_source, int rows, bool keep, const Means& estimated) {
     // Each quarter of the channels starts in other banks.
     __shared__ __align__(16) VALUE transposed[4][32 * ROW_BYTES + 32];
-    __shared__ __align__(16) Means means;
-    const int number = first_row / 128 + blockIdx.x;
-    const int head = blockIdx.y;
-    const int row = threadIdx.x / 4;
-    const int quad_lane = threadIdx.x % 4;
-    const int source = number * 128 + row - first_row, nearest = min(max(source, 0), rows - 1);
-    PackedTile& tile = tiles[(i64)number * gridDim.y + head];
-    constexpr int MEAN_WORDS = sizeof(Means) / 4;
+    __shared__ Means means;
+    const int head = blockIdx.y, row = fresh_thread() / 4, quad_lane = fresh_thread() % 4;
+    const int source = first_source + row, nearest = min(max(source, 0), rows - 1);
     f32 x[32];
-
-    // The rows travel from memory while the means are found.
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(keys.at<T>(nearest, head) + 32 * quad_lane));
-    asm volatile("prefetch.global.L2 [%0];" : : "l"(values.at<T>(nearest, head) + 32 * quad_lane));
 
     // A tile that keeps rows keeps its means too, since new ones would round those rows again. Only a tile of zeros has
     // no value scale.
-    const bool is_covered = number * 128 >= first_row && number * 128 + 128 <= first_row + rows;
+    const bool is_covered = first_source >= 0 && first_source + 128 <= rows;
     const bool keeps_rows = keep && !is_covered && tile.header.value_scale != 0.0f;
-    if (keeps_rows) {
-        if (threadIdx.x < MEAN_WORDS) ((u32*)&means)[threadIdx.x] = ((u32*)&tile.means)[threadIdx.x];
-        __syncthreads();
-    } else {
-        estimate_means(keys, values, key_scales, value_scales, rows, means);
-        if (threadIdx.x < MEAN_WORDS) ((u32*)&tile.means)[threadIdx.x] = ((u32*)&means)[threadIdx.x];
+    // The first warp is the last to read the previous tile's means.
+    if (threadIdx.x < 32) {
+        __syncwarp();
+        ((uint4*)&means)[threadIdx.x] = ((const uint4*)(keeps_rows ? &tile.means : &estimated))[threadIdx.x];
+        ((uint4*)&tile.means)[threadIdx.x] = ((uint4*)&means)[threadIdx.x];
     }
+    __syncthreads();
     // The rows of a tile of zeros must still stand for zeros once it has means.
     const f32 mean_factor = source == nearest || (keep && !keeps_rows) ? -1.0f : 0.0f;
 
@@ -163,6 +152,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     if (threadIdx.x == 0) {
         tile.header = {key_scale, value_scale, means_hash};
         tile.value_mean_scale = largest_mean / FP8_MAX;
+    }
+}
+
+// Packs `rows` tokens, from `first_row` of the tiles on. The grid is [any number of blocks, heads], and a block takes every
+// so many tiles, so that it estimates the means only once. With `keep`, a tile's other rows are requantised to its new
+// scales; without, they have no set value.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    pack_kv(Heads keys, Heads values, Heads key_scales, Heads value_scales, PackedTile* tiles, int first_row, int rows,
+            int keep) {
+    __shared__ Means estimated;
+    // A tile's rows travel from memory while the means are found, or the previous tile is packed.
+    auto prefetch = [&](int number) {
+        const u32 thread = fresh_thread();
+        const int source = number * 128 + thread / 4 - first_row;
+        if (source < 0 || source >= rows) return;
+        asm volatile("prefetch.global.L2 [%0];" : : "l"(keys.at<T>(source, blockIdx.y) + thread % 4 * 32));
+        asm volatile("prefetch.global.L2 [%0];" : : "l"(values.at<T>(source, blockIdx.y) + thread % 4 * 32));
+    };
+    int number = first_row / 128 + blockIdx.x;
+    prefetch(number);
+    estimate_means(keys, values, key_scales, value_scales, rows, estimated);
+    for (; number * 128 < first_row + rows; number += gridDim.x) {
+        prefetch(number + gridDim.x);
+        pack_tile(keys, values, key_scales, value_scales, tiles[(i64)number * gridDim.y + blockIdx.y],
+                  number * 128 - first_row, rows, keep, estimated);
     }
 }
 

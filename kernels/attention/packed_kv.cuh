@@ -10,7 +10,7 @@
 // bits. So a tile holds them less their means, as in SageAttention (arXiv 2410.02367). The tiles that are packed
 // together have the same means, so attention seldom has to account for a change of them.
 
-struct Means {
+struct alignas(16) Means {
     // A mean is rotated if its rows are.
     bf16 key[128], value[128];
 };
@@ -128,12 +128,14 @@ INLINE void change_means(const Means& before, const Means& after, const u8* quer
                            __uint_as_float(a & 0xffff0000u) - __uint_as_float(b & 0xffff0000u));
     };
     f32 scores[2] = {};
-#pragma unroll 2
-    for (u32 channel = 2 * quad_lane; channel < 128; channel += 8) {
-        const float2 key = difference(before.key + channel, after.key + channel);
+    FOR_UNROLL(run, 4) {
+        const u32 channel = 32 * run + 8 * quad_lane;
+        f32 these[8], those[8];
+        load(before.key + channel, these);
+        load(after.key + channel, those);
         FOR_UNROLL(half, 2) {
-            const u32 query = *(const u16*)(queries + swizzled(row + 8 * half, channel));
-            scores[half] += int8_to_f32(query, 0) * key.x + int8_to_f32(query, 1) * key.y;
+            const uint2 query = *(const uint2*)(queries + swizzled(row + 8 * half, channel));
+            FOR_UNROLL(i, 8) scores[half] += int8_to_f32(i < 4 ? query.x : query.y, i % 4) * (these[i] - those[i]);
         }
     }
     FOR_UNROLL(half, 2)

@@ -48,7 +48,7 @@ impl Buffer {
                 queue.wait()?;
                 Self { memory, released: Some(Event::new(gpu)?) }
             }
-            Some(gpu) => Self { memory: gpu.pinned(bytes)?, released: None },
+            Some(gpu) => Self { memory: gpu.transfer_buffer(bytes)?, released: None },
             None => Self { memory: queue.owned(Dtype::U8, &[bytes])?, released: None },
         })
     }

@@ -110,18 +110,25 @@ INLINE float2& query_scales_log2(u8* memory) { return ((float2*)(memory + QUERY_
 
 INLINE LeftOut& left_out_of(u8* memory, u32 thread) { return ((LeftOut*)(memory + LEFT_OUT_AT))[thread / 32]; }
 
-// Copies a stage's means to this warp's `next`.
+// Copies a stage's means to this warp's `next`. A branch on the lane would make the compiler treat the whole loop over
+// tiles as divergent, so the first lane's accesses are predicated instead.
 INLINE void take_means(u8* memory, u32 stage) {
-    const u32 thread = fresh_thread();
-    const u32 from = shared_address(&info_of(memory, stage).means),
-              to = shared_address(&left_out_of(memory, thread).next);
-    // A branch here would make the compiler treat the whole loop over tiles as divergent.
-    FOR_UNROLL(i, (int)sizeof(Means) / 16)
-        asm volatile("{.reg .pred first; .reg .b64 a, b; setp.eq.u32 first, %0, 0; mov.b64 a, 0; mov.b64 b, 0;"
-                     "@first ld.shared.v2.b64 {a, b}, [%1]; @first st.shared.v2.b64 [%2], {a, b};}"
-                     :
-                     : "r"(thread % 32), "r"(from + 16 * i), "r"(to + 16 * i)
-                     : "memory");
+    constexpr int PIECES = 8;
+    const u32 thread = fresh_thread(), from = shared_address(&info_of(memory, stage).means);
+    const u32 to = shared_address(&left_out_of(memory, thread).next);
+    FOR_UNROLL(round, (int)sizeof(Means) / (16 * PIECES)) {
+        ulonglong2 pieces[PIECES] = {};
+        FOR_UNROLL(i, PIECES)
+            asm volatile("{.reg .pred first; setp.eq.u32 first, %2, 0; @first ld.shared.v2.b64 {%0, %1}, [%3];}"
+                         : "+l"(pieces[i].x), "+l"(pieces[i].y)
+                         : "r"(thread % 32), "r"(from + 16 * (round * PIECES + i))
+                         : "memory");
+        FOR_UNROLL(i, PIECES)
+            asm volatile("{.reg .pred first; setp.eq.u32 first, %2, 0; @first st.shared.v2.b64 [%3], {%0, %1};}"
+                         :
+                         : "l"(pieces[i].x), "l"(pieces[i].y), "r"(thread % 32), "r"(to + 16 * (round * PIECES + i))
+                         : "memory");
+    }
 }
 
 // Makes this warp leave out its `next` means.
@@ -189,10 +196,6 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             const float2 query_scales = query_scales_log2(memory);
             wgmma_wait<0>();
             fence_regs(scores);
-            if (has_other_means) {
-                take_means(memory, pipeline.stage);
-                change_means(memory, row_max, row_sum, out);
-            }
 
             // P = softmax(S), relative to this tile's maximum.
             ping_pong.wait_turn();
@@ -217,6 +220,11 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
             }
             ping_pong.pass_turn();
 
+            // Here the scores' registers are free, and the other consumers do not wait for this one.
+            if (has_other_means) {
+                take_means(memory, pipeline.stage);
+                change_means(memory, row_max, row_sum, out);
+            }
             if (needs_rescale(tile_max, row_max, RESCALE_THRESHOLD))
                 FOR_UNROLL(half, 2)
                     rescale_row(tile_max[half], RESCALE_THRESHOLD, half, row_max, row_sum, out);

@@ -72,12 +72,14 @@ pub fn tiles(first_row: usize, rows: usize) -> Range<usize> {
 
 /// The launch that packs `new` at `to`, with values of the type `values`. With `keep`, the other rows of the tiles that it touches
 /// keep their values. The heads must be aligned to 16 bytes, and `to` must have tiles for these rows.
-pub fn packing(new: &Extent, to: Packed, values: Dtype, keep: bool) -> Kernel {
+pub fn packing(new: &Extent, to: Packed, values: Dtype, keep: bool, multiprocessors: usize) -> Kernel {
     let ([rows, head_count, _], kernel) =
         (new.keys.dims(), pack_kv().define("T", new.keys.dtype()).define("VALUE", values));
     let kernel = kernel.arg(Heads::from(&new.keys)).arg(Heads::from(&new.values));
     let kernel = kernel.arg(Heads::from(&new.key_scales)).arg(Heads::from(&new.value_scales));
-    let kernel = kernel.shape([tiles(to.row, rows).len(), head_count, 1], [THREADS, 1, 1]);
+    // One wave, of two blocks to an SM.
+    let blocks = tiles(to.row, rows).len().min((2 * multiprocessors / head_count.max(1)).max(1));
+    let kernel = kernel.shape([blocks, head_count, 1], [THREADS, 1, 1]);
     kernel.arg(to.address).arg(to.row as i32).arg(rows as i32).arg(i32::from(keep))
 }
 
@@ -87,12 +89,13 @@ pub fn pack_missing(
     extents: &[Extent],
     values: Dtype,
     workspace: &Tensor,
+    multiprocessors: usize,
     launch: impl Fn(Kernel) -> Result<()>,
 ) -> Result<(Vec<Extent>, usize)> {
     let (mut extents, mut address) = (extents.to_vec(), workspace.data().addr());
     for extent in extents.iter_mut().filter(|extent| extent.packed.is_none()) {
         let place = Packed { address, row: 0 };
-        launch(packing(extent, place, values, false))?;
+        launch(packing(extent, place, values, false, multiprocessors))?;
         address += missing_bytes(extent);
         extent.packed = Some(place);
     }

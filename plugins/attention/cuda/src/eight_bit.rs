@@ -33,7 +33,9 @@ pub fn workspace_bytes(request: &Attention) -> usize {
 pub fn run(context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {
     // SAFETY: `supports` has checked the heads' alignment, and the workspace has `workspace_bytes`.
     let (extents, used) =
-        packed::pack_missing(&request.extents, Dtype::I8, workspace, |kernel| unsafe { context.launch(kernel) })?;
+        packed::pack_missing(&request.extents, Dtype::I8, workspace, context.multiprocessors(), |kernel| unsafe {
+            context.launch(kernel)
+        })?;
     let (request, rest) = (&Attention { extents, ..request.clone() }, workspace.slice(0, used..workspace.elements()));
     let (argument, tiles) = request::encode(context, request, QUERY_TILE, INLINE_WORDS, &rest)?;
     let kernel = attention_mma_8bit()
@@ -49,5 +51,5 @@ pub fn run(context: &Context, request: &Attention, workspace: &Tensor) -> Result
 pub fn pack(context: &Context, new: &Extent, to: Packed) -> Result<()> {
     let new = context.aligned_extent(new)?;
     // SAFETY: the heads are aligned, and the core gives tiles for these rows.
-    unsafe { context.launch(packed::packing(&new, to, Dtype::I8, true)) }
+    unsafe { context.launch(packed::packing(&new, to, Dtype::I8, true, context.multiprocessors())) }
 }

@@ -74,9 +74,13 @@ impl AttentionBackend for Hopper {
         let (extents, packed_bytes) = match self {
             Self::Bf16(_) => (request.extents.clone(), 0),
             // SAFETY: `score` has checked the heads' alignment, and `plan` has asked for this workspace.
-            Self::EightBit => packed::pack_missing(&request.extents, Dtype::Fp8, workspace, |kernel| unsafe {
-                context.launch(kernel)
-            })?,
+            Self::EightBit => packed::pack_missing(
+                &request.extents,
+                Dtype::Fp8,
+                workspace,
+                context.multiprocessors(),
+                |kernel| unsafe { context.launch(kernel) },
+            )?,
         };
         let last = workspace.elements() - size_of::<f32>();
         let scratch = launch::Scratch {
@@ -99,6 +103,6 @@ impl AttentionBackend for Hopper {
     fn pack(context: &Context, new: &Extent, to: Packed) -> Result<()> {
         let new = context.aligned_extent(new)?;
         // SAFETY: the heads are aligned, and the core gives tiles for these rows.
-        unsafe { context.launch(packed::packing(&new, to, Dtype::Fp8, true)) }
+        unsafe { context.launch(packed::packing(&new, to, Dtype::Fp8, true, context.multiprocessors())) }
     }
 }
