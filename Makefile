@@ -5,7 +5,7 @@ DEMO ?= demo.mp4
 
 BUILD := $(or $(CARGO_TARGET_DIR),target)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
+PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel lance hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
 ROOT := $(DESTDIR)$(PREFIX)
 
 .PHONY: build venv demo-build demo test headers reference freeze lint install gpu-kit

@@ -33,7 +33,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    arguments.shared.on_ranks(|rank| run_as(arguments, rank))
+    arguments.shared.on_ranks(None, |rank| run_as(arguments, rank))
 }
 
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {

@@ -27,9 +27,9 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// Calls `work` as each rank.
-    pub fn on_ranks(&self, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
-        self.flags.on_ranks_reading(Some(&self.prompt), self.image.iter().cloned(), work)
+    /// Calls `work` as each rank. `other` is any further file that it reads.
+    pub fn on_ranks(&self, other: Option<&PathBuf>, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
+        self.flags.on_ranks_reading(Some(&self.prompt), self.image.iter().chain(other).cloned(), work)
     }
 
     pub fn read_images(&self) -> Result<Vec<Tensor>> {

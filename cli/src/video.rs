@@ -5,7 +5,7 @@ use crate::output::{Container, Destination, Writer, labelled};
 use crate::pipeline::{Delivery, Event, Pipeline, latents_of, step_until};
 use crate::setup::{Flags, Session, parse_finite, parse_size};
 use crate::task::{Request, Task};
-use crate::video_input::{Feeder, VideoFile};
+use crate::video_input::{Feeder, VideoFile, WholeVideo};
 use crate::{image_file, input, interrupt, summary};
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Frames, Model, Options, Rank, Sampler};
@@ -130,6 +130,8 @@ struct Job {
     frames: Option<u64>,
     image: Option<PathBuf>,
     output: PathBuf,
+    /// The video that the task takes whole.
+    whole_video: Option<PathBuf>,
     /// The videos that the stream reads.
     inputs: Vec<(&'static str, VideoFile)>,
     fps: usize,
@@ -137,7 +139,10 @@ struct Job {
 
 impl Job {
     fn request(&self) -> Result<Options> {
-        let options = Options::new(&self.options)?;
+        let (mut options, video) =
+            (self.options.clone(), self.whole_video.as_deref().map(WholeVideo::read).transpose()?);
+        video.iter().for_each(|video| video.set_fps(&mut options));
+        let options = video.into_iter().try_fold(Options::new(&options)?, |options, video| video.add_to(options))?;
         self.image.iter().try_fold(options, |options, path| Ok(options.with_tensor("image", image_file::read(path)?)?))
     }
 }
@@ -209,6 +214,11 @@ impl<'a> Generator<'a> {
         self.task.name == "stream"
     }
 
+    /// Whether the input video of this name is an option of the task, and is not fed to a stream.
+    fn takes_whole(&self, name: &str) -> bool {
+        name == "video" && WholeVideo::suits(self.task)
+    }
+
     /// Whether this command must stop the stream, since the task takes no length.
     fn stops_the_stream(&self) -> bool {
         self.streams() && !self.task.has("pixel_frames")
@@ -269,7 +279,7 @@ impl<'a> Generator<'a> {
         }
         let has_ranks = session.runtime.describe()?["options"]["ranks"] != 1;
         for (name, path) in self.arguments.input_videos() {
-            self.task.need_option(&format!("--{name}"), "inputs")?;
+            self.task.need_option(&format!("--{name}"), if self.takes_whole(name) { "video" } else { "inputs" })?;
             ensure!(
                 !VideoFile::is_pipe(path) || (count == 1 && !has_ranks),
                 "--{name} is a pipe, which can be read once, and each video and each rank reads it; give a file"
@@ -310,7 +320,8 @@ impl<'a> Generator<'a> {
         }
         let given = options.as_object_mut().and_then(|options| options.remove("pixel_frames"));
         let open = |(name, path)| Ok((name, VideoFile::open(path)?));
-        let inputs: Vec<(_, VideoFile)> = self.arguments.input_videos().map(open).collect::<Result<_>>()?;
+        let fed = self.arguments.input_videos().filter(|(name, _)| !self.takes_whole(name));
+        let inputs: Vec<(_, VideoFile)> = fed.map(open).collect::<Result<_>>()?;
         if let Some((_, first)) = inputs.first() {
             options["inputs"] = inputs.iter().map(|(name, _)| *name).collect();
             self.turn_size_like(first.size(), &mut options);
@@ -331,6 +342,7 @@ impl<'a> Generator<'a> {
             frames: length.as_u64().filter(|_| !endless),
             image: image.clone().or(video["image"].as_str().map(PathBuf::from)),
             output: playlist.output(output, video, index),
+            whole_video: self.arguments.video.clone().filter(|_| self.takes_whole("video")),
             fps: inputs.first().and_then(|(_, file)| file.frame_rate()).unwrap_or(self.fps),
             inputs,
         })

@@ -30,7 +30,8 @@ pub fn measure(session: &Session, arguments: &Arguments, benchmark: &Benchmark, 
                 Stage::Batch => generate_text(&subject, BATCH),
                 Stage::Decode => decode(&subject),
                 Stage::Picture => whole_images(&subject),
-                _ => denoise(&subject),
+                Stage::Clip => denoise(&subject, "video"),
+                _ => denoise(&subject, "image"),
             }?;
         }
     }
@@ -38,20 +39,20 @@ pub fn measure(session: &Session, arguments: &Arguments, benchmark: &Benchmark, 
     Ok(report)
 }
 
-/// A request for an image that has a denoising step for every sample.
-fn long_image(subject: &Subject) -> Result<Sampler> {
+/// A request for an image or a video that has a denoising step for every sample.
+fn long_request(subject: &Subject, task: &str) -> Result<Sampler> {
     let steps = WARM_UP + subject.timer.samples + subject.benchmark.extra_steps;
-    let mut request = subject.request("image", 0, Some(("steps", steps)))?;
+    let mut request = subject.request(task, 0, Some(("steps", steps)))?;
     request.add_remaining_settings(&subject.session.settings);
-    Ok(subject.model.sampler("image", &Options::new(&request.options)?)?)
+    Ok(subject.model.sampler(task, &Options::new(&request.options)?)?)
 }
 
 fn finish(sampler: &mut Sampler) -> Result<()> {
     step_until(std::slice::from_mut(sampler), |_| false, |_, _, _| Ok(())).map(drop)
 }
 
-fn denoise(subject: &Subject) -> Result<Json> {
-    let (mut sampler, mut is_done) = (long_image(subject)?, false);
+fn denoise(subject: &Subject, task: &str) -> Result<Json> {
+    let (mut sampler, mut is_done) = (long_request(subject, task)?, false);
     subject.timer.time("denoising", WARM_UP, (1, "steps"), || {
         // Only a task with no role `steps` ends early.
         if is_done {
@@ -63,7 +64,7 @@ fn denoise(subject: &Subject) -> Result<Json> {
 }
 
 fn decode(subject: &Subject) -> Result<Json> {
-    let (mut pipeline, mut sampler) = (subject.pipeline(Delivery::Immediate)?, long_image(subject)?);
+    let (mut pipeline, mut sampler) = (subject.pipeline(Delivery::Immediate)?, long_request(subject, "image")?);
     // The initial noise serves, if the family lends it.
     let latents =
         sampler.read("latents").or_else(|_| finish(&mut sampler).and_then(|()| Ok(sampler.read("latents")?)))?;

@@ -29,6 +29,8 @@ const PICTURES: &str = "pictures";
 enum Stage {
     /// The denoising of a block, or one step of an image
     Denoise,
+    /// One denoising step of a whole video
+    Clip,
     /// The decoding of a block or an image
     Decode,
     /// Denoising and decoding at once, with the frames taken to the host

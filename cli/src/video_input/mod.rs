@@ -2,9 +2,11 @@
 
 mod ffmpeg;
 mod file;
+mod whole;
 mod y4m;
 
 pub use file::VideoFile;
+pub use whole::WholeVideo;
 
 use anyhow::Result;
 use rillet_rs::{Encoder, Model, Options, Pixels, Sampler, abi};

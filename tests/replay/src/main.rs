@@ -3,6 +3,7 @@
 mod bagel;
 mod flood;
 mod hunyuan;
+mod lance;
 mod wan;
 
 use anyhow::{Context, Result, bail};
@@ -95,6 +96,7 @@ fn replay(arguments: Arguments, rank: &Rank) -> Result<()> {
         Some("bagel") => bagel::replay(&case)?,
         Some("flood") => flood::replay(&case)?,
         Some("hunyuan") => hunyuan::replay(&case)?,
+        Some("lance") => lance::replay(&case)?,
         Some("wan") => wan::replay(&case)?,
         _ => bail!("the family {} cannot be replayed", json["family"]),
     };

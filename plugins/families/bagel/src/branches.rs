@@ -7,6 +7,7 @@ use crate::history::History;
 use crate::items::Item;
 use crate::request::Request;
 use rillet_nn::llm::Fingerprint;
+use rillet_nn::mot::Branch;
 use rillet_sdk::{Context, Map, Result, Saved, error, unknown_name};
 
 /// The options that give each branch its context.
@@ -126,9 +127,10 @@ impl Branches {
         Ok(())
     }
 
-    /// The contexts that a denoising step runs, in order.
-    pub fn distinct(&self, guided: bool) -> Vec<&CachedContext> {
-        [&self.main].into_iter().chain(self.no_text.iter().chain(&self.no_image).filter(|_| guided)).collect()
+    /// The contexts that a guided step runs, in order.
+    pub fn distinct(&self) -> Vec<Branch<'_>> {
+        let all = [&self.main].into_iter().chain(&self.no_text).chain(&self.no_image);
+        all.map(|cached| Branch { kv: &cached.kv, position: cached.position() }).collect()
     }
 
     pub fn named(&self, name: &str) -> Result<&CachedContext> {

@@ -5,6 +5,7 @@ use crate::cached_context::CachedContext;
 use crate::items::{Item, Preprocessor};
 use crate::sizes::check_order;
 use rillet_nn::llm::ControlTokens;
+use rillet_nn::mot::MotModel;
 use rillet_sdk::{Context, Map, Object, Result, Saved, ensure};
 use std::sync::Arc;
 

@@ -3,8 +3,8 @@
 use crate::Bagel;
 use crate::config::Config;
 use crate::items::Image;
-use crate::sizes::pair;
-use rillet_nn::llm::{Fingerprint, KvContext, TOKEN_BITS, integers, refuse_unused};
+use rillet_nn::llm::{Fingerprint, KvContext, TOKEN_BITS, integers, pair, refuse_unused};
+use rillet_nn::mot::MotModel;
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, bail, ensure, numbers, plain};
 
 const MAX_POSITION: usize = 1_000_000_000;
@@ -73,17 +73,6 @@ impl CachedContext {
 
     pub fn check_capacity(&self, model: &Bagel, count: usize) -> Result<()> {
         model.check_capacity(self.token_count(), count)
-    }
-
-    /// Adds tokens whose keys and values a forward pass has written to the reserved slots.
-    pub fn commit(&mut self, labels: &[u64], positions: &[usize]) {
-        self.kv.commit(labels.iter().copied());
-        self.positions.extend(positions);
-    }
-
-    /// Takes as many of the following tokens as the prefix cache has, and gives their number.
-    pub fn reuse_prefix(&mut self, context: &Context, labels: &[u64], positions: &[usize]) -> Result<usize> {
-        self.kv.reuse_prefix(context, labels).inspect(|found| self.positions.extend(&positions[..*found]))
     }
 
     /// Notes that the latest tokens are this image.

@@ -1,9 +1,7 @@
 //! `config.json`, `llm_config.json` and `vit_config.json`.
 
-use rillet_nn::image_io::LatentSpace;
-use rillet_nn::mot::MotConfig;
+use rillet_nn::mot::{LatentConfig, MotConfig};
 use rillet_nn::{ConfigSection, SiglipConfig, read_config};
-use rillet_sdk::abi::Divisible;
 use rillet_sdk::{Result, Source, error};
 use serde_json::{Value as Json, json};
 
@@ -14,17 +12,9 @@ const MAX_STRIDE: usize = 64;
 pub struct Config {
     pub llm: MotConfig,
     pub latent: Option<LatentConfig>,
-    pub vision: Option<VisionConfig>,
-}
-
-#[derive(Clone, Copy)]
-pub struct LatentConfig {
-    pub channels: usize,
-    pub downsample: usize,
-    /// Latent points to a token, on each side.
-    pub patch: usize,
-    /// The side of the position table, as the config states it. It can be trusted only under multimodal RoPE.
+    /// The side of the latents' position table, as the config states it. It can be trusted only under multimodal RoPE.
     pub stated_side: usize,
+    pub vision: Option<VisionConfig>,
 }
 
 #[derive(Clone, Copy)]
@@ -46,9 +36,11 @@ impl Config {
     pub fn read(source: &Source) -> Result<Self> {
         let json = read_config(source, "config.json")?;
         let main = ConfigSection("config.json", &json);
+        let generates = json["visual_gen"] != false;
         Ok(Self {
             llm: MotConfig::read(&ConfigSection("llm_config.json", &part_of(source, &json, "llm_config")?))?,
-            latent: (json["visual_gen"] != false).then(|| LatentConfig::read(&main)).transpose()?,
+            latent: generates.then(|| read_latent(&main)).transpose()?,
+            stated_side: if generates { main.size_or("max_latent_size", Some(32))? } else { 0 },
             vision: (json["visual_und"] != false)
                 .then(|| VisionConfig::read(&main, &part_of(source, &json, "vit_config")?))
                 .transpose()?,
@@ -58,8 +50,8 @@ impl Config {
     /// The settings that change results and are in no tensor's shape. Saved state holds their digest, so these names
     /// and values must not change.
     pub fn contents(&self) -> Json {
-        let latent = self.latent.map(|LatentConfig { channels, patch, stated_side, .. }| {
-            json!({"channels": channels, "patch": patch, "side": self.llm.rope.multimodal.then_some(stated_side)})
+        let latent = self.latent.map(|LatentConfig { channels, patch, .. }| {
+            json!({"channels": channels, "patch": patch, "side": self.llm.rope.multimodal.then_some(self.stated_side)})
         });
         let vision = self.vision.map(|VisionConfig { tower, patch, side, exact_gelu }| {
             json!({"heads": tower.heads, "layers": tower.layers, "eps": tower.epsilon, "patch": patch, "side": side, "exact_gelu": exact_gelu})
@@ -68,20 +60,6 @@ impl Config {
             "layers": self.llm.layers, "heads": self.llm.heads, "key_heads": self.llm.key_heads, "eps": self.llm.epsilon,
             "rope": self.llm.rope.contents(), "latent": latent, "vision": vision,
         })
-    }
-
-    pub fn divisible(&self) -> Divisible {
-        let (heads, key_heads, tensor_ranks) =
-            (self.llm.heads, self.llm.key_heads, self.llm.mlp_width / self.llm.mlp_unit());
-        Divisible {
-            heads,
-            key_heads,
-            tensor_ranks,
-            branches: 3,
-            usual_branches: 2,
-            splits_weights: 1,
-            ..Divisible::default()
-        }
     }
 
     pub fn latent(&self) -> Result<LatentConfig> {
@@ -93,29 +71,13 @@ impl Config {
     }
 }
 
-impl LatentConfig {
-    fn read(main: &ConfigSection) -> Result<Self> {
-        let vae = ConfigSection(main.0, &main.1["vae_config"]);
-        Ok(Self {
-            channels: vae.size_or("z_channels", Some(16))?,
-            downsample: vae.size_up_to("downsample", Some(8), MAX_STRIDE)?,
-            patch: main.size_up_to("latent_patch_size", Some(2), MAX_STRIDE)?,
-            stated_side: main.size_or("max_latent_size", Some(32))?,
-        })
-    }
-
-    pub fn space(self) -> LatentSpace {
-        LatentSpace { channels: self.channels, downsample: self.downsample }
-    }
-
-    pub fn token_width(self) -> usize {
-        self.patch * self.patch * self.channels
-    }
-
-    /// Pixels to a token, on each side.
-    pub fn stride(self) -> usize {
-        self.patch * self.downsample
-    }
+fn read_latent(main: &ConfigSection) -> Result<LatentConfig> {
+    let vae = ConfigSection(main.0, &main.1["vae_config"]);
+    Ok(LatentConfig {
+        channels: vae.size_or("z_channels", Some(16))?,
+        downsample: vae.size_up_to("downsample", Some(8), MAX_STRIDE)?,
+        patch: main.size_up_to("latent_patch_size", Some(2), MAX_STRIDE)?,
+    })
 }
 
 impl VisionConfig {

@@ -5,6 +5,7 @@ use crate::Bagel;
 use crate::cached_context::{CachedContext, is_text};
 use crate::items::Item;
 use rillet_nn::llm::token_of;
+use rillet_nn::mot::MotModel;
 use rillet_sdk::{Context, Result, bail, ensure, error};
 use std::ops::Range;
 

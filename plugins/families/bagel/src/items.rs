@@ -3,6 +3,7 @@
 use crate::Bagel;
 use crate::sizes::{Sizes, Sizing};
 use rillet_nn::llm::ControlTokens;
+use rillet_nn::mot::MotModel;
 use rillet_nn::{Filter, RgbImage};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, bail};
 use std::sync::Arc;
@@ -101,8 +102,9 @@ fn check_image(
         return Ok(None);
     }
     let latent_layout = model.latent_layout()?;
-    let shape =
-        latent_layout.latent_shape(latent_layout.grid(1, sizes.vae).map_err(|error| error.within("lower `vae_size`"))?);
+    let shape = latent_layout
+        .config
+        .latent_shape(latent_layout.grid(1, sizes.vae).map_err(|error| error.within("lower `vae_size`"))?);
     let copy =
         |noise: &Tensor| noise.check_floats("noise", &shape[1..]).and_then(|()| context.to_host(noise, Dtype::F32));
     noise.map(copy).transpose()

@@ -10,10 +10,10 @@
 //! | `Qwen2Model`, `Qwen2MoTDecoderLayer`, `PackedAttentionMoT` | `rillet_nn::mot` |
 //! | `NaiveCache` | `cached_context` |
 //! | `Bagel.forward_cache_update_*` | `prefill` |
-//! | `Bagel.generate_text` | `text_generator` |
-//! | `Bagel.generate_image` | `image_denoiser` |
-//! | `Bagel._forward_flow` | `velocity` and `guidance` |
-//! | `vae2llm`, `llm2vae`, `TimestepEmbedder`, `PositionEmbedding` | `latent` |
+//! | `Bagel.generate_text` | `rillet_nn::mot::TextGenerator` |
+//! | `Bagel.generate_image` | `denoising`, and `rillet_nn::mot::Denoiser` |
+//! | `Bagel._forward_flow` | `rillet_nn::mot::{Denoiser, Guidance}` |
+//! | `vae2llm`, `llm2vae`, `TimestepEmbedder`, `PositionEmbedding` | `rillet_nn::mot::Generation` |
 //! | `SiglipVisionModel`, `MLPconnector` | `vision` |
 //! | `AutoEncoder` | `vae` |
 //! | `ImageTransform` | `sizes` and `items` |
@@ -23,24 +23,18 @@ mod cache;
 mod cached_context;
 mod config;
 mod decoder;
-mod guidance;
+mod denoising;
 mod history;
-mod image_denoiser;
 mod items;
 mod latent;
 mod model;
 mod prefill;
-mod release;
 mod request;
 mod sampler;
-mod schedule;
 mod sizes;
 mod tasks;
-mod text_generator;
 mod vae;
-mod velocity;
 mod vision;
-mod vocabulary;
 
 use model::Bagel;
 use rillet_sdk::{Context, Extension, Family, Map, Result, Source, export_plugin, include_c_str};
@@ -59,16 +53,11 @@ impl Family for Bagel {
     ];
 
     fn claim(source: &Source, _options: &Map) -> u32 {
-        // Lance's repository also has Wan's VAE, so this must outweigh that family's claim.
-        if release::refusal(source).is_some() {
-            return 100;
-        }
         let named = rillet_nn::read_config(source, "config.json").is_ok_and(|config| config["model_type"] == "bagel");
         if named || ["llm_config.json", "ema.safetensors"].iter().all(|file| source.has(file)) { 10 } else { 0 }
     }
 
     fn load(context: &Context, source: Source, options: &Map) -> Result<(Self, Map)> {
-        release::refusal(&source).map_or(Ok(()), Err)?;
         Self::open(context, &source, options)
     }
 

@@ -1,16 +1,16 @@
 //! A model: its parts, each read when it is first needed.
 
 use crate::config::Config;
-use crate::image_denoiser::DEFAULT_SIDE;
-use crate::latent::{Generation, LatentLayout};
+use crate::denoising::{DEFAULT_SIDE, MAX_BRANCHES};
+use crate::latent::LatentLayout;
+use crate::vae;
 use crate::vision::Vision;
-use crate::vocabulary::Vocabulary;
-use crate::{release, vae};
 use rillet_nn::llm::{TextLimits, find_network, sized_by};
-use rillet_nn::mot::Understanding;
-use rillet_nn::{AnyPart, Checkpoint, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, SharedPart, bytes_of};
-use rillet_sdk::{Context, Map, Result, Source, ensure, unknown_name};
-use std::collections::BTreeSet;
+use rillet_nn::mot::{Generation, MotConfig, MotModel, Understanding, Vocabulary, replacements};
+use rillet_nn::{
+    AnyPart, Checkpoint, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, SharedPart, bytes_of, release_name,
+};
+use rillet_sdk::{Context, Map, Result, Source, ensure};
 use std::sync::Arc;
 
 const NETWORKS: [&str; 3] = ["ema.safetensors", "model.safetensors.index.json", "model.safetensors"];
@@ -18,19 +18,16 @@ const VAE: &str = "ae.safetensors";
 /// The configs that give the sizes of each part.
 const LLM_CONFIG: &str = "llm_config.json (or config.json without it)";
 const ALL_CONFIGS: &str = "config.json, llm_config.json and vit_config.json";
-/// Parts of the names of the tensors that only `generation` reads, and of those that only `vision` reads.
-const GENERATION_TENSORS: [&str; 5] = ["_moe_gen", "vae2llm.", "llm2vae.", "time_embedder.", "latent_pos_embed."];
+/// Parts of the names of the tensors that only `vision` reads.
 const VISION_TENSORS: [&str; 3] = ["vit_model.", "connector.", "vit_pos_embed."];
 const TYPICAL_TOKENS: usize = 2048;
-/// For the memory estimate: about how many tensors of the hidden size a forward pass holds, and how many values the VAE
-/// decoder holds for each pixel.
-const WIDE_TENSORS: usize = 6;
+/// For the memory estimate: about how many values the VAE decoder holds for each pixel.
 const VALUES_PER_PIXEL: usize = 1024;
 
 #[derive(Clone)]
 pub struct Bagel {
     pub config: Config,
-    pub max_context: usize,
+    max_context: usize,
     source: Source,
     main: Result<Arc<Checkpoint>>,
     vocabulary: Result<Arc<Vocabulary>>,
@@ -64,7 +61,7 @@ impl Bagel {
             main.lora_alias = Some(|name| name.strip_prefix("language_model.").unwrap_or(name).to_owned());
             main.with_loras(context, source, options)
         });
-        context.arrange(config.divisible())?;
+        context.arrange(config.llm.divisible(MAX_BRANCHES))?;
         let latent_layout = main.clone().and_then(|main| LatentLayout::read(&main, &config));
         let vae = config.latent().and_then(|latent| {
             let file = Checkpoint::find(source, None, &[VAE])?;
@@ -81,13 +78,18 @@ impl Bagel {
             planner: MemoryPlanner::new(context, options.choice("stream_layers"))?.into(),
             plan: None,
             max_context,
-            vocabulary: Vocabulary::open(source, TextLimits { vocabulary: config.llm.vocabulary, max_context })
-                .map(Arc::new),
+            vocabulary: Vocabulary::open(
+                source,
+                str::to_owned,
+                TextLimits { vocabulary: config.llm.vocabulary, max_context },
+            )
+            .map(Arc::new),
             network: SharedPart::dry_run(context, &main, move |loader| {
                 Understanding::load(loader, &a.llm).map_err(|error| sized_by(LLM_CONFIG, error))
             }),
             generation: SharedPart::dry_run(context, &main, move |loader| {
-                Generation::load(loader, &b, layout.clone()?).map_err(|error| sized_by(ALL_CONFIGS, error))
+                let LatentLayout { config, table } = layout.clone()?;
+                Generation::load(loader, &b.llm, config, table).map_err(|error| sized_by(ALL_CONFIGS, error))
             }),
             vision: SharedPart::dry_run(context, &main, move |loader| {
                 Vision::load(loader, c.vision()?, c.llm.width).map_err(|error| sized_by(ALL_CONFIGS, error))
@@ -136,7 +138,7 @@ impl Bagel {
         // The release's index lists the VAE's tensors too.
         let mut others =
             ["vit_model.vision_model.head.", "encoder.", "decoder."].into_iter().chain(last_layer.as_deref());
-        of_unusable(&self.generation, &GENERATION_TENSORS)
+        of_unusable(&self.generation, &Generation::TENSORS)
             || of_unusable(&self.vision, &VISION_TENSORS)
             || others.any(|prefix| name.starts_with(prefix))
     }
@@ -168,13 +170,6 @@ impl Bagel {
         Workload { context_tokens, image_tokens, branches }: Workload,
     ) -> MemoryEstimate {
         let (config, size) = (&self.config, context.dtype().size());
-        let cache =
-            bytes_of(&[context_tokens, config.llm.layers, 2, config.llm.key_heads, config.llm.head_size(), size]);
-        let activations = bytes_of(&[
-            context_tokens.max(image_tokens * branches),
-            WIDE_TENSORS * config.llm.width + config.llm.mlp_width,
-            size,
-        ]);
         let stride = config.latent.map_or(0, |latent| latent.stride());
         let image_parts =
             [self.generation.footprint(), self.decoder.footprint()].into_iter().filter(|_| image_tokens > 0);
@@ -183,7 +178,7 @@ impl Bagel {
             parts: image_parts.chain([self.network.footprint()]).collect(),
             // The encoders are done with before the first step.
             encoders: [encoders.iter().sum(), 0],
-            work: cache + activations / context.layout().sequence.count,
+            work: config.llm.work_bytes(context, context_tokens, image_tokens * branches),
             decoding: [bytes_of(&[image_tokens, stride, stride, VALUES_PER_PIXEL, size]); 2],
         }
     }
@@ -231,7 +226,7 @@ impl Bagel {
                     .fold(Map::new(), |all, task| all.with(task, sizes.clone())),
             )
             .with("identity", self.main.as_ref().ok().map(|main| main.identity()))
-            .with("release", self.main.as_ref().ok().and_then(|main| release::name_of(&main.file.path)))
+            .with("release", self.main.as_ref().ok().and_then(|main| release_name::<Self>(&main.file.path)))
             .with("parts", parts)
             .with("plan", self.plan.as_ref().map(MemoryPlan::describe))
             .with("default_task", if latent_layout.is_some() { "image" } else { "text" })
@@ -246,17 +241,8 @@ impl Bagel {
     }
 
     pub fn changed(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
-        let (main, tensors) = (
-            self.main.clone()?.with_loras(context, &self.source, options)?,
-            options.map("tensors").cloned().unwrap_or_default(),
-        );
-        let known: BTreeSet<&str> = self.replaceable().map(String::as_str).collect();
-        for name in tensors.0.keys() {
-            if !known.contains(name.as_str()) {
-                return Err(unknown_name("tensor", name, known.iter().copied()));
-            }
-            ensure!(tensors.tensor(name).is_some(), InvalidArgument, "`{name}` must be a tensor");
-        }
+        let main = self.main.clone()?.with_loras(context, &self.source, options)?;
+        let tensors = replacements(options, self.replaceable())?;
         if options.get("lora").is_some() {
             main.check_loras(context, &self.replaceable().collect::<Vec<_>>())?;
         }
@@ -273,36 +259,14 @@ impl Bagel {
         Ok((model, description))
     }
 
-    pub fn vocabulary(&self) -> Result<&Vocabulary> {
-        self.vocabulary.as_deref().map_err(Clone::clone)
-    }
-
     /// The layout's sizes are trusted only once the generation expert's tensors have been found to match them.
     pub fn latent_layout(&self) -> Result<LatentLayout> {
         self.latent_layout.clone().and_then(|latent_layout| self.generation.unloaded_bytes().map(|_| latent_layout))
     }
 
-    pub fn check_capacity(&self, context_tokens: usize, count: usize) -> Result<()> {
-        let limit = self.max_context;
-        ensure!(
-            context_tokens + count <= limit,
-            InvalidArgument,
-            "a context of {context_tokens} tokens has no room for {count} more; the limit is {limit} (`max_context`)"
-        );
-        Ok(())
-    }
-
-    pub fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
-        self.network.get_offloading(context, || self.offloads_layers(context))
-    }
-
     /// Offloaded weights are unloaded once no sampler holds them, so work that is queued without one must finish first.
     pub fn wait_if_offloaded(&self, context: &Context) -> Result<()> {
         if self.network.is_offloaded() || self.generation.is_offloaded() { context.wait() } else { Ok(()) }
-    }
-
-    pub fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
-        self.generation.get_offloading(context, || self.offloads_layers(context))
     }
 
     pub fn vision(&self, context: &Context) -> Result<Arc<Vision>> {
@@ -315,5 +279,27 @@ impl Bagel {
 
     pub fn decoder(&self, context: &Context) -> Result<Arc<vae::Decoder>> {
         self.decoder.get(context)
+    }
+}
+
+impl MotModel for Bagel {
+    fn llm(&self) -> &MotConfig {
+        &self.config.llm
+    }
+
+    fn max_context(&self) -> usize {
+        self.max_context
+    }
+
+    fn vocabulary(&self) -> Result<&Vocabulary> {
+        self.vocabulary.as_deref().map_err(Clone::clone)
+    }
+
+    fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
+        self.network.get_offloading(context, || self.offloads_layers(context))
+    }
+
+    fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
+        self.generation.get_offloading(context, || self.offloads_layers(context))
     }
 }

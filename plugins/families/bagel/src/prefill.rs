@@ -3,9 +3,9 @@
 use crate::Bagel;
 use crate::cached_context::CachedContext;
 use crate::items::{Image, Item};
-use rillet_nn::llm::{Fingerprint, ForwardMode};
-use rillet_nn::mot::{self, MotSequence};
-use rillet_nn::{Filter, given_or_normal, stage_indices};
+use rillet_nn::llm::Fingerprint;
+use rillet_nn::mot::{BlockKind, MotModel, Prefill, block_labels};
+use rillet_nn::{Filter, given_or_normal};
 use rillet_sdk::{Context, Dtype, Result, Tensor};
 
 impl Item {
@@ -24,11 +24,6 @@ impl Item {
     }
 }
 
-/// Writes the embeddings of some tokens.
-pub fn embed(context: &Context, model: &Bagel, ids: &[u32], out: &Tensor) -> Result<()> {
-    model.network(context)?.embedding.embed(context, ids.iter().copied(), out)
-}
-
 /// Whether appended tokens may come from the prefix cache.
 #[derive(Clone, Copy, PartialEq)]
 pub enum PrefixCache {
@@ -39,55 +34,28 @@ pub enum PrefixCache {
     Bypass,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Text,
-    Patches,
-    Latent,
-}
-
 /// Appends a token for each label. `fill` writes the embeddings of those that the prefix cache lacks, which are the
 /// last of a text or all of an image.
 fn store(
     context: &Context,
     model: &Bagel,
     cached: &mut CachedContext,
-    kind: Kind,
+    kind: BlockKind,
     prefix_cache: PrefixCache,
     labels: &[u64],
     fill: impl FnOnce(&Tensor) -> Result<()>,
 ) -> Result<()> {
     cached.check_capacity(model, labels.len())?;
-    let positions: Vec<usize> =
-        (0..labels.len()).map(|index| cached.position() + if kind == Kind::Text { index } else { 0 }).collect();
-    let found = if prefix_cache == PrefixCache::Use { cached.reuse_prefix(context, labels, &positions)? } else { 0 };
-    let (labels, positions) = (&labels[found..], &positions[found..]);
-    if labels.is_empty() {
+    let position = |index| [cached.position() + if kind == BlockKind::Text { index } else { 0 }; 3];
+    let positions: Vec<_> = (0..labels.len()).map(position).collect();
+    let found = if prefix_cache == PrefixCache::Use { cached.kv.reuse_prefix(context, labels)? } else { 0 };
+    let (reused, computed) = positions.split_at(found);
+    cached.positions.extend(reused.iter().map(|position| position[0]));
+    if computed.is_empty() {
         return Ok(());
     }
-    let (config, network, count, earlier) =
-        (&model.config, model.network(context)?, labels.len(), cached.token_count());
-    let (generation, x) = (
-        (kind == Kind::Latent).then(|| model.generation(context)).transpose()?,
-        context.activations(&[count, config.llm.width])?,
-    );
-    fill(&x)?;
-    cached.kv.reserve(context, count)?;
-    let sequence = MotSequence { kv: &cached.kv, positions: positions.iter().map(|position| [*position; 3]).collect() };
-    let (mut batch, routes) = mot::route_tokens(
-        context,
-        &config.llm,
-        &network.expert,
-        generation.as_ref().map(|part| &part.expert),
-        &[sequence],
-        ForwardMode::Prefill,
-    )?;
-    batch.key_ranges = (kind == Kind::Text)
-        .then(|| stage_indices(context, (0..count).flat_map(|index| [0, earlier + index + 1]), Some(2)))
-        .transpose()?;
-    mot::forward(context, &config.llm, &batch, &routes, &x, 0..config.llm.layers)?;
-    context.check_finite(&x, c"the context")?;
-    cached.commit(labels, positions);
+    Prefill { kind, labels: &labels[found..], positions: computed }.run(context, model, &mut cached.kv, fill)?;
+    cached.positions.extend(computed.iter().map(|position| position[0]));
     cached.kv.publish_prefix(context)
 }
 
@@ -99,18 +67,13 @@ pub fn append_ids(
     prefix_cache: PrefixCache,
 ) -> Result<()> {
     let labels: Vec<u64> = ids.iter().copied().map(u64::from).collect();
-    store(context, model, cached, Kind::Text, prefix_cache, &labels, |x| {
-        embed(context, model, &ids[ids.len() - x.shape()[0]..], x)
+    store(context, model, cached, BlockKind::Text, prefix_cache, &labels, |x| {
+        model.embed(context, &ids[ids.len() - x.shape()[0]..], x)
     })
 }
 
-/// The labels of an image's tokens and its two delimiters.
-fn labels(fingerprint: &Fingerprint, tokens: usize) -> Vec<u64> {
-    (0..tokens + 2).map(|index| fingerprint.label(index, 0, index <= tokens)).collect()
-}
-
 impl Image {
-    fn fingerprint(&self, kind: Kind, [height, width]: [usize; 2], noise: &[f32]) -> Fingerprint {
+    fn fingerprint(&self, kind: BlockKind, [height, width]: [usize; 2], noise: &[f32]) -> Fingerprint {
         self.rgb.fingerprint(noise, &[kind as usize, height, width])
     }
 
@@ -125,13 +88,13 @@ impl Image {
             context,
             model,
             cached,
-            Kind::Patches,
+            BlockKind::Patches,
             PrefixCache::Use,
-            &labels(&self.fingerprint(Kind::Patches, self.sizes.vit, &[]), count),
+            &block_labels(&self.fingerprint(BlockKind::Patches, self.sizes.vit, &[]), count),
             |x| {
-                embed(context, model, &[open], &x.slice(0, 0..1))?;
+                model.embed(context, &[open], &x.slice(0, 0..1))?;
                 model.vision(context)?.encode(context, &self.pixels(self.sizes.vit)?, &x.slice(0, 1..count + 1))?;
-                embed(context, model, &[close], &x.slice(0, count + 1..count + 2))
+                model.embed(context, &[close], &x.slice(0, count + 1..count + 2))
             },
         )
     }
@@ -139,7 +102,7 @@ impl Image {
     fn append_latent(&self, context: &Context, model: &Bagel, cached: &mut CachedContext) -> Result<()> {
         let latent_layout = model.latent_layout()?;
         let grid = latent_layout.grid(1, self.sizes.vae).map_err(|error| error.within("lower `vae_size`"))?;
-        let (shape, count) = (latent_layout.latent_shape(grid), grid.tokens());
+        let (shape, count) = (latent_layout.config.latent_shape(grid), grid.tokens());
         // Denoising numbers its noises from 0 up, so these count down from the top.
         let noise = given_or_normal(
             context,
@@ -152,19 +115,19 @@ impl Image {
             context,
             model,
             cached,
-            Kind::Latent,
+            BlockKind::Latent,
             PrefixCache::Use,
-            &labels(&self.fingerprint(Kind::Latent, self.sizes.vae, noise.as_slice()), count),
+            &block_labels(&self.fingerprint(BlockKind::Latent, self.sizes.vae, noise.as_slice()), count),
             |x| {
                 let latent = model.encoder(context)?.encode(context, &self.pixels(self.sizes.vae)?, &noise)?;
                 let tokens = context
-                    .to_host(&latent_layout.by_token(&latent.reshape(&shape)), Dtype::F32)?
+                    .to_host(&latent_layout.config.by_token(&latent.reshape(&shape)), Dtype::F32)?
                     .reshape(&[count, latent_layout.config.token_width()]);
                 context.copy(
                     &model.generation(context)?.embed(context, grid, &tokens, 0..count, 0.0, &[])?,
                     &x.slice(0, 0..count),
                 )?;
-                embed(context, model, &model.vocabulary()?.image_delimiters()?, &x.slice(0, count..count + 2))
+                model.embed(context, &model.vocabulary()?.image_delimiters()?, &x.slice(0, count..count + 2))
             },
         )
     }

@@ -2,10 +2,10 @@
 
 use crate::Bagel;
 use crate::cache::Cache;
-use crate::image_denoiser::ImageDenoiser;
 use crate::items::{Item, Preprocessor};
-use crate::sizes::{check_order, pair};
+use crate::sizes::check_order;
 use rillet_nn::llm::{ControlTokens, check_forced_tokens, warn_unused};
+use rillet_nn::mot::{Denoiser, Guidance, MotModel};
 use rillet_sdk::{Context, Map, Result, Value, ensure};
 
 /// The system prompt that the model was tuned to plan images with, to the byte: `GEN_THINK_SYSTEM_PROMPT` in
@@ -42,7 +42,7 @@ impl Request {
         options: &Map,
     ) -> Result<Self> {
         check_order(options)?;
-        if generates_image { check_interval(options) } else { check_forced(model, options) }?;
+        if generates_image { Guidance::check_interval(options) } else { check_forced(model, options) }?;
         let earlier = context.cache_option::<Cache>(options, "context")?.map(|cache| &cache.cached);
         let text = |name, control| {
             let text = options.text(name).filter(|text| !text.is_empty());
@@ -69,7 +69,7 @@ impl Request {
     }
 
     /// Warns of an image request's options that its other options leave without effect.
-    pub fn warn_unused(&self, context: &Context, options: &Map, denoiser: &ImageDenoiser) {
+    pub fn warn_unused(&self, context: &Context, options: &Map, denoiser: &Denoiser) {
         let unused = |names: &[&str], reason| warn_unused(context, options, names, reason);
         if options.get("think").is_none() {
             unused(&["temperature", "keep_logits"], "on an image without `think`");
@@ -95,16 +95,6 @@ impl Request {
             context.warn("no step's time lies within `cfg_interval`, so the image has no guidance");
         }
     }
-}
-
-fn check_interval(options: &Map) -> Result<()> {
-    let [low, high] = pair(options, "cfg_interval")?;
-    ensure!(
-        low.max(0.0) < high.min(1.0),
-        InvalidArgument,
-        "`cfg_interval` is [{low}, {high}], which holds no time; times lie from 0 to 1, and the lower bound comes first, as in [0.4, 1]"
-    );
-    Ok(())
 }
 
 fn check_forced(model: &Bagel, options: &Map) -> Result<()> {

@@ -3,16 +3,15 @@
 use crate::Bagel;
 use crate::branches::Branches;
 use crate::cache::Cache;
-use crate::image_denoiser::ImageDenoiser;
+use crate::cached_context::CachedContext;
+use crate::denoising;
 use crate::items::Preprocessor;
-use crate::latent::Generation;
 use crate::model::Workload;
 use crate::prefill::{PrefixCache, append_ids};
 use crate::request::Request;
-use crate::text_generator::TextGenerator;
 use rillet_nn::MemoryPlan;
-use rillet_nn::llm::{ControlTokens, TokenDecoder};
-use rillet_nn::mot::Understanding;
+use rillet_nn::llm::{ControlTokens, Sampling, TokenDecoder};
+use rillet_nn::mot::{Denoiser, Generation, MotModel, Reply, TextGenerator, Understanding};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, ensure};
 use std::any::Any;
 use std::sync::Arc;
@@ -28,7 +27,7 @@ pub struct Sampler {
     reencode: bool,
     /// Whether the main context has the whole thought.
     thought_appended: bool,
-    denoiser: Option<ImageDenoiser>,
+    denoiser: Option<Denoiser>,
     /// The defaults for editing that this request took in place of the schema's.
     editing_defaults: Map,
     /// Also decodes the batches in which this sampler comes first.
@@ -41,7 +40,7 @@ pub struct Sampler {
 type Weights = (Arc<Understanding>, Option<Arc<Generation>>);
 
 /// Reads the weights that the request's steps need. Call it once the request has its memory plan.
-fn load_weights(context: &Context, model: &Bagel, denoiser: Option<&ImageDenoiser>) -> Result<Weights> {
+fn load_weights(context: &Context, model: &Bagel, denoiser: Option<&Denoiser>) -> Result<Weights> {
     let network = model.network(context)?;
     denoiser.map_or(Ok(()), |denoiser| denoiser.embed_delimiters(context, model))?;
     Ok((network, denoiser.map(|_| model.generation(context)).transpose()?))
@@ -51,11 +50,25 @@ fn reserve_memory(
     context: &Context,
     model: &Bagel,
     context_tokens: usize,
-    denoiser: Option<&ImageDenoiser>,
+    denoiser: Option<&Denoiser>,
 ) -> Result<MemoryPlan> {
     let (image_tokens, branches) =
         denoiser.map_or((0, 1), |denoiser| (denoiser.grid.tokens(), denoiser.guidance.branches()));
     model.reserve_memory(context, Workload { context_tokens, image_tokens, branches })
+}
+
+/// None for an image request without `think`.
+fn generator_of(model: &Bagel, generates_image: bool, options: &Map) -> Result<Option<TextGenerator>> {
+    let Some(writing) = (if generates_image { options.map("think") } else { Some(options) }) else {
+        return Ok(None);
+    };
+    let (sampling, max_tokens) =
+        (Sampling::read(options, model.config.llm.vocabulary)?, writing.need("max_tokens", Map::count)?);
+    Ok(Some(TextGenerator::new(sampling, max_tokens, model.vocabulary()?.text_delimiters()?)))
+}
+
+fn reply<'a>(generator: &'a mut TextGenerator, cached: &'a mut CachedContext) -> Reply<'a> {
+    Reply { generator, position: cached.position(), kv: &mut cached.kv }
 }
 
 fn overlaid(options: &Map, changes: &Map) -> Map {
@@ -74,16 +87,16 @@ impl Object for Sampler {
         let request = Request::read(context, model, preprocessor, generates_image, options)?;
         let in_force = overlaid(options, &request.editing_defaults);
         let denoiser =
-            generates_image.then(|| ImageDenoiser::new(context, model, &in_force, request.image_size)).transpose()?;
+            generates_image.then(|| denoising::start(context, model, &in_force, request.image_size)).transpose()?;
         denoiser.iter().for_each(|denoiser| request.warn_unused(context, options, denoiser));
-        let generator = TextGenerator::of(model, generates_image, options)?;
+        let generator = generator_of(model, generates_image, options)?;
         let context_tokens = request.items.iter().map(|item| item.token_count(model)).sum::<Result<_>>()?;
         let plan = reserve_memory(context, model, context_tokens, denoiser.as_ref())?;
         let image_branches = denoiser.as_ref().map(|denoiser| denoiser.guidance.branches());
         let mut branches = Branches::build(context, model, options, &request, image_branches)?;
         let weights = load_weights(context, model, denoiser.as_ref())?;
 
-        generator.iter().try_for_each(|generator| generator.check_capacity(model, &branches.main))?;
+        generator.iter().try_for_each(|_| TextGenerator::check_capacity(&**model, &branches.main.kv))?;
         // A thought goes to the main context alone, and a step cache keeps state for each branch.
         if generator.is_some() || options.get("cache").is_some() {
             branches.fork_no_image(context)?;
@@ -121,7 +134,7 @@ impl Object for Sampler {
             .with("transcript", self.generator.as_ref().map(TextGenerator::save).transpose()?)
             .with("reencoded", self.thought_appended)
             .with("editing_defaults", self.editing_defaults.clone())
-            .with("painter", self.denoiser.as_ref().map(ImageDenoiser::save)))
+            .with("painter", self.denoiser.as_ref().map(Denoiser::save)))
     }
 
     fn restore(context: &Context, model: &Arc<Bagel>, task: &str, options: &Map, state: Saved) -> Result<Self> {
@@ -129,15 +142,17 @@ impl Object for Sampler {
         let editing_defaults = state.0.map("editing_defaults").cloned().unwrap_or_default();
         let in_force = overlaid(options, &editing_defaults);
         let denoiser = generates_image
-            .then(|| ImageDenoiser::restore(context, model, &in_force, state.part("painter")?))
+            .then(|| denoising::restore(context, model, &in_force, state.part("painter")?))
             .transpose()?;
         let used = denoiser.as_ref().map_or(1, |denoiser| denoiser.guidance.branches());
         let (branches, prompt_tokens) =
             (Branches::restore(context, model, state.part("branches")?, used)?, state.plain("prompt_rows")?);
         state.check("prompt_rows", prompt_tokens <= branches.main.token_count())?;
         let plan = reserve_memory(context, model, branches.main.token_count(), denoiser.as_ref())?;
-        let mut generator = TextGenerator::of(model, generates_image, options)?;
-        generator.iter_mut().try_for_each(|generator| generator.restore(model, state.part("transcript")?))?;
+        let mut generator = generator_of(model, generates_image, options)?;
+        generator
+            .iter_mut()
+            .try_for_each(|generator| generator.restore(model.config.llm.vocabulary, state.part("transcript")?))?;
         let weights = load_weights(context, model, denoiser.as_ref())?;
         Ok(Self {
             model: model.clone(),
@@ -192,17 +207,17 @@ impl Sampler {
 
 impl rillet_sdk::Sampler for Sampler {
     fn step(&mut self, context: &Context) -> Result<Step> {
-        let updates = self.denoiser.as_ref().map_or(0, ImageDenoiser::updates_left);
+        let updates = self.denoiser.as_ref().map_or(0, Denoiser::updates_left);
         if let Some(generator) = self.generator.as_mut().filter(|generator| !generator.is_done()) {
+            let (model, main) = (&*self.model, &mut self.branches.main);
             if generator.decoded.is_none() {
-                TextGenerator::predict(
-                    context,
-                    &self.model,
-                    &mut self.token_decoder,
-                    &mut [(generator, &mut self.branches.main)],
-                )?;
+                // SAFETY: the decoder is this sampler's, which holds its model's network for as long as it lives.
+                unsafe {
+                    TextGenerator::predict(context, model, &mut self.token_decoder, &mut [reply(generator, main)])
+                }?;
             }
-            let step = generator.advance(&self.model, &mut self.branches.main)?;
+            let step = generator.advance(model, &mut main.kv)?;
+            main.positions.push(main.position());
             if generator.truncated && self.denoiser.is_some() {
                 context.warn(&format!(
                     "the thought was cut off after {} tokens, so the image follows an unfinished plan; raise `max_tokens` in `think`",
@@ -213,7 +228,7 @@ impl rillet_sdk::Sampler for Sampler {
         }
         ensure!(updates > 0, State, "the request has finished");
         self.append_thought(context)?;
-        self.denoiser.as_mut().expect("it has updates left").step(context, &self.model, &self.branches)
+        self.denoiser.as_mut().expect("it has updates left").step(context, &*self.model, &self.branches.distinct())
     }
 
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
@@ -224,20 +239,23 @@ impl rillet_sdk::Sampler for Sampler {
             leader.get_or_insert(token_decoder);
             match (generator, denoiser) {
                 // One that is at its limit fails in its own step.
-                (Some(generator), _) if generating && generator.check_capacity(&model, &branches.main).is_ok() => {
-                    replies.push((generator, &mut branches.main))
+                (Some(generator), _)
+                    if generating && TextGenerator::check_capacity(&*model, &branches.main.kv).is_ok() =>
+                {
+                    replies.push(reply(generator, &mut branches.main))
                 }
                 (_, Some(denoiser)) if !generating && !has_thought && denoiser.can_join_batch() => {
-                    images.push((denoiser, &*branches))
+                    images.push((denoiser, branches.distinct()))
                 }
                 _ => {}
             }
         }
         // Decoding waits for the device, so it goes before the images' work is queued.
-        leader
-            .filter(|_| !replies.is_empty())
-            .map_or(Ok(()), |token_decoder| TextGenerator::predict(context, &model, token_decoder, &mut replies))?;
-        ImageDenoiser::predict(context, &model, images)
+        if let Some(token_decoder) = leader.filter(|_| !replies.is_empty()) {
+            // SAFETY: the decoder belongs to a sampler of this model, which holds the network for as long as it lives.
+            unsafe { TextGenerator::predict(context, &*model, token_decoder, &mut replies) }?;
+        }
+        Denoiser::predict(context, &*model, images)
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {

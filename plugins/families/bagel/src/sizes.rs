@@ -1,7 +1,8 @@
 //! The sizes to which a given image is brought.
 
 use crate::config::Config;
-use rillet_sdk::{Map, Result, bail, ensure};
+use rillet_nn::llm::pair;
+use rillet_sdk::{Map, Result, ensure};
 
 /// The most for the longer side, the least for the shorter, and what each side is a multiple of.
 #[derive(Clone, Copy)]
@@ -21,14 +22,6 @@ pub struct Sizes {
     pub base: [usize; 2],
     pub vae: [usize; 2],
     pub vit: [usize; 2],
-}
-
-/// A list option of exactly two numbers.
-pub fn pair(options: &Map, name: &str) -> Result<[f64; 2]> {
-    match options.need(name, Map::list)?.iter().filter_map(|item| item.as_float()).collect::<Vec<_>>()[..] {
-        [first, second] => Ok([first, second]),
-        _ => bail!(InvalidArgument, "`{name}` must be two numbers"),
-    }
 }
 
 /// Refuses limits that were given the wrong way round, which would shrink every image to the smaller.

@@ -3,6 +3,7 @@
 use crate::Bagel;
 use crate::sizes::{Sizes, Sizing, check_order};
 use rillet_nn::llm::run_tokenizer;
+use rillet_nn::mot::MotModel;
 use rillet_nn::{Filter, RgbImage};
 use rillet_sdk::{Context, Dtype, Map, Result, Tensor, bail};
 

@@ -51,7 +51,11 @@ pub struct DecodeOutput {
 
 /// The device buffers and CUDA graphs of decoding, which are made at first use. One can serve a whole batch.
 #[derive(Default)]
-pub struct TokenDecoder(Option<Buffers>);
+pub struct TokenDecoder {
+    buffers: Option<Buffers>,
+    /// How many of the first ids can be sampled, if not all.
+    candidates: Option<usize>,
+}
 
 struct Buffers {
     numbers: Tensor,
@@ -133,7 +137,12 @@ impl Buffers {
             language_model.embedding.look_up(context, &ids.at(1, 0), &x)?;
             (language_model.layers)(context, &batch, &x)?;
             language_model.norm.apply(context, &x, &hidden)?;
-            language_model.head.get(context)?.apply_into(context, &hidden, &logits)?;
+            let (head, candidates) = (language_model.head.get(context)?, logits.shape()[1]);
+            if candidates == language_model.embedding.shape[0] {
+                head.apply_into(context, &hidden, &logits)?;
+            } else {
+                context.copy(&head.apply(context, &hidden)?.slice(1, 0..candidates), &logits)?;
+            }
             self.sampler.sample(context, &logits, &draws)
         };
         // SAFETY: the key gives the batch's size and each KV store's memory, the other buffers are this value's own,
@@ -158,6 +167,11 @@ impl Buffers {
 }
 
 impl TokenDecoder {
+    /// A decoder whose logits cover only the ids below `candidates`, for a model whose head is wider than its tokenizer.
+    pub fn among_first(candidates: usize) -> Self {
+        Self { buffers: None, candidates: Some(candidates) }
+    }
+
     /// Gives each sequence its next token. `rope` is a host [`Rope::table`](super::Rope::table) with a row for each
     /// input. It waits for the device, since a step must say whether the reply has ended.
     ///
@@ -173,25 +187,26 @@ impl TokenDecoder {
         rope: &Tensor,
     ) -> Result<Vec<DecodeOutput>> {
         let (_range, mut decoded) = (context.trace(c"token"), Vec::new());
+        let [vocabulary, width] = language_model.embedding.shape;
         for inputs in inputs.chunks_mut(max_batched_tokens(context)) {
-            let buffers = match self.0.take().filter(|buffers| buffers.logits.shape()[0] >= inputs.len()) {
+            let buffers = match self.buffers.take().filter(|buffers| buffers.logits.shape()[0] >= inputs.len()) {
                 Some(buffers) => buffers,
                 None => Buffers::new(
                     context,
                     inputs.len().next_power_of_two(),
-                    language_model.embedding.shape,
+                    [vocabulary.min(self.candidates.unwrap_or(vocabulary)), width],
                     rope.shape()[1],
                 )?,
             };
             let rope = rope.slice(0, decoded.len()..decoded.len() + inputs.len());
             // SAFETY: the caller makes the same promise.
-            decoded.extend(unsafe { self.0.insert(buffers).run(context, language_model, inputs, &rope) }?);
+            decoded.extend(unsafe { self.buffers.insert(buffers).run(context, language_model, inputs, &rope) }?);
         }
         Ok(decoded)
     }
 
     /// The number of CUDA graphs that are recorded now.
     pub fn graphs_recorded(&self) -> usize {
-        self.0.as_ref().map_or(0, |buffers| buffers.graphs.recorded())
+        self.buffers.as_ref().map_or(0, |buffers| buffers.graphs.recorded())
     }
 }

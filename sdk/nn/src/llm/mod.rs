@@ -22,7 +22,7 @@ pub use decode::{DecodeInput, DecodeOutput, LanguageModel, TokenDecoder, max_bat
 pub use embedding::Embedding;
 pub use kv_context::{Fingerprint, KvContext, TOKEN_BITS, token_of};
 pub use layer::{GatedMlp, HiddenStates};
-pub use options::{check_forced_tokens, integers, refuse_unused, warn_unused};
+pub use options::{check_forced_tokens, integers, pair, refuse_unused, warn_unused};
 pub use rope::{Position, Rope};
 pub use tokens::{ControlTokens, TextLimits, run_tokenizer, special_id, text_ids};
 pub use transcript::{Sampling, Transcript, text_tensor, token_tensor};

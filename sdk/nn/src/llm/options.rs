@@ -24,6 +24,14 @@ pub fn integers(
     Ok(values)
 }
 
+/// A list option of exactly two numbers.
+pub fn pair(options: &Map, name: &str) -> Result<[f64; 2]> {
+    match options.need(name, Map::list)?.iter().filter_map(Value::as_float).collect::<Vec<_>>()[..] {
+        [first, second] => Ok([first, second]),
+        _ => bail!(InvalidArgument, "`{name}` must be two numbers"),
+    }
+}
+
 /// The options among `names` that the caller gave. A switch that is off, or an empty text or list, asks for nothing.
 fn given<'a>(options: &'a Map, names: &'a [&'a str]) -> impl Iterator<Item = &'a str> {
     let asks = |value: &Value| match value {

@@ -4,6 +4,7 @@
 use crate::ConfigSection;
 use rillet_sdk::{Result, Tensor, bail, error};
 use serde_json::{Value as Json, json};
+use std::collections::HashMap;
 use std::f64::consts::TAU;
 
 /// A token's position in time, height and width. The three are equal except under multimodal RoPE.
@@ -82,6 +83,14 @@ impl Rope {
         Ok(Self { pairs: parts.enumerate().map(pair).collect(), gain, multimodal })
     }
 
+    /// Rounds each frequency to bfloat16, as a model does that was trained with its buffers cast to that type.
+    pub fn round_to_bf16(&mut self) {
+        for (frequency, _) in &mut self.pairs {
+            let bits = (*frequency as f32).to_bits();
+            *frequency = f32::from_bits((bits + 0x7fff + (bits >> 16 & 1)) & !0xffff).into();
+        }
+    }
+
     /// The frequencies, for a model's identity. They are f32, so that the last bit of `powf` does not count.
     pub fn contents(&self) -> Json {
         let pairs: Vec<_> = self.pairs.iter().map(|(frequency, axis)| (*frequency as f32, *axis)).collect();
@@ -90,12 +99,20 @@ impl Rope {
 
     /// Host f32 `[positions, head size]`: each pair's cosine and sine.
     pub fn table(&self, positions: &[Position]) -> Tensor {
-        let angles = positions
-            .iter()
-            .flat_map(|position| self.pairs.iter().map(|(frequency, part)| position[*part] as f64 * frequency));
-        let values =
-            angles.map(f64::sin_cos).flat_map(|(sine, cosine)| [cosine, sine].map(|value| (self.gain * value) as f32));
-        Tensor::from_f32(values.collect(), &[positions.len(), 2 * self.pairs.len()])
+        let (mut values, mut first_use) = (Vec::with_capacity(positions.len() * 2 * self.pairs.len()), HashMap::new());
+        let runs: Vec<_> = self.pairs.chunk_by(|one, next| one.1 == next.1).collect();
+        for (position, run) in positions.iter().flat_map(|position| runs.iter().map(move |run| (position, run))) {
+            // A grid's tokens have few distinct coordinates on each axis, so each one's angles are computed once.
+            let (axis, end) = (run[0].1, values.len());
+            let start = *first_use.entry((axis, position[axis])).or_insert(end);
+            if start < end {
+                values.extend_from_within(start..start + 2 * run.len());
+            } else {
+                let turns = run.iter().map(|(frequency, _)| (position[axis] as f64 * frequency).sin_cos());
+                values.extend(turns.flat_map(|(sine, cosine)| [cosine, sine].map(|value| (self.gain * value) as f32)));
+            }
+        }
+        Tensor::from_f32(values, &[positions.len(), 2 * self.pairs.len()])
     }
 }
 

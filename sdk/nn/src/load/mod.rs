@@ -18,6 +18,6 @@ pub use config::{ConfigSection, read_config};
 pub use lazy_part::{CheckedFile, LazyPart};
 pub use loader::{DryRun, Loader};
 pub use lora::Lora;
-pub use releases::releases;
+pub use releases::{release_name, releases};
 pub use shared_part::{AnyPart, SharedPart};
 pub use weight_cache::{GATED_RUN, LoadOverrides, WeightCache};

@@ -1,8 +1,12 @@
 //! The sizes in a Qwen2 `llm_config.json`.
 
 use crate::llm::Rope;
-use crate::{ConfigSection, GATED_RUN, QkNormRope, TokenSampler};
-use rillet_sdk::{Result, ensure};
+use crate::{ConfigSection, GATED_RUN, QkNormRope, TokenSampler, bytes_of};
+use rillet_sdk::abi::Divisible;
+use rillet_sdk::{Context, Result, ensure};
+
+/// For the memory estimate: about how many tensors of the hidden size a forward pass holds.
+const WIDE_TENSORS: usize = 6;
 
 /// The sizes that both experts share.
 #[derive(Clone)]
@@ -25,6 +29,8 @@ pub struct MotConfig {
     pub rope: Rope,
     /// `max_position_embeddings`
     pub max_positions: usize,
+    /// Under multimodal RoPE, how far apart in time the frames of an image block are.
+    pub frame_distance: usize,
 }
 
 impl MotConfig {
@@ -57,6 +63,7 @@ impl MotConfig {
             epsilon: llm.number("rms_norm_eps", Some(1e-6))? as f32,
             rope: Rope::read(llm, width / heads)?,
             max_positions: llm.size_or("max_position_embeddings", Some(32768))?,
+            frame_distance: 2,
         })
     }
 
@@ -68,6 +75,28 @@ impl MotConfig {
     /// The layers, the KV heads and the head size, as [`KvContext::new`](crate::llm::KvContext::new) takes them.
     pub fn kv_layout(&self) -> [usize; 3] {
         [self.layers, self.key_heads, self.head_size()]
+    }
+
+    /// How ranks can share a model whose requests have up to this many guidance branches.
+    pub fn divisible(&self, branches: usize) -> Divisible {
+        Divisible {
+            heads: self.heads,
+            key_heads: self.key_heads,
+            tensor_ranks: self.mlp_width / self.mlp_unit(),
+            branches,
+            usual_branches: 2,
+            splits_weights: 1,
+            ..Divisible::default()
+        }
+    }
+
+    /// About the memory of a request's KV cache and activations. `latent_tokens` counts those of every guidance branch.
+    pub fn work_bytes(&self, context: &Context, context_tokens: usize, latent_tokens: usize) -> usize {
+        let size = context.dtype().size();
+        let cache = bytes_of(&[context_tokens, self.layers, 2, self.key_heads, self.head_size(), size]);
+        let activations =
+            bytes_of(&[context_tokens.max(latent_tokens), WIDE_TENSORS * self.width + self.mlp_width, size]);
+        cache + activations / context.layout().sequence.count
     }
 
     /// Tensor parallelism splits the MLP's channels in multiples of this. FP8 needs multiples of 16.

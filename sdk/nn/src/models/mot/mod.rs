@@ -2,14 +2,33 @@
 //! Text and ViT tokens use the *understanding* expert, VAE tokens the *generation* expert, and all of them share one
 //! attention.
 //!
-//! [`route_tokens`] packs a batch, and [`forward`] runs the layers on it.
+//! [`route_tokens`] packs a batch, and [`forward`] runs the layers on it. A family that implements [`MotModel`] builds
+//! its contexts with [`Prefill`], makes images with a [`Denoiser`], and replies with a [`TextGenerator`].
 
 mod config;
+mod denoiser;
+mod generation;
+mod guidance;
 mod layer;
+mod model;
+mod prefill;
 mod routing;
+mod schedule;
+mod text_generator;
+mod velocity;
+mod vocabulary;
 
 pub use config::MotConfig;
+pub use denoiser::{Denoiser, DenoiserSetup};
+pub use generation::{Generation, Grid, LatentConfig, PositionTable};
+pub use guidance::Guidance;
+pub use model::{MotModel, replacements};
+pub use prefill::{BlockKind, Prefill, block_labels};
 pub use routing::{MotSequence, Route, route_tokens};
+pub use schedule::read_schedule;
+pub use text_generator::{Reply, TextGenerator};
+pub use velocity::Branch;
+pub use vocabulary::Vocabulary;
 
 use crate::llm::{Embedding, ForwardBatch, ForwardMode, HiddenStates};
 use crate::{FusedLinear, Layers, Linear, Loader, Norm, RmsNorm, Streamable};

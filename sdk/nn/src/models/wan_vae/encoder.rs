@@ -1,9 +1,10 @@
 //! The encoder, from video frames to latents: the publisher's `Encoder3d`.
 
 use super::blocks::{MiddleBlock, NormedConv, PAST_FRAMES, ResidualBlock};
-use super::{LatentFormat, StreamState, TIME_STRIDE, VaeFile};
+use super::{LatentFormat, StreamState, TIME_STRIDE, VaeFile, pixel_frames};
 use crate::{Conv, ConvCache, Linear, Loader, Norm, Residual, with_frames};
 use rillet_sdk::{Context, Dtype, Geometry, Matmul, Result, Tensor, ensure};
+use std::ops::Range;
 
 /// The widths after `conv1` and after each stage, as multiples of the first.
 const WIDTHS: [usize; 5] = [1, 1, 2, 4, 4];
@@ -145,10 +146,15 @@ impl Encoder {
             StreamState::default(),
         );
         for frame in 0..latents.shape()[0] {
-            let pixels = video.slice(0, (frame * TIME_STRIDE + 1).saturating_sub(TIME_STRIDE)..frame * TIME_STRIDE + 1);
+            let pixels = video.slice(0, Self::chunk_of(frame));
             self.encode_chunk(context, &mut stream, &pixels, &latents.at(0, frame))?;
         }
         context.check_finite(&latents, c"the encoded latents").map(|()| latents)
+    }
+
+    /// The video frames that a latent frame is made from.
+    pub fn chunk_of(latent_frame: usize) -> Range<usize> {
+        pixel_frames(latent_frame)..pixel_frames(latent_frame + 1)
     }
 
     /// About how much device memory a stream's cached frames and activations take, for each pixel of a latent frame.
@@ -169,6 +175,13 @@ impl Encoder {
         pixels: &Tensor,
         latent: &Tensor,
     ) -> Result<()> {
+        let mean = self.moments(context, stream, pixels)?.slice(1, 0..self.shape.channels);
+        context.copy(&mean.split(0, latent.shape()[2]).permute(&[2, 0, 1]), latent)
+    }
+
+    /// As [`Self::encode_chunk`], but returns f32 `[H · W, 2 Z]` in scratch memory: for each latent pixel the normalised
+    /// mean, and then the log-variance as the network gives it.
+    pub fn moments(&self, context: &Context, stream: &mut StreamState, pixels: &Tensor) -> Result<Tensor> {
         let (first, history) = (stream.advance(), &mut stream.history);
         let points = self.shape.patches_of(&pixels.permute(&[0, 2, 3, 1]));
         let size = [&points.shape()[..3], &[3 * self.shape.patch().pow(2)]].concat();
@@ -187,6 +200,6 @@ impl Encoder {
         let moments = self.quant.apply(context, &self.head.apply(context, history, x)?.value(context)?)?;
         let mean = moments.as_rows().slice(1, 0..self.shape.channels);
         Norm { scale: Some(&self.scale), shift: Some(&self.shift), ..Norm::default() }.apply(context, &mean, &mean)?;
-        context.copy(&mean.split(0, latent.shape()[2]).permute(&[2, 0, 1]), latent)
+        Ok(moments.as_rows())
     }
 }

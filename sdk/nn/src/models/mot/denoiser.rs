@@ -1,33 +1,37 @@
-//! Generating an image by flow matching, with the trajectory and log-probabilities that reinforcement learning needs.
+//! Generating an image or a video by flow matching, with the trajectory and log-probabilities that reinforcement learning needs.
 
-use crate::Bagel;
-use crate::branches::Branches;
-use crate::guidance::Guidance;
-use crate::latent::{Grid, LatentLayout};
-use crate::prefill::embed;
-use crate::schedule;
-use crate::velocity::{CachedStep, DenoiseInput, VelocityModel};
-use rillet_nn::diffusion::{self, DenoisingLoop, EulerWeights, StateKeys};
-use rillet_nn::parallel::{own_tokens, tokens_per_replica};
-use rillet_nn::step_cache::StepCache;
-use rillet_nn::{gather, indices, normal_frames};
+use super::velocity::{CachedStep, DenoiseInput, VelocityModel};
+use super::{Branch, Grid, Guidance, LatentConfig, MotModel, schedule};
+use crate::diffusion::{self, DenoisingLoop, EulerWeights, Schedule, StateKeys};
+use crate::parallel::{own_tokens, tokens_per_replica};
+use crate::step_cache::StepCache;
+use crate::{gather, indices, normal_frames};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, Value, bail, ensure, error, numbers, plain};
 use std::ops::Range;
 
-pub const DEFAULT_SIDE: usize = 1024;
-
-/// The main context, the one without the last text, and the one without images.
-const MAX_BRANCHES: usize = 3;
-/// TeaCache's rescaling of the input's relative change, as fitted for BAGEL, from x⁴ down.
-const TEA_POLYNOMIAL: [f64; 5] = [1.33313129e6, -1.68644226e5, 7.95050740e3, -163.747873, 1.26352397];
 /// A velocity that a batch has predicted is not saved, so a restored sampler computes it again.
 const STATE_KEYS: StateKeys = StateKeys { mid_step: false, ..StateKeys::DEFAULT };
 
-pub struct ImageDenoiser {
-    latent_layout: LatentLayout,
+/// What a family decides of a request's denoising.
+pub struct DenoiserSetup {
+    /// How the latents are cut into tokens.
+    pub latent: LatentConfig,
+    /// The tokens to denoise.
+    pub grid: Grid,
+    /// The noise level of each step.
+    pub schedule: Schedule,
+    /// The step cache, if the request has one.
+    pub step_cache: Option<StepCache>,
+}
+
+/// One request's latent tokens, on their way from noise.
+pub struct Denoiser {
+    latent: LatentConfig,
+    /// The tokens that it denoises.
     pub grid: Grid,
     /// The latent is f32 `[tokens, token width]`.
     denoising: DenoisingLoop,
+    /// The request's guidance.
     pub guidance: Guidance,
     step_cache: Option<StepCache>,
     seed: i64,
@@ -47,19 +51,13 @@ pub struct ImageDenoiser {
     reused: Vec<i64>,
 }
 
-impl ImageDenoiser {
-    /// `size` is that of the last given image.
-    pub fn new(context: &Context, model: &Bagel, options: &Map, size: Option<[usize; 2]>) -> Result<Self> {
-        let (latent_layout, schedule, guidance) =
-            (model.latent_layout()?, schedule::read(options)?, Guidance::read(options)?);
-        let [height, width] = size.unwrap_or([DEFAULT_SIDE.min(latent_layout.largest_side()); 2]);
-        let size = [options.count("height").unwrap_or(height), options.count("width").unwrap_or(width)];
-        let (grid, seed, updates) = (
-            latent_layout.grid(options.need("frames", Map::count)?, size)?,
-            options.need("seed", Map::int)?,
-            schedule.steps(),
-        );
-        let shape @ [tokens, token_width] = [grid.tokens(), latent_layout.config.token_width()];
+impl Denoiser {
+    /// Reads the options of [`Guidance::read`] and `seed`, and any `noise`, `frozen`, `step_noise` and `trajectory`. Call
+    /// [`Self::embed_delimiters`] before the first step.
+    pub fn new(context: &Context, model: &dyn MotModel, setup: DenoiserSetup, options: &Map) -> Result<Self> {
+        let DenoiserSetup { latent, grid, schedule, step_cache } = setup;
+        let (guidance, seed, updates) = (Guidance::read(options)?, options.need("seed", Map::int)?, schedule.steps());
+        let shape @ [tokens, token_width] = [grid.tokens(), latent.token_width()];
         let given = |name, shape: &[usize]| {
             options.tensor(name).map(|tensor| tensor.check_floats(name, shape).map(|()| tensor)).transpose()
         };
@@ -82,13 +80,10 @@ impl ImageDenoiser {
         let branches = diffusion::Guidance::Custom(guidance.branches());
         let initial = noise.cloned().map_or_else(|| normal_frames(context, seed, 0, 0, &shape), Ok)?;
         let mut denoiser = Self {
-            step_cache: options
-                .map("cache")
-                .map(|cache| StepCache::read(cache, model.config.llm.layers, MAX_BRANCHES, TEA_POLYNOMIAL))
-                .transpose()?,
+            step_cache,
             step_noise: step_noise.map(|noise| context.to_host(noise, Dtype::F32)).transpose()?,
             initial: context.keep(&initial, Dtype::F32)?,
-            delimiters: context.owned(context.dtype(), &[2, model.config.llm.width])?,
+            delimiters: context.owned(context.dtype(), &[2, model.llm().width])?,
             denoising: DenoisingLoop::new(context, schedule, branches, &shape, seed)?
                 .keeping_branch_velocities(context)?,
             previous: floats(1)?.at(0, 0),
@@ -96,7 +91,7 @@ impl ImageDenoiser {
             log_probs: vec![0.0; updates],
             reused: vec![0; updates],
             stepped: false,
-            latent_layout,
+            latent,
             grid,
             guidance,
             seed,
@@ -105,13 +100,14 @@ impl ImageDenoiser {
         denoiser.reset(context).map(|()| denoiser)
     }
 
-    pub fn embed_delimiters(&self, context: &Context, model: &Bagel) -> Result<()> {
-        embed(context, model, &model.vocabulary()?.image_delimiters()?, &self.delimiters)
+    /// Reads the embedding table, so call it once the request has its memory plan.
+    pub fn embed_delimiters(&self, context: &Context, model: &dyn MotModel) -> Result<()> {
+        model.embed(context, &model.vocabulary()?.image_delimiters()?, &self.delimiters)
     }
 
     /// The saved `height`, `width`, `noise` and `step_noise` have the form of the options of those names.
     pub fn save(&self) -> Map {
-        let ([_, rows, columns], stride) = (self.grid.0, self.latent_layout.config.stride());
+        let ([_, rows, columns], stride) = (self.grid.0, self.latent.stride());
         self.denoising
             .save_as(STATE_KEYS)
             .with("height", rows * stride)
@@ -126,20 +122,20 @@ impl ImageDenoiser {
             .with("step_cache", self.step_cache.as_ref().map(StepCache::save))
     }
 
-    pub fn restore(context: &Context, model: &Bagel, options: &Map, state: Saved) -> Result<Self> {
-        let mut own =
-            Self::new(context, model, &state.over(options, &["height", "width", "noise", "step_noise"]), None)?;
-        own.denoising.restore_as(context, state, STATE_KEYS)?;
-        state.fill(context, "previous", &own.previous)?;
-        own.trajectory.iter().try_for_each(|all| state.fill(context, "trajectory", all))?;
-        own.step_cache.iter_mut().try_for_each(|cache| cache.restore(context, state.part("step_cache")?))?;
-        own.stepped = state.plain("stepped")?;
-        (own.log_probs, own.reused) = (state.numbers("log_probs", Dtype::F32)?, state.plain("reused")?);
-        let updates = own.denoising.schedule().steps();
-        state.check("step", !own.stepped || own.denoising.step_index() > 0)?;
-        state.check("log_probs", [own.log_probs.len(), own.reused.len()] == [updates; 2]).map(|()| own)
+    /// Continues from what [`Self::save`] gave. The denoiser must have been made with the saved options.
+    pub fn restore(mut self, context: &Context, state: Saved) -> Result<Self> {
+        self.denoising.restore_as(context, state, STATE_KEYS)?;
+        state.fill(context, "previous", &self.previous)?;
+        self.trajectory.iter().try_for_each(|all| state.fill(context, "trajectory", all))?;
+        self.step_cache.iter_mut().try_for_each(|cache| cache.restore(context, state.part("step_cache")?))?;
+        self.stepped = state.plain("stepped")?;
+        (self.log_probs, self.reused) = (state.numbers("log_probs", Dtype::F32)?, state.plain("reused")?);
+        let updates = self.denoising.schedule().steps();
+        state.check("step", !self.stepped || self.denoising.step_index() > 0)?;
+        state.check("log_probs", [self.log_probs.len(), self.reused.len()] == [updates; 2]).map(|()| self)
     }
 
+    /// Goes back to the first step.
     pub fn reset(&mut self, context: &Context) -> Result<()> {
         self.trajectory.iter().try_for_each(|trajectory| context.zero(trajectory))?;
         self.log_probs.fill(0.0);
@@ -170,6 +166,7 @@ impl ImageDenoiser {
         self.trajectory.as_ref().map_or(Ok(()), record)
     }
 
+    /// The steps not yet taken.
     pub fn updates_left(&self) -> usize {
         self.denoising.steps_left()
     }
@@ -184,6 +181,7 @@ impl ImageDenoiser {
         self.denoising.schedule().sigmas()[self.denoising.step_index()] as f32
     }
 
+    /// Whether any step's time lies within the guidance interval.
     pub fn is_ever_guided(&self) -> bool {
         self.times().any(|time| self.guidance.guides(time))
     }
@@ -193,14 +191,19 @@ impl ImageDenoiser {
         self.step_cache.is_none()
     }
 
-    fn input<'a>(&'a self, branches: &'a Branches) -> DenoiseInput<'a> {
+    /// The branches that the current step runs.
+    fn running<'a, 'b>(&self, branches: &'a [Branch<'b>]) -> &'a [Branch<'b>] {
+        if self.guidance.guides(self.time()) { branches } else { &branches[..1] }
+    }
+
+    fn input<'a>(&'a self, branches: &[Branch<'a>]) -> DenoiseInput<'a> {
         DenoiseInput {
             grid: self.grid,
             latent: self.denoising.latent(),
             time: self.time(),
             frozen: &self.frozen,
             delimiters: &self.delimiters,
-            branches: (0..).zip(branches.distinct(self.guidance.guides(self.time()))).collect(),
+            branches: (0..).zip(self.running(branches).iter().copied()).collect(),
         }
     }
 
@@ -225,20 +228,20 @@ impl ImageDenoiser {
     }
 
     /// Predicts the next step's velocities of every request that lacks them, in one forward pass.
-    pub fn predict(context: &Context, model: &Bagel, requests: Vec<(&mut Self, &Branches)>) -> Result<()> {
-        let forward = |batch: &mut [(&mut Self, &Branches)]| match batch {
+    pub fn predict(context: &Context, model: &dyn MotModel, requests: Vec<(&mut Self, Vec<Branch>)>) -> Result<()> {
+        let forward = |batch: &mut [(&mut Self, Vec<Branch>)]| match batch {
             [(alone, branches)] if !alone.can_join_batch() => alone.forward_with_step_cache(context, model, branches),
             batch => Self::forward(context, model, batch),
         };
         DenoisingLoop::predict_batch(requests, |(denoiser, _)| &mut denoiser.denoising, forward)
     }
 
-    fn forward(context: &Context, model: &Bagel, requests: &[(&mut Self, &Branches)]) -> Result<()> {
+    fn forward(context: &Context, model: &dyn MotModel, requests: &[(&mut Self, Vec<Branch>)]) -> Result<()> {
         let (_range, velocity_model) = (context.trace(c"denoising pass"), VelocityModel::new(context, model)?);
         let inputs: Vec<DenoiseInput> = requests.iter().map(|(denoiser, branches)| denoiser.input(branches)).collect();
         let (tokens, ranges): (_, Vec<_>) =
             (velocity_model.embed(&inputs)?, inputs.iter().map(|input| input.branch_tokens(context)).collect());
-        velocity_model.run_layers(&tokens, 0..model.config.llm.layers)?;
+        velocity_model.run_layers(&tokens, 0..model.llm().layers)?;
         let mut normed = velocity_model.final_norm(&tokens.latent())?;
         for ((denoiser, _), ranges) in requests.iter().zip(ranges) {
             denoiser.project_velocities(&velocity_model, &normed, &ranges)?;
@@ -247,7 +250,7 @@ impl ImageDenoiser {
         Ok(())
     }
 
-    fn forward_with_step_cache(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<()> {
+    fn forward_with_step_cache(&mut self, context: &Context, model: &dyn MotModel, branches: &[Branch]) -> Result<()> {
         // A clone is stepped, so that a step that fails leaves the cache as it was.
         let (mut cache, step) =
             (self.step_cache.clone().expect("the request has a step cache"), self.denoising.step_index());
@@ -265,9 +268,10 @@ impl ImageDenoiser {
         self.step_noise.as_ref().map_or_else(seeded, |all| Ok(all.at(0, step)))
     }
 
-    pub fn step(&mut self, context: &Context, model: &Bagel, branches: &Branches) -> Result<Step> {
-        Self::predict(context, model, vec![(self, branches)])?;
-        let (step, count) = (self.denoising.step_index(), branches.distinct(self.guidance.guides(self.time())).len());
+    /// Takes one step. `branches` are those that a guided step runs, the conditional one first.
+    pub fn step(&mut self, context: &Context, model: &dyn MotModel, branches: &[Branch]) -> Result<Step> {
+        Self::predict(context, model, vec![(self, branches.to_vec())])?;
+        let (step, count) = (self.denoising.step_index(), self.running(branches).len());
         self.denoising.guide_with(|all, out| self.guidance.apply(context, &all.slice(0, 0..count), out))?;
 
         // Holds the step's noise, if it has any, and then its result.
@@ -306,6 +310,7 @@ impl ImageDenoiser {
         Ok(schedule::log_prob(self.noise_of(context, step)?.to_vec().into_iter().enumerate().map(drawn), std))
     }
 
+    /// Applies the updates `latent`, `step` and `log_prob`.
     pub fn update(&mut self, context: &Context, updates: &Map) -> Result<()> {
         let (latent, step, log_prob) = (updates.tensor("latent"), updates.count("step"), updates.float("log_prob"));
         latent.map_or(Ok(()), |latent| latent.check_floats("latent", self.initial.shape()))?;
@@ -336,13 +341,14 @@ impl ImageDenoiser {
 
     /// Unpatchifies whole grids of tokens, for the decoder.
     fn as_latents(&self, context: &Context, tokens: &Tensor) -> Result<Tensor> {
-        let mut shape = self.latent_layout.latent_shape(self.grid);
+        let mut shape = self.latent.latent_shape(self.grid);
         shape[0] *= tokens.elements() / self.initial.elements();
         let latents = context.owned(Dtype::F32, &shape)?;
-        let by_token = self.latent_layout.by_token(&latents);
+        let by_token = self.latent.by_token(&latents);
         context.copy(&tokens.reshape(by_token.shape()), &by_token).map(|()| latents)
     }
 
+    /// A sampler's output of this name.
     pub fn read(&self, context: &Context, name: &str) -> Result<Tensor> {
         let taken = self.denoising.step_index();
         let trajectory = || {
@@ -355,7 +361,11 @@ impl ImageDenoiser {
             "latents" => self.as_latents(context, &self.denoising.latent()),
             "latent" => Ok(self.denoising.latent()),
             "velocity" if self.stepped => Ok(self.denoising.velocity()),
-            "velocity" => bail!(State, "there is no `velocity` until a step has been taken"),
+            "velocities" if self.stepped => {
+                let was_guided = self.guidance.guides(self.denoising.schedule().sigmas()[taken - 1] as f32);
+                Ok(self.denoising.velocities().slice(0, 0..if was_guided { self.guidance.branches() } else { 1 }))
+            }
+            "velocity" | "velocities" => bail!(State, "there is no `{name}` until a step has been taken"),
             "timesteps" => Ok(Tensor::from_f32(self.times().collect(), &[self.denoising.schedule().steps()])),
             "trajectory" => trajectory(),
             "trajectory_latents" => self.as_latents(context, &trajectory()?),
@@ -365,8 +375,9 @@ impl ImageDenoiser {
         }
     }
 
+    /// Adds the size and the progress to a sampler's description.
     pub fn describe(&self, description: Map) -> Map {
-        let ([frames, rows, columns], stride) = (self.grid.0, self.latent_layout.config.stride());
+        let ([frames, rows, columns], stride) = (self.grid.0, self.latent.stride());
         let sides = description.with("frames", frames).with("height", rows * stride).with("width", columns * stride);
         sides.with("updates", self.denoising.schedule().steps()).with("step", self.denoising.step_index())
     }

@@ -1,9 +1,9 @@
 //! Classifier-free guidance: mixes the velocities with all conditions, without the text and without the image, and
 //! renormalises the result. `kernels/sampling/guidance.cu` is the CUDA version.
 
-use crate::sizes::pair;
+use crate::llm::pair;
 use rillet_kernels::sampling::classifier_free_guidance;
-use rillet_sdk::{Context, Dtype, Kernel, Map, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Kernel, Map, Result, Tensor, ensure};
 
 const WARPS: usize = 32;
 
@@ -14,6 +14,7 @@ enum Renorm {
     TextChannel,
 }
 
+/// A request's guidance scales, the times at which they apply, and its renormalisation.
 pub struct Guidance {
     text_scale: f32,
     image_scale: f32,
@@ -23,11 +24,23 @@ pub struct Guidance {
 }
 
 impl Guidance {
+    /// Refuses a `cfg_interval` that no step could lie in.
+    pub fn check_interval(options: &Map) -> Result<()> {
+        let [low, high] = pair(options, "cfg_interval")?;
+        ensure!(
+            low.max(0.0) < high.min(1.0),
+            InvalidArgument,
+            "`cfg_interval` is [{low}, {high}], which holds no time; times lie from 0 to 1, and the lower bound comes first, as in [0.4, 1]"
+        );
+        Ok(())
+    }
+
+    /// From the options `cfg_text_scale`, `cfg_interval`, `renorm`, `renorm_min`, and `cfg_img_scale` if there is one.
     pub fn read(options: &Map) -> Result<Self> {
         let number = |name| options.need(name, Map::float).map(|value| value as f32);
         Ok(Self {
             text_scale: number("cfg_text_scale")?,
-            image_scale: number("cfg_img_scale")?,
+            image_scale: options.float("cfg_img_scale").unwrap_or(1.0) as f32,
             interval: pair(options, "cfg_interval")?.map(|bound| bound as f32),
             renorm: match options.need("renorm", Map::text)? {
                 "global" => Renorm::Global,
@@ -38,10 +51,12 @@ impl Guidance {
         })
     }
 
+    /// How many velocities a guided step mixes.
     pub fn branches(&self) -> usize {
         if self.text_scale > 1.0 { 2 + usize::from(self.image_scale > 1.0) } else { 1 }
     }
 
+    /// Whether the step at this time is guided.
     pub fn guides(&self, time: f32) -> bool {
         self.text_scale > 1.0 && self.interval[0] < time && time <= self.interval[1]
     }

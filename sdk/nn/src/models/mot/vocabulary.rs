@@ -1,14 +1,16 @@
 //! Qwen2's tokenizer, from either form of its files.
 
-use rillet_nn::llm::{ControlTokens, TextLimits, special_id, text_ids};
-use rillet_nn::read_config;
+use crate::llm::{ControlTokens, TextLimits, special_id, text_ids};
+use crate::read_config;
 use rillet_sdk::{Result, Source, Tokenizer, ensure, error};
 use serde_json::{Value as Json, json};
 
 const PATTERN: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
+/// Qwen2's tokenizer, and the ids of its delimiters.
 pub struct Vocabulary {
+    /// The tokenizer itself.
     pub tokenizer: Tokenizer,
     /// `<|im_start|>` and `<|im_end|>`, which go around a text.
     text_delimiters: Result<[u32; 2]>,
@@ -18,9 +20,9 @@ pub struct Vocabulary {
 }
 
 /// The `tokenizer.json` that `vocab.json` and `merges.txt` stand for.
-fn assemble(source: &Source) -> Result<Json> {
-    let (merges, settings, mut vocab) =
-        (source.text("merges.txt")?, read_config(source, "tokenizer_config.json")?, source.json("vocab.json")?);
+fn assemble(source: &Source, path: impl Fn(&str) -> String) -> Result<Json> {
+    let (merges, settings) = (source.text(&path("merges.txt"))?, read_config(source, &path("tokenizer_config.json"))?);
+    let mut vocab = source.json(&path("vocab.json"))?;
     ensure!(vocab.is_object(), BadFile, "vocab.json must map tokens to ids");
     let merges: Vec<&str> = merges
         .lines()
@@ -49,17 +51,19 @@ fn assemble(source: &Source) -> Result<Json> {
 }
 
 impl Vocabulary {
-    pub fn open(source: &Source, limits: TextLimits) -> Result<Self> {
-        let tokenizer = if source.has("tokenizer.json") {
-            source.tokenizer("tokenizer.json")?
+    /// `path` gives each of the tokenizer's files its path in the source.
+    pub fn open(source: &Source, path: impl Fn(&str) -> String, limits: TextLimits) -> Result<Self> {
+        let has = |name| source.has(&path(name));
+        let tokenizer = if has("tokenizer.json") {
+            source.tokenizer(&path("tokenizer.json"))?
         } else {
             ensure!(
-                source.has("vocab.json"),
+                has("vocab.json"),
                 NotFound,
                 "the model's folder has no tokenizer.json, and no vocab.json with merges.txt"
             );
             source
-                .tokenizer_from(&assemble(source)?.to_string())
+                .tokenizer_from(&assemble(source, &path)?.to_string())
                 .map_err(|error| error.within("vocab.json and merges.txt"))?
         };
         let id = |name| special_id(&tokenizer, name, limits.vocabulary);
@@ -72,17 +76,24 @@ impl Vocabulary {
         })
     }
 
+    /// `<|im_start|>` and `<|im_end|>`.
     pub fn text_delimiters(&self) -> Result<[u32; 2]> {
         self.text_delimiters.clone()
     }
 
+    /// `<|vision_start|>` and `<|vision_end|>`.
     pub fn image_delimiters(&self) -> Result<[u32; 2]> {
         self.image_delimiters.clone()
     }
 
+    /// A text's ids.
+    pub fn ids(&self, text: &str, control: ControlTokens) -> Result<Vec<u32>> {
+        text_ids(&self.tokenizer, text, control, self.limits)
+    }
+
     /// The text's ids between its two delimiters.
     pub fn block(&self, text: &str, control: ControlTokens) -> Result<Vec<u32>> {
-        let ([start, end], ids) = (self.text_delimiters()?, text_ids(&self.tokenizer, text, control, self.limits)?);
+        let ([start, end], ids) = (self.text_delimiters()?, self.ids(text, control)?);
         Ok([&[start], &ids[..], &[end]].concat())
     }
 }

@@ -1,15 +1,21 @@
 //! The forward pass of a denoising step, which predicts a velocity for each guidance branch of each request.
 
-use crate::Bagel;
-use crate::cached_context::CachedContext;
-use crate::latent::{Generation, Grid};
-use rillet_nn::llm::{ForwardBatch, ForwardMode, TokenSharding};
-use rillet_nn::mot::{self, MotSequence, Route, Understanding};
-use rillet_nn::parallel::{branch_tokens, own_tokens, runs_branch};
-use rillet_nn::step_cache::{StepModel, StepShape};
+use super::{Generation, Grid, MotModel, MotSequence, Route, Understanding, forward, route_tokens};
+use crate::llm::{ForwardBatch, ForwardMode, KvContext, TokenSharding};
+use crate::parallel::{branch_tokens, own_tokens, runs_branch};
+use crate::step_cache::{StepModel, StepShape};
 use rillet_sdk::{Context, Result, Tensor};
 use std::ops::Range;
 use std::sync::Arc;
+
+/// A guidance branch of a request.
+#[derive(Clone, Copy)]
+pub struct Branch<'a> {
+    /// The context that the latent tokens attend to.
+    pub kv: &'a KvContext,
+    /// The RoPE position of their opening delimiter.
+    pub position: usize,
+}
 
 /// One request's input to a denoising step.
 #[derive(Clone)]
@@ -21,7 +27,7 @@ pub struct DenoiseInput<'a> {
     /// The embeddings of `<|vision_start|>` and `<|vision_end|>`.
     pub delimiters: &'a Tensor,
     /// The guidance branches to run: each one's number and context.
-    pub branches: Vec<(usize, &'a CachedContext)>,
+    pub branches: Vec<(usize, Branch<'a>)>,
 }
 
 impl DenoiseInput<'_> {
@@ -34,7 +40,7 @@ impl DenoiseInput<'_> {
 /// The weights that a denoising step reads.
 pub struct VelocityModel<'a> {
     pub context: &'a Context,
-    model: &'a Bagel,
+    model: &'a dyn MotModel,
     network: Arc<Understanding>,
     pub generation: Arc<Generation>,
 }
@@ -54,31 +60,25 @@ impl PackedTokens<'_> {
 }
 
 impl<'a> VelocityModel<'a> {
-    pub fn new(context: &'a Context, model: &'a Bagel) -> Result<Self> {
+    pub fn new(context: &'a Context, model: &'a dyn MotModel) -> Result<Self> {
         Ok(Self { context, model, network: model.network(context)?, generation: model.generation(context)? })
     }
 
     /// Packs the requests into one batch. A request's latent is embedded once, and copied to each of its branches.
     pub fn embed<'b>(&'b self, inputs: &[DenoiseInput<'b>]) -> Result<PackedTokens<'b>> {
         let Self { context, model, network, generation } = self;
-        let (config, mut sequences, mut on_all_ranks) = (&model.config.llm, Vec::new(), Vec::new());
+        let (config, mut sequences, mut on_all_ranks) = (model.llm(), Vec::new(), Vec::new());
         for DenoiseInput { grid, branches, .. } in inputs {
-            for (number, cached) in branches {
-                let all = grid.positions(cached.position(), config.rope.multimodal);
+            for (number, Branch { kv, position }) in branches {
+                let all = grid.positions(config, *position);
                 let positions =
                     [&all[..1], &all[1..][own_tokens(context, grid.tokens())], &all[all.len() - 1..]].concat();
-                sequences.extend(runs_branch(context, *number).then_some(MotSequence { kv: &cached.kv, positions }));
+                sequences.extend(runs_branch(context, *number).then_some(MotSequence { kv, positions }));
                 on_all_ranks.push((*number, grid.tokens()));
             }
         }
-        let (mut batch, routes) = mot::route_tokens(
-            context,
-            config,
-            &network.expert,
-            Some(&generation.expert),
-            &sequences,
-            ForwardMode::Denoise,
-        )?;
+        let (mut batch, routes) =
+            route_tokens(context, config, &network.expert, Some(&generation.expert), &sequences, ForwardMode::Denoise)?;
         batch.sharding = Some(TokenSharding::new(context, &on_all_ranks, 1));
         let (hidden, mut done) = (context.activations(&[batch.token_count(), config.width])?, 0);
         for input @ DenoiseInput { grid, latent, time, frozen, .. } in inputs {
@@ -97,7 +97,7 @@ impl<'a> VelocityModel<'a> {
     }
 
     pub fn run_layers(&self, tokens: &PackedTokens, layers: Range<usize>) -> Result<()> {
-        mot::forward(self.context, &self.model.config.llm, &tokens.batch, &tokens.routes, &tokens.hidden, layers)
+        forward(self.context, self.model.llm(), &tokens.batch, &tokens.routes, &tokens.hidden, layers)
     }
 
     pub fn final_norm(&self, latent_tokens: &Tensor) -> Result<Tensor> {
@@ -115,7 +115,7 @@ impl<'a> StepModel for CachedStep<'a> {
     type Batch = PackedTokens<'a>;
 
     fn shape(&self) -> StepShape {
-        let config = &self.model.model.config.llm;
+        let config = self.model.model.llm();
         StepShape {
             layers: config.layers,
             width: config.width,

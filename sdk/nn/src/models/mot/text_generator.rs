@@ -1,14 +1,25 @@
 //! Generating a reply or a thought, a token at a time.
 
-use crate::Bagel;
-use crate::cached_context::CachedContext;
-use rillet_nn::llm::{DecodeInput, DecodeOutput, LanguageModel, Sampling, TokenDecoder, Transcript};
-use rillet_nn::mot;
+use super::{MotModel, forward};
+use crate::llm::{DecodeInput, DecodeOutput, KvContext, LanguageModel, Sampling, TokenDecoder, Transcript};
 use rillet_sdk::{Context, Map, Result, Saved, Step};
 
+/// A reply in the making, and the context that it follows.
+pub struct Reply<'a> {
+    /// The reply so far.
+    pub generator: &'a mut TextGenerator,
+    /// The context, which lacks the generator's [`TextGenerator::next`] token.
+    pub kv: &'a mut KvContext,
+    /// That token's RoPE position.
+    pub position: usize,
+}
+
+/// The state of one reply.
 pub struct TextGenerator {
+    /// The tokens so far, and their text.
     pub transcript: Transcript,
     max_tokens: usize,
+    /// The token that the first pass takes, and the one that ends a reply.
     delimiters: [u32; 2],
     /// Whether the reply reached `max_tokens`, so that its last token is not in the context.
     pub truncated: bool,
@@ -17,27 +28,24 @@ pub struct TextGenerator {
 }
 
 impl TextGenerator {
-    /// None for an image request without `think`.
-    pub fn of(model: &Bagel, generates_image: bool, options: &Map) -> Result<Option<Self>> {
-        let Some(writing) = (if generates_image { options.map("think") } else { Some(options) }) else {
-            return Ok(None);
-        };
-        let transcript = Transcript::new(Sampling::read(options, model.config.llm.vocabulary)?);
-        let (max_tokens, delimiters) =
-            (writing.need("max_tokens", Map::count)?, model.vocabulary()?.text_delimiters()?);
-        Ok(Some(Self { transcript, max_tokens, delimiters, truncated: false, decoded: None }))
+    /// `delimiters` are the token that the first pass takes, and the one that ends the reply.
+    pub fn new(sampling: Sampling, max_tokens: usize, delimiters: [u32; 2]) -> Self {
+        Self { transcript: Transcript::new(sampling), max_tokens, delimiters, truncated: false, decoded: None }
     }
 
+    /// The state that [`Self::restore`] takes.
     pub fn save(&self) -> Result<Map> {
         Ok(self.transcript.save()?.with("cut", self.truncated))
     }
 
-    pub fn restore(&mut self, model: &Bagel, transcript: Saved) -> Result<()> {
+    /// Takes saved state, whose logits are this wide.
+    pub fn restore(&mut self, vocabulary: usize, transcript: Saved) -> Result<()> {
         // In state without this entry, the token that reached the limit is no part of the reply.
         self.truncated = transcript.0.flag("cut");
-        self.transcript.restore(transcript, model.config.llm.vocabulary, self.max_tokens)
+        self.transcript.restore(transcript, vocabulary, self.max_tokens)
     }
 
+    /// Goes back to an empty reply.
     pub fn reset(&mut self) {
         (self.transcript, self.truncated, self.decoded) =
             (Transcript::new(self.transcript.sampling.clone()), false, None);
@@ -53,6 +61,7 @@ impl TextGenerator {
         if stopped { Some("stop") } else { (self.tokens_left() == 0).then_some("length") }
     }
 
+    /// Whether the reply has ended.
     pub fn is_done(&self) -> bool {
         self.finish_reason().is_some()
     }
@@ -72,56 +81,52 @@ impl TextGenerator {
     }
 
     /// Checks that the context can take the next token, and what would then close the reply.
-    pub fn check_capacity(&self, model: &Bagel, cached: &CachedContext) -> Result<()> {
-        cached.check_capacity(model, 3)
+    pub fn check_capacity(model: &dyn MotModel, kv: &KvContext) -> Result<()> {
+        model.check_capacity(kv.token_count(), 3)
     }
 
     /// One forward pass for the next token of each reply.
-    pub fn predict(
+    ///
+    /// # Safety
+    /// Every call with one `token_decoder` gives the same model, and the decoder's owner holds that model's network.
+    pub unsafe fn predict(
         context: &Context,
-        model: &Bagel,
+        model: &dyn MotModel,
         token_decoder: &mut TokenDecoder,
-        replies: &mut [(&mut Self, &mut CachedContext)],
+        replies: &mut [Reply],
     ) -> Result<()> {
-        replies.iter().try_for_each(|(generator, cached)| generator.check_capacity(model, cached))?;
-        let (config, network) = (&model.config, model.network(context)?);
-        let rope = config.llm.rope.table(&replies.iter().map(|(_, cached)| [cached.position(); 3]).collect::<Vec<_>>());
-        let inputs = replies.iter_mut().map(|(generator, cached)| DecodeInput {
+        replies.iter().try_for_each(|reply| Self::check_capacity(model, reply.kv))?;
+        let (config, network) = (model.llm(), model.network(context)?);
+        let rope = config.rope.table(&replies.iter().map(|reply| [reply.position; 3]).collect::<Vec<_>>());
+        let inputs = replies.iter_mut().map(|Reply { generator, kv, .. }| DecodeInput {
             token: generator.next(),
             draw: generator.transcript.draw(),
-            tokens_left: generator.tokens_left().min(model.max_context - cached.token_count()),
+            tokens_left: generator.tokens_left().min(model.max_context() - kv.token_count()),
             wants_logits: Box::new(|_| generator.transcript.sampling.keep_logits),
             wants_hidden: false,
-            kv: &mut cached.kv,
+            kv,
         });
         let language_model = LanguageModel {
             embedding: &network.embedding,
             layers: &|context, batch, x| {
-                mot::forward(
-                    context,
-                    &config.llm,
-                    batch,
-                    &[(&network.expert, 0..x.shape()[0])],
-                    x,
-                    0..config.llm.layers,
-                )
+                forward(context, config, batch, &[(&network.expert, 0..x.shape()[0])], x, 0..config.layers)
             },
             norm: network.expert.norm(),
             head: &network.head,
         };
-        // SAFETY: the decoder belongs to a sampler of this model, which holds the network for as long as it lives.
+        // SAFETY: the caller makes the same promise.
         let decoded = unsafe { token_decoder.run(context, &language_model, &mut inputs.collect::<Vec<_>>(), &rope) }?;
-        replies.iter_mut().zip(decoded).for_each(|((generator, _), decoded)| generator.decoded = Some(decoded));
+        replies.iter_mut().zip(decoded).for_each(|(reply, decoded)| reply.generator.decoded = Some(decoded));
         Ok(())
     }
 
-    /// Adds the token that `predict` decoded to the reply.
-    pub fn advance(&mut self, model: &Bagel, cached: &mut CachedContext) -> Result<Step> {
+    /// Adds the token that `predict` decoded to the reply, and the token that it was given to the context.
+    pub fn advance(&mut self, model: &dyn MotModel, kv: &mut KvContext) -> Result<Step> {
         let (decoded, fed) = (self.decoded.take().expect("a pass has run"), self.next());
         let stops = decoded.choice.token == self.delimiters[1];
         let bytes = if stops { Vec::new() } else { model.vocabulary()?.tokenizer.decode(decoded.choice.token)? };
         let step = self.transcript.push(&decoded, &bytes, stops || self.tokens_left() == 1)?;
-        cached.commit(&[fed.into()], &[cached.position()]);
+        kv.commit([fed.into()]);
         self.truncated = step.done && !stops;
         Ok(step)
     }

@@ -1,14 +1,12 @@
 //! BAGEL's noise levels, and the log-probability of a stochastic step.
 
-use rillet_nn::diffusion::{Schedule, Solver};
-use rillet_sdk::{Map, Result, ensure};
+use crate::diffusion::{Schedule, Solver};
+use rillet_sdk::{Map, Result};
 use std::f64::consts::TAU;
 
-/// From the options `steps`, `shift`, `schedule` and `sde`. The publisher applies the shift in f32.
-pub fn read(options: &Map) -> Result<Schedule> {
-    let (steps, shift) = (options.need("steps", Map::count)?, options.need("shift", Map::float)? as f32);
-    let updates = steps - usize::from(options.text("schedule") != Some("lance"));
-    ensure!(updates > 0, InvalidArgument, "option `steps` counts time points, so the least is 2");
+/// A schedule of this many updates, from the options `shift` and `sde`. The publishers apply the shift in f32.
+pub fn read_schedule(options: &Map, updates: usize) -> Result<Schedule> {
+    let shift = options.need("shift", Map::float)? as f32;
     let levels = (0..=updates).map(|index| (1.0 - index as f64 / updates as f64) as f32);
     let sigmas = levels.map(|u| f64::from((shift * u / (1.0 + (shift - 1.0) * u)).min(1.0)));
     let noise_level = options.map("sde").and_then(|sde| sde.float("noise_level"));
