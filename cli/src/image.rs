@@ -1,6 +1,6 @@
 //! `rillet image`
 
-use crate::console::CONSOLE;
+use crate::console::{CONSOLE, members};
 use crate::output::{Destination, Image, Still, labelled};
 use crate::pipeline::{Delivery, Event, Pipeline, latents_of, step_until};
 use crate::setup::{Session, parse_finite, parse_size};
@@ -8,6 +8,7 @@ use crate::task::Task;
 use crate::{interrupt, prompt, summary};
 use anyhow::{Result, bail, ensure};
 use rillet_rs::{Options, Rank, Sampler, Step, Tensor};
+use serde_json::Value as Json;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -71,11 +72,13 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     request.add_remaining_settings(&session.settings);
     let sampler = |index| Ok(model.sampler(task.name, &prompt::with_images(&request.for_sample(index)?, &images)?)?);
     let mut samplers: Vec<Sampler> = (0..*count).map(sampler).collect::<Result<_>>()?;
-    let new_pipeline = || -> Result<Pipeline> {
-        Ok(Pipeline::new(model.decoder(&Options::new(&decoder_options)?)?, still.pixel_format(), Delivery::Immediate))
+    let new_pipeline = |further: &Json| -> Result<Pipeline> {
+        let mut options = decoder_options.clone();
+        members(further).for_each(|(name, value)| options[name] = value.clone());
+        Ok(Pipeline::new(model.decoder(&Options::new(&options)?)?, still.pixel_format(), Delivery::Immediate))
     };
     let decodes = undecodable.is_none() && (rank.leads() || decoder_options["across_ranks"] == true);
-    let mut pipeline = (decodes && !task.is_video()).then(new_pipeline).transpose()?;
+    let mut pipeline = (decodes && !task.is_video()).then(|| new_pipeline(&Json::Null)).transpose()?;
     summary::announce(&description, &samplers[0].describe()?);
 
     let start = Instant::now();
@@ -86,10 +89,13 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     for (index, (sampler, destination)) in (0..).zip(samplers.iter_mut().zip(destinations)) {
         let (image, latents) = if task.is_video() {
             // A video's decoder remembers its frames, so each sample has its own.
-            first_frame(new_pipeline()?, sampler)?
+            first_frame(new_pipeline(&Json::Null)?, sampler)?
         } else {
             let latents = sampler.read("latents")?;
-            let frames = pipeline.as_mut().map(|pipeline| pipeline.decode(&latents.view())).transpose()?;
+            let further = sampler.describe()?["decoder_options"].take();
+            let mut own = (decodes && !further.is_null()).then(|| new_pipeline(&further)).transpose()?;
+            let frames =
+                own.as_mut().or(pipeline.as_mut()).map(|pipeline| pipeline.decode(&latents.view())).transpose()?;
             (frames.flatten().as_ref().map(Image::first_of), latents)
         };
         let made = sampler.describe()?;

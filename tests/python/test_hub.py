@@ -131,7 +131,6 @@ def test_a_release_s_own_checkpoint_runs_and_its_others_stay(hub):
         ("some/copy", {f"{level}_noise_model/diffusion_pytorch_model.safetensors": b"?" for level in ("high", "low")}, "A14B"),
         ("some/copy", {f"transformer{end}/diffusion_pytorch_model.safetensors": b"?" for end in ("", "_2")}, "A14B"),
         ("some/copy", {"krea-realtime-video-14b.safetensors": b"?"}, "Krea"),
-        ("some/copy", {"Lance_3B/model.safetensors": b"?"}, "Lance"),
         (
             "some/copy",
             {"transformer/diffusion_pytorch_model.safetensors": b"?", "model_index.json": b'{"_class_name": "WanVACEPipeline"}'},

@@ -110,7 +110,15 @@ def test_a_decoder_may_give_no_frames_for_its_first_pushes(tmp_path):
     mark = 'report->ready = "latents"', 'self->latents[0] = self->generated < 12 ? 9 : 0, report->ready = "latents"'
     drop = "shape[0] = (size_t)latents->shape[0]", "shape[0] = *(float *)latents->data == 9 ? 0 : (size_t)latents->shape[0]"
     skip = "    float *small =", "    if (!frames->shape[0]) return NULL;\n    float *small ="
-    waves = build("waves", tmp_path, mark, drop, skip, ("latents->shape[0] < 1", "latents->shape[0] != BLOCK"), ("length->integer :", "length->integer + 12 :"))
+    waves = build(
+        "waves",
+        tmp_path,
+        mark,
+        drop,
+        skip,
+        ("latents->shape[0] < 1", "latents->shape[0] != BLOCK"),
+        ("length->integer :", "length->integer + 12 :"),
+    )
     video = waves.video("-p", "a", "--frames=7")
     assert len(video) == 7
     assert_same_pixels(waves.image("-p", "a"), video[0])
@@ -232,6 +240,12 @@ def test_a_schema_alone_passes_nothing(tmp_path):
             GOLDEN / "hunyuan/checkpoints/tiny",
             "steps=2 max_new_tokens=4 system_prompt=a cot_text=a",
             ["cache truncates", "decoder gives the frames of image"],
+        ),
+        (
+            "lance",
+            GOLDEN / "lance/checkpoints/tiny-video",
+            "width=32 height=32 pixel_frames=5 steps=2 max_tokens=4",
+            ["decoder gives the frames of image", "decoder gives the frames of video"],
         ),
         ("flood", GOLDEN / "flood/checkpoints/flood-tiny", "window=60", ["cache continues motion", "motion has valid roles"]),
     ],

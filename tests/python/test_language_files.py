@@ -101,18 +101,6 @@ def test_a_config_of_other_sizes_is_named(tmp_path, family, file, sizes):
         load(tmp_path, parts=["network"])
 
 
-@pytest.mark.parametrize("path", ["", "Lance_3B", "Lance_3B_Video/model.safetensors", "renamed"])
-def test_lance_is_refused_by_name(tmp_path, path):
-    for transformer in ["Lance_3B", "Lance_3B_Video", "renamed"]:
-        (tmp_path / transformer).mkdir()
-        shutil.copy(GOLDEN / "bagel/checkpoints/tiny-mrope/files/llm_config.json", tmp_path / transformer)
-        # The files are empty, so a refusal that read them would be another.
-        (tmp_path / transformer / "model.safetensors").touch()
-    (tmp_path / "Wan2.2_VAE.pth").touch()
-    with pytest.raises(rillet.UnsupportedError, match="is Lance, which rillet does not run"):
-        load(tmp_path / path)
-
-
 @pytest.mark.parametrize(
     ("family", "file", "section", "key"),
     [

@@ -17,9 +17,10 @@ from support import BUILD, CHECKPOINTS, GOLDEN, ROOT, run, snippets, write_check
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 WAN, FLOOD = CHECKPOINTS / "longlive2-tiny-4heads", GOLDEN / "flood/checkpoints/flood-tiny"
-BAGEL, HUNYUAN = (GOLDEN / family / "checkpoints/tiny" for family in ("bagel", "hunyuan"))
+BAGEL, LANCE, HUNYUAN = (GOLDEN / family / "checkpoints/tiny" for family in ("bagel", "lance", "hunyuan"))
 RELEASES = {
     "ByteDance-Seed/BAGEL-7B-MoT": BAGEL,
+    "bytedance-research/Lance": LANCE,
     "tencent/HunyuanImage-3.0-Instruct-Distil": HUNYUAN,
     "caiyiyi1998/FloodDiffusion2": FLOOD,
 }
@@ -39,6 +40,13 @@ def commands(page):
 
 
 def small_flags(words):
+    if "bytedance-research/Lance" in words:
+        # A source decides the size, and a source video the length too.
+        has_source, sizes = {"--image", "--video"} & set(words), ["--set=vae_resolution=32", "--set=vit_resolution=32"]
+        length = ["--frames=5"] if words[0] == "video" and "--video" not in words else []
+        return [*(sizes if has_source else ["--size=32x32"]), *length, "--max-tokens=2" if words[0] == "text" else "--steps=2"]
+    if "lance" in words:
+        return [*SMALL["bench"], "--set=pixel_frames=5"]
     return [flag for flag in SMALL.get(words[0], []) if "--endless" not in words or "frames" not in flag]
 
 
@@ -46,6 +54,8 @@ def model_for(page, words):
     for file, name in ("vace_file", "longlive1-vace-tiny"), ("taew2_1", "causal-forcing-tiny"):
         if any(file in word for word in words):
             return GOLDEN / "wan-live/checkpoints" / name
+    if Path(page).stem == "lance":
+        return LANCE
     if Path(page).stem in ("hunyuan", "packing", "parallel") and "video" not in words:
         return HUNYUAN
     return FLOOD if "motion" in words else BAGEL if {"image", "text", "bagel"} & set(words) else WAN

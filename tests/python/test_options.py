@@ -13,7 +13,7 @@ from support import BUILD, GOLDEN, ROOT, run
 
 pytestmark = pytest.mark.usefixtures("built_library")
 
-MODELS = {"wan": "longlive2-tiny", "bagel": "tiny", "hunyuan": "tiny", "flood": "flood-tiny"}
+MODELS = {"wan": "longlive2-tiny", "bagel": "tiny", "lance": "tiny", "hunyuan": "tiny", "flood": "flood-tiny"}
 CORE = json.loads((ROOT / "src/schema.json").read_text())
 # For each shared option that a family might refuse, a load that uses it. Those of several ranks get two.
 USES = {name: {name: 2} for name in CORE["load"] if name.endswith("_ranks")} | {

@@ -1,6 +1,7 @@
 """`rillet_model`, and the usual requests in one call each."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -148,10 +149,14 @@ class Model(Object):
                 if (block := next(video, None)) is None:
                     raise InternalError("the video ended without a frame")
                 return block[:1].copy().squeeze(0)
-        with self.sampler("image", **_given(prompt, options)) as sampler, self.decoder() as decoder:
+        with self.sampler("image", **_given(prompt, options)) as sampler, ExitStack() as decoders:
+            # A decoder that cannot be made fails before the first step.
+            decoder = decoders.enter_context(self.decoder())
             for _ in sampler:
                 # Else Ctrl-C would wait for every step that a GPU has queued.
                 sampler.wait()
+            if further := sampler.describe().get("decoder_options"):
+                decoder = decoders.enter_context(self.decoder(**further))
             decoder.push(sampler.view("latents"))
             if (frames := decoder.take(format, 1)) is None:
                 raise InternalError("the decoder gave no image")

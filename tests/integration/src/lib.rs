@@ -78,9 +78,9 @@ macro_rules! on_each_device {
     )*};
 }
 
-pub const FAMILIES: [&str; 4] = ["wan", "bagel", "hunyuan", "flood"];
+pub const FAMILIES: [&str; 5] = ["wan", "bagel", "hunyuan", "flood", "lance"];
 /// The folders of `tests/golden`. Each name starts with that of its family.
-pub const GOLDEN_SETS: [&str; 5] = ["wan", "bagel", "hunyuan", "flood", "wan-live"];
+pub const GOLDEN_SETS: [&str; 6] = ["wan", "bagel", "hunyuan", "flood", "lance", "wan-live"];
 
 /// `name` may start with its family, as in `hunyuan/tiny`. Else it is the first family's that has one.
 pub fn checkpoint(name: &str) -> PathBuf {

@@ -2,12 +2,14 @@
 
 use crate::Hunyuan;
 use crate::reference::{Layout, Reference};
-use crate::sizes::Resolution;
+use crate::sizes::{Resolution, aspect};
 use rillet_nn::llm::ControlTokens;
 use rillet_sdk::{Context, Map, Result, Saved, bail, ensure};
 use std::sync::Arc;
 
 const MAX_IMAGES: usize = 3;
+/// Aspect ratios that differ by less count as the same.
+const ASPECT_TOLERANCE: f64 = 0.01;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -61,7 +63,10 @@ impl Conversation {
     }
 
     pub fn restore(context: &Context, model: &Hunyuan, options: &Map, state: Saved) -> Result<Self> {
-        let items = state.over(&Map::new().with("vit_padding", options.text("vit_padding")), &["items"]);
+        let encoding = Map::new()
+            .with("vit_padding", options.text("vit_padding"))
+            .with("infer_align_image_size", options.flag("infer_align_image_size"));
+        let items = state.over(&encoding, &["items"]);
         let segments = Self::read_segments(context, model, &items)?;
         // The tokens of state without this entry were made with control tokens allowed, whatever the option's default.
         let control = if state.0.flag("plain_text") { ControlTokens::AsText } else { ControlTokens::Allowed };
@@ -111,6 +116,18 @@ impl Conversation {
         self.segments
             .iter()
             .find_map(|(_, segment)| if let Segment::Image(layout, _) = segment { Some(*layout) } else { None })
+    }
+
+    /// For `infer_align_image_size`: the size, of the base area, that gives an image of this resolution the shape of the
+    /// first reference image that was stretched to it. None if there is none, or if it has that shape already.
+    pub fn aligned_size(&self, model: &Hunyuan, resolution: Resolution) -> Option<[usize; 2]> {
+        let size = self.segments.iter().find_map(|(_, segment)| match segment {
+            Segment::Image(layout, _) if layout.resolution.row == resolution.row => Some(layout.size),
+            _ => None,
+        })?;
+        let scale = model.config.base_size as f64 / ((size[0] * size[1]) as f64).sqrt();
+        let differs = (aspect(size) - aspect(resolution.size)).abs() >= ASPECT_TOLERANCE;
+        differs.then(|| size.map(|side| ((side as f64 * scale).round_ties_even() as usize).max(1)))
     }
 
     /// The resolution of the image to generate, from `height` and `width`.

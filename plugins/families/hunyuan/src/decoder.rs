@@ -2,7 +2,9 @@
 
 use crate::{Hunyuan, tiles};
 use rillet_nn::image_io::decode_each;
-use rillet_sdk::{Context, Group, Map, Object, Result, Saved, Tensor};
+use rillet_nn::llm::pair;
+use rillet_nn::{Filter, RgbImage};
+use rillet_sdk::{Context, Dtype, Group, Map, Object, Result, Saved, Tensor, try_collect};
 use std::sync::Arc;
 
 pub struct Decoder {
@@ -10,6 +12,8 @@ pub struct Decoder {
     tiled: bool,
     /// The ranks that share the tiles.
     ranks: Option<Group>,
+    /// The height and width that each image is resized to.
+    resize: Option<[usize; 2]>,
 }
 
 /// Decodes a latent `[Z, H, W]` to pixels `[f H, f W, 3]`, where f is the VAE's downsampling factor.
@@ -28,11 +32,21 @@ pub fn decode(
     }
 }
 
+/// Resizes pixels `[H, W, 3]` as the publisher does: as bytes, with Pillow's Lanczos filter. It waits for the device.
+fn resized(context: &Context, pixels: &Tensor, size: [usize; 2]) -> Result<Tensor> {
+    context.check_finite(pixels, c"the decoded image")?;
+    let ([height, width, _], values) = (pixels.dims(), context.to_host(pixels, Dtype::F32)?.try_to_vec::<f32>()?);
+    let bytes = try_collect(values.len(), values.iter().map(|value| ((value + 1.0) * 127.5).round_ties_even() as u8))?;
+    RgbImage { bytes, size: [height, width] }.resized(size, Filter::Lanczos)?.floats()
+}
+
 impl Object for Decoder {
     type Model = Hunyuan;
 
     fn create(context: &Context, model: &Arc<Hunyuan>, _task: &str, options: &Map) -> Result<Self> {
+        let resize = options.get("resize").map(|_| pair(options, "resize")).transpose()?;
         model.decoder.get(context).map(|_| Self {
+            resize: resize.map(|size| size.map(|side| side as usize)),
             model: model.clone(),
             tiled: options.flag("tiled"),
             ranks: options.flag("across_ranks").then(|| context.layout().all),
@@ -57,10 +71,17 @@ impl rillet_sdk::Decoder for Decoder {
     const ROUNDS_PIXELS: bool = true;
 
     fn measure(&self, latents: &Tensor) -> Result<[usize; 3]> {
-        self.model.config.vae.space.measure(latents)
+        let own @ [count, ..] = self.model.config.vae.space.measure(latents)?;
+        Ok(self.resize.map_or(own, |[height, width]| [count, height, width]))
     }
 
     fn decode(&mut self, context: &Context, latents: &Tensor, images: &Tensor) -> Result<()> {
-        decode_each(context, latents, images, |latent| decode(context, &self.model, latent, self.tiled, self.ranks))
+        decode_each(context, latents, images, |latent| {
+            let pixels = decode(context, &self.model, latent, self.tiled, self.ranks)?;
+            match self.resize {
+                Some(size) => resized(context, &pixels, size),
+                None => Ok(pixels),
+            }
+        })
     }
 }

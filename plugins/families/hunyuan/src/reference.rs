@@ -26,6 +26,8 @@ pub struct Reference {
     pub noise: Tensor,
     /// Whether padding tokens go through the ViT. Else its output for them is zero.
     pub encodes_padding: bool,
+    /// Whether the VAE gets all of the image, stretched to its resolution. Else it gets a crop.
+    stretches: bool,
     pub fingerprint: Fingerprint,
 }
 
@@ -56,8 +58,8 @@ impl Layout {
 }
 
 impl Reference {
-    /// `item` has `image` and perhaps `noise`, and `options` has `seed` and `vit_padding`. `number` tells apart the
-    /// noises of a request's images.
+    /// `item` has `image` and perhaps `noise`, and `options` has `seed`, `vit_padding` and `infer_align_image_size`.
+    /// `number` tells apart the noises of a request's images.
     pub fn read(context: &Context, model: &Hunyuan, item: &Map, options: &Map, number: usize) -> Result<Self> {
         let (image, space) = (item.need("image", Map::tensor)?, model.config.vae.space);
         let layout = Layout::new(model, RgbImage::size_of(image)?)?;
@@ -71,8 +73,11 @@ impl Reference {
             &[space.channels, height, width],
         )?;
         let (rgb, encodes_padding) = (RgbImage::read(context, image)?, options.text("vit_padding") != Some("zero"));
+        let stretches = options.flag("infer_align_image_size");
+        let settings: Vec<usize> = [encodes_padding.into()].into_iter().chain(stretches.then_some(1)).collect();
         Ok(Self {
-            fingerprint: rgb.fingerprint(noise.as_slice(), &[encodes_padding.into()]),
+            fingerprint: rgb.fingerprint(noise.as_slice(), &settings),
+            stretches,
             layout,
             rgb,
             noise,
@@ -85,9 +90,12 @@ impl Reference {
         Ok(Map::new().with("image", self.rgb.to_tensor()?).with("noise", self.noise.clone()))
     }
 
-    /// f32 `[H, W, 3]`: scaled to cover its resolution, and cropped to the middle.
+    /// f32 `[H, W, 3]`: stretched to its resolution, or scaled to cover that and cropped to the middle.
     pub fn vae_pixels(&self) -> Result<Tensor> {
         let (given, wanted) = (self.layout.size, self.layout.resolution.size);
+        if self.stretches {
+            return self.rgb.resized(wanted, Filter::Lanczos)?.floats();
+        }
         let exact = usize::from(aspect(given) >= aspect(wanted));
         let scaled = [0, 1].map(|axis| {
             ((wanted[exact] as f64 / given[exact] as f64 * given[axis] as f64).round_ties_even() as usize)

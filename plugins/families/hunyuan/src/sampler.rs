@@ -46,6 +46,8 @@ struct Image {
     /// The image's resolution, unless the model chooses another.
     resolution: Resolution,
     auto_size: bool,
+    /// The option `infer_align_image_size`.
+    aligns_size: bool,
     /// The given reasoning. None if the text stage generates it.
     cot_text: Option<String>,
 }
@@ -60,7 +62,9 @@ impl Image {
         );
         let cot_text =
             options.text("cot_text").or((options.text("bot_task") == Some("image")).then_some("")).map(str::to_owned);
-        Ok(Self { settings: Settings::read(context, model, options, resolution)?, resolution, auto_size, cot_text })
+        let (settings, aligns_size) =
+            (Settings::read(context, model, options, resolution)?, options.flag("infer_align_image_size"));
+        Ok(Self { settings, resolution, auto_size, aligns_size, cot_text })
     }
 }
 
@@ -105,9 +109,12 @@ impl Object for Sampler {
             .with("finish_reason", self.generator.as_ref().and_then(TextGenerator::finish_reason));
         let Some(image) = &self.image else { return description };
         let planned = Some(image.resolution).filter(|_| !image.auto_size);
-        let size =
-            self.denoiser.as_ref().map(|denoiser| denoiser.resolution).or(planned).map(|resolution| resolution.size);
+        let resolution = self.denoiser.as_ref().map(|denoiser| denoiser.resolution).or(planned);
+        let aligned =
+            resolution.filter(|_| image.aligns_size).and_then(|own| self.conversation.aligned_size(&self.model, own));
+        let size = resolution.map(|resolution| resolution.size);
         let description = description
+            .with("decoder_options", aligned.map(|size| Map::new().with("resize", Vec::from(size))))
             .with("height", size.map(|size| size[0]))
             .with("width", size.map(|size| size[1]))
             .with("updates", image.settings.schedule.steps());

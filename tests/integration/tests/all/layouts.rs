@@ -65,6 +65,11 @@ fn bagel_passes_in_each_layout() {
 }
 
 #[test]
+fn lance_passes_in_each_layout() {
+    check_family("lance", &["t2", "r2", "u2 g2 weights"]);
+}
+
+#[test]
 fn hunyuan_passes_in_each_layout() {
     check_family(
         "hunyuan",
@@ -90,6 +95,8 @@ fn golden_cases_pass_in_bf16(device: Device) {
         ("bagel/cases/t2i-global", "r2"),
         ("bagel/cases/cache-blocks", "g2"),
         ("bagel/cases/think-keep", "t2"),
+        ("lance/cases/edit-video", "u2"),
+        ("lance/cases/ask-video", "t2"),
         ("hunyuan/cases/t2i-cfg", "u2"),
         ("hunyuan/cases/t2i-cfg", "r2"),
         ("hunyuan/cases/t2i-cfg", "g2"),

@@ -291,6 +291,14 @@ fn renoise_options(steps: &Json) -> Map {
     if even { options.with("sampling_steps", count) } else { options.with("denoising_step_list", steps.clone()) }
 }
 
+/// A config's `local_attn_size`, unless that is -1, which leaves the window to the publisher's code. A list gives each step of
+/// training its own window, and inference takes the largest.
+fn window_of(given: &Json) -> Option<Json> {
+    let windows = given.as_array().and_then(|list| list.iter().map(Json::as_i64).collect::<Option<Vec<_>>>());
+    Some(windows.and_then(|windows| windows.into_iter().max()).map_or(given.clone(), Json::from))
+        .filter(|window| *window != -1)
+}
+
 /// What Self-Forcing's code, and LongLive 1's after it, takes from `model_kwargs` alone.
 fn model_kwargs(document: &Document) -> Map {
     let get = |key| document.get_in(&["model_kwargs"], key).cloned();
@@ -298,7 +306,7 @@ fn model_kwargs(document: &Document) -> Map {
         .with("timestep_shift", get("timestep_shift").unwrap_or(json!(8)))
         .with("sink_size", get("sink_size"))
         // A window of -1 is the 21 frames of their cache.
-        .with("local_attn_size", get("local_attn_size").filter(|window| *window != -1).unwrap_or(json!(21)))
+        .with("local_attn_size", get("local_attn_size").as_ref().and_then(window_of).unwrap_or(json!(21)))
         .with("scene_cut_prefix", "")
 }
 
@@ -368,7 +376,7 @@ fn sampling_options(document: &Document, dialect: Dialect) -> Result<Map> {
     let t_scale = document.get("t_scale");
     options.set("t_scale", document.get("inference_t_scale").or(t_scale).cloned());
     // In LongLive 2.0, a window of -1 is three blocks.
-    let window = document.get("local_attn_size").filter(|window| **window != -1).cloned();
+    let window = document.get("local_attn_size").and_then(window_of);
     let is_default = dialect == Dialect::LongLive2 || document.has("local_attn_size");
     options.set("local_attn_size", window.or(block.filter(|_| is_default).map(|block| json!(3 * block))));
     Ok(without_nulls(options))
@@ -413,6 +421,18 @@ checkpoints: {lora_ckpt: a.pt}",
         assert_eq!((settings.latent_size, settings.latent_frames), (Some([22, 40]), Some(16)));
         let unused = "inference.sinc_size, checkpoints.lora_ckpt, sampling_steps, model_kwargs.sink_size";
         assert_eq!(warnings, [format!("these keys are not used: {unused}")]);
+    }
+
+    #[test]
+    fn a_list_of_windows_gives_its_largest() {
+        let window = |text: &str| parse(text).0.sampling.to_json()["local_attn_size"].clone();
+        let first_version =
+            "denoising_step_list: [1000, 700]\nglobal_sink: true\nmodel_kwargs: {local_attn_size: WINDOW}";
+        let second_version =
+            "inference: {sink_size: 0}\nmodel_kwargs: {num_frame_per_block: 4, local_attn_size: WINDOW}";
+        for (given, expected) in [("[9, -1, 15]", [15, 15]), ("[-1, -1]", [21, 12]), ("-1", [21, 12])] {
+            assert_eq!([first_version, second_version].map(|text| window(&text.replace("WINDOW", given))), expected);
+        }
     }
 
     #[test]
