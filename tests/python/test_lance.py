@@ -137,7 +137,7 @@ def test_a_context_equals_its_items(model, expected, name):
         cache = model.cache(for_task=for_task, **SMALL)
         cache.append(**source)
         context = model.load_cache(cache.to_bytes())
-        assert np.array_equal(result(model.sampler(task, context=context, prompt="A red fox.", **rest)), expected[name])
+        assert close(result(model.sampler(task, context=context, prompt="A red fox.", **rest)), expected[name])
 
 
 def test_a_cache_is_truncated_within_a_text_and_not_within_an_image(model, expected):

@@ -128,6 +128,7 @@ pub struct Sequence<'a> {
     pub blocks: Vec<Block<'a>>,
     /// The number of tokens before the first item, and after each.
     pub item_ends: Vec<usize>,
+    token_count: usize,
     /// The position of the next token.
     pub position: usize,
     /// The index of the prompt's block, if the conversation ends in a text.
@@ -184,6 +185,7 @@ impl<'a> Sequence<'a> {
             task,
             blocks: Vec::new(),
             item_ends: Vec::new(),
+            token_count: 0,
             position: 0,
             prompt: None,
             first_frame: None,
@@ -229,6 +231,7 @@ impl<'a> Sequence<'a> {
                 grid.closing_position(self.model.llm(), self.position) + 1
             }
         };
+        self.token_count += block.token_count();
         self.blocks.push(block);
         Ok(())
     }
@@ -247,12 +250,12 @@ impl<'a> Sequence<'a> {
         let Some(Block { content: Content::Text(ids), .. }) = self.blocks.last_mut() else {
             unreachable!("it is closed")
         };
-        self.position -= 1;
+        (self.position, self.token_count) = (self.position - 1, self.token_count - 1);
         ids.pop().expect("the template has tokens")
     }
 
     pub fn token_count(&self) -> usize {
-        self.blocks.iter().map(Block::token_count).sum()
+        self.token_count
     }
 
     /// The blocks of a closed sequence without its prompt. The tokens after the prompt keep their positions.
