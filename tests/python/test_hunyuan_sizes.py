@@ -16,7 +16,7 @@ REQUEST = {"system_prompt": "", "bot_task": "image", "steps": 1, "infer_align_im
 
 @pytest.fixture(scope="module")
 def model(built_library):
-    return rillet.load(TINY, device="cpu")
+    return rillet.load(TINY, device="cpu", prefix_cache_bytes=0)
 
 
 def test_the_input_is_stretched_and_not_cropped(model):
@@ -32,7 +32,9 @@ def test_the_edit_is_resized_to_the_inputs_shape(model, tmp_path):
     list(restored)
     decoder.push(restored.read("latents"))
     size = [round(side * BASE / (PHOTO.width * PHOTO.height) ** 0.5) for side in PHOTO.size]
-    expected = np.array(Image.fromarray(decoder.take()[0]).resize(size, Image.Resampling.LANCZOS))
+    # Across and then down, since Pillow 13 sometimes swaps the two passes.
+    across = Image.fromarray(decoder.take()[0]).resize((size[0], BASE), Image.Resampling.LANCZOS)
+    expected = np.array(across.resize(size, Image.Resampling.LANCZOS))
     assert size[0] != size[1] and np.array_equal(model.image("Red.", image=PHOTO, **REQUEST), expected)
 
     PHOTO.save(tmp_path / "in.png")
