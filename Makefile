@@ -5,7 +5,7 @@ DEMO ?= demo.mp4
 
 BUILD := $(or $(CARGO_TARGET_DIR),target)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
+PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel lance hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
 ROOT := $(DESTDIR)$(PREFIX)
 
 .PHONY: build venv demo-build demo test headers reference freeze lint install gpu-kit
@@ -29,7 +29,7 @@ $(VENV)/installed: requirements.txt
 
 test: build venv
 	RILLET_TEST_BUILD=$(abspath $(BUILD)) cargo test --release --workspace --locked
-	RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest
+	RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 headers: build
 	$(BUILD)/rillet-tools include
