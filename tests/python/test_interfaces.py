@@ -234,6 +234,12 @@ def test_a_schema_alone_passes_nothing(tmp_path):
             "steps=2 max_new_tokens=4 system_prompt=a cot_text=a",
             ["cache truncates", "decoder gives the frames of image"],
         ),
+        (
+            "lance",
+            GOLDEN / "lance/checkpoints/tiny-video",
+            "width=32 height=32 pixel_frames=5 steps=2 max_tokens=4",
+            ["decoder gives the frames of image", "decoder gives the frames of video"],
+        ),
         ("flood", GOLDEN / "flood/checkpoints/flood-tiny", "window=60", ["cache continues motion", "motion has valid roles"]),
     ],
 )
