@@ -1,10 +1,9 @@
 //! Rotary position embeddings (RoPE) as Hugging Face configs describe them: plain, linear, dynamic, YaRN, Llama 3 and
 //! multimodal.
 
-use crate::ConfigSection;
-use rillet_sdk::{Result, Tensor, bail, error};
+use crate::{ConfigSection, add_gathered, stage_indices};
+use rillet_sdk::{Context, Dtype, Result, Tensor, bail, error};
 use serde_json::{Value as Json, json};
-use std::collections::HashMap;
 use std::f64::consts::TAU;
 
 /// A token's position in time, height and width. The three are equal except under multimodal RoPE.
@@ -99,20 +98,36 @@ impl Rope {
 
     /// Host f32 `[positions, head size]`: each pair's cosine and sine.
     pub fn table(&self, positions: &[Position]) -> Tensor {
-        let (mut values, mut first_use) = (Vec::with_capacity(positions.len() * 2 * self.pairs.len()), HashMap::new());
-        let runs: Vec<_> = self.pairs.chunk_by(|one, next| one.1 == next.1).collect();
-        for (position, run) in positions.iter().flat_map(|position| runs.iter().map(move |run| (position, run))) {
-            // A grid's tokens have few distinct coordinates on each axis, so each one's angles are computed once.
-            let (axis, end) = (run[0].1, values.len());
-            let start = *first_use.entry((axis, position[axis])).or_insert(end);
-            if start < end {
-                values.extend_from_within(start..start + 2 * run.len());
-            } else {
-                let turns = run.iter().map(|(frequency, _)| (position[axis] as f64 * frequency).sin_cos());
-                values.extend(turns.flat_map(|(sine, cosine)| [cosine, sine].map(|value| (self.gain * value) as f32)));
-            }
+        let angles = positions
+            .iter()
+            .flat_map(|position| self.pairs.iter().map(|(frequency, part)| position[*part] as f64 * frequency));
+        let values =
+            angles.map(f64::sin_cos).flat_map(|(sine, cosine)| [cosine, sine].map(|value| (self.gain * value) as f32));
+        Tensor::from_f32(values.collect(), &[positions.len(), 2 * self.pairs.len()])
+    }
+
+    /// [`Self::table`], in scratch memory on the device. The many tokens of a grid have few coordinates on each axis, so only
+    /// those are computed and uploaded, and the device puts the rows together.
+    pub fn stage(&self, context: &Context, positions: &[Position]) -> Result<Tensor> {
+        let spans = [0, 1, 2].map(|axis| {
+            let coordinates = || positions.iter().map(|position| position[axis]);
+            coordinates().min().unwrap_or(0)..coordinates().max().map_or(0, |last| last + 1)
+        });
+        if spans.iter().map(ExactSizeIterator::len).sum::<usize>() >= positions.len() {
+            return context.stage(&self.table(positions), Dtype::F32);
         }
-        Tensor::from_f32(values, &[positions.len(), 2 * self.pairs.len()])
+        let table = context.scratch(Dtype::F32, &[positions.len(), 2 * self.pairs.len()])?;
+        context.zero(&table)?;
+        for (axis, span) in spans.into_iter().enumerate() {
+            let rows = self.table(&span.clone().map(|coordinate| [coordinate; 3]).collect::<Vec<_>>());
+            let is_own = self.pairs.iter().flat_map(|(_, own)| [*own == axis; 2]).cycle();
+            let values =
+                rows.to_vec::<f32>().into_iter().zip(is_own).map(|(value, is_own)| if is_own { value } else { 0.0 });
+            let rows = context.stage(&Tensor::from_f32(values.collect(), rows.shape()), Dtype::F32)?;
+            let indices = stage_indices(context, positions.iter().map(|position| position[axis] - span.start), None)?;
+            add_gathered(context, &rows, &indices, &table)?;
+        }
+        Ok(table)
     }
 }
 

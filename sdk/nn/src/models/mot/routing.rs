@@ -6,7 +6,7 @@
 use super::{Expert, MotConfig};
 use crate::llm::{ForwardBatch, ForwardMode, KvContext, Position, max_batched_tokens};
 use crate::stage_indices;
-use rillet_sdk::{Context, Dtype, Result};
+use rillet_sdk::{Context, Result};
 use std::ops::Range;
 
 /// One sequence's new tokens.
@@ -44,7 +44,7 @@ pub fn route_tokens<'a>(
     let routes = (split..tokens).step_by(chunk).map(|first| (understanding, first..tokens.min(first + chunk)));
     let batch = ForwardBatch {
         slots: stage_indices(context, generated.into_iter().chain(understood).flatten(), Some(4))?,
-        rope: context.stage(&config.rope.table(&distinct), Dtype::F32)?,
+        rope: config.rope.stage(context, &distinct)?,
         key_ranges: None,
         mode,
         sequences: sequences.iter().map(|sequence| (sequence.kv, sequence.positions.len())).collect(),
