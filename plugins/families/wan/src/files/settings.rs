@@ -426,8 +426,7 @@ checkpoints: {lora_ckpt: a.pt}",
     #[test]
     fn a_list_of_windows_gives_its_largest() {
         let window = |text: &str| parse(text).0.sampling.to_json()["local_attn_size"].clone();
-        let first_version =
-            "denoising_step_list: [1000, 700]\nglobal_sink: true\nmodel_kwargs: {local_attn_size: WINDOW}";
+        let first_version = "denoising_step_list: [1000, 700]\nnum_frame_per_block: 3\ngenerator_ckpt: a.pt\nmodel_kwargs: {local_attn_size: WINDOW}";
         let second_version =
             "inference: {sink_size: 0}\nmodel_kwargs: {num_frame_per_block: 4, local_attn_size: WINDOW}";
         for (given, expected) in [("[9, -1, 15]", [15, 15]), ("[-1, -1]", [21, 12]), ("-1", [21, 12])] {
