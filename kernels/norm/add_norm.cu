@@ -109,8 +109,9 @@ extern "C" __global__ void __launch_bounds__(LANES* ROWS)
     add_norm(X* x, i64 x_stride, const BRANCH* branch, i64 branch_stride, OUT* out, i64 out_stride, u32 count,
              u32 group_rows, u32 first_row, Table bias, Table gate, Table scale, Table shift, Rope rope, f32 epsilon,
              f32 gain, f32* scales, f32* l2_norms, u64 low_signs, u64 high_signs) {
+    // Rows go last to first, since the GEMM before leaves its last ones in L2, and the GEMM after starts with the first.
     // Threads beyond the last row repeat it without storing, so that every one reaches the barriers.
-    const u32 requested = blockIdx.x * ROWS + threadIdx.y;
+    const u32 requested = (gridDim.x - 1 - blockIdx.x) * ROWS + threadIdx.y;
     const u32 row = min(requested, count - 1);
     const u32 global_row = first_row + row;
     const u32 group = global_row / group_rows;

@@ -41,7 +41,7 @@ def test_the_core_keeps_its_layers() -> None:
         ("schema.rs", "use crate::*;", "the whole crate"),
         ("schema.rs", "use crate as root;", "the whole crate"),
         ("lib.rs", "use api::Handle;", "the root imports from `api`"),
-        ("player.rs", "", "`player` is in no layer"),
+        ("stray.rs", "", "`stray` is in no layer"),
     ],
 )
 def test_an_import_against_the_layers_fails(tmp_path: Path, name: str, text: str, message: str) -> None:

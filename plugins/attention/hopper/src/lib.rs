@@ -73,12 +73,12 @@ impl AttentionBackend for Hopper {
     fn run(&mut self, context: &Context, request: &Attention, workspace: &Tensor) -> Result<()> {
         let (extents, packed_bytes) = match self {
             Self::Bf16(_) => (request.extents.clone(), 0),
-            // SAFETY: `score` has checked the heads' alignment, and `plan` has asked for this workspace.
             Self::EightBit => packed::pack_missing(
                 &request.extents,
                 Dtype::Fp8,
                 workspace,
                 context.multiprocessors(),
+                // SAFETY: `score` has checked the heads' alignment, and `plan` has asked for this workspace.
                 |kernel| unsafe { context.launch(kernel) },
             )?,
         };

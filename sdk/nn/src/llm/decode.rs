@@ -3,7 +3,8 @@
 
 use super::{Embedding, ForwardBatch, ForwardMode, KvContext};
 use crate::{Choice, Draw, GEMV_ROWS, Linear, Norm, QkNormRope, Streamable, TokenSampler, indices};
-use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Graphs, HOST, Result, Tensor, try_filled};
+use std::sync::Arc;
 
 /// The i32 words that are uploaded for each sequence: its slots, its sampling settings, its range of keys and its
 /// token.
@@ -44,7 +45,7 @@ pub struct DecodeOutput {
     /// The sampled token and its log-probability.
     pub choice: Choice,
     /// Empty unless [`DecodeInput::wants_logits`].
-    pub logits: Vec<f32>,
+    pub logits: Arc<Vec<f32>>,
     /// The LM head's input. Empty unless [`DecodeInput::wants_hidden`].
     pub hidden: Vec<f32>,
 }
@@ -62,6 +63,8 @@ struct Buffers {
     rope: Tensor,
     hidden: Tensor,
     logits: Tensor,
+    /// Each row's copy on the host. Allocating these for every token would take a few percent of its time.
+    host_logits: Vec<Arc<Vec<f32>>>,
     sampler: TokenSampler,
     /// Keyed by the generation of each sequence's KV store, which changes when its memory does.
     graphs: Graphs<Vec<u64>>,
@@ -73,6 +76,17 @@ pub fn max_batched_tokens(context: &Context) -> usize {
     if context.linear_quantization().is_some() { GEMV_ROWS } else { QkNormRope::MAX_TARGETS }
 }
 
+/// Copies a row into `spare`, or into new memory if an earlier output still holds that.
+fn download(context: &Context, row: &Tensor, spare: &mut Arc<Vec<f32>>) -> Result<Arc<Vec<f32>>> {
+    if Arc::get_mut(spare).is_none_or(|values| values.len() != row.elements()) {
+        *spare = Arc::new(try_filled(0.0, row.elements())?);
+    }
+    let values = Arc::get_mut(spare).expect("nothing else holds it");
+    // SAFETY: floats of the row's shape that nothing else can reach, and the view ends with this call.
+    let on_host = unsafe { Tensor::from_raw(values.as_mut_ptr().cast(), HOST, Dtype::F32, row.shape(), None) };
+    context.copy(row, &on_host).map(|()| spare.clone())
+}
+
 impl Buffers {
     fn new(context: &Context, batch_size: usize, [vocabulary, width]: [usize; 2], head_size: usize) -> Result<Self> {
         Ok(Self {
@@ -80,6 +94,7 @@ impl Buffers {
             rope: context.owned(Dtype::F32, &[batch_size, head_size])?,
             hidden: context.owned(context.dtype(), &[batch_size, width])?,
             logits: context.owned(Dtype::F32, &[batch_size, vocabulary])?,
+            host_logits: vec![Arc::default(); batch_size],
             sampler: TokenSampler::new(context, batch_size, vocabulary)?,
             graphs: Graphs::default(),
         })
@@ -148,21 +163,18 @@ impl Buffers {
         // SAFETY: the key gives the batch's size and each KV store's memory, the other buffers are this value's own,
         // and the caller keeps the weights in place.
         unsafe { self.graphs.run(context, generations, &forward) }?;
+        let choices = self.sampler.choices(context, count)?;
         let decoded = |(index, (input, choice)): (usize, (&DecodeInput, Choice))| {
-            let row = |all: &Tensor, wanted: bool| {
-                if wanted {
-                    context.to_host(&all.at(0, index), Dtype::F32).map(|row| row.to_vec())
-                } else {
-                    Ok(Vec::new())
-                }
-            };
-            Ok(DecodeOutput {
-                choice,
-                logits: row(&logits, (input.wants_logits)(choice.token))?,
-                hidden: row(&hidden, input.wants_hidden)?,
-            })
+            let (mut row, mut state) = (Arc::default(), Vec::new());
+            if (input.wants_logits)(choice.token) {
+                row = download(context, &logits.at(0, index), &mut self.host_logits[index])?;
+            }
+            if input.wants_hidden {
+                state = context.to_host(&hidden.at(0, index), Dtype::F32)?.to_vec();
+            }
+            Ok(DecodeOutput { choice, logits: row, hidden: state })
         };
-        inputs.iter().zip(self.sampler.choices(context, count)?).enumerate().map(decoded).collect()
+        inputs.iter().zip(choices).enumerate().map(decoded).collect()
     }
 }
 
