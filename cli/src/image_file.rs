@@ -8,7 +8,7 @@ use moxcms::{ColorProfile, DataColorSpace, Layout, TransformOptions};
 use rillet_base::{MOST_PIXELS, check_host_memory};
 use rillet_rs::{Data, Tensor};
 use std::io::{BufRead, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::{colorspace::ColorSpace, options::DecoderOptions};
 
@@ -29,6 +29,17 @@ pub fn read(path: &Path) -> Result<Tensor> {
     let image =
         decode(&source).with_context(|| format!("cannot read {} as a PNG, JPEG or WebP image", path.display()))?;
     Ok(Tensor::new(&[image.height() as usize, image.width() as usize, 4], Data::U8(image.into_raw())))
+}
+
+/// Reads images of one size as bytes `[images, height, width, 4]`. `paths` is not empty.
+pub fn read_all(paths: &[PathBuf]) -> Result<Tensor> {
+    let images: Vec<Tensor> = paths.iter().map(|path| read(path)).collect::<Result<_>>()?;
+    if let Some(odd) = images.iter().position(|image| image.shape() != images[0].shape()) {
+        bail!("{} and {} differ in size; pad them to one size", paths[0].display(), paths[odd].display());
+    }
+    let bytes: Vec<&[u8]> = images.iter().map(Tensor::bytes).collect();
+    check_host_memory(bytes.len() * bytes[0].len())?;
+    Ok(Tensor::new(&[&[images.len()], images[0].shape()].concat(), Data::U8(bytes.concat())))
 }
 
 fn decode(path: &Path) -> Result<RgbaImage> {

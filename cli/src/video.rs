@@ -28,12 +28,21 @@ pub struct Arguments {
     /// A PNG, JPEG or WebP image to start from
     #[arg(long, value_name = "FILE")]
     image: Option<PathBuf>,
+    /// An image to end on, for a whole clip
+    #[arg(long, value_name = "FILE")]
+    last_image: Option<PathBuf>,
     /// A video to transform: Y4M, or any format if ffmpeg is installed; - reads standard input
     #[arg(long, value_name = "FILE", conflicts_with_all = ["image", "endless"])]
     video: Option<PathBuf>,
     /// A control video, such as depth or poses, in the same formats
     #[arg(long, value_name = "FILE", conflicts_with_all = ["image", "endless"])]
     control: Option<PathBuf>,
+    /// A video that is white where a whole clip is generated, and black where it keeps --control
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["image", "endless"])]
+    mask: Option<PathBuf>,
+    /// An image of something that a whole clip is to show; may be repeated
+    #[arg(long, value_name = "FILE")]
+    reference: Vec<PathBuf>,
     /// Frames in the file; those of any input video, or of the prompts' shots, or the model's usual number, unless given
     #[arg(long, value_name = "N")]
     frames: Option<usize>,
@@ -56,10 +65,23 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// The input videos, each with its name in the stream's option `inputs`, which is also its flag.
+    /// The input videos, each with its flag, which is also its name in a stream's option `inputs`.
     fn input_videos(&self) -> impl Iterator<Item = (&'static str, &Path)> {
-        let paths = [("video", &self.video), ("control", &self.control)];
+        let paths = [("video", &self.video), ("control", &self.control), ("mask", &self.mask)];
         paths.into_iter().filter_map(|(name, path)| Some((name, path.as_deref()?)))
+    }
+
+    fn images(&self) -> impl Iterator<Item = &PathBuf> + Clone {
+        self.image.iter().chain(&self.last_image).chain(&self.reference)
+    }
+}
+
+/// The option that takes the whole video of this flag.
+fn whole_option(flag: &str) -> &'static str {
+    match flag {
+        "video" => "video",
+        "control" => "control_video",
+        _ => "control_mask",
     }
 }
 
@@ -130,21 +152,9 @@ struct Job {
     frames: Option<u64>,
     image: Option<PathBuf>,
     output: PathBuf,
-    /// The video that the task takes whole.
-    whole_video: Option<PathBuf>,
     /// The videos that the stream reads.
     inputs: Vec<(&'static str, VideoFile)>,
     fps: usize,
-}
-
-impl Job {
-    fn request(&self) -> Result<Options> {
-        let (mut options, video) =
-            (self.options.clone(), self.whole_video.as_deref().map(WholeVideo::read).transpose()?);
-        video.iter().for_each(|video| video.set_fps(&mut options));
-        let options = video.into_iter().try_fold(Options::new(&options)?, |options, video| video.add_to(options))?;
-        self.image.iter().try_fold(options, |options, path| Ok(options.with_tensor("image", image_file::read(path)?)?))
-    }
 }
 
 struct Generator<'a> {
@@ -157,7 +167,7 @@ struct Generator<'a> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let files = arguments.prompts.iter().chain(&arguments.image).cloned();
+    let files = arguments.prompts.iter().chain(arguments.images()).cloned();
     let others = files.clone().chain(arguments.prompt.iter().map(PathBuf::from));
     let all = others.chain(arguments.input_videos().map(|(_, path)| path.into()));
     let readers = all.filter(|path| path == Path::new("-")).count();
@@ -177,7 +187,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let task = arguments.task.as_ref().map_or(Ok(video), |name| Task::need(&description, name))?;
     ensure!(!arguments.endless || task.name == "stream", "--endless needs a model that streams");
     let encoder = arguments.input_videos().next().map(|_| "encoder");
-    for part in ["network", "text_encoder", "decoder"].into_iter().chain(encoder) {
+    for part in ["network", "image_encoder", "text_encoder", "decoder"].into_iter().chain(encoder) {
         if let Some(problem) = description["parts"][part]["problem"].as_str() {
             bail!("{problem}");
         }
@@ -216,7 +226,38 @@ impl<'a> Generator<'a> {
 
     /// Whether the input video of this name is an option of the task, and is not fed to a stream.
     fn takes_whole(&self, name: &str) -> bool {
-        name == "video" && WholeVideo::suits(self.task)
+        !self.streams() || (name == "video" && WholeVideo::suits(self.task))
+    }
+
+    fn whole_videos(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        self.arguments.input_videos().filter(|(name, _)| self.takes_whole(name))
+    }
+
+    /// The job's options with its images and whole videos. Unless the task resamples it, a video keeps its frame rate.
+    fn request(&self, job: &mut Job) -> Result<Options> {
+        let mut videos = Vec::new();
+        for (name, path) in self.whole_videos() {
+            let video = WholeVideo::read(path)?;
+            if self.task.has("fps") {
+                video.set_fps(&mut job.options);
+            } else if videos.is_empty() {
+                job.fps = video.fps.unwrap_or(job.fps);
+            }
+            videos.push((whole_option(name), if name == "mask" { video.into_mask() } else { video }));
+        }
+        let mut options = Options::new(&job.options)?;
+        for (name, video) in videos {
+            options = video.add_as(name, options)?;
+        }
+        for (name, path) in [("image", &job.image), ("last_image", &self.arguments.last_image)] {
+            if let Some(path) = path {
+                options = options.with_tensor(name, image_file::read(path)?)?;
+            }
+        }
+        match &self.arguments.reference[..] {
+            [] => Ok(options),
+            paths => Ok(options.with_tensor("reference_images", image_file::read_all(paths)?)?),
+        }
     }
 
     /// Whether this command must stop the stream, since the task takes no length.
@@ -268,18 +309,28 @@ impl<'a> Generator<'a> {
 
     /// Finds a fault in any video before the first is made.
     fn check(&self, session: &Session, playlist: &Playlist, container: Container) -> Result<()> {
-        let Arguments { prompts, image, output, .. } = self.arguments;
+        let Arguments { prompts, image, last_image, mask, reference, output, .. } = self.arguments;
         let count = playlist.samples().count();
         ensure!(
             count == 1 || container != Container::StandardOutput,
             "there are {count} videos, and standard output takes one"
         );
-        if image.is_some() {
-            self.task.need_option("--image", "image")?;
+        for (flag, name, is_given) in [
+            ("--image", "image", image.is_some()),
+            ("--last-image", "last_image", last_image.is_some()),
+            ("--reference", "reference_images", !reference.is_empty()),
+        ] {
+            if is_given {
+                self.task.need_option(flag, name)?;
+            }
         }
+        ensure!(mask.is_none() || !self.streams(), "--mask is for a whole clip, and this is a stream");
         let has_ranks = session.runtime.describe()?["options"]["ranks"] != 1;
         for (name, path) in self.arguments.input_videos() {
-            self.task.need_option(&format!("--{name}"), if self.takes_whole(name) { "video" } else { "inputs" })?;
+            self.task.need_option(
+                &format!("--{name}"),
+                if self.takes_whole(name) { whole_option(name) } else { "inputs" },
+            )?;
             ensure!(
                 !VideoFile::is_pipe(path) || (count == 1 && !has_ranks),
                 "--{name} is a pipe, which can be read once, and each video and each rank reads it; give a file"
@@ -290,7 +341,7 @@ impl<'a> Generator<'a> {
             self.task.need_option("--ranks", "pixel_frames")?;
         }
         let images = playlist.videos.iter().filter_map(|video| video["image"].as_str());
-        let inputs = session.inputs(self.task.model).with(prompts).with(image).with(images);
+        let inputs = session.inputs(self.task.model).with(prompts).with(self.arguments.images()).with(images);
         let inputs = inputs.with(self.arguments.input_videos().map(|(_, path)| path));
         let mut outputs = BTreeSet::new();
         for (video, index) in playlist.samples() {
@@ -326,13 +377,17 @@ impl<'a> Generator<'a> {
             options["inputs"] = inputs.iter().map(|(name, _)| *name).collect();
             self.turn_size_like(first.size(), &mut options);
         }
-        let usual = [&video["pixel_frames"], &task.model["pixel_frames"]].into_iter().filter(|_| inputs.is_empty());
+        // A whole video gives a clip its length, unless the task resamples it.
+        let follows_input = self.whole_videos().next().is_some() && !task.has("fps");
+        let usual = [&video["pixel_frames"], &task.model["pixel_frames"]];
+        let usual = usual.into_iter().filter(|_| inputs.is_empty() && !follows_input);
         let lengths = [given.unwrap_or_default(), json!(frames)].into_iter().chain(usual.cloned());
         let length = lengths.into_iter().find(|length| !length.is_null() && !endless);
         if let Some(length) = length.as_ref().filter(|_| task.has("pixel_frames")) {
             options["pixel_frames"] = length.clone();
         }
-        let length = length.unwrap_or_else(|| task.default("pixel_frames").clone());
+        let length =
+            length.or_else(|| (!follows_input).then(|| task.default("pixel_frames").clone())).unwrap_or_default();
         ensure!(
             *endless || !inputs.is_empty() || !length.is_null() || !self.streams() || self.stops_the_stream(),
             "this model has no usual length; give --frames, or --endless with `-o -`"
@@ -342,7 +397,6 @@ impl<'a> Generator<'a> {
             frames: length.as_u64().filter(|_| !endless),
             image: image.clone().or(video["image"].as_str().map(PathBuf::from)),
             output: playlist.output(output, video, index),
-            whole_video: self.arguments.video.clone().filter(|_| self.takes_whole("video")),
             fps: inputs.first().and_then(|(_, file)| file.frame_rate()).unwrap_or(self.fps),
             inputs,
         })
@@ -360,8 +414,8 @@ impl<'a> Generator<'a> {
     }
 
     /// The work of a rank that neither decodes nor writes.
-    fn follow(&self, job: Job) -> Result<()> {
-        let mut samplers = [self.model.sampler(self.task.name, &job.request()?)?];
+    fn follow(&self, mut job: Job) -> Result<()> {
+        let mut samplers = [self.model.sampler(self.task.name, &self.request(&mut job)?)?];
         let mut feeder = Feeder::new(&self.model, &samplers[0], job.inputs)?;
         while feeder.feed(&mut samplers[0])? {
             if step_until(&mut samplers, |step| latents_of(step).is_some(), |_, _, _| Ok(()))?[0].done {
@@ -372,7 +426,7 @@ impl<'a> Generator<'a> {
     }
 
     fn make(&self, mut job: Job, container: Container, decoder_options: &Json, is_first: bool) -> Result<()> {
-        let (options, destination) = (job.request()?, Destination::create(&job.output)?);
+        let (options, destination) = (self.request(&mut job)?, Destination::create(&job.output)?);
         let (decoder_model, decoder_options) = (self.decoder_model.as_ref(), Options::new(decoder_options)?);
         // The sampler and the decoder load their weights side by side.
         let (sampler, decoder) = std::thread::scope(|scope| {

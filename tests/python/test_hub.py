@@ -127,15 +127,8 @@ def test_a_release_s_own_checkpoint_runs_and_its_others_stay(hub):
 @pytest.mark.parametrize(
     ("name", "files", "release"),
     [
-        ("wan-ai/wan2.1-vace-1.3b", {"diffusion_pytorch_model.safetensors": b"?"}, "VACE"),
-        ("some/copy", {f"{level}_noise_model/diffusion_pytorch_model.safetensors": b"?" for level in ("high", "low")}, "A14B"),
-        ("some/copy", {f"transformer{end}/diffusion_pytorch_model.safetensors": b"?" for end in ("", "_2")}, "A14B"),
+        ("tencentarc/rollingforcing", {"diffusion_pytorch_model.safetensors": b"?"}, "Rolling Forcing"),
         ("some/copy", {"krea-realtime-video-14b.safetensors": b"?"}, "Krea"),
-        (
-            "some/copy",
-            {"transformer/diffusion_pytorch_model.safetensors": b"?", "model_index.json": b'{"_class_name": "WanVACEPipeline"}'},
-            "VACE",
-        ),
     ],
 )
 def test_a_release_that_cannot_run_is_refused_before_any_weights_come(hub, name, files, release):
@@ -145,6 +138,20 @@ def test_a_release_that_cannot_run_is_refused_before_any_weights_come(hub, name,
         message = hub.refusal(*command)
         assert release in message and "does not run" in message
     assert not weights_sent(hub)
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("wan22-t2v-a14b-tiny", "low_noise_network"),
+        ("wan22-i2v-a14b-tiny-diffusers", "low_noise_network"),
+        ("wan21-i2v-tiny", "image_encoder"),
+        ("wan21-flf2v-tiny-diffusers", "image_encoder"),
+    ],
+)
+def test_a_second_expert_and_clip_are_fetched_too(hub, name, part):
+    hub.publish("some/model", GOLDEN / "wan-clips/checkpoints" / name)
+    assert json.loads(hub.output("info", "some/model", "--json"))["parts"][part]["bytes"] > 0
 
 
 def test_two_candidates_are_listed_and_neither_is_fetched(hub):

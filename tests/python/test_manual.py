@@ -12,11 +12,12 @@ from urllib.request import urlopen
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from support import BUILD, CHECKPOINTS, GOLDEN, ROOT, run, snippets, write_checkpoint
+from safetensors.torch import load_file, save_file
+from support import BUILD, CHECKPOINTS, GOLDEN, ROOT, run, snippets, write_checkpoint, write_gguf
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 WAN, FLOOD = CHECKPOINTS / "longlive2-tiny-4heads", GOLDEN / "flood/checkpoints/flood-tiny"
+CLIPS = GOLDEN / "wan-clips/checkpoints"
 BAGEL, LANCE, HUNYUAN = (GOLDEN / family / "checkpoints/tiny" for family in ("bagel", "lance", "hunyuan"))
 RELEASES = {
     "ByteDance-Seed/BAGEL-7B-MoT": BAGEL,
@@ -45,12 +46,16 @@ def small_flags(words):
         has_source, sizes = {"--image", "--video"} & set(words), ["--set=vae_resolution=32", "--set=vit_resolution=32"]
         length = ["--frames=5"] if words[0] == "video" and "--video" not in words else []
         return [*(sizes if has_source else ["--size=32x32"]), *length, "--max-tokens=2" if words[0] == "text" else "--steps=2"]
-    if "lance" in words:
+    if "lance" in words or "wan-clip" in words:
         return [*SMALL["bench"], "--set=pixel_frames=5"]
     return [flag for flag in SMALL.get(words[0], []) if "--endless" not in words or "frames" not in flag]
 
 
 def model_for(page, words):
+    if {"--last-image", "wan-clip"} & set(words):
+        return CLIPS / "wan22-i2v-a14b-tiny-comfy"
+    if {"--reference", "generate"} & set(words):
+        return CLIPS / "wan21-vace-tiny"
     for file, name in ("vace_file", "longlive1-vace-tiny"), ("taew2_1", "causal-forcing-tiny"):
         if any(file in word for word in words):
             return GOLDEN / "wan-live/checkpoints" / name
@@ -103,6 +108,20 @@ def write_comfyui_folder(network):
     save_file({name.removeprefix("model."): tensor for name, tensor in state.items()}, network)
 
 
+def write_gguf_experts(high):
+    """Around the high-noise expert's file that a command names, with a LoRA for each expert."""
+    models = high.parents[1]
+    shutil.rmtree(models, ignore_errors=True)
+    write_checkpoint(CLIPS / "wan22-i2v-a14b-tiny-comfy", models)
+    for folder in high.parent, models.parent / "lightning":
+        folder.mkdir()
+    for expert in "high", "low":
+        state = load_file(next(models.glob(f"diffusion_models/*{expert}*"))).items()
+        tensors = {name.removeprefix("model.diffusion_model."): (value.float().numpy(), None) for name, value in state}
+        write_gguf(high.with_name(high.name.replace("High", expert.title())), tensors)
+        next(models.glob(f"loras/*{expert}*")).rename(models.parent / f"lightning/{expert}_noise_model.safetensors")
+
+
 def versions(output):
     """Of the file and its numbered siblings, which an earlier command may have written too."""
     return {(path, path.stat().st_mtime_ns) for path in output.parent.glob(f"{output.stem}*{output.suffix}")}
@@ -127,6 +146,8 @@ def test_the_commands_run(page, hub):
         publish_releases(hub, " ".join(words))
         for network in (word for word in words if "diffusion_models/" in word):
             write_comfyui_folder(hub.folder / network)
+        for network in (word for word in words if "HighNoise" in word):
+            write_gguf_experts(hub.folder / network)
         arguments += small_flags(arguments) + ["--device=cpu"] * (arguments[0] != "doctor")
         # The small model with a VACE module has no LoRA.
         arguments += ["--set=released_lora=false"] * ("--control" in words)

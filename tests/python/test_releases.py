@@ -122,9 +122,6 @@ def test_a_repackaged_longlive_streams(copy, large, file):
 @pytest.mark.parametrize(
     ("file", "nest", "name"),
     [
-        ("wan2.2_t2v_high_noise_14B_fp16.safetensors", None, "Wan 2.2 A14B"),
-        ("Wan2.2-T2V-A14B-LowNoise-fp8.safetensors", None, "Wan 2.2 A14B"),
-        ("low_noise_model/diffusion_pytorch_model.safetensors", None, "Wan 2.2 A14B"),
         ("krea-realtime-video-14b.safetensors", None, "Krea Realtime"),
         ("causal_forcing.pt", "generator", "Causal Forcing out of its folder"),
         ("chunkwise/longvideo.pt", "generator_ema", "Causal Forcing for long videos"),
@@ -148,25 +145,22 @@ def test_a_preset_runs_what_only_its_name_refuses(parts, small, caplog):
     assert "Causal Forcing" in caplog.text
 
 
-def test_two_experts_are_refused(parts, small, copy):
-    for expert in "high", "low":
-        write(parts / f"{expert}_noise_model/diffusion_pytorch_model.safetensors", small)
-    assert "Wan 2.2 A14B" in refusal("info", parts)
-
+def test_a_diffusers_folder_with_a_boundary_needs_both_experts(copy):
     folder = copy("wan22-tiny-diffusers", to="diffusers")
     edit(folder / "model_index.json", boundary_ratio=None, transformer_2=[None, None])
     assert settings(load(folder)) == WAN
+    edit(folder / "model_index.json", boundary_ratio=0.5)
+    models = folder, folder / "transformer/diffusion_pytorch_model.safetensors.index.json"
+    assert all("the low-noise expert is missing" in refusal("info", model) for model in models)
     shutil.copytree(folder / "transformer", folder / "transformer_2")
-    assert "Wan 2.2 A14B" in refusal("info", folder)
-    edit(folder / "model_index.json", boundary_ratio=0.875)
-    for model in folder, folder / "transformer/diffusion_pytorch_model.safetensors.index.json":
-        assert "Wan 2.2 A14B" in refusal("info", model)
+    for model in models:
+        assert load(model).describe()["defaults"]["generate"]["boundary_ratio"] == 0.5
 
 
 @pytest.mark.parametrize(
     ("tensor", "name"),
     [
-        ("vace_blocks.0.after_proj.weight", "VACE"),
+        ("vace_blocks.0.after_proj.weight", "vace_blocks"),
         ("img_emb.proj.1.weight", "I2V"),
         ("blocks.0.to_gate_compress.weight", "sparse attention"),
         ("audio_injector.0.q.weight", "audio_injector"),

@@ -24,6 +24,8 @@ pub static BENCHMARKS: LazyLock<BTreeMap<String, Benchmark>> = LazyLock::new(|| 
 pub enum Interface {
     #[default]
     Stream,
+    /// The task `generate`, from an image.
+    Generate,
     /// The tasks `image` and `text`.
     Image,
     Motion,

@@ -2,6 +2,7 @@
 
 mod attention;
 mod benchmark;
+mod clips;
 mod host_work;
 mod images;
 mod latency;
@@ -208,6 +209,7 @@ fn measure(session: &Session, arguments: &Arguments) -> Result<Json> {
         (arguments.stages(&benchmark.stages)?, || Subject::open(session, arguments, &benchmark, &benchmark.recipe));
     let mut report = match benchmark.task {
         Interface::Stream => stream::measure(&open()?, &stages)?,
+        Interface::Generate => clips::measure(&open()?, &stages)?,
         Interface::Image => images::measure(session, arguments, &benchmark, &stages)?,
         Interface::Player => latency::measure(session, arguments, &benchmark, &stages)?,
         Interface::Motion => motion::measure(&open()?, &stages)?,

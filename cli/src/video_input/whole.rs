@@ -1,4 +1,4 @@
-//! A video that a task takes whole, as its options `video` and `fps`.
+//! A video that a task takes whole, as an option, and not a frame at a time.
 
 use super::VideoFile;
 use crate::task::Task;
@@ -14,7 +14,7 @@ const MOST_BYTES: usize = 4 << 30;
 pub struct WholeVideo {
     /// Bytes `[frames, height, width, 3]`.
     frames: Tensor,
-    fps: Option<usize>,
+    pub fps: Option<usize>,
 }
 
 impl WholeVideo {
@@ -48,6 +48,17 @@ impl WholeVideo {
     }
 
     pub fn add_to(self, options: Options) -> Result<Options> {
-        Ok(options.with_tensor("video", self.frames)?)
+        self.add_as("video", options)
+    }
+
+    pub fn add_as(self, name: &str, options: Options) -> Result<Options> {
+        Ok(options.with_tensor(name, self.frames)?)
+    }
+
+    /// With one channel: the mean of the three.
+    pub fn into_mask(self) -> Self {
+        let grey = |pixel: &[u8]| (pixel.iter().map(|byte| u16::from(*byte)).sum::<u16>() / 3) as u8;
+        let (shape, bytes) = ([&self.frames.shape()[..3], &[1]].concat(), self.frames.bytes().chunks(3).map(grey));
+        Self { frames: Tensor::new(&shape, Data::U8(bytes.collect())), fps: self.fps }
     }
 }

@@ -80,7 +80,7 @@ macro_rules! on_each_device {
 
 pub const FAMILIES: [&str; 5] = ["wan", "bagel", "hunyuan", "flood", "lance"];
 /// The folders of `tests/golden`. Each name starts with that of its family.
-pub const GOLDEN_SETS: [&str; 6] = ["wan", "bagel", "hunyuan", "flood", "lance", "wan-live"];
+pub const GOLDEN_SETS: [&str; 7] = ["wan", "bagel", "hunyuan", "flood", "lance", "wan-live", "wan-clips"];
 
 /// `name` may start with its family, as in `hunyuan/tiny`. Else it is the first family's that has one.
 pub fn checkpoint(name: &str) -> PathBuf {

@@ -13,6 +13,12 @@ pub fn replay(case: &Case) -> Result<Tensors> {
     let Case { params, .. } = case;
     let mut load = json!({"parts": [], "released_lora": false});
     OWN_PARAMS[..4].iter().for_each(|name| load[name] = params[name].clone());
+    // In a case, a LoRA's name does not tell its expert.
+    for lora in
+        load["lora"].as_array_mut().into_iter().flatten().filter(|lora| lora.is_object() && lora["expert"].is_null())
+    {
+        lora["expert"] = "both".into();
+    }
     let model = case.load("wan", load)?;
     let run = |task, output: &str| -> Result<Tensors> {
         let outputs = model.run(task, &request(case, &model, task, json!({}))?)?;
@@ -21,6 +27,7 @@ pub fn replay(case: &Case) -> Result<Tensors> {
     match case.task.as_str() {
         "text_encode" => encode_text(case, &model),
         "dit_forward" => run("forward", "velocity"),
+        "encode_clip" => run("encode_clip", "embeds"),
         "vae_encode" => run("encode_video", "latents"),
         "vae_decode" => {
             let (latents, mut options) = (case.input("latents")?, json!({}));
@@ -66,9 +73,10 @@ fn encode_text(case: &Case, model: &Model) -> Result<Tensors> {
 fn sample(case: &Case, model: &Model) -> Result<Tensors> {
     // A case's absent params are neutral, and not the checkpoint's released settings.
     let (description, mut neutral) = (model.describe()?, json!({"guidance_scale": 1}));
-    // A diffusers folder's shift is the exception.
+    // The exceptions are those whose default is the checkpoint's own, and guidance.
+    let kept = ["timestep_shift", "boundary_ratio", "negative_prompt", "guidance_scale", "guidance_scale_2"];
     let released = description["defaults"][&case.task].as_object().into_iter().flat_map(|defaults| defaults.keys());
-    for name in released.filter(|name| *name != "timestep_shift") {
+    for name in released.filter(|name| !kept.contains(&name.as_str())) {
         neutral[name] = description["schema"]["tasks"][&case.task]["options"][name]["default"].clone();
     }
     // A case gives its steps in one of two ways.
@@ -108,7 +116,7 @@ fn probes_of(case: &Case, sampler: &mut Sampler) -> Result<Vec<(&'static str, Te
         probes.push(("strengths", Tensor::floats(&[1], vec![strength as f32])));
         probes.push(("video_latents", sampler.read("video_latents")?));
     }
-    if case.inputs.contains_key("control_video") {
+    if case.task == "stream" && case.inputs.contains_key("control_video") {
         probes.push(("control", sampler.read("control")?));
     }
     if ["prompt_weights", "transition_blocks"].iter().any(|name| !case.params[name].is_null()) {

@@ -33,7 +33,7 @@ impl Block {
         context: &Context,
         x: &mut Residual,
         time: &Tensor,
-        text: &PromptKv,
+        (text, image): (&PromptKv, Option<&PromptKv>),
         inputs: SelfAttentionInputs,
     ) -> Result<()> {
         let [attention, ffn] = self.modulation.forward(context, time)?;
@@ -42,8 +42,12 @@ impl Block {
         let (y, _kv) = self.self_attn.forward_with_kv(context, x, attention.norm(), inputs)?;
         x.add(context, y, attention.gate.as_ref())?;
 
-        // x += CrossAttention(LayerNorm(x), text)
-        self.cross_attn.add_to(context, x, self.norm3.as_ref().map(LayerNorm::norm).unwrap_or_default(), text)?;
+        // x += CrossAttention(LayerNorm(x), text), and likewise for any image
+        let norm = self.norm3.as_ref().map(LayerNorm::norm).unwrap_or_default();
+        match image {
+            Some(image) => self.cross_attn.add_pair_to(context, x, norm, [text, image])?,
+            None => self.cross_attn.add_to(context, x, norm, text)?,
+        }
 
         // x += gate · FFN(LayerNorm(x) · (1 + scale) + shift)
         let y = self.ffn.forward(context, x, ffn.norm())?;

@@ -40,6 +40,7 @@ impl Object for Cache {
 
     fn create(context: &Context, model: &Arc<Wan>, _task: &str, options: &Map) -> Result<Self> {
         let config = model.network_config()?;
+        model.check_not_only_clips()?;
         warn_of_window_options(context, options);
         let layout = CacheLayout {
             grid: inputs::grid(model, options, None, model.size)?,

@@ -43,6 +43,14 @@ pub fn size_like([height, width]: [usize; 2], area: usize, unit: usize) -> [usiz
     closer.map(|side| side.min(LONGEST_SIDE as usize))
 }
 
+/// The 14B image-to-video models' rule: each side of the image's shape at this `area` is rounded down to a multiple of `unit`.
+pub fn size_within([height, width]: [usize; 2], area: usize, unit: usize) -> [usize; 2] {
+    let ratio = height as f64 / width as f64;
+    // Without the small term, rounding would turn 480 into 464.
+    [ratio, ratio.recip()]
+        .map(|ratio| (((area as f64 * ratio).sqrt().min(LONGEST_SIDE) + 1e-6) as usize / unit).max(1) * unit)
+}
+
 /// The size in multiples of `unit` that is closest to the image's shape, with `side` along `axis`.
 pub fn size_with_side(image: [usize; 2], axis: usize, side: usize, unit: usize) -> [usize; 2] {
     let other = (side as f64 * image[1 - axis] as f64 / image[axis] as f64).min(LONGEST_SIDE);
@@ -89,6 +97,8 @@ mod tests {
         let pick = |size| size_like(size, 704 * 1280, 32);
         assert_eq!([pick([704, 1280]), pick([1280, 704]), pick([1104, 832])], [[704, 1280], [1280, 704], [1088, 800]]);
         assert_eq!([pick([1, 65535]), pick([65535, 1])], [[32, 16384], [16384, 32]]);
+        let within = [[1080, 1920], [50, 50], [480, 832]].map(|size| size_within(size, 480 * 832, 16));
+        assert_eq!(within, [[464, 832], [624, 624], [480, 832]]);
         assert_eq!([0, 1].map(|axis| size_with_side([300, 200], axis, 96, 32)), [[96, 64], [160, 96]]);
     }
 }

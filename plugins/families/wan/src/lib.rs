@@ -23,7 +23,10 @@
 //! | `FlowUniPCMultistepScheduler`, `FlowDPMSolverMultistepScheduler`, `FlowMatchScheduler` | `rillet_nn::diffusion` |
 //! | `T5EncoderModel` | `rillet_nn::models::umt5` |
 //! | `WanVAE`, `TAEHV` | `rillet_nn::models::{wan_vae, taehv}`, behind `autoencoder.rs` |
-//! | `VaceWanModel` | `vace.rs`, with its control made in `live_input/` |
+//! | `VaceWanModel` | `vace.rs`, with its control made in `live_input/` or `clip_inputs/` |
+//! | `MLPProj`, `WanI2VCrossAttention`'s image keys | `image_embedding.rs` |
+//! | `CLIPModel` | `rillet_nn::ClipVision` |
+//! | `WanI2V`'s, `WanFLF2V`'s and `WanVace`'s preparation of their inputs | `clip_inputs/` |
 //!
 //! A "frame" in this crate is a latent frame, unless it is called a video frame or a pixel frame. A "block" is the run of
 //! frames that is denoised together, except in `block.rs` and `network.rs`, where it is a transformer block.
@@ -31,10 +34,12 @@
 mod autoencoder;
 mod block;
 mod cache;
+mod clip_inputs;
 mod decoder;
 mod encoder;
 mod files;
 mod first_frame;
+mod image_embedding;
 mod inputs;
 mod kv_cache;
 mod live_input;

@@ -1,4 +1,4 @@
-//! A loaded model: the transformer, any VACE module, the text encoder, and the VAE's decoder and encoder, each read at first use.
+//! A loaded model: the transformer or its two experts, any VACE module or CLIP, the text encoder, and the VAE's decoder and encoder, each read at first use.
 
 use crate::autoencoder::{AutoencoderFile, Decoder, Encoder};
 use crate::files::{self, NetworkFile, Preset, Settings, VaceFile};
@@ -9,16 +9,39 @@ use crate::runner::Grid;
 use crate::vace::{Vace, VaceConfig};
 use rillet_nn::umt5::TextEncoder;
 use rillet_nn::wan_vae::LatentFormat;
-use rillet_nn::{AnyPart, Footprint, LazyPart, MemoryEstimate, MemoryPlan, MemoryPlanner, SharedPart};
+use rillet_nn::{
+    AnyPart, Checkpoint, ClipConfig, ClipVision, Footprint, LazyPart, MemoryEstimate, MemoryPlan, MemoryPlanner,
+    SharedPart,
+};
 use rillet_sdk::{Context, Map, Result, Source, Tensor, abi, ensure, error};
 use serde_json::json;
 use std::sync::Arc;
+
+/// CLIP, for a network that reads its tokens.
+#[derive(Clone)]
+struct ImageEncoder {
+    file: Result<(Arc<Checkpoint>, ClipConfig)>,
+    part: SharedPart<ClipVision>,
+}
+
+impl ImageEncoder {
+    fn new(context: &Context, file: Result<(Arc<Checkpoint>, ClipConfig)>) -> Self {
+        let (checkpoint, config) = (file.clone().map(|file| file.0), file.clone().map(|file| file.1));
+        Self {
+            file,
+            part: SharedPart::dry_run(context, &checkpoint, move |loader| ClipVision::load(loader, config.clone()?)),
+        }
+    }
+}
 
 #[derive(Clone)]
 pub struct Wan {
     pub source: Source,
     network_file: Result<NetworkFile>,
+    /// The only network, or the high-noise expert.
     network: SharedPart<Network>,
+    low_noise: Option<SharedPart<Network>>,
+    image_encoder: Option<ImageEncoder>,
     pub text_encoder: Arc<TextEncoder>,
     vace: Option<(VaceFile, SharedPart<Vace>)>,
     decoder: Arc<LazyPart<AutoencoderFile, Decoder>>,
@@ -40,7 +63,15 @@ impl Wan {
         let network_file = files::open_network(context, source, &options, &settings);
         let (config, sizes) = (network_file.as_ref().ok(), network_file.clone().map(|file| file.config));
         let checkpoint = network_file.clone().map(|file| file.checkpoint);
-        let network = SharedPart::dry_run(context, &checkpoint, move |loader| Network::load(loader, &sizes.clone()?));
+        let expert = |checkpoint| {
+            let sizes = sizes.clone();
+            SharedPart::dry_run(context, &checkpoint, move |loader| Network::load(loader, &sizes.clone()?))
+        };
+        let (network, low_noise) =
+            (expert(checkpoint), config.and_then(|file| file.low_noise.clone()).map(Ok).map(expert));
+        let image_encoder = config
+            .and_then(|file| Some(files::open_image_encoder(source, &options, file, file.config.image?)))
+            .map(|file| ImageEncoder::new(context, file));
         let text_encoder =
             TextEncoder::new(context, files::open_text_encoder(context, source, &options, config), &options).into();
         let decoder = Arc::new(LazyPart::new(files::open_decoder(context, source, &options, config)));
@@ -59,10 +90,10 @@ impl Wan {
             });
             Result::Ok((file, part))
         };
-        let vace = options.text("vace_file").map(open_vace).transpose()?;
+        let vace = options.text("vace_file").or(config.and_then(NetworkFile::own_vace)).map(open_vace).transpose()?;
         let preset =
             options.text("preset").map(Preset::named).or(config.map(|file| file.preset)).unwrap_or_else(Preset::wan);
-        let (size, description) = settings.describe(config, preset, large, stride);
+        let (size, description) = settings.describe(config, preset, [large, vace.is_some()], stride);
 
         let (heads, defaults) = (config.map_or(1, |file| file.config.heads), description.map("defaults"));
         let guidance = description.text("default_task").and_then(|task| defaults?.map(task)?.float("guidance_scale"));
@@ -82,6 +113,8 @@ impl Wan {
             source: source.clone(),
             network_file,
             network,
+            low_noise,
+            image_encoder,
             vace,
             text_encoder,
             decoder,
@@ -99,6 +132,9 @@ impl Wan {
             .with("decoder", model.decoder.describe())
             .with("encoder", model.encoder.describe());
         let parts = model.vace.iter().fold(parts, |parts, (_, part)| parts.with("vace", part.describe()));
+        let parts = model.low_noise.iter().fold(parts, |parts, part| parts.with("low_noise_network", part.describe()));
+        let parts =
+            model.image_encoder.iter().fold(parts, |parts, clip| parts.with("image_encoder", clip.part.describe()));
         let inputs = [Some("video"), model.vace.as_ref().map(|_| "control")].into_iter().flatten();
         let inputs: Vec<&str> = inputs.filter(|_| model.encoder.file().is_ok()).collect();
         let window = description.map("defaults").and_then(|defaults| defaults.map("stream")?.count("local_attn_size"));
@@ -122,7 +158,8 @@ impl Wan {
                 "qk_norm": config.qk_norm, "cross_attn_norm": config.cross_norm,
             })
         };
-        (self.source.contents())
+        let clip = self.image_encoder.iter().flat_map(|clip| &clip.file);
+        (clip.fold(self.source.contents(), |all, (file, _)| all.with("image_encoder", file.contents())))
             .with("config", self.network_config().ok().map(config))
             .with("text_encoder", self.text_encoder.part.file().ok().map(|file| file.checkpoint.contents()))
             .with("encoder", self.encoder.file().ok().map(AutoencoderFile::contents))
@@ -132,8 +169,12 @@ impl Wan {
 
     fn described(self, description: Map) -> (Self, Map) {
         let file = self.network_file.as_ref().ok();
-        let description = description.with("identity", file.map(|file| file.checkpoint.identity()));
-        let contents = description.map("contents").cloned().unwrap_or_default();
+        let description = description
+            .with("identity", file.map(|file| file.checkpoints().map(|own| own.identity()).collect::<String>()));
+        let mut contents = description.map("contents").cloned().unwrap_or_default();
+        if let Some(low) = file.and_then(|file| file.low_noise.as_ref()) {
+            contents.set("low_noise_network", low.contents());
+        }
         let description =
             description.with("contents", contents.with("network", file.map(|file| file.checkpoint.contents())));
         let description = description.with("network", file.map(NetworkFile::describe));
@@ -144,12 +185,15 @@ impl Wan {
     pub fn with_loras(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
         let file = self.network_file.clone()?.with_loras(context, &self.source, options)?;
         let network = self.network.derive(context, &file.checkpoint)?;
-        Ok(Self { network_file: Ok(file), network, ..self.clone() }.described(Map::new()))
+        let low_noise = self.low_noise.as_ref().zip(file.low_noise.as_ref());
+        let low_noise = low_noise.map(|(part, checkpoint)| part.derive(context, checkpoint)).transpose()?;
+        Ok(Self { network_file: Ok(file), network, low_noise, ..self.clone() }.described(Map::new()))
     }
 
     fn load_parts(&self, context: &Context, wanted: &[&str]) -> Result<()> {
         let files = [
             ("network", self.network_config().map(drop)),
+            ("network", self.image_encoder.iter().try_for_each(|_| self.image_encoder_config().map(drop))),
             ("text_encoder", self.text_encoder.part.file().map(drop)),
             ("decoder", self.decoder.file().map(drop)),
             ("encoder", self.encoder.file().map(drop)),
@@ -157,7 +201,12 @@ impl Wan {
         // A fault in any file is found before minutes go into another.
         files.into_iter().filter(|(name, _)| wanted.contains(name)).try_for_each(|(_, file)| file)?;
         wanted.iter().try_for_each(|name| match *name {
-            "network" => self.network(context).and_then(|_| self.vace(context)).map(drop),
+            "network" => self
+                .network(context)
+                .and_then(|_| self.low_noise_network(context))
+                .and_then(|_| self.vace(context))
+                .map(drop),
+            "image_encoder" => self.image_encoder.iter().try_for_each(|_| self.image_encoder(context).map(drop)),
             "text_encoder" => self.text_encoder.load(context, self.keeps_encoders(context)?).map(drop),
             "decoder" => self.decoder(context).map(drop),
             _ => self.encoder(context).map(drop),
@@ -166,13 +215,15 @@ impl Wan {
 
     fn needs(&self, context: &Context, work: Work) -> MemoryEstimate {
         let [kept, passing] = self.text_encoder.needs();
+        let clip = self.image_encoder.as_ref().map_or(0, |clip| clip.part.footprint().bytes);
         MemoryEstimate {
             parts: [self.network.footprint(), Footprint::whole(self.decoder.bytes())]
                 .into_iter()
+                .chain(self.low_noise.iter().map(SharedPart::footprint))
                 .chain(self.vace.iter().map(|(_, part)| part.footprint()))
                 .collect(),
             // The VAE encoder has finished before a sampler takes its memory, or else has a reservation of its own.
-            encoders: [kept + self.encoder.bytes(), passing],
+            encoders: [kept + self.encoder.bytes() + clip, passing.max(clip)],
             work: self.network_config().map_or(0, |config| work.sampler_bytes(context, config)),
             decoding: self.decoder.file().map_or([0; 2], |vae| work.decoding_bytes(context, vae)),
         }
@@ -213,6 +264,43 @@ impl Wan {
         self.network.get_offloading(context, || {
             self.planner.offloads(context, self.network.footprint(), || self.needs(context, self.usual))
         })
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.low_noise.is_some()
+    }
+
+    /// Its layers are offloaded if the high-noise expert's are, so load that one first.
+    pub fn low_noise_network(&self, context: &Context) -> Result<Option<Arc<Network>>> {
+        self.low_noise.as_ref().map(|part| part.get_offloading(context, || Ok(self.network.is_offloaded()))).transpose()
+    }
+
+    /// Refuses a model that only the task `generate` can run.
+    pub fn check_not_only_clips(&self) -> Result<()> {
+        let part = if self.has_experts() { "two experts" } else { "a CLIP image encoder" };
+        ensure!(
+            !self.has_experts() && self.image_encoder.is_none(),
+            Unsupported,
+            "a model with {part} makes only whole clips; use the task `generate`"
+        );
+        Ok(())
+    }
+
+    fn clip(&self) -> Result<&ImageEncoder> {
+        self.network_config()?;
+        self.image_encoder
+            .as_ref()
+            .ok_or_else(|| error!(Unsupported, "this model has no CLIP; Wan 2.1 I2V and FLF2V do"))
+    }
+
+    /// CLIP's sizes, or what is wrong with its file.
+    pub fn image_encoder_config(&self) -> Result<ClipConfig> {
+        let ImageEncoder { file, part } = self.clip()?;
+        part.unloaded_bytes().and_then(|_| file.clone()).map(|(_, config)| config)
+    }
+
+    pub fn image_encoder(&self, context: &Context) -> Result<Arc<ClipVision>> {
+        self.clip()?.part.get_if_kept(context, self.keeps_encoders(context)?)
     }
 
     /// The strength of each LoRA of the option `lora`.

@@ -12,6 +12,8 @@ use rillet_sdk::{Context, Kv, Map};
 const WIDE_TENSORS: usize = 8;
 /// About how many f32 copies of a block's latents a sampler holds.
 const LATENT_COPIES: usize = 10;
+/// Those of CLIP ViT-H/14.
+const USUAL_IMAGE_TOKENS: usize = 257;
 
 /// The sizes of a request that decide its memory.
 #[derive(Clone, Copy)]
@@ -61,7 +63,8 @@ impl Work {
 
     /// The KV cache of one guidance branch, and its text's keys and values.
     pub fn branch_bytes(self, context: &Context, config: &Config) -> usize {
-        let text = bytes_of(&[config.layers, 2, config.text_len, config.width, context.dtype().size()]);
+        let image_tokens = config.image.map_or(0, |image| image.positions.unwrap_or(USUAL_IMAGE_TOKENS));
+        let text = bytes_of(&[config.layers, 2, config.text_len + image_tokens, config.width, context.dtype().size()]);
         self.cache_bytes(context, config) + text
     }
 

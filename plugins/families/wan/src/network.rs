@@ -1,17 +1,19 @@
 //! The diffusion transformer: the publisher's `WanModel`, and LongLive's `CausalWanModel`.
 
 use crate::block::Block;
+use crate::image_embedding::{ImageConfig, ImageEmbedding};
 use crate::vace::{Control, SideStack, Vace};
 use rillet_nn::layers::{
     AttentionConfig, CrossAttentionKv, FinalAdaLn, KvSource, Linear, PromptKv, SelfAttentionInputs, TokenShard,
 };
+use rillet_nn::wan_vae::TIME_STRIDE;
 use rillet_nn::{Layers, Loader, Norm, Residual, Rope};
-use rillet_sdk::{Context, Dtype, Result, Tensor};
+use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 
 /// The side of the square of latent pixels that makes one token.
 pub const PATCH: usize = 2;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub width: usize,
     pub ffn_width: usize,
@@ -26,11 +28,18 @@ pub struct Config {
     pub epsilon: f32,
     pub qk_norm: bool,
     pub cross_norm: bool,
+    /// Set if cross-attention also reads CLIP's tokens of an image.
+    pub image: Option<ImageConfig>,
 }
 
 impl Config {
     pub fn head_size(&self) -> usize {
         self.width / self.heads
+    }
+
+    /// Whether the extra channels are those of image-to-video: a mask of the given frames, and their latents.
+    pub fn takes_images(&self) -> bool {
+        self.in_channels == 2 * self.out_channels + TIME_STRIDE
     }
 
     /// The sizes of both self-attention and cross-attention.
@@ -51,6 +60,7 @@ pub struct Network {
     blocks: Layers<Block>,
     /// Each block's cross-attention key and value projections, which run only for a new prompt.
     text_projections: Layers<CrossAttentionKv>,
+    image_embedding: Option<ImageEmbedding>,
     head_modulation: FinalAdaLn,
     head: Linear,
 }
@@ -62,6 +72,8 @@ pub struct Network {
 pub struct TextKv {
     /// `[layers, keys then values, text_len, width]`. Any layers of VACE follow the network's own.
     kv: Tensor,
+    /// The same of an image, `[layers, keys then values, its tokens, width]`.
+    image_kv: Option<Tensor>,
     main_layers: usize,
     /// `[text_len]`
     bias: Tensor,
@@ -86,10 +98,24 @@ pub struct Inputs<'a> {
 }
 
 impl TextKv {
-    pub fn new(context: &Context, config: &Config, vace: Option<&Vace>) -> Result<Self> {
+    pub fn new(context: &Context, config: &Config, vace: Option<&Vace>, image_tokens: Option<&Tensor>) -> Result<Self> {
+        ensure!(
+            config.image.is_some() == image_tokens.is_some(),
+            Unsupported,
+            "this network reads an image through CLIP, which only the task `generate` gives it"
+        );
+        let image_kv =
+            |tokens: &Tensor| context.owned(context.dtype(), &[config.layers, 2, tokens.shape()[0], config.width]);
+        let image_kv = image_tokens.map(image_kv).transpose()?;
         let layers = config.layers + vace.map_or(0, |vace| vace.config.layers.len());
         let kv = context.owned(context.dtype(), &[layers, 2, config.text_len, config.width])?;
-        Ok(Self { kv, main_layers: config.layers, bias: context.owned(Dtype::F32, &[config.text_len])?, keys: 0 })
+        Ok(Self {
+            kv,
+            image_kv,
+            main_layers: config.layers,
+            bias: context.owned(Dtype::F32, &[config.text_len])?,
+            keys: 0,
+        })
     }
 
     /// The buffer's address, which tells this prompt's keys and values from any others that are alive.
@@ -99,6 +125,11 @@ impl TextKv {
 
     pub fn of_side_layer(&self, layer: usize) -> PromptKv {
         self.of_layer(self.main_layers + layer)
+    }
+
+    fn of_image(&self, layer: usize) -> Option<PromptKv> {
+        let both = self.image_kv.as_ref()?.at(0, layer);
+        Some(PromptKv { keys: both.at(0, 0), values: both.at(0, 1), bias: None })
     }
 
     fn of_layer(&self, layer: usize) -> PromptKv {
@@ -153,6 +184,7 @@ impl Network {
                 config.layers,
                 |loader, _| CrossAttentionKv::load(&loader.at("cross_attn"), &config.attention()),
             )?,
+            image_embedding: config.image.map(|image| ImageEmbedding::load(loader, config, image)).transpose()?,
             head_modulation: FinalAdaLn::load(&loader.at("head"), "modulation", width, config.epsilon)?,
             head: giving_f32("head.head", PATCH * PATCH * out_channels)?,
         })
@@ -187,6 +219,17 @@ impl Network {
         Ok(())
     }
 
+    /// Computes every layer's cross-attention keys and values from CLIP's tokens.
+    pub fn set_image(&self, context: &Context, tokens: &Tensor, text: &TextKv) -> Result<()> {
+        let Some(embedding) = &self.image_embedding else { return Ok(()) };
+        let embedded = embedding.embed(context, tokens)?;
+        for next in embedding.projections.each(context, 0..self.config.layers) {
+            let (layer, projections) = next?;
+            text.of_image(layer).map_or(Ok(()), |kv| projections.forward_into(context, &embedded, &kv))?;
+        }
+        Ok(())
+    }
+
     /// Writes the f32 `velocity`. Without one, the pass only fills the KV cache, and ends at the last layer's keys.
     pub fn forward(&self, context: &Context, inputs: &Inputs, velocity: Option<&Tensor>) -> Result<()> {
         let patches = patchify(context, inputs.latents)?;
@@ -207,7 +250,13 @@ impl Network {
             if velocity.is_none() && layer + 1 == self.config.layers {
                 return block.write_kv(context, &mut x, &time, attention);
             }
-            block.forward(context, &mut x, &time, &inputs.text.of_layer(layer), attention)?;
+            block.forward(
+                context,
+                &mut x,
+                &time,
+                (&inputs.text.of_layer(layer), inputs.text.of_image(layer).as_ref()),
+                attention,
+            )?;
             side.iter_mut().try_for_each(|side| side.add_hint(context, layer, &mut x, &time, inputs.text))?;
         }
 

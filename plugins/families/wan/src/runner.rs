@@ -70,6 +70,8 @@ pub struct Runner {
     /// Call [`Self::forget_graphs`] when this changes.
     pub network: Arc<Network>,
     pub grid: Grid,
+    /// CLIP's tokens, for a network that reads them.
+    pub image_tokens: Option<Tensor>,
     latents: Tensor,
     time_features: Tensor,
     /// The RoPE of the current pass's frames.
@@ -118,6 +120,7 @@ impl Runner {
             identity_rope: Rope { frame_angles: still, frame_channels: head_size, ..rope.clone() },
             rope,
             controller: None,
+            image_tokens: None,
             graphs: HashMap::new(),
             network,
             grid,

@@ -1,5 +1,6 @@
-//! The tasks that keep no state: `encode_text`, `encode_video`, `forward` and `read_prompts`.
+//! The tasks that keep no state: `encode_text`, `encode_video`, `encode_clip`, `forward` and `read_prompts`.
 
+use crate::clip_inputs::{Image, clip_tokens};
 use crate::inputs::{self, POSITIVE, grid_of, shaped};
 use crate::runner::{Keys, Runner, kept_channels};
 use crate::text::{Embeddings, TextConditioning};
@@ -10,6 +11,7 @@ pub fn run(context: &Context, model: &Wan, task: &str, options: &Map) -> Result<
     match task {
         "encode_text" => encode_text(context, model, options),
         "encode_video" => encode_video(context, model, options),
+        "encode_clip" => encode_clip(context, model, options),
         "forward" => forward(context, model, options),
         "read_prompts" => files::read_prompts(context, &model.source, options),
         _ => bail!(Internal, "the schema's task `{task}` has no code"),
@@ -32,7 +34,13 @@ fn encode_video(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
     Ok(Map::new().with("latents", context.to_host(&model.encoder(context)?.encode(context, video)?, Dtype::F32)?))
 }
 
+fn encode_clip(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
+    let image = Image::read(context, "image", options.need("image", Map::tensor)?)?;
+    Ok(Map::new().with("embeds", context.to_host(&clip_tokens(context, model, &[&image])?, Dtype::F32)?))
+}
+
 fn forward(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
+    model.check_not_only_clips()?;
     let config = model.network_config()?;
     let latents = required(options, "latents", &[0, config.out_channels, 0, 0])?;
     let (frames, grid) = (latents.shape()[0], grid_of("latents", latents)?);

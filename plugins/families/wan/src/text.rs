@@ -87,7 +87,11 @@ pub struct TextConditioning {
 
 impl TextConditioning {
     pub fn new(context: &Context, runner: &Runner, embeddings: Embeddings) -> Result<Self> {
-        Ok(Self { kv: TextKv::new(context, &runner.network.config, runner.vace())?, prompt: None, embeddings })
+        Ok(Self {
+            kv: TextKv::new(context, &runner.network.config, runner.vace(), runner.image_tokens.as_ref())?,
+            prompt: None,
+            embeddings,
+        })
     }
 
     /// Makes `kv` that of `prompt`, and waits for its encoding if need be.
@@ -98,6 +102,7 @@ impl TextConditioning {
         let embeddings = self.embeddings.get(context, model, prompt)?;
         self.forget();
         runner.network.set_text(context, &embeddings, runner.vace(), &mut self.kv)?;
+        runner.image_tokens.iter().try_for_each(|tokens| runner.network.set_image(context, tokens, &self.kv))?;
         self.prompt = Some((prompt.clone(), embeddings));
         Ok(())
     }

@@ -106,7 +106,7 @@ impl<'a> SideStack<'a> {
         let Ok(index) = vace.config.layers.binary_search(&layer) else { return Ok(()) };
         for next in vace.blocks.each(context, index..index + 1) {
             let (_, side) = next?;
-            side.block.forward(context, &mut self.c, time, &text.of_side_layer(index), self.attention)?;
+            side.block.forward(context, &mut self.c, time, (&text.of_side_layer(index), None), self.attention)?;
             x.add(context, side.after_proj.apply(context, &self.c.value(context)?)?, Some(scale))?;
         }
         Ok(())

@@ -54,18 +54,37 @@ impl CrossAttention {
         self.o.add_into(context, attended, &x.value(context)?)
     }
 
+    /// As [`Self::add_to`], for two prompts, such as a text and an image. Each has a softmax of its own, and the results are summed.
+    pub fn add_pair_to(&self, context: &Context, x: &mut Residual, norm: Norm, prompts: [&PromptKv; 2]) -> Result<()> {
+        let q = self.queries(context, &self.q.normalized_input(context, x, norm)?)?;
+        let [first, second] = prompts.map(|prompt| {
+            let out = context.activations(q.shape())?;
+            self.attend_into(context, &q, prompt, &(&out).into()).map(|()| out)
+        });
+        let mut sum = Residual::new(first?);
+        sum.add(context, second?, None)?;
+        self.o.add_into(context, &sum.value(context)?, &x.value(context)?)
+    }
+
+    fn queries(&self, context: &Context, h: &GemmInput) -> Result<Tensor> {
+        let q = self.q.apply(context, h)?;
+        norm_and_rope(context, &q, Residual::new, self.norm_q.as_ref(), None).map(|()| q)
+    }
+
     /// Once the queries exist nothing reads `h`, so attention may write over it.
     fn attend(&self, context: &Context, h: GemmInput, prompt: &PromptKv) -> Result<GemmInput> {
-        let q = self.q.apply(context, &h)?;
-        norm_and_rope(context, &q, Residual::new, self.norm_q.as_ref(), None)?;
+        let q = self.queries(context, &h)?;
         let attended = self.o.attention_output(context, &h)?;
+        self.attend_into(context, &q, prompt, &attended).map(|()| attended)
+    }
+
+    fn attend_into(&self, context: &Context, q: &Tensor, prompt: &PromptKv, attended: &GemmInput) -> Result<()> {
         let [q, keys, values, out] =
-            [&q, &prompt.keys, &prompt.values, &attended.values].map(|x| x.split(1, self.head_size));
+            [q, &prompt.keys, &prompt.values, &attended.values].map(|x| x.split(1, self.head_size));
         let scores = [q.shape()[0], q.shape()[1], keys.shape()[0]];
         let bias = prompt.bias.as_ref().map(|bias| bias.strided(0, &scores, &[0, 0, 1]));
         let request = Attention::new(q, vec![Extent::new(keys, values)], out);
-        context.attend(&Attention { bias, out_scales: attended.scales.clone(), ..request })?;
-        Ok(attended)
+        context.attend(&Attention { bias, out_scales: attended.scales.clone(), ..request })
     }
 }
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// Those that every rank does whole.
-const UNSPLIT_TASKS: [&str; 8] =
-    ["text_encode", "vae_decode", "vae_encode", "vae", "preprocess", "tokenize", "sequence", "vision"];
+const UNSPLIT_TASKS: [&str; 9] =
+    ["text_encode", "encode_clip", "vae_decode", "vae_encode", "vae", "preprocess", "tokenize", "sequence", "vision"];
 
 /// `t2 u2 experts` is two tensor ranks by two Ulysses ranks, with `split_experts`.
 fn flags(layout: &str) -> Vec<String> {
@@ -37,7 +37,9 @@ fn allows(checkpoint: &str, layout: &str) -> bool {
     let two_heads = ["longlive", "wan", "causal"].iter().any(|name| checkpoint.starts_with(name))
         && !checkpoint.ends_with("4heads");
     let one_branch = ["tiny-distil", "tiny-guidance"].contains(&checkpoint);
-    !(two_heads && ["u3", "u4"].contains(&layout) || one_branch && layout.contains("g2"))
+    // Wan's other models for whole clips share the rest of their code with the usual one.
+    let is_repeated = (checkpoint.starts_with("wan21") || checkpoint.contains("a14b")) && !["r2", "g2", "u2 g2 weights"].contains(&layout);
+    !(is_repeated || two_heads && ["u3", "u4"].contains(&layout) || one_branch && layout.contains("g2"))
 }
 
 fn check_family(family: &str, layouts: &[&str]) {

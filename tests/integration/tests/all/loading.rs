@@ -103,7 +103,7 @@ fn faults_in_a_checkpoint_are_named() {
         abi::ERROR_BAD_FILE,
         &["umt5", "128", "model_bf16.pt", "64"],
     );
-    refused(|_, config| config["image_dim"] = json!(1280), abi::ERROR_UNSUPPORTED, &["`image_dim`"]);
+    refused(|_, config| config["image_dim"] = json!(1280), abi::ERROR_BAD_FILE, &["`image_dim`"]);
     refused(|_, config| config["num_heads"] = json!(-2), abi::ERROR_BAD_FILE, &["config.json", "`num_heads`"]);
     refused(
         |recipe, _| drop(recipe["weights"].as_array_mut().unwrap().remove(2)),

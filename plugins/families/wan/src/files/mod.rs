@@ -2,6 +2,8 @@
 
 mod defaults;
 mod document;
+mod experts;
+mod image_encoder;
 mod names;
 mod network;
 mod places;
@@ -12,6 +14,7 @@ mod settings;
 mod sizes;
 mod vace;
 
+pub use image_encoder::open_image_encoder;
 pub use network::{NetworkFile, open_network};
 pub use prompts::read_prompts;
 pub use release::Preset;

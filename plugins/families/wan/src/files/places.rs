@@ -1,6 +1,7 @@
 //! Where each part's file is: under its released name, or repackaged under a name that tells which part it is. Two files that
 //! could both be a part are an error.
 
+use super::experts::Expert;
 use super::release;
 use super::vace::holds_vace;
 use rillet_nn::taehv::TaehvFile;
@@ -12,8 +13,13 @@ use std::path::Path;
 const WEIGHT_ENDINGS: [&str; 5] = [".safetensors", ".sft", ".gguf", ".pt", ".pth"];
 const INDEX_ENDING: &str = ".index.json";
 /// The folders in which publishers and ComfyUI keep one part of a model.
-const PART_FOLDERS: [&str; 9] = [
+const PART_FOLDERS: [&str; 14] = [
     "transformer",
+    "transformer_2",
+    "high_noise_model",
+    "low_noise_model",
+    "image_encoder",
+    "clip_vision",
     "diffusion_models",
     "unet",
     "text_encoder",
@@ -24,7 +30,7 @@ const PART_FOLDERS: [&str; 9] = [
     "google",
 ];
 /// Words in the path of a file that is some other part than the network.
-const OTHER_PARTS: [&str; 5] = ["vae", "t5", "text_encoder", "adapter", "clip"];
+const OTHER_PARTS: [&str; 6] = ["vae", "t5", "text_encoder", "image_encoder", "adapter", "clip"];
 /// An error lists no more files than this.
 const MOST_LISTED: usize = 6;
 
@@ -160,6 +166,14 @@ pub fn network<'a>(source: &'a Source, options: &'a Map) -> Result<&'a str> {
     prefer(&mut files, |file| {
         source.weights(file).map_or_else(|_| release::by_path(file, None).is_some(), |weights| holds_network(&weights))
     });
+    // A low-noise expert is found from its high-noise one.
+    let is_low =
+        |file: &str| Expert::by_name(file) == Some(Expert::Low) || options.text("low_noise_file") == Some(file);
+    if files.iter().any(|file| Expert::by_name(file) == Some(Expert::High) || file.contains("transformer/"))
+        || options.get("low_noise_file").is_some()
+    {
+        prefer(&mut files, |file| !is_low(file));
+    }
     if let [first, _, ..] = files[..] {
         let refusal =
             |file: &str| release::by_path(file, release::pipeline_of(source, file).ok()?.as_ref())?.refusal(file);
@@ -175,6 +189,18 @@ pub fn text_encoder<'a>(source: &'a Source, options: &'a Map, network: Option<&s
     let mut files = options.text("text_encoder_file").map_or_else(|| text_encoders(source), |path| vec![path]);
     prefer_near(&mut files, network);
     only(&files, "text encoder", "models_t5_umt5-xxl-enc-bf16.pth", "text_encoder_file")
+}
+
+pub fn image_encoder<'a>(source: &'a Source, options: &'a Map, network: &str) -> Result<&'a str> {
+    let is_named_so =
+        |path: &str| ["clip_vision", "open-clip", "image_encoder/"].iter().any(|word| path.contains(word));
+    let mut files =
+        options.text("image_encoder_file").map_or_else(|| weight_files(source, is_named_so), |path| vec![path]);
+    prefer_near(&mut files, Some(network));
+    // ComfyUI's folder also holds other models' image encoders.
+    prefer(&mut files, |file| ["clip_vision_h", "vit-h"].iter().any(|word| file.to_lowercase().contains(word)));
+    let usual = "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth or clip_vision_h.safetensors";
+    only(&files, "CLIP image encoder", usual, "image_encoder_file")
 }
 
 /// The tokenizer of the text encoder at `encoder`, or `None` if the folder has none. ComfyUI's folders also hold other

@@ -225,10 +225,13 @@ impl Settings {
     }
 }
 
-/// A count of steps replaces a list of them.
+/// A count of steps replaces a list of them, and one guidance scale serves both experts.
 pub(super) fn lay_over(base: &mut Map, changes: &Map) {
     if changes.get("sampling_steps").is_some() {
         base.0.remove("denoising_step_list");
+    }
+    if changes.get("guidance_scale").is_some() {
+        base.0.remove("guidance_scale_2");
     }
     base.0.extend(changes.0.clone());
 }

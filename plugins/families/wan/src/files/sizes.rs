@@ -1,6 +1,7 @@
 //! The network's sizes, from its tensors and its `config.json`.
 
 use super::{USUAL_TEXT_LEN, places};
+use crate::image_embedding::ImageConfig;
 use crate::network::{Config, PATCH};
 use rillet_nn::{Checkpoint, ConfigSection};
 use rillet_sdk::{Result, Source, bail, ensure};
@@ -61,11 +62,6 @@ impl ConfigFile {
     /// The tensors give most sizes, and the config must agree with them.
     pub fn sizes_of(&self, checkpoint: &Checkpoint) -> Result<Config> {
         let (Self { path, json }, network) = (self, &checkpoint.file.path);
-        ensure!(
-            json["image_dim"].is_null(),
-            Unsupported,
-            "{path} has an `image_dim`, as Wan 2.1 I2V does, whose CLIP image encoder is not implemented"
-        );
         let patch = &json["patch_size"];
         ensure!(
             patch.is_null() || *patch == json!([1, PATCH, PATCH]),
@@ -97,7 +93,14 @@ impl ConfigFile {
         let layers = agree(self.size(&["num_layers"])?, checkpoint.count_layers("blocks.").max(1))?;
         let out_channels = checkpoint.shape::<2>("head.head.weight")?[0].div_ceil(PATCH * PATCH);
         let in_some_block = |name: &str| (0..layers).any(|layer| checkpoint.has(&format!("blocks.{layer}.{name}")));
+        let image_width = checkpoint.shape::<2>("img_emb.proj.1.weight").map_or(0, |[_, inputs]| inputs);
+        let positions = checkpoint.stored_name("img_emb.emb_pos").ok().map(|name| &checkpoint.file.tensors[name].0);
+        let image = ImageConfig {
+            width: agree(self.size(&["image_dim"])?, image_width)?,
+            positions: positions.and_then(|shape| shape.iter().rev().nth(1).copied()),
+        };
         let config = Config {
+            image: (image_width > 0).then_some(image),
             width,
             heads,
             layers,
@@ -119,6 +122,11 @@ impl ConfigFile {
             in_channels >= out_channels,
             BadFile,
             "{network}: the network takes {in_channels} channels, fewer than the {out_channels} that it makes"
+        );
+        ensure!(
+            config.image.is_none() || config.takes_images(),
+            Unsupported,
+            "{network} has an `img_emb`, and {in_channels} input channels, which are not those of Wan 2.1 I2V"
         );
         ensure!(config.freq_width.is_multiple_of(2), BadFile, "{network}: `freq_dim` must be even");
         Ok(config)

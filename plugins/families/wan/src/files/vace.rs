@@ -1,12 +1,12 @@
 //! The file of a VACE module.
 
-use super::NetworkFile;
+use super::{NetworkFile, names};
 use crate::vace::{Vace, VaceConfig};
 use rillet_nn::Checkpoint;
 use rillet_sdk::{Context, Map, Result, Source, WeightFile, ensure, error};
 use std::sync::Arc;
 
-const MARK: &str = "vace_patch_embedding.weight";
+pub(super) const MARK: &str = "vace_patch_embedding.weight";
 
 #[derive(Clone)]
 pub struct VaceFile {
@@ -23,7 +23,10 @@ impl VaceFile {
     pub fn open(context: &Context, source: &Source, path: &str, network: &NetworkFile, stride: usize) -> Result<Self> {
         let weights = source.weights(path)?;
         ensure!(holds_vace(&weights), BadFile, "{path} is no VACE module: it has no `{MARK}`");
-        let checkpoint = Checkpoint::new(weights, &[], &["model.", "diffusion_model."])?;
+        let mut checkpoint = Checkpoint::new(weights, &[], &["model.", "diffusion_model."])?;
+        if checkpoint.has("vace_blocks.0.proj_in.weight") {
+            checkpoint.set_alias(names::diffusers_name);
+        }
         let ([width, channels, ..], main) = (checkpoint.shape::<5>(MARK)?, &network.config);
         let (network_path, wanted) = (&network.checkpoint.file.path, 2 * main.out_channels + stride * stride);
         ensure!(

@@ -15,6 +15,9 @@ pub struct Controls {
     pub sampling_steps: usize,
     pub denoising_step_list: Vec<f64>,
     pub guidance_scale: f64,
+    /// The low-noise expert's scale, in a model that has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guidance_scale_2: Option<f64>,
     pub strength: f64,
     pub adaptive_strength: bool,
     pub control_scale: f64,
@@ -61,7 +64,8 @@ impl Controls {
     }
 
     pub fn guidance(&self) -> Guidance {
-        if self.guidance_scale == 1.0 { Guidance::None } else { Guidance::ClassifierFree(self.guidance_scale) }
+        let is_off = self.guidance_scale == 1.0 && self.guidance_scale_2.is_none_or(|scale| scale == 1.0);
+        if is_off { Guidance::None } else { Guidance::ClassifierFree(self.guidance_scale) }
     }
 
     /// StreamDiffusionV2's motion-aware strength (arXiv:2511.07399), from a block's motion and the strength of the block before.

@@ -10,6 +10,7 @@ pub use unused::warn_of_window_options;
 
 use crate::Wan;
 use crate::cache::Cache;
+use crate::clip_inputs::{ClipInputs, GivenInputs};
 use crate::first_frame::{self, ResizeFilter};
 use crate::inputs::{self, NEGATIVE, grid_of, shaped};
 use crate::kv_cache::CacheLayout;
@@ -52,19 +53,25 @@ pub struct Request {
     pub first_latent: Option<Tensor>,
     /// The extra input channels, from frame 0 on.
     pub conditioning: Option<Tensor>,
+    pub clip: ClipInputs,
+    /// With two experts, the timestep below which the low-noise one runs.
+    pub boundary: Option<f64>,
     /// The sizes that `plan` was made for.
     pub work: Work,
     /// Holds the request's memory reservation.
     pub plan: MemoryPlan,
 }
 
-fn grid(context: &Context, model: &Wan, options: &Map, config: &Config) -> Result<Grid> {
+fn grid(context: &Context, model: &Wan, options: &Map, config: &Config, clip: &GivenInputs) -> Result<Grid> {
     let mut implied =
         context.cache_option::<Cache>(options, "cache")?.map(|cache| ("cache", cache.kv_cache.layout.grid));
     for name in ["noise", "initial_latents"] {
         if let Some(latents) = shaped(options, name, &[0, config.out_channels, 0, 0])?.filter(|_| implied.is_none()) {
             implied = Some((name, grid_of(name, latents)?));
         }
+    }
+    if let Some(size) = clip.size() {
+        return inputs::grid(model, options, implied, size);
     }
     let usual = match options.tensor("image") {
         Some(image) if image.dtype() != Dtype::U8 => first_frame::size_of(image)?,
@@ -73,6 +80,7 @@ fn grid(context: &Context, model: &Wan, options: &Map, config: &Config) -> Resul
             match ["height", "width"].map(|name| options.count(name)) {
                 [Some(height), None] => first_frame::size_with_side(shape, 0, height, unit),
                 [None, Some(width)] => first_frame::size_with_side(shape, 1, width, unit),
+                _ if config.takes_images() => first_frame::size_within(shape, model.size[0] * model.size[1], unit),
                 _ => first_frame::size_like(shape, model.size[0] * model.size[1], unit),
             }
         }
@@ -87,16 +95,43 @@ fn grid(context: &Context, model: &Wan, options: &Map, config: &Config) -> Resul
 impl Request {
     /// `start` is how many frames the continued cache has seen, or 0.
     pub fn read(context: &Context, model: &Wan, streaming: bool, options: &Map, start: usize) -> Result<Self> {
+        Self::read_over(context, model, (streaming, options, start), None)
+    }
+
+    /// A whole clip's encoded inputs come from `saved`, if that is given.
+    fn read_over(
+        context: &Context,
+        model: &Wan,
+        (streaming, options, start): (bool, &Map, usize),
+        saved: Option<Saved>,
+    ) -> Result<Self> {
         let config = model.network_config()?;
-        let (step_rules, controls) = (StepRules::read(options, start > 0)?, Controls::default().updated(options)?);
+        let clip = match streaming {
+            true => model.check_not_only_clips().map(|()| GivenInputs::default())?,
+            false => GivenInputs::read(model, options, saved)?,
+        };
+        let (mut step_rules, mut controls) =
+            (StepRules::read(options, start > 0)?, Controls::default().updated(options)?);
+        let boundary = model.has_experts().then(|| options.need("boundary_ratio", Map::float)).transpose()?;
+        // A caller's one scale serves both experts.
+        let has_second = options.was_given("guidance_scale_2") || !options.was_given("guidance_scale");
+        let second = options.float("guidance_scale_2").filter(|_| has_second);
+        controls.guidance_scale_2 = boundary.map(|_| second.unwrap_or(controls.guidance_scale));
+        if clip.has_video() {
+            step_rules.keep_last_steps(&controls)?;
+        }
         let [_, most_steps] = step_rules.step_counts(&controls)?;
         let filter = if streaming { ResizeFilter::LongLive } else { ResizeFilter::Wan };
-        let grid = grid(context, model, options, config)?;
+        let grid = grid(context, model, options, config, &clip)?;
         let kept_channels = kept_channels(config.head_size(), options.float("qk_quant_ratio"));
         let rules = streaming.then(|| WindowRules::from_options(options)).transpose()?;
         let any_frames = grid.shape(0, config.out_channels);
         let (noise, given) = (shaped(options, "noise", &any_frames)?, shaped(options, "initial_latents", &any_frames)?);
-        let (image, conditioning) = (options.tensor("image"), inputs::conditioning(options, config, grid, 0)?);
+        // An image-to-video network takes its image as conditioning, and not as a given frame.
+        let (image, conditioning) = match clip.images[0] {
+            Some(_) => (None, None),
+            None => (options.tensor("image"), inputs::conditioning(options, config, grid, 0)?),
+        };
         let frames_of = |tensor: Option<&Tensor>| tensor.map(|tensor| tensor.shape()[0]);
 
         let starts = [("cache", start > 0), ("initial_latents", given.is_some()), ("image", image.is_some())];
@@ -116,13 +151,14 @@ impl Request {
         ensure!(
             image.is_none() || holds_image || gives_image,
             Unsupported,
-            "only the 5B models and frame-wise streams can start from an `image`; this one was not trained to"
+            "only the 5B models, frame-wise streams and the I2V models' whole clips can start from an `image`; this one was not trained to"
         );
 
         let first_generated = start + frames_of(given).unwrap_or(usize::from(gives_image));
+        let of_video = clip.frames().filter(|_| !options.was_given("pixel_frames") || saved.is_some());
         let asked = frames_of(noise)
             .map(|frames| first_generated + frames)
-            .or(options.count("pixel_frames").map(latent_frames));
+            .or(of_video.or(options.count("pixel_frames").map(latent_frames)).map(|frames| frames + clip.references));
         let asked = asked.or(frames_of(conditioning));
         let block = rules.as_ref().map(|rules| rules.block).or(asked).unwrap_or(1);
         let whole_blocks = |frames: usize, lead: usize| lead + frames.saturating_sub(lead).next_multiple_of(block);
@@ -153,10 +189,10 @@ impl Request {
             // A whole clip is one block, of the noise's length.
             let needed = if streaming { whole_blocks(latent_frames(wanted), lead) } else { latent_frames(wanted) };
             ensure!(
-                needed == frames,
+                needed + clip.references == frames,
                 InvalidArgument,
                 "`pixel_frames` is {wanted}, but `noise` makes {}; give only one of them",
-                pixel_frames(frames)
+                pixel_frames(frames.saturating_sub(clip.references))
             );
         }
         let generated = length.map_or(0, |length| length - first_generated);
@@ -186,13 +222,17 @@ impl Request {
                 "`prompts` has {prompts} prompts, and the video only {blocks} blocks, so the last are not used"
             ));
         }
-        unused::check(context, options, &step_rules.schedule(&controls, false), most_steps)?;
+        unused::check(context, options, &step_rules.schedule(&controls, false), most_steps, controls.guidance())?;
+        if !streaming {
+            unused::warn_of_clip_options(context, model, options, clip.has_video());
+        }
         let layout = rules.map(|rules| CacheLayout { grid, rules, kept_channels });
         let (pass, cached) =
             layout.as_ref().map_or((block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
         let (branches, relative) = (controls.guidance().branches(), options.flag("use_relative_rope"));
         let work = Work { grid, block, pass, cached, branches, relative };
         let plan = model.reserve_memory(context, work)?;
+        let (clip, of_images) = if streaming { Default::default() } else { clip.encode(context, model, grid, block)? };
         let mut first_latent = image.map(|image| model.encode_first_frame(context, image, grid, filter)).transpose()?;
         let keep = |tensor: Option<&Tensor>| tensor.map(|tensor| context.keep(tensor, Dtype::F32)).transpose();
         let request = Self {
@@ -206,7 +246,9 @@ impl Request {
             noise: keep(noise)?,
             renoise: keep(renoise)?,
             given: keep(given)?.or(first_latent.take_if(|_| gives_image)),
-            conditioning: keep(conditioning)?,
+            conditioning: keep(conditioning)?.or(of_images),
+            clip,
+            boundary: boundary.map(|ratio| 1000.0 * ratio),
             grid,
             kept_channels,
             block,
@@ -253,7 +295,7 @@ impl Request {
     /// The parts of the request that the core does not save with its options. Each tensor has its option's name.
     pub fn save(&self, model: &Wan, prompts: &mut SavedPrompts) -> Map {
         let [height, width] = self.grid.0.map(|side| side * model.stride);
-        Map::new()
+        (self.clip.save(Map::new()))
             .with("height", height)
             .with("width", width)
             .with("independent_first_frame", self.leading_frame)
@@ -276,7 +318,7 @@ impl Request {
         let names =
             ["height", "width", "independent_first_frame", "noise", "renoise", "initial_latents", "conditioning"];
         let options = state.over(options, &names).with("prompts", rillet_sdk::Value::Null);
-        let mut request = Self::read(context, model, streaming, &options, start)?;
+        let mut request = Self::read_over(context, model, (streaming, &options, start), Some(state))?;
         request.negative = prompts.named(state, "negative")?.unwrap_or(request.negative);
         let first = shaped(state.0, "first_latent", &request.grid.shape(1, model.network_config()?.out_channels))?;
         request.first_latent = first.map(|latent| context.keep(latent, Dtype::F32)).transpose()?;

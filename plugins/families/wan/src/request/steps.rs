@@ -12,6 +12,8 @@ pub struct StepRules {
     shift: f64,
     /// Causal Forcing's timesteps for a stream's first generated block; empty if that block is like the others.
     first_list: Vec<f64>,
+    /// The first steps, which a whole clip from a `video` leaves out.
+    skipped: usize,
 }
 
 /// The steps that one block runs.
@@ -29,6 +31,7 @@ impl StepRules {
         let solver = match options.need("sample_solver", Map::text)? {
             "unipc" => Solver::UniPc,
             "dpm++" => Solver::DpmPlusPlus,
+            "euler" => Solver::Euler,
             _ => Solver::Renoise,
         };
         let warped = solver != Solver::Renoise || options.flag("warp_denoising_step");
@@ -43,7 +46,16 @@ impl StepRules {
         if continues || solver != Solver::Renoise {
             first_list.clear();
         }
-        Ok(Self { solver, shift, first_list })
+        Ok(Self { solver, shift, first_list, skipped: 0 })
+    }
+
+    /// Keeps only the last steps, as diffusers' video-to-video does. `strength` is their share of all.
+    pub fn keep_last_steps(&mut self, controls: &Controls) -> Result<()> {
+        let (steps, strength) = (self.schedule(controls, true).steps(), controls.strength);
+        let kept = (steps as f64 * strength) as usize;
+        ensure!(kept > 0, InvalidArgument, "a `strength` of {strength} leaves none of the {steps} steps; raise either");
+        self.skipped = steps - kept;
+        Ok(())
     }
 
     /// The schedule of the first generated block, or of a later one.
@@ -71,7 +83,8 @@ impl StepRules {
     pub fn of_block(&self, controls: &Controls, is_first: bool, strength: Option<f64>) -> BlockSteps {
         let whole = self.schedule(controls, is_first);
         let Some(strength) = strength.filter(|strength| *strength < whole.sigmas()[0]) else {
-            return BlockSteps { schedule: whole, skipped: 0, first_timestep: None };
+            let schedule = Schedule::new(self.solver, whole.sigmas()[self.skipped..].to_vec());
+            return BlockSteps { schedule, skipped: self.skipped, first_timestep: None };
         };
         let schedule = whole.starting_at(strength);
         BlockSteps { skipped: whole.steps() - schedule.steps(), schedule, first_timestep: Some(1000.0 * strength) }

@@ -3,8 +3,9 @@
 //! An option that asks for a different result than the request would give is refused. An option whose feature is merely
 //! switched off, as in the publishers' own code, gets a warning.
 
+use crate::Wan;
 use crate::live_input::Input;
-use rillet_nn::{Schedule, Solver};
+use rillet_nn::{Guidance, Schedule, Solver};
 use rillet_sdk::{Context, Map, Result, ensure};
 
 fn warn_if_given(context: &Context, options: &Map, names: &[&str], reason: &str) {
@@ -14,7 +15,13 @@ fn warn_if_given(context: &Context, options: &Map, names: &[&str], reason: &str)
 }
 
 /// `schedule` is that of a usual block, and `most_steps` the length of the longest.
-pub fn check(context: &Context, options: &Map, schedule: &Schedule, most_steps: usize) -> Result<()> {
+pub fn check(
+    context: &Context,
+    options: &Map,
+    schedule: &Schedule,
+    most_steps: usize,
+    guidance: Guidance,
+) -> Result<()> {
     let (renoises, warps) = (schedule.solver() == Solver::Renoise, options.flag("warp_denoising_step"));
     let steps = options.need("sampling_steps", Map::count)?;
     ensure!(
@@ -34,7 +41,7 @@ pub fn check(context: &Context, options: &Map, schedule: &Schedule, most_steps: 
         "`timestep_shift` needs `warp_denoising_step`, which is false"
     );
 
-    if options.float("guidance_scale") == Some(1.0) {
+    if guidance == Guidance::None {
         let names = ["negative_prompt", "negative_embeds", "negative_cache"];
         warn_if_given(context, options, &names, "at a `guidance_scale` of 1");
     }
@@ -45,7 +52,7 @@ pub fn check(context: &Context, options: &Map, schedule: &Schedule, most_steps: 
     for (input, names) in [(Input::Video, &["strength", "adaptive_strength"][..]), (Input::Control, &["control_scale"])]
     {
         let is_given = [input.frames_name(), input.latents_name()].iter().any(|name| options.get(name).is_some());
-        if !is_given && !input.is_listed(options) {
+        if options.get("inputs").is_some() && !is_given && !input.is_listed(options) {
             warn_if_given(context, options, names, &format!("until the stream has a `{}`", input.frames_name()));
         }
     }
@@ -58,6 +65,19 @@ pub fn check(context: &Context, options: &Map, schedule: &Schedule, most_steps: 
     }
     warn_of_window_options(context, options);
     Ok(())
+}
+
+/// The options of a whole clip that need an input or a part of the model.
+pub fn warn_of_clip_options(context: &Context, model: &Wan, options: &Map, has_video: bool) {
+    if !has_video {
+        warn_if_given(context, options, &["strength"], "without a `video`");
+    }
+    if model.vace_config().is_err() {
+        warn_if_given(context, options, &["control_scale"], "without VACE");
+    }
+    if !model.has_experts() {
+        warn_if_given(context, options, &["boundary_ratio", "guidance_scale_2"], "on a model with one network");
+    }
 }
 
 /// The part of [`check`] that a cache shares with a stream.

@@ -3,6 +3,7 @@
 use super::{Branch, Sampler};
 use crate::kv_cache::BlockKv;
 use crate::live_input::Input;
+use crate::network::Network;
 use crate::prompts::{Blend, Prompt};
 use crate::runner::Keys;
 use crate::text::{Embeddings, TextConditioning};
@@ -106,12 +107,31 @@ impl Sampler {
         }))
     }
 
-    fn apply_controls(&mut self, context: &Context) -> Result<()> {
-        if !Arc::ptr_eq(&self.runner.network, &self.next.network) {
+    fn use_network(&mut self, network: Arc<Network>) {
+        if !Arc::ptr_eq(&self.runner.network, &network) {
             self.runner.forget_graphs();
-            self.runner.network = self.next.network.clone();
+            self.runner.network = network;
             self.branches.iter_mut().for_each(|branch| branch.text.forget());
         }
+    }
+
+    /// Switches to the low-noise expert once the timestep is below the boundary. Returns the guidance scale of the expert in use.
+    fn choose_expert(&mut self, context: &Context, timestep: f64) -> Result<f64> {
+        let is_low = self.request.boundary.is_some_and(|boundary| timestep < boundary);
+        let Some(low) = self.low_noise.clone().filter(|_| is_low) else { return Ok(self.controls.guidance_scale) };
+        self.use_network(low);
+        // Each expert has its own projections of the prompt.
+        let prompts = self.course.blend.iter().flat_map(|blend| [&blend.used, &self.request.negative]);
+        for (branch, prompt) in
+            self.branches.iter_mut().zip(prompts).filter(|(branch, _)| branch.text.prompt().is_none())
+        {
+            branch.text.set(context, &self.model, &self.runner, prompt)?;
+        }
+        Ok(self.controls.guidance_scale_2.unwrap_or(self.controls.guidance_scale))
+    }
+
+    fn apply_controls(&mut self, context: &Context) -> Result<()> {
+        self.use_network(self.next.network.clone());
         let guidance = self.next.controls.guidance();
         if guidance.branches() > self.branches.len() {
             // The past was never run under the negative prompt, so the new branch starts with the positive one's.
@@ -150,6 +170,14 @@ impl Sampler {
             None => self.noise(context, self.request.noise.clone(), 0, frames.clone())?,
         };
         self.denoising.start(context, Some(&start))?;
+        if let Some(source) = &self.request.clip.source {
+            let (x, sigma) = (self.denoising.latent(), self.steps.schedule.sigmas()[0]);
+            combine(context, &[(1.0 - sigma, source), (sigma, &x)], &x)?;
+        }
+        if let Some(control) = &self.request.clip.control {
+            self.runner.set_control_scale(context, Some(self.controls.control_scale))?;
+            return self.runner.control().map_or(Ok(()), |to| context.copy(control, to));
+        }
         let [video, control] = &self.feeds;
         if let Some((video, strength)) = video.as_ref().zip(strength) {
             let (x, source) = (self.denoising.latent(), buffer(context, &mut self.source, &self.result, frames.len())?);
@@ -178,6 +206,7 @@ impl Sampler {
         let hold_first_frame =
             |x: &Tensor| first_latent.as_ref().map_or(Ok(()), |latent| context.copy(latent, &x.slice(0, 0..1)));
         let timestep = self.steps.first_timestep.filter(|_| step == 0).unwrap_or(self.denoising.timestep());
+        let guidance_scale = self.choose_expert(context, timestep)?;
         let mut timesteps = vec![timestep; frames.len()];
         if first_latent.is_some() {
             timesteps[0] = 0.0;
@@ -190,6 +219,8 @@ impl Sampler {
         self.denoising.predict(context, |Prediction { branch, velocity, .. }| {
             let Branch { text, kv_cache } = &mut self.branches[branch];
             match kv_cache {
+                // Only the other expert is guided.
+                None if branch > 0 && guidance_scale == 1.0 => Ok(()),
                 Some(kv_cache) => kv_cache.predict(context, &mut self.runner, &timesteps, &text.kv, &velocity),
                 None => {
                     let keys = Keys::Own { positions: &positions, ranges: None };
@@ -197,8 +228,11 @@ impl Sampler {
                 }
             }
         })?;
-        self.denoising.guide(context)?;
-        if self.request.layout.is_some() && self.denoising.steps_left() > 1 {
+        self.denoising.guide_with(|velocities, out| match guidance_scale {
+            1.0 => Ok(()),
+            scale => combine(context, &[(scale, &velocities.at(0, 0)), (1.0 - scale, &velocities.at(0, 1))], out),
+        })?;
+        if self.denoising.steps_left() > 1 {
             let (preview, sigma) =
                 (buffer(context, &mut self.preview, &self.result, frames.len())?, self.steps.schedule.sigmas()[step]);
             combine(context, &[(1.0, &x), (-sigma, &self.denoising.velocity())], &preview)?;

@@ -65,6 +65,8 @@ pub struct Sampler {
     /// The controls of the latest block, and those of the next.
     controls: Controls,
     next: Setting,
+    /// The low-noise expert, if `next` has the high-noise one.
+    low_noise: Option<Arc<Network>>,
     /// The latest block's steps.
     steps: BlockSteps,
     course: Course,
@@ -133,6 +135,9 @@ impl Object for Sampler {
         }
         sampler.check_prompts(&sampler.course.steering)?;
         sampler.check_negative_prompt(&sampler.controls)?;
+        if sampler.request.layout.is_none() {
+            return Ok(sampler);
+        }
         let inputs = sampler.read_inputs(context, options)?;
         sampler.take_inputs(context, inputs).map(|()| sampler)
     }
@@ -194,10 +199,12 @@ impl rillet_sdk::Sampler for Sampler {
             let strength = self.feed(Input::Video).map(|_| self.next.controls.strength);
             self.request.step_rules.of_block(&self.next.controls, self.blocks_begun == 0, strength).schedule.steps()
         };
-        Ok(Step { ready: Some(c"latents"), first: frames.start, count: frames.len(), steps_left, done: self.is_done() })
+        let count = frames.len() - self.request.clip.references;
+        Ok(Step { ready: Some(c"latents"), first: frames.start, count, steps_left, done: self.is_done() })
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {
+        let references = self.request.clip.references;
         let frames = 0..if self.mid_block { self.next_block().len() } else { self.finished.len() };
         let lacks = |what: &str| error!(State, "the latest block has no {what}");
         match name {
@@ -214,7 +221,7 @@ impl rillet_sdk::Sampler for Sampler {
             }
             "preview" if self.mid_block => {
                 let preview = self.preview.as_ref().filter(|_| self.denoising.step_index() > 0);
-                Ok(preview.ok_or_else(|| lacks("preview until its next step"))?.slice(0, frames))
+                Ok(preview.ok_or_else(|| lacks("preview until its next step"))?.slice(0, references..frames.end))
             }
             "video_latents" => {
                 let source = self.source.as_ref().filter(|_| self.course.strength.is_some());
@@ -227,7 +234,7 @@ impl rillet_sdk::Sampler for Sampler {
             }
             _ => {
                 ensure!(!self.finished.is_empty(), State, "no latents are ready yet; step until `ready` is set");
-                Ok(self.result.slice(0, 0..self.finished.len()))
+                Ok(self.result.slice(0, references..self.finished.len()))
             }
         }
     }
@@ -272,7 +279,8 @@ impl Sampler {
         let (longest, slots) =
             request.layout.as_ref().map_or((request.block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
         let mut runner = Runner::new(context, network.clone(), request.grid, longest, slots, request.kept_channels)?;
-        if let Some(vace) = request.layout.as_ref().map(|_| model.vace(context)).transpose()?.flatten() {
+        runner.image_tokens = request.clip.image_tokens.clone();
+        if let Some(vace) = model.vace(context)? {
             runner.add_vace(context, vace, request.block)?;
         }
         let steps = request.step_rules.of_block(&controls, true, None);
@@ -282,6 +290,7 @@ impl Sampler {
             denoising: DenoisingLoop::new(context, steps.schedule.clone(), controls.guidance(), &shape, controls.seed)?,
             branches: Vec::new(),
             guidance_plan: None,
+            low_noise: model.low_noise_network(context)?,
             next: Setting { controls: controls.clone(), network },
             controls,
             steps,

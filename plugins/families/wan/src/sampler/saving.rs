@@ -98,6 +98,7 @@ pub fn restore(context: &Context, model: &Arc<Wan>, streaming: bool, options: &M
 fn restore_progress(context: &Context, sampler: &mut Sampler, state: Saved) -> Result<()> {
     (sampler.finished, sampler.blocks_begun) = (state.plain("finished")?, state.plain("blocks_begun")?);
     state.check("finished", sampler.finished.len() <= sampler.request.block)?;
+    state.check("finished", sampler.finished.is_empty() || sampler.finished.len() > sampler.request.clip.references)?;
     state.fill(context, "result", &sampler.result)?;
     let like_result = |name: &str| -> Result<Option<Tensor>> {
         let Some(saved) = state.0.tensor(name) else { return Ok(None) };
