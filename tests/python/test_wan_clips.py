@@ -63,7 +63,9 @@ def test_each_kind_has_its_released_settings(name, expected):
 def test_only_its_path_tells_the_480p_model(tmp_path):
     described = load(shutil.copytree(I2V, tmp_path / "Wan2.1-I2V-14B-480P")).describe()
     options = described["defaults"]["generate"]
-    assert (described["height"], options["timestep_shift"]) == (480, 3) and options["negative_prompt"].startswith("镜头晃动，色调")
+    assert (described["height"], options["timestep_shift"]) == (480, 3) and options["negative_prompt"].startswith(
+        "镜头晃动，色调"
+    )
 
 
 def test_gguf_experts_and_their_loras_are_told_by_name(comfy, tmp_path):
@@ -107,7 +109,7 @@ def test_a_clip_goes_on_from_saved_state_and_starts_again(name, tmp_path):
 @pytest.mark.parametrize("name", ["a14b-first-last", "i2v-clip", "vace-inpaint"])
 def test_an_int8_pack_with_offloaded_layers_gives_its_sources_clip(name, tmp_path):
     checkpoint, _, request, expected = read_case(name)
-    source = write_checkpoint(checkpoint, tmp_path / "source")
+    source = shutil.copytree(checkpoint, tmp_path / "source")
     run(BUILD / "rillet", "pack", source, "--device=cpu", "--precision=int8", "-o", tmp_path / "pack")
     direct = finish(load(source, precision="int8").sampler("generate", **request))
     shutil.rmtree(source)
@@ -122,7 +124,9 @@ def test_a_missing_part_is_named(comfy, tmp_path):
     state = load_file(comfy / EXPERT.format("low"))
     save_file({name: tensor for name, tensor in state.items() if "blocks.1." not in name}, folder / EXPERT.format("low"))
     assert "differ in their sizes" in refusal("info", folder)
-    next(write_checkpoint(I2V, tmp_path / "i2v").glob("models_clip*")).unlink()
+    recipe = shutil.copytree(I2V, tmp_path / "i2v") / "recipe.json"
+    book = json.loads(recipe.read_text())
+    recipe.write_text(json.dumps(book | {"weights": [file for file in book["weights"] if "clip" not in file["path"]]}))
     with pytest.raises(rillet.Error, match="no CLIP image encoder"):
         load(tmp_path / "i2v", parts=["network"])
 
@@ -170,7 +174,12 @@ def test_the_flags_give_a_clip_its_inputs(tmp_path):
     # Black and white survive the conversion to YUV exactly.
     control, mask = frames(5, 32), frames(5, 32, 1)
     control[:, :16], mask[:, :, 16:] = 255, 255
-    files = "--control", write("control.y4m", control, "-pix_fmt", "yuv444p"), "--mask", write("mask.y4m", mask, "-pix_fmt", "yuv444p")
+    files = (
+        "--control",
+        write("control.y4m", control, "-pix_fmt", "yuv444p"),
+        "--mask",
+        write("mask.y4m", mask, "-pix_fmt", "yuv444p"),
+    )
     ours = latents(VACE, *files, "--reference", first, "--reference", last)
     inputs = {"control_video": control, "control_mask": mask, "reference_images": images}
     assert relative_error(ours, finish(load(VACE).sampler("generate", **request, **inputs))) < 1e-5

@@ -13,7 +13,6 @@ const STD: [f64; 3] = [0.26862954, 0.26130258, 0.27577711];
 
 /// What one layout calls the tower's tensors.
 struct Names {
-    root: &'static str,
     patches: &'static str,
     class: &'static str,
     positions: &'static str,
@@ -26,7 +25,6 @@ struct Names {
 }
 
 const WAN: Names = Names {
-    root: "visual",
     patches: "patch_embedding",
     class: "cls_embedding",
     positions: "pos_embedding",
@@ -39,7 +37,6 @@ const WAN: Names = Names {
 };
 
 const TRANSFORMERS: Names = Names {
-    root: "vision_model",
     patches: "embeddings.patch_embedding",
     class: "embeddings.class_embedding",
     positions: "embeddings.position_embedding.weight",
@@ -81,12 +78,15 @@ struct Layer {
 }
 
 impl ClipConfig {
-    /// Reads the sizes from the tensors, whose names are those of Wan or of `transformers`.
+    /// What files put before the tower's names, for [`Checkpoint::new`] to take off.
+    pub const PREFIXES: [&str; 2] = ["visual.", "vision_model."];
+
+    /// Reads the sizes from the tensors, whose names are those of Wan or of `transformers`, less [`Self::PREFIXES`].
     pub fn of(checkpoint: &Checkpoint) -> Result<Self> {
-        let names = if checkpoint.has("visual.pos_embedding") { &WAN } else { &TRANSFORMERS };
-        let Names { root, patches, positions, layers, mlp, .. } = names;
-        let [width, ..] = checkpoint.shape::<4>(&format!("{root}.{patches}.weight"))?;
-        let table = &checkpoint.file.tensors[checkpoint.stored_name(&format!("{root}.{positions}"))?].0;
+        let names = if checkpoint.has(WAN.positions) { &WAN } else { &TRANSFORMERS };
+        let Names { patches, positions, layers, mlp, .. } = names;
+        let [width, ..] = checkpoint.shape::<4>(&format!("{patches}.weight"))?;
+        let table = &checkpoint.file.tensors[checkpoint.stored_name(positions)?].0;
         let tokens = table.iter().rev().nth(1).copied().unwrap_or(0);
         ensure!(
             width.is_multiple_of(HEAD_SIZE) && tokens > 1 && (tokens - 1).isqrt().pow(2) == tokens - 1,
@@ -94,8 +94,8 @@ impl ClipConfig {
             "{} is not CLIP ViT-H/14: it has a width of {width} and {tokens} positions",
             checkpoint.file.path
         );
-        let [mlp_width, _] = checkpoint.shape(&format!("{root}.{layers}.0.{}.weight", mlp[0]))?;
-        Ok(Self { width, tokens, mlp_width, layers: checkpoint.count_layers(&format!("{root}.{layers}.")), names })
+        let [mlp_width, _] = checkpoint.shape(&format!("{layers}.0.{}.weight", mlp[0]))?;
+        Ok(Self { width, tokens, mlp_width, layers: checkpoint.count_layers(&format!("{layers}.")), names })
     }
 
     /// The side of the square image that the tower takes, in pixels.
@@ -121,7 +121,6 @@ impl Layer {
 impl ClipVision {
     /// Reads the tower through a loader at the checkpoint's root.
     pub fn load(loader: &Loader, config @ ClipConfig { width, tokens, names, .. }: ClipConfig) -> Result<Self> {
-        let loader = &loader.at(names.root);
         let patch_embedding = Linear::load_unbiased(&loader.at(names.patches), &[width, 3, PATCH, PATCH])?;
         let layer = |loader: &Loader| Layer::load(loader, config);
         Ok(Self {

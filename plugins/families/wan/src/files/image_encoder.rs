@@ -14,7 +14,7 @@ pub fn open_image_encoder(
 ) -> Result<(Arc<Checkpoint>, ClipConfig)> {
     let network = &network.checkpoint.file.path;
     let path = places::image_encoder(source, options, network)?;
-    let checkpoint = Checkpoint::new(source.weights(path)?, &[], &[])?;
+    let checkpoint = Checkpoint::new(source.weights(path)?, &[], &ClipConfig::PREFIXES)?;
     let config = ClipConfig::of(&checkpoint)?;
     ensure!(config.width == width, BadFile, "{path} is a CLIP of width {}, but {network} takes {width}", config.width);
     ensure!(
