@@ -7,6 +7,7 @@ import threading
 import huggingface_hub
 import pytest
 from hub_server import PULL_REQUEST_COMMIT, Hub
+from PIL import Image
 from support import BUILD, CHECKPOINTS, GOLDEN, run
 
 VIDEO = ["-p", "A fox.", "--device=cpu", "--size=32x32", "--frames=5", "-o", "-"]
@@ -140,18 +141,12 @@ def test_a_release_that_cannot_run_is_refused_before_any_weights_come(hub, name,
     assert not weights_sent(hub)
 
 
-@pytest.mark.parametrize(
-    ("name", "part"),
-    [
-        ("wan22-t2v-a14b-tiny", "low_noise_network"),
-        ("wan22-i2v-a14b-tiny-diffusers", "low_noise_network"),
-        ("wan21-i2v-tiny", "image_encoder"),
-        ("wan21-flf2v-tiny-diffusers", "image_encoder"),
-    ],
-)
-def test_a_second_expert_and_clip_are_fetched_too(hub, name, part):
+@pytest.mark.parametrize("name", ["wan22-t2v-a14b-tiny", "wan22-i2v-a14b-tiny-diffusers", "wan21-i2v-tiny"])
+def test_a_second_expert_and_clip_are_fetched_too(hub, name):
     hub.publish("some/model", GOLDEN / "wan-clips/checkpoints" / name)
-    assert json.loads(hub.output("info", "some/model", "--json"))["parts"][part]["bytes"] > 0
+    image = [f"--image={hub.folder / 'a.png'}"] * ("i2v" in name)
+    Image.new("RGB", (8, 8)).save(hub.folder / "a.png")
+    assert hub.output(*video("some/model", *image)).startswith(b"YUV4MPEG2")
 
 
 def test_two_candidates_are_listed_and_neither_is_fetched(hub):

@@ -46,6 +46,8 @@ def small_flags(words):
         has_source, sizes = {"--image", "--video"} & set(words), ["--set=vae_resolution=32", "--set=vit_resolution=32"]
         length = ["--frames=5"] if words[0] == "video" and "--video" not in words else []
         return [*(sizes if has_source else ["--size=32x32"]), *length, "--max-tokens=2" if words[0] == "text" else "--steps=2"]
+    if {"--last-image", "--reference", "generate"} & set(words):
+        return [*SMALL["video"], "--steps=2"]
     if "wan-clip" in words:
         return [*SMALL["bench"], "--set=pixel_frames=5"]
     return [flag for flag in SMALL.get(words[0], []) if "--endless" not in words or "frames" not in flag]

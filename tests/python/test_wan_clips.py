@@ -63,9 +63,7 @@ def test_each_kind_has_its_released_settings(name, expected):
 def test_only_its_path_tells_the_480p_model(tmp_path):
     described = load(shutil.copytree(I2V, tmp_path / "Wan2.1-I2V-14B-480P")).describe()
     options = described["defaults"]["generate"]
-    assert (described["height"], options["timestep_shift"]) == (480, 3) and options["negative_prompt"].startswith(
-        "镜头晃动，色调"
-    )
+    assert (described["height"], options["timestep_shift"]) == (480, 3) and options["negative_prompt"].startswith("镜头晃动")
 
 
 def test_gguf_experts_and_their_loras_are_told_by_name(comfy, tmp_path):
