@@ -38,8 +38,7 @@ fn allows(checkpoint: &str, layout: &str) -> bool {
         && !checkpoint.ends_with("4heads");
     let one_branch = ["tiny-distil", "tiny-guidance"].contains(&checkpoint);
     // Wan's other models for whole clips share the rest of their code with the usual one.
-    let is_repeated = (checkpoint.starts_with("wan21") || checkpoint.contains("a14b"))
-        && !["r2", "g2", "u2 g2 weights"].contains(&layout);
+    let is_repeated = (checkpoint.starts_with("wan21") || checkpoint.contains("a14b")) && layout != "u2 g2 weights";
     !(is_repeated || two_heads && ["u3", "u4"].contains(&layout) || one_branch && layout.contains("g2"))
 }
 
