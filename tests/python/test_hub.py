@@ -7,6 +7,7 @@ import threading
 import huggingface_hub
 import pytest
 from hub_server import PULL_REQUEST_COMMIT, Hub
+from PIL import Image
 from support import BUILD, CHECKPOINTS, GOLDEN, run
 
 VIDEO = ["-p", "A fox.", "--device=cpu", "--size=32x32", "--frames=5", "-o", "-"]
@@ -127,15 +128,8 @@ def test_a_release_s_own_checkpoint_runs_and_its_others_stay(hub):
 @pytest.mark.parametrize(
     ("name", "files", "release"),
     [
-        ("wan-ai/wan2.1-vace-1.3b", {"diffusion_pytorch_model.safetensors": b"?"}, "VACE"),
-        ("some/copy", {f"{level}_noise_model/diffusion_pytorch_model.safetensors": b"?" for level in ("high", "low")}, "A14B"),
-        ("some/copy", {f"transformer{end}/diffusion_pytorch_model.safetensors": b"?" for end in ("", "_2")}, "A14B"),
+        ("tencentarc/rollingforcing", {"diffusion_pytorch_model.safetensors": b"?"}, "Rolling Forcing"),
         ("some/copy", {"krea-realtime-video-14b.safetensors": b"?"}, "Krea"),
-        (
-            "some/copy",
-            {"transformer/diffusion_pytorch_model.safetensors": b"?", "model_index.json": b'{"_class_name": "WanVACEPipeline"}'},
-            "VACE",
-        ),
     ],
 )
 def test_a_release_that_cannot_run_is_refused_before_any_weights_come(hub, name, files, release):
@@ -145,6 +139,14 @@ def test_a_release_that_cannot_run_is_refused_before_any_weights_come(hub, name,
         message = hub.refusal(*command)
         assert release in message and "does not run" in message
     assert not weights_sent(hub)
+
+
+@pytest.mark.parametrize("name", ["wan22-t2v-a14b-tiny", "wan22-i2v-a14b-tiny-diffusers", "wan21-i2v-tiny"])
+def test_a_second_expert_and_clip_are_fetched_too(hub, name):
+    hub.publish("some/model", GOLDEN / "wan-clips/checkpoints" / name)
+    image = [f"--image={hub.folder / 'a.png'}"] * ("i2v" in name)
+    Image.new("RGB", (8, 8)).save(hub.folder / "a.png")
+    assert hub.output(*video("some/model", *image)).startswith(b"YUV4MPEG2")
 
 
 def test_two_candidates_are_listed_and_neither_is_fetched(hub):
