@@ -83,7 +83,7 @@ MODELS = {
 }
 
 
-def project(stage: str, times: Times, counted: dict[str, Work]) -> dict[str, float]:
+def project(stage: str, times: Times, counted: dict[str, Work], bandwidth: float) -> dict[str, float]:
     """Each card's ms for a stage, in which `counted` has the work of the kernels that run on the tensor cores."""
     measured = {kernel: sum(sum(each) for (name, _), each in times.items() if name == kernel) for kernel in counted}
     rest = sum(map(sum, times.values())) - sum(measured.values())
@@ -93,8 +93,7 @@ def project(stage: str, times: Times, counted: dict[str, Work]) -> dict[str, flo
         print(f"  {stage}, {kernel}: {operations}; {measured[kernel]:.0f} ms, {shares[kernel]:.0%} of the peak")
     print(f"  {stage}, the rest: {rest:.0f} ms")
     return {
-        name: sum(work.ms_at_peak(card) / shares[kernel] for kernel, work in counted.items())
-        + rest * H100.bandwidth / card.bandwidth
+        name: sum(work.ms_at_peak(card) / shares[kernel] for kernel, work in counted.items()) + rest * bandwidth / card.bandwidth
         for name, card in CARDS.items()
     }
 
@@ -114,14 +113,15 @@ def measure(rillet: Library, model: Model) -> dict[str, Times]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", type=Path, default=ROOT / "target/release/librillet.so")
-    rillet = Library(parser.parse_args().library)
+    parser.add_argument("--bandwidth", type=float, default=H100.bandwidth, help="this GPU's GB/s; an H200 has 4800")
+    arguments = parser.parse_args()
+    rillet = Library(arguments.library)
     for title, model in MODELS.items():
         print(title)
         stages = measure(rillet, model)
-        denoising = project(
-            "denoising", stages["denoising"], {"gemm_mma": model.linears(), "attention_mma_8bit": model.attention()}
-        )
-        decoding = project("decoding", stages["decoding"], {"gemm_mma": model.convolutions()})
+        products = {"gemm_mma": model.linears(), "attention_mma_8bit": model.attention()}
+        denoising = project("denoising", stages["denoising"], products, arguments.bandwidth)
+        decoding = project("decoding", stages["decoding"], {"gemm_mma": model.convolutions()}, arguments.bandwidth)
         for card in CARDS:
             rate = 4000 * model.block / (denoising[card] + decoding[card])
             print(f"  {card}: {denoising[card]:.0f} + {decoding[card]:.0f} ms a block, {rate:.1f} frames a second")
