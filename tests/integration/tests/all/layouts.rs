@@ -42,13 +42,18 @@ fn allows(checkpoint: &str, layout: &str) -> bool {
     !(is_repeated || two_heads && ["u3", "u4"].contains(&layout) || one_branch && layout.contains("g2"))
 }
 
+/// Each case runs in a third of the layouts, and each layout on a third of the cases, unless `RILLET_TEST_THOROUGH` asks for all.
 fn check_family(family: &str, layouts: &[&str]) {
-    let mut runs = Vec::new();
-    for case in cases() {
+    let (mut runs, mut cases) = (Vec::new(), cases());
+    let step = if std::env::var_os("RILLET_TEST_THOROUGH").is_some() { 1 } else { 3 };
+    cases.sort();
+    for (index, case) in cases.iter().enumerate() {
         let description = read_json(&case.join("case.json"));
         let [own, task, checkpoint] = ["family", "task", "checkpoint"].map(|key| description[key].as_str().unwrap());
         let wanted = layouts
             .iter()
+            .skip(index % step)
+            .step_by(step)
             .filter(|layout| own == family && !UNSPLIT_TASKS.contains(&task) && allows(checkpoint, layout));
         runs.extend(wanted.map(|layout| (case.clone(), *layout)));
     }
