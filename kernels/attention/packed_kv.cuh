@@ -135,7 +135,8 @@ INLINE void change_means(const Means& before, const Means& after, const u8* quer
         load(after.key + channel, those);
         FOR_UNROLL(half, 2) {
             const uint2 query = *(const uint2*)(queries + swizzled(row + 8 * half, channel));
-            FOR_UNROLL(i, 8) scores[half] += int8_to_f32(i < 4 ? query.x : query.y, i % 4) * (these[i] - those[i]);
+            FOR_UNROLL(i, 8)
+                scores[half] += int8_to_f32(i < 4 ? query.x : query.y, i % 4) * (these[i] - those[i]);
         }
     }
     FOR_UNROLL(half, 2)
