@@ -120,6 +120,7 @@ def test_the_sdk_s_crates_can_be_packaged(repository, tmp_path):
     run(
         "cargo",
         "package",
+        "--config=profile.dev.debug=false",
         "--target-dir",
         tmp_path,
         *(f"--package=rillet-{name}" for name in ("abi", "base", "sdk", "kernels", "nn")),
