@@ -1,6 +1,6 @@
 //! `rillet doctor`
 
-use crate::check::{conformance_plugin, judge_share};
+use crate::check::{conformance_plugin, judge};
 use crate::console::{self, gigabytes, items, plain};
 use anyhow::{Result, anyhow, ensure};
 use rayon::prelude::*;
@@ -42,7 +42,7 @@ pub struct Arguments {
 fn check(device: &Json, operation: &str, share: [usize; 2]) -> Result<()> {
     let runtime = Runtime::new(&json!({"device": device, "plugins": [conformance_plugin()?]}))?;
     let empty = tempfile::tempdir()?;
-    judge_share(&runtime.load(empty.path(), &json!({"family": "conformance", "precision": "bf16"}))?, operation, share)
+    judge(&runtime.load(empty.path(), &json!({"family": "conformance", "precision": "bf16"}))?, operation, share)
 }
 
 fn problem(outcome: Result<()>) -> Json {

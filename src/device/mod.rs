@@ -71,7 +71,7 @@ pub struct Queue {
     pub cuda: Option<cuda::Queue>,
     /// The account that its allocations are charged to.
     pub account: Arc<Account>,
-    /// Set when its user orders its work by waiting for it, so that it never touches the caller's stream.
+    /// Set when the queue must never touch the caller's stream: in a dry run, and in the player, which orders its work by waiting.
     pub ignores_caller: bool,
     arena: Arena,
 }
@@ -84,7 +84,8 @@ impl Queue {
 
     pub fn charging(device: &Arc<Device>, account: Arc<Account>) -> Result<Self> {
         let cuda = device.gpu.as_ref().map(cuda::Queue::new).transpose()?;
-        Ok(Self { device: device.clone(), cuda, account, ignores_caller: false, arena: Arena::default() })
+        let ignores_caller = device.gpu.as_ref().is_some_and(|gpu| gpu.is_dry_run());
+        Ok(Self { device: device.clone(), cuda, account, ignores_caller, arena: Arena::default() })
     }
 
     /// Memory that lasts as long as its owner.

@@ -173,7 +173,7 @@ mod tests {
             simulation
         }
 
-        /// Like Wan 5B on an H100: 32 frames at 24 a second.
+        /// A large model: blocks of 32 frames, at 24 a second.
         fn large() -> Self {
             Self::new(24.0, 0.5, 0.06, 8)
         }

@@ -37,7 +37,7 @@ pub fn check(file: &str, device: &str, name: &str, report: &mut Report) -> Resul
         for (operation, title) in OPERATIONS {
             let runtime = Runtime::observed(&options, &CHOICES)?;
             let model = runtime.load(empty.path(), &json!({"family": "conformance", "precision": precision}))?;
-            let (outcome, choices) = (judge(&model, operation), CHOICES.take());
+            let (outcome, choices) = (judge(&model, operation, [0, 1]), CHOICES.take());
             let check = format!("{name}: {title} in {precision}");
             match choices.iter().filter(|choice| *choice == name).count() {
                 0 if outcome.is_ok() => report.skip(&check, "it took none of the requests")?,
@@ -48,12 +48,8 @@ pub fn check(file: &str, device: &str, name: &str, report: &mut Report) -> Resul
     Ok(())
 }
 
-pub fn judge(model: &Model, operation: &str) -> Result<()> {
-    judge_share(model, operation, [0, 1])
-}
-
-/// As [`judge`], for one of several shares of the operation's cases.
-pub fn judge_share(model: &Model, operation: &str, [share, shares]: [usize; 2]) -> Result<()> {
+/// Runs one of `shares` equal parts of an operation's conformance cases, and fails if any is wrong.
+pub fn judge(model: &Model, operation: &str, [share, shares]: [usize; 2]) -> Result<()> {
     let request = json!({"operation": operation, "share": share, "shares": shares});
     let results = model.run("check", &Options::new(&request)?)?.json()?;
     let number = |case: &Json, name: &str| case[name].as_f64().unwrap_or(f64::NAN);

@@ -9,7 +9,7 @@ mod interface;
 mod sampler;
 
 use crate::console::{self, items, plain};
-pub use backend::{CHOICES, judge_share};
+pub use backend::{CHOICES, judge};
 
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Runtime, Settings, abi};

@@ -80,17 +80,17 @@ mod tests {
         let of = |text: &str| Name::of_model(Path::new(text));
         let name = |revision: Option<&str>, path: &str| {
             Some(Name {
-                owner: "Wan-AI".into(),
-                repository: "Wan2.2".into(),
+                owner: "Some-Lab".into(),
+                repository: "Model2.2".into(),
                 revision: revision.map(Into::into),
                 path: path.into(),
             })
         };
-        assert_eq!(of("Wan-AI/Wan2.2").unwrap(), name(None, ""));
-        assert_eq!(of("hf://Wan-AI/Wan2.2@v1/vae/a b.pt").unwrap(), name(Some("v1"), "vae/a b.pt"));
-        assert_eq!(of("Wan-AI/Wan2.2@refs/pr/1").unwrap(), name(Some("refs/pr/1"), ""));
-        assert_eq!(of("hf://Wan-AI/Wan2.2@refs/pr/12/vae").unwrap(), name(Some("refs/pr/12"), "vae"));
-        assert_eq!(of("hf://Wan-AI/Wan2.2@fix%2Fvae/a@b.pt").unwrap(), name(Some("fix/vae"), "a@b.pt"));
+        assert_eq!(of("Some-Lab/Model2.2").unwrap(), name(None, ""));
+        assert_eq!(of("hf://Some-Lab/Model2.2@v1/vae/a b.pt").unwrap(), name(Some("v1"), "vae/a b.pt"));
+        assert_eq!(of("Some-Lab/Model2.2@refs/pr/1").unwrap(), name(Some("refs/pr/1"), ""));
+        assert_eq!(of("hf://Some-Lab/Model2.2@refs/pr/12/vae").unwrap(), name(Some("refs/pr/12"), "vae"));
+        assert_eq!(of("hf://Some-Lab/Model2.2@fix%2Fvae/a@b.pt").unwrap(), name(Some("fix/vae"), "a@b.pt"));
         for path in ["model", "./a", "../a", "/a/b", "a/b/c", "src/missing", "~/a", "a b/c"] {
             assert_eq!(of(path).unwrap(), None, "{path}");
         }

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 
-/// More compilers than this gain nothing, since a few large kernels take most of the time.
+/// A bound on the threads that run NVRTC, since a few large kernels take most of the time.
 const MOST_THREADS: usize = 12;
 
 pub struct DryRun {

@@ -257,12 +257,13 @@ impl Gpu {
         let (_bound, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: a context is current.
         unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
-        Ok(match () {
-            _ if self.is_dry_run() => [total, total],
-            // There CUDA counts the page cache as used, though the system gives it up on demand.
-            _ if self.is_integrated => [available_host_memory().min(total), total],
-            _ => [free, total],
-        })
+        if self.is_dry_run() {
+            free = total;
+        } else if self.is_integrated {
+            // On an integrated GPU, CUDA counts the page cache as used, though the system gives it up on demand.
+            free = available_host_memory().min(total);
+        }
+        Ok([free, total])
     }
 
     pub fn available_bytes(&self) -> Result<usize> {

@@ -44,7 +44,7 @@ impl Kernels {
         Ok(Self { compiler, cache: KernelCache(cache), shared_bytes, variants: Mutex::default() })
     }
 
-    /// Also gives whether this is the first time that it is asked for.
+    /// The variant of `source` with these options, which may not be compiled yet, and whether this call added it.
     pub fn variant(&self, source: &CStr, options: &str) -> (Arc<Variant>, bool) {
         let mut all = lock(&self.variants);
         let of_source = all.entry(source.as_ptr() as usize).or_default();

@@ -1,5 +1,5 @@
 //! Device memory from the GPU's stream-ordered pools, and pinned host memory. Neither waits for the whole device when
-//! it is given back, as `cuMemFree` and `cuMemFreeHost` would. A GPU without pools, such as a virtual one, does get `cuMemFree`.
+//! it is given back, as `cuMemFree` and `cuMemFreeHost` would. A GPU without pools, such as a virtual one, has to use `cuMemFree`, which waits.
 
 use super::{Gpu, Shared, Stream, driver};
 use crate::device::memory::Charge;

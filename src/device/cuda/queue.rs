@@ -107,9 +107,6 @@ impl Queue {
     }
 
     pub fn follow_caller(&self) -> Result<()> {
-        if self.gpu().is_dry_run() {
-            return Ok(());
-        }
         self.handover.record(self.gpu().caller_stream)?;
         self.handover.hold(self.stream.raw)
     }
@@ -142,9 +139,6 @@ impl Queue {
     }
 
     pub fn lead_caller(&self) -> Result<()> {
-        if self.gpu().is_dry_run() {
-            return Ok(());
-        }
         self.handover.record(self.stream.raw)?;
         self.handover.hold(self.gpu().caller_stream)
     }

@@ -25,7 +25,7 @@ fn run(_: &device::Queue, cuda: &Queue, Matmul { a, b, out, epilogue, constant_b
     let blocks = outputs.div_ceil(BLOCK_COLUMNS);
     // With few blocks, each needs more warps and buffers to keep enough loads in flight.
     let warps = if blocks <= cuda.gpu().multiprocessors { 16 } else { 8 };
-    // 8-bit weights meet twice the inputs, and two tiles of those leave no registers for a second buffer.
+    // A load of 8-bit weights is multiplied by twice as many inputs. Beyond 8 rows, those leave no registers for a second buffer.
     let buffers = if warps == 16 && (rows <= 8 || b.dtype() == Dtype::Bf16) { 2 } else { 1 };
     let kernel = rillet_kernels::gemm::gemv()
         .define("T", b.dtype())
