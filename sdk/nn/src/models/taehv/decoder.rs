@@ -72,9 +72,7 @@ impl Decoder {
     /// Reads the weights through a loader of `file.checkpoint`.
     pub fn load(loader: &Loader, file: &TaehvFile) -> Result<Self> {
         let (shape, decoder) = (file.shape, loader.at("decoder"));
-        let unscale = file.statistics.as_ref().map(|statistics| {
-            Result::Ok([statistics.table(loader, |_, std| std)?, statistics.table(loader, |mean, _| mean)?])
-        });
+        let unscale = file.statistics.as_ref().map(|statistics| statistics.denormalization(loader));
         Ok(Self {
             shape,
             unscale: unscale.transpose()?,

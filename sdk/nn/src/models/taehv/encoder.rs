@@ -79,12 +79,7 @@ impl Encoder {
     /// Reads the weights through a loader of `file.checkpoint`.
     pub fn load(loader: &Loader, file: &TaehvFile) -> Result<Self> {
         let (shape, encoder) = (file.shape, loader.at("encoder"));
-        let normalize = file.statistics.as_ref().map(|statistics| {
-            Result::Ok([
-                statistics.table(loader, |_, std| 1.0 / std)?,
-                statistics.table(loader, |mean, std| -mean / std)?,
-            ])
-        });
+        let normalize = file.statistics.as_ref().map(|statistics| statistics.normalization(loader));
         Ok(Self {
             shape,
             conv_in: load_conv_in(&encoder.at(0), 3 * shape.patch().pow(2))?,

@@ -96,10 +96,11 @@ impl Decoder {
     pub fn load(loader: &Loader, file: &VaeFile) -> Result<Self> {
         let (shape @ LatentFormat { channels, .. }, decoder) = (file.shape, loader.at("decoder"));
         let [_, base, ..] = file.checkpoint.shape::<5>("decoder.head.2.weight")?;
+        let [std, mean] = file.statistics.denormalization(loader)?;
         Ok(Self {
             shape,
-            std: file.statistics.table(loader, |_, std| std)?,
-            mean: file.statistics.table(loader, |mean, _| mean)?,
+            std,
+            mean,
             post_quant: Linear::load(&loader.at("conv2"), &[channels, channels, 1, 1, 1])?,
             conv_in: Conv::load(&decoder.at("conv1"), &[base * WIDTHS[0], channels, 3, 3, 3])?,
             middle: MiddleBlock::load(&decoder.at("middle"), base * WIDTHS[0], true)?,

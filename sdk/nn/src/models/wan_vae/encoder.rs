@@ -113,6 +113,7 @@ impl Encoder {
     pub fn load(loader: &Loader, file: &VaeFile) -> Result<Self> {
         let (shape @ LatentFormat { channels, .. }, encoder) = (file.shape, loader.at("encoder"));
         let [base, ..] = file.checkpoint.shape::<5>("encoder.conv1.weight")?;
+        let [scale, shift] = file.statistics.normalization(loader)?;
         Ok(Self {
             shape,
             conv_in: Conv::load(&encoder.at("conv1"), &[base, 3 * shape.patch().pow(2), 3, 3, 3])?,
@@ -124,8 +125,8 @@ impl Encoder {
                 &[2 * channels, 2 * channels, 1, 1, 1],
                 Dtype::F32,
             )?,
-            scale: file.statistics.table(loader, |_, std| 1.0 / std)?,
-            shift: file.statistics.table(loader, |mean, std| -mean / std)?,
+            scale,
+            shift,
         })
     }
 

@@ -51,8 +51,18 @@ impl Statistics {
         }
     }
 
+    /// Each channel's scale and shift that turn an encoder's output into the DiT's latents.
+    pub(crate) fn normalization(&self, loader: &Loader) -> Result<[Tensor; 2]> {
+        Ok([self.table(loader, |_, std| 1.0 / std)?, self.table(loader, |mean, std| -mean / std)?])
+    }
+
+    /// Each channel's scale and shift that turn the DiT's latents into a decoder's input.
+    pub(crate) fn denormalization(&self, loader: &Loader) -> Result<[Tensor; 2]> {
+        Ok([self.table(loader, |_, std| std)?, self.table(loader, |mean, _| mean)?])
+    }
+
     /// `value(mean, std)` for each channel, as f32 on the device.
-    pub(crate) fn table(&self, loader: &Loader, value: fn(f32, f32) -> f32) -> Result<Tensor> {
+    fn table(&self, loader: &Loader, value: fn(f32, f32) -> f32) -> Result<Tensor> {
         let values = self.mean.iter().zip(&self.std).map(|(mean, std)| value(*mean, *std)).collect();
         loader.prepare(Tensor::from_f32(values, &[self.mean.len()]), |table| loader.context.keep(&table, Dtype::F32))
     }
