@@ -31,8 +31,23 @@ fn list_recipes() -> Result<()> {
     std::fs::write(out.join("recipes.rs"), format!("&[\n{}]", files.iter().map(entry).collect::<String>()))
 }
 
+/// Gives the main thread the 8 MiB of stack that it has on Linux.
+fn link_for_windows() {
+    let variable = |name| std::env::var(name).unwrap_or_default();
+    match (variable("CARGO_CFG_TARGET_OS").as_str(), variable("CARGO_CFG_TARGET_ENV").as_str()) {
+        ("windows", "msvc") => {
+            println!("cargo:rustc-link-arg-bins=/STACK:8388608");
+            // The library's linker may be writing `rillet.pdb` at the same time.
+            println!("cargo:rustc-link-arg-bins=/PDB:{}/rillet-cli.pdb", variable("OUT_DIR"));
+        }
+        ("windows", _) => println!("cargo:rustc-link-arg-bins=-Wl,--stack,8388608"),
+        _ => {}
+    }
+}
+
 fn main() -> Result<()> {
     println!("cargo:rerun-if-changed={}", git(&["rev-parse", "--git-path", "logs/HEAD"]).unwrap_or("build.rs".into()));
     println!("cargo:rustc-env=RILLET_COMMIT={}", git(&["rev-parse", "HEAD"]).unwrap_or("unknown".into()));
+    link_for_windows();
     list_recipes()
 }

@@ -4,6 +4,7 @@ use crate::platform::{self, SharedLibrary};
 use crate::schema::Schema;
 use rillet_abi as abi;
 use rillet_base::{Map, Result, ensure, error, ffi};
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -59,20 +60,22 @@ fn candidates() -> Vec<PathBuf> {
     let libraries_in = |folder: &Path, prefix: &str| {
         let named = |path: &PathBuf| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            name.starts_with(prefix) && name.ends_with(std::env::consts::DLL_SUFFIX)
+            name.starts_with(prefix) && name.ends_with(DLL_SUFFIX)
         };
         platform::entries_of(folder).into_iter().filter(named).collect::<Vec<_>>()
     };
     let listed = platform::folders_in("RILLET_PLUGIN_PATH").into_iter().flat_map(|folder| libraries_in(&folder, ""));
+    let own_prefix = format!("{DLL_PREFIX}rillet_");
     // An installed tree has a folder of plugins; a build tree has them beside the core.
     let beside =
-        platform::own_folder().map(|own| [libraries_in(&own.join("rillet"), ""), libraries_in(&own, "librillet_")]);
+        platform::own_folder().map(|own| [libraries_in(&own.join("rillet"), ""), libraries_in(&own, &own_prefix)]);
     listed.chain(beside.into_iter().flatten().flatten()).collect()
 }
 
 impl Registry {
     /// A file in `named` must load. One that is merely found is skipped with a report. The first of a name wins.
     pub fn discover<'a>(host: &'static abi::Host, named: impl Iterator<Item = &'a str>) -> Result<Self> {
+        platform::keep_self_loaded();
         let mut registry = Self::default();
         for path in named {
             let absolute = std::path::absolute(path).unwrap_or_else(|_| path.into());

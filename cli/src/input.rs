@@ -1,14 +1,12 @@
 //! Input from standard input and from pipes. A pipe gives its bytes once, but every rank reads every input, and weights are
-//! mapped. So each pipe is copied to an unnamed temporary file, which is then opened as `/dev/fd/N`.
+//! mapped. So each pipe is copied to a temporary file, which goes when the program ends.
 
+use crate::platform;
 use anyhow::{Context, Result, ensure};
 use rillet_base::{lock, read_text};
-use rustix::io::{FdFlags, fcntl_setfd};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::IntoRawFd;
-use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex};
 
@@ -35,7 +33,7 @@ pub fn file(path: impl AsRef<Path>) -> Result<PathBuf> {
     }
     let copy = if is_standard_input(path) {
         copy_of(io::stdin()).context("cannot read standard input")?
-    } else if path.metadata().is_ok_and(|file| file.file_type().is_fifo()) {
+    } else if platform::is_named_pipe(path) {
         let read = || copy_of(File::open(path)?);
         read().with_context(|| format!("cannot read the pipe {}", path.display()))?
     } else {
@@ -47,12 +45,17 @@ pub fn file(path: impl AsRef<Path>) -> Result<PathBuf> {
 
 /// The copy stays open until the program ends, and the programs that it starts inherit it.
 fn copy_of(pipe: impl Read) -> Result<PathBuf> {
-    let mut copy = tempfile::tempfile().context("cannot make a temporary file")?;
+    let (mut copy, path) = platform::transient_file().context("cannot make a temporary file")?;
     let bytes = io::copy(&mut pipe.take(MOST_PIPED_BYTES + 1), &mut copy)?;
     ensure!(bytes > 0, "it is empty");
     ensure!(bytes <= MOST_PIPED_BYTES, "the most that a pipe may give is {} GiB; give a file", MOST_PIPED_BYTES >> 30);
-    fcntl_setfd(&copy, FdFlags::empty())?;
-    Ok(format!("/dev/fd/{}", copy.into_raw_fd()).into())
+    std::mem::forget(copy);
+    Ok(path)
+}
+
+/// Whether `path` is the copy of a pipe that only this program can open, as on Windows.
+pub fn is_private_copy(path: &Path) -> bool {
+    cfg!(windows) && lock(&COPIES).values().any(|copy| copy == path)
 }
 
 /// The text of `-p`. For `-` it is standard input, less the line ends that close it.

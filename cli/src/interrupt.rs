@@ -1,9 +1,9 @@
-//! Ctrl-C, SIGTERM and SIGHUP, for commands that write files. The first stops the work in good order, and the second ends the program.
+//! Ctrl-C, SIGTERM and a closed terminal, for commands that write files. The first stops the work in good order, and the second ends
+//! the program.
 
+use crate::platform;
 use rillet_base::lock;
 use rillet_rs::{Canceller, Sampler};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
-use signal_hook::iterator::Signals;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, Once, Weak};
@@ -12,23 +12,10 @@ static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
 static SAMPLERS: Mutex<Vec<Weak<Canceller>>> = Mutex::new(Vec::new());
 static PARTIAL_FILES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
-/// `nohup` starts a program with SIGHUP ignored, and a handler would undo that.
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: zeros are a valid `sigaction`, and with no new action the call only fills it.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
-    }
-}
-
 fn on_signal(signal: i32) {
-    // With this signal caught, a write beyond the limit on a file's size fails as one to a full disk does.
-    if signal == SIGXFSZ {
-        return;
-    }
     if EXIT_CODE.swap(128 + signal as u8, Ordering::SeqCst) != 0 {
         lock(&PARTIAL_FILES).iter().for_each(|path| _ = std::fs::remove_file(path));
-        signal_hook::low_level::exit(128 + signal);
+        platform::exit_at_once(128 + signal);
     }
     lock(&SAMPLERS).iter().filter_map(Weak::upgrade).for_each(|sampler| sampler.cancel());
 }
@@ -36,12 +23,7 @@ fn on_signal(signal: i32) {
 /// Until this is called, a signal simply ends the program.
 pub fn watch() {
     static START: Once = Once::new();
-    START.call_once(|| {
-        let hangup = Some(SIGHUP).filter(|signal| !is_ignored(*signal));
-        if let Ok(mut signals) = Signals::new([SIGINT, SIGTERM, SIGXFSZ].into_iter().chain(hangup)) {
-            std::thread::spawn(move || signals.forever().for_each(on_signal));
-        }
-    });
+    START.call_once(|| platform::watch_signals(on_signal));
 }
 
 /// Names a partial file that a second signal must remove.

@@ -16,6 +16,7 @@ mod motion;
 mod output;
 mod pack;
 mod pipeline;
+mod platform;
 mod prompt;
 mod setup;
 mod summary;
@@ -74,6 +75,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    platform::prepare_process();
     let outcome = match Arguments::parse().command {
         Command::Video(arguments) => video::run(&arguments),
         Command::Live(arguments) => live::run(&arguments),

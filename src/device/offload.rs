@@ -1,12 +1,14 @@
-//! Offloaded weights, whose home is off the device: in host memory, pinned if possible, or for the CPU in a file. The device keeps copies of as many as
-//! there is room for, and those give way to any other allocation. So no estimate decides how many layers are streamed.
+//! Offloaded weights, whose home is off the device: in host memory, pinned if possible, or in a file if the device has no memory but
+//! the host's. The device keeps copies of as many as there is room for,
+//! and those give way to any other allocation. So no estimate decides how many layers are streamed.
 
 use super::cuda::{Event, Stream};
 use super::{Account, Device, Queue, Reclaimable};
-use crate::{lock, platform};
+use crate::lock;
+use crate::platform::{self, FileExt};
 use rillet_base::{Dtype, ErrorKind, Owner, Result, Tensor, ensure, error};
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -60,17 +62,18 @@ impl Offloaded {
         let (bytes, offload) = (tensor.reinterpret(Dtype::U8, &[tensor.bytes()]), &queue.device.offload);
         let home = match &queue.device.gpu {
             Some(gpu) if gpu.is_dry_run() => Home::Host(Tensor::host_zeros(Dtype::U8, &[0])?),
-            Some(gpu) => {
+            Some(gpu) if !gpu.is_integrated => {
                 let buffer = gpu
                     .transfer_buffer(bytes.bytes())
                     .map_err(|error| error.within("host memory for streamed layers"))?;
                 queue.copy(&bytes, &buffer).map(|()| Home::Host(buffer))?
             }
-            None => {
+            _ => {
                 let folder = platform::cache_folder().filter(|folder| std::fs::create_dir_all(folder).is_ok());
                 let file = folder.and_then(|folder| tempfile::tempfile_in(folder).ok());
-                let file = file.map_or_else(tempfile::tempfile, Ok).map_err(no_room_on_disk)?;
-                file.write_all_at(bytes.as_slice(), 0).map(|()| Home::File(file)).map_err(no_room_on_disk)?
+                let mut file = file.map_or_else(tempfile::tempfile, Ok).map_err(no_room_on_disk)?;
+                let bytes = if bytes.on_host() { bytes.clone() } else { queue.to_host(&bytes)? };
+                file.write_all(bytes.as_slice()).map(|()| Home::File(file)).map_err(no_room_on_disk)?
             }
         };
         let priority = (offload.made.fetch_add(1, Relaxed) as u32 + 1).wrapping_mul(GOLDEN_RATIO);
@@ -105,10 +108,13 @@ impl Offloaded {
     fn bring(&self, queue: &Queue, memory: Tensor) -> Result<Arc<DeviceCopy>> {
         let arrived = match (&self.home, &queue.cuda) {
             (Home::Host(buffer), Some(cuda)) => Some(cuda.upload_aside(buffer, &memory)?),
-            (Home::File(file), None) => {
+            (Home::File(file), cuda) => {
+                let staged = queue.device.gpu.as_ref().map(|gpu| gpu.transfer_buffer(self.bytes)).transpose()?;
+                let host = staged.as_ref().unwrap_or(&memory);
                 // SAFETY: host memory of this size, which was just allocated.
-                let place = unsafe { std::slice::from_raw_parts_mut(memory.data(), self.bytes) };
-                file.read_exact_at(place, 0).map(|()| None).map_err(no_room_on_disk)?
+                let place = unsafe { std::slice::from_raw_parts_mut(host.data(), self.bytes) };
+                file.read_exact_at(place, 0).map_err(no_room_on_disk)?;
+                cuda.iter().try_for_each(|cuda| cuda.upload_aside(host, &memory)?.wait()).map(|()| None)?
             }
             _ => return Err(error!(InvalidArgument, "these weights were offloaded from another device")),
         };

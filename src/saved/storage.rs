@@ -1,11 +1,11 @@
 //! The bytes of saved state, in a file or a buffer, with a running checksum.
 
 use super::CHECKSUM_BYTES;
-use rillet_base::{Error, ErrorKind, Result, ensure};
+use crate::platform;
+use rillet_base::{Error, ErrorKind, Result, ensure, long_path, real_path};
 use std::fmt;
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::Xxh3;
@@ -61,20 +61,20 @@ impl<'a> Writer<'a> {
                 Sink::Buffer(buffer)
             }
             Target::File(path) => {
-                let (path, old) = (path.canonicalize().unwrap_or(path.into()), path.metadata().ok());
+                let (path, old) = (real_path(path).unwrap_or(path.into()), path.metadata().ok());
                 ensure!(
                     old.as_ref().is_none_or(|old| old.is_file()),
                     InvalidArgument,
                     "{} is not a plain file",
                     path.display()
                 );
-                let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-                let old = old.map(|old| old.permissions());
+                let (long, mode) = (long_path(&path), old.as_ref().map_or(0o666, platform::mode_of));
+                let folder = long.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
                 let file = tempfile::Builder::new()
                     .prefix("rillet-")
                     .suffix(".partial")
-                    .permissions(old.clone().unwrap_or(Permissions::from_mode(0o666)))
-                    .tempfile_in(folder);
+                    .make_in(folder, |partial| platform::create_file(partial, mode));
+                let old = old.and_then(|_| platform::permissions(mode));
                 // The umask narrows the mode of a new file, and the old one's is to stay.
                 let file =
                     file.and_then(|file| old.map_or(Ok(()), |old| file.as_file().set_permissions(old)).map(|()| file));
@@ -102,7 +102,7 @@ impl<'a> Writer<'a> {
         let place = || {
             let file = file.into_inner()?;
             file.as_file().sync_all()?;
-            Ok(file.persist(&path).map(drop)?)
+            Ok(file.persist(long_path(&path)).map(drop)?)
         };
         place().map_err(|error: io::Error| unwritable(&path, &error))
     }

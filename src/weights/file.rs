@@ -3,11 +3,11 @@
 
 use crate::device::cpu::Threads;
 use crate::lock;
+use crate::platform::{self, FileExt};
 use rillet_base::{Error, Result, ensure, error, try_filled};
 use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::SystemTime;
@@ -20,7 +20,7 @@ pub struct OpenFile {
     pub file: File,
     pub length: usize,
     pub mode: u32,
-    /// The file's inode, its length and its times, which no other file shares.
+    /// No other file has these numbers.
     pub stamp: [i64; 6],
     modified: Option<SystemTime>,
     /// The hashes of the chunks that have been read.
@@ -51,9 +51,9 @@ impl OpenFile {
         ensure!(!path.exists() || path.is_file(), BadFile, "{shown} is not a file");
         let file = File::open(path).map_err(io)?;
         let metadata = file.metadata().map_err(io)?;
-        let (length, modified, mode) = (metadata.len() as usize, metadata.modified().ok(), metadata.mode());
-        let (written, changed) = ([metadata.mtime(), metadata.mtime_nsec()], [metadata.ctime(), metadata.ctime_nsec()]);
-        let stamp = [metadata.ino() as i64, length as i64, written[0], written[1], changed[0], changed[1]];
+        let (length, modified, mode) =
+            (metadata.len() as usize, metadata.modified().ok(), platform::mode_of(&metadata));
+        let stamp = platform::stamp_of(&file).map_err(io)?;
         Ok(Self { file, length, mode, stamp, modified, hashes: Mutex::default() })
     }
 

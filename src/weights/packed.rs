@@ -140,7 +140,8 @@ impl Packed {
             .weights
             .keys()
             .filter(|path| {
-                given.iter().any(|named| Path::new(path).starts_with(named)) || gives_settings && path.starts_with('/')
+                given.iter().any(|named| Path::new(path).starts_with(named))
+                    || gives_settings && Path::new(path).has_root()
             })
             .cloned();
         let within = given.iter().flat_map(|path| entries_of(Path::new(path)));

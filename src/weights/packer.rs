@@ -6,13 +6,12 @@ use super::packed::{FORMAT, MANIFEST, Manifest, PACKED, hash_of};
 use super::source::{Opened, Reads};
 use super::{Source, safetensors};
 use crate::device::Queue;
-use crate::platform::entries_of;
+use crate::platform::{self, entries_of};
 use rillet_base::ffi::c_string;
-use rillet_base::{Error, Map, Result, Tensor, decode_text, ensure, error, packed_name};
+use rillet_base::{Error, Map, Result, Tensor, decode_text, ensure, error, long_path, packed_name, real_path};
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
@@ -43,7 +42,7 @@ fn is_licence(path: &str) -> bool {
 }
 
 fn mode_of(path: &Path) -> u32 {
-    path.metadata().map_or(0o777, |metadata| metadata.permissions().mode())
+    path.metadata().map_or(0o777, |metadata| platform::mode_of(&metadata))
 }
 
 /// The permissions of a copy: who may read the original, through the folders that lead to it from the model's.
@@ -60,7 +59,7 @@ fn mode_for(source: &Source, path: &str) -> u32 {
 /// The user's umask narrows `mode`.
 fn write_file(path: &Path, mode: u32, bytes: &[u8]) -> io::Result<Permissions> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mut file = File::options().write(true).create_new(true).mode(mode).open(path)?;
+    let mut file = platform::create_file(path, mode)?;
     file.write_all(bytes).and_then(|()| file.sync_all())?;
     Ok(file.metadata()?.permissions())
 }
@@ -68,7 +67,7 @@ fn write_file(path: &Path, mode: u32, bytes: &[u8]) -> io::Result<Permissions> {
 impl Packer {
     pub fn new(source: &Source, destination: &Path) -> Result<Self> {
         let io = |error| unwritable(destination, error);
-        let destination = destination.canonicalize().or_else(|_| std::path::absolute(destination)).map_err(io)?;
+        let destination = real_path(destination).or_else(|_| std::path::absolute(destination)).map_err(io)?;
         // A new file system has `lost+found`.
         let is_empty = || entries_of(&destination).iter().all(|entry| entry.ends_with("lost+found"));
         let fills_folder = destination.exists();
@@ -79,13 +78,12 @@ impl Packer {
             destination.display()
         );
         let place = destination.parent().filter(|_| !fills_folder).unwrap_or(&destination);
-        let partial = (tempfile::Builder::new().prefix("rillet-").suffix(".partial"))
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(place)
-            .map_err(io)?;
+        let mut builder = tempfile::Builder::new();
+        platform::permissions(0o700).map(|private| builder.permissions(private));
+        let partial = builder.prefix("rillet-").suffix(".partial").tempdir_in(long_path(place)).map_err(io)?;
         let packer =
             Self { destination, fills_folder, partial, manifest: Manifest::default(), unwritten: BTreeMap::new() };
-        DirBuilder::new().mode(mode_of(&source.root) & 0o077 | 0o700).create(packer.folder()).map_err(io)?;
+        platform::create_folder(&packer.folder(), mode_of(&source.root) & 0o077 | 0o700).map_err(io)?;
         Ok(packer)
     }
 
@@ -143,7 +141,7 @@ impl Packer {
         let permissions = write_file(&probe, mode, &[])?;
         fs::remove_file(probe)?;
         self.manifest.weights[path].shards.iter().try_for_each(|shard| {
-            let file = File::open(self.folder().join(shard))?;
+            let file = File::options().write(true).open(self.folder().join(shard))?;
             file.set_permissions(permissions.clone()).and_then(|()| file.sync_all())
         })
     }

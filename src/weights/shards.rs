@@ -1,7 +1,7 @@
 //! Weights in several files. Every shard is opened, so that an incomplete download is found before anything is loaded.
 
 use super::{Entry, MOST_TENSORS, PARSED_BYTES, Weights};
-use rillet_base::{Result, bail, check_host_memory, ensure, error};
+use rillet_base::{Result, bail, check_host_memory, ensure, error, with_slashes};
 use serde::Deserialize;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -25,7 +25,7 @@ pub fn by_index(path: &str, shown: &str, index: &str, open: Open) -> Result<BTre
     for (name, file) in weight_map {
         if !shards.contains_key(&file) {
             ensure!(shards.len() < MOST_SHARDS, BadFile, "{shown} lists more than {MOST_SHARDS} shards");
-            let shard = open(&Path::new(path).with_file_name(&file).to_string_lossy());
+            let shard = open(&with_slashes(&Path::new(path).with_file_name(&file)).unwrap_or_default());
             shards.insert(file.clone(), shard.map_err(|error| error.within(format!("a shard of {shown}")))?);
         }
         let entry = shards.get_mut(&file).and_then(|shard| shard.entries.remove(&name));

@@ -7,11 +7,11 @@ use super::{PARSED_BYTES, Packer, Weights, comfy, scales, shards};
 use crate::device::cpu::Threads;
 use crate::lock;
 use rillet_base::ffi::c_string;
-use rillet_base::{Error, Map, Result, check_host_memory, decode_text, error};
+use rillet_base::{Error, Map, Result, check_host_memory, decode_text, error, real_path};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{CString, c_char};
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -95,7 +95,7 @@ pub(super) fn leads_to(named: &str, path: &str) -> bool {
 impl Source {
     pub fn open(folder: &Path) -> Result<Self> {
         let mut root =
-            folder.canonicalize().map_err(|error| Error::io(format!("the model {}", folder.display()), &error))?;
+            real_path(folder).map_err(|error| Error::io(format!("the model {}", folder.display()), &error))?;
         let mut listed = list(&root);
         let packed = parse_if_there(&root.join(MANIFEST), |text| Packed::parse(&root, text))?;
         // A recipe keeps all else in `files`, so weights elsewhere make this the folder of a real model.
@@ -167,8 +167,8 @@ impl Source {
     /// whichever lies where the program runs.
     pub(super) fn resolve(&self, path: &str) -> PathBuf {
         let names_working_directory =
-            || lock(&self.named).iter().any(|name| !name.contains('/') && self.is_only_outside(name));
-        let outside = self.is_only_outside(path) && (path.contains('/') || names_working_directory());
+            || lock(&self.named).iter().any(|name| !name.contains(is_separator) && self.is_only_outside(name));
+        let outside = self.is_only_outside(path) && (path.contains(is_separator) || names_working_directory());
         if outside { path.into() } else { self.root.join(path) }
     }
 

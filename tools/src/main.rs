@@ -17,7 +17,7 @@ const PLUGIN: [&str; 5] = [
 ];
 const HANDLES: &str = "src/api/handle.rs";
 /// So that a plugin's compiler checks its type, and exports it unmangled.
-const ENTRY: &str = "#ifdef __cplusplus\nextern \"C\"\n#endif\n#ifdef __GNUC__\n__attribute__((visibility(\"default\")))\n#endif\n\
+const ENTRY: &str = "#ifdef __cplusplus\nextern \"C\"\n#endif\n#if defined(_WIN32)\n__declspec(dllexport)\n#elif defined(__GNUC__)\n__attribute__((visibility(\"default\")))\n#endif\n\
 const struct rillet_plugin *rillet_plugin_entry(const struct rillet_host *host);";
 
 fn root() -> PathBuf {

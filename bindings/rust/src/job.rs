@@ -82,7 +82,7 @@ fn hydra_proxy() -> Option<u32> {
         let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
         status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
     };
-    std::iter::successors(Some(std::os::unix::process::parent_id()), parent).find(|process| {
+    std::iter::successors(crate::platform::parent_process(), parent).find(|process| {
         std::fs::read_to_string(format!("/proc/{process}/comm")).is_ok_and(|name| name.trim() == "hydra_pmi_proxy")
     })
 }

@@ -7,6 +7,7 @@ mod launch;
 mod library;
 mod objects;
 mod options;
+mod platform;
 mod player;
 mod runtime;
 mod saving;

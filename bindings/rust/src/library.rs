@@ -1,12 +1,11 @@
 //! Opening librillet, and calling it.
 
+use crate::platform::{BUILT_LIBRARY, INSTALLED_LIBRARY};
 use crate::{Error, Result};
 use rillet_abi as abi;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-
-const SONAME: &str = "librillet.so.1";
 
 /// Any of the header's opaque handles.
 pub type Raw = *mut c_void;
@@ -125,8 +124,10 @@ pub fn open_library(path: &Path) -> Result<()> {
 /// The library's path: beside the program, as in a build; in `../lib`, as installed; else on the loader's path.
 fn usual_path() -> PathBuf {
     let folder = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
-    let near = folder.into_iter().flat_map(|folder| [folder.join("librillet.so"), folder.join("../lib").join(SONAME)]);
-    near.into_iter().find(|path| path.exists()).unwrap_or(SONAME.into())
+    let near = folder
+        .into_iter()
+        .flat_map(|folder| [folder.join(BUILT_LIBRARY), folder.join("../lib").join(INSTALLED_LIBRARY)]);
+    near.into_iter().find(|path| path.exists()).unwrap_or(INSTALLED_LIBRARY.into())
 }
 
 pub fn api() -> Result<&'static Api> {

@@ -54,7 +54,7 @@ pub fn run(gpu: i32, stop: &AtomicBool) -> Result<Vec<f64>> {
     // SAFETY: the runtime has loaded and started this library already, and keeps it. The declarations are those of `cuda.h`,
     // each call has a place for its result, and the kernel has no arguments and touches no memory.
     unsafe {
-        let library = libloading::Library::new("libcuda.so.1").context("cannot open the CUDA driver")?;
+        let library = libloading::Library::new(crate::platform::CUDA_DRIVER).context("cannot open the CUDA driver")?;
         let find = |name: &str| {
             let symbol = library.get::<Raw>(name).map(|symbol| *symbol);
             symbol.map_err(|error| rillet_base::error!(NotFound, "{error}"))

@@ -17,7 +17,7 @@ use serde_json::{Value as Json, json};
 use std::path::{Path, PathBuf};
 
 /// Where a build and an installed tree have the plugin that makes attention requests.
-const CONFORMANCE: [&str; 2] = ["libconformance.so", "rillet/tools/libconformance.so"];
+const CONFORMANCE_FOLDERS: [&str; 2] = ["", "rillet/tools"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -69,8 +69,9 @@ impl Report {
 
 pub fn conformance_plugin() -> Result<PathBuf> {
     let folder = plain(&rillet_rs::probe_plugins()?["folder"]);
-    let found = CONFORMANCE.iter().map(|path| Path::new(&folder).join(path)).find(|path| path.exists());
-    found.with_context(|| format!("{folder} has no {}", CONFORMANCE[1]))
+    let places = CONFORMANCE_FOLDERS.map(|place| Path::new(place).join(libloading::library_filename("conformance")));
+    let found = places.iter().map(|path| Path::new(&folder).join(path)).find(|path| path.exists());
+    found.with_context(|| format!("{folder} has no {}", places[1].display()))
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {

@@ -83,7 +83,7 @@ impl Cache {
         let snapshot = self.snapshot(commit);
         let entries = walkdir::WalkDir::new(&snapshot).sort_by_file_name().into_iter().flatten();
         let files = entries.filter(|entry| entry.path().is_file());
-        files.filter_map(|entry| Some(entry.path().strip_prefix(&snapshot).ok()?.to_str()?.to_owned())).collect()
+        files.filter_map(|entry| rillet_base::with_slashes(entry.path().strip_prefix(&snapshot).ok()?)).collect()
     }
 
     /// Puts a file into a snapshot once its content is checked. `download` completes a file that may have the blob's start.
@@ -103,7 +103,8 @@ impl Cache {
                 download(&mut partial)?;
                 let is_whole = blob.is_in(&mut partial)?;
                 if !is_whole {
-                    partial.set_len(0)?;
+                    // Windows does not truncate through a handle that appends.
+                    File::create(&path)?;
                 }
                 Ok(is_whole)
             };
@@ -116,7 +117,7 @@ impl Cache {
         }
         if link.symlink_metadata().is_err() {
             let up = "../".repeat(2 + file.matches('/').count());
-            std::os::unix::fs::symlink(format!("{up}blobs/{}", blob.name), link)?;
+            crate::platform::link_blob(&format!("{up}blobs/{}", blob.name), &link)?;
         }
         Ok(())
     }

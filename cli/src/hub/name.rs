@@ -14,7 +14,9 @@ pub struct Name {
 }
 
 pub fn stays_inside(path: &str) -> bool {
-    path.split('/').all(|part| !["", ".", ".."].contains(&part))
+    // On Windows these start a drive, a parent folder or a file's alternate stream.
+    let is_special = cfg!(windows) && path.contains(['\\', ':']);
+    !is_special && path.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
 /// Splits `REVISION[/PATH]`. The hub's own references have slashes; any other revision spells its own as `%2F`.

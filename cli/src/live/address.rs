@@ -4,11 +4,11 @@
 //! run's random nonce, which is public, and of a key that lasts. An open page holds the key, and never sends it, so it can work out
 //! the next run's secret, and a stranger who listens on the port meanwhile learns nothing of use.
 
+use crate::platform;
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 const KEY_FILE: &str = "live-key";
@@ -41,11 +41,10 @@ fn stored_key(folder: &Path, fresh: &str) -> Option<String> {
         // Another server may have stored its key meanwhile.
         let _ = file.persist_noclobber(&path);
     }
-    let (file, mut key) = (File::open(path).ok()?, String::new());
-    // SAFETY: the call has no arguments and cannot fail.
-    let (metadata, user) = (file.metadata().ok()?, unsafe { libc::geteuid() });
+    let (file, mut key) = (File::open(&path).ok()?, String::new());
+    let is_private = platform::is_private(&path, &file.metadata().ok()?);
     file.take(2 * HEX_DIGITS as u64).read_to_string(&mut key).ok()?;
-    (metadata.uid() == user && metadata.mode() & 0o077 == 0 && key.len() == HEX_DIGITS).then_some(key)
+    (is_private && key.len() == HEX_DIGITS).then_some(key)
 }
 
 impl Address {
@@ -58,7 +57,7 @@ impl Address {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, unix))]
 mod tests {
     use super::*;
     use std::os::unix::fs::PermissionsExt;

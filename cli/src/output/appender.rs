@@ -1,7 +1,7 @@
 //! A video file that grows by whole frames.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -42,6 +42,11 @@ impl Appender {
 
     /// A pipe keeps the header that it was given.
     pub fn replace_header(&self, header: &[u8]) -> io::Result<()> {
-        if self.is_own { std::os::unix::fs::FileExt::write_all_at(&self.file, header, 0) } else { Ok(()) }
+        if !self.is_own {
+            return Ok(());
+        }
+        let mut file = &self.file;
+        let written = file.rewind().and_then(|()| file.write_all(header));
+        file.seek(SeekFrom::End(0)).and(written)
     }
 }

@@ -1,11 +1,10 @@
 //! An output file. It takes the place of an earlier one only once it is whole and on the disk.
 
-use crate::interrupt;
-use anyhow::{Context, Result, ensure};
+use crate::{interrupt, platform};
+use anyhow::{Context, Result, bail, ensure};
+use rillet_base::{long_path, real_path};
 use std::fs::File;
 use std::io::{ErrorKind, IsTerminal};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
@@ -26,6 +25,11 @@ pub fn ending(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
+/// Undoes `long_path`.
+fn shown(path: PathBuf) -> PathBuf {
+    if cfg!(windows) { real_path(&path).unwrap_or(path) } else { path }
+}
+
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
@@ -39,34 +43,20 @@ impl Destination {
     fn open(path: &Path) -> Result<Self> {
         if path == Path::new("-") {
             ensure!(!std::io::stdout().is_terminal(), "it is a terminal; pipe it into a player");
-            return Ok(Self {
-                file: std::io::stdout().as_fd().try_clone_to_owned()?.into(),
-                path: path.into(),
-                partial: None,
-            });
+            return Ok(Self { file: platform::standard_output()?, path: path.into(), partial: None });
         }
-        let path = path.canonicalize().unwrap_or(path.into());
-        if path.exists() && !path.is_file() {
+        let path = real_path(path).unwrap_or(path.into());
+        if platform::is_named_pipe(&path) || path.exists() && !path.is_file() {
             return Ok(Self { file: File::create(&path)?, path, partial: None });
         }
         let folder = folder_of(&path);
         ensure!(folder.is_dir(), "there is no folder {}", folder.display());
         interrupt::watch();
         let earlier = path.metadata().ok();
-        let mode = std::fs::Permissions::from_mode(if earlier.is_some() { 0o600 } else { 0o666 });
-        let (file, partial) = tempfile::Builder::new()
-            .prefix("rillet-")
-            .suffix(".partial")
-            .permissions(mode)
-            .tempfile_in(folder)?
+        let (file, partial) = (tempfile::Builder::new().prefix("rillet-").suffix(".partial"))
+            .make_in(folder_of(&long_path(&path)), |partial| platform::create_successor(partial, earlier.as_ref()))?
             .into_parts();
         interrupt::removes(partial.to_path_buf());
-        if let Some(earlier) = earlier {
-            // Only root may give a file away, and some file systems have neither owners nor modes.
-            _ = fchown(&file, Some(earlier.uid()), None);
-            _ = fchown(&file, None, Some(earlier.gid()));
-            _ = file.set_permissions(earlier.permissions());
-        }
         Ok(Self { file, path, partial: Some(partial) })
     }
 
@@ -81,8 +71,8 @@ impl Destination {
         let others = (1..).map(|count| labelled(&self.path, &format!("interrupted-{count}")));
         for place in [self.path.clone()].into_iter().chain(others) {
             let Some(partial) = self.partial.take() else { break };
-            match partial.persist_noclobber(&place) {
-                Ok(()) => self.partial = Some(TempPath::try_from_path(place)?),
+            match partial.persist_noclobber(long_path(&place)) {
+                Ok(()) => self.partial = Some(TempPath::try_from_path(long_path(&place))?),
                 Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => {
                     self.partial = Some(refusal.path);
                     continue;
@@ -98,7 +88,7 @@ impl Destination {
     /// Leaves an exposed file where it is, and gives that place. A pipe or a device has none.
     pub fn keep_unfinished(self) -> Option<PathBuf> {
         _ = self.file.sync_all();
-        self.partial?.keep().ok()
+        self.partial?.keep().ok().map(shown)
     }
 
     /// Puts the file in its place, once `write` has finished it.
@@ -108,7 +98,10 @@ impl Destination {
             write(&file)?;
             let Some(partial) = partial else { return Ok(()) };
             file.sync_all()?;
-            partial.persist(&path)?;
+            // Windows does not replace a file that a player has open, and the work is not to be lost for that.
+            if let Err(refusal) = partial.persist(long_path(&path)) {
+                bail!("{}; the result is in {}", refusal.error, shown(refusal.path.keep()?).display());
+            }
             // This makes the rename last. A folder that cannot be read, or synced, still has the file.
             _ = File::open(folder_of(&path)).and_then(|folder| folder.sync_all());
             Ok(())

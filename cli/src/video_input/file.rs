@@ -2,6 +2,7 @@
 
 use super::ffmpeg::Ffmpeg;
 use super::y4m::{MAGIC, Y4m};
+use crate::{input, platform};
 use anyhow::{Context, Result, anyhow, ensure};
 use std::fs::File;
 use std::io::{self, Cursor, Read};
@@ -19,7 +20,9 @@ pub struct VideoFile {
 impl VideoFile {
     /// Whether `path` can be read only once.
     pub fn is_pipe(path: &Path) -> bool {
-        path == Path::new("-") || path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir())
+        path == Path::new("-")
+            || platform::is_named_pipe(path)
+            || path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir())
     }
 
     /// `-` is standard input.
@@ -37,11 +40,11 @@ impl VideoFile {
             if is_y4m {
                 return Ok((Y4m::start(bytes, false)?, None));
             }
-            let (mut ffmpeg, converted) =
-                if Self::is_pipe(path) { Ffmpeg::on_pipe(bytes) } else { Ffmpeg::on_file(path) }?;
+            let is_piped = Self::is_pipe(path) || input::is_private_copy(path);
+            let (mut ffmpeg, converted) = if is_piped { Ffmpeg::on_pipe(bytes) } else { Ffmpeg::on_file(path) }?;
             let y4m = Y4m::start(converted, true).map_err(|error| match ffmpeg.finish() {
                 Ok(()) => error,
-                Err(failure) if Self::is_pipe(path) => {
+                Err(failure) if is_piped => {
                     anyhow!("{error}; {failure}; an MP4 may need to be a file, and not a pipe")
                 }
                 Err(failure) => anyhow!("{error}; {failure}"),

@@ -13,6 +13,7 @@ mod kernel;
 mod lru;
 pub mod math;
 mod memory_limits;
+mod paths;
 mod releases;
 mod shares;
 mod tensor;
@@ -30,6 +31,7 @@ pub use host_memory::{
 };
 pub use kernel::{Argument, Kernel};
 pub use lru::Lru;
+pub use paths::{long_path, real_path, with_slashes};
 pub use releases::{Evidence, Release};
 pub use rillet_abi::{Device, Group, Sequence, Span};
 pub use shares::{Cut, Heads, Split, runs_of, share, shares};

@@ -1,7 +1,7 @@
-//! How much more memory Linux lets this process take: by the machine, its cgroups and its resource limits.
+//! How much more memory the system lets this process take: by the machine and, on Linux, its cgroups and its resource limits.
+#![cfg_attr(windows, allow(dead_code, reason = "Windows has no cgroups"))]
 
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 /// A count of bytes, and the name of the limit that leaves them.
 type Room = (usize, &'static str);
@@ -76,7 +76,24 @@ fn cgroup_room((folder, names): &Cgroup, read: impl Fn(PathBuf) -> String) -> Op
 }
 
 impl FreeMemory {
+    #[cfg(windows)]
     pub fn now() -> Self {
+        use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+        let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+        // SAFETY: a place for the result, which states its size.
+        let is_known = unsafe { GlobalMemoryStatusEx(&mut status) } != 0;
+        let resident = if is_known { (status.ullAvailPhys as usize, "the machine's memory") } else { UNLIMITED };
+        // `ullAvailPageFile` is all that can still be committed, in RAM too.
+        Self {
+            resident,
+            mappable: UNLIMITED,
+            swap: status.ullAvailPageFile.saturating_sub(status.ullAvailPhys) as usize,
+        }
+    }
+
+    #[cfg(not(windows))]
+    pub fn now() -> Self {
+        use std::sync::LazyLock;
         static CGROUPS: LazyLock<Vec<Cgroup>> =
             LazyLock::new(|| find_cgroups(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo")));
         let (machine, limits) = (read("/proc/meminfo"), read("/proc/self/limits"));

@@ -2,7 +2,6 @@
 
 use super::features::{Architecture, oldest_nvrtc};
 use super::libraries::{NVRTC, dotted};
-use crate::platform::{self, SharedLibrary};
 use rillet_base::ffi::c_string;
 use rillet_base::{Result, bail, ensure, function_table};
 use std::ffi::{CStr, c_char, c_void};
@@ -48,10 +47,6 @@ impl Compiler {
             dotted(needed),
             dotted(version)
         );
-        // NVRTC opens its built-ins by name, and finds them in a wheel only when they are already loaded.
-        if let Some(own) = platform::file_of(api.nvrtcVersion as *const c_void) {
-            let _ = SharedLibrary::open(&own.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")));
-        }
         let target = format!("-arch={}", architecture.target());
         Ok(Self {
             api,

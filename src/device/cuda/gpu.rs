@@ -45,7 +45,7 @@ pub struct Gpu {
     pub broken: Arc<OnceLock<Error>>,
     pub(super) kernels: Arc<Kernels>,
     /// Whether the GPU and the host have one memory between them, as on DGX Spark.
-    is_integrated: bool,
+    pub(in crate::device) is_integrated: bool,
     /// Present if this is only a stand-in for a GPU.
     pub(super) dry_run: Option<DryRun>,
     pub(super) cublas: OnceLock<Result<cublas::Cublas>>,

@@ -1,7 +1,7 @@
 //! Compiled kernels on disk. A file is a checksum and then the binary, and appears whole or not at all. Whatever goes
 //! wrong here only costs a compilation.
 
-use rillet_base::Result;
+use rillet_base::{Result, long_path};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
@@ -30,9 +30,9 @@ impl KernelCache {
 
 fn store(folder: &Path, path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(long_path(folder))?;
     file.write_all(bytes)?;
-    file.persist(path)?;
+    file.persist(long_path(path))?;
     Ok(())
 }
 

@@ -4,10 +4,10 @@
 use super::features::{OLDEST_NVRTC, oldest_nvrtc};
 use crate::lock;
 use crate::platform::{self, SharedLibrary, entries_of, folders_in};
-use rillet_base::{Map, Result, bail, error, unknown_name};
+use rillet_base::{Map, Result, bail, ensure, error, unknown_name};
 use std::ffi::c_void;
 use std::mem::transmute;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 pub struct Library {
@@ -36,28 +36,36 @@ enum VersionQuery {
 
 pub static DRIVER: Library = Library::new(
     "cuda",
-    &[("libcuda.so.1", 0)],
+    if cfg!(windows) { &[("nvcuda.dll", 0)] } else { &[("libcuda.so.1", 0)] },
     "cuInit",
     VersionQuery::Written("cuDriverGetVersion", 1000),
     "NVIDIA's driver, 525 or later",
 );
 pub static NVRTC: Library = Library::new(
     "nvrtc",
-    &[("libnvrtc.so.13", 13000), ("libnvrtc.so.12", 0)],
+    if cfg!(windows) {
+        &[("nvrtc64_130_0.dll", 13000), ("nvrtc64_120_0.dll", 0)]
+    } else {
+        &[("libnvrtc.so.13", 13000), ("libnvrtc.so.12", 0)]
+    },
     "nvrtcVersion",
     VersionQuery::Pair("nvrtcVersion"),
     "the CUDA toolkit, or run `pip install nvidia-cuda-nvrtc` (`nvidia-cuda-nvrtc-cu12` for drivers before 580)",
 );
 pub static CUBLAS_LT: Library = Library::new(
     "cublasLt",
-    &[("libcublasLt.so.13", 13000), ("libcublasLt.so.12", 0)],
+    if cfg!(windows) {
+        &[("cublasLt64_13.dll", 13000), ("cublasLt64_12.dll", 0)]
+    } else {
+        &[("libcublasLt.so.13", 13000), ("libcublasLt.so.12", 0)]
+    },
     "cublasLtMatmul",
     VersionQuery::Returned("cublasLtGetVersion", 10000),
     "the CUDA toolkit, or run `pip install nvidia-cublas` (`nvidia-cublas-cu12` for drivers before 580)",
 );
 pub static CUDNN: Library = Library::new(
     "cudnn",
-    &[("libcudnn.so.9", 0)],
+    if cfg!(windows) { &[("cudnn64_9.dll", 0)] } else { &[("libcudnn.so.9", 0)] },
     "cudnnGetVersion",
     VersionQuery::Returned("cudnnGetVersion", 10000),
     "cuDNN 9, or run `pip install nvidia-cudnn-cu13` (`nvidia-cudnn-cu12` for drivers before 580)",
@@ -131,11 +139,34 @@ impl Library {
         let mut found = lock(&self.found);
         match *found {
             Some(library) => Ok(library),
-            None => Ok(*found.insert(self.search()?)),
+            None => Ok(*found.insert(self.search().inspect(|library| self.open_parts(*library))?)),
+        }
+    }
+
+    /// NVRTC opens its built-ins by name, as cuDNN does its parts on Windows. They find those of a wheel only when they are already loaded.
+    fn open_parts(&self, library: SharedLibrary) {
+        let [major, minor, _] = self.version.ask(library).unwrap_or_default();
+        let [start, end] = match (self.name, cfg!(windows)) {
+            ("nvrtc", false) => ["libnvrtc-builtins".into(), format!(".so.{major}.{minor}")],
+            ("nvrtc", true) => ["nvrtc-builtins".into(), format!("64_{major}{minor}.dll")],
+            ("cudnn", true) => ["cudnn_".to_owned(), format!("64_{major}.dll")],
+            _ => return,
+        };
+        let own = library.symbol(self.probe).and_then(|address| platform::file_of(address));
+        for path in own.iter().filter_map(|own| own.parent()).flat_map(entries_of) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if name.starts_with(&start) && name.ends_with(&end) {
+                let _ = SharedLibrary::open(&path);
+            }
         }
     }
 
     fn search(&self) -> Result<SharedLibrary> {
+        ensure!(
+            !(cfg!(windows) && std::ptr::eq(self, &NCCL)),
+            Unsupported,
+            "several GPUs need NCCL, which Windows does not have; use one GPU, or Linux"
+        );
         let is_driver = std::ptr::eq(self, &DRIVER);
         let driver = if is_driver { None } else { driver_version() };
         let usable = self.files.iter().filter(|(_, needs)| driver.is_none_or(|version| version >= *needs));
@@ -168,7 +199,7 @@ impl Library {
             let _ = (NVRTC.open(), CUBLAS_LT.open());
         }
         let loader = PathBuf::new();
-        let elsewhere = if is_driver { Vec::new() } else { installation_folders() };
+        let elsewhere = if is_driver { Vec::new() } else { platform::cuda_folders() };
         for folder in [folders_in("RILLET_CUDA_PATH"), vec![loader.clone()], elsewhere].concat() {
             for path in files.iter().map(|file| folder.join(file)).filter(|path| folder == loader || path.exists()) {
                 match SharedLibrary::open(&path) {
@@ -212,26 +243,4 @@ impl Library {
 fn nvrtc_versions() -> [Version; 2] {
     let cards = super::gpu::compute_capabilities().unwrap_or_default();
     [OLDEST_NVRTC, cards.into_iter().map(oldest_nvrtc).fold(OLDEST_NVRTC, Version::max)]
-}
-
-/// The library folders of toolkits and of Python environments.
-fn installation_folders() -> Vec<PathBuf> {
-    let toolkits =
-        [folders_in("CUDA_HOME"), folders_in("CUDA_PATH"), vec!["/usr/local/cuda".into(), "/opt/cuda".into()]];
-    let pythons = folders_in("PATH").into_iter().filter(|bin| bin.is_absolute() && bin.join("python3").exists());
-    let environments = [
-        folders_in("VIRTUAL_ENV"),
-        folders_in("CONDA_PREFIX"),
-        pythons.filter_map(|bin| bin.parent().map(Path::to_owned)).collect(),
-        folders_in("HOME").iter().map(|home| home.join(".local")).collect(),
-    ]
-    .concat();
-    let libraries = |root: &PathBuf| ["lib64", "lib", "targets/x86_64-linux/lib"].map(|folder| root.join(folder));
-    let versions = environments.iter().flat_map(|root| entries_of(&root.join("lib")));
-    let sites = versions
-        .filter(|path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("python3")))
-        .flat_map(|version| [version.join("site-packages"), version.join("dist-packages")]);
-    let wheels = sites.flat_map(|site| entries_of(&site.join("nvidia"))).map(|package| package.join("lib"));
-    let conda = folders_in("CONDA_PREFIX");
-    toolkits.iter().flatten().chain(&conda).flat_map(libraries).chain(wheels).collect()
 }

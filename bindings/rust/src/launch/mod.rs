@@ -4,12 +4,11 @@
 mod rendezvous;
 
 use crate::job::Job;
-use crate::{Error, Result, Settings, abi, probe, probe_plugins, ranks_id};
+use crate::{Error, Result, Settings, abi, platform, probe, probe_plugins, ranks_id};
 use rendezvous::Rendezvous;
 use serde_json::{Value as Json, json};
 use std::collections::HashSet;
 use std::io::Write;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -224,7 +223,11 @@ pub fn on_ranks<E: From<Error> + Send>(
     }
     let timeout = timeout_of(settings, &schema["ranks_timeout"]);
     match (job, Gpus::starting_at(device)?) {
-        (Some(job), Some(gpus)) => return Err(cannot_start(command_in(job, &gpus, timeout)?.exec()).into()),
+        (_, Some(_)) if cfg!(windows) => {
+            let message = "several GPUs need NCCL, which Windows does not have; use one GPU, or Linux".into();
+            return Err(Error { code: abi::ERROR_UNSUPPORTED, message }.into());
+        }
+        (Some(job), Some(gpus)) => return Err(cannot_start(platform::exec(command_in(job, &gpus, timeout)?)).into()),
         (Some(_), None) => {
             let why =
                 format!("the job's {count} processes need GPUs to work together; with --ranks 1 each works by itself");

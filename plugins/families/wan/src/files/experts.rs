@@ -33,7 +33,7 @@ fn word_in(name: &str) -> Option<(Expert, Range<usize>)> {
 }
 
 fn folder_name(path: &str) -> &str {
-    path.rsplit('/').nth(1).unwrap_or_default()
+    path.rsplit(std::path::is_separator).nth(1).unwrap_or_default()
 }
 
 impl Expert {
@@ -47,7 +47,7 @@ impl Expert {
 
     /// By the file's name, or else its folder's.
     pub fn by_name(path: &str) -> Option<Self> {
-        let named = path.rsplit('/').take(2).find_map(word_in).map(|(expert, _)| expert);
+        let named = path.rsplit(std::path::is_separator).take(2).find_map(word_in).map(|(expert, _)| expert);
         named.or((folder_name(path) == LOW_FOLDER).then_some(Self::Low))
     }
 
@@ -83,7 +83,7 @@ fn counterpart(path: &str) -> String {
         }
         _ => name.to_owned(),
     };
-    let mut names: Vec<String> = path.split('/').map(str::to_owned).collect();
+    let mut names: Vec<String> = path.split(std::path::is_separator).map(str::to_owned).collect();
     names.iter_mut().rev().take(2).for_each(|name| *name = swap(name));
     names.join("/")
 }
@@ -93,7 +93,8 @@ pub fn pair(source: &Source, options: &Map, chosen: &str) -> Result<(String, Opt
     // The model's folder may be an expert's own.
     let full_path = source.full_path(chosen);
     let folder = folder_name(&full_path);
-    let is_inside = !chosen.contains('/') && (folder.ends_with("_noise_model") || folder.starts_with("transformer"));
+    let is_inside = !chosen.contains(std::path::is_separator)
+        && (folder.ends_with("_noise_model") || folder.starts_with("transformer"));
     let path = if is_inside && !source.is_packed() { &full_path } else { chosen };
     let expert = Expert::of_network(source, path)?;
     if let Some(low) = options.text("low_noise_file") {

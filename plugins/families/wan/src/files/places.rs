@@ -35,7 +35,7 @@ const OTHER_PARTS: [&str; 6] = ["vae", "t5", "text_encoder", "image_encoder", "a
 const MOST_LISTED: usize = 6;
 
 fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
+    path.rsplit(std::path::is_separator).next().unwrap_or(path)
 }
 
 /// The folder of the model that a file is part of.

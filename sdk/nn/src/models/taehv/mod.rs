@@ -51,7 +51,8 @@ impl TaehvFile {
         );
         let ([_, channels, ..], [colours, ..]) =
             (checkpoint.shape::<4>("decoder.1.weight")?, checkpoint.shape::<4>(MARK)?);
-        let is_light = path.rsplit('/').next().is_some_and(|name| name.to_lowercase().contains("lighttae"));
+        let is_light =
+            path.rsplit(std::path::is_separator).next().is_some_and(|name| name.to_lowercase().contains("lighttae"));
         let unknown = || error!(BadFile, "{path}: no mean and deviation are known for its {channels} latent channels");
         let statistics = is_light.then(|| Statistics::released(channels).ok_or_else(unknown)).transpose()?;
         Ok(Self { shape: LatentFormat { channels, patchified: colours == 12 }, statistics, checkpoint })

@@ -2,10 +2,13 @@
 //! reads fastest. The crate's own packing transposes an element at a time, which costs as much as a GEMM with a hundred
 //! rows.
 
-use pulp::x86::V3;
+#[cfg_attr(target_arch = "x86_64", path = "avx.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "neon.rs")]
+mod vectors;
+
 use rillet_base::{Dtype, Tensor};
-use std::arch::x86_64::__m256;
 use std::ops::Range;
+use vectors::{Row, Simd, transposed};
 
 /// The columns of the widest kernel in `gemm`.
 pub const PANEL_WIDTH: usize = 64;
@@ -14,7 +17,7 @@ const SQUARE: usize = 8;
 /// Writes `[depth, PANEL_WIDTH]` from these rows of `matrix`, whose rows are dense.
 pub fn pack(matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, panel: &mut [f32]) {
     let mut done = rows.start;
-    if let (Some(simd), Dtype::Bf16 | Dtype::F32) = (V3::try_new(), matrix.dtype())
+    if let (Some(simd), Dtype::Bf16 | Dtype::F32) = (Simd::try_new(), matrix.dtype())
         && depth.len().is_multiple_of(2 * SQUARE)
     {
         while done + SQUARE <= rows.end {
@@ -35,14 +38,14 @@ pub fn pack(matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, panel: &mu
 
 /// A pair of bf16 values is transposed as one word, and then separated.
 #[inline(always)]
-fn pack_squares(simd: V3, matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, panel: &mut [f32]) {
+fn pack_squares(simd: Simd, matrix: &Tensor, rows: Range<usize>, depth: Range<usize>, panel: &mut [f32]) {
     assert!(matrix.on_host() && matrix.is_dense_from(1) && depth.end <= matrix.shape()[1]);
     let per_word = size_of::<f32>() / matrix.dtype().size();
     let starts: [*mut u8; SQUARE] = std::array::from_fn(|row| matrix.address(&[rows.start + row, depth.start]));
     for square in 0..depth.len() / (SQUARE * per_word) {
         // SAFETY: each row has this many whole squares within `depth`.
-        let words = starts.map(|start| unsafe { start.cast::<__m256>().add(square).read_unaligned() });
-        for (index, column) in turned(simd, words).into_iter().enumerate() {
+        let words = starts.map(|start| unsafe { start.cast::<Row>().add(square).read_unaligned() });
+        for (index, column) in transposed(simd, words).into_iter().enumerate() {
             let words: [u32; SQUARE] = pulp::cast(column);
             let to = &mut panel[(square * SQUARE + index) * per_word * PANEL_WIDTH..];
             if per_word == 1 {
@@ -53,27 +56,4 @@ fn pack_squares(simd: V3, matrix: &Tensor, rows: Range<usize>, depth: Range<usiz
             }
         }
     }
-}
-
-// These are functions, since a closure would be compiled without the vector instructions.
-#[inline(always)]
-fn zip(simd: V3, x: __m256, y: __m256) -> [__m256; 2] {
-    [simd.avx._mm256_unpacklo_ps(x, y), simd.avx._mm256_unpackhi_ps(x, y)]
-}
-
-#[inline(always)]
-fn turned_halves(simd: V3, a: __m256, b: __m256, c: __m256, d: __m256) -> [__m256; 4] {
-    let ([ac_low, ac_high], [bd_low, bd_high]) = (zip(simd, a, c), zip(simd, b, d));
-    pulp::cast([zip(simd, ac_low, bd_low), zip(simd, ac_high, bd_high)])
-}
-
-#[inline(always)]
-fn turned(simd: V3, mut rows: [__m256; SQUARE]) -> [__m256; SQUARE] {
-    let [a, b, c, d, e, f, g, h] = rows;
-    let (top, bottom) = (turned_halves(simd, a, b, c, d), turned_halves(simd, e, f, g, h));
-    for i in 0..4 {
-        rows[i] = simd.avx._mm256_permute2f128_ps::<0x20>(top[i], bottom[i]);
-        rows[i + 4] = simd.avx._mm256_permute2f128_ps::<0x31>(top[i], bottom[i]);
-    }
-    rows
 }
