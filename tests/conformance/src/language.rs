@@ -2,6 +2,7 @@
 
 use crate::trial::{Trial, indices, roundings};
 use rillet_nn::{Draw, QkNormRope, TokenSampler, add_gathered, gather, rope_table};
+use rillet_sdk::math::split_mix;
 use rillet_sdk::{Dtype, Extent, Result, Tensor};
 
 fn on_device(trial: &Trial, values: impl Iterator<Item = i32>, shape: &[usize]) -> Result<Tensor> {
@@ -97,9 +98,18 @@ pub fn check_qk_norm_rope(trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
+fn group_of(token: usize) -> u8 {
+    (token % 3) as u8
+}
+
 fn choose(trial: &Trial, logits: &Tensor, draws: &[Draw]) -> Result<Vec<rillet_nn::Choice>> {
-    let chooser = TokenSampler::new(trial.context, draws.len(), logits.shape()[1])?;
-    chooser.sample(trial.context, logits, &on_device(trial, draws.iter().flat_map(Draw::words), &[draws.len(), 4])?)?;
+    let groups: Vec<u8> = (0..logits.shape()[1]).map(group_of).collect();
+    let chooser = TokenSampler::new(trial.context, draws.len(), groups.len(), &groups)?;
+    chooser.sample(
+        trial.context,
+        logits,
+        &on_device(trial, draws.iter().flat_map(Draw::words), &[draws.len(), Draw::WORDS])?,
+    )?;
     chooser.choices(trial.context, draws.len())
 }
 
@@ -129,6 +139,7 @@ pub fn check_sampling(trial: &mut Trial) -> Result<()> {
             forced,
             seed: 5,
             number: 1,
+            ..Draw::default()
         });
         let choices = choose(trial, &logits.tensor, &draws)?;
         compare(
@@ -151,7 +162,7 @@ pub fn check_sampling(trial: &mut Trial) -> Result<()> {
     const DRAWS: usize = 8000;
     let logits = trial.upload(Dtype::F32, &[DRAWS, 4], 0, [0.5, -0.5, 0.0, 0.25].repeat(DRAWS))?;
     let draws: Vec<Draw> = (0..DRAWS)
-        .map(|index| Draw { temperature: 0.5, forced: None, seed: index as i64 % 90, number: index / 90 })
+        .map(|index| Draw { temperature: 0.5, seed: index as i64 % 90, number: index / 90, ..Draw::default() })
         .collect();
     let mut shares = vec![0.0; 4];
     choose(trial, &logits.tensor, &draws)?
@@ -165,4 +176,63 @@ pub fn check_sampling(trial: &mut Trial) -> Result<()> {
         &[0, 1, 2, 3].map(|token| log_prob(&logits.values[..4], 0.5, token).exp()),
         0.04,
     )
+}
+
+/// The tokens that a draw may give, likeliest first, by a full sort.
+fn kept_tokens(logits: &[f64], draw: &Draw) -> Vec<usize> {
+    let mut tokens: Vec<_> =
+        (0..logits.len()).filter(|token| draw.banned_groups >> group_of(*token) & 1 == 0).collect();
+    tokens.sort_by(|a, b| logits[*b].total_cmp(&logits[*a]));
+    tokens.truncate(if draw.top_k == 0 { usize::MAX } else { draw.top_k as usize });
+    let weight = |token: &usize| (logits[*token] / f64::from(draw.temperature)).exp();
+    let (wanted, mut taken) = (f64::from(draw.top_p) * tokens.iter().map(weight).sum::<f64>(), 0.0);
+    let is_needed = |token: &usize| {
+        let before = taken;
+        taken += weight(token);
+        before == 0.0 || before < wanted
+    };
+    tokens.into_iter().take_while(is_needed).collect()
+}
+
+/// The one of `tokens` that the Gumbel-max trick picks with a draw's noise.
+fn gumbel_max(logits: &[f64], tokens: &[usize], draw: &Draw) -> usize {
+    let key = split_mix(split_mix(draw.seed as u64, 0), draw.number as u64);
+    let score = |token: &usize| {
+        let uniform = ((split_mix(key, *token as u64) >> 32) as f64 + 0.5) / 2f64.powi(32);
+        logits[*token] / f64::from(draw.temperature) - (-(-uniform).ln_1p()).ln()
+    };
+    tokens.iter().copied().max_by(|a, b| score(a).total_cmp(&score(b))).expect("a token is kept")
+}
+
+/// Each draw must give the very token that a sort in f64 gives. The high temperatures and the many draws from few
+/// tokens make a cutoff that is wrong by one token show.
+pub fn check_top_k_top_p(trial: &mut Trial) -> Result<()> {
+    const DRAWS: usize = 16;
+    let filters = [
+        (1.0, 1, 1.0, 0),
+        (50.0, 3, 1.0, 0),
+        (50.0, 4, 1.0, 0b101),
+        (50.0, 9, 0.3, 0b010),
+        (50.0, 1024, 0.003, 0),
+        (0.6, 1024, 0.95, 0b001),
+        (3.0, 0, 0.47, 0),
+        (50.0, 0, 0.0001, 0),
+        (1.0, 0, 0.0, 0b011),
+        (3.0, u32::MAX, 1.0, 0b110),
+    ];
+    // Rounding to a step gives many equal logits, and an offset gives logits that differ only in their last bits.
+    for case @ (tokens, step, offset) in [(5, 0.0, 0.0), (1025, 100.0, 1.0), (9001, 2.0, -30.0), (133_120, 0.0, 20.0)] {
+        let round = |logit: f32| offset + if step > 0.0 { (logit / step).round() * step } else { logit };
+        let row: Vec<f32> = trial.normal(tokens, 2.0).into_iter().map(round).collect();
+        let logits = trial.upload(Dtype::F32, &[DRAWS, tokens], 0, row.repeat(DRAWS))?;
+        for (number, filter @ (temperature, top_k, top_p, banned_groups)) in filters.into_iter().enumerate() {
+            let draw = |seed| Draw { temperature, top_k, top_p, banned_groups, forced: None, seed, number };
+            let (draws, row): (Vec<_>, _) = ((0..DRAWS as i64).map(draw).collect(), &logits.values[..tokens]);
+            let kept = kept_tokens(row, &draws[0]);
+            let expected: Vec<_> = draws.iter().map(|draw| gumbel_max(row, &kept, draw) as f64).collect();
+            let chosen = choose(trial, &logits.tensor, &draws)?.iter().map(|choice| choice.token as f32).collect();
+            compare(trial, (case, filter), chosen, &expected, 0.0)?;
+        }
+    }
+    Ok(())
 }

@@ -80,6 +80,7 @@ impl Family for Conformance {
             "gather" => language::check_gather,
             "qk_norm_rope" => language::check_qk_norm_rope,
             "sampling" => language::check_sampling,
+            "top_k_top_p" => language::check_top_k_top_p,
             "experts" => experts::check,
             "fp8_weights" => experts::check_fp8_weights,
             "int4_weights" => experts::check_int4_weights,

@@ -32,7 +32,7 @@ fn operations(context: &Context) -> Result<Vec<Operation<'_>>> {
     let experts = Experts::new(context, mixture, |_, which| {
         Quantized::new(context, &rows(&mixture.shapes()[which])?, WeightBits::Whole)
     })?;
-    let sampler = TokenSampler::new(context, 2, 8)?;
+    let sampler = TokenSampler::new(context, 2, 8, &[])?;
     Ok(vec![
         operation(
             "combine",
@@ -114,7 +114,7 @@ fn operations(context: &Context) -> Result<Vec<Operation<'_>>> {
         ),
         operation(
             "sampling",
-            vec![floats(&[2, 8])?, numbers(&[0; 8], &[2, 4])?],
+            vec![floats(&[2, 8])?, numbers(&[0; 16], &[2, 8])?],
             None,
             Box::new(move |x| sampler.sample(context, &x[0], &x[1])),
         ),

@@ -72,7 +72,7 @@ impl Request {
     pub fn warn_unused(&self, context: &Context, options: &Map, denoiser: &Denoiser) {
         let unused = |names: &[&str], reason| warn_unused(context, options, names, reason);
         if options.get("think").is_none() {
-            unused(&["temperature", "keep_logits"], "on an image without `think`");
+            unused(&["temperature", "top_k", "top_p", "keep_logits"], "on an image without `think`");
         }
         if denoiser.guidance.branches() == 1 {
             let reason = "while `cfg_text_scale` is 1 or less";

@@ -1,16 +1,8 @@
 //! Constrained decoding: the tokens that a reply may have next, and those that end it.
 
-use crate::vocabulary::Vocabulary;
+use crate::vocabulary::{Group, Vocabulary};
+use rillet_nn::Draw;
 use rillet_sdk::{Map, Result, error};
-
-pub enum Allowed {
-    Any,
-    Only(u32),
-    /// The likeliest aspect-ratio token, even when sampling.
-    Ratio,
-    /// Any token but those that make up an image.
-    Words,
-}
 
 pub struct TokenConstraints {
     /// Whether the reply is reasoning that leads to an image. Else it is an answer.
@@ -36,18 +28,20 @@ impl TokenConstraints {
         Ok(Self { before_image: task != "auto", stops: [&stops[..], &[*end]].concat() })
     }
 
-    /// `tokens` is the prompt's last, and then the reply's.
-    pub fn allowed(&self, vocabulary: &Vocabulary, tokens: &[u32]) -> Allowed {
+    /// Limits a draw to what may follow `tokens`, which are the prompt's last and then the reply's.
+    pub fn constrain(&self, draw: Draw, vocabulary: &Vocabulary, tokens: &[u32]) -> Draw {
         let &Vocabulary { think, recaption, answer, image, size, end, .. } = vocabulary;
         let to_image = [recaption[1], answer[0], image[0], size];
         let under_way = (1..to_image.len()).find(|done| tokens.ends_with(&to_image[..*done]));
+        let only = |token| Draw { forced: draw.forced.or(Some(token)), ..draw };
         match (tokens[tokens.len() - 1], under_way) {
-            _ if !self.before_image => Allowed::Words,
-            (_, Some(done)) => Allowed::Only(to_image[done]),
-            (last, _) if last == think[1] => Allowed::Only(recaption[0]),
-            (last, _) if last == size => Allowed::Ratio,
-            (last, _) if vocabulary.ratio_of(last).is_some() => Allowed::Only(end),
-            _ => Allowed::Any,
+            _ if !self.before_image => Draw { banned_groups: !Group::Text.bit(), ..draw },
+            (_, Some(done)) => only(to_image[done]),
+            (last, _) if last == think[1] => only(recaption[0]),
+            // The likeliest aspect ratio is taken, even when sampling.
+            (last, _) if last == size => Draw { banned_groups: !Group::Ratio.bit(), top_k: 1, ..draw },
+            (last, _) if vocabulary.ratio_of(last).is_some() => only(end),
+            _ => draw,
         }
     }
 
@@ -62,16 +56,5 @@ impl TokenConstraints {
     /// Whether a token that ends the reply is part of its text.
     pub fn shows_stop(&self, vocabulary: &Vocabulary, token: u32) -> bool {
         self.before_image && token != vocabulary.end
-    }
-}
-
-impl Allowed {
-    pub fn admits(&self, vocabulary: &Vocabulary, token: u32) -> bool {
-        match self {
-            Self::Any => true,
-            Self::Only(only) => token == *only,
-            Self::Ratio => vocabulary.ratios.contains(&token),
-            Self::Words => !vocabulary.is_image_token(token),
-        }
     }
 }

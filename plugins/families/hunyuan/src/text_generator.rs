@@ -1,19 +1,17 @@
 //! Generating a reply or reasoning, a token at a time.
 
-use crate::constraints::{Allowed, TokenConstraints};
+use crate::constraints::TokenConstraints;
 use crate::prefill::Prefill;
 use crate::{Hunyuan, transformer};
 use rillet_nn::llm::{
     DecodeInput, DecodeOutput, KvContext, LanguageModel, Sampling, TokenDecoder, Transcript, token_of,
 };
-use rillet_nn::{Choice, Draw, TopKTopP};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, ensure, error, try_to_vec};
 
 /// The options of a reply.
 pub struct GenerationConfig {
     constraints: TokenConstraints,
     sampling: Sampling,
-    top_k_top_p: TopKTopP,
     max_tokens: usize,
     keeps_hidden_states: bool,
 }
@@ -38,21 +36,13 @@ impl GenerationConfig {
     pub fn read(model: &Hunyuan, task: &str, options: &Map, room: usize) -> Result<Self> {
         let mut sampling = Sampling::read(options, model.config.vocabulary)?;
         sampling.temperature *= f32::from(options.flag("do_sample"));
-        let count = Some(options.need("top_k", Map::count)?).filter(|count| *count > 0).unwrap_or(usize::MAX);
         Ok(Self {
             constraints: TokenConstraints::read(model.vocabulary()?, task, options)?,
             sampling,
-            top_k_top_p: TopKTopP { top_k: count, top_p: options.need("top_p", Map::float)? },
             max_tokens: options.need("max_new_tokens", Map::count)?.min(room.max(1)),
             keeps_hidden_states: options.flag("keep_hidden_states"),
         })
     }
-}
-
-/// The device samples from the whole vocabulary. Its token stands if the constraints, top-k and top-p could not change
-/// it.
-fn stands(draw: Draw, is_allowed: bool) -> bool {
-    draw.forced.is_some() || (draw.temperature == 0.0 && is_allowed)
 }
 
 impl TextGenerator {
@@ -143,23 +133,20 @@ impl TextGenerator {
             generators.iter().map(|generator| [generator.kv.token_count(); 2]).collect::<Vec<_>>(),
         );
         let vocabulary = model.vocabulary()?;
-        let inputs = generators.iter_mut().map(|Self { generation_config, transcript, kv, fed, .. }| {
-            let (draw, allowed) = (transcript.draw(), generation_config.constraints.allowed(vocabulary, fed));
-            let keeps_logits = transcript.sampling.keep_logits;
-            DecodeInput {
-                kv,
-                token: fed[fed.len() - 1],
-                draw,
-                tokens_left: generation_config.max_tokens - transcript.tokens.len(),
-                wants_logits: Box::new(move |token| keeps_logits || !stands(draw, allowed.admits(vocabulary, token))),
-                wants_hidden: generation_config.keeps_hidden_states,
-            }
+        let inputs = generators.iter_mut().map(|Self { generation_config, transcript, kv, fed, .. }| DecodeInput {
+            kv,
+            token: fed[fed.len() - 1],
+            draw: generation_config.constraints.constrain(transcript.draw(), vocabulary, fed),
+            tokens_left: generation_config.max_tokens - transcript.tokens.len(),
+            wants_logits: transcript.sampling.keep_logits,
+            wants_hidden: generation_config.keeps_hidden_states,
         });
         let language_model = LanguageModel {
             embedding: &network.embedding,
             layers: &|context, batch, x| network.forward(context, batch, x, true),
             norm: network.final_norm(),
             head: &network.head,
+            token_groups: &vocabulary.groups,
         };
         // SAFETY: the decoder belongs to a sampler that holds this model, and a model never unloads its network.
         let decoded = unsafe {
@@ -174,31 +161,9 @@ impl TextGenerator {
         Ok(())
     }
 
-    fn choose(&self, model: &Hunyuan, DecodeOutput { choice, logits, .. }: &DecodeOutput) -> Result<Choice> {
-        let (vocabulary, mut draw) = (model.vocabulary()?, self.transcript.draw());
-        let (allowed, scale) = (
-            self.generation_config.constraints.allowed(vocabulary, &self.fed),
-            if draw.temperature > 0.0 { draw.temperature } else { 1.0 },
-        );
-        if stands(draw, allowed.admits(vocabulary, choice.token)) {
-            return Ok(*choice);
-        }
-        if matches!(allowed, Allowed::Ratio) {
-            draw.temperature = 0.0;
-        }
-        let token = draw
-            .among(logits, |token| allowed.admits(vocabulary, token), self.generation_config.top_k_top_p)
-            .unwrap_or(choice.token);
-        Ok(Choice {
-            token,
-            log_prob: choice.log_prob + (logits[token as usize] - logits[choice.token as usize]) / scale,
-        })
-    }
-
-    /// Adds the token that `predict` decoded to the reply, or samples again on the host under the constraints.
+    /// Adds the token that `predict` decoded to the reply.
     pub fn advance(&mut self, model: &Hunyuan) -> Result<Step> {
-        let (mut decoded, vocabulary) = (self.decoded.take().expect("a pass has run"), model.vocabulary()?);
-        decoded.choice = self.choose(model, &decoded)?;
+        let (decoded, vocabulary) = (self.decoded.take().expect("a pass has run"), model.vocabulary()?);
         let (token, GenerationConfig { constraints, max_tokens, .. }) = (decoded.choice.token, &self.generation_config);
         let stops = self.transcript.draw().forced.is_none() && constraints.stops_at(token);
         let bytes = if stops && !constraints.shows_stop(vocabulary, token) {

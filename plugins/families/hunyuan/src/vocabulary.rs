@@ -8,6 +8,22 @@ use rillet_sdk::{Result, Source, Tokenizer};
 const BASE_RATIOS: usize = 33;
 const MAX_RATIOS: usize = 37;
 
+/// The kinds of token that constrained decoding tells apart.
+#[derive(Clone, Copy)]
+pub enum Group {
+    Text,
+    /// An image's aspect ratio.
+    Ratio,
+    /// The other tokens that make up an image.
+    Image,
+}
+
+impl Group {
+    pub fn bit(self) -> u32 {
+        1 << self as u32
+    }
+}
+
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
     pub start: u32,
@@ -25,8 +41,8 @@ pub struct Vocabulary {
     pub unconditional: u32,
     /// `<timestep>`, and then those of `<guidance>` and `<timestep_r>` that the model takes.
     pub scalars: Vec<u32>,
-    /// For each id, whether it is one of the tokens that make up an image.
-    image_tokens: Vec<bool>,
+    /// The [`Group`] of each id.
+    pub groups: Vec<u8>,
     limits: TextLimits,
 }
 
@@ -54,23 +70,19 @@ impl Vocabulary {
             unconditional: id("<cfg>")?,
             scalars: scalars.iter().filter(|(_, taken)| *taken).map(|(name, _)| id(name)).collect::<Result<_>>()?,
             tokenizer,
-            image_tokens: vec![false; count],
+            groups: vec![Group::Text as u8; count],
             limits: TextLimits { vocabulary: count, max_context: config.max_positions },
         };
-        let Self { image, point, unconditional, scalars, separator, size, ratios, image_tokens, .. } = &mut vocabulary;
-        for token in [image[0], image[1], *point, *unconditional, scalars[0], *separator, *size].iter().chain(&*ratios)
-        {
-            image_tokens[*token as usize] = true;
+        let Self { image, point, unconditional, scalars, separator, size, ratios, groups, .. } = &mut vocabulary;
+        for token in [image[0], image[1], *point, *unconditional, scalars[0], *separator, *size] {
+            groups[token as usize] = Group::Image as u8;
         }
+        ratios.iter().for_each(|token| groups[*token as usize] = Group::Ratio as u8);
         Ok(vocabulary)
     }
 
     pub fn encode(&self, text: &str, control: ControlTokens) -> Result<Vec<u32>> {
         text_ids(&self.tokenizer, text, control, self.limits)
-    }
-
-    pub fn is_image_token(&self, token: u32) -> bool {
-        self.image_tokens.get(token as usize) == Some(&true)
     }
 
     /// The row of the table of resolutions that a token stands for.

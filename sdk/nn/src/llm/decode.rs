@@ -3,12 +3,11 @@
 
 use super::{Embedding, ForwardBatch, ForwardMode, KvContext};
 use crate::{Choice, Draw, GEMV_ROWS, Linear, Norm, QkNormRope, Streamable, TokenSampler, indices};
-use rillet_sdk::{Context, Dtype, Graphs, HOST, Result, Tensor, try_filled};
-use std::sync::Arc;
+use rillet_sdk::{Context, Dtype, Graphs, Result, Tensor};
 
 /// The i32 words that are uploaded for each sequence: its slots, its sampling settings, its range of keys and its
 /// token.
-const SECTIONS: [usize; 4] = [4, 4, 2, 1];
+const SECTIONS: [usize; 4] = [4, Draw::WORDS, 2, 1];
 /// KV slots are reserved this many at a time. A graph is recorded again when they are used up.
 const RESERVED_TOKENS: usize = 1024;
 
@@ -22,6 +21,8 @@ pub struct LanguageModel<'a> {
     pub norm: Norm<'a>,
     /// The LM head, which must give f32 logits.
     pub head: &'a Streamable<Linear>,
+    /// Each token's group, for [`Draw::banned_groups`]. It may be empty.
+    pub token_groups: &'a [u8],
 }
 
 /// One sequence's input to a decoding step.
@@ -34,8 +35,8 @@ pub struct DecodeInput<'a> {
     pub draw: Draw,
     /// The most tokens that the sequence may still add, which limits the KV memory that is reserved.
     pub tokens_left: usize,
-    /// Given the token that the device sampled, whether to copy the logits to the host.
-    pub wants_logits: Box<dyn Fn(u32) -> bool + 'a>,
+    /// Whether to copy the logits to the host.
+    pub wants_logits: bool,
     /// Whether to copy the final hidden state to the host.
     pub wants_hidden: bool,
 }
@@ -45,7 +46,7 @@ pub struct DecodeOutput {
     /// The sampled token and its log-probability.
     pub choice: Choice,
     /// Empty unless [`DecodeInput::wants_logits`].
-    pub logits: Arc<Vec<f32>>,
+    pub logits: Vec<f32>,
     /// The LM head's input. Empty unless [`DecodeInput::wants_hidden`].
     pub hidden: Vec<f32>,
 }
@@ -63,8 +64,6 @@ struct Buffers {
     rope: Tensor,
     hidden: Tensor,
     logits: Tensor,
-    /// Each row's copy on the host. Allocating these for every token would take a few percent of its time.
-    host_logits: Vec<Arc<Vec<f32>>>,
     sampler: TokenSampler,
     /// Keyed by the generation of each sequence's KV store, which changes when its memory does.
     graphs: Graphs<Vec<u64>>,
@@ -76,26 +75,20 @@ pub fn max_batched_tokens(context: &Context) -> usize {
     if context.linear_quantization().is_some() { GEMV_ROWS } else { QkNormRope::MAX_TARGETS }
 }
 
-/// Copies a row into `spare`, or into new memory if an earlier output still holds that.
-fn download(context: &Context, row: &Tensor, spare: &mut Arc<Vec<f32>>) -> Result<Arc<Vec<f32>>> {
-    if Arc::get_mut(spare).is_none_or(|values| values.len() != row.elements()) {
-        *spare = Arc::new(try_filled(0.0, row.elements())?);
-    }
-    let values = Arc::get_mut(spare).expect("nothing else holds it");
-    // SAFETY: floats of the row's shape that nothing else can reach, and the view ends with this call.
-    let on_host = unsafe { Tensor::from_raw(values.as_mut_ptr().cast(), HOST, Dtype::F32, row.shape(), None) };
-    context.copy(row, &on_host).map(|()| spare.clone())
-}
-
 impl Buffers {
-    fn new(context: &Context, batch_size: usize, [vocabulary, width]: [usize; 2], head_size: usize) -> Result<Self> {
+    fn new(
+        context: &Context,
+        batch_size: usize,
+        [vocabulary, width]: [usize; 2],
+        head_size: usize,
+        token_groups: &[u8],
+    ) -> Result<Self> {
         Ok(Self {
             numbers: context.owned(Dtype::I32, &[batch_size * SECTIONS.iter().sum::<usize>()])?,
             rope: context.owned(Dtype::F32, &[batch_size, head_size])?,
             hidden: context.owned(context.dtype(), &[batch_size, width])?,
             logits: context.owned(Dtype::F32, &[batch_size, vocabulary])?,
-            host_logits: vec![Arc::default(); batch_size],
-            sampler: TokenSampler::new(context, batch_size, vocabulary)?,
+            sampler: TokenSampler::new(context, batch_size, vocabulary, token_groups)?,
             graphs: Graphs::default(),
         })
     }
@@ -165,14 +158,12 @@ impl Buffers {
         unsafe { self.graphs.run(context, generations, &forward) }?;
         let choices = self.sampler.choices(context, count)?;
         let decoded = |(index, (input, choice)): (usize, (&DecodeInput, Choice))| {
-            let (mut row, mut state) = (Arc::default(), Vec::new());
-            if (input.wants_logits)(choice.token) {
-                row = download(context, &logits.at(0, index), &mut self.host_logits[index])?;
-            }
-            if input.wants_hidden {
-                state = context.to_host(&hidden.at(0, index), Dtype::F32)?.to_vec();
-            }
-            Ok(DecodeOutput { choice, logits: row, hidden: state })
+            let download = |is_wanted: bool, rows: &Tensor| match is_wanted {
+                true => context.to_host(&rows.at(0, index), Dtype::F32).map(|row| row.to_vec()),
+                false => Ok(Vec::new()),
+            };
+            let (logits, hidden) = (download(input.wants_logits, &logits)?, download(input.wants_hidden, &hidden)?);
+            Ok(DecodeOutput { choice, logits, hidden })
         };
         inputs.iter().zip(choices).enumerate().map(decoded).collect()
     }
@@ -208,6 +199,7 @@ impl TokenDecoder {
                     inputs.len().next_power_of_two(),
                     [vocabulary.min(self.candidates.unwrap_or(vocabulary)), width],
                     rope.shape()[1],
+                    language_model.token_groups,
                 )?,
             };
             let rope = rope.slice(0, decoded.len()..decoded.len() + inputs.len());

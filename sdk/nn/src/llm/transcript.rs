@@ -4,11 +4,13 @@ use super::DecodeOutput;
 use crate::Draw;
 use rillet_sdk::{Dtype, Map, Result, Saved, Step, Tensor, Value, ensure, error, numbers, plain, try_to_vec};
 
-/// A request's options `temperature`, `seed`, `forced_tokens` and `keep_logits`.
+/// A request's options `temperature`, `top_k`, `top_p`, `seed`, `forced_tokens` and `keep_logits`.
 #[derive(Clone)]
 pub struct Sampling {
     /// 0 is greedy.
     pub temperature: f32,
+    top_k: u32,
+    top_p: f32,
     seed: i64,
     forced: Vec<u32>,
     /// Whether every step's logits are kept for the output `logits`.
@@ -55,6 +57,8 @@ impl Sampling {
         Ok(Self {
             // Below this, the logits would overflow and the draw is certain anyway.
             temperature: if temperature < 1e-6 { 0.0 } else { temperature },
+            top_k: options.count("top_k").map_or(0, |count| count.try_into().unwrap_or(u32::MAX)),
+            top_p: options.float("top_p").unwrap_or(1.0) as f32,
             seed: options.need("seed", Map::int)?,
             forced: forced.into_iter().map(|id| id as u32).collect(),
             keep_logits: options.flag("keep_logits"),
@@ -102,8 +106,9 @@ impl Transcript {
 
     /// The sampling settings of the next token.
     pub fn draw(&self) -> Draw {
-        let (Sampling { temperature, seed, forced, .. }, number) = (&self.sampling, self.tokens.len());
-        Draw { temperature: *temperature, forced: forced.get(number).copied(), seed: *seed, number }
+        let (&Sampling { temperature, top_k, top_p, seed, ref forced, .. }, number) =
+            (&self.sampling, self.tokens.len());
+        Draw { temperature, top_k, top_p, banned_groups: 0, forced: forced.get(number).copied(), seed, number }
     }
 
     /// The model's own latest choice: none if that token was forced.

@@ -45,4 +45,4 @@ pub use norm::{Norm, NormKind, Residual};
 pub use qk_norm_rope::QkNormRope;
 pub use quantized::{Quantized, WeightBits};
 pub use rope::{Rope, rope_table};
-pub use sampling::{Choice, Draw, TokenSampler, TopKTopP};
+pub use sampling::{Choice, Draw, TokenSampler};

@@ -73,6 +73,7 @@ operations!(
     gather,
     qk_norm_rope,
     sampling,
+    top_k_top_p,
     group_norm,
     experts,
     fp8_weights,

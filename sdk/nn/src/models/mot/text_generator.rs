@@ -102,7 +102,7 @@ impl TextGenerator {
             token: generator.next(),
             draw: generator.transcript.draw(),
             tokens_left: generator.tokens_left().min(model.max_context() - kv.token_count()),
-            wants_logits: Box::new(|_| generator.transcript.sampling.keep_logits),
+            wants_logits: generator.transcript.sampling.keep_logits,
             wants_hidden: false,
             kv,
         });
@@ -113,6 +113,7 @@ impl TextGenerator {
             },
             norm: network.expert.norm(),
             head: &network.head,
+            token_groups: &[],
         };
         // SAFETY: the caller makes the same promise.
         let decoded = unsafe { token_decoder.run(context, &language_model, &mut inputs.collect::<Vec<_>>(), &rope) }?;
