@@ -1,56 +1,83 @@
-"""Times a guided step of Lance's usual image and of its usual video in rillet and in plain PyTorch, one after the other."""
+"""Times a guided step of Lance's usual image and of its usual video in rillet and in plain PyTorch, and compares the velocities."""
 
 import argparse
 import json
 import math
-import subprocess
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import rillet
 import torch
-from baseline import recipe
+from baseline import comparison, recipe
 from baseline.bagel import guide
+from baseline.comparison import Result, Results
 from baseline.lance import Lance
-from baseline.timing import median_seconds
+from torch import Tensor
 
-ROOT = Path(__file__).parent.parent
-MODEL = ROOT / "bench/recipes/full-lance-3b-video"
-# For each stage of `rillet bench lance`: its label, its grid of latent tokens, and the tokens of its template.
-STAGES = {"denoise": ("768x768", (1, 48, 48), 42), "clip": ("121 of 848x480", (31, 30, 53), 64)}
-PROMPT_TOKENS = 50
-
-
-def time_pytorch(weights: recipe.Weights, stage: str, samples: int) -> float:
-    _, grid, template = STAGES[stage]
-    lance = Lance(weights, json.loads((MODEL / "files/Lance_3B_Video/llm_config.json").read_text()), grid)
-    contexts = [lance.context(list(range(rows)), list(range(rows)), rows) for rows in (template + PROMPT_TOKENS, template)]
-    latent, places = torch.randn(math.prod(grid), 48).cuda(), torch.arange(math.prod(grid)).cuda()
-    return median_seconds(lambda: latent - 0.02 * guide(lance.velocities(contexts, [0, 1], latent, places, 0.5), 4), 2, samples)
+MODEL = Path(__file__).parent / "recipes/full-lance-3b-video"
+FOLDER = "Lance_3B_Video"
+SIZES = {"image": "768x768", "video": "848x480"}
+# A digit is always one token.
+PROMPT = "0123456789" * 5
+GUIDANCE = 4
 
 
-def time_rillet(rillet: Path, precision: str, stages: list[str], samples: int) -> dict[str, float]:
-    flags = ["--device", "cuda", "--precision", precision, "--samples", str(samples), "--stages", ",".join(stages)]
-    report = json.loads(subprocess.check_output([str(rillet), "bench", "lance", "--json", *flags]))
-    return {name: stage["median_seconds"] for name, stage in report["stages"].items()}
+@dataclass
+class Request:
+    task: str
+    options: dict[str, Any]
+    # The tokens and positions of both branches, from the task `sequence`.
+    sequence: dict[str, Any]
+    noise: Tensor
+
+
+def make_requests(arguments: argparse.Namespace) -> dict[str, Request]:
+    model, requests = rillet.load(arguments.model, device="cpu", parts=[]), {}
+    for task in arguments.tasks.split(","):
+        size, length = arguments.size or SIZES[task], {"pixel_frames": arguments.frames} if task == "video" else {}
+        options = {"prompt": PROMPT} | comparison.size_options(size) | length
+        sequence = model.run("sequence", for_task=task, **options)
+        noise = comparison.noise(math.prod(sequence["grids"][0].tolist()), 48)
+        requests[f"{arguments.frames} frames of {size}" if length else size] = Request(task, options, sequence, noise)
+    return requests
+
+
+def run_rillet(arguments: argparse.Namespace, precision: str, requests: dict[str, Request]) -> Results:
+    guided = {"steps": arguments.samples + 1, "cfg_text_scale": GUIDANCE, "cfg_interval": [0, 1]}
+    results = {}
+    with rillet.load(arguments.model, device=arguments.device, precision=precision, parts=[]) as model:
+        for name, request in requests.items():
+            with model.sampler(request.task, noise=request.noise.numpy(), **request.options, **guided) as sampler:
+                results[name] = comparison.time_steps(sampler, arguments.samples, "velocity")
+    return results
+
+
+def run_pytorch(arguments: argparse.Namespace, weights: recipe.Weights, request: Request) -> Result:
+    config = json.loads((arguments.model / "files" / FOLDER / "llm_config.json").read_text())
+    lance = Lance(weights, config, tuple(request.sequence["grids"][0].tolist()))
+    latent, contexts = request.noise.to(arguments.device), []
+    # The target is the latent tokens between two delimiters.
+    target, places = -len(latent) - 2, torch.arange(len(latent), device=arguments.device)
+    for branch in "", "no_text_":
+        ids, positions = request.sequence[f"{branch}ids"].tolist(), request.sequence[f"{branch}positions"][0].tolist()
+        contexts.append(lance.context(ids[:target], positions[:target], positions[target]))
+    return comparison.time_baseline(
+        lambda: guide(lance.velocities(contexts, [ids[target], ids[-1]], latent, places, 1.0), GUIDANCE), arguments.samples
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rillet", type=Path, default=ROOT / "target/release/rillet")
-    parser.add_argument("--precisions", default="bf16,int8", help="rillet's, with commas between")
-    parser.add_argument("--stages", default=",".join(STAGES), help="denoise is the image, and clip the video")
-    parser.add_argument("--samples", type=int, default=3)
-    arguments = parser.parse_args()
-    stages, samples = arguments.stages.split(","), arguments.samples
-    ours = {name: time_rillet(arguments.rillet, name, stages, samples) for name in arguments.precisions.split(",")}
+    parser.add_argument("--tasks", default=",".join(SIZES), help="with commas between")
+    parser.add_argument("--frames", type=int, default=121, help="the video's")
+    arguments = comparison.parse(parser, MODEL)
+    requests = make_requests(arguments)
+    ours = {precision: run_rillet(arguments, precision, requests) for precision in arguments.precisions}
     with torch.inference_mode():
-        weights = recipe.load(MODEL, "Lance_3B_Video/model.safetensors", "cuda", torch.bfloat16)
-        theirs = {stage: time_pytorch(weights, stage, samples) for stage in stages}
-
-    print(f"{torch.cuda.get_device_name()}, against PyTorch {torch.__version__}")
-    print(f"{'ms a step':16}{'PyTorch bf16':>14}" + "".join(f"{'rillet ' + name:>22}" for name in ours))
-    for stage, seconds in theirs.items():
-        cells = (f"{1000 * own[stage]:13.1f} ({seconds / own[stage]:5.2f}x)" for own in ours.values())
-        print(f"{STAGES[stage][0]:16}{1000 * seconds:14.1f}" + "".join(cells))
+        weights = recipe.load(arguments.model, f"{FOLDER}/model.safetensors", arguments.device, arguments.dtype)
+        theirs = {name: run_pytorch(arguments, weights, request) for name, request in requests.items()}
+    comparison.report(arguments.device, f"PyTorch {torch.__version__} in {arguments.dtype}", theirs, ours)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import rillet
 import xxhash
 
 GOLDEN = Path(__file__).parents[1] / "golden"
-MODELS = {"wan": "longlive2-tiny", "bagel": "tiny", "hunyuan": "tiny", "flood": "flood-tiny"}
+MODELS = {"wan": "longlive2-tiny", "bagel": "tiny", "hunyuan": "tiny", "flood": "flood-tiny", "lance": "tiny"}
 LEAST_INPUTS, PATIENCE_SECONDS, MOST_RESIDENT_KIB = 300, 60, 2 << 20
 NUMBERS = [0, 1, 2, 3, 7, 29, 30, 31, 255, 256, 65535, 2**31 - 1, 2**32, 2**40, 2**62, 2**63 - 1, -1]
 WORDS = [b"\n", b"\r\n", b"\0", b"\xff\xfe", b"\xef\xbb\xbf", b'"', b",", b";", b":", b"[" * 200, b"nan", b"1e308", b"-"]

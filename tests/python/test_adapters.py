@@ -223,6 +223,12 @@ def after_steps(task, count, output, **request):
             (768, 512),
             after_steps("text", 1, "token_log_probs"),
         ),
+        (
+            "lance/checkpoints/tiny",
+            "language_model.model.layers.0.mlp.up_proj",
+            (768, 512),
+            after_steps("text", 1, "token_log_probs"),
+        ),
         ("hunyuan/checkpoints/tiny", "model.layers.0.self_attn.o_proj", (256, 512), after_steps("text", 1, "token_log_probs")),
         ("flood/checkpoints/flood-tiny", "blocks.0.self_attn.v", (256, 256), after_steps("motion", 30, "frame", cfg_scale=1)),
     ],

@@ -1,14 +1,14 @@
 """The PyTorch baseline does the same work as rillet, so their times can be compared."""
 
 import json
+from unittest import mock
 
+import compare_bagel
+import compare_lance
 import pytest
-import rillet
 import torch
 from baseline import recipe
-from baseline.bagel import Transformer, guide
 from baseline.decoder import Decoder
-from baseline.lance import Lance
 from baseline.network import Stream
 from safetensors.torch import load_file
 from support import CASES, CHECKPOINTS, GOLDEN, relative_error, replay
@@ -33,44 +33,20 @@ def test_decoder():
     assert relative_error(video, load_file(CASES / "vae22-decode/expected.safetensors")["video"]) < 1e-4
 
 
-def second_step(model, task, **options):
-    """The latent and the time that a request's second step starts from, and its guided velocity."""
-    sampler = model.sampler(task, **options)
-    sampler.step()
-    latent = torch.tensor(sampler.read("latent"))
-    sampler.step()
-    return latent, float(sampler.read("timesteps")[1]), torch.tensor(sampler.read("velocity"))
+def compare(script, model, *flags):
+    """Runs a comparison on the CPU, which exits if the outputs differ."""
+    with mock.patch("sys.argv", ["", "--device=cpu", "--samples=1", "--size=48x32", f"--model={model}", *flags]):
+        script.main()
 
 
 @pytest.mark.usefixtures("built_library")
-def test_bagel():
-    folder = GOLDEN / "bagel/checkpoints/tiny"
-    model, config = rillet.load(folder, device="cpu"), json.loads((folder / "files/llm_config.json").read_text())
-    theirs = Transformer(recipe.load(folder, "ema.safetensors", "cpu", torch.float32), config)
-    ids, marks = (
-        model.run("tokenize", text=text)["ids"].tolist()
-        for text in ["<|im_start|>A fox.<|im_end|>", "<|vision_start|><|vision_end|>"]
-    )
-    contexts = [theirs.empty(), theirs.empty()]
-    theirs.append(contexts[0], ids)
-    latent, time, ours = second_step(model, "image", prompt="A fox.", width=48, height=32, cfg_img_scale=1)
-    places = (12 * torch.arange(2)[:, None] + torch.arange(3)).flatten()
-    assert relative_error(guide(theirs.velocities(contexts, marks, latent, places, time), 4), ours) < 1e-4
-
-    reply = model.sampler("text", prompt="A fox.", keep_logits=True)
-    reply.step()
-    assert relative_error(theirs.append(contexts[0], ids[:1]), torch.tensor(reply.read("logits")[0])) < 1e-4
-
-
-@pytest.mark.usefixtures("built_library")
-def test_lance():
-    folder, request = GOLDEN / "lance/checkpoints/tiny-video", {"prompt": "A fox.", "width": 48, "height": 32, "pixel_frames": 9}
-    model, config = rillet.load(folder, device="cpu"), json.loads((folder / "files/Lance_3B_Video/llm_config.json").read_text())
-    theirs = Lance(recipe.load(folder, "Lance_3B_Video/model.safetensors", "cpu", torch.float32), config, (3, 2, 3))
-    sequence, contexts, block = model.run("sequence", for_task="video", **request), [], 3 * 2 * 3 + 2
-    for branch in "", "no_text_":
-        ids, positions = sequence[f"{branch}ids"].tolist(), sequence[f"{branch}positions"][0].tolist()
-        contexts.append(theirs.context(ids[:-block], positions[:-block], positions[-block]))
-    latent, time, ours = second_step(model, "video", **request)
-    velocities = theirs.velocities(contexts, [ids[-block], ids[-1]], latent, torch.arange(len(latent)), time)
-    assert relative_error(guide(velocities, 4), ours) < 1e-4
+@pytest.mark.parametrize(
+    ("script", "model", "flags"),
+    [(compare_bagel, "bagel/checkpoints/tiny", []), (compare_lance, "lance/checkpoints/tiny-video", ["--frames=9"])],
+)
+def test_a_comparison_passes_only_if_the_outputs_agree(script, model, flags, monkeypatch, capsys):
+    compare(script, GOLDEN / model, *flags)
+    assert capsys.readouterr().out.count(" f32 ") == 2
+    monkeypatch.setattr(script, "guide", lambda velocities, scale: velocities[0])
+    with pytest.raises(SystemExit, match="differs from the baseline"):
+        compare(script, GOLDEN / model, *flags)

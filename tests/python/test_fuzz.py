@@ -40,6 +40,8 @@ def write_originals(target, folder):
         write_gguf(folder / "a.gguf", {f"{MODULE}.lora_{half}.weight": tensor for half, tensor in tensors.items()})
     elif target == "state":
         shutil.copytree(ROOT / "tests/formats/state-1", folder, dirs_exist_ok=True)
+        for path in (ROOT / "tests/formats/state-2").glob("lance*"):
+            shutil.copy(path, folder)
     for name, text in TEXTS.get(target, {}).items():
         (folder / name).write_text(text)
 

@@ -16,11 +16,12 @@ from test_plugins import HEAT_MODEL, heat
 
 pytestmark = pytest.mark.usefixtures("built_library")
 
-MODELS = {"wan": "longlive2-tiny", "bagel": "tiny", "hunyuan": "tiny", "flood": "flood-tiny"}
+MODELS = {"wan": "longlive2-tiny", "bagel": "tiny", "hunyuan": "tiny", "flood": "flood-tiny", "lance": "tiny"}
 STREAM = {"prompt": "a", "width": 32, "height": 32, "num_frame_per_block": 2, "local_attn_size": 6, "sink_size": 2}
 REQUESTS = {
     "wan": ("stream", STREAM | {"sampling_steps": 2}),
     "bagel": ("text", {"prompt": "a"}),
+    "lance": ("text", {"prompt": "a"}),
     "hunyuan": ("text", {"prompt": "a", "system_prompt": ""}),
     "flood": ("motion", {"prompt": "a", "window": 60}),
 }
@@ -94,6 +95,11 @@ def edited(original, folder, file, edit):
         ("bagel", "ema.safetensors", change_tensor("embed_tokens.weight", lambda rows: rows[:200].neg_()), "network"),
         ("bagel", "ae.safetensors", change_tensor("encoder.conv_out.weight"), "vae"),
         ("bagel", "llm_config.json", change_json(rope_theta=1e4), "config"),
+        ("lance", "model.safetensors", change_tensor("embed_tokens.weight"), "network"),
+        ("lance", "vit.safetensors", change_tensor("blocks.0.attn.qkv.weight"), "vision"),
+        ("lance", "Wan2.2_VAE.pth", change_tensor("encoder.middle.0.residual.2.weight"), "vae"),
+        ("lance", "llm_config.json", change_json(rope_theta=1e3), "config"),
+        ("lance", "tokenizer.json", swap_two_tokens, "tokenizer"),
         ("hunyuan", "model-0001-*", change_tensor("wte.weight"), "network"),
         ("hunyuan", "config.json", change_json(moe_topk=[2, 2]), "config"),
         ("hunyuan", "config.json", change_json(rope_theta=500.0), "config"),
@@ -202,7 +208,7 @@ def test_deriving_takes_an_adapter_that_looks_like_the_last(originals, tmp_path,
         derived.load_sampler(saved)
 
 
-@pytest.mark.parametrize(("family", "file"), [("bagel", "ema.safetensors"), ("hunyuan", "model-0001-*")])
+@pytest.mark.parametrize(("family", "file"), [("bagel", "ema.safetensors"), ("hunyuan", "model-0001-*"), ("lance", "model.safetensors")])
 def test_an_export_is_refused_by_another_model(originals, tmp_path, family, file):
     model = load(originals[family])
     other = load(edited(originals[family], tmp_path / "other", file, change_tensor("self_attn.o_proj.weight")))

@@ -9,7 +9,7 @@ import pytest
 import rillet
 import torch
 from baseline import recipe
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import BUILD, GOLDEN, refusal, relative_error, replay_folder, run, write_checkpoint
 
 pytestmark = pytest.mark.usefixtures("built_library")
@@ -150,6 +150,63 @@ def test_a_cache_is_truncated_within_a_text_and_not_within_an_image(model, expec
     assert close(result(model.sampler("text", context=cache, max_tokens=3)), expected["question"])
 
 
+@pytest.mark.parametrize("task", ["text", "video"])
+def test_an_export_makes_an_equal_cache_whose_keys_are_used(model, root, task):
+    cache = model.cache(for_task=task, cache_salt="secret", system="Be brief.", **SMALL)
+    assert model.cache(**cache.export()).describe()["length"] == 0
+    cache.append(video=CLIP, noise=np.ones((2, 48, 2, 2), np.float32), text="A fox.")
+    cache.append(**{"image": PHOTO} if task == "text" else {"video": CLIP[:1]})
+    export, other = cache.export(), load(root)
+    assert "cache_salt" not in export and export["keys"].shape[1] == cache.describe()["length"]
+
+    def answer(model, cache):
+        return result(model.sampler(task, context=cache, prompt="Why?", **{"max_tokens" if task == "text" else "steps": 2}))
+
+    inputs = {name: value for name, value in export.items() if name not in ("keys", "values")}
+    assert np.array_equal(answer(other, other.cache(**export)), expected := answer(model, cache))
+    assert close(answer(other, other.cache(**inputs)), expected)
+    assert not close(answer(other, other.cache(**export | {"values": -export["values"]})), expected)
+    for changes, message in [
+        ({"system": "Be very brief."}, "`keys` has .* tokens"),
+        ({"pixels": export["pixels"][1:]}, "item 2: `pixels` has"),
+        ({"items": export["items"][1:]}, "no item takes"),
+        ({"items": [{"tokens": [1 << 30]}]}, "`tokens` must lie below"),
+    ]:
+        with pytest.raises(rillet.InvalidArgumentError, match=message):
+            other.cache(**export | changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "warning"),
+    [
+        ("animation", {"pixel_frames": 8}, "rounded down from 8 to 5"),
+        ("animation", {"width": 64}, "`width` has no effect beside a source"),
+        ("edit", {"height": 64}, "`height` has no effect beside a source"),
+        ("video edit", {"pixel_frames": 9}, "`pixel_frames` has no effect on an edit"),
+    ],
+)
+def test_the_publishers_rules_decide_the_size_with_a_warning(model, expected, name, changes, warning):
+    sampler = start(model, name, **changes)
+    assert warning in str(sampler.describe()["warnings"]) and np.array_equal(result(sampler), expected[name])
+    assert sampler.describe().get("pixel_frames") == (None if name == "edit" else 5)
+
+
+def test_a_lora_equals_its_merged_weights(root, tmp_path, expected):
+    folder, random = shutil.copytree(root, tmp_path / "merged") / "Lance_3B", torch.Generator().manual_seed(0)
+    weights, lora = load_file(folder / "model.safetensors"), {}
+    for module in "model.layers.0.mlp_moe_gen.up_proj", "model.layers.0.self_attn.v_proj":
+        weight = weights[f"language_model.{module}.weight"]
+        up, down = (torch.randn(shape, generator=random) / 8 for shape in [(len(weight), 4), (4, weight.shape[1])])
+        lora |= {f"base_model.model.{module}.lora_A.weight": down, f"base_model.model.{module}.lora_B.weight": up}
+        weights[f"language_model.{module}.weight"] = weight + up @ down
+    save_file(weights, folder / "model.safetensors")
+    save_file(lora, file := tmp_path / "lora.safetensors")
+    adapted = result(start(load(root / "Lance_3B", lora={"file": file}), "edit"))
+    assert close(adapted, result(start(load(folder), "edit"))) and not close(adapted, expected["edit"])
+    with pytest.raises(rillet.InvalidArgumentError, match="for one transformer"):
+        load(root, lora={"file": file})
+
+
 def test_a_conversation_goes_on_from_a_reply(model):
     forced = model.run("tokenize", text="Yes.<|im_end|>")["ids"].tolist()
     first = start(model, "question", forced_tokens=forced, max_tokens=9)
@@ -188,8 +245,7 @@ def test_a_budget_offloads_layers_and_int8_stays_close(root, expected):
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        ("video", {"pixel_frames": 122}, "past the position table; the limit at that size is 121 frames"),
-        ("video", {"width": 32}, "`width` would have no effect beside a source"),
+        ("video", {"pixel_frames": 125}, "past the position table; the limit at that size is 121 frames"),
         ("video", {"video": CLIP}, "1 images and 1 videos"),
         ("image", {"video": CLIP}, "use the task `video`"),
         ("image", {"image": PHOTO, "source_noise": np.zeros((48, 9, 9), np.float32)}, "the source's noise"),
@@ -227,7 +283,7 @@ def test_the_commands_read_videos_and_warn_of_one_that_is_sped_up(root, tmp_path
     edited = run(BUILD / "rillet", "video", *flags, "--steps=1", "--video", short, "-o", "-")
     assert b" W32 H32 F12:1 " in edited and edited.count(b"FRAME\n") == 9
     new = run(BUILD / "rillet", "video", *flags, "--steps=1", "--size=32x16", "--frames=6", "-o", "-")
-    assert new.count(b"FRAME\n") == 6
+    assert new.count(b"FRAME\n") == 5
     assert "has no option `video`" in refusal("text", "-m", GOLDEN / "bagel/checkpoints/tiny", "-p", "a", "--video", short)
 
 

@@ -38,7 +38,10 @@ impl Clip {
             is_done.then(|| sampler.read("latents").ok()).flatten().into_iter().collect()
         };
         let description = sampler.describe()?;
-        let length = description["options"]["pixel_frames"].as_u64().filter(|_| is_done);
+        let length = description["pixel_frames"]
+            .as_u64()
+            .or(description["options"]["pixel_frames"].as_u64())
+            .filter(|_| is_done);
         let fewest_frames = length.unwrap_or(1) as usize;
         Ok((!blocks.is_empty()).then(|| Self { task: task.name.to_owned(), blocks, description, fewest_frames }))
     }

@@ -6,7 +6,7 @@ use crate::latent::LatentLayout;
 use crate::vae;
 use crate::vision::Vision;
 use rillet_nn::llm::{TextLimits, find_network, sized_by};
-use rillet_nn::mot::{Generation, MotConfig, MotModel, Understanding, Vocabulary, replacements};
+use rillet_nn::mot::{Generation, MotModel, MotTransformer, Understanding, Vocabulary, replacements};
 use rillet_nn::{
     AnyPart, Checkpoint, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, SharedPart, bytes_of, release_name,
 };
@@ -27,13 +27,10 @@ const VALUES_PER_PIXEL: usize = 1024;
 #[derive(Clone)]
 pub struct Bagel {
     pub config: Config,
-    max_context: usize,
     source: Source,
     main: Result<Arc<Checkpoint>>,
-    vocabulary: Result<Arc<Vocabulary>>,
     latent_layout: Result<LatentLayout>,
-    network: SharedPart<Understanding>,
-    generation: SharedPart<Generation>,
+    transformer: MotTransformer,
     vision: SharedPart<Vision>,
     encoder: SharedPart<vae::Encoder>,
     decoder: SharedPart<vae::Decoder>,
@@ -74,9 +71,8 @@ impl Bagel {
             latent_layout.clone(),
         );
         let max_context = options.count("max_context").unwrap_or(config.llm.max_positions);
-        let mut model = Self {
-            planner: MemoryPlanner::new(context, options.choice("stream_layers"))?.into(),
-            plan: None,
+        let transformer = MotTransformer {
+            config: config.llm.clone(),
             max_context,
             vocabulary: Vocabulary::open(
                 source,
@@ -91,6 +87,11 @@ impl Bagel {
                 let LatentLayout { config, table } = layout.clone()?;
                 Generation::load(loader, &b.llm, config, table).map_err(|error| sized_by(ALL_CONFIGS, error))
             }),
+        };
+        let mut model = Self {
+            planner: MemoryPlanner::new(context, options.choice("stream_layers"))?.into(),
+            plan: None,
+            transformer,
             vision: SharedPart::dry_run(context, &main, move |loader| {
                 Vision::load(loader, c.vision()?, c.llm.width).map_err(|error| sized_by(ALL_CONFIGS, error))
             }),
@@ -105,7 +106,7 @@ impl Bagel {
             config,
             latent_layout,
         };
-        if let (Ok(main), true) = (&main, model.network.is_usable()) {
+        if let (Ok(main), true) = (&main, model.transformer.network.is_usable()) {
             let used = model.replaceable().cloned().collect();
             main.report_unused(context, &used, |name| model.may_go_unread(name))
                 .map_err(|error| sized_by(ALL_CONFIGS, error))?;
@@ -138,15 +139,15 @@ impl Bagel {
         // The release's index lists the VAE's tensors too.
         let mut others =
             ["vit_model.vision_model.head.", "encoder.", "decoder."].into_iter().chain(last_layer.as_deref());
-        of_unusable(&self.generation, &Generation::TENSORS)
+        of_unusable(&self.transformer.generation, &Generation::TENSORS)
             || of_unusable(&self.vision, &VISION_TENSORS)
             || others.any(|prefix| name.starts_with(prefix))
     }
 
     fn parts(&self) -> [(&str, &dyn AnyPart); 5] {
         [
-            ("network", &self.network),
-            ("generation", &self.generation),
+            ("network", &self.transformer.network),
+            ("generation", &self.transformer.generation),
             ("vision", &self.vision),
             ("encoder", &self.encoder),
             ("decoder", &self.decoder),
@@ -171,11 +172,12 @@ impl Bagel {
     ) -> MemoryEstimate {
         let (config, size) = (&self.config, context.dtype().size());
         let stride = config.latent.map_or(0, |latent| latent.stride());
-        let image_parts =
-            [self.generation.footprint(), self.decoder.footprint()].into_iter().filter(|_| image_tokens > 0);
+        let image_parts = [self.transformer.generation.footprint(), self.decoder.footprint()]
+            .into_iter()
+            .filter(|_| image_tokens > 0);
         let encoders = [self.vision.footprint().bytes, self.encoder.footprint().bytes];
         MemoryEstimate {
-            parts: image_parts.chain([self.network.footprint()]).collect(),
+            parts: image_parts.chain([self.transformer.network.footprint()]).collect(),
             // The encoders are done with before the first step.
             encoders: [encoders.iter().sum(), 0],
             work: config.llm.work_bytes(context, context_tokens, image_tokens * branches),
@@ -190,7 +192,7 @@ impl Bagel {
             .map_or(0, |latent_layout| DEFAULT_SIDE.min(latent_layout.largest_side()) / latent_layout.config.stride());
         self.estimate(
             context,
-            Workload { context_tokens: TYPICAL_TOKENS.min(self.max_context), image_tokens: side * side, branches: 3 },
+            Workload { context_tokens: TYPICAL_TOKENS.min(self.max_context()), image_tokens: side * side, branches: 3 },
         )
     }
 
@@ -200,10 +202,6 @@ impl Bagel {
 
     fn strategy(&self, context: &Context) -> Result<MemoryStrategy> {
         self.planner.strategy(context, || self.typical_estimate(context))
-    }
-
-    fn offloads_layers(&self, context: &Context) -> Result<bool> {
-        self.planner.offloads(context, self.network.footprint(), || self.typical_estimate(context))
     }
 
     fn describe(&self) -> Map {
@@ -230,14 +228,19 @@ impl Bagel {
             .with("parts", parts)
             .with("plan", self.plan.as_ref().map(MemoryPlan::describe))
             .with("default_task", if latent_layout.is_some() { "image" } else { "text" })
-            .with("max_context", self.max_context)
+            .with("max_context", self.max_context())
             .with("vocabulary", self.config.llm.vocabulary)
             .with("stride", latent_layout.map(|latent_layout| latent_layout.config.stride()))
             .with("largest_side", largest_side)
     }
 
     fn replaceable(&self) -> impl Iterator<Item = &String> {
-        self.network.names().into_iter().chain(self.generation.names()).chain(self.vision.names())
+        self.transformer
+            .network
+            .names()
+            .into_iter()
+            .chain(self.transformer.generation.names())
+            .chain(self.vision.names())
     }
 
     pub fn changed(&self, context: &Context, options: &Map) -> Result<(Self, Map)> {
@@ -246,11 +249,9 @@ impl Bagel {
         if options.get("lora").is_some() {
             main.check_loras(context, &self.replaceable().collect::<Vec<_>>())?;
         }
-        let offloads_layers = || self.offloads_layers(context);
         let contents = Map::new().with("network", main.contents());
         let model = Self {
-            network: self.network.derive_replacing(context, &main, &tensors, offloads_layers)?,
-            generation: self.generation.derive_replacing(context, &main, &tensors, offloads_layers)?,
+            transformer: self.derive_transformer(context, &main, &tensors)?,
             vision: self.vision.derive_replacing(context, &main, &tensors, || Ok(false))?,
             main: Ok(main),
             ..self.clone()
@@ -261,12 +262,9 @@ impl Bagel {
 
     /// The layout's sizes are trusted only once the generation expert's tensors have been found to match them.
     pub fn latent_layout(&self) -> Result<LatentLayout> {
-        self.latent_layout.clone().and_then(|latent_layout| self.generation.unloaded_bytes().map(|_| latent_layout))
-    }
-
-    /// Offloaded weights are unloaded once no sampler holds them, so work that is queued without one must finish first.
-    pub fn wait_if_offloaded(&self, context: &Context) -> Result<()> {
-        if self.network.is_offloaded() || self.generation.is_offloaded() { context.wait() } else { Ok(()) }
+        self.latent_layout
+            .clone()
+            .and_then(|latent_layout| self.transformer.generation.unloaded_bytes().map(|_| latent_layout))
     }
 
     pub fn vision(&self, context: &Context) -> Result<Arc<Vision>> {
@@ -283,23 +281,11 @@ impl Bagel {
 }
 
 impl MotModel for Bagel {
-    fn llm(&self) -> &MotConfig {
-        &self.config.llm
+    fn transformer(&self) -> &MotTransformer {
+        &self.transformer
     }
 
-    fn max_context(&self) -> usize {
-        self.max_context
-    }
-
-    fn vocabulary(&self) -> Result<&Vocabulary> {
-        self.vocabulary.as_deref().map_err(Clone::clone)
-    }
-
-    fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
-        self.network.get_offloading(context, || self.offloads_layers(context))
-    }
-
-    fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
-        self.generation.get_offloading(context, || self.offloads_layers(context))
+    fn offloads_layers(&self, context: &Context) -> Result<bool> {
+        self.planner.offloads(context, self.transformer.network.footprint(), || self.typical_estimate(context))
     }
 }

@@ -5,8 +5,9 @@
 
 use crate::Lance;
 use crate::conversation::{Conversation, Item};
+use crate::export::{export, import_items};
 use crate::prefill::prefill;
-use crate::sequence::{Sequence, Task};
+use crate::sequence::{Block, Sequence, Task};
 use crate::variant::Variant;
 use rillet_nn::llm::{ControlTokens, KvContext};
 use rillet_nn::mot::MotModel;
@@ -46,6 +47,28 @@ impl Cache {
         Ok(Self { model: model.clone(), task: task.to_owned(), kv: kv?, conversation, variant, item_ends })
     }
 
+    /// Takes the conversation's keys and values from the options `keys` and `values`.
+    fn import(
+        context: &Context,
+        model: &Arc<Lance>,
+        task: String,
+        conversation: Conversation,
+        options: &Map,
+    ) -> Result<Self> {
+        let variant = model.variant(Task::named(&task).involves_video(&conversation)).clone();
+        let Sequence { blocks, item_ends, .. } = Sequence::new(&variant, Task::named(&task), &conversation)?;
+        let labels: Vec<u64> = blocks.iter().flat_map(Block::labels).collect();
+        let mut kv = KvContext::new(context, variant.llm().kv_layout())?;
+        let (given, needed) = (kv.check_import(context, options)?, labels.len());
+        ensure!(
+            given == needed,
+            InvalidArgument,
+            "`keys` has {given} tokens, and the system prompt and `items` have {needed}"
+        );
+        kv.import(context, options, labels)?;
+        Ok(Self { model: model.clone(), task, conversation, variant, kv, item_ends })
+    }
+
     /// Its keys and values, if they are this transformer's.
     pub fn kv_of(&self, variant: &Arc<Variant>) -> Option<&KvContext> {
         Arc::ptr_eq(&self.variant, variant).then_some(&self.kv)
@@ -61,6 +84,13 @@ impl Object for Cache {
         let mut conversation = Conversation::default();
         conversation.configure(&Map::new().with("vae_seed", (task != "text").then_some(0usize)));
         conversation.configure(options);
+        conversation.items = import_items(context, model, options)?;
+        if options.get("keys").or(options.get("values")).is_some() {
+            return Self::import(context, model, task, conversation, options);
+        }
+        if !conversation.items.is_empty() {
+            return Self::build(context, model, &task, conversation, |_| None);
+        }
         let kv = KvContext::new(context, variant.llm().kv_layout())?;
         Ok(Self { model: model.clone(), task, conversation, variant, kv, item_ends: Vec::new() })
     }
@@ -131,5 +161,16 @@ impl rillet_sdk::Cache for Cache {
         self.item_ends.extend(cut.is_some().then_some(length));
         items.extend(cut);
         Ok(())
+    }
+
+    fn export(&self, context: &Context) -> Result<Map> {
+        let mut options = export(&self.conversation)?.with("for_task", self.task.as_str());
+        if self.kv.token_count() > 0 {
+            // The items that a truncation leaves may call for another system prompt or transformer.
+            let conversation = self.conversation.clone();
+            let current = Self::build(context, &self.model, &self.task, conversation, |variant| self.kv_of(variant))?;
+            options.0.extend(current.kv.export(context)?.0);
+        }
+        Ok(options)
     }
 }

@@ -13,6 +13,7 @@ mod cache;
 mod config;
 mod conversation;
 mod decoder;
+mod export;
 mod files;
 mod media;
 mod model;

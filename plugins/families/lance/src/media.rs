@@ -15,10 +15,10 @@ const BUCKET_STRIDE: f64 = 16.0;
 
 pub struct Media {
     /// The kept frames, at the size that they were given in.
-    frames: Vec<RgbImage>,
+    pub frames: Vec<RgbImage>,
     pub is_video: bool,
     /// The caller's noise for the VAE's sample, on the host.
-    noise: Option<Tensor>,
+    pub noise: Option<Tensor>,
     /// The digest of the frames and that noise.
     digest: Vec<u8>,
 }

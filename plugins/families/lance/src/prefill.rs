@@ -8,7 +8,7 @@ use rillet_sdk::{Context, Result, Tensor};
 
 impl Block<'_> {
     /// Equal labels from the start of two sequences mean equal keys and values.
-    fn labels(&self) -> Vec<u64> {
+    pub fn labels(&self) -> Vec<u64> {
         match &self.content {
             Content::Text(ids) => ids.iter().copied().map(u64::from).collect(),
             Content::MovedText(ids) => {

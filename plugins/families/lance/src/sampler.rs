@@ -11,6 +11,7 @@ use rillet_nn::llm::{ControlTokens, KvContext, Sampling, TokenDecoder, check_for
 use rillet_nn::mot::{
     Branch, Denoiser, DenoiserSetup, Generation, Guidance, MotModel, Reply, TextGenerator, Understanding, read_schedule,
 };
+use rillet_nn::wan_vae::pixel_frames;
 use rillet_nn::{MemoryPlan, given_or_normal};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, ensure, unknown_name};
 use std::any::Any;
@@ -100,7 +101,8 @@ fn check(context: &Context, task: Task, sequence: &Sequence, options: &Map) -> R
     if Guidance::read(options)?.branches() == 1 {
         warn_unused(context, options, &["cfg_interval", "renorm", "renorm_min"], "while `cfg_text_scale` is 1 or less");
     }
-    Guidance::check_interval(options).and_then(|()| sequence.check_sizes(options))
+    sequence.warn_of_sizes(context, options);
+    Guidance::check_interval(options)
 }
 
 impl Sampler {
@@ -209,7 +211,8 @@ impl Object for Sampler {
             Work::Text(writing) => description
                 .with("finish_reason", writing.generator.finish_reason())
                 .with("graphs", writing.token_decoder.graphs_recorded()),
-            Work::Latents(denoiser, _) => denoiser.describe(description),
+            Work::Latents(denoiser, Target { grid, .. }) => denoiser
+                .describe(description.with("pixel_frames", (self.task == "video").then(|| pixel_frames(grid.0[0])))),
         }
     }
 

@@ -8,10 +8,10 @@ use crate::config::{LATENT, POSITION_TABLE};
 use crate::conversation::{Conversation, Item};
 use crate::media::{Media, VaeInput};
 use crate::variant::Variant;
-use rillet_nn::llm::{ControlTokens, Position, refuse_unused};
+use rillet_nn::llm::{ControlTokens, Position, warn_unused};
 use rillet_nn::mot::{Grid, MotConfig, MotModel};
-use rillet_nn::wan_vae::{latent_frames, pixel_frames};
-use rillet_sdk::{Map, Result, bail, ensure};
+use rillet_nn::wan_vae::{TIME_STRIDE, pixel_frames};
+use rillet_sdk::{Context, Map, Result, bail, ensure};
 
 // The system prompts that the model was trained with, to the byte: `generate_system_prompt` in `data/common.py`, and
 // `config/examples`, of <https://github.com/bytedance/Lance> (Apache 2.0).
@@ -158,6 +158,11 @@ fn purpose(task: Task, conversation: &Conversation) -> Result<(String, bool)> {
     })
 }
 
+/// The latent frames of the longest video that has at most this many frames.
+fn whole_latent_frames(pixel_frames: usize) -> usize {
+    (pixel_frames - 1) / TIME_STRIDE + 1
+}
+
 fn check_table(grid @ Grid([frames, rows, columns]): Grid) -> Result<Grid> {
     let (table, stride) = (POSITION_TABLE, LATENT.stride());
     let last = table.entry([0, rows - 1, columns - 1]);
@@ -277,21 +282,28 @@ impl<'a> Sequence<'a> {
         self.blocks.iter().filter_map(latent).collect()
     }
 
-    /// Refuses the options of size that a source overrules.
-    pub fn check_sizes(&self, options: &Map) -> Result<()> {
-        if !self.latents().is_empty() || self.first_frame.is_some() {
+    /// Warns of the options of size that a source overrules, and of a length that is rounded down.
+    pub fn warn_of_sizes(&self, context: &Context, options: &Map) {
+        let is_edit = !self.latents().is_empty();
+        if is_edit || self.first_frame.is_some() {
             let reason = "beside a source, whose shape and `vae_resolution` decide the size";
-            refuse_unused(options, &["width", "height"], reason)?;
+            warn_unused(context, options, &["width", "height"], reason);
         }
-        if !self.latents().is_empty() {
-            refuse_unused(options, &["pixel_frames"], "on an edit, which has the length of its source")?;
+        if is_edit {
+            warn_unused(context, options, &["pixel_frames"], "on an edit, which has the length of its source");
+        } else if let Some(asked) = options.count("pixel_frames").filter(|_| self.task == Task::Video) {
+            let made = pixel_frames(whole_latent_frames(asked));
+            if made < asked {
+                context.warn(&format!(
+                    "a video has 4k + 1 frames, so `pixel_frames` is rounded down from {asked} to {made}"
+                ));
+            }
         }
-        Ok(())
     }
 
     /// What follows a closed sequence in the task `image` or `video`.
     pub fn target(&self, options: &Map) -> Result<Target> {
-        let frames = |usual| latent_frames(options.count("pixel_frames").unwrap_or(usual));
+        let frames = |usual| whole_latent_frames(options.count("pixel_frames").unwrap_or(usual));
         let latents = self.latents();
         let grid = match (latents.last(), self.first_frame) {
             (Some((grid, _)), _) => *grid,

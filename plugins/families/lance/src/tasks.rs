@@ -16,7 +16,7 @@ pub fn run(context: &Context, model: &Arc<Lance>, task: &str, options: &Map) -> 
     let conversation = || Conversation::default().with_request(context, model, options);
     match task {
         "tokenize" | "detokenize" => run_tokenizer(&model.variant(false).vocabulary()?.tokenizer, task, options),
-        "sequence" => sequence(model, &conversation()?, options),
+        "sequence" => sequence(context, model, &conversation()?, options),
         "embed_image" => embed_image(context, model, &conversation()?, options),
         _ => decode_latents(context, model, options),
     }
@@ -50,11 +50,11 @@ fn spell_out(variant: &Variant, blocks: &[Block], target: Option<(Grid, usize)>)
     Ok([token_tensor(&ids), triples(&positions).permute(&[1, 0]), triples(&grids)])
 }
 
-fn sequence(model: &Lance, conversation: &Conversation, options: &Map) -> Result<Map> {
+fn sequence(context: &Context, model: &Lance, conversation: &Conversation, options: &Map) -> Result<Map> {
     let task = Task::named(options.need("for_task", Map::text)?);
     let variant = model.variant(task.involves_video(conversation));
     let sequence = Sequence::new(variant, task, conversation)?.closed()?;
-    sequence.check_sizes(options)?;
+    sequence.warn_of_sizes(context, options);
     let target = (task != Task::Text).then(|| sequence.target(options)).transpose()?;
     let of_branch = |branch: usize| target.as_ref().map(|target| (target.grid, target.positions[branch]));
     let [ids, positions, grids] = spell_out(variant, &sequence.blocks, of_branch(0))?;

@@ -6,7 +6,9 @@ use crate::model::Vae;
 use crate::sequence::IMAGE_SIZE;
 use crate::vision::Vision;
 use rillet_nn::llm::{TextLimits, sized_by};
-use rillet_nn::mot::{Generation, Grid, MotConfig, MotModel, PositionTable, Understanding, Vocabulary, replacements};
+use rillet_nn::mot::{
+    Generation, Grid, MotConfig, MotModel, MotTransformer, PositionTable, Understanding, Vocabulary, replacements,
+};
 use rillet_nn::wan_vae::{Decoder, Encoder, pixel_frames};
 use rillet_nn::{
     AnyPart, Checkpoint, Footprint, MemoryEstimate, MemoryPlan, MemoryPlanner, MemoryStrategy, SharedPart, bytes_of,
@@ -24,15 +26,11 @@ const BRANCHES: usize = 2;
 pub struct Variant {
     /// Whether it is the transformer for videos, in a model that has both.
     pub is_second: bool,
-    llm: MotConfig,
+    transformer: MotTransformer,
     vision_config: Result<VisionConfig>,
-    max_context: usize,
     pub main: Arc<Checkpoint>,
     /// The shared vision encoder's file, unless `main` has its own.
     vision_file: Option<Result<Arc<Checkpoint>>>,
-    vocabulary: Result<Arc<Vocabulary>>,
-    network: SharedPart<Understanding>,
-    generation: SharedPart<Generation>,
     vision: SharedPart<Vision>,
     vae: Vae,
     planner: Arc<MemoryPlanner>,
@@ -86,8 +84,9 @@ impl Variant {
         let limits = TextLimits { vocabulary: llm.vocabulary, max_context };
         let ([a, b], vit, width, file) =
             ([(); 2].map(|()| llm.clone()), vision_config.clone(), llm.width, Ok(main.clone()));
-        let variant = Self {
-            is_second: false,
+        let transformer = MotTransformer {
+            config: llm,
+            max_context,
             vocabulary: Vocabulary::open(source, |name| files::companion(source, path, name), limits).map(Arc::new),
             network: SharedPart::dry_run(context, &file, move |loader| {
                 Understanding::load(loader, &a).map_err(|error| sized_by(LLM_CONFIG, error))
@@ -95,6 +94,10 @@ impl Variant {
             generation: SharedPart::dry_run(context, &file, move |loader| {
                 Generation::load(loader, &b, LATENT, POSITION_TABLE).map_err(|error| sized_by(LLM_CONFIG, error))
             }),
+        };
+        let variant = Self {
+            is_second: false,
+            transformer,
             vision: SharedPart::dry_run(context, vision_file.as_ref().unwrap_or(&file), move |loader| {
                 let loader = if has_vision { loader.at(OWN_VISION) } else { loader.clone() };
                 Vision::load(&loader, &vit.clone()?, width).map_err(|error| sized_by(&vit_config, error))
@@ -102,9 +105,7 @@ impl Variant {
             vae: vae.clone(),
             planner: planner.clone(),
             other: None,
-            llm,
             vision_config,
-            max_context,
             main,
             vision_file,
         };
@@ -113,10 +114,11 @@ impl Variant {
 
     /// A part that is unusable says so when it is needed.
     fn check_unused(&self, context: &Context) -> Result<()> {
-        if self.network.is_usable() {
+        if self.transformer.network.is_usable() {
             let expected = |name: &str| {
                 name == PositionTable::NAME
-                    || (!self.generation.is_usable() && Generation::TENSORS.iter().any(|mark| name.contains(mark)))
+                    || (!self.transformer.generation.is_usable()
+                        && Generation::TENSORS.iter().any(|mark| name.contains(mark)))
                     || (!self.vision.is_usable() && name.starts_with(OWN_VISION))
             };
             let used = self.replaceable().cloned().collect();
@@ -134,8 +136,8 @@ impl Variant {
     /// Makes two transformers those of one model.
     pub fn pair(first: &mut Self, second: &mut Self) {
         second.is_second = true;
-        first.other = Some((second.network.clone(), second.generation.clone()));
-        second.other = Some((first.network.clone(), first.generation.clone()));
+        first.other = Some((second.transformer.network.clone(), second.transformer.generation.clone()));
+        second.other = Some((first.transformer.network.clone(), first.transformer.generation.clone()));
     }
 
     pub fn path(&self) -> &str {
@@ -148,13 +150,13 @@ impl Variant {
         contents
             .with(&name("network"), self.main.contents())
             .with(&name("vision"), self.vision_file.iter().flatten().next().map(|file| file.contents()))
-            .with(&name("config"), config::contents(&self.llm, self.vision_config.as_ref().ok()))
+            .with(&name("config"), config::contents(self.llm(), self.vision_config.as_ref().ok()))
     }
 
     pub fn parts(&self) -> [(&str, &dyn AnyPart); 5] {
         [
-            ("network", &self.network),
-            ("generation", &self.generation),
+            ("network", &self.transformer.network),
+            ("generation", &self.transformer.generation),
             ("vision", &self.vision),
             ("encoder", &self.vae.encoder),
             ("decoder", &self.vae.decoder),
@@ -162,8 +164,9 @@ impl Variant {
     }
 
     fn estimate(&self, context: &Context, Workload { context_tokens, grid, branches }: Workload) -> MemoryEstimate {
-        let latent_parts =
-            [self.generation.footprint(), self.vae.decoder.footprint()].into_iter().filter(|_| grid.is_some());
+        let latent_parts = [self.transformer.generation.footprint(), self.vae.decoder.footprint()]
+            .into_iter()
+            .filter(|_| grid.is_some());
         let other = self.other.iter().flat_map(|(network, generation)| [loaded(network), loaded(generation)]);
         let Grid([frames, rows, columns]) = grid.unwrap_or(Grid([0; 3]));
         let frame_bytes = bytes_of(&[pixel_frames(frames), rows, columns, LATENT.stride().pow(2), 3, size_of::<f32>()]);
@@ -173,17 +176,17 @@ impl Variant {
             frame_bytes + bytes_of(&[rows, columns, per_token])
         };
         MemoryEstimate {
-            parts: latent_parts.chain(other).chain([self.network.footprint()]).collect(),
+            parts: latent_parts.chain(other).chain([self.transformer.network.footprint()]).collect(),
             // The encoders are done with before the first step.
             encoders: [self.vision.footprint().bytes + self.vae.encoder.footprint().bytes, 0],
-            work: self.llm.work_bytes(context, context_tokens, frames * rows * columns * branches),
+            work: self.llm().work_bytes(context, context_tokens, frames * rows * columns * branches),
             decoding: [false, true].map(decoding),
         }
     }
 
     fn typical_estimate(&self, context: &Context) -> MemoryEstimate {
         let [rows, columns] = IMAGE_SIZE.map(|side| side / LATENT.stride());
-        let (context_tokens, grid) = (TYPICAL_TOKENS.min(self.max_context), Some(Grid([1, rows, columns])));
+        let (context_tokens, grid) = (TYPICAL_TOKENS.min(self.max_context()), Some(Grid([1, rows, columns])));
         self.estimate(context, Workload { context_tokens, grid, branches: BRANCHES })
     }
 
@@ -200,14 +203,10 @@ impl Variant {
         self.planner.strategy(context, || self.typical_estimate(context))
     }
 
-    pub fn offloads_layers(&self, context: &Context) -> Result<bool> {
-        self.planner.offloads(context, self.network.footprint(), || self.typical_estimate(context))
-    }
-
     /// The tensors of the transformer's file that some part reads.
     fn replaceable(&self) -> impl Iterator<Item = &String> {
         let vision = self.vision.names().into_iter().filter(|_| self.vision_file.is_none());
-        self.network.names().into_iter().chain(self.generation.names()).chain(vision)
+        self.transformer.network.names().into_iter().chain(self.transformer.generation.names()).chain(vision)
     }
 
     /// The transformer with the options `lora` and `tensors` of a derived model.
@@ -216,9 +215,7 @@ impl Variant {
             (self.main.with_loras(context, source, options)?, replacements(options, self.replaceable())?);
         main.check_loras(context, &self.replaceable().collect::<Vec<_>>())?;
         let mut changed = self.clone();
-        changed.network = self.network.derive_replacing(context, &main, &tensors, || self.offloads_layers(context))?;
-        changed.generation =
-            self.generation.derive_replacing(context, &main, &tensors, || self.offloads_layers(context))?;
+        changed.transformer = self.derive_transformer(context, &main, &tensors)?;
         if self.vision_file.is_none() {
             changed.vision = self.vision.derive_replacing(context, &main, &tensors, || Ok(false))?;
         }
@@ -227,17 +224,12 @@ impl Variant {
 
     /// How many ids the tokenizer has. The head is wider, and its other rows are never chosen.
     pub fn known_ids(&self) -> Result<usize> {
-        let (tokenizer, [mut known, mut unknown]) = (&self.vocabulary()?.tokenizer, [0, self.llm.vocabulary]);
+        let (tokenizer, [mut known, mut unknown]) = (&self.vocabulary()?.tokenizer, [0, self.llm().vocabulary]);
         while known + 1 < unknown {
             let middle = known.midpoint(unknown);
             *if tokenizer.decode(middle as u32)?.is_empty() { &mut unknown } else { &mut known } = middle;
         }
         Ok(unknown)
-    }
-
-    /// Offloaded weights are unloaded once no sampler holds them, so work that is queued without one must finish first.
-    pub fn wait_if_offloaded(&self, context: &Context) -> Result<()> {
-        if self.network.is_offloaded() || self.generation.is_offloaded() { context.wait() } else { Ok(()) }
     }
 
     pub fn vision(&self, context: &Context) -> Result<Arc<Vision>> {
@@ -263,23 +255,11 @@ fn loaded<T>(part: &SharedPart<T>) -> Footprint {
 }
 
 impl MotModel for Variant {
-    fn llm(&self) -> &MotConfig {
-        &self.llm
+    fn transformer(&self) -> &MotTransformer {
+        &self.transformer
     }
 
-    fn max_context(&self) -> usize {
-        self.max_context
-    }
-
-    fn vocabulary(&self) -> Result<&Vocabulary> {
-        self.vocabulary.as_deref().map_err(Clone::clone)
-    }
-
-    fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
-        self.network.get_offloading(context, || self.offloads_layers(context))
-    }
-
-    fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
-        self.generation.get_offloading(context, || self.offloads_layers(context))
+    fn offloads_layers(&self, context: &Context) -> Result<bool> {
+        self.planner.offloads(context, self.transformer.network.footprint(), || self.typical_estimate(context))
     }
 }

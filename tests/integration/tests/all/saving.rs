@@ -182,9 +182,11 @@ fn a_decoder_goes_on(device: Device) {
 
 /// The committed files of each format, which the CPU wrote in f32. With `RILLET_TEST_WRITE_STATE` set, a missing one of the
 /// latest format is written.
-fn committed(name: &str, save: impl FnOnce(&PathBuf) -> rillet_rs::Result<()>) -> [PathBuf; 2] {
-    let paths = [1, 2].map(|format| SOURCE.join(format!("tests/formats/state-{format}")).join(name));
-    let [.., latest] = &paths;
+fn committed(name: &str, save: impl FnOnce(&PathBuf) -> rillet_rs::Result<()>) -> Vec<PathBuf> {
+    // Lance is newer than format 1.
+    let formats = if name.starts_with("lance") { 2..=2 } else { 1..=2 };
+    let paths: Vec<_> = formats.map(|format| SOURCE.join(format!("tests/formats/state-{format}")).join(name)).collect();
+    let latest = paths.last().unwrap();
     if std::env::var_os("RILLET_TEST_WRITE_STATE").is_some() && !latest.exists() {
         save(latest).unwrap();
     }
@@ -195,6 +197,9 @@ fn samplers_of_each_format_go_on(device: Device) {
     let clip = json!({"prompt": "a", "width": 32, "height": 32, "pixel_frames": 1, "sampling_steps": 3, "negative_prompt": "b"});
     let reply = json!({"prompt": "a", "forced_tokens": [7, 8, 9, 10]});
     let short = json!({"prompt": "a", "system_prompt": "", "guidance_scale": 1});
+    // A short system prompt and a small source keep Lance's files small.
+    let brief = json!({"prompt": "a", "system": "b", "vae_resolution": 32, "vit_resolution": 32});
+    let with_source = |more| options(changed(brief.clone(), more)).with_tensor("image", varied_picture(8, 8)).unwrap();
     for (model, task, request, [before, after], output) in [
         (
             "wan/longlive2-tiny",
@@ -214,6 +219,9 @@ fn samplers_of_each_format_go_on(device: Device) {
             "token_log_probs",
         ),
         ("hunyuan/tiny", "image", small_painting(short), [1, 1], "latent"),
+        ("lance/tiny", "text", with_source(json!({"forced_tokens": [7, 8, 9, 10]})), [2, 2], "token_log_probs"),
+        ("lance/tiny", "image", with_source(json!({"steps": 3})), [2, 1], "latent"),
+        ("lance/tiny", "video", with_source(json!({"steps": 3, "pixel_frames": 5})), [2, 1], "latent"),
         ("flood/flood-tiny", "motion", small_motion(json!({}), 1), [31, 2], "frame"),
     ] {
         let (name, model) = (format!("{}-{task}.sampler", model.split('/').next().unwrap()), device.load(model));
@@ -245,7 +253,7 @@ fn an_8_bit_cache_of_format_1_goes_on() {
 
 fn caches_and_decoders_of_each_format_go_on(device: Device) {
     let reply = json!({"prompt": "a", "forced_tokens": [7, 8]});
-    let requests: [(_, _, _, &dyn Fn() -> Options, _, _); 4] = [
+    let requests: [(_, _, _, &dyn Fn() -> Options, _, _); 5] = [
         ("wan/longlive2-tiny", "stream", "cache", &|| small_stream(json!({"prompt": "a", "width": 32})), 2, "latents"),
         (
             "bagel/tiny",
@@ -260,6 +268,14 @@ fn caches_and_decoders_of_each_format_go_on(device: Device) {
             "text",
             "context",
             &|| options(changed(reply.clone(), json!({"system_prompt": ""}))),
+            2,
+            "token_log_probs",
+        ),
+        (
+            "lance/tiny",
+            "text",
+            "context",
+            &|| options(changed(reply.clone(), json!({"system": "b"}))),
             2,
             "token_log_probs",
         ),

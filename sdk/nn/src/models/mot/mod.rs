@@ -22,7 +22,7 @@ pub use config::MotConfig;
 pub use denoiser::{Denoiser, DenoiserSetup};
 pub use generation::{Generation, Grid, LatentConfig, PositionTable};
 pub use guidance::Guidance;
-pub use model::{MotModel, replacements};
+pub use model::{MotModel, MotTransformer, replacements};
 pub use prefill::{BlockKind, Prefill, block_labels};
 pub use routing::{MotSequence, Route, route_tokens};
 pub use schedule::read_schedule;

@@ -1,22 +1,78 @@
 //! What the shared code needs of a family's model.
 
 use super::{Generation, MotConfig, Understanding, Vocabulary};
+use crate::{Checkpoint, SharedPart};
 use rillet_sdk::{Context, Map, Result, Tensor, ensure, unknown_name};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-/// A mixture of transformers, whose experts may be loaded at first use.
-pub trait MotModel {
-    /// The transformer's sizes.
-    fn llm(&self) -> &MotConfig;
+/// A mixture of transformers and its tokenizer. Each expert is loaded at first use.
+#[derive(Clone)]
+pub struct MotTransformer {
+    /// The sizes.
+    pub config: MotConfig,
     /// The most tokens of a context.
-    fn max_context(&self) -> usize;
+    pub max_context: usize,
     /// The tokenizer, or why it is unusable.
-    fn vocabulary(&self) -> Result<&Vocabulary>;
+    pub vocabulary: Result<Arc<Vocabulary>>,
     /// The weights that text needs.
-    fn network(&self, context: &Context) -> Result<Arc<Understanding>>;
+    pub network: SharedPart<Understanding>,
     /// The weights that latent tokens need.
-    fn generation(&self, context: &Context) -> Result<Arc<Generation>>;
+    pub generation: SharedPart<Generation>,
+}
+
+/// A model that has a [`MotTransformer`].
+pub trait MotModel {
+    /// The model's transformer.
+    fn transformer(&self) -> &MotTransformer;
+    /// Whether an expert that is loaded now gets its layers offloaded.
+    fn offloads_layers(&self, context: &Context) -> Result<bool>;
+
+    /// The transformer's sizes.
+    fn llm(&self) -> &MotConfig {
+        &self.transformer().config
+    }
+
+    /// The most tokens of a context.
+    fn max_context(&self) -> usize {
+        self.transformer().max_context
+    }
+
+    /// The tokenizer, or why it is unusable.
+    fn vocabulary(&self) -> Result<&Vocabulary> {
+        self.transformer().vocabulary.as_deref().map_err(Clone::clone)
+    }
+
+    /// The weights that text needs.
+    fn network(&self, context: &Context) -> Result<Arc<Understanding>> {
+        self.transformer().network.get_offloading(context, || self.offloads_layers(context))
+    }
+
+    /// The weights that latent tokens need.
+    fn generation(&self, context: &Context) -> Result<Arc<Generation>> {
+        self.transformer().generation.get_offloading(context, || self.offloads_layers(context))
+    }
+
+    /// Offloaded weights are unloaded once no sampler holds them, so work that is queued without one must finish first.
+    fn wait_if_offloaded(&self, context: &Context) -> Result<()> {
+        let MotTransformer { network, generation, .. } = self.transformer();
+        if network.is_offloaded() || generation.is_offloaded() { context.wait() } else { Ok(()) }
+    }
+
+    /// The transformer with the LoRAs of `checkpoint`, and with `tensors` in place of those of their names.
+    fn derive_transformer(
+        &self,
+        context: &Context,
+        checkpoint: &Arc<Checkpoint>,
+        tensors: &Map,
+    ) -> Result<MotTransformer> {
+        let (old, offloads) = (self.transformer(), || self.offloads_layers(context));
+        Ok(MotTransformer {
+            network: old.network.derive_replacing(context, checkpoint, tensors, offloads)?,
+            generation: old.generation.derive_replacing(context, checkpoint, tensors, offloads)?,
+            ..old.clone()
+        })
+    }
 
     /// Refuses to add `count` tokens to a context that has no room for them.
     fn check_capacity(&self, context_tokens: usize, count: usize) -> Result<()> {
