@@ -1,4 +1,4 @@
-"""Times a guided step of Lance's usual image and of its usual video in rillet and in plain PyTorch, and compares the velocities."""
+"""Times a guided step of Lance's usual image and video in rillet and in plain PyTorch, and compares the velocities."""
 
 import argparse
 import json

@@ -1016,6 +1016,12 @@ typedef struct rillet_kv_extension {
                               size_t *bytes);
 } rillet_kv_extension;
 
+/// The host extension `rillet.offload/1`.
+typedef struct rillet_offload_extension {
+    /// Says that these offloaded weights will not be fetched soon. Until they are, their copy on the device gives way to others.
+    rillet_error *(*parked_mark_idle)(const struct rillet_parked *parked);
+} rillet_offload_extension;
+
 /// The device memory that one way of running a request takes at its peak.
 typedef struct rillet_memory_demand {
     /// Bytes that the model's requests share, such as weights. The largest among its live reservations counts.
@@ -1079,9 +1085,7 @@ typedef struct rillet_memory_extension {
 #ifdef __cplusplus
 extern "C"
 #endif
-#if defined(_WIN32)
-__declspec(dllexport)
-#elif defined(__GNUC__)
+#ifdef __GNUC__
 __attribute__((visibility("default")))
 #endif
 const struct rillet_plugin *rillet_plugin_entry(const struct rillet_host *host);

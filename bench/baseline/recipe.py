@@ -33,6 +33,7 @@ def values(salt: str, row: list[Any], device: str) -> Tensor:
 
 
 def load(folder: Path, file: str, device: str, dtype: torch.dtype) -> Weights:
+    """`file` may also be a folder of shards."""
     recipe = json.loads((folder / "recipe.json").read_text())
-    rows = next(entry["tensors"] for entry in recipe["weights"] if entry["path"] == file)
+    rows = [row for entry in recipe["weights"] if Path(entry["path"]).is_relative_to(file) for row in entry["tensors"]]
     return {row[0].removeprefix("model."): values(recipe["salt"], row, device).to(dtype) for row in rows}

@@ -171,6 +171,16 @@ impl Context {
         }
     }
 
+    /// Offloaded layers show that memory is short, so a finished sampler then leaves its scratch to the decoder.
+    pub fn release_scratch_if_short(&self) -> Result<()> {
+        if self.has_recorded.get() || self.queue.device.offload.offloaded_bytes() == 0 {
+            return Ok(());
+        }
+        self.queue.release_scratch();
+        // Another stream can have the memory only once this one has passed its release.
+        self.queue.wait()
+    }
+
     /// Work that is being recorded does not run, so it is not timed.
     pub fn begin_stage(&self, name: String) {
         nvtx::range_push!("{name}");
@@ -217,7 +227,7 @@ impl Context {
         );
         let graph = self.graph_queue()?.record(body);
         let refers_to = self.recorded.take();
-        self.has_recorded.set(true);
+        self.has_recorded.set(self.has_recorded.get() || graph.is_ok());
         Ok(Graph { graph: graph?, _refers_to: refers_to })
     }
 

@@ -1,12 +1,13 @@
-//! Offloaded weights, whose home is off the device: in host memory, pinned if possible, or in a file if the device has no memory but
-//! the host's. The device keeps copies of as many as there is room for,
-//! and those give way to any other allocation. So no estimate decides how many layers are streamed.
+//! Offloaded weights, whose home is off the device: in host memory, pinned if possible, or in a file if the host is short of memory or the
+//! device has none of its own. The device keeps copies of as many as there is room for, and those give way to any other allocation. So no
+//! estimate decides how many layers are streamed.
 
 use super::cuda::{Event, Stream};
 use super::{Account, Device, Queue, Reclaimable};
 use crate::lock;
 use crate::platform::{self, FileExt};
-use rillet_base::{Dtype, ErrorKind, Owner, Result, Tensor, ensure, error};
+use rillet_base::{Dtype, ErrorKind, Owner, Result, Tensor, available_host_memory, ensure, error};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -14,6 +15,11 @@ use std::sync::{Arc, Mutex, Weak};
 
 /// `2³² / φ`. Its multiples put any number of the highest priorities evenly among the layers, so that copies hide behind computing.
 const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+/// The host memory that offloaded layers leave free: for reading weights, for frames, and for the system.
+const HOST_RESERVE: usize = 3 << 30;
+/// The uploads from files that may be under way. One layer is read while the one before it is uploaded.
+const STAGING_BUFFERS: usize = 2;
+const READ_CHUNK: usize = 8 << 20;
 
 #[derive(Default)]
 pub struct OffloadPool {
@@ -22,6 +28,8 @@ pub struct OffloadPool {
     fetches: AtomicUsize,
     /// The bytes that have been copied to the device.
     pub fetched_bytes: AtomicUsize,
+    /// The pinned buffers of the latest uploads from files, each with the end of its upload.
+    staging: Mutex<VecDeque<(Tensor, Arc<Event>)>>,
 }
 
 enum Home {
@@ -35,14 +43,15 @@ pub struct Offloaded {
     bytes: usize,
     /// Among the layers in use, those of the highest priority stay on the device.
     priority: u32,
+    /// The number of its latest fetch, or 0 while it is idle.
     last_fetch: AtomicUsize,
     kept: Mutex<Option<Arc<DeviceCopy>>>,
 }
 
 struct DeviceCopy {
     memory: Tensor,
-    arrived: Option<Event>,
-    /// The streams that may have queued work on it.
+    arrived: Option<Arc<Event>>,
+    /// The stream that allocated it, and then the others that may have queued work on it.
     users: Mutex<Vec<Arc<Stream>>>,
 }
 
@@ -56,6 +65,23 @@ fn no_room_on_disk(error: std::io::Error) -> rillet_base::Error {
     error!(OutOfMemory, "streamed layers cannot be kept in the cache folder: {error}; set RILLET_CACHE_DIR")
 }
 
+/// An unnamed file of these host bytes.
+fn spill(bytes: &Tensor) -> Result<Home> {
+    let folder = platform::cache_folder().filter(|folder| std::fs::create_dir_all(folder).is_ok());
+    let file = folder.and_then(|folder| tempfile::tempfile_in(folder).ok());
+    let mut file = file.map_or_else(tempfile::tempfile, Ok).map_err(no_room_on_disk)?;
+    file.write_all(bytes.as_slice()).map(|()| Home::File(file)).map_err(no_room_on_disk)
+}
+
+/// # Safety
+/// `to` is dense host memory that nothing else is using.
+unsafe fn read_back(queue: &Queue, file: &File, to: &Tensor) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let place = unsafe { std::slice::from_raw_parts_mut(to.data(), to.bytes()) };
+    let read = |start: usize, chunk: &mut [u8]| file.read_exact_at(chunk, start as u64);
+    queue.device.threads.try_for_each_chunk(place, READ_CHUNK, read).map_err(no_room_on_disk)
+}
+
 impl Offloaded {
     pub fn new(queue: &Queue, tensor: &Tensor) -> Result<Arc<Self>> {
         ensure!(tensor.is_dense(), InvalidArgument, "{tensor:?} is not dense");
@@ -66,15 +92,14 @@ impl Offloaded {
                 let buffer = gpu
                     .transfer_buffer(bytes.bytes())
                     .map_err(|error| error.within("host memory for streamed layers"))?;
-                queue.copy(&bytes, &buffer).map(|()| Home::Host(buffer))?
+                queue.copy(&bytes, &buffer)?;
+                // A buffer that is dropped goes back to the pinned pool, so all spilled layers of a size pass through one.
+                let spilled =
+                    (available_host_memory() < HOST_RESERVE).then(|| queue.wait().and_then(|()| spill(&buffer)));
+                spilled.and_then(Result::ok).unwrap_or(Home::Host(buffer))
             }
-            _ => {
-                let folder = platform::cache_folder().filter(|folder| std::fs::create_dir_all(folder).is_ok());
-                let file = folder.and_then(|folder| tempfile::tempfile_in(folder).ok());
-                let mut file = file.map_or_else(tempfile::tempfile, Ok).map_err(no_room_on_disk)?;
-                let bytes = if bytes.on_host() { bytes.clone() } else { queue.to_host(&bytes)? };
-                file.write_all(bytes.as_slice()).map(|()| Home::File(file)).map_err(no_room_on_disk)?
-            }
+            _ if bytes.on_host() => spill(&bytes)?,
+            _ => spill(&queue.to_host(&bytes)?)?,
         };
         let priority = (offload.made.fetch_add(1, Relaxed) as u32 + 1).wrapping_mul(GOLDEN_RATIO);
         let layer = Arc::new(Self {
@@ -105,45 +130,91 @@ impl Offloaded {
         wait();
     }
 
-    fn bring(&self, queue: &Queue, memory: Tensor) -> Result<Arc<DeviceCopy>> {
-        let arrived = match (&self.home, &queue.cuda) {
-            (Home::Host(buffer), Some(cuda)) => Some(cuda.upload_aside(buffer, &memory)?),
-            (Home::File(file), cuda) => {
-                let staged = queue.device.gpu.as_ref().map(|gpu| gpu.transfer_buffer(self.bytes)).transpose()?;
-                let host = staged.as_ref().unwrap_or(&memory);
-                // SAFETY: host memory of this size, which was just allocated.
-                let place = unsafe { std::slice::from_raw_parts_mut(host.data(), self.bytes) };
-                file.read_exact_at(place, 0).map_err(no_room_on_disk)?;
-                cuda.iter().try_for_each(|cuda| cuda.upload_aside(host, &memory)?.wait()).map(|()| None)?
+    /// Lets its copy be the first to go, until its next fetch.
+    pub fn mark_idle(&self) {
+        self.last_fetch.store(0, Relaxed);
+    }
+
+    /// Gives up the copy's memory for a layer that `queue` brings. That upload follows the queue's earlier work, so only other
+    /// streams are waited for.
+    fn hand_over(&self, queue: &Queue) -> Option<DeviceCopy> {
+        let copy = Arc::into_inner(lock(&self.kept).take_if(|copy| Arc::strong_count(copy) == 1)?)?;
+        let is_own = |stream: &Arc<Stream>| queue.cuda.as_ref().is_some_and(|cuda| Arc::ptr_eq(&cuda.stream, stream));
+        lock(&copy.users).iter().filter(|stream| !is_own(stream)).for_each(|stream| _ = stream.wait());
+        Some(copy)
+    }
+
+    fn bring(&self, queue: &Queue, mut copy: DeviceCopy) -> Result<Arc<DeviceCopy>> {
+        copy.arrived = match (&self.home, &queue.cuda) {
+            (Home::Host(buffer), Some(cuda)) => Some(cuda.upload_aside(buffer, &copy.memory)?.into()),
+            (Home::File(file), Some(cuda)) => {
+                let (mut staging, mut buffer) = (lock(&queue.device.offload.staging), None);
+                if staging.len() == STAGING_BUFFERS {
+                    staging[0].1.wait()?;
+                    buffer = staging.pop_front().map(|(old, _)| old).filter(|old| old.bytes() >= self.bytes);
+                }
+                let buffer = buffer.map_or_else(|| cuda.gpu().transfer_buffer(self.bytes), Ok)?;
+                let own = buffer.slice(0, 0..self.bytes);
+                // SAFETY: a buffer that is new, or whose upload has ended.
+                unsafe { read_back(queue, file, &own) }?;
+                let arrived = Arc::new(cuda.upload_aside(&own, &copy.memory)?);
+                staging.push_back((buffer, arrived.clone()));
+                Some(arrived)
             }
+            // SAFETY: host memory that was just allocated, or that no fetch holds.
+            (Home::File(file), None) => unsafe { read_back(queue, file, &copy.memory) }.map(|()| None)?,
             _ => return Err(error!(InvalidArgument, "these weights were offloaded from another device")),
         };
         queue.device.offload.fetched_bytes.fetch_add(self.bytes, Relaxed);
-        Ok(Arc::new(DeviceCopy { memory, arrived, users: Mutex::default() }))
+        Ok(Arc::new(copy))
+    }
+
+    /// Memory for a copy that stays: free memory, or that of copies which are worth less.
+    fn lasting_place(&self, queue: &Queue) -> Result<Option<DeviceCopy>> {
+        let (offload, missing) = (&queue.device.offload, self.bytes.saturating_sub(queue.device.unclaimed_bytes()?));
+        if missing > 0 {
+            let handed = offload.twin_to_replace(self).and_then(|twin| twin.hand_over(queue));
+            if handed.is_some() || !offload.clear_room_for(self, missing) {
+                return Ok(handed);
+            }
+        }
+        match queue.owned(Dtype::U8, &[self.bytes]) {
+            Err(error) if error.kind == ErrorKind::OutOfMemory => Ok(None),
+            memory => Ok(Some(DeviceCopy::new(memory?))),
+        }
     }
 
     /// Starts to bring the bytes to the device, and also gives whether they take scratch.
     pub fn fetch(&self, queue: &Queue) -> Result<(*mut u8, Owner, bool)> {
         let (offload, kept) = (&queue.device.offload, lock(&self.kept).clone());
-        let stays = kept.is_some() || offload.clear_room_for(&queue.device, self)?;
+        let place = if kept.is_none() { self.lasting_place(queue)? } else { None };
         self.last_fetch.store(offload.fetches.fetch_add(1, Relaxed) + 1, Relaxed);
-        let (copy, stays) = match kept {
-            Some(copy) => (copy, true),
-            None => match stays.then(|| queue.owned(Dtype::U8, &[self.bytes])) {
-                Some(Ok(memory)) => (self.bring(queue, memory)?, true),
-                Some(Err(error)) if error.kind != ErrorKind::OutOfMemory => return Err(error),
-                _ => (self.bring(queue, queue.scratch(Dtype::U8, &[self.bytes])?)?, false),
-            },
+        let (copy, stays) = match (kept, place) {
+            (Some(copy), _) => (copy, true),
+            (None, Some(place)) => (self.bring(queue, place)?, true),
+            (None, None) => (self.bring(queue, DeviceCopy::new(queue.scratch(Dtype::U8, &[self.bytes])?))?, false),
         };
         let loan = Prefetch { copy: copy.clone(), stream: queue.cuda.as_ref().map(|cuda| cuda.stream.clone()) };
         if stays {
             let mut users = lock(&copy.users);
             let new = loan.stream.clone().filter(|own| users.iter().all(|user| !Arc::ptr_eq(user, own)));
+            // Each request has a stream of its own, and a copy may outlast any number of them. With no holder but `kept`, `copy`
+            // and `loan`, an idle stream is done with it.
+            if new.is_some() && users.len() > 1 && Arc::strong_count(&copy) <= 3 {
+                let later = users.split_off(1);
+                users.extend(later.into_iter().filter(|stream| !matches!(stream.is_idle(), Ok(true))));
+            }
             users.extend(new);
             drop(users);
             lock(&self.kept).get_or_insert(copy);
         }
         Ok((loan.copy.memory.data(), Arc::new(loan), !stays))
+    }
+}
+
+impl DeviceCopy {
+    fn new(memory: Tensor) -> Self {
+        Self { memory, arrived: None, users: Mutex::default() }
     }
 }
 
@@ -185,9 +256,19 @@ impl OffloadPool {
         (spares, count)
     }
 
-    /// Gives whether a copy of `wanted` can stay, if need be in the place of those that are worth less.
-    fn clear_room_for(&self, device: &Device, wanted: &Offloaded) -> Result<bool> {
-        let (mut missing, (spares, count)) = (wanted.bytes.saturating_sub(device.unclaimed_bytes()?), self.spares());
+    /// The least valuable copy whose memory `wanted` can take as it is. A layer that is not yet in use replaces only an idle one.
+    fn twin_to_replace(&self, wanted: &Offloaded) -> Option<Arc<Offloaded>> {
+        let (spares, count) = self.spares();
+        let worth @ (in_use, _) = self.worth(wanted, count);
+        spares.into_iter().find(|spare| {
+            let gives_way = spare.last_fetch.load(Relaxed) == 0 || (in_use && self.worth(spare, count) < worth);
+            gives_way && spare.bytes == wanted.bytes && Arc::ptr_eq(&spare.account, &wanted.account)
+        })
+    }
+
+    /// Evicts copies that are worth less than one of `wanted`, if they make up the `missing` bytes. Gives whether they do.
+    fn clear_room_for(&self, wanted: &Offloaded, mut missing: usize) -> bool {
+        let (spares, count) = self.spares();
         let (worth @ (in_use, _), mut displaced) = (self.worth(wanted, count), Vec::new());
         for spare in spares.iter().filter(|spare| in_use && self.worth(spare, count) < worth) {
             if missing > 0 {
@@ -196,7 +277,7 @@ impl OffloadPool {
             }
         }
         displaced.iter().filter(|_| missing == 0).for_each(|spare| spare.evict());
-        Ok(missing == 0)
+        missing == 0
     }
 
     pub fn kept_bytes(&self) -> usize {

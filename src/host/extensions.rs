@@ -1,6 +1,6 @@
 //! The named tables of host functions.
 
-use super::{compute, files, kv, planning, precision, tokenizer};
+use super::{compute, files, kv, memory, planning, precision, tokenizer};
 use rillet_abi::{self as abi, HostExtension};
 use std::ffi::{CStr, c_char, c_void};
 
@@ -31,6 +31,8 @@ static MEMORY: abi::MemoryExtension = abi::MemoryExtension {
     weights_loaded_dtype: files::weights_loaded_dtype,
 };
 
+static OFFLOAD: abi::OffloadExtension = abi::OffloadExtension { parked_mark_idle: memory::parked_mark_idle };
+
 static PRECISION: abi::PrecisionExtension = abi::PrecisionExtension {
     int8_parts: precision::int8_parts,
     keeps_layer: precision::keeps_layer,
@@ -52,6 +54,7 @@ pub unsafe extern "C" fn find(name: *const c_char) -> *const c_void {
         named(&IDENTITY),
         named(&KV),
         named(&MEMORY),
+        named(&OFFLOAD),
         named(&PRECISION),
         named(&TOKENIZER),
     ];

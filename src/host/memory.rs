@@ -2,6 +2,7 @@
 
 use super::{give, release, tensor, with_context};
 use crate::device::{Offloaded, Prefetch};
+use crate::ffi::error::guard;
 use rillet_abi as abi;
 use rillet_base::{Owner, bail, error, ffi};
 use std::ffi::{c_char, c_void};
@@ -82,6 +83,11 @@ pub unsafe extern "C" fn parked_wait(context: *mut abi::Context, buffer: *const 
             loan.ok_or_else(|| error!(InvalidArgument, "the buffer is not that of a fetch"))?.wait()
         })
     }
+}
+
+pub unsafe extern "C" fn parked_mark_idle(parked: *const abi::Parked) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe { guard(|| ffi::reference(parked.cast::<Arc<Offloaded>>(), "parked").map(|layer| layer.mark_idle())) }
 }
 
 pub unsafe extern "C" fn parked_release(parked: *mut abi::Parked) {

@@ -54,6 +54,9 @@ impl Sampler {
         // SAFETY: a plugin's entry, given its own object.
         state.context.call(|context| unsafe { step(context, self.object.raw(), &mut report) })?;
         state.context.history.add(b"step");
+        if report.done != 0 {
+            state.context.release_scratch_if_short()?;
+        }
         Ok(report)
     }
 

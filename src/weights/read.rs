@@ -68,20 +68,26 @@ impl Weights {
         };
         let merges = !request.loras.is_empty();
         let (entry, wanted) = (self.entry(request.name)?, request.dtype.unwrap_or(compute));
-        let is_plain = matches!(selection, Selection::All) && !merges && request.axes.is_none();
-        if is_plain && wanted.is_float() && same_shape(&entry.shape, request.shape) {
+        let is_plain = matches!(selection, Selection::All) && request.axes.is_none() && wanted.is_float();
+        let mut decoded = None;
+        if (is_plain || merges) && same_shape(&entry.shape, request.shape) {
             let within = |error: Error| error.within(format!("{}: `{}`", self.path, request.name));
-            if let Some(decoded) = entry.read_decoded(queue, wanted, request.shape).map_err(within)? {
-                return Ok(decoded);
-            }
+            let dtype = if merges { Dtype::F32 } else { wanted };
+            decoded = entry.read_decoded(queue, dtype, request.shape).map_err(within)?;
         }
-        let mut tensor =
-            self.stored(queue, request.name, request.shape, if merges { Selection::All } else { selection })?;
+        let is_own_f32 = decoded.is_some();
+        let mut tensor = match decoded {
+            Some(decoded) if !merges => return Ok(decoded),
+            Some(decoded) => decoded,
+            None => self.stored(queue, request.name, request.shape, if merges { Selection::All } else { selection })?,
+        };
         let floats = tensor.dtype().is_float() && request.dtype.is_none_or(Dtype::is_float);
         let fits = floats || (request.dtype.is_none_or(|wanted| wanted == tensor.dtype()) && !merges);
         ensure!(fits, Unsupported, "{}: `{}` is stored as {}", self.path, request.name, tensor.dtype());
         if merges {
-            tensor = converted(queue, &tensor, Dtype::F32)?;
+            if !is_own_f32 {
+                tensor = converted(queue, &tensor, Dtype::F32)?;
+            }
             request.loras.iter().try_for_each(|lora| lora.merge_into(queue, &tensor))?;
             tensor = select(queue, tensor, selection)?;
         }
@@ -89,8 +95,8 @@ impl Weights {
         if let Some(axes) = &request.axes {
             tensor = tensor.permute(axes);
         }
-        // A dequantised tensor is not yet counted against the budget.
-        let counted = !entry.is_decoded() && tensor.device() == queue.device.id();
+        // A tensor that was dequantised on the host is not yet counted against the budget.
+        let counted = (is_own_f32 || !entry.is_decoded()) && tensor.device() == queue.device.id();
         if counted && tensor.dtype() == dtype && tensor.is_dense() {
             Ok(tensor)
         } else {

@@ -5,9 +5,10 @@ from unittest import mock
 
 import compare_bagel
 import compare_lance
+import compare_wan_clip
 import pytest
 import torch
-from baseline import recipe
+from baseline import comparison, recipe
 from baseline.decoder import Decoder
 from baseline.network import Stream
 from safetensors.torch import load_file
@@ -44,9 +45,19 @@ def compare(script, model, *flags):
     ("script", "model", "flags"),
     [(compare_bagel, "bagel/checkpoints/tiny", []), (compare_lance, "lance/checkpoints/tiny-video", ["--frames=9"])],
 )
-def test_a_comparison_passes_only_if_the_outputs_agree(script, model, flags, monkeypatch, capsys):
+def test_the_outputs_of_a_comparison_agree(script, model, flags, capsys):
     compare(script, GOLDEN / model, *flags)
     assert capsys.readouterr().out.count(" f32 ") == 2
-    monkeypatch.setattr(script, "guide", lambda velocities, scale: velocities[0])
-    with pytest.raises(SystemExit, match="differs from the baseline"):
-        compare(script, GOLDEN / model, *flags)
+
+
+@pytest.mark.parametrize("factor", [1.2, float("nan")])
+def test_a_comparison_fails_if_the_outputs_differ(factor):
+    theirs, ours = ({"step": comparison.Result(1, scale * torch.ones(4))} for scale in (1, factor))
+    with pytest.raises(SystemExit, match="step in bf16 differs from the baseline"):
+        comparison.report("cpu", "PyTorch", theirs, {"bf16": ours})
+
+
+@pytest.mark.usefixtures("built_library")
+def test_a_clips_step_is_that_of_diffusers(capsys):
+    compare(compare_wan_clip, GOLDEN / "wan-clips/checkpoints/wan22-t2v-a14b-tiny", "--frames=5")
+    assert " f32 " in capsys.readouterr().out

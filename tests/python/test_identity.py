@@ -98,7 +98,7 @@ def edited(original, folder, file, edit):
         ("lance", "model.safetensors", change_tensor("embed_tokens.weight"), "network"),
         ("lance", "vit.safetensors", change_tensor("blocks.0.attn.qkv.weight"), "vision"),
         ("lance", "Wan2.2_VAE.pth", change_tensor("encoder.middle.0.residual.2.weight"), "vae"),
-        ("lance", "llm_config.json", change_json(rope_theta=1e3), "config"),
+        ("lance", "llm_config.json", change_json(rope_theta=77.0), "config"),
         ("lance", "tokenizer.json", swap_two_tokens, "tokenizer"),
         ("hunyuan", "model-0001-*", change_tensor("wte.weight"), "network"),
         ("hunyuan", "config.json", change_json(moe_topk=[2, 2]), "config"),
@@ -208,7 +208,9 @@ def test_deriving_takes_an_adapter_that_looks_like_the_last(originals, tmp_path,
         derived.load_sampler(saved)
 
 
-@pytest.mark.parametrize(("family", "file"), [("bagel", "ema.safetensors"), ("hunyuan", "model-0001-*"), ("lance", "model.safetensors")])
+@pytest.mark.parametrize(
+    ("family", "file"), [("bagel", "ema.safetensors"), ("hunyuan", "model-0001-*"), ("lance", "model.safetensors")]
+)
 def test_an_export_is_refused_by_another_model(originals, tmp_path, family, file):
     model = load(originals[family])
     other = load(edited(originals[family], tmp_path / "other", file, change_tensor("self_attn.o_proj.weight")))

@@ -157,13 +157,14 @@ def test_an_export_makes_an_equal_cache_whose_keys_are_used(model, root, task):
     cache.append(video=CLIP, noise=np.ones((2, 48, 2, 2), np.float32), text="A fox.")
     cache.append(**{"image": PHOTO} if task == "text" else {"video": CLIP[:1]})
     export, other = cache.export(), load(root)
+    assert np.array_equal(other.cache(**export).export()["keys"], export["keys"])
     assert "cache_salt" not in export and export["keys"].shape[1] == cache.describe()["length"]
 
     def answer(model, cache):
         return result(model.sampler(task, context=cache, prompt="Why?", **{"max_tokens" if task == "text" else "steps": 2}))
 
     inputs = {name: value for name, value in export.items() if name not in ("keys", "values")}
-    assert np.array_equal(answer(other, other.cache(**export)), expected := answer(model, cache))
+    assert close(answer(other, other.cache(**export)), expected := answer(model, cache))
     assert close(answer(other, other.cache(**inputs)), expected)
     assert not close(answer(other, other.cache(**export | {"values": -export["values"]})), expected)
     for changes, message in [

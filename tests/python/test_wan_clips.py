@@ -3,11 +3,13 @@
 import json
 import shutil
 
+import gguf
 import pytest
 import rillet
 import torch
 from safetensors.torch import load_file, save_file
 from support import BUILD, GOLDEN, refusal, relative_error, run, write_checkpoint, write_gguf
+from test_identity import on_two_ranks
 
 pytestmark = pytest.mark.usefixtures("built_library")
 
@@ -15,6 +17,7 @@ CASES, CHECKPOINTS = GOLDEN / "wan-clips/cases", GOLDEN / "wan-clips/checkpoints
 COMFY, VACE, I2V = (CHECKPOINTS / name for name in ("wan22-i2v-a14b-tiny-comfy", "wan21-vace-tiny", "wan21-i2v-tiny"))
 EXPERT = "diffusion_models/wan2.2_i2v_{}_noise_14B_fp16.safetensors"
 LORA = "loras/wan2.2_i2v_lightx2v_4steps_lora_v1_{}_noise.safetensors"
+Q8 = gguf.GGMLQuantizationType.Q8_0
 IMAGE = torch.zeros(8, 8, 3, dtype=torch.uint8)
 
 
@@ -113,6 +116,76 @@ def test_an_int8_pack_with_offloaded_layers_gives_its_sources_clip(name, tmp_pat
     shutil.rmtree(source)
     packed = finish(load(tmp_path / "pack", precision="int8", stream_layers=True).sampler("generate", **request))
     assert torch.equal(packed, direct) and relative_error(packed, expected) < 0.1
+
+
+# For each kind of step cache: settings that never skip, and settings that skip whenever they may.
+CACHES = {
+    "taylor": ({"interval": 1}, {"warmup": 1, "interval": 2}),
+    "blocks": ({"threshold": 0}, {"warmup": 0, "threshold": 1e30, "max_run": 1}),
+    "tea": ({"threshold": 0}, {"threshold": 1e30}),
+}
+
+
+@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.parametrize("name", ["a14b-first-last", "i2v-clip", "vace-inpaint"])
+def test_a_step_cache_that_skips_nothing_changes_nothing(name, kind):
+    checkpoint, _, request, expected = read_case(name)
+    sampler = load(checkpoint).sampler("generate", **request, cache={"kind": kind} | CACHES[kind][0])
+    assert relative_error(finish(sampler), expected) < 1e-4 and not sampler.read("reused").any()
+
+
+@pytest.mark.parametrize(("kind", "reused"), [("taylor", "010010"), ("blocks", "010010"), ("tea", "011011")])
+def test_a_step_cache_starts_anew_with_each_expert_and_survives_saving_and_ranks(kind, reused):
+    checkpoint, _, request, _ = read_case("a14b-text")
+    # Each expert takes three steps.
+    model, request["boundary_ratio"] = load(checkpoint), 0.95
+    plain = model.sampler("generate", **request)
+    request["cache"] = {"kind": kind} | CACHES[kind][1]
+    sampler = model.sampler("generate", **request)
+    cached = finish(sampler)
+    assert "".join(map(str, sampler.read("reused"))) == reused and relative_error(cached, finish(plain)) > 1e-3
+    assert sampler.describe()["plan"]["peak_bytes"] > plain.describe()["plan"]["peak_bytes"]
+    sampler.reset()
+    while not sampler.step().done:
+        sampler = model.load_sampler(sampler.to_bytes())
+    assert torch.equal(torch.tensor(sampler.read("latents")), cached) and len(sampler.read("reused")) == len(reused)
+
+    def body(rank, runtime):
+        layouts = {"ulysses_ranks": 2}, {"guidance_ranks": 2}
+        return [finish(runtime.load(checkpoint, parts=[], **layout).sampler("generate", **request)) for layout in layouts]
+
+    assert all(relative_error(latents, cached) < 1e-4 for both in on_two_ranks(f"cached-{kind}", body) for latents in both)
+
+
+def test_grey_frames_are_encoded_as_if_none_were_skipped():
+    """Each of the encoder's first three stages settles before the last image comes."""
+    model, request = load(COMFY), {"prompt": "a", "sampling_steps": 1, "guidance_scale": 1, "width": 16, "height": 16}
+    video, mask = torch.zeros(65, 3, 16, 16), torch.zeros(17, 4, 2, 2)
+    video[[0, -1]], mask[0], mask[-1, -1] = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0)), 1, 1
+    conditioning = torch.cat([mask, torch.tensor(model.run("encode_video", video=video)["latents"])], 1)
+    ours = finish(model.sampler("generate", **request, pixel_frames=65, image=video[0], last_image=video[-1]))
+    assert torch.equal(ours, finish(model.sampler("generate", **request, pixel_frames=65, conditioning=conditioning)))
+
+
+def test_a_lora_on_quantised_weights_needs_no_whole_copy(comfy, tmp_path):
+    """The peak of loading is the loaded experts and one tensor's working copies, far below the experts in bf16."""
+    folder = shutil.copytree(comfy, tmp_path / "models", ignore=shutil.ignore_patterns("diffusion_models"))
+    plain = shutil.copytree(folder, tmp_path / "plain")
+    for expert in "high", "low":
+        state = load_file(comfy / EXPERT.format(expert)).items()
+        values = {key.removeprefix("model.diffusion_model."): value.float().numpy() for key, value in state}
+        coded = {key: gguf.quantize(value, Q8) for key, value in values.items() if value.ndim == 2 and "blocks" in key}
+        for place, convert in (folder, lambda data: (data, Q8)), (plain, lambda data: (gguf.dequantize(data, Q8), None)):
+            tensors = {key: convert(coded[key]) if key in coded else (value, None) for key, value in values.items()}
+            write_gguf(place / f"wan2.2_i2v_{expert}_noise_14B.gguf", tensors)
+    loras, request = [{"file": LORA.format(expert)} for expert in ("high", "low")], read_case("a14b-lightning")[2]
+    runtime = rillet.Runtime(device="cpu")
+    model = runtime.load(folder, precision="int8", lora=loras, parts=["network"])
+    memory, largest = runtime.describe()["memory"], max(values[key].nbytes for key in coded)
+    assert memory["peak_bytes"] < memory["used_bytes"] + 3 * largest
+    model.close()
+    ours, expected = (finish(load(path, lora=loras).sampler("generate", **request)) for path in (folder, plain))
+    assert relative_error(ours, expected) < 1e-5
 
 
 def test_a_missing_part_is_named(comfy, tmp_path):

@@ -1,5 +1,7 @@
 """Tiny pipelines of diffusers, saved by diffusers, against its own results."""
 
+import functools
+
 import numpy as np
 import pytest
 import rillet
@@ -37,6 +39,21 @@ def pictures(video):
     return [Image.fromarray(frame.expand(-1, -1, 3).numpy()) for frame in video]
 
 
+class FirstStepsResidual(torch.nn.Module):
+    """TeaCache with a threshold that is never reached. The two guidance branches call it in turn."""
+
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks, self.residuals = blocks, []
+
+    def forward(self, x, *conditions):
+        if len(self.residuals) < 2:
+            self.residuals.append(functools.reduce(lambda y, block: block(y, *conditions), self.blocks, x) - x)
+        else:
+            self.residuals.reverse()
+        return x + self.residuals[-1]
+
+
 def build(kind):
     """The pipeline's class and its parts, and then the arguments of diffusers and those of rillet."""
     (first, last), video = (images := pixels(2, SIDE, SIDE, 3)), pixels(FRAMES, SIDE, SIDE, 3)
@@ -44,16 +61,23 @@ def build(kind):
     if kind == "t2v-a14b":
         parts = {"transformer": network(), "transformer_2": network(), "boundary_ratio": 0.875}
         return WanPipeline, parts, {"guidance_scale_2": 3}, {"guidance_scale_2": 3}
+    if kind == "tea":
+        return WanPipeline, {"transformer": network()}, {}, {"cache": {"kind": "tea", "threshold": 1e30}}
     if kind == "i2v-a14b":
         parts = {"transformer": network(in_channels=36), "transformer_2": network(in_channels=36), "boundary_ratio": 0.8}
         return WanImageToVideoPipeline, parts, ends, {"image": first, "last_image": last}
-    if kind == "i2v":
+    if kind in ("i2v", "flf2v"):
+        # FLF2V embeds the positions of both images' tokens.
+        positions = 2 * (1 + (SIDE // 14) ** 2) if kind == "flf2v" else None
         sizes = {"hidden_size": 80, "intermediate_size": 64, "num_attention_heads": 1, "num_hidden_layers": 2}
         parts = {
-            "transformer": network(in_channels=36, image_dim=80, added_kv_proj_dim=128),
+            "transformer": network(in_channels=36, image_dim=80, added_kv_proj_dim=128, pos_embed_seq_len=positions),
             "image_encoder": CLIPVisionModel(CLIPVisionConfig(**sizes, image_size=SIDE, patch_size=14, hidden_act="gelu")),
             "image_processor": CLIPImageProcessor(do_resize=False, do_center_crop=False),
         }
+        if positions:
+            torch.nn.init.normal_(parts["transformer"].condition_embedder.image_embedder.pos_embed)
+            return WanImageToVideoPipeline, parts, ends, {"image": first, "last_image": last}
         return WanImageToVideoPipeline, parts, {"image": ends["image"]}, {"image": first}
     if kind == "vace":
         mask = pixels(FRAMES, SIDE, SIDE, 1) // 128 * 255
@@ -64,13 +88,15 @@ def build(kind):
     return WanVideoToVideoPipeline, {"transformer": network()}, strength | {"video": pictures(video)}, strength | {"video": video}
 
 
-@pytest.mark.parametrize("kind", ["t2v-a14b", "i2v-a14b", "i2v", "vace", "video"])
+@pytest.mark.parametrize("kind", ["t2v-a14b", "i2v-a14b", "i2v", "flf2v", "vace", "video", "tea"])
 def test_a_saved_pipeline_gives_diffusers_latents(kind, tmp_path):
     torch.manual_seed(0)
     pipeline_class, parts, theirs, ours = build(kind)
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
     pipeline = pipeline_class(tokenizer=None, text_encoder=None, vae=AutoencoderKLWan(base_dim=8), scheduler=scheduler, **parts)
     pipeline.save_pretrained(tmp_path)
+    if kind == "tea":
+        pipeline.transformer.blocks = torch.nn.ModuleList([FirstStepsResidual(pipeline.transformer.blocks)])
     # diffusers spaces its steps otherwise than Wan.
     euler = pipeline.scheduler = FlowMatchEulerDiscreteScheduler(shift=5)
     set_sigmas = euler.set_timesteps

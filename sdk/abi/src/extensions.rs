@@ -1,7 +1,7 @@
 //! The host functions that came after the first release. Each group is a table with a name, which `Host::extension` finds. A table
 //! is frozen: later functions get a new name, so a plugin needs only a core that has the tables that it uses.
 
-use crate::{Context, Dtype, Error, KvLayout, Source, Tokenizer, Weights};
+use crate::{Context, Dtype, Error, KvLayout, Parked, Source, Tokenizer, Weights};
 use core::ffi::{c_char, c_void};
 
 /// Work is queued on a stream and runs later, as on CUDA. Without this bit, a call's work is done when it returns.
@@ -109,6 +109,13 @@ pub struct KvExtension {
         rows: usize,
         bytes: *mut usize,
     ) -> *mut Error,
+}
+
+/// The host extension `rillet.offload/1`.
+#[repr(C)]
+pub struct OffloadExtension {
+    /// Says that these offloaded weights will not be fetched soon. Until they are, their copy on the device gives way to others.
+    pub parked_mark_idle: unsafe extern "C" fn(parked: *const Parked) -> *mut Error,
 }
 
 /// The device memory that one way of running a request takes at its peak.

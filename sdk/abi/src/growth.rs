@@ -78,5 +78,6 @@ named! {
     KvExtension = c"rillet.kv/1",
     PrecisionExtension = c"rillet.precision/1",
     MemoryExtension = c"rillet.memory/1",
+    OffloadExtension = c"rillet.offload/1",
     TokenizerExtension = c"rillet.tokenizer/1",
 }

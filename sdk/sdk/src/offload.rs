@@ -31,6 +31,12 @@ impl Offloaded {
         Ok(Self { held: Held { raw, release: context.host.0.parked_release }, bytes: tensor.bytes() })
     }
 
+    /// Lets any copy on the device give way to other weights, until the next fetch.
+    pub fn mark_idle(&self, context: &Context) -> Result<()> {
+        // SAFETY: live offloaded weights.
+        unsafe { host_call!(context.host, OffloadExtension::parked_mark_idle(self.held.raw)) }
+    }
+
     pub fn fetch(&self, context: &Context) -> Result<Prefetch> {
         let (mut buffer, mut data, mut kept) = (null_mut(), null_mut(), 0);
         // SAFETY: places for the results, which are then that many bytes and their owner.

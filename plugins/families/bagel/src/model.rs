@@ -182,6 +182,7 @@ impl Bagel {
             encoders: [encoders.iter().sum(), 0],
             work: config.llm.work_bytes(context, context_tokens, image_tokens * branches),
             decoding: [bytes_of(&[image_tokens, stride, stride, VALUES_PER_PIXEL, size]); 2],
+            ..Default::default()
         }
     }
 

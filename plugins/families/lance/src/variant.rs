@@ -181,6 +181,7 @@ impl Variant {
             encoders: [self.vision.footprint().bytes + self.vae.encoder.footprint().bytes, 0],
             work: self.llm().work_bytes(context, context_tokens, frames * rows * columns * branches),
             decoding: [false, true].map(decoding),
+            ..Default::default()
         }
     }
 

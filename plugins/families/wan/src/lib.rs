@@ -34,6 +34,7 @@
 mod autoencoder;
 mod block;
 mod cache;
+mod cached_step;
 mod clip_inputs;
 mod decoder;
 mod encoder;

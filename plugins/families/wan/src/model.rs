@@ -216,16 +216,19 @@ impl Wan {
     fn needs(&self, context: &Context, work: Work) -> MemoryEstimate {
         let [kept, passing] = self.text_encoder.needs();
         let clip = self.image_encoder.as_ref().map_or(0, |clip| clip.part.footprint().bytes);
+        let clip_config = self.network_config().ok().filter(|_| work.cached == 0);
         MemoryEstimate {
             parts: [self.network.footprint(), Footprint::whole(self.decoder.bytes())]
                 .into_iter()
-                .chain(self.low_noise.iter().map(SharedPart::footprint))
+                // The experts' offloaded layers take turns in the same memory.
+                .chain(self.low_noise.iter().map(|part| Footprint { largest_layer: 0, ..part.footprint() }))
                 .chain(self.vace.iter().map(|(_, part)| part.footprint()))
                 .collect(),
             // The VAE encoder has finished before a sampler takes its memory, or else has a reservation of its own.
             encoders: [kept + self.encoder.bytes() + clip, passing.max(clip)],
             work: self.network_config().map_or(0, |config| work.sampler_bytes(context, config)),
             decoding: self.decoder.file().map_or([0; 2], |vae| work.decoding_bytes(context, vae)),
+            scratch_before_decoding: clip_config.map_or(0, |config| work.scratch_bytes(context, config)),
         }
     }
 
@@ -242,6 +245,13 @@ impl Wan {
     /// Whether the live requests, or else the usual one, leave room for the encoders to stay loaded.
     fn keeps_encoders(&self, context: &Context) -> Result<bool> {
         Ok(!self.planner.strategy(context, || self.needs(context, self.usual))?.release_encoders)
+    }
+
+    /// Keeps the text encoder in host memory, if the device has no room for it. That waits until the network is offloaded: the
+    /// network has the first claim on that memory, and a program that makes one clip gains nothing.
+    pub fn offload_text_encoder(&self, context: &Context) -> Result<()> {
+        let is_wanted = self.network.is_offloaded() && !self.keeps_encoders(context)?;
+        if is_wanted { self.text_encoder.offload(context) } else { Ok(()) }
     }
 
     /// The token ids of a prompt, and their umT5 embeddings in scratch memory.

@@ -28,6 +28,8 @@ pub struct Work {
     pub branches: usize,
     /// `use_relative_rope`, which decides how the cache may be stored.
     pub relative: bool,
+    /// The f32 copies of the hidden states that a step cache holds.
+    pub hidden_copies: usize,
 }
 
 impl Work {
@@ -46,10 +48,11 @@ impl Work {
                 cached: window,
                 branches,
                 relative,
+                hidden_copies: 0,
             };
         }
         let block = latent_frames(description.count("pixel_frames").unwrap_or(1).max(1));
-        Self { grid, block, pass: block, cached: 0, branches, relative }
+        Self { grid, block, pass: block, cached: 0, branches, relative, hidden_copies: 0 }
     }
 
     /// The KV cache of one guidance branch.
@@ -68,11 +71,18 @@ impl Work {
         self.cache_bytes(context, config) + text
     }
 
-    /// The KV caches, the text's keys and values, the activations and the latents.
-    pub fn sampler_bytes(self, context: &Context, config: &Config) -> usize {
-        let (size, layout) = (context.dtype().size(), context.layout());
+    /// The activations of a forward pass.
+    pub fn scratch_bytes(self, context: &Context, config: &Config) -> usize {
         let token_width = WIDE_TENSORS * config.width + config.ffn_width;
-        let pass = bytes_of(&[self.pass, self.grid.tokens(), token_width, size]) / layout.sequence.count;
+        bytes_of(&[self.pass, self.grid.tokens(), token_width, context.dtype().size()])
+            / context.layout().sequence.count
+    }
+
+    /// The KV caches, the text's keys and values, the activations, any step cache and the latents.
+    pub fn sampler_bytes(self, context: &Context, config: &Config) -> usize {
+        let layout = context.layout();
+        let step_cache = bytes_of(&[self.hidden_copies, self.pass, self.grid.tokens(), config.width, 4]);
+        let pass = self.scratch_bytes(context, config) + step_cache / layout.sequence.count;
         let latents = bytes_of(&[LATENT_COPIES, 4, bytes_of(&self.grid.shape(self.block, config.in_channels))]);
         let history = if self.cached > 0 { DECODER_HISTORY } else { 0 };
         let history = bytes_of(&[self.branches, 4, bytes_of(&self.grid.shape(history, config.out_channels))]);

@@ -7,11 +7,17 @@ use rillet_nn::layers::{
     AttentionConfig, CrossAttentionKv, FinalAdaLn, KvSource, Linear, PromptKv, SelfAttentionInputs, TokenShard,
 };
 use rillet_nn::wan_vae::TIME_STRIDE;
-use rillet_nn::{Layers, Loader, Norm, Residual, Rope};
+use rillet_nn::{Layers, Loader, Norm, Residual, Rope, bytes_of};
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
+use std::ops::Range;
 
 /// The side of the square of latent pixels that makes one token.
 pub const PATCH: usize = 2;
+/// A whole clip's pass is long if its tokens, the width and the layers multiply to this. It then takes a good part of a second
+/// even on a large GPU.
+const LONG_PASS: usize = 1_000_000_000;
+/// A paced pass waits for the device after this many blocks.
+const BLOCKS_PER_WAIT: usize = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -40,6 +46,12 @@ impl Config {
     /// Whether the extra channels are those of image-to-video: a mask of the given frames, and their latents.
     pub fn takes_images(&self) -> bool {
         self.in_channels == 2 * self.out_channels + TIME_STRIDE
+    }
+
+    /// Whether a whole clip's pass of this many tokens is paced: it waits for the device now and then. Otherwise a caller would queue
+    /// minutes of steps at once, which no progress bar follows and no cancel stops.
+    pub fn paces(&self, tokens: usize) -> bool {
+        bytes_of(&[tokens, self.width, self.layers]) >= LONG_PASS
     }
 
     /// The sizes of both self-attention and cross-attention.
@@ -95,6 +107,26 @@ pub struct Inputs<'a> {
     pub kv_tokens: usize,
     /// What VACE makes its hints from, if the pass gets any.
     pub control: Option<Control<'a>>,
+    /// See [`Config::paces`].
+    pub is_paced: bool,
+}
+
+/// Each frame's embedded timestep, f32.
+pub struct Time {
+    /// `[frames, width]`, which modulates the head.
+    pub embedding: Tensor,
+    /// `[frames, 6 · width]`, which modulates the blocks.
+    projected: Tensor,
+}
+
+/// What a forward pass takes through the blocks, beside the hidden states.
+pub struct Conditions<'a> {
+    pub time: &'a Time,
+    pub text: &'a TextKv,
+    pub attention: SelfAttentionInputs<'a>,
+    pub side: Option<SideStack<'a>>,
+    /// See [`Config::paces`].
+    pub is_paced: bool,
 }
 
 impl TextKv {
@@ -141,6 +173,11 @@ impl TextKv {
 /// A view of latents `[frames, channels, H, W]` as `[frame, row, column, row in the patch, column in the patch, channel]`.
 fn by_patch(latents: &Tensor) -> Tensor {
     latents.split(3, PATCH).split(2, PATCH).permute(&[0, 2, 4, 3, 5, 1])
+}
+
+/// The tokens of latents `[frames, channels, H, W]`.
+pub fn token_count(latents: &Tensor) -> usize {
+    latents.elements() / (latents.shape()[1] * PATCH * PATCH)
 }
 
 /// The latents as `[tokens, channels · PATCH²]`.
@@ -230,44 +267,92 @@ impl Network {
         Ok(())
     }
 
-    /// Writes the f32 `velocity`. Without one, the pass only fills the KV cache, and ends at the last layer's keys.
-    pub fn forward(&self, context: &Context, inputs: &Inputs, velocity: Option<&Tensor>) -> Result<()> {
-        let patches = patchify(context, inputs.latents)?;
-        let shard = TokenShard::with_kv_tokens(context, patches.shape()[0], inputs.kv_tokens);
-        let mut x = shard.residual(self.patch_embedding.apply(context, &patches.slice(0, shard.tokens()))?);
+    /// Lets the other expert's layers take the place of this one's on the device.
+    pub fn mark_idle(&self, context: &Context) -> Result<()> {
+        self.blocks.mark_idle(context).and_then(|()| self.text_projections.mark_idle(context))
+    }
 
+    /// This rank's share of the latents' tokens, `[tokens, width]`.
+    pub fn embed_latents(&self, context: &Context, latents: &Tensor, shard: &TokenShard) -> Result<Tensor> {
+        self.patch_embedding.apply(context, &patchify(context, latents)?.slice(0, shard.tokens()))
+    }
+
+    pub fn embed_time(&self, context: &Context, features: &Tensor) -> Result<Time> {
         let silu = |x: Tensor| Residual::new(x).normalize(context, Norm::default().then_silu());
         let [first, second] = &self.time_embedding;
-        let time_embedding = second.apply(context, &silu(first.apply(context, inputs.time_features)?)?)?;
-        let time = self.time_projection.apply(context, &silu(time_embedding.clone())?)?;
+        let embedding = second.apply(context, &silu(first.apply(context, features)?)?)?;
+        Ok(Time { projected: self.time_projection.apply(context, &silu(embedding.clone())?)?, embedding })
+    }
 
-        let start_side = |control| SideStack::start(context, control, &mut x, &shard, inputs.query_rope);
-        let mut side = inputs.control.map(start_side).transpose()?;
-        let (query_rope, key_rope) = (Some(inputs.query_rope), Some(inputs.key_rope));
-        for next in self.blocks.each(context, 0..self.config.layers) {
+    /// Runs these blocks on `x`, and adds any hints that follow them.
+    pub fn run_blocks(
+        &self,
+        context: &Context,
+        x: &mut Residual,
+        conditions: &mut Conditions,
+        layers: Range<usize>,
+    ) -> Result<()> {
+        self.run_blocks_until(context, x, conditions, layers, None)
+    }
+
+    /// The block `kv_only` only stores its keys and values.
+    fn run_blocks_until(
+        &self,
+        context: &Context,
+        x: &mut Residual,
+        Conditions { time: Time { projected: time, .. }, text, attention, side, is_paced }: &mut Conditions,
+        layers: Range<usize>,
+        kv_only: Option<usize>,
+    ) -> Result<()> {
+        for next in self.blocks.each(context, layers) {
             let (layer, block) = next?;
-            let attention = SelfAttentionInputs { shard: &shard, query_rope, key_rope, kv: inputs.kv, layer };
-            if velocity.is_none() && layer + 1 == self.config.layers {
-                return block.write_kv(context, &mut x, &time, attention);
+            let attention = SelfAttentionInputs { layer, ..*attention };
+            if kv_only == Some(layer) {
+                return block.write_kv(context, x, time, attention);
             }
-            block.forward(
-                context,
-                &mut x,
-                &time,
-                (&inputs.text.of_layer(layer), inputs.text.of_image(layer).as_ref()),
-                attention,
-            )?;
-            side.iter_mut().try_for_each(|side| side.add_hint(context, layer, &mut x, &time, inputs.text))?;
+            block.forward(context, x, time, (&text.of_layer(layer), text.of_image(layer).as_ref()), attention)?;
+            side.iter_mut().try_for_each(|side| side.add_hint(context, layer, x, time, text))?;
+            if *is_paced && (layer + 1).is_multiple_of(BLOCKS_PER_WAIT) {
+                context.wait()?;
+            }
         }
+        Ok(())
+    }
 
-        let Some(velocity) = velocity else { return Ok(()) };
-        let modulation = self.head_modulation.forward(context, &time_embedding)?;
-        let y = context.scratch(Dtype::F32, &[patches.shape()[0], PATCH * PATCH * self.config.out_channels])?;
+    /// The head: writes the f32 `velocity` from the last block's result.
+    pub fn write_velocity(
+        &self,
+        context: &Context,
+        mut x: Residual,
+        time: &Time,
+        shard: &TokenShard,
+        velocity: &Tensor,
+    ) -> Result<()> {
+        let modulation = self.head_modulation.forward(context, &time.embedding)?;
+        let y = context.scratch(Dtype::F32, &[token_count(velocity), PATCH * PATCH * self.config.out_channels])?;
         let normed = x.normalize(context, modulation.norm())?;
         self.head.apply_into(context, &normed, &y.slice(0, shard.tokens()))?;
         drop((normed, modulation));
         shard.all_gather(context, &y)?;
         unpatchify(context, &y, velocity)?;
         context.check_finite(velocity, c"the network's output")
+    }
+
+    /// Writes the f32 `velocity`. Without one, the pass only fills the KV cache, and ends at the last layer's keys.
+    pub fn forward(&self, context: &Context, inputs: &Inputs, velocity: Option<&Tensor>) -> Result<()> {
+        let shard = &TokenShard::with_kv_tokens(context, token_count(inputs.latents), inputs.kv_tokens);
+        let mut x = shard.residual(self.embed_latents(context, inputs.latents, shard)?);
+        let time = &self.embed_time(context, inputs.time_features)?;
+
+        let start_side = |control| SideStack::start(context, control, &mut x, shard, inputs.query_rope);
+        let side = inputs.control.map(start_side).transpose()?;
+        let (query_rope, key_rope) = (Some(inputs.query_rope), Some(inputs.key_rope));
+        let attention = SelfAttentionInputs { shard, query_rope, key_rope, kv: inputs.kv, layer: 0 };
+        let (conditions, layers) = (
+            &mut Conditions { time, text: inputs.text, attention, side, is_paced: inputs.is_paced },
+            self.config.layers,
+        );
+        self.run_blocks_until(context, &mut x, conditions, 0..layers, velocity.is_none().then_some(layers - 1))?;
+        velocity.map_or(Ok(()), |velocity| self.write_velocity(context, x, time, shard, velocity))
     }
 }

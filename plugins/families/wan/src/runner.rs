@@ -2,10 +2,11 @@
 //!
 //! Every input goes through a fixed buffer, so that a CUDA graph can replay the pass.
 
+use crate::cached_step::CachedStep;
 use crate::network::{Inputs, Network, PATCH, TextKv};
 use crate::vace::{Control, Vace};
 use crate::window::Pass;
-use rillet_nn::layers::{KvSource, NoKvCache};
+use rillet_nn::layers::{KvSource, NoKvCache, TokenShard};
 use rillet_nn::{Norm, Rope, rope_table, timestep_features};
 use rillet_sdk::{
     Context, Dtype, Extent, Graphs, KeyTransform, Kv, KvAttention, KvSequence, Queries, Result, Span, Splitting,
@@ -64,6 +65,12 @@ struct Controller {
     scales: Tensor,
     /// None while there is no control.
     scale: Option<f64>,
+}
+
+impl Controller {
+    fn gives_hints(&self) -> bool {
+        self.scale.is_some_and(|scale| scale != 0.0)
+    }
 }
 
 pub struct Runner {
@@ -191,6 +198,32 @@ impl Runner {
             .collect()
     }
 
+    /// A whole clip's pass on the input, for a step cache to run. `texts` has each guidance branch's prompt.
+    pub fn cached_step<'a>(
+        &'a self,
+        context: &'a Context,
+        timesteps: &[f64],
+        positions: &[f64],
+        texts: Vec<&'a TextKv>,
+    ) -> Result<CachedStep<'a>> {
+        context.copy(&timestep_features(timesteps, self.network.config.freq_width), &self.time_features)?;
+        self.upload_angles(context, positions, &self.rope.frame_angles)?;
+        Ok(CachedStep {
+            context,
+            network: &self.network,
+            latents: &self.latents,
+            time: self.network.embed_time(context, &self.time_features)?,
+            shard: TokenShard::new(context, timesteps.len() * self.grid.tokens()),
+            rope: &self.rope,
+            control: self.controller.as_ref().filter(|own| own.gives_hints()).map(|own| Control {
+                vace: &own.vace,
+                latents: &own.latents,
+                scale: &own.scales,
+            }),
+            texts,
+        })
+    }
+
     /// Runs the network on the input, with a timestep for each frame.
     pub fn run(
         &mut self,
@@ -204,8 +237,7 @@ impl Runner {
         let (latents, time_features) = (self.input(frames), self.time_features.slice(0, 0..frames));
         context.copy(&timestep_features(timesteps, self.network.config.freq_width), &time_features)?;
         let velocity_address = velocity.map(|velocity| velocity.data().addr());
-        let controller =
-            self.controller.as_ref().filter(|own| velocity.is_some() && own.scale.is_some_and(|scale| scale != 0.0));
+        let controller = self.controller.as_ref().filter(|own| velocity.is_some() && own.gives_hints());
         let control_latents = controller.map(|own| own.latents.slice(0, 0..frames));
         let mut key = GraphKey {
             frames,
@@ -216,6 +248,7 @@ impl Runner {
             reads: Vec::new(),
         };
 
+        let is_paced = matches!(keys, Keys::Own { .. }) && self.network.config.paces(frames * self.grid.tokens());
         let (kv, kv_frames, key_rope): (Box<dyn KvSource>, _, _) = match keys {
             Keys::Own { positions, ranges } => {
                 self.upload_angles(context, positions, &self.rope.frame_angles)?;
@@ -259,7 +292,11 @@ impl Runner {
                 latents,
                 scale: &own.scales,
             }),
+            is_paced,
         };
+        if is_paced {
+            return self.network.forward(context, &inputs, velocity);
+        }
         let graphs = self.graphs.entry((text.address(), velocity_address)).or_default();
         // SAFETY: the runner owns the network and every input buffer but the prompt's keys and values, the velocity and
         // the KV cache. The graphs are chosen by the addresses of the first two, which the runner's owner keeps until it

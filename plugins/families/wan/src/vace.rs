@@ -50,6 +50,8 @@ pub struct Control<'a> {
 pub struct SideStack<'a> {
     control: Control<'a>,
     c: Residual,
+    /// The side blocks that have run.
+    done: usize,
     attention: SelfAttentionInputs<'a>,
 }
 
@@ -90,10 +92,11 @@ impl<'a> SideStack<'a> {
         c.add(context, x.value(context)?, None)?;
         // The main stack is about to overwrite `x`.
         c.value(context)?;
-        Ok(Self { control, c, attention: SelfAttentionInputs::new(shard, Some(rope)) })
+        Ok(Self { control, c, done: 0, attention: SelfAttentionInputs::new(shard, Some(rope)) })
     }
 
-    /// If a hint follows the main block `layer`, runs its side block and adds it: `x += scale · after_proj(c)`.
+    /// If a hint follows the main block `layer`, runs its side block and adds it: `x += scale · after_proj(c)`. If a step cache has
+    /// skipped main blocks, their side blocks run first, and add nothing.
     pub fn add_hint(
         &mut self,
         context: &Context,
@@ -104,11 +107,14 @@ impl<'a> SideStack<'a> {
     ) -> Result<()> {
         let Control { vace, scale, .. } = self.control;
         let Ok(index) = vace.config.layers.binary_search(&layer) else { return Ok(()) };
-        for next in vace.blocks.each(context, index..index + 1) {
-            let (_, side) = next?;
-            side.block.forward(context, &mut self.c, time, (&text.of_side_layer(index), None), self.attention)?;
-            x.add(context, side.after_proj.apply(context, &self.c.value(context)?)?, Some(scale))?;
+        for next in vace.blocks.each(context, self.done..index + 1) {
+            let (own, side) = next?;
+            side.block.forward(context, &mut self.c, time, (&text.of_side_layer(own), None), self.attention)?;
+            if own == index {
+                x.add(context, side.after_proj.apply(context, &self.c.value(context)?)?, Some(scale))?;
+            }
         }
+        self.done = index + 1;
         Ok(())
     }
 }

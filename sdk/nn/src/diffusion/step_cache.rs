@@ -59,6 +59,12 @@ pub trait StepModel {
 
     /// The norm between the last layer and the output projection, as a new tensor.
     fn final_norm(&self, hidden: &Tensor) -> Result<Tensor>;
+
+    /// The timestep embedding, if the model's TeaCache polynomial was fitted to that and not to the embedded tokens. Every
+    /// rank has the same.
+    fn watched_embedding(&self) -> Option<Tensor> {
+        None
+    }
 }
 
 /// One request's step cache. Stored tensors are never written again, so a clone is cheap: step a clone and keep it on
@@ -125,6 +131,15 @@ impl StepCache {
             stray.map_or("", String::as_str)
         );
         Ok(Self(method))
+    }
+
+    /// The most f32 copies of one branch's hidden states that it holds during a step of this many branches.
+    pub fn peak_copies(&self, branches: usize) -> usize {
+        match &self.0 {
+            Method::Taylor(taylor) => branches * (2 * (taylor.order + 1) + 1),
+            Method::Blocks(_) => branches * 5,
+            Method::Tea(_) => branches * 2 + 3,
+        }
     }
 
     /// Drops all that earlier steps left, for a request that starts again or jumps to another step.
@@ -371,7 +386,7 @@ struct Tea {
     rule: TeaRule,
     /// The rescaled changes since the layers last ran.
     sum: f64,
-    /// One branch's embedded tokens in the last step.
+    /// The last step's watched embedding, or else one branch's embedded tokens.
     last_input: Option<Tensor>,
     /// For each branch, the normed output less the input.
     stored: Vec<Tensor>,
@@ -388,16 +403,15 @@ impl Tea {
             context.keep(&hidden.slice(0, end - tokens..hidden.shape()[0].min(end + extra_tokens)), Dtype::F32)?;
         // Every branch has the same input, so only the ranks of the first measure it.
         let own = |all: &Tensor| all.slice(0, 0..if runs_branch(context, 0) { all.shape()[0] } else { 0 });
-        let change = self
-            .last_input
-            .as_ref()
-            .map(|last| l1_sums(context, &own(&input), &own(last), ranges[0].len()))
-            .transpose()?;
-        let rescaled = |sums: [f64; 2]| {
-            let [change, size] = sums.map(|sum| sum / ((shape.tokens + extra_tokens) * shape.width) as f64);
-            self.rule.rescale(change, size + TEA_EPSILON)
+        let embedding = model.watched_embedding().map(|embedding| context.keep(&embedding, Dtype::F32)).transpose()?;
+        let means = |last: &Tensor| match &embedding {
+            Some(embedding) => distance(context, embedding, last),
+            None => l1_sums(context, &own(&input), &own(last), ranges[0].len())
+                .map(|sums| sums.map(|sum| sum / ((shape.tokens + extra_tokens) * shape.width) as f64)),
         };
-        let sum = self.sum + change.map_or(f64::INFINITY, rescaled);
+        let change = self.last_input.as_ref().map(means).transpose()?;
+        let sum =
+            self.sum + change.map_or(f64::INFINITY, |[change, size]| self.rule.rescale(change, size + TEA_EPSILON));
         let (reused, mut out) = (sum < self.rule.threshold && self.stored.len() >= branches, hidden.slice(0, 0..end));
         let of_branch = |all: &Tensor, branch: usize| all.slice(0, ranges[branch].clone());
         if reused {
@@ -412,7 +426,7 @@ impl Tea {
             let fresh = (0..branches).map(added).collect::<Result<Vec<_>>>()?;
             self.stored.splice(..branches.min(self.stored.len()), fresh);
         }
-        (self.sum, self.last_input) = (if reused { sum } else { 0.0 }, Some(input));
+        (self.sum, self.last_input) = (if reused { sum } else { 0.0 }, Some(embedding.unwrap_or(input)));
         Ok((out, reused))
     }
 }

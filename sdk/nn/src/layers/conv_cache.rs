@@ -23,6 +23,16 @@ impl ConvCache {
         (self.next, self.compact) = (0, compact);
     }
 
+    /// The number of convolutions that have run in this chunk.
+    pub(crate) fn position(&self) -> usize {
+        self.next
+    }
+
+    /// Goes on with the convolution at an earlier [`Self::position`]. Those that are left out keep their frames.
+    pub(crate) fn skip_to(&mut self, position: usize) {
+        self.next = position;
+    }
+
     /// The cached frames, as a list for saved state.
     pub fn save(&self) -> Value {
         self.kept.iter().map(|frames| Map::new().with("frames", frames.clone())).collect::<Vec<_>>().into()

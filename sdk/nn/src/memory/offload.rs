@@ -168,6 +168,14 @@ impl<T: Matrices> Layers<T> {
         (0..count).map(layer).collect::<Result<_>>().map(Self)
     }
 
+    /// If the layers are offloaded, lets other layers take their place on the device, until they are next used.
+    pub fn mark_idle(&self, context: &Context) -> Result<()> {
+        self.0.iter().try_for_each(|(_, remote)| match remote {
+            Some(RemoteLayer { home: Home::Offloaded(offloaded), .. }) => offloaded.mark_idle(context),
+            _ => Ok(()),
+        })
+    }
+
     /// Gives these layers in turn, each with its index. If they are sharded, every rank of the sequence group must go through
     /// them.
     pub fn each<'a>(&'a self, context: &'a Context, layers: Range<usize>) -> Cursor<'a, T> {

@@ -34,6 +34,9 @@ pub struct MemoryEstimate {
     pub work: usize,
     /// The decoder's state and activations: for whole frames, and in tiles.
     pub decoding: [usize; 2],
+    /// The share of `work` that is scratch, if decoding starts only after the last step. With offloaded layers, the runtime has
+    /// freed that by then.
+    pub scratch_before_decoding: usize,
 }
 
 /// The ways in which a request trades time for memory.
@@ -107,8 +110,9 @@ impl MemoryEstimate {
     }
 
     fn peak(&self, MemoryStrategy { release_encoders, tile_decoder, stream_layers }: MemoryStrategy) -> usize {
-        let varying = self.encoders[usize::from(release_encoders)] + self.decoding[usize::from(tile_decoder)];
-        self.weights(stream_layers) + self.work + varying
+        let freed = if stream_layers { self.scratch_before_decoding } else { 0 };
+        let decoding = self.decoding[usize::from(tile_decoder)].saturating_sub(freed);
+        self.weights(stream_layers) + self.work + self.encoders[usize::from(release_encoders)] + decoding
     }
 }
 

@@ -9,6 +9,7 @@ on_each_device!(
     streamed_layers_give_the_same_bits,
     wan_keeps_its_plan,
     the_plan_counts_the_cache_as_it_is_stored,
+    the_idle_expert_leaves_the_device,
     bagel_keeps_its_plan,
     samplers_on_two_threads_share_streamed_layers,
     tiles_give_the_whole_picture,
@@ -138,6 +139,39 @@ fn assert_keeps_plan(device: Device, folder: &Path, settings: Json, run: fn(&Mod
 
 fn wan_keeps_its_plan(device: Device) {
     assert_keeps_plan(device, deep_wan().path(), json!({"vae_file": "MG-LightVAE.pth"}), video);
+}
+
+fn the_idle_expert_leaves_the_device(device: Device) {
+    let settings = json!({"width": 32, "height": 32, "pixel_frames": 5, "sample_solver": "euler", "sampling_steps": 4, "guidance_scale": 1});
+    let request = options(changed(settings, json!({"timestep_shift": 5})))
+        .with_tensor("prompt_embeds", varied(&[3, 128]))
+        .unwrap();
+    // Gives the latents, the bytes that each step of two clips fetched, and the most that was in use after a step.
+    let run = |runtime: &Runtime| {
+        let model =
+            runtime.load(&checkpoint("wan22-t2v-a14b-tiny"), &json!({"parts": [], "stream_layers": true})).unwrap();
+        let (mut fetched, mut used, mut latents) = (Vec::new(), 0, Vec::new());
+        for _ in 0..2 {
+            let mut sampler = model.sampler("generate", &request).unwrap();
+            for _ in 0..4 {
+                let before = counter(runtime, "fetched_bytes");
+                sampler.step().unwrap();
+                fetched.push(counter(runtime, "fetched_bytes") - before);
+                used = used.max(counter(runtime, "used_bytes"));
+            }
+            latents.push(sampler.read("latents").unwrap());
+        }
+        (latents, fetched, used)
+    };
+    let (expected, fetched, used) = run(&device.runtime(json!({})));
+    let expert = fetched[0];
+    assert_eq!(fetched, [expert, 0, expert, 0, 0, 0, 0, 0]);
+    // There is room for one expert. On a GPU, offloaded layers leave an eighth of the budget to the driver.
+    let room = used - expert + 4096;
+    let (latents, fetched, _) =
+        run(&device.runtime(json!({"memory_budget": if device == Device::Cpu { room } else { room * 8 / 7 }})));
+    assert!(latents == expected);
+    assert_eq!(fetched, [expert, 0].repeat(4));
 }
 
 /// In FP8 that depends on the card, on the attention backend and on `use_relative_rope`.

@@ -56,18 +56,22 @@ impl<'a> ClipEncoder<'a> {
         let (context, [height, width], count) = (self.context, self.size(), latents.shape()[0]);
         let (group, mut stream) =
             (context.owned(Dtype::F32, &[TIME_STRIDE, 3, height, width])?, StreamState::default());
-        let mut next = 0;
+        // `grey_groups` counts the latest whole groups that were all grey.
+        let (mut next, mut grey_groups) = (0, 0usize);
         for index in 0..count {
             let length = TIME_STRIDE - if index == 0 { self.first_group_lacks } else { 0 };
+            let mut is_grey = length == TIME_STRIDE;
             for place in 0..length {
                 match frame((next + place).min(pixel_frames(count) - 1))? {
                     Some(values) => {
+                        is_grey = false;
                         context.copy(&Tensor::from_f32(values, &[3, height, width]), &group.at(0, place))?
                     }
                     None => context.zero(&group.at(0, place))?,
                 }
             }
-            next += length;
+            (next, grey_groups) = (next + length, if is_grey { grey_groups + 1 } else { 0 });
+            stream.vae.set_repeats(grey_groups.saturating_sub(1));
             self.encoder.encode_group(context, &mut stream, &group.slice(0, 0..length), &latents.at(0, index))?;
             context.check_cancelled()?;
             context.progress("encoding the input", index + 1, count)?;

@@ -10,6 +10,7 @@ pub use unused::warn_of_window_options;
 
 use crate::Wan;
 use crate::cache::Cache;
+use crate::cached_step::read_step_cache;
 use crate::clip_inputs::{ClipInputs, GivenInputs};
 use crate::first_frame::{self, ResizeFilter};
 use crate::inputs::{self, NEGATIVE, grid_of, shaped};
@@ -20,6 +21,7 @@ use crate::network::{Config, PATCH};
 use crate::prompts::{Prompt, SavedPrompts};
 use crate::runner::{Grid, kept_channels};
 use crate::window::WindowRules;
+use rillet_nn::step_cache::StepCache;
 use rillet_nn::wan_vae::{latent_frames, pixel_frames};
 use rillet_nn::{MemoryPlan, Solver};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, bail, ensure};
@@ -56,6 +58,8 @@ pub struct Request {
     pub clip: ClipInputs,
     /// With two experts, the timestep below which the low-noise one runs.
     pub boundary: Option<f64>,
+    /// A whole clip's step cache, before any step.
+    pub step_cache: Option<StepCache>,
     /// The sizes that `plan` was made for.
     pub work: Work,
     /// Holds the request's memory reservation.
@@ -230,13 +234,16 @@ impl Request {
         let (pass, cached) =
             layout.as_ref().map_or((block, 0), |layout| (layout.longest_pass(), layout.rules.capacity));
         let (branches, relative) = (controls.guidance().branches(), options.flag("use_relative_rope"));
-        let work = Work { grid, block, pass, cached, branches, relative };
+        let step_cache = options.map("cache").map(|cache| read_step_cache(model, cache)).transpose()?;
+        let hidden_copies = step_cache.as_ref().map_or(0, |cache| cache.peak_copies(branches));
+        let work = Work { grid, block, pass, cached, branches, relative, hidden_copies };
         let plan = model.reserve_memory(context, work)?;
         let (clip, of_images) = if streaming { Default::default() } else { clip.encode(context, model, grid, block)? };
         let mut first_latent = image.map(|image| model.encode_first_frame(context, image, grid, filter)).transpose()?;
         let keep = |tensor: Option<&Tensor>| tensor.map(|tensor| context.keep(tensor, Dtype::F32)).transpose();
         let request = Self {
             layout,
+            step_cache,
             work,
             plan,
             offset_and_scale: (options.need("temporal_offset", Map::float)?, options.need("t_scale", Map::float)?),

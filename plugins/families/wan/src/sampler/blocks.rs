@@ -9,6 +9,7 @@ use crate::runner::Keys;
 use crate::text::{Embeddings, TextConditioning};
 use rillet_nn::combine;
 use rillet_nn::diffusion::{DenoisingLoop, Prediction, normal_frames};
+use rillet_nn::step_cache::StepCache;
 use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
 use std::ops::Range;
 use std::sync::Arc;
@@ -115,10 +116,24 @@ impl Sampler {
         }
     }
 
+    fn is_low_noise(&self, timestep: f64) -> bool {
+        self.request.boundary.is_some_and(|boundary| timestep < boundary)
+    }
+
+    /// Whether this step is its network's first in the block.
+    fn starts_network(&self, step: usize) -> bool {
+        let is_low = |step| self.is_low_noise(self.steps.schedule.timestep(step));
+        step == 0 || is_low(step) != is_low(step - 1)
+    }
+
     /// Switches to the low-noise expert once the timestep is below the boundary. Returns the guidance scale of the expert in use.
     fn choose_expert(&mut self, context: &Context, timestep: f64) -> Result<f64> {
-        let is_low = self.request.boundary.is_some_and(|boundary| timestep < boundary);
-        let Some(low) = self.low_noise.clone().filter(|_| is_low) else { return Ok(self.controls.guidance_scale) };
+        let Some(low) = self.low_noise.clone().filter(|_| self.is_low_noise(timestep)) else {
+            return Ok(self.controls.guidance_scale);
+        };
+        if !Arc::ptr_eq(&self.runner.network, &low) {
+            self.runner.network.mark_idle(context)?;
+        }
         self.use_network(low);
         // Each expert has its own projections of the prompt.
         let prompts = self.course.blend.iter().flat_map(|blend| [&blend.used, &self.request.negative]);
@@ -132,6 +147,7 @@ impl Sampler {
 
     fn apply_controls(&mut self, context: &Context) -> Result<()> {
         self.use_network(self.next.network.clone());
+        self.low_noise.iter().try_for_each(|low| low.mark_idle(context))?;
         let guidance = self.next.controls.guidance();
         if guidance.branches() > self.branches.len() {
             // The past was never run under the negative prompt, so the new branch starts with the positive one's.
@@ -197,6 +213,47 @@ impl Sampler {
         }
     }
 
+    /// Predicts the velocity of each of the first `branches`, with a timestep and a position for each frame.
+    fn predict(&mut self, context: &Context, (timesteps, positions): (&[f64], &[f64]), branches: usize) -> Result<()> {
+        self.denoising.predict(context, |Prediction { branch, velocity, .. }| {
+            let Branch { text, kv_cache } = &mut self.branches[branch];
+            match kv_cache {
+                Some(kv_cache) => kv_cache.predict(context, &mut self.runner, timesteps, &text.kv, &velocity),
+                None if branch >= branches => Ok(()),
+                None => self.runner.run(
+                    context,
+                    timesteps,
+                    &text.kv,
+                    Keys::Own { positions, ranges: None },
+                    Some(&velocity),
+                ),
+            }
+        })
+    }
+
+    /// As [`Self::predict`], through a copy of the step cache, so that a step that fails leaves no trace. Gives that copy, and whether
+    /// it skipped layers.
+    fn predict_with_cache(
+        &mut self,
+        context: &Context,
+        mut cache: StepCache,
+        (timesteps, positions): (&[f64], &[f64]),
+        branches: usize,
+    ) -> Result<(StepCache, bool)> {
+        let index = self.denoising.step_index();
+        // One expert's hidden states say nothing of the other's.
+        if self.starts_network(index) {
+            cache.forget();
+        }
+        let texts = self.branches.iter().take(branches).map(|branch| &branch.text.kv).collect();
+        let step = self.runner.cached_step(context, timesteps, positions, texts)?;
+        let (hidden, reused) = cache.run(context, &&step, index)?;
+        self.denoising.predict(context, |Prediction { branch, velocity, .. }| {
+            if branch < branches { step.write_velocity(&hidden, branch, &velocity) } else { Ok(()) }
+        })?;
+        Ok((cache, reused))
+    }
+
     /// Takes one denoising step of the block with these frames.
     pub(super) fn denoise(&mut self, context: &Context, frames: Range<usize>) -> Result<()> {
         let _range = context.trace(c"denoising step");
@@ -216,18 +273,12 @@ impl Sampler {
 
         let (offset, scale) = self.request.offset_and_scale;
         let positions: Vec<f64> = frames.clone().map(|frame| (frame as f64 + offset) * scale).collect();
-        self.denoising.predict(context, |Prediction { branch, velocity, .. }| {
-            let Branch { text, kv_cache } = &mut self.branches[branch];
-            match kv_cache {
-                // Only the other expert is guided.
-                None if branch > 0 && guidance_scale == 1.0 => Ok(()),
-                Some(kv_cache) => kv_cache.predict(context, &mut self.runner, &timesteps, &text.kv, &velocity),
-                None => {
-                    let keys = Keys::Own { positions: &positions, ranges: None };
-                    self.runner.run(context, &timesteps, &text.kv, keys, Some(&velocity))
-                }
-            }
-        })?;
+        // With two experts, one may be guided and the other not.
+        let branches = if guidance_scale == 1.0 { 1 } else { 2 };
+        let cached = match self.step_cache.clone() {
+            Some(cache) => Some(self.predict_with_cache(context, cache, (&timesteps, &positions), branches)?),
+            None => self.predict(context, (&timesteps, &positions), branches).map(|()| None)?,
+        };
         self.denoising.guide_with(|velocities, out| match guidance_scale {
             1.0 => Ok(()),
             scale => combine(context, &[(scale, &velocities.at(0, 0)), (1.0 - scale, &velocities.at(0, 1))], out),
@@ -245,6 +296,10 @@ impl Sampler {
         };
         let noise = self.denoising.schedule().adds_noise(step).then(fresh_noise).transpose()?;
         self.denoising.advance(context, noise.as_ref())?;
+        if let Some((cache, reused)) = cached {
+            self.step_cache = Some(cache);
+            self.reused.push(reused.into());
+        }
         hold_first_frame(&x)
     }
 
@@ -253,6 +308,7 @@ impl Sampler {
         context.copy(&self.denoising.latent(), &result)?;
         (self.finished, self.mid_block, self.before_block) = (frames, false, None);
         self.feeds.iter_mut().flatten().for_each(|feed| feed.finish_block());
+        self.step_cache.iter_mut().for_each(StepCache::forget);
         if self.branches.len() > self.controls.guidance().branches() {
             self.runner.forget_graphs();
             self.branches.truncate(1);

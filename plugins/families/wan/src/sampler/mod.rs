@@ -21,6 +21,7 @@ use crate::text::{Embeddings, TextConditioning};
 use rillet_nn::MemoryPlan;
 use rillet_nn::diffusion::DenoisingLoop;
 use rillet_nn::parallel::runs_branch;
+use rillet_nn::step_cache::StepCache;
 use rillet_sdk::{Context, Dtype, Map, Object, Result, Saved, Step, Tensor, bail, ensure, error, unknown_name};
 use std::any::Any;
 use std::ops::Range;
@@ -67,6 +68,9 @@ pub struct Sampler {
     next: Setting,
     /// The low-noise expert, if `next` has the high-noise one.
     low_noise: Option<Arc<Network>>,
+    /// A whole clip's step cache, and whether each step so far has skipped layers.
+    step_cache: Option<StepCache>,
+    reused: Vec<i64>,
     /// The latest block's steps.
     steps: BlockSteps,
     course: Course,
@@ -100,6 +104,9 @@ impl Object for Sampler {
         let given_prompts = PromptChange::read(context, options, model.network_config()?)?;
         let steering = Steering::new(&given_prompts, options.text("scene_cut_prefix").unwrap_or_default(), start > 0)?;
         let request = Request::read(context, model, task == "stream", options, start)?;
+        if request.layout.is_none() && steering.needs_encoder()? {
+            model.offload_text_encoder(context)?;
+        }
         // The first prompts are encoded while the network loads.
         let mut embeddings = vec![Embeddings::default()];
         embeddings[0].prepare(context, model, steering.prompts_for(0))?;
@@ -161,6 +168,7 @@ impl Object for Sampler {
             "a sampler that continues a cache cannot be reset; make another from that cache"
         );
         self.course.steering.reset();
+        self.reused.clear();
         (self.course.blend, self.course.strength, self.before_block) = (None, None, None);
         (self.finished, self.blocks_begun, self.mid_block) = (0..0, 0, false);
         for input in Input::ALL {
@@ -222,6 +230,10 @@ impl rillet_sdk::Sampler for Sampler {
             "preview" if self.mid_block => {
                 let preview = self.preview.as_ref().filter(|_| self.denoising.step_index() > 0);
                 Ok(preview.ok_or_else(|| lacks("preview until its next step"))?.slice(0, references..frames.end))
+            }
+            "reused" => {
+                ensure!(self.step_cache.is_some(), State, "`reused` needs the option `cache`");
+                Ok(self.lent.insert(Tensor::from_vec(self.reused.clone(), Dtype::I64, &[self.reused.len()])).clone())
             }
             "video_latents" => {
                 let source = self.source.as_ref().filter(|_| self.course.strength.is_some());
@@ -291,6 +303,8 @@ impl Sampler {
             branches: Vec::new(),
             guidance_plan: None,
             low_noise: model.low_noise_network(context)?,
+            step_cache: request.step_cache.clone(),
+            reused: Vec::new(),
             next: Setting { controls: controls.clone(), network },
             controls,
             steps,

@@ -46,6 +46,9 @@ pub fn save(sampler: &Sampler) -> Result<Map> {
     for input in Input::ALL {
         state.set(input.name(), sampler.feed(input).map(Feed::save).transpose()?);
     }
+    if let Some(cache) = &sampler.step_cache {
+        state.set("step_cache", cache.save().with("reused", plain(&sampler.reused)));
+    }
     Ok(state
         .with("branches", branches)
         .with("request", request)
@@ -111,6 +114,12 @@ fn restore_progress(context: &Context, sampler: &mut Sampler, state: Saved) -> R
     }
     sampler.runner.set_control_scale(context, state.0.get("block_control").map(|_| sampler.controls.control_scale))?;
     sampler.runner.control().map_or(Ok(()), |control| state.fill(context, "block_control", control))?;
+
+    if let Some(cache) = &mut sampler.step_cache {
+        let saved = state.part("step_cache")?;
+        cache.restore(context, saved)?;
+        sampler.reused = saved.plain("reused")?;
+    }
 
     let Some(step) = state.plain::<Option<usize>>("step")? else { return Ok(()) };
     state.check("blocks_begun", sampler.blocks_begun > 0 || sampler.before_block.is_none())?;

@@ -1,8 +1,8 @@
 //! umT5 as a part of a model: loaded at first use, or streamed when memory is short.
 
 use super::{Layers, Umt5};
-use crate::{CheckedFile, LazyPart};
-use rillet_sdk::{Context, Map, Result, Tensor};
+use crate::{CheckedFile, LazyPart, Resident};
+use rillet_sdk::{Context, Map, Result, Tensor, available_host_memory};
 use std::sync::Arc;
 
 /// A model's umT5 text encoder.
@@ -11,6 +11,8 @@ pub struct TextEncoder {
     pub part: LazyPart<Umt5, Layers>,
     /// Whether each prompt reads the layers one at a time and keeps none, if the user or the device has decided that.
     streamed: Option<bool>,
+    /// The layers in host memory, from [`Self::offload`] on.
+    offloaded: Resident<Layers>,
 }
 
 impl TextEncoder {
@@ -18,7 +20,7 @@ impl TextEncoder {
     /// default where device memory is host memory.
     pub fn new(context: &Context, checked: Result<CheckedFile<Umt5>>, options: &Map) -> Self {
         let streamed = options.choice("stream_text_encoder").or(context.capabilities().host_memory.then_some(true));
-        Self { part: LazyPart::new(checked), streamed }
+        Self { part: LazyPart::new(checked), streamed, offloaded: Resident::default() }
     }
 
     /// The bytes that the encoder takes if it stays loaded, and if it is streamed:
@@ -38,9 +40,22 @@ impl TextEncoder {
     /// option `stream_text_encoder` overrides it. The runtime unloads idle layers when it needs their memory.
     pub fn load(&self, context: &Context, keep: bool) -> Result<Option<Arc<Layers>>> {
         if self.streamed.unwrap_or(!keep) {
-            return Ok(self.part.loaded());
+            return Ok(self.part.loaded().or_else(|| self.offloaded.get()));
         }
         self.part.weights_if_kept(context, true, |encoder| encoder.load(context)).map(Some)
+    }
+
+    /// For an encoder that has no room on the device: keeps its layers in host memory, if that has plenty of room, so that prompts need
+    /// not read the file. It does nothing if the user has chosen with `stream_text_encoder`.
+    pub fn offload(&self, context: &Context) -> Result<()> {
+        if self.streamed.is_none() && self.part.loaded().is_none() && 2 * self.part.bytes() < available_host_memory() {
+            // Other streams will read the layers.
+            self.offloaded.get_or_load(|| {
+                let layers = self.part.file()?.load_offloaded(context)?;
+                context.wait().map(|()| layers)
+            })?;
+        }
+        Ok(())
     }
 
     /// Returns the token ids of `text`, and their embeddings `[ids, width]` in scratch memory. `keep` is as for [`Self::load`].

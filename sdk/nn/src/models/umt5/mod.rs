@@ -8,8 +8,10 @@ pub use clean::clean;
 pub use encoder::TextEncoder;
 pub use sentencepiece::open_tokenizer;
 
-use crate::{Checkpoint, DryRun, Linear, Loader, Norm, Residual, multiply};
-use rillet_sdk::{Attention, Context, Dtype, Extent, Result, Tensor, Tokenizer, WeightFile, WeightRequest, ensure};
+use crate::{Checkpoint, DryRun, Linear, LoadOverrides, Loader, Matrices, Norm, Residual, multiply};
+use rillet_sdk::{
+    Attention, Context, Dtype, Extent, Map, Result, Tensor, Tokenizer, WeightFile, WeightRequest, ensure,
+};
 
 const EPSILON: f32 = 1e-6;
 const END_TOKEN: u32 = 1;
@@ -35,9 +37,10 @@ pub struct Umt5 {
     most_tokens: usize,
 }
 
-/// The weights of every layer, in memory.
-pub struct Layers(Vec<Layer>);
+/// The weights of every layer, on the device or offloaded.
+pub struct Layers(crate::Layers<Layer>);
 
+#[derive(Clone)]
 struct Layer {
     norm1: Tensor,
     qkv: [Linear; 3],
@@ -48,6 +51,15 @@ struct Layer {
     gate: Linear,
     fc1: Linear,
     fc2: Linear,
+}
+
+impl Matrices for Layer {
+    const SPLITS: bool = false;
+
+    fn matrices(&mut self) -> Vec<&mut Tensor> {
+        let others = [&mut self.o, &mut self.gate, &mut self.fc1, &mut self.fc2];
+        self.qkv.iter_mut().chain(others).map(Linear::matrix).collect()
+    }
 }
 
 fn transformers_name(name: &str) -> String {
@@ -145,8 +157,18 @@ impl Umt5 {
         self.layers_from(&self.checkpoint.loader(context))
     }
 
+    /// As [`Self::load`], but offloads the layers.
+    pub fn load_offloaded(&self, context: &Context) -> Result<Layers> {
+        let (replacements, stale) = (&Map::new(), &Default::default());
+        let overrides = LoadOverrides { cache: Default::default(), replacements, stale, offloads: true };
+        let mut loader = self.checkpoint.loader(context);
+        loader.overrides = Some(&overrides);
+        self.layers_from(&loader)
+    }
+
     fn layers_from(&self, loader: &Loader) -> Result<Layers> {
-        loader.layers("loading the text encoder", "blocks", self.layers, |loader| self.layer(loader)).map(Layers)
+        crate::Layers::load(loader, "loading the text encoder", "blocks", self.layers, |loader, _| self.layer(loader))
+            .map(Layers)
     }
 
     /// The table is large and a text needs few rows, so it is never loaded whole.
@@ -224,11 +246,13 @@ impl Umt5 {
     pub fn encode(&self, context: &Context, resident: Option<&Layers>, ids: &[usize]) -> Result<Tensor> {
         let (_range, loader) = (context.trace(c"encode text"), self.checkpoint.loader(context));
         let x = context.stage(&self.embeddings(&loader, ids)?, context.dtype())?;
-        for index in 0..self.layers {
-            context.check_cancelled()?;
-            match resident {
-                Some(Layers(layers)) => self.run_layer(context, &layers[index], &x)?,
-                None => self.run_layer(context, &self.layer(&loader.at("blocks").at(index))?, &x)?,
+        if let Some(Layers(layers)) = resident {
+            layers.each(context, 0..self.layers).try_for_each(|next| self.run_layer(context, &next?.1, &x))?;
+            layers.mark_idle(context)?;
+        } else {
+            for index in 0..self.layers {
+                context.check_cancelled()?;
+                self.run_layer(context, &self.layer(&loader.at("blocks").at(index))?, &x)?;
             }
         }
         Norm::rms(EPSILON, &loader.floats("norm.weight", &[self.width])?).apply(context, &x, &x)?;

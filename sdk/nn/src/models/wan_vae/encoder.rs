@@ -9,6 +9,18 @@ use std::ops::Range;
 /// The widths after `conv1` and after each stage, as multiples of the first.
 const WIDTHS: [usize; 5] = [1, 1, 2, 4, 4];
 const STAGES: usize = 4;
+/// How many earlier chunks the result of each of the first stages depends on. A stage adds two frames for each of its four causal
+/// convolutions, and the first two for `conv1`, the others one for their `time_conv`. A chunk has 4, 4 and 2 frames in these stages.
+const CHUNKS_SEEN: [usize; 3] = [3, 3 + 3, 3 + 3 + 5];
+
+/// The result of the first stages, once all the chunks that it depends on are equal. Another such chunk changes neither it nor
+/// those stages' cached frames.
+pub(super) struct Settled {
+    stages: usize,
+    /// The place in the cache of the convolution that follows them.
+    position: usize,
+    output: Tensor,
+}
 
 /// The encoder's weights.
 pub struct Encoder {
@@ -192,10 +204,25 @@ impl Encoder {
                 context.copy(&points, &run.reshape(points.shape()))
             })
         };
-        let mut x =
-            self.conv_in.apply(context, &history.extend(context, PAST_FRAMES, context.dtype(), &size, fill)?)?;
-        for stage in &self.stages {
+        let repeats = std::mem::take(&mut stream.repeats);
+        stream.settled.take_if(|settled| repeats <= CHUNKS_SEEN[settled.stages - 1]);
+        let (mut x, skipped) = match &stream.settled {
+            Some(Settled { stages, position, output }) => {
+                history.skip_to(*position);
+                let x = context.activations(output.shape())?;
+                context.copy(output, &x).map(|()| (Residual::new(x), *stages))?
+            }
+            None => (
+                self.conv_in.apply(context, &history.extend(context, PAST_FRAMES, context.dtype(), &size, fill)?)?,
+                0,
+            ),
+        };
+        for (index, stage) in self.stages.iter().enumerate().skip(skipped) {
             x = stage.apply(context, history, self.shape, first, x)?;
+            if CHUNKS_SEEN.get(index) == Some(&repeats) {
+                let output = context.keep(&x.value(context)?, context.dtype())?;
+                stream.settled = Some(Settled { stages: index + 1, position: history.position(), output });
+            }
         }
         let x = self.middle.apply(context, history, x)?;
         let moments = self.quant.apply(context, &self.head.apply(context, history, x)?.value(context)?)?;

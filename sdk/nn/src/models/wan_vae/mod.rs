@@ -86,6 +86,9 @@ pub struct StreamState {
     strip_histories: Vec<ConvCache>,
     /// Whether the decoder runs its largest stages in tiles, to save memory. Set it only before the first frame.
     pub tiled: bool,
+    /// The encoder's: how many chunks before the next one are known to equal it, and the result that they have settled at.
+    repeats: usize,
+    settled: Option<encoder::Settled>,
 }
 
 impl StreamState {
@@ -114,7 +117,14 @@ impl StreamState {
             late_history: history("late_history")?,
             strip_histories: state.parts("strips").into_iter().map(strip).collect::<Result<_>>()?,
             tiled: state.plain("tiled")?,
+            ..Self::default()
         })
+    }
+
+    /// Tells the encoder how many chunks just before the next one have the same pixels as it. The early stages of a long run of equal
+    /// chunks, such as image-to-video's grey frames, are then computed once. This holds for the next chunk alone.
+    pub fn set_repeats(&mut self, repeats: usize) {
+        self.repeats = repeats;
     }
 
     /// Starts the next chunk, and gives whether it is the video's first frame.
