@@ -115,3 +115,16 @@ def test_a_saved_pipeline_gives_diffusers_latents(kind, tmp_path):
     while not sampler.step().done:
         pass
     assert relative_error(torch.from_dlpack(sampler.read("latents")), expected[references:]) < 1e-4
+
+
+def test_a_sequence_that_the_feed_forward_layer_takes_in_parts(tmp_path):
+    torch.manual_seed(0)
+    theirs = WanTransformer3DModel(num_attention_heads=1, attention_head_dim=16, text_dim=32, ffn_dim=64, num_layers=1)
+    theirs.save_pretrained(tmp_path / "transformer")
+    # 32,825 tokens.
+    latents, embeds = torch.randn(5, 16, 130, 202), torch.randn(512, 32)
+    with torch.no_grad():
+        expected = theirs(latents.transpose(0, 1)[None], torch.tensor([500]), embeds[None]).sample[0].transpose(0, 1)
+    model = rillet.load(tmp_path, device="cpu", precision="f32", parts=[])
+    ours = model.run("forward", latents=latents, timesteps=torch.full([5], 500.0), prompt_embeds=embeds)["velocity"]
+    assert relative_error(torch.tensor(ours), expected) < 1e-4

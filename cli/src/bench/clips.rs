@@ -42,10 +42,11 @@ fn steps(subject: &Subject, mut sampler: Sampler) -> Result<Json> {
 
 /// Each clip has a new prompt, and encodes it and the image.
 fn whole_clips(subject: &Subject, frames: usize, start: impl Fn(usize) -> Result<Sampler>) -> Result<Json> {
-    let mut number = 0;
+    // The latest clip's objects last until the next begins, so that their memory is measured.
+    let (mut number, mut latest) = (0, None);
     subject.timer.time("generating clips", 1, (frames, PICTURES), || {
-        number += 1;
-        let mut pipeline = subject.pipeline(Delivery::Immediate)?;
-        pipeline.next_block(&mut start(number)?, |_: Event| Ok(())).map(drop)
+        (number, latest) = (number + 1, None);
+        let (pipeline, sampler) = latest.insert((subject.pipeline(Delivery::Immediate)?, start(number)?));
+        pipeline.next_block(sampler, |_: Event| Ok(())).map(drop)
     })
 }

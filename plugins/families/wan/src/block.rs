@@ -39,7 +39,7 @@ impl Block {
         let [attention, ffn] = self.modulation.forward(context, time)?;
 
         // x += gate · SelfAttention(LayerNorm(x) · (1 + scale) + shift)
-        let (y, _kv) = self.self_attn.forward_with_kv(context, x, attention.norm(), inputs)?;
+        let y = self.self_attn.forward(context, x, attention.norm(), inputs)?;
         x.add(context, y, attention.gate.as_ref())?;
 
         // x += CrossAttention(LayerNorm(x), text), and likewise for any image

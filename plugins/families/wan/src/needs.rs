@@ -4,8 +4,8 @@ use crate::autoencoder::AutoencoderFile;
 use crate::kv_cache::{DECODER_HISTORY, may_approximate};
 use crate::network::Config;
 use crate::runner::Grid;
-use rillet_nn::bytes_of;
 use rillet_nn::wan_vae::{TIME_STRIDE, latent_frames};
+use rillet_nn::{Mlp, bytes_of};
 use rillet_sdk::{Context, Kv, Map};
 
 /// About how many activations of the network's width a forward pass holds at once.
@@ -73,9 +73,9 @@ impl Work {
 
     /// The activations of a forward pass.
     pub fn scratch_bytes(self, context: &Context, config: &Config) -> usize {
-        let token_width = WIDE_TENSORS * config.width + config.ffn_width;
-        bytes_of(&[self.pass, self.grid.tokens(), token_width, context.dtype().size()])
-            / context.layout().sequence.count
+        let tokens = bytes_of(&[self.pass, self.grid.tokens()]) / context.layout().sequence.count;
+        let hidden = tokens.min(Mlp::MOST_TOKENS) * config.ffn_width;
+        bytes_of(&[bytes_of(&[tokens, WIDE_TENSORS, config.width]) + hidden, context.dtype().size()])
     }
 
     /// The KV caches, the text's keys and values, the activations, any step cache and the latents.

@@ -110,17 +110,6 @@ impl SelfAttention {
         norm: Norm,
         inputs: SelfAttentionInputs,
     ) -> Result<Tensor> {
-        self.forward_with_kv(context, x, norm, inputs).map(|(output, _)| output)
-    }
-
-    /// As [`Self::forward`], and also returns this rank's new keys and values.
-    pub fn forward_with_kv(
-        &self,
-        context: &Context,
-        x: &mut Residual,
-        norm: Norm,
-        inputs: SelfAttentionInputs,
-    ) -> Result<(Tensor, Extent)> {
         let h = self.q.normalized_shared_input(&[&self.k, &self.v], context, x, norm)?;
         let new = self.project_kv(context, &h, inputs)?;
         // The queries are made on demand, so that with several ranks their GEMM overlaps the exchange of keys and values.
@@ -140,7 +129,7 @@ impl SelfAttention {
         let splitting = Splitting { make_queries: Some(&make_queries), ..inputs.splitting() };
         inputs.kv.attend(context, inputs.layer, &new, Some(queries), splitting)?;
         self.o.apply_into(context, &attended, &q)?;
-        Ok((q, new))
+        Ok(q)
     }
 
     /// Only stores the keys and values of `norm(x)` in the KV cache, as the last layer of a pass that fills a cache does.
