@@ -63,7 +63,8 @@ def load_diffusers(arguments: argparse.Namespace, config: dict[str, Any]) -> Any
             ffn_dim=config["ffn_dim"],
             num_layers=config["num_layers"],
         )
-    weights = convert_wan_transformer_to_diffusers(recipe.load(arguments.model, EXPERT, arguments.device, arguments.dtype))
+    stored = recipe.load(arguments.model, EXPERT, arguments.device, arguments.dtype)
+    weights = convert_wan_transformer_to_diffusers(stored)  # type: ignore[no-untyped-call]
     # As `from_pretrained` does.
     for name in weights:
         if set(name.split(".")) & set(network._keep_in_fp32_modules):

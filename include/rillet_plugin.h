@@ -1085,7 +1085,9 @@ typedef struct rillet_memory_extension {
 #ifdef __cplusplus
 extern "C"
 #endif
-#ifdef __GNUC__
+#if defined(_WIN32)
+__declspec(dllexport)
+#elif defined(__GNUC__)
 __attribute__((visibility("default")))
 #endif
 const struct rillet_plugin *rillet_plugin_entry(const struct rillet_host *host);

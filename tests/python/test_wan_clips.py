@@ -63,6 +63,12 @@ def test_each_kind_has_its_released_settings(name, expected):
     assert [*map(options.get, names), described["height"]] == expected
 
 
+def test_a_models_plan_is_that_of_its_usual_guided_clip():
+    model = load(CHECKPOINTS / "wan21-t2v-tiny")
+    sampler = model.sampler("generate", prompt="a")
+    assert sampler.describe()["plan"]["peak_bytes"] == model.describe()["plan"]["peak_bytes"]
+
+
 def test_only_its_path_tells_the_480p_model(tmp_path):
     described = load(shutil.copytree(I2V, tmp_path / "Wan2.1-I2V-14B-480P")).describe()
     options = described["defaults"]["generate"]

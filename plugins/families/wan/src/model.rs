@@ -108,7 +108,9 @@ impl Wan {
         })?;
 
         let planner = MemoryPlanner::new(context, options.choice("stream_layers"))?.into();
-        let usual = Work::usual(&description, Grid(size.map(|side| side / stride)), usual_branches);
+        // A clip is guided by the schema's default too.
+        let is_guided = guidance.map_or(description.text("default_task") == Some("generate"), |scale| scale != 1.0);
+        let usual = Work::usual(&description, Grid(size.map(|side| side / stride)), 1 + usize::from(is_guided));
         let model = Self {
             source: source.clone(),
             network_file,
