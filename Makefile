@@ -38,6 +38,7 @@ reference: build
 	$(PYTHON) tools/options_reference.py $(BUILD)/rillet > docs/options.md
 	$(PYTHON) tools/releases_reference.py > docs/releases.md
 	$(PYTHON) tools/interfaces_reference.py > docs/interfaces.md
+	$(PYTHON) tools/python_options.py $(BUILD)/rillet > bindings/python/rillet/_schemas.py
 
 freeze: headers venv
 	cp include/* tests/abi
@@ -53,6 +54,7 @@ lint: build venv
 	$(VENV)/bin/python tools/options_reference.py $(BUILD)/rillet | diff -u docs/options.md -
 	$(VENV)/bin/python tools/releases_reference.py | diff -u docs/releases.md -
 	$(VENV)/bin/python tools/interfaces_reference.py | diff -u docs/interfaces.md -
+	$(VENV)/bin/python tools/python_options.py $(BUILD)/rillet | diff -u bindings/python/rillet/_schemas.py -
 	$(VENV)/bin/python tools/check_layers.py
 	$(VENV)/bin/clang-format --dry-run --Werror $$(find kernels -name '*.cu*')
 	$(VENV)/bin/python tools/check_kernels.py --build $(BUILD)

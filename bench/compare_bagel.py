@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import rillet
 import torch
@@ -25,11 +26,11 @@ STEP, TOKEN = "a step with two branches", "a token"
 
 
 def run_rillet(arguments: argparse.Namespace, precision: str, noise: Tensor) -> Results:
-    image = {"noise": noise.numpy(), "steps": arguments.samples + 2} | comparison.size_options(arguments.size)
-    guided = {"cfg_text_scale": GUIDANCE, "cfg_img_scale": 1, "cfg_interval": [0, 1]}
+    image: dict[str, Any] = {"noise": noise.numpy(), "steps": arguments.samples + 2} | comparison.size_options(arguments.size)
+    guided: dict[str, Any] = {"cfg_text_scale": GUIDANCE, "cfg_img_scale": 1, "cfg_interval": [0, 1]}
     tokens = TOKENS_PER_SAMPLE * arguments.samples
     # Forced tokens are still sampled, and keep the reply from ending early.
-    text = {"temperature": TEMPERATURE, "forced_tokens": [7] * (tokens + 1), "max_tokens": tokens + 1}
+    text: dict[str, Any] = {"temperature": TEMPERATURE, "forced_tokens": [7] * (tokens + 1), "max_tokens": tokens + 1}
     with rillet.load(arguments.model, device=arguments.device, precision=precision, parts=[]) as model:
         with model.sampler("image", prompt=PROMPT, **image, **guided) as sampler:
             step = comparison.time_steps(sampler, arguments.samples, "velocity")

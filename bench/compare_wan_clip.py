@@ -39,12 +39,17 @@ def make_inputs(arguments: argparse.Namespace, config: dict[str, Any], size: str
 
 def run_rillet(arguments: argparse.Namespace, precision: str, requests: dict[str, Inputs]) -> comparison.Results:
     # The high-noise expert takes every step. The first has a noise level of 1, so its estimate of the clip is noise - velocity.
-    steps = {"sample_solver": "euler", "sampling_steps": arguments.samples + 2, "guidance_scale": 1, "boundary_ratio": 0}
+    steps: dict[str, Any] = {
+        "sample_solver": "euler",
+        "sampling_steps": arguments.samples + 2,
+        "guidance_scale": 1,
+        "boundary_ratio": 0,
+    }
     results = {}
     with rillet.load(arguments.model, device=arguments.device, precision=precision, parts=[]) as model:
         for name, inputs in requests.items():
             tensors = {"noise": inputs.noise, "conditioning": inputs.conditioning, "prompt_embeds": inputs.prompt}
-            given = {option: tensor.numpy() for option, tensor in tensors.items() if tensor.numel()}
+            given: dict[str, Any] = {option: tensor.numpy() for option, tensor in tensors.items() if tensor.numel()}
             with model.sampler("generate", **steps, **given) as sampler:
                 timed = comparison.time_steps(sampler, arguments.samples, "preview")
             results[name] = Result(timed.seconds, inputs.noise - timed.output)

@@ -25,11 +25,11 @@ gets them too.
 
 | a family that has | works with |
 | --- | --- |
-| `stream` and `decoder` | `rillet video`, `live`, `image` and `bench`; the player; Python's `stream` and `image` |
+| `stream` and `decoder` | `rillet video`, `live`, `image`, `serve` and `bench`; the player; Python's `stream` and `image` |
 | those and `encoder` | a camera or a video as the input of `rillet video`, `rillet live` and the player |
-| `generate` (or `video`) and `decoder` | `rillet video` and `image`; Python's `stream` and `image` |
-| `image` and `decoder` | `rillet image` and `bench`; Python's `image` |
-| `text` | `rillet text` and `bench`; Python's `text` |
+| `generate` (or `video`) and `decoder` | `rillet video`, `image` and `serve`; Python's `stream` and `image` |
+| `image` and `decoder` | `rillet image`, `serve` and `bench`; Python's `image` |
+| `text` | `rillet text`, `chat`, `serve` and `bench`; Python's `text` |
 | `motion` | `rillet motion` and `bench` |
 
 The smallest video family has a task `stream` with the option `prompt` and the output `latents`, a `decoder`, and `fps` in its
@@ -41,6 +41,9 @@ model's description. [examples/plugins/waves](../examples/plugins/waves/waves.c)
 - A command sends only the options that the user gave, so the family's defaults decide the rest. It refuses a flag whose
   option the task lacks. There are two exceptions, both for `pixel_frames`: `rillet video` asks for the model's usual
   length, and an image from `generate` asks for one frame.
+- [`rillet serve`](serve.md#options) passes a client's options on by name, but for those whose names say that they are
+  files. So end the name of any such option in `file`, `path`, `folder` or `dir`. If a task has `cache_salt`, the server gives
+  each key its own.
 - A task's "own description" is what `rillet_sampler_describe`, `rillet_encoder_describe` or `rillet_cache_describe` gives.
 
 `rillet check-plugin` checks a family against [interfaces.json](../cli/src/check/interfaces.json), from which `make reference`

@@ -60,7 +60,7 @@ impl Observer for Console {
 
     fn progress(&self, stage: &str, done: u64, total: u64) -> bool {
         self.show(stage, done, Some(total));
-        crate::interrupt::exit_code().is_none()
+        !crate::interrupt::cancels_calls()
     }
 }
 

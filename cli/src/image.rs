@@ -5,7 +5,7 @@ use crate::output::{Destination, Image, Still, labelled};
 use crate::pipeline::{Delivery, Event, Pipeline, latents_of, step_until};
 use crate::setup::{Session, parse_finite, parse_size};
 use crate::task::Task;
-use crate::{interrupt, prompt, summary};
+use crate::{interrupt, metadata, prompt, summary};
 use anyhow::{Result, bail, ensure};
 use rillet_rs::{Options, Rank, Sampler, Step, Tensor};
 use serde_json::Value as Json;
@@ -31,6 +31,11 @@ pub struct Arguments {
     /// The guidance scale; 1 is none
     #[arg(long, allow_negative_numbers = true, value_parser = parse_finite)]
     guidance: Option<f64>,
+    /// What guidance steers away from
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    negative: Option<String>,
+    #[command(flatten)]
+    metadata: metadata::Switch,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -38,7 +43,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
-    let Arguments { shared, size, output, count, steps, guidance } = arguments;
+    let Arguments { shared, size, output, count, steps, guidance, negative, metadata } = arguments;
     let still = Still::of(output)?;
     let path = |index: i64| if *count > 1 { labelled(output, &index.to_string()) } else { output.clone() };
     let destinations: Vec<_> = (0..*count)
@@ -47,7 +52,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let (images, session) = (shared.read_images()?, Session::start(&shared.flags, rank)?);
     let model = session.open(&shared.model)?;
     let description = model.describe()?;
-    let task = Task::need(&description, "image").or_else(|lack| Task::video(&description).ok_or(lack))?;
+    let task = Task::image(&description)?;
     session.announce_device(&shared.flags)?;
     let inputs = session.inputs(&description).with(&shared.image);
     (0..*count).try_for_each(|index| inputs.refuse(&path(index)))?;
@@ -65,10 +70,8 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     request.set_size(*size)?;
     request.set_role("--steps", "steps", *steps)?;
     request.set_role("--guidance", "guidance", *guidance)?;
-    if task.is_video() && task.name != "stream" && task.has("pixel_frames") {
-        // A stream is stopped at its first frame, but a clip is denoised whole.
-        request.options["pixel_frames"] = 1.into();
-    }
+    request.set_role("--negative", "negative_prompt", negative.as_deref())?;
+    request.ask_for_one_frame();
     request.add_remaining_settings(&session.settings);
     let sampler = |index| Ok(model.sampler(task.name, &prompt::with_images(&request.for_sample(index)?, &images)?)?);
     let mut samplers: Vec<Sampler> = (0..*count).map(sampler).collect::<Result<_>>()?;
@@ -81,7 +84,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let mut pipeline = (decodes && !task.is_video()).then(|| new_pipeline(&Json::Null)).transpose()?;
     summary::announce(&description, &samplers[0].describe()?);
 
-    let start = Instant::now();
+    let (start, recorder) = (Instant::now(), metadata.recorder(&session, &shared.model, &description));
     let _stops: Vec<_> = samplers.iter().map(interrupt::cancels).collect();
     if !task.is_video() {
         denoise(&mut samplers)?;
@@ -103,7 +106,10 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
             Some(image) => format!("{}x{}", image.width, image.height),
             None => format!("{}x{}", made["width"], made["height"]),
         };
-        destination.map_or(Ok(()), |destination| still.write(destination, image.as_ref(), latents))?;
+        let flags = shared.image.iter().map(|path| metadata::file_flag("image", path)).collect();
+        let record = recorder.record("image", &made, &request.for_sample(index)?.options, flags);
+        destination
+            .map_or(Ok(()), |destination| still.write(destination, image.as_ref(), Some(latents), record.as_deref()))?;
         CONSOLE.say(&format!("{}: {size}, made in {:.1} s", path(index).display(), start.elapsed().as_secs_f64()));
     }
     Ok(())

@@ -7,7 +7,7 @@ use image::{DynamicImage, GrayImage, ImageDecoder, ImageFormat, ImageReader, Rgb
 use moxcms::{ColorProfile, DataColorSpace, Layout, TransformOptions};
 use rillet_base::{MOST_PIXELS, check_host_memory};
 use rillet_rs::{Data, Tensor};
-use std::io::{BufRead, Seek};
+use std::io::{BufRead, Cursor, Seek};
 use std::path::{Path, PathBuf};
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::{colorspace::ColorSpace, options::DecoderOptions};
@@ -26,9 +26,13 @@ struct Stored {
 /// Reads an image as bytes `[height, width, 4]` in sRGB, turned as the camera was held.
 pub fn read(path: &Path) -> Result<Tensor> {
     let source = input::file(path)?;
-    let image =
-        decode(&source).with_context(|| format!("cannot read {} as a PNG, JPEG or WebP image", path.display()))?;
-    Ok(Tensor::new(&[image.height() as usize, image.width() as usize, 4], Data::U8(image.into_raw())))
+    let read = || decode(ImageReader::open(&source)?, MOST_PIXELS);
+    read().with_context(|| format!("cannot read {} as a PNG, JPEG or WebP image", path.display()))
+}
+
+/// As [`read`], for a file in memory, which is refused before it is decoded if it has more than `most_pixels`.
+pub fn from_bytes(file: &[u8], most_pixels: usize) -> Result<Tensor> {
+    decode(ImageReader::new(Cursor::new(file)), most_pixels)
 }
 
 /// Reads images of one size as bytes `[images, height, width, 4]`. `paths` is not empty.
@@ -42,23 +46,23 @@ pub fn read_all(paths: &[PathBuf]) -> Result<Tensor> {
     Ok(Tensor::new(&[&[images.len()], images[0].shape()].concat(), Data::U8(bytes.concat())))
 }
 
-fn decode(path: &Path) -> Result<RgbaImage> {
-    let reader = ImageReader::open(path)?.with_guessed_format()?;
+fn decode(reader: ImageReader<impl BufRead + Seek>, most_pixels: usize) -> Result<Tensor> {
+    let reader = reader.with_guessed_format()?;
     let Stored { pixels, profile, orientation } = match reader.format() {
-        Some(ImageFormat::Jpeg) => decode_jpeg(reader.into_inner())?,
-        _ => decode_other(reader.into_decoder()?)?,
+        Some(ImageFormat::Jpeg) => decode_jpeg(reader.into_inner(), most_pixels)?,
+        _ => decode_other(reader.into_decoder()?, most_pixels)?,
     };
     let mut image = match profile {
         Some(profile) => to_srgb(pixels, &profile).context("its ICC profile cannot be applied")?.into(),
         None => pixels,
     };
     image.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
-    Ok(image.into_rgba8())
+    Ok(Tensor::new(&[image.height() as usize, image.width() as usize, 4], Data::U8(image.into_rgba8().into_raw())))
 }
 
-fn check_size(width: usize, height: usize) -> Result<()> {
+fn check_size(width: usize, height: usize, most_pixels: usize) -> Result<()> {
     let pixels = width.saturating_mul(height);
-    ensure!(pixels <= MOST_PIXELS, "it is {width}x{height}, and the most is {MOST_PIXELS} pixels");
+    ensure!(pixels <= most_pixels, "it is {width}x{height}, and the most is {most_pixels} pixels");
     Ok(check_host_memory(pixels * MOST_BYTES_A_PIXEL)?)
 }
 
@@ -68,22 +72,22 @@ fn profile_for(bytes: Option<Vec<u8>>, channels: DataColorSpace) -> Result<Optio
     Ok(profile.context("its ICC profile is damaged")?.filter(|profile| profile.color_space == channels))
 }
 
-fn decode_other(mut decoder: impl ImageDecoder) -> Result<Stored> {
+fn decode_other(mut decoder: impl ImageDecoder, most_pixels: usize) -> Result<Stored> {
     let (width, height) = decoder.dimensions();
-    check_size(width as usize, height as usize)?;
+    check_size(width as usize, height as usize, most_pixels)?;
     let channels = if decoder.color_type().has_color() { DataColorSpace::Rgb } else { DataColorSpace::Gray };
     let (profile, orientation) = (profile_for(decoder.icc_profile()?, channels)?, Some(decoder.orientation()?));
     Ok(Stored { pixels: DynamicImage::from_decoder(decoder)?, profile, orientation })
 }
 
 /// The `image` crate runs this decoder leniently, which fills a truncated image with grey, and gives no CMYK for a profile to work on.
-fn decode_jpeg(file: impl BufRead + Seek) -> Result<Stored> {
+fn decode_jpeg(file: impl BufRead + Seek, most_pixels: usize) -> Result<Stored> {
     let any_size = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
     let mut decoder = JpegDecoder::new_with_options(file, any_size.set_strict_mode(false));
     // Stray bytes between headers are common and harmless, so only the pixels are read strictly.
     decoder.decode_headers()?;
     let (width, height) = decoder.dimensions().context("it has no size")?;
-    check_size(width, height)?;
+    check_size(width, height, most_pixels)?;
     let channels = match decoder.input_colorspace() {
         Some(ColorSpace::Luma) => DataColorSpace::Gray,
         Some(ColorSpace::CMYK | ColorSpace::YCCK) => DataColorSpace::Cmyk,

@@ -3,7 +3,8 @@
 use crate::console::{self, gigabytes, items, members, plain};
 use crate::hub::{Plan, RemoteFile};
 use crate::setup::{Flags, ModelWithOptionalFlag, Session};
-use anyhow::{Result, bail};
+use crate::{metadata, output};
+use anyhow::{Context, Result, bail};
 use indicatif::DecimalBytes;
 use rillet_rs::Rank;
 use serde_json::{Value as Json, json};
@@ -22,6 +23,16 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    let path = arguments.model.path();
+    let record = path.is_file().then(|| output::metadata::read(path)).transpose();
+    if let Some(mut record) = record.with_context(|| format!("cannot tell how {} was made", path.display()))?.flatten()
+    {
+        if !arguments.json {
+            return console::print(&metadata::report(&record, path)?);
+        }
+        record["arguments"] = metadata::arguments(&record).into();
+        return console::print(&[format!("{record:#}")]);
+    }
     arguments.flags.on_ranks(|rank| run_as(arguments, rank))
 }
 

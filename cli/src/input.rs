@@ -20,7 +20,7 @@ static COPIES: LazyLock<Mutex<BTreeMap<PathBuf, PathBuf>>> = LazyLock::new(|| {
     Mutex::new(std::env::var(VARIABLE).ok().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default())
 });
 
-fn is_standard_input(path: &Path) -> bool {
+pub fn is_standard_input(path: &Path) -> bool {
     ["-", STANDARD_INPUT, "/dev/fd/0"].iter().any(|name| path == Path::new(name))
 }
 

@@ -5,10 +5,11 @@ use crate::platform;
 use rillet_base::lock;
 use rillet_rs::{Canceller, Sampler};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, Once, Weak};
 
 static EXIT_CODE: AtomicU8 = AtomicU8::new(0);
+static LETS_CALLS_FINISH: AtomicBool = AtomicBool::new(false);
 static SAMPLERS: Mutex<Vec<Weak<Canceller>>> = Mutex::new(Vec::new());
 static PARTIAL_FILES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -38,6 +39,15 @@ pub fn cancels(sampler: &Sampler) -> Arc<Canceller> {
     lock(&SAMPLERS).push(Arc::downgrade(&canceller));
     exit_code().inspect(|_| canceller.cancel());
     canceller
+}
+
+/// Sets whether the library's calls go on after a signal, for a command that stops by itself and then has more to do.
+pub fn let_calls_finish(lets: bool) {
+    LETS_CALLS_FINISH.store(lets, Ordering::SeqCst);
+}
+
+pub fn cancels_calls() -> bool {
+    exit_code().is_some() && !LETS_CALLS_FINISH.load(Ordering::SeqCst)
 }
 
 /// The conventional exit code of the signal, once one has come.

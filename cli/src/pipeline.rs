@@ -66,7 +66,17 @@ impl Pipeline {
     }
 
     /// Generates one block, and delivers the frames that are due. Returns the block's last step.
-    pub fn next_block(&mut self, sampler: &mut Sampler, mut sink: impl FnMut(Event) -> Result<()>) -> Result<Step> {
+    pub fn next_block(&mut self, sampler: &mut Sampler, sink: impl FnMut(Event) -> Result<()>) -> Result<Step> {
+        self.next_block_unless(sampler, || false, sink)
+    }
+
+    /// As [`Self::next_block`], but it returns in mid-block after a step at which `pauses` holds.
+    pub fn next_block_unless(
+        &mut self,
+        sampler: &mut Sampler,
+        pauses: impl Fn() -> bool,
+        mut sink: impl FnMut(Event) -> Result<()>,
+    ) -> Result<Step> {
         let on_step = |_, sampler: &mut Sampler, step: Step| {
             sink(Event::Step(sampler, step))?;
             if let Some(name) = latents_of(&step) {
@@ -87,7 +97,8 @@ impl Pipeline {
             }
             Ok(())
         };
-        let step = step_until(std::slice::from_mut(sampler), |step| latents_of(step).is_some(), on_step)?[0];
+        let step =
+            step_until(std::slice::from_mut(sampler), |step| latents_of(step).is_some() || pauses(), on_step)?[0];
         if step.done {
             sampler.wait()?;
         }

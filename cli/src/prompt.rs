@@ -1,11 +1,12 @@
 //! The flags that `rillet image` and `rillet text` share: a prompt, and the images that come before it.
 
+use crate::conversation::{Part, SamplerArguments};
+use crate::seed::Seed;
 use crate::setup::Flags;
 use crate::task::{Request, Task};
 use crate::{image_file, input};
 use anyhow::{Result, ensure};
 use rillet_rs::{Options, Rank, Tensor};
-use serde_json::json;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -19,9 +20,9 @@ pub struct Arguments {
     /// A PNG, JPEG or WebP image that comes before the prompt; may be repeated
     #[arg(long, value_name = "FILE")]
     pub image: Vec<PathBuf>,
-    /// Decides the noise and the sampled tokens
+    /// Decides the noise and the sampled tokens: a number, or random
     #[arg(long, allow_negative_numbers = true)]
-    seed: Option<i64>,
+    seed: Option<Seed>,
     #[command(flatten)]
     pub flags: Flags,
 }
@@ -39,22 +40,17 @@ impl Arguments {
     pub fn request<'a>(&self, task: Task<'a>) -> Result<Request<'a>> {
         let mut request = task.request();
         request.set("--prompt", "prompt", Some(input::prompt(&self.prompt)?))?;
-        request.set("--seed", "seed", self.seed)?;
+        request.set("--seed", "seed", self.seed.map(Seed::value).transpose()?)?;
         Ok(request)
     }
 }
 
 /// A request's options with the input images: as `items` if the task takes several, and else as `image`.
 pub fn with_images(request: &Request, images: &[Tensor]) -> Result<Options> {
-    let (task, mut options) = (request.task, Options::new(&request.options)?);
-    for image in images.iter().cloned() {
-        options = if task.has("items") {
-            options.with_item("items", Options::new(&json!({}))?.with_tensor("image", image)?)?
-        } else {
-            task.need_option("--image", "image")?;
-            ensure!(images.len() == 1, "{} takes one --image, and {} were given", task.title(), images.len());
-            options.with_tensor("image", image)?
-        };
+    let (task, parts) = (request.task, (0..images.len()).map(Part::Image).collect::<Vec<_>>());
+    if !images.is_empty() && !task.has("items") {
+        task.need_option("--image", "image")?;
+        ensure!(images.len() == 1, "{} takes one --image, and {} were given", task.title(), images.len());
     }
-    Ok(options)
+    SamplerArguments::new(request, &parts, images.into())?.to_options()
 }

@@ -2,7 +2,7 @@
 
 use crate::console::{self, CONSOLE, gigabytes, members, plain};
 use crate::output::Inputs;
-use crate::{hub, input};
+use crate::{hub, input, seed};
 use anyhow::{Context, Result, bail, ensure};
 use rillet_rs::{Model, Rank, Runtime, Settings};
 use serde_json::{Value as Json, json};
@@ -146,6 +146,23 @@ impl Flags {
         input::read_pipes(prompt, own.map(PathBuf::from).chain(files))
     }
 
+    /// The options of loading, from the flags and from the settings that any family has.
+    fn load_options(&self, settings: &Settings, probe: &Json) -> Result<Json> {
+        let loras = (!self.lora.is_empty()).then(|| self.lora.iter().map(|text| parse_lora(text)).collect::<Json>());
+        let mut load =
+            json!({"precision": self.precision, "lora": loras, "weights": self.weights, "config": self.config});
+        members(&probe["families"]).for_each(|(_, schema)| settings.apply(&schema["load"], &mut load));
+        locate_files(&mut load).map(|()| load)
+    }
+
+    /// As [`Session::locate`], without starting a device.
+    pub fn locate(&self, model: &Path) -> Result<hub::Plan> {
+        let settings = Settings::parse(&self.set)?;
+        let load = self.load_options(&settings, &rillet_rs::probe_plugins()?)?;
+        settings.unused().next().map_or(Ok(()), |name| bail!("`{name}` is not an option of loading"))?;
+        hub::Plan::new(model, &load)
+    }
+
     /// Calls `work` as each rank.
     pub fn on_ranks(&self, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
         self.on_ranks_reading(None, [], work)
@@ -161,6 +178,7 @@ impl Flags {
         self.read_pipes(prompt, files)?;
         rillet_rs::on_ranks(self.ranks, self.device.as_deref(), &Settings::parse(&self.set)?, |rank| {
             console::speak(rank.leads());
+            seed::share_among(rank);
             work(rank)
         })
     }
@@ -174,11 +192,7 @@ impl Session {
         settings.apply(&probe["runtime_options"], &mut options);
         let runtime = Runtime::observed(&options, &*CONSOLE)?;
 
-        let loras = (!flags.lora.is_empty()).then(|| flags.lora.iter().map(|text| parse_lora(text)).collect::<Json>());
-        let mut load =
-            json!({"precision": flags.precision, "lora": loras, "weights": flags.weights, "config": flags.config});
-        members(&probe["families"]).for_each(|(_, schema)| settings.apply(&schema["load"], &mut load));
-        locate_files(&mut load)?;
+        let load = flags.load_options(&settings, &probe)?;
         Ok(Self {
             runtime,
             settings,
@@ -245,6 +259,11 @@ impl Session {
             }
         }
         Ok(model)
+    }
+
+    /// The options of loading that the user gave.
+    pub fn load_options(&self) -> &Json {
+        &self.load
     }
 
     /// The files of the model that this session has loaded, by its description.

@@ -14,14 +14,20 @@ fn stated<'a>(description: &'a Json, name: &str) -> Option<&'a Json> {
     [&description[name], &description["options"][name]].into_iter().find(|value| !value.is_null())
 }
 
+fn of_role<'a>(model: &Json, sampler: &'a Json, role: &str) -> Option<&'a Json> {
+    stated(sampler, Task::find(model, &plain(&sampler["task"]))?.role(role)?)
+}
+
+/// The denoising steps that a sampler takes, or takes for each block.
+pub fn steps(model: &Json, sampler: &Json) -> Option<u64> {
+    let timesteps = sampler["timesteps"].as_array().map(|timesteps| timesteps.len() as u64);
+    timesteps.or(sampler["updates"].as_u64()).or(of_role(model, sampler, "steps").and_then(Json::as_u64))
+}
+
 fn line(model: &Json, sampler: &Json) -> String {
-    let task = Task::find(model, &plain(&sampler["task"]));
-    let of_role = |role| stated(sampler, task?.role(role)?);
     let name = plain(stated(model, "release").unwrap_or(&model["family"]));
     let preset = stated(model, "preset");
-    let timesteps = sampler["timesteps"].as_array().map(|timesteps| timesteps.len() as u64);
-    let steps = timesteps.or(sampler["updates"].as_u64()).or(of_role("steps").and_then(Json::as_u64));
-    let guidance = of_role("guidance").and_then(Json::as_f64);
+    let (steps, guidance) = (steps(model, sampler), of_role(model, sampler, "guidance").and_then(Json::as_f64));
     let settings = [
         Some(name),
         preset.map(|preset| format!("preset {}", plain(preset))),

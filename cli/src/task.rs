@@ -35,6 +35,11 @@ impl<'a> Task<'a> {
         default.into_iter().chain(VIDEO_TASKS).find_map(|name| Self::find(model, name))
     }
 
+    /// The task with which the model generates an image. A video's first frame serves if it has none.
+    pub fn image(model: &'a Json) -> Result<Self> {
+        Self::need(model, "image").or_else(|lack| Self::video(model).ok_or(lack))
+    }
+
     pub fn is_video(&self) -> bool {
         VIDEO_TASKS.contains(&self.name)
     }
@@ -121,6 +126,13 @@ impl Request<'_> {
             self.options[plain(list)] = json!([]);
         }
         Ok(())
+    }
+
+    /// For an image from a video's task. A stream is stopped at its first frame, but a clip is denoised whole.
+    pub fn ask_for_one_frame(&mut self) {
+        if self.task.is_video() && self.task.name != "stream" && self.task.has("pixel_frames") {
+            self.options["pixel_frames"] = 1.into();
+        }
     }
 
     /// Adds each `--set` that names one of the task's options.

@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import numpy as np
 import pytest
@@ -121,3 +123,33 @@ def test_a_player_takes_its_input_from_the_device_in_the_stream_s_order(expected
             player.input(frame.copy_(pixels))
         videos.append([frame.pixels for frame in player])
     assert len(videos[0]) == 61 and np.array_equal(*videos)
+
+
+def test_a_video_is_resumed_with_the_block_that_was_queued(expected, tmp_path):
+    model = rillet.load(WAN, device="cuda")
+    video = model.stream("A fox.", **REQUEST)
+    first = next(video)
+    video.save_state(tmp_path / "fox.state")
+    assert np.array_equal(np.concatenate([first, *model.resume(tmp_path / "fox.state")]), expected)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_served_reply_is_the_cpu_s_and_sigterm_ends_every_rank(expected, ranks):
+    model, options = ROOT / "tests/golden/bagel/checkpoints/tiny", {"temperature": 2, "top_k": 40, "top_p": 0.8, "max_tokens": 12}
+    command = [BUILD / "rillet", "serve", "-m", model, "--device=cuda", "--precision=f32", "--port=0", "--api-key=key"]
+    with subprocess.Popen([*command, f"--ranks={ranks}"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = next(line.split()[-1] for line in process.stderr if line.startswith("serving "))
+
+            def reply(seed):
+                body = json.dumps({"messages": [{"role": "user", "content": "A fox?"}], "seed": seed, **options}).encode()
+                request = Request(f"{address}/chat/completions", body, {"Authorization": "Bearer key"})
+                return json.load(urlopen(request, timeout=60))["choices"][0]["message"]["content"]
+
+            with ThreadPoolExecutor() as pool:
+                replies = list(pool.map(reply, range(4)))
+        finally:
+            process.terminate()
+        assert process.wait(60) == 0
+    on_cpu = rillet.load(model, device="cpu")
+    assert replies == ["".join(on_cpu.text("A fox?", seed=seed, **options)) for seed in range(4)]

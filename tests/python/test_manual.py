@@ -28,15 +28,17 @@ RELEASES = {
 SMALL = {
     "video": ["--size=64x64", "--frames=5"],
     "live": ["--size=32x32", "--port=0"],
+    "serve": ["--port=0"],
+    "chat": ["--max-tokens=2"],
     "image": ["--steps=2"],
     "bench": ["--size=64x64", "--prompt-tokens=8", "--samples=1", "-m", "MODEL"],
 }
 
 
 def commands(page):
-    """Without their optional parts, and numbers of samples."""
+    """Without their optional parts, numbers of samples, and addresses to listen at."""
     lines = "".join(snippets(page, "sh")).replace("\\\n", "").splitlines()
-    lines = [re.sub(r" \[--.*?\]| --samples \d+", "", line) for line in lines if line.startswith("rillet")]
+    lines = [re.sub(r" \[--.*?\]| --(samples|port|host) [\d.]+", "", line) for line in lines if line.startswith("rillet")]
     return [words for line in lines if "check-plugin" not in (words := shlex.split(line, comments=True))]
 
 
@@ -50,6 +52,8 @@ def small_flags(words):
         return [*SMALL["video"], "--steps=2"]
     if "wan-clip" in words:
         return [*SMALL["bench"], "--set=pixel_frames=5"]
+    if "--frames" in words and {"--save-state", "--extend", "29,64"} & set(words):
+        return ["--size=32x32"] * ("--resume" not in words)
     return [flag for flag in SMALL.get(words[0], []) if "--endless" not in words or "frames" not in flag]
 
 
@@ -65,7 +69,7 @@ def model_for(page, words):
         return LANCE
     if Path(page).stem in ("hunyuan", "packing", "parallel") and "video" not in words:
         return HUNYUAN
-    return FLOOD if "motion" in words else BAGEL if {"image", "text", "bagel"} & set(words) else WAN
+    return FLOOD if "motion" in words else BAGEL if {"image", "text", "chat", "bagel"} & set(words) else WAN
 
 
 def write_inputs(folder):
@@ -134,6 +138,9 @@ def watch(process):
     if "live" in process.args:
         address = next(found[1] for line in process.stderr if (found := re.match(rb"open (\S+)", line)))
         assert b"Steer" in urlopen(address.decode()).read()
+    elif "serve" in process.args:
+        address = next(found[1] for line in process.stderr if (found := re.match(rb"serving .* at (\S+)/v1", line)))
+        assert b"ok" in urlopen(f"{address.decode()}/health").read()
     else:
         assert process.stdout.read(1 << 16).startswith(b"YUV4MPEG2")
         process.stdout.close()
@@ -155,7 +162,7 @@ def test_the_commands_run(page, hub):
         arguments += ["--set=released_lora=false"] * ("--control" in words)
         arguments = [model_for(page, words) if word == "MODEL" else word for word in arguments]
         command, place = [BUILD / "rillet", *arguments], {"cwd": hub.folder, "env": hub.variables()}
-        if "live" in words or "--endless" in words:
+        if {"live", "serve", "--endless"} & set(words):
             with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **place) as process:
                 try:
                     watch(process)
@@ -167,4 +174,4 @@ def test_the_commands_run(page, hub):
             run(*command, **place)
             assert versions(output) - earlier, words
         else:
-            assert run(*command, **place), words
+            assert run(*command, **place, input=b"Hello."), words

@@ -20,6 +20,7 @@ from ._errors import (
     StateError,
     UnsupportedError,
 )
+from ._media import Image, VideoFile, read_image, read_video, save_video
 from ._model import Model
 from ._player import Frame, Player, Snapshot
 from ._runtime import Runtime, load, probe, ranks_id, version
@@ -38,6 +39,7 @@ __all__ = [
     "Error",
     "Frame",
     "FullError",
+    "Image",
     "InternalError",
     "InvalidArgumentError",
     "IoError",
@@ -55,10 +57,14 @@ __all__ = [
     "Step",
     "UnsupportedError",
     "Video",
+    "VideoFile",
     "View",
     "load",
     "probe",
     "ranks_id",
+    "read_image",
+    "read_video",
+    "save_video",
     "step_batch",
     "version",
 ]

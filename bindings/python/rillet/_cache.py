@@ -1,12 +1,17 @@
 """`rillet_cache`"""
 
-from typing import Any
+from typing import Any, Unpack
 
 from ._interrupts import interruptible
 from ._library import c_int64, call
+from ._media import with_files_read
 from ._object import results
 from ._options import options_of
 from ._saving import Stateful
+from ._schemas import CacheUpdates
+
+# The update that the interface of caches gives as pixels.
+_PIXELS = {"image": {"type": "tensor"}}
 
 
 class Cache(Stateful):
@@ -14,9 +19,9 @@ class Cache(Stateful):
 
     _KIND = "cache"
 
-    def append(self, **context: Any) -> None:
+    def append(self, **context: Unpack[CacheUpdates]) -> None:
         """Runs the model over more context."""
-        options = options_of(context, self._place.cuda_stream)
+        options = options_of(with_files_read(dict(context), _PIXELS), self._place.cuda_stream)
         interruptible(lambda: call("cache_append", self._handle, options))
 
     def truncate(self, length: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ctypes import c_int64 as Count
 from ctypes import sizeof
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Unpack
 
 from . import _abi
 from ._decoder import FORMATS, PixelFormat
@@ -16,6 +16,7 @@ from ._exit import CALLS
 from ._library import Handle, c_int64, call
 from ._object import Object, Place
 from ._options import options_of
+from ._schemas import Updates
 from ._tensors import Borrowed, copy_of, dense_tensor
 
 # A wait is cut into pieces, between which Python handles Ctrl-C.
@@ -95,7 +96,7 @@ class Player(Object):
     def __iter__(self) -> Iterator[Frame]:
         return iter(self.wait, None)
 
-    def steer(self, **updates: Any) -> int:
+    def steer(self, **updates: Unpack[Updates]) -> int:
         """Queues updates of the stream, and never waits. A frame has them once its `change` is at least the result."""
         change = Count()
         call("player_steer", self._handle, options_of(updates, self._place.cuda_stream), change)

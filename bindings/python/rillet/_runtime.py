@@ -4,7 +4,7 @@ import ctypes
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from . import _abi
 from ._exit import CALLS
@@ -13,6 +13,8 @@ from ._library import Handle, c_string, call, functions
 from ._model import Model
 from ._object import Object, Place, results
 from ._options import options_of
+from ._program import fetch, is_hub_name
+from ._schemas import LoadOptions, RuntimeAndLoadOptions, RuntimeOptions
 
 Path = str | os.PathLike[str]
 Progress = Callable[[str, int, int], bool | None]
@@ -44,7 +46,7 @@ class Runtime(Object):
 
     _KIND = "runtime"
 
-    def __init__(self, *, progress: Progress | None = None, **options: Any) -> None:
+    def __init__(self, *, progress: Progress | None = None, **options: Unpack[RuntimeOptions]) -> None:
         request, callbacks = options_of(options), _callbacks(progress)
         handle = interruptible(lambda: Handle("runtime", "runtime_create", request, callbacks, needs=callbacks))
         in_force = results("runtime_describe", handle)["options"]
@@ -52,21 +54,26 @@ class Runtime(Object):
         device = _abi.Device(_abi.DEVICE_CPU if kind == "cpu" else _abi.DEVICE_CUDA, int(index or 0))
         super().__init__(handle, Place(device, in_force["cuda_stream"]))
 
-    def load(self, path: Path, /, **options: Any) -> Model:
-        """Loads a model from a folder, or from a weight file in it."""
-        arguments = c_string(path, "the path"), options_of(options, self._place.cuda_stream)
-        return Model(interruptible(lambda: self._child("model", "model_load", *arguments)), self._place)
+    def load(self, path: Path, /, **options: Unpack[LoadOptions]) -> Model:
+        """Loads a model from a folder, a weight file in it, or `OWNER/NAME` on the Hugging Face hub."""
+        place, located = fetch(path, dict(options))
+        arguments = c_string(place, "the path"), options_of(located, self._place.cuda_stream)
+        model = Model(interruptible(lambda: self._child("model", "model_load", *arguments)), self._place)
+        model._source = {"model": path if is_hub_name(path) else os.path.abspath(path), "load": options}
+        return model
 
-    def pack(self, path: Path, folder: Path, /, **options: Any) -> None:
+    def pack(self, path: Path, folder: Path, /, **options: Unpack[LoadOptions]) -> None:
         """Writes the model, as `load` would have it, to a new or empty folder."""
-        arguments = c_string(path, "the path"), options_of(options, self._place.cuda_stream), c_string(folder, "the folder")
+        place, located = fetch(path, dict(options))
+        arguments = c_string(place, "the path"), options_of(located, self._place.cuda_stream), c_string(folder, "the folder")
         interruptible(lambda: call("model_pack", self._handle, *arguments))
 
 
-def load(path: Path, /, *, progress: Progress | None = None, **options: Any) -> Model:
+def load(path: Path, /, *, progress: Progress | None = None, **options: Unpack[RuntimeAndLoadOptions]) -> Model:
     """Loads a model on a runtime of its own. The options of both may be given."""
-    of_runtime = {name: options.pop(name) for name in options.keys() & probe(cuda=False)["runtime_options"].keys()}
-    return Runtime(progress=progress, **of_runtime).load(path, **options)
+    of_model: dict[str, Any] = dict(options)
+    of_runtime = {name: of_model.pop(name) for name in options.keys() & probe(cuda=False)["runtime_options"].keys()}
+    return Runtime(progress=progress, **of_runtime).load(path, **of_model)
 
 
 def probe(**options: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from ctypes import c_int32, c_void_p, sizeof
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 from . import _abi
 from ._cache import Cache
@@ -11,6 +11,7 @@ from ._interrupts import interruptible
 from ._library import c_string, call, functions, take_error
 from ._options import options_of
 from ._saving import Stateful
+from ._schemas import Updates
 from ._tensors import Array, View, copy_of
 
 
@@ -64,7 +65,7 @@ class Sampler(Stateful):
             yield step
         yield step
 
-    def update(self, **updates: Any) -> None:
+    def update(self, **updates: Unpack[Updates]) -> None:
         """Steers the request."""
         options = options_of(updates, self._place.cuda_stream)
         interruptible(lambda: call("sampler_update", self._handle, options))

@@ -7,9 +7,8 @@ from typing import Self
 from . import _abi
 from ._interrupts import interruptible
 from ._library import c_string, call
+from ._media import File
 from ._object import Object
-
-File = str | os.PathLike[str]
 
 
 def storage_of(saved: File | bytes) -> _abi.Storage:

@@ -16,7 +16,7 @@ mod tensor;
 
 pub use encoder::{Encoder, Pixels};
 pub use error::{Error, Result};
-pub use launch::{Rank, exit_code, on_ranks};
+pub use launch::{Rank, exit_code, on_ranks, while_supervising};
 pub use library::open_library;
 pub use objects::{Cache, Canceller, Decoder, Frames, Model, Sampler, Step};
 pub use options::Options;

@@ -5,6 +5,7 @@ use serde_json::Value as Json;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
+use std::sync::Arc;
 
 /// Hears of what a runtime and its objects do, on whichever thread is in a call.
 pub trait Observer: Sync {
@@ -17,7 +18,8 @@ pub trait Observer: Sync {
     }
 }
 
-pub struct Runtime(Handle);
+#[derive(Clone)]
+pub struct Runtime(Arc<Handle>);
 
 /// This machine's devices, libraries and plugins.
 pub fn probe() -> Result<Json> {
@@ -82,7 +84,7 @@ impl Runtime {
     fn create(options: &Json, callbacks: *const abi::Callbacks) -> Result<Self> {
         let options = Options::new(options)?;
         // SAFETY: live options, and callbacks that are null or work for ever.
-        unsafe { create!(runtime_create(options.raw(), callbacks), runtime_release) }.map(Self)
+        unsafe { create!(runtime_create(options.raw(), callbacks), runtime_release) }.map(Arc::new).map(Self)
     }
 
     pub fn describe(&self) -> Result<Json> {
@@ -93,9 +95,7 @@ impl Runtime {
     pub fn load(&self, path: &Path, options: &Json) -> Result<Model> {
         let (path, options) = (c_path(path)?, Options::new(options)?);
         // SAFETY: live handles and a string.
-        unsafe { create!(model_load(self.0.raw, path.as_ptr(), options.raw()), model_release) }
-            .map(std::sync::Arc::new)
-            .map(Model)
+        unsafe { create!(model_load(self.0.raw, path.as_ptr(), options.raw()), model_release) }.map(Arc::new).map(Model)
     }
 
     /// Writes the model, as `load` would have it, to a new or empty folder.

@@ -194,18 +194,20 @@ pub fn read_tensors(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<BTreeM
     file.iter().filter(|(name, _)| wanted(name)).map(copy).collect()
 }
 
-/// Writes the tensors as a safetensors file.
-pub fn serialize_tensors(tensors: &BTreeMap<String, Tensor>) -> Result<Vec<u8>> {
+/// Writes the tensors as a safetensors file, with any one named text as its metadata.
+pub fn serialize_tensors(tensors: &BTreeMap<String, Tensor>, metadata: Option<(&str, &str)>) -> Result<Vec<u8>> {
     check_host_memory(tensors.values().map(|tensor| tensor.bytes().len()).sum())?;
     let views = tensors.iter().map(|(name, tensor)| {
         TensorView::new(tensor.dtype(), tensor.shape.clone(), tensor.bytes()).map(|view| (name, view))
     });
     views
         .collect::<std::result::Result<Vec<_>, _>>()
-        .and_then(|views| safetensors::serialize(views, None))
+        .and_then(|views| {
+            safetensors::serialize(views, metadata.map(|(name, text)| [(name.into(), text.into())].into()))
+        })
         .map_err(Error::invalid)
 }
 
 pub fn write_tensors(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
-    std::fs::write(path, serialize_tensors(tensors)?).map_err(|error| file_error(path, error))
+    std::fs::write(path, serialize_tensors(tensors, None)?).map_err(|error| file_error(path, error))
 }

@@ -22,6 +22,16 @@ use std::path::{Path, PathBuf};
 const PACKED_MANIFEST: &str = "packed.json";
 const PIPELINE_INDEX: &str = "model_index.json";
 
+/// Whether `-m` was given a name on the hub, and not a path.
+pub fn names_a_model(model: &Path) -> bool {
+    Name::of_model(model).is_ok_and(|name| name.is_some())
+}
+
+/// The same for the file of an option.
+pub fn names_a_file(text: &str) -> bool {
+    text.starts_with(Name::PREFIX)
+}
+
 /// Where a model's files are, or will be once they are fetched.
 #[derive(Default)]
 pub struct Plan {

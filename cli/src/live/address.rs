@@ -4,6 +4,7 @@
 //! run's random nonce, which is public, and of a key that lasts. An open page holds the key, and never sends it, so it can work out
 //! the next run's secret, and a stranger who listens on the port meanwhile learns nothing of use.
 
+use crate::http::random_id;
 use crate::platform;
 use anyhow::Result;
 use sha2::{Digest, Sha256};
@@ -20,11 +21,6 @@ pub struct Address {
     pub nonce: String,
     /// Each port has its own, so that one server's nonce opens no other.
     pub key: String,
-}
-
-/// 128 random bits, in hexadecimal.
-pub fn random_id() -> Result<String> {
-    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
 }
 
 fn hash(text: &str) -> String {

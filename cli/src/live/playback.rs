@@ -1,8 +1,8 @@
 //! One player, and the thread that passes its frames to the pages as they come due.
 
-use super::address::random_id;
 use super::audience::Audience;
 use super::compress::H264;
+use crate::http::random_id;
 use crate::output::Format;
 use anyhow::Result;
 use rillet_base::lock;

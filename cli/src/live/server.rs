@@ -3,11 +3,12 @@
 use super::address::Address;
 use super::audience::Audience;
 use super::studio::{Command, Studio};
+use crate::http::{is_loopback_name, is_same_site};
 use anyhow::{Context, Result};
 use axum::body::{Body, Bytes};
 use axum::extract::rejection::JsonRejection;
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
@@ -153,7 +154,7 @@ async fn guard(State(secret): State<String>, request: Request, next: Next) -> Re
     if !bool::from(given.as_bytes().ct_eq(secret.as_bytes())) && request.uri().path() != NONCE_PATH {
         return (StatusCode::FORBIDDEN, "open the whole address that rillet printed when it started").into_response();
     }
-    if !is_from_the_page(request.headers()) {
+    if !is_same_site(request.headers(), is_loopback_name) {
         return (StatusCode::FORBIDDEN, "only this program's own page, at 127.0.0.1 or localhost, may use it")
             .into_response();
     }
@@ -166,12 +167,4 @@ async fn guard(State(secret): State<String>, request: Request, next: Next) -> Re
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     response
-}
-
-/// Host stops a site whose name leads here, and Origin one that posts here. A tunnel may change the port.
-fn is_from_the_page(headers: &HeaderMap) -> bool {
-    let host = headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
-    let (name, port) = host.split_once(':').unwrap_or((host, "80"));
-    let is_local = (name == "127.0.0.1" || name.eq_ignore_ascii_case("localhost")) && port.parse::<u16>().is_ok();
-    is_local && headers.get_all(header::ORIGIN).iter().all(|origin| *origin == format!("http://{host}"))
 }

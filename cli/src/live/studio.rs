@@ -1,9 +1,9 @@
 //! The stream behind the page: its prompt, controls and saved moments, which all open pages share.
 
-use super::address::random_id;
 use super::audience::Audience;
 use super::playback::Playback;
 use crate::console::{items, members, plain};
+use crate::http::random_id;
 use crate::task::{Request, Task};
 use crate::video::frame_rate;
 use anyhow::{Context, Result, ensure};

@@ -4,7 +4,9 @@ mod bvh;
 mod drawing;
 
 use crate::console::{CONSOLE, items, plain};
+use crate::metadata::{self, file_flag};
 use crate::output::{Container, Destination, Writer, ending};
+use crate::seed::Seed;
 use crate::setup::{Flags, Session, parse_finite, parse_size};
 use crate::task::Task;
 use crate::{input, summary};
@@ -52,12 +54,14 @@ pub struct Arguments {
     /// Of an .mp4 file, in pixels; 768x576 unless given
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<[usize; 2]>,
-    /// Decides the noise
+    /// Decides the noise: a number, or random
     #[arg(long, allow_negative_numbers = true)]
-    seed: Option<i64>,
+    seed: Option<Seed>,
     /// The guidance scale; 1 is none
     #[arg(long, allow_negative_numbers = true, value_parser = parse_finite)]
     guidance: Option<f64>,
+    #[command(flatten)]
+    metadata: metadata::Switch,
     #[command(flatten)]
     flags: Flags,
 }
@@ -65,6 +69,16 @@ pub struct Arguments {
 impl Arguments {
     fn input_files(&self) -> impl Iterator<Item = PathBuf> {
         self.prompts.iter().chain(&self.path).chain(&self.offsets).cloned()
+    }
+
+    /// The flags that would make an animation again, beside its options.
+    fn flags_to_repeat(&self, frames: usize) -> Vec<String> {
+        let files = [("prompts", &self.prompts), ("path", &self.path), ("offsets", &self.offsets)];
+        (files.into_iter().filter_map(|(flag, path)| Some(file_flag(flag, path.as_ref()?))))
+            .chain(self.speed.map(|speed| format!("--speed={speed}")))
+            .chain(self.size.map(|[width, height]| format!("--size={width}x{height}")))
+            .chain([format!("--frames={frames}")])
+            .collect()
     }
 }
 
@@ -228,7 +242,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     }
     let mut request = task.request();
     request.set("--prompt", "prompt", prompts.pop().unwrap_or_default()["prompt"].as_str())?;
-    request.set("--seed", "seed", arguments.seed)?;
+    request.set("--seed", "seed", arguments.seed.map(Seed::value).transpose()?)?;
     request.set_role("--guidance", "guidance", arguments.guidance)?;
     request.set("--path", "start", start)?;
     request.add_remaining_settings(&session.settings);
@@ -247,11 +261,20 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let destination = Destination::create(&arguments.output)?;
     let (mut animation, start) =
         (Animation { sampler: model.sampler("motion", &options)?, prompts, steps: 0, frames }, Instant::now());
-    summary::announce(&description, &animation.sampler.describe()?);
+    let (described, mut given) = (animation.sampler.describe()?, request.options);
+    summary::announce(&description, &described);
+    if arguments.prompts.is_some() {
+        given["prompt"] = Json::Null;
+    }
+    let recorder = arguments.metadata.recorder(&session, &arguments.model, &description);
+    let metadata = recorder.record("motion", &described, &given, arguments.flags_to_repeat(frames));
     match kind.as_str() {
         "bvh" => write_bvh(&mut animation, destination, &joints, fps),
         "npy" => write_npy(&mut animation, destination, &arguments.values),
-        _ => write_video(&mut animation, destination, &joints, &places, arguments.size.unwrap_or(USUAL_SIZE), fps),
+        _ => {
+            let writer = Writer::new(Container::Mp4, destination, fps, None, metadata);
+            write_video(&mut animation, writer, &joints, &places, arguments.size.unwrap_or(USUAL_SIZE))
+        }
     }?;
     CONSOLE.say(&format!(
         "{}: {frames} frames at {fps} a second, made in {:.1} s",
@@ -294,14 +317,12 @@ fn write_npy(animation: &mut Animation, destination: Destination, output: &str) 
 
 fn write_video(
     animation: &mut Animation,
-    destination: Destination,
+    mut writer: Writer,
     joints: &[Joint],
     places: &[Vec3],
     [width, height]: [usize; 2],
-    fps: usize,
 ) -> Result<()> {
-    let (mut writer, mut scene) =
-        (Writer::new(Container::Mp4, destination, fps, None), drawing::Scene::new(joints, places));
+    let mut scene = drawing::Scene::new(joints, places);
     writer.start([width, height])?;
     let work = animation.each_frame(|sampler| {
         let bytes = scene.draw(&positions(sampler, joints.len())?, [width, height])?;

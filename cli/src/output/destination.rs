@@ -13,6 +13,7 @@ pub struct Destination {
     pub path: PathBuf,
     /// Where the file is until it is whole. A pipe or a device has none.
     partial: Option<TempPath>,
+    is_own_file: bool,
 }
 
 /// `out.mp4` becomes `out-LABEL.mp4`.
@@ -40,14 +41,24 @@ impl Destination {
         Self::open(path).with_context(|| format!("cannot write {}", path.display()))
     }
 
+    /// A new file that is written where it is, and that the caller removes.
+    pub fn temporary(file: File, path: &Path) -> Self {
+        Self { file, path: path.into(), partial: None, is_own_file: true }
+    }
+
     fn open(path: &Path) -> Result<Self> {
         if path == Path::new("-") {
             ensure!(!std::io::stdout().is_terminal(), "it is a terminal; pipe it into a player");
-            return Ok(Self { file: platform::standard_output()?, path: path.into(), partial: None });
+            return Ok(Self {
+                file: platform::standard_output()?,
+                path: path.into(),
+                partial: None,
+                is_own_file: false,
+            });
         }
         let path = real_path(path).unwrap_or(path.into());
         if platform::is_named_pipe(&path) || path.exists() && !path.is_file() {
-            return Ok(Self { file: File::create(&path)?, path, partial: None });
+            return Ok(Self { file: File::create(&path)?, path, partial: None, is_own_file: false });
         }
         let folder = folder_of(&path);
         ensure!(folder.is_dir(), "there is no folder {}", folder.display());
@@ -57,12 +68,12 @@ impl Destination {
             .make_in(folder_of(&long_path(&path)), |partial| platform::create_successor(partial, earlier.as_ref()))?
             .into_parts();
         interrupt::removes(partial.to_path_buf());
-        Ok(Self { file, path, partial: Some(partial) })
+        Ok(Self { file, path, partial: Some(partial), is_own_file: true })
     }
 
     /// Whether it is a file of the program's making, and not a pipe or a device.
     pub fn is_own_file(&self) -> bool {
-        self.partial.is_some()
+        self.is_own_file
     }
 
     /// Moves the unfinished file to where it stays if the work is cut short, even by SIGKILL: to its own path, or to
@@ -93,7 +104,7 @@ impl Destination {
 
     /// Puts the file in its place, once `write` has finished it.
     pub fn finish(self, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
-        let Self { file, path, partial } = self;
+        let Self { file, path, partial, .. } = self;
         let place = || -> Result<()> {
             write(&file)?;
             let Some(partial) = partial else { return Ok(()) };

@@ -1,12 +1,12 @@
 //! Fragmented MP4. The index (`moov`) comes first, and each frame is a fragment, so the file plays wherever it ends.
 
 use super::h264::Sample;
-use super::{Appender, Format};
+use super::{Appender, Format, metadata};
 use anyhow::Result;
 use mp4_atom::{
     Avc1, Avcc, Codec, Dinf, Dref, DrefEntry, Encode, FixedPoint, FragmentInfo, Ftyp, Hdlr, Mdat, Mdhd, Mdia, Mehd,
     Mfhd, Mfra, Minf, Moof, Moov, Mvex, Mvhd, Stbl, Stco, Stsd, Tfdt, Tfhd, Tfra, Tkhd, Traf, Trak, Trex, Trun,
-    TrunEntry, Url, Visual, Vmhd,
+    TrunEntry, Udta, Url, Visual, Vmhd,
 };
 
 /// Each frame lasts this many ticks.
@@ -24,6 +24,7 @@ pub struct Fragments {
     parameters: Avcc,
     keyframes: Vec<FragmentInfo>,
     frames: u64,
+    user_data: Option<Udta>,
 }
 
 fn bytes_of(atom: &impl Encode) -> Result<Vec<u8>> {
@@ -33,8 +34,9 @@ fn bytes_of(atom: &impl Encode) -> Result<Vec<u8>> {
 }
 
 impl Fragments {
-    pub fn new(file: Appender, format: Format) -> Self {
-        Self { file, format, parameters: Avcc::default(), keyframes: Vec::new(), frames: 0 }
+    pub fn new(file: Appender, format: Format, metadata: Option<&str>) -> Self {
+        let user_data = metadata.map(metadata::mp4_user_data);
+        Self { file, format, parameters: Avcc::default(), keyframes: Vec::new(), frames: 0, user_data }
     }
 
     fn ticks(&self) -> u64 {
@@ -69,6 +71,7 @@ impl Fragments {
             mvhd: Mvhd { timescale, rate: FixedPoint::new(1, 0), next_track_id: TRACK + 1, ..Default::default() },
             mvex: Some(Mvex { mehd: Some(Mehd { fragment_duration: self.ticks() }), trex: vec![trex] }),
             trak: vec![Trak { tkhd, mdia, ..Default::default() }],
+            udta: self.user_data.clone(),
             ..Default::default()
         };
         let compatible_brands = [b"iso5", b"iso6", b"mp41"].map(Into::into).into();

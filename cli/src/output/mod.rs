@@ -5,6 +5,7 @@ mod destination;
 mod fragments;
 mod h264;
 mod inputs;
+pub mod metadata;
 mod mp4;
 mod still;
 mod tensors;

@@ -37,14 +37,14 @@ fn start_group(format: Format) -> (Sender<Vec<u8>>, Samples) {
 }
 
 impl Mp4 {
-    pub fn new(file: Appender, format @ Format { width, height, .. }: Format) -> Result<Self> {
+    pub fn new(file: Appender, format @ Format { width, height, .. }: Format, metadata: Option<&str>) -> Result<Self> {
         let fits = width.max(height) <= LARGEST[0] && (SMALLEST_SIDE..=LARGEST[1]).contains(&width.min(height));
         ensure!(fits, "MP4 holds sizes from 16x16 to {}x{}, not {width}x{height}; write .y4m", LARGEST[0], LARGEST[1]);
         ensure!(width.is_multiple_of(2) && height.is_multiple_of(2), "MP4 needs even sides, not {width}x{height}");
         let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
         let (groups, waiting) = sync_channel::<Samples>(threads - 1);
+        let mut fragments = Fragments::new(file, format, metadata);
         let writer = thread::spawn(move || {
-            let mut fragments = Fragments::new(file, format);
             waiting.iter().flatten().try_for_each(|sample| fragments.add(sample?))?;
             fragments.finish()
         });

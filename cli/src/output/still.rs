@@ -1,9 +1,9 @@
 //! Files of one image.
 
-use super::Destination;
 use super::destination::ending;
+use super::{Destination, metadata};
 use anyhow::{Context, Result, bail};
-use image::codecs::{jpeg::JpegEncoder, png::PngEncoder};
+use image::codecs::jpeg::JpegEncoder;
 use image::{ExtendedColorType::Rgb8, ImageEncoder};
 use rillet_rs::{Frames, Tensor, abi};
 use std::io::Write;
@@ -46,27 +46,41 @@ impl Still {
         if self == Self::Safetensors { abi::FORMAT_RGB32F } else { abi::FORMAT_RGB8 }
     }
 
-    fn encode(self, image: Option<&Image>, latents: Tensor) -> Result<Vec<u8>> {
+    /// Only safetensors keeps `latents`.
+    pub fn encode(self, image: Option<&Image>, latents: Option<Tensor>, record: Option<&str>) -> Result<Vec<u8>> {
         if self == Self::Safetensors {
             let planar = image.map(|Image { bytes, width, height }| {
                 let values = bytes.as_chunks().0;
                 let planes = (0..3).flat_map(|colour| values.iter().skip(colour).step_by(3));
                 Tensor::floats(&[3, *height, *width], planes.copied().map(f32::from_ne_bytes).collect())
             });
-            let tensors =
-                planar.map(|image| ("image".to_owned(), image)).into_iter().chain([("latents".to_owned(), latents)]);
-            return Ok(rillet_rs::serialize_tensors(&tensors.collect())?);
+            let named = [("image", planar), ("latents", latents)];
+            let tensors = named.into_iter().filter_map(|(name, tensor)| Some((name.to_owned(), tensor?))).collect();
+            return Ok(rillet_rs::serialize_tensors(&tensors, record.map(|record| (metadata::KEY, record)))?);
         }
         let (Image { bytes, width, height }, mut file) = (image.context("the decoder gave no image")?, Vec::new());
         let (width, height) = (*width as u32, *height as u32);
-        match self {
-            Self::Png => PngEncoder::new(&mut file).write_image(bytes, width, height, Rgb8)?,
-            _ => JpegEncoder::new_with_quality(&mut file, JPEG_QUALITY).write_image(bytes, width, height, Rgb8)?,
+        if self == Self::Jpeg {
+            JpegEncoder::new_with_quality(&mut file, JPEG_QUALITY).write_image(bytes, width, height, Rgb8)?;
+            record.inspect(|record| metadata::add_to_jpeg(&mut file, record));
+            return Ok(file);
         }
+        let mut encoder = png::Encoder::new(&mut file, width, height);
+        encoder.set_color(png::ColorType::Rgb);
+        encoder.set_compression(png::Compression::Fast);
+        record.map_or(Ok(()), |record| encoder.add_itxt_chunk(metadata::KEY.into(), record.into()))?;
+        let mut writer = encoder.write_header()?;
+        writer.write_image_data(bytes).and_then(|()| writer.finish())?;
         Ok(file)
     }
 
-    pub fn write(self, destination: Destination, image: Option<&Image>, latents: Tensor) -> Result<()> {
-        destination.finish(|mut file| Ok(file.write_all(&self.encode(image, latents)?)?))
+    pub fn write(
+        self,
+        destination: Destination,
+        image: Option<&Image>,
+        latents: Option<Tensor>,
+        record: Option<&str>,
+    ) -> Result<()> {
+        destination.finish(|mut file| Ok(file.write_all(&self.encode(image, latents, record)?)?))
     }
 }

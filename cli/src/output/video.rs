@@ -61,11 +61,18 @@ pub struct Writer {
     /// The frames that are in an MP4 or a Y4M file, which plays however it ends.
     playable: Arc<AtomicU64>,
     wanted: u64,
+    metadata: Option<String>,
 }
 
 impl Writer {
-    /// Frames beyond `wanted` are dropped.
-    pub fn new(container: Container, destination: Destination, fps: usize, wanted: Option<u64>) -> Self {
+    /// Frames beyond `wanted` are dropped. Y4M has no place for `metadata`.
+    pub fn new(
+        container: Container,
+        destination: Destination,
+        fps: usize,
+        wanted: Option<u64>,
+        metadata: Option<String>,
+    ) -> Self {
         Self {
             container,
             destination,
@@ -77,6 +84,7 @@ impl Writer {
             queued: 0,
             playable: Arc::default(),
             wanted: wanted.unwrap_or(u64::MAX),
+            metadata,
         }
     }
 
@@ -85,8 +93,8 @@ impl Writer {
         let (file, format) = (self.destination.file.try_clone()?, Format { width, height, fps: self.fps });
         let appender = |file| Appender::new(file, self.destination.is_own_file(), self.playable.clone());
         let mut encoder: Box<dyn Encoder> = match self.container {
-            Container::Mp4 => Box::new(mp4::Mp4::new(appender(file), format)?),
-            Container::Safetensors => Box::new(tensors::Tensors::new(file, format)?),
+            Container::Mp4 => Box::new(mp4::Mp4::new(appender(file), format, self.metadata.as_deref())?),
+            Container::Safetensors => Box::new(tensors::Tensors::new(file, format, self.metadata.as_deref())?),
             Container::Y4m | Container::StandardOutput => Box::new(y4m::Y4m::new(appender(file), format)),
         };
         let (sender, receiver) = sync_channel::<Vec<u8>>(QUEUED_FRAMES);

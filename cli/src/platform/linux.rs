@@ -33,6 +33,12 @@ pub fn watch_signals(handler: fn(i32)) {
     }
 }
 
+/// Asks a child that has not yet been waited for to end.
+pub fn terminate(child: &std::process::Child) {
+    // SAFETY: the call takes no memory, and such a child still has its id.
+    unsafe { libc::kill(child.id() as i32, SIGTERM) };
+}
+
 pub fn standard_output() -> io::Result<File> {
     Ok(io::stdout().as_fd().try_clone_to_owned()?.into())
 }

@@ -41,6 +41,9 @@ pub fn watch_signals(handler: fn(i32)) {
     unsafe { SetConsoleCtrlHandler(Some(on_event), true.into()) };
 }
 
+/// There is nothing to pass on, since Windows sends Ctrl-C to every process of the console.
+pub fn terminate(_child: &std::process::Child) {}
+
 /// Bytes pass through it unchanged.
 pub fn standard_output() -> io::Result<File> {
     Ok(io::stdout().as_handle().try_clone_to_owned()?.into())

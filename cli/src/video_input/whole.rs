@@ -13,7 +13,7 @@ const MOST_BYTES: usize = 4 << 30;
 
 pub struct WholeVideo {
     /// Bytes `[frames, height, width, 3]`.
-    frames: Tensor,
+    pub frames: Tensor,
     pub fps: Option<usize>,
 }
 

@@ -8,8 +8,11 @@ use crate::{Error, Result, Settings, abi, platform, probe, probe_plugins, ranks_
 use rendezvous::Rendezvous;
 use serde_json::{Value as Json, json};
 use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
+use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// Holds the [`Process`] of a process that is a rank.
@@ -21,7 +24,24 @@ const GRACE: Duration = Duration::from_secs(5);
 
 /// The runtime's options that make it one rank. The default is the only one.
 #[derive(Default)]
-pub struct Rank(Json);
+pub struct Rank(Json, Peers);
+
+/// How a rank finds the others.
+#[derive(Default)]
+enum Peers {
+    #[default]
+    None,
+    Processes(Rendezvous),
+    /// The first thread that needs a port chooses it.
+    Threads(Arc<OnceLock<Result<Rendezvous>>>, Duration),
+}
+
+static WHILE_SUPERVISING: OnceLock<fn(&Child)> = OnceLock::new();
+
+/// If [`on_ranks`] starts processes, it calls `hook` with that of rank 0 every few milliseconds while that runs.
+pub fn while_supervising(hook: fn(&Child)) {
+    WHILE_SUPERVISING.get_or_init(|| hook);
+}
 
 impl Rank {
     /// Whether this rank is the one that writes the results.
@@ -31,6 +51,26 @@ impl Rank {
 
     pub fn index(&self) -> u64 {
         self.0["rank"].as_u64().unwrap_or(0)
+    }
+
+    /// Connects the ranks, for a program in which only rank 0 learns what to do. Every rank calls it, once. Rank 0 gets a
+    /// connection to each other rank, in their order, and each of those gets its one to rank 0.
+    pub fn connect(&self) -> Result<Vec<TcpStream>> {
+        let rendezvous = match &self.1 {
+            Peers::None => return Ok(Vec::new()),
+            Peers::Processes(rendezvous) => rendezvous.clone(),
+            Peers::Threads(shared, timeout) => shared
+                .get_or_init(|| local_rendezvous(self.0["ranks"].as_u64().unwrap_or(1) as usize, *timeout))
+                .clone()?,
+        };
+        rendezvous.connect("calls", self.index() as usize)
+    }
+
+    /// A number that is new in each run, and the same on all of its ranks, if they are processes.
+    pub fn shared_random(&self) -> Option<u64> {
+        let mut hasher = DefaultHasher::new();
+        self.0["ranks_id"].as_str().hash(&mut hasher);
+        matches!(self.1, Peers::Processes(_)).then(|| hasher.finish())
     }
 
     pub fn apply(&self, options: &mut Json) {
@@ -98,7 +138,9 @@ impl Process {
         match first["error"].as_str() {
             Some(cause) => Err(Error { code: abi::ERROR_RANKS, message: format!("rank 0 stopped: {cause}") }),
             None => {
-                Ok(Rank(json!({"rank": rank, "ranks": rendezvous.ranks, "device": device, "ranks_id": first["id"]})))
+                let options =
+                    json!({"rank": rank, "ranks": rendezvous.ranks, "device": device, "ranks_id": first["id"]});
+                Ok(Rank(options, Peers::Processes(rendezvous)))
             }
         }
     }
@@ -152,6 +194,7 @@ fn watch(ranks: &mut [Child]) -> std::io::Result<(Option<ExitStatus>, Option<usi
     loop {
         let ends = ranks.iter_mut().map(Child::try_wait).collect::<std::io::Result<Vec<_>>>()?;
         failed = failed.or((1..ends.len()).find(|rank| ends[*rank].is_some_and(|end| !end.success())));
+        WHILE_SUPERVISING.get().filter(|_| ends[0].is_none()).inspect(|hook| hook(&ranks[0]));
         let over = ends[0].is_some() || failed.is_some();
         if ends.iter().all(Option::is_some) || (over && since.get_or_insert_with(Instant::now).elapsed() > GRACE) {
             return Ok((ends[0], failed));
@@ -160,12 +203,16 @@ fn watch(ranks: &mut [Child]) -> std::io::Result<(Option<ExitStatus>, Option<usi
     }
 }
 
+/// A free port on this machine, for the ranks that this process starts.
+fn local_rendezvous(ranks: usize, timeout: Duration) -> Result<Rendezvous> {
+    let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).map_err(cannot_start)?;
+    let (ports, job) = (free.port()..=free.port(), format!("process {}", std::process::id()));
+    Ok(Rendezvous { host: None, ports, job, ranks, timeout })
+}
+
 /// Starts a process for each rank, waits for them, and returns the exit code.
 fn supervise(count: usize, gpus: &Gpus, timeout: Duration) -> Result<i32> {
-    let free =
-        std::net::TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).map_err(cannot_start)?;
-    let (ports, job) = (free.port()..=free.port(), format!("process {}", std::process::id()));
-    let rendezvous = Rendezvous { host: None, ports, job, ranks: count, timeout };
+    let rendezvous = local_rendezvous(count, timeout)?;
     let (uuids, mut ranks) = ((0..count).map(|rank| gpus.uuid(rank)).collect::<Vec<_>>(), Vec::new());
     let outcome = (0..count).try_for_each(|rank| {
         let process = Process { rank, device: gpus.device(rank), rendezvous: rendezvous.clone() };
@@ -212,7 +259,7 @@ pub fn on_ranks<E: From<Error> + Send>(
     if let Some(wanted) = wanted.filter(|wanted| *wanted != count) {
         return Err(Error::invalid(format!("--ranks is {wanted}, and the job has {count}")).into());
     }
-    let only_rank_zero = || work(&Rank(json!({"ranks": count})));
+    let only_rank_zero = || work(&Rank(json!({"ranks": count}), Peers::None));
     if count <= 1 || alone {
         return only_rank_zero();
     }
@@ -237,8 +284,11 @@ pub fn on_ranks<E: From<Error> + Send>(
         (None, None) => {}
     }
     let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(count);
-    let (work, rank) =
-        (&work, |rank: usize| Rank(json!({"rank": rank, "ranks": count, "ranks_id": "local", "threads": threads})));
+    let (work, rendezvous) = (&work, Arc::default());
+    let rank = |rank: usize| {
+        let options = json!({"rank": rank, "ranks": count, "ranks_id": "local", "threads": threads});
+        Rank(options, Peers::Threads(Arc::clone(&rendezvous), timeout))
+    };
     // The core tells rank 0 of any failure that keeps it from finishing.
     std::thread::scope(|scope| {
         (1..count).map(rank).for_each(|rank| drop(scope.spawn(move || work(&rank))));

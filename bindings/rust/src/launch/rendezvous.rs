@@ -82,10 +82,30 @@ impl Caller {
 impl Rendezvous {
     /// Gives every rank's value in order, once all have called this. `round` keeps one exchange of a job apart from the next.
     pub fn all_gather(&self, round: &str, rank: usize, value: Json) -> Result<Vec<Json>> {
+        self.meet(round, rank, value).map(|(values, _)| values)
+    }
+
+    /// Gives rank 0 a lasting connection to each other rank, in their order, and each of those its own end.
+    pub fn connect(&self, round: &str, rank: usize) -> Result<Vec<TcpStream>> {
+        // Rank 0 writes no more until a rank has answered, since that rank's reader of lines would swallow it.
+        let introduce = |mut stream: TcpStream| {
+            let mut number = (rank as u64).to_le_bytes();
+            stream.set_read_timeout(Some(self.timeout))?;
+            if rank == 0 { stream.read_exact(&mut number) } else { stream.write_all(&number) }?;
+            stream.set_read_timeout(None).and_then(|()| stream.set_nodelay(true))?;
+            Ok((u64::from_le_bytes(number), stream))
+        };
+        let streams: io::Result<BTreeMap<_, _>> =
+            self.meet(round, rank, Json::Null)?.1.into_iter().map(introduce).collect();
+        Ok(streams.map_err(|error| failure(format!("the ranks cannot connect: {error}")))?.into_values().collect())
+    }
+
+    fn meet(&self, round: &str, rank: usize, value: Json) -> Result<(Vec<Json>, Vec<TcpStream>)> {
         let greeting = format!("{GREETING_START}{}", json!([self.job, self.ranks, round]));
-        let answer = if rank == 0 { self.serve(&greeting, value)? } else { self.join(&greeting, rank, value)? };
+        let (answer, streams) =
+            if rank == 0 { self.serve(&greeting, value)? } else { self.join(&greeting, rank, value)? };
         match (answer["values"].as_array(), answer["error"].as_str()) {
-            (Some(values), _) if values.len() == self.ranks => Ok(values.clone()),
+            (Some(values), _) if values.len() == self.ranks => Ok((values.clone(), streams)),
             (_, error) => Err(failure(error.unwrap_or("rank 0's answer is damaged"))),
         }
     }
@@ -142,21 +162,21 @@ impl Rendezvous {
         Err(failure(format!("rank 0 cannot listen at {}: {cause}; choose others with MASTER_PORT", self.port_names())))
     }
 
-    /// Rank 0's part. Gives the answer that it has sent to every rank that came.
-    fn serve(&self, greeting: &str, own: Json) -> Result<Json> {
+    /// Rank 0's part. Gives the answer that it has sent to every rank that came, and their connections.
+    fn serve(&self, greeting: &str, own: Json) -> Result<(Json, Vec<TcpStream>)> {
         let (listener, mut values, mut streams) = (self.listen(greeting)?, BTreeMap::from([(0, own)]), Vec::new());
         let answer = match self.collect(listener, greeting, &mut values, &mut streams) {
             Ok(()) => json!({"values": values.into_values().collect::<Json>()}),
             Err(error) => json!({"error": error.to_string()}),
         };
         let line = answer.to_string();
-        for stream in streams {
+        for stream in &streams {
             // A rank that has gone meanwhile is missed by whatever the ranks do next.
             let _ = (stream.set_nonblocking(false))
                 .and_then(|()| stream.set_write_timeout(Some(self.timeout)))
-                .and_then(|()| send(&stream, &line));
+                .and_then(|()| send(stream, &line));
         }
-        Ok(answer)
+        Ok((answer, streams))
     }
 
     /// Adds each rank's value and connection as it comes, until all have. No caller can hold up another.
@@ -219,8 +239,8 @@ impl Rendezvous {
         Err(causes.join("; "))
     }
 
-    /// Any other rank's part. Gives rank 0's answer.
-    fn join(&self, greeting: &str, rank: usize, value: Json) -> Result<Json> {
+    /// Any other rank's part. Gives rank 0's answer, and the connection.
+    fn join(&self, greeting: &str, rank: usize, value: Json) -> Result<(Json, Vec<TcpStream>)> {
         let (deadline, mut pause) = (Instant::now() + self.timeout, POLL_INTERVAL);
         let stream = loop {
             match self.find_rank_zero(greeting, deadline) {
@@ -242,7 +262,7 @@ impl Rendezvous {
         let answer = send(&stream, &json!([rank, value]).to_string())
             .and_then(|()| receive(&stream, LONGEST_LINE * self.ranks, self.timeout + PORT_TIMEOUT))
             .and_then(|line| Ok(serde_json::from_str(&line)?));
-        answer.map_err(|error| match error.kind() {
+        answer.map(|answer| (answer, vec![stream])).map_err(|error| match error.kind() {
             ErrorKind::WouldBlock => failure(format!("rank 0 did not answer {}", self.within_timeout())),
             _ => failure(format!("rank 0 ended before every rank had come: {error}")),
         })

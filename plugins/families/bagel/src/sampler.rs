@@ -119,6 +119,7 @@ impl Object for Sampler {
 
     fn describe(&self) -> Map {
         let description = Map::new()
+            .with("prompt_tokens", self.prompt_tokens)
             .with("contexts", self.branches.describe())
             .with("finish_reason", self.generator.as_ref().and_then(TextGenerator::finish_reason))
             .with("options", self.editing_defaults.clone())

@@ -30,7 +30,7 @@ pub struct Sampler {
     salt: Option<Fingerprint>,
     /// Also decodes the batches in which this sampler comes first.
     token_decoder: TokenDecoder,
-    _reservation: MemoryPlan,
+    plan: MemoryPlan,
 }
 
 /// Where a stage's tokens come from.
@@ -106,6 +106,8 @@ impl Object for Sampler {
             .counters
             .describe()
             .with("graphs", self.token_decoder.graphs_recorded())
+            .with("plan", self.plan.describe())
+            .with("prompt_tokens", self.generator.as_ref().map(|generator| generator.prompt_tokens + 1))
             .with("finish_reason", self.generator.as_ref().and_then(TextGenerator::finish_reason));
         let Some(image) = &self.image else { return description };
         let planned = Some(image.resolution).filter(|_| !image.auto_size);
@@ -177,7 +179,7 @@ impl Sampler {
             workload,
         )?;
 
-        let reservation = workload.reserve(context, model)?;
+        let plan = workload.reserve(context, model)?;
         let mut counters = Counters::default();
         let salt = Fingerprint::salt(options).or(match start {
             Start::Afresh(kv) => kv.and_then(|kv| kv.salt),
@@ -199,7 +201,7 @@ impl Sampler {
             counters,
             salt,
             token_decoder: TokenDecoder::default(),
-            _reservation: reservation,
+            plan,
         };
         match start {
             Start::Saved(state) if sampler.generator.is_some() && state.optional("painter").is_none() => Ok(sampler),

@@ -21,7 +21,8 @@ pub struct TextGenerator {
     pub transcript: Transcript,
     /// The keys and values of all but the latest token, which the next forward pass takes.
     pub kv: KvContext,
-    prompt_tokens: usize,
+    /// All but the prompt's last.
+    pub prompt_tokens: usize,
     /// The prompt's last token, and then the reply's.
     fed: Vec<u32>,
     /// The tokens' final hidden states, if they are kept.

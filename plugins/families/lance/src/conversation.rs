@@ -2,8 +2,9 @@
 
 use crate::Lance;
 use crate::media::Media;
+use crate::sequence::{TO_ASSISTANT, TO_USER};
 use rillet_nn::llm::ControlTokens;
-use rillet_nn::mot::MotModel;
+use rillet_nn::mot::{MotModel, Vocabulary};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, bail, ensure, numbers};
 use std::sync::Arc;
 
@@ -59,12 +60,26 @@ impl Conversation {
         Ok(())
     }
 
+    /// Closes the user's turn, adds these tokens as the assistant's, and opens the user's next.
+    pub fn push_reply(&mut self, vocabulary: &Vocabulary, reply: &[u32]) -> Result<()> {
+        let [before, after] = [TO_ASSISTANT, TO_USER].map(|text| vocabulary.ids(text, ControlTokens::Allowed));
+        self.items.push(Item::Text([&before?[..], reply, &after?[..]].concat()));
+        Ok(())
+    }
+
     /// This conversation, followed by a request's `items`, `image`, `video` and `prompt`.
     pub fn with_request(mut self, context: &Context, model: &Lance, options: &Map) -> Result<Self> {
         let control = ControlTokens::read(options);
         self.configure(options);
         for (index, item) in options.maps("items").enumerate() {
             let appended = match ["text", "image", "video"].iter().filter(|name| item.get(name).is_some()).count() {
+                1 if item.text("role") == Some("assistant") => match item.text("text") {
+                    Some(text) => {
+                        let vocabulary = model.variant(false).vocabulary()?;
+                        vocabulary.ids(text, control).and_then(|reply| self.push_reply(vocabulary, &reply))
+                    }
+                    None => bail!(InvalidArgument, "item {index} is the assistant's, so it must be a `text`"),
+                },
                 1 => self.append(context, model, item, ["text", "noise"], control),
                 _ => bail!(InvalidArgument, "item {index} must have one of `text`, `image` and `video`"),
             };

@@ -3,11 +3,11 @@
 use crate::Lance;
 use crate::cache::Cache;
 use crate::config::LATENT;
-use crate::conversation::{Conversation, Item};
+use crate::conversation::Conversation;
 use crate::prefill::prefill;
-use crate::sequence::{Sequence, TO_ASSISTANT, TO_USER, Target, Task};
+use crate::sequence::{Sequence, Target, Task};
 use crate::variant::{Variant, Workload};
-use rillet_nn::llm::{ControlTokens, KvContext, Sampling, TokenDecoder, check_forced_tokens, warn_unused};
+use rillet_nn::llm::{KvContext, Sampling, TokenDecoder, check_forced_tokens, warn_unused};
 use rillet_nn::mot::{
     Branch, Denoiser, DenoiserSetup, Generation, Guidance, MotModel, Reply, TextGenerator, Understanding, read_schedule,
 };
@@ -209,6 +209,7 @@ impl Object for Sampler {
             .with("plan", self.plan.describe());
         match &self.work {
             Work::Text(writing) => description
+                .with("prompt_tokens", writing.prompt_tokens + 1)
                 .with("finish_reason", writing.generator.finish_reason())
                 .with("graphs", writing.token_decoder.graphs_recorded()),
             Work::Latents(denoiser, Target { grid, .. }) => denoiser
@@ -284,9 +285,8 @@ impl rillet_sdk::Sampler for Sampler {
             && !writing.generator.transcript.tokens.is_empty()
         {
             let (vocabulary, tokens) = (self.variant.vocabulary()?, &writing.generator.transcript.tokens);
-            let [before, after] = [TO_ASSISTANT, TO_USER].map(|text| vocabulary.ids(text, ControlTokens::Allowed));
-            let reply = tokens.strip_suffix(&vocabulary.text_delimiters()?[1..]).unwrap_or(tokens);
-            conversation.items.push(Item::Text([&before?[..], reply, &after?[..]].concat()));
+            conversation
+                .push_reply(vocabulary, tokens.strip_suffix(&vocabulary.text_delimiters()?[1..]).unwrap_or(tokens))?;
         }
         Ok(Box::new(Cache::build(context, &self.model, &self.task, conversation, |_| self.contexts.first())?))
     }

@@ -1,6 +1,6 @@
 //! The tasks that keep no state: `encode_text`, `encode_video`, `encode_clip`, `forward` and `read_prompts`.
 
-use crate::clip_inputs::{Image, clip_tokens};
+use crate::clip_inputs::{Image, Video, clip_tokens};
 use crate::inputs::{self, POSITIVE, grid_of, shaped};
 use crate::runner::{Keys, Runner, kept_channels};
 use crate::text::{Embeddings, TextConditioning};
@@ -29,7 +29,8 @@ fn encode_text(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
 }
 
 fn encode_video(context: &Context, model: &Wan, options: &Map) -> Result<Map> {
-    let video = required(options, "video", &[0, 3, 0, 0])?;
+    let given = Video::find(options, "video", 3)?.ok_or_else(|| error!(InvalidArgument, "`video` is required"))?;
+    let video = &given.floats(context)?;
     inputs::check_pixels(context, "video", video)?;
     Ok(Map::new().with("latents", context.to_host(&model.encoder(context)?.encode(context, video)?, Dtype::F32)?))
 }

@@ -4,13 +4,12 @@ mod encoding;
 mod pixels;
 
 pub use encoding::clip_tokens;
-pub use pixels::Image;
+pub use pixels::{Image, Video};
 
 use crate::Wan;
 use crate::inputs::shaped;
 use crate::runner::Grid;
 use encoding::ClipEncoder;
-use pixels::Video;
 use rillet_nn::wan_vae::{latent_frames, pixel_frames};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Tensor, bail, ensure};
 

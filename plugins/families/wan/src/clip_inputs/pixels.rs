@@ -130,6 +130,17 @@ impl<'a> Video<'a> {
         })
     }
 
+    /// All the frames, as floats `[frames, channels, height, width]`.
+    pub fn floats(&self, context: &Context) -> Result<Tensor> {
+        if self.tensor.dtype().is_float() {
+            return Ok(self.tensor.clone());
+        }
+        let shape = [self.channels, self.size[0], self.size[1]];
+        let all = Tensor::host_zeros(Dtype::F32, &[&[self.frames], &shape[..]].concat())?;
+        let convert = |index| context.copy(&Tensor::from_f32(self.frame(context, index)?, &shape), &all.at(0, index));
+        (0..self.frames).try_for_each(convert).map(|()| all)
+    }
+
     /// One frame, as `[channels, height, width]`.
     pub fn frame(&self, context: &Context, index: usize) -> Result<Vec<f32>> {
         let frame = self.tensor.at(0, index);

@@ -37,6 +37,9 @@ fn describe_stream(sampler: &Sampler, kv_cache: &RollingKvCache) -> Map {
     if next.controls.lora_strengths.is_empty() {
         options.set("lora_strengths", model.lora_strengths());
     }
+    // Whole blocks, up to the attention window.
+    let lengths = (request.block..=kv_cache.layout.rules.window.max(request.block)).step_by(request.block);
+    let initial_frames: Vec<usize> = lengths.map(pixel_frames).collect();
     kv_cache
         .describe()
         .with("inputs", inputs)
@@ -44,6 +47,7 @@ fn describe_stream(sampler: &Sampler, kv_cache: &RollingKvCache) -> Map {
         .with("frames_needed", needed.unwrap_or(0))
         .with("block_frames", pixel_frames(frames.end) - pixel_frames(frames.start))
         .with("finished_frames", pixel_frames(frames.start))
+        .with("initial_frames", initial_frames)
         .with("strength", sampler.course.strength)
         .with("controls", controls(sampler))
         .with("options", options)

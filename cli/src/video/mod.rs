@@ -1,27 +1,38 @@
 //! `rillet video`
 
-use crate::console::{CONSOLE, gigabytes, plain};
-use crate::output::{Container, Destination, Writer, labelled};
-use crate::pipeline::{Delivery, Event, Pipeline, latents_of, step_until};
+mod extension;
+mod recording;
+mod shots;
+mod state;
+
+use crate::console::{CONSOLE, plain};
+use crate::metadata::{self, Recorder, file_flag};
+use crate::output::{Container, labelled};
+use crate::pipeline::{latents_of, step_until};
+use crate::seed::Seed;
 use crate::setup::{Flags, Session, parse_finite, parse_size};
 use crate::task::{Request, Task};
 use crate::video_input::{Feeder, VideoFile, WholeVideo};
-use crate::{image_file, input, interrupt, summary};
+use crate::{image_file, input};
 use anyhow::{Context, Result, bail, ensure};
-use rillet_rs::{Frames, Model, Options, Rank, Sampler};
+use extension::Extension;
+use rillet_rs::{Model, Options, Rank};
 use serde_json::{Value as Json, json};
+use shots::Shots;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+
+/// The flags of input images and videos.
+const INPUTS: [&str; 6] = ["image", "last_image", "video", "control", "mask", "reference"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The model's folder, a weight file in it, or OWNER/NAME on the Hugging Face hub
     #[arg(short, long)]
     model: PathBuf,
-    /// What to show; - reads standard input
+    /// What to show; - reads standard input. Repeat it for a stream of several shots
     #[arg(short, long, conflicts_with = "prompts", allow_hyphen_values = true)]
-    prompt: Option<String>,
+    prompt: Vec<String>,
     /// A file or folder of prompts, in the model's own format; with several videos, each one's name is added to OUT's
     #[arg(long, value_name = "FILE")]
     prompts: Option<PathBuf>,
@@ -43,9 +54,20 @@ pub struct Arguments {
     /// An image of something that a whole clip is to show; may be repeated
     #[arg(long, value_name = "FILE")]
     reference: Vec<PathBuf>,
-    /// Frames in the file; those of any input video, or of the prompts' shots, or the model's usual number, unless given
-    #[arg(long, value_name = "N")]
-    frames: Option<usize>,
+    /// Frames in the file; those of any input video, or of the prompts' shots, or the model's usual number, unless given.
+    /// With several -p, one number that they share, or one for each, as in 48,96
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    frames: Vec<u64>,
+    /// A video to go on from, in the formats of --video. The output is that video and then --frames more
+    #[arg(long, value_name = "FILE", conflicts_with_all = INPUTS, conflicts_with = "prompts")]
+    extend: Option<PathBuf>,
+    /// At the end of a stream, or at Ctrl-C, save what --resume needs
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["video", "control"])]
+    save_state: Option<PathBuf>,
+    /// Write the frames that follow a saved state; a -p changes the prompt
+    #[arg(long, value_name = "FILE", conflicts_with_all = INPUTS)]
+    #[arg(conflicts_with_all = ["prompts", "extend", "task", "size", "seed", "steps", "guidance", "negative"])]
+    resume: Option<PathBuf>,
     /// With `-o -`, stream until the reader closes the pipe; the prompts of a file are spread over --frames
     #[arg(long)]
     endless: bool,
@@ -61,6 +83,8 @@ pub struct Arguments {
     #[command(flatten)]
     sampling: Sampling,
     #[command(flatten)]
+    metadata: metadata::Switch,
+    #[command(flatten)]
     flags: Flags,
 }
 
@@ -73,6 +97,33 @@ impl Arguments {
 
     fn images(&self) -> impl Iterator<Item = &PathBuf> + Clone {
         self.image.iter().chain(&self.last_image).chain(&self.reference)
+    }
+
+    fn total_frames(&self) -> Option<u64> {
+        self.frames.iter().copied().reduce(u64::saturating_add)
+    }
+
+    /// The frames of each shot, or of all together. `usual` is the video's length without `--frames`.
+    fn shot_lengths(&self, usual: Option<u64>) -> Result<Vec<u64>> {
+        let lengths = if self.frames.is_empty() { usual.into_iter().collect() } else { self.frames.clone() };
+        ensure!(self.prompt.len() < 2 || !lengths.is_empty(), "give the shots' lengths with --frames");
+        Ok(lengths)
+    }
+
+    /// The flags that would make a video again, beside its options. `prompts` are those that are not among the options.
+    fn flags_to_repeat(&self, prompts: &[String], image: Option<&Path>, length: Option<u64>) -> Vec<String> {
+        let others = [("last-image", &self.last_image), ("extend", &self.extend), ("resume", &self.resume)];
+        let files = others.into_iter().filter_map(|(flag, path)| Some((flag, path.as_deref()?)));
+        let files = files.chain(image.map(|path| ("image", path))).chain(self.input_videos());
+        let files = files.chain(self.reference.iter().map(|path| ("reference", path.as_path())));
+        let lengths = if self.frames.is_empty() { length.as_slice() } else { &self.frames };
+        // A saved stream has whole blocks.
+        let state = self.save_state.as_ref().map(|_| "--save-state=again.state".to_owned());
+        (files.map(|(flag, path)| file_flag(flag, path)))
+            .chain(prompts.iter().map(|prompt| format!("--prompt={prompt}")))
+            .chain(lengths.iter().map(|frames| format!("--frames={frames}")))
+            .chain(state)
+            .collect()
     }
 }
 
@@ -91,9 +142,12 @@ pub struct Sampling {
     /// In pixels; the model's usual size, in the shape of any --image, unless given
     #[arg(long, value_name = "WxH", value_parser = parse_size)]
     size: Option<[usize; 2]>,
-    /// Decides the noise
+    /// Decides the noise: a number, or random
     #[arg(long, allow_negative_numbers = true)]
-    seed: Option<i64>,
+    seed: Option<Seed>,
+    /// What guidance steers away from; the model's own negative prompt unless given
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    negative: Option<String>,
     /// Denoising steps
     #[arg(long)]
     steps: Option<usize>,
@@ -107,7 +161,8 @@ impl Sampling {
         let mut request = task.request();
         request.set("--prompt", "prompt", prompt.map(input::prompt).transpose()?)?;
         request.set_size(self.size)?;
-        request.set("--seed", "seed", self.seed)?;
+        request.set("--seed", "seed", self.seed.map(Seed::value).transpose()?)?;
+        request.set_role("--negative", "negative_prompt", self.negative.as_deref())?;
         request.set_role("--steps", "steps", self.steps)?;
         request.set_role("--guidance", "guidance", self.guidance)?;
         Ok(request)
@@ -146,8 +201,14 @@ impl Playlist<'_> {
 }
 
 /// One video to make.
+#[derive(Default)]
 struct Job {
     options: Json,
+    /// For the metadata: the options that the user gave, and the other flags.
+    given: Json,
+    flags: Vec<String>,
+    shots: Shots,
+    extension: Option<Extension>,
     /// The frames to write; none for as many as the sampler gives.
     frames: Option<u64>,
     image: Option<PathBuf>,
@@ -164,15 +225,24 @@ struct Generator<'a> {
     decoder_model: Option<Model>,
     task: Task<'a>,
     fps: usize,
+    recorder: Recorder,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let files = arguments.prompts.iter().chain(arguments.images()).cloned();
+    let files = [&arguments.prompts, &arguments.extend, &arguments.resume].into_iter().flatten();
+    let files = files.chain(arguments.images()).cloned();
     let others = files.clone().chain(arguments.prompt.iter().map(PathBuf::from));
     let all = others.chain(arguments.input_videos().map(|(_, path)| path.into()));
     let readers = all.filter(|path| path == Path::new("-")).count();
     ensure!(readers <= 1, "standard input is given for {readers} inputs, and can serve one");
-    arguments.flags.on_ranks_reading(arguments.prompt.as_deref(), files, |rank| run_as(arguments, rank))
+    let (shots, lengths) = (arguments.prompt.len(), arguments.frames.len());
+    ensure!(
+        lengths <= 1 || lengths == shots,
+        "--frames has {lengths} numbers for {shots} -p; give one, or one for each"
+    );
+    ensure!(!arguments.frames.contains(&0), "--frames is 0, and the least is 1");
+    let piped = arguments.prompt.iter().map(String::as_str).find(|prompt| *prompt == "-");
+    arguments.flags.on_ranks_reading(piped, files, |rank| run_as(arguments, rank))
 }
 
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
@@ -185,8 +255,19 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         format!("the {} family makes no video; `rillet info` lists its tasks", plain(&description["family"]))
     })?;
     let task = arguments.task.as_ref().map_or(Ok(video), |name| Task::need(&description, name))?;
-    ensure!(!arguments.endless || task.name == "stream", "--endless needs a model that streams");
-    let encoder = arguments.input_videos().next().map(|_| "encoder");
+    for (flag, is_given) in [
+        ("--endless", arguments.endless),
+        ("a second -p", arguments.prompt.len() > 1),
+        ("--extend", arguments.extend.is_some()),
+    ] {
+        ensure!(!is_given || task.name == "stream", "{flag} needs a model that streams");
+    }
+    let has_state = arguments.save_state.is_some() || arguments.resume.is_some();
+    ensure!(
+        !has_state || session.runtime.describe()?["options"]["ranks"] == 1,
+        "--save-state and --resume work on one rank"
+    );
+    let encoder = (arguments.input_videos().next().is_some() || arguments.extend.is_some()).then_some("encoder");
     for part in ["network", "image_encoder", "text_encoder", "decoder"].into_iter().chain(encoder) {
         if let Some(problem) = description["parts"][part]["problem"].as_str() {
             bail!("{problem}");
@@ -198,7 +279,15 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
         .filter(|_| session.leads)
         .map(|device| session.on_device(device)?.open(&arguments.model))
         .transpose()?;
-    let generator = Generator { arguments, model, decoder_model, task, fps: frame_rate(&description)? };
+    if arguments.resume.is_some() {
+        session.refuse_other_settings().context("a resumed video has the options that it was saved with")?;
+        session.announce_device(&arguments.flags)?;
+    }
+    let recorder = arguments.metadata.recorder(&session, &arguments.model, &description);
+    let generator = Generator { arguments, model, decoder_model, task, fps: frame_rate(&description)?, recorder };
+    if let Some(path) = &arguments.resume {
+        return generator.resume(&session, path);
+    }
     let decoder_options = session.decoder_options(&description);
     let playlist = generator.playlist(&session)?;
     generator.check(&session, &playlist, container)?;
@@ -206,11 +295,7 @@ fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     ensure!(decoder_options["across_ranks"] != true, "`across_ranks` is for images; rank 0 decodes a video");
     playlist.samples().enumerate().try_for_each(|(number, (video, index))| {
         let job = generator.job(&playlist, video, index)?;
-        if session.leads {
-            generator.make(job, container, &decoder_options, number == 0)
-        } else {
-            generator.follow(job)
-        }
+        if session.leads { generator.make(job, &decoder_options, number == 0) } else { generator.follow(job) }
     })
 }
 
@@ -246,6 +331,9 @@ impl<'a> Generator<'a> {
             videos.push((whole_option(name), if name == "mask" { video.into_mask() } else { video }));
         }
         let mut options = Options::new(&job.options)?;
+        if let Some(extension) = &job.extension {
+            options = options.with_tensor("initial_latents", extension.latents.clone())?;
+        }
         for (name, video) in videos {
             options = video.add_as(name, options)?;
         }
@@ -260,23 +348,24 @@ impl<'a> Generator<'a> {
         }
     }
 
-    /// Whether this command must stop the stream, since the task takes no length.
+    /// Whether this command must stop the stream, since the task takes no length or its state must be able to go on.
     fn stops_the_stream(&self) -> bool {
-        self.streams() && !self.task.has("pixel_frames")
+        let Arguments { save_state, resume, .. } = self.arguments;
+        self.streams() && (!self.task.has("pixel_frames") || save_state.is_some() || resume.is_some())
     }
 
     fn playlist(&self, session: &Session) -> Result<Playlist<'a>> {
-        let Arguments { prompt, prompts, frames, endless, sampling, .. } = self.arguments;
-        let mut request = sampling.request(self.task, prompt.as_deref())?;
-        request.set("--frames", "pixel_frames", frames.filter(|_| !self.stops_the_stream()))?;
-        ensure!(*frames != Some(0), "--frames is 0, and the least is 1");
+        let (Arguments { prompt, prompts, endless, sampling, .. }, frames) =
+            (self.arguments, self.arguments.total_frames());
+        let mut request = sampling.request(self.task, prompt.first().map(String::as_str))?;
+        request.set("--frames", "pixel_frames", frames.filter(|_| self.task.has("pixel_frames") || !self.streams()))?;
         request.add_settings(&session.settings);
         let has_prompt = !request.options["prompt"].is_null() || !request.options["prompts"].is_null();
         let has_length = frames.is_some() || !request.options["pixel_frames"].is_null();
         ensure!(!has_prompt || prompts.is_none(), "give either --prompts, or a prompt with --set");
         ensure!(
-            !(has_prompt && has_length && *endless),
-            "an endless video has a number of frames only to spread --prompts over"
+            !(has_prompt && has_length && *endless && prompt.len() < 2),
+            "an endless video has a number of frames only to spread --prompts or several -p over"
         );
         let videos = if has_prompt { vec![json!({})] } else { self.read_prompts(session, &request)? };
         request.add_remaining_settings(&session.settings);
@@ -309,12 +398,13 @@ impl<'a> Generator<'a> {
 
     /// Finds a fault in any video before the first is made.
     fn check(&self, session: &Session, playlist: &Playlist, container: Container) -> Result<()> {
-        let Arguments { prompts, image, last_image, mask, reference, output, .. } = self.arguments;
+        let Arguments { image, last_image, mask, reference, output, save_state, .. } = self.arguments;
         let count = playlist.samples().count();
         ensure!(
             count == 1 || container != Container::StandardOutput,
             "there are {count} videos, and standard output takes one"
         );
+        ensure!(count == 1 || save_state.is_none(), "there are {count} videos, and --save-state takes one");
         for (flag, name, is_given) in [
             ("--image", "image", image.is_some()),
             ("--last-image", "last_image", last_image.is_some()),
@@ -340,9 +430,6 @@ impl<'a> Generator<'a> {
             // Only rank 0 sees the frames, so the others could not tell when to stop.
             self.task.need_option("--ranks", "pixel_frames")?;
         }
-        let images = playlist.videos.iter().filter_map(|video| video["image"].as_str());
-        let inputs = session.inputs(self.task.model).with(prompts).with(self.arguments.images()).with(images);
-        let inputs = inputs.with(self.arguments.input_videos().map(|(_, path)| path));
         let mut outputs = BTreeSet::new();
         for (video, index) in playlist.samples() {
             ensure!(
@@ -351,17 +438,42 @@ impl<'a> Generator<'a> {
                 plain(&video["name"]),
                 if self.streams() { "this stream" } else { "a whole clip" }
             );
-            let path = playlist.output(output, video, index);
-            inputs.refuse(&path)?;
-            if let Some(path) = outputs.replace(path) {
+            if let Some(path) = outputs.replace(playlist.output(output, video, index)) {
                 bail!("two videos would be written to {}; give their images different names", path.display());
             }
         }
-        Ok(())
+        self.check_outputs(
+            session,
+            playlist.videos.iter().filter_map(|video| video["image"].as_str()),
+            &Vec::from_iter(outputs),
+        )
+    }
+
+    /// Refuses an output that would replace an input or another output. A state may replace the one that it was resumed from.
+    fn check_outputs<'b>(
+        &self,
+        session: &Session,
+        images: impl IntoIterator<Item = &'b str>,
+        outputs: &[PathBuf],
+    ) -> Result<()> {
+        let Arguments { prompts, extend, resume, save_state, .. } = self.arguments;
+        let inputs =
+            session.inputs(self.task.model).with(prompts).with(extend).with(self.arguments.images()).with(images);
+        let inputs = inputs.with(self.arguments.input_videos().map(|(_, path)| path));
+        if let Some(state) = save_state {
+            inputs.refuse(state)?;
+            ensure!(
+                Container::of(state).is_err(),
+                "--save-state is {}, which is named like a video; end it in .state",
+                state.display()
+            );
+        }
+        let inputs = inputs.with(resume);
+        outputs.iter().try_for_each(|path| inputs.refuse(path))
     }
 
     fn job(&self, playlist: &Playlist, video: &Json, index: i64) -> Result<Job> {
-        let (Arguments { frames, endless, image, output, .. }, task) = (self.arguments, self.task);
+        let (Arguments { prompt, endless, image, extend, output, .. }, task) = (self.arguments, self.task);
         let mut options = playlist.request.for_sample(index)?.options;
         if let Some(prompts) = video["prompts"].as_array() {
             match single_prompt(prompts) {
@@ -381,10 +493,21 @@ impl<'a> Generator<'a> {
         let follows_input = self.whole_videos().next().is_some() && !task.has("fps");
         let usual = [&video["pixel_frames"], &task.model["pixel_frames"]];
         let usual = usual.into_iter().filter(|_| inputs.is_empty() && !follows_input);
-        let lengths = [given.unwrap_or_default(), json!(frames)].into_iter().chain(usual.cloned());
-        let length = lengths.into_iter().find(|length| !length.is_null() && !endless);
-        if let Some(length) = length.as_ref().filter(|_| task.has("pixel_frames")) {
-            options["pixel_frames"] = length.clone();
+        let lengths =
+            [given.unwrap_or_default(), json!(self.arguments.total_frames())].into_iter().chain(usual.cloned());
+        let length = lengths.into_iter().find(|length| !length.is_null());
+        let prompts: Vec<String> = prompt.iter().map(|text| input::prompt(text)).collect::<Result<_>>()?;
+        let mut shots =
+            Shots::new(&prompts, &self.arguments.shot_lengths(length.as_ref().and_then(Json::as_u64))?).without_first();
+        let length = length.filter(|_| !endless);
+        let extension =
+            extend.as_ref().map(|path| Extension::read(path, &self.model, task, &mut options)).transpose()?;
+        let (given, [earlier, context]) =
+            (options.clone(), extension.as_ref().map_or([0; 2], |own| [own.frames, own.context_frames]));
+        shots.delay(context);
+        if let Some(length) = length.as_ref().filter(|_| task.has("pixel_frames") && !self.stops_the_stream()) {
+            options["pixel_frames"] =
+                length.as_u64().map_or(length.clone(), |length| length.saturating_add(context).into());
         }
         let length =
             length.or_else(|| (!follows_input).then(|| task.default("pixel_frames").clone())).unwrap_or_default();
@@ -392,12 +515,25 @@ impl<'a> Generator<'a> {
             *endless || !inputs.is_empty() || !length.is_null() || !self.streams() || self.stops_the_stream(),
             "this model has no usual length; give --frames, or --endless with `-o -`"
         );
+        let (frames, image) =
+            (length.as_u64().filter(|_| !endless), image.clone().or(video["image"].as_str().map(PathBuf::from)));
+        let fps = inputs.first().and_then(|(_, file)| file.frame_rate()).or(extension.as_ref().and_then(|own| own.fps));
+        if let Some(fps) = fps.filter(|fps| extension.is_some() && *fps != self.fps) {
+            CONSOLE.say(&format!(
+                "warning: the video has {fps} frames a second and the model {}, so motion may change speed",
+                self.fps
+            ));
+        }
         Ok(Job {
             options,
-            frames: length.as_u64().filter(|_| !endless),
-            image: image.clone().or(video["image"].as_str().map(PathBuf::from)),
+            given,
+            flags: self.arguments.flags_to_repeat(prompts.get(1..).unwrap_or_default(), image.as_deref(), frames),
+            shots,
+            extension,
+            frames: frames.map(|frames| frames.saturating_add(earlier)),
+            image,
             output: playlist.output(output, video, index),
-            fps: inputs.first().and_then(|(_, file)| file.frame_rate()).unwrap_or(self.fps),
+            fps: fps.unwrap_or(self.fps),
             inputs,
         })
     }
@@ -418,94 +554,11 @@ impl<'a> Generator<'a> {
         let mut samplers = [self.model.sampler(self.task.name, &self.request(&mut job)?)?];
         let mut feeder = Feeder::new(&self.model, &samplers[0], job.inputs)?;
         while feeder.feed(&mut samplers[0])? {
+            job.shots.steer(self.task, &mut samplers[0])?;
             if step_until(&mut samplers, |step| latents_of(step).is_some(), |_, _, _| Ok(()))?[0].done {
                 break;
             }
         }
         Ok(samplers[0].wait()?)
-    }
-
-    fn make(&self, mut job: Job, container: Container, decoder_options: &Json, is_first: bool) -> Result<()> {
-        let (options, destination) = (self.request(&mut job)?, Destination::create(&job.output)?);
-        let (decoder_model, decoder_options) = (self.decoder_model.as_ref(), Options::new(decoder_options)?);
-        // The sampler and the decoder load their weights side by side.
-        let (sampler, decoder) = std::thread::scope(|scope| {
-            let decoder = scope.spawn(|| decoder_model.unwrap_or(&self.model).decoder(&decoder_options));
-            (self.model.sampler(self.task.name, &options), decoder.join().ok().context("loading the decoder stopped"))
-        });
-        let (mut sampler, decoder) = (sampler?, decoder??);
-        let described = sampler.describe()?;
-        // A stream that does not fit fails at its first block, but a clip only once it is all denoised.
-        ensure!(
-            described["plan"]["fits"] != false || self.streams() || decoder_model.is_some(),
-            "making and decoding this clip needs about {:.2} GB, and {:.2} GB is available; lower --size or --frames, or use --decoder-device",
-            gigabytes(&described["plan"]["peak_bytes"]),
-            gigabytes(&described["plan"]["available_bytes"])
-        );
-        let mut feeder = Feeder::new(&self.model, &sampler, std::mem::take(&mut job.inputs))?;
-        let mut writer = Writer::new(container, destination, job.fps, job.frames);
-        if let (Some(width), Some(height)) = (described["width"].as_u64(), described["height"].as_u64()) {
-            writer.start([width as usize, height as usize])?;
-        }
-        if is_first {
-            summary::announce(self.task.model, &described);
-        }
-
-        let mut pipeline = Pipeline::new(decoder, writer.pixel_format(), Delivery::WhenReady);
-        pipeline.through_host = decoder_model.is_some();
-        let start = Instant::now();
-        let work = self.write_frames(&job, &mut feeder, &mut pipeline, &mut sampler, &mut writer);
-        let [width, height] = writer.size().unwrap_or_default();
-        let (frames, seconds) = (writer.finish_after(work)?, start.elapsed().as_secs_f64());
-        CONSOLE.say(&format!(
-            "{}: {frames} frames of {width}x{height} at {} a second, made in {seconds:.1} s",
-            job.output.display(),
-            job.fps
-        ));
-        Ok(())
-    }
-
-    fn write_frames(
-        &self,
-        job: &Job,
-        feeder: &mut Feeder,
-        pipeline: &mut Pipeline,
-        sampler: &mut Sampler,
-        writer: &mut Writer,
-    ) -> Result<()> {
-        let (_stops, mut steps) = (interrupt::cancels(sampler), 0);
-        while feeder.feed(sampler)? {
-            let last = pipeline.next_block(sampler, |event| match event {
-                Event::Step(sampler, step) => {
-                    steps += 1;
-                    if self.streams() {
-                        CONSOLE.show("frames", writer.frames(), job.frames);
-                    } else {
-                        CONSOLE.show("denoising", steps, Some(steps + step.steps_left as u64));
-                    }
-                    latents_of(&step).map_or(Ok(()), |name| writer.add_latents(|| Ok(sampler.read(name)?)))
-                }
-                Event::Frames(frames) => add_frames_up_to(writer, frames, feeder.length()),
-            })?;
-            if last.done || (self.stops_the_stream() && Some(writer.frames()) == job.frames) {
-                ensure!(writer.frames() > 0, "the video ended without a frame");
-                return Ok(());
-            }
-        }
-        while let Some(frames) = pipeline.decoder.take(writer.pixel_format())? {
-            add_frames_up_to(writer, frames, feeder.length())?;
-        }
-        Ok(sampler.wait()?)
-    }
-}
-
-/// Drops the frames that only fill the last block of an input video of this `length`.
-fn add_frames_up_to(writer: &mut Writer, frames: Frames, length: Option<u64>) -> Result<()> {
-    let room = length.map_or(usize::MAX, |length| length.saturating_sub(writer.frames()) as usize);
-    let (count, frame_bytes) = (frames.count.min(room), frames.bytes.len() / frames.count);
-    if count == 0 {
-        Ok(())
-    } else {
-        writer.add_frames(&Frames { bytes: &frames.bytes[..count * frame_bytes], count, ..frames })
     }
 }
