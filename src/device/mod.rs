@@ -265,19 +265,4 @@ impl Queue {
         }
         Ok(())
     }
-
-    /// Converts dense `[frames, height, width, 3]` floats into `rows`, which is `[frames * height, row bytes]`.
-    pub fn write_pixels(&self, frames: &Tensor, format: PixelFormat, rounds: bool, rows: &Tensor) -> Result<()> {
-        let lift = if rounds { 0.5 } else { 0.0 };
-        match &self.cuda {
-            Some(cuda) if rows.on_host() => {
-                let on_device = self.scratch(Dtype::U8, rows.shape())?;
-                cuda.write_pixels(frames, format, lift, &on_device)?;
-                self.copy(&on_device, rows)?;
-            }
-            Some(cuda) => cuda.write_pixels(frames, format, lift, rows)?,
-            None => cpu::write_pixels(&self.device.threads, frames, format, lift, rows),
-        }
-        Ok(())
-    }
 }

@@ -1,11 +1,13 @@
-//! Frames in a caller's pixel format, and their conversion to RGB floats of any size.
+//! Frames in a caller's pixel format, and their conversion to and from RGB floats.
 
-use super::{PixelFormat, Queue};
+use super::{PixelFormat, Queue, cpu};
 use rillet_abi as abi;
 use rillet_base::{Dtype, HOST, Result, Tensor, ensure};
 use rillet_kernels::elementwise;
 
 const LONGEST_SIDE: i32 = 16384;
+/// Frames reach the host in pieces of about this size, so that a long take needs no copy of all its frames on the device.
+const STAGED_PIXEL_BYTES: usize = 24 << 20;
 
 /// Frames on the host or on the device.
 #[derive(Clone)]
@@ -102,6 +104,26 @@ fn filter_taps(index: usize, scale: f32, offset: f32, source_length: usize) -> (
 }
 
 impl Queue {
+    /// Converts dense `[frames, height, width, 3]` floats into `rows`, which is `[frames * height, row bytes]`.
+    pub fn write_pixels(&self, frames: &Tensor, format: PixelFormat, rounds: bool, rows: &Tensor) -> Result<()> {
+        let lift = if rounds { 0.5 } else { 0.0 };
+        match &self.cuda {
+            Some(cuda) if rows.on_host() => {
+                let ([count, height, ..], row_bytes) = (frames.dims::<4>(), rows.shape()[1]);
+                let at_once = (STAGED_PIXEL_BYTES / (height * row_bytes).max(1)).max(1);
+                for piece in (0..count).step_by(at_once).map(|first| first..count.min(first + at_once)) {
+                    let rows = rows.slice(0, piece.start * height..piece.end * height);
+                    let on_device = self.scratch(Dtype::U8, rows.shape())?;
+                    cuda.write_pixels(&frames.slice(0, piece), format, lift, &on_device)?;
+                    self.copy(&on_device, &rows)?;
+                }
+            }
+            Some(cuda) => cuda.write_pixels(frames, format, lift, rows)?,
+            None => cpu::write_pixels(&self.device.threads, frames, format, lift, rows),
+        }
+        Ok(())
+    }
+
     /// Fills `frames`, dense f32 `[count, height, width, 3]`, with RGB in [-1, 1]. The source is scaled to cover that size,
     /// and cropped around its centre.
     pub fn read_pixels(&self, pixels: &Pixels, frames: &Tensor) -> Result<()> {

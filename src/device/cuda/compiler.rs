@@ -18,8 +18,6 @@ function_table! {
         fn nvrtcCompileProgram(Program, i32, *const *const c_char) -> i32;
         fn nvrtcGetProgramLogSize(Program, *mut usize) -> i32;
         fn nvrtcGetProgramLog(Program, *mut u8) -> i32;
-        fn nvrtcGetPTXSize(Program, *mut usize) -> i32;
-        fn nvrtcGetPTX(Program, *mut u8) -> i32;
         fn nvrtcGetCUBINSize(Program, *mut usize) -> i32;
         fn nvrtcGetCUBIN(Program, *mut u8) -> i32;
     }
@@ -28,7 +26,6 @@ function_table! {
 pub struct Compiler {
     api: Nvrtc,
     target: String,
-    gives_ptx: bool,
     /// The compiler's version and target. With the source and the options, they decide the binary.
     pub identity: String,
 }
@@ -37,8 +34,7 @@ impl Compiler {
     pub fn new(architecture: Architecture) -> Result<Self> {
         // SAFETY: the symbols are NVRTC's.
         let api = unsafe { Nvrtc::resolve(|name| NVRTC.symbol(name)) }?;
-        let (version @ [major, minor, _], number) =
-            (NVRTC.version()?.unwrap_or_default(), architecture.target_number());
+        let (version @ [major, minor, _], number) = (NVRTC.version()?.unwrap_or_default(), architecture.own());
         let needed = oldest_nvrtc(number);
         ensure!(
             version >= needed,
@@ -47,21 +43,13 @@ impl Compiler {
             dotted(needed),
             dotted(version)
         );
-        let target = format!("-arch={}", architecture.target());
-        Ok(Self {
-            api,
-            identity: format!("nvrtc {major}.{minor} {target}"),
-            target,
-            gives_ptx: architecture.needs_ptx(),
-        })
+        let target = architecture.target();
+        Ok(Self { api, identity: format!("nvrtc {major}.{minor} {target}"), target })
     }
 
     pub fn compile(&self, source: &CStr, options: &str) -> Result<Vec<u8>> {
-        let options: Vec<_> = [&self.target, "-std=c++17", "-default-device"]
-            .into_iter()
-            .chain(options.split_whitespace())
-            .map(c_string)
-            .collect();
+        let options = [&self.target, "-std=c++17 -default-device", options];
+        let options: Vec<_> = options.into_iter().flat_map(str::split_whitespace).map(c_string).collect();
         let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let (api, mut program) = (&self.api, null_mut());
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asked for, and the program is
@@ -72,7 +60,6 @@ impl Compiler {
             ensure!(created == 0, Device, "NVRTC cannot start a program (code {created})");
             let status = (api.nvrtcCompileProgram)(program, pointers.len() as i32, pointers.as_ptr());
             let (measure, fetch) = match status {
-                0 if self.gives_ptx => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
                 0 => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
                 _ => (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
             };

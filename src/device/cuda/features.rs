@@ -41,22 +41,22 @@ impl Architecture {
         Features::of(self.compute_capability)
     }
 
-    /// Whether kernels are compiled to PTX of the lesser architecture, which the driver then translates for this GPU. That way
-    /// they hold no instruction that the lesser one lacks.
-    pub fn needs_ptx(self) -> bool {
-        self.compute_capability != self.own
+    /// The GPU's own compute capability, for which kernels are assembled.
+    pub fn own(self) -> u32 {
+        self.own
     }
 
-    /// The number in NVRTC's target. The driver translates no PTX that is later than its GPU.
-    pub fn target_number(self) -> u32 {
-        self.compute_capability.min(self.own)
-    }
-
-    /// NVRTC's name for the target. The `a` adds Hopper's own instructions.
+    /// NVRTC's options for the target. The `a` adds Hopper's own instructions.
+    ///
+    /// A GPU that acts as a lesser one compiles to that one's PTX, which can hold no later instruction, and has ptxas assemble it for
+    /// itself. The driver could do that too, but it takes one kernel at a time.
     pub fn target(self) -> String {
-        let (kind, suffix) =
-            (if self.needs_ptx() { "compute" } else { "sm" }, if self.features().wgmma { "a" } else { "" });
-        format!("{kind}_{}{suffix}", self.target_number())
+        let compiled = self.compute_capability.min(self.own);
+        match (compiled == self.own, self.features().wgmma) {
+            (true, true) => format!("-arch=sm_{compiled}a"),
+            (true, false) => format!("-arch=sm_{compiled}"),
+            (false, _) => format!("-arch=sm_{compiled} --ptxas-options=-arch=sm_{}", self.own),
+        }
     }
 }
 
@@ -68,7 +68,14 @@ mod tests {
     fn a_gpu_acts_only_as_one_whose_features_it_has() {
         let target = |own, acted| Architecture::new(own, acted).ok().map(Architecture::target);
         let able = [(90, None), (89, None), (90, Some(86)), (90, Some(120)), (89, Some(86)), (86, Some(86))];
-        let targets = ["sm_90a", "sm_89", "compute_86", "compute_90", "compute_86", "sm_86"];
+        let targets = [
+            "-arch=sm_90a",
+            "-arch=sm_89",
+            "-arch=sm_86 --ptxas-options=-arch=sm_90",
+            "-arch=sm_90",
+            "-arch=sm_86 --ptxas-options=-arch=sm_89",
+            "-arch=sm_86",
+        ];
         assert_eq!(able.map(|(own, acted)| target(own, acted).unwrap()), targets);
         for (own, acted) in [(75, None), (86, Some(89)), (89, Some(120)), (120, Some(80))] {
             assert_eq!(target(own, acted), None);

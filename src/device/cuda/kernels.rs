@@ -104,7 +104,7 @@ impl Kernels {
         let key = [self.compiler.identity.as_bytes(), options.as_bytes(), source.to_bytes()].join(&0);
         let binary = self.cache.get_or_compile(&key, || self.compiler.compile(source, options))?;
         let mut raw = null_mut();
-        // SAFETY: a whole cubin, or PTX with its NUL, which the driver copies.
+        // SAFETY: a whole cubin, which the driver copies.
         unsafe { driver!(cuModuleLoadData(&mut raw, binary.as_ptr().cast())) }?;
         Ok(Module { raw: Shared(raw), functions: HashMap::new() })
     }

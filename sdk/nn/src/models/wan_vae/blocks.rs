@@ -100,16 +100,24 @@ impl ResidualBlock {
         })
     }
 
-    /// Unless `keeps_input`, the result may overwrite `x`. If it does not, `x` is left with its pending adds completed.
-    fn apply(
+    /// The first convolution. Returns its result, and the block's input with its pending adds completed.
+    fn begin(&self, context: &Context, history: &mut ConvCache, mut x: Residual) -> Result<(Residual, Tensor)> {
+        Ok((self.first.apply_keeping(context, history, &mut x)?, x.value(context)?))
+    }
+
+    /// The second convolution and the shortcut. Unless `keeps_input`, the result may overwrite the input, `x`.
+    fn finish(
         &self,
         context: &Context,
         history: &mut ConvCache,
-        x: &mut Residual,
+        (mut h, x): (Residual, Tensor),
         keeps_input: bool,
     ) -> Result<Residual> {
-        let (mut h, x) = (self.first.apply_keeping(context, history, x)?, x.value(context)?);
-        let shortcut = || self.shortcut.as_ref().map_or(Ok(x.clone()), |shortcut| shortcut.apply(context, &x));
+        // The shortcut consumes `x`, so that a wider input is freed before the convolution takes its scratch.
+        let shortcut = move || match &self.shortcut {
+            Some(shortcut) => shortcut.apply(context, &x),
+            None => Ok(x),
+        };
         // Adding in the convolution's epilogue saves the next norm a read and a write of the whole stream.
         if let CausalConv::Winograd(conv) = &self.second.conv
             && (self.shortcut.is_some() || !keeps_input)
@@ -122,7 +130,10 @@ impl ResidualBlock {
     }
 
     pub fn all(blocks: &[Self], context: &Context, history: &mut ConvCache, x: Residual) -> Result<Residual> {
-        blocks.iter().try_fold(x, |mut x, block| block.apply(context, history, &mut x, false))
+        blocks.iter().try_fold(x, |x, block| {
+            let begun = block.begin(context, history, x)?;
+            block.finish(context, history, begun, false)
+        })
     }
 
     /// Runs blocks in turn, and gives the result and the first one's input.
@@ -130,10 +141,11 @@ impl ResidualBlock {
         blocks: &[Self],
         context: &Context,
         history: &mut ConvCache,
-        mut x: Residual,
+        x: Residual,
     ) -> Result<(Residual, Tensor)> {
-        let y = blocks[0].apply(context, history, &mut x, true)?;
-        Ok((Self::all(&blocks[1..], context, history, y)?, x.value(context)?))
+        let (h, input) = blocks[0].begin(context, history, x)?;
+        let y = blocks[0].finish(context, history, (h, input.clone()), true)?;
+        Ok((Self::all(&blocks[1..], context, history, y)?, input))
     }
 
     /// Whether two frames at a time take less than twice the time of one.
