@@ -9,7 +9,7 @@ const PAST_FRAMES: usize = 2;
 const FEWEST_CHANNELS: usize = 128;
 /// A layer that narrows its input has the largest transformed frames. From this height on it takes them in two bands of rows, each of
 /// which still fills a GPU, to halve that memory.
-const FEWEST_BANDED_ROWS: usize = 256;
+const FEWEST_BANDED_ROWS: usize = 176;
 
 /// A causal 3×3×3 convolution with a bias, and the norm before it, over `[T, H, W, C]`.
 pub struct WinogradConv {
