@@ -40,7 +40,7 @@ struct Extents {
 INLINE void producer(const Maps& maps, const Request& request, const Extents& extents, u32 shared) {
     Pipeline<STAGES> pipeline{shared + BARRIERS_AT};
     Pipeline<QUERY_STAGES> queries{shared + BARRIERS_AT + Pipeline<STAGES>::BYTES};
-    for (int item = blockIdx.x; item < request.work_items; item += gridDim.x) {
+    for (int item = blockIdx.x; item < request.work_items; item = next_item(request, item)) {
         const WorkItem work(request, item);
         if (threadIdx.x % 32 == 0) {
             const MBarrier full = queries.producer_acquire(2 * QUERY_HALF_BYTES);
@@ -91,7 +91,7 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
         pipeline.advance();
     };
     const f32 scale_log2 = scale * LOG2_E;
-    for (int item = blockIdx.x; item < request.work_items; item += gridDim.x) {
+    for (int item = blockIdx.x; item < request.work_items; item = next_item(request, item)) {
         const WorkItem work(request, item);
         queries.consumer_wait();
         // A warpgroup with no queries must still release each stage and pass on its turn.

@@ -65,7 +65,7 @@ INLINE TileInfo& info_of(u8* memory, u32 stage) { return ((TileInfo*)(memory + I
 INLINE void producer(const Request& request, const Extents& extents, u8* memory) {
     const u32 shared = shared_address(memory);
     Pipeline<STAGES> pipeline{shared + BARRIERS_AT};
-    for (int item = blockIdx.x; item < request.work_items; item += gridDim.x) {
+    for (int item = blockIdx.x; item < request.work_items; item = next_item(request, item)) {
         const WorkItem work(request, item);
         const int heads = request.heads / request.group, head = work.head / request.group;
         u64 means_hash = 0;
@@ -160,7 +160,7 @@ INLINE void consumer(const Request& request, const Extents& extents, f32 scale, 
         if (threadIdx.x % 32 == 0) pipeline.empty().arrive();
         pipeline.advance();
     };
-    for (int item = blockIdx.x; item < request.work_items; item += gridDim.x) {
+    for (int item = blockIdx.x; item < request.work_items; item = next_item(request, item)) {
         const WorkItem work(request, item);
         // A warpgroup with no queries must still release each stage and pass on its turn.
         if (64 * group >= work.queries) {

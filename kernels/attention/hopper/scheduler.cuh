@@ -13,7 +13,8 @@
 // softmax overlaps the others' GEMMs.
 //
 // Split-KV for the last wave. If the last wave has too few tiles to fill the GPU, each of them is split along its keys
-// into several items, whose partial results `combine_splits` merges.
+// into several items, whose partial results `combine_splits` merges. If they fill most of it, each is split unevenly in
+// two: its own block takes the long first part, and the blocks that would be idle share out the short second parts.
 //
 // Skipping masked tiles. With key ranges, an item visits only the keys that at least one of its queries sees. A tile
 // that all of a warp's queries see whole needs no mask.
@@ -38,8 +39,17 @@ struct Request {
     // `tiles` counts the query tiles of one head. Over all heads, the first `whole_tiles` are one work item each, and
     // the other `split_tiles` are `splits` items each. `group` query heads share a KV head.
     int heads, group, tiles, sequence_count, whole_tiles, split_tiles, splits, work_items;
+    // With uneven splits, the first one's share of the keys in 256ths, and the number of blocks that take the second
+    // ones. Otherwise both are 0.
+    int first_share, spare_blocks;
     Sequence sequences[MAX_SEQUENCES];
 };
+
+// The item that this block takes after `item`. Its first is `blockIdx.x`, and it stops at `work_items` or beyond.
+INLINE int next_item(const Request& request, int item) {
+    if (item < request.whole_tiles || request.spare_blocks == 0) return item + gridDim.x;
+    return item < request.whole_tiles + request.split_tiles ? request.work_items : item + request.spare_blocks;
+}
 
 // One work item. A whole warp must construct it.
 struct WorkItem {
@@ -76,8 +86,9 @@ struct WorkItem {
             first_key = min(end_key, __reduce_min_sync(~0u, range_union.x));
         }
         if (split) {
-            const int split_keys =
-                (end_key - first_key + request.splits * KEY_TILE - 1) / (request.splits * KEY_TILE) * KEY_TILE;
+            const int key_tiles = (end_key - first_key + KEY_TILE - 1) / KEY_TILE;
+            const int split_keys = KEY_TILE * (request.first_share ? (key_tiles * request.first_share + 255) / 256
+                                                                   : (key_tiles + request.splits - 1) / request.splits);
             first_key += (item - request.whole_tiles) / request.split_tiles * split_keys;
             end_key = min(end_key, first_key + split_keys);
         }

@@ -46,6 +46,9 @@ fn cases() -> Vec<Case> {
         case(&[(200, &[900, 1111]), (1, &[1500])], [2, 1], 128, Ranges),
         Case { approximate: true, ..case(&[(1024, &[1200])], [1, 1], 128, Fp8Output) },
         case(&[(1, &[3000, 17])], [14, 2], 128, Ranges),
+        // Long tiles for just over half of Hopper's SMs, which its kernels split unevenly.
+        case(&[(1, &[2000, 1200])], [70, 1], 128, LogSumExp),
+        Case { approximate: true, ..case(&[(1, &[5000, 3200])], [70, 1], 128, Fp8) },
         case(TOKENS, [3, 1], 64, F32Output),
         case(&[(385, &[40])], [48, 2], 128, Nothing),
         case(&[(9, &[11])], [3, 3], 5, Bias),

@@ -37,6 +37,8 @@ structs! {
         split_tiles: i32,
         splits: i32,
         work_items: i32,
+        first_share: i32,
+        spare_blocks: i32,
         sequences: [Sequence; MAX_SEQUENCES],
     };
 }

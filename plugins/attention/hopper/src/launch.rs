@@ -5,9 +5,18 @@ use rillet_kernels::Address;
 use rillet_kernels::attention::hopper::{self, MAX_SEQUENCES, Request, bf16, eight_bit};
 use rillet_sdk::{Attention, Context, Extent, Kernel, Result, Sequence, Tensor, TensorMaps};
 
-// The extents that a launch's arguments have room for.
-pub const MAX_BF16_EXTENTS: usize = 12;
-pub const MAX_PACKED_EXTENTS: usize = 128;
+/// What differs between the two kernels' launches.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The extents that a launch's arguments have room for.
+    pub extents: usize,
+    /// See [`Split::choose`].
+    split_overhead: usize,
+}
+
+pub const BF16: Limits = Limits { extents: 12, split_overhead: 3 };
+/// Its key tiles take less time, and each split also quantises its queries and corrects for the means.
+pub const EIGHT_BIT: Limits = Limits { extents: 128, split_overhead: 10 };
 
 const QUERY_TILE: usize = 192;
 const KEY_TILE: usize = 128;
@@ -24,26 +33,28 @@ pub struct Scratch {
 }
 
 /// The workspace that the largest launch needs for the partial results of its split tiles.
-pub fn partial_bytes(context: &Context, request: &Attention, max_extents: usize) -> usize {
-    Batch::all(request, max_extents).iter().map(|batch| batch.split(context).bytes()).max().unwrap_or(0)
+pub fn partial_bytes(context: &Context, request: &Attention, limits: Limits) -> usize {
+    Batch::all(request, limits).iter().map(|batch| batch.split(context).bytes()).max().unwrap_or(0)
 }
 
 /// The sequences of one launch.
 struct Batch<'a> {
     request: &'a Attention,
     sequences: Vec<Sequence>,
+    limits: Limits,
 }
 
 impl<'a> Batch<'a> {
-    fn all(request: &'a Attention, max_extents: usize) -> Vec<Self> {
+    fn all(request: &'a Attention, limits: Limits) -> Vec<Self> {
         let mut batches: Vec<Self> = Vec::new();
         for sequence in request.sequences.iter().filter(|sequence| sequence.queries.count > 0) {
             let has_room = |batch: &&mut Self| {
-                batch.sequences.len() < MAX_SEQUENCES && batch.extents().count() + sequence.extents.count <= max_extents
+                batch.sequences.len() < MAX_SEQUENCES
+                    && batch.extents().count() + sequence.extents.count <= limits.extents
             };
             match batches.last_mut().filter(has_room) {
                 Some(batch) => batch.sequences.push(*sequence),
-                None => batches.push(Self { request, sequences: vec![*sequence] }),
+                None => batches.push(Self { request, sequences: vec![*sequence], limits }),
             }
         }
         batches
@@ -71,7 +82,7 @@ impl<'a> Batch<'a> {
         let (tiles, blocks) = (tiles * self.request.queries.shape()[1], context.multiprocessors());
         // Ranges may mask nearly every key, and then splitting costs more than a last wave does.
         let key_tiles = if self.request.ranges.is_some() && tiles > blocks { 1 } else { keys.div_ceil(KEY_TILE) };
-        Split::choose(tiles, key_tiles, blocks)
+        Split::choose(tiles, key_tiles, blocks, self.limits.split_overhead)
     }
 
     fn argument(&self, split: &Split, scratch: &Scratch) -> Request {
@@ -106,6 +117,8 @@ impl<'a> Batch<'a> {
             split_tiles: split.split_tiles as i32,
             splits: split.splits as i32,
             work_items: split.work_items() as i32,
+            first_share: split.first_share as i32,
+            spare_blocks: split.spare_blocks as i32,
             sequences,
         }
     }
@@ -142,8 +155,8 @@ impl<'a> Batch<'a> {
 }
 
 pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, scratch: &Scratch) -> Result<()> {
-    for batch in Batch::all(request, MAX_BF16_EXTENTS) {
-        let room = if batch.extents().count() <= 2 { 2 } else { MAX_BF16_EXTENTS };
+    for batch in Batch::all(request, BF16) {
+        let room = if batch.extents().count() <= 2 { 2 } else { BF16.extents };
         let (mut kv_maps, mut rows) = (vec![bf16::KvMaps::default(); room], vec![bf16::Extent::default(); room]);
         let key_tile = batch.bf16_key_tile();
         let maps = bf16::Maps { queries: encoder.describe(&request.queries, &[QUERY_TILE, 1])? };
@@ -168,8 +181,8 @@ pub fn bf16(context: &Context, request: &Attention, encoder: &TensorMaps, scratc
 
 /// `extents` are those of the request, all packed.
 pub fn eight_bit(context: &Context, request: &Attention, extents: &[Extent], scratch: &Scratch) -> Result<()> {
-    for batch in Batch::all(request, MAX_PACKED_EXTENTS) {
-        let room = if batch.extents().count() <= 2 { 2 } else { MAX_PACKED_EXTENTS };
+    for batch in Batch::all(request, EIGHT_BIT) {
+        let room = if batch.extents().count() <= 2 { 2 } else { EIGHT_BIT.extents };
         let describe = |extent: &Extent| {
             let packed = extent.packed.expect("every extent is packed");
             eight_bit::Extent {

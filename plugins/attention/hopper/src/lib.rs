@@ -28,7 +28,7 @@ fn supports_bf16(request: &Attention) -> bool {
         && regular(&request.queries)
         && request.extents.iter().all(plain)
         && request.bias.as_ref().is_none_or(|bias| bias.is_dense_from(2))
-        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::MAX_BF16_EXTENTS)
+        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::BF16.extents)
 }
 
 fn supports_eight_bit(request: &Attention) -> bool {
@@ -36,7 +36,7 @@ fn supports_eight_bit(request: &Attention) -> bool {
         && request.bias.is_none()
         && request.queries.is_aligned(16)
         && request.extents.iter().all(|extent| extent.keys.is_aligned(16) && extent.values.is_aligned(16))
-        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::MAX_PACKED_EXTENTS)
+        && request.sequences.iter().all(|sequence| sequence.extents.count <= launch::EIGHT_BIT.extents)
 }
 
 impl AttentionBackend for Hopper {
@@ -56,17 +56,13 @@ impl AttentionBackend for Hopper {
 
     fn plan(context: &Context, request: &Attention) -> Result<Plan<Self>> {
         let few = request.sequences.iter().all(|sequence| sequence.queries.count < MIN_QUERIES_TO_PACK);
-        let (state, max_extents, packed_bytes) = if supports_bf16(request) && (few || !supports_eight_bit(request)) {
+        let (state, limits, packed_bytes) = if supports_bf16(request) && (few || !supports_eight_bit(request)) {
             // SAFETY: the host gives the driver's own symbol.
-            (
-                Self::Bf16(unsafe { TensorMaps::resolve(|name| context.library_symbol(c"cuda", name)) }?),
-                launch::MAX_BF16_EXTENTS,
-                0,
-            )
+            (Self::Bf16(unsafe { TensorMaps::resolve(|name| context.library_symbol(c"cuda", name)) }?), launch::BF16, 0)
         } else {
-            (Self::EightBit, launch::MAX_PACKED_EXTENTS, request.extents.iter().map(packed::missing_bytes).sum())
+            (Self::EightBit, launch::EIGHT_BIT, request.extents.iter().map(packed::missing_bytes).sum())
         };
-        let workspace_bytes = packed_bytes + launch::partial_bytes(context, request, max_extents) + size_of::<f32>();
+        let workspace_bytes = packed_bytes + launch::partial_bytes(context, request, limits) + size_of::<f32>();
         Ok(Plan { state, workspace_bytes })
     }
 
