@@ -1,5 +1,6 @@
 //! A stream with live input and live controls: video to video, VACE, TAEHV, mixed prompts and restarts.
 
+use crate::saving::committed;
 use rillet_integration::*;
 use rillet_rs::{Decoder, Encoder, Model, Options, Pixels, Sampler, Tensor, abi};
 use serde_json::{Value as Json, json};
@@ -7,6 +8,7 @@ use serde_json::{Value as Json, json};
 on_each_device!(
     any_chunks_give_the_same_video,
     an_encoder_gives_what_frames_give,
+    an_encoder_of_each_format_goes_on,
     a_restart_equals_an_earlier_update,
     saved_state_goes_on_from_any_step,
     controls_apply_from_the_next_block,
@@ -109,6 +111,23 @@ fn an_encoder_gives_what_frames_give(device: Device) {
         assert_close(device, &blocks(&mut fed, 3), &blocks(&mut direct, 3));
         assert_eq!(fed.describe().unwrap()["strength"], direct.describe().unwrap()["strength"]);
         assert!(fed.describe().unwrap()["strength"].as_f64().unwrap() < 0.79);
+    }
+}
+
+fn an_encoder_of_each_format_goes_on(device: Device) {
+    let (model, video) = (with_taehv(device), video(8));
+    let mut fresh = model.encoder(&options(json!({"height": SIZE[0], "width": SIZE[1]}))).unwrap();
+    let latents = |encoder: &mut Encoder| {
+        let mut sampler = stream(&model, json!({"inputs": ["video"]}));
+        push(encoder, &video.rows(2..8));
+        encoder.feed(&mut sampler).unwrap();
+        blocks(&mut sampler, 1)
+    };
+    push(&mut fresh, &video.rows(0..2));
+    let paths = committed("wan.encoder", |path| fresh.save(path));
+    let expected = latents(&mut fresh);
+    for path in paths {
+        assert_close(device, &latents(&mut Encoder::load(&model, &path).unwrap()), &expected);
     }
 }
 

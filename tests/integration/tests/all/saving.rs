@@ -182,9 +182,9 @@ fn a_decoder_goes_on(device: Device) {
 
 /// The committed files of each format, which the CPU wrote in f32. With `RILLET_TEST_WRITE_STATE` set, a missing one of the
 /// latest format is written.
-fn committed(name: &str, save: impl FnOnce(&PathBuf) -> rillet_rs::Result<()>) -> Vec<PathBuf> {
-    // Lance is newer than format 1.
-    let formats = if name.starts_with("lance") { 2..=2 } else { 1..=2 };
+pub fn committed(name: &str, save: impl FnOnce(&PathBuf) -> rillet_rs::Result<()>) -> Vec<PathBuf> {
+    // Lance and encoders are newer than format 1.
+    let formats = if name.starts_with("lance") || name.ends_with("encoder") { 2..=2 } else { 1..=2 };
     let paths: Vec<_> = formats.map(|format| SOURCE.join(format!("tests/formats/state-{format}")).join(name)).collect();
     let latest = paths.last().unwrap();
     if std::env::var_os("RILLET_TEST_WRITE_STATE").is_some() && !latest.exists() {
