@@ -3,12 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO ?= demo.mp4
 
-BUILD := $(or $(CARGO_TARGET_DIR),target)/release
-VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BUILD := $(TARGET)/release
 PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel lance hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
-ROOT := $(DESTDIR)$(PREFIX)
 
-.PHONY: build venv demo-build demo test headers reference freeze lint install gpu-kit
+.PHONY: build venv demo-build demo test headers reference freeze lint install cross dist test-cross gpu-kit
 
 build:
 	cargo build --release --workspace --locked
@@ -31,8 +30,9 @@ test: build venv
 	RILLET_TEST_BUILD=$(abspath $(BUILD)) cargo test --release --workspace --locked
 	RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-headers: build
-	$(BUILD)/rillet-tools include
+headers: build venv
+	$(BUILD)/rillet-tools headers include
+	$(VENV)/bin/python tools/csharp_declarations.py > bindings/csharp/Native.cs
 
 reference: build
 	$(PYTHON) tools/options_reference.py $(BUILD)/rillet > docs/options.md
@@ -51,6 +51,7 @@ lint: build venv
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	tools/check_interface $(BUILD)
+	$(VENV)/bin/python tools/csharp_declarations.py | diff -u bindings/csharp/Native.cs -
 	$(VENV)/bin/python tools/options_reference.py $(BUILD)/rillet | diff -u docs/options.md -
 	$(VENV)/bin/python tools/releases_reference.py | diff -u docs/releases.md -
 	$(VENV)/bin/python tools/interfaces_reference.py | diff -u docs/interfaces.md -
@@ -60,16 +61,19 @@ lint: build venv
 	$(VENV)/bin/python tools/check_kernels.py --build $(BUILD)
 
 install: build
-	install -D -t "$(ROOT)/bin" $(BUILD)/rillet
-	install -D -t "$(ROOT)/lib/rillet" $(PLUGINS)
-	install -D -t "$(ROOT)/lib/rillet/tools" $(BUILD)/libconformance.so
-	install $(BUILD)/librillet.so "$(ROOT)/lib/librillet.so.1"
-	ln -sf librillet.so.1 "$(ROOT)/lib/librillet.so"
-	install -D -m 644 -t "$(ROOT)/include" include/*
-	install -d "$(ROOT)/lib/pkgconfig" "$(ROOT)/lib/cmake/rillet"
-	sed 's/@VERSION@/$(VERSION)/' tools/package/rillet.pc > "$(ROOT)/lib/pkgconfig/rillet.pc"
-	sed 's/@VERSION@/$(VERSION)/' tools/package/rillet-config-version.cmake > "$(ROOT)/lib/cmake/rillet/rillet-config-version.cmake"
-	install -m 644 tools/package/rillet-config.cmake "$(ROOT)/lib/cmake/rillet"
+	$(BUILD)/rillet-tools install $(BUILD) "$(DESTDIR)$(PREFIX)"
+
+cross:
+	tools/cross build
+
+dist: build cross venv
+	$(VENV)/bin/python tools/dist.py $(TARGET) dist
+
+# The builds for Windows and Arm under Wine and qemu, and the archives and wheels.
+test-cross: dist
+	tools/cross check
+	tools/cross emulators
+	RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4 tests/platforms
 
 gpu-kit: build
 	rm -rf gpu-kit && mkdir -p gpu-kit/target/release

@@ -31,7 +31,7 @@ fn list_recipes() -> Result<()> {
     std::fs::write(out.join("recipes.rs"), format!("&[\n{}]", files.iter().map(entry).collect::<String>()))
 }
 
-/// Gives the main thread the 8 MiB of stack that it has on Linux.
+/// Gives the main thread the 8 MiB of stack that it has on Linux. With MinGW it also links OpenH264's C++ library statically.
 fn link_for_windows() {
     let variable = |name| std::env::var(name).unwrap_or_default();
     match (variable("CARGO_CFG_TARGET_OS").as_str(), variable("CARGO_CFG_TARGET_ENV").as_str()) {
@@ -40,7 +40,12 @@ fn link_for_windows() {
             // The library's linker may be writing `rillet.pdb` at the same time.
             println!("cargo:rustc-link-arg-bins=/PDB:{}/rillet-cli.pdb", variable("OUT_DIR"));
         }
-        ("windows", _) => println!("cargo:rustc-link-arg-bins=-Wl,--stack,8388608"),
+        ("windows", _) => {
+            println!("cargo:rustc-link-arg-bins=-Wl,--stack,8388608");
+            println!(
+                "cargo:rustc-link-arg-bins=-Wl,-(,-l:libstdc++.a,-l:libpthread.a,-lgcc_eh,-lgcc,-lmingwex,-lmsvcrt,-lkernel32,-)"
+            );
+        }
         _ => {}
     }
 }

@@ -4,6 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 static void check(rillet_error *error) {
     if (error) fprintf(stderr, "%s\n", rillet_error_message(error)), exit(1);
@@ -21,6 +25,9 @@ static void show_warnings(const rillet_runtime *runtime) {
 int main(int argc, char **argv) {
     rillet_runtime *runtime; rillet_model *model; rillet_options *request; rillet_sampler *sampler; rillet_decoder *decoder;
     if (argc != 3) return fprintf(stderr, "usage: %s MODEL PROMPT\n", argv[0]), 2;
+#ifdef _WIN32
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
     check(rillet_runtime_create(NULL, NULL, &runtime));
     check(rillet_model_load(runtime, argv[1], NULL, &model));
     check(rillet_options_create(&request));

@@ -4,9 +4,16 @@
 #include <rillet.hpp>
 
 #include <cstdio>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 int main(int argc, char **argv) try {
     if (argc < 3) return std::fprintf(stderr, "usage: %s MODEL PROMPT...\n", argv[0]), 2;
+#ifdef _WIN32
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
     auto runtime = rillet::Runtime::create();
     auto model = runtime.load(argv[1]);
     auto sampler = model.sampler(rillet::Options().set("prompt", argv[2]));

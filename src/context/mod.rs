@@ -183,7 +183,7 @@ impl Context {
 
     /// Work that is being recorded does not run, so it is not timed.
     pub fn begin_stage(&self, name: String) {
-        nvtx::range_push!("{name}");
+        crate::platform::begin_range(&name);
         if self.services.profile.is_some() && !self.is_recording() {
             self.stages.borrow_mut().push(OpenStage::begin(&self.queue, name));
         }
@@ -193,7 +193,7 @@ impl Context {
         if let Some(profile) = self.services.profile.as_ref().filter(|_| !self.is_recording()) {
             self.stages.borrow_mut().pop().into_iter().for_each(|stage| profile.end(&self.queue, stage));
         }
-        nvtx::range_pop!();
+        crate::platform::end_range();
     }
 
     pub fn cuda(&self, needed_by: &str) -> Result<&cuda::Queue> {

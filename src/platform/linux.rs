@@ -69,6 +69,15 @@ pub fn cuda_folders() -> Vec<PathBuf> {
     toolkits.iter().flatten().chain(&conda).flat_map(libraries).chain(wheels).collect()
 }
 
+/// Begins an NVTX range, which NVIDIA's profilers show.
+pub fn begin_range(name: &str) {
+    nvtx::range_push!("{name}");
+}
+
+pub fn end_range() {
+    nvtx::range_pop!();
+}
+
 pub fn mode_of(metadata: &Metadata) -> u32 {
     metadata.mode()
 }

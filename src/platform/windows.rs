@@ -78,6 +78,11 @@ pub fn cuda_folders() -> Vec<PathBuf> {
     path.iter().cloned().chain(installed).collect()
 }
 
+/// There are no NVTX ranges here, since that crate's C does not compile with MinGW.
+pub fn begin_range(_name: &str) {}
+
+pub fn end_range() {}
+
 pub fn mode_of(_: &Metadata) -> u32 {
     0o777
 }

@@ -27,7 +27,7 @@ pub fn list(root: &Path) -> Vec<String> {
             level.iter().flat_map(|folder| entries_of(folder)).filter(visible).take(MOST_ENTRIES - seen).collect();
         seen += entries.len();
         let (folders, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(|path| path.is_dir());
-        files.extend(others.iter().filter_map(|path| with_slashes(path.strip_prefix(root).ok()?)));
+        files.extend(others.iter().filter_map(|path| path.strip_prefix(root).ok()?.to_str().map(with_slashes)));
         level = folders;
     }
     files
@@ -44,8 +44,7 @@ pub fn folder_of(file: &Path) -> Result<(PathBuf, String)> {
     // People also keep a whole release among ComfyUI's networks.
     let is_whole = || list(own).iter().any(|path| TOKENIZER_FILES.iter().any(|name| Path::new(path).ends_with(name)));
     let folder = comfy.filter(|_| !is_whole()).unwrap_or(own);
-    let within = file.strip_prefix(folder).unwrap_or(&file);
-    Ok((folder.to_owned(), with_slashes(within).unwrap_or_else(|| within.to_string_lossy().into_owned())))
+    Ok((folder.to_owned(), with_slashes(file.strip_prefix(folder).unwrap_or(&file))))
 }
 
 /// Opening a pipe waits for its writer, so only a path that the user has given `may_be_pipe`.

@@ -25,7 +25,7 @@ pub fn by_index(path: &str, shown: &str, index: &str, open: Open) -> Result<BTre
     for (name, file) in weight_map {
         if !shards.contains_key(&file) {
             ensure!(shards.len() < MOST_SHARDS, BadFile, "{shown} lists more than {MOST_SHARDS} shards");
-            let shard = open(&with_slashes(&Path::new(path).with_file_name(&file)).unwrap_or_default());
+            let shard = open(&with_slashes(Path::new(path).with_file_name(&file)));
             shards.insert(file.clone(), shard.map_err(|error| error.within(format!("a shard of {shown}")))?);
         }
         let entry = shards.get_mut(&file).and_then(|shard| shard.entries.remove(&name));

@@ -64,8 +64,9 @@ def make_video(file, *settings, **environment):
     return file.read_bytes()
 
 
-def test_a_gpu_without_pools_or_pinned_memory_gives_the_same_video(tmp_path):
-    link = ["-Wl,--no-as-needed", "-l:libcuda.so.1", "-ldl"]
+@pytest.mark.parametrize("is_integrated", [0, 1])
+def test_a_gpu_without_pools_or_pinned_memory_gives_the_same_video(tmp_path, is_integrated):
+    link = [f"-DIS_INTEGRATED={is_integrated}", "-Wl,--no-as-needed", "-l:libcuda.so.1", "-ldl"]
     subprocess.run(
         ["cc", "-shared", "-fPIC", ROOT / "tests/c/limited_driver.c", "-o", tmp_path / "libcuda.so", *link], check=True
     )

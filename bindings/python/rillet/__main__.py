@@ -1,17 +1,14 @@
 """Starts the `rillet` program that is inside the package."""
 
-import os
-import signal
 import sys
 
 from ._library import NATIVE, show_nvidia_wheels
+from ._platform import PROGRAM, become
 
 
 def main() -> None:
     show_nvidia_wheels()
-    # Python ignores this signal, and the program would inherit that.
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    os.execv(NATIVE / "bin/rillet", ["rillet", *sys.argv[1:]])
+    become(NATIVE / PROGRAM, sys.argv[1:])
 
 
 if __name__ == "__main__":

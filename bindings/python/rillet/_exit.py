@@ -5,11 +5,12 @@ the calls in progress are cancelled and waited for, and then end their threads.
 """
 
 import atexit
-import os
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
+
+from ._platform import after_fork
 
 T = TypeVar("T")
 
@@ -61,4 +62,4 @@ class Calls:
 
 CALLS = Calls()
 atexit.register(CALLS.stop)
-os.register_at_fork(after_in_child=CALLS.forget)
+after_fork(CALLS.forget)

@@ -1,10 +1,11 @@
 """Ctrl-C during a call. Python handles signals only on the main thread and between calls, so another thread makes them."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from ._platform import after_fork
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class _Job(Generic[T]):
 
 _local = threading.local()
 _workers: list["queue.SimpleQueue[Callable[[], None]]"] = []
-os.register_at_fork(after_in_child=_workers.clear)
+after_fork(_workers.clear)
 
 
 def _serve(jobs: "queue.SimpleQueue[Callable[[], None]]") -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from . import _abi
 from ._errors import Error, InvalidArgumentError, NotFoundError, from_code
 from ._exit import CALLS
+from ._platform import LIBRARY, NVIDIA_FOLDERS
 
 NATIVE = Path(__file__).parent / "native"
 _CANCELS = {"sampler_step": "sampler_cancel", "decoder_push": "decoder_cancel", "encoder_push": "encoder_cancel"}
@@ -18,7 +19,8 @@ _CANCELS = {"sampler_step": "sampler_cancel", "decoder_push": "decoder_cancel", 
 def show_nvidia_wheels() -> None:
     """The library cannot see `sys.path`, and an environment need not be activated."""
     known = [folder for folder in os.environ.get("RILLET_CUDA_PATH", "").split(os.pathsep) if folder]
-    wheels = [str(folder) for site in sys.path if os.path.isabs(site) for folder in sorted(Path(site).glob("nvidia/*/lib"))]
+    sites = [Path(site) for site in sys.path if os.path.isabs(site)]
+    wheels = [str(folder) for site in sites for pattern in NVIDIA_FOLDERS for folder in sorted(site.glob(pattern))]
     if wheels:
         os.environ["RILLET_CUDA_PATH"] = os.pathsep.join(dict.fromkeys(known + wheels))
 
@@ -27,9 +29,11 @@ def show_nvidia_wheels() -> None:
 def functions() -> dict[str, Any]:
     show_nvidia_wheels()
     try:
-        library = ctypes.CDLL(os.environ.get("RILLET_LIBRARY") or str(NATIVE / "lib/librillet.so.1"))
+        library = ctypes.CDLL(os.environ.get("RILLET_LIBRARY") or str(NATIVE / LIBRARY))
     except OSError as error:
-        raise NotFoundError(f"{error}; install the package with pip, or set RILLET_LIBRARY to a librillet.so") from None
+        raise NotFoundError(
+            f"{error}; install the package with pip, or set RILLET_LIBRARY to a librillet.so or a rillet.dll"
+        ) from None
     signatures = {name: (ctypes.c_void_p, arguments) for name, arguments in _abi.FALLIBLE.items()} | _abi.INFALLIBLE
     return {
         name: ctypes.CFUNCTYPE(result, *arguments)((f"rillet_{name}", library))

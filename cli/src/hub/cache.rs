@@ -3,6 +3,7 @@
 use super::environment;
 use super::name::Name;
 use anyhow::{Context, Result, bail, ensure};
+use rillet_base::with_slashes;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 use std::fs::{self, File};
@@ -83,7 +84,7 @@ impl Cache {
         let snapshot = self.snapshot(commit);
         let entries = walkdir::WalkDir::new(&snapshot).sort_by_file_name().into_iter().flatten();
         let files = entries.filter(|entry| entry.path().is_file());
-        files.filter_map(|entry| rillet_base::with_slashes(entry.path().strip_prefix(&snapshot).ok()?)).collect()
+        files.filter_map(|entry| entry.path().strip_prefix(&snapshot).ok()?.to_str().map(with_slashes)).collect()
     }
 
     /// Puts a file into a snapshot once its content is checked. `download` completes a file that may have the blob's start.

@@ -18,7 +18,9 @@ pub fn long_path(path: &Path) -> PathBuf {
     cfg!(windows).then(extended).flatten().unwrap_or_else(|| path.to_owned())
 }
 
-/// A relative path as a model's listing has it, with `/` between its parts on every system. None if it is not Unicode.
-pub fn with_slashes(path: &Path) -> Option<String> {
-    Some(path.to_str()?.replace(MAIN_SEPARATOR, "/"))
+/// A path as a model's listing has it, with `/` between its parts on every system. Use it on each path that `Path` has joined.
+pub fn with_slashes(path: impl AsRef<Path>) -> String {
+    let text = path.as_ref().to_string_lossy();
+    // After this prefix, Windows takes a slash for a letter.
+    if text.starts_with(r"\\?\") { text.into_owned() } else { text.replace(MAIN_SEPARATOR, "/") }
 }

@@ -5,7 +5,7 @@ use crate::{Context, WeightFile};
 use jiter::JsonValue;
 use rillet_abi as abi;
 use rillet_base::ffi::{self, c_string};
-use rillet_base::{Dtype, ErrorKind, Result, bail, check_host_memory, decode_text, error, try_to_vec};
+use rillet_base::{Dtype, ErrorKind, Result, bail, check_host_memory, decode_text, error, try_to_vec, with_slashes};
 use serde_json::Value as Json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -114,7 +114,7 @@ impl Source {
     }
 
     fn beside(&self, path: &str, name: &str, open: impl FnOnce(&str) -> Result<()>) -> Option<String> {
-        let sibling = Path::new(path).with_file_name(name).to_string_lossy().into_owned();
+        let sibling = with_slashes(Path::new(path).with_file_name(name));
         // Only the core knows what a packed model took from outside its folder.
         let opens = || !open(&sibling).is_err_and(|error| error.kind == ErrorKind::NotFound);
         (self.has(&sibling) || !self.has(path) && opens()).then_some(sibling)

@@ -128,8 +128,8 @@ static rillet_error *step(rillet_context *context, void *object, rillet_step *re
             random = random * 1664525 + 1013904223;
             self->latents[frame * values + at] = (float)(bytes[at % 3] + ((random >> 24) * self->grain >> 8)) / 127.5f - 1;
         }
-        if (self->made + frame == self->failing) self->latents[frame * values] = NAN;
     }
+    if (self->made <= self->failing && self->failing < self->made + BLOCK) self->latents[(self->failing - self->made) * values] = NAN;
     report->ready = "latents", report->first = self->made, report->count = BLOCK;
     self->made += BLOCK, self->step = 0;
     report->done = self->made >= self->wanted, report->steps_left = report->done ? 0 : (int32_t)self->steps;

@@ -3,7 +3,7 @@
 use crate::config::{Config, ROOT};
 use rillet_nn::umt5::{Umt5, open_tokenizer};
 use rillet_nn::{CheckedFile, Checkpoint};
-use rillet_sdk::{Context, ErrorKind, Map, Result, Source, WeightFile, bail, ensure, error};
+use rillet_sdk::{Context, ErrorKind, Map, Result, Source, WeightFile, bail, ensure, error, with_slashes};
 use std::path::Path;
 
 const RELEASED: &str = "checkpoints/seed_path_fk_300k/config.yaml";
@@ -12,7 +12,7 @@ const TOKENIZER_FOLDER: &str = "${dirs.deps}/t5_umt5-xxl-enc-bf16/google/umt5-xx
 const AVERAGES: &str = "ema_state/shadow_params/";
 
 fn weights_beside(config: &str) -> String {
-    Path::new(config).with_file_name("model.ckpt").to_string_lossy().into_owned()
+    with_slashes(Path::new(config).with_file_name("model.ckpt"))
 }
 
 /// The configs that could be meant: the one that the options lead to, else the best of the folder's.
@@ -167,7 +167,7 @@ pub fn open_network(
 fn expand(config_path: &str, path: &str) -> String {
     let config = Path::new(config_path);
     let release = config.ancestors().nth(3).map_or_else(|| config.with_file_name("../.."), Path::to_owned);
-    let folder = |name| release.join(name).to_string_lossy().into_owned();
+    let folder = |name| with_slashes(release.join(name));
     path.replace("${dirs.deps}", &folder("deps")).replace("${dirs.checkpoints}", &folder("checkpoints"))
 }
 

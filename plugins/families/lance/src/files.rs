@@ -2,7 +2,7 @@
 //! VAE and the vision encoder beside those folders.
 
 use rillet_nn::read_config;
-use rillet_sdk::{Map, Result, Source, bail, error};
+use rillet_sdk::{Map, Result, Source, bail, error, with_slashes};
 use std::path::Path;
 
 pub const LLM_CONFIG: &str = "llm_config.json";
@@ -14,7 +14,7 @@ const NETWORKS: [&str; 3] = ["model.safetensors", "model.safetensors.index.json"
 
 /// The path of the file `name` in the folder of `path`.
 pub fn beside(path: &str, name: &str) -> String {
-    Path::new(path).with_file_name(name).to_string_lossy().into_owned()
+    with_slashes(Path::new(path).with_file_name(name))
 }
 
 /// The path of a file that belongs with a transformer: beside it, or else at the top of the model's folder.

@@ -6,7 +6,7 @@ use super::release;
 use super::vace::holds_vace;
 use rillet_nn::taehv::TaehvFile;
 use rillet_nn::wan_vae::VaeFile;
-use rillet_sdk::{Map, Result, Source, WeightFile, bail};
+use rillet_sdk::{Map, Result, Source, WeightFile, bail, with_slashes};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -47,7 +47,7 @@ pub fn model_folder(path: &str) -> &Path {
 /// The path of `name` in the folder above that of `path`.
 pub fn above(path: &str, name: &str) -> String {
     let folder = Path::new(path).parent().and_then(Path::parent).unwrap_or(Path::new(".."));
-    folder.join(name).to_string_lossy().into_owned()
+    with_slashes(folder.join(name))
 }
 
 /// Whether the network lies in one of ComfyUI's folders, where unrelated networks are side by side.

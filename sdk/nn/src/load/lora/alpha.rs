@@ -2,7 +2,7 @@
 
 use crate::Checkpoint;
 use regex_lite::Regex;
-use rillet_sdk::{ErrorKind, Result, Source, bail, ensure, error};
+use rillet_sdk::{ErrorKind, Result, Source, bail, ensure, error, with_slashes};
 use serde_json::{Map, Value as Json};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -111,7 +111,7 @@ fn config_beside(source: &Source, adapter: &Checkpoint) -> Result<Option<(String
     let may_be_renamed = adapter.nest.is_empty()
         && adapter.names().any(|name| name.contains(".lora_A."))
         && file.metadata("rillet_packed") != Some("without header");
-    let beside = |path: &str| Path::new(path).with_file_name(CONFIG).to_string_lossy().into_owned();
+    let beside = |path: &str| with_slashes(Path::new(path).with_file_name(CONFIG));
     // A relative path may lead to the model's folder for one file, and to the working directory for another.
     let (path, full_path) = (beside(&file.path), beside(&source.full_path(&file.path)));
     let path = if file.is_packed() || source.full_path(&path) == full_path { path } else { full_path };

@@ -6,7 +6,9 @@ mod names;
 use crate::Checkpoint;
 use alpha::Alphas;
 use names::{Role, key};
-use rillet_sdk::{Adapter, Context, Dtype, Map, Result, Source, WeightFile, WeightRequest, bail, ensure, error};
+use rillet_sdk::{
+    Adapter, Context, Dtype, Map, Result, Source, WeightFile, WeightRequest, bail, ensure, error, with_slashes,
+};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -68,7 +70,7 @@ fn read_alpha(context: &Context, file: &WeightFile, name: &str) -> Result<f64> {
 /// `path` is a file, or a folder as PEFT or diffusers saves it.
 fn open_file(source: &Source, path: &str) -> Result<WeightFile> {
     source.weights(path).or_else(|fault| {
-        let mut within = FILES_IN_FOLDER.iter().map(|name| Path::new(path).join(name).to_string_lossy().into_owned());
+        let mut within = FILES_IN_FOLDER.iter().map(|name| with_slashes(Path::new(path).join(name)));
         let found = within.find(|file| source.has(file) || Path::new(&source.full_path(file)).is_file());
         found.map_or(Err(fault), |file| source.weights(&file))
     })

@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.16)
+project(gstrillet C)
+find_package(rillet 0.1 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(gstreamer REQUIRED IMPORTED_TARGET gstreamer-1.0>=1.20 gstreamer-base-1.0 gstreamer-video-1.0)
+
+add_library(gstrillet MODULE filter.c plugin.c session.c source.c)
+target_link_libraries(gstrillet PRIVATE rillet::rillet PkgConfig::gstreamer)
+set_target_properties(gstrillet PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS gstrillet LIBRARY DESTINATION lib/gstreamer-1.0)
