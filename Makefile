@@ -2,6 +2,8 @@ PREFIX ?= /usr/local
 PYTHON ?= python3
 VENV ?= .venv
 DEMO ?= demo.mp4
+# For the other platforms: `release`, or `quick`, which builds sooner and runs slower.
+PROFILE ?= release
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILD := $(TARGET)/release
@@ -64,16 +66,16 @@ install: build
 	$(BUILD)/rillet-tools install $(BUILD) "$(DESTDIR)$(PREFIX)"
 
 cross:
-	tools/cross build
+	tools/cross build --workspace --profile $(PROFILE)
 
 dist: build cross venv
-	$(VENV)/bin/python tools/dist.py $(TARGET) dist
+	$(VENV)/bin/python tools/dist.py $(TARGET) dist --profile $(PROFILE)
 
 # The builds for Windows and Arm under Wine and qemu, and the archives and wheels.
 test-cross: dist
-	tools/cross check
+	tools/cross check --workspace --profile $(PROFILE)
 	tools/cross emulators
-	RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4 tests/platforms
+	RILLET_TEST_BUILD=$(abspath $(BUILD)) RILLET_TEST_CROSS_PROFILE=$(PROFILE) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4 tests/platforms
 
 gpu-kit: build
 	rm -rf gpu-kit && mkdir -p gpu-kit/target/release

@@ -18,12 +18,13 @@ PLATFORMS = {
 }
 
 
-def write(platform: str, builds: Path, out: Path) -> None:
+def write(platform: str, builds: Path, profile: str, out: Path) -> None:
     target, tag = PLATFORMS[platform]
+    build = builds / target / (profile if target else "release")
     version = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch, f"rillet-{version}-{platform}")
-        subprocess.run([builds / "release/rillet-tools", "install", builds / target / "release", tree], check=True)
+        subprocess.run([builds / "release/rillet-tools", "install", build, tree], check=True)
         pip = [
             sys.executable,
             "-m",
@@ -47,10 +48,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("builds", type=Path, help="Cargo's target folder")
     parser.add_argument("out", type=Path)
+    parser.add_argument("--profile", default="release", help="of the builds for other platforms")
     parser.add_argument("--platform", choices=PLATFORMS, action="append", help="all unless given")
     arguments = parser.parse_args()
     for platform in arguments.platform or PLATFORMS:
-        write(platform, arguments.builds, arguments.out.resolve())
+        write(platform, arguments.builds, arguments.profile, arguments.out.resolve())
 
 
 if __name__ == "__main__":
