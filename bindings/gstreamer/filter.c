@@ -143,7 +143,8 @@ static gboolean map_input(GstRilletFilter *self, GstBuffer *buffer, GstVideoFram
 // Pushes the output of every frame that has come in, and ends the stream. The last frame is repeated to fill its block.
 static void drain(GstRilletFilter *self) {
     GstVideoFrame frame;
-    if (self->last_input && map_input(self, self->last_input, &frame)) {
+    if (!self->last_input) return;
+    if (map_input(self, self->last_input, &frame)) {
         g_mutex_lock(&self->lock);
         for (gboolean is_given; self->flow == GST_FLOW_OK && self->pending.length;) {
             rillet_error_release(give(self, &frame, &is_given));
@@ -262,9 +263,7 @@ static gboolean on_sink_event(GstPad *pad, GstObject *parent, GstEvent *event) {
     case GST_EVENT_STREAM_START:
     case GST_EVENT_SEGMENT:
     case GST_EVENT_SEGMENT_DONE:
-    case GST_EVENT_EOS:
-        if (self->last_input) drain(self);
-        break;
+    case GST_EVENT_EOS: drain(self); break;
     case GST_EVENT_GAP:
         if (!self->last_input) break;
         gst_event_unref(event);
@@ -299,7 +298,7 @@ static GstStateChangeReturn change_state(GstElement *element, GstStateChange cha
         self->input_info = (GstVideoInfo){0};
         self->latency = self->longest_delay = self->measured_frames = 0;
         self->has_dropped = self->has_warned = FALSE;
-        if (!session_load(&self->session)) return GST_STATE_CHANGE_FAILURE;
+        if (!session_open(&self->session, self->source)) return GST_STATE_CHANGE_FAILURE;
     } else if (change == GST_STATE_CHANGE_PAUSED_TO_PLAYING || change == GST_STATE_CHANGE_PLAYING_TO_PAUSED) {
         g_mutex_lock(&self->lock);
         self->unmeasured_frames = self->pending.length;
@@ -308,7 +307,7 @@ static GstStateChangeReturn change_state(GstElement *element, GstStateChange cha
     const GstStateChangeReturn outcome = GST_ELEMENT_CLASS(gst_rillet_filter_parent_class)->change_state(element, change);
     if (change == GST_STATE_CHANGE_PAUSED_TO_READY) {
         stop_stream(self);
-        session_unload(&self->session);
+        session_close(&self->session);
     }
     return outcome;
 }

@@ -41,7 +41,7 @@ void session_init(Session *self, GstElement *element) {
 }
 
 void session_clear(Session *self) {
-    session_unload(self);
+    session_close(self);
     for (guint property = 1; property < PROP_OWN; property++) g_value_unset(&self->values[property]);
     g_free(self->input);
     g_mutex_clear(&self->lock);
@@ -122,7 +122,7 @@ void session_get_property(Session *self, Property property, GValue *value, GPara
     g_mutex_unlock(&self->lock);
 }
 
-gboolean session_load(Session *self) {
+static gboolean load(Session *self) {
     rillet_options *runtime_options = NULL, *load_options = NULL;
     rillet_runtime *runtime = NULL;
     g_mutex_lock(&self->lock);
@@ -142,7 +142,7 @@ gboolean session_load(Session *self) {
     return session_check(self, error) && self->model;
 }
 
-void session_unload(Session *self) {
+void session_close(Session *self) {
     session_stop(self);
     g_clear_pointer(&self->model, rillet_model_release);
 }
@@ -226,8 +226,9 @@ static gboolean start(Session *self, const GstVideoInfo *info, gboolean has_size
 
 gboolean session_plays(const Session *self, const GstVideoInfo *info) {
     const GstVideoInfo *own = &self->info;
+    // A stream with an input has no rate of its own.
     return self->player && own->finfo == info->finfo && own->width == info->width && own->height == info->height &&
-           own->fps_n == info->fps_n && own->fps_d == info->fps_d;
+           (self->input || (own->fps_n == info->fps_n && own->fps_d == info->fps_d));
 }
 
 gboolean session_play(Session *self, const GstVideoInfo *info) {
@@ -262,6 +263,18 @@ GstCaps *session_fixate(Session *self, GstCaps *allowed) {
     gst_structure_fixate_field_nearest_int(fields, "width", self->info.width);
     gst_structure_fixate_field_nearest_int(fields, "height", self->info.height);
     return gst_caps_fixate(caps);
+}
+
+gboolean session_open(Session *self, GstPad *source) {
+    GstCaps *own = gst_pad_get_pad_template_caps(source), *caps = gst_pad_peer_query_caps(source, own);
+    GstVideoInfo info;
+    gboolean is_open = load(self);
+    if (is_open && !gst_caps_is_empty(caps))
+        is_open = (caps = session_fixate(self, caps)) && gst_video_info_from_caps(&info, caps) && session_play(self, &info);
+    if (!is_open) session_close(self);
+    gst_clear_caps(&caps);
+    gst_caps_unref(own);
+    return is_open;
 }
 
 gboolean session_take(Session *self, rillet_player_frame *frame) {

@@ -53,8 +53,10 @@ void session_get_property(Session *self, Property property, GValue *value, GPara
 gboolean session_check(Session *self, rillet_error *error);
 guint32 session_pixel_format(const GstVideoInfo *info);
 
-gboolean session_load(Session *self);
-void session_unload(Session *self);
+// Loads the model, and starts the player with caps that the peer of `source` takes. So a bad request fails the change of state. An error
+// that a streaming thread posted at once could come before gst-launch-1.0 listens, which would then wait for ever.
+gboolean session_open(Session *self, GstPad *source);
+void session_close(Session *self);
 
 // Takes `allowed`, and gives the caps among them that are nearest to the model's own. It may start the player to learn the size.
 GstCaps *session_fixate(Session *self, GstCaps *allowed);

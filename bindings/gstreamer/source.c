@@ -34,11 +34,11 @@ static gboolean start(GstBaseSrc *base) {
     self->origin = self->position = 0;
     self->next_frame = 0;
     self->session.is_paced = gst_base_src_is_live(base);
-    return session_load(&self->session);
+    return session_open(&self->session, base->srcpad);
 }
 
 static gboolean stop(GstBaseSrc *base) {
-    session_unload(&GST_RILLET_SRC(base)->session);
+    session_close(&GST_RILLET_SRC(base)->session);
     return TRUE;
 }
 
