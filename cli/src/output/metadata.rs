@@ -9,6 +9,7 @@
 
 use anyhow::{Result, ensure};
 use mp4_atom::{Atom, Desc, Ftyp, Hdlr, Header, Ilst, Meta, Moov, ReadAtom, ReadFrom, Udta};
+use serde::Deserialize;
 use serde_json::Value as Json;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek};
@@ -70,10 +71,19 @@ fn of_mp4(mut file: impl BufRead + Seek) -> Result<Option<String>> {
 }
 
 fn of_safetensors(mut file: impl Read) -> Option<String> {
+    // The rest of a weight file's header may be large, and is passed over.
+    #[derive(Deserialize)]
+    struct Header {
+        __metadata__: Entries,
+    }
+    #[derive(Deserialize)]
+    struct Entries {
+        rillet: String,
+    }
     let mut length = [0; 8];
     file.read_exact(&mut length).ok()?;
-    let header: Json = serde_json::from_reader(file.take(u64::from_le_bytes(length).min(MOST_BYTES))).ok()?;
-    header["__metadata__"][KEY].as_str().map(Into::into)
+    let header: Header = serde_json::from_reader(file.take(u64::from_le_bytes(length).min(MOST_BYTES))).ok()?;
+    Some(header.__metadata__.rillet)
 }
 
 /// None for a file that is no image, video or output of rillet's, such as a model's weights.
