@@ -1,4 +1,4 @@
-# This workflow has not been run. Its commands have, on Debian 12, but for those of the jobs `arm` and `windows`.
+# This workflow has not been run.
 name: CI
 on:
   push:
