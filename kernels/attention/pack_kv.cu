@@ -1,6 +1,7 @@
 // The kernels that run before 8-bit attention: packing keys and values, and finding the scale of an FP8 output.
-// check: -DT=bf16 -DVALUE=fp8
-// check: -DT=fp8 -DVALUE=i8
+// check: -DT=bf16 -DVALUE=fp8 -DEXTENTS=1
+// check: -DT=bf16 -DVALUE=fp8 -DEXTENTS=16
+// check: -DT=fp8 -DVALUE=i8 -DEXTENTS=16
 
 template <class Element> constexpr bool IS_INTEGER = false;
 template <> constexpr bool IS_INTEGER<i8> = true;
@@ -155,12 +156,25 @@ INLINE void pack_tile(const Heads& keys, const Heads& values, const Heads& key_s
     }
 }
 
-// Packs `rows` tokens, from `first_row` of the tiles on. The grid is [any number of blocks, heads], and a block takes every
-// so many tiles, so that it estimates the means only once. With `keep`, a tile's other rows are requantised to its new
-// scales; without, they have no set value.
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    pack_kv(Heads keys, Heads values, Heads key_scales, Heads value_scales, PackedTile* tiles, int first_row, int rows,
-            int keep) {
+// The `rows` tokens of one extent, which go to `tiles` from `first_row` on.
+struct Packing {
+    Heads keys, values, key_scales, value_scales;
+    PackedTile* tiles;
+    int first_row, rows;
+};
+
+struct Packings {
+    Packing at[EXTENTS];
+};
+
+// The grid is [any number of blocks, heads, extents], and a block takes every so many tiles, so that it estimates the means
+// only once. With `keep`, a tile's other rows are requantised to its new scales; without, they have no set value.
+// Choosing among extents takes a few more registers than two blocks to an SM leave.
+extern "C" __global__ void __launch_bounds__(THREADS, EXTENTS == 1 ? 2 : 1)
+    pack_kv(const __grid_constant__ Packings packings, int keep) {
+    const Packing& own = packings.at[EXTENTS == 1 ? 0 : blockIdx.z];
+    const Heads &keys = own.keys, &values = own.values, &key_scales = own.key_scales, &value_scales = own.value_scales;
+    const int first_row = own.first_row, rows = own.rows;
     __shared__ Means estimated;
     // A tile's rows travel from memory while the means are found, or the previous tile is packed.
     auto prefetch = [&](int number) {
@@ -171,11 +185,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
         asm volatile("prefetch.global.L2 [%0];" : : "l"(values.at<T>(source, blockIdx.y) + thread % 4 * 32));
     };
     int number = first_row / 128 + blockIdx.x;
+    if (EXTENTS > 1 && number * 128 >= first_row + rows) return;
     prefetch(number);
     estimate_means(keys, values, key_scales, value_scales, rows, estimated);
     for (; number * 128 < first_row + rows; number += gridDim.x) {
         prefetch(number + gridDim.x);
-        pack_tile(keys, values, key_scales, value_scales, tiles[(i64)number * gridDim.y + blockIdx.y],
+        pack_tile(keys, values, key_scales, value_scales, own.tiles[(i64)number * gridDim.y + blockIdx.y],
                   number * 128 - first_row, rows, keep, estimated);
     }
 }

@@ -1,6 +1,7 @@
 //! The 8-bit KV format of `attention/packed_kv.cuh`, which both backends with 8-bit attention keep.
 
 use super::Heads;
+use crate::Address;
 use crate::declare::{sources, structs};
 use rillet_base::{Dtype, Extent, Kernel, Packed, Result, Tensor};
 use std::ops::Range;
@@ -44,6 +45,17 @@ structs! {
         value_mean_scale: f32,
         padding: [f32; 27],
     };
+
+    /// One extent to pack, and its place.
+    struct Packing in "attention/pack_kv.cu" {
+        keys: Heads,
+        values: Heads,
+        key_scales: Heads,
+        value_scales: Heads,
+        tiles: Address,
+        first_row: i32,
+        rows: i32,
+    };
 }
 
 /// The channels of a head.
@@ -54,6 +66,8 @@ pub const TILE_ROWS: usize = 128;
 pub const THREADS: usize = 512;
 /// With fewer queries, packing the keys for one request takes longer than it saves.
 pub const MIN_QUERIES_TO_PACK: usize = 1024;
+/// The extents that one launch packs. A language model's context and delimiters make many short ones.
+const MAX_EXTENTS: usize = 16;
 
 /// The bytes of this many packed tokens.
 pub fn bytes(rows: usize, heads: usize) -> usize {
@@ -73,14 +87,28 @@ pub fn tiles(first_row: usize, rows: usize) -> Range<usize> {
 /// The launch that packs `new` at `to`, with values of the type `values`. With `keep`, the other rows of the tiles that it touches
 /// keep their values. The heads must be aligned to 16 bytes, and `to` must have tiles for these rows.
 pub fn packing(new: &Extent, to: Packed, values: Dtype, keep: bool, multiprocessors: usize) -> Kernel {
-    let ([rows, head_count, _], kernel) =
-        (new.keys.dims(), pack_kv().define("T", new.keys.dtype()).define("VALUE", values));
-    let kernel = kernel.arg(Heads::from(&new.keys)).arg(Heads::from(&new.values));
-    let kernel = kernel.arg(Heads::from(&new.key_scales)).arg(Heads::from(&new.value_scales));
-    // One wave, of two blocks to an SM.
-    let blocks = tiles(to.row, rows).len().min((2 * multiprocessors / head_count.max(1)).max(1));
-    let kernel = kernel.shape([blocks, head_count, 1], [THREADS, 1, 1]);
-    kernel.arg(to.address).arg(to.row as i32).arg(rows as i32).arg(i32::from(keep))
+    packing_all(&[(new, to)], values, keep, multiprocessors)
+}
+
+/// As [`packing`], for up to [`MAX_EXTENTS`] extents of one type.
+fn packing_all(extents: &[(&Extent, Packed)], values: Dtype, keep: bool, multiprocessors: usize) -> Kernel {
+    let describe = |(new, to): &(&Extent, Packed)| Packing {
+        keys: (&new.keys).into(),
+        values: (&new.values).into(),
+        key_scales: (&new.key_scales).into(),
+        value_scales: (&new.value_scales).into(),
+        tiles: Address(to.address),
+        first_row: to.row as i32,
+        rows: new.rows() as i32,
+    };
+    let mut table: Vec<_> = extents.iter().map(describe).collect();
+    table.resize(if extents.len() == 1 { 1 } else { MAX_EXTENTS }, Packing::default());
+    let (keys, most_tiles) =
+        (&extents[0].0.keys, extents.iter().map(|(new, to)| tiles(to.row, new.rows()).len()).max());
+    // One wave for each extent, of two blocks to an SM.
+    let blocks = most_tiles.unwrap_or(0).min((2 * multiprocessors / keys.shape()[1].max(1)).max(1));
+    let kernel = pack_kv().define("T", keys.dtype()).define("VALUE", values).define("EXTENTS", table.len());
+    kernel.shape([blocks, keys.shape()[1], extents.len()], [THREADS, 1, 1]).arg(table.as_slice()).arg(i32::from(keep))
 }
 
 /// Packs into `workspace` the extents that are not packed yet, which takes their [`missing_bytes`]. Returns all the extents, and the
@@ -92,12 +120,13 @@ pub fn pack_missing(
     multiprocessors: usize,
     launch: impl Fn(Kernel) -> Result<()>,
 ) -> Result<(Vec<Extent>, usize)> {
-    let (mut extents, mut address) = (extents.to_vec(), workspace.data().addr());
-    for extent in extents.iter_mut().filter(|extent| extent.packed.is_none()) {
-        let place = Packed { address, row: 0 };
-        launch(packing(extent, place, values, false, multiprocessors))?;
+    let (mut packed, mut missing, mut address) = (extents.to_vec(), Vec::new(), workspace.data().addr());
+    for (extent, packed) in extents.iter().zip(&mut packed).filter(|(extent, _)| extent.packed.is_none()) {
+        missing.push((extent, *packed.packed.insert(Packed { address, row: 0 })));
         address += missing_bytes(extent);
-        extent.packed = Some(place);
     }
-    Ok((extents, address - workspace.data().addr()))
+    for alike in missing.chunk_by(|(a, _), (b, _)| a.keys.dtype() == b.keys.dtype()) {
+        alike.chunks(MAX_EXTENTS).try_for_each(|some| launch(packing_all(some, values, false, multiprocessors)))?;
+    }
+    Ok((packed, address - workspace.data().addr()))
 }

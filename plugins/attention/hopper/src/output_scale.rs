@@ -24,7 +24,9 @@ pub fn output_scale(context: &Context, extents: &[Extent], scale: &Tensor) -> Re
                 .arg(rows as i32),
         };
         // SAFETY: it reads the extent, which is bf16 unless it is packed, and writes one aligned float.
-        unsafe { context.launch(kernel.define("T", Dtype::Bf16).define("VALUE", Dtype::Fp8).arg(scale)) }?;
+        unsafe {
+            context.launch(kernel.define("T", Dtype::Bf16).define("VALUE", Dtype::Fp8).define("EXTENTS", 1).arg(scale))
+        }?;
     }
     Ok(())
 }

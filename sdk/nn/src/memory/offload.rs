@@ -1,6 +1,5 @@
-//! A network's layers. They stay on the device, unless they are offloaded or their weights are sharded over ranks. Then later
-//! layers are
-//! prefetched or all-gathered while one computes.
+//! A network's layers. They stay on the device, unless they are offloaded or their weights are sharded over ranks.
+//! Then later layers are prefetched or all-gathered while one computes.
 
 use crate::{Linear, LoadOverrides, Loader};
 use rillet_sdk::{Context, Dtype, Gathering, Offloaded, Prefetch, Result, Tensor, runs_of, shares};
