@@ -10,7 +10,6 @@ import itertools
 import json
 import random
 import re
-import resource
 import struct
 import sys
 import time
@@ -114,6 +113,11 @@ def use_state(model, name, path):
         model.sampler(task, prompt="a", **{option: loaded}, **more).step()
 
 
+def peak_resident_kib():
+    """`getrusage` would also count the peak of the process that started this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def main(target, folder, seconds):
     runtime = rillet.Runtime(device="cpu", threads=1, memory_budget=500_000_000)
     folders = {family: GOLDEN / family / "checkpoints" / name for family, name in MODELS.items()}
@@ -153,7 +157,7 @@ def main(target, folder, seconds):
             # A load reports a family's fault as the file's, so the message tells a panic.
             assert not isinstance(error, rillet.InternalError) and not re.search(r"\.rs:\d+", str(error)), name
             outcomes["refused"] += 1
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < MOST_RESIDENT_KIB, name
+        assert peak_resident_kib() < MOST_RESIDENT_KIB, name
     print(json.dumps(outcomes))
 
 

@@ -28,10 +28,10 @@ def test_a_change_that_keeps_the_layout_passes(tmp_path: Path) -> None:
     ("file", "old", "new", "message"),
     [
         ("sampling/tokens.cu", "f32 score, token,", "f32 token, score,", "in Rust, OFFSET(Candidate, score) is 0"),
-        ("sampling/tokens.cu", "u64 key;", "u64 key, extra;", "in Rust, sizeof(Draw) is 16"),
+        ("sampling/tokens.cu", "u64 key;", "u64 key, extra;", "in Rust, sizeof(Draw) is 32"),
         ("sampling/tokens.cu", "i32 forced;", "short forced;", "in Rust, sizeof(Draw::forced) is 4"),
         ("norm/add_norm.cu", "BIAS,", "SPARE, BIAS,", "in Rust, BIAS is 0"),
-        ("sampling/tokens.cu", "sample_tokens(", "draw_tokens(", "Rust declares ['sample_tokens']"),
+        ("sampling/tokens.cu", "sample_tokens(", "draw_tokens(", "Rust declares ['sample_tokens',"),
         ("gemm/mma.cu", "{gemm_stages}", "5", "bytes of shared memory are more than the card's 101376"),
         ("gemm/mma.cu", "// shared:", "// blocks: 2\n// shared:", "2 x 98"),
         ("gemm/mma.cu", "TILE_COLUMNS < 128 ? 2 : 1)", "2)", "spills in a main loop"),
