@@ -1,6 +1,7 @@
 // The kernels that run before 8-bit attention: packing keys and values, and finding the scale of an FP8 output.
 // check: -DT=bf16 -DVALUE=fp8 -DEXTENTS=1
 // check: -DT=bf16 -DVALUE=fp8 -DEXTENTS=16
+// check: -DT=fp8 -DVALUE=i8 -DEXTENTS=1
 // check: -DT=fp8 -DVALUE=i8 -DEXTENTS=16
 
 template <class Element> constexpr bool IS_INTEGER = false;
@@ -169,7 +170,7 @@ struct Packings {
 
 // The grid is [any number of blocks, heads, extents], and a block takes every so many tiles, so that it estimates the means
 // only once. With `keep`, a tile's other rows are requantised to its new scales; without, they have no set value.
-// Choosing among extents takes a few more registers than two blocks to an SM leave.
+// With several extents, the kernel would spill registers on sm_86 at two blocks per SM, so it is bounded for one.
 extern "C" __global__ void __launch_bounds__(THREADS, EXTENTS == 1 ? 2 : 1)
     pack_kv(const __grid_constant__ Packings packings, int keep) {
     const Packing& own = packings.at[EXTENTS == 1 ? 0 : blockIdx.z];
