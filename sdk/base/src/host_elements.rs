@@ -8,7 +8,6 @@ use std::ops::RangeInclusive;
 impl Tensor {
     /// Keeps writers out until the guard drops. With `beside_own_writes`, an [`Access`](crate::Access) of this thread serves
     /// instead, even one that writes.
-    #[inline]
     fn guard_reading(&self, beside_own_writes: bool) -> Result<Option<AccessGuard>> {
         ensure!(self.permission() >= Permission::Read, InvalidArgument, "{self:?} has no elements to read");
         let lock = self.lock().filter(|lock| !(lock.is_frozen() || beside_own_writes && held(lock).is_some()));
@@ -30,7 +29,10 @@ impl Tensor {
     #[inline]
     #[track_caller]
     pub fn read(&self, index: &[usize], to: &mut [f32]) {
-        let _reading = self.guard_reading(true).unwrap_or_else(|error| panic!("{}", error.message));
+        // The CPU's kernels read runs of a few elements, so a tensor with nothing to guard must not pay for the call.
+        let needs_guard = self.lock().is_some() || self.permission() < Permission::Read;
+        let _reading =
+            needs_guard.then(|| self.guard_reading(true).unwrap_or_else(|error| panic!("{}", error.message)));
         // SAFETY: `host_run` checks that the run lies in this host tensor, and the guard keeps writers out.
         unsafe { read_floats(self.host_run(index, to.len()), self.dtype(), to) }
     }

@@ -201,11 +201,13 @@ impl Tensor {
         format!("{self:?} was borrowed, and its loan has ended; keep a copy instead")
     }
 
+    #[inline]
     pub fn permission(&self) -> Permission {
         let is_frozen = self.lock.as_ref().is_some_and(|lock| lock.is_frozen());
         if is_frozen { self.permission.min(Permission::Read) } else { self.permission }
     }
 
+    #[inline]
     pub(crate) fn lock(&self) -> Option<&Arc<AccessLock>> {
         self.lock.as_ref()
     }
@@ -214,22 +216,27 @@ impl Tensor {
         self.device
     }
 
+    #[inline]
     pub fn on_host(&self) -> bool {
         self.device == HOST
     }
 
+    #[inline]
     pub fn dtype(&self) -> Dtype {
         self.dtype
     }
 
+    #[inline]
     pub fn rank(&self) -> usize {
         self.rank
     }
 
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape[..self.rank]
     }
 
+    #[inline]
     pub fn strides(&self) -> &[isize] {
         &self.strides[..self.rank]
     }

@@ -13,16 +13,17 @@ pub fn convolve(threads: &Threads, request: &Convolution) {
     let Convolution { weight, out, epilogue, .. } = request;
     let input = PaddedInput::new(request);
     let [outputs, _, kernel_height, kernel_width, channels] = weight.dims();
-    let [count, height, width, _] = out.dims();
+    let ([count, height, width, _], row_length) = (out.dims(), kernel_width * channels);
     let place_of = |point: usize| [point / (height * width), point / width % height, point % width];
     let windows = |points: Range<usize>, depth: Range<usize>, buffer: &mut Vec<f32>| {
         let values = sized(buffer, points.len() * depth.len());
-        for tap in depth.start / channels..depth.end.div_ceil(channels) {
-            let offset = [tap / (kernel_height * kernel_width), tap / kernel_width % kernel_height, tap % kernel_width];
-            let part = depth.start.max(tap * channels)..depth.end.min((tap + 1) * channels);
-            for (point, window) in points.clone().zip(values.chunks_exact_mut(depth.len())) {
+        let places: Vec<_> = points.map(place_of).collect();
+        for row in depth.start / row_length..depth.end.div_ceil(row_length) {
+            let offset = [row / kernel_height, row % kernel_height];
+            let part = depth.start.max(row * row_length)..depth.end.min((row + 1) * row_length);
+            for (place, window) in places.iter().zip(values.chunks_exact_mut(depth.len())) {
                 let to = &mut window[part.start - depth.start..part.end - depth.start];
-                input.read(place_of(point), offset, part.start - tap * channels, to);
+                input.read(*place, offset, part.start - row * row_length, to);
             }
         }
         Panel::dense(values, depth.len())

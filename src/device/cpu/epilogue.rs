@@ -1,6 +1,5 @@
 //! The epilogue of a GEMM or a convolution. `kernels/gemm/epilogue.cuh` is the CUDA version.
 
-use super::matmul::TILE_COLUMNS;
 use crate::device::{Epilogue, GATED_RUN};
 use rillet_base::Tensor;
 use rillet_base::math::{exp, gelu_tanh};
@@ -11,20 +10,28 @@ fn element(tensor: &Tensor, index: &[usize]) -> f32 {
     value[0]
 }
 
+/// Adds the run of `from` that starts at `index` to `values`, or with `product` multiplies them by it.
+#[inline]
+fn merge<const RANK: usize>(values: &mut [f32], from: &Tensor, mut index: [usize; RANK], product: bool) {
+    // A decoder's last rows have few channels, and clearing a longer buffer would be most of their time.
+    let mut buffer = [0.0; 64];
+    for values in values.chunks_mut(buffer.len()) {
+        let terms = &mut buffer[..values.len()];
+        from.read(&index, terms);
+        values
+            .iter_mut()
+            .zip(terms)
+            .for_each(|(value, term)| *value = if product { *value * *term } else { *value + *term });
+        index[RANK - 1] += values.len();
+    }
+}
+
 /// Finishes a piece of one row, which starts at `index` of `out`.
 ///
 /// # Safety
 /// No other thread is using that piece.
 pub unsafe fn finish<const RANK: usize>(epilogue: &Epilogue, values: &mut [f32], out: &Tensor, index: [usize; RANK]) {
-    let (row, column) = (&index[..1], &index[RANK - 1..]);
-    let merge = |values: &mut [f32], from: &Tensor, index: &[usize], product: bool| {
-        let terms = &mut [0.0; TILE_COLUMNS][..values.len()];
-        from.read(index, terms);
-        values
-            .iter_mut()
-            .zip(terms)
-            .for_each(|(value, term)| *value = if product { *value * *term } else { *value + *term });
-    };
+    let (row, column) = (&index[..1], [index[RANK - 1]]);
     let multiply = |values: &mut [f32], factor: f32| values.iter_mut().for_each(|value| *value *= factor);
     epilogue.row_scales.iter().for_each(|scales| multiply(values, element(scales, row)));
     epilogue.column_scales.iter().for_each(|scales| merge(values, scales, column, true));
@@ -44,7 +51,7 @@ pub unsafe fn finish<const RANK: usize>(epilogue: &Epilogue, values: &mut [f32],
         return;
     }
     match &epilogue.addend {
-        Some(addend) if addend.is_dense_from(RANK - 1) => merge(values, addend, &index, false),
+        Some(addend) if addend.is_dense_from(RANK - 1) => merge(values, addend, index, false),
         Some(addend) => {
             let mut place = index;
             for value in values.iter_mut() {
@@ -56,7 +63,7 @@ pub unsafe fn finish<const RANK: usize>(epilogue: &Epilogue, values: &mut [f32],
     }
     epilogue.out_scales.iter().for_each(|scales| multiply(values, element(scales, row).recip()));
     if epilogue.accumulate {
-        merge(values, out, &index, false);
+        merge(values, out, index, false);
     }
     // SAFETY: the caller's promise.
     unsafe { out.write(&index, values) };

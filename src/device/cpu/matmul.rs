@@ -11,7 +11,7 @@ use std::ops::Range;
 
 // A task is one tile of the output. It takes K in slices, so that both panels stay in the cache.
 const TILE_ROWS: usize = 516;
-pub const TILE_COLUMNS: usize = 256;
+const TILE_COLUMNS: usize = 256;
 const DEPTH_SLICE: usize = 192;
 /// With fewer rows than this, each output is one dot product along K, as in a GEMV.
 const FEWEST_ROWS_TO_PACK: usize = 5;

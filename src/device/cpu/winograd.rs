@@ -51,7 +51,7 @@ pub fn convolve(threads: &Threads, request: &Convolution) {
                 for (row, place) in pairs.clone().map(place_of).enumerate() {
                     let mut points = inputs.each_mut().map(|part| &mut part[row * depth..][..depth]);
                     for (tap, to) in points.iter_mut().enumerate() {
-                        input.read(place, [line / taps_y, line % taps_y, tap], start, to);
+                        input.read(place, [line / taps_y, line % taps_y], tap * channels + start, to);
                     }
                     transform(points, |[a, b, c, d]| [a - c, b + c, c - b, b - d]);
                 }
