@@ -87,7 +87,7 @@
 /// Another thread is using the object. The call can be made again.
 #define RILLET_ERROR_BUSY 12
 
-/// The object's queue is full. The call can be made again once something has been taken.
+/// The object's queue is full, or with `strict_memory_plan` the memory is. The call can be made again once there is room.
 #define RILLET_ERROR_FULL 13
 
 /// The system could not read or write a file: a permission is missing, say, or the disk is full.

@@ -1057,7 +1057,8 @@ typedef struct rillet_reclaimable {
 typedef struct rillet_memory_extension {
     rillet_error *(*memory_room)(struct rillet_context *context, struct rillet_memory_room *room);
     /// Reserves the first of `count` demands that fits in the unreserved room less the headroom, or else the last, in one
-    /// atomic step. It gives that demand's index, and the room as it was before.
+    /// atomic step. It gives that demand's index, and the room as it was before. With the runtime option
+    /// `strict_memory_plan`, it gives `RILLET_ERROR_FULL` on every rank if no demand fits on one of them.
     rillet_error *(*memory_reserve)(struct rillet_context *context,
                                     const struct rillet_memory_demand *demands,
                                     size_t count,

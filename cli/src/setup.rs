@@ -186,8 +186,13 @@ impl Flags {
 
 impl Session {
     pub fn start(flags: &Flags, rank: &Rank) -> Result<Self> {
+        Self::start_with(flags, rank, json!({}))
+    }
+
+    /// `options` has the command's own defaults for the runtime.
+    pub fn start_with(flags: &Flags, rank: &Rank, mut options: Json) -> Result<Self> {
         let (settings, mut probe) = (Settings::parse(&flags.set)?, rillet_rs::probe_plugins()?);
-        let mut options = json!({"device": flags.device, "memory_budget": flags.memory});
+        (options["device"], options["memory_budget"]) = (json!(flags.device), json!(flags.memory));
         rank.apply(&mut options);
         settings.apply(&probe["runtime_options"], &mut options);
         let runtime = Runtime::observed(&options, &*CONSOLE)?;

@@ -16,6 +16,8 @@ pub struct Services {
     pub world: Option<World>,
     /// Whether the user allows CUDA graphs.
     pub graphs: bool,
+    /// Whether a request whose memory plan does not fit is refused.
+    pub strict_memory_plan: bool,
     pub profile: Option<Profile>,
     pub reporter: Reporter,
     /// The services of the layers above the context, such as the attention router. Each layer finds its own by type.

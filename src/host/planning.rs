@@ -1,10 +1,11 @@
 //! Memory reservations, and the idle parts of models that the runtime may unload.
 
 use super::{give, release, with_context};
+use crate::context::Context;
 use crate::device::{Account, Device, Reclaimable, Reservation};
 use crate::lock;
 use rillet_abi as abi;
-use rillet_base::ffi;
+use rillet_base::{Result, ensure, ffi};
 use std::sync::{Arc, Mutex};
 
 /// A part of a model that its plugin can load again.
@@ -64,6 +65,15 @@ pub unsafe extern "C" fn room(context: *mut abi::Context, room: *mut abi::Memory
     }
 }
 
+/// Running out of memory on one rank ends them all. A refusal does not, provided that every rank makes it.
+fn ensure_fit_on_every_rank(context: &Context, demand: abi::MemoryDemand, room: abi::MemoryRoom) -> Result<()> {
+    let own = [demand.shared_bytes.saturating_add(demand.request_bytes), room.unreserved_bytes - room.headroom_bytes];
+    for [needed, free] in context.world().map_or(Ok(vec![own]), |world| world.all_gather_message(own))? {
+        ensure!(needed <= free, Full, "the request needs about {needed} bytes of memory, and {free} are available");
+    }
+    Ok(())
+}
+
 pub unsafe extern "C" fn reserve(
     context: *mut abi::Context,
     demands: *const abi::MemoryDemand,
@@ -79,6 +89,9 @@ pub unsafe extern "C" fn reserve(
             let (reservation, demands) =
                 (ffi::output(reservation, "reservation")?, ffi::slice(demands, count, "the demands")?);
             let (made, index, before) = context.queue.device.reserve(&context.queue.account, demands)?;
+            if context.services.strict_memory_plan {
+                ensure_fit_on_every_rank(context, demands[index], before)?;
+            }
             reservation.write(give(made));
             chosen.write(index);
             room.write(before);

@@ -126,6 +126,7 @@ impl Runtime {
             device,
             world,
             graphs: options.flag("graphs"),
+            strict_memory_plan: options.flag("strict_memory_plan"),
             profile: options.flag("profile").then(Profile::default),
             reporter,
             upper_layers: vec![Arc::new(attention), prefixes],

@@ -344,6 +344,18 @@ def test_two_ranks_serve_as_one():
         assert two.process.wait() == 0
 
 
+def test_a_request_that_is_too_large_or_would_overflow_does_not_end_the_ranks():
+    with serving(BAGEL, "--memory=40M", "--set=stream_layers=false", "--ranks=2", "--set=tensor_ranks=2") as server:
+        status, message = server.refusal(IMAGES, {"prompt": "A fox.", "size": "192x192", "steps": 2})
+        assert status == 400 and "too large" in message
+        assert server.chat("Hello.", max_tokens=1).usage.completion_tokens == 1
+    with serving(GOLDEN / "wan/checkpoints/wan22-tiny-diffusers", "--ranks=2") as server:
+        image = {"prompt": "A fox.", "size": "32x32", "num_inference_steps": 3}
+        status, message = server.refusal(IMAGES, image | {"guidance_scale": 1e38})
+        assert status == 400 and "guidance_scale" in message
+        assert [server.fetch(IMAGES, image | {"guidance_scale": scale})[0] for scale in (1e6, -1e6, 5)] == [200] * 3
+
+
 def test_a_crowd_with_bad_clients_gets_right_answers_in_flat_memory(bagel):
     texts = ["".join(bagel.text(f"Fox {seed}?", seed=seed, temperature=2, max_tokens=8)) for seed in range(10)]
     image = bagel.image("A fox.", width=32, height=32, steps=3, seed=1)

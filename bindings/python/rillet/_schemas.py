@@ -45,6 +45,7 @@ class RuntimeOptions(TypedDict, total=False):
     ranks_id: String | None
     ranks_timeout: Float | None
     stream_priority: Int | None
+    strict_memory_plan: Bool | None
     threads: Int | None
 
 

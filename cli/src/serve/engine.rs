@@ -333,7 +333,7 @@ impl Engine {
         let too_large =
             |cause: String| Admission::Refused(anyhow!("the request is too large for this server: {cause}").into());
         let shared = match self.leader.create(&ticket.arguments) {
-            Err(error) if code_of(&error) == Some(abi::ERROR_OUT_OF_MEMORY) => {
+            Err(error) if matches!(code_of(&error), Some(abi::ERROR_OUT_OF_MEMORY | abi::ERROR_FULL)) => {
                 return Ok(if is_alone { too_large(error.to_string()) } else { Admission::NoMemoryYet });
             }
             created => created?,

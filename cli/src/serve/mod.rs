@@ -168,7 +168,9 @@ fn task_defaults(session: &Session, description: &Json) -> Result<Json> {
 fn run_as(arguments: &Arguments, rank: &Rank) -> Result<()> {
     let Arguments { model: path, name, host, port, api_key, allow_host, limits, metadata, flags } = arguments;
     let (access, new_key) = Access::new(api_key, *host, allow_host)?;
-    let (links, session) = (rank.connect()?, Session::start(flags, rank)?);
+    let links = rank.connect()?;
+    // A request that ran out of memory on one rank would end every other request too.
+    let session = Session::start_with(flags, rank, json!({"strict_memory_plan": !links.is_empty()}))?;
     let listen = || TcpListener::bind((*host, *port));
     let listener = rank.leads().then(listen).transpose();
     let listener =

@@ -16,6 +16,8 @@ use std::sync::LazyLock;
 pub const MOST_TEXT_BYTES: usize = 1 << 20;
 /// Of any other option, as JSON.
 const MOST_OPTION_BYTES: usize = 64 << 10;
+/// Of a float whose schema gives no range. One that overflowed in the network would end all the ranks.
+const LARGEST_FLOAT: f64 = 1e6;
 pub const MOST_STEPS: u64 = 500;
 
 /// Parameters that other servers have, each with the role of the option that it sets.
@@ -90,6 +92,11 @@ fn checked(name: &str, value: Json, spec: &Json, is_form: bool) -> Result<Json> 
             let field =
                 |(key, value): (String, Json)| Ok((key.clone(), checked(&key, value, &spec["fields"][&key], is_form)?));
             fields.into_iter().map(field).collect()
+        }
+        Json::Number(number) if spec["type"] == "float" && spec["max"].is_null() => {
+            let is_within = number.as_f64().is_some_and(|number| number.abs() <= LARGEST_FLOAT);
+            ensure!(is_within, "the option `{name}` must be from -{LARGEST_FLOAT} to {LARGEST_FLOAT}");
+            Ok(number.into())
         }
         value => Ok(value),
     }

@@ -170,7 +170,8 @@ pub struct Registration {
 pub struct MemoryExtension {
     pub memory_room: unsafe extern "C" fn(context: *mut Context, room: *mut MemoryRoom) -> *mut Error,
     /// Reserves the first of `count` demands that fits in the unreserved room less the headroom, or else the last, in one
-    /// atomic step. It gives that demand's index, and the room as it was before.
+    /// atomic step. It gives that demand's index, and the room as it was before. With the runtime option
+    /// `strict_memory_plan`, it gives `RILLET_ERROR_FULL` on every rank if no demand fits on one of them.
     pub memory_reserve: unsafe extern "C" fn(
         context: *mut Context,
         demands: *const MemoryDemand,

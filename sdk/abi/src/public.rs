@@ -27,7 +27,7 @@ pub const ERROR_INTERNAL: i32 = 10;
 pub const ERROR_RANKS: i32 = 11;
 /// Another thread is using the object. The call can be made again.
 pub const ERROR_BUSY: i32 = 12;
-/// The object's queue is full. The call can be made again once something has been taken.
+/// The object's queue is full, or with `strict_memory_plan` the memory is. The call can be made again once there is room.
 pub const ERROR_FULL: i32 = 13;
 /// The system could not read or write a file: a permission is missing, say, or the disk is full.
 pub const ERROR_IO: i32 = 14;

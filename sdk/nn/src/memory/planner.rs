@@ -168,19 +168,18 @@ impl MemoryPlanner {
     /// Plans a request as [`Self::preview`] does, and reserves its memory. The strategy is in force until the plan drops. A request
     /// is refused only if no error in the estimate could explain its size.
     pub fn reserve(&self, context: &Context, estimate: &MemoryEstimate) -> Result<MemoryPlan> {
-        let room = context.memory_room()?;
-        ensure!(
-            estimate.work / 2 <= room.limit_bytes,
-            OutOfMemory,
-            "the request's KV cache and activations need about {} bytes, and the device and the memory budget leave {}",
-            estimate.work,
-            room.limit_bytes
-        );
         let candidates = self.candidates(estimate);
         let reservation = context.reserve_memory(&candidates.map(|strategy| MemoryDemand {
             shared_bytes: estimate.peak(strategy) - estimate.work,
             request_bytes: estimate.work,
         }))?;
+        ensure!(
+            estimate.work / 2 <= reservation.room.limit_bytes,
+            OutOfMemory,
+            "the request's KV cache and activations need about {} bytes, and the device and the memory budget leave {}",
+            estimate.work,
+            reservation.room.limit_bytes
+        );
         let (strategy, room) = (candidates[reservation.chosen], usable(reservation.room));
         let (request, mut requests) =
             (Arc::new(LiveRequest { strategy, _reservation: reservation }), lock(&self.requests));
