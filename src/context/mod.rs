@@ -8,7 +8,7 @@ pub use history::History;
 pub use precision::Precision;
 pub use services::Services;
 
-use crate::device::{Account, Queue, cuda};
+use crate::device::{Account, Arena, Queue, cuda};
 use crate::ffi::Reporter;
 use crate::ffi::error::take_error;
 use crate::profile::OpenStage;
@@ -52,6 +52,8 @@ unsafe impl Send for Context {}
 
 pub struct Graph {
     graph: cuda::Graph,
+    /// The scratch memory whose addresses it holds.
+    arena: Arena,
     _refers_to: Vec<Owner>,
 }
 
@@ -228,10 +230,11 @@ impl Context {
         let graph = self.graph_queue()?.record(body);
         let refers_to = self.recorded.take();
         self.has_recorded.set(self.has_recorded.get() || graph.is_ok());
-        Ok(Graph { graph: graph?, _refers_to: refers_to })
+        Ok(Graph { graph: graph?, arena: self.queue.arena.clone(), _refers_to: refers_to })
     }
 
     pub fn launch_graph(&self, graph: &Graph) -> Result<()> {
+        ensure!(graph.arena == self.queue.arena, InvalidArgument, "a graph runs only on the context that recorded it");
         graph.graph.launch(&self.graph_queue()?.stream)
     }
 }

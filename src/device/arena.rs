@@ -21,6 +21,12 @@ struct Chunk {
 #[derive(Default, Clone)]
 pub struct Arena(Arc<Mutex<Vec<Chunk>>>);
 
+impl PartialEq for Arena {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 struct Loan {
     arena: Arena,
     chunk: usize,

@@ -16,7 +16,7 @@ pub use offload::{OffloadPool, Offloaded, Prefetch};
 pub use pixels::Pixels;
 pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
 
-use arena::Arena;
+pub use arena::Arena;
 use cpu::Threads;
 use rillet_abi as abi;
 use rillet_base::{Dtype, ErrorKind, HOST, Owner, Result, Tensor, available_host_memory, ensure};
@@ -73,7 +73,7 @@ pub struct Queue {
     pub account: Arc<Account>,
     /// Set when the queue must never touch the caller's stream: in a dry run, and in the player, which orders its work by waiting.
     pub ignores_caller: bool,
-    arena: Arena,
+    pub arena: Arena,
 }
 
 impl Queue {

@@ -80,6 +80,22 @@ def test_a_gpu_without_pools_or_pinned_memory_gives_the_same_video(tmp_path, is_
     assert described["gpu"]["pool_bytes"] == 0 < described["memory"]["used_bytes"]
 
 
+def test_layers_that_the_host_has_no_room_for_go_through_files(expected, tmp_path):
+    script = f"""
+import pathlib, re, resource, numpy, rillet
+runtime = rillet.Runtime(device="cuda", memory_budget=1 << 30)
+# Less than the 3 GiB that offloaded layers leave to the host.
+used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_DATA, (used + (2900 << 20), resource.RLIM_INFINITY))
+model = runtime.load("{WAN}", stream_layers=True)
+numpy.save("{tmp_path}/video", numpy.concatenate(list(model.stream("A fox.", **{REQUEST}))))
+files = [file for file in pathlib.Path("/proc/self/fd").iterdir() if str(file.resolve()).startswith("{tmp_path}")]
+assert sum(file.stat().st_size for file in files) == runtime.describe()["memory"]["streamed_layer_bytes"] > 0
+"""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"RILLET_CACHE_DIR": str(tmp_path)}, check=True)
+    assert np.array_equal(np.load(tmp_path / "video.npy"), expected)
+
+
 @pytest.mark.parametrize("precompile", [True, False])
 def test_a_first_sampler_comes_with_the_kernels_of_its_steps(expected, tmp_path, precompile):
     model = rillet.load(WAN, device="cuda", parts=[], kernel_cache=str(tmp_path), precompile=precompile)

@@ -211,6 +211,14 @@ impl Kv {
         Ok(generation)
     }
 
+    /// What [`Self::reserve`] gives, for a graph that only reads the store. Call it before each launch.
+    pub fn generation(&self, context: &Context) -> Result<u64> {
+        let (_guard, no_rows, mut generation) = (self.store.share()?, Span::default(), 0);
+        // SAFETY: our store and a place for the number.
+        unsafe { host_call!(context.host, kv_reserve(context.raw, self.store.held.raw, no_rows, &mut generation)) }?;
+        Ok(generation)
+    }
+
     /// Where to compute the keys and values that `writes` will take: the store itself if it can be, else scratch. The store's
     /// own rows are borrowed until it is next reserved, truncated, forked, shared or saved.
     pub fn target(&self, context: &Context, layer: usize, writes: &[Span]) -> Result<Extent> {

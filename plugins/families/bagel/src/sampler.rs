@@ -10,7 +10,7 @@ use crate::model::Workload;
 use crate::prefill::{PrefixCache, append_ids};
 use crate::request::Request;
 use rillet_nn::MemoryPlan;
-use rillet_nn::llm::{ControlTokens, Sampling, TokenDecoder};
+use rillet_nn::llm::{ControlTokens, DenoisingGraph, Sampling, TokenDecoder};
 use rillet_nn::mot::{Denoiser, Generation, MotModel, Reply, TextGenerator, Understanding};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, ensure};
 use std::any::Any;
@@ -30,8 +30,9 @@ pub struct Sampler {
     denoiser: Option<Denoiser>,
     /// The defaults for editing that this request took in place of the schema's.
     editing_defaults: Map,
-    /// Also decodes the batches in which this sampler comes first.
+    /// These two also run the batches in which this sampler comes first.
     token_decoder: TokenDecoder,
+    denoising_graph: DenoisingGraph,
     plan: MemoryPlan,
     /// Held so that the weights stay where the sampler's graphs and queued steps read them.
     _weights: Weights,
@@ -112,6 +113,7 @@ impl Object for Sampler {
             editing_defaults: request.editing_defaults,
             denoiser,
             token_decoder: TokenDecoder::default(),
+            denoising_graph: DenoisingGraph::default(),
             plan,
             _weights: weights,
         })
@@ -123,7 +125,7 @@ impl Object for Sampler {
             .with("contexts", self.branches.describe())
             .with("finish_reason", self.generator.as_ref().and_then(TextGenerator::finish_reason))
             .with("options", self.editing_defaults.clone())
-            .with("graphs", self.token_decoder.graphs_recorded())
+            .with("graphs", self.token_decoder.graphs_recorded() + self.denoising_graph.graphs_recorded())
             .with("plan", self.plan.describe());
         if let Some(denoiser) = &self.denoiser { denoiser.describe(description) } else { description }
     }
@@ -166,6 +168,7 @@ impl Object for Sampler {
             editing_defaults,
             denoiser,
             token_decoder: TokenDecoder::default(),
+            denoising_graph: DenoisingGraph::default(),
             plan,
             _weights: weights,
         })
@@ -229,15 +232,17 @@ impl rillet_sdk::Sampler for Sampler {
         }
         ensure!(updates > 0, State, "the request has finished");
         self.append_thought(context)?;
-        self.denoiser.as_mut().expect("it has updates left").step(context, &*self.model, &self.branches.distinct())
+        let denoiser = self.denoiser.as_mut().expect("it has updates left");
+        // SAFETY: this sampler holds the weights for as long as its contexts.
+        unsafe { denoiser.step(context, &*self.model, &mut self.denoising_graph, &self.branches.distinct()) }
     }
 
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
         let (model, mut replies, mut images, mut leader) = (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
         for sampler in samplers {
             let (generating, has_thought) = (sampler.is_generating_text(), sampler.has_thought_to_append());
-            let Self { branches, generator, denoiser, token_decoder, .. } = &mut **sampler;
-            leader.get_or_insert(token_decoder);
+            let Self { branches, generator, denoiser, token_decoder, denoising_graph, .. } = &mut **sampler;
+            leader.get_or_insert((token_decoder, denoising_graph));
             match (generator, denoiser) {
                 // One that is at its limit fails in its own step.
                 (Some(generator), _)
@@ -251,12 +256,14 @@ impl rillet_sdk::Sampler for Sampler {
                 _ => {}
             }
         }
+        let (token_decoder, denoising_graph) = leader.expect("a batch has a sampler");
         // Decoding waits for the device, so it goes before the images' work is queued.
-        if let Some(token_decoder) = leader.filter(|_| !replies.is_empty()) {
-            // SAFETY: the decoder belongs to a sampler of this model, which holds the network for as long as it lives.
+        if !replies.is_empty() {
+            // SAFETY: every sampler is of this model, and holds the network for as long as it lives.
             unsafe { TextGenerator::predict(context, &*model, token_decoder, &mut replies) }?;
         }
-        Denoiser::predict(context, &*model, images)
+        // SAFETY: each sampler holds the weights for as long as its contexts.
+        unsafe { Denoiser::predict(context, &*model, denoising_graph, images) }
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {

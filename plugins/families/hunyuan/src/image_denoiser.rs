@@ -5,7 +5,7 @@ use crate::prefill::Prefill;
 use crate::sizes::Resolution;
 use crate::{Hunyuan, schedule, transformer};
 use rillet_nn::diffusion::{DenoisingLoop, Guidance, Phase, Schedule};
-use rillet_nn::llm::{ForwardBatch, ForwardMode, KvContext, TokenSharding};
+use rillet_nn::llm::{DenoisingGraph, ForwardBatch, ForwardMode, KvContext, TokenSharding};
 use rillet_nn::parallel::{own_tokens, runs_branch};
 use rillet_nn::{given_or_normal, stage_indices};
 use rillet_sdk::{Context, Dtype, Map, Result, Saved, Step, Tensor, bail, ensure, plain, runs_of, shares};
@@ -168,22 +168,23 @@ impl ImageDenoiser {
         (0..self.prefixes.len()).filter(|branch| runs_branch(context, *branch)).collect()
     }
 
-    /// Writes this rank's shard of the step's tokens and of their RoPE table, once for each of its branches. `UNetDown`
-    /// is convolutional, so every rank embeds the whole image.
-    fn embed(&self, context: &Context, model: &Hunyuan, x: &Tensor, rope: &Tensor) -> Result<()> {
-        let (whole, own) = (
-            context.activations(&[self.visible_keys.len(), model.config.width])?,
-            own_tokens(context, self.visible_keys.len()),
-        );
+    /// Writes this rank's shard of `whole`, which has a row for each of the step's tokens, once for each of its branches.
+    fn copy_shard(&self, context: &Context, whole: &Tensor, to: &Tensor) -> Result<()> {
+        let own = own_tokens(context, self.visible_keys.len());
+        if to.elements() == 0 {
+            return Ok(());
+        }
+        let to = to.split(0, own.len());
+        context.copy(&whole.slice(0, own.clone()).split(0, own.len()).broadcast(to.shape()), &to)
+    }
+
+    /// `UNetDown` is convolutional, so every rank embeds the whole image.
+    fn embed(&self, context: &Context, model: &Hunyuan, x: &Tensor) -> Result<()> {
+        let whole = context.activations(&[self.visible_keys.len(), model.config.width])?;
         if x.elements() > 0 {
             model.generation.get(context)?.embed(context, &self.scalars(model), &self.denoising.latent(), &whole)?;
-            for (from, to) in
-                [(&whole, x), (&self.rope, rope)].map(|(from, to)| (from.slice(0, own.clone()), to.split(0, own.len())))
-            {
-                context.copy(&from.split(0, own.len()).broadcast(to.shape()), &to)?;
-            }
         }
-        Ok(())
+        self.copy_shard(context, &whole, x)
     }
 
     /// All-gathers each branch's hidden states, and runs `UNetUp` on them.
@@ -201,16 +202,21 @@ impl ImageDenoiser {
     }
 
     /// Predicts the next step's velocities of every request that needs them, in one forward pass.
-    pub fn predict(context: &Context, model: &Hunyuan, denoisers: Vec<&mut Self>) -> Result<()> {
+    pub fn predict(
+        context: &Context,
+        model: &Hunyuan,
+        graph: &mut DenoisingGraph,
+        denoisers: Vec<&mut Self>,
+    ) -> Result<()> {
         let due = denoisers.into_iter().filter(|denoiser| denoiser.needs_forward());
         DenoisingLoop::predict_batch(
             due,
             |denoiser| &mut denoiser.denoising,
-            |batch| Self::forward(context, model, batch),
+            |batch| Self::forward(context, model, graph, batch),
         )
     }
 
-    fn forward(context: &Context, model: &Hunyuan, denoisers: &[&mut Self]) -> Result<()> {
+    fn forward(context: &Context, model: &Hunyuan, graph: &mut DenoisingGraph, denoisers: &[&mut Self]) -> Result<()> {
         let (network, _range) = (model.network.get(context)?, context.trace(c"denoising pass"));
         let (mut sequences, mut on_all_ranks, mut visible_keys, mut counts) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -223,47 +229,44 @@ impl ImageDenoiser {
             counts.push(branches.len() * shard);
         }
         let count = counts.iter().sum();
-        let (x, rope) = (
-            context.activations(&[count, model.config.width])?,
-            context.scratch(Dtype::F32, &[count, model.config.head_size])?,
-        );
-        for (denoiser, shard) in denoisers.iter().zip(runs_of(&counts)) {
-            denoiser.embed(context, model, &x.slice(0, shard.clone()), &rope.slice(0, shard))?;
-        }
+        let shards = || denoisers.iter().zip(runs_of(&counts));
+        let rope = context.scratch(Dtype::F32, &[count, model.config.head_size])?;
+        shards()
+            .try_for_each(|(denoiser, shard)| denoiser.copy_shard(context, &denoiser.rope, &rope.slice(0, shard)))?;
         let slots = stage_indices(context, (0..count).flat_map(|index| [index, 0, index, index]), Some(4))?;
         let key_ranges = Some(stage_indices(context, visible_keys.into_iter().flat_map(|end| [0, end]), Some(2))?);
         let sharding = Some(TokenSharding::new(context, &on_all_ranks, 0));
-        network.forward(
-            context,
-            &ForwardBatch { slots, rope, key_ranges, mode: ForwardMode::Denoise, sequences, sharding },
-            &x,
-            true,
-        )?;
-        denoisers
-            .iter()
-            .zip(runs_of(&counts))
-            .try_for_each(|(denoiser, shard)| denoiser.project_velocities(context, model, &x.slice(0, shard)))
+        let batch = ForwardBatch { slots, rope, key_ranges, mode: ForwardMode::Denoise, sequences, sharding };
+        let embed =
+            |x: &Tensor| shards().try_for_each(|(denoiser, shard)| denoiser.embed(context, model, &x.slice(0, shard)));
+        let layers = |context: &Context, batch: &ForwardBatch, x: &Tensor| network.forward(context, batch, x, true);
+        // SAFETY: every sampler holds the model, which never unloads its network.
+        let x = unsafe { graph.run(context, batch, model.config.width, embed, layers) }?;
+        shards().try_for_each(|(denoiser, shard)| denoiser.project_velocities(context, model, &x.slice(0, shard)))
     }
 
     /// Computes this step's guided velocity, or reuses the last one.
-    fn guided_velocity(&mut self, context: &Context, model: &Hunyuan) -> Result<()> {
-        Self::predict(context, model, vec![self])?;
+    fn guided_velocity(&mut self, context: &Context, model: &Hunyuan, graph: &mut DenoisingGraph) -> Result<()> {
+        Self::predict(context, model, graph, vec![self])?;
         let skipped = self.denoising.needs_prediction();
         if skipped { self.denoising.reuse_velocity() } else { self.denoising.guide(context) }?;
         self.reused[self.denoising.step_index()] = skipped.into();
         Ok(())
     }
 
-    pub fn step(&mut self, context: &Context, model: &Hunyuan) -> Result<Step> {
+    pub fn step(&mut self, context: &Context, model: &Hunyuan, graph: &mut DenoisingGraph) -> Result<Step> {
         let (first, steps_left) = (self.denoising.step_index(), self.denoising.steps_left());
         ensure!(steps_left > 0, State, "the request has finished");
         if matches!(self.denoising.phase(), Phase::Fresh | Phase::Predicted) {
-            self.guided_velocity(context, model)?;
+            self.guided_velocity(context, model, graph)?;
             if self.settings.separate_advance {
                 return Ok(Step { ready: Some(c"velocity"), first, count: 1, steps_left, done: false });
             }
         }
         self.denoising.advance(context, None)?;
+        if self.denoising.steps_left() == 0 {
+            graph.release();
+        }
         self.denoising.report(context).map(|step| Step { count: step.done.into(), ..step })
     }
 

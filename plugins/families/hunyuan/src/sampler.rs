@@ -11,7 +11,7 @@ use crate::sequence::Sequence;
 use crate::sizes::Resolution;
 use crate::text_generator::{GenerationConfig, TextGenerator};
 use rillet_nn::MemoryPlan;
-use rillet_nn::llm::{Fingerprint, KvContext, TokenDecoder, text_tensor};
+use rillet_nn::llm::{DenoisingGraph, Fingerprint, KvContext, TokenDecoder, text_tensor};
 use rillet_sdk::{Context, Map, Object, Result, Saved, Step, Tensor, ensure, error, plain, unknown_name};
 use std::any::Any;
 use std::sync::Arc;
@@ -28,8 +28,9 @@ pub struct Sampler {
     denoiser: Option<ImageDenoiser>,
     counters: Counters,
     salt: Option<Fingerprint>,
-    /// Also decodes the batches in which this sampler comes first.
+    /// These two also run the batches in which this sampler comes first.
     token_decoder: TokenDecoder,
+    denoising_graph: DenoisingGraph,
     plan: MemoryPlan,
 }
 
@@ -105,7 +106,7 @@ impl Object for Sampler {
         let description = self
             .counters
             .describe()
-            .with("graphs", self.token_decoder.graphs_recorded())
+            .with("graphs", self.token_decoder.graphs_recorded() + self.denoising_graph.graphs_recorded())
             .with("plan", self.plan.describe())
             .with("prompt_tokens", self.generator.as_ref().map(|generator| generator.prompt_tokens + 1))
             .with("finish_reason", self.generator.as_ref().and_then(TextGenerator::finish_reason));
@@ -201,6 +202,7 @@ impl Sampler {
             counters,
             salt,
             token_decoder: TokenDecoder::default(),
+            denoising_graph: DenoisingGraph::default(),
             plan,
         };
         match start {
@@ -265,7 +267,9 @@ impl rillet_sdk::Sampler for Sampler {
         let model = self.model.clone();
         let Some(generator) = self.generator.as_mut().filter(|generator| !generator.is_done()) else {
             ensure!(self.image.is_some(), State, "the request has finished");
-            return self.denoiser(context)?.step(context, &model);
+            self.prepare_image(context, Start::Afresh(None))?;
+            let denoiser = self.denoiser.as_mut().expect("the text stage has ended");
+            return denoiser.step(context, &model, &mut self.denoising_graph);
         };
         if generator.decoded.is_none() {
             TextGenerator::predict(context, &model, &mut self.token_decoder, &mut [generator])?;
@@ -288,16 +292,19 @@ impl rillet_sdk::Sampler for Sampler {
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
         let (model, mut generators, mut denoisers, mut leader) =
             (samplers[0].model.clone(), Vec::new(), Vec::new(), None);
-        for Self { generator, denoiser, token_decoder, .. } in samplers.iter_mut().map(|sampler| &mut **sampler) {
-            leader.get_or_insert(token_decoder);
+        for Self { generator, denoiser, token_decoder, denoising_graph, .. } in
+            samplers.iter_mut().map(|sampler| &mut **sampler)
+        {
+            leader.get_or_insert((token_decoder, denoising_graph));
             generators.extend(generator.as_mut().filter(|generator| !generator.is_done()));
             denoisers.extend(denoiser.as_mut());
         }
+        let (token_decoder, denoising_graph) = leader.expect("a batch has a sampler");
         // Decoding waits for the device, so it goes before the images' work is queued.
-        leader
-            .filter(|_| !generators.is_empty())
-            .map_or(Ok(()), |token_decoder| TextGenerator::predict(context, &model, token_decoder, &mut generators))?;
-        ImageDenoiser::predict(context, &model, denoisers)
+        if !generators.is_empty() {
+            TextGenerator::predict(context, &model, token_decoder, &mut generators)?;
+        }
+        ImageDenoiser::predict(context, &model, denoising_graph, denoisers)
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {

@@ -7,7 +7,7 @@ use crate::conversation::Conversation;
 use crate::prefill::prefill;
 use crate::sequence::{Sequence, Target, Task};
 use crate::variant::{Variant, Workload};
-use rillet_nn::llm::{KvContext, Sampling, TokenDecoder, check_forced_tokens, warn_unused};
+use rillet_nn::llm::{DenoisingGraph, KvContext, Sampling, TokenDecoder, check_forced_tokens, warn_unused};
 use rillet_nn::mot::{
     Branch, Denoiser, DenoiserSetup, Generation, Guidance, MotModel, Reply, TextGenerator, Understanding, read_schedule,
 };
@@ -25,9 +25,32 @@ pub struct Sampler {
     /// The conditional branch's context, and with guidance the one without the prompt.
     contexts: Vec<KvContext>,
     work: Work,
+    /// One for each of the model's variants, since they also run the batches in which this sampler comes first.
+    passes: Vec<Passes>,
     plan: MemoryPlan,
     /// Held so that the weights stay where the sampler's graphs and queued steps read them.
     _weights: (Arc<Understanding>, Option<Arc<Generation>>),
+}
+
+/// The buffers and CUDA graphs of one variant's forward passes.
+#[derive(Default)]
+struct Passes {
+    token_decoder: Option<TokenDecoder>,
+    denoising_graph: DenoisingGraph,
+}
+
+impl Passes {
+    /// Gives each reply its next token. The replies' samplers must run on `variant`.
+    fn decode(&mut self, context: &Context, variant: &Variant, replies: &mut [Reply]) -> Result<()> {
+        let candidates = variant.known_ids()?;
+        let token_decoder = self.token_decoder.get_or_insert_with(|| TokenDecoder::among_first(candidates));
+        // SAFETY: the decoder serves one variant, and each reply's sampler holds that network for as long as its context.
+        unsafe { TextGenerator::predict(context, variant, token_decoder, replies) }
+    }
+
+    fn graphs_recorded(&self) -> usize {
+        self.token_decoder.as_ref().map_or(0, TokenDecoder::graphs_recorded) + self.denoising_graph.graphs_recorded()
+    }
 }
 
 enum Work {
@@ -37,8 +60,6 @@ enum Work {
 
 struct Writing {
     generator: TextGenerator,
-    /// Also decodes the batches in which this sampler comes first.
-    token_decoder: TokenDecoder,
     /// The length of the context before the reply, and the position of the first token that is fed.
     prompt_tokens: usize,
     position: usize,
@@ -49,13 +70,12 @@ impl Writing {
         let (candidates, [_, end]) = (variant.known_ids()?, variant.vocabulary()?.text_delimiters()?);
         let (sampling, max_tokens) = (Sampling::read(options, candidates)?, options.need("max_tokens", Map::count)?);
         let generator = TextGenerator::new(sampling, max_tokens, [sequence.pop_token(), end]);
-        let token_decoder = TokenDecoder::among_first(candidates);
-        Ok(Self { generator, token_decoder, prompt_tokens: sequence.token_count(), position: sequence.position })
+        Ok(Self { generator, prompt_tokens: sequence.token_count(), position: sequence.position })
     }
 
-    fn reply<'a>(&'a mut self, kv: &'a mut KvContext) -> (Reply<'a>, &'a mut TokenDecoder) {
+    fn reply<'a>(&'a mut self, kv: &'a mut KvContext) -> Reply<'a> {
         let position = self.position + self.generator.transcript.tokens.len();
-        (Reply { generator: &mut self.generator, kv, position }, &mut self.token_decoder)
+        Reply { generator: &mut self.generator, kv, position }
     }
 }
 
@@ -155,33 +175,44 @@ impl Sampler {
             let no_text = (count > 1).then(|| prefill(context, variant, &sequence.without_prompt(), Some(&main), salt));
             [Ok(main)].into_iter().chain(no_text).collect::<Result<_>>()?
         };
+        let passes = model.variants.iter().map(|_| Passes::default()).collect();
         let (model, variant) = (model.clone(), variant.clone());
-        Ok(Self { model, variant, task: name.to_owned(), conversation, contexts, work, plan, _weights: weights })
+        Ok(Self {
+            model,
+            variant,
+            task: name.to_owned(),
+            conversation,
+            contexts,
+            work,
+            passes,
+            plan,
+            _weights: weights,
+        })
     }
 
-    /// Does the shared part of the next steps of those samplers that run on `variant`.
-    fn predict(context: &Context, variant: &Arc<Variant>, samplers: &mut [&mut Self]) -> Result<()> {
-        let (mut replies, mut latents, mut leader) = (Vec::new(), Vec::new(), None);
-        for sampler in samplers.iter_mut().filter(|sampler| Arc::ptr_eq(&sampler.variant, variant)) {
-            let Self { contexts, work, .. } = &mut **sampler;
+    /// Does the shared part of the next steps of those samplers that run on the model's variant of this index.
+    fn predict(context: &Context, model: &Lance, index: usize, samplers: &mut [&mut Self]) -> Result<()> {
+        let (variant, mut replies, mut latents, mut leader) = (&model.variants[index], Vec::new(), Vec::new(), None);
+        for Self { variant: own, contexts, work, passes, .. } in samplers.iter_mut().map(|sampler| &mut **sampler) {
+            leader.get_or_insert(&mut passes[index]);
             match work {
+                _ if !Arc::ptr_eq(own, variant) => {}
                 // One that is at its limit fails in its own step.
                 Work::Text(writing) => {
                     if !writing.generator.is_done() && TextGenerator::check_capacity(&**variant, &contexts[0]).is_ok() {
-                        let (reply, token_decoder) = writing.reply(&mut contexts[0]);
-                        leader.get_or_insert(token_decoder);
-                        replies.push(reply);
+                        replies.push(writing.reply(&mut contexts[0]));
                     }
                 }
                 Work::Latents(denoiser, target) => latents.push((&mut **denoiser, branches(contexts, target))),
             }
         }
+        let passes = leader.expect("a batch has a sampler");
         // Decoding waits for the device, so it goes before the denoising is queued.
-        if let Some(token_decoder) = leader {
-            // SAFETY: the decoder belongs to a sampler of this variant, which holds the network for as long as it lives.
-            unsafe { TextGenerator::predict(context, &**variant, token_decoder, &mut replies) }?;
+        if !replies.is_empty() {
+            passes.decode(context, variant, &mut replies)?;
         }
-        Denoiser::predict(context, &**variant, latents)
+        // SAFETY: each sampler holds its variant's weights for as long as its contexts.
+        unsafe { Denoiser::predict(context, &**variant, &mut passes.denoising_graph, latents) }
     }
 }
 
@@ -206,12 +237,12 @@ impl Object for Sampler {
         let description = Map::new()
             .with("weights", self.variant.path())
             .with("context_tokens", self.contexts.iter().map(KvContext::token_count).collect::<Vec<_>>())
+            .with("graphs", self.passes.iter().map(Passes::graphs_recorded).sum::<usize>())
             .with("plan", self.plan.describe());
         match &self.work {
             Work::Text(writing) => description
                 .with("prompt_tokens", writing.prompt_tokens + 1)
-                .with("finish_reason", writing.generator.finish_reason())
-                .with("graphs", writing.token_decoder.graphs_recorded()),
+                .with("finish_reason", writing.generator.finish_reason()),
             Work::Latents(denoiser, Target { grid, .. }) => denoiser
                 .describe(description.with("pixel_frames", (self.task == "video").then(|| pixel_frames(grid.0[0])))),
         }
@@ -245,27 +276,29 @@ impl Object for Sampler {
 
 impl rillet_sdk::Sampler for Sampler {
     fn step(&mut self, context: &Context) -> Result<Step> {
-        let variant = &*self.variant;
+        let index = self.model.variants.iter().position(|variant| Arc::ptr_eq(variant, &self.variant));
+        let (variant, passes) = (&*self.variant, &mut self.passes[index.expect("the variant is the model's")]);
         match &mut self.work {
             Work::Text(writing) => {
                 ensure!(!writing.generator.is_done(), State, "the request has finished");
                 if writing.generator.decoded.is_none() {
-                    let (reply, token_decoder) = writing.reply(&mut self.contexts[0]);
-                    // SAFETY: the decoder is this sampler's, which holds its variant's network for as long as it lives.
-                    unsafe { TextGenerator::predict(context, variant, token_decoder, &mut [reply]) }?;
+                    passes.decode(context, variant, &mut [writing.reply(&mut self.contexts[0])])?;
                 }
                 writing.generator.advance(variant, &mut self.contexts[0])
             }
             Work::Latents(denoiser, target) => {
                 ensure!(denoiser.updates_left() > 0, State, "the request has finished");
-                denoiser.step(context, variant, &branches(&self.contexts, target))
+                // SAFETY: this sampler holds its variant's weights for as long as its contexts.
+                unsafe {
+                    denoiser.step(context, variant, &mut passes.denoising_graph, &branches(&self.contexts, target))
+                }
             }
         }
     }
 
     fn prepare_batch(context: &Context, samplers: &mut [&mut Self]) -> Result<()> {
         let model = samplers[0].model.clone();
-        model.variants.iter().try_for_each(|variant| Self::predict(context, variant, samplers))
+        (0..model.variants.len()).try_for_each(|index| Self::predict(context, &model, index, samplers))
     }
 
     fn read(&mut self, context: &Context, name: &str) -> Result<Tensor> {

@@ -51,7 +51,8 @@ pub struct DecodeOutput {
     pub hidden: Vec<f32>,
 }
 
-/// The device buffers and CUDA graphs of decoding, which are made at first use. One can serve a whole batch.
+/// The device buffers and CUDA graphs of decoding, which are made at first use. One can serve a whole batch. It
+/// belongs to one sampler, since a graph runs only on the context that recorded it.
 #[derive(Default)]
 pub struct TokenDecoder {
     buffers: Option<Buffers>,
@@ -180,8 +181,8 @@ impl TokenDecoder {
     ///
     /// # Safety
     /// A recorded graph is replayed in place of `language_model`. So every call on one decoder must give the same
-    /// model, whose `layers` do the same work each time and whose weights have not been freed or moved since the first
-    /// call.
+    /// model, whose `layers` do the same work each time, and whose weights stay in place for as long as the inputs' KV
+    /// contexts live.
     pub unsafe fn run(
         &mut self,
         context: &Context,

@@ -4,10 +4,12 @@
 //! - A [`ForwardBatch`] packs the new tokens of several sequences, to prefill, denoise or decode them in one pass.
 //! - A decoder layer is written with [`HiddenStates`], [`PackedAttention`] and [`GatedMlp`], which hide tensor parallelism.
 //! - A [`TokenDecoder`] gives each sequence its next token in one CUDA graph, and a [`Transcript`] collects the reply.
+//! - A [`DenoisingGraph`] runs the layers of a denoising step as one CUDA graph.
 
 mod batch;
 mod checkpoint;
 mod decode;
+mod denoising_graph;
 mod embedding;
 mod kv_context;
 mod layer;
@@ -19,6 +21,7 @@ mod transcript;
 pub use batch::{ForwardBatch, ForwardMode, PackedAttention, QkNorm, TokenSharding};
 pub use checkpoint::{find_network, sized_by};
 pub use decode::{DecodeInput, DecodeOutput, LanguageModel, TokenDecoder, max_batched_tokens};
+pub use denoising_graph::DenoisingGraph;
 pub use embedding::Embedding;
 pub use kv_context::{Fingerprint, KvContext, TOKEN_BITS, token_of};
 pub use layer::{GatedMlp, HiddenStates};

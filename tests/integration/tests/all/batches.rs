@@ -8,6 +8,7 @@ on_each_device!(
     requests_join_and_leave,
     a_failure_or_a_cancel_is_one_samplers_alone,
     many_replies_are_each_their_own,
+    the_first_sampler_replays_a_batch_s_denoising_as_a_graph,
     streams_and_other_models_join_too,
     a_large_batch_rounds_no_more_in_fp8
 );
@@ -98,6 +99,40 @@ fn many_replies_are_each_their_own(device: Device) {
         // The first one's stream ran them all, as a graph for each 64.
         let graphs = [0, 1].map(|index| samplers[index].describe().unwrap()["graphs"].as_u64().unwrap() as usize);
         assert_eq!(graphs, [if device == Device::Cuda { count.div_ceil(64) } else { 0 }, 0]);
+    }
+}
+
+/// A graph holds addresses in its context's scratch memory, so those who stay must not replay one that the first has recorded.
+fn the_first_sampler_replays_a_batch_s_denoising_as_a_graph(device: Device) {
+    let reply = |limit: &str| {
+        options(json!({"prompt": "a", limit: 8, "forced_tokens": [1, 2, 3, 4, 5, 6, 7, 8], "keep_logits": true}))
+    };
+    let lance = || options(json!({"prompt": "a", "width": 32, "height": 32, "steps": 8, "cfg_interval": [0, 1]}));
+    let families = [
+        ("tiny", small_image(json!({"prompt": "a", "steps": 9, "cfg_interval": [0, 1]})), reply("max_tokens")),
+        ("lance/tiny", lance(), reply("max_tokens")),
+        ("hunyuan/tiny", small_painting(json!({"prompt": "a", "steps": 8})), reply("max_new_tokens")),
+    ];
+    for (name, image, text) in &families {
+        let results = [true, false].map(|graphs| {
+            let model = device.runtime(json!({"graphs": graphs})).load(&checkpoint(name), &json!({})).unwrap();
+            let mut samplers = Vec::from(
+                [("image", image), ("text", text), ("image", image)]
+                    .map(|(task, options)| model.sampler(task, options).unwrap()),
+            );
+            for _ in 0..2 {
+                for _ in 0..3 {
+                    assert!(Sampler::step_batch(&mut samplers).unwrap().iter().all(Result::is_ok));
+                }
+                // One for the reply and one for the images.
+                let recorded = if graphs && device == Device::Cuda { 2 } else { 0 };
+                let held = |sampler: &Sampler| sampler.describe().unwrap()["graphs"].as_u64().unwrap();
+                assert_eq!([held(&samplers[0]), held(&samplers[1])], [recorded, 0], "{name}");
+                samplers.drain(..samplers.len() - 2);
+            }
+            [finished(&mut samplers[0], "logits"), finished(&mut samplers[1], "latent")]
+        });
+        assert_eq!(results[0], results[1], "{name}");
     }
 }
 

@@ -3,6 +3,7 @@
 use super::velocity::{CachedStep, DenoiseInput, VelocityModel};
 use super::{Branch, Grid, Guidance, LatentConfig, MotModel, schedule};
 use crate::diffusion::{self, DenoisingLoop, EulerWeights, Schedule, StateKeys};
+use crate::llm::DenoisingGraph;
 use crate::parallel::{own_tokens, tokens_per_replica};
 use crate::step_cache::StepCache;
 use crate::{gather, indices, normal_frames};
@@ -228,21 +229,36 @@ impl Denoiser {
     }
 
     /// Predicts the next step's velocities of every request that lacks them, in one forward pass.
-    pub fn predict(context: &Context, model: &dyn MotModel, requests: Vec<(&mut Self, Vec<Branch>)>) -> Result<()> {
+    ///
+    /// # Safety
+    /// The model's weights stay in place for as long as the branches' KV contexts live.
+    pub unsafe fn predict(
+        context: &Context,
+        model: &dyn MotModel,
+        graph: &mut DenoisingGraph,
+        requests: Vec<(&mut Self, Vec<Branch>)>,
+    ) -> Result<()> {
         let forward = |batch: &mut [(&mut Self, Vec<Branch>)]| match batch {
             [(alone, branches)] if !alone.can_join_batch() => alone.forward_with_step_cache(context, model, branches),
-            batch => Self::forward(context, model, batch),
+            // SAFETY: the caller makes the same promise.
+            batch => unsafe { Self::forward(context, model, graph, batch) },
         };
         DenoisingLoop::predict_batch(requests, |(denoiser, _)| &mut denoiser.denoising, forward)
     }
 
-    fn forward(context: &Context, model: &dyn MotModel, requests: &[(&mut Self, Vec<Branch>)]) -> Result<()> {
+    /// # Safety
+    /// As for [`Self::predict`].
+    unsafe fn forward(
+        context: &Context,
+        model: &dyn MotModel,
+        graph: &mut DenoisingGraph,
+        requests: &[(&mut Self, Vec<Branch>)],
+    ) -> Result<()> {
         let (_range, velocity_model) = (context.trace(c"denoising pass"), VelocityModel::new(context, model)?);
         let inputs: Vec<DenoiseInput> = requests.iter().map(|(denoiser, branches)| denoiser.input(branches)).collect();
-        let (tokens, ranges): (_, Vec<_>) =
-            (velocity_model.embed(&inputs)?, inputs.iter().map(|input| input.branch_tokens(context)).collect());
-        velocity_model.run_layers(&tokens, 0..model.llm().layers)?;
-        let mut normed = velocity_model.final_norm(&tokens.latent())?;
+        let ranges = inputs.iter().map(|input| input.branch_tokens(context));
+        // SAFETY: the caller makes the same promise.
+        let mut normed = unsafe { velocity_model.forward(graph, &inputs) }?;
         for ((denoiser, _), ranges) in requests.iter().zip(ranges) {
             denoiser.project_velocities(&velocity_model, &normed, &ranges)?;
             normed = normed.slice(0, ranges.last().map_or(0, |last| last.end)..normed.shape()[0]);
@@ -269,8 +285,18 @@ impl Denoiser {
     }
 
     /// Takes one step. `branches` are those that a guided step runs, the conditional one first.
-    pub fn step(&mut self, context: &Context, model: &dyn MotModel, branches: &[Branch]) -> Result<Step> {
-        Self::predict(context, model, vec![(self, branches.to_vec())])?;
+    ///
+    /// # Safety
+    /// As for [`Self::predict`].
+    pub unsafe fn step(
+        &mut self,
+        context: &Context,
+        model: &dyn MotModel,
+        graph: &mut DenoisingGraph,
+        branches: &[Branch],
+    ) -> Result<Step> {
+        // SAFETY: the caller makes the same promise.
+        unsafe { Self::predict(context, model, graph, vec![(self, branches.to_vec())]) }?;
         let (step, count) = (self.denoising.step_index(), self.running(branches).len());
         self.denoising.guide_with(|all, out| self.guidance.apply(context, &all.slice(0, 0..count), out))?;
 
@@ -290,6 +316,9 @@ impl Denoiser {
         self.stepped = true;
         self.record_latent(context)?;
         let step = self.denoising.report(context)?;
+        if step.done {
+            graph.release();
+        }
         Ok(Step { count: if step.done { self.grid.0[0] } else { 0 }, ..step })
     }
 

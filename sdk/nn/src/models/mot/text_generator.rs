@@ -88,7 +88,8 @@ impl TextGenerator {
     /// One forward pass for the next token of each reply.
     ///
     /// # Safety
-    /// Every call with one `token_decoder` gives the same model, and the decoder's owner holds that model's network.
+    /// Every call with one `token_decoder` gives the same model, whose network stays in place for as long as the replies' KV
+    /// contexts live.
     pub unsafe fn predict(
         context: &Context,
         model: &dyn MotModel,

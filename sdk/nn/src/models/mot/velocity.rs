@@ -1,7 +1,7 @@
 //! The forward pass of a denoising step, which predicts a velocity for each guidance branch of each request.
 
 use super::{Generation, Grid, MotModel, MotSequence, Route, Understanding, forward, route_tokens};
-use crate::llm::{ForwardBatch, ForwardMode, KvContext, TokenSharding};
+use crate::llm::{DenoisingGraph, ForwardBatch, ForwardMode, KvContext, TokenSharding};
 use crate::parallel::{branch_tokens, own_tokens, runs_branch};
 use crate::step_cache::{StepModel, StepShape};
 use rillet_sdk::{Context, Result, Tensor};
@@ -52,20 +52,13 @@ pub struct PackedTokens<'a> {
     routes: Vec<Route<'a>>,
 }
 
-impl PackedTokens<'_> {
-    /// The hidden states of the latent tokens, which are the generation expert's.
-    pub fn latent(&self) -> Tensor {
-        self.hidden.slice(0, self.routes[0].1.clone())
-    }
-}
-
 impl<'a> VelocityModel<'a> {
     pub fn new(context: &'a Context, model: &'a dyn MotModel) -> Result<Self> {
         Ok(Self { context, model, network: model.network(context)?, generation: model.generation(context)? })
     }
 
-    /// Packs the requests into one batch. A request's latent is embedded once, and copied to each of its branches.
-    pub fn embed<'b>(&'b self, inputs: &[DenoiseInput<'b>]) -> Result<PackedTokens<'b>> {
+    /// Packs the requests into one batch. The first route is that of the latent tokens.
+    fn pack<'b>(&'b self, inputs: &[DenoiseInput<'b>]) -> Result<(ForwardBatch<'b>, Vec<Route<'b>>)> {
         let Self { context, model, network, generation } = self;
         let (config, mut sequences, mut on_all_ranks) = (model.llm(), Vec::new(), Vec::new());
         for DenoiseInput { grid, branches, .. } in inputs {
@@ -80,7 +73,12 @@ impl<'a> VelocityModel<'a> {
         let (mut batch, routes) =
             route_tokens(context, config, &network.expert, Some(&generation.expert), &sequences, ForwardMode::Denoise)?;
         batch.sharding = Some(TokenSharding::new(context, &on_all_ranks, 1));
-        let (hidden, mut done) = (context.activations(&[batch.token_count(), config.width])?, 0);
+        Ok((batch, routes))
+    }
+
+    /// A request's latent is embedded once, and copied to each of its branches.
+    fn embed(&self, inputs: &[DenoiseInput], hidden: &Tensor) -> Result<()> {
+        let (Self { context, generation, .. }, mut done) = (self, 0);
         for input @ DenoiseInput { grid, latent, time, frozen, .. } in inputs {
             let embedded =
                 generation.embed(context, *grid, latent, own_tokens(context, grid.tokens()), *time, frozen)?;
@@ -93,14 +91,24 @@ impl<'a> VelocityModel<'a> {
             let delimiters = hidden.slice(0, done..hidden.shape()[0]).split(0, 2);
             context.copy(&input.delimiters.split(0, 2).broadcast(delimiters.shape()), &delimiters)?;
         }
-        Ok(PackedTokens { hidden, batch, routes })
+        Ok(())
     }
 
-    pub fn run_layers(&self, tokens: &PackedTokens, layers: Range<usize>) -> Result<()> {
-        forward(self.context, self.model.llm(), &tokens.batch, &tokens.routes, &tokens.hidden, layers)
+    /// The whole pass, as a CUDA graph once it repeats. Gives the latent tokens' hidden states after the final norm.
+    ///
+    /// # Safety
+    /// The model's weights stay in place for as long as the inputs' KV contexts live.
+    pub unsafe fn forward(&self, graph: &mut DenoisingGraph, inputs: &[DenoiseInput]) -> Result<Tensor> {
+        let (config, (batch, routes)) = (self.model.llm(), self.pack(inputs)?);
+        let layers = |context: &Context, batch: &ForwardBatch, hidden: &Tensor| {
+            forward(context, config, batch, &routes, hidden, 0..config.layers)
+        };
+        // SAFETY: the routes follow from the batch's sizes, and the caller keeps the weights in place.
+        let hidden = unsafe { graph.run(self.context, batch, config.width, |x| self.embed(inputs, x), layers) }?;
+        self.final_norm(&hidden.slice(0, routes[0].1.clone()))
     }
 
-    pub fn final_norm(&self, latent_tokens: &Tensor) -> Result<Tensor> {
+    fn final_norm(&self, latent_tokens: &Tensor) -> Result<Tensor> {
         self.generation.expert.final_norm(self.context, latent_tokens)
     }
 }
@@ -127,12 +135,15 @@ impl<'a> StepModel for CachedStep<'a> {
 
     fn embed(&self, branches: &[usize]) -> Result<(Tensor, Self::Batch)> {
         let branches = branches.iter().map(|branch| self.input.branches[*branch]).collect();
-        let tokens = self.model.embed(&[DenoiseInput { branches, ..self.input.clone() }])?;
-        Ok((tokens.hidden.clone(), tokens))
+        let inputs = [DenoiseInput { branches, ..self.input.clone() }];
+        let (batch, routes) = self.model.pack(&inputs)?;
+        let hidden = self.model.context.activations(&[batch.token_count(), self.shape().width])?;
+        self.model.embed(&inputs, &hidden)?;
+        Ok((hidden.clone(), PackedTokens { hidden, batch, routes }))
     }
 
-    fn run_layers(&self, batch: &Self::Batch, layers: Range<usize>) -> Result<()> {
-        self.model.run_layers(batch, layers)
+    fn run_layers(&self, PackedTokens { hidden, batch, routes }: &Self::Batch, layers: Range<usize>) -> Result<()> {
+        forward(self.model.context, self.model.model.llm(), batch, routes, hidden, layers)
     }
 
     fn final_norm(&self, hidden: &Tensor) -> Result<Tensor> {
