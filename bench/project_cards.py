@@ -48,6 +48,8 @@ class Model:
     decoder_width: int
     narrows: bool
     layers: int = 30
+    # A recipe that has the TAEHV for this model's latents, and decodes one latent frame at a time.
+    taehv_recipe: str | None = None
 
     def linears(self) -> Work:
         """A block's steps and its clean pass, which stops at the last layer's keys."""
@@ -76,9 +78,20 @@ class Model:
             work.bf16 += 2 * pixels * next_frames * 16 * width * width // (2 if self.narrows else 1)
         return work
 
+    def taehv_convolutions(self) -> Work:
+        """Those of the TAEHV decoder, for one latent frame."""
+        work = Work()
+        for stage, (width, next_width, frames, next_frames) in enumerate([(256, 128, 1, 1), (128, 64, 1, 2), (64, 64, 2, 4)]):
+            # Three MemBlocks, then TGrow and the upsampling convolution.
+            products = frames * 3 * 36 * width**2 + next_frames * (width**2 + 16 * width * next_width)
+            work.bf16 += 2 * 4 * self.frame_tokens * 4**stage * products
+        return work
+
 
 MODELS = {
-    "1.3B at 832x480": Model("full-longlive1-1.3b", 1536, 8960, 3, 12, 1560, 96, narrows=True),
+    "1.3B at 832x480": Model(
+        "full-longlive1-1.3b", 1536, 8960, 3, 12, 1560, 96, narrows=True, taehv_recipe="full-causal-forcing-1.3b"
+    ),
     "5B at 1280x704": Model("full-longlive2-5b", 3072, 14336, 8, 32, 880, 256, narrows=False),
 }
 
@@ -89,7 +102,7 @@ def project(stage: str, times: Times, counted: dict[str, Work], bandwidth: float
     rest = sum(map(sum, times.values())) - sum(measured.values())
     shares = {kernel: work.ms_at_peak(H100) / measured[kernel] for kernel, work in counted.items()}
     for kernel, work in counted.items():
-        operations = f"{work.int8 / 1e12:.0f} T in INT8 and {work.bf16 / 1e12:.0f} T in bf16"
+        operations = f"{work.int8 / 1e12:.3g} T in INT8 and {work.bf16 / 1e12:.3g} T in bf16"
         print(f"  {stage}, {kernel}: {operations}; {measured[kernel]:.0f} ms, {shares[kernel]:.0%} of the peak")
     print(f"  {stage}, the rest: {rest:.0f} ms")
     return {
@@ -98,16 +111,22 @@ def project(stage: str, times: Times, counted: dict[str, Work], bandwidth: float
     }
 
 
-def measure(rillet: Library, model: Model) -> dict[str, Times]:
+def measure(rillet: Library, recipe: str, **options: str) -> dict[str, Times]:
     stages: dict[str, Times] = {}
 
     def keep(stage: str, block: Callable[[], None], warm_up: int) -> None:
         stages[stage] = kernel_times(block, warm_up)
 
     runtime = rillet.make("runtime_create", rillet.options(device="cuda", graphs=False, act_as="sm_86"), None)
-    folder = bytes(ROOT / "bench/recipes" / model.recipe)
-    profile_wan(rillet, rillet.make("model_load", runtime, folder, rillet.options(precision="int8")), keep)
+    folder = bytes(ROOT / "bench/recipes" / recipe)
+    profile_wan(rillet, rillet.make("model_load", runtime, folder, rillet.options(precision="int8", **options)), keep)
     return stages
+
+
+def report(model: Model, denoising: dict[str, float], decoding: dict[str, float]) -> None:
+    for card in CARDS:
+        rate = 4000 * model.block / (denoising[card] + decoding[card])
+        print(f"  {card}: {denoising[card]:.0f} + {decoding[card]:.0f} ms a block, {rate:.1f} frames a second")
 
 
 def main() -> None:
@@ -118,13 +137,16 @@ def main() -> None:
     rillet = Library(arguments.library)
     for title, model in MODELS.items():
         print(title)
-        stages = measure(rillet, model)
+        stages = measure(rillet, model.recipe)
         products = {"gemm_mma": model.linears(), "attention_mma_8bit": model.attention()}
         denoising = project("denoising", stages["denoising"], products, arguments.bandwidth)
         decoding = project("decoding", stages["decoding"], {"gemm_mma": model.convolutions()}, arguments.bandwidth)
-        for card in CARDS:
-            rate = 4000 * model.block / (denoising[card] + decoding[card])
-            print(f"  {card}: {denoising[card]:.0f} + {decoding[card]:.0f} ms a block, {rate:.1f} frames a second")
+        report(model, denoising, decoding)
+        if model.taehv_recipe:
+            print(f"{title}, with TAEHV")
+            times = measure(rillet, model.taehv_recipe, vae_file="taew2_1.pth")["decoding"]
+            frame = project("decoding a latent frame", times, {"gemm_mma": model.taehv_convolutions()}, arguments.bandwidth)
+            report(model, denoising, {card: model.block * ms for card, ms in frame.items()})
 
 
 if __name__ == "__main__":
