@@ -2,14 +2,19 @@ PREFIX ?= /usr/local
 PYTHON ?= python3
 VENV ?= .venv
 DEMO ?= demo.mp4
-# For the other platforms: `release`, or `quick`, which builds sooner and runs slower.
-PROFILE ?= release
+# More of Cargo's flags for `make cross`.
+CROSS_FLAGS ?=
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILD := $(TARGET)/release
 PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel lance hunyuan flood attention_cpu attention_cuda attention_cudnn attention_hopper)
+# No test links these crates, so their unit tests need not wait for the optimiser.
+UNOPTIMISED := $(patsubst %,--config=profile.release.package.%.opt-level=0,conformance $(addprefix rillet-,core cli wan bagel lance hunyuan flood))
+# What only the tests and the build's own tools use.
+HOST_ONLY := $(addprefix --exclude=,conformance misuse plain-attention tiny-dit rillet-integration rillet-tools)
+PYTEST := RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4
 
-.PHONY: build venv demo-build demo test headers reference freeze lint install cross dist test-cross gpu-kit
+.PHONY: build venv demo-build demo test headers reference freeze lint lint-rust lint-python lint-generated lint-kernels install cross check-msvc test-cross dist test-dist gpu-kit
 
 build:
 	cargo build --release --workspace --locked
@@ -25,12 +30,12 @@ venv: $(VENV)/installed
 
 $(VENV)/installed: requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r requirements.txt
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile -r requirements.txt
 	touch $@
 
 test: build venv
-	RILLET_TEST_BUILD=$(abspath $(BUILD)) cargo test --release --workspace --locked
-	RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+	RILLET_TEST_BUILD=$(abspath $(BUILD)) cargo test --release --workspace --locked $(UNOPTIMISED)
+	$(PYTEST) --dist loadfile
 
 headers: build venv
 	$(BUILD)/rillet-tools headers include
@@ -46,19 +51,27 @@ freeze: headers venv
 	cp include/* tests/abi
 	$(VENV)/bin/python tools/abi_record.py $(BUILD)/rillet > tests/abi/record.txt
 
-lint: build venv
+lint: lint-rust lint-python lint-generated lint-kernels
+
+lint-rust: build
 	cargo fmt --check
 	cargo clippy --release --workspace --all-targets --locked -- --deny warnings
+	$(PYTHON) tools/check_layers.py
+
+lint-python: venv
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+
+lint-generated: build venv
 	tools/check_interface $(BUILD)
 	$(VENV)/bin/python tools/csharp_declarations.py | diff -u bindings/csharp/Native.cs -
 	$(VENV)/bin/python tools/options_reference.py $(BUILD)/rillet | diff -u docs/options.md -
 	$(VENV)/bin/python tools/releases_reference.py | diff -u docs/releases.md -
 	$(VENV)/bin/python tools/interfaces_reference.py | diff -u docs/interfaces.md -
 	$(VENV)/bin/python tools/python_options.py $(BUILD)/rillet | diff -u bindings/python/rillet/_schemas.py -
-	$(VENV)/bin/python tools/check_layers.py
+
+lint-kernels: build venv
 	$(VENV)/bin/clang-format --dry-run --Werror $$(find kernels -name '*.cu*')
 	$(VENV)/bin/python tools/check_kernels.py --build $(BUILD)
 
@@ -66,16 +79,21 @@ install: build
 	$(BUILD)/rillet-tools install $(BUILD) "$(DESTDIR)$(PREFIX)"
 
 cross:
-	tools/cross build --workspace --profile $(PROFILE)
+	tools/cross build --release --workspace $(HOST_ONLY) $(CROSS_FLAGS)
+
+check-msvc:
+	tools/cross check --release --workspace
+
+test-cross: build cross check-msvc venv
+	tools/cross emulators
+	$(PYTEST) tests/platforms --ignore tests/platforms/test_dist.py
 
 dist: build cross venv
-	$(VENV)/bin/python tools/dist.py $(TARGET) dist --profile $(PROFILE)
+	$(VENV)/bin/python tools/dist.py $(TARGET) dist
 
-# The builds for Windows and Arm under Wine and qemu, and the archives and wheels.
-test-cross: dist
-	tools/cross check --workspace --profile $(PROFILE)
+test-dist: dist
 	tools/cross emulators
-	RILLET_TEST_BUILD=$(abspath $(BUILD)) RILLET_TEST_CROSS_PROFILE=$(PROFILE) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4 tests/platforms
+	$(PYTEST) tests/platforms/test_dist.py
 
 gpu-kit: build
 	rm -rf gpu-kit && mkdir -p gpu-kit/target/release

@@ -18,9 +18,9 @@ PLATFORMS = {
 }
 
 
-def write(platform: str, builds: Path, profile: str, out: Path) -> None:
+def write(platform: str, builds: Path, out: Path) -> None:
     target, tag = PLATFORMS[platform]
-    build = builds / target / (profile if target else "release")
+    build = builds / target / "release"
     version = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
     with tempfile.TemporaryDirectory() as scratch:
         tree = Path(scratch, f"rillet-{version}-{platform}")
@@ -48,11 +48,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("builds", type=Path, help="Cargo's target folder")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--profile", default="release", help="of the builds for other platforms")
     parser.add_argument("--platform", choices=PLATFORMS, action="append", help="all unless given")
     arguments = parser.parse_args()
     for platform in arguments.platform or PLATFORMS:
-        write(platform, arguments.builds, arguments.profile, arguments.out.resolve())
+        write(platform, arguments.builds, arguments.out.resolve())
 
 
 if __name__ == "__main__":

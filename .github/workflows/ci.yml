@@ -24,7 +24,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test-cross
+      - run: make test-cross test-dist
       - uses: actions/upload-artifact@v4
         with:
           name: dist

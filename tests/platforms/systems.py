@@ -8,7 +8,6 @@ from pathlib import Path
 from support import BUILD, ROOT, run
 
 HERE, DEMO = Path(__file__).parent, ROOT / "examples/demo/model"
-PROFILE = os.environ.get("RILLET_TEST_CROSS_PROFILE", "release")
 # Together more than the 260 characters of Windows' older calls, and in no single code page.
 AWKWARD_FOLDER = Path(*["modèle 模型 🦊 " + "x" * 90] * 3)
 
@@ -52,7 +51,7 @@ class System:
 
 
 def build_of(target):
-    return BUILD.parent / target / PROFILE
+    return BUILD.parent / target / "release"
 
 
 def linux():

@@ -76,7 +76,7 @@ def test_ctrl_c_leaves_a_video_that_plays(windows, tmp_path):
     assert process.returncode == 130 and b"interrupted" in said and len(frames_of(out, 32)) > 0
 
 
-def test_a_model_is_fetched_from_the_hub_once(rillet, hub):
+def test_windows_fetches_a_model_from_the_hub_once(rillet, hub):
     flags = [*TINY, "--frames=5", "-o", "-"]
     expected = rillet("video", "-m", hub.publish("some/model", "wan22-tiny-diffusers"), *flags)
     variables = {name: str(value) for name, value in hub.variables().items()}

@@ -3,9 +3,13 @@ import shutil
 import threading
 
 import pytest
+import torch
 from hub_server import Hub
 from skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 from support import BUILD, ROOT, run
+
+# Tests run side by side, where PyTorch's threads would spin as they wait for one another.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="module")

@@ -1,33 +1,17 @@
-"""The example plugins, built as an outsider would, and `rillet check-plugin` on them and on broken copies."""
+"""The example plugins in C, built as an outsider would, and `rillet check-plugin` on them and on broken copies."""
 
 import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
+from plugin_checks import check, failures, replace
 from support import BUILD, CHECKPOINTS, ROOT, build_client, refusal, run, snippets
 
 EXAMPLES = ROOT / "examples/plugins"
 HEAT_MODEL = EXAMPLES / "heat/model"
-
-
-def check(prefix, plugin, *flags):
-    result = subprocess.run(
-        [prefix / "bin/rillet", "check-plugin", plugin, "--device=cpu", *flags], capture_output=True, text=True
-    )
-    return result.returncode, result.stdout + result.stderr
-
-
-def failures(report):
-    return re.findall(r"^FAILED +\w+: (.*?):", report, re.MULTILINE)
-
-
-def replace(file, old, new):
-    assert old in file.read_text()
-    file.write_text(file.read_text().replace(old, new))
 
 
 def heat(prefix, tmp_path, old="", new=""):
@@ -99,31 +83,3 @@ def test_our_own_plugins_conform(prefix):
     checks = "stream goes on after a cancel", "decoder forks, saves and loads", "cache continues stream", "cache forks"
     assert status == 0 and all(f"ok       wan: {check}\n" in report for check in checks), report
     assert "nothing could be checked on cpu" in check(prefix, BUILD / "librillet_attention_cudnn.so")[1]
-
-
-def test_the_rust_backend_conforms_until_it_is_broken(prefix, repository, tmp_path):
-    folder = shutil.copytree(EXAMPLES / "plain-attention", tmp_path / "plain")
-    replace(folder / "Cargo.toml", 'path = "../../../sdk/sdk"', f'git = "{repository.as_uri()}"')
-
-    def built_and_checked():
-        run("cargo", "build", "--release", "--target-dir", tmp_path / "target", cwd=folder)
-        return check(prefix, tmp_path / "target/release/libplain_attention.so")
-
-    status, report = built_and_checked()
-    assert status == 0 and "ok       plain: awkward shapes in bf16" in report, report
-    replace(folder / "src/lib.rs", "head / request.group()", "0")
-    status, report = built_and_checked()
-    assert status == 1 and failures(report)[0].startswith("awkward shapes in f32"), report
-
-
-def test_the_sdk_s_crates_can_be_packaged(repository, tmp_path):
-    run(
-        "cargo",
-        "package",
-        "--config=profile.dev.debug=false",
-        "--target-dir",
-        tmp_path,
-        *(f"--package=rillet-{name}" for name in ("abi", "base", "sdk", "kernels", "nn")),
-        cwd=repository,
-    )
-    assert len(list(tmp_path.glob("package/*.crate"))) == 5

@@ -1,10 +1,12 @@
-"""The example family in Rust, built outside the workspace as an outsider would."""
+"""The SDK's crates and the example plugins in Rust, built outside the workspace as an outsider would."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
 from any_family import Family, assert_serves_video_and_images
+from plugin_checks import check, failures, replace
 from support import ROOT, run
 
 EXAMPLE = ROOT / "examples/plugins/tiny-dit"
@@ -12,14 +14,28 @@ MODEL = EXAMPLE / "model"
 
 
 @pytest.fixture(scope="module")
-def plugin(repository, tmp_path_factory):
-    folder = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("outside") / "tiny-dit")
-    manifest = (folder / "Cargo.toml").read_text()
-    for crate in "nn", "sdk":
-        manifest = manifest.replace(f'path = "../../../sdk/{crate}"', f'git = "{repository.as_uri()}"')
+def target(tmp_path_factory):
+    """One folder for all the builds, so that their dependencies are compiled once."""
+    return tmp_path_factory.mktemp("target")
+
+
+def cargo(target, folder, *command):
+    run("cargo", *command, "--target-dir", target, "--config", "profile.dev.debug=false", cwd=folder)
+
+
+def outside(example, repository, parent):
+    """A copy of an example that takes the SDK from git, and the other crates in the workspace's versions."""
+    folder = shutil.copytree(example, parent / example.name)
+    manifest = re.sub(r'path = "../../../sdk/\w+"', f'git = "{repository.as_uri()}"', (folder / "Cargo.toml").read_text())
     (folder / "Cargo.toml").write_text(manifest)
-    run("cargo", "build", "--target-dir", folder / "target", "--config", "profile.dev.debug=false", cwd=folder)
-    return folder / "target/debug/libtiny_dit.so"
+    shutil.copy(ROOT / "Cargo.lock", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plugin(repository, target, tmp_path_factory):
+    cargo(target, outside(EXAMPLE, repository, tmp_path_factory.mktemp("outside")), "build")
+    return shutil.copy(target / "debug/libtiny_dit.so", tmp_path_factory.mktemp("plugin") / "libtiny_dit.so")
 
 
 def test_every_command_serves_it(plugin, tmp_path):
@@ -35,3 +51,22 @@ def test_it_draws_what_it_was_trained_on(plugin, tmp_path, colour, channel):
     stripes = video[2:, :, :, channel]
     change = {pixels: np.abs(stripes[1:, :, 16:] - stripes[:-1, :, 16 - pixels : 64 - pixels]).mean() for pixels in (0, 8, 16)}
     assert stripes.std() > 50 and 3 * change[8] < min(change[0], change[16]), change
+
+
+def test_the_rust_backend_conforms_until_it_is_broken(prefix, repository, target, tmp_path):
+    folder = outside(EXAMPLE.with_name("plain-attention"), repository, tmp_path)
+
+    def built_and_checked():
+        cargo(target, folder, "build", "--config", "profile.dev.package.plain-attention.opt-level=3")
+        return check(prefix, target / "debug/libplain_attention.so")
+
+    status, report = built_and_checked()
+    assert status == 0 and "ok       plain: awkward shapes in bf16" in report, report
+    replace(folder / "src/lib.rs", "head / request.group()", "0")
+    status, report = built_and_checked()
+    assert status == 1 and failures(report)[0].startswith("awkward shapes in f32"), report
+
+
+def test_the_sdk_s_crates_can_be_packaged(repository, target):
+    cargo(target, repository, "package", *(f"--package=rillet-{name}" for name in ("abi", "base", "sdk", "kernels", "nn")))
+    assert len(list(target.glob("package/*.crate"))) == 5

@@ -4,6 +4,7 @@
 use super::cache::Blob;
 use super::environment;
 use super::name::Name;
+use super::repository::Listing;
 use crate::console::CONSOLE;
 use crate::interrupt;
 use anyhow::{Context, Result, anyhow};
@@ -124,11 +125,6 @@ pub struct Client {
     direct: reqwest::Client,
     address: Url,
     token: Option<String>,
-}
-
-pub struct Listing {
-    pub commit: String,
-    pub files: Vec<String>,
 }
 
 impl Client {

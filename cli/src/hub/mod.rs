@@ -1,7 +1,10 @@
 //! Models and files on the Hugging Face hub, fetched into its usual cache. Every repository is listed, and every refusal made,
 //! before any weights are fetched.
 
+#![cfg_attr(not(feature = "download"), allow(dead_code))]
+
 mod cache;
+#[cfg_attr(not(feature = "download"), path = "no_client.rs")]
 mod client;
 mod environment;
 mod name;

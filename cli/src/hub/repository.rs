@@ -1,7 +1,7 @@
 //! One revision of a repository: on the hub, or in the cache if the hub cannot be asked.
 
 use super::cache::{Cache, digest};
-use super::client::{Client, Listing};
+use super::client::Client;
 use super::environment;
 use super::name::{Name, stays_inside};
 use crate::console::CONSOLE;
@@ -9,6 +9,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value as Json;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+
+pub struct Listing {
+    pub commit: String,
+    pub files: Vec<String>,
+}
 
 pub struct Repository {
     pub id: String,
