@@ -85,14 +85,14 @@ check-msvc:
 	tools/cross check --release --workspace
 
 test-cross: build cross check-msvc venv
-	tools/cross emulators
+	tools/cross install
 	$(PYTEST) tests/platforms --ignore tests/platforms/test_dist.py
 
 dist: build cross venv
 	$(VENV)/bin/python tools/dist.py $(TARGET) dist
 
 test-dist: dist
-	tools/cross emulators
+	tools/cross install
 	$(PYTEST) tests/platforms/test_dist.py
 
 gpu-kit: build
