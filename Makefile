@@ -2,8 +2,11 @@ PREFIX ?= /usr/local
 PYTHON ?= python3
 VENV ?= .venv
 DEMO ?= demo.mp4
-# More of Cargo's flags for `make cross`.
+# More of Cargo's flags for the other platforms.
 CROSS_FLAGS ?=
+
+# Cargo cannot reach make's job server from a recipe, and would warn of that.
+unexport MAKEFLAGS
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILD := $(TARGET)/release
@@ -30,7 +33,8 @@ venv: $(VENV)/installed
 
 $(VENV)/installed: requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile -r requirements.txt
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check $$(grep '^uv==' requirements.txt)
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) -r requirements.txt
 	touch $@
 
 test: build venv
@@ -82,7 +86,7 @@ cross:
 	tools/cross build --release --workspace $(HOST_ONLY) $(CROSS_FLAGS)
 
 check-msvc:
-	tools/cross check --release --workspace
+	tools/cross check --release --workspace $(CROSS_FLAGS)
 
 test-cross: build cross check-msvc venv
 	tools/cross install
