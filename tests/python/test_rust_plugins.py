@@ -20,7 +20,15 @@ def target(tmp_path_factory):
 
 
 def cargo(target, folder, *command):
-    run("cargo", *command, "--target-dir", target, "--config=profile.dev.debug=false", "--config=build.incremental=false", cwd=folder)
+    run(
+        "cargo",
+        *command,
+        "--target-dir",
+        target,
+        "--config=profile.dev.debug=false",
+        "--config=build.incremental=false",
+        cwd=folder,
+    )
 
 
 def outside(example, repository, parent):
