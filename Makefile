@@ -14,7 +14,7 @@ PLUGINS := $(patsubst %,$(BUILD)/librillet_%.so,wan bagel lance hunyuan flood at
 # No test links these crates, so their unit tests need not wait for the optimiser.
 UNOPTIMISED := $(patsubst %,--config=profile.release.package.%.opt-level=0,conformance $(addprefix rillet-,core cli wan bagel lance hunyuan flood))
 # What only the tests and the build's own tools use.
-HOST_ONLY := $(addprefix --exclude=,conformance misuse plain-attention tiny-dit rillet-integration rillet-tools)
+HOST_ONLY := $(addprefix --exclude=,misuse plain-attention tiny-dit rillet-integration rillet-tools)
 PYTEST := RILLET_TEST_BUILD=$(abspath $(BUILD)) $(VENV)/bin/pytest --numprocesses logical --maxprocesses 4
 
 .PHONY: build venv demo-build demo test headers reference freeze lint lint-rust lint-python lint-generated lint-kernels install cross check-msvc test-cross dist test-dist gpu-kit
