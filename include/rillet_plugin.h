@@ -51,6 +51,11 @@ struct rillet_context;
 /// The length of those runs.
 #define RILLET_SWIGLU_RUN 8
 
+/// *INT8 groups* are a form of matrix. Each block of this many columns has been multiplied by the Hadamard matrix of
+/// `docs/packing.md`. A group is one or two such blocks of a row, and is rounded so that its largest absolute value is 127. The
+/// scales are dense f32 `[rows, groups]`. Rows are aligned to 4 bytes.
+#define RILLET_INT8_BLOCK 128
+
 /// The revision of this ABI. Growth does not change it.
 #define RILLET_PLUGIN_ABI 1
 
@@ -104,6 +109,9 @@ struct rillet_context;
 
 /// `convolve` takes `winograd` and `accumulate`.
 #define RILLET_CAPABILITY_WINOGRAD 64
+
+/// `matmul` reads and writes INT8 groups within its own kernel. Without this bit it still takes them, slowly.
+#define RILLET_CAPABILITY_INT8_GROUPS 128
 
 /// The large linear layers run on rotated INT8 weights and inputs.
 #define RILLET_INT8_LINEARS 1
@@ -187,6 +195,9 @@ typedef struct rillet_launch {
 /// On any device `b` may be quantised: FP8 or INT8. Then `a` may have the same type. If that is FP8, `out` may be FP8 too,
 /// unless the activation is SwiGLU. FP8 tensor cores keep about 14 bits of a sum. INT8 operands are from -127 to 127, and K is then
 /// at most 131,072. A quantised `b` with a wider `a` is fast only up to 16 rows.
+///
+/// An INT8 `a` may be INT8 groups, and beside any INT8 `a`, so may `out`. That is fast with
+/// `RILLET_CAPABILITY_INT8_GROUPS`, and groups of two blocks are read faster than those of one.
 typedef struct rillet_matmul {
     size_t size;
     /// `[M, K]`
@@ -199,15 +210,16 @@ typedef struct rillet_matmul {
     rillet_tensor out;
     /// A `RILLET_ACTIVATION_*` value.
     uint32_t activation;
-    /// 1 adds the result to `out`; there is then no activation, and `out` is not FP8.
+    /// 1 adds the result to `out`; there is then no activation, and `out` is not quantised.
     uint32_t accumulate;
     /// 1 promises that no graph that holds this GEMM writes `b`, so it may be read ahead.
     uint32_t constant_b;
-    /// For a quantised `a`: dense f32 `[M]`, which multiplies its rows.
+    /// For a quantised `a`: dense f32 `[M]`, which multiplies its rows, or the scales of its INT8 groups.
     rillet_tensor a_scales;
     /// For a quantised `b`: dense f32 `[N]`, which multiplies its rows.
     rillet_tensor b_scales;
     /// For an FP8 `out`: dense f32, `[M]`. The caller chooses them; a result that is too large for its scale saturates.
+    /// For an INT8 `out`, an output: the scales of its groups.
     rillet_tensor out_scales;
 } rillet_matmul;
 
@@ -280,9 +292,10 @@ typedef struct rillet_attention {
     rillet_tensor queries;
     /// Optional, for FP8: f32 `[queries, heads]` with any strides.
     rillet_tensor query_scales;
-    /// Shaped as `queries`, in f32 or bf16 with each head dense, or dense in FP8.
+    /// Shaped as `queries`, in f32 or bf16 with each head dense, or dense in FP8 or INT8.
     rillet_tensor out;
-    /// For an FP8 `out`, an output: dense f32 `[queries]`, which multiplies its rows.
+    /// For an FP8 `out`, an output: dense f32 `[queries]`, which multiplies its rows. An INT8 `out` is INT8 groups
+    /// of one block, with all of a query's heads as one row, and this gets their scales.
     rillet_tensor out_scales;
     /// Optional output: dense f32 `[queries, heads]`, the natural log of the sum of `exp(score)`.
     rillet_tensor log_sum_exp;
@@ -926,6 +939,8 @@ typedef struct rillet_attention_backend {
     /// If not 0, the packed form is a sequence of tiles of this many rows, all of one size, and `pack` changes only the tiles of
     /// its rows. A fork of a rolling cache then copies only those tiles.
     size_t packed_tile_rows;
+    /// As `writes_fp8`, for an `out` of INT8 groups.
+    uint32_t writes_int8;
 } rillet_attention_backend;
 
 /// The families and backends of a shared library. This struct and all that it points to last until the process ends.
@@ -1020,6 +1035,18 @@ typedef struct rillet_kv_extension {
 typedef struct rillet_offload_extension {
     /// Says that these offloaded weights will not be fetched soon. Until they are, their copy on the device gives way to others.
     rillet_error *(*parked_mark_idle)(const struct rillet_parked *parked);
+    /// As `parked_create`, for weights that the plugin can read again from the model's files. Unless the host has memory to spare
+    /// for them, the core stores them nowhere. `parked_fetch` then gives a null `buffer` whenever the device has no copy.
+    rillet_error *(*parked_create_reloadable)(struct rillet_context *context,
+                                              const rillet_tensor *tensor,
+                                              struct rillet_parked **parked);
+    /// After such a fetch, offers the weights that the plugin has read again: `count` dense tensors, each with its offset in the
+    /// offloaded bytes. The device keeps a copy if it has room.
+    rillet_error *(*parked_offer)(struct rillet_context *context,
+                                  const struct rillet_parked *parked,
+                                  const rillet_tensor *parts,
+                                  const size_t *offsets,
+                                  size_t count);
 } rillet_offload_extension;
 
 /// The device memory that one way of running a request takes at its peak.

@@ -55,8 +55,10 @@ def shortest_cycle(start: int, successors: list[list[int]]) -> list[int]:
 
 def spills_in_main_loops(binary: bytes) -> list[str]:
     instructions, successors = disassemble(binary)
+    # In a kernel with wgmma, an mma.sync belongs to the epilogue.
+    mma = r"\b[HIQ]GMMA\b" if any("GMMA" in instruction for instruction in instructions) else r"\b[HIQ]MMA\b"
     in_loops: set[int] = set()
     for number, instruction in enumerate(instructions):
-        if re.search(r"\b[HIQ]G?MMA\b", instruction) and number not in in_loops:
+        if re.search(mma, instruction) and number not in in_loops:
             in_loops.update(shortest_cycle(number, successors))
     return [instructions[number] for number in sorted(in_loops) if re.search(r"\b(LDL|STL)\b", instructions[number])]

@@ -8,8 +8,8 @@ use rillet_rs::Runtime;
 use serde_json::{Value as Json, json};
 
 /// The conformance plugin's operations that have long lists of cases, each with the number of shares that run side by side.
-const LONG_OPERATIONS: [(&str, usize); 5] =
-    [("matmul", 7), ("attention", 4), ("convolution", 2), ("add_norm", 2), ("experts", 2)];
+const LONG_OPERATIONS: [(&str, usize); 6] =
+    [("matmul", 7), ("attention", 4), ("convolution", 2), ("add_norm", 2), ("experts", 2), ("int8_groups", 2)];
 /// The others that every device has, slowest first.
 const SHORT_OPERATIONS: [&str; 14] = [
     "winograd",

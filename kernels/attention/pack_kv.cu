@@ -4,9 +4,6 @@
 // check: -DT=fp8 -DVALUE=i8 -DEXTENTS=1
 // check: -DT=fp8 -DVALUE=i8 -DEXTENTS=16
 
-template <class Element> constexpr bool IS_INTEGER = false;
-template <> constexpr bool IS_INTEGER<i8> = true;
-
 constexpr int THREADS = 512;
 
 INLINE f32 block_amax(u32 bits) {

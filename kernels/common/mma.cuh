@@ -23,10 +23,6 @@ INLINE void cp_async_wait_and_sync() {
     __syncthreads();
 }
 
-// ptxas moves no instruction across this, which only signals a profiler. Left alone it starts loads as early as the
-// registers allow, and sometimes earlier, which spills.
-INLINE void scheduling_fence() { asm volatile("pmevent 0;"); }
-
 // Loads four matrices of 8 rows by 16 bytes. Each lane gives the address of one row, and gets 4 bytes of each matrix.
 INLINE void ldmatrix(u32 (&to)[4], u32 row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -20,6 +20,9 @@ struct fp8 {
     u8 bits;
 };
 
+template <class Element> constexpr bool IS_INTEGER = false;
+template <> [[maybe_unused]] constexpr bool IS_INTEGER<i8> = true;
+
 #define INLINE __device__ __forceinline__
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 
@@ -128,13 +131,13 @@ INLINE f32 int8_to_f32(u32 word, int byte) {
 
 // Rounds to the nearest integers, which must be from -127 to 127. Adding 1.5 * 2^23 leaves the integer in an f32's low
 // byte, at four times the rate of `cvt`.
+INLINE u32 pack_int8(f32 a, f32 b, f32 c, f32 d) {
+    auto byte = [](f32 x) { return __float_as_uint(x + 0x1.8p23f); };
+    return __byte_perm(__byte_perm(byte(a), byte(b), 0x40), __byte_perm(byte(c), byte(d), 0x40), 0x5410);
+}
+
 INLINE void store(const f32 (&x)[8], i8* to) {
-    auto byte = [&](int i) { return __float_as_uint(x[i] + 0x1.8p23f); };
-    auto word = [&](int i) {
-        return __byte_perm(__byte_perm(byte(i), byte(i + 1), 0x40), __byte_perm(byte(i + 2), byte(i + 3), 0x40),
-                           0x5410);
-    };
-    *(uint2*)to = make_uint2(word(0), word(4));
+    *(uint2*)to = make_uint2(pack_int8(x[0], x[1], x[2], x[3]), pack_int8(x[4], x[5], x[6], x[7]));
 }
 
 // Output number `index` of SplitMix64.
@@ -153,6 +156,10 @@ INLINE u32 fresh_thread() {
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
     return thread;
 }
+
+// ptxas moves no instruction across this, which only signals a profiler. Left alone it starts loads as early as the
+// registers allow, and sometimes earlier, which spills.
+INLINE void scheduling_fence() { asm volatile("pmevent 0;"); }
 
 // Butterfly reductions over aligned groups of GROUP lanes. The whole warp must call them.
 template <int GROUP> INLINE f32 warp_sum(f32 x) {

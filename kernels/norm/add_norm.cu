@@ -74,7 +74,7 @@ INLINE float2 row_max_and_sum(f32 x, f32 y) {
     return both;
 }
 
-// The rotation of `sdk/nn/src/ops/hadamard.rs`, less its factor: random signs, and then the fast Walsh-Hadamard transform
+// The rotation of `sdk/base/src/hadamard.rs`, less its factor: random signs, and then the fast Walsh-Hadamard transform
 // of each HADAMARD_SIZE columns. A thread has eight consecutive columns, so three stages of butterflies stay in its
 // registers, and the others exchange values with neighbouring lanes. The whole warp must call it.
 constexpr int HADAMARD_SIZE = WIDTH % 128 == 0 ? 128 : 64;

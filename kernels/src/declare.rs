@@ -21,7 +21,7 @@ pub struct Source {
     pub entries: &'static [&'static str],
 }
 
-/// What Rust assumes about a struct or an enum of a CUDA file.
+/// What Rust assumes about a struct, an enum or a constant of a CUDA file.
 #[derive(Clone, Serialize)]
 pub struct Shared {
     pub file: &'static str,

@@ -13,7 +13,9 @@ sources! {
         /// A GEMM of up to 16 rows.
         fn gemv;
     }
-    HOPPER = ["common/swizzle.cuh", "common/hopper.cuh", "gemm/epilogue.cuh", "gemm/hopper.cu"] {
+    HOPPER = [
+        "common/swizzle.cuh", "common/hopper.cuh", "quantize/int8_groups.cuh", "gemm/epilogue.cuh", "gemm/hopper.cu",
+    ] {
         /// A persistent GEMM or convolution on Hopper.
         fn gemm_hopper;
     }
@@ -119,6 +121,9 @@ flags! {
         accumulate: ACCUMULATE = 4,
         row_scales: ROW_SCALES = 5,
         gated: GATED = 6,
+        group_scales: GROUP_SCALES = 7,
+        wide_groups: WIDE_GROUPS = 8,
+        wide_out_groups: WIDE_OUT_GROUPS = 9,
     }
 }
 

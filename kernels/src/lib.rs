@@ -63,7 +63,7 @@ pub fn manifest() -> Manifest {
     ];
     Manifest {
         sources: sources.concat(),
-        shared: [&structs.concat(), gemm::FLAGS, norm::FLAGS].concat(),
+        shared: [&structs.concat(), gemm::FLAGS, norm::FLAGS, quantize::CONSTANTS].concat(),
         architectures: [80, 86, 89, 90, 100, 120].map(|number| (number, architecture::Features::of(number))).into(),
     }
 }

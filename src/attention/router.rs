@@ -5,7 +5,7 @@ use crate::ffi::error::take_error;
 use crate::loader::{Backend, Registry, entry};
 use crate::lock;
 use rillet_abi as abi;
-use rillet_base::{Attention, Dtype, ErrorKind, Extent, Lru, Result, bail, unknown_name};
+use rillet_base::{Attention, Dtype, ErrorKind, Extent, Lru, Result, Tensor, bail, unknown_name};
 use std::sync::{Arc, Mutex};
 
 /// Prompts of ever new lengths would otherwise grow the table without end.
@@ -17,7 +17,7 @@ struct BackendPlan {
     state: Mutex<usize>,
     workspace_bytes: usize,
 
-    /// Whether the backend writes a wide output in place of the FP8 one.
+    /// Whether the backend writes a wide output in place of the quantised one.
     widens: bool,
 }
 
@@ -52,10 +52,20 @@ pub fn pack(context: &Context, backend: Backend, extent: &Extent) -> Result<()> 
     unsafe { take_error(pack(context.as_abi(), &extent.to_abi())) }
 }
 
-/// The request with scratch in place of its FP8 output.
+/// The request with scratch in place of its quantised output.
 fn widened(context: &Context, request: &Attention) -> Result<Attention> {
     let out = context.queue.scratch(context.precision.dtype, request.out.shape())?;
     Ok(Attention { out, out_scales: None, ..request.clone() })
+}
+
+/// Fills the request's quantised output, if it has one, from dense floats of the same shape.
+pub(super) fn quantize_output(context: &Context, wide: &Tensor, request: &Attention) -> Result<()> {
+    let Some(scales) = request.out_scales.as_ref().filter(|scales| scales.elements() > 0) else { return Ok(()) };
+    let [from, to] = [wide, &request.out].map(|x| x.reshape(&[x.shape()[0], x.elements() / x.shape()[0]]));
+    match to.dtype() {
+        Dtype::I8 => context.queue.quantize_groups(&from, &to, scales),
+        _ => context.queue.quantize_rows(&from, &to, scales),
+    }
 }
 
 /// Everything about a request that a backend may plan by: all but its addresses and the size of its scale.
@@ -124,9 +134,7 @@ impl Router {
             // SAFETY: the backend's own state, a request of the planned form, and the workspace that it asked for.
             unsafe { take_error(run(context.as_abi(), *state as _, raw, workspace.data().cast())) }
         })?;
-        let Some((wide, scales)) = wide.zip(request.out_scales.as_ref()) else { return Ok(()) };
-        let rows = [scales.elements(), wide.out.elements() / scales.elements()];
-        context.queue.quantize_rows(&wide.out.reshape(&rows), &request.out.reshape(&rows), scales)
+        wide.map_or(Ok(()), |wide| quantize_output(context, &wide.out, request))
     }
 
     fn plan_for(&self, context: &Context, request: &Attention) -> Result<Arc<BackendPlan>> {
@@ -144,7 +152,10 @@ impl Router {
 
     fn choose(&self, context: &Context, request: &Attention) -> Result<BackendPlan> {
         let wide = request.out_scales.as_ref().map(|_| widened(context, request)).transpose()?;
-        let wide_for = |backend: &Backend| wide.as_ref().filter(|_| backend.table.writes_fp8 == 0);
+        let wide_for = |Backend { table, .. }: &Backend| {
+            let writes = if request.out.dtype() == Dtype::I8 { table.writes_int8 } else { table.writes_fp8 };
+            wide.as_ref().filter(|_| writes == 0)
+        };
         let packer = request
             .is_packed()
             .then(|| self.packer(context, request.extents[0].keys.shape()[1], request.queries.shape()[2]));

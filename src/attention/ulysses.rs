@@ -3,6 +3,7 @@
 //! of the heads.
 //! With ring ranks too, `ring` then passes the blocks' keys round. A second all-to-all returns the results.
 
+use super::router::quantize_output;
 use super::{Router, ring};
 use crate::context::Context;
 use crate::transport::{Exchange, Layout, members};
@@ -194,17 +195,9 @@ impl<'a> Ulysses<'a> {
     }
 
     fn check(&self, request: &Attention) -> Result<()> {
-        let (Attention { queries, out, out_scales, ranges, bias, .. }, splits) = (request, &self.splitting.splits);
-        let (count, narrow) =
-            (splits.iter().map(|split| split.queries.total()).sum::<usize>(), out.dtype() == Dtype::Fp8);
-        let scaled = out_scales.as_ref().is_some_and(|scales| {
-            scales.dtype() == Dtype::F32 && scales.shape() == &out.shape()[..1] && scales.is_dense()
-        });
-        ensure!(
-            out.shape() == queries.shape() && (!narrow || (scaled && out.is_dense())),
-            InvalidArgument,
-            "the output {out:?} does not suit queries {queries:?}"
-        );
+        let Attention { queries, ranges, bias, .. } = request;
+        let count: usize = self.splitting.splits.iter().map(|split| split.queries.total()).sum();
+        request.validate_output()?;
         ensure!(
             request.log_sum_exp.is_none() && queries.dtype().is_float(),
             Unsupported,
@@ -252,9 +245,7 @@ impl<'a> Ulysses<'a> {
             Router::of(self.context).attend(self.context, &block)?;
         }
         self.all_to_all_back(&block.out, &wide)?;
-        let Some(scales) = request.out_scales.as_ref().filter(|scales| scales.elements() > 0) else { return Ok(()) };
-        let shape = [scales.elements(), wide.elements() / scales.elements()];
-        queue.quantize_rows(&wide.reshape(&shape), &request.out.reshape(&shape), scales)
+        quantize_output(self.context, &wide, request)
     }
 
     /// The reverse all-to-all: each member of the Ulysses group gets the results of its own shard and of the replicated

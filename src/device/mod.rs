@@ -14,7 +14,7 @@ pub use accounts::{Account, Accounts, Reclaimable, Reservation};
 pub use memory::Ledger;
 pub use offload::{OffloadPool, Offloaded, Prefetch};
 pub use pixels::Pixels;
-pub use requests::{Convolution, Epilogue, GATED_RUN, Matmul, PixelFormat, Recipe};
+pub use requests::{Convolution, Epilogue, GATED_RUN, INT8_BLOCK, Matmul, PixelFormat, Recipe};
 
 pub use arena::Arena;
 use cpu::Threads;
@@ -39,12 +39,13 @@ impl Device {
 
     /// The `abi::CAPABILITY_*` bits.
     pub fn capabilities(&self) -> u64 {
-        let convolutions = abi::CAPABILITY_FP8_CONVOLUTION | abi::CAPABILITY_WINOGRAD;
-        let Some(gpu) = &self.gpu else { return abi::CAPABILITY_HOST_MEMORY | convolutions };
+        let emulated = abi::CAPABILITY_FP8_CONVOLUTION | abi::CAPABILITY_WINOGRAD | abi::CAPABILITY_INT8_GROUPS;
+        let Some(gpu) = &self.gpu else { return abi::CAPABILITY_HOST_MEMORY | emulated };
         let fp8 = if gpu.features.fp8_tensor_cores { abi::CAPABILITY_FP8_TENSOR_CORES } else { 0 };
         let hopper = if gpu.features.wgmma { abi::CAPABILITY_WGMMA | abi::CAPABILITY_FP8_CONVOLUTION } else { 0 };
         let winograd = if gpu.library_products { 0 } else { abi::CAPABILITY_WINOGRAD };
-        abi::CAPABILITY_ASYNC_QUEUE | abi::CAPABILITY_GRAPHS | fp8 | hopper | winograd
+        let groups = if gpu.features.wgmma && !gpu.library_products { abi::CAPABILITY_INT8_GROUPS } else { 0 };
+        abi::CAPABILITY_ASYNC_QUEUE | abi::CAPABILITY_GRAPHS | fp8 | hopper | winograd | groups
     }
 
     fn free_bytes(&self) -> Result<usize> {
@@ -231,9 +232,19 @@ impl Queue {
         match &self.cuda {
             _ if request.out.elements() == 0 => {}
             Some(cuda) => cuda::matmul(self, cuda, request)?,
+            None if request.out.dtype() == Dtype::I8 => self.matmul_then_quantize(request.clone())?,
             None => cpu::matmul(&self.device.threads, request),
         }
         Ok(())
+    }
+
+    /// As [`Self::matmul`], but an output of INT8 groups is written as bf16 first.
+    fn matmul_then_quantize(&self, mut request: Matmul) -> Result<()> {
+        let Some(scales) = request.epilogue.out_scales.take() else { return self.matmul(&request) };
+        let wide = self.scratch(Dtype::Bf16, request.out.shape())?;
+        let out = std::mem::replace(&mut request.out, wide);
+        self.matmul(&request)?;
+        self.quantize_groups(&request.out, &out, &scales)
     }
 
     pub fn convolve(&self, request: &Convolution) -> Result<()> {
@@ -253,6 +264,15 @@ impl Queue {
         match &self.cuda {
             Some(cuda) => cuda.quantize_rows(from, to, scales)?,
             None => cpu::quantize_rows(&self.device.threads, from, to, scales),
+        }
+        Ok(())
+    }
+
+    /// Writes dense `[rows, width]` floats as INT8 groups, which `RILLET_INT8_BLOCK` defines.
+    pub fn quantize_groups(&self, from: &Tensor, to: &Tensor, scales: &Tensor) -> Result<()> {
+        match &self.cuda {
+            Some(cuda) => cuda.quantize_groups(from, to, scales)?,
+            None => cpu::quantize_groups(&self.device.threads, from, to, scales),
         }
         Ok(())
     }

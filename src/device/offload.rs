@@ -1,8 +1,9 @@
-//! Offloaded weights, whose home is off the device: in host memory, pinned if possible, or in a file if the host is short of memory or the
-//! device has none of its own. The device keeps copies of as many as there is room for, and those give way to any other allocation. So no
-//! estimate decides how many layers are streamed.
+//! Offloaded weights, whose home is off the device: in host memory, pinned if possible. If the host is short of memory or the device
+//! has none of its own, their plugin reads them again from the model's files, or else they are spilled to a file. The device keeps
+//! copies of as many as there is room for, and those give way to any other allocation. So no estimate decides how many layers are
+//! streamed.
 
-use super::cuda::{Event, Stream};
+use super::cuda::{self, Event, Stream};
 use super::{Account, Device, Queue, Reclaimable};
 use crate::lock;
 use crate::platform::{self, FileExt};
@@ -35,6 +36,8 @@ pub struct OffloadPool {
 enum Home {
     Host(Tensor),
     File(File),
+    /// The plugin reads the weights again whenever the device has no copy.
+    ModelFiles,
 }
 
 pub struct Offloaded {
@@ -83,12 +86,16 @@ unsafe fn read_back(queue: &Queue, file: &File, to: &Tensor) -> Result<()> {
 }
 
 impl Offloaded {
-    pub fn new(queue: &Queue, tensor: &Tensor) -> Result<Arc<Self>> {
+    /// `is_reloadable` is whether the plugin can read the weights again.
+    pub fn new(queue: &Queue, tensor: &Tensor, is_reloadable: bool) -> Result<Arc<Self>> {
         ensure!(tensor.is_dense(), InvalidArgument, "{tensor:?} is not dense");
         let (bytes, offload) = (tensor.reinterpret(Dtype::U8, &[tensor.bytes()]), &queue.device.offload);
+        let has_own_memory = queue.device.gpu.as_ref().is_some_and(|gpu| !gpu.is_integrated);
+        let fits_on_host = || has_own_memory && available_host_memory() >= HOST_RESERVE + bytes.bytes();
         let home = match &queue.device.gpu {
             Some(gpu) if gpu.is_dry_run() => Home::Host(Tensor::host_zeros(Dtype::U8, &[0])?),
-            Some(gpu) if !gpu.is_integrated => {
+            _ if is_reloadable && !fits_on_host() => Home::ModelFiles,
+            Some(gpu) if has_own_memory => {
                 let buffer = gpu
                     .transfer_buffer(bytes.bytes())
                     .map_err(|error| error.within("host memory for streamed layers"))?;
@@ -184,16 +191,52 @@ impl Offloaded {
         }
     }
 
-    /// Starts to bring the bytes to the device, and also gives whether they take scratch.
-    pub fn fetch(&self, queue: &Queue) -> Result<(*mut u8, Owner, bool)> {
-        let (offload, kept) = (&queue.device.offload, lock(&self.kept).clone());
+    fn mark_fetched(&self, queue: &Queue) {
+        self.last_fetch.store(queue.device.offload.fetches.fetch_add(1, Relaxed) + 1, Relaxed);
+    }
+
+    /// Starts to bring the bytes to the device, and also gives whether they take scratch. With `None`, the plugin must read them
+    /// again.
+    pub fn fetch(&self, queue: &Queue) -> Result<Option<(*mut u8, Owner, bool)>> {
+        let kept = lock(&self.kept).clone();
+        if kept.is_none() && matches!(self.home, Home::ModelFiles) {
+            return Ok(None);
+        }
         let place = if kept.is_none() { self.lasting_place(queue)? } else { None };
-        self.last_fetch.store(offload.fetches.fetch_add(1, Relaxed) + 1, Relaxed);
+        self.mark_fetched(queue);
         let (copy, stays) = match (kept, place) {
             (Some(copy), _) => (copy, true),
             (None, Some(place)) => (self.bring(queue, place)?, true),
             (None, None) => (self.bring(queue, DeviceCopy::new(queue.scratch(Dtype::U8, &[self.bytes])?))?, false),
         };
+        let loan = self.lend(queue, copy, stays);
+        Ok(Some((loan.copy.memory.data(), Arc::new(loan), !stays)))
+    }
+
+    /// Keeps a copy of weights that the plugin has read again, if there is room. Each dense part comes with its offset in the bytes.
+    pub fn offer(&self, queue: &Queue, parts: &[(Tensor, usize)]) -> Result<()> {
+        let misfit =
+            parts.iter().find(|(part, offset)| !part.is_dense() || offset.saturating_add(part.bytes()) > self.bytes);
+        ensure!(misfit.is_none(), InvalidArgument, "{misfit:?} is not a dense part of {} bytes", self.bytes);
+        let place = self.lasting_place(queue)?;
+        self.mark_fetched(queue);
+        queue.device.offload.fetched_bytes.fetch_add(self.bytes, Relaxed);
+        let Some(mut copy) = place else { return Ok(()) };
+        for (part, offset) in parts {
+            let to = copy.memory.slice(0, *offset..offset + part.bytes());
+            queue.copy(&part.reinterpret(Dtype::U8, to.shape()), &to)?;
+        }
+        let record = |cuda: &cuda::Queue| {
+            let event = Event::new(cuda.gpu())?;
+            event.record(cuda.stream.raw).map(|()| Arc::new(event))
+        };
+        copy.arrived = queue.cuda.as_ref().map(record).transpose()?;
+        self.lend(queue, Arc::new(copy), true);
+        Ok(())
+    }
+
+    /// A copy that `stays` is kept after the loan.
+    fn lend(&self, queue: &Queue, copy: Arc<DeviceCopy>, stays: bool) -> Prefetch {
         let loan = Prefetch { copy: copy.clone(), stream: queue.cuda.as_ref().map(|cuda| cuda.stream.clone()) };
         if stays {
             let mut users = lock(&copy.users);
@@ -208,7 +251,7 @@ impl Offloaded {
             drop(users);
             lock(&self.kept).get_or_insert(copy);
         }
-        Ok((loan.copy.memory.data(), Arc::new(loan), !stays))
+        loan
     }
 }
 
@@ -270,7 +313,12 @@ impl OffloadPool {
     fn clear_room_for(&self, wanted: &Offloaded, mut missing: usize) -> bool {
         let (spares, count) = self.spares();
         let (worth @ (in_use, _), mut displaced) = (self.worth(wanted, count), Vec::new());
-        for spare in spares.iter().filter(|spare| in_use && self.worth(spare, count) < worth) {
+        // An eviction waits for the device, which at a layer's first use is worth it only to save reading the layer again.
+        let takes_idle = matches!(wanted.home, Home::ModelFiles);
+        let gives_way = |spare: &&Arc<Offloaded>| {
+            (takes_idle && spare.last_fetch.load(Relaxed) == 0) || (in_use && self.worth(spare, count) < worth)
+        };
+        for spare in spares.iter().filter(gives_way) {
             if missing > 0 {
                 displaced.push(spare);
                 missing = missing.saturating_sub(spare.bytes);

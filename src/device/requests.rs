@@ -4,6 +4,7 @@ use rillet_abi as abi;
 use rillet_base::{Dtype, Error, Result, Tensor, bail, ensure, error};
 
 /// The epilogue of a GEMM or a convolution: `out (+)= (gelu(sum · row scale · column scale + bias) + addend) / out scale`.
+/// With INT8 groups, the row scales or the out scales are those of the groups.
 #[derive(Clone, Default)]
 pub struct Epilogue {
     pub row_scales: Option<Tensor>,
@@ -23,20 +24,22 @@ const MOST_INT8_DEPTH: usize = 1 << 17;
 /// The gates, or the values, that follow one another under SwiGLU.
 pub const GATED_RUN: usize = abi::SWIGLU_RUN as usize;
 
+pub const INT8_BLOCK: usize = abi::INT8_BLOCK as usize;
+
 impl Epilogue {
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         [&self.row_scales, &self.column_scales, &self.bias, &self.addend, &self.out_scales].into_iter().flatten()
     }
 }
 
-/// A vector that must be there exactly when it is `needed`.
-fn check_scales(what: &str, scales: &Option<Tensor>, needed: bool, length: usize) -> Result<()> {
-    let fits = |scales: &Tensor| scales.dtype() == Dtype::F32 && scales.shape() == [length] && scales.is_dense();
+/// Scales that must be there exactly when they are `needed`.
+fn check_scales(what: &str, scales: &Option<Tensor>, needed: bool, shape: &[usize]) -> Result<()> {
+    let fits = |scales: &Tensor| scales.dtype() == Dtype::F32 && scales.shape() == shape && scales.is_dense();
     let right = scales.as_ref().map_or(!needed, |scales| needed && fits(scales));
     ensure!(
         right,
         InvalidArgument,
-        "`{what}` is {scales:?}; a quantised tensor, and no other, has dense f32 [{length}]"
+        "`{what}` is {scales:?}; a quantised tensor, and no other, has dense f32 {shape:?}"
     );
     Ok(())
 }
@@ -51,6 +54,7 @@ fn is_numeric(tensor: &Tensor, rank: usize) -> bool {
     tensor.rank() == rank && (tensor.dtype().is_float() || tensor.dtype().is_quantized())
 }
 
+#[derive(Clone)]
 pub struct Matmul {
     pub a: Tensor,
     pub b: Tensor,
@@ -60,15 +64,22 @@ pub struct Matmul {
 }
 
 impl Matmul {
+    /// The columns of a group of `a` and of `out`, for each that is INT8 groups.
+    pub fn groups(&self) -> [Option<usize>; 2] {
+        [(&self.a, &self.epilogue.row_scales), (&self.out, &self.epilogue.out_scales)].map(|(x, scales)| {
+            let scales = scales.as_ref().filter(|scales| x.dtype() == Dtype::I8 && scales.rank() == 2)?;
+            x.shape()[1].checked_div(scales.shape()[1])
+        })
+    }
+
     pub fn validate(&self) -> Result<()> {
         let Self { a, b, out, epilogue, .. } = self;
         let matrix = |x: &Tensor| is_numeric(x, 2) && x.strides().iter().all(|stride| *stride >= 0);
         let [narrow_a, narrow_b, narrow_out] = [a, b, out].map(|x| x.dtype().is_quantized());
-        let typed = (!narrow_a || a.dtype() == b.dtype())
-            && (!narrow_out || (a.dtype() == Dtype::Fp8 && out.dtype() == Dtype::Fp8));
+        let typed = (!narrow_a || a.dtype() == b.dtype()) && (!narrow_out || a.dtype() == out.dtype());
         let fits = [a, b, out].into_iter().all(matrix) && typed && {
             let ([m, k], [n, depth]) = (a.dims(), b.dims());
-            let whole_runs = !epilogue.gated || (n.is_multiple_of(2 * GATED_RUN) && !narrow_out);
+            let whole_runs = !epilogue.gated || (n.is_multiple_of(2 * GATED_RUN) && out.dtype() != Dtype::Fp8);
             let sums_fit = a.dtype() != Dtype::I8 || k <= MOST_INT8_DEPTH;
             k == depth && k > 0 && sums_fit && whole_runs && out.shape() == [m, n >> u8::from(epilogue.gated)]
         };
@@ -77,14 +88,25 @@ impl Matmul {
         ensure!(laid_out, InvalidArgument, "matmul needs dense rows");
         let (m, n) = (a.shape()[0], b.shape()[0]);
         check_bias(&epilogue.bias, if narrow_b { Dtype::F32 } else { out.dtype() }, n)?;
-        check_scales("a_scales", &epilogue.row_scales, narrow_a, m)?;
-        check_scales("b_scales", &epilogue.column_scales, narrow_b, n)?;
-        check_scales("out_scales", &epilogue.out_scales, narrow_out, m)?;
+        let [a_group, out_group] = self.groups();
+        let out_group = out_group.or((out.dtype() == Dtype::I8).then_some(INT8_BLOCK));
+        let scales_shape = |x: &Tensor, group: Option<usize>| {
+            let Some(group) = group else { return Ok(vec![m]) };
+            ensure!(
+                [INT8_BLOCK, 2 * INT8_BLOCK].contains(&group) && x.shape()[1].is_multiple_of(group) && x.is_aligned(4),
+                InvalidArgument,
+                "the rows of {x:?} and their scales are not aligned INT8 groups of 128 or 256 columns"
+            );
+            Ok(vec![m, x.shape()[1] / group])
+        };
+        check_scales("a_scales", &epilogue.row_scales, narrow_a, &scales_shape(a, a_group)?)?;
+        check_scales("b_scales", &epilogue.column_scales, narrow_b, &[n])?;
+        check_scales("out_scales", &epilogue.out_scales, narrow_out, &scales_shape(out, out_group)?)?;
         let plain = !epilogue.gelu && !epilogue.gated && !narrow_out;
         ensure!(
             plain || !epilogue.accumulate,
             InvalidArgument,
-            "matmul cannot accumulate after an activation, or in FP8"
+            "matmul cannot accumulate after an activation, or in 8 bits"
         );
         Ok(())
     }
@@ -153,7 +175,7 @@ impl Convolution {
         let suits = |addend: &Tensor| addend.shape() == out.shape() && addend.dtype() == out.dtype();
         ensure!(epilogue.addend.as_ref().is_none_or(suits), InvalidArgument, "the addend is not {out:?}");
         check_bias(&epilogue.bias, Dtype::F32, out.shape()[3])?;
-        check_scales("weight_scales", &epilogue.column_scales, narrow, out.shape()[3])
+        check_scales("weight_scales", &epilogue.column_scales, narrow, &out.shape()[3..])
     }
 }
 

@@ -31,7 +31,11 @@ static MEMORY: abi::MemoryExtension = abi::MemoryExtension {
     weights_loaded_dtype: files::weights_loaded_dtype,
 };
 
-static OFFLOAD: abi::OffloadExtension = abi::OffloadExtension { parked_mark_idle: memory::parked_mark_idle };
+static OFFLOAD: abi::OffloadExtension = abi::OffloadExtension {
+    parked_mark_idle: memory::parked_mark_idle,
+    parked_create_reloadable: memory::parked_create::<true>,
+    parked_offer: memory::parked_offer,
+};
 
 static PRECISION: abi::PrecisionExtension = abi::PrecisionExtension {
     int8_parts: precision::int8_parts,

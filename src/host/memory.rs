@@ -4,8 +4,9 @@ use super::{give, release, tensor, with_context};
 use crate::device::{Offloaded, Prefetch};
 use crate::ffi::error::guard;
 use rillet_abi as abi;
-use rillet_base::{Owner, bail, error, ffi};
+use rillet_base::{Owner, Result, bail, error, ffi};
 use std::ffi::{c_char, c_void};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 pub unsafe extern "C" fn allocate(
@@ -38,7 +39,7 @@ pub unsafe extern "C" fn buffer_release(buffer: *mut abi::Buffer) {
     unsafe { release::<Owner, _>(buffer) }
 }
 
-pub unsafe extern "C" fn parked_create(
+pub unsafe extern "C" fn parked_create<const RELOADABLE: bool>(
     context: *mut abi::Context,
     from: *const abi::Tensor,
     parked: *mut *mut abi::Parked,
@@ -46,7 +47,7 @@ pub unsafe extern "C" fn parked_create(
     // SAFETY: the plugin keeps to the header.
     unsafe {
         with_context(context, |context| {
-            ffi::output(parked, "parked")?.write(give(Offloaded::new(&context.queue, &tensor(from)?)?));
+            ffi::output(parked, "parked")?.write(give(Offloaded::new(&context.queue, &tensor(from)?, RELOADABLE)?));
             Ok(())
         })
     }
@@ -65,12 +66,33 @@ pub unsafe extern "C" fn parked_fetch(
             let (buffer, data, kept) =
                 (ffi::output(buffer, "buffer")?, ffi::output(data, "data")?, ffi::output(kept, "kept")?);
             context.queue.cuda.iter().try_for_each(|cuda| cuda.decline_recording("streamed layers"))?;
-            let (address, owner, passing) =
-                ffi::reference(parked.cast::<Arc<Offloaded>>(), "parked")?.fetch(&context.queue)?;
-            buffer.write(give::<Owner, _>(owner));
+            let fetched = ffi::reference(parked.cast::<Arc<Offloaded>>(), "parked")?.fetch(&context.queue)?;
+            let (address, owner, stays) = match fetched {
+                Some((address, owner, passing)) => (address, give::<Owner, _>(owner), !passing),
+                None => (null_mut(), null_mut(), false),
+            };
+            buffer.write(owner);
             data.write(address.cast());
-            kept.write(u32::from(!passing));
+            kept.write(stays.into());
             Ok(())
+        })
+    }
+}
+
+pub unsafe extern "C" fn parked_offer(
+    context: *mut abi::Context,
+    parked: *const abi::Parked,
+    parts: *const abi::Tensor,
+    offsets: *const usize,
+    count: usize,
+) -> *mut abi::Error {
+    // SAFETY: the plugin keeps to the header.
+    unsafe {
+        with_context(context, |context| {
+            context.forbid_recording("offering weights")?;
+            let placed = ffi::slice(parts, count, "the parts")?.iter().zip(ffi::slice(offsets, count, "the offsets")?);
+            let parts = placed.map(|(part, offset)| Ok((tensor(part)?, *offset))).collect::<Result<Vec<_>>>()?;
+            ffi::reference(parked.cast::<Arc<Offloaded>>(), "parked")?.offer(&context.queue, &parts)
         })
     }
 }

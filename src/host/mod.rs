@@ -36,7 +36,7 @@ pub static TABLE: abi::Host = abi::Host {
     allocate: memory::allocate,
     buffer_release: memory::buffer_release,
     memory_available: memory::available,
-    parked_create: memory::parked_create,
+    parked_create: memory::parked_create::<false>,
     parked_fetch: memory::parked_fetch,
     parked_wait: memory::parked_wait,
     parked_release: memory::parked_release,

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("RILLET_TEST_BUILD", ROOT / "target/release"))
 WAN = ROOT / "tests/golden/wan/checkpoints/longlive2-tiny"
+BAGEL = ROOT / "tests/golden/bagel/checkpoints/tiny"
 REQUEST = {"width": 64, "height": 32, "pixel_frames": 150}
 
 
@@ -80,17 +81,27 @@ def test_a_gpu_without_pools_or_pinned_memory_gives_the_same_video(tmp_path, is_
     assert described["gpu"]["pool_bytes"] == 0 < described["memory"]["used_bytes"]
 
 
-def test_layers_that_the_host_has_no_room_for_go_through_files(expected, tmp_path):
+def test_layers_that_the_host_has_no_room_for_come_from_files(expected, tmp_path):
+    """Wan reads its own files again, and BAGEL spills its layers to the cache folder."""
     script = f"""
 import pathlib, re, resource, numpy, rillet
 runtime = rillet.Runtime(device="cuda", memory_budget=1 << 30)
+paint = lambda model: numpy.asarray(model.image("A fox.", width=64, height=64, steps=2))
+picture = paint(runtime.load("{BAGEL}"))
 # Less than the 3 GiB that offloaded layers leave to the host.
 used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 resource.setrlimit(resource.RLIMIT_DATA, (used + (2900 << 20), resource.RLIM_INFINITY))
-model = runtime.load("{WAN}", stream_layers=True)
-numpy.save("{tmp_path}/video", numpy.concatenate(list(model.stream("A fox.", **{REQUEST}))))
-files = [file for file in pathlib.Path("/proc/self/fd").iterdir() if str(file.resolve()).startswith("{tmp_path}")]
-assert sum(file.stat().st_size for file in files) == runtime.describe()["memory"]["streamed_layer_bytes"] > 0
+opened = lambda: [file for file in pathlib.Path("/proc/self/fd").iterdir() if str(file.resolve()).startswith("{tmp_path}")]
+offloaded = lambda: runtime.describe()["memory"]["streamed_layer_bytes"]
+
+wan = runtime.load("{WAN}", stream_layers=True)
+numpy.save("{tmp_path}/video", numpy.concatenate(list(wan.stream("A fox.", **{REQUEST}))))
+wan_bytes = offloaded()
+assert wan_bytes > 0 and not opened()
+
+bagel = runtime.load("{BAGEL}", stream_layers=True)
+assert numpy.array_equal(paint(bagel), picture)
+assert sum(file.stat().st_size for file in opened()) == offloaded() - wan_bytes > 0
 """
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"RILLET_CACHE_DIR": str(tmp_path)}, check=True)
     assert np.array_equal(np.load(tmp_path / "video.npy"), expected)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import gguf
 import pytest
@@ -173,10 +174,12 @@ def test_grey_frames_are_encoded_as_if_none_were_skipped():
     assert torch.equal(ours, finish(model.sampler("generate", **request, pixel_frames=65, conditioning=conditioning)))
 
 
-def test_a_lora_on_quantised_weights_needs_no_whole_copy(comfy, tmp_path):
-    """The peak of loading is the loaded experts and one tensor's working copies, far below the experts in bf16."""
-    folder = shutil.copytree(comfy, tmp_path / "models", ignore=shutil.ignore_patterns("diffusion_models"))
-    plain = shutil.copytree(folder, tmp_path / "plain")
+@pytest.fixture(scope="module")
+def quantised(comfy, tmp_path_factory):
+    """The experts as Q8_0 GGUF files, and as GGUF files of the same values in f32. Then the largest matrix's bytes in f32."""
+    folder, plain = (tmp_path_factory.mktemp(name) for name in ("quantised", "plain"))
+    for place in folder, plain:
+        shutil.copytree(comfy, place, ignore=shutil.ignore_patterns("diffusion_models"), dirs_exist_ok=True)
     for expert in "high", "low":
         state = load_file(comfy / EXPERT.format(expert)).items()
         values = {key.removeprefix("model.diffusion_model."): value.float().numpy() for key, value in state}
@@ -184,10 +187,40 @@ def test_a_lora_on_quantised_weights_needs_no_whole_copy(comfy, tmp_path):
         for place, convert in (folder, lambda data: (data, Q8)), (plain, lambda data: (gguf.dequantize(data, Q8), None)):
             tensors = {key: convert(coded[key]) if key in coded else (value, None) for key, value in values.items()}
             write_gguf(place / f"wan2.2_i2v_{expert}_noise_14B.gguf", tensors)
+    return folder, plain, max(values[key].nbytes for key in coded)
+
+
+@pytest.mark.parametrize("precision", ["f32", "int8"])
+def test_offloaded_experts_are_read_from_their_own_files(quantised, precision, tmp_path, monkeypatch):
+    folder, request = shutil.copytree(quantised[0], tmp_path / "models"), read_case("a14b-lightning")[2]
+    options = {"precision": precision, "lora": [{"file": LORA.format(expert)} for expert in ("high", "low")]}
+    expected = finish(load(folder, **options).sampler("generate", **request))
+
+    monkeypatch.setenv("RILLET_CACHE_DIR", str(tmp_path / "cache"))
+    runtime = rillet.Runtime(device="cpu")
+    model = runtime.load(folder, parts=["network"], stream_layers=True, **options)
+    idle = runtime.load(folder, parts=["network"], stream_layers=True, **options)
+    fetched = []
+    for _ in range(2):
+        assert torch.equal(finish(model.sampler("generate", **request)), expected)
+        fetched.append(runtime.describe()["memory"]["fetched_bytes"])
+    # There is room for every layer, so each is read once.
+    assert 0 < fetched[0] == fetched[1]
+    assert not any(str(file.resolve()).startswith(str(tmp_path / "cache")) for file in Path("/proc/self/fd").iterdir())
+
+    with (folder / "wan2.2_i2v_high_noise_14B.gguf").open("ab") as file:
+        file.write(b"more")
+    with pytest.raises(rillet.Error, match="high_noise_14B.gguf.* has changed since it was opened"):
+        finish(idle.sampler("generate", **request))
+
+
+def test_a_lora_on_quantised_weights_needs_no_whole_copy(quantised):
+    """The peak of loading is the loaded experts and one tensor's working copies, far below the experts in bf16."""
+    folder, plain, largest = quantised
     loras, request = [{"file": LORA.format(expert)} for expert in ("high", "low")], read_case("a14b-lightning")[2]
     runtime = rillet.Runtime(device="cpu")
     model = runtime.load(folder, precision="int8", lora=loras, parts=["network"])
-    memory, largest = runtime.describe()["memory"], max(values[key].nbytes for key in coded)
+    memory = runtime.describe()["memory"]
     assert memory["peak_bytes"] < memory["used_bytes"] + 3 * largest
     model.close()
     ours, expected = (finish(load(path, lora=loras).sampler("generate", **request)) for path in (folder, plain))

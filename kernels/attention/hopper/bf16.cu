@@ -7,6 +7,7 @@
 // shared: BARRIERS_AT + Pipeline<STAGES>::BYTES + Pipeline<QUERY_STAGES>::BYTES
 // check: -DOUT=bf16 -DRANGES=0 -DBIASED=0 -DKEY_TILE=128 -DMAX_EXTENTS=2
 // check: -DOUT=fp8 -DRANGES=0 -DBIASED=1 -DKEY_TILE=96 -DMAX_EXTENTS=2
+// check: -DOUT=i8 -DRANGES=0 -DBIASED=1 -DKEY_TILE=128 -DMAX_EXTENTS=2
 // check: -DOUT=f32 -DRANGES=1 -DBIASED=1 -DKEY_TILE=64 -DMAX_EXTENTS=12
 
 // A head is two swizzled tiles of 64 channels. Keys and values alternate in the stages of one pipeline.

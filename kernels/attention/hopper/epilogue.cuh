@@ -12,17 +12,42 @@ INLINE void quad_transpose(u32 (&words)[4]) {
         }
 }
 
+// Stores a head as one INT8 group. `factors` multiply the accumulators of the lane's two rows.
+INLINE void store_group(const f32 (&out)[64], const f32 (&factors)[2], const Request& request, const WorkItem& work) {
+    const int lane = threadIdx.x % 4;
+    u32 runs[8][4], codes[1][8][2];
+    f32 scales[2];
+    FOR_UNROLL(i, 32)
+        runs[i / 4][i % 4] = pack_bf16(out[2 * i] * factors[i % 2], out[2 * i + 1] * factors[i % 2]);
+    quantize_group(&runs, codes, scales);
+    FOR_UNROLL(half, 2) {
+        const bool valid = work.row(half) < work.queries;
+        const int query = work.query(half);
+        if (valid && lane == 0) request.out_scales[(i64)query * request.heads + work.head] = scales[half];
+        FOR_UNROLL(part, 2) {
+            u32 words[4];
+            FOR_UNROLL(i, 4) words[i] = codes[0][4 * part + i][half];
+            quad_transpose(words);
+            if (valid)
+                *(uint4*)(request.out.at<i8>(query, work.head) + 64 * part + 16 * lane) =
+                    make_uint4(words[0], words[1], words[2], words[3]);
+        }
+    }
+}
+
 // Divides the accumulators by `row_sum`, and stores them and the log-sum-exp.
 INLINE void store_output(const f32 (&out)[64], const f32 (&row_max)[2], const f32 (&row_sum)[2], const Request& request,
                          const WorkItem& work) {
     const int lane = threadIdx.x % 4;
+    f32 factors[2];
     FOR_UNROLL(half, 2) {
         const bool valid = work.row(half) < work.queries;
         const int query = work.query(half);
         if (request.log_sum_exp && valid && lane == 0)
             request.log_sum_exp[(i64)query * request.heads + work.head] = row_max[half] / LOG2_E + logf(row_sum[half]);
         f32 factor = row_sum[half] == 0.0f ? 0.0f : __fdividef(1.0f, row_sum[half]);
-        if (sizeof(OUT) == 1) {
+        factors[half] = factor;
+        if (sizeof(OUT) == 1 && !IS_INTEGER<OUT>) {
             factor = __fdividef(factor, fmaxf(*request.out_scale, 1e-30f));
             if (valid && lane == 0 && work.head == 0) request.out_scales[query] = *request.out_scale;
         }
@@ -38,7 +63,7 @@ INLINE void store_output(const f32 (&out)[64], const f32 (&row_max)[2], const f3
                 quad_transpose(words);
                 if (valid) *(uint4*)(row + 32 * part + 8 * lane) = make_uint4(words[0], words[1], words[2], words[3]);
             }
-        } else {
+        } else if constexpr (!IS_INTEGER<OUT>) {
             FOR_UNROLL(part, 2) {
                 auto pair = [&](int j) { return (u32)pack_fp8(value(8 * part + j, 0), value(8 * part + j, 1)); };
                 FOR_UNROLL(i, 4) words[i] = pair(2 * i) | pair(2 * i + 1) << 16;
@@ -50,6 +75,7 @@ INLINE void store_output(const f32 (&out)[64], const f32 (&row_max)[2], const f3
             }
         }
     }
+    if (IS_INTEGER<OUT>) store_group(out, factors, request, work);
 }
 
 // A thread's partial result for a split: 16 vectors of accumulators, and then one of `row_max` and `row_sum`.

@@ -32,7 +32,8 @@ struct Request {
     Heads queries, query_scales, out, bias;
     f32* log_sum_exp;
     const int2* ranges;
-    // For an FP8 output: its one scale, and the vector that gets a copy of it for each query.
+    // For an FP8 output: its one scale, and the vector that gets a copy of it for each query. For an INT8
+    // one, `out_scales` gets a scale for each query and head.
     const f32* out_scale;
     f32* out_scales;
     float4* partials;

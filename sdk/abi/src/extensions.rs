@@ -1,7 +1,7 @@
 //! The host functions that came after the first release. Each group is a table with a name, which `Host::extension` finds. A table
 //! is frozen: later functions get a new name, so a plugin needs only a core that has the tables that it uses.
 
-use crate::{Context, Dtype, Error, KvLayout, Parked, Source, Tokenizer, Weights};
+use crate::{Context, Dtype, Error, KvLayout, Parked, Source, Tensor, Tokenizer, Weights};
 use core::ffi::{c_char, c_void};
 
 /// Work is queued on a stream and runs later, as on CUDA. Without this bit, a call's work is done when it returns.
@@ -18,6 +18,8 @@ pub const CAPABILITY_FP8_CONVOLUTION: u64 = 16;
 pub const CAPABILITY_FP8_TENSOR_CORES: u64 = 32;
 /// `convolve` takes `winograd` and `accumulate`.
 pub const CAPABILITY_WINOGRAD: u64 = 64;
+/// `matmul` reads and writes INT8 groups within its own kernel. Without this bit it still takes them, slowly.
+pub const CAPABILITY_INT8_GROUPS: u64 = 128;
 
 /// The host extension `rillet.device/1`.
 #[repr(C)]
@@ -116,6 +118,19 @@ pub struct KvExtension {
 pub struct OffloadExtension {
     /// Says that these offloaded weights will not be fetched soon. Until they are, their copy on the device gives way to others.
     pub parked_mark_idle: unsafe extern "C" fn(parked: *const Parked) -> *mut Error,
+    /// As `parked_create`, for weights that the plugin can read again from the model's files. Unless the host has memory to spare
+    /// for them, the core stores them nowhere. `parked_fetch` then gives a null `buffer` whenever the device has no copy.
+    pub parked_create_reloadable:
+        unsafe extern "C" fn(context: *mut Context, tensor: *const Tensor, parked: *mut *mut Parked) -> *mut Error,
+    /// After such a fetch, offers the weights that the plugin has read again: `count` dense tensors, each with its offset in the
+    /// offloaded bytes. The device keeps a copy if it has room.
+    pub parked_offer: unsafe extern "C" fn(
+        context: *mut Context,
+        parked: *const Parked,
+        parts: *const Tensor,
+        offsets: *const usize,
+        count: usize,
+    ) -> *mut Error,
 }
 
 /// The device memory that one way of running a request takes at its peak.

@@ -297,6 +297,8 @@ pub struct AttentionBackend {
     /// If not 0, the packed form is a sequence of tiles of this many rows, all of one size, and `pack` changes only the tiles of
     /// its rows. A fork of a rolling cache then copies only those tiles.
     pub packed_tile_rows: usize,
+    /// As `writes_fp8`, for an `out` of INT8 groups.
+    pub writes_int8: u32,
 }
 
 /// The families and backends of a shared library. This struct and all that it points to last until the process ends.

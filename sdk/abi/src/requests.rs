@@ -10,6 +10,10 @@ pub const ACTIVATION_GELU_TANH: u32 = 1;
 pub const ACTIVATION_SWIGLU: u32 = 2;
 /// The length of those runs.
 pub const SWIGLU_RUN: u32 = 8;
+/// *INT8 groups* are a form of matrix. Each block of this many columns has been multiplied by the Hadamard matrix of
+/// `docs/packing.md`. A group is one or two such blocks of a row, and is rounded so that its largest absolute value is 127. The
+/// scales are dense f32 `[rows, groups]`. Rows are aligned to 4 bytes.
+pub const INT8_BLOCK: u32 = 128;
 
 /// A GEMM: `out = activation(a · bᵀ + bias)`, accumulated in f32.
 ///
@@ -19,6 +23,9 @@ pub const SWIGLU_RUN: u32 = 8;
 /// On any device `b` may be quantised: FP8 or INT8. Then `a` may have the same type. If that is FP8, `out` may be FP8 too,
 /// unless the activation is SwiGLU. FP8 tensor cores keep about 14 bits of a sum. INT8 operands are from -127 to 127, and K is then
 /// at most 131,072. A quantised `b` with a wider `a` is fast only up to 16 rows.
+///
+/// An INT8 `a` may be INT8 groups, and beside any INT8 `a`, so may `out`. That is fast with
+/// `RILLET_CAPABILITY_INT8_GROUPS`, and groups of two blocks are read faster than those of one.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Matmul {
@@ -33,15 +40,16 @@ pub struct Matmul {
     pub out: Tensor,
     /// A `RILLET_ACTIVATION_*` value.
     pub activation: u32,
-    /// 1 adds the result to `out`; there is then no activation, and `out` is not FP8.
+    /// 1 adds the result to `out`; there is then no activation, and `out` is not quantised.
     pub accumulate: u32,
     /// 1 promises that no graph that holds this GEMM writes `b`, so it may be read ahead.
     pub constant_b: u32,
-    /// For a quantised `a`: dense f32 `[M]`, which multiplies its rows.
+    /// For a quantised `a`: dense f32 `[M]`, which multiplies its rows, or the scales of its INT8 groups.
     pub a_scales: Tensor,
     /// For a quantised `b`: dense f32 `[N]`, which multiplies its rows.
     pub b_scales: Tensor,
     /// For an FP8 `out`: dense f32, `[M]`. The caller chooses them; a result that is too large for its scale saturates.
+    /// For an INT8 `out`, an output: the scales of its groups.
     pub out_scales: Tensor,
 }
 
@@ -124,9 +132,10 @@ pub struct Attention {
     pub queries: Tensor,
     /// Optional, for FP8: f32 `[queries, heads]` with any strides.
     pub query_scales: Tensor,
-    /// Shaped as `queries`, in f32 or bf16 with each head dense, or dense in FP8.
+    /// Shaped as `queries`, in f32 or bf16 with each head dense, or dense in FP8 or INT8.
     pub out: Tensor,
-    /// For an FP8 `out`, an output: dense f32 `[queries]`, which multiplies its rows.
+    /// For an FP8 `out`, an output: dense f32 `[queries]`, which multiplies its rows. An INT8 `out` is INT8 groups
+    /// of one block, with all of a query's heads as one row, and this gets their scales.
     pub out_scales: Tensor,
     /// Optional output: dense f32 `[queries, heads]`, the natural log of the sum of `exp(score)`.
     pub log_sum_exp: Tensor,

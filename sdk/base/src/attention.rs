@@ -126,9 +126,36 @@ impl Attention {
         [Some(&self.queries), Some(&self.out)].into_iter().chain(optional).chain(extents)
     }
 
+    /// The part of [`Self::validate`] that concerns `out` and its scales. The queries have three axes.
+    pub fn validate_output(&self) -> Result<()> {
+        let (Self { queries, out, out_scales, .. }, [count, heads, head_size]) = (self, self.queries.dims());
+        let (width, group) = (heads * head_size, abi::INT8_BLOCK as usize);
+        let (is_laid_out, scales_shape) = match out.dtype() {
+            Dtype::F32 | Dtype::Bf16 => (out.rank() == 3 && out.is_dense_from(2), None),
+            Dtype::Fp8 => (out.is_dense(), Some(vec![count])),
+            Dtype::I8 => {
+                (out.is_dense() && out.is_aligned(4) && width.is_multiple_of(group), Some(vec![count, width / group]))
+            }
+            _ => (false, None),
+        };
+        let suits = is_laid_out && out.shape() == queries.shape();
+        ensure!(suits, InvalidArgument, "the output {out:?} does not suit queries {queries:?}");
+        let Some(shape) = scales_shape else {
+            ensure!(out_scales.is_none(), InvalidArgument, "only an FP8 or INT8 output has `out_scales`");
+            return Ok(());
+        };
+        let fits = |scales: &Tensor| scales.dtype() == Dtype::F32 && scales.shape() == shape && scales.is_dense();
+        ensure!(
+            out_scales.as_ref().is_some_and(fits),
+            InvalidArgument,
+            "the `out_scales` of {out:?} must be dense f32 {shape:?}: {out_scales:?}"
+        );
+        Ok(())
+    }
+
     /// Refuses whatever the ABI does not call legal.
     pub fn validate(&self) -> Result<()> {
-        let Self { queries, out, .. } = self;
+        let queries = &self.queries;
         let operand = |tensor: &Tensor| {
             tensor.rank() == 3
                 && tensor.is_dense_from(2)
@@ -142,11 +169,7 @@ impl Attention {
         ensure!(operand(queries), InvalidArgument, "queries {queries:?} are not [count, heads, dense head]");
         let [count, heads, head_size] = queries.dims();
         ensure!(heads > 0 && (1..=MAX_HEAD_SIZE).contains(&head_size), InvalidArgument, "bad heads in {queries:?}");
-        let narrow = out.dtype() == Dtype::Fp8;
-        ensure!(narrow == self.out_scales.is_some(), InvalidArgument, "an FP8 output, and no other, has `out_scales`");
-        optional(&self.out_scales, "out scales", Dtype::F32, &[count], true)?;
-        let same = operand(out) && out.shape() == queries.shape() && (!narrow || out.is_dense());
-        ensure!(same, InvalidArgument, "the output {out:?} does not suit queries {queries:?}");
+        self.validate_output()?;
         ensure!(self.scale.is_finite(), InvalidArgument, "the scale is {}", self.scale);
         optional(&self.query_scales, "query scales", Dtype::F32, &[count, heads], false)?;
         optional(&self.log_sum_exp, "the log-sum-exp", Dtype::F32, &[count, heads], true)?;

@@ -7,6 +7,7 @@ mod conventions;
 mod dtype;
 mod error;
 pub mod ffi;
+pub mod hadamard;
 mod host_elements;
 mod host_memory;
 mod kernel;

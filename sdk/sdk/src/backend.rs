@@ -14,6 +14,7 @@ pub struct Plan<State> {
 pub trait AttentionBackend: Send + Sized + 'static {
     const NAME: &'static CStr;
     const WRITES_FP8: bool = false;
+    const WRITES_INT8: bool = false;
     /// If not 0, the packed form is a sequence of equal tiles of this many rows, and `pack` changes only the tiles of its rows.
     const PACKED_TILE_ROWS: usize = 0;
 
@@ -121,5 +122,6 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
         packed_bytes: Some(packed_bytes::<B>),
         pack: Some(pack::<B>),
         packed_tile_rows: B::PACKED_TILE_ROWS,
+        writes_int8: B::WRITES_INT8 as u32,
     }
 }

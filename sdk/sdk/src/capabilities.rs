@@ -21,6 +21,8 @@ pub struct Capabilities {
     pub fp8_tensor_cores: bool,
     /// Convolutions take operands that have had Winograd's transform along time, and can add to their output.
     pub winograd: bool,
+    /// GEMMs read and write INT8 with a scale for each 128 or 256 columns, within their own kernel. The CPU emulates that.
+    pub int8_groups: bool,
 }
 
 impl Context {
@@ -37,6 +39,7 @@ impl Context {
             fp8_convolution: bits & abi::CAPABILITY_FP8_CONVOLUTION != 0,
             fp8_tensor_cores: bits & abi::CAPABILITY_FP8_TENSOR_CORES != 0,
             winograd: bits & abi::CAPABILITY_WINOGRAD != 0,
+            int8_groups: bits & abi::CAPABILITY_INT8_GROUPS != 0,
         }
     }
 }

@@ -22,13 +22,18 @@ pub struct Prefetch {
 }
 
 impl Offloaded {
-    /// From a dense tensor on the device, which can then go.
-    pub fn new(context: &Context, tensor: &Tensor) -> Result<Self> {
-        let mut raw = null_mut();
+    /// From a dense tensor on the device, which can then go. `is_reloadable` promises that the caller can read the weights again from
+    /// the model's files. Unless the host has memory to spare, they are then stored nowhere.
+    pub fn new(context: &Context, tensor: &Tensor, is_reloadable: bool) -> Result<Self> {
+        let (mut raw, host, from) = (null_mut(), context.host, tensor.to_abi());
         // SAFETY: a tensor that the access has checked, and a place for the result.
-        let create = || unsafe { host_call!(context.host, parked_create(context.raw, &tensor.to_abi(), &mut raw)) };
-        context.access().reads([tensor]).run(create)?;
-        Ok(Self { held: Held { raw, release: context.host.0.parked_release }, bytes: tensor.bytes() })
+        context.access().reads([tensor]).run(|| unsafe {
+            match is_reloadable {
+                true => host_call!(host, OffloadExtension::parked_create_reloadable(context.raw, &from, &mut raw)),
+                false => host_call!(host, parked_create(context.raw, &from, &mut raw)),
+            }
+        })?;
+        Ok(Self { held: Held { raw, release: host.0.parked_release }, bytes: tensor.bytes() })
     }
 
     /// Lets any copy on the device give way to other weights, until the next fetch.
@@ -37,14 +42,31 @@ impl Offloaded {
         unsafe { host_call!(context.host, OffloadExtension::parked_mark_idle(self.held.raw)) }
     }
 
-    pub fn fetch(&self, context: &Context) -> Result<Prefetch> {
+    /// Starts to bring the weights to the device. `None` means that reloadable weights must be read again, and then
+    /// [offered](Self::offer).
+    pub fn fetch(&self, context: &Context) -> Result<Option<Prefetch>> {
         let (mut buffer, mut data, mut kept) = (null_mut(), null_mut(), 0);
-        // SAFETY: places for the results, which are then that many bytes and their owner.
-        let bytes = unsafe {
-            host_call!(context.host, parked_fetch(context.raw, self.held.raw, &mut buffer, &mut data, &mut kept))?;
-            context.tensor(buffer, data, Dtype::U8, &[self.bytes]).restricted(Permission::Read)
-        };
-        Ok(Prefetch { bytes, buffer, is_passing: kept == 0 })
+        // SAFETY: places for the results.
+        unsafe {
+            host_call!(context.host, parked_fetch(context.raw, self.held.raw, &mut buffer, &mut data, &mut kept))
+        }?;
+        Ok((!buffer.is_null()).then(|| {
+            // SAFETY: the fetch gave that many bytes, and their owner.
+            let bytes = unsafe { context.tensor(buffer, data, Dtype::U8, &[self.bytes]) };
+            Prefetch { bytes: bytes.restricted(Permission::Read), buffer, is_passing: kept == 0 }
+        }))
+    }
+
+    /// Lets the device keep a copy of weights that were read again. Each dense part comes with its offset in the bytes.
+    pub fn offer(&self, context: &Context, parts: &[(&Tensor, usize)]) -> Result<()> {
+        let (raw, offsets): (Vec<_>, Vec<_>) = parts.iter().map(|(part, offset)| (part.to_abi(), *offset)).unzip();
+        // SAFETY: live offloaded weights, and two arrays of one length, whose tensors the access has checked.
+        context.access().reads(parts.iter().map(|(part, _)| *part)).run(|| unsafe {
+            host_call!(
+                context.host,
+                OffloadExtension::parked_offer(context.raw, self.held.raw, raw.as_ptr(), offsets.as_ptr(), raw.len())
+            )
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::Context;
 use crate::context::host_call;
 use rillet_abi as abi;
-use rillet_base::{Access, Attention, Extent, Result, Tensor, ensure};
+use rillet_base::{Access, Attention, Dtype, Extent, Result, Tensor, ensure};
 
 /// `out = a · bᵀ`, with what the fields add.
 pub struct Matmul<'a> {
@@ -100,10 +100,14 @@ impl Context {
             b_scales: Tensor::optional_to_abi(request.b_scales),
             out_scales: Tensor::optional_to_abi(request.out_scales),
         };
+        let written_scales = request.out_scales.filter(|_| request.out.dtype() == Dtype::I8);
         let optional = [request.bias, request.a_scales, request.b_scales, request.out_scales];
         let access = self.access().reads([request.a, request.b]).reads(optional.into_iter().flatten());
         // SAFETY: the access has checked the tensors, and the core checks their shapes.
-        access.writes([request.out]).run(|| unsafe { host_call!(self.host, matmul(self.raw, &raw)) })
+        access
+            .writes([request.out])
+            .writes(written_scales)
+            .run(|| unsafe { host_call!(self.host, matmul(self.raw, &raw)) })
     }
 
     pub fn convolve(&self, request: Convolution) -> Result<()> {

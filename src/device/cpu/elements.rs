@@ -3,7 +3,7 @@
 use super::{TASK_ELEMENTS, Threads};
 use crate::device::{PixelFormat, Recipe};
 use rillet_base::math::split_mix;
-use rillet_base::{Tensor, fp8_scale};
+use rillet_base::{INT8_MAX, Tensor, fp8_scale, hadamard};
 
 const PIECE: usize = 4096;
 
@@ -50,6 +50,27 @@ pub fn quantize_rows(threads: &Threads, from: &Tensor, to: &Tensor, scales: &Ten
             unsafe {
                 to.write(&[row], &values);
                 scales.write(&[row], &[scale]);
+            }
+        }
+    });
+}
+
+pub fn quantize_groups(threads: &Threads, from: &Tensor, to: &Tensor, scales: &Tensor) {
+    let [rows, groups] = scales.dims();
+    let columns = from.shape()[1] / groups;
+    threads.for_each_run(rows * groups, TASK_ELEMENTS / columns, |run| {
+        let mut values = vec![0.0f32; columns];
+        for (row, group) in run.map(|index| (index / groups, index % groups)) {
+            from.read(&[row, group * columns], &mut values);
+            hadamard::rotate(&mut values);
+            // INT8 has no NaN or infinity, so the scale must take them on. As bits, they are above every other magnitude.
+            let largest = values.iter().fold(1e-28f32.to_bits(), |largest, value| largest.max(value.abs().to_bits()));
+            let scale = f32::from_bits(largest) / INT8_MAX;
+            values.iter_mut().for_each(|value| *value /= scale);
+            // SAFETY: each group belongs to one thread.
+            unsafe {
+                to.write(&[row, group * columns], &values);
+                scales.write(&[row, group], &[scale]);
             }
         }
     });

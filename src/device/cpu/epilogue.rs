@@ -4,7 +4,7 @@ use crate::device::{Epilogue, GATED_RUN};
 use rillet_base::Tensor;
 use rillet_base::math::{exp, gelu_tanh};
 
-fn element(tensor: &Tensor, index: &[usize]) -> f32 {
+pub fn element(tensor: &Tensor, index: &[usize]) -> f32 {
     let mut value = [0.0];
     tensor.read(index, &mut value);
     value[0]

@@ -4,7 +4,6 @@
 use super::panels::{PANEL_WIDTH, pack};
 use super::{Threads, epilogue};
 use crate::device::Matmul;
-
 use rillet_base::{Dtype, Tensor};
 use std::cell::RefCell;
 use std::ops::Range;
@@ -52,6 +51,26 @@ impl Panel {
         }
         let values = sized(buffer, rows.len() * depth.len());
         rows.zip(values.chunks_exact_mut(depth.len())).for_each(|(row, to)| matrix.read(&[row, depth.start], to));
+        Self::dense(values, depth.len())
+    }
+
+    /// A copy of INT8 groups in `buffer`, times their scales.
+    fn of_groups(
+        matrix: &Tensor,
+        scales: &Tensor,
+        rows: Range<usize>,
+        depth: Range<usize>,
+        buffer: &mut Vec<f32>,
+    ) -> Self {
+        let (values, columns) = (sized(buffer, rows.len() * depth.len()), matrix.shape()[1] / scales.shape()[1]);
+        for (row, to) in rows.zip(values.chunks_exact_mut(depth.len())) {
+            matrix.read(&[row, depth.start], to);
+            for group in depth.start / columns..depth.end.div_ceil(columns) {
+                let [start, end] = [group, group + 1].map(|edge| (edge * columns).clamp(depth.start, depth.end));
+                let scale = epilogue::element(scales, &[row, group]);
+                to[start - depth.start..end - depth.start].iter_mut().for_each(|value| *value *= scale);
+            }
+        }
         Self::dense(values, depth.len())
     }
 }
@@ -152,8 +171,13 @@ pub fn multiply(
 }
 
 pub fn matmul(threads: &Threads, request: &Matmul) {
-    let Matmul { a, b, out, epilogue, .. } = request;
+    let (Matmul { a, b, out, .. }, mut epilogue) = (request, request.epilogue.clone());
+    let (group_scales, epilogue) = (epilogue.row_scales.take_if(|_| request.groups()[0].is_some()), &epilogue);
+    let a_panel = |rows, depth, buffer: &mut Vec<f32>| match &group_scales {
+        Some(scales) => Panel::of_groups(a, scales, rows, depth, buffer),
+        None => Panel::of(a, rows, depth, buffer),
+    };
     // SAFETY: each piece of the output is finished once, by one thread.
     let finish = |row, column, values: &mut [f32]| unsafe { epilogue::finish(epilogue, values, out, [row, column]) };
-    multiply(threads, a.shape()[0], b, |rows, depth, buffer| Panel::of(a, rows, depth, buffer), finish);
+    multiply(threads, a.shape()[0], b, a_panel, finish);
 }

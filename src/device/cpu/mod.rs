@@ -11,7 +11,7 @@ mod winograd;
 
 pub use convolution::convolve;
 pub use copy::copy;
-pub use elements::{first_non_finite, quantize_rows, synthesize, write_pixels};
+pub use elements::{first_non_finite, quantize_groups, quantize_rows, synthesize, write_pixels};
 pub use matmul::matmul;
 
 use rayon::prelude::*;

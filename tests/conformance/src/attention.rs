@@ -1,3 +1,4 @@
+use crate::int8_groups::{self, Groups};
 use crate::trial::{Operand, Trial, indices, limit, roundings};
 use rillet_sdk::{Attention, Dtype, Extent, Result, Sequence, Span, Tensor, read_floats};
 
@@ -14,6 +15,7 @@ enum Extra {
     F32Output,
     Fp8,
     Fp8Output,
+    Int8Output,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +58,13 @@ fn cases() -> Vec<Case> {
         case(&[(21, &[43])], [2, 1], 1024, Ranges),
         case(&[(21, &[20, 23])], [1, 1], 640, Bias),
     ];
+    cases.extend([
+        case(&[(113, &[203])], [2, 2], 128, Int8Output),
+        case(&[(200, &[900, 1111]), (1, &[1500])], [2, 1], 128, Int8Output),
+        case(MANY, [2, 1], 128, Int8Output),
+        case(MANY, [4, 1], 64, Int8Output),
+        Case { approximate: true, ..case(&[(1030, &[130, 27]), (3, &[]), (65, &[0, 5])], [2, 1], 128, Int8Output) },
+    ]);
     for extra in [Nothing, LogSumExp, Ranges, Bias, KeyBias, PaddedHeads, F32Output, Fp8, Fp8Output] {
         cases.extend([
             case(&[(1, &[130, 27]), (1, &[]), (1, &[1])], [4, 2], 128, extra),
@@ -134,7 +143,10 @@ fn check_case(trial: &mut Trial, case: Case) -> Result<()> {
     };
     let out = trial.output(out_dtype, queries.tensor.shape(), if extra == Extra::PaddedHeads { 16 } else { 0 })?;
     let statistics = trial.output(Dtype::F32, &[count, query_heads], 0)?;
-    let request = Attention {
+    let groups = (extra == Extra::Int8Output)
+        .then(|| Groups::new(trial, out.tensor.shape(), int8_groups::BLOCK, 0))
+        .transpose()?;
+    let mut request = Attention {
         query_scales,
         out_scales: (extra == Extra::Fp8Output).then(|| context.owned(Dtype::F32, &[count])).transpose()?,
         approximate: case.approximate,
@@ -144,6 +156,9 @@ fn check_case(trial: &mut Trial, case: Case) -> Result<()> {
         sequences,
         ..Attention::new(queries.tensor.clone(), extents, out.tensor.clone())
     };
+    if let Some(Groups { codes, scales }) = &groups {
+        (request.out, request.out_scales) = (codes.clone(), Some(scales.tensor.clone()));
+    }
     context.attend(&request)?;
 
     let (mut expected, mut logs) = (Vec::new(), Vec::new());
@@ -168,13 +183,16 @@ fn check_case(trial: &mut Trial, case: Case) -> Result<()> {
             logs.push(f64::ln(total));
         }
     }
-    if let Some(scales) = &request.out_scales {
+    if let (Some(scales), None) = (&request.out_scales, &groups) {
         let scales = trial.download(scales)?;
         expected.iter_mut().enumerate().for_each(|(index, value)| *value /= scales[index / (query_heads * head_size)]);
     }
     // Tensor cores take the weights in bf16.
     let exact = limit(&out, roundings(context.dtype()) + roundings(out_dtype));
     let (rounding, in_logs) = if case.approximate { (crate::approximate::LIMIT, 0.01) } else { (0.0, 5e-6) };
-    trial.compare_within(case, &out, &expected, exact.hypot(rounding))?;
+    match groups {
+        Some(groups) => groups.compare(trial, case, &expected, exact.hypot(rounding))?,
+        None => trial.compare_within(case, &out, &expected, exact.hypot(rounding))?,
+    }
     request.log_sum_exp.map_or(Ok(()), |_| trial.compare_within((case, "log-sum-exp"), &statistics, &logs, in_logs))
 }

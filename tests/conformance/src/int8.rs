@@ -1,6 +1,7 @@
 //! Rotated INT8: the norm that writes it, and whole linear layers on a caller's weights.
 
-use crate::trial::{Trial, roundings};
+use crate::matmul::dot;
+use crate::trial::{Trial, indices, roundings};
 use rillet_nn::{GemmInput, Norm, NormKind, Residual, RowFormat};
 use rillet_sdk::{Context, Dtype, Map, Matmul, Result};
 
@@ -12,15 +13,14 @@ const SHAPES: [[usize; 2]; 8] =
 const SIGNS: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c834;
 
 /// The rotation as a plain product with Sylvester's matrix.
-fn rotated(row: &[f64]) -> Vec<f64> {
+pub fn rotated(row: &[f64]) -> Vec<f64> {
     let size = if row.len().is_multiple_of(128) { 128 } else { 64 };
     let entry = |to: usize, from: usize| match ((to & from).count_ones() + (SIGNS >> from & 1) as u32) % 2 {
         0 => (size as f64).sqrt().recip(),
         _ => -(size as f64).sqrt().recip(),
     };
-    let output =
-        |column: usize| (0..size).map(|from| entry(column % size, from) * row[column / size * size + from]).sum();
-    (0..row.len()).map(output).collect()
+    let matrix: Vec<f64> = indices([size, size]).map(|[to, from]| entry(to, from)).collect();
+    row.chunks(size).flat_map(|block| matrix.chunks(size).map(|entries| dot(entries, block))).collect()
 }
 
 pub fn check_rotation(trial: &mut Trial) -> Result<()> {

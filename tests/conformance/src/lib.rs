@@ -7,6 +7,7 @@ mod convolution;
 mod copy;
 mod experts;
 mod int8;
+mod int8_groups;
 mod language;
 mod layers;
 mod libraries;
@@ -76,6 +77,7 @@ impl Family for Conformance {
             "add_norm" => layers::check_add_norm,
             "fp8_layers" => layers::check_fp8,
             "int8_rotation" => int8::check_rotation,
+            "int8_groups" => int8_groups::check,
             "arithmetic" => layers::check_arithmetic,
             "gather" => language::check_gather,
             "qk_norm_rope" => language::check_qk_norm_rope,

@@ -38,12 +38,22 @@ enum Variant {
 }
 
 /// Many running sums let it use vectors.
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     let ((a_runs, a_rest), (b_runs, b_rest), mut sums) = (a.as_chunks::<16>(), b.as_chunks::<16>(), [0.0; 16]);
     for (a, b) in a_runs.iter().zip(b_runs) {
         sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
     }
     sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
+pub fn gelu(x: f64) -> f64 {
+    x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+}
+
+/// One output of SwiGLU, from the `product` whose columns are runs of gates and of values.
+pub fn swiglu(product: impl Fn([usize; 2]) -> f64, [row, column]: [usize; 2]) -> f64 {
+    let [gate, value] = [0, 8].map(|offset| product([row, column / 8 * 16 + column % 8 + offset]));
+    gate / (1.0 + (-gate).exp()) * value
 }
 
 pub fn check(trial: &mut Trial) -> Result<()> {
@@ -124,19 +134,11 @@ pub fn check(trial: &mut Trial) -> Result<()> {
                     * scale_at(&a_scales, row)
                     * scale_at(&b_scales, column)
                     + if biased { bias.values[column] } else { 0.0 };
-                let x = if gelu {
-                    x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
-                } else {
-                    x
-                };
+                let x = if gelu { self::gelu(x) } else { x };
                 x / scale_at(&out_scales, row) + if accumulate { before.at(&[row, column]) } else { 0.0 }
             };
-            let swiglu = |[row, column]: [usize; 2]| {
-                let [gate, value] = [0, 8].map(|offset| element([row, column / 8 * 16 + column % 8 + offset]));
-                gate / (1.0 + (-gate).exp()) * value
-            };
             let expected: Vec<f64> =
-                indices(out_shape).map(|index| if gated { swiglu(index) } else { element(index) }).collect();
+                indices(out_shape).map(|index| if gated { swiglu(element, index) } else { element(index) }).collect();
             // A library may round the product before its epilogue, and FP8 tensor cores drop bits of it.
             let before_epilogue = usize::from(biased || gelu || gated || narrow != narrow_a) + usize::from(gated);
             let allowed =

@@ -1,5 +1,6 @@
 //! Collectives, and attention over shared tokens against what one rank gives. Every rank draws the same inputs.
 
+use crate::int8_groups::{self, Groups};
 use crate::trial::{Trial, limit, roundings};
 use rillet_sdk::{
     Attention, Context, Cut, Dtype, Extent, Kv, KvAttention, KvRows, KvSequence, Queries, Result, Sequence, Span,
@@ -19,6 +20,7 @@ enum Extra {
     KeyBias,
     FewChannels,
     Fp8Output,
+    Int8Output,
 }
 
 /// The joint tokens in front, the split ones and those at the rear: of the queries, and of the keys. Then the keys of an
@@ -137,7 +139,9 @@ fn check_attention(
 
     let (queries, narrow) = (own_rows(context, &queries, &cuts)?, extra == Extra::Fp8Output);
     let out = trial.output(if narrow { Dtype::Fp8 } else { context.dtype() }, queries.shape(), 0)?;
-    let request = Attention {
+    let has_groups = extra == Extra::Int8Output && (query_heads * size).is_multiple_of(int8_groups::BLOCK);
+    let groups = has_groups.then(|| Groups::new(trial, queries.shape(), int8_groups::BLOCK, 0)).transpose()?;
+    let mut request = Attention {
         out: out.tensor.clone(),
         out_scales: narrow.then(|| context.owned(Dtype::F32, &queries.shape()[..1])).transpose()?,
         sequences: sequences(cuts.iter().map(|cut| cut.held_by(rank)).collect()),
@@ -145,13 +149,20 @@ fn check_attention(
         queries,
         ..whole.clone()
     };
+    if let Some(Groups { codes, scales }) = &groups {
+        (request.out, request.out_scales) = (codes.clone(), Some(scales.tensor.clone()));
+    }
     context.attend_split(&request, Splitting { channels: Some(channels), ..Splitting::new(&splits) })?;
     let mut expected = trial.download(&own_rows(context, &whole.out, &cuts)?)?;
+    // The weights are rounded in each of the two attentions.
+    let (case, error) = ((tokens, shape, extra), limit(&out, 3 * roundings(context.dtype())));
+    if let Some(groups) = groups {
+        return groups.compare(trial, case, &expected, error);
+    }
     if let Some(scales) = request.out_scales.map(|scales| trial.download(&scales)).transpose()? {
         expected.iter_mut().enumerate().for_each(|(index, value)| *value /= scales[index / (query_heads * size)]);
     }
-    // The weights are rounded in each of the two attentions.
-    trial.compare((tokens, shape, extra), &out, &expected, 3 * roundings(context.dtype()))
+    trial.compare_within(case, &out, &expected, error)
 }
 
 /// Blocks take the rows of those that they evict, in a store that is split by head.
@@ -196,7 +207,7 @@ fn check_store(trial: &mut Trial, shape @ [query_heads, key_heads, size]: [usize
 
 pub fn check_split_attention(trial: &mut Trial) -> Result<()> {
     use Extra::*;
-    let extras = [Nothing, Causal, Ranges, Bias, KeyBias, FewChannels, Fp8Output];
+    let extras = [Nothing, Causal, Ranges, Bias, KeyBias, FewChannels, Fp8Output, Int8Output];
     for (row, tokens) in SEQUENCES.into_iter().enumerate() {
         for (column, extra) in extras.into_iter().enumerate() {
             check_attention(trial, tokens, HEADS[(row + column) % HEADS.len()], extra)?;

@@ -6,6 +6,7 @@ use rillet_base::TensorMap;
 sources! {
     SOURCE = [
         "common/swizzle.cuh", "common/hopper.cuh",
+        "quantize/int8_groups.cuh",
         "attention/heads.cuh",
         "attention/softmax.cuh",
         "attention/hopper/scheduler.cuh",

@@ -6,6 +6,7 @@ use crate::declare::{sources, structs};
 sources! {
     SOURCE = [
         "common/swizzle.cuh", "common/hopper.cuh",
+        "quantize/int8_groups.cuh",
         "attention/heads.cuh",
         "attention/packed_kv.cuh",
         "attention/softmax.cuh",

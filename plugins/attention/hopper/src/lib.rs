@@ -42,6 +42,7 @@ fn supports_eight_bit(request: &Attention) -> bool {
 impl AttentionBackend for Hopper {
     const NAME: &'static CStr = c"hopper";
     const WRITES_FP8: bool = true;
+    const WRITES_INT8: bool = true;
     const PACKED_TILE_ROWS: usize = packed::TILE_ROWS;
 
     fn score(context: &Context, request: &Attention) -> u32 {
@@ -83,7 +84,7 @@ impl AttentionBackend for Hopper {
             partials: workspace.slice(0, packed_bytes..last),
             out_scale: workspace.slice(0, last..workspace.elements()),
         };
-        if request.out_scales.is_some() {
+        if request.out.dtype() == Dtype::Fp8 {
             output_scale(context, &extents, &scratch.out_scale)?;
         }
         match self {

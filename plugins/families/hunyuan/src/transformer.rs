@@ -47,7 +47,7 @@ impl DecoderLayer {
         if kv_only {
             return attention.store_kv();
         }
-        let attended = attention.attend()?;
+        let attended = attention.attend(&[&self.o_proj])?;
         x.add(|sum| self.o_proj.add_into(context, &attended, sum))?;
 
         // x += moe(norm(x))

@@ -1,7 +1,7 @@
 //! How Wan 2.1's image-to-video networks read CLIP's tokens: the publisher's `MLPProj`, and the keys and values of
 //! `WanI2VCrossAttention`.
 
-use crate::network::Config;
+use crate::network::{Config, load_prompt_layers};
 use rillet_nn::layers::{AttentionConfig, CrossAttentionKv, LayerNorm, Linear};
 use rillet_nn::{Layers, Loader, Residual, combine};
 use rillet_sdk::{Context, Result, Tensor};
@@ -31,13 +31,12 @@ impl ImageEmbedding {
             norm_names: ["norm_q", "norm_k_img"],
             ..network.attention()
         };
-        let projections = |loader: &Loader, _| CrossAttentionKv::load(&loader.at("cross_attn"), &attention);
         let mlp = loader.at("img_emb.proj");
         Ok(Self {
             positions: positions.map(|count| loader.floats("img_emb.emb_pos", &[1, count, width])).transpose()?,
             norms: [LayerNorm::load(&mlp.at(0), width, EPSILON)?, LayerNorm::load(&mlp.at(4), network.width, EPSILON)?],
             mlp: Linear::load_pair(&mlp, ["1", "3"], [width, width, network.width])?,
-            projections: Layers::load(loader, "loading the image's layers", "blocks", network.layers, projections)?,
+            projections: load_prompt_layers(loader, "loading the image's layers", "blocks", network.layers, attention)?,
         })
     }
 

@@ -193,12 +193,26 @@ fn unpatchify(context: &Context, tokens: &Tensor, latents: &Tensor) -> Result<()
     context.copy(&tokens.reshape(patches.shape()), &patches)
 }
 
+/// The key and value projections of the cross-attention of `count` blocks under `module`.
+pub fn load_prompt_layers(
+    loader: &Loader,
+    stage: &str,
+    module: &str,
+    count: usize,
+    attention: AttentionConfig,
+) -> Result<Layers<CrossAttentionKv>> {
+    let projections = move |loader: &Loader, _| CrossAttentionKv::load(&loader.at("cross_attn"), &attention);
+    Layers::load_reloadable(loader, stage, module, count, projections)
+}
+
 impl Network {
     pub fn load(loader: &Loader, config: &Config) -> Result<Self> {
         let Config { width, in_channels, out_channels, .. } = *config;
         let linear = |name: &str, outputs, inputs| Linear::load(&loader.at(name), &[outputs, inputs]);
         let giving_f32 =
             |name: &str, outputs| Linear::load_with_output_type(&loader.at(name), &[outputs, width], Dtype::F32);
+        let own_config = config.clone();
+        let block = move |loader: &Loader, _| Block::load(loader, &own_config);
         Ok(Self {
             config: config.clone(),
             patch_embedding: Linear::load(&loader.at("patch_embedding"), &[width, in_channels, 1, PATCH, PATCH])?,
@@ -211,15 +225,13 @@ impl Network {
                 giving_f32("time_embedding.2", width)?,
             ],
             time_projection: giving_f32("time_projection.1", 6 * width)?,
-            blocks: Layers::load(loader, "loading the network", "blocks", config.layers, |loader, _| {
-                Block::load(loader, config)
-            })?,
-            text_projections: Layers::load(
+            blocks: Layers::load_reloadable(loader, "loading the network", "blocks", config.layers, block)?,
+            text_projections: load_prompt_layers(
                 loader,
                 "loading the prompt's layers",
                 "blocks",
                 config.layers,
-                |loader, _| CrossAttentionKv::load(&loader.at("cross_attn"), &config.attention()),
+                config.attention(),
             )?,
             image_embedding: config.image.map(|image| ImageEmbedding::load(loader, config, image)).transpose()?,
             head_modulation: FinalAdaLn::load(&loader.at("head"), "modulation", width, config.epsilon)?,

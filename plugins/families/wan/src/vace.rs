@@ -2,7 +2,7 @@
 //! some of its blocks. The publisher's `VaceWanModel`.
 
 use crate::block::Block;
-use crate::network::{Config, PATCH, TextKv, patchify};
+use crate::network::{Config, PATCH, TextKv, load_prompt_layers, patchify};
 use rillet_nn::layers::{CrossAttentionKv, Linear, SelfAttentionInputs, TokenShard};
 use rillet_nn::{Layers, Loader, Matrices, Residual, Rope};
 use rillet_sdk::{Context, Result, Tensor};
@@ -57,12 +57,11 @@ pub struct SideStack<'a> {
 
 impl Vace {
     pub fn load(loader: &Loader, network: &Config, config: &VaceConfig) -> Result<Self> {
-        let (width, count) = (network.width, config.layers.len());
-        let block = |loader: &Loader, _| {
+        let (width, count, own_config) = (network.width, config.layers.len(), network.clone());
+        let block = move |loader: &Loader, _| {
             let after_proj = Linear::load(&loader.at("after_proj"), &[width; 2])?;
-            Ok(SideBlock { block: Block::load(loader, network)?, after_proj })
+            Ok(SideBlock { block: Block::load(loader, &own_config)?, after_proj })
         };
-        let projections = |loader: &Loader, _| CrossAttentionKv::load(&loader.at("cross_attn"), &network.attention());
         Ok(Self {
             config: config.clone(),
             patch_embedding: Linear::load(
@@ -70,8 +69,14 @@ impl Vace {
                 &[width, config.channels, 1, PATCH, PATCH],
             )?,
             before_proj: Linear::load(&loader.at("vace_blocks.0.before_proj"), &[width; 2])?,
-            blocks: Layers::load(loader, "loading VACE", "vace_blocks", count, block)?,
-            text_projections: Layers::load(loader, "loading VACE's prompt layers", "vace_blocks", count, projections)?,
+            blocks: Layers::load_reloadable(loader, "loading VACE", "vace_blocks", count, block)?,
+            text_projections: load_prompt_layers(
+                loader,
+                "loading VACE's prompt layers",
+                "vace_blocks",
+                count,
+                network.attention(),
+            )?,
         })
     }
 }

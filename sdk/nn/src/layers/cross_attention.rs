@@ -63,7 +63,8 @@ impl CrossAttention {
         });
         let mut sum = Residual::new(first?);
         sum.add(context, second?, None)?;
-        self.o.add_into(context, &sum.value(context)?, &x.value(context)?)
+        let attended = self.o.normalized_input(context, &mut sum, Norm::default())?;
+        self.o.add_into(context, attended, &x.value(context)?)
     }
 
     fn queries(&self, context: &Context, h: &GemmInput) -> Result<Tensor> {

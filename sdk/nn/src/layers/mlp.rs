@@ -25,7 +25,7 @@ impl Mlp {
         })
     }
 
-    /// `MLP(norm(x))`, for the caller to add to `x`. In FP8, the norm and the GELU write quantised values directly.
+    /// `MLP(norm(x))`, for the caller to add to `x`. In 8 bits, the norm and the GELU write quantised values directly.
     pub fn forward(&self, context: &Context, x: &mut Residual, norm: Norm) -> Result<Tensor> {
         let input = self.up.normalized_input(context, x, norm)?;
         let tokens = x.shape()[0];

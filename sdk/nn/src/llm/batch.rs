@@ -1,9 +1,12 @@
 //! The tokens of one forward pass, packed from several sequences, and a layer's attention over them.
 
 use super::KvContext;
+use crate::ops::gemm_input::INT8_BLOCK;
 use crate::parallel::{own_heads, owner_of, runs_branch};
-use crate::{QkNormRope, gather};
-use rillet_sdk::{Context, Cut, Extent, KvAttention, KvSequence, Queries, Result, Span, Split, Splitting, Tensor, abi};
+use crate::{GemmInput, Linear, QkNormRope, RowFormat, gather};
+use rillet_sdk::{
+    Context, Cut, Dtype, Extent, KvAttention, KvSequence, Queries, Result, Span, Split, Splitting, Tensor, abi,
+};
 use std::ops::Range;
 
 /// What a forward pass does with the keys and values of its new tokens.
@@ -128,17 +131,33 @@ impl PackedAttention<'_> {
     }
 
     /// `softmax(Q Kᵀ / √d) V` over each sequence's context and its new tokens, as `[tokens, heads · head size]` in the
-    /// queries' order.
-    pub fn attend(&self) -> Result<Tensor> {
-        let out = self.context.activations(self.queries.shape())?;
-        self.run(Some(&out)).map(|()| self.flatten(&out))
+    /// queries' order. It is the input of the output projections `next`, and is written as rotated INT8 if they all take that.
+    pub fn attend(&self, next: &[&Linear]) -> Result<GemmInput> {
+        let (context, [tokens, heads, size]) = (self.context, self.queries.dims());
+        let shape = [tokens, heads * size];
+        let is_int8 = next.iter().all(|layer| layer.takes_groups(context, &shape));
+        let format = if is_int8 { RowFormat::Int8Groups(INT8_BLOCK) } else { RowFormat::Floats };
+        let out = GemmInput::new(context, format, &shape, |dtype, shape| context.scratch(dtype, shape))?;
+        self.run(Some(&out)).map(|()| out)
     }
 
     /// As [`Self::attend`], for hidden states whose tokens are in another order than the queries. The result is in that
     /// order, and takes the queries' memory.
-    pub fn attend_and_reorder(&self) -> Result<Tensor> {
-        let (attended, out) = (self.attend()?, self.flatten(&self.queries));
-        gather(self.context, &attended, &self.batch.slots.at(1, 0), &out).map(|()| out)
+    pub fn attend_and_reorder(&self, next: &[&Linear]) -> Result<GemmInput> {
+        let (context, attended, order) = (self.context, self.attend(next)?, self.batch.slots.at(1, 0));
+        let [tokens, width] = attended.values.dims();
+        let Some(scales) = &attended.scales else {
+            let out = self.queries.reshape(&[tokens, width]);
+            return gather(context, &attended.values, &order, &out).map(|()| (&out).into());
+        };
+        let values = self.queries.reinterpret(Dtype::U8, &[self.queries.bytes()]).slice(0, 0..tokens * width);
+        let reordered_scales = context.scratch(Dtype::F32, scales.shape())?;
+        // `gather` takes floats, and from f32 to f32 it keeps their bits.
+        let [from, to] = [&attended.values, &values].map(|bytes| bytes.reinterpret(Dtype::F32, &[tokens, width / 4]));
+        gather(context, &from, &order, &to)?;
+        gather(context, scales, &order, &reordered_scales)?;
+        let values = values.reinterpret(Dtype::I8, &[tokens, width]);
+        Ok(GemmInput { values, scales: Some(reordered_scales), ..attended })
     }
 
     /// Only stores the keys and values. That is all that a prefill needs of its last layer.
@@ -146,12 +165,7 @@ impl PackedAttention<'_> {
         self.run(None)
     }
 
-    fn flatten(&self, heads: &Tensor) -> Tensor {
-        let [tokens, count, size] = self.queries.dims();
-        heads.reshape(&[tokens, count * size])
-    }
-
-    fn run(&self, out: Option<&Tensor>) -> Result<()> {
+    fn run(&self, out: Option<&GemmInput>) -> Result<()> {
         let (Self { context, batch, layer, targets, .. }, mode) = (self, self.batch.mode);
         let Extent { keys, values, .. } = &targets[0];
         // A decoded token is in its context's store already.
@@ -172,11 +186,13 @@ impl PackedAttention<'_> {
             reads,
         });
         let approximate = mode == ForwardMode::Denoise && context.wants_fp8(abi::FP8_ATTENTION);
+        let out_scales = out.and_then(|out| out.scales.as_ref());
+        let by_head = out.map(|out| out.values.reshape(self.queries.shape()));
         context.attend_stored(KvAttention {
             layer: *layer,
             new,
             sequences: &sequences.collect::<Vec<_>>(),
-            queries: out.map(|out| Queries { heads: &self.queries, out, out_scales: None, approximate }),
+            queries: by_head.as_ref().map(|out| Queries { heads: &self.queries, out, out_scales, approximate }),
             ranges: batch.key_ranges.as_ref(),
             transform_keys: None,
             splitting: batch.sharding.as_ref().map(|sharding| Splitting::new(&sharding.splits)),

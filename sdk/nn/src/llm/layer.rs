@@ -52,7 +52,7 @@ pub struct GatedMlp {
 impl GatedMlp {
     /// `out += mlp(h)`
     pub fn add_into(&self, context: &Context, h: impl Into<GemmInput>, out: &Tensor) -> Result<()> {
-        self.down_proj.add_into(context, &self.gate_up_proj.apply(context, h)?, out)
+        self.down_proj.add_into(context, self.gate_up_proj.apply_for(context, h, &self.down_proj)?, out)
     }
 
     /// The two weight matrices, for [`Matrices`](crate::Matrices).

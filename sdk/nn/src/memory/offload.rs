@@ -1,11 +1,12 @@
 //! A network's layers. They stay on the device, unless they are offloaded or their weights are sharded over ranks.
-//! Then later layers are prefetched or all-gathered while one computes.
+//! Then later layers are prefetched or all-gathered while one computes, or are read again from the model's files.
 
 use crate::{Linear, LoadOverrides, Loader};
 use rillet_sdk::{Context, Dtype, Gathering, Offloaded, Prefetch, Result, Tensor, runs_of, shares};
 use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 
 const ALIGNMENT: usize = 256;
 /// The most layers to prefetch. A prefetched layer cannot give way to other allocations.
@@ -37,10 +38,18 @@ enum Home {
 enum LayerPrefetch<'a> {
     Gathering(Gathering<'a>),
     Prefetch(Prefetch),
+    /// The layer is only in the model's files.
+    InFiles(&'a Offloaded),
 }
 
+/// Reads the layer of this index again.
+type Reload<T> = Box<dyn Fn(&Context, usize) -> Result<T> + Send + Sync>;
+
 /// The layers of a network, wherever their weights are.
-pub struct Layers<T>(Vec<(T, Option<RemoteLayer>)>);
+pub struct Layers<T> {
+    layers: Vec<(T, Option<RemoteLayer>)>,
+    reload: Option<Reload<T>>,
+}
 
 /// A large weight outside the layers, such as an embedding. It is offloaded when they are, so it takes no room while nothing
 /// reads it.
@@ -64,7 +73,7 @@ impl Matrices for Linear {
 
 impl RemoteLayer {
     /// Takes a layer's matrices out of it. With one rank they are offloaded, and with several each rank keeps a shard.
-    fn take(context: &Context, layer: &mut impl Matrices, ranks: usize) -> Result<Self> {
+    fn take(context: &Context, layer: &mut impl Matrices, ranks: usize, is_reloadable: bool) -> Result<Self> {
         let (matrices, index) = (layer.matrices(), if ranks > 1 { context.layout().sequence.index } else { 0 });
         let lengths: Vec<_> = matrices.iter().map(|matrix| matrix.bytes().next_multiple_of(ALIGNMENT)).collect();
         let runs: Vec<_> =
@@ -85,19 +94,34 @@ impl RemoteLayer {
             layout.push((whole.dtype(), whole.shape().to_vec(), start..end));
         }
         Ok(Self {
-            home: if ranks > 1 { Home::Sharded(own, runs) } else { Home::Offloaded(Offloaded::new(context, &own)?) },
+            home: if ranks > 1 {
+                Home::Sharded(own, runs)
+            } else {
+                Home::Offloaded(Offloaded::new(context, &own, is_reloadable)?)
+            },
             layout,
         })
     }
 
-    fn prefetch<'a>(&self, context: &'a Context) -> Result<LayerPrefetch<'a>> {
+    fn prefetch<'a>(&'a self, context: &'a Context) -> Result<LayerPrefetch<'a>> {
         let (own, runs) = match &self.home {
-            Home::Offloaded(offloaded) => return offloaded.fetch(context).map(LayerPrefetch::Prefetch),
+            Home::Offloaded(offloaded) => {
+                return Ok(offloaded
+                    .fetch(context)?
+                    .map_or(LayerPrefetch::InFiles(offloaded), LayerPrefetch::Prefetch));
+            }
             Home::Sharded(own, runs) => (own, runs),
         };
         let (whole, group) = (context.scratch(Dtype::U8, &[runs.iter().sum()])?, context.layout().sequence);
         context.copy(own, &whole.slice(0, runs_of(runs).nth(group.index).expect("a run for each member")))?;
         context.start_gather(group, &whole, runs).map(LayerPrefetch::Gathering)
+    }
+
+    /// Lets the device keep the matrices of a layer that was read again.
+    fn offer(&self, context: &Context, offloaded: &Offloaded, layer: &mut impl Matrices) -> Result<()> {
+        let placed =
+            layer.matrices().into_iter().zip(&self.layout).map(|(matrix, (.., place))| (&*matrix, place.start));
+        offloaded.offer(context, &placed.collect::<Vec<_>>())
     }
 
     fn with_weights<T: Matrices>(&self, layer: &T, bytes: &Tensor) -> T {
@@ -114,16 +138,22 @@ impl LayerPrefetch<'_> {
         match self {
             Self::Gathering(gathering) => gathering.finish(),
             Self::Prefetch(prefetch) => prefetch.finish(context),
+            Self::InFiles(_) => unreachable!("only a cursor meets reloadable layers, and it reads those itself"),
         }
     }
 
     fn takes_scratch(&self) -> bool {
-        !matches!(self, Self::Prefetch(prefetch) if !prefetch.is_passing)
+        match self {
+            Self::Gathering(_) => true,
+            Self::Prefetch(prefetch) => prefetch.is_passing,
+            Self::InFiles(_) => false,
+        }
     }
 }
 
 fn load_layer<T: Matrices>(
     loader: &Loader,
+    is_reloadable: bool,
     build: impl FnOnce(&Loader) -> Result<T>,
 ) -> Result<(T, Option<RemoteLayer>)> {
     let (layout, mut loader) = (loader.context.layout(), loader.clone());
@@ -133,7 +163,7 @@ fn load_layer<T: Matrices>(
     loader.overrides = loader.overrides.filter(|_| !is_remote);
     let mut layer = loader.counted_as_layer(ranks, || build(&loader))?;
     let remote = (is_remote && !loader.is_dry_run())
-        .then(|| RemoteLayer::take(loader.context, &mut layer, ranks))
+        .then(|| RemoteLayer::take(loader.context, &mut layer, ranks, is_reloadable))
         .transpose()?;
     Ok((layer, remote))
 }
@@ -141,7 +171,7 @@ fn load_layer<T: Matrices>(
 impl<T: Matrices> Streamable<T> {
     /// Loads the weight that `build` reads, and offloads it if the loader offloads layers.
     pub fn load(loader: &Loader, build: impl FnOnce(&Loader) -> Result<T>) -> Result<Self> {
-        load_layer(loader, build).map(|(weight, remote)| Self(weight, remote))
+        load_layer(loader, false, build).map(|(weight, remote)| Self(weight, remote))
     }
 
     /// The weight on the device, for the current call.
@@ -160,16 +190,42 @@ impl<T: Matrices> Layers<T> {
         count: usize,
         build: impl Fn(&Loader, usize) -> Result<T>,
     ) -> Result<Self> {
+        Self::read(loader, stage, module, count, build, None)
+    }
+
+    /// As [`Self::load`]. Offloaded layers that the host has no room for are not spilled to a file: `build` reads them again from
+    /// the model's own files, for each pass. That suits a network whose passes are long, and not one that generates text.
+    pub fn load_reloadable(
+        loader: &Loader,
+        stage: &str,
+        module: &str,
+        count: usize,
+        build: impl Fn(&Loader, usize) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let (build, checkpoint, name) = (Arc::new(build), loader.checkpoint.clone(), loader.module_name(module));
+        let rebuild = build.clone();
+        let reload = move |context: &Context, index| rebuild(&checkpoint.loader(context).at(&name).at(index), index);
+        Self::read(loader, stage, module, count, &*build, Some(Box::new(reload)))
+    }
+
+    fn read(
+        loader: &Loader,
+        stage: &str,
+        module: &str,
+        count: usize,
+        build: impl Fn(&Loader, usize) -> Result<T>,
+        reload: Option<Reload<T>>,
+    ) -> Result<Self> {
         let layer = |index: usize| {
-            let layer = load_layer(loader, |loader| build(&loader.at(module).at(index), index))?;
+            let layer = load_layer(loader, reload.is_some(), |loader| build(&loader.at(module).at(index), index))?;
             loader.progress(stage, index + 1, count).map(|()| layer)
         };
-        (0..count).map(layer).collect::<Result<_>>().map(Self)
+        Ok(Self { layers: (0..count).map(layer).collect::<Result<_>>()?, reload })
     }
 
     /// If the layers are offloaded, lets other layers take their place on the device, until they are next used.
     pub fn mark_idle(&self, context: &Context) -> Result<()> {
-        self.0.iter().try_for_each(|(_, remote)| match remote {
+        self.layers.iter().try_for_each(|(_, remote)| match remote {
             Some(RemoteLayer { home: Home::Offloaded(offloaded), .. }) => offloaded.mark_idle(context),
             _ => Ok(()),
         })
@@ -193,18 +249,25 @@ pub struct Cursor<'a, T> {
 
 impl<'a, T: Matrices> Cursor<'a, T> {
     fn layer(&mut self, index: usize) -> Result<Cow<'a, T>> {
-        let (layer, remote) = &self.all.0[index];
+        let (layer, remote) = &self.all.layers[index];
         let Some(remote) = remote else { return Ok(Cow::Borrowed(layer)) };
-        let bytes = self.ahead.pop_front().map_or_else(|| remote.prefetch(self.context), Ok)?.finish(self.context)?;
+        let prefetch = self.ahead.pop_front().map_or_else(|| remote.prefetch(self.context), Ok)?;
+        let layer = match (prefetch, &self.all.reload) {
+            (LayerPrefetch::InFiles(offloaded), Some(reload)) => {
+                let mut layer = reload(self.context, index)?;
+                remote.offer(self.context, offloaded, &mut layer).map(|()| layer)?
+            }
+            (prefetch, _) => remote.with_weights(layer, &prefetch.finish(self.context)?),
+        };
         for next in self.left.clone().take(MOST_AHEAD).skip(self.ahead.len()) {
-            match &self.all.0[next].1 {
+            match &self.all.layers[next].1 {
                 Some(next) if !self.ahead.iter().any(LayerPrefetch::takes_scratch) => {
                     self.ahead.push_back(next.prefetch(self.context)?)
                 }
                 _ => break,
             }
         }
-        Ok(Cow::Owned(remote.with_weights(layer, &bytes)))
+        Ok(Cow::Owned(layer))
     }
 }
 

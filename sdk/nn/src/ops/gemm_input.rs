@@ -1,8 +1,10 @@
 //! The input of a GEMM, which may be quantised, so that the norm or the GEMM before it can write 8 bits directly.
 
 use crate::{Norm, Residual};
-use rillet_sdk::{Context, Dtype, Result, Tensor, ensure};
+use rillet_sdk::{Context, Dtype, Result, Tensor, abi, ensure};
 use std::ops::Range;
+
+pub(crate) const INT8_BLOCK: usize = abi::INT8_BLOCK as usize;
 
 /// How the rows of a GEMM's operand are held.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,6 +17,9 @@ pub enum RowFormat {
     Fp8,
     /// Rotated, and then INT8 with a scale for each row.
     Int8,
+    /// Rotated, and then INT8 with a scale for each group of this many columns: 128, or from a GEMM also 256. GEMMs and
+    /// attention write this, and a [`Norm`] does not.
+    Int8Groups(usize),
 }
 
 /// Rows of activations or weights, in one of the [`RowFormat`]s.
@@ -23,6 +28,7 @@ pub struct GemmInput {
     /// `[.., width]`
     pub values: Tensor,
     /// f32 `[rows]`, present exactly when the values are quantised. A row stands for its values times its scale.
+    /// [`RowFormat::Int8Groups`] has `[rows, groups]`.
     pub scales: Option<Tensor>,
     /// f32 `[rows]`: each row's L2 norm, if a [`Norm`] quantised it. It bounds the GEMM's outputs, which
     /// lets those be FP8 too.
@@ -43,14 +49,17 @@ impl GemmInput {
         let dtype = match format {
             RowFormat::Floats | RowFormat::RotatedFloats => context.dtype(),
             RowFormat::Fp8 => Dtype::Fp8,
-            RowFormat::Int8 => Dtype::I8,
+            RowFormat::Int8 | RowFormat::Int8Groups(_) => Dtype::I8,
         };
-        let rows = [Tensor::bytes_for(Dtype::U8, &shape[..shape.len() - 1])?];
+        let mut scales_shape = vec![Tensor::bytes_for(Dtype::U8, &shape[..shape.len() - 1])?];
+        if let RowFormat::Int8Groups(columns) = format {
+            scales_shape.push(shape[shape.len() - 1] / columns.max(1));
+        }
         Ok(Self {
             values: allocate(dtype, shape)?,
-            scales: dtype.is_quantized().then(|| allocate(Dtype::F32, &rows)).transpose()?,
+            scales: dtype.is_quantized().then(|| allocate(Dtype::F32, &scales_shape)).transpose()?,
             l2_norms: None,
-            rotated: matches!(format, RowFormat::RotatedFloats | RowFormat::Int8),
+            rotated: !matches!(format, RowFormat::Floats | RowFormat::Fp8),
         })
     }
 
@@ -74,11 +83,14 @@ impl GemmInput {
     }
 
     pub fn format(&self) -> RowFormat {
-        match (self.scales.is_some(), self.rotated) {
-            (false, false) => RowFormat::Floats,
-            (false, true) => RowFormat::RotatedFloats,
-            (true, false) => RowFormat::Fp8,
-            (true, true) => RowFormat::Int8,
+        match (self.scales.as_ref().map(Tensor::shape), self.rotated) {
+            (None, false) => RowFormat::Floats,
+            (None, true) => RowFormat::RotatedFloats,
+            (Some(_), false) => RowFormat::Fp8,
+            (Some(&[_, groups]), true) => {
+                RowFormat::Int8Groups(self.values.shape().last().map_or(0, |width| width / groups.max(1)))
+            }
+            (Some(_), true) => RowFormat::Int8,
         }
     }
 

@@ -1,7 +1,7 @@
 //! The epilogue of a GEMM or a convolution, as `kernels/gemm/epilogue.cuh` takes it.
 
-use crate::device::Epilogue;
 use crate::device::cuda::Queue;
+use crate::device::{Epilogue, INT8_BLOCK};
 use rillet_base::{Dtype, Kernel, Result, Tensor};
 use rillet_kernels::gemm::{self, EpilogueParts, Layout};
 
@@ -12,6 +12,12 @@ impl Epilogue {
 
     /// Specialises a kernel for this epilogue, and appends the epilogue as its next argument.
     pub(super) fn pass_to(&self, kernel: Kernel, out: Dtype) -> Kernel {
+        self.pass_with_groups_to(kernel, out, [None; 2])
+    }
+
+    /// As [`Self::pass_to`]. `groups` is as [`Matmul::groups`](crate::device::Matmul::groups) gives it.
+    pub(super) fn pass_with_groups_to(&self, kernel: Kernel, out: Dtype, groups: [Option<usize>; 2]) -> Kernel {
+        let [wide_groups, wide_out_groups] = groups.map(|group| group == Some(2 * INT8_BLOCK));
         let Self { row_scales, column_scales, bias, addend, out_scales, .. } = self;
         let parts = EpilogueParts {
             column_scales: column_scales.is_some(),
@@ -19,8 +25,11 @@ impl Epilogue {
             gelu: self.gelu,
             addend: addend.is_some(),
             accumulate: self.accumulate,
-            row_scales: row_scales.is_some(),
+            row_scales: row_scales.is_some() && groups[0].is_none(),
             gated: self.gated,
+            group_scales: groups[0].is_some(),
+            wide_groups,
+            wide_out_groups,
         };
         let argument = gemm::Epilogue {
             row_scales: row_scales.into(),

@@ -29,15 +29,23 @@ struct Tiles {
 }
 
 impl Tiles {
-    /// The tiles with which the last block finishes soonest.
-    fn choose(out: &Tensor, outputs: usize, taps_y: usize, blocks: usize) -> Self {
+    /// The tiles with which the last block finishes soonest. `groups` is as [`Matmul::groups`] gives it.
+    fn choose(out: &Tensor, outputs: usize, taps_y: usize, blocks: usize, groups: [Option<usize>; 2]) -> Self {
         let [frames, rows, row_pixels, out_columns] = out.dims();
+        // A tile writes whole groups, if need be in two passes.
+        let group_columns = groups[1].unwrap_or(0) * (outputs / out_columns);
         let with = |columns: usize, pixels: usize| {
             let width = if rows == 1 && taps_y == 1 { pixels } else { 16 };
             let pixel_tiles = frames * row_pixels.div_ceil(width) * rows.div_ceil(pixels / width);
-            Self { columns, width, height: pixels / width, pixel_tiles, column_tiles: outputs.div_ceil(columns) }
+            let column_tiles = outputs.div_ceil(columns.max(group_columns));
+            Self { columns, width, height: pixels / width, pixel_tiles, column_tiles }
         };
-        if let Some(columns) = [16, 64, 96, 128].into_iter().find(|columns| outputs <= *columns) {
+        if group_columns > 128 {
+            return with(256, 128);
+        }
+        // The kernel takes INT8 groups only in tiles of 128 pixels.
+        if let Some(columns) = [16, 64, 96, 128].into_iter().find(|columns| outputs <= *columns && groups == [None; 2])
+        {
             return with(columns, 256);
         }
         // Outputs leave a whole row of shared memory at a time.
@@ -54,14 +62,14 @@ impl Tiles {
     }
 }
 
-fn launch(cuda: &Queue, gemm: ImplicitGemm) -> Result<()> {
+fn launch(cuda: &Queue, gemm: ImplicitGemm, groups: [Option<usize>; 2]) -> Result<()> {
     let (ImplicitGemm { winograd, frames, weight, out, padding, epilogue }, [count, used_taps_t]) =
         (&gemm, gemm.frames_and_taps());
     let ([outputs, taps_t, taps_y, taps_x, channels], [_, height, width, _]) = (weight.dims(), out.dims());
     let encoder = cuda.gpu().tensor_maps.as_ref().expect("`supports` has checked");
     // Blocks come in clusters of two.
     let blocks = cuda.gpu().multiprocessors / 2 * 2;
-    let tiles = Tiles::choose(&out.slice(0, 0..count), outputs, taps_y, blocks);
+    let tiles = Tiles::choose(&out.slice(0, 0..count), outputs, taps_y, blocks, groups);
     let box_rows = tiles.height + taps_y - 1;
     let shared = |stages: usize| {
         let boxes = (stages + 2 * taps_y - 2) / taps_y;
@@ -111,7 +119,7 @@ fn launch(cuda: &Queue, gemm: ImplicitGemm) -> Result<()> {
         .arg(maps)
         .arg(geometry);
     // SAFETY: TMA stays within the tensors, and the request's check has covered the epilogue's.
-    unsafe { cuda.launch(epilogue.pass_to(kernel, out.dtype())) }
+    unsafe { cuda.launch(epilogue.pass_with_groups_to(kernel, out.dtype(), groups)) }
 }
 
 /// TMA stores whole 16-byte chunks, even past the end of a row.
@@ -123,7 +131,7 @@ fn can_store(out: &Tensor) -> bool {
 fn suits(operands: &[&Tensor], out: &Tensor, epilogue: &Epilogue) -> bool {
     let dtype = operands[0].dtype();
     matches!(dtype, Dtype::Bf16 | Dtype::Fp8 | Dtype::I8)
-        && matches!(out.dtype(), Dtype::Bf16 | Dtype::Fp8)
+        && matches!(out.dtype(), Dtype::Bf16 | Dtype::Fp8 | Dtype::I8)
         && operands.iter().all(|operand| operand.dtype() == dtype && TensorMaps::can_describe(operand))
         && out.shape()[out.rank() - 1].is_multiple_of(2)
         && [&epilogue.column_scales, &epilogue.bias].into_iter().flatten().all(|vector| vector.is_aligned(8))
@@ -139,14 +147,14 @@ fn supports_gemm(gpu: &Gpu, Matmul { a, b, out, epilogue, .. }: &Matmul) -> bool
     }
     // In bf16 the kernel beats cuBLASLt only with a long K or an activation, and only when its waves are full.
     let fills_waves = || {
-        let count = Tiles::choose(&as_image(out), outputs, 1, gpu.multiprocessors).count();
+        let count = Tiles::choose(&as_image(out), outputs, 1, gpu.multiprocessors, [None; 2]).count();
         100 * count >= 95 * count.next_multiple_of(gpu.multiprocessors)
     };
     a.dtype().is_quantized() || ((epilogue.gelu || depth >= 8192) && outputs >= 1024 && fills_waves())
 }
 
 fn gemm(_: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
-    launch_gemm(request, |gemm| launch(cuda, gemm))
+    launch_gemm(request, |gemm| launch(cuda, gemm, request.groups()))
 }
 
 fn supports_convolution(gpu: &Gpu, request: &Convolution) -> bool {
@@ -159,13 +167,13 @@ fn supports_convolution(gpu: &Gpu, request: &Convolution) -> bool {
 fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> Result<()> {
     let (out, [frames, height, width, outputs]) = (&request.out, request.out.dims());
     if can_store(out) {
-        return launch_convolution(request, out, |gemm| launch(cuda, gemm));
+        return launch_convolution(request, out, |gemm| launch(cuda, gemm, [None; 2]));
     }
     let padded =
         queue.scratch(out.dtype(), &[frames, height, width, outputs.next_multiple_of(8)])?.slice(3, 0..outputs);
     if request.epilogue.accumulate {
         queue.copy(out, &padded)?;
     }
-    launch_convolution(request, &padded, |gemm| launch(cuda, gemm))?;
+    launch_convolution(request, &padded, |gemm| launch(cuda, gemm, [None; 2]))?;
     queue.copy(&padded, out)
 }

@@ -11,6 +11,7 @@ mod gemv;
 mod hopper;
 mod hopper_small;
 mod implicit;
+mod int8_groups;
 mod mma;
 
 use super::{Gpu, Queue};
@@ -27,6 +28,7 @@ struct Candidate<Request> {
 
 const GEMMS: &[Candidate<Matmul>] =
     &[gemv::GEMM, hopper_small::GEMM, hopper::GEMM, mma::GEMM, cublas::FUSED, cublas::UNFUSED];
+const GEMMS_WITH_GROUPS: &[Candidate<Matmul>] = &[hopper::GEMM, int8_groups::UNFUSED];
 const CONVOLUTIONS: &[Candidate<Convolution>] = &[hopper::CONVOLUTION, mma::CONVOLUTION, cudnn::CONVOLUTION];
 
 fn dispatch<Request>(
@@ -43,7 +45,7 @@ fn dispatch<Request>(
 }
 
 pub fn matmul(queue: &device::Queue, cuda: &Queue, request: &Matmul) -> Result<()> {
-    dispatch(GEMMS, queue, cuda, request)
+    dispatch(if request.groups() == [None; 2] { GEMMS } else { GEMMS_WITH_GROUPS }, queue, cuda, request)
 }
 
 pub fn convolve(queue: &device::Queue, cuda: &Queue, request: &Convolution) -> Result<()> {

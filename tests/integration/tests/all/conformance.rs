@@ -65,6 +65,7 @@ operations!(
     convolution,
     copy,
     fp8_layers,
+    int8_groups,
     int8_rotation,
     matmul,
     add_norm,
@@ -114,9 +115,8 @@ fn library_products_on_cuda() {
 fn acting_as_sm_86() {
     let (model, _) = load(Device::Cuda, "bf16", json!({"act_as": "sm_86"}));
     let light = std::env::var_os("RILLET_TEST_LIGHT").is_some();
-    for operation in
-        ["matmul", "convolution", "upsample", "winograd", "int8_rotation", "attention", "store", "attention_accuracy"]
-    {
+    let products = ["matmul", "convolution", "upsample", "winograd", "int8_rotation", "int8_groups"];
+    for operation in products.into_iter().chain(["attention", "store", "attention_accuracy"]) {
         assert_eq!(faults_of(&model, operation, light), [] as [Json; 0], "{operation}");
     }
 }

@@ -166,12 +166,15 @@ fn the_idle_expert_leaves_the_device(device: Device) {
     let (expected, fetched, used) = run(&device.runtime(json!({})));
     let expert = fetched[0];
     assert_eq!(fetched, [expert, 0, expert, 0, 0, 0, 0, 0]);
-    // There is room for one expert. On a GPU, offloaded layers leave an eighth of the budget to the driver.
+    // There is room for one expert. On a GPU, offloaded layers leave an eighth of the budget to the driver. The CPU reads a layer
+    // from its file before that replaces another, and an expert has two, each with some vectors.
     let room = used - expert + 4096;
-    let (latents, fetched, _) =
-        run(&device.runtime(json!({"memory_budget": if device == Device::Cpu { room } else { room * 8 / 7 }})));
+    let budget = if device == Device::Cpu { room + expert / 2 + (64 << 10) } else { room * 8 / 7 };
+    let (latents, fetched, _) = run(&device.runtime(json!({"memory_budget": budget})));
     assert!(latents == expected);
-    assert_eq!(fetched, [expert, 0].repeat(4));
+    // That extra room can hold one of the idle expert's small layers for the prompt.
+    let least = if device == Device::Cpu { expert - expert / 12 } else { expert };
+    assert!(fetched.chunks(2).all(|steps| (least..=expert).contains(&steps[0]) && steps[1] == 0), "{fetched:?}");
 }
 
 /// In FP8 that depends on the card, on the attention backend and on `use_relative_rope`.

@@ -4,6 +4,7 @@ mod comparison;
 
 use self::comparison::Reference;
 use crate::load::weight_cache::Stack;
+use crate::ops::gemm_input::INT8_BLOCK;
 use crate::{GEMV_ROWS, GemmInput, Loader, Norm, Residual, RowFormat, abs_max, combine, exact_gelu, hadamard_size};
 use rillet_sdk::abi::{self, WeightPart};
 use rillet_sdk::{Context, Dtype, FP8_MAX, Matmul, Result, Span, Tensor, WeightRequest, ensure, part_shape};
@@ -254,10 +255,24 @@ impl Linear {
         }
     }
 
+    /// Whether a GEMM or attention that produces this layer's input should write it as [`RowFormat::Int8Groups`].
+    pub(crate) fn takes_groups(&self, context: &Context, shape: &[usize]) -> bool {
+        self.input_format(shape) == RowFormat::Int8
+            && shape[shape.len() - 1].is_multiple_of(INT8_BLOCK)
+            && context.capabilities().int8_groups
+    }
+
     /// A place for attention's output, which is this layer's input. It reuses `spent`, an input of the same shape that nothing
-    /// reads any more, if that has a suitable type. Attention can write FP8, but not INT8, whose scales need whole rows.
+    /// reads any more, if that has a suitable type.
     pub(super) fn attention_output(&self, context: &Context, spent: &GemmInput) -> Result<GemmInput> {
         let shape = spent.values.shape();
+        if self.takes_groups(context, shape) {
+            let reused = |dtype, shape: &[usize]| match dtype {
+                Dtype::I8 if spent.values.dtype() == dtype => Ok(spent.values.clone()),
+                _ => context.scratch(dtype, shape),
+            };
+            return GemmInput::new(context, RowFormat::Int8Groups(INT8_BLOCK), shape, reused);
+        }
         Ok(match (spent.format(), self.input_format(shape)) {
             (RowFormat::Fp8, RowFormat::Fp8) => GemmInput { l2_norms: None, ..spent.clone() },
             (RowFormat::Floats | RowFormat::RotatedFloats, _) => (&spent.values).into(),
@@ -328,16 +343,36 @@ impl Linear {
         self.apply(context, x).and_then(|out| exact_gelu(context, &out).map(|()| out))
     }
 
-    /// As [`Self::apply_with_gelu`], but the GEMM writes FP8 directly if `next` takes that.
+    /// The output as the input of `next`: INT8 groups if both layers can do with them, and else floats.
+    fn produce_for(&self, context: &Context, x: GemmInput, gelu: bool, next: &Self) -> Result<GemmInput> {
+        let shape = self.output_shape(&x);
+        let is_int8 = self.input_format(x.values.shape()) == RowFormat::Int8 && x.format() != RowFormat::RotatedFloats;
+        if !is_int8 || !next.takes_groups(context, &shape) {
+            return Ok((&self.produce(context, x, gelu)?).into());
+        }
+        // The next GEMM takes time for each group, so they are as wide as they can be.
+        let group = if shape[shape.len() - 1].is_multiple_of(2 * INT8_BLOCK) { 2 * INT8_BLOCK } else { INT8_BLOCK };
+        let out = GemmInput::new(context, RowFormat::Int8Groups(group), &shape, |dtype, shape| {
+            context.scratch(dtype, shape)
+        })?;
+        self.run(context, x, out.clone(), gelu, false).map(|()| out)
+    }
+
+    /// As [`Self::apply`], but the GEMM writes rotated INT8 directly if `next` takes that.
+    pub fn apply_for(&self, context: &Context, x: impl Into<GemmInput>, next: &Self) -> Result<GemmInput> {
+        self.produce_for(context, x.into(), false, next)
+    }
+
+    /// As [`Self::apply_with_gelu`], but the GEMM writes FP8 or rotated INT8 directly if `next` takes that.
     ///
-    /// No tile of the GEMM sees a whole output row, so a row's scale comes from a bound: `|w · x + b| ≤ ‖w‖ ‖x‖ + |b|`.
+    /// No tile of the GEMM sees a whole output row. So in FP8, a row's scale comes from a bound: `|w · x + b| ≤ ‖w‖ ‖x‖ + |b|`.
     /// That is some tens of times the largest value, which a floating-point format has range to spare for. INT8 has none, so
-    /// its input is written as floats, and `next` quantises it with each row's true largest value.
+    /// it gets a true scale for each group of columns.
     pub fn apply_with_gelu_for(&self, context: &Context, x: GemmInput, next: &Self) -> Result<GemmInput> {
         let (true, Some(l2_norms), Some((max_norm, max_bias))) =
             (next.input_format(x.values.shape()) == RowFormat::Fp8, &x.l2_norms, &self.output_bound)
         else {
-            return Ok((&self.apply_with_gelu(context, x)?).into());
+            return self.produce_for(context, x, true, next);
         };
         let (out, unit) = (next.input(context, &self.output_shape(&x))?, f64::from(FP8_MAX).recip());
         combine(

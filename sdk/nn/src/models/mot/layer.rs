@@ -37,12 +37,14 @@ pub fn forward(
         return attention.store_kv();
     }
     // Attention orders tokens by sequence, and `x` by expert.
-    let attended = if experts.len() > 1 { attention.attend_and_reorder()? } else { attention.attend()? };
+    let o_projs: Vec<_> = experts.iter().map(|(expert, _)| &expert.o_proj).collect();
+    let attended =
+        if experts.len() > 1 { attention.attend_and_reorder(&o_projs)? } else { attention.attend(&o_projs)? };
     let of = |all: &Tensor, tokens: &Range<usize>| all.slice(0, tokens.clone());
     x.add(|sum| {
-        experts
-            .iter()
-            .try_for_each(|(expert, tokens)| expert.o_proj.add_into(context, &of(&attended, tokens), &of(sum, tokens)))
+        experts.iter().try_for_each(|(expert, tokens)| {
+            expert.o_proj.add_into(context, attended.rows((*tokens).clone()), &of(sum, tokens))
+        })
     })?;
 
     // x += mlp(norm(x))

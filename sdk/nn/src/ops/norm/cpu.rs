@@ -1,10 +1,9 @@
 //! The CPU version of `kernels/norm/add_norm.cu`.
 
 use super::{AddNorm, NormKind};
-use crate::ops::hadamard;
 use crate::{Rope, TASK_ELEMENTS};
 use rillet_sdk::math::exp;
-use rillet_sdk::{Context, INT8_MAX, Result, fp8_scale};
+use rillet_sdk::{Context, INT8_MAX, Result, fp8_scale, hadamard};
 use std::ops::Range;
 
 /// Independent partial sums, so that the compiler may use vectors.

@@ -2,8 +2,8 @@
 
 use super::{AddNorm, NormKind};
 use crate::GEMV_ROWS;
-use crate::ops::hadamard::{SIGNS, hadamard_size};
 use rillet_kernels::norm::{self as kernels, Stages, Table, add_norm};
+use rillet_sdk::hadamard::{SIGNS, hadamard_size};
 use rillet_sdk::{Context, Result, Tensor, ensure};
 
 /// Enough loads in flight to fill the memory bus, in few enough registers.

@@ -5,7 +5,7 @@
 //! Packed models hold rotated weights, so the signs and the block sizes must never change.
 
 /// Bit `i` is set if column `i` of each block is negated first.
-pub(crate) const SIGNS: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c834;
+pub const SIGNS: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c834;
 
 /// The number of columns that are rotated together in rows of this width, or `None` if such rows cannot be rotated.
 pub fn hadamard_size(width: usize) -> Option<usize> {
@@ -14,7 +14,7 @@ pub fn hadamard_size(width: usize) -> Option<usize> {
 
 /// Rotates a row whose width has a [`hadamard_size`]. `kernels/norm/add_norm.cu` adds in the same order.
 #[inline(always)]
-pub(crate) fn rotate(row: &mut [f32]) {
+pub fn rotate(row: &mut [f32]) {
     let size = hadamard_size(row.len()).expect("the operation has checked the width");
     let factor = (size as f64).sqrt().recip() as f32;
     for block in row.chunks_exact_mut(size) {
