@@ -101,8 +101,8 @@ impl Offloaded {
                     .map_err(|error| error.within("host memory for streamed layers"))?;
                 queue.copy(&bytes, &buffer)?;
                 // A buffer that is dropped goes back to the pinned pool, so all spilled layers of a size pass through one.
-                let spilled =
-                    (available_host_memory() < HOST_RESERVE).then(|| queue.wait().and_then(|()| spill(&buffer)));
+                let is_short = !is_reloadable && available_host_memory() < HOST_RESERVE;
+                let spilled = is_short.then(|| queue.wait().and_then(|()| spill(&buffer)));
                 spilled.and_then(Result::ok).unwrap_or(Home::Host(buffer))
             }
             _ if bytes.on_host() => spill(&bytes)?,

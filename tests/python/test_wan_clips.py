@@ -210,7 +210,7 @@ def test_offloaded_experts_are_read_from_their_own_files(quantised, precision, t
 
     with (folder / "wan2.2_i2v_high_noise_14B.gguf").open("ab") as file:
         file.write(b"more")
-    with pytest.raises(rillet.Error, match="high_noise_14B.gguf.* has changed since it was opened"):
+    with pytest.raises(rillet.Error, match=r"high_noise_14B\.gguf.* has changed since it was opened"):
         finish(idle.sampler("generate", **request))
 
 
