@@ -940,7 +940,7 @@ typedef struct rillet_attention_backend {
     /// its rows. A fork of a rolling cache then copies only those tiles.
     size_t packed_tile_rows;
     /// As `writes_fp8`, for an `out` of INT8 groups.
-    uint32_t writes_int8;
+    uint64_t writes_int8;
 } rillet_attention_backend;
 
 /// The families and backends of a shared library. This struct and all that it points to last until the process ends.

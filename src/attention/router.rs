@@ -153,7 +153,7 @@ impl Router {
     fn choose(&self, context: &Context, request: &Attention) -> Result<BackendPlan> {
         let wide = request.out_scales.as_ref().map(|_| widened(context, request)).transpose()?;
         let wide_for = |Backend { table, .. }: &Backend| {
-            let writes = if request.out.dtype() == Dtype::I8 { table.writes_int8 } else { table.writes_fp8 };
+            let writes = if request.out.dtype() == Dtype::I8 { table.writes_int8 } else { table.writes_fp8.into() };
             wide.as_ref().filter(|_| writes == 0)
         };
         let packer = request

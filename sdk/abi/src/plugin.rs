@@ -298,7 +298,7 @@ pub struct AttentionBackend {
     /// its rows. A fork of a rolling cache then copies only those tiles.
     pub packed_tile_rows: usize,
     /// As `writes_fp8`, for an `out` of INT8 groups.
-    pub writes_int8: u32,
+    pub writes_int8: u64,
 }
 
 /// The families and backends of a shared library. This struct and all that it points to last until the process ends.

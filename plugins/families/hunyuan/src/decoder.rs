@@ -36,7 +36,8 @@ pub fn decode(
 fn resized(context: &Context, pixels: &Tensor, size: [usize; 2]) -> Result<Tensor> {
     context.check_finite(pixels, c"the decoded image")?;
     let ([height, width, _], values) = (pixels.dims(), context.to_host(pixels, Dtype::F32)?.try_to_vec::<f32>()?);
-    let bytes = try_collect(values.len(), values.iter().map(|value| ((value + 1.0) * 127.5).round_ties_even() as u8))?;
+    // Ties round up, as they do when the core writes an image that is not resized.
+    let bytes = try_collect(values.len(), values.iter().map(|value| ((value + 1.0) * 127.5 + 0.5) as u8))?;
     RgbImage { bytes, size: [height, width] }.resized(size, Filter::Lanczos)?.floats()
 }
 
