@@ -6,7 +6,7 @@ DEMO ?= demo.mp4
 CROSS_FLAGS ?=
 
 # Cargo cannot reach make's job server from a recipe, and would warn of that.
-unexport MAKEFLAGS
+unexport MAKEFLAGS MFLAGS
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BUILD := $(TARGET)/release

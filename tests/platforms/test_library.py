@@ -20,10 +20,9 @@ def run_request(system, folder, model, request, output="latents", load="", save=
     return np.array(system.run(program, input="".join(f"{line}\n" for line in lines).encode(), cwd=folder).split(), float)
 
 
-def test_the_c_example_streams_the_demo(other, tmp_path):
-    # Two blocks, since an emulator is slow.
+def test_the_c_example_streams_the_demo(windows, tmp_path):
     (tmp_path / "stream.c").write_text((ROOT / "examples/c/stream.c").read_text().replace(", 61)", ", 13)"))
-    pixels = other.run(other.compile(tmp_path / "stream.c", tmp_path), DEMO, prompt := "a red circle moves left")
+    pixels = windows.run(windows.compile(tmp_path / "stream.c", tmp_path), DEMO, prompt := "a red circle moves left")
     assert shows(np.frombuffer(pixels, np.uint8).reshape(13, 128, 128, 3)[-8:], prompt)
 
 

@@ -11,39 +11,33 @@ from support import ROOT, run
 
 EXAMPLE = ROOT / "examples/plugins/tiny-dit"
 MODEL = EXAMPLE / "model"
+CRATES = ["abi", "base", "sdk", "kernels", "nn"]
+
+
+def cargo(folder, *command):
+    quick = ["--config=profile.dev.debug=false", "--config=build.incremental=false"]
+    run("cargo", *command, "--target-dir", folder / "target", *quick, cwd=folder)
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    """One folder for all the builds, so that their dependencies are compiled once."""
-    return tmp_path_factory.mktemp("target")
-
-
-def cargo(target, folder, *command):
-    run(
-        "cargo",
-        *command,
-        "--target-dir",
-        target,
-        "--config=profile.dev.debug=false",
-        "--config=build.incremental=false",
-        cwd=folder,
+def outside(repository, tmp_path_factory):
+    """A workspace with copies of the examples, which take the SDK from git, and the other crates in our versions."""
+    workspace = tmp_path_factory.mktemp("outside")
+    for name in "tiny-dit", "plain-attention":
+        manifest = shutil.copytree(EXAMPLE.with_name(name), workspace / name) / "Cargo.toml"
+        manifest.write_text(re.sub(r'path = "../../../sdk/\w+"', f'git = "{repository.as_uri()}"', manifest.read_text()))
+    (workspace / "Cargo.toml").write_text(
+        'workspace = { members = ["tiny-dit", "plain-attention"], resolver = "3" }\n'
+        "profile.dev.package.plain-attention.opt-level = 3\n"
     )
-
-
-def outside(example, repository, parent):
-    """A copy of an example that takes the SDK from git, and the other crates in the workspace's versions."""
-    folder = shutil.copytree(example, parent / example.name)
-    manifest = re.sub(r'path = "../../../sdk/\w+"', f'git = "{repository.as_uri()}"', (folder / "Cargo.toml").read_text())
-    (folder / "Cargo.toml").write_text(manifest)
-    shutil.copy(ROOT / "Cargo.lock", folder)
-    return folder
+    shutil.copy(ROOT / "Cargo.lock", workspace)
+    cargo(workspace, "build")
+    return workspace
 
 
 @pytest.fixture(scope="module")
-def plugin(repository, target, tmp_path_factory):
-    cargo(target, outside(EXAMPLE, repository, tmp_path_factory.mktemp("outside")), "build")
-    return shutil.copy(target / "debug/libtiny_dit.so", tmp_path_factory.mktemp("plugin") / "libtiny_dit.so")
+def plugin(outside):
+    return outside / "target/debug/libtiny_dit.so"
 
 
 def test_every_command_serves_it(plugin, tmp_path):
@@ -61,20 +55,16 @@ def test_it_draws_what_it_was_trained_on(plugin, tmp_path, colour, channel):
     assert stripes.std() > 50 and 3 * change[8] < min(change[0], change[16]), change
 
 
-def test_the_rust_backend_conforms_until_it_is_broken(prefix, repository, target, tmp_path):
-    folder = outside(EXAMPLE.with_name("plain-attention"), repository, tmp_path)
-
-    def built_and_checked():
-        cargo(target, folder, "build", "--config", "profile.dev.package.plain-attention.opt-level=3")
-        return check(prefix, target / "debug/libplain_attention.so")
-
-    status, report = built_and_checked()
+def test_the_rust_backend_conforms_until_it_is_broken(prefix, outside):
+    backend = outside / "target/debug/libplain_attention.so"
+    status, report = check(prefix, backend)
     assert status == 0 and "ok       plain: awkward shapes in bf16" in report, report
-    replace(folder / "src/lib.rs", "head / request.group()", "0")
-    status, report = built_and_checked()
+    replace(outside / "plain-attention/src/lib.rs", "head / request.group()", "0")
+    cargo(outside, "build")
+    status, report = check(prefix, backend)
     assert status == 1 and failures(report)[0].startswith("awkward shapes in f32"), report
 
 
-def test_the_sdk_s_crates_can_be_packaged(repository, target):
-    cargo(target, repository, "package", *(f"--package=rillet-{name}" for name in ("abi", "base", "sdk", "kernels", "nn")))
-    assert len(list(target.glob("package/*.crate"))) == 5
+def test_the_sdk_s_crates_can_be_packaged(repository, outside):
+    cargo(outside, "package", f"--manifest-path={repository}/Cargo.toml", *(f"--package=rillet-{name}" for name in CRATES))
+    assert len(list(outside.glob("target/package/*.crate"))) == len(CRATES)
