@@ -122,6 +122,6 @@ pub const fn backend_table<B: AttentionBackend>() -> abi::AttentionBackend {
         packed_bytes: Some(packed_bytes::<B>),
         pack: Some(pack::<B>),
         packed_tile_rows: B::PACKED_TILE_ROWS,
-        writes_int8: B::WRITES_INT8.into(),
+        writes_int8: B::WRITES_INT8 as u64,
     }
 }
