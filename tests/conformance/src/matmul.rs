@@ -66,13 +66,11 @@ pub fn check(trial: &mut Trial) -> Result<()> {
         [Dtype::I8; 2],
         [context.dtype(), Dtype::I8],
     ];
-    // The largest shape is for a GPU's tiles. The others already cross the edges of the CPU's.
-    let most_products = if trial.light || context.capabilities().host_memory { 1 << 27 } else { usize::MAX };
     for (shape @ [m, n, k, padding], dtypes) in
         trial.own(SHAPES.into_iter().flat_map(|shape| types.map(|dtypes| (shape, dtypes))))
     {
         let [narrow_a, narrow] = dtypes.map(Dtype::is_quantized);
-        if (narrow && !narrow_a && m > 64) || m * n * k > most_products {
+        if (narrow && !narrow_a && m > 64) || (trial.light && m * n * k > 1 << 27) {
             continue;
         }
         for variant in [Plain, Bias, BiasGelu, Gelu, BiasAccumulate, TransposedB, BiasToF32]
