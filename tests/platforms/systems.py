@@ -46,7 +46,7 @@ class System:
 
     def run(self, *command, **options):
         status, output, messages = self.attempt(*command, **options)
-        assert status == 0, messages
+        assert status == 0, f"status {status}: {messages}"
         return output
 
 
@@ -71,10 +71,12 @@ def windows(folder):
         "WINEPREFIX": str(folder),
         "WINEPATH": str(build),
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe=",
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
         "LC_ALL": "C.UTF-8",
     }
-    system = System(build, "x86_64-w64-mingw32-gcc", ["wine"], variables, is_windows=True)
+    # `start` passes on the program's Windows exit code. The status of its Linux process is not reliable: Wine itself may hang
+    # or crash after the program has exited, if one of its threads was ending at that moment.
+    system = System(build, "x86_64-w64-mingw32-gcc", ["wine", "start.exe", "/exec"], variables, is_windows=True)
     # Wine's services would inherit a test's pipes, and keep them open.
     quiet = {"env": os.environ | variables, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "check": True}
     subprocess.run(["wineserver", "--persistent"], **quiet)

@@ -1,6 +1,7 @@
 """The `rillet` program under Wine and under qemu."""
 
 import json
+import os
 import signal
 import sys
 import time
@@ -68,10 +69,11 @@ def test_a_file_that_another_program_holds_is_kept_and_so_is_the_result(windows,
 
 def test_ctrl_c_leaves_a_video_that_plays(windows, tmp_path):
     out = tmp_path / "out.mp4"
-    with windows.start(windows.program("rillet"), "video", "-m", WAN, *TINY, "--frames=100000", "-o", out) as process:
+    command = [windows.program("rillet"), "video", "-m", WAN, *TINY, "--frames=100000", "-o", out]
+    with windows.start(*command, start_new_session=True) as process:
         while process.poll() is None and not (out.exists() and out.stat().st_size > 2000):
             time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
+        os.killpg(process.pid, signal.SIGINT)
         _, said = process.communicate(timeout=120)
     assert process.returncode == 130 and b"interrupted" in said and len(frames_of(out, 32)) > 0
 
