@@ -71,11 +71,12 @@ def windows(folder):
         "WINEPREFIX": str(folder),
         "WINEPATH": str(build),
         "WINEDEBUG": "-all",
+        # These parts of Wine are turned off because they would open dialogs or change the user's desktop menus.
         "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
         "LC_ALL": "C.UTF-8",
     }
-    # `start` passes on the program's Windows exit code. The status of its Linux process is not reliable: Wine itself may hang
-    # or crash after the program has exited, if one of its threads was ending at that moment.
+    # start.exe returns the program's Windows exit code. The Linux exit status is unreliable, because Wine may hang or crash
+    # when a program exits while a thread is ending. If Linux kills the program, start.exe returns 0, so tests check output too.
     system = System(build, "x86_64-w64-mingw32-gcc", ["wine", "start.exe", "/exec"], variables, is_windows=True)
     # Wine's services would inherit a test's pipes, and keep them open.
     quiet = {"env": os.environ | variables, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "check": True}

@@ -59,14 +59,14 @@ def test_a_state_that_one_system_saved_goes_on_in_each(linux, windows, arm, tmp_
             assert np.abs(found - expected).max() <= (0 if loader is saver else 1e-4)
 
 
-def test_a_crash_under_wine_is_seen(windows, tmp_path):
+def test_a_crash_under_wine_gives_a_nonzero_exit_code(windows, tmp_path):
     (tmp_path / "crash.c").write_text("int main(void) { return *(volatile int *)0; }")
     status, _, said = windows.attempt(windows.compile(tmp_path / "crash.c", tmp_path))
     assert status != 0 and "page fault" in said
 
 
 def test_the_dll_stays_loaded(windows, tmp_path):
-    windows.run(windows.compile(HERE / "unload.c", tmp_path))
+    assert windows.run(windows.compile(HERE / "unload.c", tmp_path)) == b"still loaded"
 
 
 def test_the_dlls_need_only_windows_own(windows):

@@ -73,6 +73,7 @@ def test_ctrl_c_leaves_a_video_that_plays(windows, tmp_path):
     with windows.start(*command, start_new_session=True) as process:
         while process.poll() is None and not (out.exists() and out.stat().st_size > 2000):
             time.sleep(0.05)
+        # A terminal sends Ctrl-C to the whole process group. The program is a child of Wine's start.exe.
         os.killpg(process.pid, signal.SIGINT)
         _, said = process.communicate(timeout=120)
     assert process.returncode == 130 and b"interrupted" in said and len(frames_of(out, 32)) > 0
