@@ -101,18 +101,33 @@ pub fn stamp_of(file: &File) -> io::Result<[i64; 6]> {
     Ok([file.ino() as i64, file.len() as i64, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()])
 }
 
-/// A thread's floating-point environment: its traps, its rounding and its flags. It has room for any `fenv_t`.
-#[repr(C)]
+/// A thread's floating-point environment: its traps, its rounding and its flags.
 #[derive(Clone, Copy)]
-pub struct FloatEnvironment([u64; 8]);
+pub enum FloatEnvironment {
+    /// Room for any `fenv_t`.
+    Whole([u64; 8]),
+    /// That of a thread whose x87 unit has the default settings. Saving and loading that unit's state would take longer than
+    /// all the rest of a short call.
+    #[cfg(target_arch = "x86_64")]
+    Sse(super::mxcsr::Mxcsr),
+}
+
+#[cfg(target_arch = "x86_64")]
+fn has_default_x87_settings() -> bool {
+    const NO_TRAPS_AND_NEAREST: u16 = 0x037f;
+    let mut control = 0u16;
+    // SAFETY: it writes two bytes there.
+    unsafe { std::arch::asm!("fnstcw [{}]", in(reg) &raw mut control, options(nostack)) };
+    control == NO_TRAPS_AND_NEAREST
+}
 
 /// Room for the C library's `struct _pthread_cleanup_buffer`.
 #[repr(C)]
 struct CleanupBuffer([usize; 8]);
 
 unsafe extern "C" {
-    fn fegetenv(environment: *mut FloatEnvironment) -> c_int;
-    fn fesetenv(environment: *const FloatEnvironment) -> c_int;
+    fn fegetenv(environment: *mut [u64; 8]) -> c_int;
+    fn fesetenv(environment: *const [u64; 8]) -> c_int;
     fn _pthread_cleanup_push(buffer: *mut CleanupBuffer, handler: extern "C" fn(*mut c_void), argument: *mut c_void);
     fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: c_int);
 }
@@ -120,20 +135,28 @@ unsafe extern "C" {
 impl FloatEnvironment {
     /// Gives this thread the default environment, which Rust assumes, and returns the one that it had.
     pub fn reset() -> Self {
-        const FE_DFL_ENV: *const FloatEnvironment = usize::MAX as _;
-        let mut former = Self([0; 8]);
+        const FE_DFL_ENV: *const [u64; 8] = usize::MAX as _;
+        #[cfg(target_arch = "x86_64")]
+        if has_default_x87_settings() {
+            return Self::Sse(super::mxcsr::Mxcsr::reset());
+        }
+        let mut former = [0; 8];
         // SAFETY: room for an environment, and the C library's name for the default one.
         unsafe {
             fegetenv(&mut former);
             fesetenv(FE_DFL_ENV);
         }
-        former
+        Self::Whole(former)
     }
 
     /// Call this just before control goes back to the code that the environment came from.
     pub fn restore(&self) {
-        // SAFETY: `fegetenv` filled it.
-        unsafe { fesetenv(self) };
+        match self {
+            // SAFETY: `fegetenv` filled it.
+            Self::Whole(environment) => _ = unsafe { fesetenv(environment) },
+            #[cfg(target_arch = "x86_64")]
+            Self::Sse(register) => register.restore(),
+        }
     }
 }
 

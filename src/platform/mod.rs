@@ -1,6 +1,8 @@
 //! What differs between operating systems: shared libraries, files' modes, a thread's state, and where things are kept.
 //! `linux.rs` and `windows.rs` have the same items.
 
+#[cfg(target_arch = "x86_64")]
+mod mxcsr;
 #[cfg_attr(not(windows), path = "linux.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;

@@ -2,7 +2,6 @@
 
 use super::{entries_of, folders_in, variable};
 use libloading::os::windows::{LOAD_LIBRARY_SEARCH_DEFAULT_DIRS, LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR};
-use std::arch::asm;
 use std::ffi::{OsString, c_void};
 use std::fs::{File, Metadata, Permissions};
 use std::io;
@@ -126,26 +125,7 @@ impl FileExt for File {
 }
 
 /// A thread's floating-point environment: its traps, its rounding and its flags. On x86-64 Windows that is the register MXCSR.
-#[derive(Clone, Copy)]
-pub struct FloatEnvironment(u32);
-
-impl FloatEnvironment {
-    /// Gives this thread the default environment, which Rust assumes, and returns the one that it had.
-    pub fn reset() -> Self {
-        const NO_TRAPS_AND_NEAREST: FloatEnvironment = FloatEnvironment(0x1f80);
-        let mut former = Self(0);
-        // SAFETY: it writes four bytes there.
-        unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut former.0, options(nostack)) };
-        NO_TRAPS_AND_NEAREST.restore();
-        former
-    }
-
-    /// Call this just before control goes back to the code that the environment came from.
-    pub fn restore(&self) {
-        // SAFETY: a value that the register has held, or its default.
-        unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const self.0, options(nostack)) };
-    }
-}
+pub type FloatEnvironment = super::mxcsr::Mxcsr;
 
 /// Runs the host's code. A thread that ends there is not unwound, so nothing more is needed.
 pub fn sleep_if_thread_ends(body: &mut dyn FnMut()) {
