@@ -4,7 +4,7 @@ use crate::batch::{FinishedLatents, Runner};
 use crate::model::Flood;
 use crate::network::Network;
 use crate::noise::Noise;
-use crate::pass::{NullText, StreamStep};
+use crate::pass::{NullText, StreamStep, passes};
 use crate::skeleton::{Placement, Skeleton};
 use crate::snapshot::{Snapshot, State};
 use crate::steering::Steering;
@@ -252,23 +252,25 @@ impl rillet_sdk::Sampler for Sampler {
         if let Some(holder) = samplers.iter().position(|sampler| !sampler.runner.workspace.is_empty()) {
             samplers[0].runner.workspace = std::mem::take(&mut samplers[holder].runner.workspace);
         }
-        // A stream that cannot step is left out, and fails in its own `step`.
-        let mut able = Vec::new();
-        for (index, sampler) in samplers.iter_mut().enumerate().filter(|(_, sampler)| !sampler.ahead) {
-            sampler.texts.limit(context, &sampler.state.window)?;
-            if let Ok(stream) = sampler.next(context) {
-                able.push((
-                    (sampler.network.dtype.size(), stream.passes()),
-                    index,
-                    StreamStep { out: Some(finished.place(index)), ..stream },
-                ));
+        let kind = |sampler: &Self| (sampler.network.dtype.size(), passes(sampler.guidance, sampler.null.as_deref()));
+        let mut waiting: Vec<_> = (0..samplers.len()).filter(|&index| !samplers[index].ahead).collect();
+        waiting.sort_by_key(|&index| kind(samplers[index]));
+        while let Some(&first) = waiting.first() {
+            let alike = waiting.iter().take_while(|&&index| kind(samplers[index]) == kind(samplers[first])).count();
+            // Each group's inputs are made only now, while the GPU runs the group before it.
+            let (mut indices, mut streams) = (Vec::new(), Vec::new());
+            for index in waiting.drain(..alike.div_ceil(alike.div_ceil(most))) {
+                let sampler = &mut *samplers[index];
+                sampler.texts.limit(context, &sampler.state.window)?;
+                // A stream that cannot step is left out, and fails in its own `step`.
+                if let Ok(stream) = sampler.next(context) {
+                    indices.push(index);
+                    streams.push(StreamStep { out: Some(finished.place(index)), ..stream });
+                }
             }
-        }
-        able.sort_by_key(|(kind, ..)| *kind);
-        while let Some(&(kind, first, _)) = able.first() {
-            let alike = able.iter().take_while(|(other, ..)| *other == kind).count();
-            let (indices, streams): (Vec<_>, Vec<_>) =
-                able.drain(..alike.div_ceil(alike.div_ceil(most))).map(|(_, index, stream)| (index, stream)).unzip();
+            if streams.is_empty() {
+                continue;
+            }
             let network = samplers[first].network.clone();
             let by_graph = samplers[0].runner.run(context, &network, &streams)?;
             for (index, stream) in indices.into_iter().zip(streams) {

@@ -48,12 +48,12 @@ impl StreamStep {
     fn reads_prompts(&self) -> bool {
         self.guidance != 0.0
     }
+}
 
-    /// The stream's passes, and how many of them need cross-attention. Streams that step together agree on both.
-    pub fn passes(&self) -> [usize; 2] {
-        let own = usize::from(self.reads_prompts());
-        self.null.as_ref().map_or([1, 1], |null| [own + 1, own + usize::from(null.constants.is_none())])
-    }
+/// A stream's passes, and how many of them need cross-attention. Streams that step together agree on both.
+pub fn passes(guidance: f32, null: Option<&NullText>) -> [usize; 2] {
+    let own = usize::from(guidance != 0.0);
+    null.map_or([1, 1], |null| [own + 1, own + usize::from(null.constants.is_none())])
 }
 
 /// All that the launches of a step depend on.
@@ -69,7 +69,7 @@ pub struct Shape {
 
 impl Shape {
     pub fn of(streams: &[StreamStep]) -> Self {
-        let [passes, prompted] = streams[0].passes();
+        let [passes, prompted] = passes(streams[0].guidance, streams[0].null.as_deref());
         Self { streams: streams.len(), rows: streams.iter().map(|stream| stream.rows).sum(), passes, prompted }
     }
 
