@@ -106,8 +106,8 @@ pub fn stamp_of(file: &File) -> io::Result<[i64; 6]> {
 pub enum FloatEnvironment {
     /// Room for any `fenv_t`.
     Whole([u64; 8]),
-    /// That of a thread whose x87 unit has the default settings. Saving and loading that unit's state would take longer than
-    /// all the rest of a short call.
+    /// MXCSR alone, which is enough for a thread whose x87 unit has the default settings. `fegetenv` and `fesetenv` also save
+    /// and load the x87 state, which takes longer than all the rest of a short call.
     #[cfg(target_arch = "x86_64")]
     Sse(super::mxcsr::Mxcsr),
 }
@@ -116,7 +116,7 @@ pub enum FloatEnvironment {
 fn has_default_x87_settings() -> bool {
     const NO_TRAPS_AND_NEAREST: u16 = 0x037f;
     let mut control = 0u16;
-    // SAFETY: it writes two bytes there.
+    // SAFETY: `fnstcw` writes two bytes, the size of `control`.
     unsafe { std::arch::asm!("fnstcw [{}]", in(reg) &raw mut control, options(nostack)) };
     control == NO_TRAPS_AND_NEAREST
 }

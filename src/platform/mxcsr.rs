@@ -10,7 +10,7 @@ impl Mxcsr {
 
     fn current() -> Self {
         let mut value = 0u32;
-        // SAFETY: it writes four bytes there.
+        // SAFETY: `stmxcsr` writes four bytes, the size of `value`.
         unsafe { asm!("stmxcsr [{}]", in(reg) &raw mut value, options(nostack)) };
         Self(value)
     }
@@ -24,7 +24,7 @@ impl Mxcsr {
 
     /// Call this just before control goes back to the code that the value came from.
     pub fn restore(&self) {
-        // SAFETY: a value that the register has held, or its default.
+        // SAFETY: MXCSR has held this value, or it is the default, so no reserved bit is set.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const self.0, options(nostack)) };
     }
 }

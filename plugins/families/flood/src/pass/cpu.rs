@@ -36,7 +36,7 @@ pub struct TokenTable<'a> {
 /// A stream's run in one pass, from row `first` on.
 fn run_of(stream: &StreamStep, pass: usize, first: usize) -> impl Iterator<Item = Row<'_>> {
     let (rows, visible) = (stream.rows, stream.window.visible());
-    let null = stream.null.as_deref().filter(|_| pass > 0 || !stream.reads_prompts());
+    let null = stream.null.as_deref().filter(|_| pass > 0 || !super::reads_prompts(stream.guidance));
     (0..rows).map(move |position| {
         let (age, source, oldest) = (rows - 1 - position, first + position, first + rows - visible);
         let end = if age >= visible {

@@ -38,7 +38,7 @@ pub fn stream_states(network: &Network, streams: &[StreamStep]) -> Tensor {
             out: out.into(),
             null_text: Address::from(null.as_ref().map(|null| null.constants.as_ref().unwrap_or(&null.text.tiles))),
             null_tokens: null.as_ref().map_or(0, |null| null.text.features.tokens() as u32),
-            reads_prompts: stream.reads_prompts().into(),
+            reads_prompts: super::reads_prompts(stream.guidance).into(),
             window: window.size as u32,
             first_row,
             rows: stream.rows as u32,

@@ -43,16 +43,15 @@ pub struct StreamStep {
     pub out: Option<Tensor>,
 }
 
-impl StreamStep {
-    /// Whether the stream's first pass reads the frames' prompts. Every other pass reads the empty prompt.
-    fn reads_prompts(&self) -> bool {
-        self.guidance != 0.0
-    }
+/// Whether a stream's first pass reads the frames' prompts. Every other pass reads the empty prompt.
+fn reads_prompts(guidance: f32) -> bool {
+    guidance != 0.0
 }
 
-/// A stream's passes, and how many of them need cross-attention. Streams that step together agree on both.
+/// How many forward passes a stream's step takes, and how many of them need cross-attention. Streams that step together
+/// agree on both.
 pub fn passes(guidance: f32, null: Option<&NullText>) -> [usize; 2] {
-    let own = usize::from(guidance != 0.0);
+    let own = usize::from(reads_prompts(guidance));
     null.map_or([1, 1], |null| [own + 1, own + usize::from(null.constants.is_none())])
 }
 
